@@ -1,0 +1,10 @@
+"""Write what should happen to a matrix product as PyTorch, and run it inside the GEMM kernel."""
+
+from epifuse.errors import UnsupportedEpilogue
+from epifuse.ops.explain import explain
+from epifuse.ops.matmul import matmul
+from epifuse.plan.config import Config
+from epifuse.routes.plan import Plan
+
+__all__ = ["Config", "Plan", "UnsupportedEpilogue", "explain", "matmul"]
+__version__ = "0.1.0"

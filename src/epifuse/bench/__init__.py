@@ -1,0 +1,1 @@
+"""Benchmarks against the fastest peers, measured side by side."""

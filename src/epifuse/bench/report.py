@@ -1,0 +1,79 @@
+"""Measurements, and their table and JSON."""
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Table
+
+import epifuse
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Options:
+    shapes: Sequence[Shape] = ()  # instead of the family's own
+    dtype: torch.dtype = torch.bfloat16
+    torch_compile: bool = False
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One cell of a table. Without a peer, the time itself is the result."""
+
+    case: str
+    comparison: str
+    ours_us: float
+    peer_us: float | None = None
+    ours_burst_us: float | None = None
+    peer_burst_us: float | None = None
+
+    @property
+    def speed_ups(self) -> list[float]:
+        """Sustained, then burst, as far as they were measured."""
+        pairs = ((self.peer_us, self.ours_us), (self.peer_burst_us, self.ours_burst_us))
+        return [peer / ours for peer, ours in pairs if peer and ours]
+
+
+def table(title: str, measurements: Sequence[Measurement]) -> Table:
+    cases = list(dict.fromkeys(item.case for item in measurements))
+    comparisons = list(dict.fromkeys(item.comparison for item in measurements))
+    cells = {(item.case, item.comparison): item for item in measurements}
+    made = Table("", *comparisons, title=title, box=box.MARKDOWN)
+    for case in cases:
+        made.add_row(case, *(_cell(cells.get((case, comparison))) for comparison in comparisons))
+    if len(cases) > 1 and all(item.speed_ups for item in measurements):
+        columns = ([m.speed_ups for m in measurements if m.comparison == name] for name in comparisons)
+        means = ([statistics.geometric_mean(regime) for regime in zip(*column, strict=True)] for column in columns)
+        made.add_row("geometric mean", *map(_ratios, means))
+    return made
+
+
+def _cell(item: Measurement | None) -> str:
+    if item is None:
+        return ""
+    if item.ours_burst_us:
+        return _ratios(item.speed_ups)
+    if item.peer_us:
+        return f"{item.ours_us:.1f} us, against {item.peer_us:.1f} us"
+    return f"{item.ours_us / 1e6:.2f} s"
+
+
+def _ratios(ratios: Sequence[float]) -> str:
+    return " ".join([f"{ratios[0]:.2f}", *(f"({burst:.2f})" for burst in ratios[1:])])
+
+
+def as_json(families: dict[str, list[Measurement]], options: Options) -> dict[str, Any]:
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "epifuse": epifuse.__version__,
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        "dtype": str(options.dtype),
+        "families": {name: list(map(dataclasses.asdict, items)) for name, items in families.items()},
+    }

@@ -1,0 +1,1 @@
+"""From a kernel's spec to readable CUDA, which assembles the pieces in `kernels/`."""

@@ -1,0 +1,36 @@
+"""Lines of CUDA, and the names of its types."""
+
+import textwrap
+from collections.abc import Iterable
+
+import torch
+
+CUDA_TYPES = {
+    torch.float64: "double",
+    torch.float32: "float",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.int16: "i16",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.bool: "bool",
+}
+
+
+def braced(head: str, body: Iterable[str], tail: str = "") -> str:
+    inner = textwrap.indent("\n".join(body), "  ")
+    return f"{head} {{\n{inner}\n}}{tail}" if inner else f"{head} {{}}{tail}"
+
+
+def paragraphs(*groups: Iterable[str]) -> list[str]:
+    """The groups that have lines, with a blank line between them."""
+    return ["\n\n".join(text for group in groups if (text := "\n".join(group)))]
+
+
+def template(name: str, *arguments: object) -> str:
+    words = (str(item).lower() if isinstance(item, bool) else str(item) for item in arguments)
+    return f"{name}<{', '.join(words)}>"

@@ -1,0 +1,26 @@
+"""The wrapper of one wgmma instruction, whose register list no C++ template can spell."""
+
+import textwrap
+
+from epifuse.codegen.text import CUDA_TYPES, braced
+from epifuse.plan.kernel import GemmSpec
+
+
+def mma_struct(spec: GemmSpec) -> str:
+    product, cols = spec.product, spec.tiling.n
+    count, element = cols // 2, CUDA_TYPES[product.dtype]
+    registers = textwrap.wrap(", ".join(f"%{index}" for index in range(count)), 88)
+    outputs = textwrap.wrap(", ".join(f'"+f"(acc[{index}])' for index in range(count)), 88)
+    transposed = ", ".join(str(int(not operand.k_major)) for operand in (product.a, product.b))
+    body = [
+        "asm volatile(",
+        f'    "{{.reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"',
+        f'    "wgmma.mma_async.sync.aligned.m64n{cols}k16.f32.{element}.{element} {{"',
+        *(f'    "{line}"' for line in registers),
+        f'    "}}, %{count}, %{count + 1}, keep, 1, 1, {transposed};}}"',
+        f"    : {outputs[0]}",
+        *(f"      {line}" for line in outputs[1:]),
+        '    : "l"(a), "l"(b), "r"(int(accumulate)));',
+    ]
+    head = f"static DEV void run(float (&acc)[{count}], u64 a, u64 b, bool accumulate)"
+    return braced("struct Mma", [braced(head, body)], ";")

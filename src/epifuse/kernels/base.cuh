@@ -1,0 +1,30 @@
+// What every kernel needs. NVRTC has no standard library, so nothing else is included.
+#pragma once
+
+#define DEV __device__ __forceinline__
+
+using i8 = signed char;
+using u8 = unsigned char;
+using i16 = short;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned int;
+using i64 = long long;
+using u64 = unsigned long long;
+
+template <class A, class B> constexpr bool same_type = false;
+template <class A> constexpr bool same_type<A, A> = true;
+
+template <class T, int Size> struct Array {
+  T items[Size];
+  DEV T& operator[](int index) { return items[index]; }
+  DEV const T& operator[](int index) const { return items[index]; }
+};
+
+// Two neighbours in a row, moved by one instruction.
+template <class T> struct alignas(2 * sizeof(T)) Pair {
+  T first, second;
+};
+
+constexpr int WARP_THREADS = 32;
+constexpr u32 ALL_LANES = 0xFFFFFFFF;

@@ -1,0 +1,75 @@
+// A main loop turns full stages into an accumulator, and says which element each register holds.
+#pragma once
+#include "ring.cuh"
+
+// wgmma's layout. A consumer's rows come in slabs of 64, of which each warp has 16.
+template <class Tile> struct WgmmaAccumulator {
+  static constexpr int SLAB_ROWS = 64, WARP_ROWS = 16;
+  static constexpr int SLABS = Tile::CONSUMER_ROWS / SLAB_ROWS, SLAB_VALUES = Tile::N / 2;
+  float values[SLABS][SLAB_VALUES];
+
+  // The place of a lane's register `index` among its warp's rows of one slab.
+  static DEV int row(int lane, int index) { return lane / 4 + index / 2 % 2 * 8; }
+  static DEV int col(int lane, int index) { return index / 4 * 8 + lane % 4 * 2 + index % 2; }
+};
+
+// `Mma` is the generated wrapper of one wgmma instruction, which covers a slab and 16 along K.
+template <class Tile, class Ring, class A, class B, class Mma> struct WgmmaMainLoop {
+  using Accumulator = WgmmaAccumulator<Tile>;
+  static constexpr int MMA_K = 16;
+  // A lone consumer must keep its queue full before it waits. Those that share a tile cover for
+  // each other, and their stages are larger and fewer, so they hand one back as soon as they can.
+  static constexpr int RELEASE_AT = Tile::CONSUMERS_PER_TILE > 1 ? 0 : Tile::K - MMA_K;
+
+  // Calls `on_issued` once the tile's last instruction is queued, while the tensor cores still run.
+  template <class Callback>
+  static DEV void run(Accumulator& acc, typename Ring::Position& position, int steps,
+                      typename Tile::Thread thread, Callback on_issued) {
+    u32 previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const u32 stage = Ring::offset(position.slot);
+      const u64 a = A::descriptor(stage) + A::distance(thread.first_row(), 0);
+      const u64 b = B::descriptor(stage + A::BYTES);
+      Ring::wait_until_full(position);
+      fence();
+#pragma unroll
+      for (int k = 0; k < Tile::K; k += MMA_K) {
+#pragma unroll
+        for (int slab = 0; slab < Accumulator::SLABS; ++slab)
+          Mma::run(acc.values[slab], a + A::distance(slab * Accumulator::SLAB_ROWS, k),
+                   b + B::distance(0, k), step > 0 || k > 0);
+        if (k == RELEASE_AT) {
+          // Release the last stage only after the wait; until then wgmma is still reading it.
+          commit();
+          wait<1>();
+          if (step > 0) Ring::release(previous, thread.lane);
+          if (k + MMA_K < Tile::K) fence();
+        }
+      }
+      if (RELEASE_AT + MMA_K < Tile::K) commit();
+      previous = position.slot;
+      position.advance();
+    }
+    on_issued();
+    wait<0>();
+    pin(acc);
+    Ring::release(previous, thread.lane);
+  }
+
+  static DEV void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+  static DEV void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+  template <int Pending> static DEV void wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+  }
+
+  // The compiler does not know that wgmma is asynchronous, and could read a register too early.
+  static DEV void pin(Accumulator& acc) {
+#pragma unroll
+    for (int slab = 0; slab < Accumulator::SLABS; ++slab)
+#pragma unroll
+      for (int index = 0; index < Accumulator::SLAB_VALUES; ++index)
+        asm volatile("" : "+f"(acc.values[slab][index])::"memory");
+  }
+};

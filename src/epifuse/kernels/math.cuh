@@ -1,0 +1,114 @@
+// The functions that rows of the op table name. Each follows PyTorch, for floats and integers.
+#pragma once
+#include "numbers.cuh"
+
+// Unlike fmaxf and fminf, these propagate NaN.
+template <class T> DEV T maximum(T x, T y) { return x > y ? x : y; }
+template <class T> DEV T minimum(T x, T y) { return x < y ? x : y; }
+DEV float maximum(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+DEV float minimum(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+template <class T> DEV T absolute(T x) { return x < 0 ? -x : x; }
+DEV float absolute(float x) { return fabsf(x); }
+
+template <class T> DEV bool sign_bit(T x) { return x < 0; }
+DEV bool sign_bit(float x) { return __float_as_int(x) < 0; }
+
+template <class T> DEV T invert(T x) { return ~x; }
+DEV bool invert(bool x) { return !x; }
+
+template <class T> DEV T shift_left(T x, T bits) {
+  return u64(bits) < 8 * sizeof(T) ? T(u64(x) << bits) : T(0);
+}
+template <class T> DEV T shift_right(T x, T bits) {
+  return u64(bits) < 8 * sizeof(T) ? T(x >> bits) : T(x < 0 ? -1 : 0);
+}
+
+template <class T> DEV T trunc_divide(T x, T y) { return x / y; }
+DEV float trunc_divide(float x, float y) { return truncf(x / y); }
+
+template <class T> DEV T trunc_remainder(T x, T y) { return x % y; }
+DEV float trunc_remainder(float x, float y) { return fmodf(x, y); }
+
+template <class T> DEV bool signs_differ(T rest, T y) { return rest != 0 && (rest < 0) != (y < 0); }
+
+template <class T> DEV T floor_remainder(T x, T y) {
+  const T rest = trunc_remainder(x, y);
+  return signs_differ(rest, y) ? rest + y : rest;
+}
+
+template <class T> DEV T floor_divide(T x, T y) { return x / y - signs_differ(T(x % y), y); }
+DEV float floor_divide(float x, float y) {
+  if (y == 0) return x / y;
+  // floorf(x / y) is one too high where the quotient rounds up to a whole number.
+  const float rest = fmodf(x, y);
+  return rintf((x - rest) / y - signs_differ(rest, y));
+}
+
+template <class T> DEV T power(T base, T exponent) {
+  if (exponent < 0) return absolute(base) != 1 ? 0 : exponent & 1 ? base : 1;
+  u64 result = 1;
+  for (u64 square = base; exponent; exponent >>= 1, square *= square)
+    if (exponent & 1) result *= square;
+  return T(result);
+}
+DEV float power(float base, float exponent) { return powf(base, exponent); }
+
+constexpr float LOG2_E = 1.44269504f;
+
+DEV float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+DEV float silu(float x) { return x / (1.0f + expf(-x)); }
+DEV float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.707106781f)); }
+DEV float gelu_tanh_argument(float x) { return x * fmaf(x * x, 0.0356774081f, 0.797884561f); }
+DEV float gelu_tanh(float x) { return 0.5f * x * (1.0f + tanhf(gelu_tanh_argument(x))); }
+
+// Forms built on the special function unit. docs/accuracy.md gives each one's bound.
+namespace fast {
+
+DEV float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEV float tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEV float divide(float x, float y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+DEV float exp(float x) { return exp2(x * LOG2_E); }
+
+// Not through tanh, which would lose the small probabilities.
+DEV float sigmoid(float x) {
+  float result = 1.0f + exp(-x);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
+  return result;
+}
+DEV float silu(float x) {
+  const float half = 0.5f * x;
+  return fmaf(half, tanh(half), half);
+}
+DEV float gelu_tanh(float x) {
+  const float half = 0.5f * x;
+  return fmaf(half, tanh(gelu_tanh_argument(x)), half);
+}
+DEV float gelu(float x) {
+  // A minimax fit to log2 of the normal distribution's tail, weighted by its effect on the result.
+  const float t = fabsf(x);
+  float log2_tail = -0.000395737233f;
+  log2_tail = fmaf(log2_tail, t, 0.00667093768f);
+  log2_tail = fmaf(log2_tail, t, -0.0511449336f);
+  log2_tail = fmaf(log2_tail, t, -0.460319742f);
+  log2_tail = fmaf(log2_tail, t, -1.15084213f);
+  const float tail = exp2(fmaf(log2_tail, t, -1.0f));
+  return x * (x < 0 ? tail : 1.0f - tail);
+}
+
+}  // namespace fast

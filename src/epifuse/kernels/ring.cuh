@@ -1,0 +1,69 @@
+// The ring of shared-memory stages between the loader and the consumers.
+#pragma once
+#include "tile.cuh"
+
+// A running count of steps, kept as a slot and the parity of the lap.
+template <int Slots> struct RingPosition {
+  u32 slot = 0, parity = 0;
+
+  DEV void advance() {
+    if (++slot == Slots) slot = 0, parity ^= 1;
+  }
+  DEV void skip(u32 steps) {
+    steps += slot;
+    slot = steps % Slots;
+    parity ^= steps / Slots & 1;
+  }
+};
+
+// The stages start shared memory.
+template <class Tile, int Stages, int StageBytes, u32 BarrierOffset> struct StageRing {
+  using Position = RingPosition<Stages>;
+
+  static DEV u32 offset(u32 slot) { return slot * StageBytes; }
+  static DEV Barrier full(u32 slot) { return Barrier::at(BarrierOffset, slot); }
+  static DEV Barrier empty(u32 slot) { return Barrier::at(BarrierOffset, Stages + slot); }
+
+  static DEV void init() {
+#pragma unroll
+    for (int slot = 0; slot < Stages; ++slot) {
+      full(slot).init(1);
+      // A multicast overwrites the stage in other CTAs too, so their warps must all be done with it.
+      empty(slot).init(Tile::CLUSTER * Tile::CONSUMERS_PER_TILE * WARPGROUP_WARPS);
+    }
+  }
+
+  static DEV void acquire(Position position, u32 bytes) {
+    empty(position.slot).wait(position.parity ^ 1);
+    full(position.slot).arrive_expecting(bytes);
+  }
+
+  static DEV void wait_until_full(Position position) { full(position.slot).wait(position.parity); }
+
+  static DEV void release(u32 slot, int lane) {
+    if (lane >= Tile::CLUSTER) return;
+    if constexpr (Tile::CLUSTER == 1) empty(slot).arrive();
+    else empty(slot).arrive_in_cta(lane);
+  }
+
+  // Keeps the CTA alive until the last arrival from another CTA has landed on its barriers.
+  static DEV void drain(Position position) {
+#pragma unroll 1
+    for (int stage = 0; stage < Stages; ++stage, position.advance())
+      empty(position.slot).wait(position.parity ^ 1);
+  }
+};
+
+// Lets the two ping-pong consumers into the main loop in turn. That also keeps one from mistaking
+// an older lap of the ring for its own.
+template <u32 BarrierOffset> struct Turns {
+  u32 taken = 0;
+
+  static DEV void init() {
+    for (int consumer = 0; consumer < 2; ++consumer) Barrier::at(BarrierOffset, consumer).init(WARPGROUP_WARPS);
+  }
+  DEV void take(int consumer) { Barrier::at(BarrierOffset, consumer).wait((taken++ ^ consumer ^ 1) & 1); }
+  DEV void pass(int consumer, int lane) const {
+    if (lane == 0) Barrier::at(BarrierOffset, consumer ^ 1).arrive();
+  }
+};

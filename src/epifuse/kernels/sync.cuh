@@ -1,0 +1,77 @@
+// Shared memory, and the ways in which threads, clusters and successive kernels wait for each other.
+#pragma once
+#include "base.cuh"
+
+constexpr int WARPGROUP_WARPS = 4;
+constexpr int WARPGROUP_THREADS = WARPGROUP_WARPS * WARP_THREADS;
+
+extern __shared__ __align__(1024) u8 shared_memory[];
+
+// The planner lays shared memory out, so everything in it is known by its byte offset.
+template <class T> DEV T& shared_at(u32 offset) {
+  return *reinterpret_cast<T*>(shared_memory + offset);
+}
+DEV u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared_memory) + offset; }
+
+// True in one lane of a converged warp, the same lane every time.
+DEV bool elect_lane() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+struct Barrier {
+  static constexpr int BYTES = 8;
+  u32 address;
+
+  static DEV Barrier at(u32 offset, u32 index) { return {shared_address(offset + BYTES * index)}; }
+
+  DEV void init(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  DEV void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  DEV void arrive_in_cta(u32 rank) const {
+    asm volatile(
+        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+        " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(address), "r"(rank) : "memory");
+  }
+  DEV void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+  // Returns once the phase of this parity is over. On a new barrier, parity 1 passes at once.
+  DEV void wait(u32 parity) const {
+    asm volatile(
+        "{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        " @!done bra RETRY;}" ::"r"(address), "r"(parity) : "memory");
+  }
+};
+
+DEV void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Orders this thread's shared-memory accesses before TMA's.
+DEV void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Hardware barrier 0 belongs to __syncthreads.
+DEV void sync_warpgroup(int index) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + index), "n"(WARPGROUP_THREADS) : "memory");
+}
+
+DEV void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// This kernel may start while the one before it still runs, and must not touch global memory until
+// this returns. The compiler may move `__ldg` and `const __restrict__` loads above it: use neither.
+DEV void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+template <int Registers> DEV void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+template <int Registers> DEV void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}

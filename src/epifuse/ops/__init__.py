@@ -1,0 +1,1 @@
+"""The public calls: argument checks, the eager fast path and `torch.compile`."""

@@ -1,0 +1,147 @@
+"""Checks of a call's arguments. Each error gives the value, the rule and the remedy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from epifuse.plan.config import Config
+from epifuse.plan.problem import MAX_EXTENT
+from epifuse.program.dtypes import STORABLE, dtype_name, dtype_names
+
+OPERAND_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+TRACING_TYPES = (FakeTensor, FunctionalTensor)
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    kind = type(tensor)
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} is a {kind.__name__}, and must be a torch.Tensor.")
+    if kind not in PLAIN_TYPES and kind not in TRACING_TYPES:
+        remedy = "its `to_local()`" if hasattr(tensor, "to_local") else "a plain torch.Tensor"
+        raise TypeError(
+            f"{name} is a {kind.__name__}, a tensor subclass whose memory epifuse cannot read. Pass {remedy}."
+        )
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is sparse or nested, and must be an ordinary tensor. Make it dense first.")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError(
+            f"{name} requires grad, and epifuse has no backward pass yet. Call it under "
+            "torch.no_grad() or torch.inference_mode(), or detach the tensor."
+        )
+
+
+def check_memory(name: str, tensor: torch.Tensor) -> None:
+    """For a tensor about to be read or written through its address."""
+    if tensor.is_neg():
+        raise TypeError(f"{name} is a lazily negated view. Pass its `resolve_neg()`.")
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise NotImplementedError(f"{name} is inside a torch.func transform, which epifuse does not support.")
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(f"{name} has a forward-mode tangent, which epifuse would lose. Detach it.")
+
+
+def product_shape(a: Any, b: Any) -> tuple[int, ...]:
+    """Checks the operands, and returns the shape of `a @ b`."""
+    for name, operand in (("`a`", a), ("`b`", b)):
+        check_tensor(name, operand)
+        if operand.dim() < 2:
+            raise ValueError(
+                f"{name} has shape {tuple(operand.shape)}, and needs at least two dimensions. "
+                "For a vector, use a[None] or b[:, None]."
+            )
+        if operand.dtype not in OPERAND_DTYPES:
+            raise TypeError(
+                f"{name} is {dtype_name(operand.dtype)}. Convert it to one of {dtype_names(OPERAND_DTYPES)}."
+            )
+    if a.dtype != b.dtype:
+        raise TypeError(
+            f"`a` is {dtype_name(a.dtype)} and `b` is {dtype_name(b.dtype)}, but they must match. "
+            "Convert one with `.to()`."
+        )
+    if a.device != b.device:
+        raise ValueError(f"`a` is on {a.device} and `b` on {b.device}. Move them to one device.")
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"`a` has shape {tuple(a.shape)} and `b` {tuple(b.shape)}, but they must be (..., M, K) "
+            "and (..., K, N). For a weight stored as (N, K), pass `weight.T`."
+        )
+    batch = []
+    for dim in range(-max(a.dim(), b.dim()), -2):
+        of_a, of_b = (operand.shape[dim] if operand.dim() >= -dim else 1 for operand in (a, b))
+        if of_a != of_b and of_a != 1 and of_b != 1:
+            raise ValueError(
+                f"The batch axes of `a` {tuple(a.shape)} and `b` {tuple(b.shape)} do not broadcast. "
+                "Each pair must be equal, or hold a 1."
+            )
+        batch.append(of_b if of_a == 1 else of_a)
+    return (*batch, a.shape[-2], b.shape[-1])
+
+
+def check_extents(sizes: Sequence[int]) -> None:
+    if max(sizes) > MAX_EXTENT:
+        raise ValueError(f"An axis has {max(sizes):,} elements, and the limit is {MAX_EXTENT:,}. Split the call.")
+
+
+def check_options(epilogue: Any, args: tuple[Any, ...], config: Any) -> None:
+    if epilogue is None and args:
+        raise TypeError(f"{len(args)} epilogue arguments were given, but no epilogue to take them.")
+    if epilogue is not None and not callable(epilogue):
+        raise TypeError(
+            f"The epilogue is a {type(epilogue).__name__}, and must be a function. To add a bias, "
+            "write ef.matmul(a, b, lambda acc, bias: acc + bias, bias)."
+        )
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"`config` is a {type(config).__name__}, and must be an ef.Config.")
+
+
+def is_host_scalar(tensor: torch.Tensor, device: torch.device) -> bool:
+    """PyTorch lets a 0-d CPU tensor meet tensors on any device."""
+    return tensor.dim() == 0 and tensor.is_cpu and device.type != "cpu"
+
+
+def check_epilogue_tensors(tensors: Sequence[torch.Tensor], device: torch.device) -> None:
+    for index, tensor in enumerate(tensors):
+        name = f"The epilogue's tensor {index}"
+        check_tensor(name, tensor)
+        if tensor.device != device and not is_host_scalar(tensor, device):
+            raise ValueError(
+                f"{name}, of shape {tuple(tensor.shape)}, is on {tensor.device}, but the operands "
+                f"are on {device}. Move it there."
+            )
+
+
+def for_each_result(name: str, given: Any, count: int) -> tuple[Any, ...]:
+    """`out` or `out_dtype` as one entry for each result. A lone dtype applies to them all."""
+    if given is None or (name == "out_dtype" and not isinstance(given, tuple | list)):
+        return (given,) * count
+    entries = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if len(entries) != count:
+        raise ValueError(
+            f"`{name}` has {len(entries)} entries, but the epilogue has {count} results. Give one "
+            "for each, with None for the default."
+        )
+    return entries
+
+
+def chosen_dtypes(out: Any, out_dtype: Any, count: int) -> list[torch.dtype | None]:
+    """The dtype that the caller asked of each result, if any."""
+    chosen = []
+    for tensor, dtype in zip(for_each_result("out", out, count), for_each_result("out_dtype", out_dtype, count), strict=True):
+        if tensor is not None:
+            check_tensor("`out`", tensor)
+            dtype = tensor.dtype
+        if dtype is not None and dtype not in STORABLE:
+            raise TypeError(f"A result cannot be stored as {dtype!r}. Use one of {dtype_names(STORABLE)}.")
+        chosen.append(dtype)
+    return chosen
+
+
+def check_out(out: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if out.shape != shape:
+        raise ValueError(f"`out` has shape {tuple(out.shape)}, but the result has {shape}. It is never resized.")
+    if out.device != device:
+        raise ValueError(f"`out` is on {out.device}, but the operands are on {device}. Move it there.")

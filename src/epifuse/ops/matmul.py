@@ -1,0 +1,47 @@
+"""`ef.matmul`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from epifuse.ops.eager import run_eagerly
+from epifuse.plan.config import Config
+
+
+def matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    epilogue: Callable[..., Any] | None = None,
+    *args: Any,
+    out: torch.Tensor | Sequence[torch.Tensor | None] | None = None,
+    out_dtype: torch.dtype | Sequence[torch.dtype | None] | None = None,
+    config: Config | None = None,
+) -> Any:
+    """Compute `epilogue(a.float() @ b.float(), *args)`, rounded once at the store.
+
+    Args:
+        a: Shape (..., M, K), in bfloat16, float16 or float32.
+        b: Shape (K, N) or (..., K, N), in the same dtype. Batch axes broadcast.
+        epilogue: A pure, elementwise PyTorch function of the fp32 product and `args`. It returns
+            a tensor of the product's shape, or a tuple of them.
+        *args: Tensors, which are widened to fp32 and broadcast as in PyTorch, and any other values.
+        out: Where to write each result. It may be one of the epilogue's full-size tensors.
+        out_dtype: The dtype of each result, or one for all. The default is that of an explicit
+            cast at the epilogue's end, or else `a`'s. Integer and bool results keep their own.
+        config: Overrides for the planner.
+
+    Returns:
+        A tensor, or a tuple of them if the epilogue returns one.
+
+    Raises:
+        UnsupportedEpilogue: If the epilogue cannot be fused. This is the same on every device.
+
+    Example:
+        >>> y = ef.matmul(x, weight.T, lambda acc, bias: F.gelu(acc + bias), bias)
+    """
+    if torch.compiler.is_dynamo_compiling():
+        from epifuse.ops.dynamo import run_in_dynamo  # importing Dynamo takes seconds
+
+        return run_in_dynamo(a, b, epilogue, args, out, out_dtype, config)
+    return run_eagerly(a, b, epilogue, args, out, out_dtype, config)

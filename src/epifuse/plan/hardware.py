@@ -1,0 +1,32 @@
+"""What the planner knows of a GPU."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+HOPPER = 90
+OLDEST_COMPILED = 80  # the first with instructions for bf16 and for a maximum that keeps NaN
+
+
+@dataclass(frozen=True)
+class Gpu:
+    capability: int  # 90 for sm_90
+    sm_count: int = 132  # an H100 SXM's, for plans that are made without a GPU
+
+    @classmethod
+    def named(cls, arch: str) -> "Gpu":
+        return cls(int(arch.removeprefix("sm_").removesuffix("a")))
+
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.capability}"
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    """None for anything but an NVIDIA GPU."""
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    card = torch.cuda.get_device_properties(device)
+    return Gpu(10 * card.major + card.minor, card.multi_processor_count)

@@ -1,0 +1,1 @@
+"""From a Python function to a Program: a small, immutable graph that needs no GPU."""

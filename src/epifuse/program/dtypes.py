@@ -1,0 +1,22 @@
+"""The element types that a Program can read, compute in and store."""
+
+import torch
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+NARROW_FLOATS = (torch.bfloat16, torch.float16, *FP8)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+STORABLE = (torch.float32, *NARROW_FLOATS, *INTEGERS, torch.bool)
+READABLE = (*STORABLE, torch.float64)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_names(dtypes: tuple[torch.dtype, ...]) -> str:
+    return ", ".join(map(dtype_name, dtypes))
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which arithmetic on `dtype` is done."""
+    return torch.float32 if dtype.is_floating_point else dtype

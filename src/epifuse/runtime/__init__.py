@@ -1,0 +1,1 @@
+"""Compile, cache and launch kernels. Only launching needs a GPU."""

@@ -1,0 +1,23 @@
+"""What a launch puts in each field of a kernel's parameters."""
+
+from typing import NamedTuple
+
+
+class Slot(NamedTuple):
+    """One of the call's values: a tensor's address, or a number."""
+
+    index: int
+    offset_bytes: int = 0
+
+
+class Map(NamedTuple):
+    """A tensor map over the address in a slot. Axes go from the innermost outwards."""
+
+    slot: Slot
+    element_bytes: int
+    sizes: tuple[int, ...]
+    strides_bytes: tuple[int, ...]  # of all axes but the innermost
+    box: tuple[int, int]  # swizzled over the whole width of its rows
+
+
+Argument = Slot | Map | tuple[int, ...]

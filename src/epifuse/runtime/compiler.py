@@ -1,0 +1,63 @@
+"""CUDA text to a cubin, through NVRTC and the disk cache. Needs neither a GPU nor a toolkit."""
+
+import functools
+import itertools
+from importlib import resources
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from epifuse.codegen.source import KernelSource
+from epifuse.runtime import cache
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    log: str  # with ptxas's report of registers and spills
+
+
+def build(source: KernelSource) -> Binary:
+    options = [f"--gpu-architecture={source.arch}", "--std=c++17", "--ptxas-options=-v"]
+    ingredients = [source.text, *options, nvrtc_version(), *itertools.chain(*_headers().items())]
+    log, _, cubin = cache.fetch(ingredients, lambda: _compile(source, options)).partition(b"\0")
+    return Binary(cubin, log.decode())
+
+
+@functools.cache
+def nvrtc_version() -> str:
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+@functools.cache
+def _headers() -> dict[str, str]:
+    files = sorted((resources.files("epifuse") / "kernels").iterdir(), key=lambda file: file.name)
+    return {file.name: file.read_text("utf-8") for file in files if file.name.endswith(".cuh")}
+
+
+def _compile(source: KernelSource, options: list[str]) -> bytes:
+    """The log, a zero byte, then the cubin."""
+    names = [name.encode() for name in _headers()]
+    texts = [text.encode() for text in _headers().values()]
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(source.text.encode(), f"{source.name}.cu".encode(), len(names), texts, names)
+    )
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        log = log.replace(b"\0", b"")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC {nvrtc_version()} cannot build {source.name} for {source.arch}:\n{log.decode()}")
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(log + b"\0" + cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _checked(outcome: tuple[Any, ...]) -> Any:
+    status, *values = outcome
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"NVRTC failed with {status.name}.")
+    return values[0] if values else None

@@ -1,0 +1,73 @@
+"""A prepared launch. Each call patches only the addresses and numbers, and then starts it."""
+
+import ctypes
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from epifuse.codegen.source import TENSOR_MAP_BYTES, KernelSource
+from epifuse.runtime.arguments import Argument, Map, Slot
+from epifuse.runtime.driver import checked, entered, launch_config, load, primary_context
+from epifuse.runtime.tensor_map import TensorMap
+
+
+class Launch:
+    def __init__(
+        self, source: KernelSource, device_index: int, clusters: int, arguments: Mapping[str, Argument]
+    ) -> None:
+        """A persistent kernel gets no more clusters than can run at once."""
+        self._device_index = device_index
+        self._context = int(primary_context(device_index))
+        self._function, resident = load(source, device_index)
+        self._config = launch_config(source, source.cluster * min(clusters, resident or clusters))
+        if source.persistent:
+            self._config.attrs, self._config.numAttrs = [_early_start()], 1
+        self._stream: int | None = None
+        # The driver copies the parameters during the launch, so the lock covers it too.
+        self._lock = threading.Lock()
+
+        host_type = source.params.host_type
+        # The padding aligns the start, and covers the device struct's own rounded-up size.
+        memory = ctypes.create_string_buffer(ctypes.sizeof(host_type) + 2 * TENSOR_MAP_BYTES)
+        self._params = host_type.from_buffer(memory, -ctypes.addressof(memory) % TENSOR_MAP_BYTES)
+        start = ctypes.addressof(self._params)
+        self._pointer = ctypes.c_void_p(start)
+        self._pointer_address = ctypes.addressof(self._pointer)
+
+        self._maps: list[TensorMap] = []
+        self._slots: list[tuple[str, int, int]] = []
+        for param in source.params.params:
+            argument = arguments[param.name]
+            if isinstance(argument, Map):
+                self._maps.append(TensorMap(argument, start + getattr(host_type, param.name).offset))
+            elif isinstance(argument, Slot):
+                self._slots.append((param.name, *argument))
+            else:
+                setattr(self._params, param.name, argument)
+
+    def __call__(self, values: Sequence[Any]) -> None:
+        if int(driver.cuCtxGetCurrent()[1]) != self._context:
+            with entered(self._device_index):
+                return self(values)
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        with self._lock:
+            for tensor_map in self._maps:
+                if values[tensor_map.slot] != tensor_map.address:
+                    tensor_map.point_at(values[tensor_map.slot])
+            for name, slot, offset in self._slots:
+                # Adding 0 would turn -0.0 into 0.0.
+                setattr(self._params, name, values[slot] + offset if offset else values[slot])
+            if stream != self._stream:
+                self._config.hStream = self._stream = stream
+            checked(driver.cuLaunchKernelEx(self._config, self._function, self._pointer_address, 0))
+
+
+def _early_start() -> Any:
+    """Programmatic dependent launch: the prologue overlaps the end of the kernel before."""
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute

@@ -1,0 +1,60 @@
+"""A TMA descriptor that lives inside a launch's parameters."""
+
+import ctypes
+
+from cuda.bindings import driver
+
+from epifuse.codegen.source import TENSOR_MAP_BYTES
+from epifuse.runtime.arguments import Map
+from epifuse.runtime.driver import checked
+
+# TMA only moves bits, so the width is all that matters of a type.
+_TYPES = {
+    1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    2: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    4: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    8: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT64,
+}
+_SWIZZLES = {
+    16: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
+    32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
+    64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+}
+PROMOTION = driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+
+
+class TensorMap:
+    def __init__(self, layout: Map, host_address: int) -> None:
+        self.slot, self.offset_bytes = layout.slot
+        self.address: int | None = None
+        self._layout = layout
+        self._handle = driver.CUtensorMap(_ptr=host_address)
+
+    def point_at(self, address: int) -> None:
+        """Needs a current context. Patching the address takes a tenth of the time of encoding."""
+        if self.address is None:
+            self._encode(address + self.offset_bytes)
+        else:
+            checked(driver.cuTensorMapReplaceAddress(self._handle, address + self.offset_bytes))
+        self.address = address
+
+    def _encode(self, address: int) -> None:
+        layout = self._layout
+        rank = len(layout.sizes)
+        encoded = checked(
+            driver.cuTensorMapEncodeTiled(
+                _TYPES[layout.element_bytes],
+                rank,
+                address,
+                [driver.cuuint64_t(size) for size in layout.sizes],
+                [driver.cuuint64_t(stride) for stride in layout.strides_bytes],
+                [driver.cuuint32_t(size) for size in (*layout.box, 1, 1, 1)[:rank]],
+                [driver.cuuint32_t(1)] * rank,
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                _SWIZZLES[layout.box[0] * layout.element_bytes],
+                PROMOTION,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )
+        ctypes.memmove(self._handle.getPtr(), encoded.getPtr(), TENSOR_MAP_BYTES)

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from helpers import Target
+
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """A fresh kernel cache, which the parallel workers of one run share."""
+    base = tmp_path_factory.getbasetemp()
+    run = base.parent if base.name.startswith("popen-") else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EPIFUSE_CACHE_DIR", str(run / "kernels"))
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(Target("reference", "cpu"), id="reference"),
+        pytest.param(Target("library", "cuda"), id="library", marks=pytest.mark.gpu),
+        pytest.param(Target("hopper", "cuda"), id="hopper", marks=pytest.mark.gpu),
+    ]
+)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param(Target("hopper", "cuda"), id="hopper", marks=pytest.mark.gpu)])
+def hopper(request):
+    return request.param
+
+
+@pytest.fixture
+def cpu():
+    return Target("reference", "cpu")

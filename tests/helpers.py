@@ -1,0 +1,85 @@
+"""Inputs whose product is exact, and an element-by-element check against float64."""
+
+from dataclasses import dataclass
+
+import torch
+
+import epifuse as ef
+
+# What fp32 arithmetic and the fast forms may add to one unit in the last place, for values of the
+# size that the tests use. test_accuracy.py holds each fast form to its own bound.
+SLACK = {torch.float32: 4e-6, torch.bfloat16: 1e-4, torch.float16: 1e-4}
+
+
+@dataclass(frozen=True)
+class Target:
+    route: str
+    device: str
+
+    def config(self, **options):
+        return ef.Config(route=self.route, **options)
+
+    def grid(self, *shape, dtype=torch.bfloat16):
+        """Multiples of 1/4. Their products sum exactly in fp32, in any order."""
+        return (torch.randint(-3, 4, shape, device=self.device) / 4).to(dtype)
+
+    def normal(self, *shape, dtype=torch.bfloat16):
+        return torch.randn(shape, device=self.device).to(dtype)
+
+    def operands(self, m=70, n=88, k=40, dtype=torch.bfloat16):
+        return self.grid(m, k, dtype=dtype), self.grid(n, k, dtype=dtype).T
+
+    def matmul(self, a, b, epilogue=None, *args, config=None, **options):
+        return ef.matmul(a, b, epilogue, *args, config=config or self.config(), **options)
+
+    def check(self, a, b, epilogue=None, *args, **options):
+        expected = in_float64(a, b, epilogue, *args)
+        self._poison_free_memory(expected)
+        actual = self.matmul(a, b, epilogue, *args, **options)
+        assert_rounded(actual, expected)
+        return actual
+
+    def _poison_free_memory(self, expected):
+        """So that an element which is never written cannot hold an earlier test's answer."""
+        for result in as_tuple(expected):
+            for size in (1, 2, 4):
+                torch.full((result.numel() * size,), 0xFF, dtype=torch.uint8, device=self.device)
+
+
+def as_tuple(value):
+    return value if isinstance(value, tuple) else (value,)
+
+
+def in_float64(a, b, epilogue=None, *args):
+    def widened(item):
+        if not torch.is_tensor(item):
+            return item
+        return item.double() if item.is_floating_point() else item.clone()
+
+    acc = a.double() @ b.double()
+    return acc if epilogue is None else epilogue(acc, *map(widened, args))
+
+
+def assert_rounded(actual, expected):
+    assert isinstance(actual, tuple) == isinstance(expected, tuple)
+    for got, want in zip(as_tuple(actual), as_tuple(expected), strict=True):
+        if not got.is_floating_point():
+            torch.testing.assert_close(got, want, rtol=0, atol=0)
+            continue
+        ulp = torch.finfo(got.dtype).eps * (4 if got.dtype == torch.float32 else 1)
+        want = want.double()
+        want = torch.where(want.to(got.dtype).double().isinf(), want * torch.inf, want)
+        torch.testing.assert_close(got.double(), want, rtol=ulp, atol=SLACK[got.dtype], equal_nan=True)
+
+
+def guarded(shape, dtype, device, margin=16):
+    """A tensor in the middle of a larger one, and a check that nothing around it was written."""
+    whole = torch.full([size + 2 * margin for size in shape], torch.nan, dtype=dtype, device=device)
+    inside = tuple(slice(margin, margin + size) for size in shape)
+
+    def assert_intact():
+        outside = whole.clone()
+        outside[inside] = torch.nan
+        assert outside.isnan().all()
+
+    return whole[inside], assert_intact

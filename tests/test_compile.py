@@ -1,0 +1,126 @@
+"""`torch.compile` and `torch.export` see one operator, and follow what a closure captures."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import as_tuple
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import epifuse as ef
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def assert_same(compiled, function, *args):
+    for actual, expected in zip(as_tuple(compiled(*args)), as_tuple(function(*args)), strict=True):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def scaled(acc, bias, scale):
+    return (acc + bias) * scale
+
+
+def in_place(acc, bias):
+    acc += bias
+    return acc.relu_()
+
+
+STYLES = {
+    "plain": lambda a, b, bias: ef.matmul(a, b),
+    "identity": lambda a, b, bias: ef.matmul(a, b, lambda acc: acc),
+    "argument": lambda a, b, bias: ef.matmul(a, b, lambda acc, x: F.gelu(acc + x * x), bias),
+    "closure": lambda a, b, bias: ef.matmul(a, b, lambda acc: F.silu(acc + bias * bias)),
+    "partial": lambda a, b, bias: ef.matmul(a, b, functools.partial(scaled, scale=0.5), bias),
+    "in_place": lambda a, b, bias: ef.matmul(a, b, in_place, bias),
+    "shape": lambda a, b, bias: ef.matmul(a, b, lambda acc: acc / acc.shape[0] + bias.view(1, acc.shape[1])),
+    "dtypes": lambda a, b, bias: ef.matmul(a, b, lambda acc: (acc.float(), acc, acc > 0, acc.half())),
+    "dtype_is_known": lambda a, b, bias: bias.to(ef.matmul(a, b, lambda acc: acc.float()).dtype),
+    "out_dtype": lambda a, b, bias: ef.matmul(a, b, torch.relu, out_dtype=torch.float32),
+    "config": lambda a, b, bias: ef.matmul(a, b, config=ef.Config(tile=(64, 64), stages=3)),
+    "twice": lambda a, b, bias: ef.matmul(ef.matmul(a, b, torch.add, bias), b.T),
+    "square": lambda a, b, bias: ef.matmul(a.T @ a, a.T @ a),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("style", STYLES)
+def test_styles_of_closure(cpu, style, dynamic):
+    compiled = torch.compile(STYLES[style], fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    for m in (70, 30):
+        assert_same(compiled, STYLES[style], *cpu.operands(m), cpu.normal(88))
+
+
+def test_inductor_with_changing_sizes_tensors_and_numbers(target):
+    config = target.config()
+
+    def layer(a, b, bias, alpha):
+        return ef.matmul(a, b, lambda acc: F.gelu(acc * alpha + bias) * (1 - alpha), config=config)
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(layer, fullgraph=True, backend=counter)
+    for m, alpha in [(70, 0.5), (30, 0.25), (50, 2.0), (90, 3.0), (20, 0.125)]:
+        assert_same(compiled, layer, *target.operands(m), target.normal(88), alpha)
+    assert counter.frame_count <= 3
+
+
+def test_a_number_that_must_be_constant_is_guarded(cpu):
+    def layer(a, b, power):
+        return ef.matmul(a, b, lambda acc: acc**power)
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for power in (2.0, 3.0, 4.0, 2.0):
+        assert_same(compiled, layer, *cpu.operands(), power)
+
+
+def test_out(cpu):
+    def update(a, b, residual):
+        return ef.matmul(a, b, torch.add, residual, out=residual)
+
+    a, b = cpu.operands()
+    residual = cpu.grid(70, 88)
+    expected = update(a, b, residual.clone())
+    torch.compile(update, fullgraph=True, backend="aot_eager")(a, b, residual)
+    assert torch.equal(residual, expected)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.activation = torch.nn.Linear(40, 88, dtype=torch.bfloat16), torch.nn.GELU()
+
+    def forward(self, x):
+        return ef.matmul(x, self.linear.weight.T, lambda acc: self.activation(acc + self.linear.bias))
+
+
+def test_a_module_compiles_and_exports_to_one_operator(cpu):
+    layer, x = Layer().requires_grad_(False), cpu.grid(70, 40)
+    assert_same(torch.compile(layer, fullgraph=True, backend="aot_eager"), layer, x)
+    exported = torch.export.export(layer, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    assert len(exported.graph.find_nodes(op="call_function", target=torch.ops.epifuse.matmul.default)) == 1
+    assert_same(exported.module(), layer, cpu.grid(33, 40))
+
+
+def test_errors_are_as_clear_as_eager_ones(cpu):
+    def layer(a, b):
+        return ef.matmul(a, b, lambda acc: acc.cumsum(-1))
+
+    with pytest.raises(RuntimeError, match=r"(?s)Cannot fuse `cumsum`.*acc.cumsum\(-1\)"):
+        torch.compile(layer, fullgraph=True, backend="aot_eager")(*cpu.operands())
+    with pytest.raises(RuntimeError, match="requires grad"):
+        torch.compile(Layer(), fullgraph=True, backend="aot_eager")(cpu.grid(70, 40))
+
+
+def test_an_epilogue_that_dynamo_cannot_trace_runs_eagerly(cpu):
+    def epilogue(acc):
+        torch._dynamo.graph_break()
+        return acc * 2
+
+    def layer(a, b):
+        return ef.matmul(a + 1, b, epilogue)
+
+    assert_same(torch.compile(layer, backend="aot_eager"), layer, *cpu.operands())

@@ -1,0 +1,117 @@
+"""Routes, tiles and explanations, with no GPU."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import epifuse as ef
+from epifuse.plan.grid import divisor
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def plan(a, b, *rest, **options):
+    return ef.explain(ef.matmul, a, b, *rest, config=ef.Config(**{"arch": "sm_90", **options}))
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "route"),
+    [
+        ("sm_90", torch.bfloat16, "hopper"),
+        ("sm_90a", torch.float16, "hopper"),
+        ("sm_90", torch.float32, "library"),
+        ("sm_80", torch.bfloat16, "library"),
+        ("sm_100", torch.bfloat16, "library"),
+        ("sm_75", torch.float16, "reference"),
+        (None, torch.bfloat16, "reference"),
+    ],
+)
+def test_the_default_route(arch, dtype, route):
+    made = plan(meta(8, 8, dtype=dtype), meta(8, 8, dtype=dtype), arch=arch)
+    assert made.route == route
+    assert ("Not on the hopper route" in str(made)) == (route != "hopper")
+
+
+def test_a_plan_shows_its_kernel():
+    made = plan(meta(4, 1024, 512), meta(512, 2048), lambda acc, bias: F.gelu(acc + bias), meta(2048))
+    assert len(made.kernels) == 1
+    assert made.workspace_bytes == 0
+    assert "4096 x 2048 x 512, A K-major, B MN-major" in str(made)
+    assert "wgmma.mma_async" in made.source
+    assert "fast::gelu(" in made.source
+
+
+def test_a_plans_config_gives_the_same_plan():
+    a, b = meta(5000, 2560), meta(2560, 6144)
+    made = plan(a, b)
+    assert ef.explain(ef.matmul, a, b, config=made.config) == made
+
+
+def test_slower_ways_are_explained():
+    made = plan(meta(64, 1001), meta(77, 1008)[:, :1001].T)
+    assert [kernel.name for kernel in made.kernels][:-1] == ["copy"]
+    assert "a is copied first, because it has a stride of 2,002 bytes" in str(made)
+    assert "Pad it to 1,008" in str(made)
+    assert "result 0 is written without TMA" in str(made)
+    assert made.workspace_bytes >= 64 * 1001 * 2
+
+
+def test_every_option_changes_the_kernel():
+    base = {"tile": (128, 128), "cluster": (1, 1), "stages": 3, "consumers": "pingpong"}
+    changes = [{}, {"tile": (128, 64)}, {"cluster": (1, 2)}, {"stages": 4}, {"consumers": "cooperative"}]
+    plans = [plan(meta(512, 512), meta(512, 512), **base | change) for change in changes]
+    assert len({made.source for made in plans}) == len(changes)
+    for made, change in zip(plans, changes, strict=True):
+        assert made.config == ef.Config(route="hopper", arch="sm_90", **base | change)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"tile": (128, 100)}, "multiple of 16"),
+        ({"tile": (256, 256)}, "registers"),
+        ({"tile": (256, 128), "consumers": "pingpong"}, "rows"),
+        ({"cluster": (3, 1)}, "1, 2 or 4"),
+        ({"tile": (128, 256), "stages": 6}, "shared memory"),
+        ({"stages": 1}, "at least 2"),
+        ({"route": "hopper", "arch": "sm_80"}, "not sm_90"),
+        ({"route": "library", "arch": None}, "not on an NVIDIA GPU"),
+    ],
+)
+def test_impossible_configs_are_refused_with_the_reason(options, reason):
+    with pytest.raises(ValueError, match=reason):
+        plan(meta(512, 512), meta(512, 512), **options)
+
+
+def test_tiles_grow_with_the_problem():
+    areas = []
+    for size in (128, 1000, 8192):
+        rows, cols = plan(meta(size, size), meta(size, size).T).config.tile
+        areas.append(rows * cols)
+    assert areas[0] < areas[1] < areas[2]
+
+
+def test_sweeping_m_needs_few_kernels():
+    sources = {plan(meta(m, 4096), meta(4096, 4096).T).source for m in range(1, 8193, 61)}
+    assert len(sources) <= 12
+
+
+def test_division_by_multiplication_is_exact():
+    rng = random.Random(0)
+    values = [1, 2, 3, 7, 64, 2**31 - 1, *(rng.randrange(1, 2**20) for _ in range(50))]
+    for value, dividend in itertools.product(values, [0, *values]):
+        _, multiplier, shift = divisor(value)
+        assert multiplier < 2**32
+        assert ((dividend * multiplier >> 32) + dividend) % 2**32 >> shift == dividend // value
+
+
+def test_explain_accepts_parameters_and_only_epifuse_calls():
+    weight = torch.nn.Linear(8, 8).weight
+    assert ef.explain(ef.matmul, weight, weight.T).route == "reference"
+    with pytest.raises(TypeError, match=r"ef\.matmul"):
+        ef.explain(torch.matmul, weight, weight)

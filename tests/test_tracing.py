@@ -1,0 +1,108 @@
+"""What is and is not part of a Program."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from epilogues import ACTIVATIONS, ARITHMETIC
+
+import epifuse as ef
+from epifuse.ops.explain import unbound_call
+from epifuse.program import trace
+from epifuse.program.graph import Program
+from epifuse.program.table import OPS
+
+
+def program_of(a, b, *rest):
+    return unbound_call(a, b, *rest).route.program
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    seen, replay = [], trace.replay
+    monkeypatch.setattr(trace, "replay", lambda *args: seen.append(args) or replay(*args))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda acc, x: acc * x + (1 - x),
+        lambda acc, x: acc / x,
+        lambda acc, x: acc * int(x * 8),
+        lambda acc, x: F.leaky_relu(acc, x),
+        lambda acc, x: acc.clamp(-x, x),
+        lambda acc, x: torch.where(acc > x, acc, x),
+        lambda acc, x: torch.add(acc, acc, alpha=x),
+        lambda acc, x: acc**2.0 * x,
+    ],
+)
+def test_a_new_number_is_not_traced_again(cpu, replays, epilogue):
+    a, b = cpu.operands()
+    cpu.check(a, b, epilogue, 1.0)
+    replays.clear()
+    for number in (0.25, 3.0):
+        cpu.check(a, b, epilogue, number)
+    assert replays == []
+
+
+def test_a_new_m_or_batch_size_is_not_traced_again(cpu, replays):
+    for index, (batch, m) in enumerate([(2, 70), (3, 88), (88, 2), (5, 5)]):
+        a, b, scale = cpu.grid(batch, m, 8), cpu.grid(8, 88), cpu.grid(m)
+        cpu.check(a, b, lambda acc, scale: acc * scale[:, None] / acc.shape[-2], scale)
+        assert index == 0 or replays == []
+        replays.clear()
+
+
+def test_a_remembered_trace_still_checks_shapes(cpu):
+    cpu.check(*cpu.operands(), torch.mul, cpu.grid(70, 88))
+    with pytest.raises(ValueError, match="do not broadcast"):
+        cpu.matmul(*cpu.operands(), torch.mul, cpu.grid(60, 88))
+
+
+def test_repeated_and_unused_work_is_dropped(cpu):
+    def epilogue(acc):
+        acc.sin()
+        return acc.exp() + acc.exp()
+
+    assert [node.op for node in program_of(*cpu.operands(), epilogue).nodes] == ["acc", "exp", "add", "cast"]
+
+
+def test_the_test_epilogues_reach_every_op_and_survive_as_text(cpu):
+    a, b = cpu.operands()
+    programs = [program_of(a, b, f) for f in ACTIVATIONS.values()]
+    programs += [program_of(a, b, f, cpu.grid(70, 88)) for f in ARITHMETIC.values()]
+    assert {node.op for program in programs for node in program.nodes} >= set(OPS)
+    assert all(Program.from_text(program.text) == program for program in programs)
+
+
+def test_a_long_chain(cpu):
+    def epilogue(acc):
+        for _ in range(400):
+            acc = -acc + 0.5
+        return acc
+
+    cpu.check(*cpu.operands(8, 8), epilogue)
+
+
+def test_the_default_device_and_dtype_do_not_leak_in(cpu):
+    a, b = cpu.operands()
+    expected = (a.float() @ b.float() * 0.3).relu().bfloat16()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            actual = ef.matmul(a, b, lambda acc: acc * torch.where(acc > 0, 0.3, 0.0))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(actual, expected)
+
+
+def test_a_first_call_does_not_import_the_compiler_stack():
+    code = (
+        f"import sys; sys.path[:0] = {sys.path!r}; import torch, epifuse; x = torch.ones(8, 8);"
+        "epifuse.matmul(x, x, lambda acc, y: torch.nn.functional.gelu(acc + y), x[0]);"
+        "print('torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
