@@ -40,19 +40,26 @@ def plain_mlp(mlp: GPT2MLP, x: torch.Tensor) -> torch.Tensor:
 def record_layer(text: str, layer: int, sequences: int) -> dict[str, Any]:
     """Run the model in fp32, and keep the layer's weights, input and output."""
     model = AutoModel.from_pretrained(MODEL).eval()
-    tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", verbose=False).input_ids[0]
+    tokens = AutoTokenizer.from_pretrained(MODEL)(
+        text, return_tensors="pt", verbose=False
+    ).input_ids[0]
     length = min(len(tokens), model.config.n_positions)
     if length == 0:
         raise typer.BadParameter("the text is empty")
     mlp, kept = model.h[layer].mlp, {}
     mlp.register_forward_hook(lambda _, inputs, y: kept.update(x=inputs[0].to(DTYPE), y=y))
     model(tokens.unfold(0, length, length)[:sequences])
-    return {**kept, "weights": {name: weight.to(DTYPE) for name, weight in mlp.state_dict().items()}}
+    return {
+        **kept,
+        "weights": {name: weight.to(DTYPE) for name, weight in mlp.state_dict().items()},
+    }
 
 
 @torch.inference_mode()
 def main(
-    text: Annotated[Path | None, typer.Option(exists=True, help="Default: Python's language reference.")] = None,
+    text: Annotated[
+        Path | None, typer.Option(exists=True, help="Default: Python's language reference.")
+    ] = None,
     layer: Annotated[int, typer.Option(min=0, max=11)] = 5,
     sequences: Annotated[int, typer.Option(min=1, help="Of up to 1,024 tokens each.")] = 8,
     save: Path | None = None,
@@ -61,7 +68,9 @@ def main(
     if load:
         recorded = torch.load(load)
     else:
-        recorded = record_layer(text.read_text("utf-8") if text else "\n".join(topics.values()), layer, sequences)
+        recorded = record_layer(
+            text.read_text("utf-8") if text else "\n".join(topics.values()), layer, sequences
+        )
     if save:
         torch.save(recorded, save)
 

@@ -11,7 +11,8 @@ def options(m, n, consumers, cluster=(1, 1), stages=None):
 
 
 PLANNED = [
-    options(t.m, t.n, "pingpong" if t.pingpong else "cooperative", (t.cluster_m, t.cluster_n)) for t in TILINGS
+    options(t.m, t.n, "pingpong" if t.pingpong else "cooperative", (t.cluster_m, t.cluster_n))
+    for t in TILINGS
 ]
 BY_REQUEST = [
     options(64, 16, "cooperative", stages=2),
@@ -29,7 +30,12 @@ EPILOGUES = {
     "bias_gelu": (lambda acc, bias: F.gelu(acc + bias, approximate="tanh"), lambda m, n: [(n,)]),
     "residual": (lambda acc, bias, residual: acc + bias + residual, lambda m, n: [(n,), (m, n)]),
     "everything": (
-        lambda acc, s, row, col, full: ((z := acc * s * row + col), F.silu(z) * full, z.float(), z > 0),
+        lambda acc, s, row, col, full: (
+            (z := acc * s * row + col),
+            F.silu(z) * full,
+            z.float(),
+            z > 0,
+        ),
         lambda m, n: [(), (m, 1), (n,), (m, n)],
     ),
     "heavy": (lambda acc: torch.erf(acc) * F.softplus(acc), lambda m, n: []),

@@ -69,7 +69,9 @@ def assert_rounded(actual, expected):
         ulp = torch.finfo(got.dtype).eps * (4 if got.dtype == torch.float32 else 1)
         want = want.double()
         want = torch.where(want.to(got.dtype).double().isinf(), want * torch.inf, want)
-        torch.testing.assert_close(got.double(), want, rtol=ulp, atol=SLACK[got.dtype], equal_nan=True)
+        torch.testing.assert_close(
+            got.double(), want, rtol=ulp, atol=SLACK[got.dtype], equal_nan=True
+        )
 
 
 def guarded(shape, dtype, device, margin=16):

@@ -1,4 +1,4 @@
-"""Each fast form is within the bound that docs/accuracy.md gives, and is used only where it says."""
+"""Each fast form is within its bound in docs/accuracy.md, and is used only where that says."""
 
 import pytest
 import torch
@@ -33,7 +33,9 @@ def test_fast_forms(target, name):
     exact = function(x.double())
     a, b = target.operands(512, 512, 8)
     # Storing the difference keeps the 16-bit store, which permits the fast form, from hiding it.
-    error = target.matmul(a * 0, b, lambda acc, x, nearest: function(acc + x) - nearest, x, exact.float())
+    error = target.matmul(
+        a * 0, b, lambda acc, x, nearest: function(acc + x) - nearest, x, exact.float()
+    )
     worst = (error.double().abs() / bound(x.double(), exact)).max()
     assert worst <= 1
 

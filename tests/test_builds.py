@@ -19,7 +19,9 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def route_of(a, b, epilogue=None, *args, **options):
-    return unbound_call(a, b, epilogue, *args, config=ef.Config(**{"arch": "sm_90", **options})).route
+    return unbound_call(
+        a, b, epilogue, *args, config=ef.Config(**{"arch": "sm_90", **options})
+    ).route
 
 
 def assert_clean(source):
@@ -36,14 +38,19 @@ def test_whatever_the_planner_may_pick(name):
     from epifuse.codegen.gemm import generate_gemm
 
     epilogue, shapes = EPILOGUES[name]
-    route = route_of(*operands(meta, 4096, 4096, 4096, "KK"), epilogue, *(meta(*s) for s in shapes(4096, 4096)))
+    route = route_of(
+        *operands(meta, 4096, 4096, 4096, "KK"), epilogue, *(meta(*s) for s in shapes(4096, 4096))
+    )
     for spec in planner.candidates(route.spec.product, ef.Config()):
         assert_clean(generate_gemm(spec))
 
 
 @pytest.mark.parametrize("choice", PLANNED + BY_REQUEST, ids=label)
 def test_transposed_fp16_batches_with_direct_stores(choice):
-    a, b = meta(2, 1, 3, 64, 512, dtype=torch.float16).mT, meta(1, 2, 1, 64, 512, dtype=torch.float16)
+    a, b = (
+        meta(2, 1, 3, 64, 512, dtype=torch.float16).mT,
+        meta(1, 2, 1, 64, 512, dtype=torch.float16),
+    )
     assert_clean(route_of(a, b[..., :509], **choice).source)
 
 
@@ -57,5 +64,7 @@ def test_every_op_on_both_routes(name):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
 def test_the_library_route_on_other_gpus(arch):
     scale = meta(88, dtype=torch.float8_e4m3fn)
-    route = route_of(meta(70, 40), meta(40, 88), lambda acc, s: (acc * s).to(torch.float8_e5m2), scale, arch=arch)
+    route = route_of(
+        meta(70, 40), meta(40, 88), lambda acc, s: (acc * s).to(torch.float8_e5m2), scale, arch=arch
+    )
     assert_clean(route.source)

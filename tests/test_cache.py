@@ -33,7 +33,9 @@ def test_eight_processes_fill_one_empty_folder():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["epifuse"])
     barrier = context.Barrier(8, timeout=120)
-    processes = [context.Process(target=build_when_all_are_ready, args=(barrier,)) for _ in range(8)]
+    processes = [
+        context.Process(target=build_when_all_are_ready, args=(barrier,)) for _ in range(8)
+    ]
     for process in processes:
         process.start()
     for process in processes:
@@ -43,7 +45,9 @@ def test_eight_processes_fill_one_empty_folder():
     assert len(cache.entries()) == 1
 
 
-@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:-9] + b"X" + b[-8:]])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:-9] + b"X" + b[-8:]]
+)
 def test_a_damaged_entry_is_rebuilt(damage):
     cubin = compiler.build(small_kernel()).cubin
     (entry,) = cache.entries()

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from helpers import as_tuple
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -37,8 +38,12 @@ STYLES = {
     "closure": lambda a, b, bias: ef.matmul(a, b, lambda acc: F.silu(acc + bias * bias)),
     "partial": lambda a, b, bias: ef.matmul(a, b, functools.partial(scaled, scale=0.5), bias),
     "in_place": lambda a, b, bias: ef.matmul(a, b, in_place, bias),
-    "shape": lambda a, b, bias: ef.matmul(a, b, lambda acc: acc / acc.shape[0] + bias.view(1, acc.shape[1])),
-    "dtypes": lambda a, b, bias: ef.matmul(a, b, lambda acc: (acc.float(), acc, acc > 0, acc.half())),
+    "shape": lambda a, b, bias: ef.matmul(
+        a, b, lambda acc: acc / acc.shape[0] + bias.view(1, acc.shape[1])
+    ),
+    "dtypes": lambda a, b, bias: ef.matmul(
+        a, b, lambda acc: (acc.float(), acc, acc > 0, acc.half())
+    ),
     "dtype_is_known": lambda a, b, bias: bias.to(ef.matmul(a, b, lambda acc: acc.float()).dtype),
     "out_dtype": lambda a, b, bias: ef.matmul(a, b, torch.relu, out_dtype=torch.float32),
     "config": lambda a, b, bias: ef.matmul(a, b, config=ef.Config(tile=(64, 64), stages=3)),
@@ -55,6 +60,10 @@ def test_styles_of_closure(cpu, style, dynamic):
         assert_same(compiled, STYLES[style], *cpu.operands(m), cpu.normal(88))
 
 
+# A changing float costs Inductor a C++ kernel, and its one-off set-up for those takes a minute.
+@torch._inductor.config.patch(
+    {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
+)
 def test_inductor_with_changing_sizes_tensors_and_numbers(target):
     config = target.config()
 
@@ -91,17 +100,25 @@ def test_out(cpu):
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear, self.activation = torch.nn.Linear(40, 88, dtype=torch.bfloat16), torch.nn.GELU()
+        self.linear, self.activation = (
+            torch.nn.Linear(40, 88, dtype=torch.bfloat16),
+            torch.nn.GELU(),
+        )
 
     def forward(self, x):
-        return ef.matmul(x, self.linear.weight.T, lambda acc: self.activation(acc + self.linear.bias))
+        return ef.matmul(
+            x, self.linear.weight.T, lambda acc: self.activation(acc + self.linear.bias)
+        )
 
 
 def test_a_module_compiles_and_exports_to_one_operator(cpu):
     layer, x = Layer().requires_grad_(False), cpu.grid(70, 40)
     assert_same(torch.compile(layer, fullgraph=True, backend="aot_eager"), layer, x)
     exported = torch.export.export(layer, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    assert len(exported.graph.find_nodes(op="call_function", target=torch.ops.epifuse.matmul.default)) == 1
+    assert (
+        len(exported.graph.find_nodes(op="call_function", target=torch.ops.epifuse.matmul.default))
+        == 1
+    )
     assert_same(exported.module(), layer, cpu.grid(33, 40))
 
 

@@ -69,7 +69,11 @@ class Sharded(torch.Tensor):
 BAD_CALLS = {
     "inner": (lambda a, b: ef.matmul(a, b.T), ValueError, r"\(70, 40\).*\(88, 40\).*weight.T"),
     "vector": (lambda a, b: ef.matmul(a[0], b), ValueError, r"\(40,\).*two dimensions"),
-    "batch": (lambda a, b: ef.matmul(a.expand(2, -1, -1), b.expand(3, -1, -1)), ValueError, "do not broadcast"),
+    "batch": (
+        lambda a, b: ef.matmul(a.expand(2, -1, -1), b.expand(3, -1, -1)),
+        ValueError,
+        "do not broadcast",
+    ),
     "huge": (lambda a, b: ef.matmul(a[:1].expand(2**31, -1), b), ValueError, "2,147,483,648"),
     "mixed": (lambda a, b: ef.matmul(a, b.half()), TypeError, "bfloat16 and `b` is float16"),
     "double": (lambda a, b: ef.matmul(a.double(), b.double()), TypeError, "float64. Convert"),
@@ -77,23 +81,59 @@ BAD_CALLS = {
     "none": (lambda a, b: ef.matmul(a, None), TypeError, "`b` is a NoneType"),
     "sparse": (lambda a, b: ef.matmul(a.to_sparse(), b), TypeError, "sparse"),
     "subclass": (lambda a, b: ef.matmul(a.as_subclass(Subclass), b), TypeError, "Subclass"),
-    "sharded": (lambda a, b: ef.matmul(a, b, torch.add, b[0].as_subclass(Sharded)), TypeError, r"to_local\(\)"),
+    "sharded": (
+        lambda a, b: ef.matmul(a, b, torch.add, b[0].as_subclass(Sharded)),
+        TypeError,
+        r"to_local\(\)",
+    ),
     "negated": (lambda a, b: ef.matmul(torch._neg_view(a), b), TypeError, "resolve_neg"),
     "devices": (lambda a, b: ef.matmul(a, b.to("meta")), ValueError, "on meta"),
-    "argument_device": (lambda a, b: ef.matmul(a, b, torch.add, b[0].to("meta")), ValueError, "is on meta"),
-    "argument_shape": (lambda a, b: ef.matmul(a, b, torch.add, a[:, 0]), ValueError, r"\(70, 88\) and \(70,\).*\(M, 1\)"),
-    "argument_dtype": (lambda a, b: ef.matmul(a, b, torch.add, b[0].cfloat()), TypeError, "complex64"),
+    "argument_device": (
+        lambda a, b: ef.matmul(a, b, torch.add, b[0].to("meta")),
+        ValueError,
+        "is on meta",
+    ),
+    "argument_shape": (
+        lambda a, b: ef.matmul(a, b, torch.add, a[:, 0]),
+        ValueError,
+        r"\(70, 88\) and \(70,\).*\(M, 1\)",
+    ),
+    "argument_dtype": (
+        lambda a, b: ef.matmul(a, b, torch.add, b[0].cfloat()),
+        TypeError,
+        "complex64",
+    ),
     "bias_as_epilogue": (lambda a, b: ef.matmul(a, b, b[0]), TypeError, "must be a function"),
     "no_epilogue": (lambda a, b: ef.matmul(a, b, None, b[0]), TypeError, "no epilogue"),
-    "out_shape": (lambda a, b: ef.matmul(a, b, out=a.clone()), ValueError, r"\(70, 40\).*never resized"),
+    "out_shape": (
+        lambda a, b: ef.matmul(a, b, out=a.clone()),
+        ValueError,
+        r"\(70, 40\).*never resized",
+    ),
     "out_count": (lambda a, b: ef.matmul(a, b, out=(None, None)), ValueError, "2 entries"),
-    "out_expanded": (lambda a, b: ef.matmul(a, b, out=b[:1].clone().expand(70, 88)), ValueError, "expanded"),
+    "out_expanded": (
+        lambda a, b: ef.matmul(a, b, out=b[:1].clone().expand(70, 88)),
+        ValueError,
+        "expanded",
+    ),
     "out_dtype": (lambda a, b: ef.matmul(a, b, out_dtype="bf16"), TypeError, "'bf16'"),
     "config": (lambda a, b: ef.matmul(a, b, config={}), TypeError, "ef.Config"),
-    "arch": (lambda a, b: ef.matmul(a, b, config=ef.Config(arch="sm_86")), ValueError, "Only ef.explain"),
+    "arch": (
+        lambda a, b: ef.matmul(a, b, config=ef.Config(arch="sm_86")),
+        ValueError,
+        "Only ef.explain",
+    ),
     "tile": (lambda a, b: ef.matmul(a, b, config=ef.Config(tile=(100, 64))), ValueError, "rows"),
-    "grad": (lambda a, b: ef.matmul(a.clone().requires_grad_(), b), NotImplementedError, "`a` requires grad"),
-    "vmap": (lambda a, b: torch.vmap(ef.matmul)(a[None], b[None]), NotImplementedError, "torch.func"),
+    "grad": (
+        lambda a, b: ef.matmul(a.clone().requires_grad_(), b),
+        NotImplementedError,
+        "`a` requires grad",
+    ),
+    "vmap": (
+        lambda a, b: torch.vmap(ef.matmul)(a[None], b[None]),
+        NotImplementedError,
+        "torch.func",
+    ),
 }
 
 
@@ -128,7 +168,14 @@ def test_a_host_tensor_never_reaches_a_launch(hopper):
 
 @pytest.mark.parametrize(
     "options",
-    [{"route": "fast"}, {"arch": "hopper"}, {"tile": 128}, {"cluster": (0, 1)}, {"stages": 2.5}, {"consumers": 2}],
+    [
+        {"route": "fast"},
+        {"arch": "hopper"},
+        {"tile": 128},
+        {"cluster": (0, 1)},
+        {"stages": 2.5},
+        {"consumers": 2},
+    ],
 )
 def test_malformed_configs(options):
     with pytest.raises(ValueError, match=next(iter(options))):

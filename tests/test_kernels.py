@@ -93,7 +93,9 @@ def test_an_early_start_never_reads_too_soon(hopper):
             # Each call takes the last one's result as its operand, or as arguments of each kind.
             hopper.matmul(state, identity, lambda acc: acc + 1, out=step)
             args = (step[0, 0], step[-1], step[:, :1], step)
-            hopper.matmul(identity, identity, lambda acc, *parts: sum(parts) * 0.25, *args, out=state)
+            hopper.matmul(
+                identity, identity, lambda acc, *parts: sum(parts) * 0.25, *args, out=state
+            )
     for _ in range(4):
         graph.replay()
     assert (state == 1000).all()

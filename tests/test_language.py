@@ -43,7 +43,9 @@ def test_argument_shapes(target, shape):
 def test_argument_dtypes(target, dtype):
     shapes = [(), (96,), (70, 1), (70, 96)]
     args = [torch.randint(0, 5, shape, device=target.device).float().to(dtype) for shape in shapes]
-    target.check(*target.operands(n=96), lambda acc, s, col, row, full: acc * s + col + row * full, *args)
+    target.check(
+        *target.operands(n=96), lambda acc, s, col, row, full: acc * s + col + row * full, *args
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
@@ -54,24 +56,41 @@ def test_every_fp8_code_is_read_exactly(target, dtype):
 
 def test_views_of_arguments_are_told_apart_when_m_equals_n(target):
     def epilogue(acc, v, full):
-        return acc * v[:, None] + v[None, :] + v.unsqueeze(-1).T + v.view(1, -1).expand_as(acc) + full.t() * full
+        return (
+            acc * v[:, None]
+            + v[None, :]
+            + v.unsqueeze(-1).T
+            + v.view(1, -1).expand_as(acc)
+            + full.t() * full
+        )
 
     target.check(*target.operands(64, 64), epilogue, target.grid(64), target.grid(64, 64))
 
 
 def test_strided_vectors(target):
     table = target.grid(88, 70)
-    target.check(*target.operands(), lambda acc, col, row: acc * col + row, table[:, 3], table[5][:, None])
+    target.check(
+        *target.operands(), lambda acc, col, row: acc * col + row, table[:, 3], table[5][:, None]
+    )
 
 
 def test_many_arguments_and_results(target):
     args = [target.grid(70, 88, dtype=torch.float32) for _ in range(16)]
-    target.check(*target.operands(), lambda acc, *xs: tuple((acc * xs[i] + xs[i + 8]).float() for i in range(8)), *args)
+    target.check(
+        *target.operands(),
+        lambda acc, *xs: tuple((acc * xs[i] + xs[i + 8]).float() for i in range(8)),
+        *args,
+    )
 
 
 def test_a_result_that_ignores_the_product(target):
     bias, full = target.grid(88), target.grid(70, 88)
-    target.check(*target.operands(), lambda acc, bias, full: (bias.expand_as(acc), full, acc, acc), bias, full)
+    target.check(
+        *target.operands(),
+        lambda acc, bias, full: (bias.expand_as(acc), full, acc, acc),
+        bias,
+        full,
+    )
 
 
 def test_in_place_steps_on_the_epilogues_own_values(target):
@@ -108,19 +127,38 @@ def test_captures_are_followed_when_they_change(target):
     state = {}
     for scale, negate in [(0.5, False), (2.0, False), (2.0, True), (3, True), (-0.0, False)]:
         state.update(scale=scale, negate=negate, bias=target.grid(88))
-        target.check(a, b, lambda acc: (-acc if state["negate"] else acc) * state["scale"] + state["bias"] * 2)
+        target.check(
+            a,
+            b,
+            lambda acc: (-acc if state["negate"] else acc) * state["scale"] + state["bias"] * 2,
+        )
 
 
 def test_numbers_of_every_kind(target):
     a, b = target.operands()
-    for number in (0.75, 2, True, np.float32(0.5), np.int64(3), torch.tensor(1.5), torch.tensor(4), 1e30):
+    for number in (
+        0.75,
+        2,
+        True,
+        np.float32(0.5),
+        np.int64(3),
+        torch.tensor(1.5),
+        torch.tensor(4),
+        1e30,
+    ):
         target.check(a, b, lambda acc, alpha: alpha * acc, number)
 
 
 def test_numbers_that_an_op_needs_constant_are_followed(target):
     a, b = target.operands()
     for power, alpha in [(2.0, 1.0), (3.0, 1.0), (2.0, 0.5), (2.0, 1.0)]:
-        target.check(a, b, lambda acc, p, alpha: F.softshrink(acc, alpha) ** p + F.celu(acc, alpha), power, alpha)
+        target.check(
+            a,
+            b,
+            lambda acc, p, alpha: F.softshrink(acc, alpha) ** p + F.celu(acc, alpha),
+            power,
+            alpha,
+        )
 
 
 def test_partials_and_other_arguments(target):
@@ -145,27 +183,60 @@ def test_the_order_of_dtype_rules(target):
     out = torch.empty(70, 88, dtype=torch.bfloat16, device=target.device)
 
     def epilogue(acc):
-        return acc.float(), acc.float(), acc.float(), acc.to(torch.bfloat16), acc.float() + 1, acc > 0
+        return (
+            acc.float(),
+            acc.float(),
+            acc.float(),
+            acc.to(torch.bfloat16),
+            acc.float() + 1,
+            acc > 0,
+        )
 
     outs, dtypes = (out, *[None] * 5), (torch.float32, torch.float16, *[None] * 4)
     results = target.check(a, b, epilogue, out=outs, out_dtype=dtypes)
     assert results[0] is out
-    assert [r.dtype for r in results] == [torch.bfloat16, torch.float16, torch.float32, torch.bfloat16, torch.float16, torch.bool]
+    assert [r.dtype for r in results] == [
+        torch.bfloat16,
+        torch.float16,
+        torch.float32,
+        torch.bfloat16,
+        torch.float16,
+        torch.bool,
+    ]
 
 
 @pytest.mark.parametrize("n", [96, 93])
 @pytest.mark.parametrize("dtype", STORABLE, ids=str)
 def test_stores_round_to_nearest_and_narrow_ones_saturate(target, dtype, n):
-    edges = [0.5, 1.5, 2.5, 448, 470, 9000, 61000, 3e9, 1e19, 2**-9, 2**-10, 3 * 2**-10, 2**-17, torch.inf]
+    edges = [
+        0.5,
+        1.5,
+        2.5,
+        448,
+        470,
+        9000,
+        61000,
+        3e9,
+        1e19,
+        2**-9,
+        2**-10,
+        3 * 2**-10,
+        2**-17,
+        torch.inf,
+    ]
     values = torch.randn(70 * n) * 2.0 ** torch.randint(-18, 12, (70 * n,))
     values[: 2 * len(edges) + 1] = torch.tensor([*edges, *(-edge for edge in edges), torch.nan])
     values = values.view(70, n)
     a, b = target.operands(n=n)
     actual = target.matmul(a * 0, b, torch.add, values.to(target.device), out_dtype=dtype).cpu()
     if dtype.is_floating_point or dtype == torch.bool:
-        limit = torch.finfo(dtype).max if dtype.is_floating_point and dtype.itemsize == 1 else torch.inf
+        limit = (
+            torch.finfo(dtype).max if dtype.is_floating_point and dtype.itemsize == 1 else torch.inf
+        )
         expected = values.clamp(-limit, limit).to(dtype)
-        torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            actual.double(), expected.double(), rtol=0, atol=0, equal_nan=True
+        )
     else:
         low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
         expected = [min(max(round(x), low), high) for x in values.nan_to_num().flatten().tolist()]
@@ -175,7 +246,9 @@ def test_stores_round_to_nearest_and_narrow_ones_saturate(target, dtype, n):
 def test_a_cast_to_fp8_saturates_in_the_middle_too(target):
     a, b = target.operands(2, 4)
     values = torch.tensor([448.0, 470, 9000, -9000], device=target.device)
-    actual = target.matmul(a * 0, b, lambda acc, x: (acc + x).to(torch.float8_e4m3fn).float(), values)
+    actual = target.matmul(
+        a * 0, b, lambda acc, x: (acc + x).to(torch.float8_e4m3fn).float(), values
+    )
     assert actual[0].tolist() == [448, 448, 448, -448]
 
 

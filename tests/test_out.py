@@ -18,7 +18,11 @@ def test_two_arguments_can_be_swapped(target):
 
 
 def test_column_major_and_strided_outputs(target):
-    for out in (target.grid(88, 70).T, target.grid(140, 176)[::2, ::2], target.grid(70 * 88 + 1)[1:].view(70, 88)):
+    for out in (
+        target.grid(88, 70).T,
+        target.grid(140, 176)[::2, ::2],
+        target.grid(70 * 88 + 1)[1:].view(70, 88),
+    ):
         target.check(*target.operands(), out=out)
 
 

@@ -38,7 +38,9 @@ def test_the_default_route(arch, dtype, route):
 
 
 def test_a_plan_shows_its_kernel():
-    made = plan(meta(4, 1024, 512), meta(512, 2048), lambda acc, bias: F.gelu(acc + bias), meta(2048))
+    made = plan(
+        meta(4, 1024, 512), meta(512, 2048), lambda acc, bias: F.gelu(acc + bias), meta(2048)
+    )
     assert len(made.kernels) == 1
     assert made.workspace_bytes == 0
     assert "4096 x 2048 x 512, A K-major, B MN-major" in str(made)
@@ -63,7 +65,13 @@ def test_slower_ways_are_explained():
 
 def test_every_option_changes_the_kernel():
     base = {"tile": (128, 128), "cluster": (1, 1), "stages": 3, "consumers": "pingpong"}
-    changes = [{}, {"tile": (128, 64)}, {"cluster": (1, 2)}, {"stages": 4}, {"consumers": "cooperative"}]
+    changes = [
+        {},
+        {"tile": (128, 64)},
+        {"cluster": (1, 2)},
+        {"stages": 4},
+        {"consumers": "cooperative"},
+    ]
     plans = [plan(meta(512, 512), meta(512, 512), **base | change) for change in changes]
     assert len({made.source for made in plans}) == len(changes)
     for made, change in zip(plans, changes, strict=True):

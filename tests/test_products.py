@@ -11,7 +11,16 @@ import epifuse as ef
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
-    "size", [(1, 1, 1), (1, 200, 64), (200, 1, 64), (130, 264, 1), (7, 13, 5), (257, 520, 200), (1000, 1000, 1000)]
+    "size",
+    [
+        (1, 1, 1),
+        (1, 200, 64),
+        (200, 1, 64),
+        (130, 264, 1),
+        (7, 13, 5),
+        (257, 520, 200),
+        (1000, 1000, 1000),
+    ],
 )
 def test_sizes(target, size, dtype):
     assert target.check(*target.operands(*size, dtype)).dtype == dtype
@@ -85,7 +94,10 @@ def test_random_ragged_shapes_stay_inside_their_output(target):
     rng = random.Random(1)
     for _ in range(25):
         m, n, k = (rng.choice([1, 8]) * rng.randint(1, 70) for _ in range(3))
-        a, b = (VIEWS[rng.choice(["contiguous", "transposed"])](target.grid, *s) for s in ((m, k), (k, n)))
+        a, b = (
+            VIEWS[rng.choice(["contiguous", "transposed"])](target.grid, *s)
+            for s in ((m, k), (k, n))
+        )
         out, assert_intact = guarded((m, n), torch.bfloat16, target.device)
         target.check(a, b, torch.add, target.grid(n), out=out)
         assert_intact()
@@ -102,7 +114,9 @@ def test_accumulation_is_within_its_documented_bound(target, k):
 def test_float32_operands_are_multiplied_in_float32(target):
     a, b = (target.normal(*shape, dtype=torch.float32) for shape in ((50, 64), (64, 30)))
     actual = ef.matmul(a, b, torch.relu)
-    torch.testing.assert_close(actual, (a.double() @ b.double()).relu().float(), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(
+        actual, (a.double() @ b.double()).relu().float(), rtol=1e-5, atol=1e-5
+    )
 
 
 def test_autocast_does_not_round_the_product(target):

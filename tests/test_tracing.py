@@ -67,7 +67,12 @@ def test_repeated_and_unused_work_is_dropped(cpu):
         acc.sin()
         return acc.exp() + acc.exp()
 
-    assert [node.op for node in program_of(*cpu.operands(), epilogue).nodes] == ["acc", "exp", "add", "cast"]
+    assert [node.op for node in program_of(*cpu.operands(), epilogue).nodes] == [
+        "acc",
+        "exp",
+        "add",
+        "cast",
+    ]
 
 
 def test_the_test_epilogues_reach_every_op_and_survive_as_text(cpu):

@@ -81,7 +81,14 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
     sustained = race.sustained()
     burst = {name: race.burst(name) for name in sustained}
     return [
-        Measurement(f"{m} x {n} x {k}", f"{own} / {peer}", sustained[own], sustained[peer], burst[own], burst[peer])
+        Measurement(
+            f"{m} x {n} x {k}",
+            f"{own} / {peer}",
+            sustained[own],
+            sustained[peer],
+            burst[own],
+            burst[peer],
+        )
         for own, peer in _COMPARISONS
         if peer in sustained
     ]

@@ -24,15 +24,24 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
 
 
 def _layer(size: int, dtype: torch.dtype) -> list[torch.Tensor]:
-    return [torch.randn(shape, device="cuda", dtype=dtype) for shape in ((size, size), (size, size), (size,))]
+    return [
+        torch.randn(shape, device="cuda", dtype=dtype)
+        for shape in ((size, size), (size, size), (size,))
+    ]
 
 
 def _first_calls(dtype: torch.dtype) -> list[Measurement]:
     spawn = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
+    ):
         return [
             Measurement(case, "time", pool.submit(_first_call_us, folder, dtype).result())
-            for case in ("first call in a process, empty cache", "first call in a process, from the cache")
+            for case in (
+                "first call in a process, empty cache",
+                "first call in a process, from the cache",
+            )
         ]
 
 
@@ -54,4 +63,8 @@ def _later_calls(dtype: torch.dtype) -> list[Measurement]:
             "peer": lambda: F.gelu(F.linear(x, weight, bias), approximate="tanh"),
         }
     )
-    return [Measurement("each later call, against F.gelu(F.linear(...))", "time", times["ours"], times["peer"])]
+    return [
+        Measurement(
+            "each later call, against F.gelu(F.linear(...))", "time", times["ours"], times["peer"]
+        )
+    ]

@@ -48,8 +48,13 @@ def table(title: str, measurements: Sequence[Measurement]) -> Table:
     for case in cases:
         made.add_row(case, *(_cell(cells.get((case, comparison))) for comparison in comparisons))
     if len(cases) > 1 and all(item.speed_ups for item in measurements):
-        columns = ([m.speed_ups for m in measurements if m.comparison == name] for name in comparisons)
-        means = ([statistics.geometric_mean(regime) for regime in zip(*column, strict=True)] for column in columns)
+        columns = (
+            [m.speed_ups for m in measurements if m.comparison == name] for name in comparisons
+        )
+        means = (
+            [statistics.geometric_mean(regime) for regime in zip(*column, strict=True)]
+            for column in columns
+        )
         made.add_row("geometric mean", *map(_ratios, means))
     return made
 
@@ -75,5 +80,7 @@ def as_json(families: dict[str, list[Measurement]], options: Options) -> dict[st
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
         "dtype": str(options.dtype),
-        "families": {name: list(map(dataclasses.asdict, items)) for name, items in families.items()},
+        "families": {
+            name: list(map(dataclasses.asdict, items)) for name, items in families.items()
+        },
     }

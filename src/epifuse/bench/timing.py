@@ -36,7 +36,9 @@ class Race(Generic[Name]):
         deadline = time.monotonic() + heat_s
         while time.monotonic() < deadline:
             self._round(list(self._graphs))
-        laps = [self._round(random.sample(list(self._graphs), len(self._graphs))) for _ in range(rounds)]
+        laps = [
+            self._round(random.sample(list(self._graphs), len(self._graphs))) for _ in range(rounds)
+        ]
         return {name: statistics.median(lap[name] for lap in laps) for name in self._graphs}
 
     def burst(self, name: Name, rounds: int = 5, rest_s: float = 0.2) -> float:
@@ -55,7 +57,9 @@ class Race(Generic[Name]):
         }
 
 
-def host_microseconds(contestants: Mapping[Name, Callable[[], object]], calls: int = 200, rounds: int = 15) -> dict[Name, float]:
+def host_microseconds(
+    contestants: Mapping[Name, Callable[[], object]], calls: int = 200, rounds: int = 15
+) -> dict[Name, float]:
     """What a call costs the CPU. The calls must be small, so that the launch queue never fills."""
     samples: dict[Name, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
@@ -68,7 +72,9 @@ def host_microseconds(contestants: Mapping[Name, Callable[[], object]], calls: i
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _capture(call: Callable[[], object], calls: int, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+def _capture(
+    call: Callable[[], object], calls: int, stream: torch.cuda.Stream
+) -> torch.cuda.CUDAGraph:
     # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the race.
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()

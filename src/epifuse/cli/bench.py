@@ -22,30 +22,50 @@ Dtype = enum.StrEnum("Dtype", ["bfloat16", "float16"])
 def bench(
     family: Annotated[Family | None, typer.Argument(help="Run one family instead of all.")] = None,
     shape: Annotated[
-        list[str] | None, typer.Option(metavar="MxNxK", help="A shape to time instead of the usual ones. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            metavar="MxNxK", help="A shape to time instead of the usual ones. Repeatable."
+        ),
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="The operands' dtype.")] = Dtype.bfloat16,
     torch_compile: Annotated[
-        bool, typer.Option("--compile", help="Also time torch.compile, default and max-autotune. Slow.")
+        bool,
+        typer.Option("--compile", help="Also time torch.compile, default and max-autotune. Slow."),
     ] = False,
     json_path: Annotated[
-        Path | None, typer.Option("--json", dir_okay=False, help="Also write every time to this file.")
+        Path | None,
+        typer.Option("--json", dir_okay=False, help="Also write every time to this file."),
     ] = None,
 ) -> None:
     """Time epifuse beside cuBLAS and PyTorch, on the current GPU."""
-    options = Options([_parse_shape(text) for text in shape or ()], getattr(torch, dtype), torch_compile)
+    options = Options(
+        [_parse_shape(text) for text in shape or ()], getattr(torch, dtype), torch_compile
+    )
     if json_path and not json_path.parent.is_dir():
-        raise typer.BadParameter(f"the folder {json_path.parent} does not exist", param_hint="--json")
+        raise typer.BadParameter(
+            f"the folder {json_path.parent} does not exist", param_hint="--json"
+        )
     if not torch.cuda.is_available():
-        typer.echo("The benchmarks need an NVIDIA GPU, and PyTorch sees none. Try `epifuse doctor`.", err=True)
+        typer.echo(
+            "The benchmarks need an NVIDIA GPU, and PyTorch sees none. Try `epifuse doctor`.",
+            err=True,
+        )
         raise typer.Exit(1)
 
     results: dict[str, list[Measurement]] = {}
     for name in [family.value] if family else FAMILIES:
         module = FAMILIES[name]
-        cases = track(module.cases(options), name, console=Console(stderr=True), transient=True, refresh_per_second=1)
+        cases = track(
+            module.cases(options),
+            name,
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=1,
+        )
         results[name] = [measurement for case in cases for measurement in case()]
-        Console().print(table(f"{module.TITLE}. {torch.cuda.get_device_name()}, {dtype}", results[name]))
+        Console().print(
+            table(f"{module.TITLE}. {torch.cuda.get_device_name()}, {dtype}", results[name])
+        )
         if json_path:
             json_path.write_text(json.dumps(as_json(results, options), indent=1) + "\n")
 

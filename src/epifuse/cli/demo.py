@@ -12,7 +12,9 @@ from epifuse.bench.dense import bias_gelu
 from epifuse.bench.timing import Race
 
 
-def demo(source: Annotated[bool, typer.Option("--source", help="Print the generated CUDA too.")] = False) -> None:
+def demo(
+    source: Annotated[bool, typer.Option("--source", help="Print the generated CUDA too.")] = False,
+) -> None:
     """Fuse bias and GELU into a product, check it, and time it if there is a GPU."""
     on_gpu = torch.cuda.is_available()
     m, n, k = (16384 if on_gpu else 1024), 3072, 768
@@ -21,7 +23,10 @@ def demo(source: Annotated[bool, typer.Option("--source", help="Print the genera
         for shape, scale in (((m, k), 1.0), ((n, k), k**-0.5), ((n,), 1.0))
     )
     call = (x, weight.T, bias_gelu, bias)
-    typer.echo(f"{inspect.getsource(bias_gelu)}\nef.matmul(x, weight.T, bias_gelu, bias)  # {m} x {n} x {k}, bfloat16\n")
+    typer.echo(
+        f"{inspect.getsource(bias_gelu)}\n"
+        f"ef.matmul(x, weight.T, bias_gelu, bias)  # {m} x {n} x {k}, bfloat16\n"
+    )
 
     plan = ef.explain(ef.matmul, *call)
     typer.echo(f"On {torch.cuda.get_device_name() if on_gpu else 'this CPU'}:\n{plan}\n")
@@ -39,7 +44,11 @@ def demo(source: Annotated[bool, typer.Option("--source", help="Print the genera
     typer.echo(f"Largest error against float64: epifuse {ours:.4f}, PyTorch {theirs:.4f}")
     if on_gpu:
         times = Race(
-            {"epifuse": lambda: ef.matmul(*call), "cuBLAS, product only": lambda: x @ weight.T, "PyTorch": in_pytorch}
+            {
+                "epifuse": lambda: ef.matmul(*call),
+                "cuBLAS, product only": lambda: x @ weight.T,
+                "PyTorch": in_pytorch,
+            }
         ).sustained()
         for name, time_us in times.items():
             typer.echo(f"{name:<22}{time_us:7.1f} us  {time_us / times['epifuse']:.2f}x")

@@ -16,11 +16,18 @@ from epifuse.runtime.cache import cache_dir
 
 def doctor() -> None:
     """Check that kernels can be compiled, cached and run here."""
-    typer.echo(f"epifuse {ef.__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}")
+    typer.echo(
+        f"epifuse {ef.__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}"
+    )
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     checks: list[tuple[str, Callable[[], str], str, bool]] = [
         ("cache", _check_cache, "Set EPIFUSE_CACHE_DIR to a writable folder.", True),
-        ("NVRTC", _check_compiler, "Install a CUDA build of PyTorch, or epifuse's `nvrtc` extra.", bool(gpus)),
+        (
+            "NVRTC",
+            _check_compiler,
+            "Install a CUDA build of PyTorch, or epifuse's `nvrtc` extra.",
+            bool(gpus),
+        ),
         *((device, partial(_check_device, device), "", True) for device in ("cpu", *gpus)),
     ]
     healthy = True

@@ -5,7 +5,14 @@ element. `kernels/gemm.cuh` calls `prefetch` before the main loop and `run` afte
 """
 
 from epifuse.codegen.expression import define, statements, variable
-from epifuse.codegen.source import Param, input_name, map_param, output_name, value_params, view_params
+from epifuse.codegen.source import (
+    Param,
+    input_name,
+    map_param,
+    output_name,
+    value_params,
+    view_params,
+)
 from epifuse.codegen.text import CUDA_TYPES, braced, paragraphs, template
 from epifuse.plan.kernel import BLOCK_ROWS, GemmSpec
 from epifuse.plan.problem import Varies
@@ -21,7 +28,9 @@ class EpilogueWriter:
         self.sources = self.epilogue.inputs_that_vary(Varies.BY_ELEMENT)
         # What each thread fetches for itself before the main loop: scalars and vector elements.
         self.held = [
-            read.node for read in self.epilogue.inputs if read not in self.sources and not read.by_value
+            read.node
+            for read in self.epilogue.inputs
+            if read not in self.sources and not read.by_value
         ]
 
     def params(self) -> list[Param]:
@@ -39,11 +48,21 @@ class EpilogueWriter:
         members = paragraphs(
             self._types(),
             self._state(),
-            [braced("static DEV void prefetch_maps(const Params& params)", (f"prefetch_map(params.{name});" for name in maps))],
+            [
+                braced(
+                    "static DEV void prefetch_maps(const Params& params)",
+                    (f"prefetch_map(params.{name});" for name in maps),
+                )
+            ],
             [braced("DEV void start()", ["loads.init();"] if self.sources else [])],
             *([method] for method in self._source_methods()),
             [braced("DEV void prefetch(const Tile::Work& work)", self._prefetch())],
-            [braced("DEV void run(const MainLoop::Accumulator& acc, const Tile::Work& work)", self._run())],
+            [
+                braced(
+                    "DEV void run(const MainLoop::Accumulator& acc, const Tile::Work& work)",
+                    self._run(),
+                )
+            ],
             [braced("DEV void finish()", ["stores.drain();"])],
         )
         return braced("struct Epilogue", members, ";")
@@ -53,7 +72,9 @@ class EpilogueWriter:
 
     def _types(self) -> list[str]:
         staging, shared = self.spec.staging, self.spec.shared
-        types = {"Block": template("BlockShape", "Tile", "MainLoop::Accumulator", staging.block_cols)}
+        types = {
+            "Block": template("BlockShape", "Tile", "MainLoop::Accumulator", staging.block_cols)
+        }
         for varies, name in _VECTORS.items():
             if self.epilogue.nodes(varies):
                 types[name] = template("Vectors", "Block", f"Along::{name.upper()}")
@@ -62,19 +83,36 @@ class EpilogueWriter:
             types[f"Vector{node}"] = template(f"{owner}::Shared", self._type(node), offset)
         for source, offset in zip(self.sources, shared.sources, strict=True):
             types[f"Source{source.node}"] = template(
-                "TmaSource", "Block", self._type(source.node), staging.load_slots, offset, bin(source.batch_mask)
+                "TmaSource",
+                "Block",
+                self._type(source.node),
+                staging.load_slots,
+                offset,
+                bin(source.batch_mask),
             )
         for index, result in enumerate(self.epilogue.program.results):
             kind = "DirectSink" if self.epilogue.direct_stores[index] else "TmaSink"
-            types[f"Sink{index}"] = template(kind, "Block", self._type(result), staging.store_slots, shared.sinks[index])
+            types[f"Sink{index}"] = template(
+                kind, "Block", self._type(result), staging.store_slots, shared.sinks[index]
+            )
         return [f"using {name} = {meaning};" for name, meaning in types.items()]
 
     def _state(self) -> list[str]:
         staging = self.spec.staging
-        lines = ["const Params& params;", "const Tile::Thread thread;", f"StoreQueue<{staging.store_slots}> stores;"]
+        lines = [
+            "const Params& params;",
+            "const Tile::Thread thread;",
+            f"StoreQueue<{staging.store_slots}> stores;",
+        ]
         if self.sources:
             block_bytes = BLOCK_ROWS * staging.block_cols * sum(self.epilogue.source_bytes)
-            queue = template("LoadQueue", "Block", staging.load_slots, block_bytes, self.spec.shared.load_barriers)
+            queue = template(
+                "LoadQueue",
+                "Block",
+                staging.load_slots,
+                block_bytes,
+                self.spec.shared.load_barriers,
+            )
             lines.append(f"{queue} loads{{thread}};")
         for node in self.held:
             owner = _VECTORS.get(self.epilogue.variation[node])
@@ -85,7 +123,10 @@ class EpilogueWriter:
     def _source_methods(self) -> list[str]:
         if not self.sources:
             return []
-        reads = [(f"Source{s.node}", f"params.{input_name(s.node)}, work, thread, block") for s in self.sources]
+        reads = [
+            (f"Source{s.node}", f"params.{input_name(s.node)}, work, thread, block")
+            for s in self.sources
+        ]
         return [
             braced(
                 "DEV void load(const Tile::Work& work, int block, u32 slot, Barrier full) const",
@@ -102,9 +143,13 @@ class EpilogueWriter:
         for node in self.held:
             name = input_name(node)
             if owner := _VECTORS.get(self.epilogue.variation[node]):
-                lines.append(f"{name} = {owner}::fetch(params.{name}, params.{name}_strides, work, thread);")
+                lines.append(
+                    f"{name} = {owner}::fetch(params.{name}, params.{name}_strides, work, thread);"
+                )
             else:
-                lines.append(f"{name} = params.{name}[params.{name}_strides.of_matrix(work.batch)];")
+                lines.append(
+                    f"{name} = params.{name}[params.{name}_strides.of_matrix(work.batch)];"
+                )
         return lines
 
     def _run(self) -> list[str]:
@@ -123,34 +168,59 @@ class EpilogueWriter:
     def _share_vectors(self) -> list[str]:
         if not self.epilogue.shared_vectors:
             return []
-        lines = ["sync_warpgroup(thread.consumer());  // a slower warp may still be reading the last tile's"]
+        lines = [
+            "sync_warpgroup(thread.consumer());  // a slower warp may still read the last tile's"
+        ]
         for varies, owner in _VECTORS.items():
-            body = statements(self.epilogue, self._needed(varies), lambda node: f"{input_name(node)}[i]")
+            body = statements(
+                self.epilogue, self._needed(varies), lambda node: f"{input_name(node)}[i]"
+            )
             body += [
                 f"Vector{node}::write(thread, i, v{node});"
                 for node in self.epilogue.shared_vectors
                 if self.epilogue.variation[node] is varies
             ]
             if body:
-                lines += ["#pragma unroll", braced(f"for (int i = 0; i < {owner}::PER_THREAD; ++i)", body)]
+                lines += [
+                    "#pragma unroll",
+                    braced(f"for (int i = 0; i < {owner}::PER_THREAD; ++i)", body),
+                ]
         return [*lines, "sync_warpgroup(thread.consumer());"]
 
     def _block(self) -> list[str]:
         vectors, stored = self.epilogue.shared_vectors, self.epilogue.stored_nodes
-        reads = [f"const auto block{node} = Block::take(acc, block);" for node, _ in self.epilogue.program.find("acc")]
-        reads += [f"const auto block{node} = Vector{node}::read(thread, block);" for node in vectors]
+        reads = [
+            f"const auto block{node} = Block::take(acc, block);"
+            for node, _ in self.epilogue.program.find("acc")
+        ]
+        reads += [
+            f"const auto block{node} = Vector{node}::read(thread, block);" for node in vectors
+        ]
         if self.sources:
             reads.append("const u32 loaded = loads.wait();")
-        reads += [f"const auto block{s.node} = Source{s.node}::read(thread, loaded);" for s in self.sources]
+        reads += [
+            f"const auto block{s.node} = Source{s.node}::read(thread, loaded);"
+            for s in self.sources
+        ]
 
         element = [define(self.epilogue, node, f"block{node}[i]") for node in vectors]
-        element += statements(self.epilogue, self._needed(Varies.BY_ELEMENT), lambda node: f"block{node}[i]")
-        element += [f"result{index}[i] = {variable(self.epilogue, node)};" for index, node in enumerate(stored)]
-        compute = [f"Block::Fragment<{self._type(node)}> result{index};" for index, node in enumerate(stored)]
+        element += statements(
+            self.epilogue, self._needed(Varies.BY_ELEMENT), lambda node: f"block{node}[i]"
+        )
+        element += [
+            f"result{index}[i] = {variable(self.epilogue, node)};"
+            for index, node in enumerate(stored)
+        ]
+        compute = [
+            f"Block::Fragment<{self._type(node)}> result{index};"
+            for index, node in enumerate(stored)
+        ]
         compute += ["#pragma unroll", braced("for (int i = 0; i < Block::VALUES; ++i)", element)]
 
         store = ["const u32 slot = stores.acquire();"]
-        store += [f"Sink{index}::write(thread, slot, result{index});" for index in range(len(stored))]
+        store += [
+            f"Sink{index}::write(thread, slot, result{index});" for index in range(len(stored))
+        ]
         store.append("stores.publish();")
         for index, direct in enumerate(self.epilogue.direct_stores):
             target = f"params.{output_name(index)}"

@@ -23,7 +23,9 @@ def define(epilogue: EpilogueSpec, index: int, expression: str) -> str:
     return f"const {CUDA_TYPES[epilogue.program.nodes[index].dtype]} v{index} = {expression};"
 
 
-def statements(epilogue: EpilogueSpec, indices: Iterable[int], read: Callable[[int], str]) -> list[str]:
+def statements(
+    epilogue: EpilogueSpec, indices: Iterable[int], read: Callable[[int], str]
+) -> list[str]:
     """`read` says where the accumulator and the tensors in memory are found."""
     nodes = epilogue.program.nodes
     by_value = {item.node for item in epilogue.inputs if item.by_value}

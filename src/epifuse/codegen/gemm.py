@@ -16,7 +16,9 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
     tiling, product = spec.tiling, spec.product
     epilogue = EpilogueWriter(spec)
     grid = Param("grid", "BandedGrid<Tile>", ctypes.c_uint32 * Grid.word_count(product.batch_axes))
-    params = ParamsStruct([*map(map_param, ("a", "a_edge", "b", "b_edge")), grid, *epilogue.params()])
+    params = ParamsStruct(
+        [*map(map_param, ("a", "a_edge", "b", "b_edge")), grid, *epilogue.params()]
+    )
     name = f"epifuse_{'pingpong' if tiling.pingpong else 'cooperative'}_{tiling.m}x{tiling.n}"
     (text,) = paragraphs(
         ['#include "gemm.cuh"'],
@@ -26,7 +28,16 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
         [epilogue.struct()],
         [_entry(spec, name)],
     )
-    return KernelSource(name, "sm_90a", text + "\n", params, tiling.threads, spec.shared.total_bytes, tiling.cluster, persistent=True)
+    return KernelSource(
+        name,
+        "sm_90a",
+        text + "\n",
+        params,
+        tiling.threads,
+        spec.shared.total_bytes,
+        tiling.cluster,
+        persistent=True,
+    )
 
 
 def _types(spec: GemmSpec) -> list[str]:
@@ -48,7 +59,13 @@ def _types(spec: GemmSpec) -> list[str]:
         ),
         "A": operand("Tile::M", product.a, "Tile::CLUSTER_N"),
         "B": operand("Tile::N", product.b, "Tile::CLUSTER_M"),
-        "Ring": template("StageRing", "Tile", f"/*Stages=*/{spec.stages}", "A::BYTES + B::BYTES", shared.ring_barriers),
+        "Ring": template(
+            "StageRing",
+            "Tile",
+            f"/*Stages=*/{spec.stages}",
+            "A::BYTES + B::BYTES",
+            shared.ring_barriers,
+        ),
         "MainLoop": template("WgmmaMainLoop", "Tile", "Ring", "A", "B", "Mma"),
     }
     lines = [f"using {name} = {meaning};" for name, meaning in types.items()]
@@ -65,7 +82,16 @@ def _entry(spec: GemmSpec, name: str) -> str:
         f'extern "C" __global__ __launch_bounds__({tiling.threads}, 1){cluster}\n'
         f"void {name}(const __grid_constant__ Params params)",
         [
-            template("run_gemm", "Tile", "Ring", turns, "MainLoop", "Epilogue", f"/*ConsumerRegisters=*/{registers}") + "(",
+            template(
+                "run_gemm",
+                "Tile",
+                "Ring",
+                turns,
+                "MainLoop",
+                "Epilogue",
+                f"/*ConsumerRegisters=*/{registers}",
+            )
+            + "(",
             "    params, StaticPersistentScheduler<Tile>{params.grid},",
             "    TmaLoader<Tile, A, B>{{params.a, params.a_edge}, {params.b, params.b_edge}});",
         ],

@@ -44,19 +44,35 @@ def generate_pointwise(epilogue: EpilogueSpec, batch_axes: int, arch: str) -> Ke
         range(len(program.nodes)),
         lambda node: element("acc" if program.nodes[node].op == "acc" else input_name(node)),
     )
-    compute.append(f"return {{{', '.join(variable(epilogue, result) for result in program.results)}}};")
+    compute.append(
+        f"return {{{', '.join(variable(epilogue, result) for result in program.results)}}};"
+    )
     place = f"const Place<{batch_axes}>& place"
     members = paragraphs(
         ["const Params& params;"],
-        [braced("struct Results", (f"{CUDA_TYPES[dtype]} {name};" for name, dtype in outputs.items()), ";")],
+        [
+            braced(
+                "struct Results",
+                (f"{CUDA_TYPES[dtype]} {name};" for name, dtype in outputs.items()),
+                ";",
+            )
+        ],
         [braced(f"DEV Results compute({place}) const", compute)],
-        [braced(f"DEV void store({place}, const Results& results) const", (f"{element(name)} = results.{name};" for name in outputs))],
+        [
+            braced(
+                f"DEV void store({place}, const Results& results) const",
+                (f"{element(name)} = results.{name};" for name in outputs),
+            )
+        ],
     )
     entry = braced(
         f'extern "C" __global__ void {_NAME}(const __grid_constant__ Params params)',
         [f"run_pointwise<Epilogue, {COLUMNS_PER_LANE}>(Epilogue{{params}}, params.extents);"],
     )
     (text,) = paragraphs(
-        ['#include "pointwise.cuh"'], [params.declaration()], [braced("struct Epilogue", members, ";")], [entry]
+        ['#include "pointwise.cuh"'],
+        [params.declaration()],
+        [braced("struct Epilogue", members, ";")],
+        [entry],
     )
     return KernelSource(_NAME, arch, text + "\n", params, THREADS)

@@ -25,7 +25,9 @@ def map_param(name: str) -> Param:
     return Param(name, "TensorMap", ctypes.c_uint8 * TENSOR_MAP_BYTES)
 
 
-def view_params(name: str, dtype: torch.dtype, batch_axes: int, writable: bool = False) -> list[Param]:
+def view_params(
+    name: str, dtype: torch.dtype, batch_axes: int, writable: bool = False
+) -> list[Param]:
     return [
         Param(name, f"{'' if writable else 'const '}{CUDA_TYPES[dtype]}*", ctypes.c_uint64),
         Param(f"{name}_strides", f"Strides<{batch_axes}>", ctypes.c_int64 * (batch_axes + 2)),
@@ -36,9 +38,13 @@ def value_params(epilogue: EpilogueSpec) -> list[Param]:
     """Python numbers and CPU scalars, which travel in the launch itself."""
     nodes = epilogue.program.nodes
     numbers = [number_name(node.source) for _, node in epilogue.program.find("number")]
-    scalars = [(input_name(read.node), nodes[read.node].dtype) for read in epilogue.inputs if read.by_value]
+    scalars = [
+        (input_name(read.node), nodes[read.node].dtype) for read in epilogue.inputs if read.by_value
+    ]
     return [
-        Param(name, "float", ctypes.c_float) if dtype.is_floating_point else Param(name, "i64", ctypes.c_int64)
+        Param(name, "float", ctypes.c_float)
+        if dtype.is_floating_point
+        else Param(name, "i64", ctypes.c_int64)
         for name, dtype in [(name, torch.float32) for name in numbers] + scalars
     ]
 
@@ -66,7 +72,9 @@ class ParamsStruct:
         return type("Params", (ctypes.Structure,), {"_fields_": fields})
 
     def declaration(self) -> str:
-        return braced("struct Params", (f"{param.cuda_type} {param.name};" for param in self.params), ";")
+        return braced(
+            "struct Params", (f"{param.cuda_type} {param.name};" for param in self.params), ";"
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,11 +36,11 @@ template <class TileShape, class Accumulator, int Cols> struct BlockShape {
 template <class T, class From> DEV Pair<T> pack(From first, From second) {
   return {cast<T>(first), cast<T>(second)};
 }
-#define PACK_IN_HARDWARE(T, INSTRUCTION, BITS, CONSTRAINT)                           \
-  template <> DEV Pair<T> pack<T, float>(float first, float second) {                \
-    BITS bits;                                                                       \
-    asm(INSTRUCTION " %0, %1, %2;" : CONSTRAINT(bits) : "f"(second), "f"(first));    \
-    return reinterpret_cast<const Pair<T>&>(bits);                                   \
+#define PACK_IN_HARDWARE(T, INSTRUCTION, BITS, CONSTRAINT)                        \
+  template <> DEV Pair<T> pack<T, float>(float first, float second) {             \
+    BITS bits;                                                                    \
+    asm(INSTRUCTION " %0, %1, %2;" : CONSTRAINT(bits) : "f"(second), "f"(first)); \
+    return reinterpret_cast<const Pair<T>&>(bits);                                \
   }
 PACK_IN_HARDWARE(bf16, "cvt.rn.bf16x2.f32", u32, "=r")
 PACK_IN_HARDWARE(f16, "cvt.rn.f16x2.f32", u32, "=r")
@@ -54,7 +54,9 @@ template <class Block, class T, int Slots, u32 Offset> struct Staging {
   static constexpr int ROW_BYTES = Block::COLS * sizeof(T), BYTES = Block::ROWS * ROW_BYTES;
   static_assert(ROW_BYTES <= 128 && Offset % 1024 == 0);
 
-  static DEV u32 buffer(Thread thread, u32 slot) { return Offset + (thread.warp * Slots + slot) * BYTES; }
+  static DEV u32 buffer(Thread thread, u32 slot) {
+    return Offset + (thread.warp * Slots + slot) * BYTES;
+  }
 
   static DEV u32 place(int row, int col) {
     const u32 swizzle = row * ROW_BYTES / 128 % (ROW_BYTES / 16) * 16;
@@ -83,9 +85,10 @@ template <class Block, class T, int Slots, u32 Offset> struct Staging {
       }
       if constexpr (sizeof(T) == 2) {
         const u32* words = reinterpret_cast<const u32*>(pairs);
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::
-                     "r"(matrix_address(start, thread.lane, index)),
-                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                         matrix_address(start, thread.lane, index)),
+                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                     : "memory");
       }
     }
   }
@@ -100,7 +103,8 @@ template <class Block, class T, int Slots, u32 Offset> struct Staging {
         u32* words = reinterpret_cast<u32*>(pairs);
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                     : "r"(matrix_address(start, thread.lane, index)) : "memory");
+                     : "r"(matrix_address(start, thread.lane, index))
+                     : "memory");
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {

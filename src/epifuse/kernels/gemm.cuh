@@ -15,7 +15,8 @@ DEV void produce(Scheduler scheduler, const Loader& loader) {
   typename Ring::Position position;
   typename Tile::Work work;
   bool more = scheduler.next(work);
-  asm volatile("" ::"r"(work.row), "r"(work.col));  // find the first tile before the wait, not after
+  asm volatile("" ::"r"(work.row),
+               "r"(work.col));  // find the first tile before the wait, not after
   wait_for_previous_kernel();
   for (; more; more = scheduler.next(work)) {
     const u32 stage_bytes = loader.stage_bytes(work);
@@ -55,8 +56,8 @@ DEV void consume(Scheduler scheduler, Epilogue epilogue, typename Tile::Thread t
 }
 
 // The loader's warpgroup hands registers to the consumers, unless `ConsumerRegisters` is 0.
-template <class Tile, class Ring, class Turns, class MainLoop, class Epilogue, int ConsumerRegisters,
-          class Params, class Scheduler, class Loader>
+template <class Tile, class Ring, class Turns, class MainLoop, class Epilogue,
+          int ConsumerRegisters, class Params, class Scheduler, class Loader>
 DEV void run_gemm(const Params& params, Scheduler scheduler, Loader loader) {
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_THREADS, 0);

@@ -48,7 +48,8 @@ template <int Extent, Major Order, int Sharers, u32 BatchMask> struct OperandTil
     }
   }
 
-  template <int Axes> static DEV void copy(const Box<Axes>& box, u32 offset, Barrier full, u16 ctas) {
+  template <int Axes>
+  static DEV void copy(const Box<Axes>& box, u32 offset, Barrier full, u16 ctas) {
     if constexpr (Sharers == 1) tma_load(box, offset, full);
     else tma_multicast(box, offset, full, ctas);
   }

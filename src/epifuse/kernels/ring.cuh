@@ -28,7 +28,8 @@ template <class Tile, int Stages, int StageBytes, u32 BarrierOffset> struct Stag
 #pragma unroll
     for (int slot = 0; slot < Stages; ++slot) {
       full(slot).init(1);
-      // A multicast overwrites the stage in other CTAs too, so their warps must all be done with it.
+      // A multicast overwrites the stage in other CTAs too, so their warps must all be done with
+      // it.
       empty(slot).init(Tile::CLUSTER * Tile::CONSUMERS_PER_TILE * WARPGROUP_WARPS);
     }
   }
@@ -60,9 +61,12 @@ template <u32 BarrierOffset> struct Turns {
   u32 taken = 0;
 
   static DEV void init() {
-    for (int consumer = 0; consumer < 2; ++consumer) Barrier::at(BarrierOffset, consumer).init(WARPGROUP_WARPS);
+    for (int consumer = 0; consumer < 2; ++consumer)
+      Barrier::at(BarrierOffset, consumer).init(WARPGROUP_WARPS);
   }
-  DEV void take(int consumer) { Barrier::at(BarrierOffset, consumer).wait((taken++ ^ consumer ^ 1) & 1); }
+  DEV void take(int consumer) {
+    Barrier::at(BarrierOffset, consumer).wait((taken++ ^ consumer ^ 1) & 1);
+  }
   DEV void pass(int consumer, int lane) const {
     if (lane == 0) Barrier::at(BarrierOffset, consumer ^ 1).arrive();
   }

@@ -42,7 +42,7 @@ template <class Tile> struct BandedGrid {
     work.col = (across * Tile::CLUSTER_N + Tile::rank_n()) * Tile::N;
     work.row_end = rows;
     work.col_end = cols;
-    work.k_begin = 0;
+    work.slice = work.k_begin = 0;
     work.k_end = k_steps;
     return work;
   }

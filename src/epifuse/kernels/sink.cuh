@@ -26,7 +26,8 @@ template <int Slots> struct StoreQueue {
   DEV void drain() const { tma_wait_for_store_reads<0>(); }
 };
 
-template <class Block, class T, int Slots, u32 Offset> struct TmaSink : Staging<Block, T, Slots, Offset> {
+template <class Block, class T, int Slots, u32 Offset>
+struct TmaSink : Staging<Block, T, Slots, Offset> {
   using Tile = typename Block::Tile;
 
   static DEV void send(const TensorMap& map, const typename Tile::Work& work,
@@ -38,11 +39,13 @@ template <class Block, class T, int Slots, u32 Offset> struct TmaSink : Staging<
 };
 
 // Predicated stores, for any strides and alignment. Neighbouring lanes take neighbouring columns.
-template <class Block, class T, int Slots, u32 Offset> struct DirectSink : Staging<Block, T, Slots, Offset> {
+template <class Block, class T, int Slots, u32 Offset>
+struct DirectSink : Staging<Block, T, Slots, Offset> {
   using Tile = typename Block::Tile;
 
-  static DEV void send(T* data, const Strides<Tile::BATCH_AXES>& strides, const typename Tile::Work& work,
-                       typename Tile::Thread thread, int block, u32 slot) {
+  static DEV void send(T* data, const Strides<Tile::BATCH_AXES>& strides,
+                       const typename Tile::Work& work, typename Tile::Thread thread, int block,
+                       u32 slot) {
     constexpr int LANES_ACROSS = Block::COLS < WARP_THREADS ? Block::COLS : WARP_THREADS;
     const int first_row = work.row + thread.first_row() + Block::row(thread, block);
     const int first_col = work.col + Block::col(block);
@@ -54,7 +57,8 @@ template <class Block, class T, int Slots, u32 Offset> struct DirectSink : Stagi
     for (int col = thread.lane % LANES_ACROSS; col < cols; col += LANES_ACROSS)
 #pragma unroll 4
       for (int row = thread.lane / LANES_ACROSS; row < rows; row += WARP_THREADS / LANES_ACROSS)
-        data[row * strides.row + col * strides.col] = shared_at<T>(buffer + DirectSink::place(row, col));
+        data[row * strides.row + col * strides.col] =
+            shared_at<T>(buffer + DirectSink::place(row, col));
     __syncwarp();
   }
 };

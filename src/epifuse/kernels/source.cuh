@@ -29,7 +29,9 @@ template <class Block, int Slots, int BlockBytes, u32 BarrierOffset> struct Load
   const typename Block::Tile::Thread thread;
   RingPosition<Slots> position;
 
-  DEV Barrier full(u32 slot) const { return Barrier::at(BarrierOffset, thread.warp * Slots + slot); }
+  DEV Barrier full(u32 slot) const {
+    return Barrier::at(BarrierOffset, thread.warp * Slots + slot);
+  }
 
   DEV void init() const {
     if (elect_lane())
@@ -43,7 +45,8 @@ template <class Block, int Slots, int BlockBytes, u32 BarrierOffset> struct Load
     if (!elect_lane()) return;
     RingPosition<Slots> ahead = position;
 #pragma unroll 1
-    for (int block = 0; block < Slots; ++block, ahead.advance()) request(sources, work, block, ahead.slot);
+    for (int block = 0; block < Slots; ++block, ahead.advance())
+      request(sources, work, block, ahead.slot);
 #pragma unroll 1
     for (int block = Slots; block < Block::COUNT; ++block) sources.prefetch_to_l2(work, block);
   }
@@ -55,7 +58,8 @@ template <class Block, int Slots, int BlockBytes, u32 BarrierOffset> struct Load
 
   // Every lane must have read the block, then passed a fence for TMA and a warp barrier.
   template <class Sources> DEV void refill(const Sources& sources, const Work& work, int block) {
-    if (block + Slots < Block::COUNT && elect_lane()) request(sources, work, block + Slots, position.slot);
+    if (block + Slots < Block::COUNT && elect_lane())
+      request(sources, work, block + Slots, position.slot);
     position.advance();
   }
 
@@ -89,7 +93,8 @@ template <class Block, Along Axis> struct Vectors {
     Elements<T> elements;
     // Clamping, unlike a predicate, leaves nothing to do until the value is used.
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) elements[i] = data[min(first + index(thread, i), end - 1) * stride];
+    for (int i = 0; i < PER_THREAD; ++i)
+      elements[i] = data[min(first + index(thread, i), end - 1) * stride];
     return elements;
   }
 
@@ -99,7 +104,9 @@ template <class Block, Along Axis> struct Vectors {
     static DEV T& at(Thread thread, int index) {
       return shared_at<T>(Offset + (thread.consumer() * PADDED + index) * sizeof(T));
     }
-    static DEV void write(Thread thread, int i, T value) { at(thread, Vectors::index(thread, i)) = value; }
+    static DEV void write(Thread thread, int i, T value) {
+      at(thread, Vectors::index(thread, i)) = value;
+    }
 
     static DEV Array<T, Block::VALUES> read(Thread thread, int block) {
       Array<T, Block::VALUES> fragment;

@@ -1,4 +1,5 @@
-// Shared memory, and the ways in which threads, clusters and successive kernels wait for each other.
+// Shared memory, and the ways in which threads, clusters and successive kernels wait for each
+// other.
 #pragma once
 #include "base.cuh"
 
@@ -27,7 +28,8 @@ struct Barrier {
   static DEV Barrier at(u32 offset, u32 index) { return {shared_address(offset + BYTES * index)}; }
 
   DEV void init(u32 arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
+                 : "memory");
   }
   DEV void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
@@ -35,7 +37,9 @@ struct Barrier {
   DEV void arrive_in_cta(u32 rank) const {
     asm volatile(
         "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-        " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(address), "r"(rank) : "memory");
+        " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(address),
+        "r"(rank)
+        : "memory");
   }
   DEV void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -45,7 +49,9 @@ struct Barrier {
   DEV void wait(u32 parity) const {
     asm volatile(
         "{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-        " @!done bra RETRY;}" ::"r"(address), "r"(parity) : "memory");
+        " @!done bra RETRY;}" ::"r"(address),
+        "r"(parity)
+        : "memory");
   }
 };
 
@@ -60,7 +66,8 @@ DEV void sync_warpgroup(int index) {
 }
 
 DEV void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
 }
 
 // This kernel may start while the one before it still runs, and must not touch global memory until

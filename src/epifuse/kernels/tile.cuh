@@ -4,7 +4,8 @@
 
 // Warpgroup 0 loads. The consumers after it either share each tile's rows or, in ping-pong, take
 // alternate tiles, so that one's epilogue runs behind the other's matrix work.
-template <int TileM, int TileN, int Consumers, bool Pingpong, int ClusterM, int ClusterN, int BatchAxes>
+template <int TileM, int TileN, int Consumers, bool Pingpong, int ClusterM, int ClusterN,
+          int BatchAxes>
 struct TileShape {
   static constexpr int M = TileM, N = TileN, K = 64;
   static constexpr int CONSUMERS = Consumers;
@@ -23,6 +24,7 @@ struct TileShape {
     int row, row_end;  // an end is that of the matrix, which may fall inside the tile
     int col, col_end;
     int k_begin, k_end;
+    int slice;  // which part of the sum over K that range is
 
     DEV int steps() const { return k_end - k_begin; }
   };

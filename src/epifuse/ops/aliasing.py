@@ -19,7 +19,7 @@ class _Pair(NamedTuple):
 
 class AliasCheck:
     def __init__(self, problem: Problem, layouts: Sequence[Layout], given: Sequence[bool]) -> None:
-        """`given` says which results the caller supplied. The others are new, and overlap nothing."""
+        """`given` marks the results that the caller supplied. New ones overlap nothing."""
         self._layouts = layouts
         self._spans = [layout.span_bytes for layout in layouts]
         outs = list(itertools.compress(problem.outputs, given))
@@ -28,7 +28,11 @@ class AliasCheck:
             _check_distinct_elements(layouts[out.slot])
             self._pairs += [_Pair(out, operand, False) for operand in (problem.a, problem.b)]
             self._pairs += [
-                _Pair(out, view, view.strides == out.strides and view.dtype.itemsize == out.dtype.itemsize)
+                _Pair(
+                    out,
+                    view,
+                    view.strides == out.strides and view.dtype.itemsize == out.dtype.itemsize,
+                )
                 for view in problem.inputs.values()
                 if not view.by_value
             ]
@@ -36,14 +40,21 @@ class AliasCheck:
     def __call__(self, tensors: Sequence[torch.Tensor]) -> None:
         for out, other, may_coincide in self._pairs:
             start, other_start = tensors[out.slot].data_ptr(), tensors[other.slot].data_ptr()
-            if start >= other_start + self._spans[other.slot] or other_start >= start + self._spans[out.slot]:
+            if (
+                start >= other_start + self._spans[other.slot]
+                or other_start >= start + self._spans[out.slot]
+            ):
                 continue
             if may_coincide and start == other_start:
                 continue
-            if np.shares_memory(_outline(self._layouts[out.slot], start), _outline(self._layouts[other.slot], other_start)):
+            if np.shares_memory(
+                _outline(self._layouts[out.slot], start),
+                _outline(self._layouts[other.slot], other_start),
+            ):
                 raise ValueError(
-                    f"`out` for {out.name} overlaps {other.name}. It may be exactly one of the epilogue's "
-                    "full-size tensors, and must share memory with nothing else. Pass a separate tensor."
+                    f"`out` for {out.name} overlaps {other.name}. It may be exactly one of the "
+                    "epilogue's full-size tensors, and must share memory with nothing else. "
+                    "Pass a separate tensor."
                 )
 
 

@@ -52,7 +52,9 @@ class Call:
             if out is not None:
                 checks.check_out(out, self.shape, self.device)
 
-        inputs = [Layout.of(tensor, checks.is_host_scalar(tensor, self.device)) for tensor in tensors]
+        inputs = [
+            Layout.of(tensor, checks.is_host_scalar(tensor, self.device)) for tensor in tensors
+        ]
         self._strides = Layout.contiguous(torch.float32, self.shape).strides
         outputs = [
             Layout.contiguous(dtype, self.shape) if out is None else Layout.of(out)
@@ -68,7 +70,8 @@ class Call:
         gpu, arch = gpu_of(self.device), self.config.arch
         if arch and (gpu is None or gpu.capability != Gpu.named(arch).capability):
             raise ValueError(
-                f"Config(arch={arch!r}) does not match the tensors' device, {gpu.arch if gpu else self.device}. "
+                f"Config(arch={arch!r}) does not match the tensors' device, "
+                f"{gpu.arch if gpu else self.device}. "
                 "Only ef.explain can plan for another device: leave `arch` out."
             )
         return self.route.bind(self.device)
@@ -77,7 +80,10 @@ class Call:
         return torch.empty_strided(self.shape, self._strides, dtype=dtype, device=self.device)
 
     def __call__(
-        self, tensors: list[torch.Tensor], numbers: Sequence[Any], outs: Sequence[torch.Tensor | None] = ()
+        self,
+        tensors: list[torch.Tensor],
+        numbers: Sequence[Any],
+        outs: Sequence[torch.Tensor | None] = (),
     ) -> list[torch.Tensor]:
         if not outs:
             results = [*map(self._allocate, self.dtypes)]

@@ -23,10 +23,13 @@ def check_tensor(name: str, tensor: Any) -> None:
     if kind not in PLAIN_TYPES and kind not in TRACING_TYPES:
         remedy = "its `to_local()`" if hasattr(tensor, "to_local") else "a plain torch.Tensor"
         raise TypeError(
-            f"{name} is a {kind.__name__}, a tensor subclass whose memory epifuse cannot read. Pass {remedy}."
+            f"{name} is a {kind.__name__}, a tensor subclass whose memory epifuse cannot read. "
+            f"Pass {remedy}."
         )
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} is sparse or nested, and must be an ordinary tensor. Make it dense first.")
+        raise TypeError(
+            f"{name} is sparse or nested, and must be an ordinary tensor. Make it dense first."
+        )
     if tensor.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(
             f"{name} requires grad, and epifuse has no backward pass yet. Call it under "
@@ -39,9 +42,13 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
     if tensor.is_neg():
         raise TypeError(f"{name} is a lazily negated view. Pass its `resolve_neg()`.")
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        raise NotImplementedError(f"{name} is inside a torch.func transform, which epifuse does not support.")
+        raise NotImplementedError(
+            f"{name} is inside a torch.func transform, which epifuse does not support."
+        )
     if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-        raise NotImplementedError(f"{name} has a forward-mode tangent, which epifuse would lose. Detach it.")
+        raise NotImplementedError(
+            f"{name} has a forward-mode tangent, which epifuse would lose. Detach it."
+        )
 
 
 def product_shape(a: Any, b: Any) -> tuple[int, ...]:
@@ -55,7 +62,8 @@ def product_shape(a: Any, b: Any) -> tuple[int, ...]:
             )
         if operand.dtype not in OPERAND_DTYPES:
             raise TypeError(
-                f"{name} is {dtype_name(operand.dtype)}. Convert it to one of {dtype_names(OPERAND_DTYPES)}."
+                f"{name} is {dtype_name(operand.dtype)}. "
+                f"Convert it to one of {dtype_names(OPERAND_DTYPES)}."
             )
     if a.dtype != b.dtype:
         raise TypeError(
@@ -66,16 +74,16 @@ def product_shape(a: Any, b: Any) -> tuple[int, ...]:
         raise ValueError(f"`a` is on {a.device} and `b` on {b.device}. Move them to one device.")
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(
-            f"`a` has shape {tuple(a.shape)} and `b` {tuple(b.shape)}, but they must be (..., M, K) "
-            "and (..., K, N). For a weight stored as (N, K), pass `weight.T`."
+            f"`a` has shape {tuple(a.shape)} and `b` {tuple(b.shape)}, but they must be "
+            "(..., M, K) and (..., K, N). For a weight stored as (N, K), pass `weight.T`."
         )
     batch = []
     for dim in range(-max(a.dim(), b.dim()), -2):
         of_a, of_b = (operand.shape[dim] if operand.dim() >= -dim else 1 for operand in (a, b))
         if of_a != of_b and of_a != 1 and of_b != 1:
             raise ValueError(
-                f"The batch axes of `a` {tuple(a.shape)} and `b` {tuple(b.shape)} do not broadcast. "
-                "Each pair must be equal, or hold a 1."
+                f"The batch axes of `a` {tuple(a.shape)} and `b` {tuple(b.shape)} do not "
+                "broadcast. Each pair must be equal, or hold a 1."
             )
         batch.append(of_b if of_a == 1 else of_a)
     return (*batch, a.shape[-2], b.shape[-1])
@@ -83,7 +91,9 @@ def product_shape(a: Any, b: Any) -> tuple[int, ...]:
 
 def check_extents(sizes: Sequence[int]) -> None:
     if max(sizes) > MAX_EXTENT:
-        raise ValueError(f"An axis has {max(sizes):,} elements, and the limit is {MAX_EXTENT:,}. Split the call.")
+        raise ValueError(
+            f"An axis has {max(sizes):,} elements, and the limit is {MAX_EXTENT:,}. Split the call."
+        )
 
 
 def check_options(epilogue: Any, args: tuple[Any, ...], config: Any) -> None:
@@ -130,18 +140,28 @@ def for_each_result(name: str, given: Any, count: int) -> tuple[Any, ...]:
 def chosen_dtypes(out: Any, out_dtype: Any, count: int) -> list[torch.dtype | None]:
     """The dtype that the caller asked of each result, if any."""
     chosen = []
-    for tensor, dtype in zip(for_each_result("out", out, count), for_each_result("out_dtype", out_dtype, count), strict=True):
+    for tensor, dtype in zip(
+        for_each_result("out", out, count),
+        for_each_result("out_dtype", out_dtype, count),
+        strict=True,
+    ):
         if tensor is not None:
             check_tensor("`out`", tensor)
             dtype = tensor.dtype
         if dtype is not None and dtype not in STORABLE:
-            raise TypeError(f"A result cannot be stored as {dtype!r}. Use one of {dtype_names(STORABLE)}.")
+            raise TypeError(
+                f"A result cannot be stored as {dtype!r}. Use one of {dtype_names(STORABLE)}."
+            )
         chosen.append(dtype)
     return chosen
 
 
 def check_out(out: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:
     if out.shape != shape:
-        raise ValueError(f"`out` has shape {tuple(out.shape)}, but the result has {shape}. It is never resized.")
+        raise ValueError(
+            f"`out` has shape {tuple(out.shape)}, but the result has {shape}. It is never resized."
+        )
     if out.device != device:
-        raise ValueError(f"`out` is on {out.device}, but the operands are on {device}. Move it there.")
+        raise ValueError(
+            f"`out` is on {out.device}, but the operands are on {device}. Move it there."
+        )

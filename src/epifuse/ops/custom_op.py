@@ -35,7 +35,7 @@ def _run(
     program: str,
     config: str,
 ) -> list[torch.Tensor]:
-    """A number that the graph computes comes as a 0-d CPU tensor, and replaces that in `numbers`."""
+    """A number that the graph computes is a 0-d CPU tensor, and replaces that in `numbers`."""
     everything = [a, b, *tensors]
     key = (program, config, *map(signature, everything))
     call = _calls.get(key)
@@ -43,8 +43,14 @@ def _run(
         parsed = Program.from_text(program)
         shapes = [tuple(tensor.shape) for tensor in tensors]
         if not fits(parsed, checks.product_shape(a, b), shapes):
-            raise ValueError(f"The epilogue's tensors {shapes} do not broadcast to the product, {checks.product_shape(a, b)}.")
-        call = _calls.put(key, Call(parsed, everything, [None] * len(parsed.results), Config(**json.loads(config))))
+            raise ValueError(
+                f"The epilogue's tensors {shapes} do not broadcast to the product, "
+                f"{checks.product_shape(a, b)}."
+            )
+        call = _calls.put(
+            key,
+            Call(parsed, everything, [None] * len(parsed.results), Config(**json.loads(config))),
+        )
     pairs = zip(numbers, live_numbers, strict=True)
     return call(everything, [fixed if live is None else live.item() for fixed, live in pairs])
 
@@ -84,7 +90,9 @@ def run_as_op(
     read = {node.source for _, node in program.find("number")}
     # PyTorch keeps a float symbolic through a multiplication, but not through `scalar_tensor`.
     live = [
-        torch.ones((), dtype=torch.float32, device="cpu") * number if _is_symbol(number) and slot in read else None
+        torch.ones((), dtype=torch.float32, device="cpu") * number
+        if _is_symbol(number) and slot in read
+        else None
         for slot, number in enumerate(tape.numbers)
     ]
     fixed = [0.0 if _is_symbol(number) else float(number) for number in tape.numbers]
@@ -97,7 +105,9 @@ def run_as_op(
 def copied_out(results: Sequence[torch.Tensor], out: Any) -> list[torch.Tensor]:
     """A traced graph is functional, so `out` is filled by a copy that the compiler can see."""
     filled = []
-    for result, target in zip(results, checks.for_each_result("out", out, len(results)), strict=True):
+    for result, target in zip(
+        results, checks.for_each_result("out", out, len(results)), strict=True
+    ):
         if target is not None:
             checks.check_out(target, tuple(result.shape), result.device)
         filled.append(result if target is None else target.copy_(result))
@@ -111,7 +121,9 @@ def _traced_with_symbols(tape: Tape, epilogue: Epilogue | None, args: tuple[Any,
         for slot in found.constant_slots:
             number = tape.numbers[slot]
             # Converting a symbol makes the graph guard on its value.
-            tape.numbers[slot] = int(number) if isinstance(number, int | torch.SymInt) else float(number)
+            tape.numbers[slot] = (
+                int(number) if isinstance(number, int | torch.SymInt) else float(number)
+            )
         found = traced(tape, tape.script(_example, _example), epilogue, args)
     return found
 

@@ -25,7 +25,9 @@ from epifuse.program.steps import is_cast
 from epifuse.program.trace import result_dtype
 
 # If Dynamo gives up on a call and runs it eagerly, it must not go on to compile the recorder.
-set_code_exec_strategy(run_eagerly.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+set_code_exec_strategy(
+    run_eagerly.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+)
 
 # Three markers stand in the traced body. They run only to tell Dynamo of shapes and dtypes.
 
@@ -48,7 +50,11 @@ def _result(tensor: torch.Tensor, chosen: torch.dtype | None, default: torch.dty
     cast = (
         maker is not None
         and maker.op == "call_method"
-        and is_cast(maker.target, [*maker.args[1:], *maker.kwargs.values()], lambda item: isinstance(item, torch.fx.Node))
+        and is_cast(
+            maker.target,
+            [*maker.args[1:], *maker.kwargs.values()],
+            lambda item: isinstance(item, torch.fx.Node),
+        )
     )
     return tensor.new_empty(tensor.shape, dtype=chosen or result_dtype(tensor.dtype, cast, default))
 
@@ -71,7 +77,9 @@ class _Replay(torch.fx.Interpreter):
             return super().run_node(node)
         except (UnsupportedEpilogue, ValueError) as error:
             # The user's line is no longer on the stack, but the node remembers it.
-            error.args = (f"{str(error).partition(chr(10))[0]}\n{node.meta.get('stack_trace', '')}",)
+            error.args = (
+                f"{str(error).partition(chr(10))[0]}\n{node.meta.get('stack_trace', '')}",
+            )
             raise
 
 
@@ -79,14 +87,23 @@ class _FusedMatmul(BaseHOP):
     def __init__(self) -> None:
         super().__init__("epifuse_matmul")
 
-    def __call__(self, body: Any, *lifted: Any, options: Any = ()) -> Any:  # type: ignore[override]
+    def __call__(self, body: Any, *lifted: Any, options: Any = ()) -> Any:
         if not isinstance(body, torch.fx.GraphModule):
             return torch.compiler.disable(body)()
         inputs = dict(zip(body.graph.find_nodes(op="placeholder"), lifted, strict=True))
         (product,) = body.graph.find_nodes(op="call_function", target=_accumulator)
         a, b = (inputs[operand] for operand in product.args)
-        dtypes = tuple(result.meta["example_value"].dtype for result in body.graph.output_node().args[0])  # type: ignore[union-attr]
-        return run_as_op(a, b, lambda acc: _Replay(body, acc).run(*lifted), (), None, dtypes, Config(**dict(options)))
+        results: Any = body.graph.output_node().args[0]
+        dtypes = tuple(result.meta["example_value"].dtype for result in results)
+        return run_as_op(
+            a,
+            b,
+            lambda acc: _Replay(body, acc).run(*lifted),
+            (),
+            None,
+            dtypes,
+            Config(**dict(options)),
+        )
 
 
 _fused_matmul = _FusedMatmul()
@@ -121,9 +138,15 @@ def run_in_dynamo(
         single = not isinstance(outcome, (tuple, list))
         results = [outcome] if single else outcome
         dtypes = checks.chosen_dtypes(out, out_dtype, len(results))
-        return single, [_result(result, dtype, a.dtype) for result, dtype in zip(results, dtypes, strict=True)]
+        return single, [
+            _result(result, dtype, a.dtype) for result, dtype in zip(results, dtypes, strict=True)
+        ]
 
-    options = tuple((name, getattr(config, name)) for name in _CONFIG_FIELDS) if config is not None else ()
-    single, results = _fused_matmul(body, options=options)  # type: ignore[arg-type]
+    options = (
+        tuple((name, getattr(config, name)) for name in _CONFIG_FIELDS)
+        if config is not None
+        else ()
+    )
+    single, results = _fused_matmul(body, options=options)
     results = copied_out(results, out)
     return results[0] if single else tuple(results)

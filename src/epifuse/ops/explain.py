@@ -23,7 +23,9 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
         >>> print(ef.explain(ef.matmul, x, weight.T, torch.relu))
     """
     if function is not matmul:
-        raise TypeError(f"explain takes ef.matmul and then its arguments, not a {type(function).__name__}.")
+        raise TypeError(
+            f"explain takes ef.matmul and then its arguments, not a {type(function).__name__}."
+        )
     return unbound_call(*args, **kwargs).route.plan()
 
 
@@ -34,4 +36,6 @@ def unbound_call(*args: Any, **kwargs: Any) -> Call:
     a, b, epilogue, rest, out, out_dtype, config = bound.arguments.values()
     checks.check_options(epilogue, rest, config)
     with torch.no_grad():
-        return prepare(record(a, b, epilogue, rest), a, b, epilogue, rest, out, out_dtype, config).call
+        return prepare(
+            record(a, b, epilogue, rest), a, b, epilogue, rest, out, out_dtype, config
+        ).call

@@ -15,7 +15,9 @@ from epifuse.program.trace import Trace, trace
 Epilogue = Callable[..., Any]
 
 
-def record(a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue | None, args: tuple[Any, ...]) -> Tape:
+def record(
+    a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue | None, args: tuple[Any, ...]
+) -> Tape:
     tape = Tape(lambda: checks.product_shape(a, b), lambda: a.device)
     try:
         tape.run(_identity if epilogue is None else epilogue, args)
@@ -35,7 +37,9 @@ def stored(found: Trace, default: torch.dtype, out: Any, out_dtype: Any) -> Prog
     """The Program with its results in their final dtypes."""
     natural = found.result_dtypes(default)
     chosen = checks.chosen_dtypes(out, out_dtype, len(natural))
-    return found.program.stored_as([asked or own for asked, own in zip(chosen, natural, strict=True)])
+    return found.program.stored_as(
+        [asked or own for asked, own in zip(chosen, natural, strict=True)]
+    )
 
 
 def _identity(acc: Any) -> Any:

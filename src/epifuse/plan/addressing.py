@@ -32,7 +32,8 @@ def load_obstacle(view: View) -> str | None:
         if stride * size % TMA_ALIGNMENT_BYTES or stride * size >= TMA_STRIDE_LIMIT_BYTES:
             return (
                 f"it has a stride of {stride * size:,} bytes, and TMA needs a multiple of "
-                f"{TMA_ALIGNMENT_BYTES}. Pad it to {round_up(stride, TMA_ALIGNMENT_BYTES // size):,} elements"
+                f"{TMA_ALIGNMENT_BYTES}. "
+                f"Pad it to {round_up(stride, TMA_ALIGNMENT_BYTES // size):,} elements"
             )
     return None
 
@@ -73,9 +74,19 @@ def make_addressable(problem: Problem) -> tuple[Problem, tuple[Copy, ...]]:
         pitch = round_up(cols, CACHE_LINE_BYTES // view.dtype.itemsize if cols > 64 else 16)
         strides = Layout.contiguous(view.dtype, (*shape[:-1], pitch)).strides
         workspace = Layout(view.dtype, (*shape[:-1], cols), strides)
-        copies.append(Copy(view.name, reason, view.slot, Layout(view.dtype, shape, view.strides), workspace))
-        strides = tuple(0 if size == 1 else step for size, step in zip(workspace.shape, strides, strict=True))
-        return replace(view, slot=problem.outputs[-1].slot + len(copies), cols=cols, strides=strides, aligned=True)
+        copies.append(
+            Copy(view.name, reason, view.slot, Layout(view.dtype, shape, view.strides), workspace)
+        )
+        strides = tuple(
+            0 if size == 1 else step for size, step in zip(workspace.shape, strides, strict=True)
+        )
+        return replace(
+            view,
+            slot=problem.outputs[-1].slot + len(copies),
+            cols=cols,
+            strides=strides,
+            aligned=True,
+        )
 
     def operand(view: View) -> View:
         by_rows, by_columns = load_obstacle(view), load_obstacle(view.transposed())

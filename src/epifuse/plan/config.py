@@ -44,8 +44,14 @@ class Config:
             pair = getattr(self, name)
             if pair is None:
                 continue
-            if not isinstance(pair, tuple | list) or len(pair) != 2 or not all(map(_positive, pair)):
-                raise ValueError(f"Config {name}={pair!r} must be two positive integers, for M and N.")
+            if (
+                not isinstance(pair, tuple | list)
+                or len(pair) != 2
+                or not all(map(_positive, pair))
+            ):
+                raise ValueError(
+                    f"Config {name}={pair!r} must be two positive integers, for M and N."
+                )
             object.__setattr__(self, name, tuple(pair))
         if self.stages is not None and not _positive(self.stages):
             raise ValueError(f"Config stages={self.stages!r} must be a positive integer.")

@@ -38,7 +38,9 @@ class EpilogueSpec:
         inputs = (
             Input(
                 node,
-                batch_mask(problem.batch, view.batch_strides) if view.varies is Varies.BY_ELEMENT else 0,
+                batch_mask(problem.batch, view.batch_strides)
+                if view.varies is Varies.BY_ELEMENT
+                else 0,
                 view.by_value,
             )
             for node, view in problem.inputs.items()
@@ -70,11 +72,15 @@ class EpilogueSpec:
         used = set(self.stored_nodes).union(
             *(self.program.nodes[index].operands for index in self.nodes(Varies.BY_ELEMENT))
         )
-        return tuple(i for i in sorted(used) if self.variation[i] in (Varies.BY_ROW, Varies.BY_COLUMN))
+        return tuple(
+            i for i in sorted(used) if self.variation[i] in (Varies.BY_ROW, Varies.BY_COLUMN)
+        )
 
     @cached_property
     def source_bytes(self) -> tuple[int, ...]:
-        return tuple(self.element_bytes(read.node) for read in self.inputs_that_vary(Varies.BY_ELEMENT))
+        return tuple(
+            self.element_bytes(read.node) for read in self.inputs_that_vary(Varies.BY_ELEMENT)
+        )
 
     @cached_property
     def sink_bytes(self) -> tuple[int, ...]:

@@ -61,11 +61,16 @@ class Tiling(NamedTuple):
         """Why no kernel has this tiling, if none does."""
         heights = (64, 128) if self.pingpong else (64, 128, 192, 256)
         if self.m not in heights:
-            return f"a {'pingpong' if self.pingpong else 'cooperative'} tile has one of {heights} rows"
+            return (
+                f"a {'pingpong' if self.pingpong else 'cooperative'} tile has one of {heights} rows"
+            )
         if self.n % 16 or self.n > 256:
             return "a tile's width is a multiple of 16, up to 256"
         if self.consumers == 3 and self.n > 192:
-            return "ptxas must fit one wgmma in the 128 registers that 192 rows start with, so use at most 192 columns"
+            return (
+                "ptxas must fit one wgmma in the 128 registers that 192 rows start with, "
+                "so use at most 192 columns"
+            )
         if self.cluster not in (1, 2, 4):
             return "a cluster has 1, 2 or 4 CTAs"
         if self.n % (8 * self.cluster_m):
@@ -145,7 +150,11 @@ class GemmSpec:
 
         def vector_bytes(node: int) -> int:
             length = tiling.consumer_rows if epilogue.variation[node] is Varies.BY_ROW else tiling.n
-            return tiling.consumers * round_up(length, WARPGROUP_THREADS) * epilogue.element_bytes(node)
+            return (
+                tiling.consumers
+                * round_up(length, WARPGROUP_THREADS)
+                * epilogue.element_bytes(node)
+            )
 
         return SharedLayout(
             tuple(take(staging.load_slots * elements * size) for size in epilogue.source_bytes),
@@ -165,11 +174,14 @@ class GemmSpec:
     def registers(self) -> int:
         """An estimate of what a consumer needs. The build tests hold it against ptxas."""
         epilogue, values = self.product.epilogue, self.staging.block_cols // 2
-        columns = sum(epilogue.variation[node] is Varies.BY_COLUMN for node in epilogue.shared_vectors)
+        columns = sum(
+            epilogue.variation[node] is Varies.BY_COLUMN for node in epilogue.shared_vectors
+        )
         held = (
             len(epilogue.inputs_that_vary(Varies.NEVER))
             + len(epilogue.inputs_that_vary(Varies.BY_ROW))
-            + len(epilogue.inputs_that_vary(Varies.BY_COLUMN)) * ceil_div(self.tiling.n, WARPGROUP_THREADS)
+            + len(epilogue.inputs_that_vary(Varies.BY_COLUMN))
+            * ceil_div(self.tiling.n, WARPGROUP_THREADS)
         )
         # Bytes are not packed until they are stored, so they take more room than their size.
         tensors = (*epilogue.source_bytes, *epilogue.sink_bytes[1:])

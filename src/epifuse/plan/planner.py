@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from epifuse.plan.addressing import is_k_major
@@ -20,12 +21,17 @@ from epifuse.plan.kernel import (
 )
 from epifuse.plan.problem import Problem
 
-# Few enough that a model compiles only a handful, and spread so that some width fills the last wave.
+# Few enough that a model compiles only a handful, and spread so that one fills the last wave.
 TILINGS = (
-    Tiling(128, 256, False, 2, 1),
     Tiling(128, 192, True, 2, 1),
-    Tiling(128, 128, True, 2, 1),
+    Tiling(128, 192, True, 1, 2),
+    Tiling(128, 176, True, 2, 1),
+    Tiling(128, 160, True, 2, 1),
+    Tiling(128, 128, True, 1, 2),
+    Tiling(128, 224, False, 2, 1),
     Tiling(128, 128, False),
+    Tiling(128, 96, False, 1, 2),
+    Tiling(128, 64, False, 1, 2),
     Tiling(64, 128, False),
     Tiling(64, 64, False),
     Tiling(64, 32, False),
@@ -46,7 +52,7 @@ def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> GemmSpec:
 @functools.lru_cache(maxsize=1024)
 def candidates(product: Product, config: Config) -> list[GemmSpec]:
     sound = allowed_tilings(config)
-    specs = [spec for tiling in sound if (spec := _fit(product, tiling, config.stages))]
+    specs = fitted(product, sound, config.stages)
     if not specs:
         smallest = min(
             GemmSpec(product, tiling, config.stages or 2, Staging(16, 1, 1)).shared.total_bytes
@@ -56,6 +62,14 @@ def candidates(product: Product, config: Config) -> list[GemmSpec]:
             f"{config} is impossible with this epilogue: it needs {smallest:,} bytes of shared "
             f"memory, and a CTA has {SHARED_LIMIT_BYTES:,}. Use a smaller tile or fewer stages."
         )
+    return specs
+
+
+def fitted(
+    product: Product, tilings: Sequence[Tiling], stages: int | None = None
+) -> list[GemmSpec]:
+    """A kernel for each tiling that has room. Those that would spill are a last resort."""
+    specs = [spec for tiling in tilings if (spec := _fit(product, tiling, stages))]
     return [spec for spec in specs if not _spills(spec)] or specs
 
 
@@ -90,8 +104,13 @@ def _fit(product: Product, tiling: Tiling, stages: int | None) -> GemmSpec | Non
     # A second load slot halves the time spent waiting for L2, so it is worth a narrower block.
     stagings = [Staging(cols, 2 if epilogue.source_bytes else 0, 1) for cols in widths]
     # Rows of 16 elements waste most of each TMA request: they are not worth another stage.
-    for choices in ([s for s in stagings if s.block_cols > 16], [Staging(16, 2, 1), Staging(16, 1, 1)]):
-        for count, staging in itertools.product([stages] if stages else range(_USEFUL_STAGES, 1, -1), choices):
+    for choices in (
+        [s for s in stagings if s.block_cols > 16],
+        [Staging(16, 2, 1), Staging(16, 1, 1)],
+    ):
+        for count, staging in itertools.product(
+            [stages] if stages else range(_USEFUL_STAGES, 1, -1), choices
+        ):
             spec = GemmSpec(product, tiling, count, staging)
             if spec.fits and (staging.block_cols == 16 or not _spills(spec)):
                 return _with_spare_buffers(spec)
@@ -100,7 +119,9 @@ def _fit(product: Product, tiling: Tiling, stages: int | None) -> GemmSpec | Non
 
 def _with_spare_buffers(spec: GemmSpec) -> GemmSpec:
     most_loads = spec.blocks if spec.product.epilogue.source_bytes else 0
-    spec = replace(spec, staging=spec.staging._replace(load_slots=min(spec.staging.load_slots, most_loads)))
+    spec = replace(
+        spec, staging=spec.staging._replace(load_slots=min(spec.staging.load_slots, most_loads))
+    )
     for loads, stores in ((2, 2), (3, 2), (4, 2), (4, 4), (8, 4)):
         staging = Staging(spec.staging.block_cols, min(loads, most_loads), stores)
         if replace(spec, staging=staging).fits:

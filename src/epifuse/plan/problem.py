@@ -34,14 +34,18 @@ class Layout(NamedTuple):
 
     @classmethod
     def contiguous(cls, dtype: torch.dtype, shape: tuple[int, ...]) -> "Layout":
-        return cls(dtype, shape, tuple(math.prod(shape[dim + 1 :]) or 1 for dim in range(len(shape))))
+        return cls(
+            dtype, shape, tuple(math.prod(shape[dim + 1 :]) or 1 for dim in range(len(shape)))
+        )
 
     @property
     def span_bytes(self) -> int:
         """From the first element to the end of the last."""
         if 0 in self.shape:
             return 0
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        last = sum(
+            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
+        )
         return (last + 1) * self.dtype.itemsize
 
     def strides_along(self, axes: Axes, rank: int) -> tuple[int, ...]:
@@ -122,7 +126,9 @@ class Problem:
 
         inputs = {node: inner(view) for node, view in self.inputs.items()}
         outputs = tuple(map(inner, self.outputs))
-        return Problem(self.program, self.batch[count:], inner(self.a), inner(self.b), inputs, outputs)
+        return Problem(
+            self.program, self.batch[count:], inner(self.a), inner(self.b), inputs, outputs
+        )
 
     @cached_property
     def variation(self) -> tuple[Varies, ...]:
@@ -172,7 +178,13 @@ def describe(
         view("a", "a", A_SLOT, a, k),
         replace(b_view, rows=n, strides=(*b_view.batch_strides, b_n, b_k)),
         {
-            index: view(index, f"the epilogue's tensor {node.source}", FIRST_TENSOR_SLOT + node.source, tensors[node.source], n)
+            index: view(
+                index,
+                f"the epilogue's tensor {node.source}",
+                FIRST_TENSOR_SLOT + node.source,
+                tensors[node.source],
+                n,
+            )
             for index, node in program.find("input")
         },
         tuple(

@@ -16,7 +16,9 @@ def approximated_nodes(program: Program) -> frozenset[int]:
     A node does only if all its uses end in a store of 16 bits or fewer, through ops that keep a
     small error small. So `floor(acc / 3)`, `log(sigmoid(acc))` and fp32 results stay exact.
     """
-    exact = {result for result in program.results if program.nodes[result].dtype not in NARROW_FLOATS}
+    exact = {
+        result for result in program.results if program.nodes[result].dtype not in NARROW_FLOATS
+    }
     for index in reversed(range(len(program.nodes))):
         node = program.nodes[index]
         tolerant = OPS[node.op].tolerant if node.op in OPS else node.dtype.is_floating_point

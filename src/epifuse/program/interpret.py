@@ -13,7 +13,9 @@ def interpret(
     program: Program, acc: torch.Tensor, tensors: Sequence[torch.Tensor], numbers: Sequence[float]
 ) -> list[torch.Tensor]:
     """Return the results, which broadcast to `acc` and may be views of the inputs."""
-    last_use = {operand: index for index, node in enumerate(program.nodes) for operand in node.operands}
+    last_use = {
+        operand: index for index, node in enumerate(program.nodes) for operand in node.operands
+    }
     values: dict[int, torch.Tensor] = {}
     for index, node in enumerate(program.nodes):
         operands = [values[operand] for operand in node.operands]

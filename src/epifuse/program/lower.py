@@ -31,10 +31,20 @@ from epifuse.program.steps import (
 from epifuse.program.values import NodeEmitter, Shape, Value, broadcast_shape, natural_axes
 
 _RESHAPES = frozenset(
-    {"view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze", "alias", "detach", "slice", "select"}
+    {
+        "view",
+        "_unsafe_view",
+        "_reshape_alias",
+        "unsqueeze",
+        "squeeze",
+        "alias",
+        "detach",
+        "slice",
+        "select",
+    }
 )
 # What each factory fills its tensor with: a value, or "given" for its last positional argument.
-_FACTORIES: dict[str, int | str] = {
+_FACTORIES: dict[str, Any] = {
     form.format(name): fill
     for name, fill in {"empty": 0, "zeros": 0, "ones": 1, "full": "given"}.items()
     for form in ("{}", "{}_like", "new_{}")
@@ -73,7 +83,7 @@ class _Traced:
 
 class Lowering(TorchDispatchMode):
     def __init__(self, script: Script, stand_ins: Mapping[int, float]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        TorchDispatchMode.__init__(self)
         self.script = script
         self.builder = Builder()
         self.outcomes: list[Any] = []  # what each step returned
@@ -114,8 +124,12 @@ class Lowering(TorchDispatchMode):
 
     def _call(self, step: Step, slots: Iterator[int]) -> Any:
         function, arguments, keywords = step
-        operands = [self.outcomes[item[0]] for item in arguments if type(item) is tuple and len(item) == 1]
-        floating = any(torch.is_tensor(operand) and operand.is_floating_point() for operand in operands)
+        operands = [
+            self.outcomes[item[0]] for item in arguments if type(item) is tuple and len(item) == 1
+        ]
+        floating = any(
+            torch.is_tensor(operand) and operand.is_floating_point() for operand in operands
+        )
         numbers = (self._number(slot, floating) for slot in slots)
         args = [decode(item, self.outcomes, numbers) for item in arguments]
         kwargs = {name: decode(item, self.outcomes, numbers) for name, item in keywords}
@@ -146,7 +160,9 @@ class Lowering(TorchDispatchMode):
                 + dtype_names(READABLE),
                 TypeError,
             )
-        dtype = compute_dtype(stored.dtype) if widen or stored.dtype == torch.float64 else stored.dtype
+        dtype = (
+            compute_dtype(stored.dtype) if widen or stored.dtype == torch.float64 else stored.dtype
+        )
 
         def build(axes: Axes) -> int:
             loaded = self.builder.add(Node("input", stored.dtype, source=source, axes=axes))
@@ -175,7 +191,11 @@ class Lowering(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__ if func.namespace in ("aten", "prims") else str(func)
-        if name.endswith("_") and hasattr(torch.ops.aten, name[:-1]) and torch.Tag.inplace_view not in func.tags:
+        if (
+            name.endswith("_")
+            and hasattr(torch.ops.aten, name[:-1])
+            and torch.Tag.inplace_view not in func.tags
+        ):
             return self._in_place(getattr(torch.ops.aten, name[:-1]), args, kwargs)
         if "out" in kwargs:
             raise refuse("it writes to `out`. Use the value that it returns")
@@ -227,7 +247,11 @@ class Lowering(TorchDispatchMode):
     def _elementwise(
         self, func: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Value:
-        values = {id(item): self.value(item) for item in (*args, *kwargs.values()) if torch.is_tensor(item)}
+        values = {
+            id(item): self.value(item)
+            for item in (*args, *kwargs.values())
+            if torch.is_tensor(item)
+        }
         shape = broadcast_shape([value.shape for value in values.values()])
 
         # PyTorch itself promotes the types, and checks the arguments, on one element.
@@ -241,7 +265,9 @@ class Lowering(TorchDispatchMode):
         emit = NodeEmitter(self.builder, _without_fp64(common), self._number_slots)
 
         def build(axes: Axes) -> int:
-            terms, keywords = _substitute(args, kwargs, lambda tensor: Term(values[id(tensor)].at(axes)))
+            terms, keywords = _substitute(
+                args, kwargs, lambda tensor: Term(values[id(tensor)].at(axes))
+            )
             return self.builder.cast(emit.node(RULES[name](emit, *terms, **keywords)), dtype)
 
         return Value(shape, dtype, build)
@@ -255,13 +281,16 @@ class Lowering(TorchDispatchMode):
             shape = () if name == "scalar_tensor" else args[name.startswith("new_")]
         fallback = like if like is not None else torch.tensor(fill if name == "full" else 0.0)
         dtype = _without_fp64(kwargs.get("dtype") or fallback.dtype)
-        node = self.builder.cast(NodeEmitter(self.builder, dtype, self._number_slots).node(fill), dtype)
+        node = self.builder.cast(
+            NodeEmitter(self.builder, dtype, self._number_slots).node(fill), dtype
+        )
         return Value(tuple(shape), dtype, lambda axes: node)
 
     def _converted(self, value: Value, dtype: torch.dtype) -> Value:
         if dtype not in STORABLE:
             raise refuse(
-                f"it converts to {dtype_name(dtype)}, and an epilogue has only {dtype_names(STORABLE)}"
+                f"it converts to {dtype_name(dtype)}, "
+                f"and an epilogue has only {dtype_names(STORABLE)}"
             )
         return Value(value.shape, dtype, lambda axes: self.builder.cast(value.at(axes), dtype))
 
@@ -278,7 +307,9 @@ class Lowering(TorchDispatchMode):
             return value.reshaped(shape)
         if name == "expand":
             return Value(shape, value.dtype, value.at)
-        return value.permuted(args[1] if name == "permute" else _swapped(len(shape), args[1:] or (0, -1)))
+        return value.permuted(
+            args[1] if name == "permute" else _swapped(len(shape), args[1:] or (0, -1))
+        )
 
 
 def _swapped(rank: int, pair: Sequence[int]) -> list[int]:

@@ -28,7 +28,21 @@ from epifuse.program.steps import (
     step_name,
 )
 
-_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift", "matmul")
+_BINARY = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+    "matmul",
+)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _UNARY = ("neg", "pos", "abs", "invert")
 _CONSTANT_TYPES = frozenset(
@@ -36,9 +50,17 @@ _CONSTANT_TYPES = frozenset(
 )
 # Here an integer, such as a step count or `acc.shape[0]`, is a run-time value as a float is.
 _ARITHMETIC = frozenset(
-    [getattr(operator, prefix + name) for name in ("add", "sub", "mul", "truediv") for prefix in ("", "i")]
+    [
+        getattr(operator, prefix + name)
+        for name in ("add", "sub", "mul", "truediv")
+        for prefix in ("", "i")
+    ]
     + [getattr(operator, name) for name in _COMPARISONS]
-    + [getattr(owner, name) for name in ("add", "sub", "mul", "div") for owner in (torch, torch.Tensor)]
+    + [
+        getattr(owner, name)
+        for name in ("add", "sub", "mul", "div")
+        for owner in (torch, torch.Tensor)
+    ]
 )
 _INTEGER_TYPES = (int, torch.SymInt)
 _LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
@@ -47,12 +69,23 @@ _LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
 class Tape:
     """The steps of one run of an epilogue, with the tensors and numbers that they used."""
 
-    __slots__ = ("_captured", "acc_shape", "device", "numbers", "results", "single", "steps", "tensors")
+    __slots__ = (
+        "_captured",
+        "acc_shape",
+        "device",
+        "numbers",
+        "results",
+        "single",
+        "steps",
+        "tensors",
+    )
 
     results: tuple[int, ...]  # the steps whose values were returned
     single: bool  # the epilogue returned a tensor, not a tuple
 
-    def __init__(self, acc_shape: Callable[[], tuple[int, ...]], device: Callable[[], torch.device]) -> None:
+    def __init__(
+        self, acc_shape: Callable[[], tuple[int, ...]], device: Callable[[], torch.device]
+    ) -> None:
         # Functions, since few epilogues ask for either.
         self.acc_shape = acc_shape
         self.device = device
@@ -87,7 +120,9 @@ class Tape:
         steps.append(step)
         return Proxy(self, (len(steps) - 1,))
 
-    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> "Proxy":
+    def call(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+    ) -> "Proxy":
         encoded = []
         for item in args:
             if type(item) is Proxy and item._tape is self:
@@ -136,7 +171,9 @@ class Tape:
             return self._encode(float(item))
         refuse_here(f"a value of type {kind.__name__}", "use tensors and Python numbers")
 
-    def script(self, size: Callable[[Any], int] = int, number: Callable[[Any], float] | None = None) -> Script:
+    def script(
+        self, size: Callable[[Any], int] = int, number: Callable[[Any], float] | None = None
+    ) -> Script:
         """Under `torch.compile`, `size` and `number` give each symbol a value."""
         return Script(
             tuple(self.steps),
@@ -159,7 +196,9 @@ class _FailingTape(Tape):
         return super().append(step)
 
 
-def blame(error: StepError, tape: Tape, epilogue: Callable[..., Any], args: tuple[Any, ...]) -> NoReturn:
+def blame(
+    error: StepError, tape: Tape, epilogue: Callable[..., Any], args: tuple[Any, ...]
+) -> NoReturn:
     """Run the epilogue again, and raise `error` from the step that caused it."""
     failing = _FailingTape(tape.acc_shape, tape.device)
     failing.error = error
@@ -261,7 +300,17 @@ class Proxy:
 
 _QUERIES = frozenset({torch.numel, torch.is_floating_point, torch.is_complex})
 _DESCRIPTIONS = frozenset(
-    {"shape", "dtype", "ndim", "size", "dim", "numel", "element_size", "is_floating_point", "is_complex"}
+    {
+        "shape",
+        "dtype",
+        "ndim",
+        "size",
+        "dim",
+        "numel",
+        "element_size",
+        "is_floating_point",
+        "is_complex",
+    }
 )
 _DATA_READS = frozenset({"item", "tolist", "numpy", "data_ptr"})
 
@@ -284,7 +333,14 @@ def _define_operators() -> None:
     def refused(name: str) -> Callable[..., NoReturn]:
         return lambda self, *args, **kwargs: self._refuse_read(name)
 
-    for name in (*_BINARY, *(f"i{name}" for name in _BINARY), *_COMPARISONS, *_UNARY, "getitem", "setitem"):
+    for name in (
+        *_BINARY,
+        *(f"i{name}" for name in _BINARY),
+        *_COMPARISONS,
+        *_UNARY,
+        "getitem",
+        "setitem",
+    ):
         setattr(Proxy, f"__{name}__", forward(getattr(operator, f"__{name}__")))
     for name in _BINARY:
         # Tensor.__rpow__ wraps its base in a new tensor, whose value a replay could not see.

@@ -39,10 +39,14 @@ def _scaled(emit: Emitter, value: Operand, alpha: float) -> Operand:
 
 
 def _divide(emit: Emitter, x: Operand, y: Operand, rounding_mode: str | None = None) -> Term:
-    return emit({None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}[rounding_mode], x, y)
+    return emit(
+        {None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}[rounding_mode], x, y
+    )
 
 
-def _clamp(emit: Emitter, x: Operand, min: Operand | None = None, max: Operand | None = None) -> Operand:
+def _clamp(
+    emit: Emitter, x: Operand, min: Operand | None = None, max: Operand | None = None
+) -> Operand:
     if min is not None:
         x = emit("maximum", x, min)
     return x if max is None else emit("minimum", x, max)
@@ -58,7 +62,9 @@ def _power(emit: Emitter, x: Operand, exponent: Operand) -> Operand:
     if exponent == 1:
         return x
     if exponent in (2, 3, 4):
-        return emit("mul", _power(emit, x, exponent // 2), _power(emit, x, exponent - exponent // 2))
+        return emit(
+            "mul", _power(emit, x, exponent // 2), _power(emit, x, exponent - exponent // 2)
+        )
     return emit("pow", x, emit.literal(exponent))
 
 
@@ -92,7 +98,15 @@ def _gelu(emit: Emitter, x: Operand, approximate: str = "none") -> Term:
     return emit("gelu_tanh" if approximate == "tanh" else "gelu", x)
 
 
-def _rrelu(emit: Emitter, x: Operand, noise: Operand, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: None = None) -> Term:
+def _rrelu(
+    emit: Emitter,
+    x: Operand,
+    noise: Operand,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: None = None,
+) -> Term:
     if training:
         raise refuse("it draws random slopes. Use it with training=False")
     return emit("where", emit("gt", x, 0), x, emit("mul", x, (lower + upper) / 2))

@@ -95,7 +95,9 @@ def _follows(script: Script, results: tuple[int, ...], slots: list[int]) -> bool
     return one == other
 
 
-def _followed_slots(follows: Callable[[list[int]], bool], chosen: list[int], rest: list[int]) -> list[int]:
+def _followed_slots(
+    follows: Callable[[list[int]], bool], chosen: list[int], rest: list[int]
+) -> list[int]:
     if not rest or follows(chosen + rest):
         return chosen + rest
     if len(rest) == 1:

@@ -98,7 +98,9 @@ class NodeEmitter:
         if isinstance(operand, Term):
             return operand.node
         if type(operand) is float and operand in self.number_slots:
-            return self.builder.add(Node("number", torch.float32, source=self.number_slots[operand]))
+            return self.builder.add(
+                Node("number", torch.float32, source=self.number_slots[operand])
+            )
         return self.literal(operand).node
 
     def _widened(self, operand: Operand, rounded: bool) -> int:

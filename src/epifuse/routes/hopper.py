@@ -49,7 +49,8 @@ class HopperRoute:
         summary = (
             f"{f'{matrices} of ' if matrices > 1 else ''}{problem.m} x {problem.n} x {problem.k}, "
             "A {}-major, B {}-major, ".format(*majors)
-            + f"{self.grid.tiles * tiling.cluster:,} tiles, {spec.shared.total_bytes:,} bytes of shared memory"
+            + f"{self.grid.tiles * tiling.cluster:,} tiles, "
+            f"{spec.shared.total_bytes:,} bytes of shared memory"
         )
         kernels = [Kernel("copy", f"{copy.name}, to a padded workspace") for copy in self.copies]
         kernels.append(Kernel(self.source.name, summary, self.source.text))
@@ -91,11 +92,18 @@ class HopperRoute:
 
         def inner(view: View) -> tuple[View, int]:
             offset = sum(i * stride for i, stride in zip(outer_index, view.strides, strict=False))
-            return replace(view, strides=view.strides[len(outer_index) :]), offset * view.dtype.itemsize
+            return replace(
+                view, strides=view.strides[len(outer_index) :]
+            ), offset * view.dtype.itemsize
 
-        def operand(name: str, view: View, k_major: bool, extent: int, sharers: int) -> dict[str, Argument]:
+        def operand(
+            name: str, view: View, k_major: bool, extent: int, sharers: int
+        ) -> dict[str, Argument]:
             if not k_major:
-                return {name: self._map(*inner(view.transposed()), (PANEL, TILE_K // sharers)), f"{name}_edge": ()}
+                return {
+                    name: self._map(*inner(view.transposed()), (PANEL, TILE_K // sharers)),
+                    f"{name}_edge": (),
+                }
             share = extent // sharers
             return {
                 name: self._map(*inner(view), (TILE_K, share)),
@@ -106,11 +114,18 @@ class HopperRoute:
         arguments["grid"] = self.grid.words()
         arguments |= operand("a", problem.a, spec.product.a.k_major, tiling.m, tiling.cluster_n)
         arguments |= operand("b", problem.b, spec.product.b.k_major, tiling.n, tiling.cluster_m)
-        tensors = [(input_name(node), view, view.varies is Varies.BY_ELEMENT) for node, view in problem.inputs.items()]
+        tensors = [
+            (input_name(node), view, view.varies is Varies.BY_ELEMENT)
+            for node, view in problem.inputs.items()
+        ]
         direct = spec.product.epilogue.direct_stores
         tensors += [(output_name(i), view, not direct[i]) for i, view in enumerate(problem.outputs)]
         for name, view, mapped in tensors:
-            arguments |= {name: self._map(*inner(view), block)} if mapped else view_arguments(name, *inner(view))
+            arguments |= (
+                {name: self._map(*inner(view), block)}
+                if mapped
+                else view_arguments(name, *inner(view))
+            )
         return arguments
 
     def _map(self, view: View, offset_bytes: int, box: tuple[int, int]) -> Map:
@@ -119,7 +134,9 @@ class HopperRoute:
         sizes = (view.cols, view.rows, *(count if stride else 1 for count, stride in pairs))
         # An axis of size 1 is never stepped along, but its stride must still be valid.
         unused = round_up(view.cols * size, TMA_ALIGNMENT_BYTES)
-        strides = tuple(stride * size or unused for stride in (view.strides[-2], *view.batch_strides))
+        strides = tuple(
+            stride * size or unused for stride in (view.strides[-2], *view.batch_strides)
+        )
         return Map(Slot(view.slot, offset_bytes), size, sizes, strides, box)
 
 

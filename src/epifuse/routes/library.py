@@ -50,7 +50,9 @@ class LibraryRoute:
         for index, view in enumerate(problem.outputs):
             arguments |= view_arguments(output_name(index), view)
         warps = math.prod(self.shape[:-1]) * ceil_div(problem.n, COLUMNS_PER_LANE * _WARP_THREADS)
-        launch = Launch(self.source, device.index, ceil_div(warps * _WARP_THREADS, THREADS), arguments)
+        launch = Launch(
+            self.source, device.index, ceil_div(warps * _WARP_THREADS, THREADS), arguments
+        )
         read_values = value_reader(problem)
 
         def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:

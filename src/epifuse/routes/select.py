@@ -21,19 +21,25 @@ def select_route(problem: Problem, device: torch.device, config: Config) -> Rout
         gpu = Gpu.named(config.arch)
 
     obstacles = _obstacles(problem, device, gpu)
-    name = config.route or next(name for name, obstacle in obstacles.items() if obstacle is None)
+    name: str = config.route or next(name for name in obstacles if obstacles[name] is None)
     if obstacles[name]:
         raise ValueError(
             f"Config(route={name!r}) is impossible: {obstacles[name]}. Leave `route` out, or see "
             "the plan without a GPU through ef.explain and Config(arch='sm_90')."
         )
-    notes = () if config.route or name == "hopper" else (f"Not on the hopper route, because {obstacles['hopper']}.",)
+    notes = (
+        ()
+        if config.route or name == "hopper"
+        else (f"Not on the hopper route, because {obstacles['hopper']}.",)
+    )
 
     if 0 in (*problem.batch, problem.m, problem.n):
         return _Nothing(Plan(name, (), config, notes=("The result is empty, so nothing runs.",)))
     if gpu is None or name == "reference":
         return ReferenceRoute(problem.program, notes)
-    return HopperRoute(problem, gpu, config) if name == "hopper" else LibraryRoute(problem, gpu, notes)
+    return (
+        HopperRoute(problem, gpu, config) if name == "hopper" else LibraryRoute(problem, gpu, notes)
+    )
 
 
 def _obstacles(problem: Problem, device: torch.device, gpu: Gpu | None) -> dict[str, str | None]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Slot(NamedTuple):
     """One of the call's values: a tensor's address, or a number."""
 
-    index: int
+    position: int
     offset_bytes: int = 0
 
 

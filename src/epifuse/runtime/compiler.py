@@ -40,15 +40,22 @@ def _compile(source: KernelSource, options: list[str]) -> bytes:
     names = [name.encode() for name in _headers()]
     texts = [text.encode() for text in _headers().values()]
     program = _checked(
-        nvrtc.nvrtcCreateProgram(source.text.encode(), f"{source.name}.cu".encode(), len(names), texts, names)
+        nvrtc.nvrtcCreateProgram(
+            source.text.encode(), f"{source.name}.cu".encode(), len(names), texts, names
+        )
     )
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        (status,) = nvrtc.nvrtcCompileProgram(
+            program, len(options), [option.encode() for option in options]
+        )
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         log = log.replace(b"\0", b"")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"NVRTC {nvrtc_version()} cannot build {source.name} for {source.arch}:\n{log.decode()}")
+            raise RuntimeError(
+                f"NVRTC {nvrtc_version()} cannot build {source.name} for {source.arch}:\n"
+                f"{log.decode()}"
+            )
         cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return bytes(log + b"\0" + cubin)

@@ -60,7 +60,9 @@ def load(source: KernelSource, device_index: int) -> Loaded:
             function = checked(driver.cuModuleGetFunction(module, source.name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, limit, source.shared_bytes))
-            _loaded[key] = Loaded(function, _resident_clusters(source, function) if source.persistent else 0)
+            _loaded[key] = Loaded(
+                function, _resident_clusters(source, function) if source.persistent else 0
+            )
     return _loaded[key]
 
 

@@ -16,7 +16,11 @@ from epifuse.runtime.tensor_map import TensorMap
 
 class Launch:
     def __init__(
-        self, source: KernelSource, device_index: int, clusters: int, arguments: Mapping[str, Argument]
+        self,
+        source: KernelSource,
+        device_index: int,
+        clusters: int,
+        arguments: Mapping[str, Argument],
     ) -> None:
         """A persistent kernel gets no more clusters than can run at once."""
         self._device_index = device_index
@@ -42,7 +46,9 @@ class Launch:
         for param in source.params.params:
             argument = arguments[param.name]
             if isinstance(argument, Map):
-                self._maps.append(TensorMap(argument, start + getattr(host_type, param.name).offset))
+                self._maps.append(
+                    TensorMap(argument, start + getattr(host_type, param.name).offset)
+                )
             elif isinstance(argument, Slot):
                 self._slots.append((param.name, *argument))
             else:

@@ -1,0 +1,61 @@
+"""The `epifuse` command."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from epifuse.cli.main import app
+from epifuse.runtime import cache
+
+
+def run(*words):
+    return CliRunner().invoke(app, [str(word) for word in words])
+
+
+def test_demo_shows_a_hopper_plan_and_its_error():
+    outcome = run("demo", "--source")
+    assert outcome.exit_code == 0
+    assert "wgmma.mma_async" in outcome.output
+    assert float(outcome.output.split("float64: epifuse ")[1].split(",")[0]) < 2**-5
+
+
+def test_doctor_passes_here_and_fails_on_an_unwritable_cache(tmp_path, monkeypatch):
+    assert run("doctor").exit_code == 0
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("EPIFUSE_CACHE_DIR", str(tmp_path / "file"))
+    with pytest.warns(UserWarning, match="cannot write"):
+        outcome = run("doctor")
+    assert outcome.exit_code == 1
+    assert "FAILED  cache" in outcome.output
+
+
+def test_clearing_the_cache_leaves_other_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("EPIFUSE_CACHE_DIR", str(tmp_path))
+    cache.fetch(["key"], lambda: b"content")
+    (tmp_path / "notes.txt").touch()
+    assert "1 kernels" in run("cache").output
+    assert "deleted 1 kernels" in run("cache", "--clear").output
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("words", [["nothing"], ["--shape", "4x4"], ["--json", "no/such/out.json"]])
+def test_bench_refuses_bad_options(words):
+    assert run("bench", *words).exit_code == 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_bench_says_that_it_needs_a_gpu():
+    outcome = run("bench")
+    assert outcome.exit_code == 1
+    assert "need an NVIDIA GPU" in outcome.output
+
+
+@pytest.mark.gpu
+def test_bench_writes_a_table_and_json(tmp_path):
+    outcome = run("bench", "dense", "--shape", "256x320x128", "--json", tmp_path / "out.json")
+    assert outcome.exit_code == 0
+    rows = json.loads((tmp_path / "out.json").read_text())["families"]["dense"]
+    assert {row["case"] for row in rows} == {"256 x 320 x 128"}
+    assert "plain / cuBLAS" in {row["comparison"] for row in rows}
