@@ -3,7 +3,8 @@
 python tools/fit_cost_model.py measure h100.json      # on each kind of GPU, about a minute
 python tools/fit_cost_model.py fit h100.json h200.json
 
-`fit` prints the rates for `plan/cost.py`, and how much the planner's picks lose to the best.
+`fit` prints the rates for `plan/cost.py` that suit the first file, and how much the planner's picks
+then lose to the best tiling in each file.
 """
 
 import functools
@@ -151,7 +152,7 @@ def _errors(timings: Timings, rates: Rates) -> list[float]:
 def fit(paths: list[Path]) -> None:
     from scipy.optimize import least_squares
 
-    timings, start = _read(paths), np.log(RATES)
+    timings, start = _read(paths[:1]), np.log(RATES)
     found = least_squares(
         # The second part holds still any rate that the timings say nothing of.
         lambda logs: [*_errors(timings, Rates(*np.exp(logs))), *0.02 * (logs - start)],

@@ -1,6 +1,8 @@
 """How long a kernel will take, well enough to rank tilings.
 
-`tools/fit_cost_model.py` fits the rates to sustained timings on an H100 and an H200.
+`tools/fit_cost_model.py` fits the rates to sustained timings, and scores the picks on each card.
+They are fitted to `tools/timings/h100.json`: a poor tile costs more there than on an H200, and the
+same rates pick as well on both.
 """
 
 from typing import NamedTuple
