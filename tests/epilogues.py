@@ -127,6 +127,12 @@ ARITHMETIC = {
     ),
     "hyperbolic": lambda x, y: (x.sinh(), x.cosh(), x.asinh(), x.acosh(), y.atanh()),
     "special": lambda x, y: (x.erf(), x.erfc(), y.erfinv(), (x.abs() + 1).lgamma()),
+    "more_special": lambda x, y: (
+        torch.special.erfcx(x.abs()),
+        torch.i0(x),
+        torch.hypot(x, y),
+        torch.nextafter(x, y),
+    ),
     "ternary": lambda x, y: (
         torch.lerp(x, y, 0.25),
         torch.addcmul(x, y, y, value=0.5),

@@ -56,8 +56,11 @@ def in_float64(a, b, epilogue=None, *args):
             return item
         return item.double() if item.is_floating_point() else item.clone()
 
-    acc = a.double() @ b.double()
-    return acc if epilogue is None else epilogue(acc, *map(widened, args))
+    lefts = a if isinstance(a, tuple) else (a,) * len(as_tuple(b))
+    products = tuple(x.double() @ y.double() for x, y in zip(lefts, as_tuple(b), strict=True))
+    if epilogue is None:
+        return products if len(products) > 1 else products[0]
+    return epilogue(*products, *map(widened, args))
 
 
 def assert_rounded(actual, expected):
@@ -67,11 +70,11 @@ def assert_rounded(actual, expected):
             torch.testing.assert_close(got, want, rtol=0, atol=0)
             continue
         ulp = torch.finfo(got.dtype).eps * (4 if got.dtype == torch.float32 else 1)
+        # An fp8 subnormal is too coarse for a relative bound.
+        slack = SLACK.get(got.dtype) or ulp * torch.finfo(got.dtype).smallest_normal
         want = want.double()
         want = torch.where(want.to(got.dtype).double().isinf(), want * torch.inf, want)
-        torch.testing.assert_close(
-            got.double(), want, rtol=ulp, atol=SLACK[got.dtype], equal_nan=True
-        )
+        torch.testing.assert_close(got.double(), want, rtol=ulp, atol=slack, equal_nan=True)
 
 
 def guarded(shape, dtype, device, margin=16):

@@ -6,8 +6,11 @@ import pytest
 import torch
 from epilogues import ARITHMETIC
 from families import BY_REQUEST, EPILOGUES, PLANNED, label, operands
+from helpers import Target
+from structures import CASES
 
 import epifuse as ef
+from epifuse.codegen.gemm import generate_gemm
 from epifuse.ops.explain import unbound_call
 from epifuse.plan import planner
 
@@ -19,9 +22,13 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def route_of(a, b, epilogue=None, *args, **options):
-    return unbound_call(
-        a, b, epilogue, *args, config=ef.Config(**{"arch": "sm_90", **options})
-    ).route
+    config = ef.Config(**{"arch": "sm_90", **options})
+    return unbound_call(a, b, epilogue, *args, config=config).route
+
+
+def assert_all_clean(route):
+    for source in route.sources:
+        assert_clean(source)
 
 
 def assert_clean(source):
@@ -35,13 +42,11 @@ def assert_clean(source):
 
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_whatever_the_planner_may_pick(name):
-    from epifuse.codegen.gemm import generate_gemm
-
     epilogue, shapes = EPILOGUES[name]
     route = route_of(
         *operands(meta, 4096, 4096, 4096, "KK"), epilogue, *(meta(*s) for s in shapes(4096, 4096))
     )
-    for spec in planner.candidates(route.spec.product, ef.Config()):
+    for spec in planner.candidates(route.problem, ef.Config()):
         assert_clean(generate_gemm(spec))
 
 
@@ -51,14 +56,14 @@ def test_transposed_fp16_batches_with_direct_stores(choice):
         meta(2, 1, 3, 64, 512, dtype=torch.float16).mT,
         meta(1, 2, 1, 64, 512, dtype=torch.float16),
     )
-    assert_clean(route_of(a, b[..., :509], **choice).source)
+    assert_all_clean(route_of(a, b[..., :509], **choice))
 
 
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_every_op_on_both_routes(name):
     call = (meta(70, 40), meta(40, 88), ARITHMETIC[name], meta(70, 88))
-    assert_clean(route_of(*call).source)
-    assert_clean(route_of(*call, arch="sm_80").source)
+    assert_all_clean(route_of(*call))
+    assert_all_clean(route_of(*call, arch="sm_80"))
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
@@ -67,4 +72,14 @@ def test_the_library_route_on_other_gpus(arch):
     route = route_of(
         meta(70, 40), meta(40, 88), lambda acc, s: (acc * s).to(torch.float8_e5m2), scale, arch=arch
     )
-    assert_clean(route.source)
+    assert_all_clean(route)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_structured_epilogues_on_large_tiles(name):
+    assert_all_clean(route_of(*CASES[name].call(Target("hopper", "meta"), (4, 8192), k=2048)))
+
+
+@pytest.mark.parametrize("name", ["columns", "layer_norm", "router", "rope_by_position"])
+def test_structured_epilogues_on_the_library_route(name):
+    assert_all_clean(route_of(*CASES[name].call(Target("library", "meta")), arch="sm_80"))

@@ -8,6 +8,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 from helpers import as_tuple
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import epifuse as ef
 
@@ -47,6 +48,21 @@ STYLES = {
     "dtype_is_known": lambda a, b, bias: bias.to(ef.matmul(a, b, lambda acc: acc.float()).dtype),
     "out_dtype": lambda a, b, bias: ef.matmul(a, b, torch.relu, out_dtype=torch.float32),
     "config": lambda a, b, bias: ef.matmul(a, b, config=ef.Config(tile=(64, 64), stages=3)),
+    "aliased": lambda a, b, bias: ef.matmul(a, a.T, torch.add, a[:, :1]),
+    "two_weights": lambda a, b, bias: ef.matmul(a, b.chunk(2, 1), lambda g, u: F.silu(g) * u),
+    "heads": lambda a, b, bias: ef.matmul(
+        a, b, lambda acc: acc.view(acc.shape[0], -1, 8).softmax(-1).transpose(0, 1)
+    ),
+    "reductions": lambda a, b, bias: ef.matmul(
+        a, b, lambda acc: (acc.mean(0), *acc.topk(2), acc.sum() * 2)
+    ),
+    "reduced_dtype_is_known": lambda a, b, bias: bias.to(ef.matmul(a, b, torch.sum).dtype),
+    "mask": lambda a, b, bias: ef.matmul(
+        a, b, lambda acc: acc * torch.arange(acc.shape[0], device=acc.device)[:, None]
+    ),
+    "bits": lambda a, b, bias: ef.matmul(
+        a, b, lambda acc: (ef.pack_bits(acc > 0), ef.cast(acc, torch.half, "toward_zero"))
+    ),
     "twice": lambda a, b, bias: ef.matmul(ef.matmul(a, b, torch.add, bias), b.T),
     "square": lambda a, b, bias: ef.matmul(a.T @ a, a.T @ a),
 }
@@ -75,6 +91,41 @@ def test_inductor_with_changing_sizes_tensors_and_numbers(target):
     for m, alpha in [(70, 0.5), (30, 0.25), (50, 2.0), (90, 3.0), (20, 0.125)]:
         assert_same(compiled, layer, *target.operands(m), target.normal(88), alpha)
     assert counter.frame_count <= 3
+
+
+@pytest.mark.parametrize("style", ["shape", "heads", "reductions", "mask", "bits"])
+def test_one_graph_serves_every_m(cpu, style):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(STYLES[style], fullgraph=True, backend=counter, dynamic=True)
+    for m in (70, 30, 12, 9):
+        assert_same(compiled, STYLES[style], *cpu.operands(m), cpu.normal(88))
+    assert counter.frame_count == 1
+
+
+def test_one_graph_serves_every_n_if_the_columns_are_alike(cpu):
+    def layer(a, b, bias):
+        return ef.matmul(a, b, lambda acc: (acc * acc.shape[-1] ** -0.5 + bias).softmax(-1))
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, backend=counter, dynamic=True)
+    for n in (88, 30, 12):
+        assert_same(compiled, layer, *cpu.operands(n=n), cpu.normal(n))
+    assert counter.frame_count == 1
+
+
+def test_two_dropouts_in_a_graph_have_different_masks(cpu):
+    def layer(a, b):
+        return [ef.matmul(a, b, lambda acc: F.dropout(acc + 100, 0.5)) != 0 for _ in range(2)]
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    first, second = compiled(*cpu.operands())
+    assert 0.45 < (first == second).float().mean() < 0.55
+
+
+def test_a_tracer_of_real_tensors_sees_the_operator(cpu):
+    a, b = cpu.operands()
+    graph = make_fx(lambda a: ef.matmul(a, b, torch.tanh))(a).graph
+    assert graph.find_nodes(op="call_function", target=torch.ops.epifuse.matmul.default)
 
 
 def test_a_number_that_must_be_constant_is_guarded(cpu):

@@ -14,8 +14,15 @@ def branches_on_data(acc):
 
 
 def writes_through_a_view(acc):
-    acc[None].add_(1)
+    acc[:, :1].expand_as(acc).add_(1)
     return acc
+
+
+def changes_what_it_captured(acc):
+    scale = torch.ones(88)
+    product = acc * scale
+    scale *= 2
+    return product + scale
 
 
 @pytest.mark.parametrize(
@@ -24,30 +31,42 @@ def writes_through_a_view(acc):
         (lambda acc: acc.cumsum(-1), r"`cumsum`.*\n.*test_errors.py.*\n.*acc.cumsum\(-1\)"),
         (lambda acc: F.relu(acc + 1).sort(-1)[0], r"`sort`.*\n.*test_errors.py"),
         (lambda acc: acc @ torch.ones(88, 88), "`matmul`"),
-        (lambda acc: acc.T.T, r"`T`: it moves"),
+        (lambda acc: acc[:, :70] + acc[:, :70].T, "pairs one row"),
+        (lambda acc: acc[1:], r"`getitem`: it slices rows.*\n.*\n.*acc\[1:\]"),
+        (lambda acc: torch.cat([acc, acc]), "`cat`: it joins rows"),
+        (lambda acc: acc.topk(2, 0), "ranks rows"),
+        (lambda acc: acc.topk(40), "limit is 32"),
+        (lambda acc: acc[:, torch.arange(88)], "limit is 32"),
+        (lambda acc: acc[torch.arange(3)], "picks rows"),
+        (lambda acc: torch.cat([acc] * 300, 1), "separate pieces"),
         (lambda acc: acc.flip(0), "`flip`"),
         (lambda acc: acc.reshape(88, 70), r"\(70, 88\) into \(88, 70\)"),
         (lambda acc: acc[acc > 0], "`getitem`"),
         (lambda acc: acc.double(), "float64"),
-        (lambda acc: acc.view(torch.int32), "`view`"),
+        (lambda acc: acc.view(torch.int16), "`view`"),
         (lambda acc: acc * acc.item(), "`item`"),
         (lambda acc: np.tanh(np.asarray(acc)), r"`array\(\)`"),
         (lambda acc: acc.to("meta"), "a move to meta"),
         (lambda acc: acc * 1j, "type complex"),
         (lambda acc: acc.cumsum(0).shape, "`cumsum`"),
         (lambda acc: torch.ones(70, 88).add_(acc), "must be pure"),
-        (lambda acc: acc + torch.zeros(2, 1, 1), r"shape \(2, 70, 88\)"),
         (lambda acc: None, "returned None"),
         (lambda acc: (), r"returned \(\)"),
         (lambda acc: (acc,) * 9, "limits are 2000 and 8"),
         (lambda acc: sum((torch.ones(88) for _ in range(17)), acc), "limit is 16"),
         (branches_on_data, r"`bool\(\)`.*torch.where.*\n.*\n.*if acc > 0"),
-        (writes_through_a_view, "changed in place"),
+        (writes_through_a_view, "expanded"),
+        (changes_what_it_captured, "changed in place after"),
     ],
 )
 def test_what_cannot_be_compiled(cpu, epilogue, message):
     with pytest.raises(ef.UnsupportedEpilogue, match=message):
         ef.matmul(*cpu.operands(), epilogue)
+
+
+def test_a_changed_capture_is_noticed_without_a_version_counter(cpu):
+    with torch.inference_mode(), pytest.raises(ef.UnsupportedEpilogue, match="changed in place"):
+        ef.matmul(*cpu.operands(), changes_what_it_captured)
 
 
 def test_a_value_kept_from_another_call(cpu):
@@ -129,6 +148,18 @@ BAD_CALLS = {
         NotImplementedError,
         "`a` requires grad",
     ),
+    "functionalize": (
+        lambda a, b: torch.func.functionalize(ef.matmul)(a, b),
+        NotImplementedError,
+        "torch.func",
+    ),
+    "jit_trace": (
+        lambda a, b: torch.jit.trace(lambda a: ef.matmul(a, b), a),
+        NotImplementedError,
+        "torch.export",
+    ),
+    "unpaired": (lambda a, b: ef.matmul((a, a), (b, b, b)), ValueError, "2 matrices.*has 3"),
+    "other_rows": (lambda a, b: ef.matmul((a, a[1:]), (b, b)), ValueError, "69 rows"),
     "vmap": (
         lambda a, b: torch.vmap(ef.matmul)(a[None], b[None]),
         NotImplementedError,

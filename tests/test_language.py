@@ -169,6 +169,32 @@ def test_partials_and_other_arguments(target):
         target.check(*target.operands(), functools.partial(epilogue, scale=0.5), bias, F.relu)
 
 
+def test_traced_values_are_tensors(target):
+    def epilogue(acc, bias):
+        known = torch.is_tensor(bias) and isinstance(acc, torch.Tensor) and acc.is_contiguous()
+        return torch.as_tensor(acc) + bias + acc.new_tensor(3.0) if known else acc
+
+    target.check(*target.operands(), epilogue, target.grid(88))
+
+
+def test_tensors_inside_containers_are_widened(cpu):
+    a, b, bias = *cpu.operands(), cpu.normal(88)
+    actual = ef.matmul(a, b, lambda acc, d: (acc + d["u"][0] * d["u"][0]).float(), {"u": [bias]})
+    assert_rounded(actual, a.double() @ b.double() + bias.double() ** 2)
+
+
+def test_writes_through_views(target):
+    def epilogue(acc):
+        left, whole = acc[:, :40], acc.view(70, 11, 8)
+        left *= 2
+        whole[:, 6:].neg_()
+        acc[:, 47] = 1.0
+        acc[acc > 2] = 0.0
+        return acc, left
+
+    target.check(*target.operands(), epilogue)
+
+
 def test_work_on_captures_alone_is_not_widened(target):
     a, b = target.operands()
     bias = target.normal(88)

@@ -44,7 +44,6 @@ def test_overlaps_are_refused_and_nothing_is_written(target):
         (torch.add, c.T, c),
         (torch.add, c[0], c),
         (torch.add, tall[8:], tall[:64]),
-        (lambda acc, c: acc + c.T, c, c),
         (lambda acc, c: (acc, c), a, (c, c)),
     ]:
         with pytest.raises(ValueError, match="overlaps"):

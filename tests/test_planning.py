@@ -84,7 +84,7 @@ def test_every_option_changes_the_kernel():
         ({"tile": (128, 100)}, "multiple of 16"),
         ({"tile": (256, 256)}, "registers"),
         ({"tile": (256, 128), "consumers": "pingpong"}, "rows"),
-        ({"cluster": (3, 1)}, "1, 2 or 4"),
+        ({"cluster": (3, 1)}, "1, 2, 4 or 8"),
         ({"tile": (128, 256), "stages": 6}, "shared memory"),
         ({"stages": 1}, "at least 2"),
         ({"route": "hopper", "arch": "sm_80"}, "not sm_90"),

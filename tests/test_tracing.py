@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from epilogues import ACTIVATIONS, ARITHMETIC
+from structures import CASES
 
 import epifuse as ef
 from epifuse.ops.explain import unbound_call
@@ -62,6 +63,29 @@ def test_a_remembered_trace_still_checks_shapes(cpu):
         cpu.matmul(*cpu.operands(), torch.mul, cpu.grid(60, 88))
 
 
+@pytest.mark.parametrize("name", ["attention_of_one", "causal_mask", "columns", "router"])
+def test_structured_epilogues_are_not_traced_again_either(cpu, replays, name):
+    for index, rows in enumerate([(3, 70), (5, 90), (7, 11)]):
+        cpu.check(*CASES[name].call(cpu, rows))
+        assert index == 0 or replays == []
+        replays.clear()
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda acc, row: acc + row.expand(8, 88),
+        lambda acc, row: acc + acc.new_ones(8, 88),
+        lambda acc, row: acc + row[:8],
+        lambda acc, row: acc + row[:9],
+    ],
+)
+def test_a_size_in_the_epilogue_is_not_forgotten(cpu, epilogue):
+    cpu.check(*cpu.operands(8), epilogue, cpu.grid(8, 1))
+    with pytest.raises(ValueError, match="Cannot fuse"):
+        cpu.matmul(*cpu.operands(12), epilogue, cpu.grid(12, 1))
+
+
 def test_repeated_and_unused_work_is_dropped(cpu):
     def epilogue(acc):
         acc.sin()
@@ -79,6 +103,10 @@ def test_the_test_epilogues_reach_every_op_and_survive_as_text(cpu):
     a, b = cpu.operands()
     programs = [program_of(a, b, f) for f in ACTIVATIONS.values()]
     programs += [program_of(a, b, f, cpu.grid(70, 88)) for f in ARITHMETIC.values()]
+    programs += [program_of(*case.call(cpu)) for case in CASES.values()]
+    programs += [
+        program_of(a, b, f) for f in (F.dropout, lambda x: ef.cast(x, a.dtype, "toward_zero"))
+    ]
     assert {node.op for program in programs for node in program.nodes} >= set(OPS)
     assert all(Program.from_text(program.text) == program for program in programs)
 

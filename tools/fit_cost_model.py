@@ -30,8 +30,9 @@ from epifuse.ops.explain import unbound_call
 from epifuse.plan import planner
 from epifuse.plan.cost import RATES, Rates, estimate_cycles
 from epifuse.plan.hardware import HOPPER, Gpu
-from epifuse.plan.kernel import GemmSpec, Tiling
+from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.problem import Problem
+from epifuse.plan.tiling import Tiling
 from epifuse.runtime import compiler
 
 app = typer.Typer(add_completion=False)
@@ -70,7 +71,7 @@ class Case(NamedTuple):
     def specs(self) -> tuple[Problem, dict[Tiling, GemmSpec]]:
         route: Any = unbound_call(*self.arguments("meta"), config=ef.Config(arch=GPU.arch)).route
         tilings = tuple(dict.fromkeys([*planner.TILINGS, *RIVALS]))
-        found = planner.fitted(route.spec.product, tilings)
+        found = planner.fitted(route.spec.demand, route.spec.epilogue, tilings)
         return route.problem, {spec.tiling: spec for spec in found}
 
     def ranked(self, rates: Rates = RATES) -> list[GemmSpec]:

@@ -1,10 +1,22 @@
 """Write what should happen to a matrix product as PyTorch, and run it inside the GEMM kernel."""
 
+from epifuse import fusions
+from epifuse.casts import cast, pack_bits, unpack_bits
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.ops.explain import explain
 from epifuse.ops.matmul import matmul
 from epifuse.plan.config import Config
 from epifuse.routes.plan import Plan
 
-__all__ = ["Config", "Plan", "UnsupportedEpilogue", "explain", "matmul"]
+__all__ = [
+    "Config",
+    "Plan",
+    "UnsupportedEpilogue",
+    "cast",
+    "explain",
+    "fusions",
+    "matmul",
+    "pack_bits",
+    "unpack_bits",
+]
 __version__ = "0.1.0"

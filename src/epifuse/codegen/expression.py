@@ -1,54 +1,95 @@
-"""A Program's nodes as CUDA statements. Node `i` is the variable `v{i}`."""
+"""Nodes as CUDA statements. Node `i` is the variable `v{i}`."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from epifuse.codegen.source import input_name, number_name
-from epifuse.codegen.text import CUDA_TYPES
-from epifuse.plan.epilogue import EpilogueSpec
-from epifuse.program.analysis import approximated_nodes
+from epifuse.codegen.source import ParamsStruct
+from epifuse.codegen.text import CUDA_TYPES, template
+from epifuse.program.columns import Columns
 from epifuse.program.graph import Node
 from epifuse.program.table import OPS
 
 
-def variable(epilogue: EpilogueSpec, index: int) -> str:
-    """How an expression names a node. Constants are written out."""
-    node = epilogue.program.nodes[index]
-    return _literal(node) if node.op == "constant" else f"v{index}"
+class Where(NamedTuple):
+    """Expressions for the element that is being computed. It must lie inside the matrix."""
+
+    batch: str
+    row: str
+    col: Callable[[Columns], str]
 
 
-def define(epilogue: EpilogueSpec, index: int, expression: str) -> str:
-    return f"const {CUDA_TYPES[epilogue.program.nodes[index].dtype]} v{index} = {expression};"
+def columns_type(columns: Columns) -> str:
+    modes = [number for size, stride in columns.modes or ((1, 0),) for number in (stride, size)]
+    return template("Columns", columns.offset, *modes[:-1])
 
 
-def statements(
-    epilogue: EpilogueSpec, indices: Iterable[int], read: Callable[[int], str]
-) -> list[str]:
-    """`read` says where the accumulator and the tensors in memory are found."""
-    nodes = epilogue.program.nodes
-    by_value = {item.node for item in epilogue.inputs if item.by_value}
-    lines = []
-    for index in indices:
-        node = nodes[index]
-        operands = [variable(epilogue, operand) for operand in node.operands]
-        if node.op == "constant":
-            continue
-        if node.op == "number":
-            expression = f"params.{number_name(node.source)}"
-        elif index in by_value:
-            expression = f"cast<{CUDA_TYPES[node.dtype]}>(params.{input_name(index)})"
-        elif node.op in ("acc", "input"):
-            expression = read(index)
-        elif node.op in ("cast", "saturate"):
-            expression = f"{node.op}<{CUDA_TYPES[node.dtype]}>({operands[0]})"
-        else:
-            op = OPS[node.op]
-            form = op.fast_cuda if index in approximated_nodes(epilogue.program) else op.cuda
-            expression = form.format(*operands)
-        lines.append(define(epilogue, index, expression))
-    return lines
+def column_at(columns: Columns, index: str) -> str:
+    if not columns.modes:
+        return str(columns.offset)
+    return (
+        index if columns == Columns.run(columns.width) else f"{columns_type(columns)}::at({index})"
+    )
+
+
+def reducer_type(node: Node) -> str:
+    sizes = (node.keep, (node.keep - 1).bit_length()) if node.op == "top" else ()
+    return template(node.op.capitalize(), CUDA_TYPES[node.dtype], *sizes)
+
+
+@dataclass(frozen=True)
+class Expressions:
+    nodes: tuple[Node, ...]
+    approximated: Collection[int]
+    by_value: Collection[int]  # views
+    params: ParamsStruct
+
+    def type(self, index: int) -> str:
+        return CUDA_TYPES[self.nodes[index].dtype]
+
+    def name(self, index: int) -> str:
+        """Constants are written out."""
+        return _literal(self.nodes[index]) if self.nodes[index].op == "constant" else f"v{index}"
+
+    def statements(
+        self, indices: Iterable[int], where: Where, given: Mapping[int, str]
+    ) -> list[str]:
+        """`given` has the nodes that are found elsewhere."""
+        return [
+            f"const {self.type(index)} v{index} = {given.get(index) or self.expression(index, where)};"
+            for index in sorted(indices)
+            if self.nodes[index].op != "constant"
+        ]
+
+    def expression(self, index: int, where: Where) -> str:
+        node = self.nodes[index]
+        operands = [self.name(operand) for operand in node.operands]
+        match node.op:
+            case "number":
+                return self.params.number(node.source)
+            case "column":
+                return column_at(node.columns, where.col(node.columns))
+            case "row":
+                start, strides = self.params.position(node.source)
+                return f"{start} + {strides}.at({where.batch}, {where.row}, 0)"
+            case "input" if node.source in self.by_value:
+                return f"cast<{self.type(index)}>({self.params.scalar(node.source, node.dtype)})"
+            case "input":
+                data, strides = self.params.tensor(node.source, node.dtype)
+                col = column_at(node.columns, f"i64({where.col(node.columns)})")
+                terms = [f"{strides}.at({where.batch}, {where.row}, {col})"]
+                for place, operand in enumerate(operands):
+                    terms.append(
+                        f"{operand} * {self.params.lookups(node.source, len(operands))}[{place}]"
+                    )
+                return f"{data}[{' + '.join(terms)}]"
+            case "cast" | "saturate":
+                return f"{node.op}<{self.type(index)}>({operands[0]})"
+        op = OPS[node.op]
+        return (op.fast_cuda if index in self.approximated else op.cuda).format(*operands)
 
 
 def _literal(node: Node) -> str:

@@ -1,6 +1,8 @@
 """A kernel's text, and the one struct that it takes as its parameter."""
 
 import ctypes
+import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,9 +10,23 @@ from typing import Any, NamedTuple
 import torch
 
 from epifuse.codegen.text import CUDA_TYPES, braced
-from epifuse.plan.epilogue import EpilogueSpec
 
 TENSOR_MAP_BYTES = 128
+
+
+class Need(enum.Enum):
+    """What a route must put in a field. `Param.key` says of which view, number or box."""
+
+    FIXED = enum.auto()  # the key itself
+    NUMBER = enum.auto()
+    ADDRESS = enum.auto()  # or a CPU scalar's value
+    OFFSET = enum.auto()
+    STRIDES = enum.auto()
+    LOOKUP_STRIDES = enum.auto()
+    STAGED_MAP = enum.auto()
+    OPERAND_MAP = enum.auto()
+    EDGE_MAP = enum.auto()
+    SCHEDULE = enum.auto()
 
 
 class Param(NamedTuple):
@@ -19,52 +35,66 @@ class Param(NamedTuple):
     name: str
     cuda_type: str
     host_type: Any
-
-
-def map_param(name: str) -> Param:
-    return Param(name, "TensorMap", ctypes.c_uint8 * TENSOR_MAP_BYTES)
-
-
-def view_params(
-    name: str, dtype: torch.dtype, batch_axes: int, writable: bool = False
-) -> list[Param]:
-    return [
-        Param(name, f"{'' if writable else 'const '}{CUDA_TYPES[dtype]}*", ctypes.c_uint64),
-        Param(f"{name}_strides", f"Strides<{batch_axes}>", ctypes.c_int64 * (batch_axes + 2)),
-    ]
-
-
-def value_params(epilogue: EpilogueSpec) -> list[Param]:
-    """Python numbers and CPU scalars, which travel in the launch itself."""
-    nodes = epilogue.program.nodes
-    numbers = [number_name(node.source) for _, node in epilogue.program.find("number")]
-    scalars = [
-        (input_name(read.node), nodes[read.node].dtype) for read in epilogue.inputs if read.by_value
-    ]
-    return [
-        Param(name, "float", ctypes.c_float)
-        if dtype.is_floating_point
-        else Param(name, "i64", ctypes.c_int64)
-        for name, dtype in [(name, torch.float32) for name in numbers] + scalars
-    ]
-
-
-def input_name(node: int) -> str:
-    return f"input{node}"
-
-
-def output_name(index: int) -> str:
-    return f"output{index}"
-
-
-def number_name(slot: int) -> str:
-    return f"number{slot}"
+    need: Need
+    key: Any
 
 
 class ParamsStruct:
-    def __init__(self, params: list[Param]) -> None:
+    """Each method adds a field if it is new, and returns the expression that reads it.
+
+    Sizes are fields rather than literals wherever they can be, so that one kernel serves them all.
+    """
+
+    def __init__(self, batch_axes: int) -> None:
+        self._batch_axes = batch_axes
+        self._fields: dict[str, Param] = {}
+
+    def add(self, name: str, cuda_type: str, host_type: Any, need: Need, key: Any = None) -> str:
+        self._fields.setdefault(name, Param(name, cuda_type, host_type, need, key))
+        return f"params.{name}"
+
+    def integer(self, name: str, value: int) -> str:
+        return self.add(name, "int", ctypes.c_int32, Need.FIXED, value)
+
+    def schedule(self, name: str, cuda_type: str, item: Any, count: int) -> str:
+        return self.add(name, cuda_type, item * count, Need.SCHEDULE, name)
+
+    def number(self, slot: int) -> str:
+        return self.add(f"number{slot}", "float", ctypes.c_float, Need.NUMBER, slot)
+
+    def scalar(self, view: int, dtype: torch.dtype) -> str:
+        types = ("float", ctypes.c_float) if dtype.is_floating_point else ("i64", ctypes.c_int64)
+        return self.add(f"view{view}", *types, Need.ADDRESS, view)
+
+    def tensor(self, view: int | str, dtype: torch.dtype) -> tuple[str, str]:
+        """A view by its index, or a reduction's workspace by its name."""
+        name = view if isinstance(view, str) else f"view{view}"
+        data = self.add(name, f"{CUDA_TYPES[dtype]}*", ctypes.c_uint64, Need.ADDRESS, view)
+        return data, self._strides(name, view)
+
+    def position(self, view: int) -> tuple[str, str]:
+        return self.add(f"view{view}", "i64", ctypes.c_int64, Need.OFFSET, view), self._strides(
+            f"view{view}", view
+        )
+
+    def lookups(self, view: int, count: int) -> str:
+        types = f"Array<i64, {count}>", ctypes.c_int64 * count
+        return self.add(f"view{view}_lookups", *types, Need.LOOKUP_STRIDES, view)
+
+    def tensor_map(self, name: str, need: Need, key: Any) -> str:
+        return self.add(name, "TensorMap", ctypes.c_uint8 * TENSOR_MAP_BYTES, need, key)
+
+    def _strides(self, name: str, view: int | str) -> str:
+        types = f"Strides<{self._batch_axes}>", ctypes.c_int64 * (self._batch_axes + 2)
+        return self.add(f"{name}_strides", *types, Need.STRIDES, view)
+
+    @property
+    def params(self) -> Sequence[Param]:
         # Tensor maps go first: ctypes cannot give a field their alignment.
-        self.params = sorted(params, key=lambda param: param.cuda_type != "TensorMap")
+        return sorted(self._fields.values(), key=lambda param: param.cuda_type != "TensorMap")
+
+    def maps(self, need: Need) -> list[str]:
+        return [f"params.{param.name}" for param in self.params if param.need is need]
 
     @cached_property
     def host_type(self) -> type[ctypes.Structure]:
@@ -77,6 +107,10 @@ class ParamsStruct:
         )
 
 
+def reduction_name(node: int) -> str:
+    return f"reduced{node}"
+
+
 @dataclass(frozen=True, eq=False)
 class KernelSource:
     name: str
@@ -86,4 +120,5 @@ class KernelSource:
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
-    persistent: bool = False  # it loops over its work, and itself waits for the kernel before it
+    persistent: bool = False  # it loops over its work
+    starts_early: bool = False  # it waits for the kernel before it by itself

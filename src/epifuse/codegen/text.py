@@ -1,7 +1,7 @@
 """Lines of CUDA, and the names of its types."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -34,3 +34,12 @@ def paragraphs(*groups: Iterable[str]) -> list[str]:
 def template(name: str, *arguments: object) -> str:
     words = (str(item).lower() if isinstance(item, bool) else str(item) for item in arguments)
     return f"{name}<{', '.join(words)}>"
+
+
+def unrolled(variable: str, count: str, body: Iterable[str], unroll: bool = True) -> list[str]:
+    loop = braced(f"for (int {variable} = 0; {variable} < {count}; ++{variable})", body)
+    return ["#pragma unroll" + ("" if unroll else " 1"), loop]
+
+
+def aliases(types: Mapping[str, str]) -> list[str]:
+    return [f"using {name} = {meaning};" for name, meaning in types.items()]

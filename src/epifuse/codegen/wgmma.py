@@ -2,16 +2,17 @@
 
 import textwrap
 
+import torch
+
 from epifuse.codegen.text import CUDA_TYPES, braced
-from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.boxes import Phase
 
 
-def mma_struct(spec: GemmSpec) -> str:
-    product, cols = spec.product, spec.tiling.n
-    count, element = cols // 2, CUDA_TYPES[product.dtype]
+def mma_struct(name: str, dtype: torch.dtype, cols: int, phase: Phase) -> str:
+    count, element = cols // 2, CUDA_TYPES[dtype]
     registers = textwrap.wrap(", ".join(f"%{index}" for index in range(count)), 88)
     outputs = textwrap.wrap(", ".join(f'"+f"(acc[{index}])' for index in range(count)), 88)
-    transposed = ", ".join(str(int(not operand.k_major)) for operand in (product.a, product.b))
+    transposed = ", ".join(str(int(not k_major)) for k_major in (phase.a_k_major, phase.b_k_major))
     body = [
         "asm volatile(",
         f'    "{{.reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"',
@@ -23,4 +24,4 @@ def mma_struct(spec: GemmSpec) -> str:
         '    : "l"(a), "l"(b), "r"(int(accumulate)));',
     ]
     head = f"static DEV void run(float (&acc)[{count}], u64 a, u64 b, bool accumulate)"
-    return braced("struct Mma", [braced(head, body)], ";")
+    return braced(f"struct {name}", [braced(head, body)], ";")

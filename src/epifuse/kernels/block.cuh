@@ -1,118 +1,67 @@
-// The epilogue works through a warp's share of the tile in blocks of 16 rows. Each warp stages its
-// own blocks in shared memory, so that no barrier is wider than the warp.
+// A pass of the epilogue works through a warp's share of the tile in blocks of 16 rows.
 #pragma once
-#include "numbers.cuh"
 #include "tile.cuh"
+#include "view.cuh"
 
-template <class TileShape, class Accumulator, int Cols> struct BlockShape {
+// A lane has `Run` neighbouring columns at a time. That is 2 in the accumulator, and 1 in a pass
+// that combines its even and odd columns. With 0, the lanes of a row all have all its columns.
+//
+// The tile has `TileCols` of the pass's columns, or all of them if they are not `Spread`. Each chunk
+// of `ChunkCols` goes through every pass before the next chunk starts.
+template <class TileShape, class Accumulator, int Run, int TileCols, int ChunkCols, int Cols,
+          bool Spread = true>
+struct Pass {
   using Tile = TileShape;
-  using Layout = Accumulator;
-  static constexpr int ROWS = Accumulator::WARP_ROWS, COLS = Cols;
-  static constexpr int VALUES = ROWS * COLS / WARP_THREADS;
-  static constexpr int ACROSS = Tile::N / COLS, COUNT = Accumulator::SLABS * ACROSS;
+  using Work = typename Tile::Work;
+  using Thread = typename Tile::Thread;
+  static constexpr int ROWS = Accumulator::WARP_ROWS, COLS = Cols, TILE_COLS = TileCols;
+  static constexpr int RUN = Run ? Run : 1, LANES = Run ? Accumulator::ROW_LANES : 1;
+  static constexpr int VALUES = 2 * Cols / LANES;
+  static constexpr int PARTS = ChunkCols / Cols, ACROSS = TileCols / Cols;
+  static constexpr int BLOCKS = Accumulator::SLABS * ACROSS, CHUNKS = BLOCKS / PARTS;
+  static constexpr bool SPREAD = Spread;
 
-  // A lane's values of one block, in the accumulator's order.
+  // A lane's values of one block, and of one chunk.
   template <class T> using Fragment = Array<T, VALUES>;
+  template <class T> using Chunk = Array<T, PARTS * VALUES>;
 
-  // Where a block starts, among the consumer's rows and the tile's columns.
-  static DEV int row(typename Tile::Thread thread, int block) {
+  // Where value `i` of a fragment lies in its block. A lane has two rows, one in each half.
+  static DEV int half(int i) { return i / RUN % 2; }
+  static DEV int row_in_block(int lane, int i) { return Accumulator::row(lane, half(i)); }
+  static DEV int col_in_block(int lane, int i) {
+    return (i / (2 * RUN) * LANES + lane % LANES) * RUN + i % RUN;
+  }
+  // Which value is the `j`th of a half's.
+  static DEV int value(int half, int j) { return (j / RUN * 2 + half) * RUN + j % RUN; }
+
+  // Where a block starts, in the consumer's part of the tile and in the matrix.
+  static DEV int local_row(Thread thread, int block) {
     return block / ACROSS * Accumulator::SLAB_ROWS + thread.warp_in_group() * ROWS;
   }
-  static DEV int col(int block) { return block % ACROSS * COLS; }
+  static DEV int local_col(int block) { return block % ACROSS * COLS; }
+  static DEV int first_row(const Work& work, Thread thread, int block) {
+    return work.row + thread.first_row() + local_row(thread, block);
+  }
+  static DEV int first_col(const Work& work, int block) {
+    return Spread * work.col * TileCols + local_col(block);
+  }
+  static DEV bool ends_slab(int chunk) { return (chunk + 1) * PARTS % ACROSS == 0; }
 
-  // Registers have no run-time index, so this selects. In an unrolled loop it costs nothing.
-  static DEV Fragment<float> take(const Accumulator& acc, int block) {
+  // `Held` maps the pass's columns to the accumulator's. Registers have no run-time index, so this
+  // selects. In an unrolled loop that costs nothing.
+  template <class Held> static DEV Fragment<float> take(const Accumulator& acc, int chunk, int part) {
     Fragment<float> fragment;
 #pragma unroll
-    for (int candidate = 0; candidate < COUNT; ++candidate)
-      if (candidate == 0 || candidate == block)
+    for (int candidate = 0; candidate < CHUNKS; ++candidate) {
+      const int block = candidate * PARTS + part;
+      if (candidate == 0 || candidate == chunk)
 #pragma unroll
-        for (int index = 0; index < VALUES; ++index)
-          fragment[index] = acc.values[candidate / ACROSS][candidate % ACROSS * VALUES + index];
-    return fragment;
-  }
-};
-
-template <class T, class From> DEV Pair<T> pack(From first, From second) {
-  return {cast<T>(first), cast<T>(second)};
-}
-#define PACK_IN_HARDWARE(T, INSTRUCTION, BITS, CONSTRAINT)                        \
-  template <> DEV Pair<T> pack<T, float>(float first, float second) {             \
-    BITS bits;                                                                    \
-    asm(INSTRUCTION " %0, %1, %2;" : CONSTRAINT(bits) : "f"(second), "f"(first)); \
-    return reinterpret_cast<const Pair<T>&>(bits);                                \
-  }
-PACK_IN_HARDWARE(bf16, "cvt.rn.bf16x2.f32", u32, "=r")
-PACK_IN_HARDWARE(f16, "cvt.rn.f16x2.f32", u32, "=r")
-PACK_IN_HARDWARE(e4m3, "cvt.rn.satfinite.e4m3x2.f32", u16, "=h")
-PACK_IN_HARDWARE(e5m2, "cvt.rn.satfinite.e5m2x2.f32", u16, "=h")
-
-// `Slots` blocks for each warp, row-major and swizzled as TMA does for rows of that many bytes.
-template <class Block, class T, int Slots, u32 Offset> struct Staging {
-  using Thread = typename Block::Tile::Thread;
-  using Layout = typename Block::Layout;
-  static constexpr int ROW_BYTES = Block::COLS * sizeof(T), BYTES = Block::ROWS * ROW_BYTES;
-  static_assert(ROW_BYTES <= 128 && Offset % 1024 == 0);
-
-  static DEV u32 buffer(Thread thread, u32 slot) {
-    return Offset + (thread.warp * Slots + slot) * BYTES;
-  }
-
-  static DEV u32 place(int row, int col) {
-    const u32 swizzle = row * ROW_BYTES / 128 % (ROW_BYTES / 16) * 16;
-    return row * ROW_BYTES + (col * sizeof(T) ^ swizzle);
-  }
-
-  // ldmatrix and stmatrix move 16 by 16 elements, and each lane names one half of a row.
-  static DEV u32 matrix_address(u32 buffer, int lane, int index) {
-    return shared_address(buffer + place(lane % 16, index * 2 + lane / 16 * 8));
-  }
-
-  static DEV Pair<T>& pair_at(u32 buffer, int lane, int index) {
-    return shared_at<Pair<T>>(buffer + place(Layout::row(lane, index), Layout::col(lane, index)));
-  }
-
-  template <class From>
-  static DEV void write(Thread thread, u32 slot, const Array<From, Block::VALUES>& fragment) {
-    const u32 start = buffer(thread, slot);
-#pragma unroll
-    for (int index = 0; index < Block::VALUES; index += 8) {
-      Pair<T> pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        pairs[i] = pack<T>(fragment[index + 2 * i], fragment[index + 2 * i + 1]);
-        if constexpr (sizeof(T) != 2) pair_at(start, thread.lane, index + 2 * i) = pairs[i];
-      }
-      if constexpr (sizeof(T) == 2) {
-        const u32* words = reinterpret_cast<const u32*>(pairs);
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                         matrix_address(start, thread.lane, index)),
-                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                     : "memory");
-      }
-    }
-  }
-
-  static DEV Array<T, Block::VALUES> read(Thread thread, u32 slot) {
-    const u32 start = buffer(thread, slot);
-    Array<T, Block::VALUES> fragment;
-#pragma unroll
-    for (int index = 0; index < Block::VALUES; index += 8) {
-      Pair<T> pairs[4];
-      if constexpr (sizeof(T) == 2) {
-        u32* words = reinterpret_cast<u32*>(pairs);
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                     : "r"(matrix_address(start, thread.lane, index))
-                     : "memory");
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if constexpr (sizeof(T) != 2) pairs[i] = pair_at(start, thread.lane, index + 2 * i);
-        fragment[index + 2 * i] = pairs[i].first;
-        fragment[index + 2 * i + 1] = pairs[i].second;
-      }
+        for (int i = 0; i < VALUES; ++i)
+          fragment[i] = acc.at(block / ACROSS, half(i), Held::at(local_col(block) + col_in_block(0, i)));
     }
     return fragment;
   }
+
+  // The pass that has both columns of each of this one's pairs.
+  using Paired = Pass<Tile, Accumulator, 2, 2 * TileCols, 2 * ChunkCols, 2 * Cols, Spread>;
 };

@@ -3,6 +3,7 @@
 #include "loader.cuh"
 #include "mainloop.cuh"
 #include "math.cuh"
+#include "reduce.cuh"
 #include "ring.cuh"
 #include "scheduler.cuh"
 #include "sink.cuh"
@@ -18,22 +19,15 @@ DEV void produce(Scheduler scheduler, const Loader& loader) {
   asm volatile("" ::"r"(work.row),
                "r"(work.col));  // find the first tile before the wait, not after
   wait_for_previous_kernel();
-  for (; more; more = scheduler.next(work)) {
-    const u32 stage_bytes = loader.stage_bytes(work);
-#pragma unroll 1
-    for (int step = work.k_begin; step < work.k_end; ++step, position.advance()) {
-      Ring::acquire(position, stage_bytes);
-      loader.load(work, step, Ring::offset(position.slot), Ring::full(position.slot));
-    }
-  }
+  for (; more; more = scheduler.next(work)) loader.load(position, work);
   if constexpr (Tile::CLUSTER > 1) Ring::drain(position);
 }
 
 template <class Tile, class Ring, class Turns, class MainLoop, class Scheduler, class Epilogue>
-DEV void consume(Scheduler scheduler, Epilogue epilogue, typename Tile::Thread thread) {
+DEV void consume(Scheduler scheduler, MainLoop main_loop, Epilogue epilogue, typename Tile::Thread thread) {
   typename Ring::Position position;
   typename Tile::Work work;
-  typename MainLoop::Accumulator acc;
+  typename MainLoop::Accumulators acc;
   Turns turns;
   const auto skip_partners_tile = [&] {
     if (Tile::PINGPONG && scheduler.next(work)) position.skip(work.steps());
@@ -46,7 +40,7 @@ DEV void consume(Scheduler scheduler, Epilogue epilogue, typename Tile::Thread t
   for (; more; more = scheduler.next(work)) {
     epilogue.prefetch(work);
     if constexpr (Tile::PINGPONG) turns.take(thread.consumer());
-    MainLoop::run(acc, position, work.steps(), thread, [&] {
+    main_loop.run(acc, position, work, thread, [&] {
       if constexpr (Tile::PINGPONG) turns.pass(thread.consumer(), thread.lane);
     });
     epilogue.run(acc, work);
@@ -66,6 +60,7 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Loader loader) {
   if (warp == 0 && elect_lane()) {
     Ring::init();
     if constexpr (Tile::PINGPONG) Turns::init();
+    Epilogue::init_barriers();
     publish_barriers();
   } else if (warp == 1 && elect_lane()) {
     loader.prefetch_maps();
@@ -80,6 +75,6 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Loader loader) {
   } else {
     if constexpr (ConsumerRegisters) grow_registers<ConsumerRegisters>();
     const typename Tile::Thread thread{warp - WARPGROUP_WARPS, lane};
-    consume<Tile, Ring, Turns, MainLoop>(scheduler, Epilogue{params, thread}, thread);
+    consume<Tile, Ring, Turns>(scheduler, MainLoop{params}, Epilogue{params, thread}, thread);
   }
 }

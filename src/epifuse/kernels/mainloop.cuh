@@ -4,13 +4,14 @@
 
 // wgmma's layout. A consumer's rows come in slabs of 64, of which each warp has 16.
 template <class Tile> struct WgmmaAccumulator {
-  static constexpr int SLAB_ROWS = 64, WARP_ROWS = 16;
+  static constexpr int SLAB_ROWS = 64, WARP_ROWS = 16, ROW_LANES = 4;
   static constexpr int SLABS = Tile::CONSUMER_ROWS / SLAB_ROWS, SLAB_VALUES = Tile::N / 2;
   float values[SLABS][SLAB_VALUES];
 
-  // The place of a lane's register `index` among its warp's rows of one slab.
-  static DEV int row(int lane, int index) { return lane / 4 + index / 2 % 2 * 8; }
-  static DEV int col(int lane, int index) { return index / 4 * 8 + lane % 4 * 2 + index % 2; }
+  // A lane has one row in each half of its warp's, and two columns of every eight.
+  static DEV int row(int lane, int half) { return lane / ROW_LANES + half * 8; }
+  // `col` is the column that the row's first lane holds in this register.
+  DEV float at(int slab, int half, int col) const { return values[slab][col / 8 * 4 + half * 2 + col % 2]; }
 };
 
 // `Mma` is the generated wrapper of one wgmma instruction, which covers a slab and 16 along K.

@@ -60,6 +60,30 @@ template <class T> DEV T power(T base, T exponent) {
 }
 DEV float power(float base, float exponent) { return powf(base, exponent); }
 
+DEV float log_add_exp(float x, float y) {
+  return x == y ? x + 0.693147181f : maximum(x, y) + log1pf(expf(-fabsf(x - y)));
+}
+
+// An integer that sorts as the float does, with NaN on top and both zeros equal, and its inverse.
+DEV i32 flip_negative(i32 bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); }
+DEV i32 float_order(float x) { return x != x ? 0x7FFFFFFF : flip_negative(__float_as_int(x + 0.0f)); }
+DEV float ordered_float(i32 order) { return __int_as_float(flip_negative(order)); }
+
+// Of two equal values, the one at the lower position has the greater key.
+DEV i64 make_key(i32 order, i32 position) { return u64(order) << 32 | ~u32(position); }
+
+// Philox2x32-10 (Salmon et al., 2011), as a multiple of 2^-24 below 1.
+DEV float philox(u64 counter, u32 key) {
+  u32 low = counter, high = counter >> 32;
+#pragma unroll
+  for (int lap = 0; lap < 10; ++lap, key += 0x9E3779B9) {
+    const u64 product = u64(low) * 0xD256D193;
+    low = u32(product >> 32) ^ high ^ key;
+    high = product;
+  }
+  return (low >> 8) * 0x1p-24f;
+}
+
 constexpr float LOG2_E = 1.44269504f;
 
 DEV float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }

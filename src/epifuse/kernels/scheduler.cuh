@@ -19,7 +19,7 @@ struct Divisor {
 // Numbers the clusters' tiles. It walks down a band of rows, then along it, so that the tiles in
 // flight share their operands in L2. Odd bands go backwards, and start on columns still there.
 template <class Tile> struct BandedGrid {
-  u32 tiles, rows, cols, k_steps, tiles_across, whole_bands;
+  u32 tiles, rows, k_steps, tiles_across, whole_bands;
   Divisor tiles_per_matrix, tiles_per_band, band_height, last_band_height;
   Divisor batch_sizes[Tile::BATCH_AXES];
 
@@ -39,9 +39,8 @@ template <class Tile> struct BandedGrid {
     const u32 down = band * band_height.value + tile;
     const u32 across = band & 1 ? tiles_across - 1 - along : along;
     work.row = (down * Tile::CLUSTER_M + Tile::rank_m()) * Tile::M;
-    work.col = (across * Tile::CLUSTER_N + Tile::rank_n()) * Tile::N;
+    work.col = across * Tile::CLUSTER_N + Tile::rank_n();
     work.row_end = rows;
-    work.col_end = cols;
     work.slice = work.k_begin = 0;
     work.k_end = k_steps;
     return work;

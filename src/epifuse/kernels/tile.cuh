@@ -21,12 +21,19 @@ struct TileShape {
   // One tile of the output, and the steps along K that this CTA sums for it.
   struct Work {
     Array<int, BatchAxes> batch;
-    int row, row_end;  // an end is that of the matrix, which may fall inside the tile
-    int col, col_end;
+    int row, row_end;  // the end is that of the matrix, which may fall inside the tile
+    int col;  // counted in tiles: the epilogue says which columns each one has
     int k_begin, k_end;
     int slice;  // which part of the sum over K that range is
 
     DEV int steps() const { return k_end - k_begin; }
+
+    // As seen by a section of the epilogue that starts at that tile.
+    DEV Work from_col(int first) const {
+      Work work = *this;
+      work.col -= first;
+      return work;
+    }
   };
 
   // A consumer thread.

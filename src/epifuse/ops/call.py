@@ -1,7 +1,8 @@
 """A Program bound to the layouts of a call's tensors: all that can be done before the addresses."""
 
+import operator
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ import torch
 from epifuse.ops import checks
 from epifuse.ops.aliasing import AliasCheck
 from epifuse.ops.checks import PLAIN_TYPES
+from epifuse.ops.operands import product_sizes
 from epifuse.plan.config import Config
 from epifuse.plan.hardware import Gpu, gpu_of
-from epifuse.plan.problem import TMA_ALIGNMENT_BYTES, Layout, describe
+from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout, dense_strides
 from epifuse.program.graph import Program
 from epifuse.routes.plan import Runner
 from epifuse.routes.select import select_route
@@ -34,6 +36,12 @@ def signature(tensor: Any) -> Any:
     )
 
 
+def shares_a(operands: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """For each product, the first one that has the same A."""
+    each = operands[::2]
+    return tuple([next(first for first, other in enumerate(each) if other is a) for a in each])
+
+
 class Call:
     def __init__(
         self,
@@ -42,28 +50,34 @@ class Call:
         outs: Sequence[torch.Tensor | None],
         config: Config | None,
     ) -> None:
-        """`tensors` are A, B and the epilogue's. `outs` has None for each result to allocate."""
-        a, b, *_ = tensors
-        self.device, self.shape = a.device, checks.product_shape(a, b)
-        self.dtypes = program.result_dtypes
-        self.config = config or Config()
-        checks.check_extents([*self.shape, a.shape[-1]])
-        for out in outs:
-            if out is not None:
-                checks.check_out(out, self.shape, self.device)
+        """`tensors` are the operands and the epilogue's. `outs` has None for each result to allocate."""
+        operands = tensors[: 2 * len(program.widths)]
+        rows, widths = product_sizes(operands)
+        self.device, self.config = tensors[0].device, config or Config()
+        checks.check_extents([size for tensor in tensors for size in tensor.shape])
 
-        inputs = [
+        layouts = [
             Layout.of(tensor, checks.is_host_scalar(tensor, self.device)) for tensor in tensors
         ]
-        self._strides = Layout.contiguous(torch.float32, self.shape).strides
-        outputs = [
-            Layout.contiguous(dtype, self.shape) if out is None else Layout.of(out)
-            for out, dtype in zip(outs, self.dtypes, strict=True)
-        ]
-        problem = describe(program, inputs[0], inputs[1], inputs[2:], outputs)
+        self._makers = []
+        for result, out in zip(program.results, outs, strict=True):
+            shape = program.shape(result.dims, rows, widths)
+            order = result.memory_order
+            steps = dense_strides([shape[dim] for dim in order])
+            strides = tuple(steps[order.index(dim)] for dim in range(len(shape)))
+            self._makers.append(
+                partial(torch.empty_strided, shape, strides, dtype=result.dtype, device=self.device)
+            )
+            if out is not None:
+                checks.check_out(out, shape, self.device)
+            layouts.append(Layout(result.dtype, shape, strides) if out is None else Layout.of(out))
+        self.route = select_route(
+            program, rows, layouts, shares_a(operands), self.device, self.config
+        )
         given = [out is not None and not out.is_meta for out in outs]
-        self._check_aliases = AliasCheck(problem, inputs + outputs, given) if any(given) else None
-        self.route = select_route(problem, self.device, self.config)
+        self._aliases = (
+            AliasCheck(layouts, len(operands), given, self.route.conflicts) if any(given) else None
+        )
 
     @cached_property
     def _runner(self) -> Runner:
@@ -76,9 +90,6 @@ class Call:
             )
         return self.route.bind(self.device)
 
-    def _allocate(self, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self._strides, dtype=dtype, device=self.device)
-
     def __call__(
         self,
         tensors: list[torch.Tensor],
@@ -86,17 +97,17 @@ class Call:
         outs: Sequence[torch.Tensor | None] = (),
     ) -> list[torch.Tensor]:
         if not outs:
-            results = [*map(self._allocate, self.dtypes)]
+            results = [*map(operator.call, self._makers)]
             self._runner(tensors + results, numbers)
             return results
 
         results = [
-            self._allocate(dtype) if out is None else out
-            for out, dtype in zip(outs, self.dtypes, strict=True)
+            make() if out is None else out for out, make in zip(outs, self._makers, strict=True)
         ]
-        if self._check_aliases:
-            self._check_aliases(tensors + results)
-        self._runner(tensors + results, numbers)
+        everything = tensors + results
+        if self._aliases:
+            self._aliases.separate(everything)
+        self._runner(everything, numbers)
         # Autograd must learn of the write, in case it has saved one of these tensors.
         torch.autograd.graph.increment_version(results)
         return results

@@ -9,9 +9,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from epifuse.plan.config import Config
 from epifuse.plan.problem import MAX_EXTENT
-from epifuse.program.dtypes import STORABLE, dtype_name, dtype_names
+from epifuse.program.dtypes import STORABLE, dtype_names
 
-OPERAND_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
@@ -49,44 +48,6 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
         raise NotImplementedError(
             f"{name} has a forward-mode tangent, which epifuse would lose. Detach it."
         )
-
-
-def product_shape(a: Any, b: Any) -> tuple[int, ...]:
-    """Checks the operands, and returns the shape of `a @ b`."""
-    for name, operand in (("`a`", a), ("`b`", b)):
-        check_tensor(name, operand)
-        if operand.dim() < 2:
-            raise ValueError(
-                f"{name} has shape {tuple(operand.shape)}, and needs at least two dimensions. "
-                "For a vector, use a[None] or b[:, None]."
-            )
-        if operand.dtype not in OPERAND_DTYPES:
-            raise TypeError(
-                f"{name} is {dtype_name(operand.dtype)}. "
-                f"Convert it to one of {dtype_names(OPERAND_DTYPES)}."
-            )
-    if a.dtype != b.dtype:
-        raise TypeError(
-            f"`a` is {dtype_name(a.dtype)} and `b` is {dtype_name(b.dtype)}, but they must match. "
-            "Convert one with `.to()`."
-        )
-    if a.device != b.device:
-        raise ValueError(f"`a` is on {a.device} and `b` on {b.device}. Move them to one device.")
-    if a.shape[-1] != b.shape[-2]:
-        raise ValueError(
-            f"`a` has shape {tuple(a.shape)} and `b` {tuple(b.shape)}, but they must be "
-            "(..., M, K) and (..., K, N). For a weight stored as (N, K), pass `weight.T`."
-        )
-    batch = []
-    for dim in range(-max(a.dim(), b.dim()), -2):
-        of_a, of_b = (operand.shape[dim] if operand.dim() >= -dim else 1 for operand in (a, b))
-        if of_a != of_b and of_a != 1 and of_b != 1:
-            raise ValueError(
-                f"The batch axes of `a` {tuple(a.shape)} and `b` {tuple(b.shape)} do not "
-                "broadcast. Each pair must be equal, or hold a 1."
-            )
-        batch.append(of_b if of_a == 1 else of_a)
-    return (*batch, a.shape[-2], b.shape[-1])
 
 
 def check_extents(sizes: Sequence[int]) -> None:

@@ -11,18 +11,19 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo.utils import get_current_node
+from torch._dynamo.variables.higher_order_ops import BaseHOPVariable, _hop_name_to_variable_class
 from torch._higher_order_ops.base_hop import BaseHOP
+from torch.utils._pytree import tree_map_only
 
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.ops import checks
-from epifuse.ops.custom_op import copied_out, run_as_op
+from epifuse.ops.custom_op import copied_out, empty_results, run_as_op, traced_with_symbols
 from epifuse.ops.eager import run_eagerly
-from epifuse.ops.recording import Epilogue
+from epifuse.ops.operands import paired, product_sizes
+from epifuse.ops.recording import Epilogue, identity, stored
 from epifuse.plan.config import Config
 from epifuse.program.dtypes import compute_dtype
-from epifuse.program.record import Proxy
-from epifuse.program.steps import is_cast
-from epifuse.program.trace import result_dtype
+from epifuse.program.proxy import Proxy
 
 # If Dynamo gives up on a call and runs it eagerly, it must not go on to compile the recorder.
 set_code_exec_strategy(
@@ -33,8 +34,9 @@ set_code_exec_strategy(
 
 
 @torch.compiler.allow_in_graph
-def _accumulator(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return a.new_empty(checks.product_shape(a, b), dtype=torch.float32)
+def _accumulators(*operands: torch.Tensor) -> list[torch.Tensor]:
+    rows, widths = product_sizes(operands)
+    return [operands[0].new_empty((*rows, width), dtype=torch.float32) for width in widths]
 
 
 @torch.compiler.allow_in_graph
@@ -43,44 +45,42 @@ def _argument(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @torch.compiler.allow_in_graph
-def _result(tensor: torch.Tensor, chosen: torch.dtype | None, default: torch.dtype) -> torch.Tensor:
-    # Only the graph can tell `acc.float()` from `acc`.
-    node = get_current_node()
-    maker: Any = node.args[0] if node else None
-    cast = (
-        maker is not None
-        and maker.op == "call_method"
-        and is_cast(
-            maker.target,
-            [*maker.args[1:], *maker.kwargs.values()],
-            lambda item: isinstance(item, torch.fx.Node),
-        )
-    )
-    return tensor.new_empty(tensor.shape, dtype=chosen or result_dtype(tensor.dtype, cast, default))
+def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """The results' dtypes and strides follow from the steps, so this traces the body so far."""
+    node: Any = get_current_node()
+    inputs = {each: each.meta["example_value"] for each in node.graph.find_nodes(op="placeholder")}
+    replay = _Replay(node.graph, inputs)
+    _, found = traced_with_symbols(replay.operands, replay, ())
+    return empty_results(stored(found, replay.operands[0].dtype, None, dtypes), replay.operands)
 
 
-class _Replay(torch.fx.Interpreter):
+class _Replay:
     """Runs a traced body as an epilogue. Work on captured tensors alone is ordinary PyTorch."""
 
-    def __init__(self, body: torch.fx.GraphModule, acc: Proxy) -> None:
-        super().__init__(body)
-        self.extra_traceback = False
-        self._acc = acc
+    def __init__(self, graph: torch.fx.Graph, inputs: dict[torch.fx.Node, Any]) -> None:
+        self._graph, self._inputs = graph, inputs
+        (products,) = graph.find_nodes(op="call_function", target=_accumulators)
+        self.operands = [inputs[operand] for operand in products.args]
 
-    def run_node(self, node: torch.fx.Node) -> Any:
-        if node.target is _accumulator:
-            return self._acc
-        if node.target is _argument or node.target is _result:
-            tensor: Any = self.env[node.args[0]]  # type: ignore[index]
-            return self._acc._tape.argument(tensor) if node.target is _argument else tensor
-        try:
-            return super().run_node(node)
-        except (UnsupportedEpilogue, ValueError) as error:
-            # The user's line is no longer on the stack, but the node remembers it.
-            error.args = (
-                f"{str(error).partition(chr(10))[0]}\n{node.meta.get('stack_trace', '')}",
-            )
-            raise
+    def __call__(self, *products: Proxy) -> Any:
+        interpreter = torch.fx.Interpreter(torch.nn.Module(), False, self._graph)
+        values = interpreter.env = dict(self._inputs)
+        for node in (node for node in self._graph.nodes if node not in self._inputs):
+            if node.target is _results:
+                return tuple(values[result] for result in node.args[1:])
+            if node.target is _accumulators:
+                values[node] = products
+            elif node.target is _argument:
+                values[node] = products[0].pool.tape.argument(values[node.args[0]])
+            else:
+                try:
+                    values[node] = interpreter.run_node(node)
+                except (UnsupportedEpilogue, ValueError) as error:
+                    # The user's line is no longer on the stack, but the node remembers it.
+                    reason = str(error).partition("\n")[0]
+                    error.args = (f"{reason}\n{node.meta.get('stack_trace', '')}",)
+                    raise
+        raise AssertionError("A traced body ends with `_results`.")
 
 
 class _FusedMatmul(BaseHOP):
@@ -90,37 +90,26 @@ class _FusedMatmul(BaseHOP):
     def __call__(self, body: Any, *lifted: Any, options: Any = ()) -> Any:
         if not isinstance(body, torch.fx.GraphModule):
             return torch.compiler.disable(body)()
-        inputs = dict(zip(body.graph.find_nodes(op="placeholder"), lifted, strict=True))
-        (product,) = body.graph.find_nodes(op="call_function", target=_accumulator)
-        a, b = (inputs[operand] for operand in product.args)
-        results: Any = body.graph.output_node().args[0]
-        dtypes = tuple(result.meta["example_value"].dtype for result in results)
+        graph = body.graph
+        replay = _Replay(graph, dict(zip(graph.find_nodes(op="placeholder"), lifted, strict=True)))
+        (results,) = graph.find_nodes(op="call_function", target=_results)
         return run_as_op(
-            a,
-            b,
-            lambda acc: _Replay(body, acc).run(*lifted),
-            (),
-            None,
-            dtypes,
-            Config(**dict(options)),
+            replay.operands, replay, (), None, results.args[0], Config(**dict(options))
         )
 
 
+class _FusedMatmulVariable(BaseHOPVariable):
+    supports_aliasing = True  # The operator only reads its inputs, so `a` and `a.T` may both be.
+
+
 _fused_matmul = _FusedMatmul()
+_hop_name_to_variable_class[_fused_matmul.__name__] = _FusedMatmulVariable
 _CONFIG_FIELDS = tuple(field.name for field in dataclasses.fields(Config))
 
 
-def _marked(item: Any) -> Any:
-    if isinstance(item, torch.Tensor):
-        return _argument(item)
-    if type(item) in (tuple, list):
-        return type(item)([_marked(inner) for inner in item])
-    return item
-
-
 def run_in_dynamo(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Any,
+    b: Any,
     epilogue: Epilogue | None,
     args: tuple[Any, ...],
     out: Any,
@@ -128,19 +117,16 @@ def run_in_dynamo(
     config: Config | None,
 ) -> Any:
     checks.check_options(epilogue, args, config)
+    operands, function = paired(a, b), identity if epilogue is None else epilogue
 
     def body() -> Any:
         if not torch.compiler.is_dynamo_compiling():  # Dynamo could not trace the epilogue
             eager = run_eagerly(a, b, epilogue, args, out, out_dtype, config)
             return (False, eager) if isinstance(eager, tuple) else (True, [eager])
-        acc = _accumulator(a, b)
-        outcome = acc if epilogue is None else epilogue(acc, *_marked(args))
+        outcome = function(*_accumulators(*operands), *tree_map_only(torch.Tensor, _argument, args))
         single = not isinstance(outcome, (tuple, list))
         results = [outcome] if single else outcome
-        dtypes = checks.chosen_dtypes(out, out_dtype, len(results))
-        return single, [
-            _result(result, dtype, a.dtype) for result, dtype in zip(results, dtypes, strict=True)
-        ]
+        return single, _results(tuple(checks.chosen_dtypes(out, out_dtype, len(results))), *results)
 
     options = (
         tuple((name, getattr(config, name)) for name in _CONFIG_FIELDS)

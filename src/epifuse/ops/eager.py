@@ -3,14 +3,17 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
 from epifuse.memo import Memo
 from epifuse.ops import checks
-from epifuse.ops.call import Call, signature
+from epifuse.ops.call import Call, shares_a, signature
 from epifuse.ops.custom_op import run_as_op
-from epifuse.ops.recording import Epilogue, record, stored, traced
+from epifuse.ops.operands import paired, product_sizes
+from epifuse.ops.recording import Epilogue, draw_seed, identity, record, stored, traced
 from epifuse.plan.config import Config
+from epifuse.program.leaves import SEED_WORDS
 from epifuse.program.record import Tape
 from epifuse.program.trace import Trace
 
@@ -24,24 +27,28 @@ _prepared: Memo[Prepared] = Memo(4096)
 
 
 def run_eagerly(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Any,
+    b: Any,
     epilogue: Epilogue | None,
     args: tuple[Any, ...],
     out: Any,
     out_dtype: Any,
     config: Config | None,
 ) -> Any:
-    if type(a) in checks.TRACING_TYPES:
-        return run_as_op(a, b, epilogue, args, out, out_dtype, config)
     checks.check_options(epilogue, args, config)
-    tape = record(a, b, epilogue, args)
-    tensors = [a, b, *tape.tensors]
+    epilogue = identity if epilogue is None else epilogue
+    operands = [a, b] if type(a) is type(b) is torch.Tensor else paired(a, b)
+    # A tracer or another dispatch mode would not see a bare launch.
+    if _len_torch_dispatch_stack() or type(operands[0]) in checks.TRACING_TYPES:
+        return run_as_op(operands, epilogue, args, out, out_dtype, config)
+    tape = record(operands, epilogue, args)
+    tensors = operands + tape.tensors
     outs = () if out is None else checks.for_each_result("out", out, len(tape.results))
     try:
         key: Any = (
             tuple(tape.steps),
             tape.results,
+            len(operands) > 2 and shares_a(operands),
             tuple(out_dtype) if type(out_dtype) is list else out_dtype,
             config,
             torch.is_grad_enabled(),
@@ -50,35 +57,47 @@ def run_eagerly(
         )
         known = _prepared.get(key)
     except (TypeError, RuntimeError):
-        prepare(tape, a, b, epilogue, args, out, out_dtype, config)  # for a better message
+        prepare(operands, tape, epilogue, args, out, out_dtype, config)  # for a better message
         raise
     if known and known.trace.constant_slots:
         known = _prepared.get((key, known.trace.constants(tape.numbers)))
-    # A tangent does not show in a tensor's signature, so under forward AD every call is checked.
-    if known is None or forward_ad._current_level >= 0:
-        known = _prepared.put(key, prepare(tape, a, b, epilogue, args, out, out_dtype, config))
+    # Tangents and transforms do not show in a tensor's signature, so then every call is checked.
+    if (
+        known is None
+        or forward_ad._current_level >= 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+    ):
+        known = _prepared.put(key, prepare(operands, tape, epilogue, args, out, out_dtype, config))
         if known.trace.constant_slots:
             _prepared.put((key, known.trace.constants(tape.numbers)), known)
+    if known.trace.draws:
+        tensors.append(draw_seed(known.call.device))
     results = known.call(tensors, tape.numbers, outs)
     return results[0] if tape.single else tuple(results)
 
 
 def prepare(
+    operands: list[torch.Tensor],
     tape: Tape,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    epilogue: Epilogue | None,
+    epilogue: Epilogue,
     args: tuple[Any, ...],
     out: Any,
     out_dtype: Any,
     config: Config | None,
 ) -> Prepared:
-    checks.product_shape(a, b)
+    if _is_tracing():
+        raise NotImplementedError("torch.jit.trace cannot record ef.matmul. Use torch.export.")
+    product_sizes(operands)
+    a = operands[0]
     checks.check_epilogue_tensors(tape.tensors, a.device)
-    found = traced(tape, tape.script(), epilogue, args)
+    found = traced(tape, epilogue, args)
     program = stored(found, a.dtype, out, out_dtype)
-    tensors, outs = [a, b, *tape.tensors], checks.for_each_result("out", out, len(tape.results))
+    tensors = operands + tape.tensors
+    outs = checks.for_each_result("out", out, len(tape.results))
     for tensor in (*tensors, *outs):
         if tensor is not None:
             checks.check_memory(f"A tensor of shape {tuple(tensor.shape)}", tensor)
+    if found.draws:
+        tensors.append(a.new_empty(SEED_WORDS, dtype=torch.int64))
     return Prepared(found, Call(program, tensors, outs, config))

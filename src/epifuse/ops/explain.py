@@ -10,7 +10,8 @@ from epifuse.ops import checks
 from epifuse.ops.call import Call
 from epifuse.ops.eager import prepare
 from epifuse.ops.matmul import matmul
-from epifuse.ops.recording import record
+from epifuse.ops.operands import paired
+from epifuse.ops.recording import identity, record
 from epifuse.routes.plan import Plan
 
 
@@ -35,7 +36,7 @@ def unbound_call(*args: Any, **kwargs: Any) -> Call:
     bound.apply_defaults()
     a, b, epilogue, rest, out, out_dtype, config = bound.arguments.values()
     checks.check_options(epilogue, rest, config)
+    operands, epilogue = paired(a, b), identity if epilogue is None else epilogue
     with torch.no_grad():
-        return prepare(
-            record(a, b, epilogue, rest), a, b, epilogue, rest, out, out_dtype, config
-        ).call
+        tape = record(operands, epilogue, rest)
+        return prepare(operands, tape, epilogue, rest, out, out_dtype, config).call

@@ -10,8 +10,8 @@ from epifuse.plan.config import Config
 
 
 def matmul(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: torch.Tensor | Sequence[torch.Tensor],
+    b: torch.Tensor | Sequence[torch.Tensor],
     epilogue: Callable[..., Any] | None = None,
     *args: Any,
     out: torch.Tensor | Sequence[torch.Tensor | None] | None = None,
@@ -22,13 +22,15 @@ def matmul(
 
     Args:
         a: Shape (..., M, K), in bfloat16, float16 or float32.
-        b: Shape (K, N) or (..., K, N), in the same dtype. Batch axes broadcast.
-        epilogue: A pure, elementwise PyTorch function of the fp32 product and `args`. It returns
-            a tensor of the product's shape, or a tuple of them.
+        b: Shape (K, N) or (..., K, N), in the same dtype. Batch axes broadcast. A tuple of b's
+            gives the epilogue one product for each, and a tuple of a's pairs with them.
+        epilogue: A pure PyTorch function of the fp32 product and `args`, which returns a tensor
+            or a tuple of them. It may reduce anything, and rearrange columns.
         *args: Tensors, which are widened to fp32 and broadcast as in PyTorch, and any other values.
-        out: Where to write each result. It may be one of the epilogue's full-size tensors.
+        out: Where to write each result. It may be one of the epilogue's tensors.
         out_dtype: The dtype of each result, or one for all. The default is that of an explicit
-            cast at the epilogue's end, or else `a`'s. Integer and bool results keep their own.
+            cast at the epilogue's end, fp32 for reductions, or else `a`'s. Integer and bool
+            results keep their own.
         config: Overrides for the planner.
 
     Returns:

@@ -6,31 +6,34 @@ from typing import Any
 import torch
 
 from epifuse.ops import checks
+from epifuse.ops.operands import product_sizes
 from epifuse.program.graph import Program
-from epifuse.program.lower import Script
-from epifuse.program.record import Tape, blame
+from epifuse.program.leaves import SEED_WORDS
+from epifuse.program.record import Tape
 from epifuse.program.steps import StepError
 from epifuse.program.trace import Trace, trace
 
 Epilogue = Callable[..., Any]
 
 
-def record(
-    a: torch.Tensor, b: torch.Tensor, epilogue: Epilogue | None, args: tuple[Any, ...]
-) -> Tape:
-    tape = Tape(lambda: checks.product_shape(a, b), lambda: a.device)
+def identity(*products: Any) -> Any:
+    return products if len(products) > 1 else products[0]
+
+
+def record(operands: list[torch.Tensor], epilogue: Epilogue, args: tuple[Any, ...]) -> Tape:
+    tape = Tape(operands, product_sizes)
     try:
-        tape.run(_identity if epilogue is None else epilogue, args)
+        tape.run(epilogue, args)
     except StepError as error:
-        blame(error, tape, _identity if epilogue is None else epilogue, args)
+        tape.blame(error, epilogue, args)
     return tape
 
 
-def traced(tape: Tape, script: Script, epilogue: Epilogue | None, args: tuple[Any, ...]) -> Trace:
+def traced(tape: Tape, epilogue: Epilogue, args: tuple[Any, ...]) -> Trace:
     try:
-        return trace(script, tape.results)
+        return trace(tape.script(), tape.results)
     except StepError as error:
-        blame(error, tape, _identity if epilogue is None else epilogue, args)
+        tape.blame(error, epilogue, args)
 
 
 def stored(found: Trace, default: torch.dtype, out: Any, out_dtype: Any) -> Program:
@@ -42,5 +45,6 @@ def stored(found: Trace, default: torch.dtype, out: Any, out_dtype: Any) -> Prog
     )
 
 
-def _identity(acc: Any) -> Any:
-    return acc
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """From PyTorch's generator, which also gives each replay of a CUDA graph a new one."""
+    return torch.randint(2**62, (SEED_WORDS,), device=device)

@@ -1,19 +1,12 @@
-"""Which views TMA can address, and the copies that stand in for those it cannot."""
+"""Which views TMA can address."""
 
-from dataclasses import dataclass, replace
+import enum
+from typing import NamedTuple
 
-from epifuse.plan.problem import TMA_ALIGNMENT_BYTES, Layout, Problem, Varies, View
+from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, View, round_up
 
 TMA_STRIDE_LIMIT_BYTES = 2**40
-CACHE_LINE_BYTES = 128
-
-
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
+MAP_BATCH_AXES = 3  # a tensor map has five axes at most; the host loops over any more
 
 
 def load_obstacle(view: View) -> str | None:
@@ -46,60 +39,31 @@ def store_obstacle(view: View) -> str | None:
     return obstacle
 
 
-def is_k_major(operand: View) -> bool:
-    """For an operand that TMA can address one way or the other."""
-    return load_obstacle(operand) is None
+def along_memory(view: View) -> View:
+    """The view or its transpose, whichever has rows that are more nearly contiguous."""
+    by_columns = view.strides[-2] == 1 and view.cols > 1 and view.strides[-1] != 1
+    return view.transposed() if by_columns else view
 
 
-@dataclass(frozen=True)
-class Copy:
-    """A view that is copied to a workspace before the kernel. Broadcast batches are copied once."""
-
-    name: str
-    reason: str
-    slot: int
-    source: Layout
-    workspace: Layout
+class Order(enum.Enum):
+    ROW_MAJOR = enum.auto()
+    COLUMN_MAJOR = enum.auto()
 
 
-def make_addressable(problem: Problem) -> tuple[Problem, tuple[Copy, ...]]:
-    """The workspaces take the slots after the results."""
-    copies: list[Copy] = []
+class Access(NamedTuple):
+    """What a kernel's text depends on, of one view."""
 
-    def padded(view: View, reason: str) -> View:
-        pairs = zip(problem.batch, view.batch_strides, strict=True)
-        shape = (*(size if stride else 1 for size, stride in pairs), view.rows, view.cols)
-        # With K = 0, one column of zeros gives the empty sum.
-        cols = max(view.cols, 1)
-        pitch = round_up(cols, CACHE_LINE_BYTES // view.dtype.itemsize if cols > 64 else 16)
-        strides = Layout.contiguous(view.dtype, (*shape[:-1], pitch)).strides
-        workspace = Layout(view.dtype, (*shape[:-1], cols), strides)
-        copies.append(
-            Copy(view.name, reason, view.slot, Layout(view.dtype, shape, view.strides), workspace)
-        )
-        strides = tuple(
-            0 if size == 1 else step for size, step in zip(workspace.shape, strides, strict=True)
-        )
-        return replace(
-            view,
-            slot=problem.outputs[-1].slot + len(copies),
-            cols=cols,
-            strides=strides,
-            aligned=True,
-        )
+    order: Order | None = Order.ROW_MAJOR  # None if TMA cannot address it
+    batch_mask: int = 0  # the batch axes along which it is not broadcast
+    by_value: bool = False
 
-    def operand(view: View) -> View:
-        by_rows, by_columns = load_obstacle(view), load_obstacle(view.transposed())
-        if by_rows is None or (by_columns is None and view.cols):
-            return view
-        if view.strides[-2] == 1 and view.cols > 1 and by_columns:
-            return padded(view.transposed(), by_columns).transposed()
-        return padded(view, by_rows)
 
-    def argument(view: View) -> View:
-        obstacle = view.varies is Varies.BY_ELEMENT and load_obstacle(view)
-        return padded(view, obstacle) if obstacle else view
-
-    a, b = operand(problem.a), operand(problem.b)
-    inputs = {node: argument(view) for node, view in problem.inputs.items()}
-    return replace(problem, a=a, b=b, inputs=inputs), tuple(copies)
+def access_of(view: View, batch: tuple[int, ...], written: bool = False) -> Access:
+    """A view that is read counts as addressable, since it can be copied first."""
+    lines = along_memory(view)
+    order = Order.ROW_MAJOR if lines is view else Order.COLUMN_MAJOR
+    # An axis of size 1 counts as not broadcast, so that a batch of one needs no kernel of its own.
+    pairs = list(zip(batch, view.batch_strides, strict=True))[-MAP_BATCH_AXES:]
+    mask = sum(1 << axis for axis, (size, stride) in enumerate(pairs) if stride or size == 1)
+    direct = store_obstacle(lines) if written else view.scattered and load_obstacle(lines)
+    return Access(None if direct else order, mask, view.by_value)

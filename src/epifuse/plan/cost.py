@@ -5,13 +5,16 @@ They are fitted to `tools/timings/h100.json`: a poor tile costs more there than 
 same rates pick as well on both.
 """
 
+import statistics
 from typing import NamedTuple
 
-from epifuse.plan.addressing import ceil_div
 from epifuse.plan.grid import Grid
 from epifuse.plan.hardware import Gpu
-from epifuse.plan.kernel import WARPGROUP_THREADS, GemmSpec
+from epifuse.plan.kernel import GemmSpec, TiledSection
+from epifuse.plan.layout import ceil_div
+from epifuse.plan.partition import Reach
 from epifuse.plan.problem import Problem
+from epifuse.plan.tiling import BLOCK_ROWS, SLAB_ROWS, WARPGROUP_THREADS, tile_bytes
 
 _L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
 _OVERLAP = 16  # the norm that joins a step's limits: two that are close also hinder each other
@@ -43,12 +46,15 @@ RATES = Rates()
 
 def estimate_cycles(spec: GemmSpec, problem: Problem, gpu: Gpu, rates: Rates = RATES) -> float:
     tiling = spec.tiling
-    grid = Grid.of(problem, tiling)
-    resident = gpu.sm_count // tiling.cluster
+    grid = Grid.of(problem, spec)
+    resident = gpu.resident_clusters(tiling.cluster)
     waves = ceil_div(grid.tiles, resident)
     busy = grid.tiles / (waves * resident)
-    main_loop = grid.k_steps * _step_cycles(spec, grid, min(grid.tiles, resident), rates)
-    epilogue = _epilogue_cycles(spec, rates)
+    main_loop = grid.k_steps * _step_cycles(spec, problem, grid, min(grid.tiles, resident), rates)
+    epilogue = statistics.fmean(
+        [_epilogue_cycles(spec, section, rates) for section in spec.sections],
+        [section.cover.tiles for section in spec.sections],
+    )
     if tiling.pingpong:
         period = max(main_loop + rates.epilogue_leak * epilogue, (main_loop + epilogue) / 2)
     else:
@@ -58,17 +64,20 @@ def estimate_cycles(spec: GemmSpec, problem: Problem, gpu: Gpu, rates: Rates = R
     return launch + work * (1 - rates.power_share * (1 - busy))
 
 
-def _step_cycles(spec: GemmSpec, grid: Grid, clusters: int, rates: Rates) -> float:
+def _step_cycles(
+    spec: GemmSpec, problem: Problem, grid: Grid, clusters: int, rates: Rates
+) -> float:
     """One stage of the ring: the slowest of the parts that work on it at once."""
-    tiling, product, problem = spec.tiling, spec.product, grid.problem
-    a_bytes = product.a.tile_bytes(min(tiling.m, problem.m))
-    b_bytes = product.b.tile_bytes(min(tiling.n, problem.n))
+    tiling, phase = spec.tiling, spec.demand.phases[0]
+    n, k = sum(b.rows for _, b in problem.products), max(b.cols for _, b in problem.products)
+    a_bytes = tile_bytes(phase.a_k_major, min(tiling.m, problem.m))
+    b_bytes = tile_bytes(phase.b_k_major, min(tiling.n, n))
     # The clusters in flight cover a patch of the grid. Those in one of its rows read the same A.
     across = min(grid.across, clusters / grid.band_height)
     down = min(grid.down, clusters / across)
     a_once, b_once = a_bytes * tiling.cluster_m, b_bytes * tiling.cluster_n
     l2_bytes = clusters * (a_once / across**rates.coalescing + b_once / down**rates.coalescing)
-    fits_l2 = (problem.m + problem.n) * problem.k * product.dtype.itemsize < _L2_BYTES
+    fits_l2 = (problem.m + n) * k * spec.demand.dtype.itemsize < _L2_BYTES
     memory_bytes = 0 if fits_l2 else clusters * (a_once / across + b_once / down)
     limits = (
         tiling.m * tiling.n / _PRODUCTS_PER_CYCLE,
@@ -81,15 +90,26 @@ def _step_cycles(spec: GemmSpec, grid: Grid, clusters: int, rates: Rates) -> flo
     return float(slowest + rates.per_l2_byte * l2_bytes)
 
 
-def _epilogue_cycles(spec: GemmSpec, rates: Rates) -> float:
-    tiling, epilogue = spec.tiling, spec.product.epilogue
+def _epilogue_cycles(spec: GemmSpec, section: TiledSection, rates: Rates) -> float:
+    tiling = spec.tiling
+    cols = sum(blocks.tile_cols for blocks in section.blocks)
+    moved_bytes = sum(
+        item.size_bytes // BLOCK_ROWS * blocks.across
+        for blocks in section.blocks
+        for item in (*blocks.sources, *blocks.sinks)
+    )
+    exchanges = (
+        len(section.section.tasks(Reach.ROW)) * section.exchanges * tiling.consumer_rows / SLAB_ROWS
+    )
     # Consumers that share a tile hide each other's latency, but share the issue slots.
-    per_thread = tiling.consumer_rows * tiling.n / WARPGROUP_THREADS
-    per_scheduler = tiling.m * tiling.n / WARPGROUP_THREADS
-    moved_bytes = sum(epilogue.source_bytes) + sum(epilogue.sink_bytes)
     return (
-        rates.per_block * spec.blocks
-        + rates.per_element * per_thread
-        + (rates.per_issue_slot * epilogue.cost + rates.per_element_byte * moved_bytes)
-        * per_scheduler
+        rates.per_block
+        * sum(
+            spec.block_count(blocks) for blocks in section.blocks if blocks.sources or blocks.sinks
+        )
+        + rates.load_latency * exchanges
+        + rates.per_element * cols * tiling.consumer_rows / WARPGROUP_THREADS
+        + (rates.per_issue_slot * section.slots_per_row + rates.per_element_byte * moved_bytes)
+        * tiling.m
+        / WARPGROUP_THREADS
     )

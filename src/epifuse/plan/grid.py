@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from epifuse.plan.addressing import ceil_div
-from epifuse.plan.kernel import TILE_K, Tiling
+from epifuse.plan.addressing import MAP_BATCH_AXES
+from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.layout import ceil_div
 from epifuse.plan.problem import Problem
+from epifuse.plan.tiling import TILE_K, Tiling
 
 
 def divisor(value: int) -> tuple[int, int, int]:
@@ -18,39 +20,45 @@ def divisor(value: int) -> tuple[int, int, int]:
 class Grid:
     """Counted in the tiles of whole clusters."""
 
-    problem: Problem
+    batch: tuple[int, ...]
+    rows: int
+    phase_steps: tuple[int, ...]
     down: int
     across: int
     band_height: int
 
     @classmethod
-    def of(cls, problem: Problem, tiling: Tiling) -> "Grid":
-        rows, cols = tiling.m * tiling.cluster_m, tiling.n * tiling.cluster_n
-        down, across = ceil_div(problem.m, rows), ceil_div(problem.n, cols)
-        return cls(problem, down, across, min(down, _band_height(tiling)))
+    def of(cls, problem: Problem, spec: GemmSpec) -> "Grid":
+        tiling = spec.tiling
+        down = ceil_div(problem.m, tiling.m * tiling.cluster_m)
+        across = ceil_div(spec.section_ends[-1], tiling.cluster_n)
+        depths = (problem.products[phase.sources[0]].a.cols for phase in spec.demand.phases)
+        steps = tuple(ceil_div(max(k, 1), TILE_K) for k in depths)
+        batch = problem.batch[-MAP_BATCH_AXES:]
+        return cls(batch, problem.m, steps, down, across, min(down, _band_height(tiling)))
 
     @property
     def tiles(self) -> int:
-        return math.prod(self.problem.batch) * self.down * self.across
+        return math.prod(self.batch) * self.down * self.across
 
     @property
     def k_steps(self) -> int:
-        return ceil_div(self.problem.k, TILE_K)
+        return sum(self.phase_steps)
 
     @staticmethod
     def word_count(batch_axes: int) -> int:
-        return 6 + 3 * (4 + batch_axes)
+        return 5 + 3 * (4 + batch_axes)
 
     def words(self) -> tuple[int, ...]:
         """The fields of `BandedGrid`."""
         whole_bands, rest = divmod(self.down, self.band_height)
-        sizes = (self.tiles, self.problem.m, self.problem.n, self.k_steps, self.across, whole_bands)
+        sizes = (self.tiles, self.rows, self.k_steps, self.across, whole_bands)
         divisors = (
             self.down * self.across,
             self.band_height * self.across,
             self.band_height,
             rest or self.band_height,
-            *self.problem.batch,
+            *self.batch,
         )
         return sizes + tuple(word for value in divisors for word in divisor(value))
 

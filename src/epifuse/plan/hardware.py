@@ -18,6 +18,10 @@ class Gpu:
     def named(cls, arch: str) -> "Gpu":
         return cls(int(arch.removeprefix("sm_").removesuffix("a")))
 
+    def resident_clusters(self, size: int) -> int:
+        """A cluster lies within one group of 16 or 18 SMs, so a large one leaves some idle."""
+        return (self.sm_count if size <= 2 else self.sm_count * 10 // 11) // size
+
     @property
     def arch(self) -> str:
         return f"sm_{self.capability}"

@@ -1,191 +1,192 @@
 """Everything that decides a Hopper kernel's text, and the resources that follow from it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
-from epifuse.plan.addressing import ceil_div, round_up
-from epifuse.plan.epilogue import EpilogueSpec
-from epifuse.plan.problem import Varies
+from epifuse.plan.blocks import Blocks
+from epifuse.plan.boxes import Cover, Phase
+from epifuse.plan.layout import ceil_div, round_up
+from epifuse.plan.partition import ROW_LANES, Reach
+from epifuse.plan.sections import Epilogue, Pass, Section, Varies
+from epifuse.plan.tiling import SLAB_ROWS, WARPGROUP_THREADS, Tiling, tile_bytes
+from epifuse.program.analysis import state_bytes
+from epifuse.program.graph import ancestors
 
-SHARED_LIMIT_BYTES = 227 * 1024
-TILE_K = 64
-PANEL = 64  # an MN-major operand is loaded in panels of this many rows or columns
-SLAB_ROWS = 64  # of one wgmma
-BLOCK_ROWS = 16  # a warp's share of a slab
-LINE_BYTES = 128  # the widest swizzle
-BARRIER_BYTES = 8
-WARPGROUP_THREADS = 128
-WARPGROUP_WARPS = 4
-
-# By the number of consumers: the most that each may have once the loader has shrunk to 24.
-_CONSUMER_REGISTERS = {1: 255, 2: 240, 3: 160}
-
-
-class Tiling(NamedTuple):
-    m: int
-    n: int
-    pingpong: bool
-    cluster_m: int = 1
-    cluster_n: int = 1
-
-    @property
-    def consumers(self) -> int:
-        if self.pingpong or self.m == 256:
-            return 2
-        return self.m // SLAB_ROWS
-
-    @property
-    def consumer_rows(self) -> int:
-        return self.m if self.pingpong else self.m // self.consumers
-
-    @property
-    def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n
-
-    @property
-    def threads(self) -> int:
-        return (1 + self.consumers) * WARPGROUP_THREADS
-
-    @property
-    def register_limit(self) -> int:
-        return _CONSUMER_REGISTERS[self.consumers]
-
-    @property
-    def accumulator_registers(self) -> int:
-        return self.consumer_rows * self.n // WARPGROUP_THREADS
-
-    def flaw(self) -> str | None:
-        """Why no kernel has this tiling, if none does."""
-        heights = (64, 128) if self.pingpong else (64, 128, 192, 256)
-        if self.m not in heights:
-            return (
-                f"a {'pingpong' if self.pingpong else 'cooperative'} tile has one of {heights} rows"
-            )
-        if self.n % 16 or self.n > 256:
-            return "a tile's width is a multiple of 16, up to 256"
-        if self.consumers == 3 and self.n > 192:
-            return (
-                "ptxas must fit one wgmma in the 128 registers that 192 rows start with, "
-                "so use at most 192 columns"
-            )
-        if self.cluster not in (1, 2, 4):
-            return "a cluster has 1, 2 or 4 CTAs"
-        if self.n % (8 * self.cluster_m):
-            return f"each of the {self.cluster_m} CTAs that share B loads a multiple of 8 columns"
-        if self.accumulator_registers > self.register_limit - 32:
-            return (
-                f"the accumulator takes {self.accumulator_registers} of a thread's "
-                f"{self.register_limit} registers. Use a smaller tile"
-            )
-        return None
-
-
-class Operand(NamedTuple):
-    k_major: bool
-    batch_mask: int
-
-    def tile_bytes(self, extent: int) -> int:
-        return (extent if self.k_major else round_up(extent, PANEL)) * LINE_BYTES
+# Past this many issue slots an element, unrolling over the whole tile costs seconds to compile
+# and overflows the instruction cache.
+MAX_UNROLLED_COST = 26
 
 
 @dataclass(frozen=True)
-class Product:
-    """What a problem asks of a kernel, whatever the sizes and the tiling."""
+class Demand:
+    """What a problem asks of a kernel, whatever its leading sizes and the tiling."""
 
     dtype: torch.dtype
-    a: Operand
-    b: Operand
+    phases: tuple[Phase, ...]
+    batch_masks: tuple[tuple[int, int], ...]  # of each product's A and B
     batch_axes: int
-    epilogue: EpilogueSpec
+
+
+@dataclass(frozen=True)
+class TiledSection:
+    epilogue: Epilogue
+    section: Section
+    cover: Cover
+    blocks: tuple[Blocks, ...]
+
+    @property
+    def passes(self) -> Iterator[tuple[Pass, Blocks]]:
+        return zip(self.section.passes, self.blocks, strict=True)
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether the CTAs of a cluster each hold a part of a row that is reduced."""
+        return self.cover.tiles > 1 and bool(self.section.tasks(Reach.ROW))
+
+    @property
+    def chunks(self) -> int:
+        """In each slab of a tile."""
+        return self.blocks[0].tile_cols // self.blocks[0].chunk_cols
+
+    @cached_property
+    def slots_per_row(self) -> int:
+        """Issue slots for one row of a tile, summed over the lanes that hold it."""
+        return sum(
+            each.cost * blocks.tile_cols * (1 if each.run else ROW_LANES)
+            for each, blocks in self.passes
+        )
+
+    @property
+    def unrolled(self) -> bool:
+        return self.slots_per_row <= MAX_UNROLLED_COST * sum(box.width for box in self.cover.boxes)
+
+    @cached_property
+    def hoisted(self) -> list[int]:
+        """The nodes that are computed once a tile, a row or a column."""
+        return ancestors(
+            self.epilogue.nodes, (i for each in self.section.passes for i in each.hoisted)
+        )
+
+    @cached_property
+    def vectors(self) -> list[int]:
+        """Those of them that the passes read through shared memory."""
+        read = {index for each in self.section.passes for index in each.hoisted}
+        return sorted(index for index in read if self.epilogue.variation[index] is not Varies.NEVER)
+
+    def vector_length(self, index: int, tiling: Tiling) -> int:
+        """How many different values a hoisted node has in a consumer's part of a tile."""
+        if self.epilogue.variation[index] is Varies.BY_COLUMN:
+            return self.cover.units * self.epilogue.nodes[index].width // self.section.units
+        return tiling.consumer_rows if self.epilogue.variation[index] is Varies.BY_ROW else 1
+
+    @cached_property
+    def fetched(self) -> list[int]:
+        """The hoisted inputs that each thread requests for itself before the main loop."""
+        nodes, accesses = self.epilogue.nodes, self.epilogue.accesses
+        inputs = (index for index in self.hoisted if nodes[index].op == "input")
+        return [
+            i for i in inputs if not nodes[i].operands and not accesses[nodes[i].source].by_value
+        ]
 
 
 class Staging(NamedTuple):
-    block_cols: int
+    block_cols: int  # at most
     load_slots: int  # blocks of each full-size argument that a warp has in flight
     store_slots: int
 
 
-class SharedLayout(NamedTuple):
-    """Byte offsets. The stages come first."""
-
-    sources: tuple[int, ...]
-    sinks: tuple[int, ...]
-    vectors: tuple[int, ...]
-    ring_barriers: int
-    turn_barriers: int
-    load_barriers: int
-    total_bytes: int
-
-
 @dataclass(frozen=True)
 class GemmSpec:
-    product: Product
+    demand: Demand
     tiling: Tiling
     stages: int
     staging: Staging
+    sections: tuple[TiledSection, ...]
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return self.sections[0].epilogue
 
     @property
     def stage_bytes(self) -> int:
-        return self.product.a.tile_bytes(self.tiling.m) + self.product.b.tile_bytes(self.tiling.n)
+        return max(
+            tile_bytes(phase.a_k_major, self.tiling.m) + tile_bytes(phase.b_k_major, self.tiling.n)
+            for phase in self.demand.phases
+        )
 
     @property
-    def blocks(self) -> int:
-        """How many a warp has in each tile."""
-        return self.tiling.consumer_rows // SLAB_ROWS * self.tiling.n // self.staging.block_cols
+    def exchanges(self) -> bool:
+        return any(section.exchanges for section in self.sections)
 
     @cached_property
-    def shared(self) -> SharedLayout:
-        epilogue, tiling, staging = self.product.epilogue, self.tiling, self.staging
-        warps = tiling.consumers * WARPGROUP_WARPS
-        elements = warps * BLOCK_ROWS * staging.block_cols
-        end = self.stages * self.stage_bytes
-
-        def take(size_bytes: int) -> int:
-            nonlocal end
-            end += size_bytes
-            return end - size_bytes
-
-        def vector_bytes(node: int) -> int:
-            length = tiling.consumer_rows if epilogue.variation[node] is Varies.BY_ROW else tiling.n
-            return (
-                tiling.consumers
-                * round_up(length, WARPGROUP_THREADS)
-                * epilogue.element_bytes(node)
+    def section_ends(self) -> tuple[int, ...]:
+        """In tiles along N. CTAs that exchange reductions must be in one section."""
+        ends = [0]
+        for section in self.sections:
+            ends.append(
+                round_up(
+                    ends[-1] + section.cover.tiles, self.tiling.cluster_n if self.exchanges else 1
+                )
             )
+        return tuple(ends[1:])
 
-        return SharedLayout(
-            tuple(take(staging.load_slots * elements * size) for size in epilogue.source_bytes),
-            tuple(take(staging.store_slots * elements * size) for size in epilogue.sink_bytes),
-            tuple(take(vector_bytes(node)) for node in epilogue.shared_vectors),
-            take(2 * self.stages * BARRIER_BYTES),
-            take(2 * BARRIER_BYTES),
-            take(warps * staging.load_slots * BARRIER_BYTES),
-            end,
-        )
+    def block_count(self, blocks: Blocks) -> int:
+        """How many a warp has in each tile."""
+        return self.tiling.consumer_rows // SLAB_ROWS * blocks.across
 
-    @property
-    def fits(self) -> bool:
-        return self.shared.total_bytes <= SHARED_LIMIT_BYTES
+    def load_slots(self, blocks: Blocks) -> int:
+        return min(self.staging.load_slots, self.block_count(blocks)) if blocks.sources else 0
 
-    @property
+    @cached_property
     def registers(self) -> int:
         """An estimate of what a consumer needs. The build tests hold it against ptxas."""
-        epilogue, values = self.product.epilogue, self.staging.block_cols // 2
-        columns = sum(
-            epilogue.variation[node] is Varies.BY_COLUMN for node in epilogue.shared_vectors
+        held = sum(
+            ceil_div(section.vector_length(index, self.tiling), WARPGROUP_THREADS)
+            for section in self.sections
+            for index in section.fetched
         )
-        held = (
-            len(epilogue.inputs_that_vary(Varies.NEVER))
-            + len(epilogue.inputs_that_vary(Varies.BY_ROW))
-            + len(epilogue.inputs_that_vary(Varies.BY_COLUMN))
-            * ceil_div(self.tiling.n, WARPGROUP_THREADS)
+        working = max(_working_registers(s, *pair) for s in self.sections for pair in s.passes)
+        addressing = 16 + 2 * self.demand.batch_axes + 2 * len(self.sections)
+        return (
+            self.tiling.accumulator_registers * len(self.demand.phases)
+            + addressing
+            + held
+            + working
         )
-        # Bytes are not packed until they are stored, so they take more room than their size.
-        tensors = (*epilogue.source_bytes, *epilogue.sink_bytes[1:])
-        block_bytes = sum(2 if size == 2 else max(size, 4) for size in tensors) + 2 * columns
-        working = values * block_bytes // 4 + (0 if epilogue.unrolled else 2 * values + 24)
-        addressing = 18 + 2 * self.product.batch_axes + 12 * any(epilogue.direct_stores)
-        return self.tiling.accumulator_registers + addressing + held + working
+
+
+def _working_registers(section: TiledSection, each: Pass, blocks: Blocks) -> int:
+    nodes, variation = section.epilogue.nodes, section.epilogue.variation
+    values = blocks.cols // 2 if each.run else 2 * blocks.cols
+    columns = sum(variation[index] is Varies.BY_COLUMN for index in each.hoisted)
+    # Bytes are not packed until they are stored, so they take more room than their size.
+    staged = (
+        item.dtype.itemsize for item in (*blocks.sources, *blocks.sinks[1:]) for _ in item.nodes
+    )
+    block_bytes = sum(2 if size == 2 else max(size, 4) for size in staged) + 2 * columns
+    in_staging = {index for item in blocks.sources for index in item.nodes}
+    direct = sum(nodes[index].op == "input" and index not in in_staging for index in each.nodes)
+    # The first value that is carried takes the place of the accumulator, if the loop is unrolled.
+    carried = sum(max(nodes[index].dtype.itemsize // 4, 1) for index in each.carried)
+    carried -= section.unrolled and all(nodes[index].op != "acc" for index in each.nodes)
+    states = sum(
+        2
+        * state_bytes(nodes[task.reduction])
+        // 4
+        * (own.chunk_cols // nodes[task.reduction].group or 1)
+        for other, own in section.passes
+        for task in other.tasks
+        if task.reach and task.reach is not Reach.COLUMN_PART
+    )
+    return (
+        values * block_bytes // 4
+        + direct * (values // 2 + 6)
+        + max(carried, 0) * blocks.chunk_cols // 2
+        + 2 * states
+        + (0 if section.unrolled else 2 * values + 24)
+        + 12 * (not each.run or any(sink.order is None for sink in blocks.sinks))
+    )

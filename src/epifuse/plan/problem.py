@@ -1,197 +1,240 @@
-"""A call reduced to sizes and strides over as few axes as possible."""
+"""A Program bound to a call's sizes and strides, over as few leading axes as possible."""
 
-import enum
-import math
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from epifuse.program.graph import Axes, Program
-from epifuse.program.values import natural_axes
+from epifuse.plan.layout import NO_MEMORY, Layout, View, dense_strides
+from epifuse.program.columns import Columns, Split
+from epifuse.program.graph import COLUMNS, LOOKUP, REDUCTIONS, Builder, Node, Program
+from epifuse.program.values import is_axis
 
 # TMA's coordinates are signed 32-bit, and the last cluster's tiles reach past the matrix.
 MAX_EXTENT = 2**31 - 2**11
-TMA_ALIGNMENT_BYTES = 16
-A_SLOT, B_SLOT, FIRST_TENSOR_SLOT = 0, 1, 2
+
+Roles = Sequence[int | None]
 
 
-class Layout(NamedTuple):
-    """All that a plan may assume of a tensor."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    aligned: bool = True  # to what TMA needs
-    by_value: bool = False  # a CPU scalar beside GPU operands
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor, by_value: bool = False) -> "Layout":
-        aligned = tensor.data_ptr() % TMA_ALIGNMENT_BYTES == 0
-        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), aligned, by_value)
-
-    @classmethod
-    def contiguous(cls, dtype: torch.dtype, shape: tuple[int, ...]) -> "Layout":
-        return cls(
-            dtype, shape, tuple(math.prod(shape[dim + 1 :]) or 1 for dim in range(len(shape)))
-        )
-
-    @property
-    def span_bytes(self) -> int:
-        """From the first element to the end of the last."""
-        if 0 in self.shape:
-            return 0
-        last = sum(
-            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
-        )
-        return (last + 1) * self.dtype.itemsize
-
-    def strides_along(self, axes: Axes, rank: int) -> tuple[int, ...]:
-        """The stride on each of the accumulator's axes, which is 0 where this is broadcast."""
-        strides = [0] * rank
-        for axis, size, stride in zip(axes, self.shape, self.strides, strict=True):
-            if axis is not None and size != 1:
-                strides[axis] = stride
-        return tuple(strides)
+class Store(NamedTuple):
+    node: int
+    view: int
+    columns: Columns
 
 
-class Varies(enum.Flag):
-    """How a value changes across one tile."""
-
-    NEVER = 0
-    BY_ROW = 1
-    BY_COLUMN = 2
-    BY_ELEMENT = 3
-
-
-@dataclass(frozen=True)
-class View:
-    """A tensor as a batch of matrices. A is M by K, B is N by K, and the rest are M by N."""
-
-    name: str  # as the user knows it
-    slot: int  # its place among the call's tensors
-    dtype: torch.dtype
-    rows: int
-    cols: int
-    strides: tuple[int, ...]  # the batch axes', a row's and a column's
-    aligned: bool
-    by_value: bool = False
-
-    @property
-    def batch_strides(self) -> tuple[int, ...]:
-        return self.strides[:-2]
-
-    @property
-    def varies(self) -> Varies:
-        return Varies(bool(self.strides[-2]) + 2 * bool(self.strides[-1]))
-
-    def transposed(self) -> "View":
-        strides = (*self.batch_strides, self.strides[-1], self.strides[-2])
-        return replace(self, rows=self.cols, cols=self.rows, strides=strides)
+class Product(NamedTuple):
+    a: View
+    b: View
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A call's tensors sit in one list: A, B, the epilogue's tensors, then the results."""
+    """A call's tensors sit in one list: A and B of each product, the epilogue's, then the results.
 
-    program: Program
-    batch: tuple[int, ...]  # at least one axis
-    a: View
-    b: View
-    inputs: dict[int, View]  # by node
-    outputs: tuple[View, ...]
+    The nodes differ from a Program's in three ways. `axes` counts `sizes` from 0. The `source` of an
+    input is one of `views`. And `row` stands for `size` too: it is an element's address in a view.
+    """
+
+    nodes: tuple[Node, ...]
+    stores: tuple[Store, ...]
+    views: tuple[View, ...]
+    sizes: tuple[int, ...]  # of the batch axes, at least one, and then M
+    products: tuple[Product, ...] = ()
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.sizes[:-1]
 
     @property
     def m(self) -> int:
-        return self.a.rows
-
-    @property
-    def n(self) -> int:
-        return self.b.rows
-
-    @property
-    def k(self) -> int:
-        return self.a.cols
-
-    def without_outer_axes(self, count: int) -> "Problem":
-        """The problem for one index along the first `count` batch axes."""
-
-        def inner(view: View) -> View:
-            # A slice starts on an aligned address only if the dropped strides keep it so.
-            steps = (stride * view.dtype.itemsize for stride in view.strides[:count])
-            aligned = view.aligned and not any(step % TMA_ALIGNMENT_BYTES for step in steps)
-            return replace(view, strides=view.strides[count:], aligned=aligned)
-
-        inputs = {node: inner(view) for node, view in self.inputs.items()}
-        outputs = tuple(map(inner, self.outputs))
-        return Problem(
-            self.program, self.batch[count:], inner(self.a), inner(self.b), inputs, outputs
-        )
+        return self.sizes[-1]
 
     @cached_property
-    def variation(self) -> tuple[Varies, ...]:
-        """For each node of the Program."""
-        found: list[Varies] = []
-        for index, node in enumerate(self.program.nodes):
-            varies = self.inputs[index].varies if node.op == "input" else Varies.NEVER
-            for operand in node.operands:
-                varies |= found[operand]
-            found.append(Varies.BY_ELEMENT if node.op == "acc" else varies)
+    def spans(self) -> tuple[frozenset[int], ...]:
+        """For each node, the leading axes along which it changes."""
+        every = frozenset(axis for axis, size in enumerate(self.sizes) if size > 1)
+        found: list[frozenset[int]] = []
+        for node in self.nodes:
+            inherited = frozenset().union(*(found[operand] for operand in node.operands))
+            own = every if node.op == "acc" else frozenset(axis or 0 for axis in node.axes)
+            found.append(inherited - own if node.op in REDUCTIONS else inherited | own)
         return tuple(found)
 
 
-def describe(
-    program: Program, a: Layout, b: Layout, tensors: Sequence[Layout], outputs: Sequence[Layout]
-) -> Problem:
-    shape, k = outputs[0].shape, a.shape[-1]
-    rank, n = len(shape), shape[-1]
-    *b_batch, b_k, b_n = b.strides_along(natural_axes(b.shape), rank)
-    # Each tensor gets its strides on the leading axes, and last the stride along its own rows.
-    strides: dict[object, tuple[int, ...]] = {
-        "a": a.strides_along(natural_axes(a.shape), rank),
-        "b": (*b_batch, 0, b_k),
-    }
-    for index, node in program.find("input"):
-        strides[index] = tensors[node.source].strides_along(node.axes, rank)
-    for index, output in enumerate(outputs):
-        strides["out", index] = output.strides_along(natural_axes(shape), rank)
+class Rewriter(Builder):
+    """Builds a Problem out of another's nodes."""
 
-    axes = _merged_axes(shape[:-1], list(strides.values()))
-    if not axes or strides["b"][axes[-1].inner]:
-        axes.append(_Axis(1, rank - 2))  # B changes along the last axis, so each matrix has one row
-    if len(axes) == 1:
-        axes.insert(0, _Axis(1, rank - 2))
-    m = axes[-1].size
+    def __init__(self, views: Sequence[View] = ()) -> None:
+        super().__init__()
+        self.views = list(views)
+        self.moved: dict[int, int] = {}
 
-    def view(key: object, name: str, slot: int, layout: Layout, cols: int) -> View:
-        leading = (strides[key][axis.inner] if axis.size > 1 else 0 for axis in axes)
-        merged = (*leading, strides[key][-1])
-        return View(name, slot, layout.dtype, m, cols, merged, layout.aligned, layout.by_value)
+    def view_index(self, view: View) -> int:
+        if view not in self.views:
+            self.views.append(view)
+        return self.views.index(view)
 
-    b_view = view("b", "b", B_SLOT, b, k)
-    first_output = FIRST_TENSOR_SLOT + len(tensors)
-    return Problem(
-        program,
-        tuple(axis.size for axis in axes[:-1]),
-        view("a", "a", A_SLOT, a, k),
-        replace(b_view, rows=n, strides=(*b_view.batch_strides, b_n, b_k)),
-        {
-            index: view(
-                index,
-                f"the epilogue's tensor {node.source}",
-                FIRST_TENSOR_SLOT + node.source,
-                tensors[node.source],
-                n,
+    def placed(self, view: View, columns: Columns) -> tuple[int, Columns]:
+        """Move the first column into the view, so that a kernel's text does not depend on it."""
+        first = columns.first
+        # The even and odd columns of one range share a view, so that one copy moves both.
+        pairs = bool(columns.modes) and columns.modes[0][1] == 2
+        first -= first % 2 * pairs
+        cols = min(view.cols, columns.last + 1 + pairs * (1 - columns.last % 2)) - first
+        return self.view_index(view.narrowed(first, cols)), columns.scaled(1, -first)
+
+    def read(self, view: View, columns: Columns, lookups: Sequence[int] = ()) -> int:
+        source, columns = self.placed(view, columns if view.strides[-1] else Columns())
+        op = "row" if view.slot == NO_MEMORY else "input"
+        fields = {"source": source, "axes": view.axes, "operands": tuple(lookups)}
+        return self.add(Node.reading(op, view.dtype, columns, **fields))
+
+    def copy(self, node: Node) -> int:
+        return self.add(node._replace(operands=tuple(self.moved[old] for old in node.operands)))
+
+    def problem(
+        self, stores: Sequence[Store], sizes: tuple[int, ...], products: Sequence[Product] = ()
+    ) -> Problem:
+        nodes, moved = self.finish(store.node for store in stores)
+        kept = tuple(store._replace(node=moved[store.node]) for store in stores)
+        padded = (
+            replace(
+                v,
+                strides=(*v.strides[:-1], *[0] * (len(sizes) + 1 - len(v.strides)), v.strides[-1]),
             )
-            for index, node in program.find("input")
-        },
-        tuple(
-            view(("out", index), f"result {index}", first_output + index, output, n)
-            for index, output in enumerate(outputs)
-        ),
-    )
+            for v in self.views
+        )
+        return Problem(nodes, kept, tuple(padded), sizes, tuple(products))
+
+
+def describe(
+    program: Program, rows: tuple[int, ...], layouts: Sequence[Layout], a_sources: Sequence[int]
+) -> Problem:
+    """`layouts` has every tensor of the call. `a_sources` has each product's first use of its A."""
+    first_tensor = 2 * len(program.widths)
+    first_output = first_tensor + len(program.tensors)
+
+    # What is read or written, with the role of each of its dimensions. A position, a count and the
+    # range of a reduction are tensors too, as far as merging axes goes.
+    uses: dict[object, tuple[Layout, Roles]] = {}
+    for slot in range(first_tensor):
+        layout = layouts[slot]
+        last = (LOOKUP, COLUMNS) if slot % 2 else (-2, COLUMNS)
+        uses[slot] = layout, (*range(-len(layout.shape), -2), *last)
+    for index, result in enumerate(program.results):
+        uses[first_output + index] = (
+            layouts[first_output + index],
+            [min(d, COLUMNS) for d in result.dims],
+        )
+    for node in program.nodes:
+        if node.op == "input":
+            uses[node] = layouts[first_tensor + node.source], node.axes
+        elif node.op == "row" or node.op in REDUCTIONS:
+            shape = tuple(rows[axis + 1] for axis in node.axes if axis)
+            uses[node] = Layout(torch.int64, shape, dense_strides(shape)), node.axes
+    leading = {key: _leading_strides(*use, len(rows)) for key, use in uses.items()}
+    axes = _merged_axes(rows, list(leading.values()))
+    if not axes or any(leading[slot][axes[-1].inner] for slot in range(1, first_tensor, 2)):
+        axes.append(_Axis(1, 0))  # B changes along the last axis, so each matrix has one row
+    if len(axes) == 1:
+        axes.insert(0, _Axis(1, 0))
+
+    def viewed(key: object, name: str, slot: int, columns: Columns) -> tuple[View, Columns]:
+        layout, roles = uses[key]
+        cols, col_stride, columns, scattered = _column_strides(name, layout, roles, columns)
+        strides = (*(leading[key][axis.inner] if axis.size > 1 else 0 for axis in axes), col_stride)
+        lookups = tuple(
+            step for step, role in zip(layout.strides, roles, strict=True) if role == LOOKUP
+        )
+        shared = (layout.aligned, 0, layout.by_value, lookups, scattered)
+        return View(name, slot, layout.dtype, axes[-1].size, cols, strides, *shared), columns
+
+    made = Rewriter()
+    for index, node in enumerate(program.nodes):
+        made.moved[index] = _bound(made, node, rows, len(axes), first_tensor, viewed)
+    stores = [
+        Store(
+            made.moved[node],
+            *made.placed(*viewed(slot, f"result {slot - first_output}", slot, columns)),
+        )
+        for slot, result in enumerate(program.results, first_output)
+        for node, columns in result.pieces
+    ]
+    products = []
+    for source in range(len(program.widths)):
+        suffix = f"[{source}]" * (len(program.widths) > 1)
+        a_slot, b_slot = 2 * a_sources[source], 2 * source + 1
+        a, _ = viewed(a_slot, f"a[{a_slot // 2}]" if any(a_sources) else "a", a_slot, Columns())
+        b, _ = viewed(b_slot, f"b{suffix}", b_slot, Columns())
+        strides = (*b.batch_strides, b.strides[-1], b.lookup_strides[0] if a.cols > 1 else 0)
+        products.append(
+            Product(a, replace(b, rows=b.cols, cols=a.cols, strides=strides, lookup_strides=()))
+        )
+    return made.problem(stores, tuple(axis.size for axis in axes), products)
+
+
+def _bound(
+    made: Rewriter,
+    node: Node,
+    rows: tuple[int, ...],
+    axis_count: int,
+    first_tensor: int,
+    viewed: Callable[[object, str, int, Columns], tuple[View, Columns]],
+) -> int:
+    if node.op == "input":
+        name, slot = f"the epilogue's tensor {node.source}", first_tensor + node.source
+        return made.read(
+            *viewed(node, name, slot, node.columns), [made.moved[i] for i in node.operands]
+        )
+    if node.op == "size":
+        count = int(np.prod([rows[axis + 1] for axis in node.axes if axis]))
+        strides = (0,) * (axis_count + 1)
+        return made.read(
+            View(str(node.axes), NO_MEMORY, node.dtype, 1, 1, strides, offset=count), Columns()
+        )
+    if node.op == "row" or node.op in REDUCTIONS:
+        view, _ = viewed(node, "", NO_MEMORY, Columns())
+        return (
+            made.read(view, Columns())
+            if node.op == "row"
+            else made.copy(node._replace(axes=view.axes))
+        )
+    return made.copy(node)
+
+
+def _leading_strides(layout: Layout, roles: Roles, rank: int) -> list[int]:
+    """The stride on each leading axis, which is 0 where the tensor is broadcast."""
+    strides = [0] * rank
+    for role, size, stride in zip(roles, layout.shape, layout.strides, strict=True):
+        if role and is_axis(role) and size != 1:
+            strides[role + 1] += stride
+    return strides
+
+
+def _column_strides(
+    name: str, layout: Layout, roles: Roles, columns: Columns
+) -> tuple[int, int, Columns, bool]:
+    """How many columns the tensor has, their stride, `columns` in those, and `View.scattered`."""
+    dims = [
+        (size, stride)
+        for role, size, stride in zip(roles, layout.shape, layout.strides, strict=True)
+        if role == COLUMNS and size != 1
+    ]
+    if all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(dims)):
+        return int(np.prod([size for size, _ in dims])), dims[-1][1] if dims else 0, columns, False
+    # No one stride reaches them all, so count in elements.
+    elements = Columns(0, tuple(reversed(dims)))
+    try:
+        return elements.last + 1, 1, Columns.fit(elements.at(columns.array())), True
+    except Split:
+        raise ValueError(
+            f"The epilogue slices {name} across dimensions whose strides, {layout.strides}, do not "
+            "follow on from each other. Pass it with those dimensions last, and contiguous."
+        ) from None
 
 
 class _Axis(NamedTuple):

@@ -20,3 +20,8 @@ def dtype_names(dtypes: tuple[torch.dtype, ...]) -> str:
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which arithmetic on `dtype` is done."""
     return torch.float32 if dtype.is_floating_point else dtype
+
+
+def without_fp64(dtype: torch.dtype) -> torch.dtype:
+    """fp64 arises only as PyTorch's default dtype, and the epilogue computes in fp32."""
+    return torch.float32 if dtype == torch.float64 else dtype

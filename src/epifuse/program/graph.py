@@ -1,81 +1,193 @@
-"""The Program, and the builder that keeps it canonical."""
+"""The Program, and the builder that keeps it canonical.
+
+A Program sees every tensor as rows by columns. The rows are the product's leading axes, whose
+sizes it does not know. The columns are all the other dimensions, flattened.
+"""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from epifuse.program.columns import Columns
 from epifuse.program.dtypes import INTEGERS, dtype_name
 
-# For each dimension of a tensor, the axis of the accumulator that it runs along (-1 for columns,
-# -2 for rows, and so on), or None where the dimension has size 1.
-Axes = tuple[int | None, ...]
+# A leading axis is numbered as in the product: -2 for M, and -3 onwards for the batch.
+ROWS = -2
+COLUMNS = -1  # stands for a dimension that is part of the columns
+LOOKUP = 0  # stands for a dimension that is indexed by a computed value
+
+# A shape, in which a negative entry is the size of that leading axis.
+Dims = tuple[int, ...]
+
+REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "logsumexp", "top"})
 
 
 class Node(NamedTuple):
-    """One value for each element of the accumulator.
+    """A value for each row and each of `width` columns. A width of 1 broadcasts.
 
     `op` is a row of the op table, or one of:
-      acc       the matrix product
-      input     an element of the call's tensor number `source`, addressed through `axes`
+      acc       the `columns` of product number `source`
+      input     the `columns` of the call's tensor `source`. `axes` says what each dimension is, or
+                has None where its size is 1. The operands index the LOOKUP dimensions
       number    the call's Python number `source`, which may change from call to call
       constant  `literal`
+      column    the positions in `columns` themselves
+      row       the position in the row-major flattening of `axes`
+      size      the product of the sizes of `axes`
       cast      the operand converted as PyTorch does, except that fp8 saturates
       saturate  the operand rounded to the nearest integer that the type holds
+      sum, prod, amax, amin, logsumexp
+                over each `group` neighbouring columns of the operand, or else over `axes`
+      top       the `keep` largest of each `group` neighbouring columns, in falling order
+      pick      the `columns` of a reduction, which nothing else may read
     """
 
     op: str
     dtype: torch.dtype
     operands: tuple[int, ...] = ()
+    width: int = 1
     source: int = -1
-    axes: Axes = ()
+    axes: tuple[int | None, ...] = ()
+    columns: Columns = Columns()
+    group: int = 1
+    keep: int = 1
     literal: str = ""  # text, so that NaN equals itself and -0.0 differs from 0.0
+
+    @classmethod
+    def reading(cls, op: str, dtype: torch.dtype, columns: Columns, **fields: Any) -> "Node":
+        return cls(op, dtype, width=columns.width, columns=columns, **fields)
 
     @property
     def value(self) -> float | int:
         return float(self.literal) if self.dtype.is_floating_point else int(self.literal)
 
+    @property
+    def groups(self) -> int:
+        return self.width // self.keep
+
+
+class Piece(NamedTuple):
+    """A node, and the columns of a result that it fills."""
+
+    node: int
+    columns: Columns
+
+
+class Result(NamedTuple):
+    dims: Dims
+    dtype: torch.dtype
+    pieces: tuple[Piece, ...]
+
+    @property
+    def memory_order(self) -> list[int]:
+        """Its dimensions from the outermost: contiguous, unless that would part its columns."""
+        columns = [dim for dim, size in enumerate(self.dims) if size > 1]
+        order = list(range(len(self.dims)))
+        if columns and min(self.dims[columns[0] : columns[-1] + 1]) < 0:
+            order.sort(key=lambda dim: min(self.dims[dim], 0))
+        return order
+
 
 @dataclass(frozen=True)
 class Program:
-    """Nodes in an order that puts operands first. No size appears, so one Program serves all."""
+    """Nodes in an order that puts operands first."""
 
     nodes: tuple[Node, ...]
-    results: tuple[int, ...]
+    results: tuple[Result, ...]
+    widths: tuple[int, ...]  # of the products
+    tensors: tuple[Dims, ...] = ()
+    resizable: bool = False  # it treats all columns alike, so `resized` gives it any other N
 
     @cached_property
     def text(self) -> str:
         """The canonical form, which stands for the Program inside compiled graphs."""
-        rows = [(node.op, dtype_name(node.dtype), *node[2:]) for node in self.nodes]
-        return json.dumps([rows, self.results], separators=(",", ":"))
+        fields = [self.nodes, self.results, self.widths, self.tensors, self.resizable]
+        return json.dumps(fields, separators=(",", ":"), default=dtype_name)
 
     @classmethod
     def from_text(cls, text: str) -> "Program":
-        rows, results = json.loads(text)
+        def frozen(item: Any) -> Any:
+            return tuple(map(frozen, item)) if type(item) is list else item
+
+        rows, outputs, *rest = frozen(json.loads(text))
         nodes = (
-            Node(op, getattr(torch, dtype), tuple(operands), source, tuple(axes), literal)
-            for op, dtype, operands, source, axes, literal in rows
+            node._replace(dtype=getattr(torch, str(node.dtype)), columns=Columns(*node.columns))
+            for node in (Node(*row) for row in rows)
         )
-        return cls(tuple(nodes), tuple(results))
+        results = (
+            Result(dims, getattr(torch, dtype), tuple(Piece(n, Columns(*c)) for n, c in pieces))
+            for dims, dtype, pieces in outputs
+        )
+        return cls(tuple(nodes), tuple(results), *rest)
 
     def __hash__(self) -> int:
         return hash(self.text)
 
     @property
     def result_dtypes(self) -> tuple[torch.dtype, ...]:
-        return tuple(self.nodes[result].dtype for result in self.results)
+        return tuple(result.dtype for result in self.results)
 
     def find(self, op: str) -> Iterator[tuple[int, Node]]:
         return ((index, node) for index, node in enumerate(self.nodes) if node.op == op)
 
+    def shape(self, dims: Dims, rows: Sequence[Any], widths: Sequence[Any]) -> tuple[Any, ...]:
+        """The sizes that `dims` stands for, given those of the leading axes and the products."""
+        resized = {self.widths[0]: widths[0]} if self.resizable else {}
+        return tuple(rows[dim + 1] if dim < 0 else resized.get(dim, dim) for dim in dims)
+
+    def resized(self, width: int) -> "Program":
+        """With `width` wherever the first product's width stands."""
+
+        def size(own: int) -> int:
+            return width if own == self.widths[0] else own
+
+        def stretched(columns: Columns) -> Columns:
+            return columns._replace(modes=tuple((size(n), step) for n, step in columns.modes))
+
+        nodes = (
+            node._replace(
+                width=size(node.width), group=size(node.group), columns=stretched(node.columns)
+            )
+            for node in self.nodes
+        )
+        results = (
+            Result(tuple(map(size, dims)), dtype, tuple(Piece(n, stretched(c)) for n, c in pieces))
+            for dims, dtype, pieces in self.results
+        )
+        tensors = tuple(tuple(map(size, dims)) for dims in self.tensors)
+        return Program(tuple(nodes), tuple(results), (width,), tensors, self.resizable)
+
     def stored_as(self, dtypes: Sequence[torch.dtype]) -> "Program":
         """The same Program with each result rounded to the dtype that it is stored in."""
         builder = Builder(self.nodes)
-        pairs = zip(self.results, dtypes, strict=True)
-        return builder.finish([builder.store(result, dtype) for result, dtype in pairs])
+        results = [
+            Result(dims, dtype, tuple(Piece(builder.store(n, dtype), c) for n, c in pieces))
+            for (dims, _, pieces), dtype in zip(self.results, dtypes, strict=True)
+        ]
+        return self.holding(builder, results)
+
+    def holding(self, builder: "Builder", results: Sequence[Result]) -> "Program":
+        nodes, moved = builder.finish(piece.node for result in results for piece in result.pieces)
+        renumbered = (
+            result._replace(pieces=tuple(Piece(moved[n], c) for n, c in result.pieces))
+            for result in results
+        )
+        return replace(self, nodes=nodes, results=tuple(renumbered))
+
+
+def ancestors(nodes: Sequence[Node], roots: Iterable[int], stop: Any = ()) -> list[int]:
+    """The roots and all that they need, in order, without looking behind the nodes in `stop`."""
+    found, pending = set(), list(roots)
+    while pending:
+        if (index := pending.pop()) not in found:
+            found.add(index)
+            if index not in stop:
+                pending += nodes[index].operands
+    return sorted(found)
 
 
 class Builder:
@@ -86,15 +198,25 @@ class Builder:
         self._indices = {node: index for index, node in enumerate(nodes)}
 
     def add(self, node: Node) -> int:
+        if node.operands and node.op != "pick" and node.op not in REDUCTIONS:
+            widths = (self.nodes[operand].width for operand in node.operands)
+            node = node._replace(width=max(node.columns.width, *widths))
         index = self._indices.setdefault(node, len(self.nodes))
         if index == len(self.nodes):
             self.nodes.append(node)
         return index
 
+    def apply(self, op: str, dtype: torch.dtype, *operands: int) -> int:
+        return self.add(Node(op, dtype, operands))
+
+    def pick(self, reduction: int, columns: Columns) -> int:
+        dtype = self.nodes[reduction].dtype
+        return self.add(Node.reading("pick", dtype, columns, operands=(reduction,)))
+
     def constant(self, value: float, dtype: torch.dtype) -> int:
         """`dtype` is fp32, an integer type or bool."""
-        exact = torch.tensor(value, dtype=torch.float64 if type(value) is float else torch.int64)
-        held = exact.to(dtype).item()
+        wide = torch.float64 if type(value) is float else torch.int64
+        held = torch.tensor(value, dtype=wide, device="cpu").to(dtype).item()
         literal = repr(held if dtype.is_floating_point else int(held))
         return self.add(Node("constant", dtype, literal=literal))
 
@@ -107,24 +229,20 @@ class Builder:
             source.is_floating_point or dtype.is_floating_point
         ):
             operand = self.cast(operand, torch.float32)
-        return self.add(Node("cast", dtype, (operand,)))
+        return self.apply("cast", dtype, operand)
 
     def store(self, operand: int, dtype: torch.dtype) -> int:
         source = self.nodes[operand].dtype
         if dtype not in INTEGERS or source in (dtype, torch.bool):
             return self.cast(operand, dtype)
         widened = self.cast(operand, torch.float32 if source.is_floating_point else torch.int64)
-        return self.add(Node("saturate", dtype, (widened,)))
+        return self.apply("saturate", dtype, widened)
 
-    def finish(self, results: Sequence[int]) -> Program:
-        """Drop the nodes that no result needs."""
-        live = set(results)
-        for index in reversed(range(len(self.nodes))):
-            if index in live:
-                live.update(self.nodes[index].operands)
-        renumbered = {old: new for new, old in enumerate(sorted(live))}
+    def finish(self, roots: Iterable[int]) -> tuple[tuple[Node, ...], dict[int, int]]:
+        """The nodes that the roots need, and the new number of each."""
+        moved = {old: new for new, old in enumerate(ancestors(self.nodes, roots))}
         nodes = (
-            node._replace(operands=tuple(renumbered[operand] for operand in node.operands))
-            for node in (self.nodes[old] for old in renumbered)
+            node._replace(operands=tuple(moved[operand] for operand in node.operands))
+            for node in (self.nodes[old] for old in moved)
         )
-        return Program(tuple(nodes), tuple(renumbered[result] for result in results))
+        return tuple(nodes), moved

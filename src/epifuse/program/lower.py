@@ -1,84 +1,70 @@
-"""Replay recorded steps on meta tensors, and turn the ATen operators they reach into nodes.
+"""Replay recorded steps on meta tensors, and turn the ATen operators they reach into Values.
 
 A dispatch mode does this in a few milliseconds. `make_fx` would first import the whole compiler
 stack, and could not say which of the user's steps an operator came from.
 """
 
+import functools
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from epifuse.program.dtypes import READABLE, STORABLE, compute_dtype, dtype_name, dtype_names
-from epifuse.program.graph import Axes, Builder, Node
-from epifuse.program.rules import COMPARISONS, RULES, Term
+from epifuse.program import indexing, leaves, views  # noqa: F401 (`indexing` adds composites)
+from epifuse.program.aliases import Alias, Storage
+from epifuse.program.composites import COMPOSITES
+from epifuse.program.dtypes import READABLE, compute_dtype, dtype_name, dtype_names, without_fp64
+from epifuse.program.elementwise import NodeEmitter, applied, converted, mapped
+from epifuse.program.graph import Builder
+from epifuse.program.lenses import LENSES
+from epifuse.program.reductions import reduced
+from epifuse.program.rules import RULES
 from epifuse.program.steps import (
     ACCUMULATOR,
     ARGUMENT,
     CAPTURE,
+    Script,
     Step,
     StepError,
     TensorType,
     decode,
     refuse,
 )
-from epifuse.program.values import NodeEmitter, Shape, Value, broadcast_shape, natural_axes
+from epifuse.program.table import OPS
+from epifuse.program.values import Value, broadcast
 
-_RESHAPES = frozenset(
-    {
-        "view",
-        "_unsafe_view",
-        "_reshape_alias",
-        "unsqueeze",
-        "squeeze",
-        "alias",
-        "detach",
-        "slice",
-        "select",
-    }
-)
+aten = torch.ops.aten
+Outcome = TypeVar("Outcome")
+
 # What each factory fills its tensor with: a value, or "given" for its last positional argument.
 _FACTORIES: dict[str, Any] = {
     form.format(name): fill
     for name, fill in {"empty": 0, "zeros": 0, "ones": 1, "full": "given"}.items()
     for form in ("{}", "{}_like", "new_{}")
 } | {"scalar_tensor": "given"}
+_BITCASTS = {(torch.float32, torch.int32): "float_bits", (torch.int32, torch.float32): "bits_float"}
 
 # Dispatch modes save and restore process-wide flags, so two replays must not interleave.
 _replay_lock = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Script:
-    """What an epilogue did, and to what."""
-
-    steps: tuple[Step, ...]
-    acc_shape: Shape
-    tensors: tuple[TensorType, ...]
-    numbers: tuple[float, ...]
-
-
-def replay(script: Script, stand_ins: Mapping[int, float]) -> "Lowering":
+def replay(
+    script: Script, stand_ins: Mapping[int, float], finish: Callable[["Lowering"], Outcome]
+) -> Outcome:
     """Lower every step. Each number in `stand_ins` is replaced, and becomes a run-time value."""
     lowering = Lowering(script, stand_ins)
     # A new thread has none of the caller's autocast, inference, fake-tensor or tracing modes.
     with _replay_lock, ThreadPoolExecutor(1) as thread:
         thread.submit(lowering.run).result()
-    return lowering
-
-
-@dataclass
-class _Traced:
-    tensor: torch.Tensor  # held so that its id stays its own
-    value: Value | None  # None once an alias has been written to
-    aliases: list["_Traced"]
-    is_input: bool
+        return thread.submit(finish, lowering).result()
 
 
 class Lowering(TorchDispatchMode):
@@ -88,21 +74,24 @@ class Lowering(TorchDispatchMode):
         self.builder = Builder()
         self.outcomes: list[Any] = []  # what each step returned
         self.refused_slots: set[int] = set()  # integers that cannot stand in as floats
+        self._streams = 0  # of random numbers
         self._stand_ins = stand_ins
         self._number_slots = {value: slot for slot, value in stand_ins.items()}
-        self._traced: dict[int, _Traced] = {}
+        # Each tensor is held, so that its id stays its own.
+        self._traced: dict[int, tuple[Tensor, Storage | Alias]] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # The default imports Dynamo, which takes seconds and is not on this thread.
 
     def run(self) -> None:
-        sources = iter(enumerate(self.script.tensors))
-        slots = iter(range(len(self.script.numbers)))
-        for position, step in enumerate(self.script.steps):
+        script = self.script
+        sources, slots = iter(enumerate(script.tensors)), iter(range(len(script.numbers)))
+        for position, step in enumerate(script.steps):
             try:
                 if step is ACCUMULATOR:
-                    outcome = self._accumulator()
+                    shape = (*script.rows, script.widths[position])
+                    outcome = self._track(leaves.product(self.builder, position, shape))
                 elif step is ARGUMENT or step is CAPTURE:
                     outcome = self._input(*next(sources), widen=step is ARGUMENT)
                 else:
@@ -114,25 +103,16 @@ class Lowering(TorchDispatchMode):
                 raise StepError(f"PyTorch says: {error}", ValueError, position) from error
             self.outcomes.append(outcome)
 
-    def value(self, tensor: torch.Tensor) -> Value:
-        traced = self._traced.get(id(tensor))
-        if traced is None:
-            raise refuse("it builds a tensor whose values cannot be traced")
-        if traced.value is None:
-            raise refuse("it reads a tensor that was changed in place through another view")
-        return traced.value
-
     def _call(self, step: Step, slots: Iterator[int]) -> Any:
         function, arguments, keywords = step
         operands = [
             self.outcomes[item[0]] for item in arguments if type(item) is tuple and len(item) == 1
         ]
-        floating = any(
-            torch.is_tensor(operand) and operand.is_floating_point() for operand in operands
-        )
+        floating = any(torch.is_tensor(item) and item.is_floating_point() for item in operands)
         numbers = (self._number(slot, floating) for slot in slots)
-        args = [decode(item, self.outcomes, numbers) for item in arguments]
-        kwargs = {name: decode(item, self.outcomes, numbers) for name, item in keywords}
+        sizes = (*self.script.rows, self.script.widths[0])
+        args = [decode(item, self.outcomes, numbers, sizes) for item in arguments]
+        kwargs = {name: decode(item, self.outcomes, numbers, sizes) for name, item in keywords}
         with self:
             return function(*args, **kwargs)
 
@@ -143,191 +123,178 @@ class Lowering(TorchDispatchMode):
             return number
         return self._stand_ins.get(slot, number)
 
-    def _accumulator(self) -> torch.Tensor:
-        shape = self.script.acc_shape
-
-        def build(axes: Axes) -> int:
-            if axes != natural_axes(shape):
-                raise refuse("it moves the accumulator's elements. Do that to the call's result")
-            return self.builder.add(Node("acc", torch.float32))
-
-        return self._track(Value(shape, torch.float32, build))
-
-    def _input(self, source: int, stored: TensorType, widen: bool) -> torch.Tensor:
+    def _input(self, source: int, stored: TensorType, widen: bool) -> Tensor:
         if stored.dtype not in READABLE:
             raise StepError(
                 f"a tensor has dtype {dtype_name(stored.dtype)}. Convert it to one of "
                 + dtype_names(READABLE),
                 TypeError,
             )
-        dtype = (
-            compute_dtype(stored.dtype) if widen or stored.dtype == torch.float64 else stored.dtype
-        )
+        dtype = compute_dtype(stored.dtype) if widen else without_fp64(stored.dtype)
+        return self._track(leaves.tensor(self.builder, source, stored, dtype), writable=False)
 
-        def build(axes: Axes) -> int:
-            loaded = self.builder.add(Node("input", stored.dtype, source=source, axes=axes))
-            return self.builder.cast(loaded, dtype)
+    def _track(self, value: Value, writable: bool = True) -> Tensor:
+        with no_dispatch():
+            tensor = torch.empty(value.shape, dtype=value.dtype, device="meta")
+        return self._hold(tensor, Storage(value, writable))
 
-        return self._track(Value(stored.shape, dtype, build), is_input=True)
-
-    def _track(
-        self, value: Value, view_of: torch.Tensor | None = None, is_input: bool = False
-    ) -> torch.Tensor:
-        tensor = torch.empty(value.shape, dtype=value.dtype, device="meta")
-        traced = _Traced(tensor, value, [], is_input)
-        if view_of is not None:
-            base = self._traced[id(view_of)]
-            traced.aliases, traced.is_input = base.aliases, base.is_input
-        traced.aliases.append(traced)
-        self._traced[id(tensor)] = traced
+    def _hold(self, tensor: Tensor, holder: Storage | Alias) -> Tensor:
+        if holder.read().step < 0:
+            holder.read().step = len(self.outcomes)
+        self._traced[id(tensor)] = tensor, holder
         return tensor
 
+    def _holder(self, tensor: Tensor) -> Storage | Alias:
+        if id(tensor) not in self._traced:
+            raise refuse("it builds a tensor whose values cannot be traced. Pass it as an argument")
+        return self._traced[id(tensor)][1]
+
     def __torch_dispatch__(
-        self,
-        func: OpOverload,
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__ if func.namespace in ("aten", "prims") else str(func)
         if (
             name.endswith("_")
-            and hasattr(torch.ops.aten, name[:-1])
+            and hasattr(aten, name[:-1])
             and torch.Tag.inplace_view not in func.tags
         ):
-            return self._in_place(getattr(torch.ops.aten, name[:-1]), args, kwargs)
-        if "out" in kwargs:
+            # An omitted default could select another overload, as `bernoulli_(0.5)` would.
+            omitted = (own for own in func._schema.arguments[len(args) :] if not own.kwarg_only)
+            args += tuple(own.default_value for own in omitted if own.name not in kwargs)
+            return self._in_place(getattr(aten, name[:-1]), args, kwargs)
+        if any(argument.is_out for argument in func._schema.arguments):
             raise refuse("it writes to `out`. Use the value that it returns")
-        if name in RULES:
-            return self._track(self._elementwise(func, name, args, kwargs))
-        if name in _FACTORIES:
-            return self._track(self._filled(name, args, kwargs))
-        if name in ("_to_copy", "clone", "convert_element_type"):
-            dtype = args[1] if name == "convert_element_type" else kwargs.get("dtype")
-            return self._track(self._converted(self.value(args[0]), dtype or args[0].dtype))
-        if (view := self._view(func, name, args, kwargs)) is not None:
-            return self._track(view, view_of=args[0])
-        return self._decompose(func, args, kwargs)
-
-    def _decompose(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name in LENSES and func.namespace == "aten" and func is not aten.view.dtype:
+            view = func(*args, **kwargs)
+            lens = LENSES[name](tuple(view.shape), *args, **kwargs)
+            return self._hold(view, Alias(self._holder(args[0]), lens))
+        if (value := self._new_value(func, name, args, kwargs)) is not None:
+            return self._track(value)
         with self:
+            if name in COMPOSITES and func.namespace == "aten":
+                return COMPOSITES[name](self, *args, **kwargs)
             outcome = decomposition_table.get(func, func.decompose)(*args, **kwargs)
         if outcome is NotImplemented:
             raise refuse(
-                f"it needs {func}, which is not an elementwise operation that epifuse knows. "
-                "Apply it before the call, or to the call's result"
+                f"it needs {func}, which epifuse cannot fuse. Apply it before the call, or to the "
+                "call's result"
             )
         return outcome
 
-    def _in_place(
-        self, pure: Callable[..., torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> torch.Tensor:
-        target = args[0]
-        before = self.value(target)
-        traced = self._traced[id(target)]
-        if traced.is_input:
-            raise refuse(
-                "it changes one of the caller's tensors, and an epilogue must be pure. "
-                "Return the new value and pass the tensor as `out=`"
+    def _new_value(
+        self, func: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Value | None:
+        def unwrapped(item: Any) -> Any:
+            return self.value(item) if torch.is_tensor(item) else item
+
+        if name in RULES:
+            keywords = {key: unwrapped(item) for key, item in kwargs.items()}
+            return applied(
+                self.builder, self._number_slots, func, tuple(map(unwrapped, args)), keywords
             )
+        if name == "lift_fresh" and args[0].dim() == 0 and args[0].is_cpu:
+            return self._filled("full", ((), args[0].item()), {"dtype": args[0].dtype})
+        if name in _FACTORIES:
+            return self._filled(name, args, kwargs)
+        if name in ("_to_copy", "clone", "convert_element_type"):
+            dtype = args[1] if name == "convert_element_type" else kwargs.get("dtype")
+            return converted(self.builder, self.value(args[0]), dtype or args[0].dtype)
+        if func is aten.view.dtype and (op := _BITCASTS.get((args[0].dtype, args[1]))):
+            return self.value(self.apply(op, args[0]))
+        if name == "arange":
+            return self._arange(*args, dtype=kwargs.get("dtype"))
+        if name == "cat":
+            return self._cat(*args, **kwargs)
+        if func is aten.flip.default:
+            value = self.value(args[0])
+            for dim in args[1]:
+                value = views.sliced(value, dim % len(value.shape), range(value.shape[dim])[::-1])
+            return value
+        return None
+
+    def _in_place(
+        self, pure: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        holder = self._holder(args[0])
         with self:
-            after = self.value(pure(*args, **kwargs))
+            before, after = holder.read(), self.value(pure(*args, **kwargs))
         if after.shape != before.shape or not torch.can_cast(after.dtype, before.dtype):
             raise StepError(
                 f"a {dtype_name(after.dtype)} result of shape {after.shape} does not fit in place "
                 f"in {dtype_name(before.dtype)} of shape {before.shape}",
                 ValueError,
             )
-        for alias in traced.aliases:
-            alias.value = None
-        traced.value = self._converted(after, before.dtype)
-        return traced.tensor
-
-    def _elementwise(
-        self, func: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Value:
-        values = {
-            id(item): self.value(item)
-            for item in (*args, *kwargs.values())
-            if torch.is_tensor(item)
-        }
-        shape = broadcast_shape([value.shape for value in values.values()])
-
-        # PyTorch itself promotes the types, and checks the arguments, on one element.
-        samples, sample_keywords = _substitute(
-            args, kwargs, lambda tensor: torch.ones((1,) * min(tensor.dim(), 1), dtype=tensor.dtype)
-        )
-        if name in ("fill", "masked_fill") and samples[-1] is not args[-1]:
-            samples[-1] = samples[-1].reshape(())
-        dtype = _without_fp64(func(*samples, **sample_keywords).dtype)
-        common = torch.result_type(samples[0], samples[-1]) if name in COMPARISONS else dtype
-        emit = NodeEmitter(self.builder, _without_fp64(common), self._number_slots)
-
-        def build(axes: Axes) -> int:
-            terms, keywords = _substitute(
-                args, kwargs, lambda tensor: Term(values[id(tensor)].at(axes))
-            )
-            return self.builder.cast(emit.node(RULES[name](emit, *terms, **keywords)), dtype)
-
-        return Value(shape, dtype, build)
+        holder.write(converted(self.builder, after, before.dtype))
+        return args[0]
 
     def _filled(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
         fill = args[-1] if _FACTORIES[name] == "given" else _FACTORIES[name]
         like = args[0] if torch.is_tensor(args[0]) else None
         if name.endswith("_like"):
-            shape = args[0].shape
+            shape, roles = args[0].shape, self.value(args[0]).roles
         else:
-            shape = () if name == "scalar_tensor" else args[name.startswith("new_")]
+            shape, roles = () if name == "scalar_tensor" else args[name.startswith("new_")], None
         fallback = like if like is not None else torch.tensor(fill if name == "full" else 0.0)
-        dtype = _without_fp64(kwargs.get("dtype") or fallback.dtype)
-        node = self.builder.cast(
-            NodeEmitter(self.builder, dtype, self._number_slots).node(fill), dtype
+        dtype = without_fp64(kwargs.get("dtype") or fallback.dtype)
+        node = NodeEmitter(self.builder, dtype, self._number_slots).node(fill)
+        return Value(tuple(shape), dtype, lambda index: self.builder.cast(node, dtype), roles)
+
+    def _arange(self, *bounds: float, dtype: torch.dtype | None) -> Value:
+        start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        if step == 0 or (count := math.ceil((end - start) / step)) < 0:
+            raise ValueError(f"arange cannot go from {start} to {end} in steps of {step}")
+        natural = torch.int64 if all(type(bound) is int for bound in bounds) else torch.float32
+        counted = self._track(leaves.positions(self.builder, count))
+        with self:
+            counted = counted.to(natural)
+            counted = counted if (start, step) == (0, 1) else counted * step + start
+        value = converted(self.builder, self.value(counted), without_fp64(dtype or natural))
+        value.counts_up = (start, step) == (0, 1)
+        return value
+
+    def _cat(self, parts: Sequence[Tensor], dim: int = 0) -> Value:
+        dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+        parts[0].size(dim)  # PyTorch's own check of the dimension
+        dim %= parts[0].dim()
+        if len({(*part.shape[:dim], *part.shape[dim + 1 :]) for part in parts}) > 1:
+            raise ValueError(f"cat cannot join shapes {[tuple(part.shape) for part in parts]}")
+        values = [converted(self.builder, self.value(part), dtype) for part in parts]
+        return values[0] if len(values) == 1 else views.concatenated(values, dim)
+
+    # The primitives of `composites.Primitives`.
+
+    def value(self, tensor: Tensor) -> Value:
+        return self._holder(tensor).read()
+
+    def apply(self, op: str, *operands: Tensor) -> Tensor:
+        dtype = OPS[op].result or operands[0].dtype
+        join = functools.partial(self.builder.apply, op, dtype)
+        return self._track(mapped([self.value(operand) for operand in operands], dtype, join))
+
+    def reduce(self, op: str, x: Tensor, dims: Sequence[int], keep: int = 1) -> Tensor:
+        return self._track(reduced(self.builder, op, self.value(x), dims, keep))
+
+    def count(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        with no_dispatch():
+            return self._track(leaves.element_count(self.builder, self.value(x), dims))
+
+    def positions(self, x: Tensor, dim: int) -> Tensor:
+        counted = leaves.positions(self.builder, x.size(dim))
+        counted.roles = (self.value(x).roles[dim],)
+        return self._track(views.reshaped(counted, (x.size(dim), *(1,) * (~dim % x.dim()))))
+
+    def uniform(self, like: Tensor) -> Tensor:
+        self._streams += 1
+        seed, value = len(self.script.tensors), self.value(like)
+        return self._track(
+            leaves.uniform(self.builder, seed, self._streams, value.shape, value.roles)
         )
-        return Value(tuple(shape), dtype, lambda axes: node)
 
-    def _converted(self, value: Value, dtype: torch.dtype) -> Value:
-        if dtype not in STORABLE:
-            raise refuse(
-                f"it converts to {dtype_name(dtype)}, "
-                f"and an epilogue has only {dtype_names(STORABLE)}"
-            )
-        return Value(value.shape, dtype, lambda axes: self.builder.cast(value.at(axes), dtype))
-
-    def _view(
-        self, func: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Value | None:
-        if name not in _RESHAPES and name not in ("expand", "permute", "transpose", "t"):
-            return None
-        if func.namespace != "aten" or func is torch.ops.aten.view.dtype:
-            return None
-        value = self.value(args[0])
-        shape = tuple(func(*args, **kwargs).shape)
-        if name in _RESHAPES:
-            return value.reshaped(shape)
-        if name == "expand":
-            return Value(shape, value.dtype, value.at)
-        return value.permuted(
-            args[1] if name == "permute" else _swapped(len(shape), args[1:] or (0, -1))
-        )
-
-
-def _swapped(rank: int, pair: Sequence[int]) -> list[int]:
-    dims = list(range(rank))
-    if rank:
-        dims[pair[0]], dims[pair[1]] = dims[pair[1]], dims[pair[0]]
-    return dims
-
-
-def _without_fp64(dtype: torch.dtype) -> torch.dtype:
-    """fp64 arises only as PyTorch's default dtype, and the epilogue computes in fp32."""
-    return torch.float32 if dtype == torch.float64 else dtype
-
-
-def _substitute(
-    args: tuple[Any, ...], kwargs: dict[str, Any], replace: Callable[[torch.Tensor], Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    def visit(item: Any) -> Any:
-        return replace(item) if torch.is_tensor(item) else item
-
-    return [visit(item) for item in args], {name: visit(item) for name, item in kwargs.items()}
+    def look_up(
+        self, table: Tensor, shape: Sequence[int], sources: Sequence[int | Tensor]
+    ) -> Tensor:
+        found = [self.value(item) if isinstance(item, Tensor) else item for item in sources]
+        whole = Value(tuple(shape), table.dtype, lambda index: 0)
+        _, roles = broadcast([whole, *(item for item in found if isinstance(item, Value))])
+        return self._track(leaves.looked_up(self.value(table), whole.shape, roles, found))

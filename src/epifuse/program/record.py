@@ -1,4 +1,4 @@
-"""Run an epilogue on light proxies and note each PyTorch call that it makes.
+"""Run an epilogue on proxies and note each PyTorch call that it makes.
 
 This happens on every eager call, so it is written for speed. Keying on what the function did, not
 on its identity, means that a changed closure or a fresh lambda is never stale and never a miss.
@@ -7,46 +7,45 @@ on its identity, means that a changed closure or a fresh lambda is never stale a
 import functools
 import numbers
 import operator
-import traceback
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
+from sys import getrefcount
 from typing import Any, NoReturn
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from epifuse.errors import UnsupportedEpilogue
-from epifuse.program.lower import Script, replay
+from epifuse.memo import Memo
+from epifuse.program.dtypes import compute_dtype, without_fp64
+from epifuse.program.lower import Lowering, replay
+from epifuse.program.proxy import COMPARISONS, FINISHED, Pool, Proxy, refuse_here
 from epifuse.program.steps import (
     ACCUMULATOR,
     ARGUMENT,
     CAPTURE,
     FLOAT,
     INTEGER,
+    Script,
     Step,
     StepError,
     TensorType,
     step_name,
 )
+from epifuse.program.symbols import example, same_size, with_sizes_marked
+from epifuse.program.values import Value, is_axis
+from epifuse.program.watcher import Watcher, refuse_changed_capture
 
-_BINARY = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-    "matmul",
-)
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_UNARY = ("neg", "pos", "abs", "invert")
+Sizes = tuple[tuple[Any, ...], tuple[Any, ...]]  # of the leading axes, and the products' widths
+
+
+def _both(*names: str) -> list[Any]:
+    return [
+        getattr(owner, n) for n in names for owner in (torch, torch.Tensor) if hasattr(owner, n)
+    ]
+
+
 _CONSTANT_TYPES = frozenset(
-    {type(None), type(...), int, str, torch.dtype, torch.layout, torch.memory_format}
+    {type(None), type(...), int, torch.SymInt, str, torch.dtype, torch.layout, torch.memory_format}
 )
 # Here an integer, such as a step count or `acc.shape[0]`, is a run-time value as a float is.
 _ARITHMETIC = frozenset(
@@ -55,88 +54,131 @@ _ARITHMETIC = frozenset(
         for name in ("add", "sub", "mul", "truediv")
         for prefix in ("", "i")
     ]
-    + [getattr(operator, name) for name in _COMPARISONS]
-    + [
-        getattr(owner, name)
-        for name in ("add", "sub", "mul", "div")
-        for owner in (torch, torch.Tensor)
-    ]
+    + [getattr(operator, name) for name in COMPARISONS]
+    + _both("add", "sub", "mul", "div")
 )
 _INTEGER_TYPES = (int, torch.SymInt)
-_LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
+# The functions that return several tensors, and what each packs them in.
+_SEVERAL: dict[Any, Any] = {
+    function: getattr(torch.return_types, function.__name__, tuple)
+    for function in _both(
+        *("chunk", "split", "split_with_sizes", "tensor_split", "hsplit", "unbind"),
+        *("topk", "sort", "max", "min", "aminmax", "var_mean", "std_mean"),
+        *("broadcast_tensors", "native_layer_norm", "native_dropout"),
+    )
+}
+_idle_pools: list[Pool] = []
+_lengths: Memo[int] = Memo(1024)
 
 
 class Tape:
     """The steps of one run of an epilogue, with the tensors and numbers that they used."""
 
     __slots__ = (
-        "_captured",
-        "acc_shape",
-        "device",
-        "numbers",
-        "results",
-        "single",
-        "steps",
-        "tensors",
+        *("_captured", "_operands", "_pool", "_sizes_of", "_watcher"),
+        *("numbers", "results", "single", "steps", "tensors"),
     )
 
     results: tuple[int, ...]  # the steps whose values were returned
     single: bool  # the epilogue returned a tensor, not a tuple
 
     def __init__(
-        self, acc_shape: Callable[[], tuple[int, ...]], device: Callable[[], torch.device]
+        self, operands: list[torch.Tensor], sizes_of: Callable[[list[torch.Tensor]], Sizes]
     ) -> None:
-        # Functions, since few epilogues ask for either.
-        self.acc_shape = acc_shape
-        self.device = device
-        self.steps: list[Step] = [ACCUMULATOR]
+        """`operands` has an A and a B for each product. Few epilogues ask for the sizes."""
+        self._operands, self._sizes_of = operands, sizes_of
+        self.steps: list[Step] = []
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
-        self._captured: dict[int, tuple[int]] = {}
+        self._captured: dict[int, tuple[tuple[int], torch.Tensor, int | None]] = {}
+        self._watcher: Watcher | None = None
 
     def run(self, epilogue: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        outcome = epilogue(Proxy(self, (0,)), *map(self.argument, args))
-        if type(outcome) is Proxy and outcome._tape is self:
-            self.results, self.single = outcome._reference, True
-            return
-        self.single = not isinstance(outcome, tuple | list)
-        results = [outcome] if self.single else outcome
-        if not results or not all(isinstance(result, Proxy | torch.Tensor) for result in results):
-            raise UnsupportedEpilogue(
-                f"The epilogue returned {outcome!r}. It must return a tensor or a tuple of tensors."
-            )
-        self.results = tuple(self._encode(result)[0] for result in results)
+        try:
+            pool = _idle_pools.pop()
+        except IndexError:
+            pool = Pool()
+        self._pool, pool.tape = pool, self
+        try:
+            products = map(self.append, (ACCUMULATOR,) * (len(self._operands) // 2))
+            self._finish(epilogue(*products, *map(self.argument, args)))
+        finally:
+            pool.tape = FINISHED
+            if self._watcher:
+                self._watcher.stop()
+        # A proxy that the epilogue kept would stand for a step of the pool's next tape.
+        if max(map(getrefcount, pool.proxies[: len(self.steps)])) <= _UNHELD_REFERENCES:
+            _idle_pools.append(pool)
+
+    def _finish(self, outcome: Any) -> None:
+        if type(outcome) is Proxy and outcome.pool is self._pool:
+            self.results, self.single = outcome.reference, True
+        else:
+            self.single = not isinstance(outcome, tuple | list)
+            results = [outcome] if self.single else outcome
+            if not results or not all(isinstance(result, torch.Tensor) for result in results):
+                raise UnsupportedEpilogue(
+                    f"The epilogue returned {outcome!r}. It must return a tensor or a tuple of them."
+                )
+            self.results = tuple(self._encode(result)[0] for result in results)
+        for _, tensor, version in self._captured.values():
+            if version is not None and tensor._version != version:
+                refuse_changed_capture()
 
     def argument(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             self.tensors.append(item)
             return self.append(ARGUMENT)
-        if type(item) in (tuple, list):
-            return type(item)(map(self.argument, item))
+        if isinstance(item, tuple | list | dict):
+            return tree_map_only(torch.Tensor, self.argument, item)
         return item
 
-    def append(self, step: Step) -> "Proxy":
+    def append(self, step: Step) -> Proxy:
         steps = self.steps
         steps.append(step)
-        return Proxy(self, (len(steps) - 1,))
+        try:
+            return self._pool.proxies[len(steps) - 1]
+        except IndexError:
+            return self._pool.grow()
 
     def call(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
-    ) -> "Proxy":
-        encoded = []
+    ) -> Any:
+        encoded: list[Any] = []
         for item in args:
-            if type(item) is Proxy and item._tape is self:
-                encoded.append(item._reference)
+            if type(item) is Proxy and item.pool is self._pool:
+                encoded.append(item.reference)
             elif type(item) in _INTEGER_TYPES and function in _ARITHMETIC:
                 self.numbers.append(item)
-                encoded.append(INTEGER)  # type: ignore[arg-type]
+                encoded.append(INTEGER)
             else:
                 encoded.append(self._encode(item))
         keywords: tuple[tuple[str, Any], ...] = ()
         if kwargs:
             for name, item in kwargs.items():
                 keywords += ((name, item if type(item) in _CONSTANT_TYPES else self._encode(item)),)
-        return self.append((function, tuple(encoded), keywords))
+        proxy = self.append((function, tuple(encoded), keywords))
+        return self._unpacked(proxy, _SEVERAL[function]) if function in _SEVERAL else proxy
+
+    def _unpacked(self, proxy: Proxy, pack: Callable[[list[Proxy]], Any]) -> Any:
+        """How many tensors there are depends on no leading size, or else the trace refuses."""
+        script = self._without_numbers()
+        shapes = [
+            tuple(-1 if size in script.rows else size for size in t.shape) for t in script.tensors
+        ]
+        key = (script.steps, len(script.rows), script.widths, *shapes)
+        length = _lengths.get(key)
+        if length is None:
+            outcome = _outcome(script, proxy.reference[0])
+            length = _lengths.put(key, -1 if isinstance(outcome, Value) else len(outcome))
+        if length < 0:
+            return proxy
+        return pack(
+            [
+                self.append((part_of(index, length), (proxy.reference,), ()))
+                for index in range(length)
+            ]
+        )
 
     def _encode(self, item: Any) -> Any:
         kind = type(item)
@@ -148,39 +190,107 @@ class Tape:
         if kind is bool:
             return (bool, item)
         if kind is Proxy:
-            if item._tape is not self:
+            if item.pool is not self._pool:
                 refuse_here("a value kept from another call", "an epilogue must be pure")
-            return item._reference
+            return item.reference
         if isinstance(item, torch.Tensor):
-            if id(item) not in self._captured:
-                self.tensors.append(item)
-                self._captured[id(item)] = self.append(CAPTURE)._reference
-            return self._captured[id(item)]
+            return self._capture(item)
         if isinstance(item, tuple | list):
             return (list if kind is list else tuple, tuple(map(self._encode, item)))
         if kind is slice:
             return (slice, tuple(map(self._encode, (item.start, item.stop, item.step))))
         if kind is torch.device:
-            device = self.device()
-            if item.type != device.type or item.index not in (None, device.index):
-                refuse_here(f"a move to {item}", f"the epilogue runs on {device}")
+            if item.type != self.device.type or item.index not in (None, self.device.index):
+                refuse_here(f"a move to {item}", f"the epilogue runs on {self.device}")
             return "meta"
-        if isinstance(item, numbers.Integral | torch.SymInt):
+        if isinstance(item, numbers.Integral):
             return int(item)
         if isinstance(item, numbers.Real):
             return self._encode(float(item))
         refuse_here(f"a value of type {kind.__name__}", "use tensors and Python numbers")
 
-    def script(
-        self, size: Callable[[Any], int] = int, number: Callable[[Any], float] | None = None
-    ) -> Script:
-        """Under `torch.compile`, `size` and `number` give each symbol a value."""
-        return Script(
-            tuple(self.steps),
-            tuple(map(size, self.acc_shape())),
-            tuple(TensorType(tuple(map(size, t.shape)), t.dtype) for t in self.tensors),
-            tuple(map(number, self.numbers) if number else self.numbers),
+    def _capture(self, tensor: torch.Tensor) -> tuple[int]:
+        if id(tensor) not in self._captured:
+            version = None if tensor.is_inference() else tensor._version
+            if version is None:
+                self.watch()
+            self.tensors.append(tensor)
+            self._captured[id(tensor)] = self.append(CAPTURE).reference, tensor, version
+        return self._captured[id(tensor)][0]
+
+    def watch(self) -> None:
+        self._watcher = self._watcher or Watcher(self)
+
+    @property
+    def device(self) -> torch.device:
+        return self._operands[0].device
+
+    def watched_device(self) -> torch.device:
+        self.watch()
+        return self.device
+
+    def sizes(self) -> Sizes:
+        return self._sizes_of(self._operands)
+
+    def _tensor_of(self, step: int) -> torch.Tensor | None:
+        places = [at for at, own in enumerate(self.steps) if own is ARGUMENT or own is CAPTURE]
+        return self.tensors[places.index(step)] if step in places else None
+
+    def shape_of(self, step: int) -> torch.Size:
+        self.watch()
+        if (tensor := self._tensor_of(step)) is not None:
+            return tensor.shape
+        rows, widths = self.sizes()
+        if self.steps[step] is ACCUMULATOR:
+            return torch.Size((*rows, widths[step]))
+        value = self._value_of(step)
+        pairs = list(zip(value.roles, value.shape, strict=True))
+        unnamed = [size for role, size in pairs if not is_axis(role)]
+        for size in (*widths, *(size for tensor in self.tensors for size in tensor.shape)):
+            if example(size) in unnamed or not any(same_size(size, row) for row in rows):
+                int(size)  # the answer holds only for this value of a symbol
+        return torch.Size(
+            rows[role + 1] if role and is_axis(role) else size for role, size in pairs
         )
+
+    def dtype_of(self, step: int) -> torch.dtype:
+        if self.steps[step] is ACCUMULATOR:
+            return torch.float32
+        if (tensor := self._tensor_of(step)) is not None:
+            return (compute_dtype if self.steps[step] is ARGUMENT else without_fp64)(tensor.dtype)
+        return self._value_of(step).dtype
+
+    def _value_of(self, step: int) -> Value:
+        value = _outcome(self._without_numbers(), step)
+        if not isinstance(value, Value):
+            refuse_here(f"`{step_name(self.steps[step])}`", "it does not return one tensor")
+        return value
+
+    def _without_numbers(self) -> Script:
+        """No shape depends on a number's value, so a new `alpha` finds the answer remembered."""
+        plain = tuple(1 if type(number) in _INTEGER_TYPES else 0.5 for number in self.numbers)
+        return self.script()._replace(numbers=plain)
+
+    def script(self) -> Script:
+        """Under `torch.compile`, each symbol takes a value that it may have."""
+        rows, widths = self.sizes()
+        return Script(
+            with_sizes_marked(self.steps, (*rows, widths[0])),
+            tuple(map(example, rows)),
+            tuple(map(example, widths)),
+            tuple(TensorType(tuple(map(example, t.shape)), t.dtype) for t in self.tensors),
+            tuple(map(example, self.numbers)),
+        )
+
+    def blame(
+        self, error: StepError, epilogue: Callable[..., Any], args: tuple[Any, ...]
+    ) -> NoReturn:
+        """Run the epilogue again, and raise `error` from the step that caused it."""
+        failing = _FailingTape(self._operands, self._sizes_of)
+        failing.error = error
+        if error.step >= 0 and self.steps[error.step] is not ACCUMULATOR:
+            failing.run(epilogue, args)
+        refuse_here(f"`{getattr(epilogue, '__name__', 'the epilogue')}`", error.reason, error.kind)
 
 
 class _FailingTape(Tape):
@@ -189,165 +299,34 @@ class _FailingTape(Tape):
     __slots__ = ("error",)
     error: StepError
 
-    def append(self, step: Step) -> "Proxy":
+    def append(self, step: Step) -> Proxy:
         if len(self.steps) == self.error.step:
             name = "an argument" if step is ARGUMENT or step is CAPTURE else f"`{step_name(step)}`"
             refuse_here(name, self.error.reason, self.error.kind)
         return super().append(step)
 
 
-def blame(
-    error: StepError, tape: Tape, epilogue: Callable[..., Any], args: tuple[Any, ...]
-) -> NoReturn:
-    """Run the epilogue again, and raise `error` from the step that caused it."""
-    failing = _FailingTape(tape.acc_shape, tape.device)
-    failing.error = error
-    if error.step >= 0:
-        failing.run(epilogue, args)
-    refuse_here(f"`{getattr(epilogue, '__name__', 'the epilogue')}`", error.reason, error.kind)
+@functools.cache
+def part_of(index: int, length: int) -> Callable[[Any], Any]:
+    def part(tensors: Any) -> Any:
+        if len(tensors) != length:
+            raise ValueError(f"there are {len(tensors)} tensors to unpack, not {length}")
+        return tensors[index]
 
-
-def refuse_here(subject: str, reason: str, kind: type[Exception] = UnsupportedEpilogue) -> NoReturn:
-    """Raise an error that quotes the innermost line outside PyTorch and epifuse."""
-    frames = traceback.extract_stack()
-    own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, _LIBRARY_FOLDERS))]
-    place = "".join(traceback.format_list(own[-1:])).rstrip()
-    raise kind(f"Cannot fuse {subject}: {reason}.\n{place}") from None
+    return part
 
 
 @functools.lru_cache(maxsize=1024)
 def _outcome(script: Script, step: int) -> Any:
-    return replay(script, {}).outcomes[step]
+    def finish(lowering: Lowering) -> Any:
+        return tree_map_only(torch.Tensor, lowering.value, lowering.outcomes[step])
+
+    return replay(script, {}, finish)
 
 
-class Proxy:
-    """Stands for a tensor. Its shape and dtype are worked out only if the epilogue asks."""
-
-    __slots__ = ("_reference", "_tape")
-    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the reflected method
-    requires_grad = False
-    layout = torch.strided
-
-    def __init__(self, tape: Tape, reference: tuple[int]) -> None:
-        self._tape = tape
-        self._reference = reference
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        first = args[0] if args else None
-        proxy = first if type(first) is Proxy else next(_proxies((args, *(kwargs or {}).values())))
-        if func in _QUERIES:
-            return func(proxy._meta())
-        return proxy._tape.call(func, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _DESCRIPTIONS:
-            return getattr(self._meta(), name)
-        if name in _DATA_READS:
-            self._refuse_read(name)
-        if name.startswith("__") or not hasattr(torch.Tensor, name):
-            raise AttributeError(f"A tensor has no attribute {name!r}")
-        if name in ("is_cuda", "is_cpu"):
-            return self.device.type == name.removeprefix("is_")
-        member = getattr(torch.Tensor, name)
-        if not callable(member):
-            return self._tape.call(getattr, (self, name))
-        return lambda *args, **kwargs: self._tape.call(member, (self, *args), kwargs)
-
-    @property
-    def device(self) -> torch.device:
-        return self._tape.device()
-
-    def to(self, *args: Any, **kwargs: Any) -> "Proxy":
-        def parsed(item: Any) -> Any:
-            return torch.device(item) if type(item) in (str, int) else item
-
-        keywords = {name: parsed(item) for name, item in kwargs.items()}
-        return self._tape.call(torch.Tensor.to, (self, *map(parsed, args)), keywords)
-
-    def cpu(self) -> "Proxy":
-        return self.to("cpu")
-
-    def cuda(self) -> "Proxy":
-        return self.to("cuda")
-
-    def _meta(self) -> Any:
-        # No shape depends on a number's value, so a new `alpha` finds the answer remembered.
-        script = self._tape.script(number=lambda n: 1 if type(n) in _INTEGER_TYPES else 0.5)
-        return _outcome(script, self._reference[0])
-
-    def _refuse_read(self, name: str) -> NoReturn:
-        refuse_here(
-            f"`{name}`",
-            "it reads a tensor's data in Python, and that data exists only inside the kernel. "
-            "Use torch functions, and `torch.where` in place of `if`",
-        )
-
-    def __len__(self) -> int:
-        return len(self._meta())
-
-    def __iter__(self) -> Iterator["Proxy"]:
-        return iter([self._tape.call(operator.getitem, (self, i)) for i in range(len(self))])
-
-    def __hash__(self) -> int:
-        return id(self)
-
-    def __repr__(self) -> str:
-        return f"<traced tensor from `{step_name(self._tape.steps[self._reference[0]])}`>"
+def _unheld_references() -> int:
+    held_once = [object()]
+    return max(map(getrefcount, held_once[:1]))
 
 
-_QUERIES = frozenset({torch.numel, torch.is_floating_point, torch.is_complex})
-_DESCRIPTIONS = frozenset(
-    {
-        "shape",
-        "dtype",
-        "ndim",
-        "size",
-        "dim",
-        "numel",
-        "element_size",
-        "is_floating_point",
-        "is_complex",
-    }
-)
-_DATA_READS = frozenset({"item", "tolist", "numpy", "data_ptr"})
-
-
-def _proxies(item: Any) -> Iterator[Proxy]:
-    if type(item) is Proxy:
-        yield item
-    elif isinstance(item, tuple | list):
-        for inner in item:
-            yield from _proxies(inner)
-
-
-def _define_operators() -> None:
-    def forward(function: Any) -> Callable[..., Proxy]:
-        return lambda *args: args[0]._tape.call(function, args)
-
-    def reflected(function: Any) -> Callable[..., Proxy]:
-        return lambda self, other: self._tape.call(function, (other, self))
-
-    def refused(name: str) -> Callable[..., NoReturn]:
-        return lambda self, *args, **kwargs: self._refuse_read(name)
-
-    for name in (
-        *_BINARY,
-        *(f"i{name}" for name in _BINARY),
-        *_COMPARISONS,
-        *_UNARY,
-        "getitem",
-        "setitem",
-    ):
-        setattr(Proxy, f"__{name}__", forward(getattr(operator, f"__{name}__")))
-    for name in _BINARY:
-        # Tensor.__rpow__ wraps its base in a new tensor, whose value a replay could not see.
-        function = torch.pow if name == "pow" else getattr(operator, f"__{name}__")
-        setattr(Proxy, f"__r{name}__", reflected(function))
-    for name in ("bool", "float", "int", "array"):
-        setattr(Proxy, f"__{name}__", refused(f"{name}()"))
-
-
-_define_operators()
+_UNHELD_REFERENCES = _unheld_references()

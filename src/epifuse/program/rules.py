@@ -149,4 +149,4 @@ RULES: dict[str, Rule] = {name: _row(name) for name in OPS} | {
 }
 
 # Operators whose operands meet in their common type, while the result is a bool.
-COMPARISONS = frozenset({name for name, op in OPS.items() if op.compares} | {"isnan"})
+COMPARISONS = frozenset({name for name, op in OPS.items() if op.result == torch.bool} | {"isnan"})

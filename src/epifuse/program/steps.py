@@ -9,9 +9,9 @@ import torch
 from epifuse.errors import UnsupportedEpilogue
 
 # A step is (function, positional arguments, keyword pairs), and a plain tuple for speed. An
-# argument is a constant, one of the two number marks, (index,) for an earlier step's value, or
-# (type, items) for a sequence, a slice or a bool. A step that brings in a tensor has one of the
-# three strings in place of a function.
+# argument is a constant, one of the two number marks, (index,) for an earlier step's value,
+# (type, items) for a sequence, a slice or a bool, or (SIZE, axis) for one of the product's sizes.
+# A step that brings in a tensor has one of the three strings in place of a function.
 Step = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 
 ACCUMULATOR: Step = ("accumulator", (), ())
@@ -19,6 +19,7 @@ ARGUMENT: Step = ("argument", (), ())
 CAPTURE: Step = ("capture", (), ())
 FLOAT = object()
 INTEGER = object()
+SIZE = object()
 
 _CASTS = frozenset({"float", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool"})
 
@@ -26,6 +27,16 @@ _CASTS = frozenset({"float", "half", "bfloat16", "long", "int", "short", "char",
 class TensorType(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+
+class Script(NamedTuple):
+    """What an epilogue did, and to what."""
+
+    steps: tuple[Step, ...]
+    rows: tuple[int, ...]  # the sizes of the leading axes
+    widths: tuple[int, ...]  # of the products
+    tensors: tuple[TensorType, ...]
+    numbers: tuple[float, ...]
 
 
 @dataclass
@@ -48,19 +59,34 @@ def step_name(step: Step) -> str:
     return str(getattr(function, "__name__", function)).removeprefix("__").removesuffix("__")
 
 
-def is_cast(name: str, arguments: Sequence[Any], is_tensor: Callable[[Any], bool]) -> bool:
-    """Whether the method `name` names a dtype, given the arguments that follow `self`."""
-    if name in ("to", "type", "type_as"):
-        return any(isinstance(item, torch.dtype) or is_tensor(item) for item in arguments)
-    return name in _CASTS
+def is_cast(step: Step) -> bool:
+    if step_name(step) not in ("to", "type", "type_as"):
+        return step_name(step) in _CASTS
+    return any(
+        isinstance(item, torch.dtype) or (type(item) is tuple and len(item) == 1)
+        for item in (*step[1][1:], *(value for _, value in step[2]))
+    )
 
 
-def is_cast_step(step: Step) -> bool:
-    arguments = [*step[1][1:], *(value for _, value in step[2])]
-    return is_cast(step_name(step), arguments, lambda item: type(item) is tuple and len(item) == 1)
+def with_integers(steps: Sequence[Step], replace: Callable[[Any], Any]) -> tuple[Step, ...]:
+    """The steps with each integer constant, symbolic or not, passed through `replace`."""
+
+    def visit(item: Any) -> Any:
+        if type(item) in (int, torch.SymInt):
+            return replace(item)
+        if type(item) is tuple and item[0] in (tuple, list, slice):
+            return (item[0], tuple(map(visit, item[1])))
+        return item
+
+    return tuple(
+        step
+        if type(step[0]) is str
+        else (step[0], tuple(map(visit, step[1])), tuple((key, visit(v)) for key, v in step[2]))
+        for step in steps
+    )
 
 
-def decode(item: Any, values: Sequence[Any], numbers: Iterator[Any]) -> Any:
+def decode(item: Any, values: Sequence[Any], numbers: Iterator[Any], sizes: Sequence[int]) -> Any:
     """Rebuild an argument from the earlier steps' values and the next of the call's numbers."""
     if item is FLOAT or item is INTEGER:
         return next(numbers)
@@ -71,5 +97,7 @@ def decode(item: Any, values: Sequence[Any], numbers: Iterator[Any]) -> Any:
     kind, items = item
     if kind is bool:
         return items
-    decoded = [decode(inner, values, numbers) for inner in items]
+    if kind is SIZE:
+        return sizes[items]
+    decoded = [decode(inner, values, numbers, sizes) for inner in items]
     return slice(*decoded) if kind is slice else kind(decoded)

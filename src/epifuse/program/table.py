@@ -11,6 +11,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from epifuse.program import bits
+
 
 @dataclass(frozen=True)
 class Op:
@@ -22,7 +24,7 @@ class Op:
     fast_cuda: str = ""  # an approximation, whose bound is in docs/accuracy.md
     fast_cost: int = 0
     tolerant: bool = False  # a small error in an operand stays small in the result
-    compares: bool = False  # the result is a bool
+    result: torch.dtype | None = None  # where it is not the operands' dtype
 
 
 def _library(evaluate: Callable[..., torch.Tensor], cost: int) -> Op:
@@ -57,13 +59,13 @@ OPS: dict[str, Op] = {
     "ceil": Op(torch.ceil, "ceilf({0})", 8),
     "trunc": Op(torch.trunc, "truncf({0})", 8),
     "round": Op(torch.round, "rintf({0})", 8),
-    "eq": Op(torch.eq, "{0} == {1}", 2, compares=True),
-    "ne": Op(torch.ne, "{0} != {1}", 2, compares=True),
-    "lt": Op(torch.lt, "{0} < {1}", 2, compares=True),
-    "le": Op(torch.le, "{0} <= {1}", 2, compares=True),
-    "gt": Op(torch.gt, "{0} > {1}", 2, compares=True),
-    "ge": Op(torch.ge, "{0} >= {1}", 2, compares=True),
-    "signbit": Op(torch.signbit, "sign_bit({0})", 2, compares=True),
+    "eq": Op(torch.eq, "{0} == {1}", 2, result=torch.bool),
+    "ne": Op(torch.ne, "{0} != {1}", 2, result=torch.bool),
+    "lt": Op(torch.lt, "{0} < {1}", 2, result=torch.bool),
+    "le": Op(torch.le, "{0} <= {1}", 2, result=torch.bool),
+    "gt": Op(torch.gt, "{0} > {1}", 2, result=torch.bool),
+    "ge": Op(torch.ge, "{0} >= {1}", 2, result=torch.bool),
+    "signbit": Op(torch.signbit, "sign_bit({0})", 2, result=torch.bool),
     "bitwise_and": Op(torch.bitwise_and, "{0} & {1}"),
     "bitwise_or": Op(torch.bitwise_or, "{0} | {1}"),
     "bitwise_xor": Op(torch.bitwise_xor, "{0} ^ {1}"),
@@ -94,10 +96,24 @@ OPS: dict[str, Op] = {
     "erf": _library(torch.erf, 26),
     "erfc": _library(torch.erfc, 45),
     "erfinv": _library(torch.erfinv, 30),
+    "special_erfcx": Op(torch.special.erfcx, "erfcxf({0})", 45),
+    "i0": Op(torch.i0, "cyl_bessel_i0f({0})", 45),
+    "hypot": Op(torch.hypot, "hypotf({0}, {1})", 25),
+    "nextafter": Op(torch.nextafter, "nextafterf({0}, {1})", 15),
+    "logaddexp": Op(torch.logaddexp, "log_add_exp({0}, {1})", 45),
     "lgamma": _library(torch.lgamma, 200),
     "tanh": Op(torch.tanh, "tanhf({0})", 20, "fast::tanh({0})", 8, tolerant=True),
     "sigmoid": _approximated(torch.sigmoid, "sigmoid", 24, 16),
     "silu": _approximated(F.silu, "silu", 25, 8),
     "gelu": _approximated(F.gelu, "gelu", 30, 12),
     "gelu_tanh": _approximated(partial(F.gelu, approximate="tanh"), "gelu_tanh", 28, 8),
+    "float_bits": Op(lambda x: x.view(torch.int32), "__float_as_int({0})", 0, result=torch.int32),
+    "bits_float": Op(
+        lambda x: x.view(torch.float32), "__int_as_float({0})", 0, result=torch.float32
+    ),
+    "float_order": Op(bits.float_order, "float_order({0})", 5, result=torch.int32),
+    "ordered_float": Op(bits.ordered_float, "ordered_float({0})", 2, result=torch.float32),
+    "key": Op(bits.key, "make_key({0}, {1})", 0, result=torch.int64),
+    "in_range": Op(bits.in_range, "u64({0}) < u64({1}) ? i32({0}) : -1", 3, result=torch.int32),
+    "philox": Op(bits.philox, "philox({0}, {1})", 30, result=torch.float32),
 }

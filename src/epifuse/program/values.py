@@ -1,111 +1,159 @@
-"""Traced tensors, each held as a function from a place in the accumulator to a node.
+"""Traced tensors, each held as a function from the elements that are wanted to a node.
 
-Views then cost nothing: they only change which axis each dimension of an input runs along.
+Views then cost nothing: they only change which elements are asked of the tensors behind them.
 """
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from epifuse.program.dtypes import compute_dtype
-from epifuse.program.graph import Axes, Builder, Node
-from epifuse.program.rules import Operand, Term
+from epifuse.program.columns import Columns, Split, unravel
+from epifuse.program.graph import COLUMNS, ROWS
 from epifuse.program.steps import StepError, refuse
-from epifuse.program.table import OPS
+
+MAX_PIECES = 64
 
 Shape = tuple[int, ...]
+# What is known of each dimension: that it is a leading axis, that it is COLUMNS, or nothing.
+Roles = tuple[int | None, ...]
 
 
-def natural_axes(shape: Shape) -> Axes:
-    """Where broadcasting puts each dimension."""
-    return tuple(None if size == 1 else dim - len(shape) for dim, size in enumerate(shape))
+class Lookup(NamedTuple):
+    node: int
 
 
-def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    sizes = []
-    for dim in range(-max(map(len, shapes)), 0):
-        distinct = {shape[dim] for shape in shapes if len(shape) >= -dim} - {1}
-        if len(distinct) > 1:
-            raise StepError(
-                f"shapes {' and '.join(map(str, shapes))} do not broadcast. A per-column tensor "
-                "has shape (N,), a per-row one (M, 1)",
-                ValueError,
-            )
-        sizes.append(distinct.pop() if distinct else 1)
-    return tuple(sizes)
+# For each dimension: the leading axis that it runs along, a position for each column that is
+# wanted, or a computed position. None where the size is 1.
+Entry = int | Columns | Lookup | None
+Index = tuple[Entry, ...]
+
+# A builder yields each value and index that it needs, and is sent that node. So a long chain of
+# steps takes no recursion.
+Building = Generator[tuple["Value", Index], int, int]
 
 
 class Value:
-    def __init__(self, shape: Shape, dtype: torch.dtype, build: Callable[[Axes], int]) -> None:
-        self.shape = shape
-        self.dtype = dtype
-        self._build = functools.cache(build)
-        # Building now keeps the recursion shallow, and fails at the step that is to blame.
-        self.node = self._build(natural_axes(shape))
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        build: Callable[[Index], Building | int],
+        roles: Roles | None = None,
+        sources: Sequence["Value"] = (),
+    ) -> None:
+        self.shape, self.dtype, self.build = shape, dtype, build
+        pairs = zip(shape, roles or (None,) * len(shape), strict=True)
+        self.roles = tuple(None if size == 1 else role for size, role in pairs)
+        self.from_product: bool = any(source.from_product for source in sources)
+        self.counts_up = False  # it is `arange(n)`
+        self.step = -1  # of the epilogue, for errors
+        self.nodes: dict[Index, int] = {}
 
-    def at(self, axes: Axes) -> int:
-        """The node for this value when it is broadcast to dimensions that run along `axes`."""
-        own = axes[len(axes) - len(self.shape) :]
-        pairs = zip(own, self.shape, strict=True)
-        return self._build(tuple(None if size == 1 else axis for axis, size in pairs))
+    def own(self, index: Index) -> Index:
+        """The index for this value, when it is broadcast to the dimensions of `index`."""
+        pairs = zip(index[len(index) - len(self.shape) :], self.shape, strict=True)
+        return tuple(None if size == 1 else entry for entry, size in pairs)
 
-    def permuted(self, dims: Sequence[int]) -> "Value":
-        order = [dim % len(self.shape) for dim in dims]
-        return Value(
-            tuple(self.shape[dim] for dim in order),
-            self.dtype,
-            lambda axes: self.at(tuple(axes[order.index(dim)] for dim in range(len(order)))),
-        )
 
-    def reshaped(self, shape: Shape) -> "Value":
-        if [size for size in shape if size != 1] != [size for size in self.shape if size != 1]:
-            raise refuse(
-                f"it turns shape {self.shape} into {shape}, and an epilogue can only add or drop "
-                "dimensions of size 1. Reshape or slice the tensor before the call"
+def is_axis(entry: Any) -> bool:
+    return type(entry) is int and entry <= ROWS
+
+
+def broadcast(values: Sequence[Value]) -> tuple[Shape, Roles]:
+    sizes, roles = [], []
+    for dim in range(-max(len(value.shape) for value in values), 0):
+        present = [value for value in values if len(value.shape) >= -dim]
+        distinct = {value.shape[dim] for value in present} - {1}
+        if len(distinct) > 1:
+            raise StepError(
+                f"shapes {' and '.join(str(value.shape) for value in values)} do not broadcast. "
+                "A per-column tensor has shape (N,), a per-row one (M, 1)",
+                ValueError,
             )
+        sizes.append(distinct.pop() if distinct else 1)
+        roles.append({value.roles[dim] for value in present} - {None} or {None})
+    axes = [role for known in roles for role in known if is_axis(role)]
+    if any(len(known) > 1 for known in roles) or len(set(axes)) < len(axes):
+        raise refuse("it pairs one row of the product with other rows. Do that to the result")
+    return tuple(sizes), tuple(known.pop() for known in roles)
 
-        def build(axes: Axes) -> int:
-            kept = (axis for axis, size in zip(axes, shape, strict=True) if size != 1)
-            return self.at(tuple(None if size == 1 else next(kept) for size in self.shape))
 
-        return Value(shape, self.dtype, build)
+def resolve(value: Value, index: Index) -> int:
+    """The node for those elements of the value."""
+
+    def start() -> Building:
+        return (yield value, index)
+
+    stack: list[tuple[Value, Index, Building]] = [(value, value.own(index), start())]
+    reply: Any = None
+    while stack:
+        owner, key, building = stack[-1]
+        try:
+            if isinstance(reply, Exception):
+                wanted, where = building.throw(reply)
+            else:
+                wanted, where = building.send(reply)
+        except StopIteration as finished:
+            owner.nodes[key] = reply = finished.value
+            stack.pop()
+        except (Split, StepError) as error:
+            if isinstance(error, StepError) and error.step < 0:
+                error.step = owner.step
+            reply = error
+            stack.pop()
+        else:
+            where = wanted.own(where)
+            reply = wanted.nodes.get(where)
+            if reply is None:
+                stack.append((wanted, where, _building(wanted, where)))
+    if isinstance(reply, Exception):
+        raise reply
+    return int(reply)
 
 
-@dataclass(frozen=True)
-class NodeEmitter:
-    """Applies rows of the op table to operands that PyTorch would promote to `dtype`."""
+def _building(value: Value, index: Index) -> Building:
+    outcome = value.build(index)
+    return outcome if isinstance(outcome, int) else (yield from outcome)
 
-    builder: Builder
-    dtype: torch.dtype
-    number_slots: Mapping[float, int]  # the stand-in value of each run-time number
 
-    def __call__(self, op: str, *operands: Operand) -> Term:
-        compares, working = OPS[op].compares, compute_dtype(self.dtype)
-        nodes = [
-            operand.node
-            if op == "where" and position == 0 and isinstance(operand, Term)
-            else self._widened(operand, rounded=compares)
-            for position, operand in enumerate(operands)
-        ]
-        return Term(self.builder.add(Node(op, torch.bool if compares else working, tuple(nodes))))
+def pieces(value: Value, roles: Roles) -> Iterator[tuple[int, Columns]]:
+    """The whole value, as nodes and the columns that each covers. `cat` makes several."""
+    dims = [dim for dim, role in enumerate(roles) if not is_axis(role)]
+    sizes = [value.shape[dim] for dim in dims]
+    wide = [dim for dim in dims if value.shape[dim] != 1]
+    pending: list[Any] = [Columns.run(int(np.prod(sizes)))] if all(sizes) else []
+    for _ in range(4 * MAX_PIECES):
+        if not pending:
+            return
+        wanted = pending.pop()
+        try:
+            columns = wanted if isinstance(wanted, Columns) else Columns.fit(wanted)
+            parts = dict(zip(wide, unravel(columns, [value.shape[d] for d in wide]), strict=True))
+            index = tuple(parts.get(dim, role) for dim, role in enumerate(roles))
+            yield resolve(value, index), columns
+        except Split as split:
+            positions = wanted.array() if isinstance(wanted, Columns) else wanted
+            pending += [
+                positions[split.mask != split.mask[0]],
+                positions[split.mask == split.mask[0]],
+            ]
+    raise too_many_pieces()
 
-    def literal(self, value: float) -> Term:
-        return Term(self.builder.constant(value, compute_dtype(self.dtype)))
 
-    def node(self, operand: Operand) -> int:
-        if isinstance(operand, Term):
-            return operand.node
-        if type(operand) is float and operand in self.number_slots:
-            return self.builder.add(
-                Node("number", torch.float32, source=self.number_slots[operand])
-            )
-        return self.literal(operand).node
+def too_many_pieces() -> StepError:
+    return refuse(
+        f"it rearranges columns in more than {MAX_PIECES} separate pieces. Do that to the result"
+    )
 
-    def _widened(self, operand: Operand, rounded: bool) -> int:
-        # As in PyTorch, a number keeps its fp32 bits in 16-bit arithmetic, but not in a comparison.
-        node = self.node(operand)
-        if rounded:
-            node = self.builder.cast(node, self.dtype)
-        return self.builder.cast(node, compute_dtype(self.dtype))
+
+def settled_roles(value: Value, rows: Shape) -> Roles:
+    """Take a dimension that the product did not reach for the leading axis that it matches."""
+    roles = list(value.roles)
+    if len(value.shape) > len(rows) or value.shape == rows:
+        for dim, size in enumerate(rows):
+            axis = dim - len(rows) + COLUMNS
+            if roles[dim] is None and value.shape[dim] == size != 1 and axis not in roles:
+                roles[dim] = axis
+    return tuple(roles)

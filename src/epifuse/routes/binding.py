@@ -1,34 +1,114 @@
-"""Connect a call's tensors and numbers to the fields of a generated kernel."""
+"""Connect a call's tensors and numbers to the fields of generated kernels, and run those."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from epifuse.codegen.source import number_name
-from epifuse.plan.problem import Problem, View
+from epifuse.codegen.source import KernelSource, Need, Param, reduction_name
+from epifuse.codegen.sweep import generate_sweep
+from epifuse.plan.hardware import Gpu
+from epifuse.plan.layout import View
+from epifuse.plan.sweeps import Sweep
+from epifuse.plan.workspace import Workspace, Workspaces
+from epifuse.routes.plan import Kernel, Runner
 from epifuse.runtime.arguments import Argument, Slot
 
 
-def number_arguments(problem: Problem, tensor_count: int) -> dict[str, Argument]:
-    """The numbers follow all the tensors, workspaces included."""
-    slots = (node.source for _, node in problem.program.find("number"))
-    return {number_name(slot): Slot(tensor_count + slot) for slot in slots}
+class Start(NamedTuple):
+    """One launch of a kernel."""
+
+    source: KernelSource
+    clusters: int
+    arguments: Mapping[str, Argument]
 
 
-def view_arguments(name: str, view: View, offset_bytes: int = 0) -> dict[str, Argument]:
-    return {name: Slot(view.slot, offset_bytes), f"{name}_strides": view.strides}
+def view_slot(view: View) -> Slot:
+    return Slot(view.slot, view.offset * view.dtype.itemsize)
 
 
-def value_reader(problem: Problem) -> Callable[[list[torch.Tensor], Sequence[Any]], list[Any]]:
-    """Returns a function that lists what the slots hold: addresses, CPU scalars and numbers."""
-    scalars = {view.slot for view in problem.inputs.values() if view.by_value}
+def named_views(views: Sequence[View], reductions: Mapping[int, View]) -> dict[Any, View]:
+    return {
+        **dict(enumerate(views)),
+        **{reduction_name(node): view for node, view in reductions.items()},
+    }
 
-    def read(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> list[Any]:
+
+def argument(
+    param: Param, views: Mapping[Any, View], schedule: Mapping[str, tuple[int, ...]]
+) -> Argument:
+    """For any field but a tensor map."""
+    match param.need:
+        case Need.NUMBER:
+            return Slot(~param.key)  # the numbers end the list of values, in reverse
+        case Need.ADDRESS:
+            return view_slot(views[param.key])
+        case Need.OFFSET:
+            return views[param.key].offset
+        case Need.STRIDES:
+            return views[param.key].strides
+        case Need.LOOKUP_STRIDES:
+            return views[param.key].lookup_strides
+        case Need.SCHEDULE:
+            return schedule[param.key]
+    return int(param.key)
+
+
+def sweep_start(sweep: Sweep, gpu: Gpu) -> Start:
+    source = generate_sweep(sweep.spec, gpu)
+    views = named_views(sweep.problem.views, sweep.reductions)
+    schedule = {"extents": (sweep.jobs, sweep.slabs, *sweep.problem.sizes)}
+    return Start(
+        source, sweep.ctas, {p.name: argument(p, views, schedule) for p in source.params.params}
+    )
+
+
+def sweep_kernel(sweep: Sweep, gpu: Gpu) -> Kernel:
+    source, steps = generate_sweep(sweep.spec, gpu), sweep.spec.steps
+    work = ["stores" if step.stores else sweep.spec.nodes[step.reduction].op for step in steps]
+    return Kernel(source.name, f"{', then '.join(work)}, over memory", source.text)
+
+
+def runner(
+    starts: Sequence[Start], workspaces: Workspaces, views: Sequence[View], device: torch.device
+) -> Runner:
+    from epifuse.runtime.launch import Launch  # cuda-bindings is absent where CUDA is
+
+    launches = [
+        Launch(start.source, device.index, start.clusters, start.arguments) for start in starts
+    ]
+    scalars = {view.slot for view in views if view.by_value}
+    makers = [_maker(workspace, device) for workspace in workspaces.taken]
+
+    def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
+        for make in makers:
+            tensors.append(make(tensors))
         values: list[Any] = [*map(torch.Tensor.data_ptr, tensors)]
         for slot in scalars:
             values[slot] = tensors[slot].item()
-        values += numbers
-        return values
+        if numbers:
+            values += reversed(numbers)
+        for launch in launches:
+            launch(values)
 
-    return read
+    return run
+
+
+def _maker(
+    workspace: Workspace, device: torch.device
+) -> Callable[[list[torch.Tensor]], torch.Tensor]:
+    (dtype, shape, strides, *_), copy = workspace
+
+    def make(tensors: list[torch.Tensor]) -> torch.Tensor:
+        made = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        if copy is None:
+            return made
+        if 0 in copy.shape:
+            return made.zero_()
+        tensor = tensors[copy.source.slot]
+        source = tensor.as_strided(
+            copy.shape, copy.source.strides, tensor.storage_offset() + copy.source.offset
+        )
+        return made.as_strided(copy.shape, strides).copy_(source)
+
+    return make

@@ -1,38 +1,105 @@
-"""One fused kernel, after a copy of any view that TMA cannot address."""
+"""One fused kernel, with whatever copies and sweeps the epilogue needs around it."""
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
 from epifuse.codegen.gemm import generate_gemm
-from epifuse.codegen.source import input_name, output_name
-from epifuse.plan.addressing import Copy, make_addressable, round_up, store_obstacle
+from epifuse.codegen.source import KernelSource, Need, Param
+from epifuse.codegen.sweep import generate_sweep
+from epifuse.plan.addressing import MAP_BATCH_AXES, along_memory, store_obstacle
+from epifuse.plan.boxes import Box
 from epifuse.plan.config import Config
 from epifuse.plan.grid import Grid
+from epifuse.plan.handover import ahead_of_product, hand_over
 from epifuse.plan.hardware import Gpu
-from epifuse.plan.kernel import BLOCK_ROWS, PANEL, TILE_K
+from epifuse.plan.hazards import conflicts, gemm_touches, sweep_touches
+from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, View, round_up
+from epifuse.plan.partition import Reach, leaves
 from epifuse.plan.planner import plan_gemm
-from epifuse.plan.problem import TMA_ALIGNMENT_BYTES, Problem, Varies, View
-from epifuse.routes.binding import number_arguments, value_reader, view_arguments
+from epifuse.plan.problem import Problem
+from epifuse.plan.sweeps import plan_sweeps
+from epifuse.plan.tiling import BLOCK_ROWS, PANEL, TILE_K
+from epifuse.plan.workspace import Workspaces
+from epifuse.routes.binding import (
+    Start,
+    argument,
+    named_views,
+    runner,
+    sweep_kernel,
+    sweep_start,
+    view_slot,
+)
 from epifuse.routes.plan import Kernel, Plan, Runner
-from epifuse.runtime.arguments import Argument, Map, Slot
+from epifuse.runtime.arguments import Argument, Map
 
-MAP_BATCH_AXES = 3  # a tensor map has five axes at most; the host loops over any more
+_MAPS = (Need.STAGED_MAP, Need.OPERAND_MAP, Need.EDGE_MAP)
 
 
 class HopperRoute:
-    def __init__(self, problem: Problem, gpu: Gpu, config: Config) -> None:
-        self.gpu = gpu
-        self.whole, self.copies = make_addressable(problem)
-        self.outer = problem.batch[:-MAP_BATCH_AXES]
-        self.problem = self.whole.without_outer_axes(len(self.outer))
+    def __init__(self, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int) -> None:
+        self.gpu, self.workspaces = gpu, Workspaces(first_free_slot)
+        first, self.problem = ahead_of_product(problem, self.workspaces)
+        self.before = plan_sweeps(first, self.workspaces)
         self.spec = plan_gemm(self.problem, config, gpu)
-        self.grid = Grid.of(self.problem, self.spec.tiling)
+        self.grid = Grid.of(self.problem, self.spec)
         self.source = generate_gemm(self.spec)
+        self.handover = hand_over(self.problem, self.spec, self.workspaces)
+        self.after = plan_sweeps(self.handover.rest, self.workspaces)
+        self.outer = problem.batch[:-MAP_BATCH_AXES]
+        self.mapped = {
+            p.name: self._mapped(p) for p in self.source.params.params if p.need in _MAPS
+        }
+
+    @property
+    def conflicts(self) -> frozenset[tuple[int, int]]:
+        touches = [*gemm_touches(0, self.spec, self.handover.views)]
+        for kernel, sweep in enumerate(self.after, 1):
+            touches += sweep_touches(kernel, sweep)
+        return conflicts(touches)
+
+    @property
+    def sources(self) -> list[KernelSource]:
+        return [
+            self.source,
+            *(generate_sweep(sweep.spec, self.gpu) for sweep in self.before + self.after),
+        ]
+
+    def _mapped(self, param: Param) -> tuple[View, tuple[int, int]]:
+        """A view with contiguous rows that TMA can address, and the box that it moves."""
+        problem, tiling = self.problem, self.spec.tiling
+        if param.need is Need.STAGED_MAP:
+            view, box = self.handover.views[param.key[0]], (param.key[1], BLOCK_ROWS)
+            lines = along_memory(view)
+            return self.workspaces.addressable(lines, problem.batch), box if lines is view else box[
+                ::-1
+            ]
+
+        if isinstance(param.key, Box):
+            extent, sharers = param.key.width, tiling.cluster_m
+            k_major = self.spec.demand.phases[param.key.phase].b_k_major
+            whole = problem.products[param.key.source].b
+            # A box that lies wholly past the edge is never loaded, but its map must be valid.
+            start, count = param.key.start, param.key.end - param.key.start
+            view = whole.transposed().narrowed(start if count else 0, count or 1).transposed()
+        else:
+            phase = self.spec.demand.phases[param.key]
+            extent, sharers, k_major = tiling.m, tiling.cluster_n, phase.a_k_major
+            view = problem.products[phase.sources[0]].a
+        if not k_major:
+            return self.workspaces.addressable(view.transposed(), problem.batch), (
+                PANEL,
+                TILE_K // sharers,
+            )
+        share = extent // sharers
+        if param.need is Need.EDGE_MAP:
+            step = param.key.step if isinstance(param.key, Box) else extent
+            share = (
+                view.rows - (view.rows - 1) // step * step if step else view.rows
+            ) % share or share
+        return self.workspaces.addressable(view, problem.batch), (TILE_K, share)
 
     def plan(self) -> Plan:
         problem, spec, tiling = self.problem, self.spec, self.spec.tiling
@@ -44,105 +111,87 @@ class HopperRoute:
             stages=spec.stages,
             consumers="pingpong" if tiling.pingpong else "cooperative",
         )
-        matrices = math.prod(problem.batch)
-        majors = ("K" if operand.k_major else "MN" for operand in (spec.product.a, spec.product.b))
-        summary = (
-            f"{f'{matrices} of ' if matrices > 1 else ''}{problem.m} x {problem.n} x {problem.k}, "
-            "A {}-major, B {}-major, ".format(*majors)
-            + f"{self.grid.tiles * tiling.cluster:,} tiles, "
-            f"{spec.shared.total_bytes:,} bytes of shared memory"
+        matrices, phase = math.prod(problem.batch), spec.demand.phases[0]
+        sizes = " and ".join(f"{problem.m} x {b.rows} x {b.cols}" for _, b in problem.products)
+        a_major, b_major = (
+            "K" if k_major else "MN" for k_major in (phase.a_k_major, phase.b_k_major)
         )
-        kernels = [Kernel("copy", f"{copy.name}, to a padded workspace") for copy in self.copies]
-        kernels.append(Kernel(self.source.name, summary, self.source.text))
-        notes = [f"{copy.name} is copied first, because {copy.reason}." for copy in self.copies]
-        notes += [
-            f"{view.name} is written without TMA, which is slower, because {obstacle}."
-            for view in self.whole.outputs
-            if (obstacle := store_obstacle(view))
-        ]
+        summary = (
+            f"{f'{matrices} of ' * (matrices > 1)}{sizes}, A {a_major}-major, B {b_major}-major, "
+            f"{self.grid.tiles * tiling.cluster:,} tiles, {self.source.shared_bytes:,} bytes of shared memory"
+        )
+        copies = [copy for _, copy in self.workspaces.taken if copy]
+        kernels = (
+            *(Kernel("copy", f"{copy.source.name}, to a padded workspace") for copy in copies),
+            *(sweep_kernel(sweep, self.gpu) for sweep in self.before),
+            Kernel(self.source.name, summary, self.source.text),
+            *(sweep_kernel(sweep, self.gpu) for sweep in self.after),
+        )
+        notes = [f"{copy.source.name} is copied first, because {copy.reason}." for copy in copies]
+        return Plan(
+            "hopper",
+            kernels,
+            config,
+            self.workspaces.total_bytes,
+            tuple(dict.fromkeys([*notes, *self._notes()])),
+        )
+
+    def _notes(self) -> Iterator[str]:
+        nodes, late_stores = self.spec.epilogue.nodes, self.spec.epilogue.partition.late_stores
+        for section in self.spec.sections:
+            for sink in (
+                sink for blocks in section.blocks for sink in blocks.sinks if not sink.order
+            ):
+                view = self.handover.views[sink.view]
+                obstacle = (
+                    store_obstacle(along_memory(view)) or "its columns are written in short runs"
+                )
+                yield f"{view.name} is written without TMA, which is slower, because {obstacle}."
+            if section.section.tasks(Reach.ROW_PART):
+                yield "A row is wider than a tile or cluster, so one more kernel finishes its reduction."
+            if section.section.tasks(Reach.COLUMN_PART, Reach.TOTAL_PART):
+                yield "A reduction over rows spans tiles, so one more kernel joins their parts."
+        if any(
+            not leaves(nodes, store.node, "acc") + leaves(nodes, store.node, "pick")
+            for store in late_stores
+        ):
+            yield "Results that do not depend on the product are written by a later kernel."
+        if self.before:
+            yield "A reduction of an argument alone runs in a kernel before the product."
+        for reason in self.spec.epilogue.partition.reasons:
+            yield f"Part of the epilogue runs in a later kernel, because {reason}."
         if self.outer:
-            notes.append(
+            yield (
                 f"The kernel is launched {math.prod(self.outer)} times, because more than "
                 f"{MAP_BATCH_AXES} batch axes cannot be merged."
             )
-        workspace_bytes = sum(copy.workspace.span_bytes for copy in self.copies)
-        return Plan("hopper", tuple(kernels), config, workspace_bytes, tuple(notes))
 
     def bind(self, device: torch.device) -> Runner:
-        from epifuse.runtime.launch import Launch  # cuda-bindings is absent where CUDA is
-
-        launches = [
-            Launch(self.source, device.index, self.grid.tiles, self._arguments(index))
+        gemms = (
+            Start(self.source, self.grid.tiles, self._arguments(index))
             for index in itertools.product(*map(range, self.outer))
-        ]
-        copies, read_values = self.copies, value_reader(self.problem)
-
-        def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
-            if copies:
-                tensors = tensors + [_copied(copy, tensors[copy.slot]) for copy in copies]
-            values = read_values(tensors, numbers)
-            for launch in launches:
-                launch(values)
-
-        return run
+        )
+        before, after = (
+            [sweep_start(sweep, self.gpu) for sweep in own] for own in (self.before, self.after)
+        )
+        return runner([*before, *gemms, *after], self.workspaces, self.problem.views, device)
 
     def _arguments(self, outer_index: tuple[int, ...]) -> dict[str, Argument]:
-        problem, spec, tiling = self.whole, self.spec, self.spec.tiling
-        block = (spec.staging.block_cols, BLOCK_ROWS)
+        named = named_views(self.handover.views, self.handover.partials)
+        views = {key: view.at_outer_index(outer_index) for key, view in named.items()}
+        schedule = {"grid": self.grid.words(), "phase_steps": self.grid.phase_steps}
+        arguments: dict[str, Argument] = {
+            name: self._map(view.at_outer_index(outer_index), box)
+            for name, (view, box) in self.mapped.items()
+        }
+        others = (param for param in self.source.params.params if param.need not in _MAPS)
+        return arguments | {param.name: argument(param, views, schedule) for param in others}
 
-        def inner(view: View) -> tuple[View, int]:
-            offset = sum(i * stride for i, stride in zip(outer_index, view.strides, strict=False))
-            return replace(
-                view, strides=view.strides[len(outer_index) :]
-            ), offset * view.dtype.itemsize
-
-        def operand(
-            name: str, view: View, k_major: bool, extent: int, sharers: int
-        ) -> dict[str, Argument]:
-            if not k_major:
-                return {
-                    name: self._map(*inner(view.transposed()), (PANEL, TILE_K // sharers)),
-                    f"{name}_edge": (),
-                }
-            share = extent // sharers
-            return {
-                name: self._map(*inner(view), (TILE_K, share)),
-                f"{name}_edge": self._map(*inner(view), (TILE_K, view.rows % share or share)),
-            }
-
-        arguments = number_arguments(problem, problem.outputs[-1].slot + 1 + len(self.copies))
-        arguments["grid"] = self.grid.words()
-        arguments |= operand("a", problem.a, spec.product.a.k_major, tiling.m, tiling.cluster_n)
-        arguments |= operand("b", problem.b, spec.product.b.k_major, tiling.n, tiling.cluster_m)
-        tensors = [
-            (input_name(node), view, view.varies is Varies.BY_ELEMENT)
-            for node, view in problem.inputs.items()
-        ]
-        direct = spec.product.epilogue.direct_stores
-        tensors += [(output_name(i), view, not direct[i]) for i, view in enumerate(problem.outputs)]
-        for name, view, mapped in tensors:
-            arguments |= (
-                {name: self._map(*inner(view), block)}
-                if mapped
-                else view_arguments(name, *inner(view))
-            )
-        return arguments
-
-    def _map(self, view: View, offset_bytes: int, box: tuple[int, int]) -> Map:
+    def _map(self, view: View, box: tuple[int, int]) -> Map:
         size = view.dtype.itemsize
-        pairs = zip(self.problem.batch, view.batch_strides, strict=True)
+        pairs = zip(self.grid.batch, view.batch_strides, strict=True)
         sizes = (view.cols, view.rows, *(count if stride else 1 for count, stride in pairs))
         # An axis of size 1 is never stepped along, but its stride must still be valid.
         unused = round_up(view.cols * size, TMA_ALIGNMENT_BYTES)
-        strides = tuple(
-            stride * size or unused for stride in (view.strides[-2], *view.batch_strides)
-        )
-        return Map(Slot(view.slot, offset_bytes), size, sizes, strides, box)
-
-
-def _copied(copy: Copy, tensor: torch.Tensor) -> torch.Tensor:
-    layout = copy.workspace
-    workspace = tensor.new_empty_strided(layout.shape, layout.strides)
-    if tensor.numel() == 0:
-        return workspace.zero_()
-    return workspace.copy_(tensor.as_strided(copy.source.shape, copy.source.strides))
+        strides = tuple(step * size or unused for step in (view.strides[-2], *view.batch_strides))
+        return Map(view_slot(view), size, sizes, strides, box)

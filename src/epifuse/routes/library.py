@@ -1,4 +1,4 @@
-"""PyTorch's product with an fp32 result, then the epilogue as one generated kernel."""
+"""PyTorch's products with fp32 results, then the epilogue as generated kernels."""
 
 import math
 from collections.abc import Sequence
@@ -6,67 +6,88 @@ from typing import Any
 
 import torch
 
-from epifuse.codegen.pointwise import COLUMNS_PER_LANE, THREADS, generate_pointwise
-from epifuse.codegen.source import input_name, output_name
-from epifuse.plan.addressing import ceil_div
+from epifuse.codegen.source import KernelSource
+from epifuse.codegen.sweep import generate_sweep
 from epifuse.plan.config import Config
-from epifuse.plan.epilogue import EpilogueSpec
+from epifuse.plan.handover import after_products
 from epifuse.plan.hardware import Gpu
-from epifuse.plan.problem import Layout, Problem
-from epifuse.routes.binding import number_arguments, value_reader, view_arguments
+from epifuse.plan.hazards import conflicts, sweep_touches
+from epifuse.plan.layout import View, dense_strides
+from epifuse.plan.problem import Problem
+from epifuse.plan.sweeps import plan_sweeps
+from epifuse.plan.workspace import Workspaces
+from epifuse.routes.binding import runner, sweep_kernel, sweep_start
 from epifuse.routes.plan import Kernel, Plan, Runner
 from epifuse.routes.reference import without_autocast
-from epifuse.runtime.arguments import Argument, Slot
-
-_WARP_THREADS = 32
 
 
 class LibraryRoute:
-    def __init__(self, problem: Problem, gpu: Gpu, notes: tuple[str, ...]) -> None:
-        self.problem, self.gpu, self.notes = problem, gpu, notes
-        self.shape = (*problem.batch, problem.m, problem.n)
-        self.source = generate_pointwise(EpilogueSpec.of(problem), len(problem.batch), gpu.arch)
+    def __init__(
+        self,
+        problem: Problem,
+        rows: tuple[int, ...],
+        gpu: Gpu,
+        config: Config,
+        first_free_slot: int,
+        notes: tuple[str, ...],
+    ) -> None:
+        """`rows` has the leading axes as they were before any were merged."""
+        self.rows, self.gpu, self.config, self.notes = rows, gpu, config, notes
+        self.used = sorted({node.source for node in problem.nodes if node.op == "acc"})
+        self.products: dict[int, View] = {}
+        for slot, source in enumerate(self.used, first_free_slot):
+            shape = (*problem.sizes, problem.products[source].b.rows)
+            strides = tuple(
+                step * (size > 1) for size, step in zip(shape, dense_strides(shape), strict=True)
+            )
+            self.products[source] = View("a product", slot, torch.float32, *shape[-2:], strides)
+        self.workspaces = Workspaces(first_free_slot + len(self.used))
+        self.problem = after_products(problem, self.products)
+        self.sweeps = plan_sweeps(self.problem, self.workspaces)
+
+    @property
+    def conflicts(self) -> frozenset[tuple[int, int]]:
+        return conflicts(
+            [
+                touch
+                for kernel, sweep in enumerate(self.sweeps)
+                for touch in sweep_touches(kernel, sweep)
+            ]
+        )
+
+    @property
+    def sources(self) -> list[KernelSource]:
+        return [generate_sweep(sweep.spec, self.gpu) for sweep in self.sweeps]
 
     def plan(self) -> Plan:
         kernels = (
-            Kernel("torch.mm", "the product, written to a workspace in fp32"),
-            Kernel(self.source.name, "the epilogue", self.source.text),
+            *(Kernel("torch.mm", "a product, written to a workspace in fp32") for _ in self.used),
+            *(sweep_kernel(sweep, self.gpu) for sweep in self.sweeps),
         )
-        config = Config(route="library", arch=self.gpu.arch)
-        return Plan("library", kernels, config, 4 * math.prod(self.shape), self.notes)
+        product_bytes = 4 * math.prod(self.rows) * sum(view.cols for view in self.products.values())
+        total_bytes = product_bytes + self.workspaces.total_bytes
+        return Plan(str(self.config.route), kernels, self.config, total_bytes, self.notes)
 
     def bind(self, device: torch.device) -> Runner:
-        from epifuse.runtime.launch import Launch  # cuda-bindings is absent where CUDA is
-
-        problem = self.problem
-        acc_slot = problem.outputs[-1].slot + 1
-        arguments: dict[str, Argument] = {
-            "extents": self.shape,
-            "acc": Slot(acc_slot),
-            "acc_strides": Layout.contiguous(torch.float32, self.shape).strides,
-        } | number_arguments(problem, acc_slot + 1)
-        for node, view in problem.inputs.items():
-            arguments |= view_arguments(input_name(node), view)
-        for index, view in enumerate(problem.outputs):
-            arguments |= view_arguments(output_name(index), view)
-        warps = math.prod(self.shape[:-1]) * ceil_div(problem.n, COLUMNS_PER_LANE * _WARP_THREADS)
-        launch = Launch(
-            self.source, device.index, ceil_div(warps * _WARP_THREADS, THREADS), arguments
-        )
-        read_values = value_reader(problem)
+        starts = [sweep_start(sweep, self.gpu) for sweep in self.sweeps]
+        run_sweeps = runner(starts, self.workspaces, self.problem.views, device)
 
         def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
             with without_autocast(device):
-                acc = _product(tensors[0], tensors[1], tensors[-1].shape).contiguous()
-            launch(read_values([*tensors, acc], numbers))
+                tensors += [
+                    _product(*tensors[2 * source : 2 * source + 2], self.rows)
+                    for source in self.used
+                ]  # type: ignore[call-arg]
+            run_sweeps(tensors, numbers)
 
         return run
 
 
-def _product(a: torch.Tensor, b: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+def _product(a: torch.Tensor, b: torch.Tensor, rows: tuple[int, ...]) -> torch.Tensor:
+    a = a.expand(*rows, -1)
     if a.dtype == torch.float32 or a.shape[-1] == 0:
-        return a.float() @ b.float()
+        return (a.float() @ b.float()).contiguous()
     if b.dim() == 2:
         return torch.mm(a.flatten(0, -2), b, out_dtype=torch.float32)
-    a, b = (operand.expand(*shape[:-2], -1, -1).flatten(0, -3) for operand in (a, b))
-    return torch.bmm(a, b, out_dtype=torch.float32)
+    b = b.expand(*rows[:-1], -1, -1)
+    return torch.bmm(a.flatten(0, -3), b.flatten(0, -3), out_dtype=torch.float32)

@@ -50,11 +50,16 @@ class Plan:
         return "\n".join(f"{label:<10}{text}" for label, text in rows)
 
 
-# Takes A, B, the epilogue's tensors and the results in one list, then the epilogue's numbers.
+# Takes the operands, the epilogue's tensors and the results in one list, which it may extend, and
+# then the epilogue's numbers.
 Runner = Callable[[list[torch.Tensor], Sequence[Any]], None]
 
 
 class Route(Protocol):
+    @property
+    def conflicts(self) -> frozenset[tuple[int, int]]:
+        """The slots of each result and argument that cannot be one tensor."""
+
     def plan(self) -> Plan: ...
 
     def bind(self, device: torch.device) -> Runner:

@@ -22,7 +22,9 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 @dataclass(frozen=True)
 class ReferenceRoute:
     program: Program
+    rows: tuple[int, ...]
     notes: tuple[str, ...]
+    conflicts: frozenset[tuple[int, int]] = frozenset()  # it reads everything before it writes
 
     def plan(self) -> Plan:
         kernels = (
@@ -35,14 +37,8 @@ class ReferenceRoute:
         return self._run
 
     def _run(self, tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
-        program = self.program
-        a, b, *rest = tensors
-        with without_autocast(a.device):
-            results = interpret(program, a.float() @ b.float(), rest, numbers)
-        # An argument returned as it is might be overwritten by an earlier result.
-        results = [
-            result.clone() if program.nodes[node].op == "input" else result
-            for node, result in zip(program.results, results, strict=True)
-        ]
-        for output, result in zip(rest[-len(results) :], results, strict=True):
-            output.copy_(result)
+        first, last = 2 * len(self.program.widths), -len(self.program.results)
+        with without_autocast(tensors[0].device):
+            pairs = zip(tensors[0:first:2], tensors[1:first:2], strict=True)
+            products = [(a.float() @ b.float()).expand(*self.rows, -1) for a, b in pairs]
+            interpret(self.program, products, tensors[first:last], numbers, tensors[last:])

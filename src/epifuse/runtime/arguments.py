@@ -20,4 +20,4 @@ class Map(NamedTuple):
     box: tuple[int, int]  # swizzled over the whole width of its rows
 
 
-Argument = Slot | Map | tuple[int, ...]
+Argument = Slot | Map | int | tuple[int, ...]

@@ -17,7 +17,12 @@ class Binary(NamedTuple):
 
 
 def build(source: KernelSource) -> Binary:
-    options = [f"--gpu-architecture={source.arch}", "--std=c++17", "--ptxas-options=-v"]
+    options = [
+        f"--gpu-architecture={source.arch}",
+        "--std=c++17",
+        "-default-device",
+        "--ptxas-options=-v",
+    ]
     ingredients = [source.text, *options, nvrtc_version(), *itertools.chain(*_headers().items())]
     log, _, cubin = cache.fetch(ingredients, lambda: _compile(source, options)).partition(b"\0")
     return Binary(cubin, log.decode())

@@ -27,7 +27,7 @@ class Launch:
         self._context = int(primary_context(device_index))
         self._function, resident = load(source, device_index)
         self._config = launch_config(source, source.cluster * min(clusters, resident or clusters))
-        if source.persistent:
+        if source.starts_early:
             self._config.attrs, self._config.numAttrs = [_early_start()], 1
         self._stream: int | None = None
         # The driver copies the parameters during the launch, so the lock covers it too.

@@ -1,0 +1,372 @@
+"""The text of one pass over a chunk of the tile."""
+
+import re
+from collections.abc import Iterator
+
+from epifuse.codegen.expression import Expressions, Where, column_at, columns_type, reducer_type
+from epifuse.codegen.source import Need, reduction_name
+from epifuse.codegen.text import CUDA_TYPES, braced, paragraphs, template, unrolled
+from epifuse.plan.blocks import Staged
+from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.partition import Reach, Task, repeats
+from epifuse.plan.sections import Varies
+from epifuse.plan.shared import SharedLayout
+from epifuse.program.columns import Columns
+
+_CONTEXT = "work, thread, block"
+
+
+class PassWriter:
+    def __init__(
+        self,
+        spec: GemmSpec,
+        shared: SharedLayout,
+        expressions: Expressions,
+        section: int,
+        number: int,
+    ) -> None:
+        self.spec, self.shared, self.expressions, self.key = (
+            spec,
+            shared,
+            expressions,
+            (section, number),
+        )
+        self.nodes, self.params = expressions.nodes, expressions.params
+        self.section = spec.sections[section]
+        self.each, self.blocks = self.section.section.passes[number], self.section.blocks[number]
+        self.name, self.queue = f"Pass{number}", f"loads{number}"
+        self.width = self.params.integer(f"width{section}_{number}", self.each.width)
+        self.reductions = [task for task in self.each.tasks if task.reach]
+        self.replicated = [task for task in self.each.tasks if task.store and not self.each.run]
+
+    def _staged(self, kind: str, items: tuple[Staged, ...]) -> Iterator[tuple[str, Staged]]:
+        return ((f"{kind}{self.key[1]}_{index}", item) for index, item in enumerate(items))
+
+    def _sources(self) -> Iterator[tuple[str, Staged]]:
+        return self._staged("Source", self.blocks.sources)
+
+    def _sinks(self) -> Iterator[tuple[str, Staged]]:
+        return self._staged("Sink", self.blocks.sinks)
+
+    def _map(self, item: Staged) -> str:
+        return self.params.tensor_map(
+            f"view{item.view}_by_{item.cols}", Need.STAGED_MAP, (item.view, item.cols)
+        )
+
+    def _pass_of(self, item: Staged) -> str:
+        return self.name + "::Paired" * (len(item.nodes) == 2)
+
+    def types(self) -> dict[str, str]:
+        blocks, shared = self.blocks, self.shared
+        shape = (f"/*Run=*/{self.each.run}", blocks.tile_cols, blocks.chunk_cols, blocks.cols)
+        types = {
+            self.name: template(
+                "Pass",
+                "Tile",
+                "Accumulator",
+                *shape,
+                *["/*Spread=*/false"] * (not self.each.spread),
+            )
+        }
+
+        def staging(item: Staged, slot_bytes: int) -> list[str]:
+            order = [f"Order::{item.order.name}"] if item.order else []
+            slots = template(
+                "Slots", shared.offsets[(*self.key, item)], shared.warp_bytes, slot_bytes
+            )
+            return [
+                self._pass_of(item),
+                CUDA_TYPES[item.dtype],
+                *order,
+                columns_type(item.columns),
+                slots,
+            ]
+
+        for name, item in self._sources():
+            mask = bin(self.section.epilogue.accesses[item.view].batch_mask)
+            types[name] = template(
+                "TmaSource", *staging(item, shared.load_slot_bytes[self.key]), mask
+            )
+        for name, item in self._sinks():
+            types[name] = template(
+                "TmaSink" if item.order else "DirectSink", *staging(item, shared.store_slot_bytes)
+            )
+        for task in self.reductions:
+            node = self.nodes[task.reduction]
+            if task.reach is Reach.COLUMN_PART:
+                place = shared.offsets[self.key[0], task.reduction], shared.consumer_bytes
+                kind = template("ColumnReduction", self.name, reducer_type(node), *place)
+            else:
+                kind = template(
+                    "RowReduction",
+                    self.name,
+                    reducer_type(node),
+                    node.group * (task.reach is Reach.GROUPS),
+                )
+            types[f"Reduction{task.reduction}"] = kind
+        return types
+
+    def members(self) -> list[str]:
+        """The queue of its full-size arguments."""
+        if not self.blocks.sources:
+            return []
+        reads = [(name, f"{self._map(item)}, {_CONTEXT}") for name, item in self._sources()]
+        load = braced(
+            "DEV void load(const Tile::Work& work, int block, u32 slot, Barrier full) const",
+            (f"{name}::load({place}, slot, full);" for name, place in reads),
+        )
+        prefetch = braced(
+            "DEV void prefetch_to_l2(const Tile::Work& work, int block) const",
+            (f"{name}::prefetch_to_l2({place});" for name, place in reads),
+        )
+        sources, block_bytes = (
+            f"Sources{self.key[1]}",
+            sum(item.size_bytes for item in self.blocks.sources),
+        )
+        depth, barriers = self.spec.load_slots(self.blocks), self.shared.load_barriers[self.key]
+        return [
+            braced(
+                f"struct {sources}",
+                ["const Params& params;", "const Tile::Thread thread;", load, prefetch],
+                ";",
+            ),
+            f"{template('LoadQueue', self.name, sources, depth, block_bytes, barriers)} {self.queue}{{{{params, thread}}}};",
+        ]
+
+    def start(self) -> list[str]:
+        return [f"{self.queue}.init();"] * bool(self.blocks.sources)
+
+    def prefetch(self) -> list[str]:
+        lines = [f"{self.queue}.start_tile(work);"] * bool(self.blocks.sources)
+        staged = {index for item in self.blocks.sources for index in item.nodes}
+        for index in self.each.nodes:
+            node = self.nodes[index]
+            by_element = self.section.epilogue.variation[index] is Varies.BY_ELEMENT
+            if node.op == "input" and by_element and not node.operands and index not in staged:
+                tensor = ", ".join(self.params.tensor(node.source, node.dtype))
+                lines.append(
+                    f"{template('prefetch_rows', self.name, columns_type(node.columns))}({tensor}, {self.width}, work, thread);"
+                )
+        return lines
+
+    def _declared(self, *reaches: Reach) -> list[str]:
+        return [
+            f"Reduction{t.reduction} reduction{t.reduction};"
+            for t in self.reductions
+            if t.reach in reaches
+        ]
+
+    def _parts(self, task: Task) -> str:
+        return ", ".join(
+            self.params.tensor(reduction_name(task.reduction), self.nodes[task.reduction].dtype)
+        )
+
+    def _tiles(self) -> str:
+        return self.params.integer(f"tiles{self.key[0]}", self.section.cover.tiles)
+
+    def before_chunks(self) -> list[str]:
+        return self._declared(Reach.ROW_PART, Reach.TOTAL_PART)
+
+    def after_chunks(self) -> list[str]:
+        lines = []
+        for task in self.reductions:
+            if task.reach is Reach.TOTAL_PART:
+                lines.append(
+                    f"reduction{task.reduction}.store_total({self._parts(task)}, {self._tiles()}, work, thread);"
+                )
+            elif task.reach is Reach.COLUMN_PART:
+                lines.append(
+                    f"Reduction{task.reduction}::store({self._parts(task)}, {self.width}, work, thread);"
+                )
+        return lines
+
+    def chunk(self) -> list[str]:
+        lines = self._declared(Reach.GROUPS, Reach.ROW)
+        lines += [
+            f"{self.name}::Chunk<{self.expressions.type(i)}> {self._carrier(i)};"
+            for i in self._carried_out()
+        ]
+        block = [f"const int block = chunk * {self.name}::PARTS + part;", *self._reads()]
+        lines += unrolled(
+            "part", f"{self.name}::PARTS", paragraphs(block, self._compute(), self._send())
+        )
+        for task in self.reductions:
+            state = f"reduction{task.reduction}"
+            if task.reach is Reach.ROW and self.section.exchanges:
+                lines.append(f"exchange.finish({state});")
+            elif task.reach in (Reach.GROUPS, Reach.ROW):
+                lines.append(f"{state}.finish();")
+            elif task.reach is Reach.ROW_PART:
+                lines.append(f"if ({self.name}::ends_slab(chunk))")
+                lines.append(
+                    f"  {state}.store_rows({self._parts(task)}, {self._tiles()}, work, thread, chunk * {self.name}::PARTS);"
+                )
+        return lines
+
+    def _carried_out(self) -> list[int]:
+        alike = (
+            other for other in self.section.section.passes if other.geometry == self.each.geometry
+        )
+        return sorted(
+            {index for other in alike for index in other.carried}.intersection(self.each.nodes)
+        )
+
+    def _carrier(self, index: int) -> str:
+        """Passes of another geometry may carry the same node, for columns of their own."""
+        geometries = [other.geometry for other in self.section.section.passes]
+        return f"carried{geometries.index(self.each.geometry)}_{index}"
+
+    def _vectors(self) -> list[int]:
+        return [index for index in self.each.hoisted if index in self.section.vectors]
+
+    def _reads(self) -> list[str]:
+        lines = [
+            f"const auto block{held.node} = {self.name}::take<{columns_type(held.columns)}>(acc[{held.phase}], chunk, part);"
+            for held in self.section.cover.held
+            if held.node in self.each.nodes
+        ]
+        lines += [
+            f"const auto block{i} = Vector{i}::read<{self.name}>(thread, block);"
+            for i in self._vectors()
+        ]
+        if self.blocks.sources:
+            lines.append(f"const u32 loaded = {self.queue}.wait();")
+        return lines + [
+            f"const auto {name.lower()} = {name}::read(thread, loaded);"
+            for name, _ in self._sources()
+        ]
+
+    def _given(self) -> dict[int, str]:
+        """Where each value that this pass does not compute is found."""
+        given = {index: f"block{index}[i]" for index in self._vectors()}
+        for index in self.each.carried:
+            given[index] = f"{self._carrier(index)}[part * {self.name}::VALUES + i]"
+        for name, item in self._sources():
+            given |= {
+                index: f"{name.lower()}[{_slot(item, phase)}]"
+                for phase, index in enumerate(item.nodes)
+            }
+        for index in self.each.nodes:
+            node = self.nodes[index]
+            if node.op == "acc":
+                given[index] = f"block{index}[i]"
+            elif node.op == "pick":
+                col = column_at(
+                    node.columns, f"part * {self.name}::COLS + {self.name}::col_in_block(0, i)"
+                )
+                given[index] = f"reduction{node.operands[0]}.at({self.name}::half(i), {col})"
+        return given
+
+    def _col(self, columns: Columns) -> str:
+        """A column that a row's lanes share is found without the lane, so the compiler loads it once."""
+        shared = self.each.run and repeats(columns, self.each.run)
+        return f"min({'shared_col' if shared else 'col'}, {self.width} - 1)"
+
+    def _compute(self) -> list[str]:
+        name, expressions = self.name, self.expressions
+        where = Where("work.batch", "min(row, work.row_end - 1)", self._col)
+        given = self._given()
+        # A position needs no clamping, since nothing is read there.
+        given |= {
+            i: column_at(self.nodes[i].columns, "col")
+            for i in self.each.nodes
+            if self.nodes[i].op == "column"
+        }
+        element = expressions.statements(
+            {*self.each.nodes, *self.each.carried, *self._vectors()}, where, given
+        )
+        element += [
+            f"{self._carrier(i)}[part * {name}::VALUES + i] = v{i};" for i in self._carried_out()
+        ]
+
+        fragments = []
+        for sink, item in self._sinks():
+            types = {expressions.type(index) for index in item.nodes}
+            kind = types.pop() if len(types) == 1 else CUDA_TYPES[item.dtype]
+            fragments.append(f"{self._pass_of(item)}::Fragment<{kind}> {sink.lower()};")
+            for phase, index in enumerate(item.nodes):
+                value = expressions.name(index)
+                value = value if expressions.type(index) == kind else f"cast<{kind}>({value})"
+                element.append(f"{sink.lower()}[{_slot(item, phase)}] = {value};")
+        for number, task in enumerate(self.replicated):
+            value = self.section.epilogue.value_of(task)
+            fragments.append(f"{name}::Fragment<{expressions.type(value)}> result{number};")
+            element.append(f"result{number}[i] = {expressions.name(value)};")
+        for task in self.reductions:
+            fragments.append(
+                f"{name}::Fragment<{expressions.type(task.node)}> terms{task.reduction};"
+            )
+            value, padding = (
+                expressions.name(task.node),
+                f"{reducer_type(self.nodes[task.reduction])}::padding()",
+            )
+            inside = self._inside(task)
+            element.append(
+                f"terms{task.reduction}[i] = {f'{inside} ? {value} : {padding}' if inside else value};"
+            )
+
+        text = "\n".join(element)
+        places = {
+            "row": f"{name}::first_row({_CONTEXT}) + {name}::row_in_block(thread.lane, i)",
+            "col": f"{name}::first_col(work, block) + {name}::col_in_block(thread.lane, i)",
+            "shared_col": f"{name}::first_col(work, block) + {name}::col_in_block(0, i - i % {name}::RUN)",
+        }
+        used = [
+            f"const int {word} = {place};"
+            for word, place in places.items()
+            if re.search(rf"(?<![.\w]){word}\b", text)
+        ]
+        return [*fragments, *unrolled("i", f"{name}::VALUES", [*used, *element])]
+
+    def _inside(self, task: Task) -> str:
+        """What keeps the padding of a ragged tile out of a reduction, if anything must."""
+        tiles = self.spec.tiling.cluster_n if self.section.exchanges else self.section.cover.tiles
+        tests = []
+        if task.reach in (Reach.COLUMN_PART, Reach.TOTAL_PART):
+            tests.append("row < work.row_end")
+        if (
+            task.reach not in (Reach.GROUPS, Reach.COLUMN_PART)
+            and tiles * self.blocks.tile_cols > task.width
+        ):
+            tests.append(f"col < {self.width}")
+        return " && ".join(tests)
+
+    def _send(self) -> list[str]:
+        lines = []
+        for task in self.reductions:
+            index = task.reduction
+            by_column = task.reach is Reach.COLUMN_PART
+            call = (
+                f"Reduction{index}::add(thread, block"
+                if by_column
+                else f"reduction{index}.add(part"
+            )
+            lines.append(f"{call}, terms{index});")
+        for number, (node, *_, store, _, _) in enumerate(self.replicated):
+            assert store
+            sink = template(
+                "ReplicatedSink",
+                self.name,
+                self.expressions.type(node),
+                columns_type(store.columns),
+            )
+            tensor = ", ".join(self.params.tensor(store.view, self.nodes[node].dtype))
+            lines.append(f"{sink}::send({tensor}, {self.width}, {_CONTEXT}, result{number});")
+        if self.blocks.sinks:
+            lines.append("const u32 slot = stores.acquire();")
+        lines += [f"{name}::write(thread, slot, {name.lower()});" for name, _ in self._sinks()]
+        lines += ["hand_to_tma();"] * bool(self.blocks.sinks or self.blocks.sources)
+        for name, item in self._sinks():
+            target = (
+                self._map(item)
+                if item.order
+                else ", ".join(self.params.tensor(item.view, item.dtype))
+            )
+            width = "2 * " * (len(item.nodes) == 2) + self.width
+            lines.append(f"{name}::send({target}, {width}, {_CONTEXT}, slot);")
+        lines += ["stores.commit();"] * bool(self.blocks.sinks)
+        return lines + [f"{self.queue}.refill(work, block);"] * bool(self.blocks.sources)
+
+
+def _slot(item: Staged, phase: int) -> str:
+    return "i" if len(item.nodes) == 1 else f"2 * i + {phase}"

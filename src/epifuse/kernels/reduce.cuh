@@ -1,0 +1,140 @@
+// Reductions over a tile. Everything is combined in a fixed order, so the bits repeat.
+#pragma once
+#include "block.cuh"
+#include "reducers.cuh"
+#include "ring.cuh"
+
+// Over each `Group` neighbouring columns of a chunk, or with 0, over all that are added.
+template <class Pass, class Reducer, int Group> struct RowReduction {
+  using T = typename Reducer::Value;
+  using Work = typename Pass::Work;
+  using Thread = typename Pass::Thread;
+  static constexpr int GROUPS = Group ? Pass::PARTS * Pass::COLS / Group : 1;
+  static constexpr int SEGMENT = Group && Group < Pass::COLS ? Group : Pass::COLS;
+  Reducer states[2][GROUPS];
+
+  DEV void add(int part, const Array<T, Pass::VALUES>& fragment) {
+#pragma unroll
+    for (int col = 0; col < Pass::COLS; col += SEGMENT)
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Array<T, SEGMENT / Pass::LANES> values;
+#pragma unroll
+        for (int j = 0; j < SEGMENT / Pass::LANES; ++j)
+          values[j] = fragment[Pass::value(half, col / Pass::LANES + j)];
+        states[half][Group ? (part * Pass::COLS + col) / max(Group, 1) : 0].add(values);
+      }
+  }
+
+  DEV void finish() {
+#pragma unroll
+    for (int i = 0; i < 2 * GROUPS; ++i) merge_lanes<Pass::LANES, 1>(states[i % 2][i / 2]);
+  }
+
+  DEV T at(int half, int col) const { return states[half][col / Reducer::KEEP].result(col % Reducer::KEEP); }
+
+  // Leaves the tile's part of each row of a slab for a later kernel, and starts afresh.
+  DEV void store_rows(T* parts, const Strides<Pass::Tile::BATCH_AXES>& strides, int tiles, const Work& work,
+                      Thread thread, int block) {
+    finish();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = Pass::first_row(work, thread, block) + Pass::row_in_block(thread.lane, Pass::value(half, 0));
+      if (row < work.row_end && work.col < tiles && thread.lane % 4 == half)
+#pragma unroll
+        for (int rank = 0; rank < Reducer::KEEP; ++rank)
+          parts[strides.at(work.batch, row, work.col * Reducer::KEEP + rank)] = at(half, rank);
+      states[half][0] = Reducer();
+    }
+  }
+
+  // Leaves the warp's part of the total for a later kernel.
+  DEV void store_total(T* parts, const Strides<Pass::Tile::BATCH_AXES>& strides, int tiles, const Work& work,
+                       Thread thread) {
+    Reducer total = states[0][0];
+    total.merge(states[1][0]);
+    merge_lanes<WARP_THREADS, 1>(total);
+    const int row = work.row + thread.first_row(), col = work.col * WARPGROUP_WARPS + thread.warp_in_group();
+    if (row < work.row_end && work.col < tiles && thread.lane == 0)
+      parts[strides.at(work.batch, row / Pass::Tile::CONSUMER_ROWS, col)] = total.result(0);
+  }
+};
+
+// Over a consumer's rows. The warps meet in shared memory, and a later kernel joins the consumers.
+template <class Pass, class Reducer, u32 Offset, u32 ConsumerBytes> struct ColumnReduction {
+  using T = typename Reducer::Value;
+  using Thread = typename Pass::Thread;
+
+  static DEV Reducer& at(Thread thread, int warp, int col) {
+    const u32 index = warp * Pass::TILE_COLS + col;
+    return shared_at<Reducer>(Offset + thread.consumer() * ConsumerBytes + index * sizeof(Reducer));
+  }
+
+  static DEV void add(Thread thread, int block, const Array<T, Pass::VALUES>& fragment) {
+#pragma unroll
+    for (int j = 0; j < Pass::VALUES / 2; ++j) {
+      Reducer state;
+      state.add(Array<T, 2>{fragment[Pass::value(0, j)], fragment[Pass::value(1, j)]});
+      merge_lanes<WARP_THREADS / Pass::LANES, Pass::LANES>(state);
+      if (thread.lane >= Pass::LANES) continue;
+      const int col = Pass::local_col(block) + Pass::col_in_block(thread.lane, Pass::value(0, j));
+      Reducer& shared = at(thread, thread.warp_in_group(), col);
+      if (block >= Pass::ACROSS) state.merge(shared);
+      shared = state;
+    }
+  }
+
+  static DEV void store(T* parts, const Strides<Pass::Tile::BATCH_AXES>& strides, int width,
+                        const typename Pass::Work& work, Thread thread) {
+    sync_warpgroup(thread.consumer());
+    const int row = work.row + thread.first_row(), first_col = Pass::first_col(work, 0);
+    if (row >= work.row_end) return;
+    for (int col = thread.in_group(); col < min(Pass::TILE_COLS, width - first_col); col += WARPGROUP_THREADS) {
+      Reducer state = at(thread, 0, col);
+#pragma unroll
+      for (int warp = 1; warp < WARPGROUP_WARPS; ++warp) state.merge(at(thread, warp, col));
+      parts[strides.at(work.batch, row / Pass::Tile::CONSUMER_ROWS, first_col + col)] = state.result(0);
+    }
+  }
+};
+
+// Joins the parts of a row that the CTAs of a cluster hold. Each warp writes its states into its
+// counterparts' shared memory. One may be a single exchange ahead, so there are two buffers.
+template <class Tile, int StateBytes, u32 Offset, u32 BarrierOffset> struct RowExchange {
+  static constexpr int ROWS = 16, RANKS = Tile::CLUSTER;
+  const typename Tile::Thread thread;
+  RingPosition<2> position;
+
+  static DEV void init() {
+    for (int index = 0; index < 2 * Tile::CONSUMERS * WARPGROUP_WARPS; ++index)
+      Barrier::at(BarrierOffset, index).init(RANKS * ROWS / 2);
+  }
+
+  template <class Reduction> DEV void finish(Reduction& reduction) {
+    reduction.finish();
+    merge(reduction.states[0][0], reduction.states[1][0]);
+  }
+
+  template <class Reducer> DEV void merge(Reducer& upper, Reducer& lower) {
+    const u32 buffer = thread.warp * 2 + position.slot;
+    const auto place = [&](int rank, int half) {
+      return Offset + ((buffer * RANKS + rank) * ROWS + half * 8 + thread.lane / 4) * StateBytes;
+    };
+    const Barrier arrived = Barrier::at(BarrierOffset, buffer);
+    __syncwarp();  // every lane has read the last exchange before any lets a peer past this one
+    for (int rank = thread.lane % 4; rank < RANKS; rank += 4) {
+      store_in_cta(rank, place(Tile::rank_n(), 0), bit_cast<Words<Reducer>>(upper));
+      store_in_cta(rank, place(Tile::rank_n(), 1), bit_cast<Words<Reducer>>(lower));
+      arrived.release_to_cta(rank);
+    }
+    arrived.acquire_from_cluster(position.parity);
+    upper = shared_at<Reducer>(place(0, 0));
+    lower = shared_at<Reducer>(place(0, 1));
+#pragma unroll 1
+    for (int rank = 1; rank < RANKS; ++rank) {
+      upper.merge(shared_at<Reducer>(place(rank, 0)));
+      lower.merge(shared_at<Reducer>(place(rank, 1)));
+    }
+    position.advance();
+  }
+};

@@ -1,0 +1,151 @@
+"""The work before and after the GEMM kernel, and the workspaces that connect them to it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, View, ceil_div, round_up
+from epifuse.plan.partition import Reach, Task, leaves
+from epifuse.plan.problem import Problem, Rewriter, Store
+from epifuse.plan.tiling import WARPGROUP_WARPS
+from epifuse.plan.workspace import Workspaces
+from epifuse.program.columns import Columns
+from epifuse.program.graph import REDUCTIONS, Node, ancestors
+
+
+def ahead_of_product(problem: Problem, workspaces: Workspaces) -> tuple[Problem, Problem]:
+    """Split off the reductions of arguments alone, so that the GEMM kernel can read them."""
+    before, after = Rewriter(problem.views), Rewriter(problem.views)
+    stores: dict[int, tuple[Store, View]] = {}
+    from_product: set[int] = set()
+    for index, node in enumerate(problem.nodes):
+        if node.op == "acc" or not from_product.isdisjoint(node.operands):
+            from_product.add(index)
+        before.moved[index] = before.copy(node)
+        if node.op != "pick" or index in from_product:
+            after.moved[index] = after.copy(node)
+            continue
+        (reduction,) = node.operands
+        if reduction not in stores:
+            whole = Columns.run(problem.nodes[reduction].width)
+            view = workspaces.take(
+                "a reduction", node.dtype, problem.sizes, problem.spans[index], whole.width
+            )
+            store = Store(before.pick(before.moved[reduction], whole), *before.placed(view, whole))
+            stores[reduction] = store, view
+        after.moved[index] = after.read(stores[reduction][1], node.columns)
+    rest = [store._replace(node=after.moved[store.node]) for store in problem.stores]
+    return (
+        before.problem([store for store, _ in stores.values()], problem.sizes),
+        after.problem(rest, problem.sizes, problem.products),
+    )
+
+
+def after_products(problem: Problem, products: Mapping[int, View]) -> Problem:
+    """The whole epilogue, over products that are in memory."""
+    made = Rewriter(problem.views)
+    for index, node in enumerate(problem.nodes):
+        made.moved[index] = (
+            made.read(products[node.source], node.columns) if node.op == "acc" else made.copy(node)
+        )
+    return made.problem(
+        [s._replace(node=made.moved[s.node]) for s in problem.stores], problem.sizes
+    )
+
+
+@dataclass(frozen=True)
+class Handover:
+    views: tuple[View, ...]  # the problem's, and then the spills'
+    partials: dict[int, View]  # by reduction
+    rest: Problem
+
+
+def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> Handover:
+    partition = spec.epilogue.partition
+    nodes, every_axis = partition.nodes, range(len(problem.sizes))
+    spilled: dict[int, View] = {}
+    for index in partition.spills:
+        node = nodes[index]
+        view = workspaces.take(
+            "a spill", node.dtype, problem.sizes, every_axis, node.width, padded=True
+        )
+        # TMA writes whole 16-byte units, and here the padding may take the rest.
+        spilled[index] = replace(view, cols=round_up(view.cols, TMA_ALIGNMENT_BYTES))
+
+    made, sizes = Rewriter(problem.views), list(problem.sizes)
+    partials: dict[int, View] = {}
+    row_axis = len(problem.batch)
+
+    def parts_of(task: Task, tiles: int) -> int:
+        """Make the node that finishes a reduction, or for a total, the one that feeds that."""
+        node = nodes[task.reduction]
+        if task.reach is Reach.ROW_PART:
+            width = tiles * node.keep
+            view = partials[task.reduction] = workspaces.take(
+                "parts", node.dtype, problem.sizes, every_axis, width
+            )
+            return made.add(
+                node._replace(operands=(made.read(view, Columns.run(width)),), group=width)
+            )
+        # The parts lie along an axis of their own, which takes the place of the rows.
+        strips = ceil_div(problem.m, spec.tiling.consumer_rows)
+        cols = task.width if task.reach is Reach.COLUMN_PART else tiles * WARPGROUP_WARPS
+        view = partials[task.reduction] = workspaces.take(
+            "parts", node.dtype, (*problem.batch, strips), every_axis, cols
+        )
+        width, count = (cols, strips) if task.reach is Reach.COLUMN_PART else (1, strips * cols)
+        strides = (*view.batch_strides, *[0] * (len(sizes) - row_axis), width, 1)
+        sizes.append(count)
+        new_axis[task.reduction] = len(sizes) - 1
+        read = made.read(replace(view, cols=width, strides=strides), Columns.run(width))
+        return (
+            read
+            if task.reach is Reach.TOTAL_PART
+            else over_parts(task.reduction, read, task.reduction)
+        )
+
+    def over_parts(index: int, read: int, partial: int) -> int:
+        axes = tuple(new_axis[partial] if axis == row_axis else axis for axis in nodes[index].axes)
+        return made.add(nodes[index]._replace(operands=(read,), axes=axes))
+
+    new_axis: dict[int, int] = {}
+    tasks = {
+        task.reduction: (task, section.cover.tiles)
+        for section in spec.sections
+        for task in section.section.tasks(*Reach)
+    }
+    totals = {index for index, (task, _) in tasks.items() if task.reach is Reach.TOTAL_PART}
+    by_node = {nodes[index]: view for index, view in spilled.items()}
+
+    def from_whole(node: Node, width: int) -> int:
+        return made.read(
+            by_node[node._replace(width=width, columns=Columns.run(width))], node.columns
+        )
+
+    in_memory = {i for i in spilled if i not in partition.late and leaves(nodes, i, "acc")} | set(
+        tasks
+    )
+    for index in ancestors(nodes, (store.node for store in partition.late_stores), in_memory):
+        node = nodes[index]
+        if index in tasks:
+            task, tiles = tasks[index]
+            if task.reach and task.reach.partial:
+                made.moved[index] = parts_of(task, tiles)
+        elif index in in_memory:
+            made.moved[index] = made.read(spilled[index], Columns.run(node.width))
+        elif node.op == "acc":
+            made.moved[index] = from_whole(node, problem.products[node.source].b.rows)
+        elif node.op == "pick" and node.operands[0] in totals:
+            made.moved[index] = made.moved[node.operands[0]]
+        elif node.op == "pick" and node.operands[0] not in made.moved:
+            made.moved[index] = from_whole(node, nodes[node.operands[0]].width)
+        elif node.op in REDUCTIONS and (
+            behind := totals.intersection(nodes[node.operands[0]].operands)
+        ):
+            made.moved[index] = over_parts(index, made.moved[node.operands[0]], behind.pop())
+        else:
+            made.moved[index] = made.copy(node)
+    stores = [store._replace(node=made.moved[store.node]) for store in partition.late_stores]
+    return Handover(
+        (*problem.views, *spilled.values()), partials, made.problem(stores, tuple(sizes))
+    )

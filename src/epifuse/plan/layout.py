@@ -1,0 +1,88 @@
+"""A tensor's sizes and strides: as PyTorch has them, and as a kernel sees them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+TMA_ALIGNMENT_BYTES = 16
+NO_MEMORY = -1  # the slot of a view whose element is its own address
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) or 1 for dim in range(len(shape)))
+
+
+class Layout(NamedTuple):
+    """All that a plan may assume of a tensor."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True  # to what TMA needs
+    by_value: bool = False  # a CPU scalar beside GPU operands
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, by_value: bool = False) -> "Layout":
+        aligned = tensor.data_ptr() % TMA_ALIGNMENT_BYTES == 0
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), aligned, by_value)
+
+    @property
+    def span_bytes(self) -> int:
+        """From the first element to the end of the last."""
+        if 0 in self.shape:
+            return 0
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor, or some of its columns, as a batch of matrices. B is held as N by K."""
+
+    name: str  # as the user knows it
+    slot: int  # its place among the call's tensors
+    dtype: torch.dtype
+    rows: int
+    cols: int
+    strides: tuple[int, ...]  # the batch axes', a row's and a column's
+    base_aligned: bool = True
+    offset: int = 0  # in elements
+    by_value: bool = False
+    lookup_strides: tuple[int, ...] = ()
+    scattered: bool = False  # its columns are counted in elements, and most are other rows'
+
+    @property
+    def aligned(self) -> bool:
+        return self.base_aligned and self.offset * self.dtype.itemsize % TMA_ALIGNMENT_BYTES == 0
+
+    @property
+    def batch_strides(self) -> tuple[int, ...]:
+        return self.strides[:-2]
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The leading axes along which it is not broadcast."""
+        return tuple(axis for axis, stride in enumerate(self.strides[:-1]) if stride)
+
+    def transposed(self) -> "View":
+        strides = (*self.batch_strides, self.strides[-1], self.strides[-2])
+        return replace(self, rows=self.cols, cols=self.rows, strides=strides)
+
+    def narrowed(self, first_col: int, cols: int) -> "View":
+        return replace(self, cols=cols, offset=self.offset + first_col * self.strides[-1])
+
+    def at_outer_index(self, index: Sequence[int]) -> "View":
+        """Without its first batch axes."""
+        offset = sum(i * stride for i, stride in zip(index, self.strides, strict=False))
+        return replace(self, strides=self.strides[len(index) :], offset=self.offset + offset)

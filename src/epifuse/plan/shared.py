@@ -1,0 +1,106 @@
+"""Where everything lies in a CTA's shared memory.
+
+The stages come first. Then each warp has its staging buffers, and each consumer its vectors. A
+warp is in one section at a time, so the sections all use the same memory for these.
+"""
+
+import itertools
+from collections.abc import Hashable, Sequence
+
+from epifuse.plan.blocks import Staged
+from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.layout import round_up
+from epifuse.plan.partition import Reach
+from epifuse.plan.tiling import BLOCK_ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS
+from epifuse.program.analysis import state_bytes
+
+SHARED_LIMIT_BYTES = 227 * 1024
+BARRIER_BYTES = 8
+_SWIZZLE_REPEAT_BYTES = 1024
+
+
+class SharedLayout:
+    """`offsets` is keyed by (section, pass, Staged), or by (section, node)."""
+
+    def __init__(self, spec: GemmSpec) -> None:
+        self._spec = spec
+        self.offsets: dict[Hashable, int] = {}
+        self.load_slot_bytes: dict[tuple[int, int], int] = {}
+        self.load_barriers: dict[tuple[int, int], int] = {}
+        tiling = spec.tiling
+        warps = tiling.consumers * WARPGROUP_WARPS
+
+        start = spec.stages * spec.stage_bytes
+        self.warp_bytes = self._place_staging(start)
+        start += warps * self.warp_bytes
+        self.consumer_bytes = max(
+            self._place_vectors(index, start) for index in range(len(spec.sections))
+        )
+        self.exchange = start + tiling.consumers * self.consumer_bytes
+        nodes = spec.epilogue.nodes
+        exchanged = [
+            task for s in spec.sections if s.exchanges for task in s.section.tasks(Reach.ROW)
+        ]
+        self.exchange_state_bytes = round_up(
+            max((state_bytes(nodes[t.reduction]) for t in exchanged), default=0), 8
+        )
+
+        self.total_bytes = (
+            self.exchange + 2 * warps * tiling.cluster_n * BLOCK_ROWS * self.exchange_state_bytes
+        )
+        self.ring_barriers = self._barriers(2 * spec.stages)
+        self.turn_barriers = self._barriers(2)
+        self.exchange_barriers = self._barriers(2 * warps * bool(exchanged))
+        for section, number in self.load_slot_bytes:
+            slots = spec.load_slots(spec.sections[section].blocks[number])
+            self.load_barriers[section, number] = self._barriers(warps * slots)
+
+    @property
+    def fits(self) -> bool:
+        return self.total_bytes <= SHARED_LIMIT_BYTES
+
+    def _barriers(self, count: int) -> int:
+        self.total_bytes += count * BARRIER_BYTES
+        return self.total_bytes - count * BARRIER_BYTES
+
+    def _place_staging(self, start: int) -> int:
+        spec = self._spec
+        passes = [
+            ((index, number), blocks)
+            for index, section in enumerate(spec.sections)
+            for number, blocks in enumerate(section.blocks)
+        ]
+        sizes = (
+            item.size_bytes for _, blocks in passes for item in (*blocks.sources, *blocks.sinks)
+        )
+        alignment = min(_SWIZZLE_REPEAT_BYTES, max(sizes, default=1))
+
+        def slot(key: tuple[int, int], items: Sequence[Staged], offset: int) -> int:
+            # The sizes are powers of two, so the largest go first and leave the rest aligned.
+            ordered = sorted(items, key=lambda item: -item.size_bytes)
+            ends = list(itertools.accumulate((item.size_bytes for item in ordered), initial=0))
+            self.offsets |= {
+                (*key, item): offset + end for item, end in zip(ordered, ends, strict=False)
+            }
+            return round_up(ends[-1], alignment)
+
+        self.store_slot_bytes = max(slot(key, blocks.sinks, start) for key, blocks in passes)
+        ends = [spec.staging.store_slots * self.store_slot_bytes] * len(spec.sections)
+        for key, blocks in passes:
+            if blocks.sources:
+                self.load_slot_bytes[key] = slot(key, blocks.sources, start + ends[key[0]])
+                ends[key[0]] += spec.load_slots(blocks) * self.load_slot_bytes[key]
+        return max(ends)
+
+    def _place_vectors(self, index: int, start: int) -> int:
+        section, end = self._spec.sections[index], 0
+        nodes = section.epilogue.nodes
+        for node in section.vectors:
+            self.offsets[index, node] = start + end
+            length = round_up(section.vector_length(node, self._spec.tiling), WARPGROUP_THREADS)
+            end += length * nodes[node].dtype.itemsize
+        for each, blocks in section.passes:
+            for task in (task for task in each.tasks if task.reach is Reach.COLUMN_PART):
+                self.offsets[index, task.reduction] = start + end
+                end += WARPGROUP_WARPS * blocks.tile_cols * state_bytes(nodes[task.reduction])
+        return end

@@ -1,0 +1,90 @@
+"""A CTA's tile, its warpgroups and its cluster."""
+
+from typing import NamedTuple
+
+from epifuse.plan.addressing import Access, Order
+from epifuse.plan.layout import round_up
+
+TILE_K = 64
+PANEL = 64  # an MN-major operand is loaded in panels of this many rows or columns
+SLAB_ROWS = 64  # of one wgmma
+BLOCK_ROWS = 16  # a warp's share of a slab
+LINE_BYTES = 128  # the widest swizzle
+MAX_TILE_N = 256
+WARPGROUP_THREADS = 128
+WARPGROUP_WARPS = 4
+CLUSTER_SIZES = (1, 2, 4, 8)
+
+# By the number of consumers: the most that each may have once the loader has shrunk to 24.
+_CONSUMER_REGISTERS = {1: 255, 2: 240, 3: 160}
+
+
+def is_k_major(operand: Access) -> bool:
+    return operand.order is Order.ROW_MAJOR
+
+
+def tile_bytes(k_major: bool, extent: int) -> int:
+    """Of one stage of `extent` rows of A, or columns of B."""
+    return (extent if k_major else round_up(extent, PANEL)) * LINE_BYTES
+
+
+class Tiling(NamedTuple):
+    m: int
+    n: int
+    pingpong: bool
+    cluster_m: int = 1
+    cluster_n: int = 1
+
+    @property
+    def consumers(self) -> int:
+        if self.pingpong or self.m == 256:
+            return 2
+        return self.m // SLAB_ROWS
+
+    @property
+    def consumer_rows(self) -> int:
+        return self.m if self.pingpong else self.m // self.consumers
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n
+
+    @property
+    def threads(self) -> int:
+        return (1 + self.consumers) * WARPGROUP_THREADS
+
+    @property
+    def register_limit(self) -> int:
+        return _CONSUMER_REGISTERS[self.consumers]
+
+    @property
+    def accumulator_registers(self) -> int:
+        return self.consumer_rows * self.n // WARPGROUP_THREADS
+
+    def has_room_for(self, accumulators: int) -> bool:
+        return accumulators * self.accumulator_registers <= self.register_limit - 32
+
+    def flaw(self) -> str | None:
+        """Why no kernel has this tiling, if none does."""
+        heights = (64, 128, 192) if self.pingpong else (64, 128, 192, 256)
+        if self.m not in heights:
+            return (
+                f"a {'pingpong' if self.pingpong else 'cooperative'} tile has one of {heights} rows"
+            )
+        if self.n % 16 or self.n > MAX_TILE_N:
+            return "a tile's width is a multiple of 16, up to 256"
+        if self.consumers == 3 and self.n > 192:
+            return (
+                "ptxas must fit one wgmma in the 128 registers that 192 rows start with, "
+                "so use at most 192 columns"
+            )
+        if self.cluster not in CLUSTER_SIZES:
+            return "a cluster has 1, 2, 4 or 8 CTAs"
+        if self.n % (8 * self.cluster_m):
+            return f"each of the {self.cluster_m} CTAs that share B loads a multiple of 8 columns"
+        if not self.has_room_for(1):
+            return (
+                f"the accumulator takes {self.accumulator_registers} of a thread's "
+                f"{self.register_limit} registers. Use a smaller tile"
+            )
+        return None

@@ -1,0 +1,194 @@
+"""The stand-in for a tensor, which passes every PyTorch call to a tape.
+
+It is a real tensor subclass, so that `isinstance` and `torch.is_tensor` take the branch that they
+would on data. Making one takes microseconds, so proxies are kept in pools and used again.
+"""
+
+import operator
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from epifuse.errors import UnsupportedEpilogue
+
+_BINARY = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
+    *("and", "or", "xor", "lshift", "rshift"),
+)
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_UNARY = ("neg", "pos", "abs", "invert")
+_FROM_SHAPE = ("ndim", "size", "dim", "ndimension", "numel", "nelement", "is_contiguous")
+_FROM_DTYPE = ("element_size", "itemsize", "is_floating_point", "is_complex", "is_signed")
+_DATA_READS = (
+    "item",
+    "tolist",
+    "numpy",
+    "data_ptr",
+    "__bool__",
+    "__float__",
+    "__int__",
+    "__array__",
+)
+_QUERIES = frozenset({torch.numel, torch.is_floating_point, torch.is_complex})
+_LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
+
+
+def refuse_here(subject: str, reason: str, kind: type[Exception] = UnsupportedEpilogue) -> NoReturn:
+    """Raise an error that quotes the innermost line outside PyTorch and epifuse."""
+    frames = traceback.extract_stack()
+    own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, _LIBRARY_FOLDERS))]
+    place = "".join(traceback.format_list(own[-1:])).rstrip()
+    raise kind(f"Cannot fuse {subject}: {reason}.\n{place}") from None
+
+
+class _Finished:
+    def __getattr__(self, name: str) -> NoReturn:
+        refuse_here("a value kept from another call", "an epilogue must be pure")
+
+
+FINISHED = _Finished()
+
+
+class Pool:
+    """Proxy `i` stands for step `i` of whichever tape is using the pool."""
+
+    __slots__ = ("proxies", "tape")
+
+    def __init__(self) -> None:
+        self.tape: Any = FINISHED
+        self.proxies: list[Proxy] = []
+
+    def grow(self) -> "Proxy":
+        proxy: Proxy = torch.Tensor._make_wrapper_subclass(Proxy, (), device="meta")  # type: ignore[arg-type]
+        proxy.pool, proxy.reference = self, (len(self.proxies),)
+        self.proxies.append(proxy)
+        return proxy
+
+
+class Proxy(torch.Tensor):
+    pool: Pool
+    reference: tuple[int]
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the reflected method
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        proxy = args[0] if args else None
+        if type(proxy) is not Proxy:
+            proxy = next(item for item in tree_leaves((args, kwargs)) if type(item) is Proxy)
+        if func in _QUERIES:
+            return getattr(proxy, func.__name__)()
+        return proxy.pool.tape.call(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> NoReturn:  # type: ignore[override]
+        refuse_here(f"`{func}`", "it is called from compiled code, such as TorchScript")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Proxy"]:
+        return iter(self.unbind())  # type: ignore[arg-type]
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return "<traced tensor>"
+
+
+def _forward(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: args[0].pool.tape.call(function, args, kwargs)
+
+
+def _operator(function: Any) -> Callable[..., Any]:
+    return lambda *args: args[0].pool.tape.call(function, args)
+
+
+def _reflected(function: Any) -> Callable[..., Any]:
+    return lambda self, other: self.pool.tape.call(function, (other, self))
+
+
+def _attribute(name: str) -> property:
+    return property(lambda self: self.pool.tape.call(getattr, (self, name)))
+
+
+def _described(name: str, stand_in: Callable[[Proxy], torch.Tensor]) -> property:
+    return property(lambda self: getattr(stand_in(self), name))
+
+
+def _refused(name: str) -> Callable[..., NoReturn]:
+    return lambda *args, **kwargs: refuse_here(
+        f"`{name.strip('_')}()`",
+        "it reads a tensor's data in Python, and that data exists only inside the kernel. "
+        "Use torch functions, and `torch.where` in place of `if`",
+    )
+
+
+def _to(self: Proxy, *args: Any, **kwargs: Any) -> Any:
+    def parsed(item: Any) -> Any:
+        return torch.device(item) if type(item) in (str, int) else item
+
+    keywords = {name: parsed(item) for name, item in kwargs.items()}
+    return self.pool.tape.call(torch.Tensor.to, (self, *map(parsed, args)), keywords)
+
+
+def _new_tensor(self: Proxy, data: Any, dtype: Any = None, device: Any = None) -> torch.Tensor:
+    return torch.tensor(data, dtype=dtype or self.dtype, device=device or self.device)
+
+
+def _members() -> dict[str, Any]:
+    """Direct methods are faster than PyTorch's way round through `__torch_function__`."""
+    members: dict[str, Any] = {}
+    for name in dir(torch.Tensor):
+        if not name.startswith("_"):
+            member = getattr(torch.Tensor, name)
+            members[name] = _forward(member) if callable(member) else _attribute(name)
+    for name in (
+        *_BINARY,
+        *(f"i{name}" for name in _BINARY),
+        *COMPARISONS,
+        *_UNARY,
+        "getitem",
+        "setitem",
+    ):
+        members[f"__{name}__"] = _operator(getattr(operator, f"__{name}__"))
+    for name in _BINARY:
+        # Tensor.__rpow__ wraps its base in a new tensor, whose value a replay could not see.
+        function = torch.pow if name == "pow" else getattr(operator, f"__{name}__")
+        members[f"__r{name}__"] = _reflected(function)
+    members |= {name: _refused(name) for name in _DATA_READS}
+    members |= {
+        name: _described(name, lambda self: torch.empty(self.shape, device="meta"))
+        for name in _FROM_SHAPE
+    }
+    members |= {
+        name: _described(name, lambda self: torch.empty(0, dtype=self.dtype, device="meta"))
+        for name in _FROM_DTYPE
+    }
+    return members | {
+        "shape": property(lambda self: self.pool.tape.shape_of(self.reference[0])),
+        "dtype": property(lambda self: self.pool.tape.dtype_of(self.reference[0])),
+        "device": property(lambda self: self.pool.tape.watched_device()),
+        "is_cuda": property(lambda self: self.device.type == "cuda"),
+        "is_cpu": property(lambda self: self.device.type == "cpu"),
+        "requires_grad": False,
+        "is_nested": False,
+        "is_sparse": False,
+        "layout": torch.strided,
+        "to": _to,
+        "cpu": lambda self: self.to("cpu"),
+        "cuda": lambda self: self.to("cuda"),
+        "new_tensor": _new_tensor,
+    }
+
+
+for _name, _member in _members().items():
+    setattr(Proxy, _name, _member)

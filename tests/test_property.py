@@ -1,0 +1,107 @@
+"""Random programs over ragged shapes and views, on every route.
+
+A step either keeps its values exact in fp32 or ends the program, so that the only difference from
+float64 is the last rounding, and a comparison or a rank cannot flip.
+"""
+
+import random
+
+import pytest
+import torch
+from epilogues import ACTIVATIONS, ARITHMETIC
+from structures import heads
+from test_products import VIEWS
+
+from epifuse.program.table import OPS
+
+EXACT_UNARY = ["neg", "abs", "sign", "floor", "ceil", "trunc", "round"]
+EXACT_BINARY = ["add", "sub", "maximum", "minimum"]
+COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
+
+
+def group_size(rng, width):
+    return rng.choice([size for size in (2, 3, 8, 16, 24, 32, 64, width) if width % size == 0])
+
+
+def step(rng, x, other, argument):
+    """`other` is an earlier value of the same width, and `argument` makes a tensor of a width."""
+    width, kind = x.shape[-1], rng.randrange(11)
+    if kind == 0:
+        return OPS[rng.choice(EXACT_UNARY)].evaluate(x)
+    if kind in (1, 2):
+        return OPS[rng.choice(EXACT_BINARY)].evaluate(x, argument(width) if kind == 1 else other)
+    if kind == 3:
+        return torch.where(OPS[rng.choice(COMPARISONS)].evaluate(x, argument(width)), x, -other)
+    if kind == 4:
+        start = rng.choice([0, 1, 8, 16, rng.randrange(width)]) % width
+        return x[..., start : rng.choice([None, start + 32, start + 5]) : rng.choice([1, 1, 2, 3])]
+    if kind == 5 and width % 2 == 0:
+        parts = rng.choice([x.chunk(2, -1), (x[..., ::2], x[..., 1::2])])
+        return OPS[rng.choice(EXACT_BINARY)].evaluate(*parts)
+    if kind == 6:
+        return rng.choice([torch.cat([other, x], -1), torch.stack([x, other], -1).flatten(-2)])
+    if kind == 7:
+        groups = heads(x, group_size(rng, width))
+        return (groups - rng.choice([torch.amax, torch.amin])(groups, -1, keepdim=True)).flatten(-2)
+    if kind == 8:
+        groups = heads(x, group_size(rng, width))
+        return groups.roll(groups.shape[-1] // 2, -1).flatten(-2)
+    if kind == 9:
+        return x - x.amax(rng.randrange(x.dim()), keepdim=True)
+    return x + torch.arange(width, device=x.device) % 5
+
+
+def ending(rng, x, y):
+    """`y` is a tensor of multiples of 1/4."""
+    kind, width = rng.randrange(7), x.shape[-1]
+    if kind == 0:
+        return rng.choice(list(ACTIVATIONS.values()))(x.clamp(-6, 6))
+    if kind == 1:
+        return rng.choice(
+            rng.choice(list(ARITHMETIC.values()))(x.clamp(-6, 6) + 0.0, y.expand_as(x) + 0.0)
+        )
+    if kind == 2:
+        return rng.choice([torch.sum, torch.amax, torch.argmin, torch.logsumexp])(
+            x, rng.randrange(x.dim())
+        )
+    if kind == 3:
+        return heads(x, group_size(rng, width)).sum(-1)
+    return x.softmax(-1) if kind == 4 else x.amin() if kind == 5 else x
+
+
+def random_call(target, seed):
+    rng = random.Random(seed)
+    m, k = rng.choice([1, 7, 64, 131, 200]), rng.choice([1, 24, 77, 136])
+    n = rng.choice([1, 6, 48, 77, 128, 192, 330, 512])
+    batch = rng.choice([(), (), (2,)])
+
+    def view(rows, cols):
+        return rng.choice(list(VIEWS.values()))(target.grid, rows, cols)
+
+    # Arguments are wider than any value, and the epilogue slices what it needs.
+    arguments = [view(m, 4096), view(1, 4096), view(m, 1), target.grid(*batch, 1, 4096)]
+
+    def epilogue(acc, *arguments):
+        choices = random.Random(seed)
+
+        def argument(width):
+            return choices.choice(arguments)[..., :width]
+
+        values = [acc]
+        for _ in range(choices.randint(1, 3)):
+            x = values[-1]
+            values.append(
+                step(
+                    choices, x, choices.choice([v for v in values if v.shape == x.shape]), argument
+                )
+            )
+        ends = [values[-1], *choices.sample(values, choices.randint(0, 2))]
+        return tuple(ending(choices, x, argument(x.shape[-1])) for x in ends)
+
+    a = target.grid(*batch, m, k) if batch else view(m, k)
+    return a, view(k, n), epilogue, *arguments
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_programs(target, seed):
+    target.check(*random_call(target, seed))

@@ -1,0 +1,281 @@
+"""Reductions, ranking, column structure and indexing, on every route."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import as_tuple, assert_rounded, guarded, in_float64
+from structures import CASES, add_and_norm, heads, rope_halves, swiglu
+
+import epifuse as ef
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_against_float64(target, name):
+    target.check(*CASES[name].call(target))
+
+
+@pytest.mark.parametrize("rows", [(1,), (3, 70), (2, 1)], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_other_leading_shapes(cpu, name, rows):
+    cpu.check(*CASES[name].call(cpu, rows))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_how_many_kernels_each_takes(cpu, name):
+    plan = ef.explain(ef.matmul, *CASES[name].call(cpu), config=ef.Config(arch="sm_90"))
+    generated = [kernel for kernel in plan.kernels if kernel.source]
+    assert len(generated) == CASES[name].kernels
+    assert ("kernel" in " ".join(plan.notes)) == (len(generated) > 1)
+
+
+# One of each way through the kernel, at sizes that take large tiles and several for each CTA.
+AT_SCALE = [
+    *("rows_over_tiles", "columns", "amax_beside_the_result", "residual_and_squares"),
+    *(
+        "softmax_in_a_cluster",
+        "layer_norm",
+        "add_and_norm",
+        "head_norm",
+        "router",
+        "largest_router",
+    ),
+    *("gate_and_its_input", "interleaved", "rope_pairs", "attention_of_three", "bits"),
+]
+
+
+@pytest.mark.parametrize("name", AT_SCALE)
+def test_many_rows_give_the_same_bits_every_time(hopper, name):
+    a, *rest = CASES[name].call(hopper, (5, 7001), k=136)
+    hopper.check(a / 4, *rest)
+    noisy = hopper.normal(*a.shape)
+    first = as_tuple(hopper.matmul(noisy, *rest))
+    for _ in range(5):
+        assert all(map(torch.equal, first, as_tuple(hopper.matmul(noisy, *rest))))
+
+
+@pytest.mark.parametrize(
+    "name", ["gate_then_up", "odd_halves", "interleaved", "qkv_by_head", "slices"]
+)
+def test_weights_stored_as_k_by_n(target, name):
+    a, b, *rest = CASES[name].call(target)
+    target.check(a, b.contiguous(), *rest)
+
+
+@pytest.mark.parametrize("dim", [0, 1, (0, 1), (0, 2), (1, 2)], ids=str)
+def test_reductions_over_leading_axes(target, dim):
+    a, b = target.grid(3, 70, 40), target.grid(3, 40, 88)
+    target.check(a, b, lambda acc: (acc.sum(dim), acc.amax(dim, keepdim=True), acc.mean(dim)))
+
+
+@pytest.mark.parametrize("n", [77, 1077])
+def test_padding_never_leaks_into_a_reduction(target, n):
+    def epilogue(acc):
+        below, above = -1 - acc.abs(), 1 + acc.abs()
+        return (
+            *(below.amax(dim) for dim in (0, 1, (0, 1))),
+            *(above.sum(dim) for dim in (0, 1, (0, 1))),
+            above.amin(1),
+        )
+
+    target.check(*target.operands(77, n), epilogue)
+
+
+@pytest.mark.parametrize("n", [77, 1077])
+def test_nan_and_infinities_propagate(target, n):
+    extra = target.grid(70, n, dtype=torch.float32)
+    extra[1, 3] = extra[2, n - 1] = extra[2, 5] = math.nan
+    extra[3, 7], extra[4], extra[5, 1:] = math.inf, -math.inf, -math.inf
+
+    def epilogue(acc, extra):
+        x = acc + extra
+        return (
+            x.sum(1),
+            x.amax(1),
+            x.amin(0),
+            x.logsumexp(1),
+            x.argmax(1),
+            x.argmin(1),
+            x.topk(2).values,
+            x.amax(),
+        )
+
+    target.check(*target.operands(n=n), epilogue, extra)
+
+
+def test_the_first_of_equal_values_ranks_higher(target):
+    a, b = target.operands(n=300)
+    order = in_float64(a, b).sort(dim=-1, descending=True, stable=True).indices
+    assert torch.equal(target.matmul(a, b, lambda acc: acc.topk(7).indices), order[:, :7])
+
+
+def test_variance_survives_a_large_mean(target):
+    target.check(*target.operands(n=64), lambda acc: (acc + 4096).var(-1))
+
+
+def test_reductions_of_nothing(target):
+    target.check(
+        *target.operands(m=0),
+        lambda acc: (acc.sum(0), acc.sum(1), acc.softmax(1), acc.logsumexp(0)),
+    )
+    target.check(*target.operands(n=0), lambda acc: (acc.sum(1), acc.mean(1), acc.sum()))
+    with pytest.raises(ValueError, match="at least one element"):
+        target.matmul(*target.operands(m=0), torch.amax)
+
+
+def test_reductions_are_stored_in_float32(cpu):
+    def epilogue(acc, w):
+        total = acc.sum(-1, keepdim=True)
+        return total, total.sqrt() * w, acc.topk(2).values.softmax(-1), acc / total, acc.argmax(-1)
+
+    results = ef.matmul(*cpu.operands(), epilogue, cpu.grid(70, 1))
+    assert [r.dtype for r in results] == [*[torch.float32] * 3, torch.bfloat16, torch.int64]
+
+
+@pytest.mark.parametrize("majors", [(True, True), (True, False)])
+def test_a_lora_tail_has_its_own_k(target, majors):
+    x, weight = target.operands(300, 264, 200)
+    low, up = target.grid(300, 16), target.grid(264, 16).T if majors[1] else target.grid(16, 264)
+    call = ((x, low), (weight, up), lambda main, tail, scale: F.gelu(main + scale * tail), 0.5)
+    target.check(*call)
+    assert len(ef.explain(ef.matmul, *call, config=ef.Config(arch="sm_90")).kernels) == 1
+
+
+def test_several_products_with_no_epilogue_and_different_batches(target):
+    target.check(
+        target.grid(70, 40),
+        (target.grid(3, 40, 24), target.grid(56, 40).T),
+        lambda x, y: (x, y.expand(3, -1, -1)),
+    )
+    assert len(target.check(target.grid(70, 40), (target.grid(40, 24), target.grid(40, 8)))) == 2
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 96), (50, 96), (3, 50, 1), (3, 1, 1), (50, 1)], ids=str)
+def test_arguments_that_broadcast_over_some_leading_axes(target, shape):
+    target.check(target.grid(3, 50, 40), target.grid(40, 96), torch.mul, target.grid(*shape))
+
+
+def test_positions_follow_each_leading_axis(target):
+    def epilogue(acc):
+        batch, rows = (torch.arange(size, device=acc.device) for size in acc.shape[:2])
+        return acc + batch[:, None, None] - rows[:, None]
+
+    for rows in [(3, 50), (4, 4), (2, 9)]:
+        target.check(target.grid(*rows, 40), target.grid(40, 24), epilogue)
+    # The positions are computed in the kernel, so it reads no tensor.
+    plan = ef.explain(
+        ef.matmul,
+        target.grid(3, 50, 40),
+        target.grid(40, 24),
+        epilogue,
+        config=ef.Config(arch="sm_90"),
+    )
+    assert "i64*" not in plan.source
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_cross_entropy(target, reduction):
+    classes = torch.randint(600, (70,), device=target.device)
+    classes[::7] = -100
+    target.check(
+        *target.operands(n=600),
+        lambda acc, t: F.cross_entropy(acc, t, reduction=reduction),
+        classes,
+    )
+
+
+def test_each_rows_own_column(target):
+    classes = torch.randint(-88, 88, (70,), device=target.device)
+    target.check(
+        *target.operands(),
+        lambda acc, t: acc[torch.arange(len(acc), device=acc.device), t],
+        classes,
+    )
+
+
+def test_an_index_out_of_range_raises_on_cpu_and_gives_nan_on_a_gpu(target):
+    a, b = target.operands(4, 8)
+    call = (
+        a,
+        b,
+        lambda acc, i, table: (acc.gather(1, i), acc * table[i]),
+        torch.tensor([[0], [8], [-(2**40)], [7]], device=target.device),
+        target.grid(8),
+    )
+    if target.route == "reference":
+        with pytest.raises(IndexError, match="index 8 for a dimension of size 8"):
+            target.matmul(*call)
+    else:
+        for result in target.matmul(*call):
+            assert result.isnan().all(1).tolist() == [False, True, True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e4m3fn], ids=str)
+def test_column_major_arguments_and_results_need_no_copy(target, dtype):
+    a, b = target.operands(208, 200)
+    argument, out = (target.grid(200, 208).to(dtype).T for _ in range(2))
+    target.check(a, b, torch.add, argument, out=out)
+    plan = ef.explain(ef.matmul, a, b, torch.add, argument, out=out, config=ef.Config(arch="sm_90"))
+    assert (len(plan.kernels), plan.notes) == (1, ())
+
+
+def test_pieces_stay_inside_their_results(target):
+    outs, checks = zip(
+        *(guarded((70, n), torch.bfloat16, target.device) for n in (48, 21, 35)), strict=True
+    )
+    target.check(*target.operands(n=104), lambda acc: acc.split([48, 21, 35], 1), out=outs)
+    for assert_intact in checks:
+        assert_intact()
+
+
+def test_heads_are_written_into_a_cache(target):
+    cache = torch.zeros(2, 3, 100, 64, dtype=torch.bfloat16, device=target.device)
+    target.check(
+        target.grid(2, 30, 40),
+        target.grid(40, 192),
+        lambda acc: heads(acc, 64).transpose(1, 2),
+        out=cache[:, :, 10:40],
+    )
+    assert not cache[:, :, :10].any()
+    assert not cache[:, :, 40:].any()
+
+
+IN_PLACE = {
+    "norm": (320, lambda acc, r: add_and_norm(acc, r, None)),
+    "wide_norm": (2200, lambda acc, r: add_and_norm(acc, r, None)),
+    "read_again_later": (2200, lambda acc, r: (acc + r, acc.softmax(-1) * r)),
+    "other_columns": (640, lambda acc, r: (acc + r.flip(-1), acc)),
+    "rotated": (640, lambda acc, r: (acc + rope_halves(heads(r, 128), 0.5, 0.25).flatten(-2), acc)),
+    "beside_a_gate": (640, lambda acc, r: (acc + r, swiglu(acc + r))),
+}
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_updates_in_place_read_the_old_values(target, name):
+    n, epilogue = IN_PLACE[name]
+    residual = target.grid(150, n)
+    target.check(*target.operands(150, n), epilogue, residual, out=(residual, None))
+
+
+def test_a_running_maximum_is_updated_in_place(target):
+    history = torch.zeros((), device=target.device)
+    for m in (70, 300):
+        target.check(
+            *target.operands(m),
+            lambda acc, old: torch.maximum(old, acc.abs().amax()),
+            history,
+            out=history,
+        )
+
+
+@pytest.mark.gpu
+def test_reductions_replay_in_a_graph(hopper):
+    a, b = hopper.operands(300, 1100)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = hopper.matmul(a, b, CASES["columns"].epilogue)
+    for _ in range(2):
+        a.copy_(hopper.grid(*a.shape))
+        graph.replay()
+        assert_rounded(results, in_float64(a, b, CASES["columns"].epilogue))
