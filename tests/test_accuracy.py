@@ -14,6 +14,8 @@ BOUNDS = {
     "div": (lambda x: 3 / x, lambda x, y: 2**-21 * y.abs()),
     "exp": (torch.exp, lambda x, y: (4 + x.abs()) * 2**-23 * y + TINY),
     "sigmoid": (torch.sigmoid, lambda x, y: (6 + x.abs()) * 2**-23 * y + 4 * TINY),
+    "sin": (torch.sin, lambda x, y: 2**-19 + 2**-40 * x.abs()),
+    "cos": (torch.cos, lambda x, y: 2**-19 + 2**-40 * x.abs()),
     "tanh": (torch.tanh, lambda x, y: 2**-16 * y.abs()),
     "silu": (F.silu, lambda x, y: 2**-17 * x.abs()),
     "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), lambda x, y: 2**-17 * x.abs()),

@@ -11,7 +11,7 @@ from structures import CASES
 
 import epifuse as ef
 from epifuse.ops.explain import unbound_call
-from epifuse.program import trace
+from epifuse.program import queries, trace
 from epifuse.program.graph import Program
 from epifuse.program.table import OPS
 
@@ -24,6 +24,7 @@ def program_of(a, b, *rest):
 def replays(monkeypatch):
     seen, replay = [], trace.replay
     monkeypatch.setattr(trace, "replay", lambda *args: seen.append(args) or replay(*args))
+    monkeypatch.setattr(queries, "replay", trace.replay)
     return seen
 
 

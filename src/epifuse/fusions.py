@@ -66,7 +66,7 @@ def elementwise_filter(x: Tensor, value: Scale = -0.0, replacement: Scale = 0.0)
 
 
 def snake(x: Tensor, frequency: Scale) -> Tensor:
-    return x + (frequency * x).sin().square() / frequency
+    return x + (frequency * x).sin().square() * (1 / _widened(frequency, x))
 
 
 def swiglu(

@@ -47,7 +47,7 @@ def table(title: str, measurements: Sequence[Measurement]) -> Table:
     made = Table("", *comparisons, title=title, box=box.MARKDOWN)
     for case in cases:
         made.add_row(case, *(_cell(cells.get((case, comparison))) for comparison in comparisons))
-    if len(cases) > 1 and all(item.speed_ups for item in measurements):
+    if len(cases) > 1 and all(item.ours_burst_us for item in measurements):
         columns = (
             [m.speed_ups for m in measurements if m.comparison == name] for name in comparisons
         )
@@ -65,7 +65,7 @@ def _cell(item: Measurement | None) -> str:
     if item.ours_burst_us:
         return _ratios(item.speed_ups)
     if item.peer_us:
-        return f"{item.ours_us:.1f} us, against {item.peer_us:.1f} us"
+        return f"{_ratios(item.speed_ups)}, {item.ours_us:.1f} us"
     return f"{item.ours_us / 1e6:.2f} s"
 
 

@@ -11,10 +11,10 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from epifuse.bench import dense, latency
+from epifuse.bench import dense, epilogues, latency
 from epifuse.bench.report import Measurement, Options, Shape, as_json, table
 
-FAMILIES = {"dense": dense, "latency": latency}
+FAMILIES = {"dense": dense, "epilogues": epilogues, "latency": latency}
 Family = enum.StrEnum("Family", list(FAMILIES))  # type: ignore[misc]
 Dtype = enum.StrEnum("Dtype", ["bfloat16", "float16"])
 

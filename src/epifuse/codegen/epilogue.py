@@ -22,8 +22,7 @@ def by_section(spec: GemmSpec, params: ParamsStruct, call: Callable[[int, str], 
 
 def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> list[str]:
     epilogue = spec.epilogue
-    by_value = {view for view, access in enumerate(epilogue.accesses) if access.by_value}
-    expressions = Expressions(epilogue.nodes, epilogue.approximated, by_value, params)
+    expressions = Expressions(epilogue.nodes, epilogue.approximated, epilogue.accesses, params)
     indices = range(len(spec.sections))
     sections = [SectionWriter(spec, shared, expressions, index).struct() for index in indices]
 
@@ -51,6 +50,7 @@ def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct)
         "DEV void finish()": ["stores.drain();"],
     }
     members = paragraphs(
+        [f"static constexpr bool REUSES_ACCUMULATOR = {str(spec.reuses_accumulator).lower()};"],
         [*state, *(f"Section{index} section{index}{{params, thread}};" for index in indices)],
         *([braced(head, body)] for head, body in methods.items()),
     )

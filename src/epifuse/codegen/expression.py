@@ -1,7 +1,7 @@
 """Nodes as CUDA statements. Node `i` is the variable `v{i}`."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 
 from epifuse.codegen.source import ParamsStruct
 from epifuse.codegen.text import CUDA_TYPES, template
+from epifuse.plan.addressing import Access
 from epifuse.program.columns import Columns
 from epifuse.program.graph import Node
 from epifuse.program.table import OPS
@@ -19,7 +20,7 @@ class Where(NamedTuple):
 
     batch: str
     row: str
-    col: Callable[[Columns], str]
+    col: Callable[[Columns], str]  # the column that a map gives it
 
 
 def columns_type(columns: Columns) -> str:
@@ -30,9 +31,9 @@ def columns_type(columns: Columns) -> str:
 def column_at(columns: Columns, index: str) -> str:
     if not columns.modes:
         return str(columns.offset)
-    return (
-        index if columns == Columns.run(columns.width) else f"{columns_type(columns)}::at({index})"
-    )
+    if columns == Columns.run(columns.width):
+        return index
+    return f"{columns_type(columns)}::at({f'i64({index})' if columns.last >= 2**30 else index})"
 
 
 def reducer_type(node: Node) -> str:
@@ -44,7 +45,7 @@ def reducer_type(node: Node) -> str:
 class Expressions:
     nodes: tuple[Node, ...]
     approximated: Collection[int]
-    by_value: Collection[int]  # views
+    accesses: Sequence[Access]
     params: ParamsStruct
 
     def type(self, index: int) -> str:
@@ -64,6 +65,12 @@ class Expressions:
             if self.nodes[index].op != "constant"
         ]
 
+    def offset(self, view: int, strides: str, where: Where, columns: Columns) -> str:
+        """With a stride of 1 known, neighbouring elements share one address register."""
+        if self.accesses[view].adjacent:
+            return f"{strides}.at({where.batch}, {where.row}, 0) + {where.col(columns)}"
+        return f"{strides}.at({where.batch}, {where.row}, {where.col(columns)})"
+
     def expression(self, index: int, where: Where) -> str:
         node = self.nodes[index]
         operands = [self.name(operand) for operand in node.operands]
@@ -71,16 +78,15 @@ class Expressions:
             case "number":
                 return self.params.number(node.source)
             case "column":
-                return column_at(node.columns, where.col(node.columns))
+                return where.col(node.columns)
             case "row":
                 start, strides = self.params.position(node.source)
                 return f"{start} + {strides}.at({where.batch}, {where.row}, 0)"
-            case "input" if node.source in self.by_value:
+            case "input" if self.accesses[node.source].by_value:
                 return f"cast<{self.type(index)}>({self.params.scalar(node.source, node.dtype)})"
             case "input":
                 data, strides = self.params.tensor(node.source, node.dtype)
-                col = column_at(node.columns, f"i64({where.col(node.columns)})")
-                terms = [f"{strides}.at({where.batch}, {where.row}, {col})"]
+                terms = [self.offset(node.source, strides, where, node.columns)]
                 for place, operand in enumerate(operands):
                     terms.append(
                         f"{operand} * {self.params.lookups(node.source, len(operands))}[{place}]"

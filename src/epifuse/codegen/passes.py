@@ -1,5 +1,7 @@
 """The text of one pass over a chunk of the tile."""
 
+import itertools
+import operator
 import re
 from collections.abc import Iterator
 
@@ -186,7 +188,10 @@ class PassWriter:
             f"{self.name}::Chunk<{self.expressions.type(i)}> {self._carrier(i)};"
             for i in self._carried_out()
         ]
-        block = [f"const int block = chunk * {self.name}::PARTS + part;", *self._reads()]
+        block = [
+            f"[[maybe_unused]] const int block = chunk * {self.name}::PARTS + part;",
+            *self._reads(),
+        ]
         lines += unrolled(
             "part", f"{self.name}::PARTS", paragraphs(block, self._compute(), self._send())
         )
@@ -258,9 +263,17 @@ class PassWriter:
         return given
 
     def _col(self, columns: Columns) -> str:
-        """A column that a row's lanes share is found without the lane, so the compiler loads it once."""
+        """The column to read for an element, which is some valid one if that is past the edge."""
+        # What a row's lanes share is found without the lane, so that the compiler loads it once.
         shared = self.each.run and repeats(columns, self.each.run)
-        return f"min({'shared_col' if shared else 'col'}, {self.width} - 1)"
+        place = f"0, i - i % {self.name}::RUN" if shared else "thread.lane, i"
+        within, cols = f"{self.name}::col_in_block({place})", self.blocks.cols
+        periods = itertools.accumulate((size for size, _ in columns.modes[:-1]), operator.mul)
+        if self.each.width % cols or any(period % cols and cols % period for period in periods):
+            return column_at(columns, f"min(corner.first_col + {within}, {self.width} - 1)")
+        # Every block is alike, and wholly inside or outside, so its elements are at fixed distances.
+        start = column_at(columns, f"min(corner.first_col, {self.width} - {cols})")
+        return f"{start} + {column_at(columns._replace(offset=0), within)}"
 
     def _compute(self) -> list[str]:
         name, expressions = self.name, self.expressions
@@ -307,28 +320,31 @@ class PassWriter:
 
         text = "\n".join(element)
         places = {
-            "row": f"{name}::first_row({_CONTEXT}) + {name}::row_in_block(thread.lane, i)",
-            "col": f"{name}::first_col(work, block) + {name}::col_in_block(thread.lane, i)",
-            "shared_col": f"{name}::first_col(work, block) + {name}::col_in_block(0, i - i % {name}::RUN)",
+            "row": f"corner.row + {name}::row_in_block(0, i)",
+            "col": f"corner.col + {name}::col_in_block(0, i)",
         }
         used = [
             f"const int {word} = {place};"
             for word, place in places.items()
             if re.search(rf"(?<![.\w]){word}\b", text)
         ]
+        if used or "corner" in text:
+            fragments.insert(0, f"const auto corner = {name}::corner({_CONTEXT});")
         return [*fragments, *unrolled("i", f"{name}::VALUES", [*used, *element])]
 
-    def _inside(self, task: Task) -> str:
-        """What keeps the padding of a ragged tile out of a reduction, if anything must."""
+    def _overhangs(self, task: Task) -> bool:
+        """Whether columns past the edge could reach the reduction's results."""
         tiles = self.spec.tiling.cluster_n if self.section.exchanges else self.section.cover.tiles
+        along_row = task.reach not in (Reach.GROUPS, Reach.COLUMN_PART)
+        return along_row and tiles * self.blocks.tile_cols > task.width
+
+    def _inside(self, task: Task) -> str:
+        """What keeps an element past the edge out of a reduction, unless its whole block is."""
         tests = []
         if task.reach in (Reach.COLUMN_PART, Reach.TOTAL_PART):
             tests.append("row < work.row_end")
-        if (
-            task.reach not in (Reach.GROUPS, Reach.COLUMN_PART)
-            and tiles * self.blocks.tile_cols > task.width
-        ):
-            tests.append(f"col < {self.width}")
+        if self._overhangs(task) and task.width % self.blocks.cols:
+            tests.append(f"{self.name}::col_in_block(0, i) < {self.width} - corner.col")
         return " && ".join(tests)
 
     def _send(self) -> list[str]:
@@ -341,6 +357,8 @@ class PassWriter:
                 if by_column
                 else f"reduction{index}.add(part"
             )
+            if self._overhangs(task) and task.width % self.blocks.cols == 0:
+                call = f"if ({self.name}::first_col(work, block) < {self.width}) {call}"
             lines.append(f"{call}, terms{index});")
         for number, (node, *_, store, _, _) in enumerate(self.replicated):
             assert store

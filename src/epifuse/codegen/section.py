@@ -4,7 +4,7 @@ Each node is computed as rarely as it can be: once a tile, once a row or column,
 element. `prefetch` is called before the main loop, and `run` after it.
 """
 
-from epifuse.codegen.expression import Expressions, Where
+from epifuse.codegen.expression import Expressions, Where, column_at
 from epifuse.codegen.passes import PassWriter
 from epifuse.codegen.text import aliases, braced, paragraphs, template, unrolled
 from epifuse.plan.kernel import GemmSpec
@@ -77,7 +77,11 @@ class SectionWriter:
 
     def _where(self, vector: str | None) -> Where:
         position = f"{vector}::position(work, thread, i, {self.ends[vector]})" if vector else "0"
-        return Where("work.batch", position if vector == "Rows" else "0", lambda _: position)
+        return Where(
+            "work.batch",
+            position if vector == "Rows" else "0",
+            lambda own: column_at(own, position),
+        )
 
     def _for_each(self, vector: str | None, body: list[str]) -> list[str]:
         return unrolled("i", f"{vector}::PER_THREAD", body) if vector and body else body

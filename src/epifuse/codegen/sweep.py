@@ -12,6 +12,7 @@ from epifuse.plan.sweeps import Step, SweepSpec
 from epifuse.program.graph import ancestors
 
 _NAME = "epifuse_sweep"
+_HERE = Where("place.batch", "place.row", lambda columns: column_at(columns, "col"))
 _PLACE = "const auto& place, int col"
 
 
@@ -21,7 +22,7 @@ def generate_sweep(spec: SweepSpec, gpu: Gpu) -> KernelSource:
     params = ParamsStruct(batch_axes)
     extents = params.schedule("extents", f"Extents<{batch_axes}>", ctypes.c_int64, batch_axes + 3)
     team = template("Team", batch_axes, _mask(spec.outer), spec.team, spec.slab_cols)
-    writer = _StepWriter(Expressions(spec.nodes, spec.approximated, spec.by_value, params))
+    writer = _StepWriter(Expressions(spec.nodes, spec.approximated, spec.accesses, params))
     body = paragraphs(
         [f"const {team} team({extents});", *["wait_for_previous_kernel();"] * early],
         *(writer.step(number, step) for number, step in enumerate(spec.steps)),
@@ -60,9 +61,7 @@ class _StepWriter:
             given[index] = (
                 f"{data}[{strides}.at(place.batch, place.row, {column_at(node.columns, 'col')})]"
             )
-        return self.expressions.statements(
-            needed, Where("place.batch", "place.row", lambda _: "col"), given
-        )
+        return self.expressions.statements(needed, _HERE, given)
 
     def _reduction(self, number: int, step: Step) -> list[str]:
         node, reducer = self.nodes[step.reduction], reducer_type(self.nodes[step.reduction])
@@ -85,11 +84,9 @@ class _StepWriter:
         fields, writes = [], []
         for index, store in enumerate(step.stores):
             data, strides = self.params.tensor(store.view, self.nodes[store.node].dtype)
-            col = column_at(store.columns, "i64(col)")
+            offset = self.expressions.offset(store.view, strides, _HERE, store.columns)
             fields.append(f"{self.expressions.type(store.node)} result{index};")
-            writes.append(
-                f"{data}[{strides}.at(place.batch, place.row, {col})] = results.result{index};"
-            )
+            writes.append(f"{data}[{offset}] = results.result{index};")
         values = ", ".join(self.expressions.name(store.node) for store in step.stores)
         compute = [
             *self._computed(store.node for store in step.stores),

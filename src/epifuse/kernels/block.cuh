@@ -45,6 +45,18 @@ struct Pass {
   static DEV int first_col(const Work& work, int block) {
     return Spread * work.col * TileCols + local_col(block);
   }
+
+  // Where a lane's first value of a block lies, and the block's first column. The compiler is not
+  // told how these relate to other blocks', or it would hold every column's position in a register.
+  struct Corner {
+    int row, col, first_col;
+  };
+  static DEV Corner corner(const Work& work, Thread thread, int block) {
+    int col = first_col(work, block);
+    asm volatile("" : "+r"(col));
+    return {first_row(work, thread, block) + row_in_block(thread.lane, 0), col + col_in_block(thread.lane, 0), col};
+  }
+
   static DEV bool ends_slab(int chunk) { return (chunk + 1) * PARTS % ACROSS == 0; }
 
   // `Held` maps the pass's columns to the accumulator's. Registers have no run-time index, so this

@@ -39,6 +39,9 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Epilogue epilogue, typ
   wait_for_previous_kernel();
   for (; more; more = scheduler.next(work)) {
     epilogue.prefetch(work);
+    // The first wgmma ignores the accumulator, but ptxas thinks that it reads it, and would keep
+    // the last tile's values through their whole epilogue.
+    if constexpr (Epilogue::REUSES_ACCUMULATOR) acc = {};
     if constexpr (Tile::PINGPONG) turns.take(thread.consumer());
     main_loop.run(acc, position, work, thread, [&] {
       if constexpr (Tile::PINGPONG) turns.pass(thread.consumer(), thread.lane);

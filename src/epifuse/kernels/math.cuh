@@ -107,6 +107,13 @@ DEV float divide(float x, float y) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
 }
+// The unit is accurate only within a turn of zero. The constants are 2 pi, in two parts.
+DEV float within_a_turn(float x) {
+  const float turns = rintf(x * 0.159154943f);
+  return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
+}
+DEV float sin(float x) { return __sinf(within_a_turn(x)); }
+DEV float cos(float x) { return __cosf(within_a_turn(x)); }
 DEV float exp(float x) { return exp2(x * LOG2_E); }
 
 // Not through tanh, which would lose the small probabilities.

@@ -40,7 +40,7 @@ template <class Pass, class Reducer, int Group> struct RowReduction {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = Pass::first_row(work, thread, block) + Pass::row_in_block(thread.lane, Pass::value(half, 0));
-      if (row < work.row_end && work.col < tiles && thread.lane % 4 == half)
+      if (row < work.row_end && work.col < tiles && thread.lane % 4 == 0)
 #pragma unroll
         for (int rank = 0; rank < Reducer::KEEP; ++rank)
           parts[strides.at(work.batch, row, work.col * Reducer::KEEP + rank)] = at(half, rank);

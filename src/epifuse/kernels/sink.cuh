@@ -62,9 +62,10 @@ template <class Pass, class T, class Map> struct ReplicatedSink {
       for (int half = 0; half < 2; ++half) {
         From value = fragment[Pass::value(half, first)];
 #pragma unroll
-        for (int next = 1; next < 4; ++next)
-          if (first + next < Pass::COLS && thread.lane % 4 == next)
-            value = fragment[Pass::value(half, first + next)];
+        for (int next = 1; next < 4; ++next) {
+          const From other = fragment[Pass::value(half, min(first + next, Pass::COLS - 1))];
+          value = thread.lane % 4 == next ? other : value;
+        }
         const int row = Pass::first_row(work, thread, block) + Pass::row_in_block(thread.lane, half);
         const int within = first + thread.lane % 4, col = Pass::first_col(work, block) + within;
         if (row < work.row_end && within < Pass::COLS && col < width)

@@ -56,6 +56,7 @@ class Access(NamedTuple):
     order: Order | None = Order.ROW_MAJOR  # None if TMA cannot address it
     batch_mask: int = 0  # the batch axes along which it is not broadcast
     by_value: bool = False
+    adjacent: bool = True  # its columns have a stride of 1
 
 
 def access_of(view: View, batch: tuple[int, ...], written: bool = False) -> Access:
@@ -66,4 +67,4 @@ def access_of(view: View, batch: tuple[int, ...], written: bool = False) -> Acce
     pairs = list(zip(batch, view.batch_strides, strict=True))[-MAP_BATCH_AXES:]
     mask = sum(1 << axis for axis, (size, stride) in enumerate(pairs) if stride or size == 1)
     direct = store_obstacle(lines) if written else view.scattered and load_obstacle(lines)
-    return Access(None if direct else order, mask, view.by_value)
+    return Access(None if direct else order, mask, view.by_value, view.strides[-1] == 1)

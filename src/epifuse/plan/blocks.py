@@ -102,7 +102,8 @@ def _block_cols(epilogue: Epilogue, each: Pass, tile_cols: int, widest: int) -> 
 
 def _holds(item: Staged, cols: int) -> bool:
     """Whether a block of this width has short enough lines, and is not broken by a gap."""
-    gaps = item.columns.modes[0][0] if len(item.columns.modes) > 1 else 0
+    (size, stride), *outer = item.columns.modes or ((1, 1),)
+    gaps = size if outer and stride == 1 else 0
     return cols * item.dtype.itemsize <= LINE_BYTES and (gaps % CELL != 0 or gaps % cols == 0)
 
 

@@ -122,6 +122,11 @@ class GemmSpec:
     def exchanges(self) -> bool:
         return any(section.exchanges for section in self.sections)
 
+    @property
+    def reuses_accumulator(self) -> bool:
+        """Whether the epilogue has a use for the registers of the values that it has read."""
+        return any(section.section.tasks(*Reach) for section in self.sections)
+
     @cached_property
     def section_ends(self) -> tuple[int, ...]:
         """In tiles along N. CTAs that exchange reductions must be in one section."""
@@ -163,6 +168,7 @@ def _working_registers(section: TiledSection, each: Pass, blocks: Blocks) -> int
     nodes, variation = section.epilogue.nodes, section.epilogue.variation
     values = blocks.cols // 2 if each.run else 2 * blocks.cols
     columns = sum(variation[index] is Varies.BY_COLUMN for index in each.hoisted)
+    rows = sum(variation[index] is Varies.BY_ROW for index in each.hoisted)
     # Bytes are not packed until they are stored, so they take more room than their size.
     staged = (
         item.dtype.itemsize for item in (*blocks.sources, *blocks.sinks[1:]) for _ in item.nodes
@@ -187,6 +193,11 @@ def _working_registers(section: TiledSection, each: Pass, blocks: Blocks) -> int
         + direct * (values // 2 + 6)
         + max(carried, 0) * blocks.chunk_cols // 2
         + 2 * states
+        + 2 * rows
+        + values // 2 * (each.cost >= 12 and bool(blocks.sources))
+        + 2
+        * values
+        * any(task.reach and nodes[task.node].dtype.itemsize == 8 for task in each.tasks)
         + (0 if section.unrolled else 2 * values + 24)
         + 12 * (not each.run or any(sink.order is None for sink in blocks.sinks))
     )

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from epifuse.plan.addressing import Access
 from epifuse.plan.layout import View, ceil_div
 from epifuse.plan.partition import leaves
 from epifuse.plan.problem import Problem, Store
@@ -39,7 +40,7 @@ class SweepSpec:
     outer: tuple[int, ...]  # the axes along which the jobs lie
     team: int  # threads
     slab_cols: int  # how many columns a job has, or 0 for all
-    by_value: frozenset[int]  # views
+    accesses: tuple[Access, ...]
     approximated: frozenset[int]
 
     @property
@@ -165,7 +166,7 @@ def _finished(draft: _Draft, problem: Problem, results: dict[int, View]) -> Swee
         tuple(sorted(draft.outer)),
         team,
         slab_cols,
-        frozenset(index for index, view in enumerate(problem.views) if view.by_value),
+        tuple(Access(None, 0, view.by_value, view.strides[-1] == 1) for view in problem.views),
         approximated_nodes(nodes, tuple(store.node for store in problem.stores)),
     )
     return Sweep(spec, problem, results)

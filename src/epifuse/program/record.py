@@ -4,7 +4,6 @@ This happens on every eager call, so it is written for speed. Keying on what the
 on its identity, means that a changed closure or a fresh lambda is never stale and never a miss.
 """
 
-import functools
 import numbers
 import operator
 from collections.abc import Callable
@@ -17,8 +16,8 @@ from torch.utils._pytree import tree_map_only
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.memo import Memo
 from epifuse.program.dtypes import compute_dtype, without_fp64
-from epifuse.program.lower import Lowering, replay
 from epifuse.program.proxy import COMPARISONS, FINISHED, Pool, Proxy, refuse_here
+from epifuse.program.queries import Description, describe
 from epifuse.program.steps import (
     ACCUMULATOR,
     ARGUMENT,
@@ -32,7 +31,6 @@ from epifuse.program.steps import (
     step_name,
 )
 from epifuse.program.symbols import example, same_size, with_sizes_marked
-from epifuse.program.values import Value, is_axis
 from epifuse.program.watcher import Watcher, refuse_changed_capture
 
 Sizes = tuple[tuple[Any, ...], tuple[Any, ...]]  # of the leading axes, and the products' widths
@@ -68,7 +66,8 @@ _SEVERAL: dict[Any, Any] = {
     )
 }
 _idle_pools: list[Pool] = []
-_lengths: Memo[int] = Memo(1024)
+_descriptions: Memo[Any] = Memo(4096)
+_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 
 
 class Tape:
@@ -161,23 +160,11 @@ class Tape:
         return self._unpacked(proxy, _SEVERAL[function]) if function in _SEVERAL else proxy
 
     def _unpacked(self, proxy: Proxy, pack: Callable[[list[Proxy]], Any]) -> Any:
-        """How many tensors there are depends on no leading size, or else the trace refuses."""
-        script = self._without_numbers()
-        shapes = [
-            tuple(-1 if size in script.rows else size for size in t.shape) for t in script.tensors
-        ]
-        key = (script.steps, len(script.rows), script.widths, *shapes)
-        length = _lengths.get(key)
-        if length is None:
-            outcome = _outcome(script, proxy.reference[0])
-            length = _lengths.put(key, -1 if isinstance(outcome, Value) else len(outcome))
-        if length < 0:
+        parts = self._described(proxy.reference[0])
+        if type(parts) is not list:
             return proxy
         return pack(
-            [
-                self.append((part_of(index, length), (proxy.reference,), ()))
-                for index in range(length)
-            ]
+            [self.append((operator.getitem, (proxy.reference, i), ())) for i in range(len(parts))]
         )
 
     def _encode(self, item: Any) -> Any:
@@ -229,51 +216,56 @@ class Tape:
         self.watch()
         return self.device
 
-    def sizes(self) -> Sizes:
-        return self._sizes_of(self._operands)
+    def shape_of(self, step: int) -> torch.Size:
+        self.watch()
+        if (tensor := self._tensor_of(step)) is not None:
+            return tensor.shape
+        return torch.Size(self._one(step).shape)
+
+    def dtype_of(self, step: int) -> torch.dtype:
+        if (tensor := self._tensor_of(step)) is not None:
+            return (compute_dtype if self.steps[step] is ARGUMENT else without_fp64)(tensor.dtype)
+        return self._one(step).dtype
 
     def _tensor_of(self, step: int) -> torch.Tensor | None:
         places = [at for at, own in enumerate(self.steps) if own is ARGUMENT or own is CAPTURE]
         return self.tensors[places.index(step)] if step in places else None
 
-    def shape_of(self, step: int) -> torch.Size:
-        self.watch()
-        if (tensor := self._tensor_of(step)) is not None:
-            return tensor.shape
-        rows, widths = self.sizes()
-        if self.steps[step] is ACCUMULATOR:
-            return torch.Size((*rows, widths[step]))
-        value = self._value_of(step)
-        pairs = list(zip(value.roles, value.shape, strict=True))
-        unnamed = [size for role, size in pairs if not is_axis(role)]
-        for size in (*widths, *(size for tensor in self.tensors for size in tensor.shape)):
-            if example(size) in unnamed or not any(same_size(size, row) for row in rows):
-                int(size)  # the answer holds only for this value of a symbol
-        return torch.Size(
-            rows[role + 1] if role and is_axis(role) else size for role, size in pairs
-        )
-
-    def dtype_of(self, step: int) -> torch.dtype:
-        if self.steps[step] is ACCUMULATOR:
-            return torch.float32
-        if (tensor := self._tensor_of(step)) is not None:
-            return (compute_dtype if self.steps[step] is ARGUMENT else without_fp64)(tensor.dtype)
-        return self._value_of(step).dtype
-
-    def _value_of(self, step: int) -> Value:
-        value = _outcome(self._without_numbers(), step)
-        if not isinstance(value, Value):
+    def _one(self, step: int) -> TensorType:
+        found = self._described(step)
+        if not isinstance(found, TensorType):
             refuse_here(f"`{step_name(self.steps[step])}`", "it does not return one tensor")
-        return value
+        return found
 
-    def _without_numbers(self) -> Script:
-        """No shape depends on a number's value, so a new `alpha` finds the answer remembered."""
+    def _described(self, step: int) -> Any:
+        """A TensorType, or a list with an entry for each tensor that the step returns."""
+        tensors = self._operands + self.tensors
+        key = (step, *self.steps, torch.get_default_dtype(), *map(_SHAPE_AND_DTYPE, tensors))
+        try:
+            found = _descriptions.get(key)
+        except TypeError:  # symbols have no hash
+            return self._describe(step)
+        return _descriptions.put(key, self._describe(step)) if found is None else found
+
+    def _describe(self, step: int) -> Any:
+        rows, widths = self._sizes_of(self._operands)
+        if self.steps[step] is ACCUMULATOR:
+            return TensorType((*rows, widths[step]), torch.float32)
+        # No shape depends on a number's value, so a new `alpha` finds the answer remembered.
         plain = tuple(1 if type(number) in _INTEGER_TYPES else 0.5 for number in self.numbers)
-        return self.script()._replace(numbers=plain)
+        found, for_any_rows = describe(self.script()._replace(numbers=plain), step)
+        for size in (*rows, *widths, *(size for tensor in self.tensors for size in tensor.shape)):
+            if not for_any_rows or not any(same_size(size, row) for row in rows):
+                int(size)  # the answer holds only for this value of a symbol
+        if not isinstance(found, Description):
+            return found
+        return TensorType(
+            tuple(rows[dim + 1] if dim < 0 else dim for dim in found.dims), found.dtype
+        )
 
     def script(self) -> Script:
         """Under `torch.compile`, each symbol takes a value that it may have."""
-        rows, widths = self.sizes()
+        rows, widths = self._sizes_of(self._operands)
         return Script(
             with_sizes_marked(self.steps, (*rows, widths[0])),
             tuple(map(example, rows)),
@@ -304,24 +296,6 @@ class _FailingTape(Tape):
             name = "an argument" if step is ARGUMENT or step is CAPTURE else f"`{step_name(step)}`"
             refuse_here(name, self.error.reason, self.error.kind)
         return super().append(step)
-
-
-@functools.cache
-def part_of(index: int, length: int) -> Callable[[Any], Any]:
-    def part(tensors: Any) -> Any:
-        if len(tensors) != length:
-            raise ValueError(f"there are {len(tensors)} tensors to unpack, not {length}")
-        return tensors[index]
-
-    return part
-
-
-@functools.lru_cache(maxsize=1024)
-def _outcome(script: Script, step: int) -> Any:
-    def finish(lowering: Lowering) -> Any:
-        return tree_map_only(torch.Tensor, lowering.value, lowering.outcomes[step])
-
-    return replay(script, {}, finish)
 
 
 def _unheld_references() -> int:

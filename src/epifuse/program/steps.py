@@ -39,6 +39,18 @@ class Script(NamedTuple):
     numbers: tuple[float, ...]
 
 
+def vast_size(rank: int) -> int:
+    """Larger than any size that an epilogue names, yet `rank + 1` of them fit in a meta tensor."""
+    return 1 << min(30, 48 // (rank + 1))
+
+
+def vast_rows(rows: Sequence[int]) -> tuple[int, ...]:
+    """Stand-ins that differ from each other. Sizes of 0 and 1 broadcast differently, and stay."""
+    return tuple(
+        size if size < 2 else vast_size(len(rows)) + 2 * axis + 1 for axis, size in enumerate(rows)
+    )
+
+
 @dataclass
 class StepError(Exception):
     """A step cannot be compiled. The recorder turns this into an error at the user's line."""

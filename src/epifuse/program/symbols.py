@@ -8,6 +8,10 @@ import torch
 from epifuse.program.steps import SIZE, Step, with_integers
 
 
+# A small integer is more likely to name a dimension or a part than to be a size.
+_LARGEST_DIM = 2
+
+
 def is_symbol(number: Any) -> bool:
     return isinstance(number, torch.SymInt | torch.SymFloat)
 
@@ -32,7 +36,7 @@ def with_sizes_marked(steps: Sequence[Step], sizes: Sequence[Any]) -> tuple[Step
     """Name the integers that are one of `sizes`, so that `arange(M)` is one step for every M."""
 
     def marked(integer: Any) -> Any:
-        if is_symbol(integer) or integer > 1:
+        if is_symbol(integer) or integer > _LARGEST_DIM:
             for axis in range(-1, -len(sizes) - 1, -1):
                 if same_size(integer, sizes[axis]):
                     return (SIZE, axis)

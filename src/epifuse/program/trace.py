@@ -13,7 +13,15 @@ from epifuse.program.cuts import cut_results
 from epifuse.program.graph import Dims, Piece, Program, Result, ancestors
 from epifuse.program.leaves import SEED_WORDS
 from epifuse.program.lower import Lowering, replay
-from epifuse.program.steps import Script, StepError, TensorType, is_cast, refuse
+from epifuse.program.steps import (
+    Script,
+    StepError,
+    TensorType,
+    is_cast,
+    refuse,
+    vast_rows,
+    vast_size,
+)
 from epifuse.program.values import is_axis, pieces, settled_roles
 
 MAX_STEPS = 2000
@@ -90,10 +98,7 @@ def _generalised(script: Script, lower: Callable[[Script], Trace]) -> Trace:
     """Find which sizes the Program depends on, by tracing again with vastly larger ones."""
     found = lower(script)
     program = found.program
-    large = 2 ** min(30, 48 // (len(script.rows) + 1))
-    rows = tuple(
-        size if size < 2 else large + 2 * axis + 1 for axis, size in enumerate(script.rows)
-    )
+    rows, large = vast_rows(script.rows), vast_size(len(script.rows))
     attempts = [(program, script.widths)]
     if _treats_columns_alike(program):
         attempts.insert(0, (program.resized(large - 1), (large - 1,)))

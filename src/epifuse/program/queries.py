@@ -1,0 +1,60 @@
+"""What an epilogue may ask of its values while it runs: shapes, dtypes, and how many there are."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from epifuse.memo import Memo
+from epifuse.program.graph import Dims
+from epifuse.program.lower import Lowering, replay
+from epifuse.program.steps import Script, StepError, TensorType, vast_rows
+from epifuse.program.values import is_axis
+
+
+class Description(NamedTuple):
+    dims: Dims
+    dtype: torch.dtype
+
+
+_for_any_rows: Memo[Any] = Memo(1024)
+
+
+def describe(script: Script, step: int) -> tuple[Any, bool]:
+    """A Description, or a list of them, and whether it holds for any sizes of the leading axes."""
+    axes = {size: axis - len(script.rows) - 1 for axis, size in enumerate(script.rows) if size > 1}
+    rows = vast_rows(script.rows)
+    vast = script._replace(
+        rows=rows,
+        tensors=tuple(
+            TensorType(
+                tuple(rows[axes[size] + 1] if size in axes else size for size in shape), dtype
+            )
+            for shape, dtype in script.tensors
+        ),
+    )
+    key = vast, step, torch.get_default_dtype()
+    if (known := _for_any_rows.get(key)) is not None:
+        return known, True
+    found = _described(script, step)
+    with contextlib.suppress(StepError):
+        if _described(vast, step) == found:
+            return _for_any_rows.put(key, found), True
+    return found, False
+
+
+def _described(script: Script, step: int) -> Any:
+    def finish(lowering: Lowering) -> Any:
+        def description(tensor: torch.Tensor) -> Description:
+            value = lowering.value(tensor)
+            pairs = zip(value.roles, value.shape, strict=True)
+            dims = (role if role and is_axis(role) else size for role, size in pairs)
+            return Description(tuple(dims), value.dtype)
+
+        outcome = lowering.outcomes[step]
+        return tree_map_only(
+            torch.Tensor, description, list(outcome) if isinstance(outcome, tuple) else outcome
+        )
+
+    return replay(script, {}, finish)
