@@ -6,8 +6,8 @@
 // A lane has `Run` neighbouring columns at a time. That is 2 in the accumulator, and 1 in a pass
 // that combines its even and odd columns. With 0, the lanes of a row all have all its columns.
 //
-// The tile has `TileCols` of the pass's columns, or all of them if they are not `Spread`. Each chunk
-// of `ChunkCols` goes through every pass before the next chunk starts.
+// The tile has `TileCols` of the pass's columns, or all of them if they are not `Spread`. Each
+// chunk of `ChunkCols` goes through every pass before the next chunk starts.
 template <class TileShape, class Accumulator, int Run, int TileCols, int ChunkCols, int Cols,
           bool Spread = true>
 struct Pass {
@@ -54,14 +54,16 @@ struct Pass {
   static DEV Corner corner(const Work& work, Thread thread, int block) {
     int col = first_col(work, block);
     asm volatile("" : "+r"(col));
-    return {first_row(work, thread, block) + row_in_block(thread.lane, 0), col + col_in_block(thread.lane, 0), col};
+    return {first_row(work, thread, block) + row_in_block(thread.lane, 0),
+            col + col_in_block(thread.lane, 0), col};
   }
 
   static DEV bool ends_slab(int chunk) { return (chunk + 1) * PARTS % ACROSS == 0; }
 
   // `Held` maps the pass's columns to the accumulator's. Registers have no run-time index, so this
   // selects. In an unrolled loop that costs nothing.
-  template <class Held> static DEV Fragment<float> take(const Accumulator& acc, int chunk, int part) {
+  template <class Held>
+  static DEV Fragment<float> take(const Accumulator& acc, int chunk, int part) {
     Fragment<float> fragment;
 #pragma unroll
     for (int candidate = 0; candidate < CHUNKS; ++candidate) {
@@ -69,7 +71,8 @@ struct Pass {
       if (candidate == 0 || candidate == chunk)
 #pragma unroll
         for (int i = 0; i < VALUES; ++i)
-          fragment[i] = acc.at(block / ACROSS, half(i), Held::at(local_col(block) + col_in_block(0, i)));
+          fragment[i] =
+              acc.at(block / ACROSS, half(i), Held::at(local_col(block) + col_in_block(0, i)));
     }
     return fragment;
   }

@@ -24,7 +24,8 @@ DEV void produce(Scheduler scheduler, const Loader& loader) {
 }
 
 template <class Tile, class Ring, class Turns, class MainLoop, class Scheduler, class Epilogue>
-DEV void consume(Scheduler scheduler, MainLoop main_loop, Epilogue epilogue, typename Tile::Thread thread) {
+DEV void consume(Scheduler scheduler, MainLoop main_loop, Epilogue epilogue,
+                 typename Tile::Thread thread) {
   typename Ring::Position position;
   typename Tile::Work work;
   typename MainLoop::Accumulators acc;

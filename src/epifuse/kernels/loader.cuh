@@ -52,12 +52,14 @@ template <int Extent, Major Order, int Sharers, u32 BatchMask, u32 Offset> struc
     if constexpr (Order == Major::K) {
       const int left = end - first - line;
       if (left > 0)
-        copy(box_at<BatchMask>(left < SHARE_LINES ? edge_map : map, k, first + line, batch), offset, full, ctas);
+        copy(box_at<BatchMask>(left < SHARE_LINES ? edge_map : map, k, first + line, batch), offset,
+             full, ctas);
     } else {
 #pragma unroll
       for (int panel = 0; panel < Layout::PANELS; ++panel)
         if (const int start = first + panel * Layout::PANEL; start < end)
-          copy(box_at<BatchMask>(map, start, k + line, batch), offset + panel * Layout::PANEL_BYTES, full, ctas);
+          copy(box_at<BatchMask>(map, start, k + line, batch), offset + panel * Layout::PANEL_BYTES,
+               full, ctas);
     }
   }
 
@@ -70,8 +72,8 @@ template <int Extent, Major Order, int Sharers, u32 BatchMask, u32 Offset> struc
 
 // Fills a stage for each step along K, with a box of A and the boxes of B that share the tile.
 template <class Tile, class Ring, class A, class... B>
-DEV void load_stages(typename Ring::Position& position, const typename Tile::Work& work, int k_begin,
-                     int k_end, const A& a, const B&... b) {
+DEV void load_stages(typename Ring::Position& position, const typename Tile::Work& work,
+                     int k_begin, int k_end, const A& a, const B&... b) {
   // Ranks count down the cluster first. CTAs side by side share A; those in a column share B.
   constexpr u16 FIRST_COLUMN = (1 << Tile::CLUSTER_M) - 1;
   constexpr u16 FIRST_ROW = ((1 << Tile::CLUSTER) - 1) / FIRST_COLUMN;

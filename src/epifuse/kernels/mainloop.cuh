@@ -11,7 +11,9 @@ template <class Tile> struct WgmmaAccumulator {
   // A lane has one row in each half of its warp's, and two columns of every eight.
   static DEV int row(int lane, int half) { return lane / ROW_LANES + half * 8; }
   // `col` is the column that the row's first lane holds in this register.
-  DEV float at(int slab, int half, int col) const { return values[slab][col / 8 * 4 + half * 2 + col % 2]; }
+  DEV float at(int slab, int half, int col) const {
+    return values[slab][col / 8 * 4 + half * 2 + col % 2];
+  }
 };
 
 // `Mma` is the generated wrapper of one wgmma instruction, which covers a slab and 16 along K.

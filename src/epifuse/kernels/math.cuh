@@ -66,7 +66,9 @@ DEV float log_add_exp(float x, float y) {
 
 // An integer that sorts as the float does, with NaN on top and both zeros equal, and its inverse.
 DEV i32 flip_negative(i32 bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); }
-DEV i32 float_order(float x) { return x != x ? 0x7FFFFFFF : flip_negative(__float_as_int(x + 0.0f)); }
+DEV i32 float_order(float x) {
+  return x != x ? 0x7FFFFFFF : flip_negative(__float_as_int(x + 0.0f));
+}
 DEV float ordered_float(i32 order) { return __int_as_float(flip_negative(order)); }
 
 // Of two equal values, the one at the lower position has the greater key.

@@ -31,15 +31,18 @@ template <class Pass, class Reducer, int Group> struct RowReduction {
     for (int i = 0; i < 2 * GROUPS; ++i) merge_lanes<Pass::LANES, 1>(states[i % 2][i / 2]);
   }
 
-  DEV T at(int half, int col) const { return states[half][col / Reducer::KEEP].result(col % Reducer::KEEP); }
+  DEV T at(int half, int col) const {
+    return states[half][col / Reducer::KEEP].result(col % Reducer::KEEP);
+  }
 
   // Leaves the tile's part of each row of a slab for a later kernel, and starts afresh.
-  DEV void store_rows(T* parts, const Strides<Pass::Tile::BATCH_AXES>& strides, int tiles, const Work& work,
-                      Thread thread, int block) {
+  DEV void store_rows(T* parts, const Strides<Pass::Tile::BATCH_AXES>& strides, int tiles,
+                      const Work& work, Thread thread, int block) {
     finish();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = Pass::first_row(work, thread, block) + Pass::row_in_block(thread.lane, Pass::value(half, 0));
+      const int row = Pass::first_row(work, thread, block) +
+                      Pass::row_in_block(thread.lane, Pass::value(half, 0));
       if (row < work.row_end && work.col < tiles && thread.lane % 4 == 0)
 #pragma unroll
         for (int rank = 0; rank < Reducer::KEEP; ++rank)
@@ -49,12 +52,13 @@ template <class Pass, class Reducer, int Group> struct RowReduction {
   }
 
   // Leaves the warp's part of the total for a later kernel.
-  DEV void store_total(T* parts, const Strides<Pass::Tile::BATCH_AXES>& strides, int tiles, const Work& work,
-                       Thread thread) {
+  DEV void store_total(T* parts, const Strides<Pass::Tile::BATCH_AXES>& strides, int tiles,
+                       const Work& work, Thread thread) {
     Reducer total = states[0][0];
     total.merge(states[1][0]);
     merge_lanes<WARP_THREADS, 1>(total);
-    const int row = work.row + thread.first_row(), col = work.col * WARPGROUP_WARPS + thread.warp_in_group();
+    const int row = work.row + thread.first_row(),
+              col = work.col * WARPGROUP_WARPS + thread.warp_in_group();
     if (row < work.row_end && work.col < tiles && thread.lane == 0)
       parts[strides.at(work.batch, row / Pass::Tile::CONSUMER_ROWS, col)] = total.result(0);
   }
@@ -89,11 +93,13 @@ template <class Pass, class Reducer, u32 Offset, u32 ConsumerBytes> struct Colum
     sync_warpgroup(thread.consumer());
     const int row = work.row + thread.first_row(), first_col = Pass::first_col(work, 0);
     if (row >= work.row_end) return;
-    for (int col = thread.in_group(); col < min(Pass::TILE_COLS, width - first_col); col += WARPGROUP_THREADS) {
+    for (int col = thread.in_group(); col < min(Pass::TILE_COLS, width - first_col);
+         col += WARPGROUP_THREADS) {
       Reducer state = at(thread, 0, col);
 #pragma unroll
       for (int warp = 1; warp < WARPGROUP_WARPS; ++warp) state.merge(at(thread, warp, col));
-      parts[strides.at(work.batch, row / Pass::Tile::CONSUMER_ROWS, first_col + col)] = state.result(0);
+      parts[strides.at(work.batch, row / Pass::Tile::CONSUMER_ROWS, first_col + col)] =
+          state.result(0);
     }
   }
 };

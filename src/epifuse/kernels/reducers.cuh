@@ -11,22 +11,22 @@ template <class T> DEV T highest() {
 }
 template <class T> DEV T lowest() { return -highest<T>() - !same_type<T, float>; }
 
-#define FOLD(NAME, PADDING, JOIN)                                          \
-  template <class T> struct NAME {                                         \
-    using Value = T;                                                       \
-    static constexpr int KEEP = 1;                                         \
-    T total = padding();                                                   \
-                                                                           \
-    static DEV T padding() { return PADDING; }                             \
-    static DEV T join(T x, T y) { return JOIN; }                           \
-    template <int Count> DEV void add(const Array<T, Count>& values) {     \
+#define FOLD(NAME, PADDING, JOIN)                                                       \
+  template <class T> struct NAME {                                                      \
+    using Value = T;                                                                    \
+    static constexpr int KEEP = 1;                                                      \
+    T total = padding();                                                                \
+                                                                                        \
+    static DEV T padding() { return PADDING; }                                          \
+    static DEV T join(T x, T y) { return JOIN; }                                        \
+    template <int Count> DEV void add(const Array<T, Count>& values) {                  \
       _Pragma("unroll") for (int i = 0; i < Count; ++i) total = join(total, values[i]); \
-    }                                                                      \
-    DEV void merge(const NAME& other) { total = join(total, other.total); } \
-    DEV T result(int) const { return total; }                              \
+    }                                                                                   \
+    DEV void merge(const NAME& other) { total = join(total, other.total); }             \
+    DEV T result(int) const { return total; }                                           \
   }
 FOLD(Sum, 0, x + y);
-FOLD(Prod, 1, x * y);
+FOLD(Prod, 1, x* y);
 FOLD(Amax, lowest<T>(), maximum(x, y));
 FOLD(Amin, highest<T>(), minimum(x, y));
 
@@ -86,7 +86,8 @@ template <class T, int Keep, int Levels> struct Top {
 #pragma unroll
         for (int i = 0; i < SIZE; ++i) {
           const int run = 1 << level, gap = run >> round, start = gap % run;
-          if (gap && i >= start && i + gap < count && !((i - start) & gap) && (i ^ (i + gap)) < 2 * run)
+          if (gap && i >= start && i + gap < count && !((i - start) & gap) &&
+              (i ^ (i + gap)) < 2 * run)
             order(i, i + gap);
         }
   }
@@ -130,7 +131,8 @@ template <int Lanes, int Stride, class Reducer> DEV void merge_lanes(Reducer& st
   for (int distance = Stride; distance < Lanes * Stride; distance *= 2) {
     auto words = bit_cast<Words<Reducer>>(state);
 #pragma unroll
-    for (int i = 0; i < sizeof(Reducer) / 4; ++i) words[i] = __shfl_xor_sync(ALL_LANES, words[i], distance);
+    for (int i = 0; i < sizeof(Reducer) / 4; ++i)
+      words[i] = __shfl_xor_sync(ALL_LANES, words[i], distance);
     state.merge(bit_cast<Reducer>(words));
   }
 }

@@ -25,7 +25,8 @@ struct TmaSink : Staging<Pass, T, Lines, Map, Buffers> {
   static DEV void send(const TensorMap& map, int width, const typename Pass::Work& work,
                        typename Pass::Thread thread, int block, u32 slot) {
     if (Pass::first_col(work, block) < width && elect_lane())
-      tma_store(TmaSink::template box<~0u>(map, work, thread, block), Buffers::at(thread.warp, slot));
+      tma_store(TmaSink::template box<~0u>(map, work, thread, block),
+                Buffers::at(thread.warp, slot));
   }
 };
 
@@ -33,10 +34,13 @@ struct TmaSink : Staging<Pass, T, Lines, Map, Buffers> {
 template <class Pass, class T, class Map, class Buffers>
 struct DirectSink : Staging<Pass, T, Order::ROW_MAJOR, Map, Buffers> {
   static DEV void send(T* data, const Strides<Pass::Tile::BATCH_AXES>& strides, int width,
-                       const typename Pass::Work& work, typename Pass::Thread thread, int block, u32 slot) {
+                       const typename Pass::Work& work, typename Pass::Thread thread, int block,
+                       u32 slot) {
     constexpr int LANES_ACROSS = Pass::COLS < WARP_THREADS ? Pass::COLS : WARP_THREADS;
-    const int first_row = Pass::first_row(work, thread, block), first_col = Pass::first_col(work, block);
-    const int rows = min(Pass::ROWS, work.row_end - first_row), cols = min(Pass::COLS, width - first_col);
+    const int first_row = Pass::first_row(work, thread, block),
+              first_col = Pass::first_col(work, block);
+    const int rows = min(Pass::ROWS, work.row_end - first_row),
+              cols = min(Pass::COLS, width - first_col);
     const u32 buffer = Buffers::at(thread.warp, slot);
 #pragma unroll 1
     for (int col = thread.lane % LANES_ACROSS; col < cols; col += LANES_ACROSS) {
@@ -66,7 +70,8 @@ template <class Pass, class T, class Map> struct ReplicatedSink {
           const From other = fragment[Pass::value(half, min(first + next, Pass::COLS - 1))];
           value = thread.lane % 4 == next ? other : value;
         }
-        const int row = Pass::first_row(work, thread, block) + Pass::row_in_block(thread.lane, half);
+        const int row =
+            Pass::first_row(work, thread, block) + Pass::row_in_block(thread.lane, half);
         const int within = first + thread.lane % 4, col = Pass::first_col(work, block) + within;
         if (row < work.row_end && within < Pass::COLS && col < width)
           data[strides.at(work.batch, row, Map::at(i64(col)))] = cast<T>(value);

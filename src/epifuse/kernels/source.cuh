@@ -11,7 +11,8 @@ struct TmaSource : Staging<Pass, T, Lines, Map, Buffers> {
 
   static DEV void load(const TensorMap& map, const Work& work, Thread thread, int block, u32 slot,
                        Barrier full) {
-    tma_load(TmaSource::template box<BatchMask>(map, work, thread, block), Buffers::at(thread.warp, slot), full);
+    tma_load(TmaSource::template box<BatchMask>(map, work, thread, block),
+             Buffers::at(thread.warp, slot), full);
   }
   static DEV void prefetch_to_l2(const TensorMap& map, const Work& work, Thread thread, int block) {
     tma_prefetch_to_l2(TmaSource::template box<BatchMask>(map, work, thread, block));
@@ -20,13 +21,16 @@ struct TmaSource : Staging<Pass, T, Lines, Map, Buffers> {
 
 // Keeps a warp's next `Depth` blocks of a pass's full-size arguments in flight. `Sources` has
 // `load(work, block, slot, barrier)` and `prefetch_to_l2(work, block)`, which cover them all.
-template <class Pass, class Sources, int Depth, int BlockBytes, u32 BarrierOffset> struct LoadQueue {
+template <class Pass, class Sources, int Depth, int BlockBytes, u32 BarrierOffset>
+struct LoadQueue {
   using Work = typename Pass::Work;
   static_assert(Depth <= Pass::BLOCKS);
   const Sources sources;
   RingPosition<Depth> position;
 
-  DEV Barrier full(u32 slot) const { return Barrier::at(BarrierOffset, sources.thread.warp * Depth + slot); }
+  DEV Barrier full(u32 slot) const {
+    return Barrier::at(BarrierOffset, sources.thread.warp * Depth + slot);
+  }
 
   DEV void init() const {
     if (elect_lane())
@@ -70,7 +74,8 @@ DEV void prefetch_rows(const T* data, const Strides<Pass::Tile::BATCH_AXES>& str
 #pragma unroll
   for (int end = 0; end < 2; ++end) {
     const i64 col = min(Pass::first_col(work, 0) + end * (Pass::TILE_COLS - 1), width - 1);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(data + strides.at(work.batch, row, Map::at(col))));
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(data + strides.at(work.batch, row, Map::at(col))));
   }
 }
 
@@ -94,7 +99,9 @@ template <class Tile, Along Axis, int Length> struct Vectors {
     static DEV T& at(Thread thread, int index) {
       return shared_at<T>(Offset + thread.consumer() * ConsumerBytes + index * sizeof(T));
     }
-    static DEV void write(Thread thread, int i, T value) { at(thread, Vectors::index(thread, i)) = value; }
+    static DEV void write(Thread thread, int i, T value) {
+      at(thread, Vectors::index(thread, i)) = value;
+    }
 
     template <class Pass> static DEV Array<T, Pass::VALUES> read(Thread thread, int block) {
       Array<T, Pass::VALUES> fragment;

@@ -20,13 +20,16 @@ PACK_IN_HARDWARE(e4m3, "cvt.rn.satfinite.e4m3x2.f32", u16, "=h")
 PACK_IN_HARDWARE(e5m2, "cvt.rn.satfinite.e5m2x2.f32", u16, "=h")
 
 // Four matrices of 8 by 8 16-bit elements, between registers and shared memory.
-#define STORE_MATRICES(MODIFIER)                                                                \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" MODIFIER ".shared.b16 [%0], {%1, %2, %3, %4};" :: \
-               "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory")
+#define STORE_MATRICES(MODIFIER)                                          \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" MODIFIER                   \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),      \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) \
+               : "memory")
 #define LOAD_MATRICES(MODIFIER)                                                               \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" MODIFIER ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])               \
-               : "r"(address) : "memory")
+               : "r"(address)                                                                 \
+               : "memory")
 
 enum class Order { ROW_MAJOR, COLUMN_MAJOR };
 
@@ -52,7 +55,8 @@ template <class Pass, class T, Order Lines, class Map, class Buffers> struct Sta
   }
 
   template <class Item> static DEV Item& item_at(u32 buffer, int lane, int i) {
-    return shared_at<Item>(buffer + place(Pass::row_in_block(lane, i), Pass::col_in_block(lane, i)));
+    return shared_at<Item>(buffer +
+                           place(Pass::row_in_block(lane, i), Pass::col_in_block(lane, i)));
   }
 
   // Eight values of each lane make 16 by 16 elements, and each lane names half a line of them.
@@ -63,7 +67,8 @@ template <class Pass, class T, Order Lines, class Map, class Buffers> struct Sta
 
   template <u32 BatchMask>
   static DEV auto box(const TensorMap& map, const Work& work, Thread thread, int block) {
-    const int row = Pass::first_row(work, thread, block), col = Map::at(Pass::first_col(work, block));
+    const int row = Pass::first_row(work, thread, block),
+              col = Map::at(Pass::first_col(work, block));
     return box_at<BatchMask>(map, TRANSPOSED ? row : col, TRANSPOSED ? col : row, work.batch);
   }
 

@@ -49,12 +49,14 @@ template <int BatchAxes, u32 Outer, int Threads, int SlabCols> struct Team {
   }
 
   // `compute(place, col)` returns what `store(place, col, results)` takes.
-  template <class Compute, class Store> DEV void map(int width, Compute compute, Store store) const {
+  template <class Compute, class Store>
+  DEV void map(int width, Compute compute, Store store) const {
     const int end = SlabCols ? min(first_col + SlabCols, width) : width;
     for (i64 first = first_col + member; first < end; first += SWEEP_BATCH * Threads) {
       decltype(compute(place, 0)) results[SWEEP_BATCH];
 #pragma unroll
-      for (int i = 0; i < SWEEP_BATCH; ++i) results[i] = compute(place, min(first + i * Threads, end - 1ll));
+      for (int i = 0; i < SWEEP_BATCH; ++i)
+        results[i] = compute(place, min(first + i * Threads, end - 1ll));
 #pragma unroll
       for (int i = 0; i < SWEEP_BATCH; ++i)
         if (live && first + i * Threads < end) store(place, first + i * Threads, results[i]);
@@ -68,33 +70,39 @@ template <int BatchAxes, u32 Outer, int Threads, int SlabCols> struct Team {
     for (int first = 0; first < groups; first += Threads / Lanes) {
       const int group = first + member / Lanes;
       const i64 start = i64(min(group, groups - 1)) * group_cols;
-      const Reducer state = reduce<Reducer, Lanes, 1>(group_cols, [&](i64 i) { return compute(place, start + i); });
+      const Reducer state =
+          reduce<Reducer, Lanes, 1>(group_cols, [&](i64 i) { return compute(place, start + i); });
       if (live && group < groups && member % Lanes == 0)
 #pragma unroll
         for (int rank = 0; rank < Reducer::KEEP; ++rank)
-          results[strides.at(place.batch, place.row, group * Reducer::KEEP + rank)] = state.result(rank);
+          results[strides.at(place.batch, place.row, group * Reducer::KEEP + rank)] =
+              state.result(rank);
     }
     __syncthreads();
   }
 
   // Over the `Axes`. Neighbouring threads take neighbouring columns.
   template <class Reducer, u32 Axes, class T, class Compute>
-  DEV void reduce_rows(int width, T* results, const Strides<BatchAxes>& strides, Compute compute) const {
+  DEV void reduce_rows(int width, T* results, const Strides<BatchAxes>& strides,
+                       Compute compute) const {
     i64 depth = 1;
 #pragma unroll
-    for (int axis = 0; axis <= BatchAxes; ++axis) depth *= Axes >> axis & 1 ? extents.sizes[axis] : 1;
+    for (int axis = 0; axis <= BatchAxes; ++axis)
+      depth *= Axes >> axis & 1 ? extents.sizes[axis] : 1;
     const int col = first_col + member % SlabCols;
     const Reducer state = reduce<Reducer, Threads / SlabCols, SlabCols>(depth, [&](i64 i) {
       Place there = place;
       there.template move_to<Axes>(i, extents.sizes);
       return compute(there, min(col, width - 1));
     });
-    if (live && col < width && member < SlabCols) results[strides.at(place.batch, place.row, col)] = state.result(0);
+    if (live && col < width && member < SlabCols)
+      results[strides.at(place.batch, place.row, col)] = state.result(0);
     __syncthreads();
   }
 
   // Over `count` values, by `Lanes` threads that are `Stride` apart.
-  template <class Reducer, int Lanes, int Stride, class Value> DEV Reducer reduce(i64 count, Value value) const {
+  template <class Reducer, int Lanes, int Stride, class Value>
+  DEV Reducer reduce(i64 count, Value value) const {
     Reducer state;
     for (i64 first = member / Stride % Lanes; first < count; first += SWEEP_BATCH * Lanes) {
       Array<typename Reducer::Value, SWEEP_BATCH> values;

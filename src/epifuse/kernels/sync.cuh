@@ -45,12 +45,16 @@ struct Barrier {
   DEV void release_to_cta(u32 rank) const {
     asm volatile(
         "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-        " mbarrier.arrive.release.cluster.shared::cluster.b64 _, [remote];}" ::"r"(address), "r"(rank) : "memory");
+        " mbarrier.arrive.release.cluster.shared::cluster.b64 _, [remote];}" ::"r"(address),
+        "r"(rank)
+        : "memory");
   }
   DEV void acquire_from_cluster(u32 parity) const {
     asm volatile(
         "{.reg .pred done; RETRY: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
-        " @!done bra RETRY;}" ::"r"(address), "r"(parity) : "memory");
+        " @!done bra RETRY;}" ::"r"(address),
+        "r"(parity)
+        : "memory");
   }
   DEV void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -68,10 +72,13 @@ struct Barrier {
 
 template <int Count> DEV void store_in_cta(u32 rank, u32 offset, const Array<u32, Count>& words) {
   u32 remote;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(offset)), "r"(rank));
+  asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
+               : "=r"(remote)
+               : "r"(shared_address(offset)), "r"(rank));
 #pragma unroll
   for (int i = 0; i < Count; ++i)
-    asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(remote + 4 * i), "r"(words[i]) : "memory");
+    asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(remote + 4 * i), "r"(words[i])
+                 : "memory");
 }
 
 DEV void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }

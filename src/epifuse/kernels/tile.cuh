@@ -22,7 +22,7 @@ struct TileShape {
   struct Work {
     Array<int, BatchAxes> batch;
     int row, row_end;  // the end is that of the matrix, which may fall inside the tile
-    int col;  // counted in tiles: the epilogue says which columns each one has
+    int col;           // counted in tiles: the epilogue says which columns each one has
     int k_begin, k_end;
     int slice;  // which part of the sum over K that range is
 

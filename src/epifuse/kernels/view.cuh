@@ -22,6 +22,7 @@ template <i64 Offset, i64 Stride, i64... Outer> struct Columns {
 template <i64 Offset, i64 Stride, i64 Size, i64... Outer>
 struct Columns<Offset, Stride, Size, Outer...> {
   template <class Index> static DEV Index at(Index index) {
-    return u32(index) % u32(Size) * Stride + Columns<Offset, Outer...>::at(Index(u32(index) / u32(Size)));
+    return u32(index) % u32(Size) * Stride +
+           Columns<Offset, Outer...>::at(Index(u32(index) / u32(Size)));
   }
 };
