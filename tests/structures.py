@@ -11,7 +11,7 @@ import epifuse as ef
 
 
 class Case(NamedTuple):
-    """`arguments` takes a maker of tensors and the leading shape. `kernels` is for the hopper route."""
+    """`arguments` takes a maker of tensors and the leading shape. `kernels` is on Hopper."""
 
     n: int | tuple[int, ...]
     epilogue: Callable

@@ -80,29 +80,30 @@ def _saturated(whole: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def pack_bits(mask: Tensor) -> Tensor:
-    """Pack a bool `(..., N)` into uint8 `(..., ceil(N / 8))`, the first column in the lowest bit."""
+    """Pack a bool `(..., N)` into uint8 `(..., ceil(N / 8))`, from each byte's lowest bit up."""
     if mask.dtype != torch.bool or mask.dim() == 0:
         raise TypeError(
             f"pack_bits takes a bool tensor with columns, not {mask.dtype} of shape "
             f"{tuple(mask.shape)}. Compare it first, as in `x > 0`."
         )
-    columns = mask.shape[-1]
+    columns: int = mask.shape[-1]
     places = torch.arange(columns, dtype=torch.int32, device=mask.device) & 7
     bits = F.pad(torch.where(mask, torch.ones_like(places) << places, 0), (0, -columns % 8))
-    return bits.unflatten(-1, ((columns + 7) // 8, 8)).sum(-1, dtype=torch.int32).byte()
+    return torch.unflatten(bits, -1, ((columns + 7) // 8, 8)).sum(-1, dtype=torch.int32).byte()
 
 
 def unpack_bits(packed: Tensor, columns: int | None = None) -> Tensor:
     """The inverse of `pack_bits`. `columns` drops the padding of the last byte."""
     if packed.dtype != torch.uint8 or packed.dim() == 0:
         raise TypeError(
-            f"unpack_bits takes what pack_bits returns, uint8 columns, not {packed.dtype} of shape {tuple(packed.shape)}."
+            f"unpack_bits takes what pack_bits returns, uint8 columns, not {packed.dtype} of "
+            f"shape {tuple(packed.shape)}."
         )
     if columns is not None and (columns + 7) // 8 != packed.shape[-1]:
         raise ValueError(
-            f"{columns} columns take {(columns + 7) // 8} bytes, but the rows have {packed.shape[-1]}."
+            f"{columns} columns take {(columns + 7) // 8} bytes, but the rows have "
+            f"{packed.shape[-1]}."
         )
     places = torch.arange(8, dtype=torch.int32, device=packed.device)
-    return (packed.int().unsqueeze(-1) & (torch.ones_like(places) << places)).flatten(-2)[
-        ..., :columns
-    ] != 0
+    bits = packed.int().unsqueeze(-1) & (torch.ones_like(places) << places)
+    return bits.flatten(-2)[..., :columns] != 0

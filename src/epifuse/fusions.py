@@ -35,7 +35,7 @@ def scaled(x: Tensor, scale: Scale = 1.0, *, activation: Activation = identity) 
 
 
 def relu(x: Tensor, threshold: Scale = 0.0) -> Tensor:
-    return x.clamp(min=threshold)  # type: ignore[arg-type]
+    return x.clamp(min=threshold)
 
 
 def relu2(x: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def relu2(x: Tensor) -> Tensor:
 
 
 def clamp(x: Tensor, low: Scale = -_LARGEST, high: Scale = _LARGEST) -> Tensor:
-    return relu(x, low).clamp(max=high)  # type: ignore[arg-type]
+    return relu(x, low).clamp(max=high)
 
 
 def leaky_relu(x: Tensor, slope: Scale = 0.0) -> Tensor:
@@ -51,7 +51,7 @@ def leaky_relu(x: Tensor, slope: Scale = 0.0) -> Tensor:
 
 
 def threshold_relu(x: Tensor, threshold: Scale = 0.0, high: Scale = _LARGEST) -> Tensor:
-    return torch.where(x <= threshold, 0.0, x).clamp(max=high)  # type: ignore[arg-type]
+    return torch.where(x <= threshold, 0.0, x).clamp(max=high)
 
 
 tanh, sigmoid, silu, hard_swish, gelu = torch.tanh, torch.sigmoid, F.silu, F.hardswish, F.gelu
@@ -87,7 +87,7 @@ def _gated(
     linear: Tensor, gate: Tensor, alpha: Scale, beta: Scale, limit: Scale, activation: Activation
 ) -> Tensor:
     if not _is_number(limit, math.inf):
-        linear, gate = clamp(linear, -limit, limit), gate.clamp(max=limit)  # type: ignore[arg-type]
+        linear, gate = clamp(linear, -limit, limit), gate.clamp(max=limit)
     if _is_number(alpha, 1):
         return (linear + beta) * activation(gate)
     weight = (
@@ -235,7 +235,7 @@ def activation_gradient(
 def topk_softmax(
     acc: Tensor, alpha: Scale = 1.0, beta: Scale = 0.0, c: Tensor | None = None, *, k: int
 ) -> Tensor:
-    """The softmax of each row's `k` largest, in place, and 0 elsewhere. Ties with the last survive."""
+    """The softmax of each row's `k` largest, and 0 elsewhere. Ties with the last survive."""
     logits = linear_combination(acc, alpha, beta, c)
     top = logits.topk(k).values
     weights = (logits - top.logsumexp(-1, keepdim=True)).exp()

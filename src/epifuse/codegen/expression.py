@@ -60,9 +60,9 @@ class Expressions:
     ) -> list[str]:
         """`given` has the nodes that are found elsewhere."""
         return [
-            f"const {self.type(index)} v{index} = {given.get(index) or self.expression(index, where)};"
-            for index in sorted(indices)
-            if self.nodes[index].op != "constant"
+            f"const {self.type(i)} v{i} = {given.get(i) or self.expression(i, where)};"
+            for i in sorted(indices)
+            if self.nodes[i].op != "constant"
         ]
 
     def offset(self, view: int, strides: str, where: Where, columns: Columns) -> str:

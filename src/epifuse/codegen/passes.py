@@ -27,12 +27,8 @@ class PassWriter:
         section: int,
         number: int,
     ) -> None:
-        self.spec, self.shared, self.expressions, self.key = (
-            spec,
-            shared,
-            expressions,
-            (section, number),
-        )
+        self.spec, self.shared, self.expressions = spec, shared, expressions
+        self.key = section, number
         self.nodes, self.params = expressions.nodes, expressions.params
         self.section = spec.sections[section]
         self.each, self.blocks = self.section.section.passes[number], self.section.blocks[number]
@@ -121,18 +117,17 @@ class PassWriter:
             "DEV void prefetch_to_l2(const Tile::Work& work, int block) const",
             (f"{name}::prefetch_to_l2({place});" for name, place in reads),
         )
-        sources, block_bytes = (
-            f"Sources{self.key[1]}",
-            sum(item.size_bytes for item in self.blocks.sources),
-        )
+        sources = f"Sources{self.key[1]}"
+        block_bytes = sum(item.size_bytes for item in self.blocks.sources)
         depth, barriers = self.spec.load_slots(self.blocks), self.shared.load_barriers[self.key]
+        queue = template("LoadQueue", self.name, sources, depth, block_bytes, barriers)
         return [
             braced(
                 f"struct {sources}",
                 ["const Params& params;", "const Tile::Thread thread;", load, prefetch],
                 ";",
             ),
-            f"{template('LoadQueue', self.name, sources, depth, block_bytes, barriers)} {self.queue}{{{{params, thread}}}};",
+            f"{queue} {self.queue}{{{{params, thread}}}};",
         ]
 
     def start(self) -> list[str]:
@@ -146,9 +141,8 @@ class PassWriter:
             by_element = self.section.epilogue.variation[index] is Varies.BY_ELEMENT
             if node.op == "input" and by_element and not node.operands and index not in staged:
                 tensor = ", ".join(self.params.tensor(node.source, node.dtype))
-                lines.append(
-                    f"{template('prefetch_rows', self.name, columns_type(node.columns))}({tensor}, {self.width}, work, thread);"
-                )
+                prefetch = template("prefetch_rows", self.name, columns_type(node.columns))
+                lines.append(f"{prefetch}({tensor}, {self.width}, work, thread);")
         return lines
 
     def _declared(self, *reaches: Reach) -> list[str]:
@@ -159,12 +153,13 @@ class PassWriter:
         ]
 
     def _parts(self, task: Task) -> str:
-        return ", ".join(
-            self.params.tensor(reduction_name(task.reduction), self.nodes[task.reduction].dtype)
-        )
-
-    def _tiles(self) -> str:
-        return self.params.integer(f"tiles{self.key[0]}", self.section.cover.tiles)
+        """The arguments with which a partial reduction is stored."""
+        index = task.reduction
+        data, strides = self.params.tensor(reduction_name(index), self.nodes[index].dtype)
+        if task.reach is Reach.COLUMN_PART:
+            return f"{data}, {strides}, {self.width}, work, thread"
+        tiles = self.params.integer(f"tiles{self.key[0]}", self.section.cover.tiles)
+        return f"{data}, {strides}, {tiles}, work, thread"
 
     def before_chunks(self) -> list[str]:
         return self._declared(Reach.ROW_PART, Reach.TOTAL_PART)
@@ -173,13 +168,9 @@ class PassWriter:
         lines = []
         for task in self.reductions:
             if task.reach is Reach.TOTAL_PART:
-                lines.append(
-                    f"reduction{task.reduction}.store_total({self._parts(task)}, {self._tiles()}, work, thread);"
-                )
+                lines.append(f"reduction{task.reduction}.store_total({self._parts(task)});")
             elif task.reach is Reach.COLUMN_PART:
-                lines.append(
-                    f"Reduction{task.reduction}::store({self._parts(task)}, {self.width}, work, thread);"
-                )
+                lines.append(f"Reduction{task.reduction}::store({self._parts(task)});")
         return lines
 
     def chunk(self) -> list[str]:
@@ -204,7 +195,7 @@ class PassWriter:
             elif task.reach is Reach.ROW_PART:
                 lines.append(f"if ({self.name}::ends_slab(chunk))")
                 lines.append(
-                    f"  {state}.store_rows({self._parts(task)}, {self._tiles()}, work, thread, chunk * {self.name}::PARTS);"
+                    f"  {state}.store_rows({self._parts(task)}, chunk * {self.name}::PARTS);"
                 )
         return lines
 
@@ -226,7 +217,8 @@ class PassWriter:
 
     def _reads(self) -> list[str]:
         lines = [
-            f"const auto block{held.node} = {self.name}::take<{columns_type(held.columns)}>(acc[{held.phase}], chunk, part);"
+            f"const auto block{held.node} = {self.name}::take<{columns_type(held.columns)}>"
+            f"(acc[{held.phase}], chunk, part);"
             for held in self.section.cover.held
             if held.node in self.each.nodes
         ]
@@ -271,7 +263,7 @@ class PassWriter:
         periods = itertools.accumulate((size for size, _ in columns.modes[:-1]), operator.mul)
         if self.each.width % cols or any(period % cols and cols % period for period in periods):
             return column_at(columns, f"min(corner.first_col + {within}, {self.width} - 1)")
-        # Every block is alike, and wholly inside or outside, so its elements are at fixed distances.
+        # Blocks are alike, and wholly inside or outside, so their elements are at fixed distances.
         start = column_at(columns, f"min(corner.first_col, {self.width} - {cols})")
         return f"{start} + {column_at(columns._replace(offset=0), within)}"
 
@@ -302,21 +294,17 @@ class PassWriter:
                 value = value if expressions.type(index) == kind else f"cast<{kind}>({value})"
                 element.append(f"{sink.lower()}[{_slot(item, phase)}] = {value};")
         for number, task in enumerate(self.replicated):
-            value = self.section.epilogue.value_of(task)
-            fragments.append(f"{name}::Fragment<{expressions.type(value)}> result{number};")
-            element.append(f"result{number}[i] = {expressions.name(value)};")
+            index = self.section.epilogue.value_of(task)
+            fragments.append(f"{name}::Fragment<{expressions.type(index)}> result{number};")
+            element.append(f"result{number}[i] = {expressions.name(index)};")
         for task in self.reductions:
             fragments.append(
                 f"{name}::Fragment<{expressions.type(task.node)}> terms{task.reduction};"
             )
-            value, padding = (
-                expressions.name(task.node),
-                f"{reducer_type(self.nodes[task.reduction])}::padding()",
-            )
-            inside = self._inside(task)
-            element.append(
-                f"terms{task.reduction}[i] = {f'{inside} ? {value} : {padding}' if inside else value};"
-            )
+            term = expressions.name(task.node)
+            if inside := self._inside(task):
+                term = f"{inside} ? {term} : {reducer_type(self.nodes[task.reduction])}::padding()"
+            element.append(f"terms{task.reduction}[i] = {term};")
 
         text = "\n".join(element)
         places = {

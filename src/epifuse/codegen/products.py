@@ -117,7 +117,6 @@ def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[s
             lines.append(
                 operand(name, box, phase.b_k_major, box.width, "CLUSTER_M", b_mask, offset, *span)
             )
-        lines.append(
-            f"load_stages<Tile, Ring>({', '.join(('position', 'work', *_k_range(spec, params, index), *names))});"
-        )
+        arguments = ", ".join(("position", "work", *_k_range(spec, params, index), *names))
+        lines.append(f"load_stages<Tile, Ring>({arguments});")
     return lines

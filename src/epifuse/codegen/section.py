@@ -13,6 +13,10 @@ from epifuse.plan.sections import Varies
 from epifuse.plan.shared import SharedLayout
 
 
+def _fetched_name(node: int, vector: str | None, subscript: str = "i") -> str:
+    return f"fetched{node}[{subscript}]" if vector else f"fetched{node}"
+
+
 class SectionWriter:
     def __init__(
         self, spec: GemmSpec, shared: SharedLayout, expressions: Expressions, index: int
@@ -39,8 +43,8 @@ class SectionWriter:
         return f"ColumnsOf{owner.name}"
 
     def struct(self) -> str:
-        exchange = ", Exchange& exchange" * self.spec.exchanges
-        run = f"DEV void run(const Accumulators& acc, const Tile::Work& work, Stores& stores{exchange})"
+        queues = "Stores& stores" + ", Exchange& exchange" * self.spec.exchanges
+        run = f"DEV void run(const Accumulators& acc, const Tile::Work& work, {queues})"
         members = paragraphs(
             aliases(self._types()),
             ["const Params& params;", "const Tile::Thread thread;", *self._fetched()],
@@ -69,7 +73,7 @@ class SectionWriter:
 
     def _fetched(self) -> list[str]:
         return [
-            f"{self.expressions.type(node)} fetched{node}{f'[{vector}::PER_THREAD]' if vector else ''};"
+            f"{self.expressions.type(node)} {_fetched_name(node, vector, f'{vector}::PER_THREAD')};"
             for vector, nodes in self.along.items()
             for node in nodes
             if node in self.section.fetched
@@ -89,8 +93,9 @@ class SectionWriter:
     def _prefetch(self) -> list[str]:
         lines = [line for own in self.passes for line in own.prefetch()]
         for vector, nodes in self.along.items():
+            where = self._where(vector)
             reads = [
-                f"fetched{node}{'[i]' * bool(vector)} = {self.expressions.expression(node, self._where(vector))};"
+                f"{_fetched_name(node, vector)} = {self.expressions.expression(node, where)};"
                 for node in nodes
                 if node in self.section.fetched
             ]
@@ -99,7 +104,7 @@ class SectionWriter:
 
     def _hoisted(self, vector: str | None) -> list[str]:
         nodes = self.along[vector]
-        given = {node: f"fetched{node}{'[i]' * bool(vector)}" for node in self.section.fetched}
+        given = {node: _fetched_name(node, vector) for node in self.section.fetched}
         body = self.expressions.statements(nodes, self._where(vector), given)
         body += [
             f"Vector{node}::write(thread, i, v{node});"

@@ -63,8 +63,9 @@ class ParamsStruct:
         return self.add(f"number{slot}", "float", ctypes.c_float, Need.NUMBER, slot)
 
     def scalar(self, view: int, dtype: torch.dtype) -> str:
-        types = ("float", ctypes.c_float) if dtype.is_floating_point else ("i64", ctypes.c_int64)
-        return self.add(f"view{view}", *types, Need.ADDRESS, view)
+        if dtype.is_floating_point:
+            return self.add(f"view{view}", "float", ctypes.c_float, Need.ADDRESS, view)
+        return self.add(f"view{view}", "i64", ctypes.c_int64, Need.ADDRESS, view)
 
     def tensor(self, view: int | str, dtype: torch.dtype) -> tuple[str, str]:
         """A view by its index, or a reduction's workspace by its name."""
@@ -73,9 +74,8 @@ class ParamsStruct:
         return data, self._strides(name, view)
 
     def position(self, view: int) -> tuple[str, str]:
-        return self.add(f"view{view}", "i64", ctypes.c_int64, Need.OFFSET, view), self._strides(
-            f"view{view}", view
-        )
+        start = self.add(f"view{view}", "i64", ctypes.c_int64, Need.OFFSET, view)
+        return start, self._strides(f"view{view}", view)
 
     def lookups(self, view: int, count: int) -> str:
         types = f"Array<i64, {count}>", ctypes.c_int64 * count

@@ -57,9 +57,9 @@ class AliasCheck:
                 _outline(self._layouts[out], start), _outline(self._layouts[other], other_start)
             ):
                 raise ValueError(
-                    f"`out` for {self._names[out]} overlaps {self._names[other]}. It may be exactly "
-                    "one of the epilogue's tensors, and must share memory with nothing else. "
-                    "Pass a separate tensor."
+                    f"`out` for {self._names[out]} overlaps {self._names[other]}. It may be "
+                    "exactly one of the epilogue's tensors, and must share memory with nothing "
+                    "else. Pass a separate tensor."
                 )
 
 

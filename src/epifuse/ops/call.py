@@ -50,7 +50,7 @@ class Call:
         outs: Sequence[torch.Tensor | None],
         config: Config | None,
     ) -> None:
-        """`tensors` are the operands and the epilogue's. `outs` has None for each result to allocate."""
+        """`tensors` are the operands and the epilogue's. `outs` has None for a new result."""
         operands = tensors[: 2 * len(program.widths)]
         rows, widths = product_sizes(operands)
         self.device, self.config = tensors[0].device, config or Config()

@@ -126,7 +126,7 @@ def copied_out(results: Sequence[torch.Tensor], out: Any) -> list[torch.Tensor]:
 def traced_with_symbols(
     operands: list[torch.Tensor], epilogue: Epilogue, args: tuple[Any, ...]
 ) -> tuple[Tape, Trace]:
-    """Trace with one value of each symbol. Converting a symbol makes the graph guard on its value."""
+    """Trace with one value of each symbol. Converting a symbol makes the graph guard on it."""
     rows, widths = product_sizes(operands)
     tape = record(operands, epilogue, args)
     checks.check_epilogue_tensors(tape.tensors, operands[0].device)

@@ -37,8 +37,9 @@ def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, 
         _check_operand(name, operand, first)
         if slot % 2 and operands[slot - 1].shape[-1] != operand.shape[-2]:
             raise ValueError(
-                f"`a` has shape {tuple(operands[slot - 1].shape)} and {name} {tuple(operand.shape)}, but they must be "
-                "(..., M, K) and (..., K, N). For a weight stored as (N, K), pass `weight.T`."
+                f"`a` has shape {tuple(operands[slot - 1].shape)} and {name} "
+                f"{tuple(operand.shape)}, but they must be (..., M, K) and (..., K, N). "
+                "For a weight stored as (N, K), pass `weight.T`."
             )
         if slot % 2 == 0 and operand.shape[-2] != first.shape[-2]:
             raise ValueError(
@@ -66,7 +67,8 @@ def _check_operand(name: str, operand: Any, first: torch.Tensor) -> None:
         )
     if operand.dtype not in OPERAND_DTYPES:
         raise TypeError(
-            f"{name} is {dtype_name(operand.dtype)}. Convert it to one of {dtype_names(OPERAND_DTYPES)}."
+            f"{name} is {dtype_name(operand.dtype)}. "
+            f"Convert it to one of {dtype_names(OPERAND_DTYPES)}."
         )
     if operand.dtype != first.dtype:
         raise TypeError(

@@ -129,7 +129,7 @@ def _cover(
         needed = [read.columns.at(np.arange(units * read.span)) - first.base for read in window]
         cells = np.unique(np.concatenate(needed) // CELL)
         step, end = units * first.unit_step, max(read.columns.last for read in window) + 1
-        positions = []
+        positions: list[int] = []
         for run in np.split(cells, np.flatnonzero(np.diff(cells) > 1) + 1):
             # Each CTA that shares a K-major box loads whole swizzle atoms of it.
             width = round_up(len(run) * CELL, CELL * tiling.cluster_m)

@@ -130,8 +130,8 @@ class _Partitioner:
         ]
         late_stores = tuple(store for store in self.graph.stores if store not in early)
         spills = self._spills(late_stores)
-        for view, node in enumerate(spills, self.graph.view_count):
-            early.append(Store(node, view, Columns.run(self.nodes[node].width)))
+        for view, index in enumerate(spills, self.graph.view_count):
+            early.append(Store(index, view, Columns.run(self.nodes[index].width)))
         stores = (
             self._task(store.node, store.columns.width)._replace(store=store) for store in early
         )

@@ -35,8 +35,8 @@ class Product(NamedTuple):
 class Problem:
     """A call's tensors sit in one list: A and B of each product, the epilogue's, then the results.
 
-    The nodes differ from a Program's in three ways. `axes` counts `sizes` from 0. The `source` of an
-    input is one of `views`. And `row` stands for `size` too: it is an element's address in a view.
+    The nodes differ from a Program's in three ways. `axes` counts `sizes` from 0. An input's
+    `source` is one of `views`. And `row` stands for `size` too: it is an address in a view.
     """
 
     nodes: tuple[Node, ...]

@@ -149,9 +149,9 @@ def _norm(
     if math.isinf(order):
         norm = _reduce(trace, "amax" if order > 0 else "amin", sizes, dim, keepdim)
     elif order == 0:
-        norm = (sizes != 0).sum(dim, keepdim)
+        norm = _reduce(trace, "sum", (sizes != 0).float(), dim, keepdim)
     else:
-        norm = (sizes**order).sum(dim, keepdim) ** (1 / order)
+        norm = _reduce(trace, "sum", sizes**order, dim, keepdim) ** (1 / order)
     return norm.to(dtype or x.dtype)
 
 

@@ -86,9 +86,7 @@ class Proxy(torch.Tensor):
         return proxy.pool.tape.call(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
         refuse_here(f"`{func}`", "it is called from compiled code, such as TorchScript")
 
     def __len__(self) -> int:
@@ -100,7 +98,7 @@ class Proxy(torch.Tensor):
     def __hash__(self) -> int:
         return id(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "<traced tensor>"
 
 

@@ -117,7 +117,8 @@ class Tape:
             results = [outcome] if self.single else outcome
             if not results or not all(isinstance(result, torch.Tensor) for result in results):
                 raise UnsupportedEpilogue(
-                    f"The epilogue returned {outcome!r}. It must return a tensor or a tuple of them."
+                    f"The epilogue returned {outcome!r}. "
+                    "It must return a tensor or a tuple of them."
                 )
             self.results = tuple(self._encode(result)[0] for result in results)
         for _, tensor, version in self._captured.values():

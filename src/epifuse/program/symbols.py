@@ -7,7 +7,6 @@ import torch
 
 from epifuse.program.steps import SIZE, Step, with_integers
 
-
 # A small integer is more likely to name a dimension or a part than to be a size.
 _LARGEST_DIM = 2
 

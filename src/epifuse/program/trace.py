@@ -162,7 +162,8 @@ def _lower(
         sources = {node.source for _, node in program.find("input")}
         if len(sources) > MAX_TENSORS:
             raise refuse(
-                f"it reads {len(sources)} tensors, and the limit is {MAX_TENSORS}. Combine some first"
+                f"it reads {len(sources)} tensors, and the limit is {MAX_TENSORS}. "
+                "Combine some first"
             )
         dims = tuple(_tensor_dims(program, script, source) for source in range(len(script.tensors)))
         draws = len(dims) in sources

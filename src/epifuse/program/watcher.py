@@ -50,6 +50,6 @@ class Watcher(TorchFunctionMode):
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         target = args[0] if writes and args else kwargs.get("out")
         real = isinstance(target, torch.Tensor) and type(target) is not Proxy
-        if real and any(torch._C._is_alias_of(target, used) for used in self._tape.tensors):
+        if real and any(torch._C._is_alias_of(target, used) for used in self._tape.tensors):  # type: ignore[attr-defined]
             refuse_changed_capture()
         return func(*args, **kwargs)

@@ -73,9 +73,8 @@ class HopperRoute:
         if param.need is Need.STAGED_MAP:
             view, box = self.handover.views[param.key[0]], (param.key[1], BLOCK_ROWS)
             lines = along_memory(view)
-            return self.workspaces.addressable(lines, problem.batch), box if lines is view else box[
-                ::-1
-            ]
+            box = box if lines is view else box[::-1]
+            return self.workspaces.addressable(lines, problem.batch), box
 
         if isinstance(param.key, Box):
             extent, sharers = param.key.width, tiling.cluster_m
@@ -89,16 +88,13 @@ class HopperRoute:
             extent, sharers, k_major = tiling.m, tiling.cluster_n, phase.a_k_major
             view = problem.products[phase.sources[0]].a
         if not k_major:
-            return self.workspaces.addressable(view.transposed(), problem.batch), (
-                PANEL,
-                TILE_K // sharers,
-            )
+            box = PANEL, TILE_K // sharers
+            return self.workspaces.addressable(view.transposed(), problem.batch), box
         share = extent // sharers
         if param.need is Need.EDGE_MAP:
             step = param.key.step if isinstance(param.key, Box) else extent
-            share = (
-                view.rows - (view.rows - 1) // step * step if step else view.rows
-            ) % share or share
+            in_last_tile = (view.rows - 1) % step + 1 if step else view.rows
+            share = in_last_tile % share or share
         return self.workspaces.addressable(view, problem.batch), (TILE_K, share)
 
     def plan(self) -> Plan:
@@ -118,7 +114,8 @@ class HopperRoute:
         )
         summary = (
             f"{f'{matrices} of ' * (matrices > 1)}{sizes}, A {a_major}-major, B {b_major}-major, "
-            f"{self.grid.tiles * tiling.cluster:,} tiles, {self.source.shared_bytes:,} bytes of shared memory"
+            f"{self.grid.tiles * tiling.cluster:,} tiles, "
+            f"{self.source.shared_bytes:,} bytes of shared memory"
         )
         copies = [copy for _, copy in self.workspaces.taken if copy]
         kernels = (
@@ -148,7 +145,7 @@ class HopperRoute:
                 )
                 yield f"{view.name} is written without TMA, which is slower, because {obstacle}."
             if section.section.tasks(Reach.ROW_PART):
-                yield "A row is wider than a tile or cluster, so one more kernel finishes its reduction."
+                yield "A row is wider than a cluster, so one more kernel finishes its reduction."
             if section.section.tasks(Reach.COLUMN_PART, Reach.TOTAL_PART):
                 yield "A reduction over rows spans tiles, so one more kernel joins their parts."
         if any(

@@ -40,7 +40,9 @@ class LibraryRoute:
             strides = tuple(
                 step * (size > 1) for size, step in zip(shape, dense_strides(shape), strict=True)
             )
-            self.products[source] = View("a product", slot, torch.float32, *shape[-2:], strides)
+            self.products[source] = View(
+                "a product", slot, torch.float32, problem.m, shape[-1], strides
+            )
         self.workspaces = Workspaces(first_free_slot + len(self.used))
         self.problem = after_products(problem, self.products)
         self.sweeps = plan_sweeps(self.problem, self.workspaces)
@@ -74,10 +76,10 @@ class LibraryRoute:
 
         def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
             with without_autocast(device):
-                tensors += [
-                    _product(*tensors[2 * source : 2 * source + 2], self.rows)
-                    for source in self.used
-                ]  # type: ignore[call-arg]
+                for source in self.used:
+                    tensors.append(
+                        _product(tensors[2 * source], tensors[2 * source + 1], self.rows)
+                    )
             run_sweeps(tensors, numbers)
 
         return run
