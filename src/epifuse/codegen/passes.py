@@ -226,11 +226,12 @@ class PassWriter:
             f"const auto block{i} = Vector{i}::read<{self.name}>(thread, block);"
             for i in self._vectors()
         ]
-        if self.blocks.sources:
-            lines.append(f"const u32 loaded = {self.queue}.wait();")
-        return lines + [
-            f"const auto {name.lower()} = {name}::read(thread, loaded);"
-            for name, _ in self._sources()
+        if not self.blocks.sources:
+            return lines
+        return [
+            *lines,
+            f"const u32 loaded = {self.queue}.wait();",
+            *(f"const auto {n.lower()} = {n}::read(thread, loaded);" for n, _ in self._sources()),
         ]
 
     def _given(self) -> dict[int, str]:
@@ -358,10 +359,22 @@ class PassWriter:
             )
             tensor = ", ".join(self.params.tensor(store.view, self.nodes[node].dtype))
             lines.append(f"{sink}::send({tensor}, {self.width}, {_CONTEXT}, result{number});")
-        if self.blocks.sinks:
-            lines.append("const u32 slot = stores.acquire();")
-        lines += [f"{name}::write(thread, slot, {name.lower()});" for name, _ in self._sinks()]
-        lines += ["hand_to_tma();"] * bool(self.blocks.sinks or self.blocks.sources)
+        return (
+            lines
+            + self._store()
+            + [f"{self.queue}.refill(work, block);"] * bool(self.blocks.sources)
+        )
+
+    def _store(self) -> list[str]:
+        names = [name for name, _ in self._sinks()]
+        if not names:
+            return ["hand_to_tma();"] * bool(self.blocks.sources)
+        lines = [
+            *(f"const auto packed{i} = {n}::packed({n.lower()});" for i, n in enumerate(names)),
+            "const u32 slot = stores.acquire();",
+            *(f"{name}::write(thread, slot, packed{i});" for i, name in enumerate(names)),
+            "hand_to_tma();",
+        ]
         for name, item in self._sinks():
             target = (
                 self._map(item)
@@ -370,8 +383,7 @@ class PassWriter:
             )
             width = "2 * " * (len(item.nodes) == 2) + self.width
             lines.append(f"{name}::send({target}, {width}, {_CONTEXT}, slot);")
-        lines += ["stores.commit();"] * bool(self.blocks.sinks)
-        return lines + [f"{self.queue}.refill(work, block);"] * bool(self.blocks.sources)
+        return [*lines, "stores.commit();"]
 
 
 def _slot(item: Staged, phase: int) -> str:

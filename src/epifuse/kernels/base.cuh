@@ -26,5 +26,11 @@ template <class T> struct alignas(2 * sizeof(T)) Pair {
   T first, second;
 };
 
+template <class To, class From> DEV To bit_cast(const From& from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
 constexpr int WARP_THREADS = 32;
 constexpr u32 ALL_LANES = 0xFFFFFFFF;

@@ -61,20 +61,25 @@ struct Pass {
   static DEV bool ends_slab(int chunk) { return (chunk + 1) * PARTS % ACROSS == 0; }
 
   // `Held` maps the pass's columns to the accumulator's. Registers have no run-time index, so this
-  // selects. In an unrolled loop that costs nothing.
-  template <class Held>
+  // branches, which in an unrolled loop costs nothing. The `asm` keeps the branches from
+  // becoming selects, which would read every register of the tile for each chunk.
+  template <class Held, int First = 0, int Count = CHUNKS>
   static DEV Fragment<float> take(const Accumulator& acc, int chunk, int part) {
-    Fragment<float> fragment;
+    if constexpr (Count > 1) {
+      constexpr int LOWER = Count / 2;
+      if (chunk < First + LOWER) return take<Held, First, LOWER>(acc, chunk, part);
+      return take<Held, First + LOWER, Count - LOWER>(acc, chunk, part);
+    } else {
+      const int block = First * PARTS + part;
+      Fragment<float> fragment;
 #pragma unroll
-    for (int candidate = 0; candidate < CHUNKS; ++candidate) {
-      const int block = candidate * PARTS + part;
-      if (candidate == 0 || candidate == chunk)
-#pragma unroll
-        for (int i = 0; i < VALUES; ++i)
-          fragment[i] =
-              acc.at(block / ACROSS, half(i), Held::at(local_col(block) + col_in_block(0, i)));
+      for (int i = 0; i < VALUES; ++i) {
+        fragment[i] =
+            acc.at(block / ACROSS, half(i), Held::at(local_col(block) + col_in_block(0, i)));
+        asm volatile("// chunk %1" : "+f"(fragment[i]) : "n"(First));
+      }
+      return fragment;
     }
-    return fragment;
   }
 
   // The pass that has both columns of each of this one's pairs.

@@ -16,8 +16,8 @@ DEV void produce(Scheduler scheduler, const Loader& loader) {
   typename Ring::Position position;
   typename Tile::Work work;
   bool more = scheduler.next(work);
-  asm volatile("" ::"r"(work.row),
-               "r"(work.col));  // find the first tile before the wait, not after
+  // Find the first tile before the wait, not after.
+  asm volatile("" ::"r"(work.row), "r"(work.col));
   wait_for_previous_kernel();
   for (; more; more = scheduler.next(work)) loader.load(position, work);
   if constexpr (Tile::CLUSTER > 1) Ring::drain(position);

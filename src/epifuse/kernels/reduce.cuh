@@ -113,7 +113,7 @@ template <class Tile, int StateBytes, u32 Offset, u32 BarrierOffset> struct RowE
 
   static DEV void init() {
     for (int index = 0; index < 2 * Tile::CONSUMERS * WARPGROUP_WARPS; ++index)
-      Barrier::at(BarrierOffset, index).init(RANKS * ROWS / 2);
+      Barrier::at(BarrierOffset, index).init(1);
   }
 
   template <class Reduction> DEV void finish(Reduction& reduction) {
@@ -128,12 +128,12 @@ template <class Tile, int StateBytes, u32 Offset, u32 BarrierOffset> struct RowE
     };
     const Barrier arrived = Barrier::at(BarrierOffset, buffer);
     __syncwarp();  // every lane has read the last exchange before any lets a peer past this one
+    if (elect_lane()) arrived.arrive_expecting(RANKS * ROWS * sizeof(Reducer));
     for (int rank = thread.lane % 4; rank < RANKS; rank += 4) {
-      store_in_cta(rank, place(Tile::rank_n(), 0), bit_cast<Words<Reducer>>(upper));
-      store_in_cta(rank, place(Tile::rank_n(), 1), bit_cast<Words<Reducer>>(lower));
-      arrived.release_to_cta(rank);
+      send_to_cta(rank, place(Tile::rank_n(), 0), bit_cast<Words<Reducer>>(upper), arrived);
+      send_to_cta(rank, place(Tile::rank_n(), 1), bit_cast<Words<Reducer>>(lower), arrived);
     }
-    arrived.acquire_from_cluster(position.parity);
+    arrived.wait(position.parity);
     upper = shared_at<Reducer>(place(0, 0));
     lower = shared_at<Reducer>(place(0, 1));
 #pragma unroll 1

@@ -119,12 +119,6 @@ template <class T, int Keep, int Levels> struct Top {
 
 template <class State> using Words = Array<u32, sizeof(State) / 4>;
 
-template <class To, class From> DEV To bit_cast(const From& from) {
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
-}
-
 // Merges the states of `Lanes` lanes that are `Stride` apart. All of them get the result.
 template <int Lanes, int Stride, class Reducer> DEV void merge_lanes(Reducer& state) {
 #pragma unroll

@@ -28,8 +28,7 @@ template <class Tile, int Stages, int StageBytes, u32 BarrierOffset> struct Stag
 #pragma unroll
     for (int slot = 0; slot < Stages; ++slot) {
       full(slot).init(1);
-      // A multicast overwrites the stage in other CTAs too, so their warps must all be done with
-      // it.
+      // A multicast overwrites the stage in other CTAs too, so all their warps must release it.
       empty(slot).init(Tile::CLUSTER * Tile::CONSUMERS_PER_TILE * WARPGROUP_WARPS);
     }
   }

@@ -7,8 +7,9 @@
 template <int Depth> struct StoreQueue {
   RingPosition<Depth> position;
 
+  // The branch keeps ptxas from moving the wait above the block's arithmetic, which should hide it.
   DEV u32 acquire() const {
-    tma_wait_for_store_reads<Depth - 1>();
+    if (elect_lane()) tma_wait_for_store_reads<Depth - 1>();
     __syncwarp();
     return position.slot;
   }

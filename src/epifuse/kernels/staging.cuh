@@ -19,6 +19,20 @@ PACK_IN_HARDWARE(f16, "cvt.rn.f16x2.f32", u32, "=r")
 PACK_IN_HARDWARE(e4m3, "cvt.rn.satfinite.e4m3x2.f32", u16, "=h")
 PACK_IN_HARDWARE(e5m2, "cvt.rn.satfinite.e5m2x2.f32", u16, "=h")
 
+// Keeps the compiler from putting a value's arithmetic off until after the wait for a buffer.
+template <class T> DEV T computed_now(T value) {
+  if constexpr (sizeof(T) == 2) {
+    u16 bits = bit_cast<u16>(value);
+    asm volatile("" : "+h"(bits));
+    return bit_cast<T>(bits);
+  } else {
+    auto words = bit_cast<Array<u32, sizeof(T) / 4>>(value);
+#pragma unroll
+    for (u32& word : words.items) asm volatile("" : "+r"(word));
+    return bit_cast<T>(words);
+  }
+}
+
 // Four matrices of 8 by 8 16-bit elements, between registers and shared memory.
 #define STORE_MATRICES(MODIFIER)                                          \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" MODIFIER                   \
@@ -72,17 +86,25 @@ template <class Pass, class T, Order Lines, class Map, class Buffers> struct Sta
     return box_at<BatchMask>(map, TRANSPOSED ? row : col, TRANSPOSED ? col : row, work.batch);
   }
 
-  template <class From>
-  static DEV void write(Thread thread, u32 slot, const Array<From, Pass::VALUES>& fragment) {
+  using Packed = Array<Pair<T>, Pass::VALUES / 2>;
+
+  template <class From> static DEV Packed packed(const Array<From, Pass::VALUES>& fragment) {
+    Packed pairs;
+#pragma unroll
+    for (int i = 0; i < Pass::VALUES; i += 2)
+      pairs[i / 2] = computed_now(pack<T>(fragment[i], fragment[i + 1]));
+    return pairs;
+  }
+
+  static DEV void write(Thread thread, u32 slot, const Packed& pairs) {
     const u32 buffer = Buffers::at(thread.warp, slot);
-    Pair<T> pairs[Pass::VALUES / 2];
 #pragma unroll
     for (int i = 0; i < Pass::VALUES; i += 2) {
-      const Pair<T> pair = pairs[i / 2] = pack<T>(fragment[i], fragment[i + 1]);
+      const Pair<T> pair = pairs[i / 2];
       if constexpr (BY_MATRIX) {
         if (i % 8 != 6) continue;
         const u32 address = matrix_address(buffer, thread.lane, i - 6);
-        const u32* words = reinterpret_cast<const u32*>(pairs + i / 8 * 4);
+        const u32* words = reinterpret_cast<const u32*>(&pairs[i / 8 * 4]);
         if constexpr (TRANSPOSED) STORE_MATRICES(".trans");
         else STORE_MATRICES("");
       } else if constexpr (BY_PAIR) {

@@ -51,12 +51,12 @@ template <int BatchAxes, u32 Outer, int Threads, int SlabCols> struct Team {
   // `compute(place, col)` returns what `store(place, col, results)` takes.
   template <class Compute, class Store>
   DEV void map(int width, Compute compute, Store store) const {
-    const int end = SlabCols ? min(first_col + SlabCols, width) : width;
-    for (i64 first = first_col + member; first < end; first += SWEEP_BATCH * Threads) {
+    const u32 end = SlabCols ? min(first_col + SlabCols, width) : width;
+    for (u32 first = first_col + member; first < end; first += SWEEP_BATCH * Threads) {
       decltype(compute(place, 0)) results[SWEEP_BATCH];
 #pragma unroll
       for (int i = 0; i < SWEEP_BATCH; ++i)
-        results[i] = compute(place, min(first + i * Threads, end - 1ll));
+        results[i] = compute(place, min(first + i * Threads, end - 1));
 #pragma unroll
       for (int i = 0; i < SWEEP_BATCH; ++i)
         if (live && first + i * Threads < end) store(place, first + i * Threads, results[i]);
@@ -69,9 +69,9 @@ template <int BatchAxes, u32 Outer, int Threads, int SlabCols> struct Team {
                           Compute compute) const {
     for (int first = 0; first < groups; first += Threads / Lanes) {
       const int group = first + member / Lanes;
-      const i64 start = i64(min(group, groups - 1)) * group_cols;
+      const u32 start = min(group, groups - 1) * group_cols;
       const Reducer state =
-          reduce<Reducer, Lanes, 1>(group_cols, [&](i64 i) { return compute(place, start + i); });
+          reduce<Reducer, Lanes, 1>(u32(group_cols), [&](u32 i) { return compute(place, start + i); });
       if (live && group < groups && member % Lanes == 0)
 #pragma unroll
         for (int rank = 0; rank < Reducer::KEEP; ++rank)
@@ -101,10 +101,10 @@ template <int BatchAxes, u32 Outer, int Threads, int SlabCols> struct Team {
   }
 
   // Over `count` values, by `Lanes` threads that are `Stride` apart.
-  template <class Reducer, int Lanes, int Stride, class Value>
-  DEV Reducer reduce(i64 count, Value value) const {
+  template <class Reducer, int Lanes, int Stride, class Index, class Value>
+  DEV Reducer reduce(Index count, Value value) const {
     Reducer state;
-    for (i64 first = member / Stride % Lanes; first < count; first += SWEEP_BATCH * Lanes) {
+    for (Index first = member / Stride % Lanes; first < count; first += SWEEP_BATCH * Lanes) {
       Array<typename Reducer::Value, SWEEP_BATCH> values;
 #pragma unroll
       for (int i = 0; i < SWEEP_BATCH; ++i) {

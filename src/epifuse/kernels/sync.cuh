@@ -1,5 +1,4 @@
-// Shared memory, and the ways in which threads, clusters and successive kernels wait for each
-// other.
+// Shared memory, and how threads, clusters and successive kernels wait for each other.
 #pragma once
 #include "base.cuh"
 
@@ -13,6 +12,12 @@ template <class T> DEV T& shared_at(u32 offset) {
   return *reinterpret_cast<T*>(shared_memory + offset);
 }
 DEV u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared_memory) + offset; }
+
+// `volatile`, so that it is never computed ahead for a rank that does not exist, which faults.
+DEV u32 address_in_cta(u32 rank, u32 address) {
+  asm volatile("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
 
 // True in one lane of a converged warp, the same lane every time.
 DEV bool elect_lane() {
@@ -35,26 +40,8 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
   DEV void arrive_in_cta(u32 rank) const {
-    asm volatile(
-        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-        " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(address),
-        "r"(rank)
-        : "memory");
-  }
-  // These two also order the accesses around them, across the cluster.
-  DEV void release_to_cta(u32 rank) const {
-    asm volatile(
-        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-        " mbarrier.arrive.release.cluster.shared::cluster.b64 _, [remote];}" ::"r"(address),
-        "r"(rank)
-        : "memory");
-  }
-  DEV void acquire_from_cluster(u32 parity) const {
-    asm volatile(
-        "{.reg .pred done; RETRY: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
-        " @!done bra RETRY;}" ::"r"(address),
-        "r"(parity)
-        : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(rank, address))
+                 : "memory");
   }
   DEV void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -70,15 +57,18 @@ struct Barrier {
   }
 };
 
-template <int Count> DEV void store_in_cta(u32 rank, u32 offset, const Array<u32, Count>& words) {
-  u32 remote;
-  asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
-               : "=r"(remote)
-               : "r"(shared_address(offset)), "r"(rank));
+// Writes to another CTA's shared memory, and counts the bytes on that CTA's `arrived`.
+template <int Count>
+DEV void send_to_cta(u32 rank, u32 offset, const Array<u32, Count>& words, Barrier arrived) {
+  const u32 target = address_in_cta(rank, shared_address(offset));
+  const u32 barrier = address_in_cta(rank, arrived.address);
 #pragma unroll
   for (int i = 0; i < Count; ++i)
-    asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(remote + 4 * i), "r"(words[i])
-                 : "memory");
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+            target + 4 * i),
+        "r"(words[i]), "r"(barrier)
+        : "memory");
 }
 
 DEV void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }

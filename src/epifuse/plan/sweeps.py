@@ -21,6 +21,7 @@ BATCH = 4  # the elements that a thread loads before it uses any
 WARP_THREADS = 32
 _CTA_THREADS = 256
 _MAX_THREADS = 1024
+_COLS_PER_THREAD = 32  # in a team of several warps, which must pay for its barriers
 
 
 class Step(NamedTuple):
@@ -135,10 +136,12 @@ def _finished(draft: _Draft, problem: Problem, results: dict[int, View]) -> Swee
     )
     if draft.whole_rows:
         small_states = max(map(state_bytes, reductions)) <= 8
-        team, slab_cols = (
-            _power_of_two(widest / (2 * BATCH), _MAX_THREADS if small_states else _CTA_THREADS),
-            0,
+        most = _MAX_THREADS if small_states else _CTA_THREADS
+        team = max(
+            _power_of_two(widest / (2 * BATCH), WARP_THREADS),
+            _power_of_two(widest / _COLS_PER_THREAD, most),
         )
+        slab_cols = 0
     elif reductions:
         # Only three sizes of team, so that a new M seldom needs a new kernel.
         depth = max(

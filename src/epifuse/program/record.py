@@ -99,15 +99,24 @@ class Tape:
             pool = Pool()
         self._pool, pool.tape = pool, self
         try:
-            products = map(self.append, (ACCUMULATOR,) * (len(self._operands) // 2))
-            self._finish(epilogue(*products, *map(self.argument, args)))
+            self._finish(epilogue(*self._inputs(args)))
         finally:
             pool.tape = FINISHED
             if self._watcher:
                 self._watcher.stop()
         # A proxy that the epilogue kept would stand for a step of the pool's next tape.
-        if max(map(getrefcount, pool.proxies[: len(self.steps)])) <= _UNHELD_REFERENCES:
-            _idle_pools.append(pool)
+        for proxy in pool.proxies[: len(self.steps)]:
+            if getrefcount(proxy) > _UNHELD_REFERENCES:
+                return
+        _idle_pools.append(pool)
+
+    def _inputs(self, args: tuple[Any, ...]) -> list[Any]:
+        inputs = [self.append(ACCUMULATOR)]
+        while 2 * len(inputs) < len(self._operands):
+            inputs.append(self.append(ACCUMULATOR))
+        for item in args:
+            inputs.append(self.argument(item))
+        return inputs
 
     def _finish(self, outcome: Any) -> None:
         if type(outcome) is Proxy and outcome.pool is self._pool:
@@ -301,7 +310,7 @@ class _FailingTape(Tape):
 
 def _unheld_references() -> int:
     held_once = [object()]
-    return max(map(getrefcount, held_once[:1]))
+    return next(getrefcount(item) for item in held_once[:1])
 
 
 _UNHELD_REFERENCES = _unheld_references()
