@@ -50,7 +50,6 @@ def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct)
         "DEV void finish()": ["stores.drain();"],
     }
     members = paragraphs(
-        [f"static constexpr bool REUSES_ACCUMULATOR = {str(spec.reuses_accumulator).lower()};"],
         [*state, *(f"Section{index} section{index}{{params, thread}};" for index in indices)],
         *([braced(head, body)] for head, body in methods.items()),
     )

@@ -15,13 +15,12 @@ def mma_struct(name: str, dtype: torch.dtype, cols: int, phase: Phase) -> str:
     transposed = ", ".join(str(int(not k_major)) for k_major in (phase.a_k_major, phase.b_k_major))
     body = [
         "asm volatile(",
-        f'    "{{.reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"',
         f'    "wgmma.mma_async.sync.aligned.m64n{cols}k16.f32.{element}.{element} {{"',
         *(f'    "{line}"' for line in registers),
-        f'    "}}, %{count}, %{count + 1}, keep, 1, 1, {transposed};}}"',
+        f'    "}}, %{count}, %{count + 1}, %{count + 2}, 1, 1, {transposed};"',
         f"    : {outputs[0]}",
         *(f"      {line}" for line in outputs[1:]),
-        '    : "l"(a), "l"(b), "r"(int(accumulate)));',
+        '    : "l"(a), "l"(b), "n"(int(Accumulate)));',
     ]
-    head = f"static DEV void run(float (&acc)[{count}], u64 a, u64 b, bool accumulate)"
+    head = f"template <bool Accumulate> static DEV void run(float (&acc)[{count}], u64 a, u64 b)"
     return braced(f"struct {name}", [braced(head, body)], ";")

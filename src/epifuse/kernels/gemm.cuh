@@ -28,7 +28,6 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Epilogue epilogue,
                  typename Tile::Thread thread) {
   typename Ring::Position position;
   typename Tile::Work work;
-  typename MainLoop::Accumulators acc;
   Turns turns;
   const auto skip_partners_tile = [&] {
     if (Tile::PINGPONG && scheduler.next(work)) position.skip(work.steps());
@@ -40,9 +39,7 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Epilogue epilogue,
   wait_for_previous_kernel();
   for (; more; more = scheduler.next(work)) {
     epilogue.prefetch(work);
-    // The first wgmma ignores the accumulator, but ptxas thinks that it reads it, and would keep
-    // the last tile's values through their whole epilogue.
-    if constexpr (Epilogue::REUSES_ACCUMULATOR) acc = {};
+    typename MainLoop::Accumulators acc;
     if constexpr (Tile::PINGPONG) turns.take(thread.consumer());
     main_loop.run(acc, position, work, thread, [&] {
       if constexpr (Tile::PINGPONG) turns.pass(thread.consumer(), thread.lane);

@@ -28,36 +28,45 @@ template <class Tile, class Ring, class A, class B, class Mma> struct WgmmaMainL
   template <class Callback>
   static DEV void run(Accumulator& acc, typename Ring::Position& position, int steps,
                       typename Tile::Thread thread, Callback on_issued) {
-    u32 previous = 0;
+    // The first step stands apart, so that ptxas sees that it ignores the accumulator. The epilogue
+    // may then reuse the registers that it has read.
+    u32 slot = step<true>(acc, position, 0, thread);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const u32 stage = Ring::offset(position.slot);
-      const u64 a = A::descriptor(stage) + A::distance(thread.first_row(), 0);
-      const u64 b = B::descriptor(stage + A::BYTES);
-      Ring::wait_until_full(position);
-      fence();
-#pragma unroll
-      for (int k = 0; k < Tile::K; k += MMA_K) {
-#pragma unroll
-        for (int slab = 0; slab < Accumulator::SLABS; ++slab)
-          Mma::run(acc.values[slab], a + A::distance(slab * Accumulator::SLAB_ROWS, k),
-                   b + B::distance(0, k), step > 0 || k > 0);
-        if (k == RELEASE_AT) {
-          // Release the last stage only after the wait; until then wgmma is still reading it.
-          commit();
-          wait<1>();
-          if (step > 0) Ring::release(previous, thread.lane);
-          if (k + MMA_K < Tile::K) fence();
-        }
-      }
-      if (RELEASE_AT + MMA_K < Tile::K) commit();
-      previous = position.slot;
-      position.advance();
-    }
+    for (int done = 1; done < steps; ++done) slot = step<false>(acc, position, slot, thread);
     on_issued();
     wait<0>();
     pin(acc);
-    Ring::release(previous, thread.lane);
+    Ring::release(slot, thread.lane);
+  }
+
+  // Returns its own slot, which wgmma is still reading, and releases the previous one.
+  template <bool First>
+  static DEV u32 step(Accumulator& acc, typename Ring::Position& position, u32 previous,
+                      typename Tile::Thread thread) {
+    const u32 slot = position.slot, stage = Ring::offset(slot);
+    const u64 a = A::descriptor(stage) + A::distance(thread.first_row(), 0);
+    const u64 b = B::descriptor(stage + A::BYTES);
+    Ring::wait_until_full(position);
+    fence();
+#pragma unroll
+    for (int k = 0; k < Tile::K; k += MMA_K) {
+#pragma unroll
+      for (int slab = 0; slab < Accumulator::SLABS; ++slab) {
+        const u64 a_part = a + A::distance(slab * Accumulator::SLAB_ROWS, k);
+        const u64 b_part = b + B::distance(0, k);
+        if (First && k == 0) Mma::template run<false>(acc.values[slab], a_part, b_part);
+        else Mma::template run<true>(acc.values[slab], a_part, b_part);
+      }
+      if (!First && k == RELEASE_AT) {
+        commit();
+        wait<1>();
+        Ring::release(previous, thread.lane);
+        if (k + MMA_K < Tile::K) fence();
+      }
+    }
+    if (First || RELEASE_AT + MMA_K < Tile::K) commit();
+    position.advance();
+    return slot;
   }
 
   static DEV void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

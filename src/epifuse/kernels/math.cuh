@@ -111,8 +111,7 @@ DEV float divide(float x, float y) {
 }
 // The unit is accurate only within a turn of zero. The constants are 2 pi, in two parts.
 DEV float within_a_turn(float x) {
-  // Adding 2^23 rounds, without a second trip through the unit.
-  const float turns = copysignf(fmaf(fabsf(x), 0.159154943f, 0x1p23f) - 0x1p23f, x);
+  const float turns = rintf(x * 0.159154943f);
   return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
 }
 DEV float sin(float x) { return __sinf(within_a_turn(x)); }

@@ -33,7 +33,11 @@ template <int MantissaBits, int Bias, int Largest> DEV u8 encode_fp8(float value
 }
 
 template <class T> DEV T widen(T value) { return value; }
-DEV float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+DEV float widen(bf16 value) {
+  float wide;  // a shift would take two instructions for the upper half of a register
+  asm("mov.b32 %0, {0, %1};" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
 DEV float widen(f16 value) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));

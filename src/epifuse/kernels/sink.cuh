@@ -7,9 +7,10 @@
 template <int Depth> struct StoreQueue {
   RingPosition<Depth> position;
 
-  // The branch keeps ptxas from moving the wait above the block's arithmetic, which should hide it.
+  // Each block's arithmetic should hide the wait for the store before it.
   DEV u32 acquire() const {
-    if (elect_lane()) tma_wait_for_store_reads<Depth - 1>();
+    keep_order();
+    tma_wait_for_store_reads<Depth - 1>();
     __syncwarp();
     return position.slot;
   }

@@ -19,20 +19,6 @@ PACK_IN_HARDWARE(f16, "cvt.rn.f16x2.f32", u32, "=r")
 PACK_IN_HARDWARE(e4m3, "cvt.rn.satfinite.e4m3x2.f32", u16, "=h")
 PACK_IN_HARDWARE(e5m2, "cvt.rn.satfinite.e5m2x2.f32", u16, "=h")
 
-// Keeps the compiler from putting a value's arithmetic off until after the wait for a buffer.
-template <class T> DEV T computed_now(T value) {
-  if constexpr (sizeof(T) == 2) {
-    u16 bits = bit_cast<u16>(value);
-    asm volatile("" : "+h"(bits));
-    return bit_cast<T>(bits);
-  } else {
-    auto words = bit_cast<Array<u32, sizeof(T) / 4>>(value);
-#pragma unroll
-    for (u32& word : words.items) asm volatile("" : "+r"(word));
-    return bit_cast<T>(words);
-  }
-}
-
 // Four matrices of 8 by 8 16-bit elements, between registers and shared memory.
 #define STORE_MATRICES(MODIFIER)                                          \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" MODIFIER                   \
@@ -91,8 +77,7 @@ template <class Pass, class T, Order Lines, class Map, class Buffers> struct Sta
   template <class From> static DEV Packed packed(const Array<From, Pass::VALUES>& fragment) {
     Packed pairs;
 #pragma unroll
-    for (int i = 0; i < Pass::VALUES; i += 2)
-      pairs[i / 2] = computed_now(pack<T>(fragment[i], fragment[i + 1]));
+    for (int i = 0; i < Pass::VALUES; i += 2) pairs[i / 2] = pack<T>(fragment[i], fragment[i + 1]);
     return pairs;
   }
 

@@ -70,8 +70,8 @@ template <int BatchAxes, u32 Outer, int Threads, int SlabCols> struct Team {
     for (int first = 0; first < groups; first += Threads / Lanes) {
       const int group = first + member / Lanes;
       const u32 start = min(group, groups - 1) * group_cols;
-      const Reducer state =
-          reduce<Reducer, Lanes, 1>(u32(group_cols), [&](u32 i) { return compute(place, start + i); });
+      const Reducer state = reduce<Reducer, Lanes, 1>(
+          u32(group_cols), [&](u32 i) { return compute(place, start + i); });
       if (live && group < groups && member % Lanes == 0)
 #pragma unroll
         for (int rank = 0; rank < Reducer::KEEP; ++rank)

@@ -71,6 +71,9 @@ DEV void send_to_cta(u32 rank, u32 offset, const Array<u32, Count>& words, Barri
         : "memory");
 }
 
+// ptxas moves arithmetic past waits, fences and branches, but not past a signal to the profiler.
+DEV void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
+
 DEV void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Orders this thread's shared-memory accesses before TMA's.

@@ -14,7 +14,7 @@ from epifuse.plan.partition import ROW_LANES, Reach
 from epifuse.plan.sections import Epilogue, Pass, Section, Varies
 from epifuse.plan.tiling import SLAB_ROWS, WARPGROUP_THREADS, Tiling, tile_bytes
 from epifuse.program.analysis import state_bytes
-from epifuse.program.graph import ancestors
+from epifuse.program.graph import Node, ancestors
 
 # Past this many issue slots an element, unrolling over the whole tile costs seconds to compile
 # and overflows the instruction cache.
@@ -122,11 +122,6 @@ class GemmSpec:
     def exchanges(self) -> bool:
         return any(section.exchanges for section in self.sections)
 
-    @property
-    def reuses_accumulator(self) -> bool:
-        """Whether the epilogue has a use for the registers of the values that it has read."""
-        return any(section.section.tasks(*Reach) for section in self.sections)
-
     @cached_property
     def section_ends(self) -> tuple[int, ...]:
         """In tiles along N. CTAs that exchange reductions must be in one section."""
@@ -164,40 +159,48 @@ class GemmSpec:
         )
 
 
+def _is_position(node: Node) -> bool:
+    """Whether it differs in every block, unlike a column's place within its byte."""
+    return node.op == "column" and node.columns.last >= node.width - 1
+
+
 def _working_registers(section: TiledSection, each: Pass, blocks: Blocks) -> int:
+    """Beside the accumulator, whose registers come free as an unrolled loop reads them."""
     nodes, variation = section.epilogue.nodes, section.epilogue.variation
     values = blocks.cols // 2 if each.run else 2 * blocks.cols
     columns = sum(variation[index] is Varies.BY_COLUMN for index in each.hoisted)
     rows = sum(variation[index] is Varies.BY_ROW for index in each.hoisted)
+    # A result takes the place of a fragment of the accumulator.
+    freed = max(sum(nodes[index].op == "acc" for index in each.nodes), 1) if each.run == 2 else 1
     # Bytes are not packed until they are stored, so they take more room than their size.
     staged = (
-        item.dtype.itemsize for item in (*blocks.sources, *blocks.sinks[1:]) for _ in item.nodes
+        item.dtype.itemsize for item in (*blocks.sources, *blocks.sinks[freed:]) for _ in item.nodes
     )
-    block_bytes = sum(2 if size == 2 else max(size, 4) for size in staged) + 2 * columns
     in_staging = {index for item in blocks.sources for index in item.nodes}
-    direct = sum(nodes[index].op == "input" and index not in in_staging for index in each.nodes)
+    direct = [nodes[i] for i in each.nodes if nodes[i].op == "input" and i not in in_staging]
     # The first value that is carried takes the place of the accumulator, if the loop is unrolled.
     carried = sum(max(nodes[index].dtype.itemsize // 4, 1) for index in each.carried)
     carried -= section.unrolled and all(nodes[index].op != "acc" for index in each.nodes)
     states = sum(
-        2
-        * state_bytes(nodes[task.reduction])
-        // 4
+        state_bytes(nodes[task.reduction])
+        // 2
         * (own.chunk_cols // nodes[task.reduction].group or 1)
         for other, own in section.passes
         for task in other.tasks
         if task.reach and task.reach is not Reach.COLUMN_PART
     )
-    return (
-        values * block_bytes // 4
-        + direct * (values // 2 + 6)
-        + max(carried, 0) * blocks.chunk_cols // 2
-        + 2 * states
-        + 2 * rows
-        + values // 2 * (each.cost >= 12 and bool(blocks.sources))
-        + 2
-        * values
-        * any(task.reach and nodes[task.node].dtype.itemsize == 8 for task in each.tasks)
-        + (0 if section.unrolled else 2 * values + 24)
-        + 12 * (not each.run or any(sink.order is None for sink in blocks.sinks))
+    terms = [nodes[task.node].dtype.itemsize // 4 for task in each.tasks if task.reach]
+    return sum(
+        [
+            values * sum(2 if size == 2 else max(size, 4) for size in staged) // 4,
+            sum(2 * values if node.operands else values // 2 + 12 for node in direct),
+            max(columns - 1, 0) * (values // 2 + 4),
+            2 * rows,
+            max(carried, 0) * blocks.chunk_cols // 2,
+            2 * states,
+            values * max(sum(terms) - 1, 0),
+            values * any(_is_position(nodes[index]) for index in each.nodes),
+            values * (1 - freed if section.unrolled else 1),
+            16 * (each.run != 2 or section.exchanges or any(not s.order for s in blocks.sinks)),
+        ]
     )

@@ -45,6 +45,13 @@ WIDE_UNIT_TILINGS = (
 MAX_SECTIONS = 8
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _USEFUL_STAGES = 6
+# In order of preference, each with the fewest stages that it is worth. A block costs some 350
+# cycles whatever its width, which matters more than a fifth stage.
+_STAGINGS = (
+    *((Staging(cols, 2, 1), stages) for stages in (4, 3, 2) for cols in (64, 32)),
+    (Staging(16, 2, 1), 2),
+    (Staging(16, 1, 1), 2),
+)
 
 
 def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> GemmSpec:
@@ -189,11 +196,8 @@ def _fit(demand: Demand, epilogue: Epilogue, tiling: Tiling, stages: int | None)
             TiledSection(epilogue, *pair, blocks_of(epilogue, *pair, cols)) for pair in covers
         )
 
-    # A second load slot halves the time spent waiting for L2, so it is worth a narrower block.
-    # Rows of 16 elements waste most of each TMA request: they are not worth another stage.
-    for choices in ([Staging(64, 2, 1), Staging(32, 2, 1)], [Staging(16, 2, 1), Staging(16, 1, 1)]):
-        counts = [stages] if stages else range(_USEFUL_STAGES, 1, -1)
-        for count, staging in itertools.product(counts, choices):
+    for staging, fewest_stages in _STAGINGS:
+        for count in [stages] if stages else range(_USEFUL_STAGES, fewest_stages - 1, -1):
             spec = GemmSpec(demand, tiling, count, staging, tiled(staging.block_cols))
             if (staging.block_cols == 16 or not _spills(spec)) and SharedLayout(spec).fits:
                 return _with_spare_buffers(spec)
