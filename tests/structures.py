@@ -151,6 +151,7 @@ REDUCTIONS = {
     "argmax_of_everything": Case(90, lambda x: (x.argmax(), x.argmin(keepdim=True)), kernels=2),
     "amax_beside_the_result": Case(600, lambda x: (x, x.abs().amax()), kernels=2),
     "groups": Case(384, lambda x: each_reduction(-1)(heads(x, 48))),
+    "pairs_in_groups_of_12": Case(96, lambda x: heads(x[..., ::2] + x[..., 1::2], 12).sum(-1)),
     "group_amax_over_rows": Case(256, lambda x: heads(x, 64).amax((-3, -1)), kernels=2),
     "values_and_indices": Case(
         72, lambda x: (*x.max(-1), *x.min(-1, keepdim=True), x.int().argmin(-1))
@@ -181,6 +182,7 @@ FEEDBACK = {
         320, add_and_norm, lambda make, rows: [make.grid(*rows, 320), make.grid(320)]
     ),
     "head_norm": Case(640, lambda x, w: rms(heads(x, 128), w).flatten(-2), columns(128)),
+    "head_norm_beside_a_slice": Case(256, lambda x: (rms(heads(x, 128)), x[..., :128])),
     "head_norm_of_80": Case(400, lambda x, w: rms(heads(x, 80), w), columns(80)),
     "head_norm_of_256": Case(512, lambda x: F.normalize(heads(x, 256), dim=-1)),
     "group_softmax_of_8": Case(200, lambda x: heads(x, 8).softmax(-1)),
@@ -245,6 +247,12 @@ COLUMNS = {
 
 INDEXING = {
     "causal_mask": Case(200, causal),
+    "sliding_window": Case(200, lambda x: x.tril(50) - x.triu(-7) * 2),
+    "scale_by_step": Case(
+        72,
+        lambda x, i, table: x * table[i],
+        lambda make, rows: [torch.tensor(3, device=make.device), make.grid(5, 72)],
+    ),
     "triangles": Case(72, lambda x: (x.tril(3), x.triu())),
     "causal_softmax": Case(150, lambda x: causal(x).softmax(-1)),
     "slopes": Case(72, lambda x: x + torch.arange(2, 146, 2, device=x.device).float().sqrt()),

@@ -47,6 +47,8 @@ STYLES = {
     ),
     "dtype_is_known": lambda a, b, bias: bias.to(ef.matmul(a, b, lambda acc: acc.float()).dtype),
     "out_dtype": lambda a, b, bias: ef.matmul(a, b, torch.relu, out_dtype=torch.float32),
+    "indices": lambda a, b, bias: ef.matmul(a, b, torch.max, -1, out_dtype=torch.float16),
+    "offset": lambda a, b, bias: ef.matmul(a, b, torch.tril, b.shape[1] - a.shape[0]),
     "config": lambda a, b, bias: ef.matmul(a, b, config=ef.Config(tile=(64, 64), stages=3)),
     "aliased": lambda a, b, bias: ef.matmul(a, a.T, torch.add, a[:, :1]),
     "two_weights": lambda a, b, bias: ef.matmul(a, b.chunk(2, 1), lambda g, u: F.silu(g) * u),

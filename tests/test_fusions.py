@@ -281,13 +281,19 @@ def test_a_one_bit_aux_drives_the_gradient(target):
     assert_rounded(target.matmul(a, b, backward, mask), (gradient, gradient.sum(0)))
 
 
-def test_a_softmax_of_the_top_three(target):
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_a_softmax_of_the_top_three(target, offset):
     a, b = target.operands(1, 8)
-    ramp = torch.arange(8.0, device=target.device)
+    ramp = torch.arange(8.0, device=target.device) + offset
     weights = target.matmul(
         a * 0, b, partial(fs.topk_softmax, k=3), 1.0, 1.0, ramp, out_dtype=torch.float32
     )
     assert weights[0].tolist() == pytest.approx([0] * 5 + [0.090, 0.245, 0.665], abs=5e-4)
+
+
+def test_the_amax_of_no_rows_is_zero(target):
+    epilogue = partial(fs.scaled_linear_combination, dtype=E4M3, amax=True)
+    assert target.matmul(*target.operands(m=0), epilogue)[1] == 0
 
 
 def test_only_fp8_results_are_scaled_and_have_an_amax(cpu):

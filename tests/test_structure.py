@@ -1,6 +1,7 @@
 """Reductions, ranking, column structure and indexing, on every route."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -117,11 +118,93 @@ def test_variance_survives_a_large_mean(target):
 def test_reductions_of_nothing(target):
     target.check(
         *target.operands(m=0),
-        lambda acc: (acc.sum(0), acc.sum(1), acc.softmax(1), acc.logsumexp(0)),
+        lambda acc: (acc.sum(0), acc.sum(1), acc.softmax(1), acc.softmax(0), acc.logsumexp(0)),
     )
     target.check(*target.operands(n=0), lambda acc: (acc.sum(1), acc.mean(1), acc.sum()))
     with pytest.raises(ValueError, match="at least one element"):
         target.matmul(*target.operands(m=0), torch.amax)
+
+
+@pytest.mark.parametrize("size", [63, 64])
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda x, w, mask: F.one_hot(x.argmax(-1), 64).sum(0),
+        lambda x, w, mask: (x.sum(-1, True) * w).sum(0),
+        lambda x, w, mask: (x * mask).sum(0) / (mask.abs().sum(0) + 1),
+        lambda x, w, mask: x * mask.softmax(0) + mask.mean() + mask.var(0),
+        lambda x, w, mask: x + w.sum() + w.view(8, 8).flatten().mean() + w[1:].amax(),
+    ],
+)
+def test_rows_are_not_confused_with_as_many_columns(target, size, epilogue):
+    target.check(*target.operands(size, 64), epilogue, target.grid(64), target.grid(size, 64))
+
+
+def test_column_sums_of_a_square_can_scale_rows_only_if_they_are_an_arguments(cpu):
+    call = cpu.operands(64, 64)
+    cpu.check(*call, lambda x, r: x * r.sum(0)[:, None], cpu.grid(64, 64))
+    with pytest.raises(ef.UnsupportedEpilogue, match="rows"):
+        cpu.matmul(*call, lambda x, w: x * (x.sum(-1, True) * w).sum(0)[:, None], cpu.grid(64))
+
+
+def test_a_large_argument_is_reduced():
+    x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+    for epilogue in (lambda acc, r: acc / r.abs().amax(), lambda acc, r: acc / r.sum(0)):
+        assert (
+            len(ef.explain(ef.matmul, x, x, epilogue, x, config=ef.Config(arch="sm_90")).kernels)
+            <= 3
+        )
+
+
+def test_group_norm(target):
+    weight, bias = target.grid(2, 96)
+    target.check(*target.operands(n=96), F.group_norm, 4, weight, bias)
+
+
+def test_one_out_dtype_leaves_indices_alone(cpu):
+    a, b = cpu.operands(n=512)
+    values, indices = ef.matmul(a, b, torch.max, -1, out_dtype=torch.bfloat16)
+    assert values.dtype == torch.bfloat16
+    assert torch.equal(indices, (a.float() @ b.float()).argmax(-1))
+
+
+def test_views_keep_a_narrowing_cast(cpu):
+    def epilogue(x):
+        blocks = x.unflatten(-1, (-1, 8)).to(torch.float8_e4m3fn)
+        return blocks.flatten(-2), x.half().chunk(2, -1)[0], x.float()[:, :8], x.mT
+
+    dtypes = [result.dtype for result in ef.matmul(*cpu.operands(), epilogue)]
+    assert dtypes == [torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.bfloat16]
+
+
+def test_a_result_is_contiguous_if_it_asks_to_be(target):
+    def epilogue(x):
+        return x.unflatten(-1, (-1, 16)).transpose(1, 2).contiguous()
+
+    assert target.check(target.grid(2, 30, 40), target.grid(40, 96), epilogue).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda count: (count(70, dtype=torch.float64)[:, None] * 1e6 / 3).cos(),
+        lambda count: (count(70).double()[:, None] * 1e6 / 3).cos(),
+        lambda count: count(88).cumsum(0) / 64,
+        lambda count: count(44).repeat(2),
+        lambda count: count(70 * 2).view(70, 2)[:, 1:],
+        lambda count: count(71)[1:, None],
+        lambda count: (count(88).view(1, -1) > count(70).view(-1, 1)).cumsum(0),
+        lambda count: count(88).add_(2) * 3,
+    ],
+)
+def test_work_on_positions_alone_is_ordinary_pytorch(target, made):
+    target.check(*target.operands(), lambda x: x * made(partial(torch.arange, device=x.device)))
+
+
+@pytest.mark.parametrize("m", [1, 5])
+def test_reductions_over_one_element_are_stored_in_float32_too(cpu, m):
+    results = ef.matmul(*cpu.operands(m, m), lambda x: (x.sum(0), x.amax(1), x.var(0, False)))
+    assert {result.dtype for result in results} == {torch.float32}
 
 
 def test_reductions_are_stored_in_float32(cpu):

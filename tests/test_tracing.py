@@ -87,6 +87,38 @@ def test_a_size_in_the_epilogue_is_not_forgotten(cpu, epilogue):
         cpu.matmul(*cpu.operands(12), epilogue, cpu.grid(12, 1))
 
 
+@pytest.mark.parametrize(
+    ("epilogue", "shapes"),
+    [
+        (lambda x: x[:, :128] * 3, [(128, 100), (128, 200)]),
+        (lambda x: x[:, : x.shape[0]], [(70, 64), (20, 64)]),
+        (lambda x: x * x[:, : x.shape[0]].shape[1], [(70, 64), (20, 64)]),
+        (lambda x: x.roll(x.shape[0], -1), [(17, 16), (19, 16)]),
+        (lambda x: x[..., :5000], [(2, 2, 3, 100), (2, 2, 3, 6000)]),
+    ],
+)
+def test_a_clamped_or_wrapped_position_is_traced_again(cpu, epilogue, shapes):
+    for *rows, n in shapes:
+        cpu.check(cpu.grid(*rows, 8), cpu.grid(8, n), epilogue)
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda x, at: x.tril(at),
+        lambda x, at: x * (torch.arange(88, device=x.device) >= at),
+        lambda x, at: x.argmax(-1) * 3 + at,
+    ],
+)
+def test_a_new_integer_offset_needs_no_new_kernel(target, epilogue):
+    a, b = target.operands()
+    programs = set()
+    for at in (0, 1, -3, 41, 2**24 + 1):
+        target.check(a, b, epilogue, at)
+        programs.add(program_of(a.cpu(), b.cpu(), epilogue, at))
+    assert len(programs) == 1
+
+
 def test_repeated_and_unused_work_is_dropped(cpu):
     def epilogue(acc):
         acc.sin()

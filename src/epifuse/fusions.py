@@ -209,7 +209,8 @@ def scaled_linear_combination(
     )
     outputs = [(activation(z), scale_d, dtype), *([(z, scale_aux, aux)] if aux else [])]
     results = [(x * scale if own in _FP8 else x).to(own) for x, scale, own in outputs]
-    results += [x.abs().amax() for x, _, own in outputs if amax and own in _FP8]
+    measured = [x for x, _, own in outputs if amax and own in _FP8]
+    results += [x.abs().amax() if x.numel() else x.sum() for x in measured]
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -238,7 +239,8 @@ def topk_softmax(
     """The softmax of each row's `k` largest, and 0 elsewhere. Ties with the last survive."""
     logits = linear_combination(acc, alpha, beta, c)
     top = logits.topk(k).values
-    weights = (logits - top.logsumexp(-1, keepdim=True)).exp()
+    peak = top[..., :1]
+    weights = (logits - peak).exp() * (top - peak).exp().sum(-1, keepdim=True).reciprocal()
     return torch.where(logits < top[..., -1:], 0.0, weights)
 
 

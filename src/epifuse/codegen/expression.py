@@ -76,7 +76,7 @@ class Expressions:
         operands = [self.name(operand) for operand in node.operands]
         match node.op:
             case "number":
-                return self.params.number(node.source)
+                return self.params.number(node.source, node.dtype)
             case "column":
                 return where.col(node.columns)
             case "row":

@@ -59,8 +59,11 @@ class ParamsStruct:
     def schedule(self, name: str, cuda_type: str, item: Any, count: int) -> str:
         return self.add(name, cuda_type, item * count, Need.SCHEDULE, name)
 
-    def number(self, slot: int) -> str:
-        return self.add(f"number{slot}", "float", ctypes.c_float, Need.NUMBER, slot)
+    def number(self, slot: int, dtype: torch.dtype) -> str:
+        """A compiled graph passes integers as floats too."""
+        if dtype.is_floating_point:
+            return self.add(f"number{slot}", "float", ctypes.c_float, Need.NUMBER, slot)
+        return f"i64({self.add(f'number{slot}', 'double', ctypes.c_double, Need.NUMBER, slot)})"
 
     def scalar(self, view: int, dtype: torch.dtype) -> str:
         if dtype.is_floating_point:

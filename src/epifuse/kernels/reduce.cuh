@@ -4,13 +4,15 @@
 #include "reducers.cuh"
 #include "ring.cuh"
 
+constexpr int common_divisor(int x, int y) { return x ? common_divisor(y % x, x) : y; }
+
 // Over each `Group` neighbouring columns of a chunk, or with 0, over all that are added.
 template <class Pass, class Reducer, int Group> struct RowReduction {
   using T = typename Reducer::Value;
   using Work = typename Pass::Work;
   using Thread = typename Pass::Thread;
   static constexpr int GROUPS = Group ? Pass::PARTS * Pass::COLS / Group : 1;
-  static constexpr int SEGMENT = Group && Group < Pass::COLS ? Group : Pass::COLS;
+  static constexpr int SEGMENT = common_divisor(Group, Pass::COLS);  // which lies in one group
   Reducer states[2][GROUPS];
 
   DEV void add(int part, const Array<T, Pass::VALUES>& fragment) {

@@ -86,9 +86,9 @@ def check_epilogue_tensors(tensors: Sequence[torch.Tensor], device: torch.device
 
 
 def for_each_result(name: str, given: Any, count: int) -> tuple[Any, ...]:
-    """`out` or `out_dtype` as one entry for each result. A lone dtype applies to them all."""
-    if given is None or (name == "out_dtype" and not isinstance(given, tuple | list)):
-        return (given,) * count
+    """`out` or `out_dtype` as one entry for each result."""
+    if given is None:
+        return (None,) * count
     entries = tuple(given) if isinstance(given, tuple | list) else (given,)
     if len(entries) != count:
         raise ValueError(
@@ -98,9 +98,12 @@ def for_each_result(name: str, given: Any, count: int) -> tuple[Any, ...]:
     return entries
 
 
-def chosen_dtypes(out: Any, out_dtype: Any, count: int) -> list[torch.dtype | None]:
+def chosen_dtypes(out: Any, out_dtype: Any, floating: Sequence[bool]) -> list[torch.dtype | None]:
     """The dtype that the caller asked of each result, if any."""
-    chosen = []
+    count, chosen = len(floating), []
+    if count > 1 and not isinstance(out_dtype, (tuple, list)):
+        # One dtype for several results must not round their indices.
+        out_dtype = [out_dtype if own else None for own in floating]
     for tensor, dtype in zip(
         for_each_result("out", out, count),
         for_each_result("out_dtype", out_dtype, count),

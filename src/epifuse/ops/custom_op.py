@@ -97,7 +97,7 @@ def run_as_op(
     read = {node.source for _, node in program.find("number")}
     # PyTorch keeps a float symbolic through a multiplication, but not through `scalar_tensor`.
     live = [
-        torch.ones((), dtype=torch.float32, device="cpu") * number
+        torch.ones((), dtype=torch.float64, device="cpu") * number
         if is_symbol(number) and slot in read
         else None
         for slot, number in enumerate(tape.numbers)

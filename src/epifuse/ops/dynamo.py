@@ -126,7 +126,8 @@ def run_in_dynamo(
         outcome = function(*_accumulators(*operands), *tree_map_only(torch.Tensor, _argument, args))
         single = not isinstance(outcome, (tuple, list))
         results = [outcome] if single else outcome
-        return single, _results(tuple(checks.chosen_dtypes(out, out_dtype, len(results))), *results)
+        floating = [isinstance(own, torch.Tensor) and own.is_floating_point() for own in results]
+        return single, _results(tuple(checks.chosen_dtypes(out, out_dtype, floating)), *results)
 
     options = (
         tuple((name, getattr(config, name)) for name in _CONFIG_FIELDS)

@@ -28,9 +28,9 @@ def matmul(
             or a tuple of them. It may reduce anything, and rearrange columns.
         *args: Tensors, which are widened to fp32 and broadcast as in PyTorch, and any other values.
         out: Where to write each result. It may be one of the epilogue's tensors.
-        out_dtype: The dtype of each result, or one for all. The default is that of an explicit
-            cast at the epilogue's end, fp32 for reductions, or else `a`'s. Integer and bool
-            results keep their own.
+        out_dtype: The dtype of each result, or one for all the floating ones. The default is
+            that of an explicit cast at the epilogue's end, fp32 for reductions, or else `a`'s.
+            Integer and bool results keep their own.
         config: Overrides for the planner.
 
     Returns:

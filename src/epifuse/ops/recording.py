@@ -39,7 +39,7 @@ def traced(tape: Tape, epilogue: Epilogue, args: tuple[Any, ...]) -> Trace:
 def stored(found: Trace, default: torch.dtype, out: Any, out_dtype: Any) -> Program:
     """The Program with its results in their final dtypes."""
     natural = found.result_dtypes(default)
-    chosen = checks.chosen_dtypes(out, out_dtype, len(natural))
+    chosen = checks.chosen_dtypes(out, out_dtype, [own.is_floating_point for own in natural])
     return found.program.stored_as(
         [asked or own for asked, own in zip(chosen, natural, strict=True)]
     )

@@ -174,10 +174,12 @@ class _Partitioner:
             if own != run:
                 raise _Late(read, "it combines columns of the product that different threads hold")
 
-        varied = [
-            pick for pick in leaves(self.nodes, root, "pick") if self.nodes[pick].columns.modes
-        ]
-        local = [pick for pick in varied if self._is_spread(self.nodes[pick].operands[0])]
+        picks = leaves(self.nodes, root, "pick")
+        varied = [pick for pick in picks if self.nodes[pick].columns.modes]
+        local = [pick for pick in picks if self._is_spread(self.nodes[pick].operands[0])]
+        for pick in local:
+            if pick not in varied:
+                raise _Late(pick, "it gives one group's reduction to columns in other tiles")
         if not runs:
             if not local and width <= MAX_REPLICATED:
                 return Task(root, width, 0, spread=False)

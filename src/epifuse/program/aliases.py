@@ -27,7 +27,7 @@ class Storage:
         if not self.writable:
             raise refuse(
                 "it changes one of the caller's tensors, and an epilogue must be pure. "
-                "Return the new value and pass the tensor as `out=`"
+                "Return the new value and pass the tensor as `out=`. For scratch, use `zeros_like`"
             )
         self.held = value
 

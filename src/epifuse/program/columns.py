@@ -70,13 +70,17 @@ class Columns(NamedTuple):
         return column + index * self.modes[-1][1] if self.modes else column  # type: ignore[no-any-return]
 
     def array(self) -> np.ndarray:
-        if self.width > MAX_LISTED:
-            raise refuse(f"it rearranges {self.width:,} columns, and the limit is {MAX_LISTED:,}")
+        check_listable(self.width)
         return self.at(np.arange(self.width))
 
     def scaled(self, factor: int, shift: int = 0) -> "Columns":
         modes = tuple((size, stride * factor) for size, stride in self.modes)
         return Columns(self.offset * factor + shift, modes if factor else ())
+
+
+def check_listable(count: int) -> None:
+    if count > MAX_LISTED:
+        raise refuse(f"it rearranges {count:,} columns, and the limit is {MAX_LISTED:,}")
 
 
 def ravel(parts: Sequence[Columns], sizes: Sequence[int]) -> Columns:

@@ -193,6 +193,18 @@ def _layer_norm(
     return (y if bias is None else y + bias).to(x.dtype), mean, scale
 
 
+@composite("native_group_norm")
+def _group_norm(
+    trace: Primitives, x: Tensor, weight: Tensor | None, bias: Tensor | None, *numbers: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    *_, groups, eps = numbers
+    grouped = x.unflatten(1, (groups, -1))
+    y, mean, scale = _layer_norm(trace, grouped, grouped.shape[2:], None, None, eps)
+    y, per_channel = y.flatten(1, 2), (-1, *(1,) * (x.dim() - 2))
+    y = y if weight is None else y * weight.view(per_channel)
+    return y if bias is None else y + bias.view(per_channel), mean.flatten(1), scale.flatten(1)
+
+
 def _keys(trace: Primitives, x: Tensor, dim: int, largest: bool) -> Tensor:
     """Integers that sort as the values do, and put the first of equal values on top."""
     if x.dtype == torch.int64:

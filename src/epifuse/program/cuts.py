@@ -36,6 +36,8 @@ def cut_results(builder: Builder, results: Sequence[Result]) -> list[Result]:
 def _cut(builder: Builder, piece: Piece, cuts: dict[int, set[int]]) -> Iterator[Piece]:
     picks = {index for index, node in enumerate(builder.nodes) if node.op == "pick"}
     needed = ancestors(builder.nodes, [piece.node], picks)
+    if any(builder.nodes[index].columns.modes for index in picks.intersection(needed)):
+        return iter([piece])  # it must stay in step with the groups that it reduces
     width = piece.columns.width
     inside = {
         cut - read.columns.offset

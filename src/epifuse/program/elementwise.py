@@ -39,9 +39,9 @@ class NodeEmitter:
     def node(self, operand: Operand) -> int:
         if isinstance(operand, Term):
             return operand.node
-        if type(operand) is float and operand in self.number_slots:
-            slot = self.number_slots[operand]
-            return self.builder.add(Node("number", torch.float32, source=slot))
+        if type(operand) in (float, int) and operand in self.number_slots:
+            dtype = torch.float32 if type(operand) is float else torch.int64
+            return self.builder.add(Node("number", dtype, source=self.number_slots[operand]))
         return self.literal(operand).node
 
     def _widened(self, operand: Operand, rounded: bool) -> int:

@@ -81,13 +81,14 @@ class Result(NamedTuple):
     dims: Dims
     dtype: torch.dtype
     pieces: tuple[Piece, ...]
+    contiguous: bool = False  # at any price
 
     @property
     def memory_order(self) -> list[int]:
         """Its dimensions from the outermost: contiguous, unless that would part its columns."""
         columns = [dim for dim, size in enumerate(self.dims) if size > 1]
         order = list(range(len(self.dims)))
-        if columns and min(self.dims[columns[0] : columns[-1] + 1]) < 0:
+        if not self.contiguous and columns and min(self.dims[columns[0] : columns[-1] + 1]) < 0:
             order.sort(key=lambda dim: min(self.dims[dim], 0))
         return order
 
@@ -119,8 +120,8 @@ class Program:
             for node in (Node(*row) for row in rows)
         )
         results = (
-            Result(dims, getattr(torch, dtype), tuple(Piece(n, Columns(*c)) for n, c in pieces))
-            for dims, dtype, pieces in outputs
+            Result(dims, getattr(torch, dtype), tuple(Piece(n, Columns(*c)) for n, c in own), flag)
+            for dims, dtype, own, flag in outputs
         )
         return cls(tuple(nodes), tuple(results), *rest)
 
@@ -155,8 +156,11 @@ class Program:
             for node in self.nodes
         )
         results = (
-            Result(tuple(map(size, dims)), dtype, tuple(Piece(n, stretched(c)) for n, c in pieces))
-            for dims, dtype, pieces in self.results
+            own._replace(
+                dims=tuple(map(size, own.dims)),
+                pieces=tuple(Piece(n, stretched(c)) for n, c in own.pieces),
+            )
+            for own in self.results
         )
         tensors = tuple(tuple(map(size, dims)) for dims in self.tensors)
         return Program(tuple(nodes), tuple(results), (width,), tensors, self.resizable)
@@ -165,8 +169,10 @@ class Program:
         """The same Program with each result rounded to the dtype that it is stored in."""
         builder = Builder(self.nodes)
         results = [
-            Result(dims, dtype, tuple(Piece(builder.store(n, dtype), c) for n, c in pieces))
-            for (dims, _, pieces), dtype in zip(self.results, dtypes, strict=True)
+            own._replace(
+                dtype=dtype, pieces=tuple(Piece(builder.store(n, dtype), c) for n, c in own.pieces)
+            )
+            for own, dtype in zip(self.results, dtypes, strict=True)
         ]
         return self.holding(builder, results)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from epifuse.program.columns import Columns
 from epifuse.program.dtypes import FP8
 from epifuse.program.graph import COLUMNS, LOOKUP, REDUCTIONS, Node, Program, Result
+from epifuse.program.reductions import identity
 from epifuse.program.table import OPS
 from epifuse.program.values import is_axis
 
@@ -127,6 +128,9 @@ def _reduced(value: Tensor, node: Node, rows: torch.Size) -> Tensor:
     )
     if node.op == "top":
         return value.topk(node.keep).values.flatten(-2)
+    if value.numel() == 0:
+        sizes = [1 if dim in dims else size for dim, size in enumerate(value.shape[:-1])]
+        return value.new_full(sizes, identity(node.op, node.dtype))
     for dim in dims or [-1]:
         value = getattr(torch, node.op)(value, dim, keepdim=True)
     return value.squeeze(-1).to(node.dtype)

@@ -30,7 +30,7 @@ def product(builder: Builder, source: int, shape: Shape) -> Value:
         return builder.add(Node.reading("acc", torch.float32, columns, source=source))
 
     value = Value(shape, torch.float32, build, tuple(range(-len(shape), 0)))
-    value.from_product = True
+    value.from_product = value.has_elements = True
     return value
 
 

@@ -6,6 +6,7 @@ stack, and could not say which of the user's steps an operator came from.
 
 import functools
 import math
+import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,7 @@ from epifuse.program.steps import (
     TensorType,
     decode,
     refuse,
+    step_name,
 )
 from epifuse.program.table import OPS
 from epifuse.program.values import Value, broadcast
@@ -73,10 +75,9 @@ class Lowering(TorchDispatchMode):
         self.script = script
         self.builder = Builder()
         self.outcomes: list[Any] = []  # what each step returned
-        self.refused_slots: set[int] = set()  # integers that cannot stand in as floats
         self._streams = 0  # of random numbers
         self._stand_ins = stand_ins
-        self._number_slots = {value: slot for slot, value in stand_ins.items()}
+        self._number_slots: dict[float, int] = {}
         # Each tensor is held, so that its id stays its own.
         self._traced: dict[int, tuple[Tensor, Storage | Alias]] = {}
 
@@ -109,19 +110,23 @@ class Lowering(TorchDispatchMode):
             self.outcomes[item[0]] for item in arguments if type(item) is tuple and len(item) == 1
         ]
         floating = any(torch.is_tensor(item) and item.is_floating_point() for item in operands)
-        numbers = (self._number(slot, floating) for slot in slots)
+        whole = not floating or step_name(step) in ("tril", "triu")
+        numbers = (self._number(slot, whole) for slot in slots)
         sizes = (*self.script.rows, self.script.widths[0])
         args = [decode(item, self.outcomes, numbers, sizes) for item in arguments]
         kwargs = {name: decode(item, self.outcomes, numbers, sizes) for name, item in keywords}
         with self:
+            if function is operator.getitem and torch.is_tensor(args[1]) and args[1].dim() == 0:
+                return args[0][args[1][None]][0]  # PyTorch would read the index on the host
             return function(*args, **kwargs)
 
-    def _number(self, slot: int, meets_float: bool) -> float:
+    def _number(self, slot: int, stays_whole: bool) -> float:
         number = self.script.numbers[slot]
-        if type(number) is int and not meets_float:
-            self.refused_slots.add(slot)
-            return number
-        return self._stand_ins.get(slot, number)
+        if slot in self._stand_ins:
+            stand_in = self._stand_ins[slot]
+            number = int(stand_in * 2**24) if stays_whole and type(number) is int else stand_in
+            self._number_slots[number] = slot
+        return number
 
     def _input(self, source: int, stored: TensorType, widen: bool) -> Tensor:
         if stored.dtype not in READABLE:
@@ -273,11 +278,12 @@ class Lowering(TorchDispatchMode):
         return self._track(mapped([self.value(operand) for operand in operands], dtype, join))
 
     def reduce(self, op: str, x: Tensor, dims: Sequence[int], keep: int = 1) -> Tensor:
-        return self._track(reduced(self.builder, op, self.value(x), dims, keep))
+        return self._track(reduced(self.builder, op, self.value(x), dims, keep, self.script.rows))
 
     def count(self, x: Tensor, dims: Sequence[int]) -> Tensor:
         with no_dispatch():
-            return self._track(leaves.element_count(self.builder, self.value(x), dims))
+            value = views.taken_as_rows(self.value(x), dims, self.script.rows)
+            return self._track(leaves.element_count(self.builder, value, dims))
 
     def positions(self, x: Tensor, dim: int) -> Tensor:
         counted = leaves.positions(self.builder, x.size(dim))

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from epifuse.errors import UnsupportedEpilogue
 
-_BINARY = (
+BINARY = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
     *("and", "or", "xor", "lshift", "rshift"),
 )
@@ -150,15 +150,15 @@ def _members() -> dict[str, Any]:
             member = getattr(torch.Tensor, name)
             members[name] = _forward(member) if callable(member) else _attribute(name)
     for name in (
-        *_BINARY,
-        *(f"i{name}" for name in _BINARY),
+        *BINARY,
+        *(f"i{name}" for name in BINARY),
         *COMPARISONS,
         *_UNARY,
         "getitem",
         "setitem",
     ):
         members[f"__{name}__"] = _operator(getattr(operator, f"__{name}__"))
-    for name in _BINARY:
+    for name in BINARY:
         # Tensor.__rpow__ wraps its base in a new tensor, whose value a replay could not see.
         function = torch.pow if name == "pow" else getattr(operator, f"__{name}__")
         members[f"__r{name}__"] = _reflected(function)

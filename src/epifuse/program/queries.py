@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 from epifuse.memo import Memo
 from epifuse.program.graph import Dims
 from epifuse.program.lower import Lowering, replay
-from epifuse.program.steps import Script, StepError, TensorType, vast_rows
+from epifuse.program.steps import Script, StepError, TensorType, may_clamp_or_wrap, vast_rows
 from epifuse.program.values import is_axis
 
 
@@ -34,6 +34,8 @@ def describe(script: Script, step: int) -> tuple[Any, bool]:
             for shape, dtype in script.tensors
         ),
     )
+    if may_clamp_or_wrap(script):
+        return _described(script, step), False
     key = vast, step, torch.get_default_dtype()
     if (known := _for_any_rows.get(key)) is not None:
         return known, True

@@ -7,6 +7,7 @@ on its identity, means that a changed closure or a fresh lambda is never stale a
 import numbers
 import operator
 from collections.abc import Callable
+from functools import partial
 from sys import getrefcount
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.memo import Memo
 from epifuse.program.dtypes import compute_dtype, without_fp64
+from epifuse.program.positions import Positions
 from epifuse.program.proxy import COMPARISONS, FINISHED, Pool, Proxy, refuse_here
 from epifuse.program.queries import Description, describe
 from epifuse.program.steps import (
@@ -53,7 +55,7 @@ _ARITHMETIC = frozenset(
         for prefix in ("", "i")
     ]
     + [getattr(operator, name) for name in COMPARISONS]
-    + _both("add", "sub", "mul", "div")
+    + _both("add", "sub", "mul", "div", "tril", "triu", *COMPARISONS)
 )
 _INTEGER_TYPES = (int, torch.SymInt)
 # The functions that return several tensors, and what each packs them in.
@@ -74,7 +76,7 @@ class Tape:
     """The steps of one run of an epilogue, with the tensors and numbers that they used."""
 
     __slots__ = (
-        *("_captured", "_operands", "_pool", "_sizes_of", "_watcher"),
+        *("_captured", "_operands", "_pool", "_positions", "_sizes_of", "_watcher"),
         *("numbers", "results", "single", "steps", "tensors"),
     )
 
@@ -91,6 +93,7 @@ class Tape:
         self.numbers: list[Any] = []
         self._captured: dict[int, tuple[tuple[int], torch.Tensor, int | None]] = {}
         self._watcher: Watcher | None = None
+        self._positions: Positions | None = None
 
     def run(self, epilogue: Callable[..., Any], args: tuple[Any, ...]) -> None:
         try:
@@ -104,6 +107,7 @@ class Tape:
             pool.tape = FINISHED
             if self._watcher:
                 self._watcher.stop()
+                self._positions = None
         # A proxy that the epilogue kept would stand for a step of the pool's next tape.
         for proxy in pool.proxies[: len(self.steps)]:
             if getrefcount(proxy) > _UNHELD_REFERENCES:
@@ -150,14 +154,27 @@ class Tape:
         except IndexError:
             return self._pool.grow()
 
+    def count(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
+        self._positions = self._positions or Positions()
+        proxy = self.call(torch.arange, args, kwargs, fused=True)
+        return self._positions.keep(proxy, (torch.arange, args, kwargs))
+
     def call(
-        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
+        fused: bool = False,
     ) -> Any:
+        if self._positions and not fused:
+            return self._positions.call(
+                partial(self.call, fused=True), (function, args, kwargs or {})
+            )
         encoded: list[Any] = []
         for item in args:
             if type(item) is Proxy and item.pool is self._pool:
                 encoded.append(item.reference)
-            elif type(item) in _INTEGER_TYPES and function in _ARITHMETIC:
+            elif type(item) in _INTEGER_TYPES and function in _ARITHMETIC and _is_modest(item):
                 self.numbers.append(item)
                 encoded.append(INTEGER)
             else:
@@ -306,6 +323,11 @@ class _FailingTape(Tape):
             name = "an argument" if step is ARGUMENT or step is CAPTURE else f"`{step_name(step)}`"
             refuse_here(name, self.error.reason, self.error.kind)
         return super().append(step)
+
+
+def _is_modest(integer: Any) -> bool:
+    """Run-time numbers travel as doubles."""
+    return type(integer) is not int or abs(integer) <= 2**53
 
 
 def _unheld_references() -> int:

@@ -1,5 +1,6 @@
 """Values that combine another value's elements. Columns are combined first, and then rows."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Generator, Sequence
@@ -7,18 +8,20 @@ from collections.abc import Generator, Sequence
 import numpy as np
 import torch
 
-from epifuse.program.columns import Columns, Split, ravel, unravel
+from epifuse.program.columns import Columns, Split, check_listable, ravel, unravel
 from epifuse.program.graph import COLUMNS, Builder, Node
-from epifuse.program.steps import refuse
+from epifuse.program.steps import StepError, refuse
 from epifuse.program.values import (
     MAX_PIECES,
     Building,
     Index,
     Lookup,
+    Shape,
     Value,
     is_axis,
     too_many_pieces,
 )
+from epifuse.program.views import taken_as_rows
 
 # The row of the op table that joins two partial results.
 _JOINS = {
@@ -38,8 +41,26 @@ def identity(op: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).max if op == "amin" else torch.iinfo(dtype).min
 
 
-def reduced(builder: Builder, op: str, value: Value, dims: Sequence[int], keep: int = 1) -> Value:
+def reduced(
+    builder: Builder, op: str, value: Value, dims: Sequence[int], keep: int, rows: Shape
+) -> Value:
     """`value` is fp32, int32 or int64. Each of `dims` stays, with size `keep`."""
+    plain = _reduced(builder, op, value, dims, keep)
+    # Unlike columns, rows need not be listed, and there may be any number of them.
+    guess = value if op == "top" else taken_as_rows(value, dims, rows)
+
+    def build(index: Index) -> Building:
+        if guess.roles != value.roles:
+            with contextlib.suppress(StepError):
+                return (yield _reduced(builder, op, guess, dims, keep), index)
+        return (yield plain, index)
+
+    result = Value(plain.shape, plain.dtype, build, plain.roles, [value])
+    result.has_elements, result.has_reduction = False, True
+    return result
+
+
+def _reduced(builder: Builder, op: str, value: Value, dims: Sequence[int], keep: int) -> Value:
     axes = [dim for dim in dims if is_axis(value.roles[dim])]
     columns = [dim for dim in dims if dim not in axes and value.shape[dim] != 1]
     if op == "top" and axes:
@@ -58,7 +79,12 @@ class _Reduction:
         self.axes = tuple(value.roles[dim] for dim in dims if is_axis(value.roles[dim]))
         self.member_dims = [] if self.axes else dims
         shape = tuple(keep if dim in dims else size for dim, size in enumerate(value.shape))
-        roles = tuple(COLUMNS if dim in dims else role for dim, role in enumerate(value.roles))
+        # What is left must not be taken for an axis that is gone, even if it has that one's size.
+        gone = self._sizes(dims) if self.axes else []
+        roles = tuple(
+            COLUMNS if dim in dims or (role is None and shape[dim] in gone) else role
+            for dim, role in enumerate(value.roles)
+        )
         self.result = Value(shape, value.dtype, self._build, roles, [value])
 
     def _sizes(self, dims: Sequence[int]) -> list[int]:
@@ -67,6 +93,8 @@ class _Reduction:
     def _build(self, index: Index) -> Building:
         if 0 in self._sizes(self.member_dims):
             return self.builder.constant(identity(self.op, self.value.dtype), self.value.dtype)
+        if any(entry in self.axes for entry in index):
+            raise refuse("it pairs a reduction's columns with rows. Do that to the result")
         rank = index[self.dims[0]] or Columns()
         if not isinstance(rank, Columns) or any(isinstance(entry, Lookup) for entry in index):
             raise refuse("it indexes a reduction of an argument. Reduce it before the call")
@@ -112,6 +140,7 @@ class _Reduction:
                 if members is None and len(groups) == 1:
                     flat = Columns.run(group_size, int(groups[0]) * group_size)
                 else:
+                    check_listable(len(groups) * group_size)
                     within = np.arange(group_size) if members is None else members
                     flat = Columns.fit((groups[:, None] * group_size + within).ravel())
                 parts = dict(zip(dims, unravel(flat, self._sizes(dims)), strict=True))

@@ -23,6 +23,19 @@ SIZE = object()
 
 _CASTS = frozenset({"float", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool"})
 
+_VIEWS = frozenset(
+    [
+        *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"),
+        *("transpose", "permute", "T", "mT", "getitem", "chunk", "split", "unbind", "cat", "stack"),
+    ]
+)
+_TAKE_SHAPES = frozenset(
+    [
+        *("view", "reshape", "unflatten", "expand", "broadcast_to", "arange", "one_hot"),
+        *("new_empty", "new_zeros", "new_ones", "new_full", "layer_norm", "rms_norm"),
+    ]
+)
+
 
 class TensorType(NamedTuple):
     shape: tuple[int, ...]
@@ -40,7 +53,7 @@ class Script(NamedTuple):
 
 
 def vast_size(rank: int) -> int:
-    """Larger than any size that an epilogue names, yet `rank + 1` of them fit in a meta tensor."""
+    """As large as it can be, if `rank + 1` of them are to fit in a meta tensor."""
     return 1 << min(30, 48 // (rank + 1))
 
 
@@ -77,6 +90,31 @@ def is_cast(step: Step) -> bool:
     return any(
         isinstance(item, torch.dtype) or (type(item) is tuple and len(item) == 1)
         for item in (*step[1][1:], *(value for _, value in step[2]))
+    )
+
+
+def viewed(steps: Sequence[Step], index: int) -> int:
+    """The step whose elements this one only rearranges."""
+    while step_name(steps[index]) in _VIEWS and steps[index][1]:
+        first = steps[index][1][0]
+        (index,) = first if len(first) == 1 else first[1][0]
+    return index
+
+
+def may_clamp_or_wrap(script: Script) -> bool:
+    """Whether a trace with vast sizes could match by chance, as `acc[:, :M]` does if M > N."""
+    vast = vast_size(len(script.rows)) - 1
+
+    def is_risky(item: Any, is_position: bool) -> bool:
+        if type(item) is not tuple or len(item) == 1 or item[0] is bool:
+            return is_position and type(item) is int and abs(item) >= vast
+        return item[0] is SIZE or any(is_risky(inner, is_position) for inner in item[1])
+
+    return any(
+        is_risky(item, step_name(step) in ("getitem", "setitem", "roll"))
+        for step in script.steps
+        if step_name(step) not in _TAKE_SHAPES
+        for item in (*step[1], *(value for _, value in step[2]))
     )
 
 

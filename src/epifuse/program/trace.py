@@ -10,7 +10,7 @@ import torch
 
 from epifuse.memo import Memo
 from epifuse.program.cuts import cut_results
-from epifuse.program.graph import Dims, Piece, Program, Result, ancestors
+from epifuse.program.graph import Dims, Piece, Program, Result
 from epifuse.program.leaves import SEED_WORDS
 from epifuse.program.lower import Lowering, replay
 from epifuse.program.steps import (
@@ -18,9 +18,12 @@ from epifuse.program.steps import (
     StepError,
     TensorType,
     is_cast,
+    may_clamp_or_wrap,
     refuse,
+    step_name,
     vast_rows,
     vast_size,
+    viewed,
 )
 from epifuse.program.values import is_axis, pieces, settled_roles
 
@@ -97,6 +100,8 @@ def fits(
 def _generalised(script: Script, lower: Callable[[Script], Trace]) -> Trace:
     """Find which sizes the Program depends on, by tracing again with vastly larger ones."""
     found = lower(script)
+    if may_clamp_or_wrap(script):
+        return found
     program = found.program
     rows, large = vast_rows(script.rows), vast_size(len(script.rows))
     attempts = [(program, script.widths)]
@@ -168,12 +173,14 @@ def _lower(
         dims = tuple(_tensor_dims(program, script, source) for source in range(len(script.tensors)))
         draws = len(dims) in sources
         own = (
-            is_cast(script.steps[step])
+            is_cast(
+                script.steps[step if result.dtype == torch.float32 else viewed(script.steps, step)]
+            )
             or not result.dtype.is_floating_point
-            or _is_reduced(program, result)
+            or lowering.value(lowering.outcomes[step]).is_summary
             for step, result in zip(results, program.results, strict=True)
         )
-        constant = set(range(len(script.numbers))).difference(free) | lowering.refused_slots
+        constant = set(range(len(script.numbers))).difference(free)
         program = replace(program, tensors=dims + ((SEED_WORDS,),) * draws)
         return Trace(program, tuple(own), tuple(sorted(constant)), draws)
 
@@ -190,7 +197,9 @@ def _result(lowering: Lowering, step: int) -> Result:
         role if role and is_axis(role) else size
         for role, size in zip(roles, value.shape, strict=True)
     )
-    return Result(tuple(dims), value.dtype, tuple(Piece(*piece) for piece in pieces(value, roles)))
+    parts = tuple(Piece(*piece) for piece in pieces(value, roles))
+    contiguous = step_name(lowering.script.steps[step]) == "contiguous"
+    return Result(tuple(dims), value.dtype, parts, contiguous)
 
 
 def _tensor_dims(program: Program, script: Script, source: int) -> Dims:
@@ -202,11 +211,3 @@ def _tensor_dims(program: Program, script: Script, source: int) -> Dims:
     return tuple(
         axis if axis and is_axis(axis) else size for axis, size in zip(axes, shape, strict=True)
     )
-
-
-def _is_reduced(program: Program, result: Result) -> bool:
-    """Whether the product reaches the result only through reductions."""
-    picks = {index for index, _ in program.find("pick")}
-    needed = ancestors(program.nodes, (piece.node for piece in result.pieces), picks)
-    ops = {program.nodes[index].op for index in needed}
-    return "pick" in ops and "acc" not in ops

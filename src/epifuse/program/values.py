@@ -47,9 +47,16 @@ class Value:
         pairs = zip(shape, roles or (None,) * len(shape), strict=True)
         self.roles = tuple(None if size == 1 else role for size, role in pairs)
         self.from_product: bool = any(source.from_product for source in sources)
+        self.has_elements: bool = any(source.has_elements for source in sources)  # of the product
+        self.has_reduction: bool = any(source.has_reduction for source in sources)
         self.counts_up = False  # it is `arange(n)`
         self.step = -1  # of the epilogue, for errors
         self.nodes: dict[Index, int] = {}
+
+    @property
+    def is_summary(self) -> bool:
+        """Whether the product reaches it only through reductions."""
+        return self.has_reduction and not self.has_elements
 
     def own(self, index: Index) -> Index:
         """The index for this value, when it is broadcast to the dimensions of `index`."""

@@ -10,7 +10,16 @@ import numpy as np
 from epifuse.program.columns import Columns, Split, ravel, unravel
 from epifuse.program.graph import COLUMNS
 from epifuse.program.steps import refuse
-from epifuse.program.values import Building, Entry, Index, Roles, Shape, Value, is_axis
+from epifuse.program.values import (
+    Building,
+    Entry,
+    Index,
+    Roles,
+    Shape,
+    Value,
+    is_axis,
+    settled_roles,
+)
 
 
 def _view(value: Value, shape: Shape, roles: Roles, moved: Callable[[Index], Index]) -> Value:
@@ -48,6 +57,13 @@ def permuted(value: Value, dims: Sequence[int]) -> Value:
 def expanded(value: Value, shape: Shape) -> Value:
     roles = (None,) * (len(shape) - len(value.shape)) + value.roles
     return _view(value, shape, roles, lambda index: index)
+
+
+def taken_as_rows(value: Value, dims: Sequence[int], rows: Shape) -> Value:
+    """With each of `dims` that matches a leading axis running along it."""
+    settled = settled_roles(value, rows)
+    roles = tuple(settled[dim] if dim in dims else role for dim, role in enumerate(value.roles))
+    return _view(value, value.shape, roles, lambda index: index)
 
 
 def sliced(value: Value, dim: int, kept: range) -> Value:

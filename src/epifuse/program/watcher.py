@@ -44,8 +44,9 @@ class Watcher(TorchFunctionMode):
                 device.type == self._tape.device.type
                 and args
                 and kwargs.keys() <= {"device", "dtype"}
+                and kwargs.get("dtype") is not torch.float64
             ):
-                return self._tape.call(func, args, {**kwargs, "device": device})
+                return self._tape.count(args, {**kwargs, "device": device})
         name = getattr(func, "__name__", "")
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         target = args[0] if writes and args else kwargs.get("out")
