@@ -199,7 +199,7 @@ def _working_registers(section: TiledSection, each: Pass, blocks: Blocks) -> int
             max(carried, 0) * blocks.chunk_cols // 2,
             2 * states,
             values * max(sum(terms) - 1, 0),
-            values * any(_is_position(nodes[index]) for index in each.nodes),
+            max(values, 24) * any(_is_position(nodes[index]) for index in each.nodes),
             values * (1 - freed if section.unrolled else 1),
             16 * (each.run != 2 or section.exchanges or any(not s.order for s in blocks.sinks)),
         ]

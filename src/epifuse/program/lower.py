@@ -213,7 +213,7 @@ class Lowering(TorchDispatchMode):
             return self._cat(*args, **kwargs)
         if func is aten.flip.default:
             value = self.value(args[0])
-            for dim in args[1]:
+            for dim in args[1] if value.shape else ():
                 value = views.sliced(value, dim % len(value.shape), range(value.shape[dim])[::-1])
             return value
         return None
