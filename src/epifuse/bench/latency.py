@@ -47,6 +47,7 @@ def _first_calls(dtype: torch.dtype) -> list[Measurement]:
 
 def _first_call_us(cache_folder: str, dtype: torch.dtype) -> float:
     os.environ["EPIFUSE_CACHE_DIR"] = cache_folder
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC keeps a cache of its own
     x, weight, bias = _layer(4096, dtype)
     torch.cuda.synchronize()
     start = time.perf_counter()

@@ -127,7 +127,8 @@ def _cover(
             return None
         phase = next(index for index, own in enumerate(phases) if first.source in own.sources)
         needed = [read.columns.at(np.arange(units * read.span)) - first.base for read in window]
-        cells = np.unique(np.concatenate(needed) // CELL)
+        # `np.unique` would import `numpy.ma`, which takes as long as the rest of a first plan.
+        cells = np.array(sorted(set((np.concatenate(needed) // CELL).tolist())))
         step, end = units * first.unit_step, max(read.columns.last for read in window) + 1
         positions: list[int] = []
         for run in np.split(cells, np.flatnonzero(np.diff(cells) > 1) + 1):
