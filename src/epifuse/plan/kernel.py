@@ -47,11 +47,6 @@ class TiledSection:
         """Whether the CTAs of a cluster each hold a part of a row that is reduced."""
         return self.cover.tiles > 1 and bool(self.section.tasks(Reach.ROW))
 
-    @property
-    def chunks(self) -> int:
-        """In each slab of a tile."""
-        return self.blocks[0].tile_cols // self.blocks[0].chunk_cols
-
     @cached_property
     def slots_per_row(self) -> int:
         """Issue slots for one row of a tile, summed over the lanes that hold it."""

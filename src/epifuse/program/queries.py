@@ -23,6 +23,8 @@ _for_any_rows: Memo[Any] = Memo(1024)
 
 def describe(script: Script, step: int) -> tuple[Any, bool]:
     """A Description, or a list of them, and whether it holds for any sizes of the leading axes."""
+    if may_clamp_or_wrap(script):
+        return _described(script, step), False
     axes = {size: axis - len(script.rows) - 1 for axis, size in enumerate(script.rows) if size > 1}
     rows = vast_rows(script.rows)
     vast = script._replace(
@@ -34,8 +36,6 @@ def describe(script: Script, step: int) -> tuple[Any, bool]:
             for shape, dtype in script.tensors
         ),
     )
-    if may_clamp_or_wrap(script):
-        return _described(script, step), False
     key = vast, step, torch.get_default_dtype()
     if (known := _for_any_rows.get(key)) is not None:
         return known, True
