@@ -7,7 +7,7 @@ import torch
 import torch._inductor.config
 import torch.nn.functional as F
 from helpers import as_tuple
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import epifuse as ef
@@ -102,6 +102,24 @@ def test_one_graph_serves_every_m(cpu, style):
     for m in (70, 30, 12, 9):
         assert_same(compiled, STYLES[style], *cpu.operands(m), cpu.normal(88))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_mask_of_positions_is_never_built(cpu, dynamic):
+    def causal(acc):
+        rows, cols = (torch.arange(size, device=acc.device) for size in acc.shape)
+        return acc.masked_fill(cols > rows[:, None], 0.0)
+
+    def layer(a, b):
+        return ef.matmul(a, b, causal)
+
+    backend = AotEagerAndRecordGraphs()
+    compiled = torch.compile(layer, fullgraph=True, backend=backend, dynamic=dynamic)
+    assert_same(compiled, layer, *cpu.operands())
+    (graph,) = (module.graph for module in backend.fw_graphs)
+    (fused,) = graph.find_nodes(op="call_function", target=torch.ops.epifuse.matmul.default)
+    assert fused.args[1] == []
+    assert "arange" not in str(graph)
 
 
 def test_one_graph_serves_every_n_if_the_columns_are_alike(cpu):

@@ -63,6 +63,8 @@ class _Replay:
         self.operands = [inputs[operand] for operand in products.args]
 
     def __call__(self, *products: Proxy) -> Any:
+        tape = products[0].pool.tape
+        tape.watch()  # Dynamo has answered for `acc.shape` and `acc.device`, which would start it
         interpreter = torch.fx.Interpreter(torch.nn.Module(), False, self._graph)
         values = interpreter.env = dict(self._inputs)
         for node in (node for node in self._graph.nodes if node not in self._inputs):
@@ -71,7 +73,7 @@ class _Replay:
             if node.target is _accumulators:
                 values[node] = products
             elif node.target is _argument:
-                values[node] = products[0].pool.tape.argument(values[node.args[0]])
+                values[node] = tape.argument(values[node.args[0]])
             else:
                 try:
                     values[node] = interpreter.run_node(node)
