@@ -31,6 +31,7 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
     aligned: bool = True  # to what TMA needs
     by_value: bool = False  # a CPU scalar beside GPU operands
+    block_stride: int = 0  # of a K-blocked B: elements from one 128-byte block of K to the next
 
     @classmethod
     def of(cls, tensor: torch.Tensor, by_value: bool = False) -> "Layout":

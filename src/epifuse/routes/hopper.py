@@ -67,6 +67,10 @@ class HopperRoute:
             *(generate_sweep(sweep.spec, self.gpu) for sweep in self.before + self.after),
         ]
 
+    def rivals(self) -> list[Config]:
+        """Whole configs that the caller's allows and that are worth timing, this plan's first."""
+        return [self.plan().config]
+
     def _mapped(self, param: Param) -> tuple[View, tuple[int, int]]:
         """A view with contiguous rows that TMA can address, and the box that it moves."""
         problem, tiling = self.problem, self.spec.tiling
