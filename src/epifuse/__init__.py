@@ -3,6 +3,7 @@
 from epifuse import fusions
 from epifuse.casts import cast, pack_bits, unpack_bits
 from epifuse.errors import UnsupportedEpilogue
+from epifuse.formats.k_blocked import KBlocked, block_k
 from epifuse.ops.explain import explain
 from epifuse.ops.matmul import matmul
 from epifuse.plan.config import Config
@@ -10,8 +11,10 @@ from epifuse.routes.plan import Plan
 
 __all__ = [
     "Config",
+    "KBlocked",
     "Plan",
     "UnsupportedEpilogue",
+    "block_k",
     "cast",
     "explain",
     "fusions",

@@ -3,13 +3,16 @@
 import operator
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from epifuse.formats.k_blocked import KBlocked
+from epifuse.memo import Memo
 from epifuse.ops import checks
 from epifuse.ops.aliasing import AliasCheck
 from epifuse.ops.checks import PLAIN_TYPES
+from epifuse.ops.formats import blocked_layout, blocked_slots, unwrapped
 from epifuse.ops.operands import product_sizes
 from epifuse.plan.config import Config
 from epifuse.plan.hardware import Gpu, gpu_of
@@ -17,6 +20,25 @@ from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout, dense_strides
 from epifuse.program.graph import Program
 from epifuse.routes.plan import Runner
 from epifuse.routes.select import select_route
+from epifuse.routes.winners import winner_key
+
+Entry = TypeVar("Entry")
+
+
+class CallMemo(Memo[Entry]):
+    """A table of prepared calls, which a new result of `ef.tune` makes stale."""
+
+    _tables: ClassVar[list["CallMemo[Any]"]] = []
+
+    def __init__(self) -> None:
+        super().__init__(4096)
+        self._tables.append(self)
+
+    @classmethod
+    def forget_all(cls) -> None:
+        for table in cls._tables:
+            with table._lock:
+                table._entries.clear()
 
 
 def signature(tensor: Any) -> Any:
@@ -24,6 +46,9 @@ def signature(tensor: Any) -> Any:
     if type(tensor) not in PLAIN_TYPES:
         if tensor is None:
             return None
+        if type(tensor) is KBlocked:
+            outer = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+            return outer, tensor.transposed, signature(tensor.blocks)
         raise TypeError(f"{type(tensor).__name__} is not a plain tensor.")
     return (
         tensor.shape,
@@ -56,8 +81,11 @@ class Call:
         self.device, self.config = tensors[0].device, config or Config()
         checks.check_extents([size for tensor in tensors for size in tensor.shape])
 
-        layouts = [
-            Layout.of(tensor, checks.is_host_scalar(tensor, self.device)) for tensor in tensors
+        self.program, self.rows = program, rows
+        self.blocked_slots = blocked_slots(operands)
+        memory = [
+            Layout.of(tensor, checks.is_host_scalar(tensor, self.device))
+            for tensor in unwrapped(tensors)
         ]
         self._makers = []
         for result, out in zip(program.results, outs, strict=True):
@@ -70,14 +98,22 @@ class Call:
             )
             if out is not None:
                 checks.check_out(out, shape, self.device)
-            layouts.append(Layout(result.dtype, shape, strides) if out is None else Layout.of(out))
+            memory.append(Layout(result.dtype, shape, strides) if out is None else Layout.of(out))
+        self._layouts, self._a_sources = memory.copy(), shares_a(operands)
+        for slot, operand in enumerate(operands):
+            if isinstance(operand, KBlocked):
+                self._layouts[slot] = blocked_layout(operand)
         self.route = select_route(
-            program, rows, layouts, shares_a(operands), self.device, self.config
+            program, rows, self._layouts, self._a_sources, self.device, self.config
         )
         given = [out is not None and not out.is_meta for out in outs]
         self._aliases = (
-            AliasCheck(layouts, len(operands), given, self.route.conflicts) if any(given) else None
+            AliasCheck(memory, len(operands), given, self.route.conflicts) if any(given) else None
         )
+
+    @property
+    def winner_key(self) -> str:
+        return winner_key(self.program, self._layouts, self._a_sources, self.device, self.config)
 
     @cached_property
     def _runner(self) -> Runner:
@@ -96,6 +132,7 @@ class Call:
         numbers: Sequence[Any],
         outs: Sequence[torch.Tensor | None] = (),
     ) -> list[torch.Tensor]:
+        """`tensors` are unwrapped."""
         if not outs:
             results = [*map(operator.call, self._makers)]
             self._runner(tensors + results, numbers)

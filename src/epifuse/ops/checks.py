@@ -7,6 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from epifuse.formats.k_blocked import KBlocked
 from epifuse.plan.config import Config
 from epifuse.plan.problem import MAX_EXTENT
 from epifuse.program.dtypes import STORABLE, dtype_names
@@ -15,11 +16,21 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
 
-def check_tensor(name: str, tensor: Any) -> None:
+def check_tensor(name: str, tensor: Any, is_b: bool = False) -> None:
     kind = type(tensor)
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} is a {kind.__name__}, and must be a torch.Tensor.")
-    if kind not in PLAIN_TYPES and kind not in TRACING_TYPES:
+    if isinstance(tensor, KBlocked):
+        if not is_b:
+            raise TypeError(
+                f"{name} is a K-blocked weight, which can only be `b`. Pass its `unblocked()`."
+            )
+        if not tensor.transposed:
+            raise ValueError(
+                f"{name} is a K-blocked weight of shape {tuple(tensor.shape)}, which is "
+                "(..., N, K), but it must be (..., K, N). Pass its `.T`, or `.mT` if it is batched."
+            )
+    elif kind not in PLAIN_TYPES and kind not in TRACING_TYPES:
         remedy = "its `to_local()`" if hasattr(tensor, "to_local") else "a plain torch.Tensor"
         raise TypeError(
             f"{name} is a {kind.__name__}, a tensor subclass whose memory epifuse cannot read. "

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from epifuse.memo import Memo
+from epifuse.formats.k_blocked import KBlocked
 from epifuse.ops import checks
-from epifuse.ops.call import Call, shares_a, signature
+from epifuse.ops.call import Call, CallMemo, shares_a, signature
+from epifuse.ops.formats import blocked_slots, unwrapped, wrapped
 from epifuse.ops.operands import product_sizes
 from epifuse.ops.recording import Epilogue, draw_seed, record, stored, traced
 from epifuse.plan.config import Config
@@ -17,15 +18,16 @@ from epifuse.program.graph import Program
 from epifuse.program.record import Tape
 from epifuse.program.symbols import is_symbol
 from epifuse.program.trace import Trace, fits
+from epifuse.routes.select import allows_tf32
 
 # Not `custom_op`, whose wrappers would double the host time of a call.
 _library = torch.library.Library("epifuse", "DEF")
 _library.define(
     "matmul(Tensor[] operands, Tensor[] tensors, float[] numbers, Tensor?[] live_numbers, "
-    "str program, str config) -> Tensor[]",
+    "str program, str config, int[] k_blocked=[]) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_calls: Memo[Call] = Memo(4096)
+_calls: CallMemo[Call] = CallMemo()
 
 
 def _run(
@@ -35,12 +37,24 @@ def _run(
     live_numbers: list[torch.Tensor | None],
     program: str,
     config: str,
+    k_blocked: Sequence[int] = (),
 ) -> list[torch.Tensor]:
-    """A number that the graph computes is a 0-d CPU tensor, and replaces that in `numbers`."""
+    """A number that the graph computes is a 0-d CPU tensor, and replaces that in `numbers`.
+
+    The operands in the slots `k_blocked` are the blocks of K-blocked weights.
+    """
     everything = operands + tensors
-    key = (program, config, shares_a(operands), *map(signature, everything))
+    key = (
+        program,
+        config,
+        len(operands) > 2 and shares_a(operands),
+        operands[0].dtype is torch.float32 and allows_tf32(),
+        *k_blocked,
+        *map(signature, everything),
+    )
     call = _calls.get(key)
     if call is None:
+        operands = wrapped(operands, k_blocked)
         parsed, (rows, widths) = Program.from_text(program), product_sizes(operands)
         shapes = [tuple(tensor.shape) for tensor in tensors]
         if not fits(parsed, rows, widths, shapes):
@@ -50,7 +64,7 @@ def _run(
             )
         parsed = parsed.resized(widths[0]) if parsed.resizable else parsed
         outs = [None] * len(parsed.results)
-        call = _calls.put(key, Call(parsed, everything, outs, Config(**json.loads(config))))
+        call = _calls.put(key, Call(parsed, operands + tensors, outs, Config(**json.loads(config))))
     pairs = zip(numbers, live_numbers, strict=True)
     return call(everything, [fixed if live is None else live.item() for fixed, live in pairs])
 
@@ -66,8 +80,16 @@ def _results(
     live_numbers: list[torch.Tensor | None],
     program: str,
     config: str,
+    k_blocked: Sequence[int] = (),
 ) -> list[torch.Tensor]:
-    return empty_results(Program.from_text(program), operands)
+    return empty_results(Program.from_text(program), wrapped(operands, k_blocked))
+
+
+@torch.library.register_torch_dispatch("epifuse::matmul", KBlocked, lib=_library)
+def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs while a graph is lowered, which leaves only plain tensors in it."""
+    operands, *rest = args
+    return op(unwrapped(operands), *rest, k_blocked=blocked_slots(operands))
 
 
 def empty_results(program: Program, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -6,24 +6,29 @@ import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
-from epifuse.memo import Memo
 from epifuse.ops import checks
-from epifuse.ops.call import Call, shares_a, signature
+from epifuse.ops.call import Call, CallMemo, shares_a, signature
 from epifuse.ops.custom_op import run_as_op
+from epifuse.ops.formats import unwrapped
 from epifuse.ops.operands import paired, product_sizes
 from epifuse.ops.recording import Epilogue, draw_seed, identity, record, stored, traced
 from epifuse.plan.config import Config
 from epifuse.program.leaves import SEED_WORDS
 from epifuse.program.record import Tape
 from epifuse.program.trace import Trace
+from epifuse.routes.select import allows_tf32
 
 
 class Prepared(NamedTuple):
     trace: Trace
     call: Call
+    varies: bool  # with what most calls need not look at, so that their key leaves it out
+
+    def variant(self, tape: Tape) -> Any:
+        return self.trace.constants(tape.numbers), allows_tf32()
 
 
-_prepared: Memo[Prepared] = Memo(4096)
+_prepared: CallMemo[Prepared] = CallMemo()
 
 
 def run_eagerly(
@@ -59,8 +64,8 @@ def run_eagerly(
     except (TypeError, RuntimeError):
         prepare(operands, tape, epilogue, args, out, out_dtype, config)  # for a better message
         raise
-    if known and known.trace.constant_slots:
-        known = _prepared.get((key, known.trace.constants(tape.numbers)))
+    if known and known.varies:
+        known = _prepared.get((key, known.variant(tape)))
     # Tangents and transforms do not show in a tensor's signature, so then every call is checked.
     if (
         known is None
@@ -69,8 +74,10 @@ def run_eagerly(
         or _is_tracing()
     ):
         known = _prepared.put(key, prepare(operands, tape, epilogue, args, out, out_dtype, config))
-        if known.trace.constant_slots:
-            _prepared.put((key, known.trace.constants(tape.numbers)), known)
+        if known.varies:
+            _prepared.put((key, known.variant(tape)), known)
+    if known.call.blocked_slots:
+        tensors = unwrapped(tensors)
     if known.trace.draws:
         tensors.append(draw_seed(known.call.device))
     results = known.call(tensors, tape.numbers, outs)
@@ -95,9 +102,10 @@ def prepare(
     program = stored(found, a.dtype, out, out_dtype)
     tensors = operands + tape.tensors
     outs = checks.for_each_result("out", out, len(tape.results))
-    for tensor in (*tensors, *outs):
+    for tensor in (*unwrapped(tensors), *outs):
         if tensor is not None:
             checks.check_memory(f"A tensor of shape {tuple(tensor.shape)}", tensor)
     if found.draws:
         tensors.append(a.new_empty(SEED_WORDS, dtype=torch.int64))
-    return Prepared(found, Call(program, tensors, outs, config))
+    varies = bool(found.constant_slots) or a.dtype == torch.float32
+    return Prepared(found, Call(program, tensors, outs, config), varies)

@@ -23,7 +23,8 @@ def matmul(
     Args:
         a: Shape (..., M, K), in bfloat16, float16 or float32.
         b: Shape (K, N) or (..., K, N), in the same dtype. Batch axes broadcast. A tuple of b's
-            gives the epilogue one product for each, and a tuple of a's pairs with them.
+            gives the epilogue one product for each, and a tuple of a's pairs with them. A b may
+            be the transpose of a weight from `ef.block_k`.
         epilogue: A pure PyTorch function of the fp32 product and `args`, which returns a tensor
             or a tuple of them. It may reduce anything, and rearrange columns.
         *args: Tensors, which are widened to fp32 and broadcast as in PyTorch, and any other values.

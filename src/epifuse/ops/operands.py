@@ -34,6 +34,7 @@ def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, 
     batch: list[int] = []
     for slot, operand in enumerate(operands):
         name = f"`{'ab'[slot % 2]}{f'[{slot // 2}]' * (len(operands) > 2)}`"
+        check_tensor(name, operand, is_b=slot % 2 == 1)
         _check_operand(name, operand, first)
         if slot % 2 and operands[slot - 1].shape[-1] != operand.shape[-2]:
             raise ValueError(
@@ -59,7 +60,6 @@ def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, 
 
 
 def _check_operand(name: str, operand: Any, first: torch.Tensor) -> None:
-    check_tensor(name, operand)
     if operand.dim() < 2:
         raise ValueError(
             f"{name} has shape {tuple(operand.shape)}, and needs at least two dimensions. "

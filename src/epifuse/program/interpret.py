@@ -1,7 +1,8 @@
 """Run a Program with PyTorch. This defines what every kernel must compute."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,8 +23,12 @@ def interpret(
     tensors: Sequence[Tensor],
     numbers: Sequence[float],
     outputs: Sequence[Tensor],
+    by_row: bool = False,
 ) -> None:
-    """Every value has the leading axes, with size 1 where it is broadcast, and then its columns."""
+    """Every value has the leading axes, with size 1 where it is broadcast, and then its columns.
+
+    `by_row` makes a row's bits independent of the other rows, and is much slower.
+    """
     rows, device = products[0].shape[:-1], products[0].device
     stored = {piece.node for result in program.results for piece in result.pieces}
     last_use = {old: index for index, node in enumerate(program.nodes) for old in node.operands}
@@ -36,6 +41,10 @@ def interpret(
             value = _read(tensors[node.source].to(device), node, operands, len(rows))
             # An argument that is returned as it is might be overwritten by an earlier result.
             value = value.clone() if index in stored else value
+        elif by_row and node.dtype.is_floating_point and node.op in OPS:
+            value = _row_by_row(OPS[node.op].evaluate, operands)
+        elif by_row and node.op in REDUCTIONS and not node.axes:
+            value = _row_by_row(partial(_reduced, node=node, rows=torch.Size()), operands)
         elif node.op in REDUCTIONS:
             value = _reduced(operands[0], node, rows)
         elif operands:
@@ -48,6 +57,15 @@ def interpret(
                 del values[operand]
     for result, output in zip(program.results, outputs, strict=True):
         _store(result, values, output, rows)
+
+
+def _row_by_row(function: Callable[..., Tensor], operands: list[Tensor]) -> Tensor:
+    """PyTorch computes a tensor's last elements by other code, and splits sums by their number."""
+    leading = torch.broadcast_shapes(*(operand.shape[:-1] for operand in operands))
+    matrices = [operand.expand(*leading, -1).flatten(0, -2).contiguous() for operand in operands]
+    return torch.stack([function(*row) for row in zip(*matrices, strict=True)]).unflatten(
+        0, leading
+    )
 
 
 def _computed(node: Node, operands: list[Tensor]) -> Tensor:

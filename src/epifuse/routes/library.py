@@ -1,7 +1,7 @@
 """PyTorch's products with fp32 results, then the epilogue as generated kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,11 @@ from epifuse.plan.sweeps import plan_sweeps
 from epifuse.plan.workspace import Workspaces
 from epifuse.routes.binding import runner, sweep_kernel, sweep_start
 from epifuse.routes.plan import Kernel, Plan, Runner
+from epifuse.routes.products import in_row_blocks, plain_pair
 from epifuse.routes.reference import without_autocast
+
+# No more than one of cuBLAS's tiles has, since it may sum different tiles in different orders.
+_INVARIANT_ROWS = 64
 
 
 class LibraryRoute:
@@ -26,12 +30,14 @@ class LibraryRoute:
         self,
         problem: Problem,
         rows: tuple[int, ...],
+        blocked: Collection[int],
         gpu: Gpu,
         config: Config,
         first_free_slot: int,
         notes: tuple[str, ...],
     ) -> None:
-        """`rows` has the leading axes as they were before any were merged."""
+        """`rows` has the leading axes before any were merged. `blocked` names K-blocked B's."""
+        self.blocked = blocked
         self.rows, self.gpu, self.config, self.notes = rows, gpu, config, notes
         self.used = sorted({node.source for node in problem.nodes if node.op == "acc"})
         self.products: dict[int, View] = {}
@@ -62,8 +68,10 @@ class LibraryRoute:
         return [generate_sweep(sweep.spec, self.gpu) for sweep in self.sweeps]
 
     def plan(self) -> Plan:
+        pace = f", {_INVARIANT_ROWS} rows at a time" if self.config.batch_invariant else ""
+        product = Kernel("torch.mm", f"a product, written to a workspace in fp32{pace}")
         kernels = (
-            *(Kernel("torch.mm", "a product, written to a workspace in fp32") for _ in self.used),
+            *(product for _ in self.used),
             *(sweep_kernel(sweep, self.gpu) for sweep in self.sweeps),
         )
         product_bytes = 4 * math.prod(self.rows) * sum(view.cols for view in self.products.values())
@@ -77,19 +85,23 @@ class LibraryRoute:
         def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
             with without_autocast(device):
                 for source in self.used:
+                    a, b = plain_pair(tensors, source, self.blocked)
+                    a = a.expand(*self.rows, -1)
                     tensors.append(
-                        _product(tensors[2 * source], tensors[2 * source + 1], self.rows)
+                        in_row_blocks(_product, a, b, _INVARIANT_ROWS)
+                        if self.config.batch_invariant
+                        else _product(a, b)
                     )
             run_sweeps(tensors, numbers)
 
         return run
 
 
-def _product(a: torch.Tensor, b: torch.Tensor, rows: tuple[int, ...]) -> torch.Tensor:
-    a = a.expand(*rows, -1)
+def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`a` has all the batch axes."""
     if a.dtype == torch.float32 or a.shape[-1] == 0:
         return (a.float() @ b.float()).contiguous()
     if b.dim() == 2:
         return torch.mm(a.flatten(0, -2), b, out_dtype=torch.float32)
-    b = b.expand(*rows[:-1], -1, -1)
+    b = b.expand(*a.shape[:-2], -1, -1)
     return torch.bmm(a.flatten(0, -3), b.flatten(0, -3), out_dtype=torch.float32)

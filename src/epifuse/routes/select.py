@@ -15,6 +15,12 @@ from epifuse.routes.hopper import HopperRoute
 from epifuse.routes.library import LibraryRoute
 from epifuse.routes.plan import Route
 from epifuse.routes.reference import ReferenceRoute
+from epifuse.routes.winners import tuned_route, winner_key
+
+
+def allows_tf32() -> bool:
+    """Every way to set it shows here. The older getters raise once the ways have been mixed."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def select_route(
@@ -26,30 +32,44 @@ def select_route(
     config: Config,
 ) -> Route:
     allowed_tilings(config)  # an impossible Config fails on a laptop too
-    gpu = gpu_of(device)
+    gpu = present = gpu_of(device)
     if config.arch and (gpu is None or gpu.capability != Gpu.named(config.arch).capability):
         gpu = Gpu.named(config.arch)
 
     obstacles = _obstacles(layouts[0].dtype, device, gpu)
     name: Any = config.route or next(name for name in obstacles if obstacles[name] is None)
     if obstacles[name]:
-        raise ValueError(
-            f"Config(route={name!r}) is impossible: {obstacles[name]}. Leave `route` out, or see "
-            "the plan without a GPU through ef.explain and Config(arch='sm_90')."
+        remedy = (
+            "Or leave `route` out"
+            if gpu and gpu.capability == HOPPER
+            else "Leave `route` out, or see the plan without a GPU through ef.explain and "
+            "Config(arch='sm_90')"
         )
+        raise ValueError(f"Config(route={name!r}) is impossible: {obstacles[name]}. {remedy}.")
     notes: tuple[str, ...] = ()
     if not config.route and name != "hopper":
         notes = (f"Not on the hopper route, because {obstacles['hopper']}.",)
+    blocked = [source for source in range(len(a_sources)) if layouts[2 * source + 1].block_stride]
+    if blocked and name != "hopper":
+        notes += ("Only the hopper route reads a K-blocked b, so each call unblocks a copy.",)
+    invariant = config.batch_invariant
+    reference = Config(route="reference", batch_invariant=invariant)
 
     if 0 in (*rows, *program.widths):
-        return ReferenceRoute(program, rows, ("The product is empty, so no kernel runs.",))
+        notes = ("The product is empty, so no kernel runs.",)
+        return ReferenceRoute(program, rows, blocked, reference, notes)
     problem = describe(program, rows, layouts, a_sources)
     if gpu is None or name == "reference":
-        return ReferenceRoute(program, rows, notes)
+        return ReferenceRoute(program, rows, blocked, reference, notes)
     if name == "hopper" and any(program.find("acc")):
+        if gpu is present:
+            key = winner_key(program, layouts, a_sources, device, config)
+            if tuned := tuned_route(key, problem, gpu, config, len(layouts)):
+                return tuned
         return HopperRoute(problem, gpu, config, len(layouts))
     # An epilogue that ignores the product needs no GEMM on either route.
-    return LibraryRoute(problem, rows, gpu, Config(route=name, arch=gpu.arch), len(layouts), notes)
+    library = Config(route=name, arch=gpu.arch, batch_invariant=invariant)
+    return LibraryRoute(problem, rows, blocked, gpu, library, len(layouts), notes)
 
 
 def _obstacles(dtype: torch.dtype, device: torch.device, gpu: Gpu | None) -> dict[str, str | None]:
@@ -61,6 +81,9 @@ def _obstacles(dtype: torch.dtype, device: torch.device, gpu: Gpu | None) -> dic
         hopper = f"the GPU is {gpu.arch}, not sm_{HOPPER}"
         if gpu.capability < OLDEST_COMPILED:
             library = f"the GPU is {gpu.arch}, older than sm_{OLDEST_COMPILED}"
-    elif dtype == torch.float32:
-        hopper = "the operands are float32, not bfloat16 or float16"
+    elif dtype == torch.float32 and not allows_tf32():
+        hopper = (
+            "the operands are float32, which it would round to TF32, and PyTorch's precision "
+            "setting forbids that. torch.set_float32_matmul_precision('high') allows it"
+        )
     return {"hopper": hopper, "library": library, "reference": None}

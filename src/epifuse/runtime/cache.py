@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, named by a hash of all that went into them.
+"""Compiled kernels and tuned configs on disk, named by a hash of all that went into them.
 
 An entry appears by an atomic rename and starts with its own checksum. So processes need no lock,
 a damaged entry is rebuilt, and the folder can be deleted at any time.
@@ -9,12 +9,14 @@ import hashlib
 import os
 import uuid
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch.hub
 
-_SUFFIX = ".kernel"
+# The kinds of entry, which are their files' suffixes.
+KERNEL = ".kernel"
+WINNER = ".tuned"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -23,37 +25,52 @@ def cache_dir() -> Path:
     return Path(chosen).expanduser() if chosen else Path(torch.hub.get_dir()).parent / "epifuse"
 
 
-def entries() -> list[Path]:
-    return sorted(cache_dir().glob(f"*{_SUFFIX}"))
+def entries(kind: str = KERNEL) -> list[Path]:
+    return sorted(cache_dir().glob(f"*{kind}"))
 
 
-def fetch(ingredients: Iterable[str], build: Callable[[], bytes]) -> bytes:
-    name = hashlib.sha256("\0".join(ingredients).encode()).hexdigest()
-    path = cache_dir() / f"{name}{_SUFFIX}"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:_CHECKSUM_BYTES] == _checksum(name, stored[_CHECKSUM_BYTES:]):
-            return stored[_CHECKSUM_BYTES:]
-    content = build()
-    _publish(path, _checksum(name, content) + content)
+def fetch(ingredients: Sequence[str], build: Callable[[], bytes]) -> bytes:
+    content = read(ingredients, KERNEL)
+    if content is None:
+        content = build()
+        write(ingredients, KERNEL, content)
     return content
 
 
-def _checksum(name: str, content: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + content).digest()
+def read(ingredients: Sequence[str], kind: str) -> bytes | None:
+    """None if the entry is absent or damaged."""
+    path = _path(ingredients, kind)
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_CHECKSUM_BYTES] == _checksum(path, stored[_CHECKSUM_BYTES:]):
+            return stored[_CHECKSUM_BYTES:]
+    return None
 
 
-def _publish(path: Path, content: bytes) -> None:
+def write(ingredients: Sequence[str], kind: str, content: bytes) -> bool:
+    """Warns, and returns False, if the folder cannot be written."""
+    path = _path(ingredients, kind)
     draft = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
+        draft.write_bytes(_checksum(path, content) + content)
         draft.replace(path)
     except OSError as error:
         with contextlib.suppress(OSError):
             draft.unlink()
         warnings.warn(
-            f"epifuse cannot write to {path.parent} ({error.strerror}), so each process will "
-            "compile its kernels again. Set EPIFUSE_CACHE_DIR to a writable folder.",
+            f"epifuse cannot write to {path.parent} ({error.strerror}), so each process must "
+            "compile and tune its kernels again. Set EPIFUSE_CACHE_DIR to a writable folder.",
             stacklevel=1,
         )
+        return False
+    return True
+
+
+def _path(ingredients: Sequence[str], kind: str) -> Path:
+    name = hashlib.sha256("\0".join(ingredients).encode()).hexdigest()
+    return cache_dir() / f"{name}{kind}"
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.stem.encode() + content).digest()

@@ -1,0 +1,1 @@
+"""Weights in layouts of their own, as tensor subclasses over plain tensors."""

@@ -1,0 +1,186 @@
+"""A weight cut along K into blocks of 128 bytes, so that a tile of it is one run of memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+
+BLOCK_BYTES = 128
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+aten = torch.ops.aten
+
+
+class KBlocked(torch.Tensor):
+    """An (..., N, K) weight as `ef.block_k` returns it, or its transpose.
+
+    It can be transposed, indexed along its batch axes, copied, converted, moved and saved. Any
+    other operation raises, and needs `unblocked()`.
+
+    Attributes:
+        blocks: The data, of shape (..., ceil(K / b), N, b), where b elements take 128 bytes.
+            It is zero past K.
+        k: The length of K, without the padding.
+        transposed: Whether the shape is (..., K, N), which is what `ef.matmul` takes as `b`.
+    """
+
+    # Saved files hold this name and the constructor's arguments, so neither may ever change.
+    __module__ = "epifuse"
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    blocks: torch.Tensor
+    transposed: bool
+
+    def __new__(cls, blocks: torch.Tensor, k: int, transposed: bool = False) -> "KBlocked":
+        *batch, _, n, _ = blocks.shape
+        shape = (*batch, k, n) if transposed else (*batch, n, k)
+        # A view shares its base's version counter, which an inference tensor could not take.
+        with torch.inference_mode(blocks.is_inference()):
+            return torch.Tensor._make_wrapper_subclass(
+                cls, shape, dtype=blocks.dtype, device=blocks.device
+            )
+
+    def __init__(self, blocks: torch.Tensor, k: int, transposed: bool = False) -> None:
+        self.blocks, self.transposed = blocks, transposed
+
+    @property
+    def k(self) -> int:
+        return self.shape[-2 if self.transposed else -1]
+
+    def unblocked(self) -> torch.Tensor:
+        """A plain copy, with the same shape and values."""
+        weight = unblock(self.blocks, self.k)
+        return weight.mT if self.transposed else weight
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"KBlocked(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return KBlocked, (self.blocks, self.k, self.transposed)
+
+    def __tensor_flatten__(self) -> tuple[list[str], bool]:
+        return ["blocks"], self.transposed
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], transposed: bool, shape: Sequence[int], strides: Any
+    ) -> "KBlocked":
+        return KBlocked(inner["blocks"], shape[-2 if transposed else -1], transposed)
+
+    def _stable_hash_for_caching(self) -> str:
+        """Names it in the keys of `torch.compile`'s disk cache."""
+        return f"{self!r} {self.transposed} {self.blocks.shape} {self.blocks.stride()}"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _RULES:
+            return _RULES[func](*args, **kwargs or {})
+        # In inference mode, `.T` and `.to` arrive before PyTorch has decomposed them.
+        outcome = func.decompose(*args, **kwargs or {})
+        return _refuse(f"`{func}`") if outcome is NotImplemented else outcome
+
+
+torch.serialization.add_safe_globals([KBlocked])
+
+
+def block_k(weight: torch.Tensor) -> KBlocked:
+    """Copy an (..., N, K) weight into the K-blocked layout. The copy takes no gradient.
+
+    Example:
+        >>> blocked = ef.block_k(weight)
+        >>> y = ef.matmul(x, blocked.T)
+    """
+    if not isinstance(weight, torch.Tensor):
+        raise TypeError(f"`weight` is a {type(weight).__name__}, and must be a torch.Tensor.")
+    if weight.dtype not in _DTYPES:
+        raise TypeError(f"A K-blocked weight cannot be {weight.dtype}. Use one of {_DTYPES}.")
+    if weight.dim() < 2:
+        raise ValueError(
+            f"`weight` has shape {tuple(weight.shape)}, and must be (..., N, K). "
+            "For a vector, use weight[None]."
+        )
+    k, width = weight.shape[-1], BLOCK_BYTES // weight.dtype.itemsize
+    count = (k + width - 1) // width
+    padded = F.pad(_plain(weight).detach(), (0, count * width - k))
+    blocks = padded.unflatten(-1, (count, width)).transpose(-3, -2)
+    return KBlocked(blocks.clone(memory_format=torch.contiguous_format), k)
+
+
+def unblock(blocks: torch.Tensor, k: int) -> torch.Tensor:
+    """A contiguous (..., N, K) copy of the weight that `blocks` holds."""
+    return (
+        blocks.transpose(-3, -2).flatten(-2)[..., :k].clone(memory_format=torch.contiguous_format)
+    )
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.unblocked() if isinstance(tensor, KBlocked) else tensor
+
+
+def _refuse(what: str) -> NoReturn:
+    raise NotImplementedError(
+        f"A K-blocked weight does not support {what}. Pass its transpose to ef.matmul as `b`, or "
+        "take a plain copy with its `unblocked()`."
+    )
+
+
+def _holding(blocks: torch.Tensor, like: KBlocked) -> KBlocked:
+    return KBlocked(blocks, like.k, like.transposed)
+
+
+def _permute(weight: KBlocked, dims: Sequence[int]) -> KBlocked:
+    *batch, rows, cols = (dim % weight.dim() for dim in dims)
+    if [*batch, *sorted((rows, cols))] != list(range(weight.dim())):
+        _refuse(f"the order of axes {tuple(dims)}, only a swap of the last two, as in `.mT`")
+    return KBlocked(weight.blocks, weight.k, weight.transposed != (rows > cols))
+
+
+def _transpose(weight: KBlocked, first: int = 0, second: int = 1) -> KBlocked:
+    dims = list(range(weight.dim()))
+    dims[first], dims[second] = dims[second], dims[first]
+    return _permute(weight, dims)
+
+
+def _select(weight: KBlocked, dim: int, index: int) -> KBlocked:
+    if dim % weight.dim() >= weight.dim() - 2:
+        _refuse("indexing along N or K")
+    return _holding(weight.blocks.select(dim % weight.dim(), index), weight)
+
+
+def _converted(weight: KBlocked, dtype: torch.dtype | None = None, **options: Any) -> KBlocked:
+    options["memory_format"] = torch.contiguous_format
+    if dtype in (None, weight.dtype):
+        return _holding(aten._to_copy(weight.blocks, **options), weight)
+    # The length of a block depends on the dtype.
+    plain = aten._to_copy(unblock(weight.blocks, weight.k), dtype=dtype)
+    return _converted(_holding(block_k(plain).blocks, weight), **options)
+
+
+def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    if not isinstance(target, KBlocked):
+        return target.copy_(_plain(source), non_blocking)
+    values = torch.as_tensor(_plain(source), dtype=target.dtype).expand(target.shape)
+    target.blocks.copy_(block_k(values.mT if target.transposed else values).blocks, non_blocking)
+    return target
+
+
+def _empty_like(weight: KBlocked, **options: Any) -> KBlocked:
+    outline = _converted(weight, options.get("dtype"), device=torch.device("meta"))
+    device = options.get("device") or weight.device
+    return _holding(torch.zeros_like(outline.blocks, device=device), weight)
+
+
+_RULES: dict[Any, Callable[..., torch.Tensor]] = {
+    aten.alias.default: lambda weight: _holding(weight.blocks, weight),
+    aten.detach.default: lambda weight: _holding(weight.blocks.detach(), weight),
+    aten.clone.default: lambda weight, **_: _holding(weight.blocks.clone(), weight),
+    aten.permute.default: _permute,
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.select.int: _select,
+    aten._to_copy.default: _converted,
+    aten.copy_.default: _copy,
+    aten.empty_like.default: _empty_like,
+}
