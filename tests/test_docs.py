@@ -1,4 +1,4 @@
-"""The examples on the epilogues page run, and fuse as that page says."""
+"""The examples in the docs run, and fuse as the docs say."""
 
 import re
 from pathlib import Path
@@ -9,8 +9,13 @@ import torch.nn.functional as F
 
 import epifuse as ef
 
-PAGE = (Path(__file__).parents[1] / "docs" / "epilogues.md").read_text("utf-8")
-EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+
+def examples_on(page):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text("utf-8")
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+EXAMPLES = examples_on("epilogues.md")
 HOPPER = ef.Config(arch="sm_90")
 
 
@@ -33,6 +38,14 @@ def test_examples(target, example, monkeypatch):
     assert pairs
     for actual, expected in pairs:
         torch.testing.assert_close(actual, expected)
+
+
+def test_the_examples_of_tuning_and_blocked_weights(cpu):
+    x, weight, bias = cpu.grid(8, 40), cpu.grid(128, 40), cpu.grid(128)
+    for example in examples_on("tuning.md"):
+        names = {"ef": ef, "F": F, "x": x, "weight": weight, "bias": bias}
+        exec(example, names)
+        assert torch.equal(names["y"], ef.matmul(x, weight.T, lambda acc: F.gelu(acc + bias)))
 
 
 def by_head(x):

@@ -160,6 +160,31 @@ BAD_CALLS = {
     ),
     "unpaired": (lambda a, b: ef.matmul((a, a), (b, b, b)), ValueError, "2 matrices.*has 3"),
     "other_rows": (lambda a, b: ef.matmul((a, a[1:]), (b, b)), ValueError, "69 rows"),
+    "blocked_a": (lambda a, b: ef.matmul(ef.block_k(a), b), TypeError, "`a` is a K-blocked"),
+    "blocked_untransposed": (
+        lambda a, b: ef.matmul(a, ef.block_k(b)),
+        ValueError,
+        r"\(40, 88\), which is \(..., N, K\).*`.T`",
+    ),
+    "blocked_argument": (
+        lambda a, b: ef.matmul(a, b, torch.add, ef.block_k(a @ b)),
+        TypeError,
+        r"tensor 0 is a K-blocked.*unblocked\(\)",
+    ),
+    "blocked_out": (
+        lambda a, b: ef.matmul(a, b, out=ef.block_k(a @ b)),
+        TypeError,
+        "`out` is a K-blocked",
+    ),
+    "block_vector": (lambda a, b: ef.block_k(a[0]), ValueError, r"\(40,\)"),
+    "block_dtype": (lambda a, b: ef.block_k(a).double(), TypeError, "cannot be torch.float64"),
+    "block_list": (lambda a, b: ef.block_k([[1.0]]), TypeError, "is a list"),
+    "tune_function": (lambda a, b: ef.tune(a, b), TypeError, "tune takes ef.matmul"),
+    "tune_tile": (
+        lambda a, b: ef.tune(ef.matmul, a, b, config=ef.Config(tile=(100, 64))),
+        ValueError,
+        "rows",
+    ),
     "vmap": (
         lambda a, b: torch.vmap(ef.matmul)(a[None], b[None]),
         NotImplementedError,

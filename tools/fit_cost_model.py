@@ -24,7 +24,6 @@ import typer
 
 import epifuse as ef
 from epifuse.bench.dense import SHAPES, bias_gelu, bias_residual
-from epifuse.bench.timing import Race
 from epifuse.codegen.gemm import generate_gemm
 from epifuse.ops.explain import unbound_call
 from epifuse.plan import planner
@@ -34,6 +33,7 @@ from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.problem import Problem
 from epifuse.plan.tiling import Tiling
 from epifuse.runtime import compiler
+from epifuse.runtime.race import Race
 
 app = typer.Typer(add_completion=False)
 GPU = Gpu(HOPPER)

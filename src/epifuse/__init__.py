@@ -6,6 +6,7 @@ from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.k_blocked import KBlocked, block_k
 from epifuse.ops.explain import explain
 from epifuse.ops.matmul import matmul
+from epifuse.ops.tune import tune
 from epifuse.plan.config import Config
 from epifuse.routes.plan import Plan
 
@@ -20,6 +21,7 @@ __all__ = [
     "fusions",
     "matmul",
     "pack_bits",
+    "tune",
     "unpack_bits",
 ]
 __version__ = "0.1.0"

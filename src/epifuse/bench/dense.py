@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import epifuse as ef
 from epifuse.bench.report import Measurement, Options, Shape
-from epifuse.bench.timing import Race
+from epifuse.runtime.race import Race
 
 TITLE = "Speed relative to the peer, sustained (burst). M x N x K"
 SHAPES: list[Shape] = [

@@ -11,7 +11,7 @@ from torch import Tensor
 import epifuse as ef
 from epifuse import fusions
 from epifuse.bench.report import Measurement, Options, Shape
-from epifuse.bench.timing import Race
+from epifuse.runtime.race import Race
 
 TITLE = "Speed relative to the peer, sustained. M x N x K"
 SHAPES: list[Shape] = [(8192, 14336, 4096), (16384, 3072, 768)]

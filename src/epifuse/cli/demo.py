@@ -9,7 +9,7 @@ import typer
 
 import epifuse as ef
 from epifuse.bench.dense import bias_gelu
-from epifuse.bench.timing import Race
+from epifuse.runtime.race import Race
 
 
 def demo(

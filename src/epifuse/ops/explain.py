@@ -1,8 +1,8 @@
-"""`ef.explain`."""
+"""`ef.explain`, and the form of a call that is planned but not run."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,16 @@ from epifuse.ops.recording import identity, record
 from epifuse.routes.plan import Plan
 
 
+class Recorded(NamedTuple):
+    """A call, and what it would be run with."""
+
+    call: Call
+    tensors: list[torch.Tensor]
+    numbers: list[Any]
+    outs: tuple[torch.Tensor | None, ...]
+    draws: bool  # random numbers, from a seed that follows the tensors
+
+
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     """Return what `function(*args, **kwargs)` would run, without compiling or running it.
 
@@ -23,15 +33,23 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     Example:
         >>> print(ef.explain(ef.matmul, x, weight.T, torch.relu))
     """
+    check_function("explain", function)
+    return unbound_call(*args, **kwargs).route.plan()
+
+
+def check_function(caller: str, function: Any) -> None:
     if function is not matmul:
         raise TypeError(
-            f"explain takes ef.matmul and then its arguments, not a {type(function).__name__}."
+            f"{caller} takes ef.matmul and then its arguments, not a {type(function).__name__}."
         )
-    return unbound_call(*args, **kwargs).route.plan()
 
 
 def unbound_call(*args: Any, **kwargs: Any) -> Call:
     """The checked and planned form of `matmul(*args, **kwargs)`."""
+    return recorded(*args, **kwargs).call
+
+
+def recorded(*args: Any, **kwargs: Any) -> Recorded:
     bound = inspect.signature(matmul).bind(*args, **kwargs)
     bound.apply_defaults()
     a, b, epilogue, rest, out, out_dtype, config = bound.arguments.values()
@@ -39,4 +57,6 @@ def unbound_call(*args: Any, **kwargs: Any) -> Call:
     operands, epilogue = paired(a, b), identity if epilogue is None else epilogue
     with torch.no_grad():
         tape = record(operands, epilogue, rest)
-        return prepare(operands, tape, epilogue, rest, out, out_dtype, config).call
+        found, call, _ = prepare(operands, tape, epilogue, rest, out, out_dtype, config)
+    outs = checks.for_each_result("out", out, len(tape.results))
+    return Recorded(call, operands + tape.tensors, tape.numbers, outs, bool(found.draws))

@@ -63,9 +63,8 @@ def _row_by_row(function: Callable[..., Tensor], operands: list[Tensor]) -> Tens
     """PyTorch computes a tensor's last elements by other code, and splits sums by their number."""
     leading = torch.broadcast_shapes(*(operand.shape[:-1] for operand in operands))
     matrices = [operand.expand(*leading, -1).flatten(0, -2).contiguous() for operand in operands]
-    return torch.stack([function(*row) for row in zip(*matrices, strict=True)]).unflatten(
-        0, leading
-    )
+    rows = [function(*row) for row in zip(*matrices, strict=True)]
+    return torch.stack(rows).view(*leading, len(rows[0]))
 
 
 def _computed(node: Node, operands: list[Tensor]) -> Tensor:

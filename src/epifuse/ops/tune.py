@@ -1,0 +1,115 @@
+"""`ef.tune`."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from epifuse.ops.call import Call, CallMemo
+from epifuse.ops.explain import Recorded, check_function, recorded, unbound_call
+from epifuse.ops.formats import unwrapped
+from epifuse.ops.recording import draw_seed
+from epifuse.plan.config import Config
+from epifuse.routes.hopper import HopperRoute
+from epifuse.routes.plan import Plan
+from epifuse.routes.winners import remember
+from epifuse.tuning.agreement import disagreement
+from epifuse.tuning.choice import fastest
+from epifuse.tuning.stand_ins import exact_operands, memory_of, rotated_operands, twin
+
+Item = TypeVar("Item")
+
+
+def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
+    """Find the fastest kernel for `function(*args, **kwargs)`, and use it from now on.
+
+    The choice is kept on disk, for calls with the same epilogue, shapes, strides, dtypes and
+    `config` on the same model of GPU. No tensor of the call is written, not even `out`.
+
+    Returns:
+        The winner's plan. Only the `hopper` route has a choice, so the others return theirs.
+
+    Example:
+        >>> ef.tune(ef.matmul, x, weight.T, torch.relu)
+    """
+    check_function("tune", function)
+    leaves = tree_leaves((args, kwargs))
+    gpus = {own.get_device() for own in leaves if isinstance(own, torch.Tensor) and own.is_cuda}
+    if gpus and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "ef.tune times kernels, which it cannot do while a CUDA graph is being captured. "
+            "Call it before the capture."
+        )
+    with torch.random.fork_rng(sorted(gpus)), torch.no_grad():
+        own = recorded(*args, **kwargs)
+        if not isinstance(own.call.route, HopperRoute):
+            return own.call.route.plan()
+        with torch.cuda.device_of(own.tensors[0]):
+            winner = _search(own, own.call.route.rivals())
+        remember(own.call.winner_key, winner)
+        CallMemo.forget_all()
+        return unbound_call(*args, **kwargs).route.plan()
+
+
+def _search(own: Recorded, rivals: Sequence[Config]) -> Config:
+    program, numbers = own.call.program, own.numbers
+    tensors = own.tensors + [draw_seed(own.call.device)] * own.draws
+    plain, count = unwrapped(tensors), 2 * len(program.widths)
+    operands, others = plain[:count], plain[count:]
+
+    probes = exact_operands(operands, own.call.blocked_slots) + others
+    library = Config(route="library", arch=own.call.config.arch)
+    expected = Call(program, tensors, [None] * len(own.outs), library)(probes, numbers)
+    outs = [twin(new if out is None else out) for out, new in zip(own.outs, expected, strict=True)]
+    calls = {config: Call(program, tensors, outs, config) for config in rivals}
+    _compile(calls)
+
+    for config in _shown("Checking", rivals, len(rivals)):
+        for out in outs:
+            # NaN in every float type, so that an unwritten element cannot pass.
+            memory_of(out).view(torch.uint8).fill_(0xFF)
+        if fault := disagreement(program, calls[config](probes, numbers, outs), expected):
+            del calls[config]
+            warnings.warn(
+                f"ef.tune drops {config}, because {fault} from the library route's.", stacklevel=3
+            )
+    if not calls:
+        raise RuntimeError(
+            f"None of {len(rivals)} kernels agrees with the library route, so nothing was tuned. "
+            "If the epilogue's result is mostly rounding error, tune without that result."
+        )
+    del probes, expected
+
+    rows_per_b = math.prod(own.call.rows) // math.prod(own.tensors[1].shape[:-2])
+    l2_bytes = torch.cuda.get_device_properties(own.call.device).L2_cache_size
+    turns = rotated_operands(operands, rows_per_b, l2_bytes)
+
+    def run(call: Call, turn: Iterator[list[torch.Tensor]]) -> None:
+        call(next(turn) + others, numbers, outs)
+
+    contestants = {key: partial(run, call, itertools.cycle(turns)) for key, call in calls.items()}
+    (winner,) = _shown("Timing", map(fastest, [contestants]), 1)
+    return winner
+
+
+def _compile(calls: Mapping[Config, Call]) -> None:
+    """Into the disk cache, where each first launch finds its kernels. NVRTC releases the GIL."""
+    from epifuse.runtime.compiler import build  # cuda-bindings is absent where CUDA is
+
+    routes = (call.route for call in calls.values() if isinstance(call.route, HopperRoute))
+    sources = {source.text: source for route in routes for source in route.sources}
+    with ThreadPoolExecutor() as pool:
+        list(_shown("Compiling", pool.map(build, sources.values()), len(sources)))
+
+
+def _shown(stage: str, items: Iterable[Item], count: int) -> Iterable[Item]:
+    from rich.console import Console  # importing these would slow `import epifuse`
+    from rich.progress import track
+
+    return track(items, f"ef.tune: {stage:<9}", count, console=Console(stderr=True))

@@ -1,0 +1,88 @@
+"""Side-by-side GPU timing: graph replays, contestants shuffled every round, medians."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+
+Name = TypeVar("Name", bound=Hashable)
+
+_REPLAY_MS = 3.0
+_MAX_CALLS_PER_REPLAY = 200
+
+
+class Race(Generic[Name]):
+    """Times are in microseconds a call."""
+
+    def __init__(self, contestants: Mapping[Name, Callable[[], object]]) -> None:
+        self._graphs: dict[Name, tuple[torch.cuda.CUDAGraph, int]] = {}
+        self._random = random.Random()  # the global one may be the caller's, and seeded
+        # No two replays overlap, so the graphs can share the memory of their workspaces.
+        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        for name, call in contestants.items():
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                call()  # libraries set up a workspace for each stream, which cannot be captured
+            probe = _capture(call, 1, stream, pool)
+            probe.replay()
+            start, end = _replay(probe)
+            end.synchronize()
+            calls = max(1, min(_MAX_CALLS_PER_REPLAY, int(_REPLAY_MS / start.elapsed_time(end))))
+            self._graphs[name] = _capture(call, calls, stream, pool), calls
+
+    def sustained(self, rounds: int = 21, heat_s: float = 0.7) -> dict[Name, float]:
+        """Once the card has settled at its power limit."""
+        self.laps(list(self._graphs), seconds=heat_s, at_least=0)
+        laps = self.laps(list(self._graphs), seconds=0, at_least=rounds)
+        return {name: statistics.median(lap[name] for lap in laps) for name in self._graphs}
+
+    def laps(self, names: Sequence[Name], seconds: float, at_least: int) -> list[dict[Name, float]]:
+        """The times of each round that fits in `seconds`."""
+        deadline = time.monotonic() + seconds
+        laps: list[dict[Name, float]] = []
+        while len(laps) < at_least or time.monotonic() < deadline:
+            laps.append(self._round(self._random.sample(names, len(names))))
+        return laps
+
+    def burst(self, name: Name, rounds: int = 5, rest_s: float = 0.2) -> float:
+        """On a rested card, before the power limit lowers its clock."""
+        time.sleep(rest_s)
+        return statistics.median(self._round([name])[name] for _ in range(rounds))
+
+    def _round(self, names: list[Name]) -> dict[Name, float]:
+        # An untimed replay goes first, so that no timed one waits for the host.
+        self._graphs[names[-1]][0].replay()
+        events = {name: _replay(self._graphs[name][0]) for name in names}
+        torch.cuda.synchronize()
+        return {
+            name: start.elapsed_time(end) * 1e3 / self._graphs[name][1]
+            for name, (start, end) in events.items()
+        }
+
+
+def _capture(
+    call: Callable[[], object], calls: int, stream: torch.cuda.Stream, pool: Any
+) -> torch.cuda.CUDAGraph:
+    # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the race.
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        # Other threads, such as a data loader's, may go on using CUDA.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            for _ in range(calls):
+                call()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def _replay(graph: torch.cuda.CUDAGraph) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    graph.replay()
+    end.record()
+    return start, end

@@ -1,0 +1,1 @@
+"""The parts of `ef.tune`: tensors to try a kernel on, the check of its results, and the choice."""
