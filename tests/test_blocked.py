@@ -180,6 +180,7 @@ def test_the_stored_format_is_pinned():
         lambda w: w.reshape(-1),
         lambda w: w.transpose(0, 1),
         lambda w: w.mul_(2),
+        lambda w: setattr(w, "data", w.clone()),
         lambda w: F.linear(torch.ones(1, 40), w[0]),
     ],
 )

@@ -1,8 +1,8 @@
 """`ef.tune`: on a simulated Hopper, whose kernels and clock a test controls, and on a real one."""
 
-import dataclasses
 import random
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -46,8 +46,8 @@ def card(monkeypatch):
 
     def runner(self):
         tile = self.route.plan().config.tile
-        sound = ReferenceRoute(self.program, self.rows, [], ef.Config(), ())
-        sound = dataclasses.replace(sound, blocked=[slot // 2 for slot in self.blocked_slots])
+        blocked = [slot // 2 for slot in self.blocked_slots]
+        sound = ReferenceRoute(self.program, self.rows, blocked, ef.Config(), ())
 
         def run(tensors, numbers):
             card.launches.append((tile, tensors))
@@ -107,6 +107,18 @@ def test_later_calls_take_the_winner(cpu, card, capsys):
     shown = capsys.readouterr()
     assert not shown.out
     assert all(stage in shown.err for stage in ("Compiling", "Checking", "Timing"))
+
+
+@pytest.mark.parametrize("m", [1, 70])
+def test_a_dynamic_graph_finds_the_winner(cpu, card, m):
+    def update(run, a, b, residual):
+        return run(a, b, lambda acc: (acc * 0.5 + residual).softmax(-1), out=residual)
+
+    args = cpu.grid(m, 100), ef.block_k(cpu.grid(88, 100)).T, cpu.grid(m, 88)
+    update(partial(ef.tune, ef.matmul), *args)
+    card.launches.clear()
+    torch.compile(update, fullgraph=True, backend="aot_eager", dynamic=True)(ef.matmul, *args)
+    assert [tile for tile, _ in card.launches] == [FAST]
 
 
 def test_a_winner_serves_only_its_own_problem(cpu, card):

@@ -47,6 +47,14 @@ class KBlocked(torch.Tensor):
     def k(self) -> int:
         return self.shape[-2 if self.transposed else -1]
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: torch.Tensor) -> None:
+        _refuse("assignment to `.data`, only `copy_`")  # PyTorch would leave the old blocks
+
     def unblocked(self) -> torch.Tensor:
         """A plain copy, with the same shape and values."""
         weight = unblock(self.blocks, self.k)

@@ -27,7 +27,7 @@ def wrapped(operands: Sequence[torch.Tensor], slots: Sequence[int]) -> list[torc
 
 
 def blocked_layout(b: KBlocked) -> Layout:
-    """Raises unless the blocks are as a kernel assumes, which a file or `.data =` can undo."""
+    """Raises unless the blocks are as a kernel assumes, which hand-made ones may not be."""
     *batch, k, n = b.shape
     width = BLOCK_BYTES // b.dtype.itemsize
     held, shape = Layout.of(b.blocks), (*batch, ceil_div(k, width), n, width)
