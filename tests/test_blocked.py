@@ -199,6 +199,14 @@ def test_blocks_that_a_kernel_would_misread_are_refused(cpu):
             ef.matmul(a, ef.KBlocked(bad, 128).T)
 
 
+def test_a_plain_parameter_cannot_take_the_blocks(target):
+    a, weight = target.grid(5, 64), torch.nn.Parameter(target.grid(8, 64), requires_grad=False)
+    target.check(a, weight.T)
+    weight.data = ef.block_k(weight)
+    with pytest.raises(ValueError, match="has no memory"):
+        target.matmul(a, weight.T)
+
+
 STYLES = {
     "transposed_inside": lambda a, w, bias: ef.matmul(a, w.T, torch.add, bias),
     "closure": lambda a, w, bias: ef.matmul(a, w.mT, lambda acc: F.gelu(acc + bias)),

@@ -55,7 +55,7 @@ def signature(tensor: Any) -> Any:
         tensor.stride(),
         tensor.dtype,
         tensor.device,
-        tensor.data_ptr() % TMA_ALIGNMENT_BYTES,
+        (tensor.data_ptr() or 0.5) % TMA_ALIGNMENT_BYTES,  # a null address is a kind of its own
         tensor.requires_grad,
         tensor.is_neg(),
     )

@@ -59,6 +59,11 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
         raise NotImplementedError(
             f"{name} has a forward-mode tangent, which epifuse would lose. Detach it."
         )
+    if type(tensor) in PLAIN_TYPES and not (tensor.is_meta or tensor.data_ptr()) and tensor.numel():
+        raise ValueError(
+            f"{name} has no memory. Its storage was freed, or its `.data` was set to a K-blocked "
+            "weight, which leaves the blocks behind. Replace the whole tensor instead."
+        )
 
 
 def check_extents(sizes: Sequence[int]) -> None:
