@@ -3,16 +3,16 @@
 import torch
 import torch.nn.functional as F
 
-from epifuse.plan.planner import TILINGS
+from epifuse.plan.designs import USUAL
 
 
-def options(m, n, consumers, cluster=(1, 1), stages=None):
-    return {"tile": (m, n), "consumers": consumers, "cluster": cluster, "stages": stages}
+def options(m, n, consumers, cluster=(1, 1), **others):
+    return {"tile": (m, n), "consumers": consumers, "cluster": cluster, "split_k": 1, **others}
 
 
 PLANNED = [
-    options(t.m, t.n, "pingpong" if t.pingpong else "cooperative", (t.cluster_m, t.cluster_n))
-    for t in TILINGS
+    options(t.m, t.n, "pingpong" if t.pingpong else "cooperative", t.team, swap_operands=t.swapped)
+    for t in dict.fromkeys(design.tiling for design in USUAL)
 ]
 BY_REQUEST = [
     options(64, 16, "cooperative", stages=2),
@@ -22,6 +22,21 @@ BY_REQUEST = [
     options(128, 48, "cooperative", (1, 4)),
     options(192, 160, "cooperative", (1, 2)),
     options(256, 112, "cooperative", (2, 1)),
+    options(16, 256, "pingpong", (2, 2), swap_operands=True),
+    options(48, 192, "cooperative", (1, 2), swap_operands=True),
+    options(128, 128, "cooperative", (2, 1), swap_operands=True),
+    options(128, 64, "pingpong", swap_operands=True),
+]
+SPLIT = [
+    options(16, 64, "cooperative", split_k_mode="cluster", split_k=8),
+    options(64, 96, "cooperative", (2, 1), split_k_mode="cluster", split_k=3),
+    options(128, 128, "cooperative", (1, 2), split_k_mode="cluster", split_k=2),
+    options(192, 64, "cooperative", split_k_mode="cluster", split_k=2),
+    options(128, 192, "pingpong", (2, 1), split_k_mode="global", split_k=3),
+    options(32, 64, "cooperative", split_k_mode="global", split_k=8),
+    options(128, 256, "cooperative", (2, 1), split_k_mode="stream", split_k=2),
+    options(128, 128, "pingpong", (1, 2), split_k_mode="stream", split_k=3),
+    options(32, 128, "cooperative", split_k_mode="stream", split_k=7),
 ]
 
 # The epilogue, and the shapes of its arguments for an M by N product.
@@ -43,7 +58,9 @@ EPILOGUES = {
 
 
 def label(choice):
-    return "{}x{}-{}-{}x{}".format(*choice["tile"], choice["consumers"], *choice["cluster"])
+    name = "{}x{}-{}-{}x{}".format(*choice["tile"], choice["consumers"], *choice["cluster"])
+    split = f"-{choice.get('split_k_mode')}{choice['split_k']}" * (choice["split_k"] > 1)
+    return name + "-swapped" * bool(choice.get("swap_operands")) + split
 
 
 def operands(make, m, n, k, majors):

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from epilogues import ARITHMETIC
-from families import BY_REQUEST, EPILOGUES, PLANNED, label, operands
+from families import BY_REQUEST, EPILOGUES, PLANNED, SPLIT, label, operands
 from helpers import Target
 from structures import CASES
 
@@ -35,7 +35,7 @@ def assert_clean(source):
     log = compiler.build(source).log
     assert re.findall(r"(\d+) bytes spill stores", log)[0] == "0"
     assert not re.search("warning|serialized|Performance Loss|ignored", log)
-    if source.persistent and source.threads > 256:
+    if "run_gemm" in source.text and source.threads > 256:
         # setmaxnreg would wait for ever for registers that the launch never had.
         assert f"Used {65536 // source.threads // 8 * 8} registers" in log
 
@@ -50,11 +50,11 @@ def test_whatever_the_planner_may_pick(name):
         assert_clean(generate_gemm(spec))
 
 
-@pytest.mark.parametrize("choice", PLANNED + BY_REQUEST, ids=label)
+@pytest.mark.parametrize("choice", PLANNED + BY_REQUEST + SPLIT, ids=label)
 def test_transposed_fp16_batches_with_direct_stores(choice):
     a, b = (
-        meta(2, 1, 3, 64, 512, dtype=torch.float16).mT,
-        meta(1, 2, 1, 64, 512, dtype=torch.float16),
+        meta(2, 1, 3, 576, 512, dtype=torch.float16).mT,
+        meta(1, 2, 1, 576, 512, dtype=torch.float16),
     )
     assert_all_clean(route_of(a, b[..., :509], **choice))
 

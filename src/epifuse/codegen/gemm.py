@@ -5,78 +5,108 @@ import functools
 
 from epifuse.codegen.epilogue import epilogue_structs
 from epifuse.codegen.products import loader_struct, main_loop_struct
-from epifuse.codegen.source import KernelSource, ParamsStruct
+from epifuse.codegen.source import KernelSource, Need, ParamsStruct, preamble
 from epifuse.codegen.text import aliases, braced, paragraphs, template
 from epifuse.codegen.wgmma import mma_struct
 from epifuse.plan.grid import Grid
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.shared import SharedLayout
+from epifuse.plan.tiling import step_elements
 
 
 @functools.lru_cache(maxsize=1024)
 def generate_gemm(spec: GemmSpec) -> KernelSource:
     tiling, demand, shared = spec.tiling, spec.demand, SharedLayout(spec)
     params = ParamsStruct(demand.batch_axes)
-    params.schedule("grid", "BandedGrid<Tile>", ctypes.c_uint32, Grid.word_count(demand.batch_axes))
-    structs = [
+    words = Grid.word_count(demand.batch_axes, len(demand.phases))
+    params.schedule("grid", "Grid", ctypes.c_uint32, words)
+    consumers = "pingpong" if tiling.pingpong else "cooperative"
+    name = f"epifuse_{'swapped_' * tiling.swapped}{consumers}_{tiling.m}x{tiling.n}"
+    definitions = [
         loader_struct(spec, params),
-        main_loop_struct(spec, params),
+        main_loop_struct(spec, shared),
         *epilogue_structs(spec, shared, params),
+        _entry(spec, shared, params, name),
     ]
-    name = f"epifuse_{'pingpong' if tiling.pingpong else 'cooperative'}_{tiling.m}x{tiling.n}"
     (text,) = paragraphs(
-        ['#include "gemm.cuh"'],
+        preamble("gemm.cuh", demand.batch_invariant),
         *(
-            [mma_struct(f"Mma{index}", demand.dtype, tiling.n, phase)]
+            [mma_struct(f"Mma{index}", demand.dtype, tiling, phase)]
             for index, phase in enumerate(demand.phases)
         ),
         _types(spec, shared),
         [params.declaration()],
-        *([struct] for struct in structs),
-        [_entry(spec, shared, name)],
+        *([definition] for definition in definitions),
     )
-    launch = tiling.threads, shared.total_bytes, tiling.cluster
-    return KernelSource(
-        name, "sm_90a", text + "\n", params, *launch, persistent=True, starts_early=True
-    )
+    clustered = tiling.cluster > 1 or spec.schedule.split == "cluster"
+    launch = tiling.threads, shared.total_bytes, tiling.cluster * clustered
+    persistent = spec.schedule.scheduler != "per_tile"
+    return KernelSource(name, "sm_90a", text + "\n", params, *launch, persistent, starts_early=True)
+
+
+def _named(name: str, value: object) -> str:
+    return f"/*{name}=*/{str(value).lower()}"
 
 
 def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:
-    tiling = spec.tiling
-    tile = template(
-        "TileShape",
-        tiling.m,
-        tiling.n,
-        f"/*Consumers=*/{tiling.consumers}",
-        f"/*Pingpong=*/{str(tiling.pingpong).lower()}",
-        f"/*Cluster=*/{tiling.cluster_m}, {tiling.cluster_n}",
-        f"/*BatchAxes=*/{spec.demand.batch_axes}",
+    tiling, demand, schedule = spec.tiling, spec.demand, spec.schedule
+    tile = (
+        *(tiling.m, tiling.n, step_elements(demand.dtype)),
+        *(_named("Consumers", tiling.consumers), _named("Pingpong", tiling.pingpong), "Team"),
+        *(_named("BatchAxes", demand.batch_axes), _named("Phases", len(demand.phases))),
     )
-    ring = template(
-        "StageRing", "Tile", f"/*Stages=*/{spec.stages}", spec.stage_bytes, shared.ring_barriers
+    raster = template(
+        "Raster", _named("AlongM", schedule.along_m), _named("Width", schedule.band_width)
     )
-    accumulators = template("Array", "Accumulator", len(spec.demand.phases))
+    ring = _named("Stages", spec.stages), spec.stage_bytes, shared.ring_barriers
+    splits = _named("Splits", schedule.split == "cluster")
     return aliases(
         {
-            "Tile": tile,
-            "Ring": ring,
-            "Accumulator": "WgmmaAccumulator<Tile>",
-            "Accumulators": accumulators,
+            "Team": template("TeamShape", *tiling.team, splits),
+            "Tile": template("TileShape", *tile),
+            "Grid": template("TileGrid", "Tile", raster, f"Split::{str(schedule.split).upper()}"),
+            "Ring": template("StageRing", "Tile", *ring),
+            "Accumulator": template("WgmmaAccumulator", tiling.slabs, tiling.n),
+            "Accumulators": template("Array", "Accumulator", len(demand.phases)),
         }
     )
 
 
-def _entry(spec: GemmSpec, shared: SharedLayout, name: str) -> str:
+def _counters(params: ParamsStruct) -> str:
+    """The first is the scheduler's, and the meetings' follow."""
+    return params.add("counters", "u32*", ctypes.c_uint64, Need.SCHEDULE)
+
+
+def _scheduler(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
+    if spec.schedule.host:
+        host = f"Role::{spec.schedule.host.upper()}"
+        kind = template("DynamicScheduler", "Grid", host, shared.mailbox)
+        return f"{kind} scheduler{{params.grid, {_counters(params)}}};"
+    persistent = _named("Persistent", spec.schedule.scheduler == "static")
+    return f"{template('StaticScheduler', 'Grid', persistent)} scheduler{{params.grid}};"
+
+
+def _join(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
+    if spec.schedule.split == "stream":
+        partials = params.add("partials", "float4*", ctypes.c_uint64, Need.SCHEDULE)
+        return f"StreamJoin<Tile> join{{params.grid.slices, {partials}, {_counters(params)} + 1}};"
+    if spec.schedule.split == "cluster":
+        return f"{template('ClusterJoin', 'Tile', shared.join_barriers)} join;"
+    return "NoJoin join;"
+
+
+def _entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str) -> str:
     tiling = spec.tiling
-    cluster = f" __cluster_dims__({tiling.cluster}, 1, 1)" if tiling.cluster > 1 else ""
     # With one consumer, every thread can have all the registers it needs from the start.
-    registers = f"/*ConsumerRegisters=*/{tiling.register_limit if tiling.consumers > 1 else 0}"
+    registers = _named("ConsumerRegisters", tiling.register_limit if tiling.consumers > 1 else 0)
     turns = template("Turns", shared.turn_barriers)
+    run = template("run_gemm", "Tile", "Ring", turns, "Loader", "MainLoop", "Epilogue", registers)
     return braced(
-        f'extern "C" __global__ __launch_bounds__({tiling.threads}, 1){cluster}\n'
+        f'extern "C" __global__ __launch_bounds__({tiling.threads}, 1)\n'
         f"void {name}(const __grid_constant__ Params params)",
         [
-            template("run_gemm", "Tile", "Ring", turns, "MainLoop", "Epilogue", registers) + "(",
-            "    params, StaticPersistentScheduler<Tile>{params.grid}, Loader{params});",
+            _scheduler(spec, shared, params),
+            _join(spec, shared, params),
+            f"{run}(\n    params, scheduler, join);",
         ],
     )

@@ -9,6 +9,7 @@ from epifuse.codegen.expression import Expressions, Where, column_at, columns_ty
 from epifuse.codegen.source import Need, reduction_name
 from epifuse.codegen.text import CUDA_TYPES, braced, paragraphs, template, unrolled
 from epifuse.plan.blocks import Staged
+from epifuse.plan.boxes import CELL
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.partition import Reach, Task, repeats
 from epifuse.plan.sections import Varies
@@ -100,6 +101,7 @@ class PassWriter:
                     self.name,
                     reducer_type(node),
                     node.group * (task.reach is Reach.GROUPS),
+                    *[f"/*Stride=*/{CELL}"] * self.spec.demand.batch_invariant,
                 )
             types[f"Reduction{task.reduction}"] = kind
         return types

@@ -3,12 +3,11 @@
 Products with different A's take turns in the ring, each as a phase with its own accumulator.
 """
 
-import ctypes
-
 from epifuse.codegen.epilogue import by_section
 from epifuse.codegen.source import Need, ParamsStruct
 from epifuse.codegen.text import aliases, braced, paragraphs, template
 from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.shared import SharedLayout
 from epifuse.plan.tiling import LINE_BYTES, tile_bytes
 
 
@@ -16,43 +15,45 @@ def _major(k_major: bool) -> str:
     return "Major::K" if k_major else "Major::MN"
 
 
-def _k_range(spec: GemmSpec, params: ParamsStruct, phase: int) -> tuple[str, str]:
-    count = len(spec.demand.phases)
-    if count == 1:
-        return "work.k_begin", "work.k_end"
-    return (
-        "0",
-        f"{params.schedule('phase_steps', f'Array<int, {count}>', ctypes.c_int32, count)}[{phase}]",
-    )
-
-
-def main_loop_struct(spec: GemmSpec, params: ParamsStruct) -> str:
-    types, calls = {"Accumulators": "::Accumulators"}, []
-    for index, phase in enumerate(spec.demand.phases):
+def main_loop_struct(spec: GemmSpec, shared: SharedLayout) -> str:
+    tiling, phases = spec.tiling, spec.demand.phases
+    types = {"PhaseSums": template("WgmmaAccumulator", *tiling.wgmma_shape)}
+    types["Sums"], calls = template("Array", "PhaseSums", len(phases)), []
+    for index, phase in enumerate(phases):
         a = template("OperandTile", "Tile::M", _major(phase.a_k_major))
         b = template("OperandTile", "Tile::N", _major(phase.b_k_major))
-        types[f"Phase{index}"] = template("WgmmaMainLoop", "Tile", "Ring", a, b, f"Mma{index}")
-        begin, end = _k_range(spec, params, index)
-        callback = "on_issued" if phase is spec.demand.phases[-1] else "[] {}"
-        calls.append(
-            f"Phase{index}::run(acc[{index}], position, {end} - {begin}, thread, {callback});"
-        )
-    head = (
+        swapped = f"/*Swapped=*/{str(tiling.swapped).lower()}"
+        parts = "Tile", "Ring", "PhaseSums", a, b, f"Mma{index}", swapped
+        types[f"Phase{index}"] = template("WgmmaMainLoop", *parts)
+        callback = "on_issued" if phase is phases[-1] else "[] {}"
+        steps = f"work.k[{index}].count()"
+        calls.append(f"Phase{index}::run(sums[{index}], position, {steps}, thread, {callback});")
+    run = (
         "template <class Callback>\n"
-        "DEV void run(Accumulators& acc, Ring::Position& position, const Tile::Work& work,\n"
+        "DEV void run(Sums& sums, Ring::Position& position, const Tile::Work& work,\n"
         "             Tile::Thread thread, Callback on_issued) const"
     )
-    return braced(
-        "struct MainLoop",
-        paragraphs([*aliases(types), "const Params& params;"], [braced(head, calls)]),
-        ";",
+    members = paragraphs(
+        [*aliases(types), "const Params& params;"], [braced(run, calls)], [_arranged(spec, shared)]
     )
+    return braced("struct MainLoop", members, ";")
+
+
+def _arranged(spec: GemmSpec, shared: SharedLayout) -> str:
+    head = "arranged(const Sums& sums, Tile::Thread thread) const"
+    if not spec.tiling.swapped:
+        return braced(f"DEV const Accumulators& {head}", ["return sums;"])
+    turns = (
+        f"Transposer<Tile, {shared.transposer}>::run(sums[{index}], acc[{index}], thread);"
+        for index in range(len(spec.demand.phases))
+    )
+    return braced(f"DEV Accumulators {head}", ["Accumulators acc;", *turns, "return acc;"])
 
 
 def loader_struct(spec: GemmSpec, params: ParamsStruct) -> str:
-    context = "(Ring::Position& position, const Tile::Work& work) const"
+    head = "template <class Target> DEV void load{}(Target&& target, const Tile::Work& work) const"
     loads = [
-        braced(f"DEV void load{index}{context}", _section_loads(spec, params, index))
+        braced(head.format(index), _section_loads(spec, params, index))
         for index in range(len(spec.sections))
     ]
     maps = (
@@ -60,11 +61,11 @@ def loader_struct(spec: GemmSpec, params: ParamsStruct) -> str:
         for need in (Need.OPERAND_MAP, Need.EDGE_MAP)
         for name in params.maps(need)
     )
-    dispatch = by_section(spec, params, lambda index, work: f"load{index}(position, {work})")
+    dispatch = by_section(spec, params, lambda index, work: f"load{index}(target, {work})")
     methods = [
         braced("DEV void prefetch_maps() const", maps),
         *loads,
-        braced(f"DEV void load{context}", dispatch),
+        braced(head.format(""), dispatch),
     ]
     return braced(
         "struct Loader", paragraphs(["const Params& params;"], *([text] for text in methods)), ";"
@@ -87,7 +88,7 @@ def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[s
         whole = params.tensor_map(name, Need.OPERAND_MAP, key)
         edge = params.tensor_map(f"{name}_edge", Need.EDGE_MAP, key) if k_major else whole
         kind = template(
-            "OperandBox", extent, _major(k_major), f"Tile::{sharers}", bin(mask), offset
+            "OperandBox", "Tile", extent, _major(k_major), f"Team::{sharers}", bin(mask), offset
         )
         return f"const {kind} {name}{{\n    {', '.join((whole, edge, *span))}}};"
 
@@ -100,7 +101,7 @@ def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[s
                 index,
                 phase.a_k_major,
                 "Tile::M",
-                "CLUSTER_N",
+                "ACROSS",
                 a_mask,
                 0,
                 "work.row",
@@ -112,11 +113,13 @@ def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[s
                 continue
             names.append(name := f"b{section}_{number}")
             offset = tile_bytes(phase.a_k_major, spec.tiling.m) + box.position * LINE_BYTES
-            span = f"work.col * {box.step}", params.integer(f"{name}_end", box.end - box.start)
+            span = [f"work.col * {box.step}", params.integer(f"{name}_end", box.end - box.start)]
+            if block_lines := spec.demand.block_lines[box.source]:
+                span.append(params.integer(f"{name}_block_lines", block_lines))
             b_mask = spec.demand.batch_masks[box.source][1]
             lines.append(
-                operand(name, box, phase.b_k_major, box.width, "CLUSTER_M", b_mask, offset, *span)
+                operand(name, box, phase.b_k_major, box.width, "DOWN", b_mask, offset, *span)
             )
-        arguments = ", ".join(("position", "work", *_k_range(spec, params, index), *names))
+        arguments = ", ".join(("target", "work", f"work.k[{index}]", *names))
         lines.append(f"load_stages<Tile, Ring>({arguments});")
     return lines

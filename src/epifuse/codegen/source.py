@@ -12,6 +12,8 @@ import torch
 from epifuse.codegen.text import CUDA_TYPES, braced
 
 TENSOR_MAP_BYTES = 128
+# Which products fuse with a sum depends on what was hoisted, and so on whether M is 1.
+CONTRACTION_OFF = "// Built with --fmad=false, so that a row's bits do not depend on its batch."
 
 
 class Need(enum.Enum):
@@ -57,7 +59,7 @@ class ParamsStruct:
         return self.add(name, "int", ctypes.c_int32, Need.FIXED, value)
 
     def schedule(self, name: str, cuda_type: str, item: Any, count: int) -> str:
-        return self.add(name, cuda_type, item * count, Need.SCHEDULE, name)
+        return self.add(name, cuda_type, item * count, Need.SCHEDULE)
 
     def number(self, slot: int, dtype: torch.dtype) -> str:
         """A compiled graph passes integers as floats too."""
@@ -122,6 +124,14 @@ class KernelSource:
     params: ParamsStruct
     threads: int
     shared_bytes: int = 0
-    cluster: int = 1
+    cluster: int = 0  # the fewest CTAs in one, or 0 if it is not launched in clusters
     persistent: bool = False  # it loops over its work
     starts_early: bool = False  # it waits for the kernel before it by itself
+
+    @property
+    def contracts(self) -> bool:
+        return CONTRACTION_OFF not in self.text
+
+
+def preamble(header: str, batch_invariant: bool) -> list[str]:
+    return [*[CONTRACTION_OFF] * batch_invariant, f'#include "{header}"']

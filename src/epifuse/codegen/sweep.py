@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable
 
 from epifuse.codegen.expression import Expressions, Where, column_at, reducer_type
-from epifuse.codegen.source import KernelSource, ParamsStruct, reduction_name
+from epifuse.codegen.source import KernelSource, ParamsStruct, preamble, reduction_name
 from epifuse.codegen.text import braced, paragraphs, template
 from epifuse.plan.hardware import HOPPER, Gpu
 from epifuse.plan.sweeps import Step, SweepSpec
@@ -14,6 +14,7 @@ from epifuse.program.graph import ancestors
 _NAME = "epifuse_sweep"
 _HERE = Where("place.batch", "place.row", lambda columns: column_at(columns, "col"))
 _PLACE = "const auto& place, int col"
+_EARLY_START = ["wait_for_previous_kernel();", "let_next_kernel_start();"]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -24,14 +25,16 @@ def generate_sweep(spec: SweepSpec, gpu: Gpu) -> KernelSource:
     team = template("Team", batch_axes, _mask(spec.outer), spec.team, spec.slab_cols)
     writer = _StepWriter(Expressions(spec.nodes, spec.approximated, spec.accesses, params))
     body = paragraphs(
-        [f"const {team} team({extents});", *["wait_for_previous_kernel();"] * early],
+        [f"const {team} team({extents});", *_EARLY_START * early],
         *(writer.step(number, step) for number, step in enumerate(spec.steps)),
     )
     head = (
         f'extern "C" __global__ __launch_bounds__({spec.threads})\n'
         f"void {_NAME}(const __grid_constant__ Params params)"
     )
-    (text,) = paragraphs(['#include "sweep.cuh"'], [params.declaration()], [braced(head, body)])
+    (text,) = paragraphs(
+        preamble("sweep.cuh", spec.batch_invariant), [params.declaration()], [braced(head, body)]
+    )
     return KernelSource(
         _NAME, gpu.arch, text + "\n", params, spec.threads, spec.shared_bytes, starts_early=early
     )

@@ -1,4 +1,4 @@
-// The persistent, warp-specialised kernel: scheduler x loader x main loop x epilogue.
+// The warp-specialised kernel: scheduler x loader x main loop x join x epilogue.
 #pragma once
 #include "loader.cuh"
 #include "mainloop.cuh"
@@ -8,59 +8,83 @@
 #include "scheduler.cuh"
 #include "sink.cuh"
 #include "source.cuh"
+#include "split.cuh"
+#include "transpose.cuh"
 
 constexpr int LOADER_REGISTERS = 24;
 
-template <class Tile, class Ring, class Scheduler, class Loader>
-DEV void produce(Scheduler scheduler, const Loader& loader) {
+template <class Tile, class Ring, class Scheduler, class Loader, class Join>
+DEV void produce(Scheduler scheduler, const Loader& loader, Join join) {
   typename Ring::Position position;
   typename Tile::Work work;
-  bool more = scheduler.next(work);
+  bool more = scheduler.template next<Role::LOADER>(work);
   // Find the first tile before the wait, not after.
   asm volatile("" ::"r"(work.row), "r"(work.col));
   wait_for_previous_kernel();
-  for (; more; more = scheduler.next(work)) loader.load(position, work);
-  if constexpr (Tile::CLUSTER > 1) Ring::drain(position);
+  //EARLY
+  for (; more; more = scheduler.template next<Role::LOADER>(work)) {
+    scheduler.on_loading();
+    loader.load(position, work);
+    join.on_loaded();
+  }
+  let_next_kernel_start(); //LATE
+  if constexpr (Tile::Team::SIZE > 1) Ring::drain(position);
 }
 
-template <class Tile, class Ring, class Turns, class MainLoop, class Scheduler, class Epilogue>
-DEV void consume(Scheduler scheduler, MainLoop main_loop, Epilogue epilogue,
+// Memory would stand idle while the kernel before ends. L2 stays coherent with what that writes.
+template <class Tile, class Scheduler, class Loader>
+DEV void warm_l2(Scheduler scheduler, const Loader& loader) {
+  typename Tile::Work work;
+  if (scheduler.template next<Role::LOADER>(work)) loader.load(ToL2{}, work); //PREFETCH
+}
+
+template <class Tile, class Ring, class Turns, class Scheduler, class MainLoop, class Join,
+          class Epilogue>
+DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue epilogue,
                  typename Tile::Thread thread) {
   typename Ring::Position position;
   typename Tile::Work work;
   Turns turns;
+  const auto next = [&] { return scheduler.template next<Role::CONSUMER>(work); };
   const auto skip_partners_tile = [&] {
-    if (Tile::PINGPONG && scheduler.next(work)) position.skip(work.steps());
+    if (Tile::PINGPONG && next()) position.skip(work.steps());
   };
 
   epilogue.start();
   if (thread.consumer() == 1) skip_partners_tile();
-  bool more = scheduler.next(work);
+  bool more = next();
   wait_for_previous_kernel();
-  for (; more; more = scheduler.next(work)) {
-    epilogue.prefetch(work);
-    typename MainLoop::Accumulators acc;
+  for (; more; more = next()) {
+    const bool finishes = join.finishes(work, thread);
+    if (finishes) epilogue.prefetch(work);
+    typename MainLoop::Sums sums;
     if constexpr (Tile::PINGPONG) turns.take(thread.consumer());
-    main_loop.run(acc, position, work, thread, [&] {
+    main_loop.run(sums, position, work, thread, [&] {
       if constexpr (Tile::PINGPONG) turns.pass(thread.consumer(), thread.lane);
     });
-    epilogue.run(acc, work);
+    if (join.join(sums, work, thread)) {
+      if (Join::DECIDES_LATE && !finishes) epilogue.prefetch(work);
+      epilogue.run(main_loop.arranged(sums, thread), work);
+    }
     skip_partners_tile();
   }
   epilogue.finish();
 }
 
 // The loader's warpgroup hands registers to the consumers, unless `ConsumerRegisters` is 0.
-template <class Tile, class Ring, class Turns, class MainLoop, class Epilogue,
-          int ConsumerRegisters, class Params, class Scheduler, class Loader>
-DEV void run_gemm(const Params& params, Scheduler scheduler, Loader loader) {
+template <class Tile, class Ring, class Turns, class Loader, class MainLoop, class Epilogue,
+          int ConsumerRegisters, class Params, class Scheduler, class Join>
+DEV void run_gemm(const Params& params, Scheduler scheduler, Join join) {
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_THREADS, 0);
   const int lane = threadIdx.x % WARP_THREADS;
+  const Loader loader{params};
 
   if (warp == 0 && elect_lane()) {
     Ring::init();
     if constexpr (Tile::PINGPONG) Turns::init();
+    Scheduler::init();
+    Join::init();
     Epilogue::init_barriers();
     publish_barriers();
   } else if (warp == 1 && elect_lane()) {
@@ -68,14 +92,20 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Loader loader) {
     Epilogue::prefetch_maps(params);
   }
   __syncthreads();
-  if constexpr (Tile::CLUSTER > 1) sync_cluster();
+  if (Tile::Team::SIZE * Tile::Team::slices() > 1) sync_cluster();
 
   if (warp < WARPGROUP_WARPS) {
     if constexpr (ConsumerRegisters) shrink_registers<LOADER_REGISTERS>();
-    if (warp == 0 && elect_lane()) produce<Tile, Ring>(scheduler, loader);
+    if (warp == 0) {
+      if (elect_lane()) produce<Tile, Ring>(scheduler, loader, join);
+    } else if (warp == 1) {
+      if (elect_lane()) warm_l2<Tile>(scheduler, loader);
+    } else if (warp == 2) {
+      scheduler.run_own_warp();
+    }
   } else {
     if constexpr (ConsumerRegisters) grow_registers<ConsumerRegisters>();
     const typename Tile::Thread thread{warp - WARPGROUP_WARPS, lane};
-    consume<Tile, Ring, Turns>(scheduler, MainLoop{params}, Epilogue{params, thread}, thread);
+    consume<Tile, Ring, Turns>(scheduler, MainLoop{params}, join, Epilogue{params, thread}, thread);
   }
 }

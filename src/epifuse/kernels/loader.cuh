@@ -1,13 +1,13 @@
-// A loader fills the ring's stages. This one copies 16-bit tiles of A and B with TMA.
+// A loader fills the ring's stages. This one copies tiles of A and B with TMA.
 #pragma once
 #include "ring.cuh"
 #include "tma.cuh"
 
 enum class Major { K, MN };
 
-// One operand's part of a stage: `Extent` rows of A or columns of B, by 64 along K, in 128-byte
-// swizzled lines. A K-major line is one row or column. An MN-major line is 64 of them at one k, and
-// 64 such lines make a panel.
+// One operand's part of a stage: `Extent` rows of A or columns of B, by one step along K, in
+// 128-byte swizzled lines. A K-major line is one row or column. An MN-major line, which only 16-bit
+// types have, is 64 of them at one k, and 64 such lines make a panel.
 template <int Extent, Major Order> struct OperandTile {
   static constexpr int LINE_BYTES = 128, PANEL = 64, PANEL_BYTES = PANEL * LINE_BYTES;
   static constexpr int PANELS = (Extent + PANEL - 1) / PANEL;
@@ -19,9 +19,10 @@ template <int Extent, Major Order> struct OperandTile {
     return (shared_address(offset) & 0x3FFFF) >> 4 | LEADING << 16 | STRIDE << 32 | 1ull << 62;
   }
 
-  // What to add to a descriptor to move `first` rows or columns, a multiple of 64, and `k` along K.
-  static DEV u32 distance(int first, int k) {
-    return (first * LINE_BYTES + k * (Order == Major::K ? 2 : LINE_BYTES)) >> 4;
+  // What to add to a descriptor to move `first` rows or columns, a multiple of 64, and some
+  // quarters of a step along K.
+  static DEV u32 distance(int first, int quarters) {
+    return (first * LINE_BYTES + quarters * (Order == Major::K ? LINE_BYTES : PANEL_BYTES) / 4) >> 4;
   }
 };
 
@@ -30,13 +31,16 @@ template <int Extent, Major Order> struct OperandTile {
 //
 // TMA is several times slower to fill a line with zeros than to copy it, so lines past the matrix's
 // edge are not loaded. What shared memory holds there reaches only results that are never stored.
-template <int Extent, Major Order, int Sharers, u32 BatchMask, u32 Offset> struct OperandBox {
+template <class Tile, int Extent, Major Order, int Sharers, u32 BatchMask, u32 Offset>
+struct OperandBox {
   using Layout = OperandTile<Extent, Order>;
   static constexpr int SHARE_LINES = (Order == Major::K ? Extent : Layout::PANEL) / Sharers;
 
   const TensorMap& map;
   const TensorMap& edge_map;  // K-major only: its box is the lines that the last share has
   const int first, end;
+  // A K-blocked matrix is mapped as one line wide, with this many lines for each step.
+  const int block_lines = 0;
 
   // What all the sharers together load.
   DEV u32 bytes() const {
@@ -45,46 +49,64 @@ template <int Extent, Major Order, int Sharers, u32 BatchMask, u32 Offset> struc
     else return (inside + Layout::PANEL - 1) / Layout::PANEL * Layout::PANEL_BYTES;
   }
 
-  template <int Axes>
-  DEV void load(int k, Array<int, Axes> batch, int share, u16 ctas, u32 stage, Barrier full) const {
-    const int line = share * SHARE_LINES;
-    const u32 offset = stage + Offset + line * Layout::LINE_BYTES;
+  // Calls `visit(box, offset in the stage)` for each part of one CTA's share.
+  template <class Visit>
+  DEV void for_each(int step, Array<int, Tile::BATCH_AXES> batch, int share, Visit visit) const {
+    const int line = share * SHARE_LINES, k = step * Tile::K;
+    const u32 offset = Offset + line * Layout::LINE_BYTES;
     if constexpr (Order == Major::K) {
-      const int left = end - first - line;
-      if (left > 0)
-        copy(box_at<BatchMask>(left < SHARE_LINES ? edge_map : map, k, first + line, batch), offset,
-             full, ctas);
+      const int left = end - first - line, row = first + line + step * block_lines;
+      const TensorMap& own = left < SHARE_LINES ? edge_map : map;
+      if (left > 0) visit(box_at<BatchMask>(own, block_lines ? 0 : k, row, batch), offset);
     } else {
 #pragma unroll
       for (int panel = 0; panel < Layout::PANELS; ++panel)
         if (const int start = first + panel * Layout::PANEL; start < end)
-          copy(box_at<BatchMask>(map, start, k + line, batch), offset + panel * Layout::PANEL_BYTES,
-               full, ctas);
+          visit(box_at<BatchMask>(map, start, k + line, batch), offset + panel * Layout::PANEL_BYTES);
     }
   }
 
-  template <int Axes>
-  static DEV void copy(const Box<Axes>& box, u32 offset, Barrier full, u16 ctas) {
-    if constexpr (Sharers == 1) tma_load(box, offset, full);
-    else tma_multicast(box, offset, full, ctas);
+  DEV void load(int step, Array<int, Tile::BATCH_AXES> batch, int share, u16 ctas, u32 stage,
+                Barrier full) const {
+    for_each(step, batch, share, [&](const auto& box, u32 offset) {
+      if constexpr (Sharers == 1) tma_load(box, stage + offset, full);
+      else tma_multicast(box, stage + offset, full, ctas);
+    });
+  }
+
+  DEV void prefetch_to_l2(int step, Array<int, Tile::BATCH_AXES> batch, int share) const {
+    for_each(step, batch, share, [](const auto& box, u32) { tma_prefetch_to_l2(box); });
   }
 };
 
 // Fills a stage for each step along K, with a box of A and the boxes of B that share the tile.
 template <class Tile, class Ring, class A, class... B>
 DEV void load_stages(typename Ring::Position& position, const typename Tile::Work& work,
-                     int k_begin, int k_end, const A& a, const B&... b) {
-  // Ranks count down the cluster first. CTAs side by side share A; those in a column share B.
-  constexpr u16 FIRST_COLUMN = (1 << Tile::CLUSTER_M) - 1;
-  constexpr u16 FIRST_ROW = ((1 << Tile::CLUSTER) - 1) / FIRST_COLUMN;
-  const int down = Tile::rank_m(), across = Tile::rank_n();
+                     StepRange steps, const A& a, const B&... b) {
+  using Team = typename Tile::Team;
+  // Ranks count down the team first. CTAs side by side share A; those in a column share B.
+  constexpr u16 FIRST_COLUMN = (1 << Team::DOWN) - 1;
+  constexpr u16 FIRST_ROW = ((1 << Team::SIZE) - 1) / FIRST_COLUMN;
+  const int down = Team::rank_m(), across = Team::rank_n(), first = Team::first_in_cluster();
   const u32 stage_bytes = (a.bytes() + ... + b.bytes());
 #pragma unroll 1
-  for (int k = k_begin * Tile::K; k < k_end * Tile::K; k += Tile::K, position.advance()) {
+  for (int step = steps.begin; step < steps.end; ++step, position.advance()) {
     Ring::acquire(position, stage_bytes);
     const u32 stage = Ring::offset(position.slot);
     const Barrier full = Ring::full(position.slot);
-    a.load(k, work.batch, across, FIRST_ROW << down, stage, full);
-    (b.load(k, work.batch, down, FIRST_COLUMN << across * Tile::CLUSTER_M, stage, full), ...);
+    a.load(step, work.batch, across, FIRST_ROW << (first + down), stage, full);
+    (b.load(step, work.batch, down, FIRST_COLUMN << (first + across * Team::DOWN), stage, full),
+     ...);
   }
+}
+
+// In place of a position in the ring: bring the first stages' worth of B only as far as L2.
+struct ToL2 {};
+
+template <class Tile, class Ring, class A, class... B>
+DEV void load_stages(ToL2, const typename Tile::Work& work, StepRange steps, const A&,
+                     const B&... b) {
+#pragma unroll 1
+  for (int step = steps.begin; step < min(steps.end, steps.begin + Ring::STAGES); ++step)
+    (b.prefetch_to_l2(step, work.batch, Tile::Team::rank_m()), ...);
 }

@@ -2,10 +2,10 @@
 #pragma once
 #include "ring.cuh"
 
-// wgmma's layout. A consumer's rows come in slabs of 64, of which each warp has 16.
-template <class Tile> struct WgmmaAccumulator {
+// wgmma's layout. Rows come in slabs of 64, of which each warp has 16.
+template <int Slabs, int Cols> struct WgmmaAccumulator {
   static constexpr int SLAB_ROWS = 64, WARP_ROWS = 16, ROW_LANES = 4;
-  static constexpr int SLABS = Tile::CONSUMER_ROWS / SLAB_ROWS, SLAB_VALUES = Tile::N / 2;
+  static constexpr int SLABS = Slabs, SLAB_VALUES = Cols / 2;
   float values[SLABS][SLAB_VALUES];
 
   // A lane has one row in each half of its warp's, and two columns of every eight.
@@ -14,15 +14,19 @@ template <class Tile> struct WgmmaAccumulator {
   DEV float at(int slab, int half, int col) const {
     return values[slab][col / 8 * 4 + half * 2 + col % 2];
   }
+  // The inverse, for a slab's register.
+  static DEV int half_of(int index) { return index / 2 % 2; }
+  static DEV int col_of(int index) { return index / 4 * 8 + index % 2; }
 };
 
-// `Mma` is the generated wrapper of one wgmma instruction, which covers a slab and 16 along K.
-template <class Tile, class Ring, class A, class B, class Mma> struct WgmmaMainLoop {
-  using Accumulator = WgmmaAccumulator<Tile>;
-  static constexpr int MMA_K = 16;
+// `Mma` is the generated wrapper of one wgmma instruction, which covers a slab and a quarter of a
+// step. If the operands are `Swapped`, the slabs are B's columns, and A's rows may be few.
+template <class Tile, class Ring, class Accumulator, class A, class B, class Mma, bool Swapped>
+struct WgmmaMainLoop {
+  static constexpr int PARTS = 4;
   // A lone consumer must keep its queue full before it waits. Those that share a tile cover for
   // each other, and their stages are larger and fewer, so they hand one back as soon as they can.
-  static constexpr int RELEASE_AT = Tile::CONSUMERS_PER_TILE > 1 ? 0 : Tile::K - MMA_K;
+  static constexpr int RELEASE_AT = Tile::CONSUMERS_PER_TILE > 1 ? 0 : PARTS - 1;
 
   // Calls `on_issued` once the tile's last instruction is queued, while the tensor cores still run.
   template <class Callback>
@@ -49,22 +53,23 @@ template <class Tile, class Ring, class A, class B, class Mma> struct WgmmaMainL
     Ring::wait_until_full(position);
     fence();
 #pragma unroll
-    for (int k = 0; k < Tile::K; k += MMA_K) {
+    for (int part = 0; part < PARTS; ++part) {
 #pragma unroll
       for (int slab = 0; slab < Accumulator::SLABS; ++slab) {
-        const u64 a_part = a + A::distance(slab * Accumulator::SLAB_ROWS, k);
-        const u64 b_part = b + B::distance(0, k);
-        if (First && k == 0) Mma::template run<false>(acc.values[slab], a_part, b_part);
-        else Mma::template run<true>(acc.values[slab], a_part, b_part);
+        const int first = slab * Accumulator::SLAB_ROWS;
+        const u64 left = Swapped ? b + B::distance(first, part) : a + A::distance(first, part);
+        const u64 right = Swapped ? a + A::distance(0, part) : b + B::distance(0, part);
+        if (First && part == 0) Mma::template run<false>(acc.values[slab], left, right);
+        else Mma::template run<true>(acc.values[slab], left, right);
       }
-      if (!First && k == RELEASE_AT) {
+      if (!First && part == RELEASE_AT) {
         commit();
         wait<1>();
         Ring::release(previous, thread.lane);
-        if (k + MMA_K < Tile::K) fence();
+        if (part + 1 < PARTS) fence();
       }
     }
-    if (First || RELEASE_AT + MMA_K < Tile::K) commit();
+    if (First || RELEASE_AT + 1 < PARTS) commit();
     position.advance();
     return slot;
   }

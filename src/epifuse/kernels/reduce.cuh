@@ -6,13 +6,14 @@
 
 constexpr int common_divisor(int x, int y) { return x ? common_divisor(y % x, x) : y; }
 
-// Over each `Group` neighbouring columns of a chunk, or with 0, over all that are added.
-template <class Pass, class Reducer, int Group> struct RowReduction {
+// Over each `Group` neighbouring columns of a chunk, or with 0, over all that are added. A
+// reducer's bits may depend on how many columns it takes at a time, which divides `Stride`.
+template <class Pass, class Reducer, int Group, int Stride = Pass::COLS> struct RowReduction {
   using T = typename Reducer::Value;
   using Work = typename Pass::Work;
   using Thread = typename Pass::Thread;
   static constexpr int GROUPS = Group ? Pass::PARTS * Pass::COLS / Group : 1;
-  static constexpr int SEGMENT = common_divisor(Group, Pass::COLS);  // which lies in one group
+  static constexpr int SEGMENT = common_divisor(common_divisor(Group, Stride), Pass::COLS);
   Reducer states[2][GROUPS];
 
   DEV void add(int part, const Array<T, Pass::VALUES>& fragment) {
@@ -106,15 +107,16 @@ template <class Pass, class Reducer, u32 Offset, u32 ConsumerBytes> struct Colum
   }
 };
 
-// Joins the parts of a row that the CTAs of a cluster hold. Each warp writes its states into its
+// Joins the parts of a row that the CTAs of a team hold. Each warp writes its states into its
 // counterparts' shared memory. One may be a single exchange ahead, so there are two buffers.
 template <class Tile, int StateBytes, u32 Offset, u32 BarrierOffset> struct RowExchange {
-  static constexpr int ROWS = 16, RANKS = Tile::CLUSTER;
+  using Team = typename Tile::Team;
+  static constexpr int ROWS = 16, RANKS = Team::SIZE;
   const typename Tile::Thread thread;
   RingPosition<2> position;
 
   static DEV void init() {
-    for (int index = 0; index < 2 * Tile::CONSUMERS * WARPGROUP_WARPS; ++index)
+    for (int index = 0; index < 2 * Tile::CONSUMER_WARPS; ++index)
       Barrier::at(BarrierOffset, index).init(1);
   }
 
@@ -132,8 +134,9 @@ template <class Tile, int StateBytes, u32 Offset, u32 BarrierOffset> struct RowE
     __syncwarp();  // every lane has read the last exchange before any lets a peer past this one
     if (elect_lane()) arrived.arrive_expecting(RANKS * ROWS * sizeof(Reducer));
     for (int rank = thread.lane % 4; rank < RANKS; rank += 4) {
-      send_to_cta(rank, place(Tile::rank_n(), 0), bit_cast<Words<Reducer>>(upper), arrived);
-      send_to_cta(rank, place(Tile::rank_n(), 1), bit_cast<Words<Reducer>>(lower), arrived);
+      const u32 peer = Team::first_in_cluster() + rank;
+      send_to_cta(peer, place(Team::rank_n(), 0), bit_cast<Words<Reducer>>(upper), arrived);
+      send_to_cta(peer, place(Team::rank_n(), 1), bit_cast<Words<Reducer>>(lower), arrived);
     }
     arrived.wait(position.parity);
     upper = shared_at<Reducer>(place(0, 0));

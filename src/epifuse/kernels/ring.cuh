@@ -19,6 +19,8 @@ template <int Slots> struct RingPosition {
 // The stages start shared memory.
 template <class Tile, int Stages, int StageBytes, u32 BarrierOffset> struct StageRing {
   using Position = RingPosition<Stages>;
+  using Team = typename Tile::Team;
+  static constexpr int STAGES = Stages;
 
   static DEV u32 offset(u32 slot) { return slot * StageBytes; }
   static DEV Barrier full(u32 slot) { return Barrier::at(BarrierOffset, slot); }
@@ -29,7 +31,7 @@ template <class Tile, int Stages, int StageBytes, u32 BarrierOffset> struct Stag
     for (int slot = 0; slot < Stages; ++slot) {
       full(slot).init(1);
       // A multicast overwrites the stage in other CTAs too, so all their warps must release it.
-      empty(slot).init(Tile::CLUSTER * Tile::CONSUMERS_PER_TILE * WARPGROUP_WARPS);
+      empty(slot).init(Team::SIZE * Tile::CONSUMERS_PER_TILE * WARPGROUP_WARPS);
     }
   }
 
@@ -41,9 +43,9 @@ template <class Tile, int Stages, int StageBytes, u32 BarrierOffset> struct Stag
   static DEV void wait_until_full(Position position) { full(position.slot).wait(position.parity); }
 
   static DEV void release(u32 slot, int lane) {
-    if (lane >= Tile::CLUSTER) return;
-    if constexpr (Tile::CLUSTER == 1) empty(slot).arrive();
-    else empty(slot).arrive_in_cta(lane);
+    if (lane >= Team::SIZE) return;
+    if constexpr (Team::SIZE == 1) empty(slot).arrive();
+    else empty(slot).arrive_in_cta(Team::first_in_cluster() + lane);
   }
 
   // Keeps the CTA alive until the last arrival from another CTA has landed on its barriers.

@@ -1,61 +1,130 @@
 // A scheduler hands out Work through `next`. The loader and each consumer run their own copy, and
 // all see the same sequence. The first `next` runs before `wait_for_previous_kernel`, so a
-// scheduler that reads global memory must call that itself.
+// scheduler that reads global memory there must call that itself.
 #pragma once
-#include "tile.cuh"
+#include "grid.cuh"
+#include "ring.cuh"
 
-// Division by multiplication, for dividends below 2^31. The host finds the multiplier and shift.
-struct Divisor {
-  u32 value, multiplier, shift;
+// Cluster c of G takes unit c and, if it is `Persistent`, c + G and so on.
+template <class Grid, bool Persistent> struct StaticScheduler {
+  const Grid& grid;
+  u32 unit = Grid::Team::cluster();
 
-  // Returns the quotient, and leaves the remainder in `dividend`.
-  DEV u32 split(u32& dividend) const {
-    const u32 quotient = (__umulhi(dividend, multiplier) + dividend) >> shift;
-    dividend -= quotient * value;
-    return quotient;
-  }
-};
+  static DEV void init() {}
+  DEV void on_loading() {}
+  DEV void run_own_warp() {}
 
-// Numbers the clusters' tiles. It walks down a band of rows, then along it, so that the tiles in
-// flight share their operands in L2. Odd bands go backwards, and start on columns still there.
-template <class Tile> struct BandedGrid {
-  u32 tiles, rows, k_steps, tiles_across, whole_bands;
-  Divisor tiles_per_matrix, tiles_per_band, band_height, last_band_height;
-  Divisor batch_sizes[Tile::BATCH_AXES];
-
-  DEV typename Tile::Work locate(u32 tile) const {
-    typename Tile::Work work;
-    u32 matrix = tiles_per_matrix.split(tile);
-#pragma unroll
-    for (int axis = Tile::BATCH_AXES - 1; axis > 0; --axis) {
-      const u32 outer = batch_sizes[axis].split(matrix);
-      work.batch[axis] = matrix;
-      matrix = outer;
-    }
-    work.batch[0] = matrix;
-
-    const u32 band = tiles_per_band.split(tile);
-    const u32 along = (band < whole_bands ? band_height : last_band_height).split(tile);
-    const u32 down = band * band_height.value + tile;
-    const u32 across = band & 1 ? tiles_across - 1 - along : along;
-    work.row = (down * Tile::CLUSTER_M + Tile::rank_m()) * Tile::M;
-    work.col = across * Tile::CLUSTER_N + Tile::rank_n();
-    work.row_end = rows;
-    work.slice = work.k_begin = 0;
-    work.k_end = k_steps;
-    return work;
-  }
-};
-
-// Cluster c of G takes tiles c, c + G, and so on.
-template <class Tile> struct StaticPersistentScheduler {
-  const BandedGrid<Tile>& grid;
-  u32 tile = blockIdx.x / Tile::CLUSTER;
-
-  DEV bool next(typename Tile::Work& work) {
-    if (tile >= grid.tiles) return false;
-    work = grid.locate(tile);
-    tile += gridDim.x / Tile::CLUSTER;
+  template <Role> DEV bool next(typename Grid::Tile::Work& work) {
+    if (unit >= grid.units) return false;
+    work = grid.locate(unit);
+    unit = Persistent ? grid.after(unit) : grid.units;
     return true;
+  }
+};
+
+// Carries numbers from a cluster's first CTA to the loaders and consumers of all its CTAs.
+template <class Tile, u32 Offset> struct Mailbox {
+  using Team = typename Tile::Team;
+  static constexpr int SLOTS = 2;
+  using Position = RingPosition<SLOTS>;
+
+  static DEV u32 ctas() { return Team::SIZE * Team::slices(); }
+  static DEV Barrier full(u32 slot) { return Barrier::at(Offset, slot); }
+  static DEV Barrier empty(u32 slot) { return Barrier::at(Offset, SLOTS + slot); }
+  static DEV Barrier wanted() { return Barrier::at(Offset, 2 * SLOTS); }
+  static DEV u32 letter(u32 slot) { return Offset + (2 * SLOTS + 1) * Barrier::BYTES + 4 * slot; }
+
+  static DEV void init() {
+    wanted().init(1);
+    for (int slot = 0; slot < SLOTS; ++slot) {
+      full(slot).init(1);
+      empty(slot).init(ctas() * (Tile::CONSUMER_WARPS + 1));
+    }
+  }
+
+  static DEV void wait_for_room(Position position) {
+    empty(position.slot).wait(position.parity ^ 1);
+  }
+
+  static DEV void post(Position position, u32 number) {
+    wait_for_room(position);
+    if (ctas() == 1) {
+      shared_at<u32>(letter(position.slot)) = number;
+      return full(position.slot).arrive();
+    }
+#pragma unroll 1
+    for (u32 rank = 0; rank < ctas(); ++rank) {
+      full(position.slot).arrive_in_cta_expecting(rank, sizeof(number));
+      send_to_cta(rank, letter(position.slot), Array<u32, 1>{number}, full(position.slot));
+    }
+  }
+
+  static DEV u32 read(Position position) {
+    full(position.slot).wait(position.parity);
+    return shared_at<u32>(letter(position.slot));
+  }
+
+  static DEV void release(Position position) {
+    if constexpr (Team::ALONE) empty(position.slot).arrive();
+    else empty(position.slot).arrive_in_cta(0);
+  }
+};
+
+// Cluster c starts on unit c. As it starts to load each unit, its `Host` draws the next from a
+// counter. So there are as many draws as units, and the last wraps the counter back to zero.
+template <class Grid, Role Host, u32 MailboxOffset> struct DynamicScheduler {
+  using Team = typename Grid::Team;
+  using Mail = Mailbox<typename Grid::Tile, MailboxOffset>;
+  const Grid& grid;
+  u32* const counter;
+  u32 unit = Team::cluster(), drawn = 0;
+  bool started = false;
+  typename Mail::Position position;
+
+  static DEV void init() { Mail::init(); }
+  static DEV bool draws() { return Team::rank() == 0 && Team::slice() == 0; }
+
+  DEV void on_loading() {
+    if (!draws()) return;
+    if constexpr (Host == Role::LOADER) draw();
+    else Mail::wanted().arrive();
+  }
+
+  DEV void run_own_warp() {
+    if (Host != Role::OWN_WARP || !draws() || !elect_lane()) return;
+    wait_for_previous_kernel();
+    do {
+      Mail::wanted().wait(position.slot);  // the two slots alternate as its parity does
+      draw();
+      post();
+      position.advance();
+    } while (Team::clusters() + drawn < grid.units);
+  }
+
+  template <Role Reader> DEV bool next(typename Grid::Tile::Work& work) {
+    if (started && unit < grid.units) {
+      if (Reader == Host && draws()) post();
+      unit = Mail::read(position);
+      if constexpr (Reader == Role::CONSUMER) unit = __shfl_sync(ALL_LANES, unit, 0);
+      // The first CTA may be gone once it has posted the end, so nobody answers that.
+      if (unit < grid.units && (Reader == Role::LOADER || elect_lane())) Mail::release(position);
+      position.advance();
+    }
+    started = true;
+    if (unit >= grid.units) return false;
+    work = grid.locate(unit);
+    return true;
+  }
+
+  DEV void draw() { drawn = atomicInc(counter, grid.units - 1); }
+
+  DEV void post() const {
+    const u32 number = Team::clusters() + drawn;
+    Mail::post(position, number);
+    if (number < grid.units) return;
+    // Outlive the answers to the post before.
+    auto before = position;
+    before.advance();
+    Mail::wait_for_room(before);
   }
 };

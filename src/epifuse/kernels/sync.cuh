@@ -47,6 +47,12 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
   }
+  DEV void arrive_in_cta_expecting(u32 rank, u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                     address_in_cta(rank, address)),
+                 "r"(bytes)
+                 : "memory");
+  }
   // Returns once the phase of this parity is over. On a new barrier, parity 1 passes at once.
   DEV void wait(u32 parity) const {
     asm volatile(
@@ -71,6 +77,30 @@ DEV void send_to_cta(u32 rank, u32 offset, const Array<u32, Count>& words, Barri
         : "memory");
 }
 
+// The same, to addresses from `address_in_cta`.
+DEV void send_to_cta(u32 target, float4 values, u32 barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4},"
+      " [%5];" ::"r"(target),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier)
+      : "memory");
+}
+
+// Counters in global memory, which order what CTAs write for each other.
+DEV u32 increment_acquiring(u32* counter) {
+  u32 before;
+  asm volatile("atom.acquire.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  return before;
+}
+DEV void increment_releasing(u32* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+DEV u32 load_acquiring(const u32* counter) {
+  u32 count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 // ptxas moves arithmetic past waits, fences and branches, but not past a signal to the profiler.
 DEV void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
 
@@ -84,6 +114,21 @@ DEV void sync_warpgroup(int index) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + index), "n"(WARPGROUP_THREADS) : "memory");
 }
 
+DEV bool any_in_warpgroup(int index, bool own) {
+  u32 any = own;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+      : "+r"(any)
+      : "r"(1 + index), "n"(WARPGROUP_THREADS)
+      : "memory");
+  return any;
+}
+
+template <int Consumers> DEV void sync_consumers() {
+  asm volatile("bar.sync %0, %1;" ::"n"(1 + Consumers), "n"(Consumers * WARPGROUP_THREADS)
+               : "memory");
+}
+
 DEV void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                    : "memory");
@@ -91,9 +136,10 @@ DEV void sync_cluster() {
 
 // This kernel may start while the one before it still runs, and must not touch global memory until
 // this returns. The compiler may move `__ldg` and `const __restrict__` loads above it: use neither.
-DEV void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
+DEV void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// It starts once a thread of every CTA has called this.
+DEV void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 template <int Registers> DEV void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));

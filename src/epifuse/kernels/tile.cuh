@@ -2,31 +2,60 @@
 #pragma once
 #include "sync.cuh"
 
+// A team is `M` by `N` CTAs on neighbouring tiles, which share operands by multicast. A cluster is
+// one team or, if it `Splits` K, a team for each slice. The launch says how many those are.
+template <int M, int N, bool Splits> struct TeamShape {
+  static constexpr int DOWN = M, ACROSS = N, SIZE = M * N;
+  static constexpr bool ALONE = SIZE == 1 && !Splits;
+
+  static DEV int rank() { return blockIdx.x % SIZE; }
+  static DEV int rank_m() { return blockIdx.x % M; }
+  static DEV int rank_n() { return blockIdx.x / M % N; }
+
+  static DEV u32 slice() { return Splits ? __clusterRelativeBlockRank() / SIZE : 0; }
+  static DEV u32 slices() { return Splits ? __clusterSizeInBlocks() / SIZE : 1; }
+  static DEV u32 first_in_cluster() { return slice() * SIZE; }
+  static DEV u32 cluster() { return Splits ? __clusterIdx().x : blockIdx.x / SIZE; }
+  static DEV u32 clusters() { return Splits ? __clusterGridDimInClusters().x : gridDim.x / SIZE; }
+};
+
+enum class Role { LOADER, CONSUMER, OWN_WARP };
+
+struct StepRange {
+  int begin, end;
+
+  DEV int count() const { return end - begin; }
+};
+
 // Warpgroup 0 loads. The consumers after it either share each tile's rows or, in ping-pong, take
 // alternate tiles, so that one's epilogue runs behind the other's matrix work.
-template <int TileM, int TileN, int Consumers, bool Pingpong, int ClusterM, int ClusterN,
-          int BatchAxes>
+template <int TileM, int TileN, int TileK, int Consumers, bool Pingpong, class CtaTeam,
+          int BatchAxes, int Phases>
 struct TileShape {
-  static constexpr int M = TileM, N = TileN, K = 64;
-  static constexpr int CONSUMERS = Consumers;
+  using Team = CtaTeam;
+  static constexpr int M = TileM, N = TileN, K = TileK;
+  static constexpr int CONSUMERS = Consumers, CONSUMER_WARPS = Consumers * WARPGROUP_WARPS;
   static constexpr bool PINGPONG = Pingpong;
-  static constexpr int CLUSTER_M = ClusterM, CLUSTER_N = ClusterN, CLUSTER = ClusterM * ClusterN;
-  static constexpr int BATCH_AXES = BatchAxes;
+  static constexpr int BATCH_AXES = BatchAxes, PHASES = Phases;
   static constexpr int CONSUMERS_PER_TILE = Pingpong ? 1 : Consumers;
   static constexpr int CONSUMER_ROWS = TileM / CONSUMERS_PER_TILE;
-
-  static DEV int rank_m() { return blockIdx.x % CLUSTER_M; }
-  static DEV int rank_n() { return blockIdx.x / CLUSTER_M % CLUSTER_N; }
+  static constexpr bool LOW = TileM < 64;  // some of a consumer's warps have no rows
 
   // One tile of the output, and the steps along K that this CTA sums for it.
   struct Work {
     Array<int, BatchAxes> batch;
-    int row, row_end;  // the end is that of the matrix, which may fall inside the tile
+    int row, row_end;  // no row from the end on is this tile's to store
     int col;           // counted in tiles: the epilogue says which columns each one has
-    int k_begin, k_end;
-    int slice;  // which part of the sum over K that range is
+    Array<StepRange, Phases> k;
+    int slice;       // which part of the sum over K that is
+    int tail_index;  // among the tiles of a split last wave, or -1
 
-    DEV int steps() const { return k_end - k_begin; }
+    DEV int steps() const {
+      int total = 0;
+#pragma unroll
+      for (int phase = 0; phase < Phases; ++phase) total += k[phase].count();
+      return total;
+    }
 
     // As seen by a section of the epilogue that starts at that tile.
     DEV Work from_col(int first) const {

@@ -1,12 +1,12 @@
-"""How long a kernel will take, well enough to rank tilings.
+"""How long a launch will take, well enough to rank them.
 
-`tools/fit_cost_model.py` fits the rates to sustained timings, and scores the picks on each card.
-They are fitted to `tools/timings/h100.json`: a poor tile costs more there than on an H200, and the
-same rates pick as well on both.
+`tools/fit_cost_model.py` fits the rates to the sustained timings in `tools/timings/`, and scores
+the picks on each card. `estimate_cycles` is plain arithmetic, so that it takes arrays too.
 """
 
+import math
 import statistics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from epifuse.plan.grid import Grid
 from epifuse.plan.hardware import Gpu
@@ -14,11 +14,9 @@ from epifuse.plan.kernel import GemmSpec, TiledSection
 from epifuse.plan.layout import ceil_div
 from epifuse.plan.partition import Reach
 from epifuse.plan.problem import Problem
-from epifuse.plan.tiling import BLOCK_ROWS, SLAB_ROWS, WARPGROUP_THREADS, tile_bytes
+from epifuse.plan.tiling import BLOCK_ROWS, LINE_BYTES, SLAB_ROWS, WARPGROUP_THREADS, tile_bytes
 
 _L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
-_OVERLAP = 16  # the norm that joins a step's limits: two that are close also hinder each other
-_PRODUCTS_PER_CYCLE = 32  # of the tensor cores: elements of the tile, over one step along K
 
 
 class Rates(NamedTuple):
@@ -26,90 +24,232 @@ class Rates(NamedTuple):
 
     launch: float = 3660
     cluster_launch: float = 377
+    overlap: float = 16  # the norm that joins limits: two that are close also hinder each other
+    step_floor: float = 200
     load_bytes_per_cycle: float = 69.4  # into one SM
     l2_bytes_per_cycle: float = 3680  # out of L2, to all the SMs
-    memory_bytes_per_cycle: float = 2190
     coalescing: float = 0.237  # a line that r clusters read at once costs L2 r^-this for each
+    memory_cycles_per_ns: float = 1.7
     load_latency: float = 1110
     cluster_latency: float = 603
+    memory_latency: float = 400
     power_share: float = 0.0923  # the part of idle SMs' time that returns as a higher clock
     per_l2_byte: float = 8.35e-06  # the power that moving operands takes from the tensor cores
+    per_memory_byte: float = 1e-05
     per_element: float = 0.615
     per_issue_slot: float = 1.27
     per_element_byte: float = 4.79
     per_block: float = 170
     epilogue_leak: float = 0.27  # the part of a ping-pong epilogue that the main loop still feels
+    load_leak: float = 0.2  # the part of a cooperative one for which loading stops
+    per_transposed_panel: float = 150
+    cluster_join: float = 600
+    per_cluster_byte: float = 0.03
+    meeting: float = 2500
+    per_meeting_byte: float = 0.04
+    per_partial_byte: float = 5e-04
+    second_kernel: float = 4000
+    per_summed_element: float = 5e-03
 
 
 RATES = Rates()
 
 
-def estimate_cycles(spec: GemmSpec, problem: Problem, gpu: Gpu, rates: Rates = RATES) -> float:
-    tiling = spec.tiling
-    grid = Grid.of(problem, spec)
-    resident = gpu.resident_clusters(tiling.cluster)
-    waves = ceil_div(grid.tiles, resident)
-    busy = grid.tiles / (waves * resident)
-    main_loop = grid.k_steps * _step_cycles(spec, problem, grid, min(grid.tiles, resident), rates)
-    epilogue = statistics.fmean(
-        [_epilogue_cycles(spec, section, rates) for section in spec.sections],
-        [section.cover.tiles for section in spec.sections],
+class Wave(NamedTuple):
+    """Units that run side by side. The bytes are those of one step."""
+
+    repeats: float
+    steps: float
+    idle_share: float  # of the SMs
+    a_bytes: float  # that all the clusters ask of L2
+    a_readers: float  # of one line at once
+    b_bytes: float
+    b_readers: float
+    memory_bytes: float
+
+
+class Load(NamedTuple):
+    """What a launch asks of the GPU."""
+
+    early: Wave
+    last: Wave
+    memory_bytes_per_ns: float
+    tensor_cycles: float  # of one step
+    stage_bytes: float
+    stages: float
+    multicasts: float
+    clustered: float
+    pingpong: float
+    blocks: float  # of one tile's epilogue, as are the next five
+    exchanges: float
+    elements: float
+    issue_slots: float
+    element_bytes: float
+    transposed_panels: float
+    cluster_bytes: float  # of sums that one CTA receives
+    meetings: float  # that the last unit goes to
+    meeting_bytes: float
+    partial_bytes: float  # that all the CTAs write to global memory
+    summed_elements: float  # by a second kernel
+
+
+def estimate_cycles(load: Load, rates: Rates = RATES) -> Any:
+    # Consumers that share a tile hide each other's latency, but share the issue slots.
+    epilogue = (
+        rates.per_block * load.blocks
+        + rates.load_latency * load.exchanges
+        + rates.per_element * load.elements
+        + rates.per_issue_slot * load.issue_slots
+        + rates.per_element_byte * load.element_bytes
+        + rates.per_transposed_panel * load.transposed_panels
+        + rates.cluster_join * (load.cluster_bytes > 0)
+        + rates.per_cluster_byte * load.cluster_bytes
     )
-    if tiling.pingpong:
-        period = max(main_loop + rates.epilogue_leak * epilogue, (main_loop + epilogue) / 2)
-    else:
-        period = main_loop + epilogue
-    work = (waves - 1) * period + main_loop + epilogue
-    launch = rates.launch + rates.cluster_launch * (tiling.cluster > 1)
-    return launch + work * (1 - rates.power_share * (1 - busy))
+    compute, feed = _main_loop_cycles(load, load.early, rates)
+    cooperative = 1 - load.pingpong
+    period = _slowest(
+        rates,
+        compute + epilogue * (cooperative + load.pingpong * rates.epilogue_leak),
+        feed + epilogue * cooperative * rates.load_leak,
+        (compute + epilogue) / 2,
+    )
+    return (
+        rates.launch
+        + rates.cluster_launch * load.clustered
+        + load.early.repeats * period
+        + _slowest(rates, *_main_loop_cycles(load, load.last, rates))
+        + epilogue
+        + load.meetings * (rates.meeting + rates.per_meeting_byte * load.meeting_bytes)
+        + rates.per_partial_byte * load.partial_bytes
+        + rates.second_kernel * (load.summed_elements > 0)
+        + rates.per_summed_element * load.summed_elements
+    )
 
 
-def _step_cycles(
-    spec: GemmSpec, problem: Problem, grid: Grid, clusters: int, rates: Rates
-) -> float:
-    """One stage of the ring: the slowest of the parts that work on it at once."""
-    tiling, phase = spec.tiling, spec.demand.phases[0]
-    n, k = sum(b.rows for _, b in problem.products), max(b.cols for _, b in problem.products)
+def _slowest(rates: Rates, *limits: Any) -> Any:
+    return sum(limit**rates.overlap for limit in limits) ** (1 / rates.overlap)
+
+
+def _main_loop_cycles(load: Load, wave: Wave, rates: Rates) -> tuple[Any, Any]:
+    """What one unit would take if only its products, or only its loads, held it up."""
+    l2_bytes = (
+        wave.a_bytes / wave.a_readers**rates.coalescing
+        + wave.b_bytes / wave.b_readers**rates.coalescing
+    )
+    compute = (
+        _slowest(rates, load.tensor_cycles, rates.step_floor)
+        * (1 - rates.power_share * wave.idle_share)
+        + rates.per_l2_byte * l2_bytes
+        + rates.per_memory_byte * wave.memory_bytes
+    )
+    latency = (
+        rates.load_latency
+        + rates.cluster_latency * load.multicasts
+        + rates.memory_latency * wave.memory_bytes / (wave.a_bytes + wave.b_bytes)
+    )
+    feed = _slowest(
+        rates,
+        load.stage_bytes / rates.load_bytes_per_cycle,
+        l2_bytes / rates.l2_bytes_per_cycle,
+        wave.memory_bytes / load.memory_bytes_per_ns * rates.memory_cycles_per_ns,
+        latency / (load.stages - 1),
+    )
+    return wave.steps * compute, wave.steps * feed
+
+
+def load_of(problem: Problem, spec: GemmSpec, grid: Grid, gpu: Gpu) -> Load:
+    tiling, split, phase = spec.tiling, spec.schedule.split, spec.demand.phases[0]
+    n = sum(b.rows for _, b in problem.products)
     a_bytes = tile_bytes(phase.a_k_major, min(tiling.m, problem.m))
     b_bytes = tile_bytes(phase.b_k_major, min(tiling.n, n))
-    # The clusters in flight cover a patch of the grid. Those in one of its rows read the same A.
-    across = min(grid.across, clusters / grid.band_height)
-    down = min(grid.down, clusters / across)
-    a_once, b_once = a_bytes * tiling.cluster_m, b_bytes * tiling.cluster_n
-    l2_bytes = clusters * (a_once / across**rates.coalescing + b_once / down**rates.coalescing)
-    fits_l2 = (problem.m + n) * k * spec.demand.dtype.itemsize < _L2_BYTES
-    memory_bytes = 0 if fits_l2 else clusters * (a_once / across + b_once / down)
-    limits = (
-        tiling.m * tiling.n / _PRODUCTS_PER_CYCLE,
-        (a_bytes + b_bytes) / rates.load_bytes_per_cycle,
-        l2_bytes / rates.l2_bytes_per_cycle,
-        memory_bytes / rates.memory_bytes_per_cycle,
-        (rates.load_latency + rates.cluster_latency * (tiling.cluster > 1)) / (spec.stages - 1),
+    slice_steps = ceil_div(grid.k_steps, grid.slices)
+
+    def wave(count: int, clusters: int, steps: float, slices_apart: int = 1) -> Wave:
+        teams = clusters * grid.teams_per_cluster
+        down, across = _patch(grid, clusters / slices_apart)
+        # Teams at the edge may be half empty.
+        a_all = teams * a_bytes * min(tiling.cluster_m, ceil_div(problem.m, tiling.m))
+        b_all = teams * b_bytes * min(tiling.cluster_n, ceil_div(n, tiling.n))
+        # An operand that fits in L2 is read from memory once, and a small A is there already.
+        a_cached, b_cached = (
+            rows * grid.k_steps * LINE_BYTES < _L2_BYTES for rows in (problem.m, n)
+        )
+        from_a = a_all / (grid.across if a_cached else across)
+        from_b = b_all / (grid.down if b_cached else down)
+        is_small = problem.rows * grid.k_steps * LINE_BYTES < _L2_BYTES / 2
+        idle_share = 1 - teams * tiling.cluster / gpu.sm_count
+        memory_bytes = from_b + (0 if is_small else from_a)
+        return Wave(count, steps, idle_share, a_all, across, b_all, down, memory_bytes)
+
+    if grid.tail_tiles:
+        early = wave((grid.tiles - grid.tail_tiles) // grid.room, grid.room, grid.k_steps)
+        units = grid.tail_tiles * grid.slices
+        last = wave(1, min(units, grid.room), _tail_steps(grid), grid.slices)
+    else:
+        waves, rest = divmod(grid.units - 1, grid.room)
+        early, last = wave(waves, grid.room, slice_steps), wave(1, rest + 1, slice_steps)
+
+    # wgmma waits for shared memory unless the right side is wide.
+    slabs, cols = tiling.wgmma_shape
+    sums = grid.slices > 1 and split == "global"
+    consumer_bytes = spec.sum_bytes * tiling.consumers_per_tile
+    received = ceil_div(tiling.consumers, grid.slices) * (grid.teams_per_cluster - 1)
+    return Load(
+        early,
+        last,
+        gpu.memory_bytes_per_ns,
+        tiling.consumers_per_tile * slabs * max(2 * cols, SLAB_ROWS + cols),
+        a_bytes + b_bytes,
+        spec.stages,
+        tiling.cluster > 1,
+        tiling.cluster * grid.teams_per_cluster > 1,
+        tiling.pingpong and spec.schedule.scheduler != "per_tile",
+        *_epilogue_load(spec),
+        slabs * tiling.swapped,
+        received * spec.sum_bytes,
+        math.ceil(math.log2(grid.slices)) if grid.tail_tiles else 0,
+        consumer_bytes,
+        (grid.units if sums else grid.meetings) * tiling.cluster * consumer_bytes,
+        problem.rows * n * sums,
     )
-    slowest = sum(limit**_OVERLAP for limit in limits) ** (1 / _OVERLAP)
-    return float(slowest + rates.per_l2_byte * l2_bytes)
 
 
-def _epilogue_cycles(spec: GemmSpec, section: TiledSection, rates: Rates) -> float:
+def _patch(grid: Grid, clusters: float) -> tuple[float, float]:
+    """How far down and across one matrix so many clusters reach."""
+    length, breadth = grid.band
+    along = min(length, max(clusters / min(grid.schedule.band_width, breadth), 1))
+    sideways = min(breadth, max(clusters / along, 1))
+    return (along, sideways) if grid.schedule.along_m else (sideways, along)
+
+
+def _tail_steps(grid: Grid) -> float:
+    share = grid.k_steps / (grid.slices + grid.lead)
+    if not grid.lead:
+        return ceil_div(grid.tail_tiles * grid.slices, grid.room) * math.ceil(share)
+    ends = ceil_div(grid.tail_tiles, grid.room - grid.tail_tiles)
+    leaving_steps = 4  # what it takes to leave one end's sums
+    return max(share * (grid.lead + 1), (share + leaving_steps) * ends - leaving_steps)
+
+
+def _epilogue_load(spec: GemmSpec) -> list[float]:
+    loads = [_section_load(spec, section) for section in spec.sections]
+    weights = [section.cover.tiles for section in spec.sections]
+    return [statistics.fmean(values, weights) for values in zip(*loads, strict=True)]
+
+
+def _section_load(spec: GemmSpec, section: TiledSection) -> tuple[float, ...]:
     tiling = spec.tiling
-    cols = sum(blocks.tile_cols for blocks in section.blocks)
     moved_bytes = sum(
         item.size_bytes // BLOCK_ROWS * blocks.across
         for blocks in section.blocks
         for item in (*blocks.sources, *blocks.sinks)
     )
-    exchanges = (
-        len(section.section.tasks(Reach.ROW)) * section.exchanges * tiling.consumer_rows / SLAB_ROWS
-    )
-    # Consumers that share a tile hide each other's latency, but share the issue slots.
+    own_rows = tiling.slabs * SLAB_ROWS / WARPGROUP_THREADS
+    all_rows = own_rows * tiling.consumers_per_tile
     return (
-        rates.per_block
-        * sum(
-            spec.block_count(blocks) for blocks in section.blocks if blocks.sources or blocks.sinks
-        )
-        + rates.load_latency * exchanges
-        + rates.per_element * cols * tiling.consumer_rows / WARPGROUP_THREADS
-        + (rates.per_issue_slot * section.slots_per_row + rates.per_element_byte * moved_bytes)
-        * tiling.m
-        / WARPGROUP_THREADS
+        sum(spec.block_count(own) for own in section.blocks if own.sources or own.sinks),
+        len(section.section.tasks(Reach.ROW)) * section.exchanges * tiling.slabs,
+        sum(blocks.tile_cols for blocks in section.blocks) * own_rows,
+        section.slots_per_row * all_rows,
+        moved_bytes * all_rows,
     )

@@ -1,13 +1,9 @@
-"""The order in which a kernel's clusters visit the tiles. `kernels/scheduler.cuh` reads it."""
+"""How a launch shares out the tiles, and the slices of K. `kernels/grid.cuh` reads it."""
 
 import math
 from dataclasses import dataclass
 
-from epifuse.plan.addressing import MAP_BATCH_AXES
-from epifuse.plan.kernel import GemmSpec
-from epifuse.plan.layout import ceil_div
-from epifuse.plan.problem import Problem
-from epifuse.plan.tiling import TILE_K, Tiling
+from epifuse.plan.schedule import Schedule
 
 
 def divisor(value: int) -> tuple[int, int, int]:
@@ -18,57 +14,64 @@ def divisor(value: int) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class Grid:
-    """Counted in the tiles of whole clusters."""
+    """Counted in the tiles of whole teams."""
 
-    batch: tuple[int, ...]
+    schedule: Schedule
+    batch: tuple[int, ...]  # under a "global" split, the last axis counts the slices
     rows: int
     phase_steps: tuple[int, ...]
     down: int
     across: int
-    band_height: int
-
-    @classmethod
-    def of(cls, problem: Problem, spec: GemmSpec) -> "Grid":
-        tiling = spec.tiling
-        down = ceil_div(problem.m, tiling.m * tiling.cluster_m)
-        across = ceil_div(spec.section_ends[-1], tiling.cluster_n)
-        depths = (problem.products[phase.sources[0]].a.cols for phase in spec.demand.phases)
-        steps = tuple(ceil_div(max(k, 1), TILE_K) for k in depths)
-        batch = problem.batch[-MAP_BATCH_AXES:]
-        return cls(batch, problem.m, steps, down, across, min(down, _band_height(tiling)))
+    room: int  # the most clusters that run at once
+    slices: int = 1
+    tail_tiles: int = 0  # those that a "stream" split slices
+    lead: int = 0  # the first of two such slices is this many times the second longer
 
     @property
     def tiles(self) -> int:
         return math.prod(self.batch) * self.down * self.across
 
     @property
+    def units(self) -> int:
+        return self.tiles + self.meetings
+
+    @property
+    def meetings(self) -> int:
+        """How often a "stream" split adds one team's sums to another's."""
+        return self.tail_tiles * (self.slices - 1)
+
+    @property
+    def clusters(self) -> int:
+        return self.units if self.schedule.scheduler == "per_tile" else min(self.units, self.room)
+
+    @property
+    def teams_per_cluster(self) -> int:
+        return self.slices if self.schedule.split == "cluster" else 1
+
+    @property
     def k_steps(self) -> int:
         return sum(self.phase_steps)
 
+    @property
+    def band(self) -> tuple[int, int]:
+        """The length of the raster's bands, and the width of them all together."""
+        return (self.down, self.across) if self.schedule.along_m else (self.across, self.down)
+
     @staticmethod
-    def word_count(batch_axes: int) -> int:
-        return 5 + 3 * (4 + batch_axes)
+    def word_count(batch_axes: int, phases: int) -> int:
+        return 7 + 3 * (4 + batch_axes + phases)
 
     def words(self) -> tuple[int, ...]:
-        """The fields of `BandedGrid`."""
-        whole_bands, rest = divmod(self.down, self.band_height)
-        sizes = (self.tiles, self.rows, self.k_steps, self.across, whole_bands)
-        divisors = (
-            self.down * self.across,
-            self.band_height * self.across,
-            self.band_height,
-            rest or self.band_height,
-            *self.batch,
+        """The fields of `TileGrid`."""
+        (length, breadth), width = self.band, self.schedule.band_width
+        shares = self.slices + self.lead
+        return (
+            *(self.units, self.rows, self.tiles - self.tail_tiles, self.slices, self.lead),
+            *divisor(self.tail_tiles or 1),
+            *divisor(self.down * self.across),
+            *(length, breadth // width),
+            *divisor(min(width, breadth) * length),
+            *divisor(breadth % width or 1),
+            *(word for size in self.batch for word in divisor(size)),
+            *(word for steps in self.phase_steps for word in (steps, *divmod(steps, shares))),
         )
-        return sizes + tuple(word for value in divisors for word in divisor(value))
-
-
-def _band_height(tiling: Tiling) -> int:
-    """L2 serves a line faster when many SMs want it at once.
-
-    So the tiles in flight should span few tiles of the operand that multicast does not cover: a low
-    band when that is A, and a tall one when it is B.
-    """
-    if tiling.cluster_m == tiling.cluster_n:
-        return 8
-    return 4 if tiling.cluster_m > tiling.cluster_n else 32

@@ -1,12 +1,14 @@
 """The work before and after the GEMM kernel, and the workspaces that connect them to it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+
+import torch
 
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, View, ceil_div, round_up
 from epifuse.plan.partition import Reach, Task, leaves
-from epifuse.plan.problem import Problem, Rewriter, Store
+from epifuse.plan.problem import Problem, Product, Rewriter, Store
 from epifuse.plan.tiling import WARPGROUP_WARPS
 from epifuse.plan.workspace import Workspaces
 from epifuse.program.columns import Columns
@@ -43,14 +45,56 @@ def ahead_of_product(problem: Problem, workspaces: Workspaces) -> tuple[Problem,
 
 def after_products(problem: Problem, products: Mapping[int, View]) -> Problem:
     """The whole epilogue, over products that are in memory."""
+    return _with_products(
+        problem, lambda made, acc: made.read(products[acc.source], acc.columns), problem.sizes
+    )
+
+
+def partial_products(
+    problem: Problem, slices: int, workspaces: Workspaces
+) -> tuple[Problem, Problem]:
+    """A GEMM that stores each slice of the sum over K, and the epilogue over their sum.
+
+    The slices are the GEMM's last batch axis, and come after all the epilogue's axes.
+    """
+    sizes = (*problem.batch, slices, problem.m)
+    nodes, views = [], {}
+    for source in sorted({node.source for node in problem.nodes if node.op == "acc"}):
+        whole = Columns.run(problem.products[source].b.rows)
+        nodes.append(Node.reading("acc", torch.float32, whole, source=source))
+        views[source] = _spill_view("partial sums", nodes[-1], sizes, workspaces)
+
+    def broadcast(view: View) -> View:
+        return replace(view, strides=(*view.batch_strides, 0, *view.strides[-2:]))
+
+    def summed(made: Rewriter, acc: Node) -> int:
+        *batch_strides, slice_stride, row_stride, _ = views[acc.source].strides
+        view = replace(views[acc.source], strides=(*batch_strides, row_stride, slice_stride, 1))
+        terms, axes = (made.read(view, acc.columns),), (len(problem.sizes),)
+        total = made.add(Node("sum", acc.dtype, terms, acc.width, axes=axes))
+        return made.pick(total, Columns.run(acc.width))
+
+    stores = tuple(Store(index, index, node.columns) for index, node in enumerate(nodes))
+    products = tuple(Product(*map(broadcast, product)) for product in problem.products)
+    return (
+        Problem(tuple(nodes), stores, tuple(views.values()), sizes, products),
+        _with_products(problem, summed, (*problem.sizes, slices)),
+    )
+
+
+def _with_products(
+    problem: Problem, find: Callable[[Rewriter, Node], int], sizes: tuple[int, ...]
+) -> Problem:
     made = Rewriter(problem.views)
     for index, node in enumerate(problem.nodes):
-        made.moved[index] = (
-            made.read(products[node.source], node.columns) if node.op == "acc" else made.copy(node)
-        )
-    return made.problem(
-        [s._replace(node=made.moved[s.node]) for s in problem.stores], problem.sizes
-    )
+        made.moved[index] = find(made, node) if node.op == "acc" else made.copy(node)
+    return made.problem([s._replace(node=made.moved[s.node]) for s in problem.stores], sizes)
+
+
+def _spill_view(name: str, node: Node, sizes: tuple[int, ...], workspaces: Workspaces) -> View:
+    view = workspaces.take(name, node.dtype, sizes, range(len(sizes)), node.width, padded=True)
+    # TMA writes whole 16-byte units, and here the padding may take the rest.
+    return replace(view, cols=round_up(view.cols, TMA_ALIGNMENT_BYTES))
 
 
 @dataclass(frozen=True)
@@ -63,14 +107,10 @@ class Handover:
 def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> Handover:
     partition = spec.epilogue.partition
     nodes, every_axis = partition.nodes, range(len(problem.sizes))
-    spilled: dict[int, View] = {}
-    for index in partition.spills:
-        node = nodes[index]
-        view = workspaces.take(
-            "a spill", node.dtype, problem.sizes, every_axis, node.width, padded=True
-        )
-        # TMA writes whole 16-byte units, and here the padding may take the rest.
-        spilled[index] = replace(view, cols=round_up(view.cols, TMA_ALIGNMENT_BYTES))
+    spilled = {
+        index: _spill_view("a spill", nodes[index], problem.sizes, workspaces)
+        for index in partition.spills
+    }
 
     made, sizes = Rewriter(problem.views), list(problem.sizes)
     partials: dict[int, View] = {}

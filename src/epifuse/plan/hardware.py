@@ -13,14 +13,16 @@ OLDEST_COMPILED = 80  # the first with instructions for bf16 and for a maximum t
 class Gpu:
     capability: int  # 90 for sm_90
     sm_count: int = 132  # an H100 SXM's, for plans that are made without a GPU
+    memory_bytes_per_ns: int = 3352
 
     @classmethod
     def named(cls, arch: str) -> "Gpu":
         return cls(int(arch.removeprefix("sm_").removesuffix("a")))
 
-    def resident_clusters(self, size: int) -> int:
+    def resident_clusters(self, size: int, max_sms: int | None = None) -> int:
         """A cluster lies within one group of 16 or 18 SMs, so a large one leaves some idle."""
-        return (self.sm_count if size <= 2 else self.sm_count * 10 // 11) // size
+        usable = self.sm_count if size <= 2 else self.sm_count * 10 // 11
+        return min(usable, max_sms or usable) // size
 
     @property
     def arch(self) -> str:
@@ -33,4 +35,6 @@ def gpu_of(device: torch.device) -> Gpu | None:
     if device.type != "cuda" or torch.version.hip:
         return None
     card = torch.cuda.get_device_properties(device)
-    return Gpu(10 * card.major + card.minor, card.multi_processor_count)
+    # The clock is in kHz, and the bus moves bits on both its edges.
+    bytes_per_ns = card.memory_clock_rate * card.memory_bus_width // 4_000_000
+    return Gpu(10 * card.major + card.minor, card.multi_processor_count, bytes_per_ns)

@@ -11,8 +11,9 @@ from epifuse.plan.blocks import Blocks
 from epifuse.plan.boxes import Cover, Phase
 from epifuse.plan.layout import ceil_div, round_up
 from epifuse.plan.partition import ROW_LANES, Reach
+from epifuse.plan.schedule import Schedule
 from epifuse.plan.sections import Epilogue, Pass, Section, Varies
-from epifuse.plan.tiling import SLAB_ROWS, WARPGROUP_THREADS, Tiling, tile_bytes
+from epifuse.plan.tiling import WARPGROUP_THREADS, Tiling, tile_bytes
 from epifuse.program.analysis import state_bytes
 from epifuse.program.graph import Node, ancestors
 
@@ -29,6 +30,8 @@ class Demand:
     phases: tuple[Phase, ...]
     batch_masks: tuple[tuple[int, int], ...]  # of each product's A and B
     batch_axes: int
+    block_lines: tuple[int, ...]  # of each product's B: its columns if it is K-blocked, or else 0
+    batch_invariant: bool
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class Staging(NamedTuple):
 class GemmSpec:
     demand: Demand
     tiling: Tiling
+    schedule: Schedule
     stages: int
     staging: Staging
     sections: tuple[TiledSection, ...]
@@ -112,6 +116,11 @@ class GemmSpec:
             tile_bytes(phase.a_k_major, self.tiling.m) + tile_bytes(phase.b_k_major, self.tiling.n)
             for phase in self.demand.phases
         )
+
+    @property
+    def sum_bytes(self) -> int:
+        """Of what one consumer's main loop accumulates."""
+        return 4 * self.tiling.consumer_rows * self.tiling.n * len(self.demand.phases)
 
     @property
     def exchanges(self) -> bool:
@@ -131,7 +140,7 @@ class GemmSpec:
 
     def block_count(self, blocks: Blocks) -> int:
         """How many a warp has in each tile."""
-        return self.tiling.consumer_rows // SLAB_ROWS * blocks.across
+        return self.tiling.slabs * blocks.across
 
     def load_slots(self, blocks: Blocks) -> int:
         return min(self.staging.load_slots, self.block_count(blocks)) if blocks.sources else 0
@@ -146,6 +155,7 @@ class GemmSpec:
         )
         working = max(_working_registers(s, *pair) for s in self.sections for pair in s.passes)
         addressing = 16 + 2 * self.demand.batch_axes + 2 * len(self.sections)
+        addressing += 4 * (self.schedule.split in ("cluster", "stream"))
         return (
             self.tiling.accumulator_registers * len(self.demand.phases)
             + addressing

@@ -62,6 +62,7 @@ class View:
     by_value: bool = False
     lookup_strides: tuple[int, ...] = ()
     scattered: bool = False  # its columns are counted in elements, and most are other rows'
+    block_stride: int = 0  # as in a Layout
 
     @property
     def aligned(self) -> bool:

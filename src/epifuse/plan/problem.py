@@ -1,6 +1,7 @@
 """A Program bound to a call's sizes and strides, over as few leading axes as possible."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -52,6 +53,11 @@ class Problem:
     @property
     def m(self) -> int:
         return self.sizes[-1]
+
+    @property
+    def rows(self) -> int:
+        """Of all the matrices."""
+        return math.prod(self.sizes)
 
     @cached_property
     def spans(self) -> tuple[frozenset[int], ...]:
@@ -171,8 +177,9 @@ def describe(
         a, _ = viewed(a_slot, f"a[{a_slot // 2}]" if any(a_sources) else "a", a_slot, Columns())
         b, _ = viewed(b_slot, f"b{suffix}", b_slot, Columns())
         strides = (*b.batch_strides, b.strides[-1], b.lookup_strides[0] if a.cols > 1 else 0)
+        b = replace(b, rows=b.cols, cols=a.cols, strides=strides, lookup_strides=())
         products.append(
-            Product(a, replace(b, rows=b.cols, cols=a.cols, strides=strides, lookup_strides=()))
+            Product(a, replace(b, block_stride=layouts[b_slot].block_stride * (a.cols > 0)))
         )
     return made.problem(stores, tuple(axis.size for axis in axes), products)
 

@@ -17,6 +17,8 @@ from epifuse.program.analysis import state_bytes
 SHARED_LIMIT_BYTES = 227 * 1024
 BARRIER_BYTES = 8
 _SWIZZLE_REPEAT_BYTES = 1024
+_TRANSPOSER_PITCH_BYTES = 4 * 68
+_MAILBOX_WORDS = 6  # five barriers, and one word for its two letters
 
 
 class SharedLayout:
@@ -45,11 +47,15 @@ class SharedLayout:
             max((state_bytes(nodes[t.reduction]) for t in exchanged), default=0), 8
         )
 
-        self.total_bytes = (
+        self.transposer = (
             self.exchange + 2 * warps * tiling.cluster_n * BLOCK_ROWS * self.exchange_state_bytes
         )
+        transposed_rows = tiling.consumers * tiling.consumer_rows * tiling.swapped
+        self.total_bytes = self.transposer + transposed_rows * _TRANSPOSER_PITCH_BYTES
         self.ring_barriers = self._barriers(2 * spec.stages)
         self.turn_barriers = self._barriers(2)
+        self.mailbox = self._barriers(_MAILBOX_WORDS * (spec.schedule.scheduler == "dynamic"))
+        self.join_barriers = self._barriers((1 + warps) * (spec.schedule.split == "cluster"))
         self.exchange_barriers = self._barriers(2 * warps * bool(exchanged))
         for section, number in self.load_slot_bytes:
             slots = spec.load_slots(spec.sections[section].blocks[number])
@@ -58,6 +64,11 @@ class SharedLayout:
     @property
     def fits(self) -> bool:
         return self.total_bytes <= SHARED_LIMIT_BYTES
+
+    @property
+    def spare_stages(self) -> int:
+        each_bytes = self._spec.stage_bytes + 2 * BARRIER_BYTES
+        return (SHARED_LIMIT_BYTES - self.total_bytes) // each_bytes
 
     def _barriers(self, count: int) -> int:
         self.total_bytes += count * BARRIER_BYTES

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from epifuse.plan.addressing import Access
+from epifuse.plan.config import Config
 from epifuse.plan.layout import View, ceil_div
 from epifuse.plan.partition import leaves
 from epifuse.plan.problem import Problem, Store
@@ -43,6 +44,7 @@ class SweepSpec:
     slab_cols: int  # how many columns a job has, or 0 for all
     accesses: tuple[Access, ...]
     approximated: frozenset[int]
+    batch_invariant: bool
 
     @property
     def threads(self) -> int:
@@ -80,7 +82,7 @@ class _Draft:
     steps: list[Step] = field(default_factory=list)
 
 
-def plan_sweeps(problem: Problem, workspaces: Workspaces) -> list[Sweep]:
+def plan_sweeps(problem: Problem, workspaces: Workspaces, config: Config) -> list[Sweep]:
     nodes = problem.nodes
     drafts: list[_Draft] = []
     homes: dict[int, int] = {}  # which draft has each reduction
@@ -121,14 +123,14 @@ def plan_sweeps(problem: Problem, workspaces: Workspaces) -> list[Sweep]:
         same = [step for step in steps if step.stores and step.width == width]
         steps[:] = [step for step in steps if step not in same]
         steps.append(Step(width, stores=(*(s for step in same for s in step.stores), store)))
-    return [_finished(draft, problem, results) for draft in drafts]
+    return [_finished(draft, problem, results, config) for draft in drafts]
 
 
 def _power_of_two(at_least: float, limit: int) -> int:
     return min(1 << max(math.ceil(at_least) - 1, 0).bit_length(), limit)
 
 
-def _finished(draft: _Draft, problem: Problem, results: dict[int, View]) -> Sweep:
+def _finished(draft: _Draft, problem: Problem, results: dict[int, View], config: Config) -> Sweep:
     nodes = problem.nodes
     reductions = [nodes[step.reduction] for step in draft.steps if not step.stores]
     widest = max(
@@ -171,5 +173,6 @@ def _finished(draft: _Draft, problem: Problem, results: dict[int, View]) -> Swee
         slab_cols,
         tuple(Access(None, 0, view.by_value, view.strides[-1] == 1) for view in problem.views),
         approximated_nodes(nodes, tuple(store.node for store in problem.stores)),
+        bool(config.batch_invariant),
     )
     return Sweep(spec, problem, results)

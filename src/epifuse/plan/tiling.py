@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from epifuse.plan.addressing import Access, Order
-from epifuse.plan.layout import round_up
+import torch
 
-TILE_K = 64
+from epifuse.plan.addressing import Access, Order
+from epifuse.plan.layout import ceil_div, round_up
+
 PANEL = 64  # an MN-major operand is loaded in panels of this many rows or columns
 SLAB_ROWS = 64  # of one wgmma
 BLOCK_ROWS = 16  # a warp's share of a slab
@@ -14,6 +15,8 @@ MAX_TILE_N = 256
 WARPGROUP_THREADS = 128
 WARPGROUP_WARPS = 4
 CLUSTER_SIZES = (1, 2, 4, 8)
+MAX_CLUSTER = 8
+_LOW_HEIGHTS = (16, 32, 48)
 
 # By the number of consumers: the most that each may have once the loader has shrunk to 24.
 _CONSUMER_REGISTERS = {1: 255, 2: 240, 3: 160}
@@ -21,6 +24,11 @@ _CONSUMER_REGISTERS = {1: 255, 2: 240, 3: 160}
 
 def is_k_major(operand: Access) -> bool:
     return operand.order is Order.ROW_MAJOR
+
+
+def step_elements(dtype: torch.dtype) -> int:
+    """How far one stage reaches along K."""
+    return LINE_BYTES // dtype.itemsize
 
 
 def tile_bytes(k_major: bool, extent: int) -> int:
@@ -34,16 +42,35 @@ class Tiling(NamedTuple):
     pingpong: bool
     cluster_m: int = 1
     cluster_n: int = 1
+    swapped: bool = False  # B's columns fill wgmma's slabs, and A's rows are its free width
 
     @property
     def consumers(self) -> int:
         if self.pingpong or self.m == 256:
             return 2
-        return self.m // SLAB_ROWS
+        return ceil_div(self.m, SLAB_ROWS)
+
+    @property
+    def consumers_per_tile(self) -> int:
+        return 1 if self.pingpong else self.consumers
 
     @property
     def consumer_rows(self) -> int:
-        return self.m if self.pingpong else self.m // self.consumers
+        return self.m // self.consumers_per_tile
+
+    @property
+    def slabs(self) -> int:
+        """Of a consumer's rows, as the epilogue sees them."""
+        return ceil_div(self.consumer_rows, SLAB_ROWS)
+
+    @property
+    def wgmma_shape(self) -> tuple[int, int]:
+        """A consumer's slabs in the main loop, and the width of each."""
+        return (self.n // SLAB_ROWS, self.consumer_rows) if self.swapped else (self.slabs, self.n)
+
+    @property
+    def team(self) -> tuple[int, int]:
+        return self.cluster_m, self.cluster_n
 
     @property
     def cluster(self) -> int:
@@ -59,7 +86,7 @@ class Tiling(NamedTuple):
 
     @property
     def accumulator_registers(self) -> int:
-        return self.consumer_rows * self.n // WARPGROUP_THREADS
+        return self.slabs * SLAB_ROWS * self.n // WARPGROUP_THREADS
 
     def has_room_for(self, accumulators: int) -> bool:
         return accumulators * self.accumulator_registers <= self.register_limit - 32
@@ -67,10 +94,13 @@ class Tiling(NamedTuple):
     def flaw(self) -> str | None:
         """Why no kernel has this tiling, if none does."""
         heights = (64, 128, 192) if self.pingpong else (64, 128, 192, 256)
-        if self.m not in heights:
+        if self.m not in heights + _LOW_HEIGHTS * self.swapped:
             return (
-                f"a {'pingpong' if self.pingpong else 'cooperative'} tile has one of {heights} rows"
+                f"a {'pingpong' if self.pingpong else 'cooperative'} tile has one of {heights} "
+                f"rows, or with swapped operands one of {_LOW_HEIGHTS}"
             )
+        if self.swapped and self.n % SLAB_ROWS:
+            return f"with swapped operands, a tile's width is a multiple of {SLAB_ROWS}"
         if self.n % 16 or self.n > MAX_TILE_N:
             return "a tile's width is a multiple of 16, up to 256"
         if self.consumers == 3 and self.n > 192:
@@ -82,6 +112,8 @@ class Tiling(NamedTuple):
             return "a cluster has 1, 2, 4 or 8 CTAs"
         if self.n % (8 * self.cluster_m):
             return f"each of the {self.cluster_m} CTAs that share B loads a multiple of 8 columns"
+        if self.m % (8 * self.cluster_n):
+            return f"each of the {self.cluster_n} CTAs that share A loads a multiple of 8 rows"
         if not self.has_room_for(1):
             return (
                 f"the accumulator takes {self.accumulator_registers} of a thread's "

@@ -21,6 +21,7 @@ class Start(NamedTuple):
     source: KernelSource
     clusters: int
     arguments: Mapping[str, Argument]
+    cluster_ctas: int = 0
 
 
 def view_slot(view: View) -> Slot:
@@ -34,9 +35,7 @@ def named_views(views: Sequence[View], reductions: Mapping[int, View]) -> dict[A
     }
 
 
-def argument(
-    param: Param, views: Mapping[Any, View], schedule: Mapping[str, tuple[int, ...]]
-) -> Argument:
+def argument(param: Param, views: Mapping[Any, View], schedule: Mapping[str, Argument]) -> Argument:
     """For any field but a tensor map."""
     match param.need:
         case Need.NUMBER:
@@ -50,7 +49,7 @@ def argument(
         case Need.LOOKUP_STRIDES:
             return views[param.key].lookup_strides
         case Need.SCHEDULE:
-            return schedule[param.key]
+            return schedule[param.name]
     return int(param.key)
 
 
@@ -75,7 +74,8 @@ def runner(
     from epifuse.runtime.launch import Launch  # cuda-bindings is absent where CUDA is
 
     launches = [
-        Launch(start.source, device.index, start.clusters, start.arguments) for start in starts
+        Launch(start.source, device.index, start.clusters, start.cluster_ctas, start.arguments)
+        for start in starts
     ]
     scalars = {view.slot for view in views if view.by_value}
     makers = [_maker(workspace, device) for workspace in workspaces.taken]

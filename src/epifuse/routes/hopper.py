@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -12,16 +13,15 @@ from epifuse.codegen.sweep import generate_sweep
 from epifuse.plan.addressing import MAP_BATCH_AXES, along_memory, store_obstacle
 from epifuse.plan.boxes import Box
 from epifuse.plan.config import Config
-from epifuse.plan.grid import Grid
-from epifuse.plan.handover import ahead_of_product, hand_over
+from epifuse.plan.handover import ahead_of_product, hand_over, partial_products
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.hazards import conflicts, gemm_touches, sweep_touches
-from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, View, round_up
+from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, View, ceil_div, round_up
 from epifuse.plan.partition import Reach, leaves
-from epifuse.plan.planner import plan_gemm
+from epifuse.plan.planner import plan_gemm, rivals
 from epifuse.plan.problem import Problem
 from epifuse.plan.sweeps import plan_sweeps
-from epifuse.plan.tiling import BLOCK_ROWS, PANEL, TILE_K
+from epifuse.plan.tiling import BLOCK_ROWS, PANEL, step_elements
 from epifuse.plan.workspace import Workspaces
 from epifuse.routes.binding import (
     Start,
@@ -33,7 +33,7 @@ from epifuse.routes.binding import (
     view_slot,
 )
 from epifuse.routes.plan import Kernel, Plan, Runner
-from epifuse.runtime.arguments import Argument, Map
+from epifuse.runtime.arguments import Argument, Counters, Map
 
 _MAPS = (Need.STAGED_MAP, Need.OPERAND_MAP, Need.EDGE_MAP)
 
@@ -41,14 +41,20 @@ _MAPS = (Need.STAGED_MAP, Need.OPERAND_MAP, Need.EDGE_MAP)
 class HopperRoute:
     def __init__(self, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int) -> None:
         self.gpu, self.workspaces = gpu, Workspaces(first_free_slot)
+        self.config = config
         first, self.problem = ahead_of_product(problem, self.workspaces)
-        self.before = plan_sweeps(first, self.workspaces)
-        self.spec = plan_gemm(self.problem, config, gpu)
-        self.grid = Grid.of(self.problem, self.spec)
+        self.before = plan_sweeps(first, self.workspaces, config)
+        self.spec, self.grid = self.choice = plan_gemm(self.problem, config, gpu)
         self.source = generate_gemm(self.spec)
-        self.handover = hand_over(self.problem, self.spec, self.workspaces)
-        self.after = plan_sweeps(self.handover.rest, self.workspaces)
-        self.outer = problem.batch[:-MAP_BATCH_AXES]
+        self.gemm, rest = self.problem, None
+        if self.spec.schedule.split == "global":
+            self.gemm, rest = partial_products(self.problem, self.grid.slices, self.workspaces)
+        self.handover = hand_over(self.gemm, self.spec, self.workspaces)
+        self.after = plan_sweeps(rest or self.handover.rest, self.workspaces, config)
+        self.outer = self.gemm.batch[:-MAP_BATCH_AXES]
+        self.meetings = self.grid.meetings * self.spec.tiling.cluster
+        self.meetings *= self.spec.tiling.consumers_per_tile
+        self.partials = self._partials()
         self.mapped = {
             p.name: self._mapped(p) for p in self.source.params.params if p.need in _MAPS
         }
@@ -69,11 +75,19 @@ class HopperRoute:
 
     def rivals(self) -> list[Config]:
         """Whole configs that the caller's allows and that are worth timing, this plan's first."""
-        return [self.plan().config]
+        return rivals(self.problem, self.config, self.gpu)
+
+    def _partials(self) -> Argument:
+        """Where the first consumer to reach each meeting leaves its sums."""
+        if not self.meetings:
+            return 0
+        count = self.meetings * self.spec.sum_bytes // torch.float32.itemsize
+        return view_slot(self.workspaces.take("partial sums", torch.float32, [1], (), count))
 
     def _mapped(self, param: Param) -> tuple[View, tuple[int, int]]:
         """A view with contiguous rows that TMA can address, and the box that it moves."""
-        problem, tiling = self.problem, self.spec.tiling
+        problem, tiling = self.gemm, self.spec.tiling
+        step = step_elements(self.spec.demand.dtype)
         if param.need is Need.STAGED_MAP:
             view, box = self.handover.views[param.key[0]], (param.key[1], BLOCK_ROWS)
             lines = along_memory(view)
@@ -92,33 +106,29 @@ class HopperRoute:
             extent, sharers, k_major = tiling.m, tiling.cluster_n, phase.a_k_major
             view = problem.products[phase.sources[0]].a
         if not k_major:
-            box = PANEL, TILE_K // sharers
+            box = PANEL, step // sharers
             return self.workspaces.addressable(view.transposed(), problem.batch), box
         share = extent // sharers
         if param.need is Need.EDGE_MAP:
-            step = param.key.step if isinstance(param.key, Box) else extent
-            in_last_tile = (view.rows - 1) % step + 1 if step else view.rows
+            pace = param.key.step if isinstance(param.key, Box) else extent
+            in_last_tile = (view.rows - 1) % pace + 1 if pace else view.rows
             share = in_last_tile % share or share
-        return self.workspaces.addressable(view, problem.batch), (TILE_K, share)
+        if view.block_stride:  # its blocks lie one under the other
+            rows = (ceil_div(view.cols, step) - 1) * view.block_stride // step + view.rows
+            view = replace(view, rows=rows, cols=step, strides=(*view.batch_strides, step, 1))
+        return self.workspaces.addressable(view, problem.batch), (step, share)
 
     def plan(self) -> Plan:
-        problem, spec, tiling = self.problem, self.spec, self.spec.tiling
-        config = Config(
-            route="hopper",
-            arch=self.gpu.arch,
-            tile=(tiling.m, tiling.n),
-            cluster=(tiling.cluster_m, tiling.cluster_n),
-            stages=spec.stages,
-            consumers="pingpong" if tiling.pingpong else "cooperative",
-        )
+        problem, spec = self.problem, self.spec
         matrices, phase = math.prod(problem.batch), spec.demand.phases[0]
         sizes = " and ".join(f"{problem.m} x {b.rows} x {b.cols}" for _, b in problem.products)
         a_major, b_major = (
-            "K" if k_major else "MN" for k_major in (phase.a_k_major, phase.b_k_major)
+            "K-major" if k_major else "MN-major" for k_major in (phase.a_k_major, phase.b_k_major)
         )
+        b_major = "K-blocked" if spec.demand.block_lines[0] else b_major
         summary = (
-            f"{f'{matrices} of ' * (matrices > 1)}{sizes}, A {a_major}-major, B {b_major}-major, "
-            f"{self.grid.tiles * tiling.cluster:,} tiles, "
+            f"{f'{matrices} of ' * (matrices > 1)}{sizes}, A {a_major}, B {b_major}, "
+            f"{self._work()}, "
             f"{self.source.shared_bytes:,} bytes of shared memory"
         )
         copies = [copy for _, copy in self.workspaces.taken if copy]
@@ -132,12 +142,23 @@ class HopperRoute:
         return Plan(
             "hopper",
             kernels,
-            config,
+            self.choice.config(self.config, self.gpu),
             self.workspaces.total_bytes,
             tuple(dict.fromkeys([*notes, *self._notes()])),
         )
 
+    def _work(self) -> str:
+        grid, team, split = self.grid, self.spec.tiling.cluster, self.spec.schedule.split
+        tiles = grid.tiles * team // (grid.slices if split == "global" else 1)
+        sliced = f", the last {grid.tail_tiles * team}" * bool(grid.tail_tiles)
+        sliced += f" in {grid.slices} slices of K" * (grid.slices > 1)
+        return f"{tiles:,} tiles{sliced}, on {grid.clusters * grid.teams_per_cluster * team:,} CTAs"
+
     def _notes(self) -> Iterator[str]:
+        if self.spec.demand.dtype is torch.float32:
+            yield "The operands are rounded to TF32, as PyTorch's precision setting allows."
+        if self.spec.schedule.split == "global":
+            yield "The output is small, so a second kernel sums K's slices and runs the epilogue."
         nodes, late_stores = self.spec.epilogue.nodes, self.spec.epilogue.partition.late_stores
         for section in self.spec.sections:
             for sink in (
@@ -168,8 +189,9 @@ class HopperRoute:
             )
 
     def bind(self, device: torch.device) -> Runner:
+        cluster_ctas = self.source.cluster * self.grid.teams_per_cluster
         gemms = (
-            Start(self.source, self.grid.tiles, self._arguments(index))
+            Start(self.source, self.grid.clusters, self._arguments(index), cluster_ctas)
             for index in itertools.product(*map(range, self.outer))
         )
         before, after = (
@@ -180,19 +202,27 @@ class HopperRoute:
     def _arguments(self, outer_index: tuple[int, ...]) -> dict[str, Argument]:
         named = named_views(self.handover.views, self.handover.partials)
         views = {key: view.at_outer_index(outer_index) for key, view in named.items()}
-        schedule = {"grid": self.grid.words(), "phase_steps": self.grid.phase_steps}
-        arguments: dict[str, Argument] = {
-            name: self._map(view.at_outer_index(outer_index), box)
-            for name, (view, box) in self.mapped.items()
+        counts = self.meetings or self.spec.schedule.scheduler == "dynamic"
+        schedule = {
+            "grid": self.grid.words(),
+            "counters": Counters(1 + self.meetings if counts else 0),
+            "partials": self.partials,
         }
-        others = (param for param in self.source.params.params if param.need not in _MAPS)
-        return arguments | {param.name: argument(param, views, schedule) for param in others}
+        return {
+            param.name: self._map(param, outer_index)
+            if param.need in _MAPS
+            else argument(param, views, schedule)
+            for param in self.source.params.params
+        }
 
-    def _map(self, view: View, box: tuple[int, int]) -> Map:
+    def _map(self, param: Param, outer_index: tuple[int, ...]) -> Map:
+        view, box = self.mapped[param.name]
+        view = view.at_outer_index(outer_index)
         size = view.dtype.itemsize
         pairs = zip(self.grid.batch, view.batch_strides, strict=True)
         sizes = (view.cols, view.rows, *(count if stride else 1 for count, stride in pairs))
         # An axis of size 1 is never stepped along, but its stride must still be valid.
         unused = round_up(view.cols * size, TMA_ALIGNMENT_BYTES)
         strides = tuple(step * size or unused for step in (view.strides[-2], *view.batch_strides))
-        return Map(view_slot(view), size, sizes, strides, box)
+        as_tf32 = view.dtype is torch.float32 and param.need is not Need.STAGED_MAP
+        return Map(view_slot(view), size, sizes, strides, box, as_tf32)

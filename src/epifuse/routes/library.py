@@ -51,7 +51,7 @@ class LibraryRoute:
             )
         self.workspaces = Workspaces(first_free_slot + len(self.used))
         self.problem = after_products(problem, self.products)
-        self.sweeps = plan_sweeps(self.problem, self.workspaces)
+        self.sweeps = plan_sweeps(self.problem, self.workspaces, config)
 
     @property
     def conflicts(self) -> frozenset[tuple[int, int]]:

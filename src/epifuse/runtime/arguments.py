@@ -18,6 +18,13 @@ class Map(NamedTuple):
     sizes: tuple[int, ...]
     strides_bytes: tuple[int, ...]  # of all axes but the innermost
     box: tuple[int, int]  # swizzled over the whole width of its rows
+    as_tf32: bool = False  # it rounds fp32 as it loads, where wgmma would truncate
 
 
-Argument = Slot | Map | int | tuple[int, ...]
+class Counters(NamedTuple):
+    """So many of them, which the kernel finds and leaves at zero."""
+
+    length: int
+
+
+Argument = Slot | Map | Counters | int | tuple[int, ...]

@@ -22,6 +22,7 @@ def build(source: KernelSource) -> Binary:
         "--std=c++17",
         "-default-device",
         "--ptxas-options=-v",
+        f"--fmad={str(source.contracts).lower()}",
     ]
     ingredients = [source.text, *options, nvrtc_version(), *itertools.chain(*_headers().items())]
     log, _, cubin = cache.fetch(ingredients, lambda: _compile(source, options)).partition(b"\0")

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from cuda.bindings import driver
 
@@ -34,24 +34,41 @@ def entered(device_index: int) -> Iterator[None]:
         checked(driver.cuCtxPopCurrent())
 
 
-def launch_config(source: KernelSource, ctas: int) -> Any:
+def launch_config(source: KernelSource, clusters: int, cluster_ctas: int) -> Any:
+    """`cluster_ctas` is 0 for a kernel that has no clusters."""
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = ctas, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = clusters * (cluster_ctas or 1), 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = source.threads, 1, 1
     config.sharedMemBytes = source.shared_bytes
+    attributes = [_cluster(cluster_ctas)] * bool(cluster_ctas) + [
+        _early_start()
+    ] * source.starts_early
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 
-class Loaded(NamedTuple):
-    function: Any
-    resident_clusters: int  # how many run at once, or 0 for a kernel that is not persistent
+def _cluster(ctas: int) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    dimensions = attribute.value.clusterDim
+    dimensions.x, dimensions.y, dimensions.z = ctas, 1, 1
+    return attribute
+
+
+def _early_start() -> Any:
+    """Programmatic dependent launch: the prologue overlaps the end of the kernel before."""
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
 
 
 # A kernel is never unloaded, since a CUDA graph may hold it.
-_loaded: dict[tuple[str, int], Loaded] = {}
+_loaded: dict[tuple[str, int], Any] = {}
 
 
-def load(source: KernelSource, device_index: int) -> Loaded:
+def load(source: KernelSource, device_index: int) -> Any:
     key = source.text, device_index
     if key not in _loaded:
         cubin = build(source).cubin
@@ -60,17 +77,12 @@ def load(source: KernelSource, device_index: int) -> Loaded:
             function = checked(driver.cuModuleGetFunction(module, source.name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, limit, source.shared_bytes))
-            _loaded[key] = Loaded(
-                function, _resident_clusters(source, function) if source.persistent else 0
-            )
+            _loaded[key] = function
     return _loaded[key]
 
 
-def _resident_clusters(source: KernelSource, function: Any) -> int:
-    config = launch_config(source, source.cluster)
-    shape = driver.CUlaunchAttribute()
-    shape.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    dimensions = shape.value.clusterDim
-    dimensions.x, dimensions.y, dimensions.z = source.cluster, 1, 1
-    config.attrs, config.numAttrs = [shape], 1
-    return int(checked(driver.cuOccupancyMaxActiveClusters(function, config)))
+def resident_clusters(source: KernelSource, device_index: int, cluster_ctas: int) -> int:
+    """How many run at once."""
+    function, config = load(source, device_index), launch_config(source, 1, cluster_ctas or 1)
+    with entered(device_index):
+        return int(checked(driver.cuOccupancyMaxActiveClusters(function, config)))

@@ -9,8 +9,16 @@ import torch
 from cuda.bindings import driver
 
 from epifuse.codegen.source import TENSOR_MAP_BYTES, KernelSource
-from epifuse.runtime.arguments import Argument, Map, Slot
-from epifuse.runtime.driver import checked, entered, launch_config, load, primary_context
+from epifuse.runtime.arguments import Argument, Counters, Map, Slot
+from epifuse.runtime.counters import zeroed_counters
+from epifuse.runtime.driver import (
+    checked,
+    entered,
+    launch_config,
+    load,
+    primary_context,
+    resident_clusters,
+)
 from epifuse.runtime.tensor_map import TensorMap
 
 
@@ -20,15 +28,16 @@ class Launch:
         source: KernelSource,
         device_index: int,
         clusters: int,
+        cluster_ctas: int,
         arguments: Mapping[str, Argument],
     ) -> None:
         """A persistent kernel gets no more clusters than can run at once."""
         self._device_index = device_index
         self._context = int(primary_context(device_index))
-        self._function, resident = load(source, device_index)
-        self._config = launch_config(source, source.cluster * min(clusters, resident or clusters))
-        if source.starts_early:
-            self._config.attrs, self._config.numAttrs = [_early_start()], 1
+        self._function = load(source, device_index)
+        if source.persistent:
+            clusters = min(clusters, resident_clusters(source, device_index, cluster_ctas) or 1)
+        self._config = launch_config(source, clusters, cluster_ctas)
         self._stream: int | None = None
         # The driver copies the parameters during the launch, so the lock covers it too.
         self._lock = threading.Lock()
@@ -43,6 +52,7 @@ class Launch:
 
         self._maps: list[TensorMap] = []
         self._slots: list[tuple[str, int, int]] = []
+        self._counters: list[tuple[str, int]] = []
         for param in source.params.params:
             argument = arguments[param.name]
             if isinstance(argument, Map):
@@ -51,6 +61,8 @@ class Launch:
                 )
             elif isinstance(argument, Slot):
                 self._slots.append((param.name, *argument))
+            elif isinstance(argument, Counters):
+                self._counters += [(param.name, argument.length)] * bool(argument.length)
             else:
                 setattr(self._params, param.name, argument)
 
@@ -66,14 +78,8 @@ class Launch:
             for name, slot, offset in self._slots:
                 # Adding 0 would turn -0.0 into 0.0.
                 setattr(self._params, name, values[slot] + offset if offset else values[slot])
+            for name, count in self._counters:
+                setattr(self._params, name, zeroed_counters(self._device_index, stream, count))
             if stream != self._stream:
                 self._config.hStream = self._stream = stream
             checked(driver.cuLaunchKernelEx(self._config, self._function, self._pointer_address, 0))
-
-
-def _early_start() -> Any:
-    """Programmatic dependent launch: the prologue overlaps the end of the kernel before."""
-    attribute = driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute

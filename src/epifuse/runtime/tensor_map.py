@@ -8,13 +8,14 @@ from epifuse.codegen.source import TENSOR_MAP_BYTES
 from epifuse.runtime.arguments import Map
 from epifuse.runtime.driver import checked
 
-# TMA only moves bits, so the width is all that matters of a type.
+# But for TF32, TMA only moves bits, so the width is all that matters of a type.
 _TYPES = {
     1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
     4: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
     8: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT64,
 }
+_TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 _SWIZZLES = {
     16: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
     32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
@@ -43,7 +44,7 @@ class TensorMap:
         rank = len(layout.sizes)
         encoded = checked(
             driver.cuTensorMapEncodeTiled(
-                _TYPES[layout.element_bytes],
+                _TF32 if layout.as_tf32 else _TYPES[layout.element_bytes],
                 rank,
                 address,
                 [driver.cuuint64_t(size) for size in layout.sizes],

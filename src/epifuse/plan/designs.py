@@ -1,0 +1,174 @@
+"""The kinds of kernel that the planner considers, and which of them a Config leaves."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, get_args
+
+from epifuse.plan.config import Config, SplitMode
+from epifuse.plan.layout import ceil_div, round_up
+from epifuse.plan.partition import Reach
+from epifuse.plan.sections import Epilogue
+from epifuse.plan.tiling import CLUSTER_SIZES, MAX_CLUSTER, MAX_TILE_N, SLAB_ROWS, Tiling
+
+
+class Design(NamedTuple):
+    tiling: Tiling
+    split: SplitMode | None = None
+
+
+def _each(split: SplitMode | None, *tilings: Tiling) -> tuple[Design, ...]:
+    return tuple(Design(tiling, split) for tiling in tilings)
+
+
+# Few enough that a model compiles only a handful, and spread so that one fills the last wave.
+USUAL = (
+    *_each(
+        None,
+        Tiling(128, 192, True, 2, 1),
+        Tiling(128, 192, True, 1, 2),
+        Tiling(128, 176, True, 2, 1),
+        Tiling(128, 160, True, 2, 1),
+        Tiling(128, 128, True, 1, 2),
+        Tiling(128, 224, False, 2, 1),
+        Tiling(128, 96, False, 1, 2),
+    ),
+    *_each(
+        "cluster",
+        Tiling(128, 128, False),
+        Tiling(128, 64, False, 1, 2),
+        Tiling(64, 128, False),
+        Tiling(64, 64, False),
+        Tiling(32, 64, False, swapped=True),
+        Tiling(16, 64, False, swapped=True),
+    ),
+    *_each("global", Tiling(128, 128, False), Tiling(128, 192, False, 2, 1)),
+)
+# What `ef.tune` tries besides.
+RIVALS = (
+    *_each(None, *(Tiling(128, n, True, 2, 1) for n in (208, 128))),
+    *_each(None, *(Tiling(128, n, True, 1, 2) for n in (160, 144, 96))),
+    *_each(None, Tiling(192, 192, False, 1, 2), Tiling(64, 32, False)),
+    *_each(None, *(Tiling(128, n, False, 1, 2) for n in (224, 160, 48))),
+    *_each(None, Tiling(64, 64, False, 2, 1), Tiling(64, 96, False, 1, 2)),
+    *_each(
+        "stream",
+        *(Tiling(128, n, False, 2, 1) for n in (256, 192, 128)),
+        *(Tiling(128, n, False, 1, 2) for n in (256, 128, 64)),
+        Tiling(128, 128, True, 1, 2),
+        Tiling(256, 128, False, 1, 2),
+    ),
+    *_each(
+        "cluster",
+        *(Tiling(128, n, False) for n in (256, 192, 96, 64)),
+        *(Tiling(64, n, False) for n in (256, 96)),
+        *(Tiling(m, 128, False, swapped=True) for m in (16, 32)),
+    ),
+    *_each(
+        "global",
+        Tiling(128, 256, False, 2, 1),
+        Tiling(128, 128, False, 2, 1),
+        Tiling(192, 192, False, 1, 2),
+        Tiling(64, 128, False, 2, 1),
+        Tiling(64, 64, False),
+    ),
+)
+# For units, such as heads of 128 or 256 columns, that leave the usual tiles half empty or too small.
+_FOR_WIDE_UNITS = (
+    *_each(None, Tiling(192, 128, True, 1, 2), Tiling(128, 256, False, 2, 1)),
+    *_each(None, Tiling(64, 256, True, 2, 1)),
+    *_each("cluster", Tiling(64, 256, False), Tiling(32, 128, False, swapped=True)),
+)
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_ROW_SHAPES = ((128, True), (128, False), (64, True), (64, False))
+
+
+def designs_for(epilogue: Epilogue, usual: Sequence[Design]) -> list[Design]:
+    sections = epilogue.sections
+    wide_units = any(each.width >= 64 * own.units > 64 for own in sections for each in own.passes)
+    return [*usual, *_FOR_WIDE_UNITS * wide_units, *_for_whole_rows(epilogue)]
+
+
+def _for_whole_rows(epilogue: Epilogue) -> Iterator[Design]:
+    for section in (section for section in epilogue.sections if section.tasks(Reach.ROW)):
+        nodes = epilogue.nodes
+        reads = {i for each in section.passes for i in each.nodes if nodes[i].op == "acc"}
+        # Spreading a row thinly is worth it only to spare its elements a trip through memory.
+        feeds_back = any(each.spread and each.run for each in section.passes[1:])
+        # Reads that overlap share columns, so try both ends of what the row may take.
+        widths = {max(each.width for each in section.passes), sum(nodes[i].width for i in reads)}
+        for width, across, granule in itertools.product(
+            widths, CLUSTER_SIZES if feeds_back else (1, 2), (16, 64)
+        ):
+            cols = round_up(ceil_div(width, across), granule)
+            if cols <= MAX_TILE_N and (across == 1 or cols >= 64):
+                for rows, pingpong in _ROW_SHAPES:
+                    splits = rows == SLAB_ROWS and not pingpong and across < MAX_CLUSTER
+                    tiling = Tiling(rows, cols, pingpong, 1, across)
+                    yield Design(tiling, "cluster" if splits else None)
+
+
+def allowed_designs(config: Config, usual: Sequence[Design] = USUAL) -> list[Design]:
+    """The usual designs, with whatever the caller has fixed. Raises if that leaves none."""
+    if reason := _contradiction(config):
+        raise ValueError(f"{config} is impossible: {reason}.")
+    designs = list(dict.fromkeys(_with_choices(config, usual)))
+    sound = [design for design in designs if _flaw(design, config) is None]
+    if not sound:
+        raise ValueError(f"{config} is impossible: {_flaw(designs[0], config)}.")
+    return sound
+
+
+def _contradiction(config: Config) -> str | None:
+    if config.stages == 1:
+        return "the ring needs at least 2 stages"
+    if config.scheduler_host and config.scheduler not in (None, "dynamic"):
+        return "only the dynamic scheduler fetches tiles, so no other has a host"
+    if config.max_sms and config.scheduler == "per_tile":
+        return "one CTA for each tile takes every SM that it can get. Use a persistent scheduler"
+    if config.split_k == 1 and config.split_k_mode == "global":
+        return "a second kernel needs at least 2 slices to sum"
+    if config.batch_invariant and (config.split_k or 1 + bool(config.split_k_mode)) > 1:
+        return "how K is split depends on the batch, so a batch-invariant kernel does not split it"
+    return None
+
+
+def _with_choices(config: Config, usual: Sequence[Design]) -> Iterator[Design]:
+    designs: Iterable[Design] = usual
+    any_split = (None, *get_args(SplitMode))
+    if config.tile:
+        clusters = dict.fromkeys([*_CLUSTERS, *(design.tiling.team for design in usual)])
+        designs = (
+            Design(Tiling(*config.tile, pingpong, *cluster, config.tile[0] < SLAB_ROWS), split)
+            for split, pingpong, cluster in itertools.product(any_split, (False, True), clusters)
+        )
+    for tiling, usual_split in designs:
+        if config.consumers:
+            tiling = tiling._replace(pingpong=config.consumers == "pingpong")
+        if config.cluster:
+            tiling = tiling._replace(cluster_m=config.cluster[0], cluster_n=config.cluster[1])
+        if config.swap_operands is not None:
+            tiling = tiling._replace(swapped=config.swap_operands)
+        if config.split_k_mode:
+            yield Design(tiling, config.split_k_mode)
+        elif config.batch_invariant or config.split_k == 1:
+            yield Design(tiling)
+        elif config.split_k:
+            yield from (Design(tiling, split) for split in get_args(SplitMode))
+        else:
+            yield Design(tiling, usual_split)
+            if _flaw(Design(tiling, usual_split), config):
+                yield Design(tiling)
+
+
+def _flaw(design: Design, config: Config) -> str | None:
+    tiling = design.tiling
+    ctas = tiling.cluster * ((config.split_k or 1) if design.split == "cluster" else 1)
+    if flaw := tiling.flaw():
+        return flaw
+    if design.split == "cluster" and tiling.pingpong:
+        return "a cluster's slices meet in the ring's stages, which pingpong consumers never leave"
+    if ctas > MAX_CLUSTER:
+        return f"its slices need a cluster of {ctas} CTAs, and one has at most {MAX_CLUSTER}"
+    if ctas > (config.max_sms or ctas):
+        return f"one cluster takes {ctas} SMs"
+    return None

@@ -1,0 +1,142 @@
+"""Fit an epilogue to each design: its boxes, its blocks, and its share of shared memory."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from epifuse.plan.addressing import Access
+from epifuse.plan.blocks import blocks_of
+from epifuse.plan.boxes import Cover, cover
+from epifuse.plan.config import Config
+from epifuse.plan.designs import Design, allowed_designs, designs_for
+from epifuse.plan.kernel import Demand, GemmSpec, Staging, TiledSection
+from epifuse.plan.partition import Graph, Reach, partition
+from epifuse.plan.schedule import Schedule
+from epifuse.plan.sections import Epilogue
+from epifuse.plan.shared import SHARED_LIMIT_BYTES, SharedLayout
+from epifuse.plan.tiling import Tiling
+from epifuse.program.analysis import approximated_nodes
+
+MAX_SECTIONS = 8
+_USEFUL_STAGES = 16
+# In order of preference, each with the fewest stages that it is worth. A block costs some 350
+# cycles whatever its width, which matters more than a fifth stage.
+_STAGINGS = (
+    *((Staging(cols, 2, 1), stages) for stages in (4, 3, 2) for cols in (64, 32)),
+    (Staging(16, 2, 1), 2),
+    (Staging(16, 1, 1), 2),
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def fitted_specs(
+    graph: Graph,
+    accesses: tuple[Access, ...],
+    demand: Demand,
+    config: Config,
+    usual: tuple[Design, ...],
+    partial_sums: bool,
+) -> list[GemmSpec]:
+    """The kernels that fuse as much as any can. Those that would spill are a last resort.
+
+    `partial_sums` says that the graph only stores slices of the products for a second kernel.
+    """
+    for epilogue in _epilogues(graph, accesses):
+        if len(epilogue.sections) > MAX_SECTIONS:
+            continue
+        designs = allowed_designs(config, designs_for(epilogue, usual))
+        designs = [design for design in designs if (design.split == "global") == partial_sums]
+        if not designs:
+            break
+        if demand.batch_invariant:
+            designs = _of_one_width(demand, epilogue, designs)
+        specs = [spec for design in designs if (spec := _fit(demand, epilogue, design, config))]
+        if specs:
+            return [s for s in specs if not _spills(s)] or [min(specs, key=_excess_registers)]
+    return []
+
+
+def _epilogues(graph: Graph, accesses: tuple[Access, ...]) -> Iterator[Epilogue]:
+    """From the one that fuses the most to the one that only stores the products."""
+    approximated = approximated_nodes(graph.nodes, tuple(store.node for store in graph.stores))
+    reason = "the columns that it combines, or its buffers, do not fit in a tile"
+    everything = {index: reason for index, node in enumerate(graph.nodes) if node.op == "acc"}
+    for whole_rows, seeds in ((True, {}), (False, {}), (False, everything)):
+        made = partition(graph, whole_rows, seeds)
+        yield Epilogue(
+            made, accesses + (Access(),) * len(made.spills), graph.row_axis, approximated
+        )
+
+
+def _of_one_width(demand: Demand, epilogue: Epilogue, designs: list[Design]) -> list[Design]:
+    """A row's reduction is ordered by the tiles' widths, so only the columns may decide those."""
+    if not any(section.tasks(Reach.ROW, Reach.ROW_PART) for section in epilogue.sections):
+        return designs
+    feasible = [design for design in designs if _covers(demand, epilogue, design.tiling)]
+
+    def width(design: Design) -> tuple[int, ...]:
+        tiling = design.tiling
+        return abs(tiling.n - 128), tiling.n, *tiling.team
+
+    chosen = min(map(width, feasible), default=None)
+    return [design for design in feasible if width(design) == chosen]
+
+
+def _excess_registers(spec: GemmSpec) -> int:
+    return spec.registers - spec.tiling.register_limit
+
+
+def _spills(spec: GemmSpec) -> bool:
+    return _excess_registers(spec) > 0
+
+
+def _covers(demand: Demand, epilogue: Epilogue, tiling: Tiling) -> list[Cover] | None:
+    if not tiling.has_room_for(len(demand.phases)):
+        return None
+    covers = []
+    for section in epilogue.sections:
+        found = cover(epilogue, section, demand.phases, tiling)
+        reach_tiles = tiling.cluster_n if tiling.cluster_m == 1 else 1
+        if found is None or (section.tasks(Reach.ROW) and found.tiles > reach_tiles):
+            return None
+        covers.append(found)
+    return covers
+
+
+def _fit(demand: Demand, epilogue: Epilogue, design: Design, config: Config) -> GemmSpec | None:
+    """Share out shared memory: the operands' stages first, then the epilogue's buffers."""
+    tiling, schedule = design.tiling, Schedule.of(*design, config)
+    covers = _covers(demand, epilogue, tiling)
+    if covers is None:
+        return None
+
+    @functools.cache
+    def tiled(cols: int) -> tuple[TiledSection, ...]:
+        pairs = zip(epilogue.sections, covers, strict=True)
+        return tuple(
+            TiledSection(epilogue, *pair, blocks_of(epilogue, *pair, cols)) for pair in pairs
+        )
+
+    for staging, fewest_stages in _STAGINGS:
+        stages = config.stages or fewest_stages
+        spec = GemmSpec(demand, tiling, schedule, stages, staging, tiled(staging.block_cols))
+        if spec.exchanges and design.split == "stream":
+            return None  # the parts of a row might end up in different clusters
+        if (staging.block_cols == 16 or not _spills(spec)) and (shared := SharedLayout(spec)).fits:
+            stages = config.stages or min(stages + shared.spare_stages, _USEFUL_STAGES)
+            return _with_spare_buffers(replace(spec, stages=stages))
+    return None
+
+
+def _with_spare_buffers(spec: GemmSpec) -> GemmSpec:
+    for loads, stores in ((8, 4), (4, 4), (4, 2), (3, 2), (2, 2)):
+        roomier = replace(spec, staging=Staging(spec.staging.block_cols, loads, stores))
+        if SharedLayout(roomier).fits:
+            return roomier
+    return spec
+
+
+NO_ROOM = (
+    f"its stages need more than the {SHARED_LIMIT_BYTES:,} bytes of shared memory that a CTA has, "
+    "or its accumulators more than its registers. Use a smaller tile or fewer stages"
+)

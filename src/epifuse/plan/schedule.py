@@ -1,0 +1,38 @@
+"""How a kernel's CTAs come by their work, as far as that is in its text."""
+
+from typing import NamedTuple
+
+from epifuse.plan.config import Config, Raster, Scheduler, SchedulerHost, SplitMode
+from epifuse.plan.tiling import Tiling
+
+
+class Schedule(NamedTuple):
+    split: SplitMode | None  # how it can split K. Whether it does is decided at each launch
+    raster: Raster
+    scheduler: Scheduler
+    host: SchedulerHost | None
+
+    @classmethod
+    def of(cls, tiling: Tiling, split: SplitMode | None, config: Config) -> "Schedule":
+        scheduler = config.scheduler or ("dynamic" if config.scheduler_host else "static")
+        host = config.scheduler_host or ("loader" if scheduler == "dynamic" else None)
+        return cls(split, config.raster or _usual_raster(tiling), scheduler, host)
+
+    @property
+    def along_m(self) -> bool:
+        return "_m" in self.raster
+
+    @property
+    def band_width(self) -> int:
+        return int(self.raster.partition("_")[2][1:] or 1)
+
+
+def _usual_raster(tiling: Tiling) -> Raster:
+    """L2 serves a line faster when many SMs want it at once.
+
+    So the tiles in flight should span few tiles of the operand that multicast does not cover: a low
+    band when that is A, and a tall one when it is B.
+    """
+    if tiling.cluster_m == tiling.cluster_n:
+        return "zigzag_n8"
+    return "zigzag_n4" if tiling.cluster_m > tiling.cluster_n else "zigzag_n32"

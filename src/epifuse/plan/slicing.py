@@ -1,0 +1,92 @@
+"""The ways in which one kernel may be launched: with K whole, or in slices."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from epifuse.plan.addressing import MAP_BATCH_AXES
+from epifuse.plan.config import Config
+from epifuse.plan.grid import Grid
+from epifuse.plan.hardware import Gpu
+from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.layout import ceil_div
+from epifuse.plan.problem import Problem
+from epifuse.plan.tiling import MAX_CLUSTER, step_elements
+
+MAX_SLICES = 256
+_USEFUL_STREAM_SLICES = 8  # each doubling adds a trip through L2
+_USEFUL_LEAD = 8
+
+
+def slicings(problem: Problem, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterator[Grid]:
+    tiling, split = spec.tiling, spec.schedule.split
+    whole = Grid(
+        spec.schedule,
+        problem.batch[-MAP_BATCH_AXES:],
+        problem.m,
+        _phase_steps(problem, spec),
+        ceil_div(problem.m, tiling.m * tiling.cluster_m),
+        ceil_div(spec.section_ends[-1], tiling.cluster_n),
+        gpu.resident_clusters(tiling.cluster, config.max_sms),
+    )
+    if split != "global" and (config.split_k == 1 or not (config.split_k or config.split_k_mode)):
+        yield whole
+    if split is None or config.split_k == 1:
+        return
+    counts = [config.split_k] if config.split_k else _useful_counts(whole, tiling.cluster)
+    # Asking for a mode is asking for a split.
+    for slices in counts or [2] * bool(config.split_k_mode):
+        if slicing_obstacle(problem, spec, slices):
+            continue
+        if split == "global":
+            yield replace(whole, slices=slices, batch=(*problem.batch, slices)[-MAP_BATCH_AXES:])
+        elif split == "stream":
+            yield from _with_split_tail(whole, slices)
+        elif room := gpu.resident_clusters(tiling.cluster * slices, config.max_sms):
+            yield replace(whole, slices=slices, room=room)
+
+
+def _phase_steps(problem: Problem, spec: GemmSpec) -> tuple[int, ...]:
+    depths = (problem.products[phase.sources[0]].a.cols for phase in spec.demand.phases)
+    return tuple(ceil_div(max(k, 1), step_elements(spec.demand.dtype)) for k in depths)
+
+
+def _useful_counts(whole: Grid, team_size: int) -> list[int]:
+    counts: Iterable[int]
+    if whole.schedule.split == "cluster":
+        counts = range(min(MAX_CLUSTER // team_size, 3 * whole.room // whole.tiles) + 1)
+    elif whole.schedule.split == "global":
+        most = min(whole.room // whole.tiles, max(whole.phase_steps))
+        counts = {most, most // 2, most // 4}
+    else:
+        tail = whole.tiles % whole.room
+        counts = range(min(max(whole.room // tail, 2), _USEFUL_STREAM_SLICES) + 1 if tail else 0)
+    return sorted(count for count in counts if 2 <= count <= max(whole.phase_steps))
+
+
+def _with_split_tail(whole: Grid, slices: int) -> Iterator[Grid]:
+    tail = (whole.tiles - 1) % whole.room + 1
+    even = replace(whole, slices=slices, tail_tiles=tail)
+    yield even
+    # If the last wave is over half full, each spare cluster takes the ends of several tiles.
+    spare = whole.room - tail
+    if slices == 2 and 0 < spare < tail and whole.schedule.scheduler != "per_tile":
+        ends = ceil_div(tail, spare)
+        for lead in (ends - 1, ends, ends + 1):
+            if lead <= _USEFUL_LEAD and lead + 2 <= max(whole.phase_steps):
+                yield replace(even, lead=lead)
+
+
+def slicing_obstacle(problem: Problem, spec: GemmSpec, slices: int) -> str | None:
+    steps, tiling = max(_phase_steps(problem, spec)), spec.tiling
+    if slices > min(steps, MAX_SLICES):
+        return (
+            f"K is {steps} steps of {step_elements(spec.demand.dtype)}, each slice needs one, and "
+            f"the limit is {MAX_SLICES} slices. Use fewer"
+        )
+    received_bytes = ceil_div(tiling.consumers, slices) * (slices - 1) * spec.sum_bytes
+    if spec.schedule.split == "cluster" and received_bytes > spec.stages * spec.stage_bytes:
+        return (
+            f"a CTA would receive {received_bytes:,} bytes of sums, which is more than its stages "
+            "hold. Use fewer slices, a smaller tile or more stages"
+        )
+    return None

@@ -1,0 +1,68 @@
+"""Counters in global memory that are zero whenever a kernel starts.
+
+A kernel leaves its counters as it found them, so launches that cannot overlap share one block:
+those on one stream, or those that one stream gives to one CUDA graph. A graph may be replayed on
+any stream at any time, so its block is never handed out again.
+
+The memory is the driver's. PyTorch's would come from a graph's own pool during a capture, and
+could be zeroed only by a step of the graph.
+"""
+
+import threading
+from typing import NamedTuple
+
+from cuda.bindings import driver
+
+from epifuse.runtime.driver import checked
+
+_COUNTER_BYTES = 4
+_LEAST_BLOCK_BYTES = 2048
+_ARENA_BYTES = 2**20
+
+
+class _Block(NamedTuple):
+    address: int
+    size_bytes: int
+
+
+_NO_BLOCK = _Block(0, 0)
+_lock = threading.Lock()
+_blocks: dict[tuple[int, int, int], _Block] = {}  # by device, stream and capture
+_unused: dict[int, _Block] = {}  # by device
+
+
+def zeroed_counters(device_index: int, stream: int, count: int) -> int:
+    """The address of `count` counters for a launch on `stream`. Needs a current context."""
+    outcome = driver.cuStreamGetCaptureInfo(stream)
+    checked(outcome)
+    capturing = outcome[1] != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+    key = device_index, stream, int(outcome[2]) if capturing else -1
+    block = _blocks.get(key, _NO_BLOCK)
+    if block.size_bytes < count * _COUNTER_BYTES:
+        size_bytes = max(1 << (count * _COUNTER_BYTES - 1).bit_length(), _LEAST_BLOCK_BYTES)
+        block = _blocks[key] = _take(device_index, size_bytes)
+    return block.address
+
+
+def _take(device_index: int, size_bytes: int) -> _Block:
+    with _lock:
+        arena = _unused.get(device_index, _NO_BLOCK)
+        if arena.size_bytes < size_bytes:
+            arena = _new_arena(max(size_bytes, _ARENA_BYTES))
+        _unused[device_index] = _Block(arena.address + size_bytes, arena.size_bytes - size_bytes)
+    return _Block(arena.address, size_bytes)
+
+
+def _new_arena(size_bytes: int) -> _Block:
+    # None of this touches a stream that is being captured, so it is safe during a capture.
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        address = checked(driver.cuMemAlloc(size_bytes))
+        stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        checked(driver.cuMemsetD8Async(address, 0, size_bytes, stream))
+        checked(driver.cuStreamSynchronize(stream))
+        checked(driver.cuStreamDestroy(stream))
+    finally:
+        checked(driver.cuThreadExchangeStreamCaptureMode(mode))
+    return _Block(int(address), size_bytes)

@@ -1,0 +1,103 @@
+"""Few rows and split-K: every epilogue, however the sum over K is shared out."""
+
+import pytest
+import torch
+from families import EPILOGUES, SPLIT, label, operands
+from helpers import assert_rounded, guarded, in_float64
+from structures import CASES
+
+import epifuse as ef
+
+MODES = ["cluster", "global", "stream"]
+
+
+@pytest.mark.parametrize("name", ["residual", "everything"])
+@pytest.mark.parametrize("choice", SPLIT, ids=label)
+def test_epilogues_on_split_sums(hopper, choice, name):
+    epilogue, shapes = EPILOGUES[name]
+    # One ragged tile; a last wave that is over half full; and several tiles for each cluster.
+    for m, n, k in [(5, 24, 520), (1500, 2056, 1096), (2500, 2896, 584)]:
+        args = [hopper.grid(*shape) for shape in shapes(m, n)]
+        a, b = hopper.operands(m, n, k)
+        hopper.check(a / 4, b, epilogue, *args, config=hopper.config(**choice))
+
+
+@pytest.mark.parametrize("choice", SPLIT, ids=label)
+def test_transposed_operands_and_guard_bands(hopper, choice):
+    a, b = operands(hopper.grid, 264, 328, 1001, "MM")
+    out, assert_intact = guarded((264, 328), torch.bfloat16, "cuda")
+    hopper.check(a, b, out=out, config=hopper.config(**choice))
+    assert_intact()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_batches_and_updates_in_place(hopper, mode):
+    a, b = hopper.grid(2, 3, 1, 2, 70, 200), hopper.grid(3, 2, 1, 200, 88)
+    residual = hopper.grid(2, 3, 2, 2, 70, 88)
+    config = hopper.config(split_k=3, split_k_mode=mode)
+    hopper.check(a, b, torch.add, residual, out=residual, config=config)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_short_tail_has_fewer_steps_than_slices(hopper, mode):
+    (a, b), (down, up) = hopper.operands(20, 200, 1000), hopper.operands(20, 200, 16)
+    hopper.check((a, down), (b, up), torch.add, config=hopper.config(split_k=4, split_k_mode=mode))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_count_of_slices_at_tiny_m(hopper, mode):
+    for k in (4096, 8192, 8256):
+        a, b = (torch.ones(rows, k, dtype=torch.bfloat16, device="cuda") for rows in (5, 2048))
+        for slices in range(2, 9):
+            config = hopper.config(tile=(16, 64), split_k=slices, split_k_mode=mode)
+            assert (ef.matmul(a, b.T, out_dtype=torch.float32, config=config) == k).all()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_partial_sums_keep_fp32(hopper, mode):
+    a = torch.ones(16, 512, dtype=torch.bfloat16, device="cuda")
+    a[:, 0], a[:, -1] = 2.0**20, -(2.0**20)
+    config = hopper.config(split_k=4, split_k_mode=mode)
+    assert (ef.matmul(a, torch.ones_like(a).T, config=config) == 510).all()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_structured_epilogues_with_swapped_operands(hopper, name):
+    a, *rest = CASES[name].call(hopper, (37,), k=136)
+    config = hopper.config(swap_operands=True, split_k=2, split_k_mode="cluster")
+    hopper.check(a / 2, *rest, config=config)
+
+
+@pytest.mark.parametrize("mode", ["global", "stream"])
+@pytest.mark.parametrize("name", list(CASES)[::4])
+def test_structured_epilogues_after_a_split(hopper, name, mode):
+    a, *rest = CASES[name].call(hopper, k=136)
+    hopper.check(a / 2, *rest, config=hopper.config(split_k=3, split_k_mode=mode))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [*({"split_k": 5, "split_k_mode": mode} for mode in MODES), {"scheduler": "dynamic"}],
+    ids=[*MODES, "dynamic"],
+)
+def test_two_graphs_on_two_streams_give_the_same_bits(hopper, options):
+    config = hopper.config(tile=(16, 64), max_sms=40, **options)
+    a, b = hopper.normal(34, 16384), hopper.normal(1024, 16384).T
+    expected = ef.matmul(a, b, out_dtype=torch.float32, config=config)
+    torch.testing.assert_close(expected.double(), in_float64(a, b), rtol=0, atol=0.05)
+    runs = []
+    for _ in range(2):
+        graph, faults = torch.cuda.CUDAGraph(), torch.zeros((), dtype=torch.int64, device="cuda")
+        with torch.cuda.graph(graph):  # both are captured on one stream
+            out = ef.matmul(a, b, out_dtype=torch.float32, config=config)
+            faults += (out != expected).sum()
+            out.fill_(torch.nan)
+        runs.append((graph, faults, torch.cuda.Stream()))
+    torch.cuda.synchronize()
+    for _ in range(200):
+        for graph, _, stream in runs:
+            with torch.cuda.stream(stream):
+                graph.replay()
+        assert_rounded(ef.matmul(a, b, out_dtype=torch.float32, config=config), expected)
+    torch.cuda.synchronize()
+    assert [faults.item() for _, faults, _ in runs] == [0, 0]
