@@ -3,17 +3,25 @@
 import torch
 import torch.nn.functional as F
 
-from epifuse.plan.designs import USUAL
+from epifuse.plan.designs import RIVALS, USUAL
 
 
 def options(m, n, consumers, cluster=(1, 1), **others):
     return {"tile": (m, n), "consumers": consumers, "cluster": cluster, "split_k": 1, **others}
 
 
-PLANNED = [
-    options(t.m, t.n, "pingpong" if t.pingpong else "cooperative", t.team, swap_operands=t.swapped)
-    for t in dict.fromkeys(design.tiling for design in USUAL)
-]
+def options_of(design):
+    tiling, split = design
+    consumers = "pingpong" if tiling.pingpong else "cooperative"
+    sliced = {"split_k_mode": split, "split_k": 2 if split else 1}
+    return options(*tiling[:2], consumers, tiling.team, swap_operands=tiling.swapped, **sliced)
+
+
+EVERY_DESIGN = [options_of(design) for design in USUAL + RIVALS]
+# The first tiling of each height, kind of consumer and cluster that the planner may pick.
+PLANNED = list(
+    {(t.m, *t[2:]): options_of((t, None)) for t, _ in reversed(USUAL) if t.n > 32}.values()
+)
 BY_REQUEST = [
     options(64, 16, "cooperative", stages=2),
     options(64, 256, "pingpong", (1, 2)),
@@ -25,12 +33,13 @@ BY_REQUEST = [
     options(16, 256, "pingpong", (2, 2), swap_operands=True),
     options(48, 192, "cooperative", (1, 2), swap_operands=True),
     options(128, 128, "cooperative", (2, 1), swap_operands=True),
-    options(128, 64, "pingpong", swap_operands=True),
+    options(144, 80, "pingpong", swap_operands=True),
 ]
 SPLIT = [
     options(16, 64, "cooperative", split_k_mode="cluster", split_k=8),
     options(64, 96, "cooperative", (2, 1), split_k_mode="cluster", split_k=3),
     options(128, 128, "cooperative", (1, 2), split_k_mode="cluster", split_k=2),
+    options(160, 112, "cooperative", split_k_mode="stream", split_k=2),
     options(192, 64, "cooperative", split_k_mode="cluster", split_k=2),
     options(128, 192, "pingpong", (2, 1), split_k_mode="global", split_k=3),
     options(32, 64, "cooperative", split_k_mode="global", split_k=8),
@@ -61,6 +70,11 @@ def label(choice):
     name = "{}x{}-{}-{}x{}".format(*choice["tile"], choice["consumers"], *choice["cluster"])
     split = f"-{choice.get('split_k_mode')}{choice['split_k']}" * (choice["split_k"] > 1)
     return name + "-swapped" * bool(choice.get("swap_operands")) + split
+
+
+def takes_transposed_a(choice):
+    shared = choice["consumers"] == "cooperative" and choice["tile"][0] > 64
+    return not (shared and choice["tile"][0] % 64)
 
 
 def operands(make, m, n, k, majors):

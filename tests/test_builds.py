@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from epilogues import ARITHMETIC
-from families import BY_REQUEST, EPILOGUES, PLANNED, SPLIT, label, operands
+from families import BY_REQUEST, EPILOGUES, PLANNED, SPLIT, label, operands, takes_transposed_a
 from helpers import Target
 from structures import CASES
 
@@ -46,7 +46,7 @@ def test_whatever_the_planner_may_pick(name):
     route = route_of(
         *operands(meta, 4096, 4096, 4096, "KK"), epilogue, *(meta(*s) for s in shapes(4096, 4096))
     )
-    for spec in planner.candidates(route.problem, ef.Config()):
+    for spec in planner.candidates(route.problem, ef.Config(), route.gpu):
         assert_clean(generate_gemm(spec))
 
 
@@ -56,6 +56,7 @@ def test_transposed_fp16_batches_with_direct_stores(choice):
         meta(2, 1, 3, 576, 512, dtype=torch.float16).mT,
         meta(1, 2, 1, 576, 512, dtype=torch.float16),
     )
+    a = a if takes_transposed_a(choice) else a.contiguous()
     assert_all_clean(route_of(a, b[..., :509], **choice))
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from families import BY_REQUEST, EPILOGUES, PLANNED, label, operands
+from families import BY_REQUEST, EPILOGUES, PLANNED, label, operands, takes_transposed_a
 from helpers import assert_rounded, guarded, in_float64
 
 import epifuse as ef
@@ -23,7 +23,7 @@ def test_epilogues_on_every_tiling(hopper, choice, name):
 
 
 @pytest.mark.parametrize("majors", ["KM", "MK", "MM"])
-@pytest.mark.parametrize("choice", PLANNED + BY_REQUEST, ids=label)
+@pytest.mark.parametrize("choice", [*filter(takes_transposed_a, PLANNED + BY_REQUEST)], ids=label)
 def test_mn_major_operands_need_no_copy(hopper, choice, majors):
     a, b = operands(hopper.grid, 2504, 2904, 328, majors)
     config = hopper.config(**choice)

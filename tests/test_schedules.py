@@ -35,7 +35,11 @@ def assert_each_tile_once(hopper, rng, **choice):
     """In place, a tile that is visited twice is added twice."""
     for _ in range(8):
         batch, m, n = rng.choice([1, 1, 3]), rng.randint(2, 1500), 8 * rng.randint(1, 300)
-        a, b, total = hopper.grid(batch, m, 520), hopper.grid(batch, 520, n), hopper.grid(batch, m, n)
+        a, b, total = (
+            hopper.grid(batch, m, 520),
+            hopper.grid(batch, 520, n),
+            hopper.grid(batch, m, n),
+        )
         limit = None if choice.get("scheduler") == "per_tile" else rng.choice([None, 4, 7, 50])
         config = hopper.config(**choice, max_sms=limit)
         hopper.check(a, b, torch.add, total, out=total, config=config)

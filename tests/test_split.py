@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from families import EPILOGUES, SPLIT, label, operands
+from families import EPILOGUES, EVERY_DESIGN, SPLIT, label, operands, takes_transposed_a
 from helpers import assert_rounded, guarded, in_float64
 from structures import CASES
 
@@ -22,9 +22,15 @@ def test_epilogues_on_split_sums(hopper, choice, name):
         hopper.check(a / 4, b, epilogue, *args, config=hopper.config(**choice))
 
 
+@pytest.mark.parametrize("choice", EVERY_DESIGN, ids=label)
+def test_every_design_that_the_planner_or_the_tuner_may_pick(hopper, choice):
+    a, b = hopper.operands(700, 1000, 328)
+    hopper.check(a, b, torch.add, hopper.grid(1000), config=hopper.config(**choice))
+
+
 @pytest.mark.parametrize("choice", SPLIT, ids=label)
 def test_transposed_operands_and_guard_bands(hopper, choice):
-    a, b = operands(hopper.grid, 264, 328, 1001, "MM")
+    a, b = operands(hopper.grid, 264, 328, 1001, "MM" if takes_transposed_a(choice) else "KM")
     out, assert_intact = guarded((264, 328), torch.bfloat16, "cuda")
     hopper.check(a, b, out=out, config=hopper.config(**choice))
     assert_intact()
@@ -66,6 +72,12 @@ def test_structured_epilogues_with_swapped_operands(hopper, name):
     a, *rest = CASES[name].call(hopper, (37,), k=136)
     config = hopper.config(swap_operands=True, split_k=2, split_k_mode="cluster")
     hopper.check(a / 2, *rest, config=config)
+
+
+@pytest.mark.parametrize("tile", [(48, 128), (160, 128), (224, 64)], ids=str)
+@pytest.mark.parametrize("name", ["rows_over_tiles", "columns", "everything", "causal_mask"])
+def test_rows_that_do_not_fill_a_slab_stay_out_of_reductions(hopper, name, tile):
+    hopper.check(*CASES[name].call(hopper, (2, 500)), config=hopper.config(tile=tile, split_k=1))
 
 
 @pytest.mark.parametrize("mode", ["global", "stream"])

@@ -1,13 +1,15 @@
 """Fit the planner's cost model. Do it again after any change to the kernel's speed.
 
-python tools/fit_cost_model.py measure h100.json      # on each kind of GPU, about a minute
+python tools/fit_cost_model.py measure h100.json --seed 1   # on each kind of GPU, for two minutes
 python tools/fit_cost_model.py fit h100.json h200.json
 
-`fit` prints the rates for `plan/cost.py` that suit the first file, and how much the planner's picks
-then lose to the best tiling in each file.
+`fit` prints the rates for `plan/cost.py`, and how much the planner's picks then lose to the best
+launch in each file. The shapes are random, so none of the benchmarks' is fitted.
 """
 
+import dataclasses
 import functools
+import itertools
 import json
 import math
 import random
@@ -23,36 +25,22 @@ import torch
 import typer
 
 import epifuse as ef
-from epifuse.bench.dense import SHAPES, bias_gelu, bias_residual
-from epifuse.codegen.gemm import generate_gemm
+from epifuse.bench.dense import bias_gelu, bias_residual
 from epifuse.ops.explain import unbound_call
 from epifuse.plan import planner
-from epifuse.plan.cost import RATES, Rates, estimate_cycles
-from epifuse.plan.hardware import HOPPER, Gpu
-from epifuse.plan.kernel import GemmSpec
-from epifuse.plan.problem import Problem
-from epifuse.plan.tiling import Tiling
+from epifuse.plan.cost import RATES, Load, Rates, Wave, estimate_cycles, load_of
+from epifuse.plan.hardware import HOPPER, Gpu, gpu_of
 from epifuse.runtime import compiler
 from epifuse.runtime.race import Race
 
 app = typer.Typer(add_completion=False)
-GPU = Gpu(HOPPER)
-RIVALS = [
-    *(Tiling(128, n, True, 2, 1) for n in (208, 192, 176, 160, 128)),
-    *(Tiling(128, n, True, 1, 2) for n in (192, 160, 144, 128, 96)),
-    *(Tiling(128, n, False, 2, 1) for n in (256, 224, 192, 128)),
-    *(Tiling(128, n, False, 1, 2) for n in (96, 64)),
-    Tiling(256, 128, False, 1, 2),
-    Tiling(192, 192, False, 1, 2),
-    Tiling(64, 256, True, 2, 1),
-    Tiling(64, 128, False, 2, 1),
-    *(Tiling(128, n, False) for n in (128, 64)),
-    *(Tiling(64, n, False) for n in (128, 64, 32)),
-]
-TIMED_PER_CASE = 13
+TIMED_PER_CASE = 24
+KINDS = ["plain", "GELU", "plain", "residual", "plain", "B transposed"]
+_ROTATED_BYTES = 2**27
 
 
 class Case(NamedTuple):
+    batch: int
     m: int
     n: int
     k: int
@@ -60,117 +48,157 @@ class Case(NamedTuple):
 
     def arguments(self, device: str) -> tuple[Any, ...]:
         make = partial(torch.randn, device=device, dtype=torch.bfloat16)
-        m, n, k, kind = self
-        a = make(k, m).T if kind == "both transposed" else make(m, k)
-        b = make(k, n) if "transposed" in kind else make(n, k).T
+        batch, m, n, k, kind = self
+        a = make(batch, k, m).mT if kind == "both transposed" else make(batch, m, k)
+        b = make(batch, k, n) if "transposed" in kind else make(batch, n, k).mT
         if kind == "residual":
-            return a, b, bias_residual, make(n), make(m, n)
+            return a, b, bias_residual, make(n), make(batch, m, n)
         return (a, b, bias_gelu, make(n)) if kind == "GELU" else (a, b)
 
-    @functools.cache  # noqa: B019
-    def specs(self) -> tuple[Problem, dict[Tiling, GemmSpec]]:
-        route: Any = unbound_call(*self.arguments("meta"), config=ef.Config(arch=GPU.arch)).route
-        tilings = tuple(dict.fromkeys([*planner.TILINGS, *RIVALS]))
-        found = planner.fitted(route.spec.demand, route.spec.epilogue, tilings)
-        return route.problem, {spec.tiling: spec for spec in found}
+    def route(self, config: ef.Config) -> Any:
+        return unbound_call(*self.arguments("meta"), config=config).route
 
-    def ranked(self, rates: Rates = RATES) -> list[GemmSpec]:
-        problem, specs = self.specs()
-        return sorted(specs.values(), key=lambda spec: estimate_cycles(spec, problem, GPU, rates))
+    @functools.cache  # noqa: B019
+    def launches(self, gpu: Gpu) -> dict[str, tuple[ef.Config, Load]]:
+        """By name, with the likeliest first."""
+        config = ef.Config(arch=gpu.arch)
+        problem = self.route(config).problem
+        return {
+            name_of(choice): (choice.config(config, gpu), load_of(problem.extent, *choice, gpu))
+            for choice in planner.every_choice(problem, config, gpu)
+        }
+
+    def likeliest(self, gpu: Gpu) -> dict[str, ef.Config]:
+        """The planner's own pick, and no more than two ways to slice K for any kernel."""
+        launches = self.launches(gpu)
+        names = [self.pick(gpu)]
+        for name in launches:
+            if sum(other.split()[0] == name.split()[0] for other in names) < 2:
+                names.append(name)
+        return {name: launches[name][0] for name in list(dict.fromkeys(names))[:TIMED_PER_CASE]}
+
+    def pick(self, gpu: Gpu) -> str:
+        config = ef.Config(arch=gpu.arch)
+        return name_of(planner.plan_gemm(self.route(config).problem, config, gpu))
+
+
+def name_of(choice: planner.Choice) -> str:
+    m, n, pingpong, down, across, swapped = choice.spec.tiling
+    split = choice.spec.schedule.split or ""
+    return f"{m}x{n}{'cp'[pingpong]}{down}{across}{'s' * swapped}{split} {choice.grid.slices}"
 
 
 def cases(seed: int) -> Iterator[Case]:
-    kinds = ["plain", "GELU", "residual", "B transposed", "both transposed"]
-    yield from (Case(*shape, kind) for shape in SHAPES for kind in kinds)
-    rng = random.Random(seed)
-    for index in range(80):
-        steps = (rng.choice([8, 128]), rng.choice([64, 256]), 64)
-        ranges = ((7, 14), (9, 13.8), (8, 13))
-        m, n, k = (
-            math.ceil(2 ** rng.uniform(*powers) / step) * step
-            for powers, step in zip(ranges, steps, strict=True)
-        )
-        yield Case(m, n, k, kinds[index % len(kinds)])
+    rng, kinds = random.Random(f"fit {seed}"), itertools.cycle(KINDS)
 
+    def size(least: int, most: int, step: int = 64) -> int:
+        return math.ceil(least * (most / least) ** rng.random() / step) * step
 
-def _config(tiling: Tiling) -> ef.Config:
-    consumers: Any = "pingpong" if tiling.pingpong else "cooperative"
-    return ef.Config(tile=tiling[:2], cluster=tiling[3:], consumers=consumers)
+    for _ in range(12):
+        for most_rows in (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384):
+            m = size(max(most_rows // 2, 1), most_rows, 1) if most_rows > 32 else size(1, 32, 1)
+            n, k = (rng.choice([size(512, 16384), 64 * rng.randint(8, 256)]) for _ in "nk")
+            yield Case(1, m, n, min(k, 2**32 // (m * n) * 64), next(kinds))
+        yield Case(1, size(128, 2048), size(128, 2048), size(8192, 131072), "both transposed")
+        yield Case(size(4, 96, 1), size(128, 2048), size(64, 1024), size(128, 2048), "B transposed")
 
 
 @app.command()
-def build(seed: int = 0) -> None:
-    """Fill the kernel cache for `measure`. This needs no GPU."""
-    specs = {spec for case in cases(seed) for spec in case.ranked()[:TIMED_PER_CASE]}
+def build(seed: int = 0, bytes_per_ns: int = Gpu.memory_bytes_per_ns) -> None:
+    """Fill the kernel cache for `measure`, in parallel. This needs no GPU."""
+    gpu = Gpu(HOPPER, memory_bytes_per_ns=bytes_per_ns)
+    routes = (case.route(own) for case in cases(seed) for own in case.likeliest(gpu).values())
+    sources = {source.text: source for route in routes for source in route.sources}
     with ThreadPoolExecutor() as pool:
-        list(pool.map(compiler.build, map(generate_gemm, specs)))
+        list(pool.map(compiler.build, sources.values()))
 
 
 @app.command()
 def measure(path: Path, seed: int = 0) -> None:
-    """Time the likeliest tilings beside cuBLAS, on the benchmark's shapes and on random ones."""
-    build(seed)
-    heater = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    """Time the likeliest launches beside cuBLAS. Weights that would stay in L2 are rotated."""
+    gpu = gpu_of(torch.device("cuda", 0))
     with path.open("w") as lines:
-        for index, case in enumerate(cases(seed)):
-            arguments = case.arguments("cuda")
-            out = arguments[-1] if case.kind == "residual" else heater.new_empty(case.m, case.n)
-            calls: dict[Any, Callable[[], object]] = {
-                spec.tiling: partial(ef.matmul, *arguments, out=out, config=_config(spec.tiling))
-                for spec in case.ranked()[:TIMED_PER_CASE]
+        print(json.dumps(dataclasses.astuple(gpu)), file=lines)
+        for case in cases(seed):
+            a, b, *rest = case.arguments("cuda")
+            copies = min(_ROTATED_BYTES // b.nbytes, 32) if case.m <= 512 else 0
+            weights = [b, *(b.clone() for _ in range(copies))]
+            products: dict[str, Callable[..., object]] = {
+                name: partial(ef.matmul, config=own) for name, own in case.likeliest(gpu).items()
             }
-            calls[None] = partial(torch.mm, *arguments[:2], out=out)
-            times = Race(calls).sustained(rounds=7, heat_s=0.1 if index else 1.0)
-            record = [case, times.pop(None), [[*key, round(us, 2)] for key, us in times.items()]]
-            print(json.dumps(record), file=lines, flush=True)
+            calls = {name: _in_turn(own, a, weights, rest) for name, own in products.items()}
+            calls["cuBLAS"] = _in_turn(torch.matmul, a, weights, [])
+            times = Race(calls, replay_ms=1).sustained(
+                rounds=5, heat_s=0.25 * (case.m > 512) + 0.02
+            )
+            rounded = {name: round(time_us, 1) for name, time_us in times.items()}
+            print(json.dumps([case, rounded], separators=(",", ":")), file=lines, flush=True)
 
 
-Timings = list[tuple[Case, float, dict[Tiling, float]]]
+def _in_turn(
+    product: Callable[..., object], a: torch.Tensor, weights: list[torch.Tensor], rest: list[Any]
+) -> Callable[[], object]:
+    turns = itertools.cycle(weights)
+    return lambda: product(a, next(turns), *rest)
 
 
-def _read(paths: list[Path]) -> Timings:
-    records = (json.loads(line) for path in paths for line in path.read_text().splitlines())
-    return [
-        (Case(*case), cublas_us, {Tiling(*row[:-1]): row[-1] for row in rows})
-        for case, cublas_us, rows in records
-    ]
+class Timed(NamedTuple):
+    gpu: Gpu
+    case: Case
+    cublas_us: float
+    times_us: dict[str, float]
 
 
-def _errors(timings: Timings, rates: Rates) -> list[float]:
-    """Only the order within a case matters, and most of all among its fastest tilings."""
-    errors = []
-    for case, _, times in timings:
-        problem, specs = case.specs()
-        measured = np.array(list(times.values()))
-        estimated = np.array([estimate_cycles(specs[key], problem, GPU, rates) for key in times])
-        nearness = np.maximum(measured.min() / measured, estimated.min() / estimated)
-        ratios, weights = np.log(estimated / measured), nearness**6
-        errors += list(weights * (ratios - np.average(ratios, weights=weights)))
-    return errors
+def read(path: Path) -> list[Timed]:
+    card, *records = map(json.loads, path.read_text().splitlines())
+    found = []
+    for fields, times in records:
+        gpu, case = Gpu(*card), Case(*fields)
+        known = {name: time_us for name, time_us in times.items() if name in case.launches(gpu)}
+        found.append(Timed(gpu, case, times["cuBLAS"], known))
+    return found
+
+
+def stacked(loads: list[Load]) -> Load:
+    early, last, *others = zip(*loads, strict=True)
+    waves = (Wave(*np.array(own, dtype=float).T) for own in (early, last))
+    return Load(*waves, *np.array(others, dtype=float))
+
+
+def fitted_rates(timings: list[Timed]) -> Rates:
+    from scipy.optimize import least_squares
+
+    loads = stacked([own.case.launches(own.gpu)[n][1] for own in timings for n in own.times_us])
+    measured = np.log([time_us for own in timings for time_us in own.times_us.values()])
+    counts = [len(own.times_us) for own in timings]
+    starts, start = np.cumsum([0, *counts[:-1]]), np.log(RATES)
+
+    def by_case(reduce: np.ufunc, values: np.ndarray) -> np.ndarray:
+        return np.repeat(reduce.reduceat(values, starts), counts)
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        """Only the order within a case matters, and most of all among its fastest launches."""
+        estimated = np.log(estimate_cycles(loads, Rates(*np.exp(logs))))
+        behind = (own - by_case(np.minimum, own) for own in (measured, estimated))
+        weights, ratios = np.exp(-5 * np.minimum(*behind)), estimated - measured
+        offsets = by_case(np.add, weights * ratios) / by_case(np.add, weights)
+        # The second part holds still any rate that the timings say nothing of.
+        return np.concatenate([weights * (ratios - offsets), 0.02 * (logs - start)])
+
+    found = least_squares(errors, start, loss="soft_l1", f_scale=0.02, max_nfev=60)
+    return Rates(*(float(f"{rate:.3g}") for rate in np.exp(found.x)))
 
 
 @app.command()
 def fit(paths: list[Path]) -> None:
-    from scipy.optimize import least_squares
-
-    timings, start = _read(paths[:1]), np.log(RATES)
-    found = least_squares(
-        # The second part holds still any rate that the timings say nothing of.
-        lambda logs: [*_errors(timings, Rates(*np.exp(logs))), *0.02 * (logs - start)],
-        start,
-        loss="soft_l1",
-        f_scale=0.02,
-        max_nfev=30,
-    )
-    rates = Rates(*(float(f"{rate:.3g}") for rate in np.exp(found.x)))
-    print(rates)
-    for path in paths:
-        losses = []
-        for case, _, times in _read([path]):
-            usual = (spec.tiling for spec in case.ranked(rates) if spec.tiling in planner.TILINGS)
-            pick = next((tiling for tiling in usual if tiling in times), None)
-            losses.append(times.get(pick, max(times.values())) / min(times.values()) - 1)
-        print(f"{path}: picks lose {statistics.mean(losses):.1%}, and {max(losses):.1%} at worst")
+    files = {path: read(path) for path in paths}
+    print(fitted_rates([own for timings in files.values() for own in timings]))
+    print("With the rates in plan/cost.py, and leaving out picks that were not timed:")
+    for path, timings in files.items():
+        picks = ((own.times_us, own.case.pick(own.gpu)) for own in timings)
+        losses = [times[pick] / min(times.values()) - 1 for times, pick in picks if pick in times]
+        mean, worst = statistics.mean(losses), max(losses)
+        print(f"{path}: {len(losses)} picks lose {mean:.1%}, and {worst:.1%} at worst")
 
 
 if __name__ == "__main__":

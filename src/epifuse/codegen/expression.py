@@ -91,7 +91,10 @@ class Expressions:
                     terms.append(
                         f"{operand} * {self.params.lookups(node.source, len(operands))}[{place}]"
                     )
-                return f"{data}[{' + '.join(terms)}]"
+                element = f"{data}[{' + '.join(terms)}]"
+                if at_once := self.accesses[node.source].slices_at_once:
+                    return f"{self.params.slices(node.source)}.sum<{at_once}>(&{element})"
+                return element
             case "cast" | "saturate":
                 return f"{node.op}<{self.type(index)}>({operands[0]})"
         op = OPS[node.op]

@@ -96,12 +96,14 @@ class PassWriter:
                 place = shared.offsets[self.key[0], task.reduction], shared.consumer_bytes
                 kind = template("ColumnReduction", self.name, reducer_type(node), *place)
             else:
+                # Only this reducer's bits depend on how many values it takes at a time.
+                steady = node.op == "logsumexp" and self.spec.demand.batch_invariant
                 kind = template(
                     "RowReduction",
                     self.name,
                     reducer_type(node),
                     node.group * (task.reach is Reach.GROUPS),
-                    *[f"/*Stride=*/{CELL}"] * self.spec.demand.batch_invariant,
+                    *[f"/*Stride=*/{CELL}"] * steady,
                 )
             types[f"Reduction{task.reduction}"] = kind
         return types

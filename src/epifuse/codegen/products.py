@@ -51,7 +51,7 @@ def _arranged(spec: GemmSpec, shared: SharedLayout) -> str:
 
 
 def loader_struct(spec: GemmSpec, params: ParamsStruct) -> str:
-    head = "template <class Target> DEV void load{}(Target&& target, const Tile::Work& work) const"
+    head = "DEV void load{}(Ring::Position& position, const Tile::Work& work) const"
     loads = [
         braced(head.format(index), _section_loads(spec, params, index))
         for index in range(len(spec.sections))
@@ -61,7 +61,7 @@ def loader_struct(spec: GemmSpec, params: ParamsStruct) -> str:
         for need in (Need.OPERAND_MAP, Need.EDGE_MAP)
         for name in params.maps(need)
     )
-    dispatch = by_section(spec, params, lambda index, work: f"load{index}(target, {work})")
+    dispatch = by_section(spec, params, lambda index, work: f"load{index}(position, {work})")
     methods = [
         braced("DEV void prefetch_maps() const", maps),
         *loads,
@@ -120,6 +120,6 @@ def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[s
             lines.append(
                 operand(name, box, phase.b_k_major, box.width, "DOWN", b_mask, offset, *span)
             )
-        arguments = ", ".join(("target", "work", f"work.k[{index}]", *names))
+        arguments = ", ".join(("position", "work", f"work.k[{index}]", *names))
         lines.append(f"load_stages<Tile, Ring>({arguments});")
     return lines

@@ -25,6 +25,7 @@ class Need(enum.Enum):
     OFFSET = enum.auto()
     STRIDES = enum.auto()
     LOOKUP_STRIDES = enum.auto()
+    SLICES = enum.auto()
     STAGED_MAP = enum.auto()
     OPERAND_MAP = enum.auto()
     EDGE_MAP = enum.auto()
@@ -85,6 +86,9 @@ class ParamsStruct:
     def lookups(self, view: int, count: int) -> str:
         types = f"Array<i64, {count}>", ctypes.c_int64 * count
         return self.add(f"view{view}_lookups", *types, Need.LOOKUP_STRIDES, view)
+
+    def slices(self, view: int) -> str:
+        return self.add(f"view{view}_slices", "Slices", ctypes.c_int64 * 2, Need.SLICES, view)
 
     def tensor_map(self, name: str, need: Need, key: Any) -> str:
         return self.add(name, "TensorMap", ctypes.c_uint8 * TENSOR_MAP_BYTES, need, key)

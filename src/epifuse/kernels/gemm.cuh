@@ -21,21 +21,12 @@ DEV void produce(Scheduler scheduler, const Loader& loader, Join join) {
   // Find the first tile before the wait, not after.
   asm volatile("" ::"r"(work.row), "r"(work.col));
   wait_for_previous_kernel();
-  //EARLY
   for (; more; more = scheduler.template next<Role::LOADER>(work)) {
     scheduler.on_loading();
     loader.load(position, work);
     join.on_loaded();
   }
-  let_next_kernel_start(); //LATE
   if constexpr (Tile::Team::SIZE > 1) Ring::drain(position);
-}
-
-// Memory would stand idle while the kernel before ends. L2 stays coherent with what that writes.
-template <class Tile, class Scheduler, class Loader>
-DEV void warm_l2(Scheduler scheduler, const Loader& loader) {
-  typename Tile::Work work;
-  if (scheduler.template next<Role::LOADER>(work)) loader.load(ToL2{}, work); //PREFETCH
 }
 
 template <class Tile, class Ring, class Turns, class Scheduler, class MainLoop, class Join,
@@ -55,6 +46,8 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue ep
   bool more = next();
   wait_for_previous_kernel();
   for (; more; more = next()) {
+    if constexpr (Tile::RAGGED)
+      work.row_end = min(work.row_end, work.row + thread.first_row() + Tile::CONSUMER_ROWS);
     const bool finishes = join.finishes(work, thread);
     if (finishes) epilogue.prefetch(work);
     typename MainLoop::Sums sums;
@@ -99,8 +92,6 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Join join) {
     if (warp == 0) {
       if (elect_lane()) produce<Tile, Ring>(scheduler, loader, join);
     } else if (warp == 1) {
-      if (elect_lane()) warm_l2<Tile>(scheduler, loader);
-    } else if (warp == 2) {
       scheduler.run_own_warp();
     }
   } else {

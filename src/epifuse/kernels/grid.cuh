@@ -91,7 +91,7 @@ template <class TileShape, class Order, Split Mode> struct TileGrid {
     const auto place = order.locate(tile);
     work.row = (place.down * Team::DOWN + Team::rank_m()) * Tile::M;
     work.col = place.across * Team::ACROSS + Team::rank_n();
-    work.row_end = Tile::LOW ? min(rows, work.row + Tile::M) : rows;
+    work.row_end = rows;
 
     const bool whole = Mode == Split::NONE || (Mode == Split::STREAM && work.tail_index < 0);
     const u32 end = work.slice + lead + 1, first = work.slice ? end - 1 : 0;

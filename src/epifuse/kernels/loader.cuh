@@ -19,8 +19,8 @@ template <int Extent, Major Order> struct OperandTile {
     return (shared_address(offset) & 0x3FFFF) >> 4 | LEADING << 16 | STRIDE << 32 | 1ull << 62;
   }
 
-  // What to add to a descriptor to move `first` rows or columns, a multiple of 64, and some
-  // quarters of a step along K.
+  // What to add to a descriptor to move `first` rows or columns, and some quarters of a step
+  // along K. `first` is a multiple of 8 if K-major, and else of 64.
   static DEV u32 distance(int first, int quarters) {
     return (first * LINE_BYTES + quarters * (Order == Major::K ? LINE_BYTES : PANEL_BYTES) / 4) >> 4;
   }
@@ -34,6 +34,7 @@ template <int Extent, Major Order> struct OperandTile {
 template <class Tile, int Extent, Major Order, int Sharers, u32 BatchMask, u32 Offset>
 struct OperandBox {
   using Layout = OperandTile<Extent, Order>;
+  using Batch = Array<int, Tile::BATCH_AXES>;
   static constexpr int SHARE_LINES = (Order == Major::K ? Extent : Layout::PANEL) / Sharers;
 
   const TensorMap& map;
@@ -49,33 +50,23 @@ struct OperandBox {
     else return (inside + Layout::PANEL - 1) / Layout::PANEL * Layout::PANEL_BYTES;
   }
 
-  // Calls `visit(box, offset in the stage)` for each part of one CTA's share.
-  template <class Visit>
-  DEV void for_each(int step, Array<int, Tile::BATCH_AXES> batch, int share, Visit visit) const {
+  DEV void load(int step, Batch batch, int share, u16 ctas, u32 stage, Barrier full) const {
     const int line = share * SHARE_LINES, k = step * Tile::K;
-    const u32 offset = Offset + line * Layout::LINE_BYTES;
+    const auto copy = [&](const TensorMap& own, int inner, int outer, u32 panel) {
+      const auto box = box_at<BatchMask>(own, inner, outer, batch);
+      const u32 offset = stage + Offset + line * Layout::LINE_BYTES + panel * Layout::PANEL_BYTES;
+      if constexpr (Sharers == 1) tma_load(box, offset, full);
+      else tma_multicast(box, offset, full, ctas);
+    };
     if constexpr (Order == Major::K) {
       const int left = end - first - line, row = first + line + step * block_lines;
-      const TensorMap& own = left < SHARE_LINES ? edge_map : map;
-      if (left > 0) visit(box_at<BatchMask>(own, block_lines ? 0 : k, row, batch), offset);
+      if (left > 0) copy(left < SHARE_LINES ? edge_map : map, block_lines ? 0 : k, row, 0);
     } else {
 #pragma unroll
       for (int panel = 0; panel < Layout::PANELS; ++panel)
         if (const int start = first + panel * Layout::PANEL; start < end)
-          visit(box_at<BatchMask>(map, start, k + line, batch), offset + panel * Layout::PANEL_BYTES);
+          copy(map, start, k + line, panel);
     }
-  }
-
-  DEV void load(int step, Array<int, Tile::BATCH_AXES> batch, int share, u16 ctas, u32 stage,
-                Barrier full) const {
-    for_each(step, batch, share, [&](const auto& box, u32 offset) {
-      if constexpr (Sharers == 1) tma_load(box, stage + offset, full);
-      else tma_multicast(box, stage + offset, full, ctas);
-    });
-  }
-
-  DEV void prefetch_to_l2(int step, Array<int, Tile::BATCH_AXES> batch, int share) const {
-    for_each(step, batch, share, [](const auto& box, u32) { tma_prefetch_to_l2(box); });
   }
 };
 
@@ -98,15 +89,4 @@ DEV void load_stages(typename Ring::Position& position, const typename Tile::Wor
     (b.load(step, work.batch, down, FIRST_COLUMN << (first + across * Team::DOWN), stage, full),
      ...);
   }
-}
-
-// In place of a position in the ring: bring the first stages' worth of B only as far as L2.
-struct ToL2 {};
-
-template <class Tile, class Ring, class A, class... B>
-DEV void load_stages(ToL2, const typename Tile::Work& work, StepRange steps, const A&,
-                     const B&... b) {
-#pragma unroll 1
-  for (int step = steps.begin; step < min(steps.end, steps.begin + Ring::STAGES); ++step)
-    (b.prefetch_to_l2(step, work.batch, Tile::Team::rank_m()), ...);
 }

@@ -20,7 +20,6 @@ template <int Slots> struct RingPosition {
 template <class Tile, int Stages, int StageBytes, u32 BarrierOffset> struct StageRing {
   using Position = RingPosition<Stages>;
   using Team = typename Tile::Team;
-  static constexpr int STAGES = Stages;
 
   static DEV u32 offset(u32 slot) { return slot * StageBytes; }
   static DEV Barrier full(u32 slot) { return Barrier::at(BarrierOffset, slot); }

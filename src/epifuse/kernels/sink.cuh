@@ -26,8 +26,8 @@ template <class Pass, class T, Order Lines, class Map, class Buffers>
 struct TmaSink : Staging<Pass, T, Lines, Map, Buffers> {
   static DEV void send(const TensorMap& map, int width, const typename Pass::Work& work,
                        typename Pass::Thread thread, int block, u32 slot) {
-    // In a low tile, the rows of the last warps are another tile's.
-    if (Pass::Tile::LOW && Pass::first_row(work, thread, block) >= work.row_end) return;
+    // Past a ragged consumer's end, the rows are another's.
+    if (Pass::Tile::RAGGED && Pass::first_row(work, thread, block) >= work.row_end) return;
     if (Pass::first_col(work, block) < width && elect_lane())
       tma_store(TmaSink::template box<~0u>(map, work, thread, block),
                 Buffers::at(thread.warp, slot));

@@ -24,6 +24,26 @@ template <int BatchAxes> struct Place {
   }
 };
 
+// The partial sums of a product that was split along K. They are added in order.
+struct Slices {
+  i64 count, stride;
+  static constexpr int FEW = 8;
+
+  // A few need no loop, so the loads of several elements overlap.
+  template <int AtOnce> DEV float sum(const float* term) const {
+    float total = 0;
+    int left = count;
+    do {
+      float terms[AtOnce];
+#pragma unroll
+      for (int i = 0; i < AtOnce; ++i, term += stride) terms[i] = i < left ? *term : 0;
+#pragma unroll
+      for (int i = 0; i < AtOnce; ++i) total += terms[i];
+    } while (AtOnce > FEW && (left -= AtOnce) > 0);
+    return total;
+  }
+};
+
 template <int BatchAxes> struct Extents {
   i64 jobs, slabs, sizes[BatchAxes + 1];
 };
@@ -52,13 +72,13 @@ template <int BatchAxes, u32 Outer, int Threads, int SlabCols> struct Team {
   template <class Compute, class Store>
   DEV void map(int width, Compute compute, Store store) const {
     const u32 end = SlabCols ? min(first_col + SlabCols, width) : width;
-    for (u32 first = first_col + member; first < end; first += SWEEP_BATCH * Threads) {
-      decltype(compute(place, 0)) results[SWEEP_BATCH];
+    constexpr int BATCH = SlabCols && SlabCols <= Threads ? 1 : SWEEP_BATCH;
+    for (u32 first = first_col + member; first < end; first += BATCH * Threads) {
+      decltype(compute(place, 0)) results[BATCH];
 #pragma unroll
-      for (int i = 0; i < SWEEP_BATCH; ++i)
-        results[i] = compute(place, min(first + i * Threads, end - 1));
+      for (int i = 0; i < BATCH; ++i) results[i] = compute(place, min(first + i * Threads, end - 1));
 #pragma unroll
-      for (int i = 0; i < SWEEP_BATCH; ++i)
+      for (int i = 0; i < BATCH; ++i)
         if (live && first + i * Threads < end) store(place, first + i * Threads, results[i]);
     }
   }

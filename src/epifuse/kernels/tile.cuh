@@ -39,12 +39,12 @@ struct TileShape {
   static constexpr int BATCH_AXES = BatchAxes, PHASES = Phases;
   static constexpr int CONSUMERS_PER_TILE = Pingpong ? 1 : Consumers;
   static constexpr int CONSUMER_ROWS = TileM / CONSUMERS_PER_TILE;
-  static constexpr bool LOW = TileM < 64;  // some of a consumer's warps have no rows
+  static constexpr bool RAGGED = CONSUMER_ROWS % 64;  // some warps have no rows in the last slab
 
   // One tile of the output, and the steps along K that this CTA sums for it.
   struct Work {
     Array<int, BatchAxes> batch;
-    int row, row_end;  // no row from the end on is this tile's to store
+    int row, row_end;  // the end is the matrix's, or a ragged consumer's own
     int col;           // counted in tiles: the epilogue says which columns each one has
     Array<StepRange, Phases> k;
     int slice;       // which part of the sum over K that is

@@ -57,6 +57,7 @@ class Access(NamedTuple):
     batch_mask: int = 0  # the batch axes along which it is not broadcast
     by_value: bool = False
     adjacent: bool = True  # its columns have a stride of 1
+    slices_at_once: int = 0  # how many of an element's terms are loaded together
 
 
 def access_of(view: View, batch: tuple[int, ...], written: bool = False) -> Access:

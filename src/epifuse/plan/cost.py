@@ -8,48 +8,52 @@ import math
 import statistics
 from typing import Any, NamedTuple
 
-from epifuse.plan.grid import Grid
+from epifuse.plan.grid import LEAVING_STEPS, Grid
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.kernel import GemmSpec, TiledSection
 from epifuse.plan.layout import ceil_div
 from epifuse.plan.partition import Reach
-from epifuse.plan.problem import Problem
+from epifuse.plan.problem import Extent
 from epifuse.plan.tiling import BLOCK_ROWS, LINE_BYTES, SLAB_ROWS, WARPGROUP_THREADS, tile_bytes
 
 _L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
+_BALANCED_ROWS = 256
 
 
 class Rates(NamedTuple):
     """In cycles, unless the name says otherwise."""
 
-    launch: float = 3660
-    cluster_launch: float = 377
-    overlap: float = 16  # the norm that joins limits: two that are close also hinder each other
-    step_floor: float = 200
-    load_bytes_per_cycle: float = 69.4  # into one SM
-    l2_bytes_per_cycle: float = 3680  # out of L2, to all the SMs
-    coalescing: float = 0.237  # a line that r clusters read at once costs L2 r^-this for each
-    memory_cycles_per_ns: float = 1.7
-    load_latency: float = 1110
-    cluster_latency: float = 603
-    memory_latency: float = 400
-    power_share: float = 0.0923  # the part of idle SMs' time that returns as a higher clock
-    per_l2_byte: float = 8.35e-06  # the power that moving operands takes from the tensor cores
-    per_memory_byte: float = 1e-05
-    per_element: float = 0.615
-    per_issue_slot: float = 1.27
-    per_element_byte: float = 4.79
-    per_block: float = 170
-    epilogue_leak: float = 0.27  # the part of a ping-pong epilogue that the main loop still feels
-    load_leak: float = 0.2  # the part of a cooperative one for which loading stops
-    per_transposed_panel: float = 150
-    cluster_join: float = 600
-    per_cluster_byte: float = 0.03
-    meeting: float = 2500
-    per_meeting_byte: float = 0.04
-    per_partial_byte: float = 5e-04
-    second_kernel: float = 4000
-    per_summed_element: float = 5e-03
+    launch: float = 4010
+    cluster_launch: float = 32.4
+    overlap: float = 13.8  # the norm that joins limits: two that are close also hinder each other
+    step_floor: float = 184
+    load_bytes_per_cycle: float = 85.4  # into one SM
+    l2_bytes_per_cycle: float = 3990  # out of L2, to all the SMs
+    coalescing: float = 0.316  # a line that r clusters read at once costs L2 r^-this for each
+    memory_cycles_per_ns: float = 1.79
+    clock_droop: float = 0.0488  # under the tensor cores' full load
+    per_pair_byte: float = 0.00355  # two neighbouring SMs share one queue of requests
+    per_pair_miss_byte: float = 0.0148
+    load_latency: float = 1160
+    cluster_latency: float = 266
+    memory_latency: float = 1110
+    power_share: float = 0.00921  # the part of idle SMs' time that returns as a higher clock
+    per_l2_byte: float = 1.2e-06  # the power that moving operands takes from the tensor cores
+    per_memory_byte: float = 1.43e-05
+    per_element: float = 2.48
+    per_issue_slot: float = 0.813
+    per_element_byte: float = 2.63
+    per_block: float = 116
+    epilogue_leak: float = 0.0175  # the part of a ping-pong epilogue that the main loop still feels
+    load_leak: float = 0.436  # the part of a cooperative one for which loading stops
+    per_patch: float = 455
+    cluster_join: float = 1130
+    per_cluster_byte: float = 0.0537
+    meeting: float = 1260
+    per_meeting_byte: float = 0.0428
+    per_partial_byte: float = 0.000225
+    second_kernel: float = 3300
+    per_summed_element: float = 0.000834
 
 
 RATES = Rates()
@@ -66,6 +70,7 @@ class Wave(NamedTuple):
     b_bytes: float
     b_readers: float
     memory_bytes: float
+    pair_share: float  # the most of those that one pair of SMs asks for
 
 
 class Load(NamedTuple):
@@ -74,6 +79,7 @@ class Load(NamedTuple):
     early: Wave
     last: Wave
     memory_bytes_per_ns: float
+    intensity: float  # from 0 where memory bounds the product, to 1 where the tensor cores do
     tensor_cycles: float  # of one step
     stage_bytes: float
     stages: float
@@ -85,7 +91,7 @@ class Load(NamedTuple):
     elements: float
     issue_slots: float
     element_bytes: float
-    transposed_panels: float
+    patches: float  # that it transposes
     cluster_bytes: float  # of sums that one CTA receives
     meetings: float  # that the last unit goes to
     meeting_bytes: float
@@ -101,7 +107,7 @@ def estimate_cycles(load: Load, rates: Rates = RATES) -> Any:
         + rates.per_element * load.elements
         + rates.per_issue_slot * load.issue_slots
         + rates.per_element_byte * load.element_bytes
-        + rates.per_transposed_panel * load.transposed_panels
+        + rates.per_patch * load.patches
         + rates.cluster_join * (load.cluster_bytes > 0)
         + rates.per_cluster_byte * load.cluster_bytes
     )
@@ -147,20 +153,24 @@ def _main_loop_cycles(load: Load, wave: Wave, rates: Rates) -> tuple[Any, Any]:
         + rates.cluster_latency * load.multicasts
         + rates.memory_latency * wave.memory_bytes / (wave.a_bytes + wave.b_bytes)
     )
+    clock = 1 / (1 + rates.clock_droop * load.intensity)
+    queued = rates.per_pair_byte * (wave.a_bytes + wave.b_bytes)
+    queued += rates.per_pair_miss_byte * wave.memory_bytes * clock
     feed = _slowest(
         rates,
         load.stage_bytes / rates.load_bytes_per_cycle,
         l2_bytes / rates.l2_bytes_per_cycle,
-        wave.memory_bytes / load.memory_bytes_per_ns * rates.memory_cycles_per_ns,
+        wave.memory_bytes / load.memory_bytes_per_ns * rates.memory_cycles_per_ns * clock,
+        queued * wave.pair_share,
         latency / (load.stages - 1),
     )
     return wave.steps * compute, wave.steps * feed
 
 
-def load_of(problem: Problem, spec: GemmSpec, grid: Grid, gpu: Gpu) -> Load:
+def load_of(extent: Extent, spec: GemmSpec, grid: Grid, gpu: Gpu) -> Load:
     tiling, split, phase = spec.tiling, spec.schedule.split, spec.demand.phases[0]
-    n = sum(b.rows for _, b in problem.products)
-    a_bytes = tile_bytes(phase.a_k_major, min(tiling.m, problem.m))
+    n = extent.n
+    a_bytes = tile_bytes(phase.a_k_major, min(tiling.m, extent.m))
     b_bytes = tile_bytes(phase.b_k_major, min(tiling.n, n))
     slice_steps = ceil_div(grid.k_steps, grid.slices)
 
@@ -168,18 +178,19 @@ def load_of(problem: Problem, spec: GemmSpec, grid: Grid, gpu: Gpu) -> Load:
         teams = clusters * grid.teams_per_cluster
         down, across = _patch(grid, clusters / slices_apart)
         # Teams at the edge may be half empty.
-        a_all = teams * a_bytes * min(tiling.cluster_m, ceil_div(problem.m, tiling.m))
+        a_all = teams * a_bytes * min(tiling.cluster_m, ceil_div(extent.m, tiling.m))
         b_all = teams * b_bytes * min(tiling.cluster_n, ceil_div(n, tiling.n))
         # An operand that fits in L2 is read from memory once, and a small A is there already.
         a_cached, b_cached = (
-            rows * grid.k_steps * LINE_BYTES < _L2_BYTES for rows in (problem.m, n)
+            rows * grid.k_steps * LINE_BYTES < _L2_BYTES for rows in (extent.m, n)
         )
         from_a = a_all / (grid.across if a_cached else across)
         from_b = b_all / (grid.down if b_cached else down)
-        is_small = problem.rows * grid.k_steps * LINE_BYTES < _L2_BYTES / 2
-        idle_share = 1 - teams * tiling.cluster / gpu.sm_count
+        is_small = extent.rows * grid.k_steps * LINE_BYTES < _L2_BYTES / 2
+        ctas = teams * tiling.cluster
+        idle_share, pair_share = 1 - ctas / gpu.sm_count, ceil_div(2 * ctas, gpu.sm_count) / ctas
         memory_bytes = from_b + (0 if is_small else from_a)
-        return Wave(count, steps, idle_share, a_all, across, b_all, down, memory_bytes)
+        return Wave(count, steps, idle_share, a_all, across, b_all, down, memory_bytes, pair_share)
 
     if grid.tail_tiles:
         early = wave((grid.tiles - grid.tail_tiles) // grid.room, grid.room, grid.k_steps)
@@ -198,6 +209,7 @@ def load_of(problem: Problem, spec: GemmSpec, grid: Grid, gpu: Gpu) -> Load:
         early,
         last,
         gpu.memory_bytes_per_ns,
+        min(extent.m * n / (extent.m + n) / _BALANCED_ROWS, 1),
         tiling.consumers_per_tile * slabs * max(2 * cols, SLAB_ROWS + cols),
         a_bytes + b_bytes,
         spec.stages,
@@ -205,12 +217,12 @@ def load_of(problem: Problem, spec: GemmSpec, grid: Grid, gpu: Gpu) -> Load:
         tiling.cluster * grid.teams_per_cluster > 1,
         tiling.pingpong and spec.schedule.scheduler != "per_tile",
         *_epilogue_load(spec),
-        slabs * tiling.swapped,
+        slabs * ceil_div(cols, 32) * tiling.swapped,
         received * spec.sum_bytes,
         math.ceil(math.log2(grid.slices)) if grid.tail_tiles else 0,
         consumer_bytes,
         (grid.units if sums else grid.meetings) * tiling.cluster * consumer_bytes,
-        problem.rows * n * sums,
+        extent.elements * sums,
     )
 
 
@@ -227,8 +239,7 @@ def _tail_steps(grid: Grid) -> float:
     if not grid.lead:
         return ceil_div(grid.tail_tiles * grid.slices, grid.room) * math.ceil(share)
     ends = ceil_div(grid.tail_tiles, grid.room - grid.tail_tiles)
-    leaving_steps = 4  # what it takes to leave one end's sums
-    return max(share * (grid.lead + 1), (share + leaving_steps) * ends - leaving_steps)
+    return max(share * (grid.lead + 1), (share + LEAVING_STEPS) * ends - LEAVING_STEPS)
 
 
 def _epilogue_load(spec: GemmSpec) -> list[float]:

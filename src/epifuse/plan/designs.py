@@ -1,5 +1,6 @@
 """The kinds of kernel that the planner considers, and which of them a Config leaves."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, get_args
@@ -16,67 +17,61 @@ class Design(NamedTuple):
     split: SplitMode | None = None
 
 
-def _each(split: SplitMode | None, *tilings: Tiling) -> tuple[Design, ...]:
-    return tuple(Design(tiling, split) for tiling in tilings)
+def _family(
+    rows: int,
+    widths: Iterable[int],
+    team: tuple[int, int] = (1, 1),
+    split: SplitMode | None = None,
+    pingpong: bool = False,
+) -> list[Design]:
+    swapped = rows % SLAB_ROWS > 0
+    return [Design(Tiling(rows, n, pingpong, *team, swapped=swapped), split) for n in widths]
 
 
-# Few enough that a model compiles only a handful, and spread so that one fills the last wave.
-USUAL = (
-    *_each(
-        None,
-        Tiling(128, 192, True, 2, 1),
-        Tiling(128, 192, True, 1, 2),
-        Tiling(128, 176, True, 2, 1),
-        Tiling(128, 160, True, 2, 1),
-        Tiling(128, 128, True, 1, 2),
-        Tiling(128, 224, False, 2, 1),
-        Tiling(128, 96, False, 1, 2),
-    ),
-    *_each(
-        "cluster",
-        Tiling(128, 128, False),
-        Tiling(128, 64, False, 1, 2),
-        Tiling(64, 128, False),
-        Tiling(64, 64, False),
-        Tiling(32, 64, False, swapped=True),
-        Tiling(16, 64, False, swapped=True),
-    ),
-    *_each("global", Tiling(128, 128, False), Tiling(128, 192, False, 2, 1)),
+# For a product of several waves: spread so that one fills the last.
+FOR_MANY_WAVES = (
+    *_family(128, (192, 176, 160), (2, 1), pingpong=True),
+    *_family(128, (192, 160), (1, 2), pingpong=True),
+    *_family(128, (128,), (1, 2), "stream", pingpong=True),
+    *_family(128, (224, 128), (2, 1)),
 )
+# A smaller product gains from tiles that suit its M and N.
+FOR_FEW_WAVES = (
+    *_family(32, (32, 48, 64, 96, 128), split="cluster"),
+    *_family(64, (32, 48, 64, 96, 128), split="cluster"),
+    *_family(64, (64, 96, 128, 192), (2, 1)),
+    *_family(128, (64, 96, 128, 160, 192, 256), split="cluster"),
+    *_family(128, (64, 96), (2, 1)),
+    *_family(128, (96, 112, 144), (1, 2), pingpong=True),
+    *_family(160, (64, 128), split="cluster"),
+    *_family(160, (128, 192), split="stream"),
+    *_family(192, (48, 64, 96, 128), split="cluster"),
+    *_family(224, (64, 128), split="cluster"),
+    *_family(224, (128,), split="stream"),
+    *_family(64, (64,), split="global"),
+    *_family(128, (128, 192, 256), (2, 1), "global"),
+    *_family(192, (192,), (1, 2), "global"),
+)
+USUAL = FOR_MANY_WAVES + FOR_FEW_WAVES
 # What `ef.tune` tries besides.
 RIVALS = (
-    *_each(None, *(Tiling(128, n, True, 2, 1) for n in (208, 128))),
-    *_each(None, *(Tiling(128, n, True, 1, 2) for n in (160, 144, 96))),
-    *_each(None, Tiling(192, 192, False, 1, 2), Tiling(64, 32, False)),
-    *_each(None, *(Tiling(128, n, False, 1, 2) for n in (224, 160, 48))),
-    *_each(None, Tiling(64, 64, False, 2, 1), Tiling(64, 96, False, 1, 2)),
-    *_each(
-        "stream",
-        *(Tiling(128, n, False, 2, 1) for n in (256, 192, 128)),
-        *(Tiling(128, n, False, 1, 2) for n in (256, 128, 64)),
-        Tiling(128, 128, True, 1, 2),
-        Tiling(256, 128, False, 1, 2),
-    ),
-    *_each(
-        "cluster",
-        *(Tiling(128, n, False) for n in (256, 192, 96, 64)),
-        *(Tiling(64, n, False) for n in (256, 96)),
-        *(Tiling(m, 128, False, swapped=True) for m in (16, 32)),
-    ),
-    *_each(
-        "global",
-        Tiling(128, 256, False, 2, 1),
-        Tiling(128, 128, False, 2, 1),
-        Tiling(192, 192, False, 1, 2),
-        Tiling(64, 128, False, 2, 1),
-        Tiling(64, 64, False),
-    ),
+    *_family(16, (64, 128), split="cluster"),
+    *_family(96, (64, 128), split="cluster"),
+    *_family(128, (64,), (1, 2), "cluster"),
+    *_family(128, (128, 256), (2, 1), "stream"),
+    *_family(128, (160,), (2, 1), "stream", pingpong=True),
+    *_family(128, (128, 208), (2, 1), pingpong=True),
+    *_family(128, (128,), (2, 2), "global"),
+    *_family(160, (128, 192), (2, 1), "stream"),
+    *_family(192, (128, 192), (1, 2), "stream"),
+    *_family(256, (128,), (1, 2)),
 )
-# For units, such as heads of 128 or 256 columns, that leave the usual tiles half empty or too small.
+# For units, such as heads of 128 or 256 columns, that leave the usual wide tiles half empty.
 _FOR_WIDE_UNITS = (
-    *_each(None, Tiling(192, 128, True, 1, 2), Tiling(128, 256, False, 2, 1)),
-    *_each(None, Tiling(64, 256, True, 2, 1)),
-    *_each("cluster", Tiling(64, 256, False), Tiling(32, 128, False, swapped=True)),
+    *_family(192, (128,), (1, 2), pingpong=True),
+    *_family(128, (256,), (2, 1)),
+    *_family(64, (256,), (2, 1), pingpong=True),
+    *_family(64, (256,), split="cluster"),
 )
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _ROW_SHAPES = ((128, True), (128, False), (64, True), (64, False))
@@ -107,15 +102,19 @@ def _for_whole_rows(epilogue: Epilogue) -> Iterator[Design]:
                     yield Design(tiling, "cluster" if splits else None)
 
 
-def allowed_designs(config: Config, usual: Sequence[Design] = USUAL) -> list[Design]:
-    """The usual designs, with whatever the caller has fixed. Raises if that leaves none."""
-    if reason := _contradiction(config):
+def allowed_designs(config: Config, usual: Sequence[Design]) -> list[Design]:
+    """The usual designs, with whatever the caller has fixed."""
+    return [own for own in dict.fromkeys(_with_choices(config, usual)) if not _flaw(own, config)]
+
+
+@functools.lru_cache(maxsize=256)
+def check_possible(config: Config) -> None:
+    """As far as that is known without the operands."""
+    reason = _contradiction(config)
+    if reason is None and not allowed_designs(config, USUAL):
+        reason = _flaw(next(_with_choices(config, USUAL)), config)
+    if reason:
         raise ValueError(f"{config} is impossible: {reason}.")
-    designs = list(dict.fromkeys(_with_choices(config, usual)))
-    sound = [design for design in designs if _flaw(design, config) is None]
-    if not sound:
-        raise ValueError(f"{config} is impossible: {_flaw(designs[0], config)}.")
-    return sound
 
 
 def _contradiction(config: Config) -> str | None:
@@ -138,7 +137,10 @@ def _with_choices(config: Config, usual: Sequence[Design]) -> Iterator[Design]:
     if config.tile:
         clusters = dict.fromkeys([*_CLUSTERS, *(design.tiling.team for design in usual)])
         designs = (
-            Design(Tiling(*config.tile, pingpong, *cluster, config.tile[0] < SLAB_ROWS), split)
+            Design(
+                Tiling(*config.tile, pingpong, *cluster, swapped=config.tile[0] % SLAB_ROWS > 0),
+                split,
+            )
             for split, pingpong, cluster in itertools.product(any_split, (False, True), clusters)
         )
     for tiling, usual_split in designs:

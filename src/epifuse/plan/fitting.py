@@ -8,13 +8,13 @@ from epifuse.plan.addressing import Access
 from epifuse.plan.blocks import blocks_of
 from epifuse.plan.boxes import Cover, cover
 from epifuse.plan.config import Config
-from epifuse.plan.designs import Design, allowed_designs, designs_for
+from epifuse.plan.designs import USUAL, Design, allowed_designs, designs_for
 from epifuse.plan.kernel import Demand, GemmSpec, Staging, TiledSection
 from epifuse.plan.partition import Graph, Reach, partition
 from epifuse.plan.schedule import Schedule
 from epifuse.plan.sections import Epilogue
 from epifuse.plan.shared import SHARED_LIMIT_BYTES, SharedLayout
-from epifuse.plan.tiling import Tiling
+from epifuse.plan.tiling import PANEL, Tiling
 from epifuse.program.analysis import approximated_nodes
 
 MAX_SECTIONS = 8
@@ -107,7 +107,7 @@ def _fit(demand: Demand, epilogue: Epilogue, design: Design, config: Config) -> 
     """Share out shared memory: the operands' stages first, then the epilogue's buffers."""
     tiling, schedule = design.tiling, Schedule.of(*design, config)
     covers = _covers(demand, epilogue, tiling)
-    if covers is None:
+    if covers is None or _splits_a_panel(demand, tiling):
         return None
 
     @functools.cache
@@ -136,7 +136,18 @@ def _with_spare_buffers(spec: GemmSpec) -> GemmSpec:
     return spec
 
 
-NO_ROOM = (
-    f"its stages need more than the {SHARED_LIMIT_BYTES:,} bytes of shared memory that a CTA has, "
-    "or its accumulators more than its registers. Use a smaller tile or fewer stages"
-)
+def _splits_a_panel(demand: Demand, tiling: Tiling) -> bool:
+    in_panels = not all(phase.a_k_major for phase in demand.phases)
+    return in_panels and tiling.consumers_per_tile > 1 and tiling.consumer_rows % PANEL > 0
+
+
+def misfit_reason(demand: Demand, config: Config) -> str:
+    """Why no design fits."""
+    if all(_splits_a_panel(demand, own.tiling) for own in allowed_designs(config, USUAL)):
+        return (
+            f"A is MN-major, so each consumer that shares a tile needs a multiple of {PANEL} rows"
+        )
+    return (
+        f"its stages need more than the {SHARED_LIMIT_BYTES:,} bytes of shared memory that a CTA "
+        "has, or its accumulators more than its registers. Use a smaller tile or fewer stages"
+    )

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from epifuse.plan.schedule import Schedule
 
+LEAVING_STEPS = 6  # what it takes to leave a slice's sums in global memory, in steps along K
+
 
 def divisor(value: int) -> tuple[int, int, int]:
     """The value, multiplier and shift that divide any number below 2^31 by it."""

@@ -1,6 +1,6 @@
 """The work before and after the GEMM kernel, and the workspaces that connect them to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -45,18 +45,20 @@ def ahead_of_product(problem: Problem, workspaces: Workspaces) -> tuple[Problem,
 
 def after_products(problem: Problem, products: Mapping[int, View]) -> Problem:
     """The whole epilogue, over products that are in memory."""
-    return _with_products(
-        problem, lambda made, acc: made.read(products[acc.source], acc.columns), problem.sizes
+    made = Rewriter(problem.views)
+    for index, node in enumerate(problem.nodes):
+        made.moved[index] = (
+            made.read(products[node.source], node.columns) if node.op == "acc" else made.copy(node)
+        )
+    return made.problem(
+        [s._replace(node=made.moved[s.node]) for s in problem.stores], problem.sizes
     )
 
 
 def partial_products(
     problem: Problem, slices: int, workspaces: Workspaces
 ) -> tuple[Problem, Problem]:
-    """A GEMM that stores each slice of the sum over K, and the epilogue over their sum.
-
-    The slices are the GEMM's last batch axis, and come after all the epilogue's axes.
-    """
+    """A GEMM whose last batch axis is the slices of K, and the epilogue over their sums."""
     sizes = (*problem.batch, slices, problem.m)
     nodes, views = [], {}
     for source in sorted({node.source for node in problem.nodes if node.op == "acc"}):
@@ -67,28 +69,17 @@ def partial_products(
     def broadcast(view: View) -> View:
         return replace(view, strides=(*view.batch_strides, 0, *view.strides[-2:]))
 
-    def summed(made: Rewriter, acc: Node) -> int:
-        *batch_strides, slice_stride, row_stride, _ = views[acc.source].strides
-        view = replace(views[acc.source], strides=(*batch_strides, row_stride, slice_stride, 1))
-        terms, axes = (made.read(view, acc.columns),), (len(problem.sizes),)
-        total = made.add(Node("sum", acc.dtype, terms, acc.width, axes=axes))
-        return made.pick(total, Columns.run(acc.width))
+    def summed(view: View) -> View:
+        *batch_strides, slice_stride = view.batch_strides
+        strides = (*batch_strides, *view.strides[-2:])
+        return replace(view, strides=strides, slices=(slices, slice_stride))
 
     stores = tuple(Store(index, index, node.columns) for index, node in enumerate(nodes))
     products = tuple(Product(*map(broadcast, product)) for product in problem.products)
     return (
         Problem(tuple(nodes), stores, tuple(views.values()), sizes, products),
-        _with_products(problem, summed, (*problem.sizes, slices)),
+        after_products(problem, {source: summed(view) for source, view in views.items()}),
     )
-
-
-def _with_products(
-    problem: Problem, find: Callable[[Rewriter, Node], int], sizes: tuple[int, ...]
-) -> Problem:
-    made = Rewriter(problem.views)
-    for index, node in enumerate(problem.nodes):
-        made.moved[index] = find(made, node) if node.op == "acc" else made.copy(node)
-    return made.problem([s._replace(node=made.moved[s.node]) for s in problem.stores], sizes)
 
 
 def _spill_view(name: str, node: Node, sizes: tuple[int, ...], workspaces: Workspaces) -> View:

@@ -7,6 +7,8 @@ import torch
 
 HOPPER = 90
 OLDEST_COMPILED = 80  # the first with instructions for bf16 and for a maximum that keeps NaN
+# As measured on a card with 132 SMs, whose other eight take only clusters of one or two.
+_SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,10 @@ class Gpu:
         return cls(int(arch.removeprefix("sm_").removesuffix("a")))
 
     def resident_clusters(self, size: int, max_sms: int | None = None) -> int:
-        """A cluster lies within one group of 16 or 18 SMs, so a large one leaves some idle."""
-        usable = self.sm_count if size <= 2 else self.sm_count * 10 // 11
-        return min(usable, max_sms or usable) // size
+        """A cluster lies within one group of SMs, so a large one leaves some idle."""
+        in_groups = sum(group // size for group in _SM_GROUPS) * self.sm_count // Gpu.sm_count
+        allowed = min(self.sm_count, max_sms or self.sm_count) // size
+        return min(allowed, in_groups) if size > 2 else allowed
 
     @property
     def arch(self) -> str:

@@ -1,5 +1,6 @@
 """Everything that decides a Hopper kernel's text, and the resources that follow from it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ from epifuse.plan.layout import ceil_div, round_up
 from epifuse.plan.partition import ROW_LANES, Reach
 from epifuse.plan.schedule import Schedule
 from epifuse.plan.sections import Epilogue, Pass, Section, Varies
-from epifuse.plan.tiling import WARPGROUP_THREADS, Tiling, tile_bytes
+from epifuse.plan.tiling import SLAB_ROWS, WARPGROUP_THREADS, Tiling, tile_bytes
 from epifuse.program.analysis import state_bytes
 from epifuse.program.graph import Node, ancestors
 
@@ -120,7 +121,7 @@ class GemmSpec:
     @property
     def sum_bytes(self) -> int:
         """Of what one consumer's main loop accumulates."""
-        return 4 * self.tiling.consumer_rows * self.tiling.n * len(self.demand.phases)
+        return 4 * SLAB_ROWS * math.prod(self.tiling.wgmma_shape) * len(self.demand.phases)
 
     @property
     def exchanges(self) -> bool:

@@ -63,6 +63,7 @@ class View:
     lookup_strides: tuple[int, ...] = ()
     scattered: bool = False  # its columns are counted in elements, and most are other rows'
     block_stride: int = 0  # as in a Layout
+    slices: tuple[int, ...] = ()  # if each element is a sum: how many terms, and their stride
 
     @property
     def aligned(self) -> bool:

@@ -1,5 +1,7 @@
 """Pick a Hopper kernel for a problem, and how to launch it, with no tuning run."""
 
+import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,21 +12,42 @@ from epifuse.plan.addressing import MAP_BATCH_AXES, Access, access_of
 from epifuse.plan.boxes import Phase
 from epifuse.plan.config import Config
 from epifuse.plan.cost import estimate_cycles, load_of
-from epifuse.plan.designs import RIVALS, USUAL, Design
-from epifuse.plan.fitting import NO_ROOM, fitted_specs
+from epifuse.plan.designs import FOR_MANY_WAVES, RIVALS, USUAL, Design
+from epifuse.plan.fitting import fitted_specs, misfit_reason
 from epifuse.plan.grid import Grid
 from epifuse.plan.handover import partial_products
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.kernel import Demand, GemmSpec
 from epifuse.plan.partition import Graph
-from epifuse.plan.problem import Problem
+from epifuse.plan.problem import Extent, Problem
+from epifuse.plan.shortlist import shortlist
 from epifuse.plan.slicing import slicing_obstacle, slicings
 from epifuse.plan.tiling import is_k_major, step_elements
 from epifuse.plan.workspace import Workspaces
 
-# A second kernel sums the slices of an output only if that leaves most SMs without a tile.
-_SMALL_OUTPUT_ELEMENTS = 2**21
+_COMPILATIONS = 11  # for one layer. M = 1 may take another, since its rows broadcast
+_MANY_WAVES_COMPILATIONS = 4
+# The values of M that a layer's kernels are chosen for: closest where a tile's height matters most.
+_FEW_WAVES_ROWS = (8, 32, 64, 128, 160, 192, 224, 256, 320, 384, 448, 576, 768, 1024, 1400, 2048)
+_MANY_WAVES_ROWS = (2500, 3300, 4096, 5800, 8192, 12000)
+_LARGE_ELEMENTS = 2**23
 _RIVAL_COUNT = 24
+
+_Sizeless = tuple[Graph, tuple[Access, ...], Demand]
+
+
+class _Layer(NamedTuple):
+    """All that decides which kernels are possible."""
+
+    fused: _Sizeless
+    sliced: _Sizeless  # the GEMM of a "global" split
+    config: Config
+
+    def specs(self, usual: tuple[Design, ...]) -> list[GemmSpec]:
+        return [
+            *fitted_specs(*self.fused, self.config, usual, partial_sums=False),
+            *fitted_specs(*self.sliced, self.config, usual, partial_sums=True),
+        ]
 
 
 class Choice(NamedTuple):
@@ -52,27 +75,57 @@ class Choice(NamedTuple):
 
 
 def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> Choice:
-    return ranked(problem, config, gpu)[0]
+    specs = candidates(problem, config, gpu)
+    if choices := _ranked(problem.extent, specs, config, gpu):
+        return choices[0]
+    if specs:
+        reason = slicing_obstacle(problem.extent, specs[0], config.split_k or 2)
+    else:
+        reason = misfit_reason(_without_sizes(problem, config)[-1], config)
+    raise ValueError(f"{config} is impossible with these operands: {reason}.")
 
 
-def ranked(
-    problem: Problem, config: Config, gpu: Gpu, usual: tuple[Design, ...] = USUAL
-) -> list[Choice]:
-    """Fastest first."""
-    specs = candidates(problem, config, usual)
-    choices = [
-        Choice(spec, grid) for spec in specs for grid in slicings(problem, spec, config, gpu)
-    ]
-    if not choices:
-        reason = slicing_obstacle(problem, specs[0], config.split_k or 2) if specs else NO_ROOM
-        raise ValueError(f"{config} is impossible with these operands: {reason}.")
-    return sorted(choices, key=lambda choice: estimate_cycles(load_of(problem, *choice, gpu)))
+def candidates(problem: Problem, config: Config, gpu: Gpu) -> list[GemmSpec]:
+    """The layer's shortlist. A large product needs only the part that is quick to find."""
+    layer, extent = _layer(problem, config), problem.extent
+    # A batch counts only by its order of magnitude, so that a new one seldom compiles either.
+    any_rows = extent._replace(batch=(8 ** (math.prod(extent.batch).bit_length() // 3),), m=0)
+    large = extent.m > _FEW_WAVES_ROWS[-1] and extent.elements > _LARGE_ELEMENTS
+    if large and not config.batch_invariant:
+        return _for_many_waves(layer, any_rows, gpu) or _for_any_rows(layer, any_rows, gpu)
+    return _for_any_rows(layer, any_rows, gpu)
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_many_waves(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
+    samples = [extent._replace(m=rows) for rows in _MANY_WAVES_ROWS]
+    specs = layer.specs(FOR_MANY_WAVES)
+    return shortlist(specs, samples, _MANY_WAVES_COMPILATIONS, layer.config, gpu)
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_any_rows(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
+    samples = [extent._replace(m=rows) for rows in _FEW_WAVES_ROWS]
+    kept = _for_many_waves(layer, extent, gpu)
+    return shortlist(layer.specs(USUAL), samples, _COMPILATIONS, layer.config, gpu, kept)
+
+
+def every_choice(problem: Problem, config: Config, gpu: Gpu) -> list[Choice]:
+    """Fastest first, and with no regard for how many kernels that takes."""
+    return _ranked(problem.extent, _layer(problem, config).specs(USUAL + RIVALS), config, gpu)
+
+
+def _ranked(extent: Extent, specs: list[GemmSpec], config: Config, gpu: Gpu) -> list[Choice]:
+    choices = [Choice(spec, grid) for spec in specs for grid in slicings(extent, spec, config, gpu)]
+    return sorted(
+        choices, key=lambda own: estimate_cycles(load_of(extent, own.spec, own.grid, gpu))
+    )
 
 
 def rivals(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
     """The planner's own pick, the likeliest of many more kernels, and the best in other orders."""
     default = plan_gemm(problem, config, gpu)
-    others = ranked(problem, config, gpu, USUAL + RIVALS)
+    others = every_choice(problem, config, gpu)
     if config.batch_invariant:  # another width could order a row's reduction differently
         others = [own for own in others if _same_reductions(own.spec, default.spec)]
     found = [choice.config(config, gpu) for choice in [default, *others[:_RIVAL_COUNT]]]
@@ -92,18 +145,12 @@ def _reordered(chosen: Config, asked: Config) -> Iterator[Config]:
             yield replace(chosen, raster=raster)
 
 
-def candidates(
-    problem: Problem, config: Config, usual: tuple[Design, ...] = USUAL
-) -> list[GemmSpec]:
-    specs = fitted_specs(*_without_sizes(problem, config), config, usual, False)
-    elements = problem.rows * sum(b.rows for _, b in problem.products)
-    if elements <= _SMALL_OUTPUT_ELEMENTS or config.split_k_mode or (config.split_k or 1) > 1:
-        sliced, _ = partial_products(problem, 2, Workspaces(0))
-        specs = specs + fitted_specs(*_without_sizes(sliced, config), config, usual, True)
-    return specs
+def _layer(problem: Problem, config: Config) -> _Layer:
+    sliced, _ = partial_products(problem, 2, Workspaces(0))
+    return _Layer(_without_sizes(problem, config), _without_sizes(sliced, config), config)
 
 
-def _without_sizes(problem: Problem, config: Config) -> tuple[Graph, tuple[Access, ...], Demand]:
+def _without_sizes(problem: Problem, config: Config) -> _Sizeless:
     batch, dtype = problem.batch, problem.products[0].a.dtype
     written = {store.view for store in problem.stores}
     accesses = tuple(

@@ -32,6 +32,23 @@ class Product(NamedTuple):
     b: View
 
 
+class Extent(NamedTuple):
+    """The sizes that a launch's time depends on."""
+
+    batch: tuple[int, ...]
+    m: int
+    n: int  # of all the products
+    depths: tuple[int, ...]  # each product's K
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.batch) * self.m
+
+    @property
+    def elements(self) -> int:
+        return self.rows * self.n
+
+
 @dataclass(frozen=True)
 class Problem:
     """A call's tensors sit in one list: A and B of each product, the epilogue's, then the results.
@@ -55,9 +72,9 @@ class Problem:
         return self.sizes[-1]
 
     @property
-    def rows(self) -> int:
-        """Of all the matrices."""
-        return math.prod(self.sizes)
+    def extent(self) -> Extent:
+        n, depths = sum(b.rows for _, b in self.products), tuple(a.cols for a, _ in self.products)
+        return Extent(self.batch, self.m, n, depths)
 
     @cached_property
     def spans(self) -> tuple[frozenset[int], ...]:

@@ -11,13 +11,19 @@ from epifuse.plan.blocks import Staged
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.layout import round_up
 from epifuse.plan.partition import Reach
-from epifuse.plan.tiling import BLOCK_ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS
+from epifuse.plan.tiling import (
+    BLOCK_ROWS,
+    LINE_BYTES,
+    SLAB_ROWS,
+    WARPGROUP_THREADS,
+    WARPGROUP_WARPS,
+)
 from epifuse.program.analysis import state_bytes
 
 SHARED_LIMIT_BYTES = 227 * 1024
 BARRIER_BYTES = 8
 _SWIZZLE_REPEAT_BYTES = 1024
-_TRANSPOSER_PITCH_BYTES = 4 * 68
+_PATCH_BYTES = 32 * 68 * 4  # a Transposer's
 _MAILBOX_WORDS = 6  # five barriers, and one word for its two letters
 
 
@@ -50,8 +56,11 @@ class SharedLayout:
         self.transposer = (
             self.exchange + 2 * warps * tiling.cluster_n * BLOCK_ROWS * self.exchange_state_bytes
         )
-        transposed_rows = tiling.consumers * tiling.consumer_rows * tiling.swapped
-        self.total_bytes = self.transposer + transposed_rows * _TRANSPOSER_PITCH_BYTES
+        patches = tiling.consumers * tiling.swapped
+        self.total_bytes = self.transposer + patches * _PATCH_BYTES
+        # A swapped tile's last slab may read past the last stage, for sums that nobody uses.
+        overrun_bytes = -tiling.n % SLAB_ROWS * LINE_BYTES * tiling.swapped
+        self.total_bytes = max(self.total_bytes, spec.stages * spec.stage_bytes + overrun_bytes)
         self.ring_barriers = self._barriers(2 * spec.stages)
         self.turn_barriers = self._barriers(2)
         self.mailbox = self._barriers(_MAILBOX_WORDS * (spec.schedule.scheduler == "dynamic"))

@@ -5,26 +5,25 @@ from dataclasses import replace
 
 from epifuse.plan.addressing import MAP_BATCH_AXES
 from epifuse.plan.config import Config
-from epifuse.plan.grid import Grid
+from epifuse.plan.grid import LEAVING_STEPS, Grid
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.layout import ceil_div
-from epifuse.plan.problem import Problem
+from epifuse.plan.problem import Extent
 from epifuse.plan.tiling import MAX_CLUSTER, step_elements
 
 MAX_SLICES = 256
 _USEFUL_STREAM_SLICES = 8  # each doubling adds a trip through L2
-_USEFUL_LEAD = 8
 
 
-def slicings(problem: Problem, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterator[Grid]:
+def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterator[Grid]:
     tiling, split = spec.tiling, spec.schedule.split
     whole = Grid(
         spec.schedule,
-        problem.batch[-MAP_BATCH_AXES:],
-        problem.m,
-        _phase_steps(problem, spec),
-        ceil_div(problem.m, tiling.m * tiling.cluster_m),
+        extent.batch[-MAP_BATCH_AXES:],
+        extent.m,
+        _phase_steps(extent, spec),
+        ceil_div(extent.m, tiling.m * tiling.cluster_m),
         ceil_div(spec.section_ends[-1], tiling.cluster_n),
         gpu.resident_clusters(tiling.cluster, config.max_sms),
     )
@@ -35,18 +34,18 @@ def slicings(problem: Problem, spec: GemmSpec, config: Config, gpu: Gpu) -> Iter
     counts = [config.split_k] if config.split_k else _useful_counts(whole, tiling.cluster)
     # Asking for a mode is asking for a split.
     for slices in counts or [2] * bool(config.split_k_mode):
-        if slicing_obstacle(problem, spec, slices):
+        if slicing_obstacle(extent, spec, slices):
             continue
         if split == "global":
-            yield replace(whole, slices=slices, batch=(*problem.batch, slices)[-MAP_BATCH_AXES:])
+            yield replace(whole, slices=slices, batch=(*extent.batch, slices)[-MAP_BATCH_AXES:])
         elif split == "stream":
-            yield from _with_split_tail(whole, slices)
+            yield _with_split_tail(whole, slices)
         elif room := gpu.resident_clusters(tiling.cluster * slices, config.max_sms):
             yield replace(whole, slices=slices, room=room)
 
 
-def _phase_steps(problem: Problem, spec: GemmSpec) -> tuple[int, ...]:
-    depths = (problem.products[phase.sources[0]].a.cols for phase in spec.demand.phases)
+def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
+    depths = (extent.depths[phase.sources[0]] for phase in spec.demand.phases)
     return tuple(ceil_div(max(k, 1), step_elements(spec.demand.dtype)) for k in depths)
 
 
@@ -63,21 +62,21 @@ def _useful_counts(whole: Grid, team_size: int) -> list[int]:
     return sorted(count for count in counts if 2 <= count <= max(whole.phase_steps))
 
 
-def _with_split_tail(whole: Grid, slices: int) -> Iterator[Grid]:
+def _with_split_tail(whole: Grid, slices: int) -> Grid:
     tail = (whole.tiles - 1) % whole.room + 1
     even = replace(whole, slices=slices, tail_tiles=tail)
-    yield even
     # If the last wave is over half full, each spare cluster takes the ends of several tiles.
     spare = whole.room - tail
     if slices == 2 and 0 < spare < tail and whole.schedule.scheduler != "per_tile":
-        ends = ceil_div(tail, spare)
-        for lead in (ends - 1, ends, ends + 1):
-            if lead <= _USEFUL_LEAD and lead + 2 <= max(whole.phase_steps):
-                yield replace(even, lead=lead)
+        ends, steps = ceil_div(tail, spare), max(whole.phase_steps)
+        end_steps = (steps - LEAVING_STEPS * ends) // (ends + 1)
+        if end_steps > 0:
+            return replace(even, lead=ceil_div(steps, end_steps) - 2)
+    return even
 
 
-def slicing_obstacle(problem: Problem, spec: GemmSpec, slices: int) -> str | None:
-    steps, tiling = max(_phase_steps(problem, spec)), spec.tiling
+def slicing_obstacle(extent: Extent, spec: GemmSpec, slices: int) -> str | None:
+    steps, tiling = max(_phase_steps(extent, spec)), spec.tiling
     if slices > min(steps, MAX_SLICES):
         return (
             f"K is {steps} steps of {step_elements(spec.demand.dtype)}, each slice needs one, and "

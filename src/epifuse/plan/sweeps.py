@@ -20,6 +20,8 @@ from epifuse.program.graph import REDUCTIONS, Node
 
 BATCH = 4  # the elements that a thread loads before it uses any
 WARP_THREADS = 32
+_LOADS_IN_FLIGHT = 32  # of a thread that sums the slices of a split product
+_FEW_SLICES = 8
 _CTA_THREADS = 256
 _MAX_THREADS = 1024
 _COLS_PER_THREAD = 32  # in a team of several warps, which must pay for its barriers
@@ -130,12 +132,20 @@ def _power_of_two(at_least: float, limit: int) -> int:
     return min(1 << max(math.ceil(at_least) - 1, 0).bit_length(), limit)
 
 
+def _slices_at_once(view: View) -> int:
+    """Only two sizes, so that a new count seldom needs a new kernel."""
+    if not view.slices:
+        return 0
+    return _FEW_SLICES if view.slices[0] <= _FEW_SLICES else _LOADS_IN_FLIGHT
+
+
 def _finished(draft: _Draft, problem: Problem, results: dict[int, View], config: Config) -> Sweep:
     nodes = problem.nodes
     reductions = [nodes[step.reduction] for step in draft.steps if not step.stores]
     widest = max(
         [step.width for step in draft.steps] + [node.groups * node.group for node in reductions]
     )
+    at_once = max(map(_slices_at_once, problem.views))
     if draft.whole_rows:
         small_states = max(map(state_bytes, reductions)) <= 8
         most = _MAX_THREADS if small_states else _CTA_THREADS
@@ -153,7 +163,7 @@ def _finished(draft: _Draft, problem: Problem, results: dict[int, View], config:
         slab_cols = _power_of_two(widest, WARP_THREADS)
     else:
         team = _power_of_two(widest, WARP_THREADS)
-        slab_cols = 2 * BATCH * team
+        slab_cols = team * (_LOADS_IN_FLIGHT // at_once if at_once else 2 * BATCH)
 
     def lanes(step: Step) -> int:
         if step.stores:
@@ -171,7 +181,10 @@ def _finished(draft: _Draft, problem: Problem, results: dict[int, View], config:
         tuple(sorted(draft.outer)),
         team,
         slab_cols,
-        tuple(Access(None, 0, view.by_value, view.strides[-1] == 1) for view in problem.views),
+        tuple(
+            Access(None, 0, view.by_value, view.strides[-1] == 1, _slices_at_once(view))
+            for view in problem.views
+        ),
         approximated_nodes(nodes, tuple(store.node for store in problem.stores)),
         bool(config.batch_invariant),
     )

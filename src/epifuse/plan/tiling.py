@@ -16,7 +16,6 @@ WARPGROUP_THREADS = 128
 WARPGROUP_WARPS = 4
 CLUSTER_SIZES = (1, 2, 4, 8)
 MAX_CLUSTER = 8
-_LOW_HEIGHTS = (16, 32, 48)
 
 # By the number of consumers: the most that each may have once the loader has shrunk to 24.
 _CONSUMER_REGISTERS = {1: 255, 2: 240, 3: 160}
@@ -46,9 +45,9 @@ class Tiling(NamedTuple):
 
     @property
     def consumers(self) -> int:
-        if self.pingpong or self.m == 256:
-            return 2
-        return ceil_div(self.m, SLAB_ROWS)
+        if self.m <= SLAB_ROWS and not self.pingpong:
+            return 1
+        return 3 if self.m == 192 and not (self.pingpong or self.swapped) else 2
 
     @property
     def consumers_per_tile(self) -> int:
@@ -66,7 +65,9 @@ class Tiling(NamedTuple):
     @property
     def wgmma_shape(self) -> tuple[int, int]:
         """A consumer's slabs in the main loop, and the width of each."""
-        return (self.n // SLAB_ROWS, self.consumer_rows) if self.swapped else (self.slabs, self.n)
+        if self.swapped:
+            return ceil_div(self.n, SLAB_ROWS), self.consumer_rows
+        return self.slabs, self.n
 
     @property
     def team(self) -> tuple[int, int]:
@@ -94,13 +95,13 @@ class Tiling(NamedTuple):
     def flaw(self) -> str | None:
         """Why no kernel has this tiling, if none does."""
         heights = (64, 128, 192) if self.pingpong else (64, 128, 192, 256)
-        if self.m not in heights + _LOW_HEIGHTS * self.swapped:
+        if self.m > heights[-1] or not (self.swapped or self.m in heights):
             return (
                 f"a {'pingpong' if self.pingpong else 'cooperative'} tile has one of {heights} "
-                f"rows, or with swapped operands one of {_LOW_HEIGHTS}"
+                "rows, or with swapped operands a height between those"
             )
-        if self.swapped and self.n % SLAB_ROWS:
-            return f"with swapped operands, a tile's width is a multiple of {SLAB_ROWS}"
+        if self.m % (BLOCK_ROWS * self.consumers_per_tile):
+            return f"each of a tile's {self.consumers_per_tile} consumers has a multiple of 16 rows"
         if self.n % 16 or self.n > MAX_TILE_N:
             return "a tile's width is a multiple of 16, up to 256"
         if self.consumers == 3 and self.n > 192:

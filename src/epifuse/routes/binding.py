@@ -48,6 +48,8 @@ def argument(param: Param, views: Mapping[Any, View], schedule: Mapping[str, Arg
             return views[param.key].strides
         case Need.LOOKUP_STRIDES:
             return views[param.key].lookup_strides
+        case Need.SLICES:
+            return views[param.key].slices
         case Need.SCHEDULE:
             return schedule[param.name]
     return int(param.key)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from epifuse.plan.config import Config
-from epifuse.plan.designs import allowed_designs
+from epifuse.plan.designs import check_possible
 from epifuse.plan.hardware import HOPPER, OLDEST_COMPILED, Gpu, gpu_of
 from epifuse.plan.layout import Layout
 from epifuse.plan.problem import describe
@@ -31,7 +31,7 @@ def select_route(
     device: torch.device,
     config: Config,
 ) -> Route:
-    allowed_designs(config)  # an impossible Config fails on a laptop too
+    check_possible(config)  # an impossible Config fails on a laptop too
     gpu = present = gpu_of(device)
     if config.arch and (gpu is None or gpu.capability != Gpu.named(config.arch).capability):
         gpu = Gpu.named(config.arch)

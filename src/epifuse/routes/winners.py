@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from epifuse.plan.config import Config
+from epifuse.plan.designs import check_possible
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.layout import Layout
 from epifuse.plan.problem import Problem
@@ -63,6 +64,7 @@ class _TunedRoute(HopperRoute):
     def __init__(
         self, winner: Config, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int
     ) -> None:
+        check_possible(winner)
         super().__init__(problem, gpu, winner, first_free_slot)
         self._untuned = problem, gpu, config, first_free_slot
 

@@ -10,14 +10,15 @@ import torch
 
 Name = TypeVar("Name", bound=Hashable)
 
-_REPLAY_MS = 3.0
 _MAX_CALLS_PER_REPLAY = 200
 
 
 class Race(Generic[Name]):
     """Times are in microseconds a call."""
 
-    def __init__(self, contestants: Mapping[Name, Callable[[], object]]) -> None:
+    def __init__(
+        self, contestants: Mapping[Name, Callable[[], object]], replay_ms: float = 3.0
+    ) -> None:
         self._graphs: dict[Name, tuple[torch.cuda.CUDAGraph, int]] = {}
         self._random = random.Random()  # the global one may be the caller's, and seeded
         # No two replays overlap, so the graphs can share the memory of their workspaces.
@@ -30,7 +31,7 @@ class Race(Generic[Name]):
             probe.replay()
             start, end = _replay(probe)
             end.synchronize()
-            calls = max(1, min(_MAX_CALLS_PER_REPLAY, int(_REPLAY_MS / start.elapsed_time(end))))
+            calls = max(1, min(_MAX_CALLS_PER_REPLAY, int(replay_ms / start.elapsed_time(end))))
             self._graphs[name] = _capture(call, calls, stream, pool), calls
 
     def sustained(self, rounds: int = 21, heat_s: float = 0.7) -> dict[Name, float]:
