@@ -14,7 +14,7 @@ import json
 import math
 import random
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ import typer
 
 import epifuse as ef
 from epifuse.bench.dense import bias_gelu, bias_residual
+from epifuse.bench.products import in_turn
 from epifuse.ops.explain import unbound_call
 from epifuse.plan import planner
 from epifuse.plan.cost import RATES, Load, Rates, Wave, estimate_cycles, load_of
@@ -34,7 +35,7 @@ from epifuse.runtime import compiler
 from epifuse.runtime.race import Race
 
 app = typer.Typer(add_completion=False)
-TIMED_PER_CASE = 24
+TIMED_PER_CASE = 18
 KINDS = ["plain", "GELU", "plain", "residual", "plain", "B transposed"]
 _ROTATED_BYTES = 2**27
 
@@ -123,23 +124,16 @@ def measure(path: Path, seed: int = 0) -> None:
             a, b, *rest = case.arguments("cuda")
             copies = min(_ROTATED_BYTES // b.nbytes, 32) if case.m <= 512 else 0
             weights = [b, *(b.clone() for _ in range(copies))]
-            products: dict[str, Callable[..., object]] = {
-                name: partial(ef.matmul, config=own) for name, own in case.likeliest(gpu).items()
+            calls = {
+                name: in_turn(partial(ef.matmul, config=config), a, weights, *rest)
+                for name, config in case.likeliest(gpu).items()
             }
-            calls = {name: _in_turn(own, a, weights, rest) for name, own in products.items()}
-            calls["cuBLAS"] = _in_turn(torch.matmul, a, weights, [])
-            times = Race(calls, replay_ms=1).sustained(
-                rounds=5, heat_s=0.25 * (case.m > 512) + 0.02
-            )
+            calls["cuBLAS"] = in_turn(torch.matmul, a, weights)
+            # Only a long replay on a hot card shows what a kernel's power costs it.
+            replay_ms, heat_s = (3, 0.3) if case.m > 512 else (1, 0.02)
+            times = Race(calls, replay_ms).sustained(rounds=5, heat_s=heat_s)
             rounded = {name: round(time_us, 1) for name, time_us in times.items()}
             print(json.dumps([case, rounded], separators=(",", ":")), file=lines, flush=True)
-
-
-def _in_turn(
-    product: Callable[..., object], a: torch.Tensor, weights: list[torch.Tensor], rest: list[Any]
-) -> Callable[[], object]:
-    turns = itertools.cycle(weights)
-    return lambda: product(a, next(turns), *rest)
 
 
 class Timed(NamedTuple):

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 
 import epifuse as ef
+from epifuse.bench.products import label
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.race import Race
 
 TITLE = "Speed relative to the peer, sustained (burst). M x N x K"
+SUMMARISED = True
 SHAPES: list[Shape] = [
     (4096, 4096, 4096),
     (8192, 8192, 8192),
@@ -82,7 +84,7 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
     burst = {name: race.burst(name) for name in sustained}
     return [
         Measurement(
-            f"{m} x {n} x {k}",
+            label(shape),
             f"{own} / {peer}",
             sustained[own],
             sustained[peer],

@@ -10,14 +10,15 @@ from torch import Tensor
 
 import epifuse as ef
 from epifuse import fusions
+from epifuse.bench.products import STREAM_BYTES, label, streamer
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.race import Race
 
 TITLE = "Speed relative to the peer, sustained. M x N x K"
+SUMMARISED = False
 SHAPES: list[Shape] = [(8192, 14336, 4096), (16384, 3072, 768)]
 ROUTER_SHAPE = (16384, 128, 4096)
 HEAD = 128
-_STREAM_BYTES = 2**29
 
 Make = Callable[..., Tensor]
 Calls = Iterator[tuple[str, tuple[Any, ...]]]
@@ -122,16 +123,6 @@ def _checked(a: Tensor, b: Tensor, epilogue: Callable[..., Any], *args: Any) -> 
     return call
 
 
-def _streamer() -> Callable[[], object]:
-    return partial(
-        Tensor.copy_, *torch.zeros(2, _STREAM_BYTES // 2, dtype=torch.uint8, device="cuda")
-    )
-
-
-def _label(shape: Shape) -> str:
-    return " x ".join(map(str, shape))
-
-
 def _transformer(shape: Shape, options: Options) -> list[Measurement]:
     make, a, b = _operands(shape, options)
     calls = dict(transformer_calls(make, *shape[:2]))
@@ -145,7 +136,7 @@ def _transformer(shape: Shape, options: Options) -> list[Measurement]:
             )
     times = Race(contestants).sustained()
     return [
-        Measurement(f"{name} / {peer}", _label(shape), times[name], times[key])
+        Measurement(f"{name} / {peer}", label(shape), times[name], times[key])
         for name in calls
         for peer, key in (("cuBLAS", "cuBLAS"), ("compile", (name, "compile")))
         if key in times
@@ -161,24 +152,24 @@ def _catalogue(shape: Shape, options: Options) -> list[Measurement]:
     make, a, b = _operands(shape, options)
     calls = dict(catalogue_calls(make, *shape[:2]))
     ours = {name: _checked(a, b, *call) for name, call in calls.items()}
-    times = Race({**ours, "plain": partial(ef.matmul, a, b), "stream": _streamer()}).sustained()
+    times = Race({**ours, "plain": partial(ef.matmul, a, b), "stream": streamer()}).sustained()
 
     def floor_us(call: tuple[Any, ...]) -> float:
         extra_bytes = sum(x.nbytes for x in call if isinstance(x, Tensor))
-        return times["plain"] + times["stream"] * extra_bytes / _STREAM_BYTES
+        return times["plain"] + times["stream"] * extra_bytes / STREAM_BYTES
 
     return [
-        Measurement(f"{name} / plain + bytes", _label(shape), times[name], floor_us(call))
+        Measurement(f"{name} / plain + bytes", label(shape), times[name], floor_us(call))
         for name, call in calls.items()
     ]
 
 
 def _router(options: Options) -> list[Measurement]:
     _, a, b = _operands(ROUTER_SHAPE, options)
-    times = Race({"ours": _checked(a, b, router), "stream": _streamer()}).sustained()
-    floor_us = times["stream"] * (a.nbytes + b.nbytes) / _STREAM_BYTES
+    times = Race({"ours": _checked(a, b, router), "stream": streamer()}).sustained()
+    floor_us = times["stream"] * (a.nbytes + b.nbytes) / STREAM_BYTES
     return [
         Measurement(
-            "router, top 8 / streaming its operands", _label(ROUTER_SHAPE), times["ours"], floor_us
+            "router, top 8 / streaming its operands", label(ROUTER_SHAPE), times["ours"], floor_us
         )
     ]

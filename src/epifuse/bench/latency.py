@@ -17,6 +17,7 @@ from epifuse.bench.report import Measurement, Options
 from epifuse.bench.timing import host_microseconds
 
 TITLE = "Host time of bias + GELU"
+SUMMARISED = False
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,10 @@ from rich.table import Table
 import epifuse
 
 Shape = tuple[int, int, int]
+_SUMMARIES: dict[str, Callable[[Sequence[float]], float]] = {
+    "geometric mean": statistics.geometric_mean,
+    "lowest": min,
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Options:
     shapes: Sequence[Shape] = ()  # instead of the family's own
     dtype: torch.dtype = torch.bfloat16
     torch_compile: bool = False
+    tune: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,22 +45,17 @@ class Measurement:
         return [peer / ours for peer, ours in pairs if peer and ours]
 
 
-def table(title: str, measurements: Sequence[Measurement]) -> Table:
+def table(title: str, measurements: Sequence[Measurement], summarised: bool) -> Table:
     cases = list(dict.fromkeys(item.case for item in measurements))
     comparisons = list(dict.fromkeys(item.comparison for item in measurements))
     cells = {(item.case, item.comparison): item for item in measurements}
     made = Table("", *comparisons, title=title, box=box.MARKDOWN)
     for case in cases:
         made.add_row(case, *(_cell(cells.get((case, comparison))) for comparison in comparisons))
-    if len(cases) > 1 and all(item.ours_burst_us for item in measurements):
-        columns = (
-            [m.speed_ups for m in measurements if m.comparison == name] for name in comparisons
-        )
-        means = (
-            [statistics.geometric_mean(regime) for regime in zip(*column, strict=True)]
-            for column in columns
-        )
-        made.add_row("geometric mean", *map(_ratios, means))
+    columns = [[m.speed_ups for m in measurements if m.comparison == name] for name in comparisons]
+    for name, summary in _SUMMARIES.items() if summarised and len(cases) > 1 else ():
+        figures = ([*map(summary, zip(*column, strict=True))] for column in columns)
+        made.add_row(name, *map(_ratios, figures))
     return made
 
 

@@ -11,10 +11,17 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from epifuse.bench import dense, epilogues, latency
+from epifuse.bench import decode, dense, epilogues, latency, random_shapes, small_outputs
 from epifuse.bench.report import Measurement, Options, Shape, as_json, table
 
-FAMILIES = {"dense": dense, "epilogues": epilogues, "latency": latency}
+FAMILIES = {
+    "dense": dense,
+    "epilogues": epilogues,
+    "decode": decode,
+    "small_outputs": small_outputs,
+    "random": random_shapes,
+    "latency": latency,
+}
 Family = enum.StrEnum("Family", list(FAMILIES))  # type: ignore[misc]
 Dtype = enum.StrEnum("Dtype", ["bfloat16", "float16"])
 
@@ -32,6 +39,9 @@ def bench(
         bool,
         typer.Option("--compile", help="Also time torch.compile, default and max-autotune. Slow."),
     ] = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="In `random`, also time the best that ef.tune would try.")
+    ] = False,
     json_path: Annotated[
         Path | None,
         typer.Option("--json", dir_okay=False, help="Also write every time to this file."),
@@ -39,7 +49,7 @@ def bench(
 ) -> None:
     """Time epifuse beside cuBLAS and PyTorch, on the current GPU."""
     options = Options(
-        [_parse_shape(text) for text in shape or ()], getattr(torch, dtype), torch_compile
+        [_parse_shape(text) for text in shape or ()], getattr(torch, dtype), torch_compile, tune
     )
     if json_path and not json_path.parent.is_dir():
         raise typer.BadParameter(
@@ -63,9 +73,8 @@ def bench(
             refresh_per_second=1,
         )
         results[name] = [measurement for case in cases for measurement in case()]
-        Console().print(
-            table(f"{module.TITLE}. {torch.cuda.get_device_name()}, {dtype}", results[name])
-        )
+        title = f"{module.TITLE}. {torch.cuda.get_device_name()}, {dtype}"
+        Console().print(table(title, results[name], module.SUMMARISED))
         if json_path:
             json_path.write_text(json.dumps(as_json(results, options), indent=1) + "\n")
 

@@ -18,42 +18,45 @@ from epifuse.plan.tiling import BLOCK_ROWS, LINE_BYTES, SLAB_ROWS, WARPGROUP_THR
 
 _L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
 _BALANCED_ROWS = 256
+_ENERGY_WEIGHT = (
+    0.03  # where memory decides the time, prefer the kernel that multiplies less padding
+)
 
 
 class Rates(NamedTuple):
     """In cycles, unless the name says otherwise."""
 
-    launch: float = 4010
-    cluster_launch: float = 32.4
-    overlap: float = 13.8  # the norm that joins limits: two that are close also hinder each other
-    step_floor: float = 184
-    load_bytes_per_cycle: float = 85.4  # into one SM
-    l2_bytes_per_cycle: float = 3990  # out of L2, to all the SMs
-    coalescing: float = 0.316  # a line that r clusters read at once costs L2 r^-this for each
-    memory_cycles_per_ns: float = 1.79
-    clock_droop: float = 0.0488  # under the tensor cores' full load
-    per_pair_byte: float = 0.00355  # two neighbouring SMs share one queue of requests
-    per_pair_miss_byte: float = 0.0148
-    load_latency: float = 1160
-    cluster_latency: float = 266
-    memory_latency: float = 1110
-    power_share: float = 0.00921  # the part of idle SMs' time that returns as a higher clock
-    per_l2_byte: float = 1.2e-06  # the power that moving operands takes from the tensor cores
-    per_memory_byte: float = 1.43e-05
-    per_element: float = 2.48
-    per_issue_slot: float = 0.813
-    per_element_byte: float = 2.63
-    per_block: float = 116
-    epilogue_leak: float = 0.0175  # the part of a ping-pong epilogue that the main loop still feels
-    load_leak: float = 0.436  # the part of a cooperative one for which loading stops
-    per_patch: float = 455
-    cluster_join: float = 1130
-    per_cluster_byte: float = 0.0537
-    meeting: float = 1260
-    per_meeting_byte: float = 0.0428
-    per_partial_byte: float = 0.000225
-    second_kernel: float = 3300
-    per_summed_element: float = 0.000834
+    launch: float = 4040
+    overlap_norm: float = 14.3
+    feed_norm: float = 6.17
+    step_floor: float = 189
+    load_bytes_per_cycle: float = 81.3  # into one SM
+    l2_bytes_per_cycle: float = 6030  # out of L2, to all the SMs
+    coalescing: float = 0.139  # a line that r clusters read at once costs L2 r^-this for each
+    memory_cycles_per_ns: float = 1.88
+    clock_droop: float = 0.169  # under the tensor cores' full load
+    per_pair_byte: float = 0.00201  # two neighbouring SMs share one queue of requests
+    per_pair_miss_byte: float = 0.0172
+    followers: float = 0.647  # of r clusters that read a line at once, r^this wait for memory
+    load_latency: float = 1680
+    memory_latency: float = 75.3
+    per_l2_byte: float = 2.32e-07  # the power that moving operands takes from the tensor cores
+    per_memory_byte: float = 1.85e-05
+    per_element: float = 0.522
+    per_issue_slot: float = 0.69
+    per_element_byte: float = 3.84
+    per_block: float = 138
+    per_loaded_block: float = 177
+    epilogue_leak: float = 0.107  # the part of a ping-pong epilogue that the main loop still feels
+    load_leak: float = 0.565  # the part of a cooperative one for which loading stops
+    per_patch: float = 223
+    cluster_join: float = 1110
+    per_cluster_byte: float = 0.0556
+    meeting: float = 1230
+    per_meeting_byte: float = 0.0327
+    per_partial_byte: float = 0.000363
+    second_kernel: float = 1960
+    per_summed_element: float = 0.00199
 
 
 RATES = Rates()
@@ -67,9 +70,11 @@ class Wave(NamedTuple):
     idle_share: float  # of the SMs
     a_bytes: float  # that all the clusters ask of L2
     a_readers: float  # of one line at once
+    a_memory_bytes: float
     b_bytes: float
     b_readers: float
-    memory_bytes: float
+    b_memory_bytes: float
+    written_bytes: float
     pair_share: float  # the most of those that one pair of SMs asks for
 
 
@@ -83,10 +88,9 @@ class Load(NamedTuple):
     tensor_cycles: float  # of one step
     stage_bytes: float
     stages: float
-    multicasts: float
-    clustered: float
     pingpong: float
-    blocks: float  # of one tile's epilogue, as are the next five
+    blocks: float  # of one tile's epilogue, as are the next six
+    loaded_blocks: float
     exchanges: float
     elements: float
     issue_slots: float
@@ -103,6 +107,7 @@ def estimate_cycles(load: Load, rates: Rates = RATES) -> Any:
     # Consumers that share a tile hide each other's latency, but share the issue slots.
     epilogue = (
         rates.per_block * load.blocks
+        + rates.per_loaded_block * load.loaded_blocks
         + rates.load_latency * load.exchanges
         + rates.per_element * load.elements
         + rates.per_issue_slot * load.issue_slots
@@ -114,16 +119,15 @@ def estimate_cycles(load: Load, rates: Rates = RATES) -> Any:
     compute, feed = _main_loop_cycles(load, load.early, rates)
     cooperative = 1 - load.pingpong
     period = _slowest(
-        rates,
-        compute + epilogue * (cooperative + load.pingpong * rates.epilogue_leak),
+        rates.overlap_norm,
+        compute + cooperative * epilogue + load.pingpong * rates.epilogue_leak * epilogue,
         feed + epilogue * cooperative * rates.load_leak,
         (compute + epilogue) / 2,
     )
     return (
         rates.launch
-        + rates.cluster_launch * load.clustered
         + load.early.repeats * period
-        + _slowest(rates, *_main_loop_cycles(load, load.last, rates))
+        + _slowest(rates.overlap_norm, *_main_loop_cycles(load, load.last, rates))
         + epilogue
         + load.meetings * (rates.meeting + rates.per_meeting_byte * load.meeting_bytes)
         + rates.per_partial_byte * load.partial_bytes
@@ -132,8 +136,9 @@ def estimate_cycles(load: Load, rates: Rates = RATES) -> Any:
     )
 
 
-def _slowest(rates: Rates, *limits: Any) -> Any:
-    return sum(limit**rates.overlap for limit in limits) ** (1 / rates.overlap)
+def _slowest(norm: float, *limits: Any) -> Any:
+    """Two limits that are close also hinder each other, the more so under a low norm."""
+    return sum(limit**norm for limit in limits) ** (1 / norm)
 
 
 def _main_loop_cycles(load: Load, wave: Wave, rates: Rates) -> tuple[Any, Any]:
@@ -142,29 +147,32 @@ def _main_loop_cycles(load: Load, wave: Wave, rates: Rates) -> tuple[Any, Any]:
         wave.a_bytes / wave.a_readers**rates.coalescing
         + wave.b_bytes / wave.b_readers**rates.coalescing
     )
-    compute = (
-        _slowest(rates, load.tensor_cycles, rates.step_floor)
-        * (1 - rates.power_share * wave.idle_share)
-        + rates.per_l2_byte * l2_bytes
-        + rates.per_memory_byte * wave.memory_bytes
+    memory_bytes = wave.a_memory_bytes + wave.b_memory_bytes + wave.written_bytes
+    missed_bytes = (
+        wave.a_memory_bytes * wave.a_readers**rates.followers
+        + wave.b_memory_bytes * wave.b_readers**rates.followers
     )
-    latency = (
-        rates.load_latency
-        + rates.cluster_latency * load.multicasts
-        + rates.memory_latency * wave.memory_bytes / (wave.a_bytes + wave.b_bytes)
+    compute = (
+        _slowest(rates.overlap_norm, load.tensor_cycles, rates.step_floor)
+        + rates.per_l2_byte * l2_bytes
+        + rates.per_memory_byte * memory_bytes
+    )
+    latency = rates.load_latency + rates.memory_latency * missed_bytes / (
+        wave.a_bytes + wave.b_bytes
     )
     clock = 1 / (1 + rates.clock_droop * load.intensity)
     queued = rates.per_pair_byte * (wave.a_bytes + wave.b_bytes)
-    queued += rates.per_pair_miss_byte * wave.memory_bytes * clock
+    queued += rates.per_pair_miss_byte * missed_bytes * clock
     feed = _slowest(
-        rates,
+        rates.feed_norm,
         load.stage_bytes / rates.load_bytes_per_cycle,
         l2_bytes / rates.l2_bytes_per_cycle,
-        wave.memory_bytes / load.memory_bytes_per_ns * rates.memory_cycles_per_ns * clock,
+        memory_bytes / load.memory_bytes_per_ns * rates.memory_cycles_per_ns * clock,
         queued * wave.pair_share,
         latency / (load.stages - 1),
     )
-    return wave.steps * compute, wave.steps * feed
+    drag = _ENERGY_WEIGHT * load.tensor_cycles * (1 - wave.idle_share)
+    return wave.steps * compute, wave.steps * (feed + drag)
 
 
 def load_of(extent: Extent, spec: GemmSpec, grid: Grid, gpu: Gpu) -> Load:
@@ -189,8 +197,16 @@ def load_of(extent: Extent, spec: GemmSpec, grid: Grid, gpu: Gpu) -> Load:
         is_small = extent.rows * grid.k_steps * LINE_BYTES < _L2_BYTES / 2
         ctas = teams * tiling.cluster
         idle_share, pair_share = 1 - ctas / gpu.sm_count, ceil_div(2 * ctas, gpu.sm_count) / ctas
-        memory_bytes = from_b + (0 if is_small else from_a)
-        return Wave(count, steps, idle_share, a_all, across, b_all, down, memory_bytes, pair_share)
+        written = (
+            ctas
+            * min(tiling.m, extent.m)
+            * tiling.n
+            * 2
+            / steps
+            * (2 * extent.elements > _L2_BYTES)
+        )
+        a, b = (a_all, across, 0 if is_small else from_a), (b_all, down, from_b)
+        return Wave(count, steps, idle_share, *a, *b, written, pair_share)
 
     if grid.tail_tiles:
         early = wave((grid.tiles - grid.tail_tiles) // grid.room, grid.room, grid.k_steps)
@@ -213,8 +229,6 @@ def load_of(extent: Extent, spec: GemmSpec, grid: Grid, gpu: Gpu) -> Load:
         tiling.consumers_per_tile * slabs * max(2 * cols, SLAB_ROWS + cols),
         a_bytes + b_bytes,
         spec.stages,
-        tiling.cluster > 1,
-        tiling.cluster * grid.teams_per_cluster > 1,
         tiling.pingpong and spec.schedule.scheduler != "per_tile",
         *_epilogue_load(spec),
         slabs * ceil_div(cols, 32) * tiling.swapped,
@@ -259,6 +273,7 @@ def _section_load(spec: GemmSpec, section: TiledSection) -> tuple[float, ...]:
     all_rows = own_rows * tiling.consumers_per_tile
     return (
         sum(spec.block_count(own) for own in section.blocks if own.sources or own.sinks),
+        sum(spec.block_count(own) for own in section.blocks if own.sources),
         len(section.section.tasks(Reach.ROW)) * section.exchanges * tiling.slabs,
         sum(blocks.tile_cols for blocks in section.blocks) * own_rows,
         section.slots_per_row * all_rows,

@@ -33,7 +33,8 @@ FOR_MANY_WAVES = (
     *_family(128, (192, 176, 160), (2, 1), pingpong=True),
     *_family(128, (192, 160), (1, 2), pingpong=True),
     *_family(128, (128,), (1, 2), "stream", pingpong=True),
-    *_family(128, (224, 128), (2, 1)),
+    *_family(128, (224,), (2, 1)),
+    *_family(128, (128,), (2, 1), "stream"),
 )
 # A smaller product gains from tiles that suit its M and N.
 FOR_FEW_WAVES = (
@@ -42,14 +43,18 @@ FOR_FEW_WAVES = (
     *_family(64, (64, 96, 128, 192), (2, 1)),
     *_family(128, (64, 96, 128, 160, 192, 256), split="cluster"),
     *_family(128, (64, 96), (2, 1)),
+    *_family(128, (64,), (1, 2), "cluster"),
     *_family(128, (96, 112, 144), (1, 2), pingpong=True),
     *_family(160, (64, 128), split="cluster"),
     *_family(160, (128, 192), split="stream"),
+    *_family(160, (128,), (2, 1), "stream"),
     *_family(192, (48, 64, 96, 128), split="cluster"),
+    *_family(192, (128, 192), (1, 2), "stream"),
     *_family(224, (64, 128), split="cluster"),
     *_family(224, (128,), split="stream"),
     *_family(64, (64,), split="global"),
     *_family(128, (128, 192, 256), (2, 1), "global"),
+    *_family(128, (128,), (2, 2), "global"),
     *_family(192, (192,), (1, 2), "global"),
 )
 USUAL = FOR_MANY_WAVES + FOR_FEW_WAVES
@@ -57,19 +62,16 @@ USUAL = FOR_MANY_WAVES + FOR_FEW_WAVES
 RIVALS = (
     *_family(16, (64, 128), split="cluster"),
     *_family(96, (64, 128), split="cluster"),
-    *_family(128, (64,), (1, 2), "cluster"),
-    *_family(128, (128, 256), (2, 1), "stream"),
     *_family(128, (160,), (2, 1), "stream", pingpong=True),
     *_family(128, (128, 208), (2, 1), pingpong=True),
-    *_family(128, (128,), (2, 2), "global"),
-    *_family(160, (128, 192), (2, 1), "stream"),
-    *_family(192, (128, 192), (1, 2), "stream"),
+    *_family(128, (256,), (2, 1), "stream"),
+    *_family(160, (192,), (2, 1), "stream"),
     *_family(256, (128,), (1, 2)),
 )
 # For units, such as heads of 128 or 256 columns, that leave the usual wide tiles half empty.
 _FOR_WIDE_UNITS = (
     *_family(192, (128,), (1, 2), pingpong=True),
-    *_family(128, (256,), (2, 1)),
+    *_family(128, (256,), (2, 1), "stream"),
     *_family(64, (256,), (2, 1), pingpong=True),
     *_family(64, (256,), split="cluster"),
 )

@@ -25,7 +25,7 @@ from epifuse.plan.slicing import slicing_obstacle, slicings
 from epifuse.plan.tiling import is_k_major, step_elements
 from epifuse.plan.workspace import Workspaces
 
-_COMPILATIONS = 11  # for one layer. M = 1 may take another, since its rows broadcast
+_COMPILATIONS = 12  # for one layer
 _MANY_WAVES_COMPILATIONS = 4
 # The values of M that a layer's kernels are chosen for: closest where a tile's height matters most.
 _FEW_WAVES_ROWS = (8, 32, 64, 128, 160, 192, 224, 256, 320, 384, 448, 576, 768, 1024, 1400, 2048)
@@ -107,7 +107,9 @@ def _for_many_waves(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
 def _for_any_rows(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
     samples = [extent._replace(m=rows) for rows in _FEW_WAVES_ROWS]
     kept = _for_many_waves(layer, extent, gpu)
-    return shortlist(layer.specs(USUAL), samples, _COMPILATIONS, layer.config, gpu, kept)
+    # Whatever varies by row does not at M = 1, which then takes a kernel of its own.
+    compilations = _COMPILATIONS - any(node.axes for node in layer.fused[0].nodes)
+    return shortlist(layer.specs(USUAL), samples, compilations, layer.config, gpu, kept)
 
 
 def every_choice(problem: Problem, config: Config, gpu: Gpu) -> list[Choice]:

@@ -13,6 +13,7 @@ from epifuse.plan.problem import Extent
 from epifuse.plan.slicing import slicings
 from epifuse.plan.tiling import SLAB_ROWS
 
+_SUMMING_KERNELS = 2  # that follow a "global" split: for few slices, and for many
 _AVERSION = 3  # one M that loses much is worse than several that lose a little
 _LEAST_GAIN = 0.03
 _MOST_WAVES = (
@@ -30,8 +31,8 @@ def shortlist(
     kept: Sequence[GemmSpec] = (),
 ) -> list[GemmSpec]:
     """Add whichever kernel helps the samples most, while there is room for it."""
-    costs = np.array([_compilations(spec) for spec in specs])
-    if costs.sum() <= compilations:
+    summed = np.array([spec.schedule.split == "global" for spec in specs])
+    if len(specs) + _SUMMING_KERNELS * summed.any() <= compilations:
         return list(specs)
     cycles = np.array([[_cycles(own, spec, config, gpu) for own in samples] for spec in specs])
     cycles = cycles[:, np.isfinite(cycles).any(0)]
@@ -40,17 +41,12 @@ def shortlist(
     chosen = [i for i, spec in enumerate(specs) if (spec.tiling, spec.schedule) in designs]
     while True:
         now = losses[chosen].min(0, initial=5**_AVERSION)
-        gains = (now - np.minimum(now, losses)).sum(1) * (
-            costs + costs[chosen].sum() <= compilations
-        )
+        costs = 1 + _SUMMING_KERNELS * (summed & ~summed[chosen].any())
+        room = compilations - len(chosen) - _SUMMING_KERNELS * summed[chosen].any()
+        gains = (now - np.minimum(now, losses)).sum(1) * (costs <= room)
         if gains.max() < _LEAST_GAIN:
             return [specs[index] for index in sorted(chosen)] or list(specs)
         chosen.append(int((gains / costs).argmax()))
-
-
-def _compilations(spec: GemmSpec) -> int:
-    """The kernel that sums the slices comes in two sizes."""
-    return 3 if spec.schedule.split == "global" else 1
 
 
 def _cycles(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> float:

@@ -20,7 +20,7 @@ from epifuse.program.graph import REDUCTIONS, Node
 
 BATCH = 4  # the elements that a thread loads before it uses any
 WARP_THREADS = 32
-_LOADS_IN_FLIGHT = 32  # of a thread that sums the slices of a split product
+_LOADS_IN_FLIGHT = 36  # of a thread that sums the slices of a split product
 _FEW_SLICES = 8
 _CTA_THREADS = 256
 _MAX_THREADS = 1024

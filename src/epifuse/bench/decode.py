@@ -1,0 +1,37 @@
+"""Few rows, with weights that come from memory, as they do in a model."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from epifuse.bench.products import STREAM_BYTES, checked, in_turn, label, normal, streamer
+from epifuse.bench.report import Measurement, Options, Shape
+from epifuse.runtime.race import Race
+
+TITLE = "Speed relative to the peer, sustained, with weights rotated out of L2. M x N x K"
+SUMMARISED = True
+SHAPES: list[Shape] = [
+    (m, n, k)
+    for n, k in ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336))
+    for m in (1, 8, 32, 128)
+]
+_ROTATED_BYTES = 2**28
+_MAX_COPIES = 64
+
+
+def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
+    return [partial(_measure, shape, options) for shape in options.shapes or SHAPES]
+
+
+def _measure(shape: Shape, options: Options) -> list[Measurement]:
+    m, n, k = shape
+    copies = min(1 + _ROTATED_BYTES // (n * k * options.dtype.itemsize), _MAX_COPIES)
+    a, weights = normal(options, m, k), [normal(options, n, k, fan_in=k).T for _ in range(copies)]
+    contestants = {"ours": checked(a, weights), "cuBLAS": in_turn(torch.mm, a, weights)}
+    times = Race({**contestants, "stream": streamer()}).sustained()
+    stream_us = times["stream"] * weights[0].nbytes / STREAM_BYTES
+    return [
+        Measurement(label(shape), "plain / cuBLAS", times["ours"], times["cuBLAS"]),
+        Measurement(label(shape), "plain / streaming the weights", times["ours"], stream_us),
+    ]

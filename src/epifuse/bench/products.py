@@ -1,0 +1,46 @@
+"""What the families of plain products share."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+import epifuse as ef
+from epifuse.bench.report import Options
+
+Call = Callable[[], object]
+
+STREAM_BYTES = 2**29
+
+
+def label(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def streamer() -> Call:
+    """Moves STREAM_BYTES as fast as the card can."""
+    halves = torch.zeros(2, STREAM_BYTES // 2, dtype=torch.uint8, device="cuda")
+    return partial(torch.Tensor.copy_, *halves)
+
+
+def normal(options: Options, *shape: int, fan_in: int = 1) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=options.dtype).div_(fan_in**0.5)
+
+
+def in_turn(
+    product: Callable[..., object], a: torch.Tensor, weights: Sequence[torch.Tensor], *rest: object
+) -> Call:
+    turns = itertools.cycle(weights)
+    return lambda: product(a, next(turns), *rest)
+
+
+def checked(
+    a: torch.Tensor, weights: Sequence[torch.Tensor], config: ef.Config | None = None
+) -> Call:
+    """Our product, once the first and last rows have matched fp32."""
+    ends = torch.arange(-64, 64, device=a.device) % a.shape[-2]
+    actual = ef.matmul(a, weights[0], config=config)[..., ends, :]
+    expected = a[..., ends, :].float() @ weights[0].float()
+    torch.testing.assert_close(actual.float(), expected, rtol=2**-7, atol=2e-3)
+    return in_turn(partial(ef.matmul, config=config), a, weights)
