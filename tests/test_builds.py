@@ -60,6 +60,12 @@ def test_transposed_fp16_batches_with_direct_stores(choice):
     assert_all_clean(route_of(a, b[..., :509], **choice))
 
 
+@pytest.mark.parametrize("host", ["loader", "own_warp"])
+@pytest.mark.parametrize("choice", [PLANNED[-1], SPLIT[2]], ids=label)
+def test_dynamic_schedulers(choice, host):
+    assert_all_clean(route_of(*operands(meta, 512, 512, 512, "KK"), **choice, scheduler_host=host))
+
+
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_every_op_on_both_routes(name):
     call = (meta(70, 40), meta(40, 88), ARITHMETIC[name], meta(70, 88))

@@ -2,12 +2,15 @@
 
 import itertools
 import random
+from typing import get_args
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import epifuse as ef
+from epifuse.bench.random_shapes import shapes
+from epifuse.plan.config import Raster, SchedulerHost, SplitMode
 from epifuse.plan.grid import divisor
 
 
@@ -48,8 +51,10 @@ def test_a_plan_shows_its_kernel():
     assert "fast::gelu(" in made.source
 
 
-def test_a_plans_config_gives_the_same_plan():
-    a, b = meta(5000, 2560), meta(2560, 6144)
+@pytest.mark.parametrize("shape", shapes(seed=5, count=20), ids=str)
+def test_a_plans_config_gives_the_same_plan(shape):
+    m, n, k = shape
+    a, b = meta(m, k), meta(k, n)
     made = plan(a, b)
     assert ef.explain(ef.matmul, a, b, config=made.config) == made
 
@@ -64,18 +69,41 @@ def test_slower_ways_are_explained():
 
 
 def test_every_option_changes_the_kernel():
-    base = {"tile": (128, 128), "cluster": (1, 1), "stages": 3, "consumers": "pingpong"}
+    base = {"tile": (128, 128), "cluster": (1, 1), "stages": 3, "consumers": "cooperative"}
+    base |= {"swap_operands": False, "split_k": 1, "scheduler": "static", "raster": "along_m"}
     changes = [
         {},
         {"tile": (128, 64)},
         {"cluster": (1, 2)},
         {"stages": 4},
-        {"consumers": "cooperative"},
+        {"consumers": "pingpong"},
+        {"swap_operands": True},
+        {"batch_invariant": True},
+        {"scheduler": "per_tile"},
+        *({"scheduler": "dynamic", "scheduler_host": host} for host in get_args(SchedulerHost)),
+        *({"split_k": 2, "split_k_mode": mode} for mode in get_args(SplitMode)),
+        *({"raster": raster} for raster in get_args(Raster)[1:]),
     ]
     plans = [plan(meta(512, 512), meta(512, 512), **base | change) for change in changes]
     assert len({made.source for made in plans}) == len(changes)
     for made, change in zip(plans, changes, strict=True):
         assert made.config == ef.Config(route="hopper", arch="sm_90", **base | change)
+
+
+@pytest.mark.parametrize("mode", get_args(SplitMode))
+def test_one_kernel_serves_every_count_of_slices(mode):
+    a, b = meta(16, 4096), meta(4096, 256)
+    plans = {s: plan(a, b, tile=(16, 64), split_k=s, split_k_mode=mode) for s in (2, 3, 8)}
+    assert len({made.source for made in plans.values()}) == 1
+    assert all(f"in {s} slices of K, on {4 * s} CTAs" in str(made) for s, made in plans.items())
+    assert plan(a, b, split_k_mode=mode).config.split_k > 1
+
+
+def test_the_default_splits_a_small_output_and_not_a_large_one():
+    assert plan(meta(131072, 256).T, meta(131072, 256)).config.split_k > 8
+    assert plan(meta(1, 16384), meta(512, 16384).T).config.split_k > 1
+    assert plan(meta(8192, 1024), meta(8192, 1024).T).config.split_k == 1
+    assert plan(meta(1, 16384), meta(512, 16384).T, batch_invariant=True).config.split_k == 1
 
 
 @pytest.mark.parametrize(
@@ -87,6 +115,19 @@ def test_every_option_changes_the_kernel():
         ({"cluster": (3, 1)}, "1, 2, 4 or 8"),
         ({"tile": (128, 256), "stages": 6}, "shared memory"),
         ({"stages": 1}, "at least 2"),
+        ({"tile": (32, 64), "swap_operands": False}, "with swapped operands"),
+        ({"tile": (80, 64), "consumers": "cooperative"}, "multiple of 16 rows"),
+        ({"split_k": 9}, "K is 8 steps of 64"),
+        ({"split_k": 8, "split_k_mode": "cluster", "cluster": (2, 1)}, "cluster of 16 CTAs"),
+        ({"split_k": 8, "split_k_mode": "cluster", "tile": (128, 256)}, "bytes of sums"),
+        ({"split_k_mode": "cluster", "consumers": "pingpong"}, "pingpong consumers"),
+        ({"split_k": 1, "split_k_mode": "global"}, "at least 2 slices"),
+        ({"split_k": 2, "batch_invariant": True}, "does not split"),
+        ({"scheduler": "static", "scheduler_host": "loader"}, "only the dynamic"),
+        ({"scheduler": "per_tile", "max_sms": 8}, "persistent scheduler"),
+        ({"cluster": (2, 2), "max_sms": 3}, "takes 4 SMs"),
+        ({"raster": "zigzag"}, "must be one of"),
+        ({"split_k": 0}, "positive integer"),
         ({"route": "hopper", "arch": "sm_80"}, "not sm_90"),
         ({"route": "library", "arch": None}, "not on an NVIDIA GPU"),
     ],
@@ -104,8 +145,13 @@ def test_tiles_grow_with_the_problem():
     assert areas[0] < areas[1] < areas[2]
 
 
-def test_sweeping_m_needs_few_kernels():
-    sources = {plan(meta(m, 4096), meta(4096, 4096).T).source for m in range(1, 8193, 61)}
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (512, 16384), (768, 3072), (28672, 4096)])
+@pytest.mark.parametrize("residual", [False, True])
+def test_sweeping_m_needs_few_kernels(n, k, residual):
+    sources = set()
+    for m in {round(8192 ** (step / 80)) for step in range(81)}:
+        made = plan(meta(m, k), meta(n, k).T, *(torch.add, meta(m, n)) * residual)
+        sources |= {kernel.source for kernel in made.kernels}
     assert len(sources) <= 12
 
 

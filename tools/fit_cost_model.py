@@ -29,8 +29,9 @@ from epifuse.bench.dense import bias_gelu, bias_residual
 from epifuse.bench.products import in_turn
 from epifuse.ops.explain import unbound_call
 from epifuse.plan import planner
-from epifuse.plan.cost import RATES, Load, Rates, Wave, estimate_cycles, load_of
+from epifuse.plan.cost import RATES, Rates, cycles_of
 from epifuse.plan.hardware import HOPPER, Gpu, gpu_of
+from epifuse.plan.workload import Load, loads_of, stacked
 from epifuse.runtime import compiler
 from epifuse.runtime.race import Race
 
@@ -65,7 +66,10 @@ class Case(NamedTuple):
         config = ef.Config(arch=gpu.arch)
         problem = self.route(config).problem
         return {
-            name_of(choice): (choice.config(config, gpu), load_of(problem.extent, *choice, gpu))
+            name_of(choice): (
+                choice.config(config, gpu),
+                *loads_of(choice.spec, [(problem.extent, choice.grid)], gpu),
+            )
             for choice in planner.every_choice(problem, config, gpu)
         }
 
@@ -153,12 +157,6 @@ def read(path: Path) -> list[Timed]:
     return found
 
 
-def stacked(loads: list[Load]) -> Load:
-    early, last, *others = zip(*loads, strict=True)
-    waves = (Wave(*np.array(own, dtype=float).T) for own in (early, last))
-    return Load(*waves, *np.array(others, dtype=float))
-
-
 def fitted_rates(timings: list[Timed]) -> Rates:
     from scipy.optimize import least_squares
 
@@ -172,7 +170,7 @@ def fitted_rates(timings: list[Timed]) -> Rates:
 
     def errors(logs: np.ndarray) -> np.ndarray:
         """Only the order within a case matters, and most of all among its fastest launches."""
-        estimated = np.log(estimate_cycles(loads, Rates(*np.exp(logs))))
+        estimated = np.log(cycles_of(loads, Rates(*np.exp(logs))))
         behind = (own - by_case(np.minimum, own) for own in (measured, estimated))
         weights, ratios = np.exp(-5 * np.minimum(*behind)), estimated - measured
         offsets = by_case(np.add, weights * ratios) / by_case(np.add, weights)

@@ -22,7 +22,8 @@ template <int Extent, Major Order> struct OperandTile {
   // What to add to a descriptor to move `first` rows or columns, and some quarters of a step
   // along K. `first` is a multiple of 8 if K-major, and else of 64.
   static DEV u32 distance(int first, int quarters) {
-    return (first * LINE_BYTES + quarters * (Order == Major::K ? LINE_BYTES : PANEL_BYTES) / 4) >> 4;
+    return (first * LINE_BYTES + quarters * (Order == Major::K ? LINE_BYTES : PANEL_BYTES) / 4) >>
+           4;
   }
 };
 

@@ -16,7 +16,9 @@ template <int Slabs, int Cols> struct WgmmaAccumulator {
   }
   // The inverse, for a slab's register.
   static DEV int half(int index) { return index / 2 % 2; }
-  static DEV int col(int lane, int index) { return index / 4 * 8 + lane % ROW_LANES * 2 + index % 2; }
+  static DEV int col(int lane, int index) {
+    return index / 4 * 8 + lane % ROW_LANES * 2 + index % 2;
+  }
 };
 
 // `Mma` is the generated wrapper of one wgmma instruction, which covers a slab and a quarter of a

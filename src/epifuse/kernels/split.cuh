@@ -1,5 +1,6 @@
 // How the slices of a tile's sum over K come together, in fp32 and in a fixed order, before the
-// epilogue. A thread's registers go to the same thread of another CTA, so their layout is no matter.
+// epilogue. A thread's registers go to the same thread of another CTA, so their layout is no
+// matter.
 //
 // `join` is true in the one consumer that ends up with the whole sum. `finishes` is true if that is
 // known before the main loop, when the epilogue's arguments should be requested.
@@ -9,7 +10,9 @@
 template <class Sums> struct Quads {
   static constexpr int COUNT = sizeof(Sums) / sizeof(float4);
 
-  static DEV float* at(Sums& sums, int index) { return reinterpret_cast<float*>(&sums) + 4 * index; }
+  static DEV float* at(Sums& sums, int index) {
+    return reinterpret_cast<float*>(&sums) + 4 * index;
+  }
   static DEV float4 get(Sums& sums, int index) {
     const float* own = at(sums, index);
     return {own[0], own[1], own[2], own[3]};
@@ -124,7 +127,8 @@ template <class Tile> struct StreamJoin {
       if (upper >= slices) continue;
       const u32 cta = (work.tail_index * (slices - 1) + upper - 1) * Team::SIZE + Team::rank();
       const u32 meeting = cta * Tile::CONSUMERS_PER_TILE + (Tile::PINGPONG ? 0 : thread.consumer());
-      float4* const left = partials + meeting * Parts::COUNT * WARPGROUP_THREADS + thread.in_group();
+      float4* const left =
+          partials + meeting * Parts::COUNT * WARPGROUP_THREADS + thread.in_group();
 
       const bool leads = thread.in_group() == 0;
       if (any_in_warpgroup(thread.consumer(), leads && comes_first(counters + meeting))) {

@@ -76,7 +76,8 @@ template <int BatchAxes, u32 Outer, int Threads, int SlabCols> struct Team {
     for (u32 first = first_col + member; first < end; first += BATCH * Threads) {
       decltype(compute(place, 0)) results[BATCH];
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) results[i] = compute(place, min(first + i * Threads, end - 1));
+      for (int i = 0; i < BATCH; ++i)
+        results[i] = compute(place, min(first + i * Threads, end - 1));
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         if (live && first + i * Threads < end) store(place, first + i * Threads, results[i]);

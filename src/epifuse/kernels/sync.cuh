@@ -89,7 +89,10 @@ DEV void send_to_cta(u32 target, float4 values, u32 barrier) {
 // Counters in global memory, which order what CTAs write for each other.
 DEV u32 increment_acquiring(u32* counter) {
   u32 before;
-  asm volatile("atom.acquire.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  asm volatile("atom.acquire.gpu.global.add.u32 %0, [%1], 1;"
+               : "=r"(before)
+               : "l"(counter)
+               : "memory");
   return before;
 }
 DEV void increment_releasing(u32* counter) {

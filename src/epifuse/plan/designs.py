@@ -38,9 +38,11 @@ FOR_MANY_WAVES = (
 )
 # A smaller product gains from tiles that suit its M and N.
 FOR_FEW_WAVES = (
+    *_family(16, (64, 128), split="cluster"),
     *_family(32, (32, 48, 64, 96, 128), split="cluster"),
     *_family(64, (32, 48, 64, 96, 128), split="cluster"),
     *_family(64, (64, 96, 128, 192), (2, 1)),
+    *_family(96, (128,), split="cluster"),
     *_family(128, (64, 96, 128, 160, 192, 256), split="cluster"),
     *_family(128, (64, 96), (2, 1)),
     *_family(128, (64,), (1, 2), "cluster"),
@@ -60,8 +62,7 @@ FOR_FEW_WAVES = (
 USUAL = FOR_MANY_WAVES + FOR_FEW_WAVES
 # What `ef.tune` tries besides.
 RIVALS = (
-    *_family(16, (64, 128), split="cluster"),
-    *_family(96, (64, 128), split="cluster"),
+    *_family(96, (64,), split="cluster"),
     *_family(128, (160,), (2, 1), "stream", pingpong=True),
     *_family(128, (128, 208), (2, 1), pingpong=True),
     *_family(128, (256,), (2, 1), "stream"),

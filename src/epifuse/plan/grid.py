@@ -1,7 +1,7 @@
 """How a launch shares out the tiles, and the slices of K. `kernels/grid.cuh` reads it."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from epifuse.plan.schedule import Schedule
 
@@ -14,8 +14,7 @@ def divisor(value: int) -> tuple[int, int, int]:
     return value, 2**32 * (2**shift - value) // value + 1, shift
 
 
-@dataclass(frozen=True)
-class Grid:
+class Grid(NamedTuple):
     """Counted in the tiles of whole teams."""
 
     schedule: Schedule

@@ -111,17 +111,21 @@ class GemmSpec:
     def epilogue(self) -> Epilogue:
         return self.sections[0].epilogue
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         return max(
             tile_bytes(phase.a_k_major, self.tiling.m) + tile_bytes(phase.b_k_major, self.tiling.n)
             for phase in self.demand.phases
         )
 
-    @property
+    @cached_property
     def sum_bytes(self) -> int:
         """Of what one consumer's main loop accumulates."""
         return 4 * SLAB_ROWS * math.prod(self.tiling.wgmma_shape) * len(self.demand.phases)
+
+    def received_bytes(self, slices: int) -> int:
+        """The most that one CTA is sent, if a cluster splits K into so many slices."""
+        return ceil_div(self.tiling.consumers, slices) * (slices - 1) * self.sum_bytes
 
     @property
     def exchanges(self) -> bool:

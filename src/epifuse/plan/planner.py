@@ -11,7 +11,7 @@ import torch
 from epifuse.plan.addressing import MAP_BATCH_AXES, Access, access_of
 from epifuse.plan.boxes import Phase
 from epifuse.plan.config import Config
-from epifuse.plan.cost import estimate_cycles, load_of
+from epifuse.plan.cost import estimate_cycles
 from epifuse.plan.designs import FOR_MANY_WAVES, RIVALS, USUAL, Design
 from epifuse.plan.fitting import fitted_specs, misfit_reason
 from epifuse.plan.grid import Grid
@@ -23,12 +23,13 @@ from epifuse.plan.problem import Extent, Problem
 from epifuse.plan.shortlist import shortlist
 from epifuse.plan.slicing import slicing_obstacle, slicings
 from epifuse.plan.tiling import is_k_major, step_elements
+from epifuse.plan.workload import loads_of
 from epifuse.plan.workspace import Workspaces
 
 _COMPILATIONS = 12  # for one layer
 _MANY_WAVES_COMPILATIONS = 4
 # The values of M that a layer's kernels are chosen for: closest where a tile's height matters most.
-_FEW_WAVES_ROWS = (8, 32, 64, 128, 160, 192, 224, 256, 320, 384, 448, 576, 768, 1024, 1400, 2048)
+_FEW_WAVES_ROWS = (1, 4, 16, *range(32, 257, 32), 320, 384, 448, 576, 768, 1024, 1400, 2048)
 _MANY_WAVES_ROWS = (2500, 3300, 4096, 5800, 8192, 12000)
 _LARGE_ELEMENTS = 2**23
 _RIVAL_COUNT = 24
@@ -88,12 +89,22 @@ def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> Choice:
 def candidates(problem: Problem, config: Config, gpu: Gpu) -> list[GemmSpec]:
     """The layer's shortlist. A large product needs only the part that is quick to find."""
     layer, extent = _layer(problem, config), problem.extent
-    # A batch counts only by its order of magnitude, so that a new one seldom compiles either.
-    any_rows = extent._replace(batch=(8 ** (math.prod(extent.batch).bit_length() // 3),), m=0)
-    large = extent.m > _FEW_WAVES_ROWS[-1] and extent.elements > _LARGE_ELEMENTS
-    if large and not config.batch_invariant:
+    # The batch and K count only roughly, so that a new one seldom needs a new list.
+    batch, depths = _roughly(math.prod(extent.batch), 8), (_roughly(k, 2) for k in extent.depths)
+    any_rows = Extent((batch,), 0, extent.n, tuple(depths))
+    if _is_large(extent) and not config.batch_invariant:
         return _for_many_waves(layer, any_rows, gpu) or _for_any_rows(layer, any_rows, gpu)
+    if not layer.fused[-1].phases[0].a_k_major:  # as in a weight's gradient, whose M never changes
+        return layer.specs(USUAL)
     return _for_any_rows(layer, any_rows, gpu)
+
+
+def _is_large(extent: Extent) -> bool:
+    return extent.m > _FEW_WAVES_ROWS[-1] and extent.elements > _LARGE_ELEMENTS
+
+
+def _roughly(size: int, base: int) -> int:
+    return int(base ** round(math.log(max(size, 1), base)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -105,7 +116,8 @@ def _for_many_waves(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
 
 @functools.lru_cache(maxsize=1024)
 def _for_any_rows(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
-    samples = [extent._replace(m=rows) for rows in _FEW_WAVES_ROWS]
+    every = (extent._replace(m=rows) for rows in _FEW_WAVES_ROWS + _MANY_WAVES_ROWS)
+    samples = [sample for sample in every if not _is_large(sample)]
     kept = _for_many_waves(layer, extent, gpu)
     # Whatever varies by row does not at M = 1, which then takes a kernel of its own.
     compilations = _COMPILATIONS - any(node.axes for node in layer.fused[0].nodes)
@@ -118,10 +130,12 @@ def every_choice(problem: Problem, config: Config, gpu: Gpu) -> list[Choice]:
 
 
 def _ranked(extent: Extent, specs: list[GemmSpec], config: Config, gpu: Gpu) -> list[Choice]:
-    choices = [Choice(spec, grid) for spec in specs for grid in slicings(extent, spec, config, gpu)]
-    return sorted(
-        choices, key=lambda own: estimate_cycles(load_of(extent, own.spec, own.grid, gpu))
-    )
+    choices, loads = [], []
+    for spec in specs:
+        grids = list(slicings(extent, spec, config, gpu))
+        choices += [Choice(spec, grid) for grid in grids]
+        loads += loads_of(spec, [(extent, grid) for grid in grids], gpu)
+    return [choices[index] for index in estimate_cycles(loads).argsort(kind="stable")]
 
 
 def rivals(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:

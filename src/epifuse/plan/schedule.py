@@ -24,7 +24,7 @@ class Schedule(NamedTuple):
 
     @property
     def band_width(self) -> int:
-        return int(self.raster.partition("_")[2][1:] or 1)
+        return 1 if self.raster.startswith("along") else int(self.raster[len("zigzag_m") :])
 
 
 def _usual_raster(tiling: Tiling) -> Raster:

@@ -1,24 +1,22 @@
 """The few kernels that serve one layer at every M, so that a changing M seldom compiles."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from epifuse.plan.config import Config
-from epifuse.plan.cost import estimate_cycles, load_of
+from epifuse.plan.cost import estimate_cycles
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.problem import Extent
 from epifuse.plan.slicing import slicings
-from epifuse.plan.tiling import SLAB_ROWS
+from epifuse.plan.tiling import SLAB_ROWS, Tiling
+from epifuse.plan.workload import loads_of
 
 _SUMMING_KERNELS = 2  # that follow a "global" split: for few slices, and for many
 _AVERSION = 3  # one M that loses much is worse than several that lose a little
 _LEAST_GAIN = 0.03
-_MOST_WAVES = (
-    8  # of a tile with few products to each byte, beyond which it is not worth an estimate
-)
+_MOST_WAVES = 3
 _SMALL_TILE_ELEMENTS = 128 * 96
 
 
@@ -34,7 +32,7 @@ def shortlist(
     summed = np.array([spec.schedule.split == "global" for spec in specs])
     if len(specs) + _SUMMING_KERNELS * summed.any() <= compilations:
         return list(specs)
-    cycles = np.array([[_cycles(own, spec, config, gpu) for own in samples] for spec in specs])
+    cycles = _cycles(specs, samples, config, gpu)
     cycles = cycles[:, np.isfinite(cycles).any(0)]
     losses = np.minimum(cycles / cycles.min(0), 4) ** _AVERSION
     designs = {(spec.tiling, spec.schedule) for spec in kept}
@@ -49,14 +47,28 @@ def shortlist(
         chosen.append(int((gains / costs).argmax()))
 
 
-def _cycles(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> float:
-    tiling = spec.tiling
-    elements = tiling.m * tiling.n
-    too_tall = tiling.m * tiling.cluster_m > max(1.6 * extent.m, SLAB_ROWS)
-    too_small = extent.m > tiling.m and elements < min(
-        _SMALL_TILE_ELEMENTS, extent.elements / gpu.sm_count / _MOST_WAVES
-    )
-    if too_tall or too_small:
-        return math.inf
-    loads = (load_of(extent, spec, grid, gpu) for grid in slicings(extent, spec, config, gpu))
-    return float(min(map(estimate_cycles, loads), default=math.inf))
+def _cycles(
+    specs: Sequence[GemmSpec], samples: Sequence[Extent], config: Config, gpu: Gpu
+) -> np.ndarray:
+    """By kernel and sample, each with its best way to slice K."""
+    loads, rows, cols = [], [], []
+    for row, spec in enumerate(specs):
+        launches = [
+            (extent, grid)
+            for extent in samples
+            if _suits(spec.tiling, extent, gpu)
+            for grid in slicings(extent, spec, config, gpu)
+        ]
+        loads += loads_of(spec, launches, gpu)
+        rows += [row] * len(launches)
+        cols += [samples.index(extent) for extent, _ in launches]
+    cycles = np.full((len(specs), len(samples)), np.inf)
+    np.minimum.at(cycles, (np.array(rows, int), np.array(cols, int)), estimate_cycles(loads))
+    return cycles
+
+
+def _suits(tiling: Tiling, extent: Extent, gpu: Gpu) -> bool:
+    """Whether it is worth an estimate: neither far too tall, nor small and in many waves."""
+    least_elements = min(_SMALL_TILE_ELEMENTS, extent.elements / gpu.sm_count / _MOST_WAVES)
+    too_small = extent.m > tiling.m and tiling.m * tiling.n < least_elements
+    return not too_small and tiling.m * tiling.cluster_m <= max(1.6 * extent.m, SLAB_ROWS)

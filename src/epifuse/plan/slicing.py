@@ -1,7 +1,6 @@
 """The ways in which one kernel may be launched: with K whole, or in slices."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
 from epifuse.plan.addressing import MAP_BATCH_AXES
 from epifuse.plan.config import Config
@@ -14,6 +13,7 @@ from epifuse.plan.tiling import MAX_CLUSTER, step_elements
 
 MAX_SLICES = 256
 _USEFUL_STREAM_SLICES = 8  # each doubling adds a trip through L2
+_USEFUL_STREAM_WAVES = 16
 
 
 def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterator[Grid]:
@@ -37,11 +37,11 @@ def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterat
         if slicing_obstacle(extent, spec, slices):
             continue
         if split == "global":
-            yield replace(whole, slices=slices, batch=(*extent.batch, slices)[-MAP_BATCH_AXES:])
+            yield whole._replace(slices=slices, batch=(*extent.batch, slices)[-MAP_BATCH_AXES:])
         elif split == "stream":
             yield _with_split_tail(whole, slices)
         elif room := gpu.resident_clusters(tiling.cluster * slices, config.max_sms):
-            yield replace(whole, slices=slices, room=room)
+            yield whole._replace(slices=slices, room=room)
 
 
 def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
@@ -50,39 +50,43 @@ def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
 
 
 def _useful_counts(whole: Grid, team_size: int) -> list[int]:
-    counts: Iterable[int]
+    """Those that fill one wave, or come near it."""
+    tiles, room, steps = whole.tiles, whole.room, max(whole.phase_steps)
     if whole.schedule.split == "cluster":
-        counts = range(min(MAX_CLUSTER // team_size, 3 * whole.room // whole.tiles) + 1)
+        most = min(MAX_CLUSTER // team_size, room // tiles, steps)
+        counts = {most, most - 1, most - 2, most // 2}
     elif whole.schedule.split == "global":
-        most = min(whole.room // whole.tiles, max(whole.phase_steps))
+        most = min(room // tiles, steps)
         counts = {most, most // 2, most // 4}
+    elif tiles % room and tiles < _USEFUL_STREAM_WAVES * room:
+        most = min(max(room // (tiles % room), 2), _USEFUL_STREAM_SLICES, steps)
+        counts = {most, 1 << (most - 1).bit_length() >> 1}
     else:
-        tail = whole.tiles % whole.room
-        counts = range(min(max(whole.room // tail, 2), _USEFUL_STREAM_SLICES) + 1 if tail else 0)
-    return sorted(count for count in counts if 2 <= count <= max(whole.phase_steps))
+        counts = set()
+    return sorted(count for count in counts if count > 1)
 
 
 def _with_split_tail(whole: Grid, slices: int) -> Grid:
     tail = (whole.tiles - 1) % whole.room + 1
-    even = replace(whole, slices=slices, tail_tiles=tail)
+    even = whole._replace(slices=slices, tail_tiles=tail)
     # If the last wave is over half full, each spare cluster takes the ends of several tiles.
     spare = whole.room - tail
     if slices == 2 and 0 < spare < tail and whole.schedule.scheduler != "per_tile":
         ends, steps = ceil_div(tail, spare), max(whole.phase_steps)
         end_steps = (steps - LEAVING_STEPS * ends) // (ends + 1)
         if end_steps > 0:
-            return replace(even, lead=ceil_div(steps, end_steps) - 2)
+            return even._replace(lead=ceil_div(steps, end_steps) - 2)
     return even
 
 
 def slicing_obstacle(extent: Extent, spec: GemmSpec, slices: int) -> str | None:
-    steps, tiling = max(_phase_steps(extent, spec)), spec.tiling
+    steps = max(_phase_steps(extent, spec))
     if slices > min(steps, MAX_SLICES):
         return (
             f"K is {steps} steps of {step_elements(spec.demand.dtype)}, each slice needs one, and "
             f"the limit is {MAX_SLICES} slices. Use fewer"
         )
-    received_bytes = ceil_div(tiling.consumers, slices) * (slices - 1) * spec.sum_bytes
+    received_bytes = spec.received_bytes(slices)
     if spec.schedule.split == "cluster" and received_bytes > spec.stages * spec.stage_bytes:
         return (
             f"a CTA would receive {received_bytes:,} bytes of sums, which is more than its stages "

@@ -1,0 +1,182 @@
+"""What a launch asks of each part of the GPU. `cost.py` turns that into time."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from epifuse.plan.grid import LEAVING_STEPS, Grid
+from epifuse.plan.hardware import Gpu
+from epifuse.plan.kernel import GemmSpec, TiledSection
+from epifuse.plan.layout import ceil_div
+from epifuse.plan.partition import Reach
+from epifuse.plan.problem import Extent
+from epifuse.plan.tiling import BLOCK_ROWS, LINE_BYTES, SLAB_ROWS, WARPGROUP_THREADS, tile_bytes
+
+_L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
+_BALANCED_ROWS = 256  # from which the tensor cores bound a product, not memory
+_PATCH_ROWS = 32  # of a Transposer
+_RESULT_BYTES = 2
+
+
+class TileLoad(NamedTuple):
+    """What follows from the kernel alone."""
+
+    tensor_cycles: float  # of one step
+    stages: float
+    pingpong: float
+    patches: float  # that one tile's epilogue transposes. The rest is that epilogue's too
+    blocks: float
+    loaded_blocks: float
+    exchanges: float
+    elements: float
+    issue_slots: float
+    element_bytes: float
+
+
+class Wave(NamedTuple):
+    """Units that run side by side. The bytes are those of all of them, over one step."""
+
+    repeats: float
+    steps: float
+    busy_share: float  # of the SMs
+    pair_share: float  # the most of the bytes that one pair of SMs asks for
+    a_bytes: float  # asked of L2
+    a_readers: float  # of one line at once
+    a_memory_bytes: float
+    b_bytes: float
+    b_readers: float
+    b_memory_bytes: float
+    written_bytes: float
+
+
+class LaunchLoad(NamedTuple):
+    memory_bytes_per_ns: float
+    intensity: float  # from 0 where memory bounds the product, to 1 where the tensor cores do
+    stage_bytes: float
+    cluster_bytes: float  # of sums that one CTA receives
+    meetings: float  # that the last unit goes to
+    meeting_bytes: float
+    partial_bytes: float  # that all the CTAs write to global memory
+    summed_elements: float  # by a second kernel
+
+
+class Load(NamedTuple):
+    tile: TileLoad
+    early: Wave
+    last: Wave
+    launch: LaunchLoad
+
+
+def stacked(loads: Sequence[Load]) -> Load:
+    """One Load, with an array in each field."""
+    parts = zip(*loads, strict=True)
+    return Load(*(type(own[0])(*np.array(own, dtype=float).T) for own in parts))
+
+
+def loads_of(spec: GemmSpec, launches: Sequence[tuple[Extent, Grid]], gpu: Gpu) -> list[Load]:
+    tile = _tile_load(spec)
+    return [Load(tile, *_launch_load(spec, extent, grid, gpu)) for extent, grid in launches]
+
+
+def _tile_load(spec: GemmSpec) -> TileLoad:
+    tiling, (slabs, cols) = spec.tiling, spec.tiling.wgmma_shape
+    sections = zip(*(_section_load(spec, section) for section in spec.sections), strict=True)
+    weights = [section.cover.tiles for section in spec.sections]
+    return TileLoad(
+        # wgmma waits for shared memory unless its right side is wide.
+        tiling.consumers_per_tile * slabs * max(2 * cols, SLAB_ROWS + cols),
+        spec.stages,
+        tiling.pingpong and spec.schedule.scheduler != "per_tile",
+        slabs * ceil_div(cols, _PATCH_ROWS) * tiling.swapped,
+        *(statistics.fmean(values, weights) for values in sections),
+    )
+
+
+def _section_load(spec: GemmSpec, section: TiledSection) -> tuple[float, ...]:
+    tiling = spec.tiling
+    moved_bytes = sum(
+        item.size_bytes // BLOCK_ROWS * blocks.across
+        for blocks in section.blocks
+        for item in (*blocks.sources, *blocks.sinks)
+    )
+    # Consumers that share a tile hide each other's latency, but share the issue slots.
+    own_rows = tiling.slabs * SLAB_ROWS / WARPGROUP_THREADS
+    all_rows = own_rows * tiling.consumers_per_tile
+    return (
+        sum(spec.block_count(own) for own in section.blocks if own.sources or own.sinks),
+        sum(spec.block_count(own) for own in section.blocks if own.sources),
+        len(section.section.tasks(Reach.ROW)) * section.exchanges * tiling.slabs,
+        sum(blocks.tile_cols for blocks in section.blocks) * own_rows,
+        section.slots_per_row * all_rows,
+        moved_bytes * all_rows,
+    )
+
+
+def _launch_load(
+    spec: GemmSpec, extent: Extent, grid: Grid, gpu: Gpu
+) -> tuple[Wave, Wave, LaunchLoad]:
+    tiling, phase, (_, m, n, _) = spec.tiling, spec.demand.phases[0], extent
+    a_bytes = tile_bytes(phase.a_k_major, min(tiling.m, m))
+    b_bytes = tile_bytes(phase.b_k_major, min(tiling.n, n))
+    # A team at the edge may be half empty.
+    team_a_bytes = a_bytes * min(tiling.cluster_m, ceil_div(m, tiling.m))
+    team_b_bytes = b_bytes * min(tiling.cluster_n, ceil_div(n, tiling.n))
+    k_steps, teams_per_cluster = grid.k_steps, grid.teams_per_cluster
+    l2_lines = _L2_BYTES / (k_steps * LINE_BYTES)  # how many rows or columns it holds
+    band_rows = grid.schedule.band_width * tiling.m * tiling.cluster_m
+    a_stays = (m if grid.schedule.along_m else min(m, band_rows)) < l2_lines
+    a_is_there = extent.rows < l2_lines / 2  # from the kernel before
+    tile_result_bytes = min(tiling.m, m) * tiling.n * _RESULT_BYTES
+    tile_result_bytes *= extent.elements * _RESULT_BYTES > _L2_BYTES
+
+    def wave(repeats: int, clusters: int, steps: float, slices_apart: int = 1) -> Wave:
+        teams = clusters * teams_per_cluster
+        ctas, a_all, b_all = teams * tiling.cluster, teams * team_a_bytes, teams * team_b_bytes
+        down, across = _patch(grid, clusters / slices_apart)
+        return Wave(
+            *(repeats, steps, ctas / gpu.sm_count, ceil_div(2 * ctas, gpu.sm_count) / ctas),
+            *(a_all, across, 0 if a_is_there else a_all / (grid.across if a_stays else across)),
+            *(b_all, down, b_all / (grid.down if n < l2_lines else down)),
+            ctas * tile_result_bytes / steps,
+        )
+
+    if grid.tail_tiles:
+        early = wave((grid.tiles - grid.tail_tiles) // grid.room, grid.room, k_steps)
+        clusters = min(grid.tail_tiles * grid.slices, grid.room)
+        last = wave(1, clusters, _tail_steps(grid), grid.slices)
+    else:
+        (waves, rest), steps = divmod(grid.units - 1, grid.room), ceil_div(k_steps, grid.slices)
+        early, last = wave(waves, grid.room, steps), wave(1, rest + 1, steps)
+
+    summed = grid.schedule.split == "global"
+    cta_bytes = spec.sum_bytes * tiling.consumers_per_tile
+    launch = LaunchLoad(
+        gpu.memory_bytes_per_ns,
+        min(m * n / (m + n) / _BALANCED_ROWS, 1),
+        a_bytes + b_bytes,
+        spec.received_bytes(teams_per_cluster),
+        (grid.slices - 1).bit_length() if grid.tail_tiles else 0,
+        cta_bytes,
+        (grid.units if summed else grid.meetings) * tiling.cluster * cta_bytes,
+        extent.elements * summed,
+    )
+    return early, last, launch
+
+
+def _patch(grid: Grid, clusters: float) -> tuple[float, float]:
+    """How far down and across one matrix so many clusters reach."""
+    length, breadth = grid.band
+    along = min(length, max(clusters / min(grid.schedule.band_width, breadth), 1))
+    sideways = min(breadth, max(clusters / along, 1))
+    return (along, sideways) if grid.schedule.along_m else (sideways, along)
+
+
+def _tail_steps(grid: Grid) -> float:
+    share = grid.k_steps / (grid.slices + grid.lead)
+    if not grid.lead:
+        return ceil_div(grid.tail_tiles * grid.slices, grid.room) * math.ceil(share)
+    ends = ceil_div(grid.tail_tiles, grid.room - grid.tail_tiles)
+    return max(share * (grid.lead + 1), (share + LEAVING_STEPS) * ends - LEAVING_STEPS)
