@@ -53,6 +53,14 @@ def test_bench_says_that_it_needs_a_gpu():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("family", ["decode", "small_outputs", "random"])
+def test_the_families_of_shapes(family):
+    outcome = run("bench", family, "--shape", "8x256x512", "--shape", "16x256x512")
+    assert outcome.exit_code == 0
+    assert "cuBLAS" in outcome.output
+
+
+@pytest.mark.gpu
 def test_bench_writes_a_table_and_json(tmp_path):
     outcome = run("bench", "dense", "--shape", "256x320x128", "--json", tmp_path / "out.json")
     assert outcome.exit_code == 0

@@ -48,6 +48,12 @@ def test_the_examples_of_tuning_and_blocked_weights(cpu):
         assert torch.equal(names["y"], ef.matmul(x, weight.T, lambda acc: F.gelu(acc + bias)))
 
 
+def test_the_example_of_kernel_options(cpu, capsys):
+    (example,) = examples_on("kernels.md")
+    exec(example, {"ef": ef, "torch": torch, "x": cpu.grid(8, 256), "weight": cpu.grid(128, 256)})
+    assert "epifuse_swapped_cooperative_16x64" in capsys.readouterr().out
+
+
 def by_head(x):
     return x.unflatten(-1, (-1, 256))
 

@@ -93,7 +93,8 @@ def test_every_option_changes_the_kernel():
 @pytest.mark.parametrize("mode", get_args(SplitMode))
 def test_one_kernel_serves_every_count_of_slices(mode):
     a, b = meta(16, 4096), meta(4096, 256)
-    plans = {s: plan(a, b, tile=(16, 64), split_k=s, split_k_mode=mode) for s in (2, 3, 8)}
+    kernel = {"tile": (16, 64), "cluster": (1, 1), "consumers": "cooperative", "split_k_mode": mode}
+    plans = {s: plan(a, b, **kernel, split_k=s) for s in (2, 3, 8)}
     assert len({made.source for made in plans.values()}) == 1
     assert all(f"in {s} slices of K, on {4 * s} CTAs" in str(made) for s, made in plans.items())
     assert plan(a, b, split_k_mode=mode).config.split_k > 1

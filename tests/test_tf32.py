@@ -1,6 +1,5 @@
 """fp32 operands take the hopper route, in TF32, only while PyTorch's setting allows it."""
 
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,10 +27,7 @@ def _default_precision():
 
 
 @pytest.fixture
-def planned(monkeypatch):
-    """Plans an fp32 product for Hopper, without generating its kernel."""
-    hopper = SimpleNamespace(plan=lambda: SimpleNamespace(route="hopper"))
-    monkeypatch.setattr(select, "HopperRoute", lambda *_: hopper)
+def planned():
     x = torch.empty(64, 64, device="meta")
     return lambda **options: ef.explain(ef.matmul, x, x, config=ef.Config(arch="sm_90", **options))
 

@@ -5,6 +5,8 @@ from functools import partial
 
 import torch
 
+import epifuse as ef
+from epifuse.bench.epilogues import checked_epilogue, transformer_calls
 from epifuse.bench.products import STREAM_BYTES, checked, in_turn, label, normal, streamer
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.race import Race
@@ -28,10 +30,17 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
     m, n, k = shape
     copies = min(1 + _ROTATED_BYTES // (n * k * options.dtype.itemsize), _MAX_COPIES)
     a, weights = normal(options, m, k), [normal(options, n, k, fan_in=k).T for _ in range(copies)]
-    contestants = {"ours": checked(a, weights), "cuBLAS": in_turn(torch.mm, a, weights)}
-    times = Race({**contestants, "stream": streamer()}).sustained()
+    ours = {"plain": checked(a, weights)}
+    for name, call in transformer_calls(partial(normal, options), m, n):
+        checked_epilogue(a, weights[0], *call)
+        ours[name] = in_turn(ef.matmul, a, weights, *call)
+    peers = {"cuBLAS": in_turn(torch.mm, a, weights), "stream": streamer()}
+    times = Race(ours | peers).sustained()
     stream_us = times["stream"] * weights[0].nbytes / STREAM_BYTES
     return [
-        Measurement(label(shape), "plain / cuBLAS", times["ours"], times["cuBLAS"]),
-        Measurement(label(shape), "plain / streaming the weights", times["ours"], stream_us),
+        *(
+            Measurement(label(shape), f"{own} / cuBLAS", times[own], times["cuBLAS"])
+            for own in ours
+        ),
+        Measurement(label(shape), "plain / streaming the weights", times["plain"], stream_us),
     ]

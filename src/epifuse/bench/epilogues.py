@@ -109,7 +109,9 @@ def _operands(shape: Shape, options: Options) -> tuple[Make, Tensor, Tensor]:
     return make, make(m, k), (make(n, k) / k**0.5).T
 
 
-def _checked(a: Tensor, b: Tensor, epilogue: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+def checked_epilogue(
+    a: Tensor, b: Tensor, epilogue: Callable[..., Any], *args: Any
+) -> Callable[[], Any]:
     """Compares the first result with the epilogue run by PyTorch, on our own fp32 product."""
     call = partial(ef.matmul, a, b, epilogue, *args)
     widened = (x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in args)
@@ -129,7 +131,7 @@ def _transformer(shape: Shape, options: Options) -> list[Measurement]:
     contestants: dict[Any, Callable[[], object]] = {"cuBLAS": partial(torch.mm, a, b)}
     torch.compiler.reset()
     for name, (epilogue, *args) in calls.items():
-        contestants[name] = _checked(a, b, epilogue, *args)
+        contestants[name] = checked_epilogue(a, b, epilogue, *args)
         if options.torch_compile:
             contestants[name, "compile"] = partial(
                 torch.compile(_in_pytorch, dynamic=False), a, b, epilogue, *args
@@ -151,7 +153,7 @@ def _catalogue(shape: Shape, options: Options) -> list[Measurement]:
     """The peer is our plain product, plus the time to stream the entry's full-size arguments."""
     make, a, b = _operands(shape, options)
     calls = dict(catalogue_calls(make, *shape[:2]))
-    ours = {name: _checked(a, b, *call) for name, call in calls.items()}
+    ours = {name: checked_epilogue(a, b, *call) for name, call in calls.items()}
     times = Race({**ours, "plain": partial(ef.matmul, a, b), "stream": streamer()}).sustained()
 
     def floor_us(call: tuple[Any, ...]) -> float:
@@ -166,7 +168,7 @@ def _catalogue(shape: Shape, options: Options) -> list[Measurement]:
 
 def _router(options: Options) -> list[Measurement]:
     _, a, b = _operands(ROUTER_SHAPE, options)
-    times = Race({"ours": _checked(a, b, router), "stream": streamer()}).sustained()
+    times = Race({"ours": checked_epilogue(a, b, router), "stream": streamer()}).sustained()
     floor_us = times["stream"] * (a.nbytes + b.nbytes) / STREAM_BYTES
     return [
         Measurement(

@@ -17,7 +17,8 @@ BATCHES = [(64, (512, 512, 512)), (16, (2048, 128, 2048))]
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     gradients = [partial(_gradient, shape, options) for shape in options.shapes or GRADIENTS]
-    return gradients + [partial(_batch, *own, options) for own in BATCHES if not options.shapes]
+    batches = [partial(_batch, *own, options) for own in BATCHES if not options.shapes]
+    return [*gradients, *batches]
 
 
 def _gradient(shape: Shape, options: Options) -> list[Measurement]:

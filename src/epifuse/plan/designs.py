@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, get_args
 
@@ -115,7 +116,7 @@ def check_possible(config: Config) -> None:
     """As far as that is known without the operands."""
     reason = _contradiction(config)
     if reason is None and not allowed_designs(config, USUAL):
-        reason = _flaw(next(_with_choices(config, USUAL)), config)
+        reason = statistics.mode(_flaw(own, config) for own in _with_choices(config, USUAL))
     if reason:
         raise ValueError(f"{config} is impossible: {reason}.")
 
@@ -138,14 +139,9 @@ def _with_choices(config: Config, usual: Sequence[Design]) -> Iterator[Design]:
     designs: Iterable[Design] = usual
     any_split = (None, *get_args(SplitMode))
     if config.tile:
-        clusters = dict.fromkeys([*_CLUSTERS, *(design.tiling.team for design in usual)])
-        designs = (
-            Design(
-                Tiling(*config.tile, pingpong, *cluster, swapped=config.tile[0] % SLAB_ROWS > 0),
-                split,
-            )
-            for split, pingpong, cluster in itertools.product(any_split, (False, True), clusters)
-        )
+        (m, n), teams = config.tile, [*_CLUSTERS, *(design.tiling.team for design in usual)]
+        kinds = itertools.product(any_split, (False, True), dict.fromkeys(teams))
+        designs = (_family(m, [n], team, split, pingpong)[0] for split, pingpong, team in kinds)
     for tiling, usual_split in designs:
         if config.consumers:
             tiling = tiling._replace(pingpong=config.consumers == "pingpong")

@@ -160,7 +160,10 @@ class GemmSpec:
         )
         working = max(_working_registers(s, *pair) for s in self.sections for pair in s.passes)
         addressing = 16 + 2 * self.demand.batch_axes + 2 * len(self.sections)
-        addressing += 4 * (self.schedule.split in ("cluster", "stream"))
+        if self.schedule.split in ("cluster", "stream"):
+            # ptxas overlaps a rolled loop's long chains until no register is left for a join.
+            rolled = (each for own in self.sections if not own.unrolled for each in own.blocks)
+            addressing += 4 + max((each.cols**2 // 24 for each in rolled), default=0)
         return (
             self.tiling.accumulator_registers * len(self.demand.phases)
             + addressing
