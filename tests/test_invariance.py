@@ -99,3 +99,14 @@ def test_threads_do_not_matter_on_the_cpu(cpu):
 def test_the_plan_keeps_the_flag(cpu, route):
     config = ef.Config(route=route, arch="sm_90", batch_invariant=True)
     assert ef.explain(ef.matmul, *cpu.operands(), config=config).config.batch_invariant
+
+
+def test_a_rows_reduction_beside_a_wider_weights(target):
+    def epilogue(acc, c, weight):
+        return acc * c.square().mean(-1, keepdim=True) * weight.abs().mean()
+
+    a, b = target.normal(32, 128), target.normal(128, 256)
+    c, weight = target.normal(32, 1000), target.normal(8192)
+    (together,) = invariant(target, a, b, epilogue, c, weight)
+    alone = [invariant(target, a[[i]], b, epilogue, c[[i]], weight)[0] for i in range(32)]
+    assert torch.equal(together, torch.cat(alone))

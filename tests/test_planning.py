@@ -1,6 +1,7 @@
 """Routes, tiles and explanations, with no GPU."""
 
 import itertools
+import math
 import random
 from typing import get_args
 
@@ -80,6 +81,7 @@ def test_every_option_changes_the_kernel():
         {"swap_operands": True},
         {"batch_invariant": True},
         {"scheduler": "per_tile"},
+        {"max_sms": 8},
         *({"scheduler": "dynamic", "scheduler_host": host} for host in get_args(SchedulerHost)),
         *({"split_k": 2, "split_k_mode": mode} for mode in get_args(SplitMode)),
         *({"raster": raster} for raster in get_args(Raster)[1:]),
@@ -98,6 +100,13 @@ def test_one_kernel_serves_every_count_of_slices(mode):
     assert len({made.source for made in plans.values()}) == 1
     assert all(f"in {s} slices of K, on {4 * s} CTAs" in str(made) for s, made in plans.items())
     assert plan(a, b, split_k_mode=mode).config.split_k > 1
+
+
+def test_a_mode_alone_finds_slices_that_fit():
+    a, b = meta(64, 4096), meta(4096, 2048)
+    assert plan(a, b[:, :256], tile=(64, 256), stages=3, split_k_mode="cluster").config.split_k == 2
+    config = plan(a, b, torch.softmax, -1, split_k_mode="cluster").config
+    assert 1 < math.prod(config.cluster) * config.split_k <= 8
 
 
 def test_the_default_splits_a_small_output_and_not_a_large_one():
@@ -121,6 +130,8 @@ def test_the_default_splits_a_small_output_and_not_a_large_one():
         ({"split_k": 9}, "K is 8 steps of 64"),
         ({"split_k": 8, "split_k_mode": "cluster", "cluster": (2, 1)}, "cluster of 16 CTAs"),
         ({"split_k": 8, "split_k_mode": "cluster", "tile": (128, 256)}, "bytes of sums"),
+        ({"split_k_mode": "cluster", "cluster": (2, 4)}, "cluster of 16 CTAs"),
+        ({"split_k_mode": "cluster", "cluster": (2, 1), "max_sms": 3}, "takes 4 SMs"),
         ({"split_k_mode": "cluster", "consumers": "pingpong"}, "pingpong consumers"),
         ({"split_k": 1, "split_k_mode": "global"}, "at least 2 slices"),
         ({"split_k": 2, "batch_invariant": True}, "does not split"),

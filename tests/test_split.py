@@ -113,3 +113,29 @@ def test_two_graphs_on_two_streams_give_the_same_bits(hopper, options):
         assert_rounded(ef.matmul(a, b, out_dtype=torch.float32, config=config), expected)
     torch.cuda.synchronize()
     assert [faults.item() for _, faults, _ in runs] == [0, 0]
+
+
+@pytest.mark.parametrize("host", [None, "own_warp"])
+@pytest.mark.parametrize("mode", MODES)
+def test_blocked_weights_in_two_phases_over_many_waves(hopper, mode, host):
+    (a, b), (down, up) = hopper.operands(900, 1000, 1000), hopper.operands(900, 1000, 16)
+    kernel = {"tile": (96, 64), "cluster": (2, 1), "scheduler_host": host, "max_sms": 18}
+    config = hopper.config(**kernel, split_k=3, split_k_mode=mode)
+    weights = tuple(ef.block_k(own.T).T for own in (b, up))
+    actual = ef.matmul((a, down), weights, torch.add, config=config)
+    assert_rounded(actual, in_float64((a, down), (b, up), torch.add))
+
+
+@pytest.mark.parametrize("host", [None, "loader"])
+def test_a_cluster_both_splits_k_and_shares_a_row(hopper, host):
+    a, *rest = CASES["softmax_in_a_cluster"].call(hopper, (2, 700), k=264)
+    kernel = {"tile": (96, 128), "cluster": (1, 4), "scheduler_host": host, "max_sms": 24}
+    hopper.check(a / 4, *rest, config=hopper.config(**kernel, split_k=2, split_k_mode="cluster"))
+
+
+@pytest.mark.parametrize("resident", [131, 125, 92])
+def test_unequal_slices_on_fewer_sms_than_planned(hopper, monkeypatch, resident):
+    monkeypatch.setattr("epifuse.runtime.launch.resident_clusters", lambda *_: resident)
+    a, b = hopper.operands(128 * 22 + resident - 32, 1280, 4096)
+    kernel = {"tile": (128, 128), "cluster": (1, 1), "consumers": "cooperative"}
+    hopper.check(a / 8, b, config=hopper.config(**kernel, split_k=2, split_k_mode="stream"))

@@ -1,6 +1,5 @@
 """fp32 operands take the hopper route, in TF32, only while PyTorch's setting allows it."""
 
-
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx

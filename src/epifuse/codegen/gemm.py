@@ -100,7 +100,8 @@ def _entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str
     # With one consumer, every thread can have all the registers it needs from the start.
     registers = _named("ConsumerRegisters", tiling.register_limit if tiling.consumers > 1 else 0)
     turns = template("Turns", shared.turn_barriers)
-    run = template("run_gemm", "Tile", "Ring", turns, "Loader", "MainLoop", "Epilogue", registers)
+    parts = "Tile", "Ring", turns, "Loader", "MainLoop", "Epilogue"
+    run = template("run_gemm", *parts, registers, _named("Limited", spec.schedule.limited))
     return braced(
         f'extern "C" __global__ __launch_bounds__({tiling.threads}, 1)\n'
         f"void {name}(const __grid_constant__ Params params)",

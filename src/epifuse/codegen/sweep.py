@@ -14,6 +14,7 @@ from epifuse.program.graph import ancestors
 _NAME = "epifuse_sweep"
 _HERE = Where("place.batch", "place.row", lambda columns: column_at(columns, "col"))
 _PLACE = "const auto& place, int col"
+_EARLY_START = ["wait_for_previous_kernel();", "let_next_kernel_start();"]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -24,7 +25,7 @@ def generate_sweep(spec: SweepSpec, gpu: Gpu) -> KernelSource:
     team = template("Team", batch_axes, _mask(spec.outer), spec.team, spec.slab_cols)
     writer = _StepWriter(Expressions(spec.nodes, spec.approximated, spec.accesses, params))
     body = paragraphs(
-        [f"const {team} team({extents});", *["wait_for_previous_kernel();"] * early],
+        [f"const {team} team({extents});", *_EARLY_START * early],
         *(writer.step(number, step) for number, step in enumerate(spec.steps)),
     )
     head = (

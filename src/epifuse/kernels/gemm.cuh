@@ -13,7 +13,7 @@
 
 constexpr int LOADER_REGISTERS = 24;
 
-template <class Tile, class Ring, class Scheduler, class Loader, class Join>
+template <class Tile, class Ring, bool Limited, class Scheduler, class Loader, class Join>
 DEV void produce(Scheduler scheduler, const Loader& loader, Join join) {
   typename Ring::Position position;
   typename Tile::Work work;
@@ -21,6 +21,7 @@ DEV void produce(Scheduler scheduler, const Loader& loader, Join join) {
   // Find the first tile before the wait, not after.
   asm volatile("" ::"r"(work.row), "r"(work.col));
   wait_for_previous_kernel();
+  if constexpr (!Limited) let_next_kernel_start();
   for (; more; more = scheduler.template next<Role::LOADER>(work)) {
     scheduler.on_loading();
     loader.load(position, work);
@@ -64,9 +65,10 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue ep
   epilogue.finish();
 }
 
-// The loader's warpgroup hands registers to the consumers, unless `ConsumerRegisters` is 0.
+// The loader's warpgroup hands registers to the consumers, unless `ConsumerRegisters` is 0. A
+// kernel that is `Limited` to some SMs keeps the next one from waiting on the others.
 template <class Tile, class Ring, class Turns, class Loader, class MainLoop, class Epilogue,
-          int ConsumerRegisters, class Params, class Scheduler, class Join>
+          int ConsumerRegisters, bool Limited, class Params, class Scheduler, class Join>
 DEV void run_gemm(const Params& params, Scheduler scheduler, Join join) {
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_THREADS, 0);
@@ -90,7 +92,7 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Join join) {
   if (warp < WARPGROUP_WARPS) {
     if constexpr (ConsumerRegisters) shrink_registers<LOADER_REGISTERS>();
     if (warp == 0) {
-      if (elect_lane()) produce<Tile, Ring>(scheduler, loader, join);
+      if (elect_lane()) produce<Tile, Ring, Limited>(scheduler, loader, join);
     } else if (warp == 1) {
       scheduler.run_own_warp();
     }

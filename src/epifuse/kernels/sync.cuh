@@ -139,9 +139,10 @@ DEV void sync_cluster() {
 
 // This kernel may start while the one before it still runs, and must not touch global memory until
 // this returns. The compiler may move `__ldg` and `const __restrict__` loads above it: use neither.
-DEV void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
+DEV void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// It may once a thread of every CTA has called this, or has ended.
+DEV void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 template <int Registers> DEV void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));

@@ -55,7 +55,7 @@ class Config:
         scheduler_host: Whether a dynamic scheduler draws on its "own_warp" or on the "loader".
         raster: The order of the tiles: "along_m", "along_n", or a zig-zag such as "zigzag_m4",
             which runs along M in bands that are 2, 4, 8 or 32 tiles wide.
-        max_sms: The most SMs to occupy, so that other work can run beside the product.
+        max_sms: The most SMs that the GEMM kernel occupies, so that other work can run beside it.
 
     Those from `tile` on shape the `hopper` route's kernel, and have no effect on the other routes.
     """

@@ -121,6 +121,11 @@ def check_possible(config: Config) -> None:
         raise ValueError(f"{config} is impossible: {reason}.")
 
 
+def _fewest_slices(config: Config) -> int:
+    """Asking for a mode is asking for a split."""
+    return config.split_k or 1 + bool(config.split_k_mode)
+
+
 def _contradiction(config: Config) -> str | None:
     if config.stages == 1:
         return "the ring needs at least 2 stages"
@@ -130,8 +135,8 @@ def _contradiction(config: Config) -> str | None:
         return "one CTA for each tile takes every SM that it can get. Use a persistent scheduler"
     if config.split_k == 1 and config.split_k_mode == "global":
         return "a second kernel needs at least 2 slices to sum"
-    if config.batch_invariant and (config.split_k or 1 + bool(config.split_k_mode)) > 1:
-        return "how K is split depends on the batch, so a batch-invariant kernel does not split it"
+    if config.batch_invariant and _fewest_slices(config) > 1:
+        return "a batch-invariant kernel does not split K"
     return None
 
 
@@ -163,7 +168,7 @@ def _with_choices(config: Config, usual: Sequence[Design]) -> Iterator[Design]:
 
 def _flaw(design: Design, config: Config) -> str | None:
     tiling = design.tiling
-    ctas = tiling.cluster * ((config.split_k or 1) if design.split == "cluster" else 1)
+    ctas = tiling.cluster * (_fewest_slices(config) if design.split == "cluster" else 1)
     if flaw := tiling.flaw():
         return flaw
     if design.split == "cluster" and tiling.pingpong:

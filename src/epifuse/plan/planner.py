@@ -28,6 +28,7 @@ from epifuse.plan.workspace import Workspaces
 
 _COMPILATIONS = 12  # for one layer
 _MANY_WAVES_COMPILATIONS = 4
+_LATER_KERNELS = 2  # that finish an epilogue which the GEMM kernel cannot
 # The values of M that a layer's kernels are chosen for: closest where a tile's height matters most.
 _FEW_WAVES_ROWS = (1, 4, 16, *range(32, 257, 32), 320, 384, 448, 576, 768, 1024, 1400, 2048)
 _MANY_WAVES_ROWS = (2500, 3300, 4096, 5800, 8192, 12000)
@@ -121,6 +122,7 @@ def _for_any_rows(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
     kept = _for_many_waves(layer, extent, gpu)
     # Whatever varies by row does not at M = 1, which then takes a kernel of its own.
     compilations = _COMPILATIONS - any(node.axes for node in layer.fused[0].nodes)
+    compilations -= _LATER_KERNELS * any(own.epilogue.partition.late_stores for own in kept)
     return shortlist(layer.specs(USUAL), samples, compilations, layer.config, gpu, kept)
 
 

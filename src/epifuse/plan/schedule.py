@@ -11,12 +11,15 @@ class Schedule(NamedTuple):
     raster: Raster
     scheduler: Scheduler
     host: SchedulerHost | None
+    limited: bool = False  # to some of the SMs, which a kernel that starts early would take
 
     @classmethod
     def of(cls, tiling: Tiling, split: SplitMode | None, config: Config) -> "Schedule":
         scheduler = config.scheduler or ("dynamic" if config.scheduler_host else "static")
         host = config.scheduler_host or ("loader" if scheduler == "dynamic" else None)
-        return cls(split, config.raster or _usual_raster(tiling), scheduler, host)
+        return cls(
+            split, config.raster or _usual_raster(tiling), scheduler, host, bool(config.max_sms)
+        )
 
     @property
     def along_m(self) -> bool:

@@ -32,10 +32,10 @@ def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterat
     if split is None or config.split_k == 1:
         return
     counts = [config.split_k] if config.split_k else _useful_counts(whole, tiling.cluster)
-    # Asking for a mode is asking for a split.
-    for slices in counts or [2] * bool(config.split_k_mode):
-        if slicing_obstacle(extent, spec, slices):
-            continue
+    counts = [count for count in counts if not slicing_obstacle(extent, spec, count)]
+    if config.split_k_mode and not (counts or config.split_k or slicing_obstacle(extent, spec, 2)):
+        counts = [2]
+    for slices in counts:
         if split == "global":
             yield whole._replace(slices=slices, batch=(*extent.batch, slices)[-MAP_BATCH_AXES:])
         elif split == "stream":

@@ -132,6 +132,13 @@ def _power_of_two(at_least: float, limit: int) -> int:
     return min(1 << max(math.ceil(at_least) - 1, 0).bit_length(), limit)
 
 
+def _row_team(width: int, most_threads: int) -> int:
+    return max(
+        _power_of_two(width / (2 * BATCH), WARP_THREADS),
+        _power_of_two(width / _COLS_PER_THREAD, most_threads),
+    )
+
+
 def _slices_at_once(view: View) -> int:
     """Only two sizes, so that a new count seldom needs a new kernel."""
     if not view.slices:
@@ -149,11 +156,7 @@ def _finished(draft: _Draft, problem: Problem, results: dict[int, View], config:
     if draft.whole_rows:
         small_states = max(map(state_bytes, reductions)) <= 8
         most = _MAX_THREADS if small_states else _CTA_THREADS
-        team = max(
-            _power_of_two(widest / (2 * BATCH), WARP_THREADS),
-            _power_of_two(widest / _COLS_PER_THREAD, most),
-        )
-        slab_cols = 0
+        team, slab_cols = _row_team(widest, most), 0
     elif reductions:
         # Only three sizes of team, so that a new M seldom needs a new kernel.
         depth = max(
@@ -168,11 +171,12 @@ def _finished(draft: _Draft, problem: Problem, results: dict[int, View], config:
     def lanes(step: Step) -> int:
         if step.stores:
             return 1
-        return (
-            _power_of_two(nodes[step.reduction].group / BATCH, team)
-            if draft.whole_rows
-            else team // slab_cols
-        )
+        if not draft.whole_rows:
+            return team // slab_cols
+        # The lanes order the sum, and the team depends on which steps share the sweep.
+        node = nodes[step.reduction]
+        own_team = _row_team(node.groups * node.group, _CTA_THREADS)
+        return _power_of_two(node.group / BATCH, own_team if config.batch_invariant else team)
 
     spec = SweepSpec(
         nodes,

@@ -158,7 +158,7 @@ class HopperRoute:
         if self.spec.demand.dtype is torch.float32:
             yield "The operands are rounded to TF32, as PyTorch's precision setting allows."
         if self.spec.schedule.split == "global":
-            yield "The output is small, so a second kernel sums K's slices and runs the epilogue."
+            yield "A second kernel sums the slices of K, and runs the epilogue."
         nodes, late_stores = self.spec.epilogue.nodes, self.spec.epilogue.partition.late_stores
         for section in self.spec.sections:
             for sink in (
