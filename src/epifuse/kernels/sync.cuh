@@ -124,7 +124,7 @@ DEV bool any_in_warpgroup(int index, bool own) {
       : "+r"(any)
       : "r"(1 + index), "n"(WARPGROUP_THREADS)
       : "memory");
-  return any;
+  return __any_sync(ALL_LANES, any);  // which tells the compiler that the lanes agree
 }
 
 template <int Consumers> DEV void sync_consumers() {
