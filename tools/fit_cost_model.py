@@ -41,6 +41,10 @@ KINDS = ["plain", "GELU", "plain", "residual", "plain", "B transposed"]
 _ROTATED_BYTES = 2**27
 
 
+def _gelu_and_residual(acc: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor) -> Any:
+    return torch.nn.functional.gelu(acc + bias + residual)
+
+
 class Case(NamedTuple):
     batch: int
     m: int
@@ -53,8 +57,14 @@ class Case(NamedTuple):
         batch, m, n, k, kind = self
         a = make(batch, k, m).mT if kind == "both transposed" else make(batch, m, k)
         b = make(batch, k, n) if "transposed" in kind else make(batch, n, k).mT
-        if kind == "residual":
-            return a, b, bias_residual, make(n), make(batch, m, n)
+        if "residual" in kind:
+            return (
+                a,
+                b,
+                bias_residual if kind == "residual" else _gelu_and_residual,
+                make(n),
+                make(batch, m, n),
+            )
         return (a, b, bias_gelu, make(n)) if kind == "GELU" else (a, b)
 
     def route(self, config: ef.Config) -> Any:
@@ -105,6 +115,8 @@ def cases(seed: int) -> Iterator[Case]:
             n, k = (rng.choice([size(512, 16384), 64 * rng.randint(8, 256)]) for _ in "nk")
             yield Case(1, m, n, min(k, 2**32 // (m * n) * 64), next(kinds))
         yield Case(1, size(128, 2048), size(128, 2048), size(8192, 131072), "both transposed")
+        for kind in ("GELU", "GELU and residual"):
+            yield Case(1, size(3000, 20000, 1), size(1024, 8192), size(256, 1536), kind)
         yield Case(size(4, 96, 1), size(128, 2048), size(64, 1024), size(128, 2048), "B transposed")
 
 

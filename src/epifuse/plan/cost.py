@@ -17,37 +17,39 @@ _ENERGY_WEIGHT = 0.03  # where memory decides the time, prefer the kernel that m
 class Rates(NamedTuple):
     """In cycles, unless the name says otherwise."""
 
-    launch: float = 3850
-    overlap_norm: float = 11.6
-    feed_norm: float = 6.88
-    step_floor: float = 184
-    load_bytes_per_cycle: float = 80.7  # into one SM
-    l2_bytes_per_cycle: float = 6120  # out of L2, to all the SMs
-    coalescing: float = 0.14  # a line that r clusters read at once costs L2 r^-this for each
-    memory_cycles_per_ns: float = 1.87
-    clock_droop: float = 0.2  # under the tensor cores' full load
-    per_pair_byte: float = 0.00187  # two neighbouring SMs share one queue of requests
-    per_pair_miss_byte: float = 0.0179
-    followers: float = 0.614  # of r clusters that read a line at once, r^this wait for memory
-    load_latency: float = 1590
-    memory_latency: float = 293
-    per_l2_byte: float = 4.07e-07  # the power that moving operands takes from the tensor cores
-    per_memory_byte: float = 1.59e-05
-    per_element: float = 1.17
-    per_issue_slot: float = 0.603
-    per_element_byte: float = 3.47
-    per_block: float = 139
-    per_loaded_block: float = 180
-    epilogue_leak: float = 0.0315  # the part of a ping-pong epilogue that the main loop still feels
-    load_leak: float = 0.361  # the part of a cooperative one for which loading stops
-    per_patch: float = 282
-    cluster_join: float = 978
-    per_cluster_byte: float = 0.0556
-    meeting: float = 1280
-    per_meeting_byte: float = 0.0366
-    per_partial_byte: float = 0.000372
-    second_kernel: float = 2390
-    per_summed_element: float = 0.000828
+    launch: float = 3840
+    overlap_norm: float = 11.8
+    feed_norm: float = 6.77
+    step_floor: float = 183
+    load_bytes_per_cycle: float = 81.1  # into one SM
+    l2_bytes_per_cycle: float = 6110  # out of L2, to all the SMs
+    coalescing: float = 0.144  # a line that r clusters read at once costs L2 r^-this for each
+    memory_cycles_per_ns: float = 1.86
+    clock_droop: float = 0.178  # under the tensor cores' full load
+    per_pair_byte: float = 0.00176  # two neighbouring SMs share one queue of requests
+    per_pair_miss_byte: float = 0.018
+    followers: float = 0.611  # of r clusters that read a line at once, r^this wait for memory
+    load_latency: float = 1600
+    memory_latency: float = 231
+    per_l2_byte: float = 6.04e-07  # the power that moving operands takes from the tensor cores
+    per_memory_byte: float = 1.58e-05
+    per_stream_tile: float = 234  # to find a unit that may be a slice
+    per_element: float = 0.521
+    per_issue_slot: float = 0.65
+    per_element_byte: float = 3.41
+    per_block: float = 136
+    per_loaded_block: float = 192
+    per_shared_slot: float = 1.79  # more, in a ping-pong epilogue that runs beside wgmma
+    per_turn: float = 1180  # for one ping-pong consumer to take over
+    load_leak: float = 0.556  # the part of a cooperative one for which loading stops
+    per_patch: float = 279
+    cluster_join: float = 968
+    per_cluster_byte: float = 0.0552
+    meeting: float = 1310
+    per_meeting_byte: float = 0.0342
+    per_partial_byte: float = 0.00038
+    second_kernel: float = 2380
+    per_summed_element: float = 0.000402
 
 
 RATES = Rates()
@@ -60,7 +62,8 @@ def estimate_cycles(loads: Sequence[Load]) -> np.ndarray:
 def cycles_of(load: Load, rates: Rates) -> Any:
     tile, launch = load.tile, load.launch
     epilogue = (
-        rates.per_patch * tile.patches
+        rates.per_stream_tile * tile.streams
+        + rates.per_patch * tile.patches
         + rates.per_block * tile.blocks
         + rates.per_loaded_block * tile.loaded_blocks
         + rates.load_latency * tile.exchanges
@@ -72,11 +75,12 @@ def cycles_of(load: Load, rates: Rates) -> Any:
     )
     compute, feed = _main_loop_cycles(load, load.early, rates)
     cooperative = 1 - tile.pingpong
+    beside_wgmma = epilogue + rates.per_shared_slot * tile.issue_slots + rates.per_turn
     period = _slowest(
         rates.overlap_norm,
-        compute + epilogue * (cooperative + tile.pingpong * rates.epilogue_leak),
+        compute + epilogue * cooperative,
         feed + epilogue * cooperative * rates.load_leak,
-        (compute + epilogue) / 2,
+        (_slowest(rates.overlap_norm, compute, feed) + beside_wgmma) / 2 * tile.pingpong,
     )
     return (
         rates.launch

@@ -31,8 +31,8 @@ def _family(
 
 # For a product of several waves: spread so that one fills the last.
 FOR_MANY_WAVES = (
-    *_family(128, (192, 176, 160), (2, 1), pingpong=True),
-    *_family(128, (192, 160), (1, 2), pingpong=True),
+    *_family(128, (192, 176, 160, 128), (2, 1), pingpong=True),
+    *_family(128, (192, 160, 128), (1, 2), pingpong=True),
     *_family(128, (128,), (1, 2), "stream", pingpong=True),
     *_family(128, (224,), (2, 1)),
     *_family(128, (128,), (2, 1), "stream"),
@@ -65,7 +65,7 @@ USUAL = FOR_MANY_WAVES + FOR_FEW_WAVES
 RIVALS = (
     *_family(96, (64,), split="cluster"),
     *_family(128, (160,), (2, 1), "stream", pingpong=True),
-    *_family(128, (128, 208), (2, 1), pingpong=True),
+    *_family(128, (208,), (2, 1), pingpong=True),
     *_family(128, (256,), (2, 1), "stream"),
     *_family(160, (192,), (2, 1), "stream"),
     *_family(256, (128,), (1, 2)),

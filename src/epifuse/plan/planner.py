@@ -31,7 +31,7 @@ _MANY_WAVES_COMPILATIONS = 4
 _LATER_KERNELS = 2  # that finish an epilogue which the GEMM kernel cannot
 # The values of M that a layer's kernels are chosen for: closest where a tile's height matters most.
 _FEW_WAVES_ROWS = (1, 4, 16, *range(32, 257, 32), 320, 384, 448, 576, 768, 1024, 1400, 2048)
-_MANY_WAVES_ROWS = (2500, 3300, 4096, 5800, 8192, 12000)
+_MANY_WAVES_ROWS = (2500, 3300, 4096, 5800, 8192, 12000, 16384)
 _LARGE_ELEMENTS = 2**23
 _RIVAL_COUNT = 24
 

@@ -27,6 +27,7 @@ class TileLoad(NamedTuple):
     tensor_cycles: float  # of one step
     stages: float
     pingpong: float
+    streams: float
     patches: float  # that one tile's epilogue transposes. The rest is that epilogue's too
     blocks: float
     loaded_blocks: float
@@ -90,6 +91,7 @@ def _tile_load(spec: GemmSpec) -> TileLoad:
         tiling.consumers_per_tile * slabs * max(2 * cols, SLAB_ROWS + cols),
         spec.stages,
         tiling.pingpong and spec.schedule.scheduler != "per_tile",
+        spec.schedule.split == "stream",
         slabs * ceil_div(cols, _PATCH_ROWS) * tiling.swapped,
         *(statistics.fmean(values, weights) for values in sections),
     )
