@@ -60,7 +60,7 @@ def _useful_counts(whole: Grid, team_size: int) -> list[int]:
         counts = {most, most // 2, most // 4}
     elif tiles % room and tiles < _USEFUL_STREAM_WAVES * room:
         most = min(max(room // (tiles % room), 2), _USEFUL_STREAM_SLICES, steps)
-        counts = {most, 1 << (most - 1).bit_length() >> 1}
+        counts = {most, 1 << (most - 1).bit_length() >> 1}  # and the most with a meeting fewer
     else:
         counts = set()
     return sorted(count for count in counts if count > 1)

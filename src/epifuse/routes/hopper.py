@@ -3,25 +3,21 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
 from epifuse.codegen.gemm import generate_gemm
-from epifuse.codegen.source import KernelSource, Need, Param
+from epifuse.codegen.source import KernelSource
 from epifuse.codegen.sweep import generate_sweep
 from epifuse.plan.addressing import MAP_BATCH_AXES, along_memory, store_obstacle
-from epifuse.plan.boxes import Box
 from epifuse.plan.config import Config
 from epifuse.plan.handover import ahead_of_product, hand_over, partial_products
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.hazards import conflicts, gemm_touches, sweep_touches
-from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, View, ceil_div, round_up
 from epifuse.plan.partition import Reach, leaves
 from epifuse.plan.planner import plan_gemm, rivals
 from epifuse.plan.problem import Problem
 from epifuse.plan.sweeps import plan_sweeps
-from epifuse.plan.tiling import BLOCK_ROWS, PANEL, step_elements
 from epifuse.plan.workspace import Workspaces
 from epifuse.routes.binding import (
     Start,
@@ -32,10 +28,9 @@ from epifuse.routes.binding import (
     sweep_start,
     view_slot,
 )
+from epifuse.routes.maps import tensor_maps
 from epifuse.routes.plan import Kernel, Plan, Runner
-from epifuse.runtime.arguments import Argument, Counters, Map
-
-_MAPS = (Need.STAGED_MAP, Need.OPERAND_MAP, Need.EDGE_MAP)
+from epifuse.runtime.arguments import Argument, Counters
 
 
 class HopperRoute:
@@ -55,9 +50,9 @@ class HopperRoute:
         self.meetings = self.grid.meetings * self.spec.tiling.cluster
         self.meetings *= self.spec.tiling.consumers_per_tile
         self.partials = self._partials()
-        self.mapped = {
-            p.name: self._mapped(p) for p in self.source.params.params if p.need in _MAPS
-        }
+        self.maps = tensor_maps(
+            self.source.params.params, self.gemm, self.spec, self.handover.views, self.workspaces
+        )
 
     @property
     def conflicts(self) -> frozenset[tuple[int, int]]:
@@ -83,40 +78,6 @@ class HopperRoute:
             return 0
         count = self.meetings * self.spec.sum_bytes // torch.float32.itemsize
         return view_slot(self.workspaces.take("partial sums", torch.float32, [1], (), count))
-
-    def _mapped(self, param: Param) -> tuple[View, tuple[int, int]]:
-        """A view with contiguous rows that TMA can address, and the box that it moves."""
-        problem, tiling = self.gemm, self.spec.tiling
-        step = step_elements(self.spec.demand.dtype)
-        if param.need is Need.STAGED_MAP:
-            view, box = self.handover.views[param.key[0]], (param.key[1], BLOCK_ROWS)
-            lines = along_memory(view)
-            box = box if lines is view else box[::-1]
-            return self.workspaces.addressable(lines, problem.batch), box
-
-        if isinstance(param.key, Box):
-            extent, sharers = param.key.width, tiling.cluster_m
-            k_major = self.spec.demand.phases[param.key.phase].b_k_major
-            whole = problem.products[param.key.source].b
-            # A box that lies wholly past the edge is never loaded, but its map must be valid.
-            start, count = param.key.start, param.key.end - param.key.start
-            view = whole.transposed().narrowed(start if count else 0, count or 1).transposed()
-        else:
-            phase = self.spec.demand.phases[param.key]
-            extent, sharers, k_major = tiling.m, tiling.cluster_n, phase.a_k_major
-            view = problem.products[phase.sources[0]].a
-        if not k_major:
-            box = PANEL, step // sharers
-            return self.workspaces.addressable(view.transposed(), problem.batch), box
-        share = extent // sharers
-        if param.need is Need.EDGE_MAP:
-            pace = param.key.step if isinstance(param.key, Box) else extent
-            in_last_tile = (view.rows - 1) % pace + 1 if pace else view.rows
-            share = in_last_tile % share or share
-        if view.block_stride:  # its blocks lie one under the other
-            rows = (ceil_div(view.cols, step) - 1) * view.block_stride // step + view.rows
-            view = replace(view, rows=rows, cols=step, strides=(*view.batch_strides, step, 1))
-        return self.workspaces.addressable(view, problem.batch), (step, share)
 
     def plan(self) -> Plan:
         problem, spec = self.problem, self.spec
@@ -209,20 +170,8 @@ class HopperRoute:
             "partials": self.partials,
         }
         return {
-            param.name: self._map(param, outer_index)
-            if param.need in _MAPS
+            param.name: self.maps[param.name].argument(self.grid.batch, outer_index)
+            if param.name in self.maps
             else argument(param, views, schedule)
             for param in self.source.params.params
         }
-
-    def _map(self, param: Param, outer_index: tuple[int, ...]) -> Map:
-        view, box = self.mapped[param.name]
-        view = view.at_outer_index(outer_index)
-        size = view.dtype.itemsize
-        pairs = zip(self.grid.batch, view.batch_strides, strict=True)
-        sizes = (view.cols, view.rows, *(count if stride else 1 for count, stride in pairs))
-        # An axis of size 1 is never stepped along, but its stride must still be valid.
-        unused = round_up(view.cols * size, TMA_ALIGNMENT_BYTES)
-        strides = tuple(step * size or unused for step in (view.strides[-2], *view.batch_strides))
-        as_tf32 = view.dtype is torch.float32 and param.need is not Need.STAGED_MAP
-        return Map(view_slot(view), size, sizes, strides, box, as_tf32)

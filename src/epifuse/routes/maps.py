@@ -1,0 +1,84 @@
+"""The tensor maps of a Hopper kernel: what memory each covers, and the box that it moves."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from epifuse.codegen.source import Need, Param
+from epifuse.plan.addressing import along_memory
+from epifuse.plan.boxes import Box
+from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, View, ceil_div, round_up
+from epifuse.plan.problem import Problem
+from epifuse.plan.tiling import BLOCK_ROWS, PANEL, step_elements
+from epifuse.plan.workspace import Workspaces
+from epifuse.routes.binding import view_slot
+from epifuse.runtime.arguments import Map
+
+
+class Mapped(NamedTuple):
+    view: View  # with contiguous rows
+    box: tuple[int, int]
+    as_tf32: bool = False
+
+    def argument(self, batch: Sequence[int], outer_index: Sequence[int]) -> Map:
+        view = self.view.at_outer_index(outer_index)
+        size = view.dtype.itemsize
+        pairs = zip(batch, view.batch_strides, strict=True)
+        sizes = (view.cols, view.rows, *(count if stride else 1 for count, stride in pairs))
+        # An axis of size 1 is never stepped along, but its stride must still be valid.
+        unused = round_up(view.cols * size, TMA_ALIGNMENT_BYTES)
+        strides = tuple(step * size or unused for step in (view.strides[-2], *view.batch_strides))
+        return Map(view_slot(view), size, sizes, strides, self.box, self.as_tf32)
+
+
+def tensor_maps(
+    params: Sequence[Param],
+    problem: Problem,
+    spec: GemmSpec,
+    views: Sequence[View],
+    workspaces: Workspaces,
+) -> dict[str, Mapped]:
+    """By the field's name. What TMA cannot address is copied to a workspace first."""
+    found = {}
+    for param in params:
+        if param.need is Need.STAGED_MAP:
+            found[param.name] = _staged(views[param.key[0]], param.key[1])
+        elif param.need in (Need.OPERAND_MAP, Need.EDGE_MAP):
+            found[param.name] = _operand(param, problem, spec)
+    return {
+        name: own._replace(view=workspaces.addressable(own.view, problem.batch))
+        for name, own in found.items()
+    }
+
+
+def _staged(view: View, cols: int) -> Mapped:
+    lines = along_memory(view)
+    return Mapped(lines, (cols, BLOCK_ROWS) if lines is view else (BLOCK_ROWS, cols))
+
+
+def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
+    tiling, step = spec.tiling, step_elements(spec.demand.dtype)
+    if isinstance(param.key, Box):
+        extent, sharers, pace = param.key.width, tiling.cluster_m, param.key.step
+        k_major = spec.demand.phases[param.key.phase].b_k_major
+        whole = problem.products[param.key.source].b
+        # A box that lies wholly past the edge is never loaded, but its map must be valid.
+        start, count = param.key.start, param.key.end - param.key.start
+        view = whole.transposed().narrowed(start if count else 0, count or 1).transposed()
+    else:
+        phase = spec.demand.phases[param.key]
+        extent, sharers, pace, k_major = tiling.m, tiling.cluster_n, tiling.m, phase.a_k_major
+        view = problem.products[phase.sources[0]].a
+    if not k_major:
+        return Mapped(view.transposed(), (PANEL, step // sharers))
+    share = extent // sharers
+    if param.need is Need.EDGE_MAP:
+        in_last_tile = (view.rows - 1) % pace + 1 if pace else view.rows
+        share = in_last_tile % share or share
+    if view.block_stride:  # its blocks lie one under the other
+        rows = (ceil_div(view.cols, step) - 1) * view.block_stride // step + view.rows
+        view = replace(view, rows=rows, cols=step, strides=(*view.batch_strides, step, 1))
+    return Mapped(view, (step, share), as_tf32=view.dtype is torch.float32)
