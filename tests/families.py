@@ -66,6 +66,14 @@ EPILOGUES = {
 }
 
 
+def check_epilogue(hopper, choice, name, sizes):
+    epilogue, shapes = EPILOGUES[name]
+    for m, n, k in sizes:
+        args = [hopper.grid(*shape) for shape in shapes(m, n)]
+        a, b = hopper.operands(m, n, k)
+        hopper.check(a / 4, b, epilogue, *args, config=hopper.config(**choice))
+
+
 def label(choice):
     name = "{}x{}-{}-{}x{}".format(*choice["tile"], choice["consumers"], *choice["cluster"])
     split = f"-{choice.get('split_k_mode')}{choice['split_k']}" * (choice["split_k"] > 1)

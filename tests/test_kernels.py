@@ -5,7 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from families import BY_REQUEST, EPILOGUES, PLANNED, label, operands, takes_transposed_a
+from families import (
+    BY_REQUEST,
+    EPILOGUES,
+    PLANNED,
+    check_epilogue,
+    label,
+    operands,
+    takes_transposed_a,
+)
 from helpers import assert_rounded, guarded, in_float64
 
 import epifuse as ef
@@ -14,12 +22,8 @@ import epifuse as ef
 @pytest.mark.parametrize("name", EPILOGUES)
 @pytest.mark.parametrize("choice", PLANNED + BY_REQUEST, ids=label)
 def test_epilogues_on_every_tiling(hopper, choice, name):
-    epilogue, shapes = EPILOGUES[name]
     # One ragged tile; then several for each CTA, with a short K and with several laps of the ring.
-    for m, n, k in [(50, 16, 24), (3100, 3600, 64), (2500, 2896, 1096)]:
-        args = [hopper.grid(*shape) for shape in shapes(m, n)]
-        a, b = hopper.operands(m, n, k)
-        hopper.check(a / 4, b, epilogue, *args, config=hopper.config(**choice))
+    check_epilogue(hopper, choice, name, [(50, 16, 24), (3100, 3600, 64), (2500, 2896, 1096)])
 
 
 @pytest.mark.parametrize("majors", ["KM", "MK", "MM"])

@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from families import EPILOGUES, EVERY_DESIGN, SPLIT, label, operands, takes_transposed_a
+from families import (
+    EVERY_DESIGN,
+    SPLIT,
+    check_epilogue,
+    label,
+    operands,
+    takes_transposed_a,
+)
 from helpers import assert_rounded, guarded, in_float64
 from structures import CASES
 
@@ -14,12 +21,8 @@ MODES = ["cluster", "global", "stream"]
 @pytest.mark.parametrize("name", ["residual", "everything"])
 @pytest.mark.parametrize("choice", SPLIT, ids=label)
 def test_epilogues_on_split_sums(hopper, choice, name):
-    epilogue, shapes = EPILOGUES[name]
     # One ragged tile; a last wave that is over half full; and several tiles for each cluster.
-    for m, n, k in [(5, 24, 520), (1500, 2056, 1096), (2500, 2896, 584)]:
-        args = [hopper.grid(*shape) for shape in shapes(m, n)]
-        a, b = hopper.operands(m, n, k)
-        hopper.check(a / 4, b, epilogue, *args, config=hopper.config(**choice))
+    check_epilogue(hopper, choice, name, [(5, 24, 520), (1500, 2056, 1096), (2500, 2896, 584)])
 
 
 @pytest.mark.parametrize("choice", EVERY_DESIGN, ids=label)

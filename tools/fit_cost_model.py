@@ -15,7 +15,6 @@ import math
 import random
 import statistics
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -125,9 +124,7 @@ def build(seed: int = 0, bytes_per_ns: int = Gpu.memory_bytes_per_ns) -> None:
     """Fill the kernel cache for `measure`, in parallel. This needs no GPU."""
     gpu = Gpu(HOPPER, memory_bytes_per_ns=bytes_per_ns)
     routes = (case.route(own) for case in cases(seed) for own in case.likeliest(gpu).values())
-    sources = {source.text: source for route in routes for source in route.sources}
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(compiler.build, sources.values()))
+    compiler.build_all(source for route in routes for source in route.sources)
 
 
 @app.command()

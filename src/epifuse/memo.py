@@ -22,3 +22,7 @@ class Memo(Generic[Result]):
             if len(self._entries) > self._capacity:
                 del self._entries[next(iter(self._entries))]
         return result
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -47,15 +46,14 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
 
 def _best_rival(a: torch.Tensor, b: torch.Tensor) -> ef.Config | None:
     """Of those that `ef.tune` tries. That would also remember it, and so change the default."""
-    from epifuse.runtime.compiler import build  # cuda-bindings is absent where CUDA is
+    from epifuse.runtime.compiler import build_all  # cuda-bindings is absent where CUDA is
 
     route = unbound_call(a, b).route
     if not isinstance(route, HopperRoute):
         return None
     rivals = route.rivals()
     routes = (HopperRoute(route.problem, route.gpu, config, 0) for config in rivals)
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(build, [source for own in routes for source in own.sources]))
+    build_all(source for own in routes for source in own.sources)
     calls = {config: partial(ef.matmul, a, b, config=config) for config in rivals}
     times = Race(calls, replay_ms=1).sustained(rounds=5, heat_s=0.1)
     return min(rivals, key=times.__getitem__)

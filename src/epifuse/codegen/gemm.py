@@ -6,7 +6,7 @@ import functools
 from epifuse.codegen.epilogue import epilogue_structs
 from epifuse.codegen.products import loader_struct, main_loop_struct
 from epifuse.codegen.source import KernelSource, Need, ParamsStruct, preamble
-from epifuse.codegen.text import aliases, braced, paragraphs, template
+from epifuse.codegen.text import aliases, braced, named, paragraphs, template
 from epifuse.codegen.wgmma import mma_struct
 from epifuse.plan.grid import Grid
 from epifuse.plan.kernel import GemmSpec
@@ -44,22 +44,18 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
     return KernelSource(name, "sm_90a", text + "\n", params, *launch, persistent, starts_early=True)
 
 
-def _named(name: str, value: object) -> str:
-    return f"/*{name}=*/{str(value).lower()}"
-
-
 def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:
     tiling, demand, schedule = spec.tiling, spec.demand, spec.schedule
     tile = (
         *(tiling.m, tiling.n, step_elements(demand.dtype)),
-        *(_named("Consumers", tiling.consumers), _named("Pingpong", tiling.pingpong), "Team"),
-        *(_named("BatchAxes", demand.batch_axes), _named("Phases", len(demand.phases))),
+        *(named("Consumers", tiling.consumers), named("Pingpong", tiling.pingpong), "Team"),
+        *(named("BatchAxes", demand.batch_axes), named("Phases", len(demand.phases))),
     )
     raster = template(
-        "Raster", _named("AlongM", schedule.along_m), _named("Width", schedule.band_width)
+        "Raster", named("AlongM", schedule.along_m), named("Width", schedule.band_width)
     )
-    ring = _named("Stages", spec.stages), spec.stage_bytes, shared.ring_barriers
-    splits = _named("Splits", schedule.split == "cluster")
+    ring = named("Stages", spec.stages), spec.stage_bytes, shared.ring_barriers
+    splits = named("Splits", schedule.split == "cluster")
     return aliases(
         {
             "Team": template("TeamShape", *tiling.team, splits),
@@ -82,7 +78,7 @@ def _scheduler(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> st
         host = f"Role::{spec.schedule.host.upper()}"
         kind = template("DynamicScheduler", "Grid", host, shared.mailbox)
         return f"{kind} scheduler{{params.grid, {_counters(params)}}};"
-    persistent = _named("Persistent", spec.schedule.scheduler == "static")
+    persistent = named("Persistent", spec.schedule.scheduler == "static")
     return f"{template('StaticScheduler', 'Grid', persistent)} scheduler{{params.grid}};"
 
 
@@ -98,10 +94,10 @@ def _join(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
 def _entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str) -> str:
     tiling = spec.tiling
     # With one consumer, every thread can have all the registers it needs from the start.
-    registers = _named("ConsumerRegisters", tiling.register_limit if tiling.consumers > 1 else 0)
+    registers = named("ConsumerRegisters", tiling.register_limit if tiling.consumers > 1 else 0)
     turns = template("Turns", shared.turn_barriers)
     parts = "Tile", "Ring", turns, "Loader", "MainLoop", "Epilogue"
-    run = template("run_gemm", *parts, registers, _named("Limited", spec.schedule.limited))
+    run = template("run_gemm", *parts, registers, named("Limited", spec.schedule.limited))
     return braced(
         f'extern "C" __global__ __launch_bounds__({tiling.threads}, 1)\n'
         f"void {name}(const __grid_constant__ Params params)",

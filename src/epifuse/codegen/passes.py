@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from epifuse.codegen.expression import Expressions, Where, column_at, columns_type, reducer_type
 from epifuse.codegen.source import Need, reduction_name
-from epifuse.codegen.text import CUDA_TYPES, braced, paragraphs, template, unrolled
+from epifuse.codegen.text import CUDA_TYPES, braced, named, paragraphs, template, unrolled
 from epifuse.plan.blocks import Staged
 from epifuse.plan.boxes import CELL
 from epifuse.plan.kernel import GemmSpec
@@ -57,14 +57,14 @@ class PassWriter:
 
     def types(self) -> dict[str, str]:
         blocks, shared = self.blocks, self.shared
-        shape = (f"/*Run=*/{self.each.run}", blocks.tile_cols, blocks.chunk_cols, blocks.cols)
+        shape = (named("Run", self.each.run), blocks.tile_cols, blocks.chunk_cols, blocks.cols)
         types = {
             self.name: template(
                 "Pass",
                 "Tile",
                 "Accumulator",
                 *shape,
-                *["/*Spread=*/false"] * (not self.each.spread),
+                *[named("Spread", False)] * (not self.each.spread),
             )
         }
 
@@ -103,7 +103,7 @@ class PassWriter:
                     self.name,
                     reducer_type(node),
                     node.group * (task.reach is Reach.GROUPS),
-                    *[f"/*Stride=*/{CELL}"] * steady,
+                    *[named("Stride", CELL)] * steady,
                 )
             types[f"Reduction{task.reduction}"] = kind
         return types

@@ -5,7 +5,7 @@ Products with different A's take turns in the ring, each as a phase with its own
 
 from epifuse.codegen.epilogue import by_section
 from epifuse.codegen.source import Need, ParamsStruct
-from epifuse.codegen.text import aliases, braced, paragraphs, template
+from epifuse.codegen.text import aliases, braced, named, paragraphs, template
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.shared import SharedLayout
 from epifuse.plan.tiling import LINE_BYTES, tile_bytes
@@ -22,8 +22,7 @@ def main_loop_struct(spec: GemmSpec, shared: SharedLayout) -> str:
     for index, phase in enumerate(phases):
         a = template("OperandTile", "Tile::M", _major(phase.a_k_major))
         b = template("OperandTile", "Tile::N", _major(phase.b_k_major))
-        swapped = f"/*Swapped=*/{str(tiling.swapped).lower()}"
-        parts = "Tile", "Ring", "PhaseSums", a, b, f"Mma{index}", swapped
+        parts = "Tile", "Ring", "PhaseSums", a, b, f"Mma{index}", named("Swapped", tiling.swapped)
         types[f"Phase{index}"] = template("WgmmaMainLoop", *parts)
         callback = "on_issued" if phase is phases[-1] else "[] {}"
         steps = f"work.k[{index}].count()"

@@ -36,6 +36,11 @@ def template(name: str, *arguments: object) -> str:
     return f"{name}<{', '.join(words)}>"
 
 
+def named(name: str, value: object) -> str:
+    """A template's argument, with its name in a comment."""
+    return f"/*{name}=*/{str(value).lower()}"
+
+
 def unrolled(variable: str, count: str, body: Iterable[str], unroll: bool = True) -> list[str]:
     loop = braced(f"for (int {variable} = 0; {variable} < {count}; ++{variable})", body)
     return ["#pragma unroll" + ("" if unroll else " 1"), loop]

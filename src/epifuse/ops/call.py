@@ -37,8 +37,7 @@ class CallMemo(Memo[Entry]):
     @classmethod
     def forget_all(cls) -> None:
         for table in cls._tables:
-            with table._lock:
-                table._entries.clear()
+            table.clear()
 
 
 def signature(tensor: Any) -> Any:

@@ -4,7 +4,6 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -99,13 +98,12 @@ def _search(own: Recorded, rivals: Sequence[Config]) -> Config:
 
 
 def _compile(calls: Mapping[Config, Call]) -> None:
-    """Into the disk cache, where each first launch finds its kernels. NVRTC releases the GIL."""
-    from epifuse.runtime.compiler import build  # cuda-bindings is absent where CUDA is
+    """Into the disk cache, where each first launch finds its kernels."""
+    from epifuse.runtime.compiler import build_all  # cuda-bindings is absent where CUDA is
 
     routes = (call.route for call in calls.values() if isinstance(call.route, HopperRoute))
-    sources = {source.text: source for route in routes for source in route.sources}
-    with ThreadPoolExecutor() as pool:
-        list(_shown("Compiling", pool.map(build, sources.values()), len(sources)))
+    sources = (source for route in routes for source in route.sources)
+    build_all(sources, partial(_shown, "Compiling"))
 
 
 def _shown(stage: str, items: Iterable[Item], count: int) -> Iterable[Item]:

@@ -14,6 +14,7 @@ from epifuse.plan.partition import Reach
 from epifuse.plan.tiling import (
     BLOCK_ROWS,
     LINE_BYTES,
+    PATCH_ROWS,
     SLAB_ROWS,
     WARPGROUP_THREADS,
     WARPGROUP_WARPS,
@@ -23,7 +24,7 @@ from epifuse.program.analysis import state_bytes
 SHARED_LIMIT_BYTES = 227 * 1024
 BARRIER_BYTES = 8
 _SWIZZLE_REPEAT_BYTES = 1024
-_PATCH_BYTES = 32 * 68 * 4  # a Transposer's
+_PATCH_BYTES = PATCH_ROWS * 68 * 4  # a Transposer's
 _MAILBOX_WORDS = 6  # five barriers, and one word for its two letters
 
 

@@ -10,12 +10,13 @@ from epifuse.plan.layout import ceil_div, round_up
 PANEL = 64  # an MN-major operand is loaded in panels of this many rows or columns
 SLAB_ROWS = 64  # of one wgmma
 BLOCK_ROWS = 16  # a warp's share of a slab
+PATCH_ROWS = 32  # that a swapped tile transposes at a time
 LINE_BYTES = 128  # the widest swizzle
 MAX_TILE_N = 256
 WARPGROUP_THREADS = 128
 WARPGROUP_WARPS = 4
 CLUSTER_SIZES = (1, 2, 4, 8)
-MAX_CLUSTER = 8
+MAX_CLUSTER = max(CLUSTER_SIZES)
 
 # By the number of consumers: the most that each may have once the loader has shrunk to 24.
 _CONSUMER_REGISTERS = {1: 255, 2: 240, 3: 160}

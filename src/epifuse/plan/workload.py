@@ -13,11 +13,17 @@ from epifuse.plan.kernel import GemmSpec, TiledSection
 from epifuse.plan.layout import ceil_div
 from epifuse.plan.partition import Reach
 from epifuse.plan.problem import Extent
-from epifuse.plan.tiling import BLOCK_ROWS, LINE_BYTES, SLAB_ROWS, WARPGROUP_THREADS, tile_bytes
+from epifuse.plan.tiling import (
+    BLOCK_ROWS,
+    LINE_BYTES,
+    PATCH_ROWS,
+    SLAB_ROWS,
+    WARPGROUP_THREADS,
+    tile_bytes,
+)
 
 _L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
 _BALANCED_ROWS = 256  # from which the tensor cores bound a product, not memory
-_PATCH_ROWS = 32  # of a Transposer
 _RESULT_BYTES = 2
 
 
@@ -92,7 +98,7 @@ def _tile_load(spec: GemmSpec) -> TileLoad:
         spec.stages,
         tiling.pingpong and spec.schedule.scheduler != "per_tile",
         spec.schedule.split == "stream",
-        slabs * ceil_div(cols, _PATCH_ROWS) * tiling.swapped,
+        slabs * ceil_div(cols, PATCH_ROWS) * tiling.swapped,
         *(statistics.fmean(values, weights) for values in sections),
     )
 

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -27,6 +29,16 @@ def build(source: KernelSource) -> Binary:
     ingredients = [source.text, *options, nvrtc_version(), *itertools.chain(*_headers().items())]
     log, _, cubin = cache.fetch(ingredients, lambda: _compile(source, options)).partition(b"\0")
     return Binary(cubin, log.decode())
+
+
+def build_all(
+    sources: Iterable[KernelSource],
+    shown: Callable[[Iterable[Binary], int], Iterable[Binary]] = lambda binaries, _: binaries,
+) -> list[Binary]:
+    """Each distinct one, in threads: NVRTC releases the GIL. `shown` also gets their count."""
+    distinct = {source.text: source for source in sources}
+    with ThreadPoolExecutor() as pool:
+        return list(shown(pool.map(build, distinct.values()), len(distinct)))
 
 
 @functools.cache

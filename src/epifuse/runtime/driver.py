@@ -81,6 +81,7 @@ def load(source: KernelSource, device_index: int) -> Any:
     return _loaded[key]
 
 
+@functools.lru_cache(maxsize=1024)
 def resident_clusters(source: KernelSource, device_index: int, cluster_ctas: int) -> int:
     """How many run at once."""
     function, config = load(source, device_index), launch_config(source, 1, cluster_ctas or 1)
