@@ -1,6 +1,12 @@
+import os
+
 import pytest
 import torch
 from helpers import Target
+
+# Inductor's search for vector instructions is slow. It remembers the outcome, so turning the search
+# off for one test alone would break the next.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 

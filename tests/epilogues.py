@@ -131,7 +131,12 @@ ARITHMETIC = {
         torch.special.erfcx(x.abs()),
         torch.i0(x),
         torch.hypot(x, y),
-        torch.nextafter(x, y),
+        torch.nextafter(x.detach(), y.detach()),
+    ),
+    "slopes": lambda x, y: (
+        torch.ops.aten.silu_backward(y, x),
+        torch.ops.aten.gelu_backward(y, x),
+        torch.ops.aten.gelu_backward(y, x, approximate="tanh"),
     ),
     "ternary": lambda x, y: (
         torch.lerp(x, y, 0.25),

@@ -77,6 +77,24 @@ def assert_rounded(actual, expected):
         torch.testing.assert_close(got.double(), want, rtol=ulp, atol=slack, equal_nan=True)
 
 
+def assert_same_quantized(actual, expected):
+    for name in ("format", "block", "axis", "swizzled", "shape", "dtype"):
+        assert getattr(actual, name) == getattr(expected, name)
+    for name in ("codes", "scale", "zero", "global_scale", "perm"):
+        got, want = getattr(actual, name), getattr(expected, name)
+        assert got is want is None or torch.equal(got.cpu().double(), want.cpu().double())
+
+
+def in_cuda_graph(step):
+    """A graph of `step`, which first runs once to warm up, and the results that it refills."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        return graph, step()
+
+
 def guarded(shape, dtype, device, margin=16):
     """A tensor in the middle of a larger one, and a check that nothing around it was written."""
     whole = torch.full([size + 2 * margin for size in shape], torch.nan, dtype=dtype, device=device)

@@ -148,7 +148,7 @@ REDUCTIONS = {
         lambda x: (x.sum(), x.mean(), x.amax(), x.amin(), x.logsumexp((-2, -1)).amax()),
         kernels=2,
     ),
-    "argmax_of_everything": Case(90, lambda x: (x.argmax(), x.argmin(keepdim=True)), kernels=2),
+    "argmax_of_everything": Case(90, lambda x: (x.argmax(), x.argmin(keepdim=True)), kernels=3),
     "amax_beside_the_result": Case(600, lambda x: (x, x.abs().amax()), kernels=2),
     "groups": Case(384, lambda x: each_reduction(-1)(heads(x, 48))),
     "pairs_in_groups_of_12": Case(96, lambda x: heads(x[..., ::2] + x[..., 1::2], 12).sum(-1)),

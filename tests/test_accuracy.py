@@ -3,11 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import assert_rounded, in_float64
 
 import epifuse as ef
 from epifuse.program.table import OPS
 
 TINY = 2.0**-126
+
+
+def slope(name, **options):
+    return lambda x: getattr(torch.ops.aten, f"{name}_backward")(torch.ones_like(x), x, **options)
+
 
 # The function, and the most that its fast form may be off, given the argument and the result.
 BOUNDS = {
@@ -20,6 +26,9 @@ BOUNDS = {
     "silu": (F.silu, lambda x, y: 2**-17 * x.abs()),
     "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), lambda x, y: 2**-17 * x.abs()),
     "gelu": (F.gelu, lambda x, y: 3e-6 + 2**-22 * y.abs()),
+    "silu_slope": (slope("silu"), lambda x, y: 2**-16 * (1 + x.abs())),
+    "gelu_tanh_slope": (slope("gelu", approximate="tanh"), lambda x, y: 2**-12 + 0 * x),
+    "gelu_slope": (slope("gelu"), lambda x, y: 2**-15 + 0 * x),
 }
 
 
@@ -57,8 +66,28 @@ def test_fast_forms_at_the_extremes(target, name):
         (lambda acc: (F.gelu(acc), F.gelu(acc) > 1), False),
         (lambda acc: (acc / 3).floor(), False),
         (lambda acc: acc.sigmoid().log(), False),
+        (lambda acc: (acc.tanh(), acc.tanh().sum(0)), True),
+        (lambda acc: (acc.tanh() * 2, (acc.tanh() * acc).mean(1)), True),
+        (lambda acc: (acc, acc.tanh().sum(0)), False),
+        (lambda acc: (acc.tanh().float(), acc.tanh().sum(0)), False),
+        (lambda acc: (acc.tanh(), acc.tanh().amax(0)), False),
+        (lambda acc: (acc.tanh(), acc.tanh().sum(0) > 1), False),
     ],
 )
 def test_where_fast_forms_are_used(cpu, epilogue, fast):
     plan = ef.explain(ef.matmul, *cpu.operands(), epilogue, config=ef.Config(arch="sm_90"))
     assert ("fast::" in plan.source) == fast
+
+
+@pytest.mark.parametrize("split_k", [None, 2])
+@pytest.mark.parametrize("dim", [0, 1, (0, 1)], ids=str)
+def test_a_sum_of_a_fast_form_is_within_the_sum_of_its_bounds(target, dim, split_k):
+    a, b = target.operands(300, 1100, 136)
+    split = {"split_k": 2, "split_k_mode": "global"} if split_k and target.route == "hopper" else {}
+    stored, total = target.matmul(
+        a / 4, b, lambda acc: (acc.tanh(), acc.tanh().sum(dim)), config=target.config(**split)
+    )
+    exact = in_float64(a / 4, b).tanh()
+    assert_rounded(stored, exact)
+    assert total.dtype == torch.float32
+    assert ((total - exact.sum(dim)).abs() <= 2**-16 * exact.abs().sum(dim)).all()

@@ -79,9 +79,7 @@ def test_styles_of_closure(cpu, style, dynamic):
 
 
 # A changing float costs Inductor a C++ kernel, and its one-off set-up for those takes a minute.
-@torch._inductor.config.patch(
-    {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
-)
+@torch._inductor.config.patch({"cpp_cache_precompile_headers": False, "compile_threads": 1})
 def test_inductor_with_changing_sizes_tensors_and_numbers(target):
     config = target.config()
 
@@ -187,7 +185,7 @@ def test_a_module_compiles_and_exports_to_one_operator(cpu):
     assert_same(torch.compile(layer, fullgraph=True, backend="aot_eager"), layer, x)
     exported = torch.export.export(layer, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     assert (
-        len(exported.graph.find_nodes(op="call_function", target=torch.ops.epifuse.matmul.default))
+        len(exported.graph.find_nodes(op="call_function", target=torch.ops.epifuse.chain.default))
         == 1
     )
     assert_same(exported.module(), layer, cpu.grid(33, 40))
@@ -199,8 +197,6 @@ def test_errors_are_as_clear_as_eager_ones(cpu):
 
     with pytest.raises(RuntimeError, match=r"(?s)Cannot fuse `cumsum`.*acc.cumsum\(-1\)"):
         torch.compile(layer, fullgraph=True, backend="aot_eager")(*cpu.operands())
-    with pytest.raises(RuntimeError, match="requires grad"):
-        torch.compile(Layer(), fullgraph=True, backend="aot_eager")(cpu.grid(70, 40))
 
 
 def test_an_epilogue_that_dynamo_cannot_trace_runs_eagerly(cpu):

@@ -143,10 +143,10 @@ BAD_CALLS = {
         "Only ef.explain",
     ),
     "tile": (lambda a, b: ef.matmul(a, b, config=ef.Config(tile=(100, 64))), ValueError, "rows"),
-    "grad": (
-        lambda a, b: ef.matmul(a.clone().requires_grad_(), b),
+    "func.grad": (
+        lambda a, b: torch.func.grad(lambda own: ef.matmul(own, b).sum())(a),
         NotImplementedError,
-        "`a` requires grad",
+        "torch.func",
     ),
     "functionalize": (
         lambda a, b: torch.func.functionalize(ef.matmul)(a, b),
@@ -208,9 +208,8 @@ def test_nothing_is_silently_detached(target):
     bias = target.grid(88).requires_grad_()
     with torch.no_grad():
         target.check(a, b, lambda acc: acc + bias)
-    with pytest.raises(NotImplementedError, match="requires grad"):
-        target.matmul(a, b, lambda acc: acc + bias)
-    with pytest.raises(NotImplementedError, match="`out` requires grad"):
+    assert target.matmul(a, b, lambda acc: acc + bias).requires_grad
+    with pytest.raises(ValueError, match="requires grad"):
         target.matmul(a, b, out=target.grid(70, 88).requires_grad_())
     target.check(a, b)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="tangent"):

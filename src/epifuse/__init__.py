@@ -3,24 +3,36 @@
 from epifuse import fusions
 from epifuse.casts import cast, pack_bits, unpack_bits
 from epifuse.errors import UnsupportedEpilogue
+from epifuse.formats.files import load_file, save_file
 from epifuse.formats.k_blocked import KBlocked, block_k
+from epifuse.formats.qtensor import QTensor, _unpickle_qtensor  # noqa: F401 (pickles name it)
+from epifuse.ops.chain import chain
 from epifuse.ops.explain import explain
 from epifuse.ops.matmul import matmul
+from epifuse.ops.quantize import quantize
+from epifuse.ops.stage import Grad, Stage
 from epifuse.ops.tune import tune
 from epifuse.plan.config import Config
 from epifuse.routes.plan import Plan
 
 __all__ = [
     "Config",
+    "Grad",
     "KBlocked",
     "Plan",
+    "QTensor",
+    "Stage",
     "UnsupportedEpilogue",
     "block_k",
     "cast",
+    "chain",
     "explain",
     "fusions",
+    "load_file",
     "matmul",
     "pack_bits",
+    "quantize",
+    "save_file",
     "tune",
     "unpack_bits",
 ]

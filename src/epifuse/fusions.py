@@ -18,6 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse.casts import pack_bits, unpack_bits
+from epifuse.formats.blocks import block_maxima
+from epifuse.formats.qtensor import QTensor
+from epifuse.formats.recipes import recipe_of
+from epifuse.ops.quantize import quantize
 
 Scale = Tensor | float
 Activation = Callable[[Tensor], Tensor]
@@ -167,6 +171,31 @@ def linear_combination(
     z = _plus_source(_biased(alpha * acc, bias), beta, c)
     d = activation(z)
     return d if aux is None else (d, _auxiliary(z, d, aux))
+
+
+def block_scaled_linear_combination(
+    acc: Tensor,
+    alpha: Scale = 1.0,
+    beta: Scale = 0.0,
+    c: Tensor | None = None,
+    bias: Tensor | None = None,
+    norm_constant: Scale = 1.0,
+    *,
+    format: str,
+    block: int = 32,
+    scale_dtype: torch.dtype = torch.float8_e8m0fnu,
+    activation: Activation = identity,
+) -> QTensor:
+    """`activation(alpha * acc + bias + beta * c)`, quantised in blocks along each row.
+
+    A scale is `amax * norm_constant` over the format's largest value. In e8m0 it rounds up, and
+    in e4m3 to nearest. Unlike those of `ef.quantize`, it has no floor.
+    """
+    d = linear_combination(acc, alpha, beta, c, bias, activation=activation)
+    ratio = _widened(norm_constant, d) * (1 / recipe_of(format).encoding.largest)
+    scale = block_maxima(d.abs(), (1, block)) * ratio
+    inverse = None if _is_number(norm_constant, 1) else _widened(norm_constant, d).reciprocal()
+    return quantize(d, format, block, scale=scale, scale_dtype=scale_dtype, global_scale=inverse)
 
 
 def residual_after_activation(

@@ -14,7 +14,8 @@ def by_section(spec: GemmSpec, params: ParamsStruct, call: Callable[[int, str], 
     """`call` makes the statement for a section, given its index and its view of `work`."""
     lines, work = [], "work"
     for index, end in enumerate(spec.section_ends[:-1]):
-        bound = params.integer(f"section{index}_end", end)
+        # The first of two products has a loop for each kind of tile, which a literal simplifies.
+        bound = end if spec.feeds else params.integer(f"section{index}_end", end)
         lines.append(f"if (work.col < {bound}) return {call(index, work)};")
         work = f"work.from_col({bound})"
     return [*lines, f"{call(len(spec.sections) - 1, work)};"]
@@ -35,6 +36,9 @@ def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct)
         place = shared.exchange_state_bytes, shared.exchange, shared.exchange_barriers
         types["Exchange"] = template("RowExchange", "Tile", *place)
         state, queues = [*state, "Exchange exchange{thread};"], "stores, exchange"
+    run = "DEV void run(const Accumulators& acc, const Tile::Work& work"
+    if spec.feeds:
+        run, queues = f"{run}, Hidden& hidden", f"{queues}, hidden"
     methods = {
         "static DEV void init_barriers()": ["Exchange::init();"] * spec.exchanges,
         "static DEV void prefetch_maps(const Params& params)": [
@@ -44,7 +48,7 @@ def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct)
         "DEV void prefetch(const Tile::Work& work)": by_section(
             spec, params, lambda index, work: f"section{index}.prefetch({work})"
         ),
-        "DEV void run(const Accumulators& acc, const Tile::Work& work)": by_section(
+        f"{run})": by_section(
             spec, params, lambda index, work: f"section{index}.run(acc, {work}, {queues})"
         ),
         "DEV void finish()": ["stores.drain();"],

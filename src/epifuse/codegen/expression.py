@@ -91,10 +91,7 @@ class Expressions:
                     terms.append(
                         f"{operand} * {self.params.lookups(node.source, len(operands))}[{place}]"
                     )
-                element = f"{data}[{' + '.join(terms)}]"
-                if at_once := self.accesses[node.source].slices_at_once:
-                    return f"{self.params.slices(node.source)}.sum<{at_once}>(&{element})"
-                return element
+                return f"{data}[{' + '.join(terms)}]"
             case "cast" | "saturate":
                 return f"{node.op}<{self.type(index)}>({operands[0]})"
         op = OPS[node.op]

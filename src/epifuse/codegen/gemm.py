@@ -17,16 +17,14 @@ from epifuse.plan.tiling import step_elements
 @functools.lru_cache(maxsize=1024)
 def generate_gemm(spec: GemmSpec) -> KernelSource:
     tiling, demand, shared = spec.tiling, spec.demand, SharedLayout(spec)
-    params = ParamsStruct(demand.batch_axes)
-    words = Grid.word_count(demand.batch_axes, len(demand.phases))
-    params.schedule("grid", "Grid", ctypes.c_uint32, words)
+    params = grid_params(spec)
     consumers = "pingpong" if tiling.pingpong else "cooperative"
     name = f"epifuse_{'swapped_' * tiling.swapped}{consumers}_{tiling.m}x{tiling.n}"
     definitions = [
         loader_struct(spec, params),
         main_loop_struct(spec, shared),
         *epilogue_structs(spec, shared, params),
-        _entry(spec, shared, params, name),
+        entry(spec, shared, params, name),
     ]
     (text,) = paragraphs(
         preamble("gemm.cuh", demand.batch_invariant),
@@ -38,13 +36,34 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
         [params.declaration()],
         *([definition] for definition in definitions),
     )
+    return kernel_source(spec, name, text, params, shared.total_bytes)
+
+
+def grid_params(spec: GemmSpec) -> ParamsStruct:
+    params = ParamsStruct(spec.demand.batch_axes)
+    words = Grid.word_count(spec.demand.batch_axes, len(spec.demand.phases))
+    params.schedule("grid", "Grid", ctypes.c_uint32, words)
+    return params
+
+
+def kernel_source(
+    spec: GemmSpec, name: str, text: str, params: ParamsStruct, shared_bytes: int
+) -> KernelSource:
+    tiling = spec.tiling
     clustered = tiling.cluster > 1 or spec.schedule.split == "cluster"
-    launch = tiling.threads, shared.total_bytes, tiling.cluster * clustered
+    launch = tiling.threads, shared_bytes, tiling.cluster * clustered
     persistent = spec.schedule.scheduler != "per_tile"
     return KernelSource(name, "sm_90a", text + "\n", params, *launch, persistent, starts_early=True)
 
 
 def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:
+    ring = named("Stages", spec.stages), spec.stage_bytes, shared.ring_barriers
+    return aliases(
+        grid_types(spec) | {"Ring": template("StageRing", "Tile", *ring)} | accumulator_types(spec)
+    )
+
+
+def grid_types(spec: GemmSpec) -> dict[str, str]:
     tiling, demand, schedule = spec.tiling, spec.demand, spec.schedule
     tile = (
         *(tiling.m, tiling.n, step_elements(demand.dtype)),
@@ -54,18 +73,19 @@ def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:
     raster = template(
         "Raster", named("AlongM", schedule.along_m), named("Width", schedule.band_width)
     )
-    ring = named("Stages", spec.stages), spec.stage_bytes, shared.ring_barriers
     splits = named("Splits", schedule.split == "cluster")
-    return aliases(
-        {
-            "Team": template("TeamShape", *tiling.team, splits),
-            "Tile": template("TileShape", *tile),
-            "Grid": template("TileGrid", "Tile", raster, f"Split::{str(schedule.split).upper()}"),
-            "Ring": template("StageRing", "Tile", *ring),
-            "Accumulator": template("WgmmaAccumulator", tiling.slabs, tiling.n),
-            "Accumulators": template("Array", "Accumulator", len(demand.phases)),
-        }
-    )
+    return {
+        "Team": template("TeamShape", *tiling.team, splits),
+        "Tile": template("TileShape", *tile),
+        "Grid": template("TileGrid", "Tile", raster, f"Split::{str(schedule.split).upper()}"),
+    }
+
+
+def accumulator_types(spec: GemmSpec) -> dict[str, str]:
+    return {
+        "Accumulator": template("WgmmaAccumulator", spec.tiling.slabs, spec.tiling.n),
+        "Accumulators": template("Array", "Accumulator", len(spec.demand.phases)),
+    }
 
 
 def _counters(params: ParamsStruct) -> str:
@@ -91,7 +111,7 @@ def _join(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
     return "NoJoin join;"
 
 
-def _entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str) -> str:
+def entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str) -> str:
     tiling = spec.tiling
     # With one consumer, every thread can have all the registers it needs from the start.
     registers = named("ConsumerRegisters", tiling.register_limit if tiling.consumers > 1 else 0)

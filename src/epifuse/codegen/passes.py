@@ -37,6 +37,7 @@ class PassWriter:
         self.width = self.params.integer(f"width{section}_{number}", self.each.width)
         self.reductions = [task for task in self.each.tasks if task.reach]
         self.replicated = [task for task in self.each.tasks if task.store and not self.each.run]
+        self.fed = [task for task in self.each.tasks if spec.epilogue.feeds(task)]
 
     def _staged(self, kind: str, items: tuple[Staged, ...]) -> Iterator[tuple[str, Staged]]:
         return ((f"{kind}{self.key[1]}_{index}", item) for index, item in enumerate(items))
@@ -272,10 +273,29 @@ class PassWriter:
         start = column_at(columns, f"min(corner.first_col, {self.width} - {cols})")
         return f"{start} + {column_at(columns._replace(offset=0), within)}"
 
+    def _packed_bits(self) -> Iterator[tuple[int, str]]:
+        """The arguments that have a byte for eight columns, and one load for each of two rows."""
+        cols = self.blocks.cols
+        if not self.each.run or self.each.width % cols:
+            return
+        first = f"min(corner.first_col, {self.width} - {cols}) / 8"
+        rows = [f"min(corner.row + {down}, work.row_end - 1)" for down in (0, 8)]
+        for index in self.each.nodes:
+            node = self.nodes[index]
+            bytewise = node.columns == Columns(0, ((8, 0), (self.each.width // 8, 1)))
+            plain = node.op == "input" and not node.operands
+            if plain and bytewise and self.expressions.accesses[node.source].in_words:
+                places = (Where("work.batch", row, lambda _: first) for row in rows)
+                reads = (self.expressions.expression(index, place) for place in places)
+                loads = ",\n    ".join(f"load_run<{cols // 8}>(&{read})" for read in reads)
+                kind = template("Array", self.expressions.type(index), cols // 8)
+                yield index, f"const {kind} bytes{index}[] = {{\n    {loads}}};"
+
     def _compute(self) -> list[str]:
         name, expressions = self.name, self.expressions
         where = Where("work.batch", "min(row, work.row_end - 1)", self._col)
-        given = self._given()
+        given, packed = self._given(), dict(self._packed_bits())
+        given |= {i: f"bytes{i}[{name}::half(i)][{name}::col_in_block(0, i) / 8]" for i in packed}
         # A position needs no clamping, since nothing is read there.
         given |= {
             i: column_at(self.nodes[i].columns, "col")
@@ -289,7 +309,7 @@ class PassWriter:
             f"{self._carrier(i)}[part * {name}::VALUES + i] = v{i};" for i in self._carried_out()
         ]
 
-        fragments = []
+        fragments = [*packed.values()]
         for sink, item in self._sinks():
             types = {expressions.type(index) for index in item.nodes}
             kind = types.pop() if len(types) == 1 else CUDA_TYPES[item.dtype]
@@ -298,7 +318,7 @@ class PassWriter:
                 value = expressions.name(index)
                 value = value if expressions.type(index) == kind else f"cast<{kind}>({value})"
                 element.append(f"{sink.lower()}[{_slot(item, phase)}] = {value};")
-        for number, task in enumerate(self.replicated):
+        for number, task in enumerate(self.replicated or self.fed):
             index = self.section.epilogue.value_of(task)
             fragments.append(f"{name}::Fragment<{expressions.type(index)}> result{number};")
             element.append(f"result{number}[i] = {expressions.name(index)};")
@@ -321,7 +341,7 @@ class PassWriter:
             for word, place in places.items()
             if re.search(rf"(?<![.\w]){word}\b", text)
         ]
-        if used or "corner" in text:
+        if used or packed or "corner" in text:
             fragments.insert(0, f"const auto corner = {name}::corner({_CONTEXT});")
         return [*fragments, *unrolled("i", f"{name}::VALUES", [*used, *element])]
 
@@ -334,7 +354,7 @@ class PassWriter:
     def _inside(self, task: Task) -> str:
         """What keeps an element past the edge out of a reduction, unless its whole block is."""
         tests = []
-        if task.reach in (Reach.COLUMN_PART, Reach.TOTAL_PART):
+        if task.reach is Reach.TOTAL_PART:
             tests.append("row < work.row_end")
         if self._overhangs(task) and task.width % self.blocks.cols:
             tests.append(f"{self.name}::col_in_block(0, i) < {self.width} - corner.col")
@@ -346,9 +366,7 @@ class PassWriter:
             index = task.reduction
             by_column = task.reach is Reach.COLUMN_PART
             call = (
-                f"Reduction{index}::add(thread, block"
-                if by_column
-                else f"reduction{index}.add(part"
+                f"Reduction{index}::add({_CONTEXT}" if by_column else f"reduction{index}.add(part"
             )
             if self._overhangs(task) and task.width % self.blocks.cols == 0:
                 call = f"if ({self.name}::first_col(work, block) < {self.width}) {call}"
@@ -363,6 +381,10 @@ class PassWriter:
             )
             tensor = ", ".join(self.params.tensor(store.view, self.nodes[node].dtype))
             lines.append(f"{sink}::send({tensor}, {self.width}, {_CONTEXT}, result{number});")
+        if self.fed:
+            lines.append(f"hidden.write<{self.name}>(thread, block, result0);")
+            # ptxas would overlap the long chains of all the blocks, until it spilled.
+            lines += ["keep_order();"] * (not self.section.cheap)
         return (
             lines
             + self._store()

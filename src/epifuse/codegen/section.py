@@ -44,6 +44,7 @@ class SectionWriter:
 
     def struct(self) -> str:
         queues = "Stores& stores" + ", Exchange& exchange" * self.spec.exchanges
+        queues += ", Hidden& hidden" * self.spec.feeds
         run = f"DEV void run(const Accumulators& acc, const Tile::Work& work, {queues})"
         members = paragraphs(
             aliases(self._types()),

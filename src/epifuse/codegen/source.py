@@ -48,13 +48,17 @@ class ParamsStruct:
     Sizes are fields rather than literals wherever they can be, so that one kernel serves them all.
     """
 
-    def __init__(self, batch_axes: int) -> None:
-        self._batch_axes = batch_axes
+    def __init__(self, batch_axes: int, prefix: str = "") -> None:
+        self._batch_axes, self._prefix = batch_axes, prefix
         self._fields: dict[str, Param] = {}
 
     def add(self, name: str, cuda_type: str, host_type: Any, need: Need, key: Any = None) -> str:
+        name = self._prefix + name
         self._fields.setdefault(name, Param(name, cuda_type, host_type, need, key))
         return f"params.{name}"
+
+    def include(self, other: "ParamsStruct") -> None:
+        self._fields |= other._fields
 
     def integer(self, name: str, value: int) -> str:
         return self.add(name, "int", ctypes.c_int32, Need.FIXED, value)

@@ -1,17 +1,18 @@
 """A weight cut along K into blocks of 128 bytes, so that a tile of it is one run of memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 
+from epifuse.formats.wrapper import VIEW_RULES, Rules, Wrapper, aten
+
 BLOCK_BYTES = 128
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-aten = torch.ops.aten
 
 
-class KBlocked(torch.Tensor):
+class KBlocked(Wrapper):
     """An (..., N, K) weight as `ef.block_k` returns it, or its transpose.
 
     It can be transposed, indexed along its batch axes, copied, converted, moved and saved. Any
@@ -26,7 +27,6 @@ class KBlocked(torch.Tensor):
 
     # Saved files hold this name and the constructor's arguments, so neither may ever change.
     __module__ = "epifuse"
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     blocks: torch.Tensor
     transposed: bool
@@ -34,11 +34,7 @@ class KBlocked(torch.Tensor):
     def __new__(cls, blocks: torch.Tensor, k: int, transposed: bool = False) -> "KBlocked":
         *batch, _, n, _ = blocks.shape
         shape = (*batch, k, n) if transposed else (*batch, n, k)
-        # A view shares its base's version counter, which an inference tensor could not take.
-        with torch.inference_mode(blocks.is_inference()):
-            return torch.Tensor._make_wrapper_subclass(
-                cls, shape, dtype=blocks.dtype, device=blocks.device
-            )
+        return cls._around(blocks, shape, blocks.dtype)
 
     def __init__(self, blocks: torch.Tensor, k: int, transposed: bool = False) -> None:
         self.blocks, self.transposed = blocks, transposed
@@ -47,18 +43,23 @@ class KBlocked(torch.Tensor):
     def k(self) -> int:
         return self.shape[-2 if self.transposed else -1]
 
-    @property
-    def data(self) -> torch.Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, _: torch.Tensor) -> None:
-        _refuse("assignment to `.data`, only `copy_`")  # PyTorch would leave the old blocks
-
     def unblocked(self) -> torch.Tensor:
         """A plain copy, with the same shape and values."""
         weight = unblock(self.blocks, self.k)
         return weight.mT if self.transposed else weight
+
+    def _turned(self, swaps: bool) -> "KBlocked":
+        return KBlocked(self.blocks, self.k, self.transposed != swaps)
+
+    def _indexed(self, dim: int, index: int) -> "KBlocked":
+        return _holding(self.blocks.select(dim, index), self)
+
+    @staticmethod
+    def _refuse(what: str) -> NoReturn:
+        raise NotImplementedError(
+            f"A K-blocked weight does not support {what}. Pass its transpose to ef.matmul as `b`, "
+            "or take a plain copy with its `unblocked()`."
+        )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"KBlocked(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -87,7 +88,7 @@ class KBlocked(torch.Tensor):
             return _RULES[func](*args, **kwargs or {})
         # In inference mode, `.T` and `.to` arrive before PyTorch has decomposed them.
         outcome = func.decompose(*args, **kwargs or {})
-        return _refuse(f"`{func}`") if outcome is NotImplemented else outcome
+        return cls._refuse(f"`{func}`") if outcome is NotImplemented else outcome
 
 
 torch.serialization.add_safe_globals([KBlocked])
@@ -127,34 +128,8 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.unblocked() if isinstance(tensor, KBlocked) else tensor
 
 
-def _refuse(what: str) -> NoReturn:
-    raise NotImplementedError(
-        f"A K-blocked weight does not support {what}. Pass its transpose to ef.matmul as `b`, or "
-        "take a plain copy with its `unblocked()`."
-    )
-
-
 def _holding(blocks: torch.Tensor, like: KBlocked) -> KBlocked:
     return KBlocked(blocks, like.k, like.transposed)
-
-
-def _permute(weight: KBlocked, dims: Sequence[int]) -> KBlocked:
-    *batch, rows, cols = (dim % weight.dim() for dim in dims)
-    if [*batch, *sorted((rows, cols))] != list(range(weight.dim())):
-        _refuse(f"the order of axes {tuple(dims)}, only a swap of the last two, as in `.mT`")
-    return KBlocked(weight.blocks, weight.k, weight.transposed != (rows > cols))
-
-
-def _transpose(weight: KBlocked, first: int = 0, second: int = 1) -> KBlocked:
-    dims = list(range(weight.dim()))
-    dims[first], dims[second] = dims[second], dims[first]
-    return _permute(weight, dims)
-
-
-def _select(weight: KBlocked, dim: int, index: int) -> KBlocked:
-    if dim % weight.dim() >= weight.dim() - 2:
-        _refuse("indexing along N or K")
-    return _holding(weight.blocks.select(dim % weight.dim(), index), weight)
 
 
 def _converted(weight: KBlocked, dtype: torch.dtype | None = None, **options: Any) -> KBlocked:
@@ -180,14 +155,9 @@ def _empty_like(weight: KBlocked, **options: Any) -> KBlocked:
     return _holding(torch.zeros_like(outline.blocks, device=device), weight)
 
 
-_RULES: dict[Any, Callable[..., torch.Tensor]] = {
-    aten.alias.default: lambda weight: _holding(weight.blocks, weight),
+_RULES: Rules = VIEW_RULES | {
     aten.detach.default: lambda weight: _holding(weight.blocks.detach(), weight),
     aten.clone.default: lambda weight, **_: _holding(weight.blocks.clone(), weight),
-    aten.permute.default: _permute,
-    aten.t.default: _transpose,
-    aten.transpose.int: _transpose,
-    aten.select.int: _select,
     aten._to_copy.default: _converted,
     aten.copy_.default: _copy,
     aten.empty_like.default: _empty_like,

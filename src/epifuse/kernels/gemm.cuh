@@ -11,7 +11,10 @@
 #include "split.cuh"
 #include "transpose.cuh"
 
-constexpr int LOADER_REGISTERS = 24;
+// What the consumers leave of the registers that the warpgroups start with, in equal shares.
+template <int Consumers, int ConsumerRegisters>
+constexpr int LOADER_REGISTERS =
+    512 / (Consumers + 1) / 8 * 8 * (Consumers + 1) - Consumers * ConsumerRegisters;
 
 template <class Tile, class Ring, bool Limited, class Scheduler, class Loader, class Join>
 DEV void produce(Scheduler scheduler, const Loader& loader, Join join) {
@@ -39,7 +42,8 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue ep
   Turns turns;
   const auto next = [&] { return scheduler.template next<Role::CONSUMER>(work); };
   const auto skip_partners_tile = [&] {
-    if (Tile::PINGPONG && next()) position.skip(work.steps());
+    if constexpr (Tile::PINGPONG)
+      if (next()) position.skip(work.steps());
   };
 
   epilogue.start();
@@ -90,7 +94,8 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Join join) {
   if (Tile::Team::SIZE * Tile::Team::slices() > 1) sync_cluster();
 
   if (warp < WARPGROUP_WARPS) {
-    if constexpr (ConsumerRegisters) shrink_registers<LOADER_REGISTERS>();
+    if constexpr (ConsumerRegisters)
+      shrink_registers<LOADER_REGISTERS<Tile::CONSUMERS, ConsumerRegisters>>();
     if (warp == 0) {
       if (elect_lane()) produce<Tile, Ring, Limited>(scheduler, loader, join);
     } else if (warp == 1) {
@@ -99,6 +104,7 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Join join) {
   } else {
     if constexpr (ConsumerRegisters) grow_registers<ConsumerRegisters>();
     const typename Tile::Thread thread{warp - WARPGROUP_WARPS, lane};
-    consume<Tile, Ring, Turns>(scheduler, MainLoop{params}, join, Epilogue{params, thread}, thread);
+    consume<Tile, Ring, Turns>(scheduler, MainLoop{params, thread}, join, Epilogue{params, thread},
+                               thread);
   }
 }

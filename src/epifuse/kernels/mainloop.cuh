@@ -2,6 +2,13 @@
 #pragma once
 #include "ring.cuh"
 
+DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending> DEV void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
 // wgmma's layout. Rows come in slabs of 64, of which each warp has 16.
 template <int Slabs, int Cols> struct WgmmaAccumulator {
   static constexpr int SLAB_ROWS = 64, WARP_ROWS = 16, ROW_LANES = 4;
@@ -18,6 +25,15 @@ template <int Slabs, int Cols> struct WgmmaAccumulator {
   static DEV int half(int index) { return index / 2 % 2; }
   static DEV int col(int lane, int index) {
     return index / 4 * 8 + lane % ROW_LANES * 2 + index % 2;
+  }
+
+  // The compiler does not know that wgmma is asynchronous, and could read a register too early.
+  DEV void pin() {
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab)
+#pragma unroll
+      for (int index = 0; index < SLAB_VALUES; ++index)
+        asm volatile("" : "+f"(values[slab][index])::"memory");
   }
 };
 
@@ -40,8 +56,8 @@ struct WgmmaMainLoop {
 #pragma unroll 1
     for (int done = 1; done < steps; ++done) slot = step<false>(acc, position, slot, thread);
     on_issued();
-    wait<0>();
-    pin(acc);
+    wgmma_wait<0>();
+    acc.pin();
     Ring::release(slot, thread.lane);
   }
 
@@ -53,7 +69,7 @@ struct WgmmaMainLoop {
     const u64 a = A::descriptor(stage) + A::distance(thread.first_row(), 0);
     const u64 b = B::descriptor(stage + A::BYTES);
     Ring::wait_until_full(position);
-    fence();
+    wgmma_fence();
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
 #pragma unroll
@@ -65,30 +81,14 @@ struct WgmmaMainLoop {
         else Mma::template run<true>(acc.values[slab], left, right);
       }
       if (!First && part == RELEASE_AT) {
-        commit();
-        wait<1>();
+        wgmma_commit();
+        wgmma_wait<1>();
         Ring::release(previous, thread.lane);
-        if (part + 1 < PARTS) fence();
+        if (part + 1 < PARTS) wgmma_fence();
       }
     }
-    if (First || RELEASE_AT + 1 < PARTS) commit();
+    if (First || RELEASE_AT + 1 < PARTS) wgmma_commit();
     position.advance();
     return slot;
-  }
-
-  static DEV void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-  static DEV void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-  template <int Pending> static DEV void wait() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-  }
-
-  // The compiler does not know that wgmma is asynchronous, and could read a register too early.
-  static DEV void pin(Accumulator& acc) {
-#pragma unroll
-    for (int slab = 0; slab < Accumulator::SLABS; ++slab)
-#pragma unroll
-      for (int index = 0; index < Accumulator::SLAB_VALUES; ++index)
-        asm volatile("" : "+f"(acc.values[slab][index])::"memory");
   }
 };

@@ -94,6 +94,19 @@ DEV float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.707106781f)); }
 DEV float gelu_tanh_argument(float x) { return x * fmaf(x * x, 0.0356774081f, 0.797884561f); }
 DEV float gelu_tanh(float x) { return 0.5f * x * (1.0f + tanhf(gelu_tanh_argument(x))); }
 
+// Their derivatives. Both SiLU and GELU by tanh are x (1 + t) / 2, where t = tanh(u(x)).
+DEV float gated_slope(float t, float half_x_du) {
+  return fmaf(fmaf(-t, t, 1.0f), half_x_du, fmaf(t, 0.5f, 0.5f));
+}
+DEV float gelu_half_x_du(float x) { return x * fmaf(x * x, 0.0535161122f, 0.398942280f); }
+DEV float gelu_tanh_slope(float x) {
+  return gated_slope(tanhf(gelu_tanh_argument(x)), gelu_half_x_du(x));
+}
+DEV float silu_slope(float x) { return sigmoid(x) * fmaf(x, 1.0f - sigmoid(x), 1.0f); }
+DEV float gelu_slope(float x) {
+  return fmaf(x * 0.398942280f, expf(-0.5f * x * x), 0.5f * (1.0f + erff(x * 0.707106781f)));
+}
+
 // Forms built on the special function unit. docs/accuracy.md gives each one's bound.
 namespace fast {
 
@@ -132,8 +145,8 @@ DEV float gelu_tanh(float x) {
   const float half = 0.5f * x;
   return fmaf(half, tanh(gelu_tanh_argument(x)), half);
 }
-DEV float gelu(float x) {
-  // A minimax fit to log2 of the normal distribution's tail, weighted by its effect on the result.
+DEV float normal_cdf(float x) {
+  // A minimax fit to log2 of the distribution's tail, weighted by its effect on GELU.
   const float t = fabsf(x);
   float log2_tail = -0.000395737233f;
   log2_tail = fmaf(log2_tail, t, 0.00667093768f);
@@ -141,7 +154,16 @@ DEV float gelu(float x) {
   log2_tail = fmaf(log2_tail, t, -0.460319742f);
   log2_tail = fmaf(log2_tail, t, -1.15084213f);
   const float tail = exp2(fmaf(log2_tail, t, -1.0f));
-  return x * (x < 0 ? tail : 1.0f - tail);
+  return x < 0 ? tail : 1.0f - tail;
+}
+DEV float gelu(float x) { return x * normal_cdf(x); }
+
+DEV float silu_slope(float x) { return gated_slope(tanh(0.5f * x), 0.25f * x); }
+DEV float gelu_tanh_slope(float x) {
+  return gated_slope(tanh(gelu_tanh_argument(x)), gelu_half_x_du(x));
+}
+DEV float gelu_slope(float x) {
+  return fmaf(x, exp2(fmaf(x * x, -0.721347520f, -1.32574806f)), normal_cdf(x));
 }
 
 }  // namespace fast

@@ -71,23 +71,50 @@ template <class Pass, class Reducer, int Group, int Stride = Pass::COLS> struct 
 template <class Pass, class Reducer, u32 Offset, u32 ConsumerBytes> struct ColumnReduction {
   using T = typename Reducer::Value;
   using Thread = typename Pass::Thread;
+  static constexpr int COLS = Pass::VALUES / 2, DOWN = WARP_THREADS / Pass::LANES;
 
   static DEV Reducer& at(Thread thread, int warp, int col) {
     const u32 index = warp * Pass::TILE_COLS + col;
     return shared_at<Reducer>(Offset + thread.consumer() * ConsumerBytes + index * sizeof(Reducer));
   }
 
-  static DEV void add(Thread thread, int block, const Array<T, Pass::VALUES>& fragment) {
+  // Of a lane's two rows in a block, leaving out those after the block's first `rows`.
+  template <bool Whole>
+  static DEV auto paired(Thread thread, int rows, const Array<T, Pass::VALUES>& fragment) {
+    Array<Reducer, COLS> states;
 #pragma unroll
-    for (int j = 0; j < Pass::VALUES / 2; ++j) {
-      Reducer state;
-      state.add(Array<T, 2>{fragment[Pass::value(0, j)], fragment[Pass::value(1, j)]});
-      merge_lanes<WARP_THREADS / Pass::LANES, Pass::LANES>(state);
-      if (thread.lane >= Pass::LANES) continue;
-      const int col = Pass::local_col(block) + Pass::col_in_block(thread.lane, Pass::value(0, j));
-      Reducer& shared = at(thread, thread.warp_in_group(), col);
-      if (block >= Pass::ACROSS) state.merge(shared);
-      shared = state;
+    for (int j = 0; j < COLS; ++j) {
+      const auto term = [&](int half) {
+        const int i = Pass::value(half, j);
+        return Whole || Pass::row_in_block(thread.lane, i) < rows ? fragment[i]
+                                                                  : Reducer::padding();
+      };
+      // The compiler would keep an addition to 0, since that changes -0.
+      if constexpr (same_type<Reducer, Sum<T>>) states[j].total = term(0) + term(1);
+      else states[j].add(Array<T, 2>{term(0), term(1)});
+    }
+    return states;
+  }
+
+  static DEV void add(const typename Pass::Work& work, Thread thread, int block,
+                      const Array<T, Pass::VALUES>& fragment) {
+    const int rows = work.row_end - Pass::first_row(work, thread, block);
+    Array<Reducer, COLS> states;
+    if (rows >= Pass::ROWS) {
+      states = paired<true>(thread, rows, fragment);
+    } else {
+      keep_order();  // so that this stays a branch, and whole blocks pay for no selects
+      states = paired<false>(thread, rows, fragment);
+    }
+    auto dealt = merge_and_deal<DOWN, Pass::LANES>(thread.lane, states);
+    const int share = thread.lane / Pass::LANES * COLS;
+    if (share % DOWN && COLS < DOWN) return;
+#pragma unroll
+    for (int j = 0; j < (COLS + DOWN - 1) / DOWN; ++j) {
+      const int col = Pass::col_in_block(thread.lane, Pass::value(0, u32(share) / DOWN + j));
+      Reducer& shared = at(thread, thread.warp_in_group(), Pass::local_col(block) + col);
+      if (block >= Pass::ACROSS) dealt[j].merge(shared);
+      shared = dealt[j];
     }
   }
 

@@ -119,14 +119,40 @@ template <class T, int Keep, int Levels> struct Top {
 
 template <class State> using Words = Array<u32, sizeof(State) / 4>;
 
+template <class State> DEV State from_lane_across(int distance, const State& own) {
+  auto words = bit_cast<Words<State>>(own);
+#pragma unroll
+  for (int i = 0; i < sizeof(State) / 4; ++i)
+    words[i] = __shfl_xor_sync(ALL_LANES, words[i], distance);
+  return bit_cast<State>(words);
+}
+
 // Merges the states of `Lanes` lanes that are `Stride` apart. All of them get the result.
 template <int Lanes, int Stride, class Reducer> DEV void merge_lanes(Reducer& state) {
 #pragma unroll
-  for (int distance = Stride; distance < Lanes * Stride; distance *= 2) {
-    auto words = bit_cast<Words<Reducer>>(state);
+  for (int distance = Stride; distance < Lanes * Stride; distance *= 2)
+    state.merge(from_lane_across(distance, state));
+}
+
+// The same for `Count` states, whose results are dealt out among the lanes in order. Each step
+// gives half of them away, so there are fewer shuffles than states. With more lanes than states,
+// neighbours get the same one.
+template <int Lanes, int Stride, class Reducer, int Count>
+DEV auto merge_and_deal(int lane, Array<Reducer, Count> states) {
+  static_assert((Count & (Count - 1)) == 0);
+  if constexpr (Lanes == 1 || Count == 1) {
+    merge_lanes<Lanes, Stride>(states[0]);
+    return states;
+  } else {
+    constexpr int HALF = Count / 2, DISTANCE = Lanes / 2 * Stride;
+    const bool upper = lane & DISTANCE;
+    Array<Reducer, HALF> kept;
 #pragma unroll
-    for (int i = 0; i < sizeof(Reducer) / 4; ++i)
-      words[i] = __shfl_xor_sync(ALL_LANES, words[i], distance);
-    state.merge(bit_cast<Reducer>(words));
+    for (int i = 0; i < HALF; ++i) {
+      const Reducer low = states[i], high = states[HALF + i];
+      kept[i] = upper ? Reducer(high) : Reducer(low);
+      kept[i].merge(from_lane_across(DISTANCE, upper ? Reducer(low) : Reducer(high)));
+    }
+    return merge_and_deal<Lanes / 2, Stride>(lane, kept);
   }
 }

@@ -16,12 +16,12 @@ template <int Slots> struct RingPosition {
   }
 };
 
-// The stages start shared memory.
-template <class Tile, int Stages, int StageBytes, u32 BarrierOffset> struct StageRing {
+template <class Tile, int Stages, int StageBytes, u32 BarrierOffset, u32 Offset = 0>
+struct StageRing {
   using Position = RingPosition<Stages>;
   using Team = typename Tile::Team;
 
-  static DEV u32 offset(u32 slot) { return slot * StageBytes; }
+  static DEV u32 offset(u32 slot) { return Offset + slot * StageBytes; }
   static DEV Barrier full(u32 slot) { return Barrier::at(BarrierOffset, slot); }
   static DEV Barrier empty(u32 slot) { return Barrier::at(BarrierOffset, Stages + slot); }
 

@@ -18,7 +18,7 @@ from epifuse.plan.config import Config
 from epifuse.plan.hardware import Gpu, gpu_of
 from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout, dense_strides
 from epifuse.program.graph import Program
-from epifuse.routes.plan import Runner
+from epifuse.routes.plan import Route, Runner
 from epifuse.routes.select import select_route
 from epifuse.routes.winners import winner_key
 
@@ -66,7 +66,56 @@ def shares_a(operands: Sequence[torch.Tensor]) -> tuple[int, ...]:
     return tuple([next(first for first, other in enumerate(each) if other is a) for a in each])
 
 
-class Call:
+def runner_of(route: Route, device: torch.device, config: Config) -> Runner:
+    gpu, arch = gpu_of(device), config.arch
+    if arch and (gpu is None or gpu.capability != Gpu.named(arch).capability):
+        raise ValueError(
+            f"Config(arch={arch!r}) does not match the tensors' device, "
+            f"{gpu.arch if gpu else device}. "
+            "Only ef.explain can plan for another device: leave `arch` out."
+        )
+    return route.bind(device)
+
+
+class Footprint:
+    """The layouts of a call's tensors, and of the results that it makes."""
+
+    def __init__(
+        self, program: Program, tensors: Sequence[torch.Tensor], outs: Sequence[torch.Tensor | None]
+    ) -> None:
+        """`tensors` are the operands and the epilogue's. `outs` has None for a new result."""
+        operands = tensors[: 2 * len(program.widths)]
+        rows, widths = product_sizes(operands)
+        self.device = tensors[0].device
+        checks.check_extents([size for tensor in tensors for size in tensor.shape])
+
+        self.program, self.rows = program, rows
+        self.blocked_slots = blocked_slots(operands)
+        self.memory = memory = [
+            Layout.of(tensor, checks.is_host_scalar(tensor, self.device))
+            for tensor in unwrapped(tensors)
+        ]
+        self.makers = []
+        for result, out in zip(program.results, outs, strict=True):
+            shape = program.shape(result.dims, rows, widths)
+            order = result.memory_order
+            steps = (
+                dense_strides([shape[dim] for dim in order]) if result.pieces else [0] * len(shape)
+            )
+            strides = tuple(steps[order.index(dim)] for dim in range(len(shape)))
+            self.makers.append(
+                partial(torch.empty_strided, shape, strides, dtype=result.dtype, device=self.device)
+            )
+            if out is not None:
+                checks.check_out(out, shape, self.device)
+            memory.append(Layout(result.dtype, shape, strides) if out is None else Layout.of(out))
+        self.layouts, self.a_sources = memory.copy(), shares_a(operands)
+        for slot, operand in enumerate(operands):
+            if isinstance(operand, KBlocked):
+                self.layouts[slot] = blocked_layout(operand)
+
+
+class Call(Footprint):
     def __init__(
         self,
         program: Program,
@@ -74,56 +123,23 @@ class Call:
         outs: Sequence[torch.Tensor | None],
         config: Config | None,
     ) -> None:
-        """`tensors` are the operands and the epilogue's. `outs` has None for a new result."""
-        operands = tensors[: 2 * len(program.widths)]
-        rows, widths = product_sizes(operands)
-        self.device, self.config = tensors[0].device, config or Config()
-        checks.check_extents([size for tensor in tensors for size in tensor.shape])
-
-        self.program, self.rows = program, rows
-        self.blocked_slots = blocked_slots(operands)
-        memory = [
-            Layout.of(tensor, checks.is_host_scalar(tensor, self.device))
-            for tensor in unwrapped(tensors)
-        ]
-        self._makers = []
-        for result, out in zip(program.results, outs, strict=True):
-            shape = program.shape(result.dims, rows, widths)
-            order = result.memory_order
-            steps = dense_strides([shape[dim] for dim in order])
-            strides = tuple(steps[order.index(dim)] for dim in range(len(shape)))
-            self._makers.append(
-                partial(torch.empty_strided, shape, strides, dtype=result.dtype, device=self.device)
-            )
-            if out is not None:
-                checks.check_out(out, shape, self.device)
-            memory.append(Layout(result.dtype, shape, strides) if out is None else Layout.of(out))
-        self._layouts, self._a_sources = memory.copy(), shares_a(operands)
-        for slot, operand in enumerate(operands):
-            if isinstance(operand, KBlocked):
-                self._layouts[slot] = blocked_layout(operand)
+        super().__init__(program, tensors, outs)
+        self.config, operands = config or Config(), 2 * len(program.widths)
         self.route = select_route(
-            program, rows, self._layouts, self._a_sources, self.device, self.config
+            program, self.rows, self.layouts, self.a_sources, self.device, self.config
         )
         given = [out is not None and not out.is_meta for out in outs]
         self._aliases = (
-            AliasCheck(memory, len(operands), given, self.route.conflicts) if any(given) else None
+            AliasCheck(self.memory, operands, given, self.route.conflicts) if any(given) else None
         )
 
     @property
     def winner_key(self) -> str:
-        return winner_key(self.program, self._layouts, self._a_sources, self.device, self.config)
+        return winner_key(self.program, self.layouts, self.a_sources, self.device, self.config)
 
     @cached_property
     def _runner(self) -> Runner:
-        gpu, arch = gpu_of(self.device), self.config.arch
-        if arch and (gpu is None or gpu.capability != Gpu.named(arch).capability):
-            raise ValueError(
-                f"Config(arch={arch!r}) does not match the tensors' device, "
-                f"{gpu.arch if gpu else self.device}. "
-                "Only ef.explain can plan for another device: leave `arch` out."
-            )
-        return self.route.bind(self.device)
+        return runner_of(self.route, self.device, self.config)
 
     def __call__(
         self,
@@ -133,12 +149,12 @@ class Call:
     ) -> list[torch.Tensor]:
         """`tensors` are unwrapped."""
         if not outs:
-            results = [*map(operator.call, self._makers)]
+            results = [*map(operator.call, self.makers)]
             self._runner(tensors + results, numbers)
             return results
 
         results = [
-            make() if out is None else out for out, make in zip(outs, self._makers, strict=True)
+            make() if out is None else out for out, make in zip(outs, self.makers, strict=True)
         ]
         everything = tensors + results
         if self._aliases:

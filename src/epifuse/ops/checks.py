@@ -1,13 +1,15 @@
 """Checks of a call's arguments. Each error gives the value, the rule and the remedy."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from epifuse.formats.k_blocked import KBlocked
+from epifuse.formats.qtensor import QTensor
+from epifuse.ops.stage import Grad, Stage
 from epifuse.plan.config import Config
 from epifuse.plan.problem import MAX_EXTENT
 from epifuse.program.dtypes import STORABLE, dtype_names
@@ -25,6 +27,11 @@ def check_tensor(name: str, tensor: Any, is_b: bool = False) -> None:
             raise TypeError(
                 f"{name} is a K-blocked weight, which can only be `b`. Pass its `unblocked()`."
             )
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError(
+                f"{name} requires grad, but a K-blocked weight takes no gradient. Freeze it, or "
+                "make the call under torch.no_grad()."
+            )
         if not tensor.transposed:
             raise ValueError(
                 f"{name} is a K-blocked weight of shape {tuple(tensor.shape)}, which is "
@@ -32,6 +39,7 @@ def check_tensor(name: str, tensor: Any, is_b: bool = False) -> None:
             )
     elif kind not in PLAIN_TYPES and kind not in TRACING_TYPES:
         remedy = "its `to_local()`" if hasattr(tensor, "to_local") else "a plain torch.Tensor"
+        remedy = "its `dequantize()`" if kind is QTensor else remedy
         raise TypeError(
             f"{name} is a {kind.__name__}, a tensor subclass whose memory epifuse cannot read. "
             f"Pass {remedy}."
@@ -40,15 +48,11 @@ def check_tensor(name: str, tensor: Any, is_b: bool = False) -> None:
         raise TypeError(
             f"{name} is sparse or nested, and must be an ordinary tensor. Make it dense first."
         )
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise NotImplementedError(
-            f"{name} requires grad, and epifuse has no backward pass yet. Call it under "
-            "torch.no_grad() or torch.inference_mode(), or detach the tensor."
-        )
 
 
-def check_memory(name: str, tensor: torch.Tensor) -> None:
+def check_memory(tensor: torch.Tensor) -> None:
     """For a tensor about to be read or written through its address."""
+    name = f"A tensor of shape {tuple(tensor.shape)}"
     if tensor.is_neg():
         raise TypeError(f"{name} is a lazily negated view. Pass its `resolve_neg()`.")
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -73,7 +77,18 @@ def check_extents(sizes: Sequence[int]) -> None:
         )
 
 
-def check_options(epilogue: Any, args: tuple[Any, ...], config: Any) -> None:
+def check_stages(stages: Sequence[Any]) -> None:
+    if not stages:
+        raise TypeError("ef.chain needs at least one ef.Stage after `a`.")
+    for position, stage in enumerate(stages):
+        if not isinstance(stage, Stage):
+            raise TypeError(
+                f"Stage {position} is a {type(stage).__name__}, and must be an ef.Stage, as in "
+                "ef.chain(x, ef.Stage(w1.T, torch.relu), ef.Stage(w2.T))."
+            )
+
+
+def check_options(epilogue: Any, args: tuple[Any, ...], grad: Any, config: Any) -> None:
     if epilogue is None and args:
         raise TypeError(f"{len(args)} epilogue arguments were given, but no epilogue to take them.")
     if epilogue is not None and not callable(epilogue):
@@ -81,6 +96,8 @@ def check_options(epilogue: Any, args: tuple[Any, ...], config: Any) -> None:
             f"The epilogue is a {type(epilogue).__name__}, and must be a function. To add a bias, "
             "write ef.matmul(a, b, lambda acc, bias: acc + bias, bias)."
         )
+    if grad is not None and not isinstance(grad, Grad):
+        raise TypeError(f"`grad` is a {type(grad).__name__}, and must be an ef.Grad.")
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"`config` is a {type(config).__name__}, and must be an ef.Config.")
 
@@ -134,6 +151,46 @@ def chosen_dtypes(out: Any, out_dtype: Any, floating: Sequence[bool]) -> list[to
             )
         chosen.append(dtype)
     return chosen
+
+
+def stage_dtypes(
+    out_dtype: Any, floating: Sequence[bool], others_before: int, feeds: torch.dtype | None
+) -> tuple[torch.dtype | None, ...]:
+    """A stage's part of its chain's `out_dtype`. It `feeds` the next stage, unless it is last."""
+    if isinstance(out_dtype, (tuple, list)):
+        padded = [*out_dtype, *[None] * (others_before + len(floating))]
+        first, *others = padded[0], *padded[others_before + 1 : others_before + len(floating)]
+    else:
+        alone = len(floating) == 1 and not others_before
+        first, *others = [out_dtype if own or alone else None for own in floating]
+    return (first if feeds is None else feeds, *others)
+
+
+def check_buffer(buffer: Any, b: torch.Tensor) -> None:
+    check_tensor("`b_into`", buffer)
+    if buffer.dtype != torch.float32 or buffer.requires_grad:
+        raise TypeError(
+            f"`b_into` is {buffer.dtype} with requires_grad={buffer.requires_grad}, and must be a "
+            "float32 tensor that does not require grad."
+        )
+    if buffer.shape != b.shape or buffer.device != b.device:
+        raise ValueError(
+            f"`b_into` has shape {tuple(buffer.shape)} on {buffer.device}, but `b` has "
+            f"{tuple(b.shape)} on {b.device}, and they must match. If `b` is `weight.T`, pass the "
+            "buffer's `.T` too."
+        )
+    if any(size > 1 and step == 0 for size, step in zip(b.shape, buffer.stride(), strict=True)):
+        raise ValueError(
+            f"`b_into` has strides {buffer.stride()}, so its elements overlap. Pass a tensor that "
+            "is not expanded."
+        )
+
+
+def refuse_out_with_grad() -> NoReturn:
+    raise ValueError(
+        "`out` was given, but a tensor of the call requires grad, and autograd cannot follow the "
+        "write. Use the result that is returned, or make the call under torch.no_grad()."
+    )
 
 
 def check_out(out: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:

@@ -1,6 +1,7 @@
-"""The one operator that a traced graph holds for a whole fused call."""
+"""The operator that a traced graph holds for a fused product without a gradient."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -12,22 +13,128 @@ from epifuse.ops import checks
 from epifuse.ops.call import Call, CallMemo, shares_a, signature
 from epifuse.ops.formats import blocked_slots, unwrapped, wrapped
 from epifuse.ops.operands import product_sizes
-from epifuse.ops.recording import Epilogue, draw_seed, record, stored, traced
+from epifuse.ops.recording import Epilogue, traced
+from epifuse.ops.routine import launched
 from epifuse.plan.config import Config
-from epifuse.program.graph import Program
+from epifuse.program.graph import Program, Result
 from epifuse.program.record import Tape
 from epifuse.program.symbols import is_symbol
 from epifuse.program.trace import Trace, fits
 from epifuse.routes.select import allows_tf32
 
 # Not `custom_op`, whose wrappers would double the host time of a call.
-_library = torch.library.Library("epifuse", "DEF")
-_library.define(
+LIBRARY = torch.library.Library("epifuse", "DEF")
+LIBRARY.define(
     "matmul(Tensor[] operands, Tensor[] tensors, float[] numbers, Tensor?[] live_numbers, "
     "str program, str config, int[] k_blocked=[]) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
+_UNTRACED_TYPES = frozenset([*checks.PLAIN_TYPES, KBlocked, type(None)])
 _calls: CallMemo[Call] = CallMemo()
+
+
+def is_traced(tensors: Sequence[Any]) -> bool:
+    """Whether a tracer, a dispatch mode or a tensor subclass must see the call as an operator."""
+    plain = _UNTRACED_TYPES.issuperset(map(type, tensors))
+    return not plain or bool(torch._C._len_torch_dispatch_stack())
+
+
+def run_program(
+    program: Program,
+    operands: list[torch.Tensor],
+    tensors: list[torch.Tensor],
+    numbers: Sequence[Any],
+    config: Config,
+    outs: Sequence[torch.Tensor] = (),
+) -> list[torch.Tensor]:
+    """A number that a graph computes is a 0-d CPU tensor."""
+    texts, everything = (program.text, config_text(config)), operands + tensors
+    if not is_traced(everything):
+        values = plain_numbers(numbers)
+        return _launch(unwrapped(operands), tensors, values, *texts, blocked_slots(operands), outs)
+    # The operator has no gradient of its own. An A that stands twice must stay one tensor.
+    detached = {id(own): own.detach() if own.requires_grad else own for own in everything}
+    lists = ([detached[id(own)] for own in each] for each in (operands, tensors))
+    results = torch.ops.epifuse.matmul(*lists, *split_numbers(numbers), *texts)
+    return copied_out(results, outs or None)
+
+
+def plain_numbers(numbers: Sequence[Any]) -> list[Any]:
+    return [own.item() if isinstance(own, torch.Tensor) else own for own in numbers]
+
+
+def split_numbers(numbers: Sequence[Any]) -> tuple[list[float], list[torch.Tensor | None]]:
+    live = [own if isinstance(own, torch.Tensor) else None for own in numbers]
+    return [0.0 if isinstance(own, torch.Tensor) else float(own) for own in numbers], live
+
+
+def joined_numbers(fixed: Sequence[float], live: Sequence[torch.Tensor | None]) -> list[Any]:
+    return [number if own is None else own for number, own in zip(fixed, live, strict=True)]
+
+
+def graph_numbers(numbers: Sequence[Any], programs: Sequence[Program]) -> list[Any]:
+    read = {node.source for program in programs for _, node in program.find("number")}
+    # PyTorch keeps a float symbolic through a multiplication, but not through `scalar_tensor`.
+    return [
+        torch.ones((), dtype=torch.float64, device="cpu") * number
+        if is_symbol(number) and slot in read
+        else 0.0
+        if is_symbol(number)
+        else number
+        for slot, number in enumerate(numbers)
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def config_text(config: Config) -> str:
+    return json.dumps(dataclasses.asdict(config))
+
+
+@functools.lru_cache(maxsize=256)
+def config_from_text(text: str) -> Config:
+    return Config(**json.loads(text))
+
+
+def sized(program: Program, tensors: Sequence[torch.Tensor]) -> Program:
+    """For these operands and epilogue's tensors, which a graph may have been traced without."""
+    count = 2 * len(program.widths)
+    rows, widths = product_sizes(tensors[:count])
+    shapes = [tuple(tensor.shape) for tensor in tensors[count:]]
+    if not fits(program, rows, widths, shapes):
+        raise ValueError(
+            f"The epilogue's tensors {shapes} and products {[(*rows, n) for n in widths]} do "
+            "not have the shapes that it was traced with."
+        )
+    return program.resized(widths[0]) if program.resizable else program
+
+
+def _launch(
+    operands: list[torch.Tensor],
+    tensors: list[torch.Tensor],
+    numbers: Sequence[Any],
+    program: str,
+    config: str,
+    k_blocked: Sequence[int],
+    outs: Sequence[torch.Tensor] = (),
+) -> list[torch.Tensor]:
+    everything = operands + tensors
+    key = (
+        program,
+        config,
+        len(operands) > 2 and shares_a(operands),
+        operands[0].dtype is torch.float32 and allows_tf32(),
+        *k_blocked,
+        *map(signature, [*everything, *outs] if outs else everything),
+    )
+    call = _calls.get(key)
+    if call is None:
+        for tensor in everything:
+            checks.check_memory(tensor)
+        whole = wrapped(operands, k_blocked) + tensors
+        parsed = sized(Program.from_text(program), whole)
+        each_out: Sequence[torch.Tensor | None] = [*outs] or [None] * len(parsed.results)
+        call = _calls.put(key, Call(parsed, whole, each_out, config_from_text(config)))
+    return launched(call, everything, numbers, outs)
 
 
 def _run(
@@ -39,40 +146,16 @@ def _run(
     config: str,
     k_blocked: Sequence[int] = (),
 ) -> list[torch.Tensor]:
-    """A number that the graph computes is a 0-d CPU tensor, and replaces that in `numbers`.
-
-    The operands in the slots `k_blocked` are the blocks of K-blocked weights.
-    """
-    everything = operands + tensors
-    key = (
-        program,
-        config,
-        len(operands) > 2 and shares_a(operands),
-        operands[0].dtype is torch.float32 and allows_tf32(),
-        *k_blocked,
-        *map(signature, everything),
-    )
-    call = _calls.get(key)
-    if call is None:
-        operands = wrapped(operands, k_blocked)
-        parsed, (rows, widths) = Program.from_text(program), product_sizes(operands)
-        shapes = [tuple(tensor.shape) for tensor in tensors]
-        if not fits(parsed, rows, widths, shapes):
-            raise ValueError(
-                f"The epilogue's tensors {shapes} and products {[(*rows, n) for n in widths]} do "
-                "not have the shapes that it was traced with."
-            )
-        parsed = parsed.resized(widths[0]) if parsed.resizable else parsed
-        outs = [None] * len(parsed.results)
-        call = _calls.put(key, Call(parsed, operands + tensors, outs, Config(**json.loads(config))))
+    """The operands in the slots `k_blocked` are the blocks of K-blocked weights."""
     pairs = zip(numbers, live_numbers, strict=True)
-    return call(everything, [fixed if live is None else live.item() for fixed, live in pairs])
+    values = [fixed if live is None else live.item() for fixed, live in pairs]
+    return _launch(operands, tensors, values, program, config, k_blocked)
 
 
-_library.impl("matmul", _run, "CompositeExplicitAutograd")
+LIBRARY.impl("matmul", _run, "CompositeExplicitAutograd")
 
 
-@torch.library.register_fake("epifuse::matmul", lib=_library)
+@torch.library.register_fake("epifuse::matmul", lib=LIBRARY)
 def _results(
     operands: list[torch.Tensor],
     tensors: list[torch.Tensor],
@@ -85,7 +168,7 @@ def _results(
     return empty_results(Program.from_text(program), wrapped(operands, k_blocked))
 
 
-@torch.library.register_torch_dispatch("epifuse::matmul", KBlocked, lib=_library)
+@torch.library.register_torch_dispatch("epifuse::matmul", KBlocked, lib=LIBRARY)
 def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs while a graph is lowered, which leaves only plain tensors in it."""
     operands, *rest = args
@@ -94,43 +177,14 @@ def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str
 
 def empty_results(program: Program, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     sizes, device = product_sizes(operands), operands[0].device
-    return [
-        torch.empty_permuted(
-            program.shape(result.dims, *sizes),
-            result.memory_order,
-            dtype=result.dtype,
-            device=device,
-        )
-        for result in program.results
-    ]
 
+    def empty(result: Result) -> torch.Tensor:
+        shape, dtype = program.shape(result.dims, *sizes), result.dtype
+        if not result.pieces:
+            return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+        return torch.empty_permuted(shape, result.memory_order, dtype=dtype, device=device)
 
-def run_as_op(
-    operands: list[torch.Tensor],
-    epilogue: Epilogue,
-    args: tuple[Any, ...],
-    out: Any,
-    out_dtype: Any,
-    config: Config | None,
-) -> Any:
-    """`ef.matmul` on tensors that are being traced, and whose sizes and numbers may be symbols."""
-    tape, found = traced_with_symbols(operands, epilogue, args)
-    program = stored(found, operands[0].dtype, out, out_dtype)
-    read = {node.source for _, node in program.find("number")}
-    # PyTorch keeps a float symbolic through a multiplication, but not through `scalar_tensor`.
-    live = [
-        torch.ones((), dtype=torch.float64, device="cpu") * number
-        if is_symbol(number) and slot in read
-        else None
-        for slot, number in enumerate(tape.numbers)
-    ]
-    fixed = [0.0 if is_symbol(number) else float(number) for number in tape.numbers]
-    tensors = tape.tensors + [draw_seed(operands[0].device) for _ in range(found.draws)]
-    options = json.dumps(dataclasses.asdict(config or Config()))
-    results = copied_out(
-        torch.ops.epifuse.matmul(operands, tensors, fixed, live, program.text, options), out
-    )
-    return results[0] if tape.single else tuple(results)
+    return [*map(empty, program.results)]
 
 
 def copied_out(results: Sequence[torch.Tensor], out: Any) -> list[torch.Tensor]:
@@ -140,19 +194,24 @@ def copied_out(results: Sequence[torch.Tensor], out: Any) -> list[torch.Tensor]:
         results, checks.for_each_result("out", out, len(results)), strict=True
     ):
         if target is not None:
+            if torch.is_grad_enabled() and (result.requires_grad or target.requires_grad):
+                checks.refuse_out_with_grad()
             checks.check_out(target, tuple(result.shape), result.device)
         filled.append(result if target is None else target.copy_(result))
     return filled
 
 
 def traced_with_symbols(
-    operands: list[torch.Tensor], epilogue: Epilogue, args: tuple[Any, ...]
-) -> tuple[Tape, Trace]:
+    operands: list[torch.Tensor],
+    tape: Tape,
+    epilogue: Epilogue,
+    args: tuple[Any, ...],
+    wanted: tuple[bool, ...] | None = None,
+) -> Trace:
     """Trace with one value of each symbol. Converting a symbol makes the graph guard on it."""
     rows, widths = product_sizes(operands)
-    tape = record(operands, epilogue, args)
     checks.check_epilogue_tensors(tape.tensors, operands[0].device)
-    found = traced(tape, epilogue, args)
+    found = traced(tape, epilogue, args, wanted)
     for slot in found.constant_slots:
         number = tape.numbers[slot]
         tape.numbers[slot] = (
@@ -165,4 +224,4 @@ def traced_with_symbols(
         torch._check(tensor.dim() == len(dims))
         for size, expected in zip(tensor.shape, program.shape(dims, rows, widths), strict=True):
             torch._check(size == expected)
-    return tape, found
+    return found

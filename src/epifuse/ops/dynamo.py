@@ -1,11 +1,12 @@
-"""`ef.matmul` under `torch.compile`. All use of Dynamo's private interfaces is in this file.
+"""Calls under `torch.compile`. All use of Dynamo's private interfaces is in this file.
 
-Dynamo traces the epilogue as the body of a higher-order operator, which lifts the tensors and
-numbers that it captured into inputs. When the operator is called, it replays that body through
+Dynamo traces the epilogues as the body of a higher-order operator, which lifts the tensors and
+numbers that they captured into inputs. When the operator is called, it replays that body through
 the same recorder as an eager call, and leaves one custom op in the graph.
 """
 
 import dataclasses
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,26 +18,41 @@ from torch.utils._pytree import tree_map_only
 
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.ops import checks
-from epifuse.ops.custom_op import copied_out, empty_results, run_as_op, traced_with_symbols
-from epifuse.ops.eager import run_eagerly
-from epifuse.ops.operands import paired, product_sizes
-from epifuse.ops.recording import Epilogue, identity, stored
+from epifuse.ops.custom_op import copied_out, empty_results, traced_with_symbols
+from epifuse.ops.eager import run_chain_eagerly, run_eagerly
+from epifuse.ops.linking import linked, requires_grad
+from epifuse.ops.operands import paired, product_sizes, under_autocast
+from epifuse.ops.quantize import quantize_eagerly
+from epifuse.ops.recording import identity, record, stored
+from epifuse.ops.stage import Grad, Stage, buffers_of
 from epifuse.plan.config import Config
+from epifuse.program.assembly import assembled
 from epifuse.program.dtypes import compute_dtype
 from epifuse.program.proxy import Proxy
 
 # If Dynamo gives up on a call and runs it eagerly, it must not go on to compile the recorder.
-set_code_exec_strategy(
-    run_eagerly.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-)
+for _function in (run_eagerly, run_chain_eagerly):
+    set_code_exec_strategy(
+        _function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    )
 
-# Three markers stand in the traced body. They run only to tell Dynamo of shapes and dtypes.
+# Three markers stand in the traced body, for each stage in turn. They run only to tell Dynamo of
+# shapes and dtypes, and of what requires grad.
+
+
+def _like_a_result(tensor: torch.Tensor, sources: Iterable[Any]) -> torch.Tensor:
+    if torch.is_grad_enabled() and tensor.is_floating_point() and requires_grad(list(sources)):
+        return tensor.requires_grad_().clone()
+    return tensor
 
 
 @torch.compiler.allow_in_graph
-def _accumulators(*operands: torch.Tensor) -> list[torch.Tensor]:
+def _accumulators(
+    operands: list[torch.Tensor], buffers: list[torch.Tensor | None], recompute: bool
+) -> list[torch.Tensor]:
     rows, widths = product_sizes(operands)
-    return [operands[0].new_empty((*rows, width), dtype=torch.float32) for width in widths]
+    products = (operands[0].new_empty((*rows, width), dtype=torch.float32) for width in widths)
+    return [_like_a_result(product, operands) for product in products]
 
 
 @torch.compiler.allow_in_graph
@@ -46,35 +62,46 @@ def _argument(tensor: torch.Tensor) -> torch.Tensor:
 
 @torch.compiler.allow_in_graph
 def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> list[torch.Tensor]:
-    """The results' dtypes and strides follow from the steps, so this traces the body so far."""
+    """The results' dtypes and strides follow from the steps, so this traces the stage so far."""
     node: Any = get_current_node()
-    inputs = {each: each.meta["example_value"] for each in node.graph.find_nodes(op="placeholder")}
-    replay = _Replay(node.graph, inputs)
-    _, found = traced_with_symbols(replay.operands, replay, ())
-    return empty_results(stored(found, replay.operands[0].dtype, None, dtypes), replay.operands)
+    nodes = node.graph.find_nodes(op="placeholder")
+    inputs = {each: each.meta["example_value"] for each in nodes}
+    *_, start = node.graph.find_nodes(op="call_function", target=_accumulators)
+    operands, replay = [own.meta["example_value"] for own in start.args[0]], _Replay(start, inputs)
+    tape = record(operands, replay, ())
+    found = traced_with_symbols(operands, tape, replay, ())
+    results = empty_results(stored(found, operands[0].dtype, None, dtypes), operands)
+    results[: len(tensors)] = map(_like_a_result, results, zip(tensors))
+    return assembled(results, tape.assemblies)
+
+
+@torch.compiler.allow_in_graph
+def quantize_in_dynamo(x: torch.Tensor, *options: Any) -> Any:
+    """One node, so that an epilogue's is recorded as an eager call's is."""
+    return quantize_eagerly(x, *options)
 
 
 class _Replay:
-    """Runs a traced body as an epilogue. Work on captured tensors alone is ordinary PyTorch."""
+    """Runs one stage of a traced body. Work on captured tensors alone is ordinary PyTorch."""
 
-    def __init__(self, graph: torch.fx.Graph, inputs: dict[torch.fx.Node, Any]) -> None:
-        self._graph, self._inputs = graph, inputs
-        (products,) = graph.find_nodes(op="call_function", target=_accumulators)
-        self.operands = [inputs[operand] for operand in products.args]
+    def __init__(self, start: torch.fx.Node, inputs: dict[torch.fx.Node, Any]) -> None:
+        self._start, self._inputs = start, inputs
 
     def __call__(self, *products: Proxy) -> Any:
         tape = products[0].pool.tape
         tape.watch()  # Dynamo has answered for `acc.shape` and `acc.device`, which would start it
-        interpreter = torch.fx.Interpreter(torch.nn.Module(), False, self._graph)
-        values = interpreter.env = dict(self._inputs)
-        for node in (node for node in self._graph.nodes if node not in self._inputs):
-            if node.target is _results:
-                return tuple(values[result] for result in node.args[1:])
-            if node.target is _accumulators:
-                values[node] = products
-            elif node.target is _argument:
+        interpreter = torch.fx.Interpreter(torch.nn.Module(), False, self._start.graph)
+        values = interpreter.env = {**self._inputs, self._start: products}
+        node: Any = self._start
+        while (node := node.next).target is not _results:
+            if node.target is _argument:
                 values[node] = tape.argument(values[node.args[0]])
-            else:
+            elif node.op == "get_attr":
+                raise UnsupportedEpilogue(
+                    "Cannot fuse an `autograd.Function`, or another higher-order operator, inside "
+                    f"an epilogue.\n{node.meta.get('stack_trace', '')}"
+                )
+            elif node not in values:
                 try:
                     values[node] = interpreter.run_node(node)
                 except (UnsupportedEpilogue, ValueError) as error:
@@ -82,7 +109,7 @@ class _Replay:
                     reason = str(error).partition("\n")[0]
                     error.args = (f"{reason}\n{node.meta.get('stack_trace', '')}",)
                     raise
-        raise AssertionError("A traced body ends with `_results`.")
+        return tuple(values[result] for result in node.args[1:])
 
 
 class _FusedMatmul(BaseHOP):
@@ -92,12 +119,19 @@ class _FusedMatmul(BaseHOP):
     def __call__(self, body: Any, *lifted: Any, options: Any = ()) -> Any:
         if not isinstance(body, torch.fx.GraphModule):
             return torch.compiler.disable(body)()
-        graph = body.graph
-        replay = _Replay(graph, dict(zip(graph.find_nodes(op="placeholder"), lifted, strict=True)))
-        (results,) = graph.find_nodes(op="call_function", target=_results)
-        return run_as_op(
-            replay.operands, replay, (), None, results.args[0], Config(**dict(options))
+        graph, config = body.graph, Config(**dict(options))
+        inputs = dict(zip(graph.find_nodes(op="placeholder"), lifted, strict=True))
+        starts, ends = (
+            graph.find_nodes(op="call_function", target=own) for own in (_accumulators, _results)
         )
+        stages = []
+        for start in starts:
+            operands, buffers, recompute = torch.fx.node.map_arg(start.args, inputs.get)
+            grad = Grad(b_into=buffers, recompute=recompute)
+            stages.append(Stage(operands[1::2], _Replay(start, inputs), grad=grad))
+        a = [inputs[own] for own in starts[0].args[0][::2]]
+        dtypes = [ends[-1].args[0][0], *(own for end in ends for own in end.args[0][1:])]
+        return linked(a, stages, dtypes, config, symbolic=True).run(config)
 
 
 class _FusedMatmulVariable(BaseHOPVariable):
@@ -110,26 +144,43 @@ _CONFIG_FIELDS = tuple(field.name for field in dataclasses.fields(Config))
 
 
 def run_in_dynamo(
-    a: Any,
-    b: Any,
-    epilogue: Epilogue | None,
-    args: tuple[Any, ...],
-    out: Any,
-    out_dtype: Any,
-    config: Config | None,
+    a: Any, stages: Sequence[Stage], out: Any, out_dtype: Any, config: Config | None
 ) -> Any:
-    checks.check_options(epilogue, args, config)
-    operands, function = paired(a, b), identity if epilogue is None else epilogue
+    """Only a chain of one stage may have an `out`."""
+    checks.check_stages(stages)
+    for stage in stages:
+        checks.check_options(stage.f, stage.args, stage.grad, config)
+    first = under_autocast(paired(a, stages[0].b))
+    # The body may only pass its operands on, so they are converted out here.
+    rights = [first[1::2], *(under_autocast(paired(first[0], own.b))[1::2] for own in stages[1:])]
 
     def body() -> Any:
-        if not torch.compiler.is_dynamo_compiling():  # Dynamo could not trace the epilogue
-            eager = run_eagerly(a, b, epilogue, args, out, out_dtype, config)
+        if not torch.compiler.is_dynamo_compiling():  # Dynamo could not trace an epilogue
+            eager = _run_eagerly(a, stages, out, out_dtype, config)
             return (False, eager) if isinstance(eager, tuple) else (True, [eager])
-        outcome = function(*_accumulators(*operands), *tree_map_only(torch.Tensor, _argument, args))
-        single = not isinstance(outcome, (tuple, list))
-        results = [outcome] if single else outcome
-        floating = [isinstance(own, torch.Tensor) and own.is_floating_point() for own in results]
-        return single, _results(tuple(checks.chosen_dtypes(out, out_dtype, floating)), *results)
+        lefts: Any = first[::2]
+        others: list[torch.Tensor] = []
+        for position, stage in enumerate(stages):
+            grad, function = stage.grad, identity if stage.f is None else stage.f
+            buffers = list(buffers_of(grad, len(rights[position])))
+            recompute = grad is not None and grad.recompute
+            products = _accumulators(paired(lefts, rights[position]), buffers, recompute)
+            outcome = function(*products, *tree_map_only(torch.Tensor, _argument, stage.args))
+            single = not isinstance(outcome, (tuple, list))
+            results = [outcome] if single else outcome
+            floating = [
+                isinstance(own, torch.Tensor) and own.is_floating_point() for own in results
+            ]
+            if len(stages) == 1:
+                dtypes = tuple(checks.chosen_dtypes(out, out_dtype, floating))
+            else:
+                feeds = first[0].dtype if position + 1 < len(stages) else None
+                dtypes = checks.stage_dtypes(out_dtype, floating, len(others), feeds)
+            lefts, *rest = _results(dtypes, *results)
+            others += rest
+        if isinstance(out_dtype, (tuple, list)):
+            checks.for_each_result("out_dtype", out_dtype, 1 + len(others))
+        return single and not others, [lefts, *others]
 
     options = (
         tuple((name, getattr(config, name)) for name in _CONFIG_FIELDS)
@@ -139,3 +190,12 @@ def run_in_dynamo(
     single, results = _fused_matmul(body, options=options)
     results = copied_out(results, out)
     return results[0] if single else tuple(results)
+
+
+def _run_eagerly(
+    a: Any, stages: Sequence[Stage], out: Any, out_dtype: Any, config: Config | None
+) -> Any:
+    if len(stages) > 1:
+        return run_chain_eagerly(a, stages, out_dtype, config)
+    (stage,) = stages
+    return run_eagerly(a, stage.b, stage.f, stage.args, out, out_dtype, stage.grad, config)

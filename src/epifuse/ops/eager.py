@@ -1,19 +1,29 @@
 """An eager call. Once its kind has been seen, it is one recording, one look-up and one launch."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
+from torch._C import _len_torch_dispatch_stack
 
 from epifuse.ops import checks
 from epifuse.ops.call import Call, CallMemo, shares_a, signature
-from epifuse.ops.custom_op import run_as_op
 from epifuse.ops.formats import unwrapped
-from epifuse.ops.operands import paired, product_sizes
-from epifuse.ops.recording import Epilogue, draw_seed, identity, record, stored, traced
+from epifuse.ops.linking import linked, requires_grad, run_alone
+from epifuse.ops.operands import paired, under_autocast
+from epifuse.ops.recording import (
+    Epilogue,
+    blank_seed,
+    checked_trace,
+    draw_seed,
+    identity,
+    is_transformed,
+    outs_of,
+    record,
+    stored,
+)
+from epifuse.ops.stage import Grad, Stage
 from epifuse.plan.config import Config
-from epifuse.program.leaves import SEED_WORDS
 from epifuse.program.record import Tape
 from epifuse.program.trace import Trace
 from epifuse.routes.select import allows_tf32
@@ -38,17 +48,26 @@ def run_eagerly(
     args: tuple[Any, ...],
     out: Any,
     out_dtype: Any,
+    grad: Grad | None,
     config: Config | None,
 ) -> Any:
-    checks.check_options(epilogue, args, config)
+    checks.check_options(epilogue, args, grad, config)
     epilogue = identity if epilogue is None else epilogue
     operands = [a, b] if type(a) is type(b) is torch.Tensor else paired(a, b)
-    # A tracer or another dispatch mode would not see a bare launch.
-    if _len_torch_dispatch_stack() or type(operands[0]) in checks.TRACING_TYPES:
-        return run_as_op(operands, epilogue, args, out, out_dtype, config)
+    operands = under_autocast(operands)
     tape = record(operands, epilogue, args)
     tensors = operands + tape.tensors
-    outs = () if out is None else checks.for_each_result("out", out, len(tape.results))
+    outs = () if out is None else outs_of(tape, out)
+    differentiates = torch.is_grad_enabled() and (
+        requires_grad([*tensors, *outs]) or (grad is not None and grad.b_into is not None)
+    )
+    if differentiates and any(own is not None for own in outs):
+        checks.refuse_out_with_grad()
+    # A tracer or another dispatch mode would not see a bare launch.
+    symbolic = bool(_len_torch_dispatch_stack()) or type(operands[0]) in checks.TRACING_TYPES
+    if differentiates or symbolic:
+        stage = Stage(b, epilogue, *args, grad=grad)
+        return run_alone(operands, tape, stage, out, out_dtype, config, symbolic)
     try:
         key: Any = (
             tuple(tape.steps),
@@ -56,7 +75,6 @@ def run_eagerly(
             len(operands) > 2 and shares_a(operands),
             tuple(out_dtype) if type(out_dtype) is list else out_dtype,
             config,
-            torch.is_grad_enabled(),
             torch.get_default_dtype(),
             *map(signature, [*tensors, *outs] if outs else tensors),
         )
@@ -66,13 +84,7 @@ def run_eagerly(
         raise
     if known and known.varies:
         known = _prepared.get((key, known.variant(tape)))
-    # Tangents and transforms do not show in a tensor's signature, so then every call is checked.
-    if (
-        known is None
-        or forward_ad._current_level >= 0
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-    ):
+    if known is None or is_transformed():
         known = _prepared.put(key, prepare(operands, tape, epilogue, args, out, out_dtype, config))
         if known.varies:
             _prepared.put((key, known.variant(tape)), known)
@@ -81,7 +93,15 @@ def run_eagerly(
     if known.trace.draws:
         tensors.append(draw_seed(known.call.device))
     results = known.call(tensors, tape.numbers, outs)
-    return results[0] if tape.single else tuple(results)
+    return tape.outcome(results)
+
+
+def run_chain_eagerly(
+    a: Any, stages: Sequence[Stage], out_dtype: Any, config: Config | None
+) -> Any:
+    found = linked(a, stages, out_dtype, config)
+    results = found.run(config)
+    return results[0] if found.single else tuple(results)
 
 
 def prepare(
@@ -93,19 +113,14 @@ def prepare(
     out_dtype: Any,
     config: Config | None,
 ) -> Prepared:
-    if _is_tracing():
-        raise NotImplementedError("torch.jit.trace cannot record ef.matmul. Use torch.export.")
-    product_sizes(operands)
-    a = operands[0]
-    checks.check_epilogue_tensors(tape.tensors, a.device)
-    found = traced(tape, epilogue, args)
+    outs = outs_of(tape, out)
+    found, a = checked_trace(operands, tape, epilogue, args), operands[0]
     program = stored(found, a.dtype, out, out_dtype)
     tensors = operands + tape.tensors
-    outs = checks.for_each_result("out", out, len(tape.results))
-    for tensor in (*unwrapped(tensors), *outs):
+    for tensor in outs:
         if tensor is not None:
-            checks.check_memory(f"A tensor of shape {tuple(tensor.shape)}", tensor)
+            checks.check_memory(tensor)
     if found.draws:
-        tensors.append(a.new_empty(SEED_WORDS, dtype=torch.int64))
+        tensors.append(blank_seed(a.device))
     varies = bool(found.constant_slots) or a.dtype == torch.float32
     return Prepared(found, Call(program, tensors, outs, config), varies)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from epifuse.ops.eager import run_eagerly
+from epifuse.ops.stage import Grad, Stage
 from epifuse.plan.config import Config
 
 
@@ -16,6 +17,7 @@ def matmul(
     *args: Any,
     out: torch.Tensor | Sequence[torch.Tensor | None] | None = None,
     out_dtype: torch.dtype | Sequence[torch.dtype | None] | None = None,
+    grad: Grad | None = None,
     config: Config | None = None,
 ) -> Any:
     """Compute `epilogue(a.float() @ b.float(), *args)`, rounded once at the store.
@@ -28,10 +30,12 @@ def matmul(
         epilogue: A pure PyTorch function of the fp32 product and `args`, which returns a tensor
             or a tuple of them. It may reduce anything, and rearrange columns.
         *args: Tensors, which are widened to fp32 and broadcast as in PyTorch, and any other values.
-        out: Where to write each result. It may be one of the epilogue's tensors.
+        out: Where to write each result. It may be one of the epilogue's tensors, but no tensor
+            of the call may require grad.
         out_dtype: The dtype of each result, or one for all the floating ones. The default is
             that of an explicit cast at the epilogue's end, fp32 for reductions, or else `a`'s.
             Integer and bool results keep their own.
+        grad: Options for the backward pass, which is derived from the epilogue.
         config: Overrides for the planner.
 
     Returns:
@@ -46,5 +50,5 @@ def matmul(
     if torch.compiler.is_dynamo_compiling():
         from epifuse.ops.dynamo import run_in_dynamo  # importing Dynamo takes seconds
 
-        return run_in_dynamo(a, b, epilogue, args, out, out_dtype, config)
-    return run_eagerly(a, b, epilogue, args, out, out_dtype, config)
+        return run_in_dynamo(a, [Stage(b, epilogue, *args, grad=grad)], out, out_dtype, config)
+    return run_eagerly(a, b, epilogue, args, out, out_dtype, grad, config)

@@ -28,6 +28,23 @@ def paired(a: Any, b: Any) -> list[torch.Tensor]:
     return [operand for pair in zip(a_each, b_each, strict=True) for operand in pair]
 
 
+def under_autocast(operands: list[Any]) -> list[Any]:
+    """Converted as those of `torch.matmul` would be. One that stands twice still does."""
+    if not torch._C._is_any_autocast_enabled():
+        return operands
+    first = operands[0]
+    kind = first.device.type if isinstance(first, torch.Tensor) else None
+    if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
+        return operands
+    dtype = torch.get_autocast_dtype(kind)
+    converted: list[Any] = []
+    for slot, own in enumerate(operands):
+        earlier = [at for at in range(slot) if operands[at] is own]
+        eligible = isinstance(own, torch.Tensor) and own.dtype in OPERAND_DTYPES
+        converted.append(converted[earlier[0]] if earlier else own.to(dtype) if eligible else own)
+    return converted
+
+
 def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Checks the operands, and returns the sizes of the leading axes and the products' widths."""
     first = operands[0]

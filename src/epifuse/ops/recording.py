@@ -1,11 +1,15 @@
 """A call's epilogue, recorded and then turned into a Program."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch.autograd import forward_ad
 
 from epifuse.ops import checks
+from epifuse.ops.formats import unwrapped
 from epifuse.ops.operands import product_sizes
 from epifuse.program.graph import Program
 from epifuse.program.leaves import SEED_WORDS
@@ -29,20 +33,53 @@ def record(operands: list[torch.Tensor], epilogue: Epilogue, args: tuple[Any, ..
     return tape
 
 
-def traced(tape: Tape, epilogue: Epilogue, args: tuple[Any, ...]) -> Trace:
+def traced(
+    tape: Tape, epilogue: Epilogue, args: tuple[Any, ...], wanted: tuple[bool, ...] | None = None
+) -> Trace:
     try:
-        return trace(tape.script(), tape.results)
+        found = trace(tape.script(), tape.results, wanted)
     except StepError as error:
         tape.blame(error, epilogue, args)
+    return replace(found, visible=tape.visible) if tape.assemblies else found
+
+
+def outs_of(tape: Tape, out: Any) -> tuple[Any, ...]:
+    """One entry for each of the Program's results."""
+    outs = checks.for_each_result("out", out, tape.visible)
+    if any(outs[own.place] is not None for own in tape.assemblies):
+        raise TypeError("A quantised result cannot be written to `out`. Give None in its place.")
+    return outs + (None,) * (len(tape.results) - tape.visible)
+
+
+def is_transformed() -> bool:
+    """Tangents and transforms do not show in a signature, so then every call is checked."""
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active() or _is_tracing()
+
+
+def checked_trace(
+    operands: list[torch.Tensor], tape: Tape, epilogue: Epilogue, args: tuple[Any, ...]
+) -> Trace:
+    """For tensors that are real."""
+    if _is_tracing():
+        raise NotImplementedError("torch.jit.trace cannot record ef.matmul. Use torch.export.")
+    product_sizes(operands)
+    checks.check_epilogue_tensors(tape.tensors, operands[0].device)
+    found = traced(tape, epilogue, args)
+    for tensor in unwrapped(operands + tape.tensors):
+        checks.check_memory(tensor)
+    return found
 
 
 def stored(found: Trace, default: torch.dtype, out: Any, out_dtype: Any) -> Program:
     """The Program with its results in their final dtypes."""
     natural = found.result_dtypes(default)
     chosen = checks.chosen_dtypes(out, out_dtype, [own.is_floating_point for own in natural])
-    return found.program.stored_as(
-        [asked or own for asked, own in zip(chosen, natural, strict=True)]
-    )
+    dtypes = [asked or own for asked, own in zip(chosen, natural, strict=True)]
+    return found.program.stored_as([*dtypes, *found.program.result_dtypes[len(dtypes) :]])
+
+
+def blank_seed(device: torch.device) -> torch.Tensor:
+    return torch.empty(SEED_WORDS, dtype=torch.int64, device=device)
 
 
 def draw_seed(device: torch.device) -> torch.Tensor:

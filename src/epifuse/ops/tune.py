@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from epifuse.ops.call import Call, CallMemo
 from epifuse.ops.explain import Recorded, check_function, recorded, unbound_call
 from epifuse.ops.formats import unwrapped
+from epifuse.ops.matmul import matmul
 from epifuse.ops.recording import draw_seed
 from epifuse.plan.config import Config
 from epifuse.routes.hopper import HopperRoute
@@ -37,7 +38,7 @@ def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     Example:
         >>> ef.tune(ef.matmul, x, weight.T, torch.relu)
     """
-    check_function("tune", function)
+    check_function("tune", function, matmul)
     leaves = tree_leaves((args, kwargs))
     gpus = {own.get_device() for own in leaves if isinstance(own, torch.Tensor) and own.is_cuda}
     if gpus and torch.cuda.is_current_stream_capturing():
@@ -65,12 +66,15 @@ def _search(own: Recorded, rivals: Sequence[Config]) -> Config:
     probes = exact_operands(operands, own.call.blocked_slots) + others
     library = Config(route="library", arch=own.call.config.arch)
     expected = Call(program, tensors, [None] * len(own.outs), library)(probes, numbers)
-    outs = [twin(new if out is None else out) for out, new in zip(own.outs, expected, strict=True)]
+    outs = [
+        twin(new if out is None else out) if result.pieces else None
+        for out, new, result in zip(own.outs, expected, program.results, strict=True)
+    ]
     calls = {config: Call(program, tensors, outs, config) for config in rivals}
     _compile(calls)
 
     for config in _shown("Checking", rivals, len(rivals)):
-        for out in outs:
+        for out in (out for out in outs if out is not None):
             # NaN in every float type, so that an unwritten element cannot pass.
             memory_of(out).view(torch.uint8).fill_(0xFF)
         if fault := disagreement(program, calls[config](probes, numbers, outs), expected):

@@ -58,6 +58,8 @@ class Access(NamedTuple):
     by_value: bool = False
     adjacent: bool = True  # its columns have a stride of 1
     slices_at_once: int = 0  # how many of an element's terms are loaded together
+    fed: bool = False  # to a second product, through registers, so that it is never in memory
+    in_words: bool = False  # its elements are bytes, and its rows can be read eight at a time
 
 
 def access_of(view: View, batch: tuple[int, ...], written: bool = False) -> Access:
@@ -68,4 +70,7 @@ def access_of(view: View, batch: tuple[int, ...], written: bool = False) -> Acce
     pairs = list(zip(batch, view.batch_strides, strict=True))[-MAP_BATCH_AXES:]
     mask = sum(1 << axis for axis, (size, stride) in enumerate(pairs) if stride or size == 1)
     direct = store_obstacle(lines) if written else view.scattered and load_obstacle(lines)
-    return Access(None if direct else order, mask, view.by_value, view.strides[-1] == 1)
+    adjacent, steps = view.strides[-1] == 1, (view.offset, *view.strides[:-1])
+    aligned = adjacent and view.base_aligned and not any(step % 8 for step in steps)
+    in_words = aligned and view.dtype.itemsize == 1
+    return Access(None if direct else order, mask, view.by_value, adjacent, in_words=in_words)

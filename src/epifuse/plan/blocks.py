@@ -144,7 +144,8 @@ def _sources(epilogue: Epilogue, each: Pass, cols: int) -> tuple[Staged, ...]:
 
 
 def _sinks(epilogue: Epilogue, each: Pass, cols: int) -> tuple[Staged, ...]:
-    stores = {(task.store.view, task.store.columns): task for task in each.tasks if task.store}
+    tasks = (task for task in each.tasks if not epilogue.feeds(task))
+    stores = {(task.store.view, task.store.columns): task for task in tasks if task.store}
     sinks = []
     for (view, columns), task in stores.items():
         order, dtype = epilogue.accesses[view].order, epilogue.nodes[task.node].dtype

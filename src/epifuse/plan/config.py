@@ -56,6 +56,8 @@ class Config:
         raster: The order of the tiles: "along_m", "along_n", or a zig-zag such as "zigzag_m4",
             which runs along M in bands that are 2, 4, 8 or 32 tiles wide.
         max_sms: The most SMs that the GEMM kernel occupies, so that other work can run beside it.
+        back_to_back: Whether two stages of `ef.chain` run as one kernel, whose intermediate never
+            reaches memory. Left out, they do where that is faster.
 
     Those from `tile` on shape the `hopper` route's kernel, and have no effect on the other routes.
     """
@@ -74,11 +76,12 @@ class Config:
     scheduler_host: SchedulerHost | None = None
     raster: Raster | None = None
     max_sms: int | None = None
+    back_to_back: bool | None = None
 
     def __post_init__(self) -> None:
         for name, kind in _CHOICES.items():
             self._require(name, getattr(self, name) in get_args(kind), f"one of {get_args(kind)}")
-        for name in ("batch_invariant", "swap_operands"):
+        for name in ("batch_invariant", "swap_operands", "back_to_back"):
             self._require(name, type(getattr(self, name)) is bool, "True or False")
         for name in ("stages", "split_k", "max_sms"):
             self._require(name, _positive(getattr(self, name)), "a positive integer")

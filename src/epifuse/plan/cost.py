@@ -76,16 +76,16 @@ def cycles_of(load: Load, rates: Rates) -> Any:
     compute, feed = _main_loop_cycles(load, load.early, rates)
     cooperative = 1 - tile.pingpong
     beside_wgmma = epilogue + rates.per_shared_slot * tile.issue_slots + rates.per_turn
-    period = _slowest(
+    period = slowest(
         rates.overlap_norm,
         compute + epilogue * cooperative,
         feed + epilogue * cooperative * rates.load_leak,
-        (_slowest(rates.overlap_norm, compute, feed) + beside_wgmma) / 2 * tile.pingpong,
+        (slowest(rates.overlap_norm, compute, feed) + beside_wgmma) / 2 * tile.pingpong,
     )
     return (
         rates.launch
         + load.early.repeats * period
-        + _slowest(rates.overlap_norm, *_main_loop_cycles(load, load.last, rates))
+        + slowest(rates.overlap_norm, *_main_loop_cycles(load, load.last, rates))
         + epilogue
         + launch.meetings * (rates.meeting + rates.per_meeting_byte * launch.meeting_bytes)
         + rates.per_partial_byte * launch.partial_bytes
@@ -94,7 +94,7 @@ def cycles_of(load: Load, rates: Rates) -> Any:
     )
 
 
-def _slowest(norm: float, *limits: Any) -> Any:
+def slowest(norm: float, *limits: Any) -> Any:
     """Two limits that are close also hinder each other, the more so under a low norm."""
     return sum(limit**norm for limit in limits) ** (1 / norm)
 
@@ -112,13 +112,13 @@ def _main_loop_cycles(load: Load, wave: Wave, rates: Rates) -> tuple[Any, Any]:
     )
     memory_bytes = wave.a_memory_bytes + wave.b_memory_bytes + wave.written_bytes
     compute = (
-        _slowest(rates.overlap_norm, tile.tensor_cycles, rates.step_floor)
+        slowest(rates.overlap_norm, tile.tensor_cycles, rates.step_floor)
         + rates.per_l2_byte * l2_bytes
         + rates.per_memory_byte * memory_bytes
     )
     clock = 1 / (1 + rates.clock_droop * launch.intensity)
     pair = rates.per_pair_byte * asked_bytes + rates.per_pair_miss_byte * missed_bytes * clock
-    feed = _slowest(
+    feed = slowest(
         rates.feed_norm,
         launch.stage_bytes / rates.load_bytes_per_cycle,
         pair * wave.pair_share,

@@ -61,8 +61,11 @@ FOR_FEW_WAVES = (
     *_family(192, (192,), (1, 2), "global"),
 )
 USUAL = FOR_MANY_WAVES + FOR_FEW_WAVES
+# Under an epilogue this is 3% slower than 128 x 192, so it serves only where that would be ragged.
+_TALL = _family(192, (128,), (1, 2), pingpong=True)
 # What `ef.tune` tries besides.
 RIVALS = (
+    *_TALL,
     *_family(96, (64,), split="cluster"),
     *_family(128, (160,), (2, 1), "stream", pingpong=True),
     *_family(128, (208,), (2, 1), pingpong=True),
@@ -72,7 +75,6 @@ RIVALS = (
 )
 # For units, such as heads of 128 or 256 columns, that leave the usual wide tiles half empty.
 _FOR_WIDE_UNITS = (
-    *_family(192, (128,), (1, 2), pingpong=True),
     *_family(128, (256,), (2, 1), "stream"),
     *_family(64, (256,), (2, 1), pingpong=True),
     *_family(64, (256,), split="cluster"),
@@ -84,7 +86,8 @@ _ROW_SHAPES = ((128, True), (128, False), (64, True), (64, False))
 def designs_for(epilogue: Epilogue, usual: Sequence[Design]) -> list[Design]:
     sections = epilogue.sections
     wide_units = any(each.width >= 64 * own.units > 64 for own in sections for each in own.passes)
-    return [*usual, *_FOR_WIDE_UNITS * wide_units, *_for_whole_rows(epilogue)]
+    ragged = wide_units or any(each.width % 192 for own in sections for each in own.passes)
+    return [*usual, *_TALL * ragged, *_FOR_WIDE_UNITS * wide_units, *_for_whole_rows(epilogue)]
 
 
 def _for_whole_rows(epilogue: Epilogue) -> Iterator[Design]:

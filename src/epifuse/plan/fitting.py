@@ -41,7 +41,7 @@ def fitted_specs(
 
     `partial_sums` says that the graph only stores slices of the products for a second kernel.
     """
-    for epilogue in _epilogues(graph, accesses):
+    for epilogue in epilogues_of(graph, accesses):
         if len(epilogue.sections) > MAX_SECTIONS:
             continue
         designs = allowed_designs(config, designs_for(epilogue, usual))
@@ -56,7 +56,7 @@ def fitted_specs(
     return []
 
 
-def _epilogues(graph: Graph, accesses: tuple[Access, ...]) -> Iterator[Epilogue]:
+def epilogues_of(graph: Graph, accesses: tuple[Access, ...]) -> Iterator[Epilogue]:
     """From the one that fuses the most to the one that only stores the products."""
     approximated = approximated_nodes(graph.nodes, tuple(store.node for store in graph.stores))
     reason = "the columns that it combines, or its buffers, do not fit in a tile"
@@ -72,7 +72,7 @@ def _of_one_width(demand: Demand, epilogue: Epilogue, designs: list[Design]) -> 
     """A row's reduction is ordered by the tiles' widths, so only the columns may decide those."""
     if not any(section.tasks(Reach.ROW, Reach.ROW_PART) for section in epilogue.sections):
         return designs
-    feasible = [design for design in designs if _covers(demand, epilogue, design.tiling)]
+    feasible = [design for design in designs if covers_of(demand, epilogue, design.tiling)]
 
     def width(design: Design) -> tuple[int, ...]:
         tiling = design.tiling
@@ -90,7 +90,7 @@ def _spills(spec: GemmSpec) -> bool:
     return _excess_registers(spec) > 0
 
 
-def _covers(demand: Demand, epilogue: Epilogue, tiling: Tiling) -> list[Cover] | None:
+def covers_of(demand: Demand, epilogue: Epilogue, tiling: Tiling) -> list[Cover] | None:
     if not tiling.has_room_for(len(demand.phases)):
         return None
     covers = []
@@ -103,19 +103,25 @@ def _covers(demand: Demand, epilogue: Epilogue, tiling: Tiling) -> list[Cover] |
     return covers
 
 
+def tiled_sections(
+    epilogue: Epilogue, covers: list[Cover], block_cols: int
+) -> tuple[TiledSection, ...]:
+    pairs = zip(epilogue.sections, covers, strict=True)
+    return tuple(
+        TiledSection(epilogue, *pair, blocks_of(epilogue, *pair, block_cols)) for pair in pairs
+    )
+
+
 def _fit(demand: Demand, epilogue: Epilogue, design: Design, config: Config) -> GemmSpec | None:
     """Share out shared memory: the operands' stages first, then the epilogue's buffers."""
     tiling, schedule = design.tiling, Schedule.of(*design, config)
-    covers = _covers(demand, epilogue, tiling)
+    covers = covers_of(demand, epilogue, tiling)
     if covers is None or _splits_a_panel(demand, tiling):
         return None
 
     @functools.cache
     def tiled(cols: int) -> tuple[TiledSection, ...]:
-        pairs = zip(epilogue.sections, covers, strict=True)
-        return tuple(
-            TiledSection(epilogue, *pair, blocks_of(epilogue, *pair, cols)) for pair in pairs
-        )
+        return tiled_sections(epilogue, covers, cols)
 
     for staging, fewest_stages in _STAGINGS:
         stages = config.stages or fewest_stages

@@ -55,31 +55,33 @@ def after_products(problem: Problem, products: Mapping[int, View]) -> Problem:
     )
 
 
-def partial_products(
-    problem: Problem, slices: int, workspaces: Workspaces
-) -> tuple[Problem, Problem]:
-    """A GEMM whose last batch axis is the slices of K, and the epilogue over their sums."""
+def partial_products(problem: Problem, slices: int, workspaces: Workspaces) -> Problem:
+    """A GEMM whose last batch axis is the slices of K."""
     sizes = (*problem.batch, slices, problem.m)
-    nodes, views = [], {}
+    nodes, views = [], []
     for source in sorted({node.source for node in problem.nodes if node.op == "acc"}):
         whole = Columns.run(problem.products[source].b.rows)
         nodes.append(Node.reading("acc", torch.float32, whole, source=source))
-        views[source] = _spill_view("partial sums", nodes[-1], sizes, workspaces)
+        views.append(_spill_view("partial sums", nodes[-1], sizes, workspaces))
 
     def broadcast(view: View) -> View:
         return replace(view, strides=(*view.batch_strides, 0, *view.strides[-2:]))
 
+    stores = tuple(Store(index, index, node.columns) for index, node in enumerate(nodes))
+    products = tuple(Product(*map(broadcast, product)) for product in problem.products)
+    return Problem(tuple(nodes), stores, tuple(views), sizes, products)
+
+
+def after_partial_products(problem: Problem, partial: Problem) -> Problem:
+    """The whole epilogue, over the sums of the slices."""
+
     def summed(view: View) -> View:
         *batch_strides, slice_stride = view.batch_strides
         strides = (*batch_strides, *view.strides[-2:])
-        return replace(view, strides=strides, slices=(slices, slice_stride))
+        return replace(view, strides=strides, slices=(partial.batch[-1], slice_stride))
 
-    stores = tuple(Store(index, index, node.columns) for index, node in enumerate(nodes))
-    products = tuple(Product(*map(broadcast, product)) for product in problem.products)
-    return (
-        Problem(tuple(nodes), stores, tuple(views.values()), sizes, products),
-        after_products(problem, {source: summed(view) for source, view in views.items()}),
-    )
+    pairs = zip(partial.nodes, partial.views, strict=True)
+    return after_products(problem, {node.source: summed(view) for node, view in pairs})
 
 
 def _spill_view(name: str, node: Node, sizes: tuple[int, ...], workspaces: Workspaces) -> View:

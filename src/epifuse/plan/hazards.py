@@ -4,11 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from epifuse.plan.elements import computed
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.layout import View
+from epifuse.plan.problem import Store
 from epifuse.plan.sweeps import Sweep
+from epifuse.plan.teams import TeamSweep
 from epifuse.program.columns import Columns
-from epifuse.program.graph import Node, ancestors
+from epifuse.program.graph import Node
 
 
 class Touch(NamedTuple):
@@ -47,14 +50,19 @@ def gemm_touches(kernel: int, spec: GemmSpec, views: Sequence[View]) -> Iterator
 
 def sweep_touches(kernel: int, sweep: Sweep) -> Iterator[Touch]:
     nodes, views = sweep.problem.nodes, sweep.problem.views
-    picks = {index for index, node in enumerate(nodes) if node.op == "pick"}
-    for number, step in enumerate(sweep.spec.steps):
-        roots = [store.node for store in step.stores] or nodes[step.reduction].operands
-        for view, columns in _reads(nodes, ancestors(nodes, roots, picks), views):
-            # The slabs of a row all read a column that is broadcast.
-            shared = sweep.slabs > 1 and columns.width != step.width
-            yield Touch(kernel, None if shared else 0, number, view, columns)
-        yield from (Touch(kernel, 0, number, views[s.view], s.columns, True) for s in step.stores)
+    work: list[tuple[int, Sequence[int], Sequence[Store]]]  # each with its strand
+    if isinstance(sweep, TeamSweep):
+        work = [
+            (0, [s.node for s in step.stores] or nodes[step.reduction].operands, step.stores)
+            for step in sweep.spec.steps
+        ]
+    else:
+        walks = [*sweep.spec.walks, *(walk for own in sweep.spec.meetings for walk in own.walks)]
+        work = [(strand, walk.roots(nodes), walk.stores) for strand, walk in enumerate(walks)]
+    for step, (strand, roots, stores) in enumerate(work):
+        reads = _reads(nodes, computed(nodes, roots), views)
+        yield from (Touch(kernel, strand, step, *read) for read in reads)
+        yield from (Touch(kernel, strand, step, views[s.view], s.columns, True) for s in stores)
 
 
 def conflicts(touches: Sequence[Touch]) -> frozenset[tuple[int, int]]:

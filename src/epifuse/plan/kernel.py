@@ -59,9 +59,20 @@ class TiledSection:
             for each, blocks in self.passes
         )
 
+    @cached_property
+    def fed_cols(self) -> int:
+        """How many columns each tile gives to a second product."""
+        feeds = self.epilogue.feeds
+        return sum(blocks.tile_cols for each, blocks in self.passes if any(map(feeds, each.tasks)))
+
+    @property
+    def cheap(self) -> bool:
+        return self.slots_per_row <= MAX_UNROLLED_COST * sum(box.width for box in self.cover.boxes)
+
     @property
     def unrolled(self) -> bool:
-        return self.slots_per_row <= MAX_UNROLLED_COST * sum(box.width for box in self.cover.boxes)
+        """It must be if it fills registers, which have no run-time index."""
+        return self.cheap or self.fed_cols > 0
 
     @cached_property
     def hoisted(self) -> list[int]:
@@ -130,6 +141,10 @@ class GemmSpec:
     @property
     def exchanges(self) -> bool:
         return any(section.exchanges for section in self.sections)
+
+    @property
+    def feeds(self) -> bool:
+        return any(section.fed_cols for section in self.sections)
 
     @cached_property
     def section_ends(self) -> tuple[int, ...]:

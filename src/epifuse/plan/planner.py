@@ -35,14 +35,14 @@ _MANY_WAVES_ROWS = (2500, 3300, 4096, 5800, 8192, 12000, 16384)
 _LARGE_ELEMENTS = 2**23
 _RIVAL_COUNT = 24
 
-_Sizeless = tuple[Graph, tuple[Access, ...], Demand]
+Sizeless = tuple[Graph, tuple[Access, ...], Demand]
 
 
 class _Layer(NamedTuple):
     """All that decides which kernels are possible."""
 
-    fused: _Sizeless
-    sliced: _Sizeless  # the GEMM of a "global" split
+    fused: Sizeless
+    sliced: Sizeless  # the GEMM of a "global" split
     config: Config
 
     def specs(self, usual: tuple[Design, ...]) -> list[GemmSpec]:
@@ -83,8 +83,14 @@ def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> Choice:
     if specs:
         reason = slicing_obstacle(problem.extent, specs[0], config.split_k or 2)
     else:
-        reason = misfit_reason(_without_sizes(problem, config)[-1], config)
+        reason = misfit_reason(without_sizes(problem, config)[-1], config)
     raise ValueError(f"{config} is impossible with these operands: {reason}.")
+
+
+def gemm_cycles(problem: Problem, config: Config, gpu: Gpu) -> float:
+    """An estimate, for the kernel that `plan_gemm` picks."""
+    spec, grid = plan_gemm(problem, config, gpu)
+    return float(estimate_cycles(loads_of(spec, [(problem.extent, grid)], gpu))[0])
 
 
 def candidates(problem: Problem, config: Config, gpu: Gpu) -> list[GemmSpec]:
@@ -164,11 +170,11 @@ def _reordered(chosen: Config, asked: Config) -> Iterator[Config]:
 
 
 def _layer(problem: Problem, config: Config) -> _Layer:
-    sliced, _ = partial_products(problem, 2, Workspaces(0))
-    return _Layer(_without_sizes(problem, config), _without_sizes(sliced, config), config)
+    sliced = partial_products(problem, 2, Workspaces(0))
+    return _Layer(without_sizes(problem, config), without_sizes(sliced, config), config)
 
 
-def _without_sizes(problem: Problem, config: Config) -> _Sizeless:
+def without_sizes(problem: Problem, config: Config) -> Sizeless:
     batch, dtype = problem.batch, problem.products[0].a.dtype
     written = {store.view for store in problem.stores}
     accesses = tuple(

@@ -19,6 +19,7 @@ from epifuse.program.values import is_axis
 MAX_EXTENT = 2**31 - 2**11
 
 Roles = Sequence[int | None]
+_Uses = dict[object, tuple[Layout, Roles]]
 
 
 class Store(NamedTuple):
@@ -87,6 +88,23 @@ class Problem:
             found.append(inherited - own if node.op in REDUCTIONS else inherited | own)
         return tuple(found)
 
+    def shifted(self, slots: int, numbers: int, owner: str) -> "Problem":
+        """As part of a call in which so many tensors and numbers come before its own."""
+
+        def moved(view: View) -> View:
+            if view.slot == NO_MEMORY:
+                return view
+            return replace(view, slot=view.slot + slots, name=f"{view.name} of {owner}")
+
+        nodes = (
+            node._replace(source=node.source + numbers) if node.op == "number" else node
+            for node in self.nodes
+        )
+        products = tuple(Product(*map(moved, product)) for product in self.products)
+        return Problem(
+            tuple(nodes), self.stores, tuple(map(moved, self.views)), self.sizes, products
+        )
+
 
 class Rewriter(Builder):
     """Builds a Problem out of another's nodes."""
@@ -134,16 +152,46 @@ class Rewriter(Builder):
         return Problem(nodes, kept, tuple(padded), sizes, tuple(products))
 
 
+class Bound(NamedTuple):
+    """A Program, and what a plan may assume of a call to it."""
+
+    program: Program
+    layouts: Sequence[Layout]  # of every tensor of the call
+    a_sources: Sequence[int]  # each product's first use of its A
+
+
 def describe(
     program: Program, rows: tuple[int, ...], layouts: Sequence[Layout], a_sources: Sequence[int]
 ) -> Problem:
-    """`layouts` has every tensor of the call. `a_sources` has each product's first use of its A."""
+    return describe_together([Bound(program, layouts, a_sources)], rows)[0]
+
+
+def describe_together(calls: Sequence[Bound], rows: tuple[int, ...]) -> list[Problem]:
+    """Over the same axes, so that one kernel can run them all."""
+    uses = [_uses(call, rows) for call in calls]
+    leading = [{key: _leading_strides(*use, len(rows)) for key, use in own.items()} for own in uses]
+    axes = _merged_axes(rows, [strides for own in leading for strides in own.values()])
+    b_strides = (
+        own[2 * source + 1]
+        for call, own in zip(calls, leading, strict=True)
+        for source in range(len(call.program.widths))
+    )
+    if not axes or any(strides[axes[-1].inner] for strides in b_strides):
+        axes.append(_Axis(1, 0))  # B changes along the last axis, so each matrix has one row
+    if len(axes) == 1:
+        axes.insert(0, _Axis(1, 0))
+    return [_over_axes(*own, rows, axes) for own in zip(calls, uses, leading, strict=True)]
+
+
+def _uses(call: Bound, rows: tuple[int, ...]) -> _Uses:
+    """What is read or written, with the role of each of its dimensions.
+
+    A position, a count and the range of a reduction are tensors too, as far as merging axes goes.
+    """
+    program, layouts, _ = call
     first_tensor = 2 * len(program.widths)
     first_output = first_tensor + len(program.tensors)
-
-    # What is read or written, with the role of each of its dimensions. A position, a count and the
-    # range of a reduction are tensors too, as far as merging axes goes.
-    uses: dict[object, tuple[Layout, Roles]] = {}
+    uses: _Uses = {}
     for slot in range(first_tensor):
         layout = layouts[slot]
         last = (LOOKUP, COLUMNS) if slot % 2 else (-2, COLUMNS)
@@ -159,12 +207,19 @@ def describe(
         elif node.op == "row" or node.op in REDUCTIONS:
             shape = tuple(rows[axis + 1] for axis in node.axes if axis)
             uses[node] = Layout(torch.int64, shape, dense_strides(shape)), node.axes
-    leading = {key: _leading_strides(*use, len(rows)) for key, use in uses.items()}
-    axes = _merged_axes(rows, list(leading.values()))
-    if not axes or any(leading[slot][axes[-1].inner] for slot in range(1, first_tensor, 2)):
-        axes.append(_Axis(1, 0))  # B changes along the last axis, so each matrix has one row
-    if len(axes) == 1:
-        axes.insert(0, _Axis(1, 0))
+    return uses
+
+
+def _over_axes(
+    call: Bound,
+    uses: _Uses,
+    leading: dict[object, list[int]],
+    rows: tuple[int, ...],
+    axes: Sequence["_Axis"],
+) -> Problem:
+    program, layouts, a_sources = call
+    first_tensor = 2 * len(program.widths)
+    first_output = first_tensor + len(program.tensors)
 
     def viewed(key: object, name: str, slot: int, columns: Columns) -> tuple[View, Columns]:
         layout, roles = uses[key]

@@ -156,6 +156,10 @@ class Epilogue:
             )
         return tuple(passes)
 
+    def feeds(self, task: Task) -> bool:
+        """Whether its result goes to a second product, rather than to memory."""
+        return task.store is not None and self.accesses[task.store.view].fed
+
     def value_of(self, task: Task) -> int:
         """A stored node before its last cast, which the sink makes on two elements at once."""
         node = self.nodes[task.node]
@@ -205,7 +209,7 @@ class Epilogue:
         if task.reach is None:
             return 0
         node = self.nodes[task.reduction]
-        across_lanes = 6 if task.reach is Reach.COLUMN_PART else 32 // max(node.group, 8)
+        across_lanes = 2 if task.reach is Reach.COLUMN_PART else 32 // max(node.group, 8)
         return across_lanes + {"top": 4 * node.keep, "logsumexp": 10}.get(
             node.op, node.dtype.itemsize // 4
         )

@@ -31,7 +31,8 @@ _MAILBOX_WORDS = 6  # five barriers, and one word for its two letters
 class SharedLayout:
     """`offsets` is keyed by (section, pass, Staged), or by (section, node)."""
 
-    def __init__(self, spec: GemmSpec) -> None:
+    def __init__(self, spec: GemmSpec, start: int | None = None) -> None:
+        """It begins at `start`, if what lies before that is not just the spec's own stages."""
         self._spec = spec
         self.offsets: dict[Hashable, int] = {}
         self.load_slot_bytes: dict[tuple[int, int], int] = {}
@@ -39,7 +40,8 @@ class SharedLayout:
         tiling = spec.tiling
         warps = tiling.consumers * WARPGROUP_WARPS
 
-        start = spec.stages * spec.stage_bytes
+        stages_bytes = spec.stages * spec.stage_bytes if start is None else start
+        start = round_up(stages_bytes, _SWIZZLE_REPEAT_BYTES)
         self.warp_bytes = self._place_staging(start)
         start += warps * self.warp_bytes
         self.consumer_bytes = max(
@@ -61,7 +63,7 @@ class SharedLayout:
         self.total_bytes = self.transposer + patches * _PATCH_BYTES
         # A swapped tile's last slab may read past the last stage, for sums that nobody uses.
         overrun_bytes = -tiling.n % SLAB_ROWS * LINE_BYTES * tiling.swapped
-        self.total_bytes = max(self.total_bytes, spec.stages * spec.stage_bytes + overrun_bytes)
+        self.total_bytes = max(self.total_bytes, stages_bytes + overrun_bytes)
         self.ring_barriers = self._barriers(2 * spec.stages)
         self.turn_barriers = self._barriers(2)
         self.mailbox = self._barriers(_MAILBOX_WORDS * (spec.schedule.scheduler == "dynamic"))

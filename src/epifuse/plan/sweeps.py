@@ -1,195 +1,173 @@
-"""Kernels that run any epilogue over tensors in memory.
+"""Kernels that run any epilogue over tensors in memory, and which of them does what.
 
-A sweep gives each job, which is one index along its outer axes, to a team of threads. The team runs
-the steps in order. Every reduction goes to a workspace, where later steps and sweeps read it.
+Teams (`teams.py`) reduce along rows. Strips (`strips.py`) reduce over rows. Both can store.
 """
 
-import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable
 
-from epifuse.plan.addressing import Access
 from epifuse.plan.config import Config
-from epifuse.plan.layout import View, ceil_div
+from epifuse.plan.layout import View
 from epifuse.plan.partition import leaves
-from epifuse.plan.problem import Problem, Store
+from epifuse.plan.problem import Problem, Rewriter, Store
+from epifuse.plan.strips import (
+    MAX_STATE_BYTES,
+    Axes,
+    StripDraft,
+    StripSpec,
+    StripSweep,
+    place_count,
+    strip_sweep,
+)
+from epifuse.plan.teams import Step, TeamDraft, TeamSpec, TeamSweep, team_sweep
 from epifuse.plan.workspace import Workspaces
-from epifuse.program.analysis import approximated_nodes, state_bytes
+from epifuse.program.analysis import state_bytes
 from epifuse.program.columns import Columns
 from epifuse.program.graph import REDUCTIONS, Node
 
-BATCH = 4  # the elements that a thread loads before it uses any
-WARP_THREADS = 32
-_LOADS_IN_FLIGHT = 36  # of a thread that sums the slices of a split product
-_FEW_SLICES = 8
-_CTA_THREADS = 256
-_MAX_THREADS = 1024
-_COLS_PER_THREAD = 32  # in a team of several warps, which must pay for its barriers
-
-
-class Step(NamedTuple):
-    """One reduction, or some stores of one width."""
-
-    width: int
-    reduction: int = -1
-    stores: tuple[Store, ...] = ()
-    lanes: int = 1  # the threads that share each of a reduction's results
-
-
-@dataclass(frozen=True)
-class SweepSpec:
-    nodes: tuple[Node, ...]
-    steps: tuple[Step, ...]
-    axis_count: int
-    outer: tuple[int, ...]  # the axes along which the jobs lie
-    team: int  # threads
-    slab_cols: int  # how many columns a job has, or 0 for all
-    accesses: tuple[Access, ...]
-    approximated: frozenset[int]
-    batch_invariant: bool
-
-    @property
-    def threads(self) -> int:
-        return max(self.team, _CTA_THREADS)
-
-    @property
-    def shared_bytes(self) -> int:
-        states = [state_bytes(self.nodes[step.reduction]) for step in self.steps if not step.stores]
-        return self.threads * max(states, default=0) * (self.team > WARP_THREADS)
-
-
-class Sweep(NamedTuple):
-    spec: SweepSpec
-    problem: Problem
-    reductions: dict[int, View]
-
-    @property
-    def slabs(self) -> int:
-        widest = max(step.width for step in self.spec.steps)
-        return ceil_div(widest, self.spec.slab_cols or widest)
-
-    @property
-    def jobs(self) -> int:
-        return math.prod(self.problem.sizes[axis] for axis in self.spec.outer) * self.slabs
-
-    @property
-    def ctas(self) -> int:
-        return ceil_div(self.jobs * self.spec.team, self.spec.threads)
-
-
-@dataclass
-class _Draft:
-    outer: frozenset[int]
-    whole_rows: bool
-    steps: list[Step] = field(default_factory=list)
+Sweep = TeamSweep | StripSweep
+SweepSpec = TeamSpec | StripSpec
+_Draft = TeamDraft | StripDraft
 
 
 def plan_sweeps(problem: Problem, workspaces: Workspaces, config: Config) -> list[Sweep]:
-    nodes = problem.nodes
-    drafts: list[_Draft] = []
-    homes: dict[int, int] = {}  # which draft has each reduction
-    results: dict[int, View] = {}
-
-    def place(root: int, width: int, outer: frozenset[int], whole_rows: bool | None) -> int:
-        """The first sweep that can follow what this reads, if need be a new one."""
-        earliest = 0
-        for pick in (nodes[index] for index in leaves(nodes, root, "pick")):
-            home = homes[pick.operands[0]]
-            own_columns = (
-                pick.columns == Columns.run(width) and nodes[pick.operands[0]].width == width
-            )
-            earliest = max(earliest, home + (not drafts[home].whole_rows and not own_columns))
-        for index, draft in enumerate(drafts):
-            if (
-                index >= earliest
-                and draft.outer == outer
-                and whole_rows in (None, draft.whole_rows)
-            ):
-                return index
-        drafts.append(_Draft(outer, bool(whole_rows)))
-        return len(drafts) - 1
-
-    for index, node in enumerate(nodes):
-        if node.op in REDUCTIONS:
-            outer = problem.spans[index]
-            homes[index] = place(node.operands[0], node.groups * node.group, outer, not node.axes)
-            drafts[homes[index]].steps.append(Step(node.width, index))
-            results[index] = workspaces.take(
-                "a reduction", node.dtype, problem.sizes, outer, node.width
-            )
+    problem = _with_totals(problem)
+    placer = _Placer(problem)
+    for index in _reductions_in_order(problem):
+        placer.place_reduction(index)
     for store in problem.stores:
-        width = store.columns.width
-        steps = drafts[
-            place(store.node, width, frozenset(problem.views[store.view].axes), None)
-        ].steps
-        same = [step for step in steps if step.stores and step.width == width]
-        steps[:] = [step for step in steps if step not in same]
-        steps.append(Step(width, stores=(*(s for step in same for s in step.stores), store)))
-    return [_finished(draft, problem, results, config) for draft in drafts]
+        placer.place_store(store)
+    results: dict[int, View] = {}
+    for index in sorted(placer.saved):
+        node, axes = problem.nodes[index], problem.spans[index]
+        results[index] = workspaces.take("a reduction", node.dtype, problem.sizes, axes, node.width)
+    return [
+        team_sweep(draft, problem, results, config)
+        if isinstance(draft, TeamDraft)
+        else strip_sweep(draft, problem, results, workspaces, config)
+        for draft in placer.drafts
+    ]
 
 
-def _power_of_two(at_least: float, limit: int) -> int:
-    return min(1 << max(math.ceil(at_least) - 1, 0).bit_length(), limit)
-
-
-def _row_team(width: int, most_threads: int) -> int:
-    return max(
-        _power_of_two(width / (2 * BATCH), WARP_THREADS),
-        _power_of_two(width / _COLS_PER_THREAD, most_threads),
+def _with_totals(problem: Problem) -> Problem:
+    """A reduction along rows that only feeds one over them becomes part of it, as its `group`."""
+    nodes, made = problem.nodes, Rewriter(problem.views)
+    users = Counter(operand for node in nodes for operand in node.operands)
+    users.update(store.node for store in problem.stores)
+    for index, node in enumerate(nodes):
+        if node.op in REDUCTIONS and node.axes and nodes[node.operands[0]].op == "pick":
+            (inner,) = nodes[node.operands[0]].operands
+            row = nodes[inner]
+            alone = users[inner] == users[node.operands[0]] == 1
+            if alone and row.op == node.op and not row.axes and row.width == node.width == 1:
+                node = node._replace(operands=row.operands, group=row.group)
+        made.moved[index] = made.copy(node)
+    return made.problem(
+        [store._replace(node=made.moved[store.node]) for store in problem.stores], problem.sizes
     )
 
 
-def _slices_at_once(view: View) -> int:
-    """Only two sizes, so that a new count seldom needs a new kernel."""
-    if not view.slices:
-        return 0
-    return _FEW_SLICES if view.slices[0] <= _FEW_SLICES else _LOADS_IN_FLIGHT
+def _reductions_in_order(problem: Problem) -> list[int]:
+    """Of those that could share a walk, the one that keeps the most axes lays it out."""
+    levels: list[int] = []
+    for node in problem.nodes:
+        levels.append(max((levels[i] for i in node.operands), default=0) + (node.op == "pick"))
+    found = (index for index, node in enumerate(problem.nodes) if node.op in REDUCTIONS)
+    return sorted(found, key=lambda index: (levels[index], -len(problem.spans[index])))
 
 
-def _finished(draft: _Draft, problem: Problem, results: dict[int, View], config: Config) -> Sweep:
-    nodes = problem.nodes
-    reductions = [nodes[step.reduction] for step in draft.steps if not step.stores]
-    widest = max(
-        [step.width for step in draft.steps] + [node.groups * node.group for node in reductions]
-    )
-    at_once = max(map(_slices_at_once, problem.views))
-    if draft.whole_rows:
-        small_states = max(map(state_bytes, reductions)) <= 8
-        most = _MAX_THREADS if small_states else _CTA_THREADS
-        team, slab_cols = _row_team(widest, most), 0
-    elif reductions:
-        # Only three sizes of team, so that a new M seldom needs a new kernel.
-        depth = max(
-            math.prod(problem.sizes[axis or 0] for axis in node.axes) for node in reductions
-        )
-        team = WARP_THREADS if depth <= 16 else _CTA_THREADS if depth <= 512 else _MAX_THREADS
-        slab_cols = _power_of_two(widest, WARP_THREADS)
-    else:
-        team = _power_of_two(widest, WARP_THREADS)
-        slab_cols = team * (_LOADS_IN_FLIGHT // at_once if at_once else 2 * BATCH)
+class _Placer:
+    """Gives each piece of work to the first sweep that can take it, if need be a new one."""
 
-    def lanes(step: Step) -> int:
-        if step.stores:
-            return 1
-        if not draft.whole_rows:
-            return team // slab_cols
-        # The lanes order the sum, and the team depends on which steps share the sweep.
-        node = nodes[step.reduction]
-        own_team = _row_team(node.groups * node.group, _CTA_THREADS)
-        return _power_of_two(node.group / BATCH, own_team if config.batch_invariant else team)
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.nodes = problem, problem.nodes
+        self.drafts: list[_Draft] = []
+        self.homes: dict[int, int] = {}  # which draft has each reduction
+        self.saved: set[int] = set()  # the reductions that are read from a workspace
 
-    spec = SweepSpec(
-        nodes,
-        tuple(step._replace(lanes=lanes(step)) for step in draft.steps),
-        len(problem.sizes),
-        tuple(sorted(draft.outer)),
-        team,
-        slab_cols,
-        tuple(
-            Access(None, 0, view.by_value, view.strides[-1] == 1, _slices_at_once(view))
-            for view in problem.views
-        ),
-        approximated_nodes(nodes, tuple(store.node for store in problem.stores)),
-        bool(config.batch_invariant),
-    )
-    return Sweep(spec, problem, results)
+    def _picks(self, root: int) -> list[Node]:
+        return [self.nodes[index] for index in leaves(self.nodes, root, "pick")]
+
+    def _latest_home(self, root: int) -> int:
+        return max((self.homes[pick.operands[0]] for pick in self._picks(root)), default=-1)
+
+    def _offer(self, root: int, takes: Callable[[_Draft, bool], bool]) -> int | None:
+        """`takes` learns whether the draft itself makes a reduction that `root` reads."""
+        latest = self._latest_home(root)
+        for number in range(max(latest, 0), len(self.drafts)):
+            if takes(self.drafts[number], number == latest):
+                read = (pick.operands[0] for pick in self._picks(root))
+                self.saved.update(index for index in read if self.homes[index] != number)
+                return number
+        return None
+
+    def place_reduction(self, index: int) -> None:
+        node, kept = self.nodes[index], self.problem.spans[index]
+        axes, width = Axes(axis or 0 for axis in node.axes), node.groups * node.group
+
+        def in_team(draft: _Draft, _: bool) -> bool:
+            if not isinstance(draft, TeamDraft) or draft.outer != kept:
+                return False
+            draft.steps.append(Step(node.width, index))
+            self.saved.add(index)
+            return True
+
+        def in_strips(draft: _Draft, is_home: bool) -> bool:
+            if is_home or not isinstance(draft, StripDraft) or not kept <= draft.outer:
+                return False
+            joined = draft.outer - kept
+            # One CTA joins the outer axes, so they must be the shorter ones.
+            if joined and not (
+                draft.covers(kept | axes, width)
+                and place_count(self.problem, joined) <= place_count(self.problem, axes - joined)
+            ):
+                return False
+            states = (state_bytes(self.nodes[own]) for own in (*draft.reductions, index))
+            if sum(states) > MAX_STATE_BYTES:
+                return False
+            draft.add(kept | axes, width, index)
+            draft.add_to_meeting((joined, node.group > 1), index)
+            return True
+
+        while (home := self._offer(node.operands[0], in_strips if axes else in_team)) is None:
+            self.drafts.append(StripDraft(kept) if axes else TeamDraft(kept))
+        self.homes[index] = home
+
+    def place_store(self, store: Store) -> None:
+        axes, width = Axes(self.problem.views[store.view].axes), store.columns.width
+
+        def in_a_walk(draft: _Draft, is_home: bool) -> bool:
+            if is_home or not isinstance(draft, StripDraft):
+                return False
+            maps = not draft.meetings and all(own == axes for own, _ in draft.walks)
+            if not (maps or (draft.meetings and draft.covers(axes, width))):
+                return False
+            draft.add(axes, width, store)
+            return True
+
+        def after_reductions(draft: _Draft, _: bool) -> bool:
+            if isinstance(draft, TeamDraft):
+                if draft.outer == axes:
+                    draft.add_store(store)
+                return draft.outer == axes
+            # A thread has only its own columns of one meeting's results.
+            own = [p for p in self._picks(store.node) if p.operands[0] in draft.reductions]
+            for key, meeting in draft.meetings.items():
+                if (
+                    draft.outer - meeting.axes == axes
+                    and (width == 1 or not meeting.across)
+                    and all(pick.operands[0] in meeting.reductions for pick in own)
+                    and all(pick.columns == Columns.run(width) for pick in own)
+                    and all(self.nodes[pick.operands[0]].width == width for pick in own)
+                ):
+                    draft.add_to_meeting(key, store)
+                    return True
+            return False
+
+        def beside_reductions(draft: _Draft, is_home: bool) -> bool:
+            reduces = isinstance(draft, StripDraft) and bool(draft.meetings)
+            return reduces and in_a_walk(draft, is_home)
+
+        ways = beside_reductions, after_reductions, in_a_walk
+        while all(self._offer(store.node, way) is None for way in ways):
+            self.drafts.append(StripDraft(Axes()))

@@ -18,7 +18,7 @@ WARPGROUP_WARPS = 4
 CLUSTER_SIZES = (1, 2, 4, 8)
 MAX_CLUSTER = max(CLUSTER_SIZES)
 
-# By the number of consumers: the most that each may have once the loader has shrunk to 24.
+# By the number of consumers: the most that each may have and leave the loader 24.
 _CONSUMER_REGISTERS = {1: 255, 2: 240, 3: 160}
 
 

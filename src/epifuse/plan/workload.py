@@ -22,7 +22,7 @@ from epifuse.plan.tiling import (
     tile_bytes,
 )
 
-_L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
+L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
 _BALANCED_ROWS = 256  # from which the tensor cores bound a product, not memory
 _RESULT_BYTES = 2
 
@@ -133,12 +133,12 @@ def _launch_load(
     team_a_bytes = a_bytes * min(tiling.cluster_m, ceil_div(m, tiling.m))
     team_b_bytes = b_bytes * min(tiling.cluster_n, ceil_div(n, tiling.n))
     k_steps, teams_per_cluster = grid.k_steps, grid.teams_per_cluster
-    l2_lines = _L2_BYTES / (k_steps * LINE_BYTES)  # how many rows or columns it holds
+    l2_lines = L2_BYTES / (k_steps * LINE_BYTES)  # how many rows or columns it holds
     band_rows = grid.schedule.band_width * tiling.m * tiling.cluster_m
     a_stays = (m if grid.schedule.along_m else min(m, band_rows)) < l2_lines
     a_is_there = extent.rows < l2_lines / 2  # from the kernel before
     tile_result_bytes = min(tiling.m, m) * tiling.n * _RESULT_BYTES
-    tile_result_bytes *= extent.elements * _RESULT_BYTES > _L2_BYTES
+    tile_result_bytes *= extent.elements * _RESULT_BYTES > L2_BYTES
 
     def wave(repeats: int, clusters: int, steps: float, slices_apart: int = 1) -> Wave:
         teams = clusters * teams_per_cluster

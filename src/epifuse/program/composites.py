@@ -307,6 +307,29 @@ def _stack(trace: Primitives, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     return torch.cat([part.unsqueeze(dim) for part in parts], dim)
 
 
+@composite("slice_backward")
+def _slice_backward(
+    trace: Primitives, gradient: Tensor, shape: Sequence[int], *where: int | None
+) -> Tensor:
+    whole: Tensor = gradient.new_zeros(shape)
+    torch.ops.aten.slice(whole, *where).copy_(gradient)
+    return whole
+
+
+@composite("select_backward")
+def _select_backward(
+    trace: Primitives, gradient: Tensor, shape: Sequence[int], dim: int, index: int
+) -> Tensor:
+    whole = gradient.new_zeros(shape)
+    whole.select(dim, index).copy_(gradient)
+    return whole
+
+
+@composite("hardshrink_backward", "softshrink_backward")
+def _shrink_backward(trace: Primitives, gradient: Tensor, x: Tensor, width: float) -> Tensor:
+    return gradient.masked_fill(x.abs() <= width, 0)
+
+
 @composite("roll")
 def _roll(trace: Primitives, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     if not dims:

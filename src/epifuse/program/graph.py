@@ -5,7 +5,7 @@ sizes it does not know. The columns are all the other dimensions, flattened.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -66,6 +66,10 @@ class Node(NamedTuple):
         return float(self.literal) if self.dtype.is_floating_point else int(self.literal)
 
     @property
+    def is_zero(self) -> bool:
+        return self.op == "constant" and self.value == 0
+
+    @property
     def groups(self) -> int:
         return self.width // self.keep
 
@@ -80,7 +84,7 @@ class Piece(NamedTuple):
 class Result(NamedTuple):
     dims: Dims
     dtype: torch.dtype
-    pieces: tuple[Piece, ...]
+    pieces: tuple[Piece, ...]  # with none, nothing is stored, and its strides are 0
     contiguous: bool = False  # at any price
 
     @property
@@ -111,9 +115,6 @@ class Program:
 
     @classmethod
     def from_text(cls, text: str) -> "Program":
-        def frozen(item: Any) -> Any:
-            return tuple(map(frozen, item)) if type(item) is list else item
-
         rows, outputs, *rest = frozen(json.loads(text))
         nodes = (
             node._replace(dtype=getattr(torch, str(node.dtype)), columns=Columns(*node.columns))
@@ -176,6 +177,18 @@ class Program:
         ]
         return self.holding(builder, results)
 
+    def rewritten(self, rewrite: Callable[["Builder", int, Node], int]) -> "Program":
+        """`rewrite` gets each node's index, and the node over the new operands. It adds one."""
+        builder, moved = Builder(), list[int]()
+        for index, node in enumerate(self.nodes):
+            operands = tuple(moved[operand] for operand in node.operands)
+            moved.append(rewrite(builder, index, node._replace(operands=operands)))
+        results = [
+            own._replace(pieces=tuple(Piece(moved[n], c) for n, c in own.pieces))
+            for own in self.results
+        ]
+        return self.holding(builder, results)
+
     def holding(self, builder: "Builder", results: Sequence[Result]) -> "Program":
         nodes, moved = builder.finish(piece.node for result in results for piece in result.pieces)
         renumbered = (
@@ -183,6 +196,11 @@ class Program:
             for result in results
         )
         return replace(self, nodes=nodes, results=tuple(renumbered))
+
+
+def frozen(item: Any) -> Any:
+    """JSON's lists as tuples."""
+    return tuple(map(frozen, item)) if type(item) is list else item
 
 
 def ancestors(nodes: Sequence[Node], roots: Iterable[int], stop: Any = ()) -> list[int]:
@@ -194,6 +212,15 @@ def ancestors(nodes: Sequence[Node], roots: Iterable[int], stop: Any = ()) -> li
             if index not in stop:
                 pending += nodes[index].operands
     return sorted(found)
+
+
+def descendants(nodes: Sequence[Node], is_root: Callable[[Node], bool], stop: Any = ()) -> set[int]:
+    """The roots and all that needs them, without passing the nodes in `stop`."""
+    found: set[int] = set()
+    for index, node in enumerate(nodes):
+        if index not in stop and (is_root(node) or not found.isdisjoint(node.operands)):
+            found.add(index)
+    return found
 
 
 class Builder:

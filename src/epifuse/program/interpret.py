@@ -56,7 +56,8 @@ def interpret(
             if last_use[operand] == index:
                 del values[operand]
     for result, output in zip(program.results, outputs, strict=True):
-        _store(result, values, output, rows)
+        if result.pieces:
+            _store(result, values, output, rows)
 
 
 def _row_by_row(function: Callable[..., Tensor], operands: list[Tensor]) -> Tensor:

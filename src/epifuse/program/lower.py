@@ -45,24 +45,21 @@ from epifuse.program.values import Value, broadcast
 
 aten = torch.ops.aten
 Outcome = TypeVar("Outcome")
+Kind = TypeVar("Kind", bound="Lowering")
 
 # What each factory fills its tensor with: a value, or "given" for its last positional argument.
 _FACTORIES: dict[str, Any] = {
     form.format(name): fill
     for name, fill in {"empty": 0, "zeros": 0, "ones": 1, "full": "given"}.items()
     for form in ("{}", "{}_like", "new_{}")
-} | {"scalar_tensor": "given"}
+} | {"scalar_tensor": "given", "new_empty_strided": 0}
 _BITCASTS = {(torch.float32, torch.int32): "float_bits", (torch.int32, torch.float32): "bits_float"}
 
 # Dispatch modes save and restore process-wide flags, so two replays must not interleave.
 _replay_lock = threading.Lock()
 
 
-def replay(
-    script: Script, stand_ins: Mapping[int, float], finish: Callable[["Lowering"], Outcome]
-) -> Outcome:
-    """Lower every step. Each number in `stand_ins` is replaced, and becomes a run-time value."""
-    lowering = Lowering(script, stand_ins)
+def replay(lowering: Kind, finish: Callable[[Kind], Outcome]) -> Outcome:
     # A new thread has none of the caller's autocast, inference, fake-tensor or tracing modes.
     with _replay_lock, ThreadPoolExecutor(1) as thread:
         thread.submit(lowering.run).result()
@@ -71,6 +68,7 @@ def replay(
 
 class Lowering(TorchDispatchMode):
     def __init__(self, script: Script, stand_ins: Mapping[int, float]) -> None:
+        """Each number in `stand_ins` is replaced, and becomes a run-time value."""
         TorchDispatchMode.__init__(self)
         self.script = script
         self.builder = Builder()
@@ -92,9 +90,11 @@ class Lowering(TorchDispatchMode):
             try:
                 if step is ACCUMULATOR:
                     shape = (*script.rows, script.widths[position])
-                    outcome = self._track(leaves.product(self.builder, position, shape))
+                    outcome = self._enter(
+                        self._track(leaves.product(self.builder, position, shape))
+                    )
                 elif step is ARGUMENT or step is CAPTURE:
-                    outcome = self._input(*next(sources), widen=step is ARGUMENT)
+                    outcome = self._enter(self._input(*next(sources), widen=step is ARGUMENT))
                 else:
                     outcome = self._call(step, slots)
             except StepError as error:
@@ -103,6 +103,10 @@ class Lowering(TorchDispatchMode):
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
                 raise StepError(f"PyTorch says: {error}", ValueError, position) from error
             self.outcomes.append(outcome)
+
+    def _enter(self, tensor: Tensor) -> Tensor:
+        """Sees each product, and then each of the script's tensors."""
+        return tensor
 
     def _call(self, step: Step, slots: Iterator[int]) -> Any:
         function, arguments, keywords = step

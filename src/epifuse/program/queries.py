@@ -59,4 +59,4 @@ def _described(script: Script, step: int) -> Any:
             torch.Tensor, description, list(outcome) if isinstance(outcome, tuple) else outcome
         )
 
-    return replay(script, {}, finish)
+    return replay(Lowering(script, {}), finish)

@@ -12,10 +12,12 @@ from sys import getrefcount
 from typing import Any, NoReturn
 
 import torch
+from torch import is_grad_enabled
 from torch.utils._pytree import tree_map_only
 
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.memo import Memo
+from epifuse.program.assembly import Assembly, assembled, taken_apart
 from epifuse.program.dtypes import compute_dtype, without_fp64
 from epifuse.program.positions import Positions
 from epifuse.program.proxy import COMPARISONS, FINISHED, Pool, Proxy, refuse_here
@@ -30,6 +32,7 @@ from epifuse.program.steps import (
     Step,
     StepError,
     TensorType,
+    set_grad_mode,
     step_name,
 )
 from epifuse.program.symbols import example, same_size, with_sizes_marked
@@ -76,12 +79,14 @@ class Tape:
     """The steps of one run of an epilogue, with the tensors and numbers that they used."""
 
     __slots__ = (
-        *("_captured", "_operands", "_pool", "_positions", "_sizes_of", "_watcher"),
-        *("numbers", "results", "single", "steps", "tensors"),
+        *("_captured", "_grad_mode", "_operands", "_pool", "_positions", "_sizes_of", "_watcher"),
+        *("assemblies", "numbers", "results", "single", "steps", "tensors", "visible"),
     )
 
     results: tuple[int, ...]  # the steps whose values were returned
     single: bool  # the epilogue returned a tensor, not a tuple
+    visible: int  # how many of the results the caller sees. The others are parts of those
+    assemblies: tuple[Assembly, ...]
 
     def __init__(
         self, operands: list[torch.Tensor], sizes_of: Callable[[list[torch.Tensor]], Sizes]
@@ -94,6 +99,7 @@ class Tape:
         self._captured: dict[int, tuple[tuple[int], torch.Tensor, int | None]] = {}
         self._watcher: Watcher | None = None
         self._positions: Positions | None = None
+        self._grad_mode = is_grad_enabled()
 
     def run(self, epilogue: Callable[..., Any], args: tuple[Any, ...]) -> None:
         try:
@@ -107,7 +113,8 @@ class Tape:
             pool.tape = FINISHED
             if self._watcher:
                 self._watcher.stop()
-                self._positions = None
+                # It refers to the tape, and a cycle would keep the tensors until a collection.
+                self._watcher = self._positions = None
         # A proxy that the epilogue kept would stand for a step of the pool's next tape.
         for proxy in pool.proxies[: len(self.steps)]:
             if getrefcount(proxy) > _UNHELD_REFERENCES:
@@ -125,9 +132,11 @@ class Tape:
     def _finish(self, outcome: Any) -> None:
         if type(outcome) is Proxy and outcome.pool is self._pool:
             self.results, self.single = outcome.reference, True
+            self.visible, self.assemblies = 1, ()
         else:
             self.single = not isinstance(outcome, tuple | list)
-            results = [outcome] if self.single else outcome
+            returned = [outcome] if self.single else outcome
+            (results, self.assemblies), self.visible = taken_apart(returned), len(returned)
             if not results or not all(isinstance(result, torch.Tensor) for result in results):
                 raise UnsupportedEpilogue(
                     f"The epilogue returned {outcome!r}. "
@@ -137,6 +146,11 @@ class Tape:
         for _, tensor, version in self._captured.values():
             if version is not None and tensor._version != version:
                 refuse_changed_capture()
+
+    def outcome(self, results: list[torch.Tensor]) -> Any:
+        """The results, as the epilogue returned them."""
+        results = assembled(results, self.assemblies) if self.assemblies else results
+        return results[0] if self.single else tuple(results)
 
     def argument(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
@@ -170,6 +184,8 @@ class Tape:
             return self._positions.call(
                 partial(self.call, fused=True), (function, args, kwargs or {})
             )
+        if is_grad_enabled() is not self._grad_mode:
+            self._note_grad_mode()
         encoded: list[Any] = []
         for item in args:
             if type(item) is Proxy and item.pool is self._pool:
@@ -185,6 +201,12 @@ class Tape:
                 keywords += ((name, item if type(item) in _CONSTANT_TYPES else self._encode(item)),)
         proxy = self.append((function, tuple(encoded), keywords))
         return self._unpacked(proxy, _SEVERAL[function]) if function in _SEVERAL else proxy
+
+    def _note_grad_mode(self) -> None:
+        self._grad_mode = not self._grad_mode
+        # Unlike `no_grad`, an `autograd.Function` turns forward mode off too.
+        custom = not (self._grad_mode or torch._C._is_fwd_grad_enabled())
+        self.append((set_grad_mode, ((bool, self._grad_mode), (bool, custom)), ()))
 
     def _unpacked(self, proxy: Proxy, pack: Callable[[list[Proxy]], Any]) -> Any:
         parts = self._described(proxy.reference[0])

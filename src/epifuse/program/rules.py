@@ -98,6 +98,11 @@ def _gelu(emit: Emitter, x: Operand, approximate: str = "none") -> Term:
     return emit("gelu_tanh" if approximate == "tanh" else "gelu", x)
 
 
+def _gelu_backward(emit: Emitter, gradient: Operand, x: Operand, approximate: str = "none") -> Term:
+    slope = emit("gelu_tanh_slope" if approximate == "tanh" else "gelu_slope", x)
+    return emit("mul", gradient, slope)
+
+
 def _rrelu(
     emit: Emitter,
     x: Operand,
@@ -126,6 +131,8 @@ RULES: dict[str, Rule] = {name: _row(name) for name in OPS} | {
     "sgn": _row("sign"),
     "relu": lambda emit, x: emit("maximum", x, 0),
     "gelu": _gelu,
+    "gelu_backward": _gelu_backward,
+    "silu_backward": lambda emit, gradient, x: emit("mul", gradient, emit("silu_slope", x)),
     "rrelu_with_noise": _rrelu,
     "clamp": _clamp,
     "clamp_min": _row("maximum"),

@@ -77,6 +77,11 @@ def refuse(reason: str) -> StepError:
     return StepError(reason, UnsupportedEpilogue)
 
 
+def set_grad_mode(enabled: bool, in_custom_function: bool) -> None:
+    """The step that stands for entering or leaving `torch.no_grad`, or an `autograd.Function`."""
+    torch.set_grad_enabled(enabled)
+
+
 def step_name(step: Step) -> str:
     function = step[0]
     if function is getattr:

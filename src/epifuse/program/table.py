@@ -38,6 +38,11 @@ def _approximated(
     return Op(evaluate, name + "({0})", cost, "fast::" + name + "({0})", fast_cost, tolerant=True)
 
 
+def _slope(backward: Callable[..., torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """An activation's derivative. Its fast form shares most of its work with the activation's."""
+    return lambda x: backward(torch.ones_like(x), x)
+
+
 OPS: dict[str, Op] = {
     "add": Op(torch.add, "{0} + {1}", tolerant=True),
     "sub": Op(torch.sub, "{0} - {1}", tolerant=True),
@@ -107,6 +112,11 @@ OPS: dict[str, Op] = {
     "silu": _approximated(F.silu, "silu", 25, 8),
     "gelu": _approximated(F.gelu, "gelu", 30, 12),
     "gelu_tanh": _approximated(partial(F.gelu, approximate="tanh"), "gelu_tanh", 28, 8),
+    "silu_slope": _approximated(_slope(torch.ops.aten.silu_backward), "silu_slope", 28, 6),
+    "gelu_slope": _approximated(_slope(torch.ops.aten.gelu_backward), "gelu_slope", 42, 10),
+    "gelu_tanh_slope": _approximated(
+        _slope(partial(torch.ops.aten.gelu_backward, approximate="tanh")), "gelu_tanh_slope", 32, 8
+    ),
     "float_bits": Op(lambda x: x.view(torch.int32), "__float_as_int({0})", 0, result=torch.int32),
     "bits_float": Op(
         lambda x: x.view(torch.float32), "__int_as_float({0})", 0, result=torch.float32

@@ -10,9 +10,12 @@ import torch
 
 from epifuse.memo import Memo
 from epifuse.program.cuts import cut_results
-from epifuse.program.graph import Dims, Piece, Program, Result
+from epifuse.program.derivative import Derivative
+from epifuse.program.differentiate import differentiate
+from epifuse.program.graph import Program
 from epifuse.program.leaves import SEED_WORDS
 from epifuse.program.lower import Lowering, replay
+from epifuse.program.results import returned, tensor_dims
 from epifuse.program.steps import (
     Script,
     StepError,
@@ -20,12 +23,10 @@ from epifuse.program.steps import (
     is_cast,
     may_clamp_or_wrap,
     refuse,
-    step_name,
     vast_rows,
     vast_size,
     viewed,
 )
-from epifuse.program.values import is_axis, pieces, settled_roles
 
 MAX_STEPS = 2000
 MAX_TENSORS = 16
@@ -35,17 +36,20 @@ MAX_RESULTS = 8
 @dataclass(frozen=True)
 class Trace:
     program: Program
-    own_dtypes: tuple[bool, ...]  # for each result, whether it keeps the dtype it was traced in
-    constant_slots: tuple[int, ...]  # the numbers whose values are part of the Program
-    draws: bool  # the Program's last tensor is a seed, which the caller must draw
+    own_dtypes: tuple[bool, ...] = ()  # whether each result keeps the dtype it was traced in
+    draws: bool = False  # the Program's last tensor is a seed, which the caller must draw
+    derivative: Derivative | None = None  # if that is what the Program is
+    constant_slots: tuple[int, ...] = ()  # the numbers whose values are part of the Program
     any_rows: bool = False  # the Program holds for any sizes of the leading axes
+    visible: int | None = None  # if the results after so many are parts of those
 
     def constants(self, numbers: Sequence[Any]) -> tuple[str, ...]:
         return tuple([repr(numbers[slot]) for slot in self.constant_slots])
 
     def result_dtypes(self, default: torch.dtype) -> tuple[torch.dtype, ...]:
+        """Of those that the caller sees."""
         pairs = zip(self.program.result_dtypes, self.own_dtypes, strict=True)
-        return tuple(dtype if own else default for dtype, own in pairs)
+        return tuple(dtype if own else default for dtype, own in pairs)[: self.visible]
 
 
 # The first trace of each key says which numbers are constants. Their values complete the key,
@@ -54,12 +58,21 @@ _first_traces: Memo[Trace] = Memo(1024)
 _traces: Memo[Trace] = Memo(1024)
 
 
-def trace(script: Script, results: tuple[int, ...]) -> Trace:
-    """Raises `StepError` for an epilogue that cannot be compiled."""
+Lower = Callable[[Script, dict[int, float]], Trace]  # with a stand-in for each run-time number
+
+
+def trace(
+    script: Script, results: tuple[int, ...], wanted: tuple[bool, ...] | None = None
+) -> Trace:
+    """Raises `StepError` for an epilogue that cannot be compiled.
+
+    With `wanted`, it traces the Derivative, for the products and for the tensors that are marked.
+    """
     shapes = (script.rows, script.widths, *(tensor.shape for tensor in script.tensors))
     key = (
         script.steps,
         results,
+        wanted,
         tuple(tuple(min(size, 2) for size in shape) for shape in shapes),
         tuple(tensor.dtype for tensor in script.tensors),
         torch.get_default_dtype(),
@@ -76,12 +89,14 @@ def trace(script: Script, results: tuple[int, ...]) -> Trace:
             f"it has {len(script.steps)} steps and {len(results)} results, and the limits are "
             f"{MAX_STEPS} and {MAX_RESULTS}. Split it"
         )
+    lower = partial(_lower, results) if wanted is None else partial(_derive, results, wanted)
     slots = range(len(script.numbers))
     if first:
         free = [slot for slot in slots if slot not in first.constant_slots]
     else:
-        free = _followed_slots(partial(_follows, script, results), [], list(slots))
-    fresh = _generalised(script, partial(_lower, results=results, free=free))
+        free = _followed_slots(partial(_follows, lower, script), [], list(slots))
+    fresh = _generalised(script, lambda own: lower(own, _stand_ins(free)))
+    fresh = replace(fresh, constant_slots=tuple(slot for slot in slots if slot not in free))
     _first_traces.put(key, first or fresh)
     sizes = () if fresh.program.resizable else script.widths if fresh.any_rows else shapes
     return _traces.put((key, fresh.constants(script.numbers), sizes), fresh)
@@ -105,7 +120,7 @@ def _generalised(script: Script, lower: Callable[[Script], Trace]) -> Trace:
     program = found.program
     rows, large = vast_rows(script.rows), vast_size(len(script.rows))
     attempts = [(program, script.widths)]
-    if _treats_columns_alike(program):
+    if _treats_columns_alike(program) and not found.derivative:
         attempts.insert(0, (program.resized(large - 1), (large - 1,)))
     for expected, widths in attempts:
         tensors = tuple(
@@ -113,8 +128,8 @@ def _generalised(script: Script, lower: Callable[[Script], Trace]) -> Trace:
             for dims, tensor in zip(expected.tensors, script.tensors, strict=False)
         )
         with contextlib.suppress(StepError):
-            other = script._replace(rows=rows, widths=widths, tensors=tensors)
-            if lower(other).program == expected:
+            other = lower(script._replace(rows=rows, widths=widths, tensors=tensors))
+            if (other.program, other.derivative) == (expected, found.derivative):
                 program = replace(program, resizable=expected is not program)
                 return replace(found, program=program, any_rows=True)
     return found
@@ -137,10 +152,14 @@ _STAND_IN_STARTS = (0.1372950468, 0.5319860247)
 _STAND_IN_GAP = 0.0000713
 
 
-def _follows(script: Script, results: tuple[int, ...], slots: list[int]) -> bool:
+def _stand_ins(slots: list[int], start: float = _STAND_IN_STARTS[0]) -> dict[int, float]:
+    return {slot: start + slot * _STAND_IN_GAP for slot in slots}
+
+
+def _follows(lower: Lower, script: Script, slots: list[int]) -> bool:
     """Whether these numbers reach the Program unchanged, which two sets of stand-ins reveal."""
     try:
-        one, other = (_lower(script, results, slots, start) for start in _STAND_IN_STARTS)
+        one, other = (lower(script, _stand_ins(slots, start)) for start in _STAND_IN_STARTS)
     except StepError:
         return False
     return one == other
@@ -157,12 +176,10 @@ def _followed_slots(
     return _followed_slots(follows, _followed_slots(follows, chosen, rest[:half]), rest[half:])
 
 
-def _lower(
-    script: Script, results: tuple[int, ...], free: list[int], start: float = _STAND_IN_STARTS[0]
-) -> Trace:
+def _lower(results: tuple[int, ...], script: Script, stand_ins: dict[int, float]) -> Trace:
     def finish(lowering: Lowering) -> Trace:
         builder = lowering.builder
-        outputs = cut_results(builder, [_result(lowering, step) for step in results])
+        outputs = cut_results(builder, [returned(lowering, step) for step in results])
         program = Program((), (), script.widths).holding(builder, outputs)
         sources = {node.source for _, node in program.find("input")}
         if len(sources) > MAX_TENSORS:
@@ -170,8 +187,7 @@ def _lower(
                 f"it reads {len(sources)} tensors, and the limit is {MAX_TENSORS}. "
                 "Combine some first"
             )
-        dims = tuple(_tensor_dims(program, script, source) for source in range(len(script.tensors)))
-        draws = len(dims) in sources
+        draws = len(script.tensors) in sources
         own = (
             is_cast(
                 script.steps[step if result.dtype == torch.float32 else viewed(script.steps, step)]
@@ -180,34 +196,14 @@ def _lower(
             or lowering.value(lowering.outcomes[step]).is_summary
             for step, result in zip(results, program.results, strict=True)
         )
-        constant = set(range(len(script.numbers))).difference(free)
-        program = replace(program, tensors=dims + ((SEED_WORDS,),) * draws)
-        return Trace(program, tuple(own), tuple(sorted(constant)), draws)
+        program = replace(program, tensors=tensor_dims(program, script) + ((SEED_WORDS,),) * draws)
+        return Trace(program, tuple(own), draws)
 
-    return replay(script, {slot: start + slot * _STAND_IN_GAP for slot in free}, finish)
-
-
-def _result(lowering: Lowering, step: int) -> Result:
-    outcome = lowering.outcomes[step]
-    if not isinstance(outcome, torch.Tensor):
-        raise refuse("it returns something other than a tensor")
-    value = lowering.value(outcome)
-    roles = settled_roles(value, lowering.script.rows)
-    dims = (
-        role if role and is_axis(role) else size
-        for role, size in zip(roles, value.shape, strict=True)
-    )
-    parts = tuple(Piece(*piece) for piece in pieces(value, roles))
-    contiguous = step_name(lowering.script.steps[step]) == "contiguous"
-    return Result(tuple(dims), value.dtype, parts, contiguous)
+    return replay(Lowering(script, stand_ins), finish)
 
 
-def _tensor_dims(program: Program, script: Script, source: int) -> Dims:
-    shape = script.tensors[source].shape
-    reads = [node.axes for _, node in program.find("input") if node.source == source]
-    # A tensor that only lends its shape most likely follows the axes that have its sizes.
-    alike = {size: axis - len(script.rows) - 1 for axis, size in enumerate(script.rows) if size > 1}
-    axes = reads[0] if reads else tuple(map(alike.get, shape))
-    return tuple(
-        axis if axis and is_axis(axis) else size for axis, size in zip(axes, shape, strict=True)
-    )
+def _derive(
+    results: tuple[int, ...], wanted: tuple[bool, ...], script: Script, stand_ins: dict[int, float]
+) -> Trace:
+    derivative = differentiate(script, stand_ins, results, wanted)
+    return Trace(derivative.program, derivative=derivative)

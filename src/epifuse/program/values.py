@@ -116,7 +116,10 @@ def resolve(value: Value, index: Index) -> int:
             if reply is None:
                 stack.append((wanted, where, _building(wanted, where)))
     if isinstance(reply, Exception):
-        raise reply
+        try:
+            raise reply
+        finally:
+            del reply  # its traceback holds this frame, and through it the callers' tensors
     return int(reply)
 
 

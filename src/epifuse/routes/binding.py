@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import torch
 
 from epifuse.codegen.source import KernelSource, Need, Param, reduction_name
+from epifuse.codegen.strips import parts_name
 from epifuse.codegen.sweep import generate_sweep
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.layout import View
 from epifuse.plan.sweeps import Sweep
+from epifuse.plan.teams import TeamSweep
 from epifuse.plan.workspace import Workspace, Workspaces
 from epifuse.routes.plan import Kernel, Runner
-from epifuse.runtime.arguments import Argument, Slot
+from epifuse.runtime.arguments import Argument, Counters, Slot
 
 
 class Start(NamedTuple):
@@ -58,16 +60,30 @@ def argument(param: Param, views: Mapping[Any, View], schedule: Mapping[str, Arg
 def sweep_start(sweep: Sweep, gpu: Gpu) -> Start:
     source = generate_sweep(sweep.spec, gpu)
     views = named_views(sweep.problem.views, sweep.reductions)
-    schedule = {"extents": (sweep.jobs, sweep.slabs, *sweep.problem.sizes)}
+    schedule: dict[str, Argument] = {}
+    if isinstance(sweep, TeamSweep):
+        schedule["extents"] = (sweep.jobs, *sweep.problem.sizes)
+    else:
+        schedule["extents"] = (sweep.slabs, sweep.strips, *sweep.problem.sizes)
+        schedule["counters"] = Counters(sweep.counters)
+        for number, view in enumerate(sweep.parts):
+            schedule[parts_name(number)] = view_slot(view) if view else 0
     return Start(
         source, sweep.ctas, {p.name: argument(p, views, schedule) for p in source.params.params}
     )
 
 
 def sweep_kernel(sweep: Sweep, gpu: Gpu) -> Kernel:
-    source, steps = generate_sweep(sweep.spec, gpu), sweep.spec.steps
-    work = ["stores" if step.stores else sweep.spec.nodes[step.reduction].op for step in steps]
-    return Kernel(source.name, f"{', then '.join(work)}, over memory", source.text)
+    source, nodes = generate_sweep(sweep.spec, gpu), sweep.problem.nodes
+    if isinstance(sweep, TeamSweep):
+        work = ["stores" if own.stores else nodes[own.reduction].op for own in sweep.spec.steps]
+        return Kernel(source.name, f"{', then '.join(work)}, over memory", source.text)
+    spec = sweep.spec
+    together = ["stores"] * any(walk.stores for walk in spec.walks)
+    together += [nodes[index].op for walk in spec.walks for index in walk.reductions]
+    work = [" and ".join(together), *["stores"] * any(own.stores for own in spec.meetings)]
+    pace = f", {spec.run} columns at a time" * (spec.run > 1)
+    return Kernel(source.name, f"{', then '.join(work)}, over memory{pace}", source.text)
 
 
 def runner(

@@ -1,39 +1,33 @@
 """One fused kernel, with whatever copies and sweeps the epilogue needs around it."""
 
-import itertools
 import math
 from collections.abc import Iterator
 
 import torch
 
 from epifuse.codegen.gemm import generate_gemm
-from epifuse.codegen.source import KernelSource
-from epifuse.codegen.sweep import generate_sweep
-from epifuse.plan.addressing import MAP_BATCH_AXES, along_memory, store_obstacle
+from epifuse.plan.addressing import MAP_BATCH_AXES
 from epifuse.plan.config import Config
-from epifuse.plan.handover import ahead_of_product, hand_over, partial_products
+from epifuse.plan.handover import (
+    after_partial_products,
+    ahead_of_product,
+    hand_over,
+    partial_products,
+)
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.hazards import conflicts, gemm_touches, sweep_touches
-from epifuse.plan.partition import Reach, leaves
 from epifuse.plan.planner import plan_gemm, rivals
 from epifuse.plan.problem import Problem
 from epifuse.plan.sweeps import plan_sweeps
 from epifuse.plan.workspace import Workspaces
-from epifuse.routes.binding import (
-    Start,
-    argument,
-    named_views,
-    runner,
-    sweep_kernel,
-    sweep_start,
-    view_slot,
-)
+from epifuse.routes.binding import view_slot
+from epifuse.routes.launches import KernelRoute, Part
 from epifuse.routes.maps import tensor_maps
-from epifuse.routes.plan import Kernel, Plan, Runner
+from epifuse.routes.plan import Plan
 from epifuse.runtime.arguments import Argument, Counters
 
 
-class HopperRoute:
+class HopperRoute(KernelRoute):
     def __init__(self, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int) -> None:
         self.gpu, self.workspaces = gpu, Workspaces(first_free_slot)
         self.config = config
@@ -43,16 +37,22 @@ class HopperRoute:
         self.source = generate_gemm(self.spec)
         self.gemm, rest = self.problem, None
         if self.spec.schedule.split == "global":
-            self.gemm, rest = partial_products(self.problem, self.grid.slices, self.workspaces)
+            self.gemm = partial_products(self.problem, self.grid.slices, self.workspaces)
+            rest = after_partial_products(self.problem, self.gemm)
         self.handover = hand_over(self.gemm, self.spec, self.workspaces)
         self.after = plan_sweeps(rest or self.handover.rest, self.workspaces, config)
         self.outer = self.gemm.batch[:-MAP_BATCH_AXES]
         self.meetings = self.grid.meetings * self.spec.tiling.cluster
         self.meetings *= self.spec.tiling.consumers_per_tile
-        self.partials = self._partials()
-        self.maps = tensor_maps(
-            self.source.params.params, self.gemm, self.spec, self.handover.views, self.workspaces
-        )
+        counts = self.meetings or self.spec.schedule.scheduler == "dynamic"
+        self.schedule = {
+            "grid": self.grid.words(),
+            "counters": Counters(1 + self.meetings if counts else 0),
+            "partials": self._partials(),
+        }
+        params = self.source.params.params
+        maps = tensor_maps(params, self.gemm, self.spec, self.handover.views, self.workspaces)
+        self.problems, self.parts = [self.problem], [Part(self.spec, params, self.handover, maps)]
 
     @property
     def conflicts(self) -> frozenset[tuple[int, int]]:
@@ -60,13 +60,6 @@ class HopperRoute:
         for kernel, sweep in enumerate(self.after, 1):
             touches += sweep_touches(kernel, sweep)
         return conflicts(touches)
-
-    @property
-    def sources(self) -> list[KernelSource]:
-        return [
-            self.source,
-            *(generate_sweep(sweep.spec, self.gpu) for sweep in self.before + self.after),
-        ]
 
     def rivals(self) -> list[Config]:
         """Whole configs that the caller's allows and that are worth timing, this plan's first."""
@@ -88,25 +81,9 @@ class HopperRoute:
         )
         b_major = "K-blocked" if spec.demand.block_lines[0] else b_major
         summary = (
-            f"{f'{matrices} of ' * (matrices > 1)}{sizes}, A {a_major}, B {b_major}, "
-            f"{self._work()}, "
-            f"{self.source.shared_bytes:,} bytes of shared memory"
+            f"{f'{matrices} of ' * (matrices > 1)}{sizes}, A {a_major}, B {b_major}, {self._work()}"
         )
-        copies = [copy for _, copy in self.workspaces.taken if copy]
-        kernels = (
-            *(Kernel("copy", f"{copy.source.name}, to a padded workspace") for copy in copies),
-            *(sweep_kernel(sweep, self.gpu) for sweep in self.before),
-            Kernel(self.source.name, summary, self.source.text),
-            *(sweep_kernel(sweep, self.gpu) for sweep in self.after),
-        )
-        notes = [f"{copy.source.name} is copied first, because {copy.reason}." for copy in copies]
-        return Plan(
-            "hopper",
-            kernels,
-            self.choice.config(self.config, self.gpu),
-            self.workspaces.total_bytes,
-            tuple(dict.fromkeys([*notes, *self._notes()])),
-        )
+        return self._plan(summary, self.choice.config(self.config, self.gpu))
 
     def _work(self) -> str:
         grid, team, split = self.grid, self.spec.tiling.cluster, self.spec.schedule.split
@@ -120,58 +97,4 @@ class HopperRoute:
             yield "The operands are rounded to TF32, as PyTorch's precision setting allows."
         if self.spec.schedule.split == "global":
             yield "A second kernel sums the slices of K, and runs the epilogue."
-        nodes, late_stores = self.spec.epilogue.nodes, self.spec.epilogue.partition.late_stores
-        for section in self.spec.sections:
-            for sink in (
-                sink for blocks in section.blocks for sink in blocks.sinks if not sink.order
-            ):
-                view = self.handover.views[sink.view]
-                obstacle = (
-                    store_obstacle(along_memory(view)) or "its columns are written in short runs"
-                )
-                yield f"{view.name} is written without TMA, which is slower, because {obstacle}."
-            if section.section.tasks(Reach.ROW_PART):
-                yield "A row is wider than a cluster, so one more kernel finishes its reduction."
-            if section.section.tasks(Reach.COLUMN_PART, Reach.TOTAL_PART):
-                yield "A reduction over rows spans tiles, so one more kernel joins their parts."
-        if any(
-            not leaves(nodes, store.node, "acc") + leaves(nodes, store.node, "pick")
-            for store in late_stores
-        ):
-            yield "Results that do not depend on the product are written by a later kernel."
-        if self.before:
-            yield "A reduction of an argument alone runs in a kernel before the product."
-        for reason in self.spec.epilogue.partition.reasons:
-            yield f"Part of the epilogue runs in a later kernel, because {reason}."
-        if self.outer:
-            yield (
-                f"The kernel is launched {math.prod(self.outer)} times, because more than "
-                f"{MAP_BATCH_AXES} batch axes cannot be merged."
-            )
-
-    def bind(self, device: torch.device) -> Runner:
-        cluster_ctas = self.source.cluster * self.grid.teams_per_cluster
-        gemms = (
-            Start(self.source, self.grid.clusters, self._arguments(index), cluster_ctas)
-            for index in itertools.product(*map(range, self.outer))
-        )
-        before, after = (
-            [sweep_start(sweep, self.gpu) for sweep in own] for own in (self.before, self.after)
-        )
-        return runner([*before, *gemms, *after], self.workspaces, self.problem.views, device)
-
-    def _arguments(self, outer_index: tuple[int, ...]) -> dict[str, Argument]:
-        named = named_views(self.handover.views, self.handover.partials)
-        views = {key: view.at_outer_index(outer_index) for key, view in named.items()}
-        counts = self.meetings or self.spec.schedule.scheduler == "dynamic"
-        schedule = {
-            "grid": self.grid.words(),
-            "counters": Counters(1 + self.meetings if counts else 0),
-            "partials": self.partials,
-        }
-        return {
-            param.name: self.maps[param.name].argument(self.grid.batch, outer_index)
-            if param.name in self.maps
-            else argument(param, views, schedule)
-            for param in self.source.params.params
-        }
+        yield from super()._notes()

@@ -23,20 +23,16 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def select_route(
-    program: Program,
-    rows: tuple[int, ...],
-    layouts: Sequence[Layout],
-    a_sources: Sequence[int],
-    device: torch.device,
-    config: Config,
-) -> Route:
+def route_for(
+    dtype: torch.dtype, device: torch.device, config: Config
+) -> tuple[Any, Gpu | None, tuple[str, ...]]:
+    """Its name, the GPU to plan for, and why it is not the fastest route."""
     check_possible(config)  # an impossible Config fails on a laptop too
-    gpu = present = gpu_of(device)
+    gpu = gpu_of(device)
     if config.arch and (gpu is None or gpu.capability != Gpu.named(config.arch).capability):
         gpu = Gpu.named(config.arch)
 
-    obstacles = _obstacles(layouts[0].dtype, device, gpu)
+    obstacles = _obstacles(dtype, device, gpu)
     name: Any = config.route or next(name for name in obstacles if obstacles[name] is None)
     if obstacles[name]:
         remedy = (
@@ -49,6 +45,18 @@ def select_route(
     notes: tuple[str, ...] = ()
     if not config.route and name != "hopper":
         notes = (f"Not on the hopper route, because {obstacles['hopper']}.",)
+    return name, gpu, notes
+
+
+def select_route(
+    program: Program,
+    rows: tuple[int, ...],
+    layouts: Sequence[Layout],
+    a_sources: Sequence[int],
+    device: torch.device,
+    config: Config,
+) -> Route:
+    name, gpu, notes = route_for(layouts[0].dtype, device, config)
     blocked = [source for source in range(len(a_sources)) if layouts[2 * source + 1].block_stride]
     if blocked and name != "hopper":
         notes += ("Only the hopper route reads a K-blocked b, so each call unblocks a copy.",)
@@ -62,7 +70,7 @@ def select_route(
     if gpu is None or name == "reference":
         return ReferenceRoute(program, rows, blocked, reference, notes)
     if name == "hopper" and any(program.find("acc")):
-        if gpu is present:
+        if gpu is gpu_of(device):
             key = winner_key(program, layouts, a_sources, device, config)
             if tuned := tuned_route(key, problem, gpu, config, len(layouts)):
                 return tuned

@@ -35,8 +35,9 @@ def winner_key(
         )
         for own in layouts
     ]
+    invariant = config.batch_invariant or None
     asked = dataclasses.replace(
-        config, route=None, arch=None, batch_invariant=config.batch_invariant or None
+        config, route=None, arch=None, back_to_back=None, batch_invariant=invariant
     )
     return f"{card.name} {card.multi_processor_count} {program.text} {tensors} {a_sources} {asked}"
 

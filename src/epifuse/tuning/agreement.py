@@ -21,6 +21,8 @@ def disagreement(
     program: Program, actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]
 ) -> str | None:
     for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        if not program.results[index].pieces:
+            continue
         count = want.numel()
         # A last-bit difference in what comes before a threshold moves a rare element across it.
         allowed = (count + 900) // 1000 if _has_thresholds(program, index) else 0

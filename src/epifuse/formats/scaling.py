@@ -1,0 +1,142 @@
+"""From values to codes and scales, and back. The way there is in the epilogue language."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from epifuse.formats.blocks import Block, block_maxima, spread
+from epifuse.formats.encodings import (
+    FP32_BIAS,
+    FP32_MANTISSA_BITS,
+    Encoding,
+    Float,
+    Integer,
+    exponent_field,
+    power_of_two,
+)
+from epifuse.formats.recipes import E8M0, recipe_of
+
+ScaleRounding = Literal["nearest", "floor", "ceil", "even", "rceil"]
+
+_E8M0_NAN = 255
+_MANTISSA = (1 << FP32_MANTISSA_BITS) - 1
+# fp16's normal range is too short for the scales of small weights.
+_LEAST_SCALES = {torch.float16: 2.0**-24, E8M0: 2.0**-FP32_BIAS}
+
+
+class Scaling(NamedTuple):
+    format: str
+    block: Block
+    dtype: torch.dtype
+    rounding: ScaleRounding
+
+    @property
+    def encoding(self) -> Encoding:
+        return recipe_of(self.format).encoding
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.dtype == E8M0 else self.dtype
+
+    @property
+    def has_zero(self) -> bool:
+        return isinstance(self.encoding, Integer) and self.encoding.least == 0
+
+
+def check_rank(x: Tensor) -> None:
+    if x.dim() < 2:
+        raise ValueError(
+            f"`x` has shape {tuple(x.shape)}, and needs at least two dimensions. For a vector, use "
+            "x[None]."
+        )
+
+
+def quantized(
+    x: Tensor, scaling: Scaling, scale: Tensor | None, global_scale: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes, not yet packed, the scales and the zero points. e8m0 may come back as uint8."""
+    x, encoding, block = x.float(), scaling.encoding, scaling.block
+    below = block_maxima((-x).clamp(min=0), block) if scaling.has_zero else None
+    computed = scale is None
+    if scale is None:
+        reach = block_maxima(x.abs() if below is None else x.clamp(min=0), block)
+        scale = _scale_for(reach if below is None else reach + below, scaling, global_scale)
+    elif scale.dtype != scaling.dtype:
+        scale = _stored(scale_values(scale), scaling.dtype)
+
+    # Codes follow the scale as it is stored. torchao's rules divide by 2^-127 as by 2^-126.
+    divisor = scale_values(scale)
+    if computed and scaling.dtype == E8M0 and scaling.rounding != "rceil":
+        divisor = divisor.clamp(min=torch.finfo(torch.float32).tiny)
+    factor = divisor.reciprocal() if global_scale is None else global_scale.reciprocal() / divisor
+    limit = torch.finfo(torch.float32).max
+    factor = factor.clamp(-limit, limit)  # so that a scale of 0 leaves zeros as they are
+    steps, zero = x * spread(factor, block, x.shape), None
+    if below is not None:
+        zero = encoding.encode(below * factor).byte()
+        steps = torch.where(steps.isnan(), 0.0, steps).round() + spread(zero, block, x.shape)
+    return encoding.encode(steps), scale, zero
+
+
+def dequantized(
+    codes: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    encoding: Encoding,
+    block: Block,
+) -> Tensor:
+    """Of codes that are not packed, in fp32, and without the global scale."""
+    values, shape = encoding.decode(codes), codes.shape
+    if zero is not None:
+        values = values - spread(zero.float(), block, shape)
+    return values * spread(scale_values(scale), block, shape)
+
+
+def scale_values(scale: Tensor) -> Tensor:
+    if scale.dtype not in (torch.uint8, E8M0):
+        return scale.float()
+    field = (scale.view(torch.uint8) if scale.dtype == E8M0 else scale).int()
+    return (
+        power_of_two(field).clamp(min=_LEAST_SCALES[E8M0]).masked_fill(field == _E8M0_NAN, math.nan)
+    )
+
+
+def _scale_for(reach: Tensor, scaling: Scaling, global_scale: Tensor | None) -> Tensor:
+    """`reach` is what the largest code must stand for."""
+    encoding, dtype = scaling.encoding, scaling.dtype
+    # On a GPU, PyTorch would multiply by a number's reciprocal instead.
+    ideal = reach / torch.full_like(reach, encoding.largest)
+    if global_scale is not None:
+        ideal, reach = ideal / global_scale, reach / global_scale
+    if scaling.rounding != "nearest":
+        byte = _power_for(reach, ideal, scaling)
+        if dtype == E8M0:
+            return byte
+        ideal = scale_values(byte)
+    return _stored(ideal.clamp(min=_LEAST_SCALES.get(dtype, torch.finfo(dtype).tiny)), dtype)
+
+
+def _power_for(reach: Tensor, ideal: Tensor, scaling: Scaling) -> Tensor:
+    encoding, rounding = scaling.encoding, scaling.rounding
+    if rounding == "rceil":
+        return _stored(ideal, E8M0)
+    carry = 0 if rounding == "floor" else _MANTISSA
+    if rounding == "even":
+        assert isinstance(encoding, Float)
+        carry = 1 << FP32_MANTISSA_BITS - encoding.mantissa_bits - 1
+    return _e8m0(reach, carry, math.floor(math.log2(encoding.largest)))
+
+
+def _stored(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Saturating. e8m0 rounds up, and its lowest step lies among fp32's subnormals."""
+    if dtype == E8M0:
+        return _e8m0(scale.masked_fill(scale <= _LEAST_SCALES[E8M0], 0.0), _MANTISSA, 0)
+    return scale.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+def _e8m0(size: Tensor, carry: int, less: int) -> Tensor:
+    """The exponent of `size`, once `carry` is added to its mantissa."""
+    field = exponent_field((size.view(torch.int32) + carry).view(torch.float32)) - less
+    return field.clamp(0, _E8M0_NAN - 1).masked_fill(size.isnan(), _E8M0_NAN).byte()

@@ -1,0 +1,67 @@
+"""What the tensor subclasses that stand for a batch of matrices have in common."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+
+aten = torch.ops.aten
+Rules = dict[Any, Callable[..., torch.Tensor]]
+
+
+class Wrapper(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def _around(cls, inner: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> Self:
+        # A view shares its base's version counter, which an inference tensor could not take.
+        with torch.inference_mode(inner.is_inference()):
+            return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=inner.device)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: torch.Tensor) -> None:
+        self._refuse("assignment to `.data`, only `copy_`")  # PyTorch would leave the old memory
+
+    @staticmethod
+    def _refuse(what: str) -> NoReturn:
+        raise NotImplementedError(what)
+
+    def _turned(self, swaps: bool) -> Self:
+        """A view, with the last two axes swapped or not."""
+        raise NotImplementedError
+
+    def _indexed(self, dim: int, index: int) -> Self:
+        """A view, along a batch axis."""
+        raise NotImplementedError
+
+
+def _permute(tensor: Wrapper, dims: Sequence[int]) -> Wrapper:
+    *batch, rows, cols = (dim % tensor.dim() for dim in dims)
+    if [*batch, *sorted((rows, cols))] != list(range(tensor.dim())):
+        tensor._refuse(f"the order of axes {tuple(dims)}, only a swap of the last two, as in `.mT`")
+    return tensor._turned(rows > cols)
+
+
+def _transpose(tensor: Wrapper, first: int = 0, second: int = 1) -> Wrapper:
+    dims = list(range(tensor.dim()))
+    dims[first], dims[second] = dims[second], dims[first]
+    return _permute(tensor, dims)
+
+
+def _select(tensor: Wrapper, dim: int, index: int) -> Wrapper:
+    if dim % tensor.dim() >= tensor.dim() - 2:
+        tensor._refuse("indexing along N or K")
+    return tensor._indexed(dim % tensor.dim(), index)
+
+
+VIEW_RULES: Rules = {
+    aten.alias.default: lambda tensor: tensor._turned(False),
+    aten.permute.default: _permute,
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.select.int: _select,
+}

@@ -1,0 +1,42 @@
+"""`ef.chain`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from epifuse.ops.eager import run_chain_eagerly
+from epifuse.ops.stage import Stage
+from epifuse.plan.config import Config
+
+
+def chain(
+    a: torch.Tensor | Sequence[torch.Tensor],
+    *stages: Stage,
+    out_dtype: torch.dtype | Sequence[torch.dtype | None] | None = None,
+    config: Config | None = None,
+) -> Any:
+    """Run fused products in turn. Each one's first result, in `a`'s dtype, is the next one's `a`.
+
+    Unlike separate calls, two stages may share one kernel, and in the backward pass each
+    activation's gradient is the epilogue of the product that follows it.
+
+    Args:
+        a: As in `ef.matmul`.
+        *stages: An `ef.Stage` for each product.
+        out_dtype: The dtype of each result that is returned, or one for all the floating ones.
+        config: Overrides for the planner, at every stage.
+
+    Returns:
+        The last stage's first result. If the stages have others, a tuple of that and then those,
+        in the order of the stages.
+
+    Example:
+        >>> up = ef.Stage(w1.T, lambda acc, bias: F.gelu(acc + bias), b1)
+        >>> y = ef.chain(x, up, ef.Stage(w2.T, torch.add, b2))
+    """
+    if torch.compiler.is_dynamo_compiling():
+        from epifuse.ops.dynamo import run_in_dynamo  # importing Dynamo takes seconds
+
+        return run_in_dynamo(a, stages, None, out_dtype, config)
+    return run_chain_eagerly(a, stages, out_dtype, config)

@@ -1,0 +1,85 @@
+"""The operator that a traced graph holds for a chain, or for one product that has a gradient."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from epifuse.formats.k_blocked import KBlocked
+from epifuse.ops.autograd import run_with_grad
+from epifuse.ops.custom_op import (
+    LIBRARY,
+    config_from_text,
+    config_text,
+    empty_results,
+    joined_numbers,
+    split_numbers,
+)
+from epifuse.ops.forward import run_links, run_stages
+from epifuse.ops.link import Link, links_from_text, links_text, shares_of
+from epifuse.plan.config import Config
+
+LIBRARY.define(
+    "chain(Tensor[] tensors, float[] numbers, Tensor?[] live_numbers, str links, str config) "
+    "-> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+
+
+def run_as_op(
+    links: Sequence[Link], tensors: list[torch.Tensor], numbers: Sequence[Any], config: Config
+) -> list[torch.Tensor]:
+    texts = links_text(links), config_text(config)
+    return list(torch.ops.epifuse.chain(tensors, *split_numbers(numbers), *texts))
+
+
+def _parsed(
+    tensors: list[torch.Tensor], fixed: list[float], live: list[Any], links: str, config: str
+) -> tuple[Sequence[Link], list[torch.Tensor], list[Any], Config]:
+    return links_from_text(links), tensors, joined_numbers(fixed, live), config_from_text(config)
+
+
+def _run(*args: Any) -> list[torch.Tensor]:
+    return run_links(*_parsed(*args))
+
+
+def _run_with_grad(keys: Any, tensors: list[torch.Tensor], *rest: Any) -> Any:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        chain = _parsed(tensors, *rest)
+        for share in shares_of(chain[0], tensors):
+            _allow_changes(own for own in share.buffers if isinstance(own, FunctionalTensor))
+        return run_with_grad(*chain)
+    with torch._C._AutoDispatchBelowAutograd():
+        below = keys & torch._C._after_autograd_keyset
+        return torch.ops.epifuse.chain.default.redispatch(below, tensors, *rest)
+
+
+def _allow_changes(buffers: Iterable[torch.Tensor]) -> None:
+    """Other backward passes may add to a buffer first, which a compiled graph would refuse."""
+    for buffer in buffers:
+        from torch.fx.experimental.proxy_tensor import _get_proxies  # a tracer has imported it
+
+        for own in (buffer, buffer._base):
+            for proxy in () if own is None else _get_proxies(own):
+                proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+
+
+LIBRARY.impl("chain", _run, "CompositeExplicitAutograd")
+LIBRARY.impl("chain", _run_with_grad, "Autograd", with_keyset=True)
+
+
+@torch.library.register_fake("epifuse::chain", lib=LIBRARY)
+def _results(*args: Any) -> list[torch.Tensor]:
+    links, tensors, _, _ = _parsed(*args)
+    lefts, others = list[torch.Tensor](), list[torch.Tensor]()
+    for link, share in zip(links, shares_of(links, tensors), strict=True):
+        results = empty_results(link.program, link.operands(lefts or share.lefts, share.rights))
+        lefts, others = results[:1], others + results[1:]
+    return lefts + others
+
+
+@torch.library.register_torch_dispatch("epifuse::chain", KBlocked, lib=LIBRARY)
+def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The operator for one product knows how to leave only plain tensors in a graph."""
+    return run_stages(*_parsed(*args), pairs=False)

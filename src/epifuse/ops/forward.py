@@ -1,0 +1,121 @@
+"""A chain's forward pass when nothing is saved, with two stages in one kernel where that wins."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from epifuse.ops.call import Call, CallMemo, signature
+from epifuse.ops.custom_op import is_traced, plain_numbers, run_program, sized
+from epifuse.ops.formats import unwrapped
+from epifuse.ops.link import Link, Share, numbers_of, shares_of
+from epifuse.ops.pair import PairCall, pair_call
+from epifuse.ops.routine import launched, repeated
+from epifuse.plan.config import Config
+from epifuse.routes.plan import Plan
+from epifuse.routes.select import allows_tf32
+
+Tensors = list[torch.Tensor]
+
+_pairs: CallMemo[list[PairCall | None]] = CallMemo()
+
+
+def _tensors(link: Link, lefts: Tensors, share: Share) -> Tensors:
+    return link.operands(lefts, share.rights) + share.tensors
+
+
+def _pair(
+    links: Sequence[Link], shares: Sequence[Share], lefts: Tensors, config: Config
+) -> tuple[PairCall, Tensors, Tensors] | None:
+    """One kernel for the first two of these stages, if that is chosen, and the tensors of each."""
+    if len(links) < 2 or config.back_to_back is False:
+        return None
+    first = _tensors(links[0], lefts, shares[0])
+    stand_in = links[0].stand_in(links[0].operands(lefts, shares[0].rights))
+    second = _tensors(links[1], [stand_in], shares[1])
+    key = (*links[:2], config, allows_tf32(), *map(signature, first + second))
+    known = _pairs.get(key)
+    if known is None:
+        programs = sized(links[0].program, first), sized(links[1].program, second)
+        known = _pairs.put(key, [pair_call(*programs, first, second, config)])
+    return (known[0], first, second) if known[0] else None
+
+
+def _run_pair(
+    call: PairCall, first: Tensors, second: Tensors, numbers: Sequence[Any], links: Sequence[Link]
+) -> Tensors:
+    """The second stage's first result, and then the other ones of both."""
+    count, skipped = len(first), links[0].number_count
+
+    def launcher(tensors: Tensors, numbers: Sequence[Any], _: Any) -> Tensors:
+        others, results = call(tensors[:count], tensors[count:], numbers, numbers[skipped:])
+        return [results[0], *others, *results[1:]]
+
+    # The intermediate's slots are never read, so any tensor will do there.
+    filled = [first[0] if own is second[0] else own for own in second]
+    return launched(launcher, unwrapped(first + filled), numbers)
+
+
+def run_links(
+    links: Sequence[Link], tensors: Tensors, numbers: Sequence[Any], config: Config
+) -> Tensors:
+    """The last stage's first result, and then every stage's other ones."""
+    if is_traced(tensors):
+        return run_stages(links, tensors, numbers, config, pairs=False)
+    values = plain_numbers(numbers)
+    return repeated(
+        (*links, config),
+        [*tensors],
+        values,
+        lambda own: (run_stages(links, own, values, config, pairs=True), None),
+    )[0]
+
+
+def run_stages(
+    links: Sequence[Link], tensors: Tensors, numbers: Sequence[Any], config: Config, pairs: bool
+) -> Tensors:
+    shares, each_numbers = list(shares_of(links, tensors)), numbers_of(links, numbers)
+    lefts, others, at = shares[0].lefts, [], 0
+    while at < len(links):
+        if paired := pairs and _pair(links[at:], shares[at:], lefts, config):
+            results = _run_pair(*paired, each_numbers[at], links[at:])
+        else:
+            operands = links[at].operands(lefts, shares[at].rights)
+            results = run_program(
+                links[at].program, operands, shares[at].tensors, each_numbers[at], config
+            )
+        lefts, at = results[:1], at + 1 + bool(paired)
+        others += results[1:]
+    return lefts + others
+
+
+def plan_links(links: Sequence[Link], tensors: Sequence[torch.Tensor], config: Config) -> Plan:
+    plans = list(_plans(links, list(shares_of(links, tensors)), config))
+    if len(plans) == 1:
+        return plans[0]
+    # The stages' own choices differ, so only what they share can be passed back.
+    pairs = None if len(plans) < len(links) else False
+    return Plan(
+        plans[0].route,
+        tuple(kernel for plan in plans for kernel in plan.kernels),
+        dataclasses.replace(config, back_to_back=config.back_to_back or pairs),
+        sum(plan.workspace_bytes for plan in plans),
+        tuple(dict.fromkeys(note for plan in plans for note in plan.notes)),
+    )
+
+
+def _plans(links: Sequence[Link], shares: Sequence[Share], config: Config) -> Iterator[Plan]:
+    lefts, at = shares[0].lefts, 0
+    while at < len(links):
+        if paired := _pair(links[at:], shares[at:], lefts, config):
+            plan, own, at = paired[0].route.plan(), paired[2], at + 1
+        else:
+            own, program = _tensors(links[at], lefts, shares[at]), links[at].program
+            plan = Call(program, own, [None] * len(program.results), config).route.plan()
+        if at + 1 < len(links):
+            stand_in = links[at].stand_in(own[: 2 * len(links[at].a_places)])
+            lefts = [torch.empty(stand_in.shape, dtype=stand_in.dtype, device=stand_in.device)]
+            plan = dataclasses.replace(plan, workspace_bytes=plan.workspace_bytes + lefts[0].nbytes)
+        yield plan
+        at += 1

@@ -1,0 +1,84 @@
+"""`ef.quantize`."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from epifuse.formats.packing import pack, swizzled
+from epifuse.formats.parts import Parts
+from epifuse.formats.qtensor import QTensor, straight_through, value_dtype
+from epifuse.formats.request import Request, checked_request
+from epifuse.formats.scaling import ScaleRounding, check_rank, quantized
+from epifuse.program.proxy import Proxy
+from epifuse.program.quantized import Quantized
+
+
+def quantize(
+    x: Tensor,
+    format: str,
+    block: int | tuple[int, int] | None = None,
+    *,
+    axis: int = -1,
+    scale: Tensor | float | None = None,
+    scale_dtype: torch.dtype | None = None,
+    scale_rounding: ScaleRounding | None = None,
+    global_scale: Tensor | float | None = None,
+    swizzle: bool = False,
+) -> QTensor:
+    """Round `x` to narrow codes, with a scale for each block. The gradient is the identity's.
+
+    It works on a tensor, and inside an epilogue, which may return the result.
+
+    Args:
+        x: At least two dimensions, in bfloat16, float16 or float32.
+        format: "e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "int8", "int4", "uint4" or "nf4". Or else
+            "mxfp8", "mxfp6", "mxfp4" or "nvfp4", which imply a block and a type of scale.
+        block: The rows and columns that share a scale, with -1 for a whole axis, or a length
+            along `axis`. None is the whole tensor.
+        axis: The one of the last two along which the codes are packed. For a weight, that is K.
+        scale: Scales to use, one for each block, instead of those that fit the largest values.
+        scale_dtype: float32 (the default), bfloat16, float16, float8_e4m3fn or float8_e8m0fnu.
+        scale_rounding: "nearest", or a rule for a power of two: "floor" (the default for e8m0),
+            "ceil", "even" or "rceil".
+        global_scale: One more factor, which brings the scales into their type's range.
+        swizzle: Whether to lay one-byte scales out in tiles of 128 x 4.
+
+    Example:
+        >>> q = ef.quantize(weight, "int4", 128)
+        >>> q = ef.matmul(x, weight.T, lambda acc: ef.quantize(acc.relu(), "e4m3", 128))
+    """
+    options = format, block, axis, scale, scale_dtype, scale_rounding, global_scale, swizzle
+    if torch.compiler.is_dynamo_compiling():
+        from epifuse.ops.dynamo import quantize_in_dynamo  # importing Dynamo takes seconds
+
+        return quantize_in_dynamo(x, *options)  # type: ignore[no-any-return]
+    return quantize_eagerly(x, *options)
+
+
+def quantize_eagerly(x: Tensor, *options: object) -> QTensor:
+    if type(x) is Proxy:
+        return Quantized(x, checked_request(x, *options))  # type: ignore[arg-type,return-value]
+    if not isinstance(x, Tensor):
+        raise TypeError(f"`x` is a {type(x).__name__}, and must be a torch.Tensor.")
+    value_dtype(x.dtype)
+    check_rank(x)
+    request = checked_request(x, *options)  # type: ignore[arg-type]
+    return straight_through(x, partial(_converted, request))  # type: ignore[return-value]
+
+
+def _converted(request: Request, x: Tensor) -> QTensor:
+    scaling, outline, *given = request
+    # The caller may go on to update its own, as delayed scaling does.
+    scale, global_scale = (own if own is None else own.clone() for own in given)
+    values = x.dequantize(torch.float32) if isinstance(x, QTensor) else x
+    values = values.mT if outline.transposed else values
+    codes, scale, zero = quantized(values, scaling, scale, global_scale)
+    scale = scale.contiguous()
+    parts = Parts(
+        pack(codes, scaling.encoding.bits).contiguous(),
+        swizzled(scale) if outline.swizzled else scale,
+        zero if zero is None else zero.contiguous(),
+        global_scale,
+    )
+    return QTensor(parts, outline, x.shape, x.dtype)

@@ -1,0 +1,103 @@
+"""Sweeps that reduce along rows.
+
+One gives each job, which is one index along its outer axes, to a team of threads. The team runs
+the steps in order. Every reduction goes to a workspace, where later steps and sweeps read it.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from epifuse.plan.config import Config
+from epifuse.plan.elements import CTA_THREADS, WARP_THREADS, Elements, power_of_two
+from epifuse.plan.layout import View, ceil_div
+from epifuse.plan.problem import Problem, Store
+from epifuse.program.analysis import state_bytes
+
+BATCH = 4  # the elements that a thread loads before it uses any
+_MAX_THREADS = 1024
+_COLS_PER_THREAD = 32  # in a team of several warps, which must pay for its barriers
+
+
+class Step(NamedTuple):
+    """One reduction, or some stores of one width."""
+
+    width: int
+    reduction: int = -1
+    stores: tuple[Store, ...] = ()
+    lanes: int = 1  # the threads that share each of a reduction's results
+
+
+@dataclass(frozen=True)
+class TeamSpec:
+    elements: Elements
+    steps: tuple[Step, ...]
+    outer: tuple[int, ...]  # the axes along which the jobs lie
+    team: int  # threads
+
+    @property
+    def threads(self) -> int:
+        return max(self.team, CTA_THREADS)
+
+    @property
+    def shared_bytes(self) -> int:
+        nodes = self.elements.nodes
+        states = [state_bytes(nodes[step.reduction]) for step in self.steps if not step.stores]
+        return self.threads * max(states) * (self.team > WARP_THREADS)
+
+
+class TeamSweep(NamedTuple):
+    spec: TeamSpec
+    problem: Problem
+    reductions: dict[int, View]
+
+    @property
+    def jobs(self) -> int:
+        return math.prod(self.problem.sizes[axis] for axis in self.spec.outer)
+
+    @property
+    def ctas(self) -> int:
+        return ceil_div(self.jobs * self.spec.team, self.spec.threads)
+
+
+@dataclass
+class TeamDraft:
+    outer: frozenset[int]
+    steps: list[Step] = field(default_factory=list)
+
+    def add_store(self, store: Store) -> None:
+        width = store.columns.width
+        same = [step for step in self.steps if step.stores and step.width == width]
+        self.steps = [step for step in self.steps if step not in same]
+        self.steps.append(Step(width, stores=(*(s for step in same for s in step.stores), store)))
+
+
+def _row_team(width: int, most_threads: int) -> int:
+    return max(
+        power_of_two(width / (2 * BATCH), WARP_THREADS),
+        power_of_two(width / _COLS_PER_THREAD, most_threads),
+    )
+
+
+def team_sweep(
+    draft: TeamDraft, problem: Problem, results: dict[int, View], config: Config
+) -> TeamSweep:
+    nodes = problem.nodes
+    reductions = [nodes[step.reduction] for step in draft.steps if not step.stores]
+    widest = max(
+        [step.width for step in draft.steps] + [node.groups * node.group for node in reductions]
+    )
+    small_states = max(map(state_bytes, reductions)) <= 8
+    team = _row_team(widest, _MAX_THREADS if small_states else CTA_THREADS)
+
+    def lanes(step: Step) -> int:
+        if step.stores:
+            return 1
+        # The lanes order the sum, and the team depends on which steps share the sweep.
+        node = nodes[step.reduction]
+        own_team = _row_team(node.groups * node.group, CTA_THREADS)
+        return power_of_two(node.group / BATCH, own_team if config.batch_invariant else team)
+
+    steps = tuple(step._replace(lanes=lanes(step)) for step in draft.steps)
+    spec = TeamSpec(Elements.of(problem, config), steps, tuple(sorted(draft.outer)), team)
+    return TeamSweep(spec, problem, results)

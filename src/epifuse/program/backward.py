@@ -1,0 +1,159 @@
+"""The Programs that one backward pass runs, once it is known which cotangents have come."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from epifuse.program.columns import Columns
+from epifuse.program.cuts import cut_results
+from epifuse.program.graph import COLUMNS, Builder, Node, Piece, Program, Result, descendants
+
+FED = -1  # stands for the product that gives the first cotangent
+
+
+class Cotangents(NamedTuple):
+    first: int  # their place among the Program's tensors
+    dtypes: tuple[torch.dtype | None, ...]  # None for one that has not come
+    fed_width: int | None = None  # if a product of this width is added to the first
+
+
+class Step(NamedTuple):
+    """A Program that reads only the `products` and `tensors` that it needs, if one is needed."""
+
+    program: Program | None
+    products: tuple[int, ...]
+    tensors: tuple[int, ...]
+    # For each gradient, its place among those tensors followed by the results. None if it is zero.
+    places: tuple[int | None, ...]
+
+
+def can_be_fed(program: Program, source: int, rank: int) -> bool:
+    """Whether a product can take the place of that tensor."""
+    whole = (*range(-rank - 1, -1), COLUMNS)
+    return all(
+        len(node.axes) == len(whole)
+        and all(axis in (own, None) for axis, own in zip(node.axes, whole, strict=True))
+        for _, node in program.find("input")
+        if node.source == source
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def backward_step(
+    program: Program, cotangents: Cotangents, dtypes: tuple[torch.dtype | None, ...], shares: bool
+) -> Step:
+    """`dtypes` has one for each result that is wanted.
+
+    If it `shares`, a gradient may be a cotangent or another gradient, and one that is zero is left
+    out.
+    """
+    program = _with_cotangents(program, cotangents)
+    program = program.stored_as([own or torch.float32 for own in dtypes])
+    sources: list[int | Result | None] = []
+    for result, dtype in zip(program.results, dtypes, strict=True):
+        if not dtype or (
+            shares and result.pieces and all(_is_zero(program, p) for p in result.pieces)
+        ):
+            sources.append(None)
+        else:
+            copied = _copied_tensor(program, result) if shares else None
+            sources.append(result if copied is None else copied)
+    results = [own for own in sources if isinstance(own, Result)]
+    results = list(dict.fromkeys(results)) if shares else results
+
+    builder = Builder(program.nodes)
+    program = program.holding(builder, cut_results(builder, results))
+    products = sorted({node.source for _, node in program.find("acc")})
+    read = {node.source for _, node in program.find("input")}
+    tensors = sorted(read.union(own for own in sources if isinstance(own, int)))
+    fresh = iter(range(len(results)))
+    places = (
+        tensors.index(own)
+        if isinstance(own, int)
+        else own and len(tensors) + (results.index(own) if shares else next(fresh))
+        for own in sources
+    )
+    compact = _renumbered(program, products, tensors, cotangents.fed_width) if results else None
+    return Step(compact, tuple(products), tuple(tensors), tuple(places))
+
+
+def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:
+    first, dtypes, fed_width = cotangents
+    sources = range(first, first + len(dtypes))
+    present = {source for source, dtype in zip(sources, dtypes, strict=True) if dtype}
+    present |= set() if fed_width is None else {first}
+    # A backward pass is linear in its cotangents. Multiplying by a zero could make NaN instead.
+    zeros = descendants(program.nodes, lambda node: node.op == "input" and node.source in sources)
+    zeros -= descendants(program.nodes, lambda node: node.op == "input" and node.source in present)
+
+    def rewrite(builder: Builder, index: int, node: Node) -> int:
+        if index in zeros:
+            wide = torch.float32 if node.dtype.is_floating_point else node.dtype
+            return builder.cast(builder.constant(0, wide), node.dtype)
+        if node.op == "input" and node.source in sources:
+            terms = []
+            if node.source == first and fed_width is not None:
+                terms.append(builder.add(Node.reading("acc", node.dtype, node.columns, source=FED)))
+            if dtype := dtypes[node.source - first]:
+                terms.append(builder.cast(builder.add(node._replace(dtype=dtype)), node.dtype))
+            return terms[0] if len(terms) == 1 else builder.apply("add", node.dtype, *terms)
+        if node.op == "add":
+            terms = [old for old in node.operands if not builder.nodes[old].is_zero]
+            if len(terms) < 2:
+                return (terms or node.operands)[0]
+        return builder.add(node)
+
+    return program.rewritten(rewrite)
+
+
+def _uncast(program: Program, index: int) -> Node:
+    """The node, without casts that change nothing."""
+    node = program.nodes[index]
+    inner = node
+    while inner.op == "cast" and inner.dtype in (node.dtype, torch.float32):
+        inner = program.nodes[inner.operands[0]]
+    return inner if inner.dtype == node.dtype or inner.is_zero else node
+
+
+def _is_zero(program: Program, piece: Piece) -> bool:
+    return _uncast(program, piece.node).is_zero
+
+
+def _copied_tensor(program: Program, result: Result) -> int | None:
+    """The tensor that the result only copies, if any."""
+    if len(result.pieces) != 1:
+        return None
+    (piece,) = result.pieces
+    node = _uncast(program, piece.node)
+    if node.op != "input" or node.columns != piece.columns:
+        return None
+    axes = tuple(None if size == 1 else min(size, COLUMNS) for size in result.dims)
+    return node.source if (node.axes, program.tensors[node.source]) == (axes, result.dims) else None
+
+
+def _renumbered(
+    program: Program, products: Sequence[int], tensors: Sequence[int], fed_width: int | None
+) -> Program:
+    def rewrite(builder: Builder, index: int, node: Node) -> int:
+        kept = {"acc": products, "input": tensors}.get(node.op)
+        return builder.add(node._replace(source=kept.index(node.source)) if kept else node)
+
+    # A call needs a product for its rows, even if nothing reads it.
+    widths = [(*program.widths, fed_width or 0)[source] for source in products] or [1]
+    dims = tuple(program.tensors[source] for source in tensors)
+    return replace(program.rewritten(rewrite), widths=tuple(widths), tensors=dims)
+
+
+@functools.lru_cache(maxsize=1024)
+def product_program(rank: int, width: int, dtype: torch.dtype, adds: bool) -> Program:
+    """A product with `rank` leading axes, which perhaps `adds` an fp32 tensor of its shape."""
+    builder, whole, axes = Builder(), Columns.run(width), tuple(range(-rank - 1, -1))
+    node = builder.add(Node.reading("acc", torch.float32, whole, source=0))
+    if adds:
+        addend = Node.reading("input", torch.float32, whole, source=0, axes=(*axes, COLUMNS))
+        node = builder.apply("add", torch.float32, node, builder.add(addend))
+    result = Result((*axes, width), dtype, (Piece(builder.cast(node, dtype), whole),) * (width > 0))
+    return Program((), (), (width,), (result.dims,) * adds).holding(builder, [result])

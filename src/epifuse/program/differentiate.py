@@ -1,0 +1,181 @@
+"""Replay an epilogue under PyTorch's autograd, and lower its backward pass as well.
+
+So every gradient is PyTorch's own, ties and `detach` included, and none is written by hand. What
+cannot be lowered is deferred: PyTorch runs it after the kernel, with all that depends on it.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.autograd.grad_mode import _force_original_view_tracking
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from epifuse.program import leaves
+from epifuse.program.derivative import (
+    DEFERRED,
+    DEVICE,
+    LIST,
+    RESULT,
+    TORCH,
+    Deferred,
+    Derivative,
+)
+from epifuse.program.elementwise import converted
+from epifuse.program.graph import Program, Result
+from epifuse.program.lower import Lowering, replay
+from epifuse.program.results import result_of, returned, tensor_dims
+from epifuse.program.steps import Script, Step, StepError, TensorType, refuse, set_grad_mode
+from epifuse.program.values import Value, settled_roles
+
+# Their meaning depends on strides, which the traced tensors need not share with the real ones.
+_STRIDED = ("as_strided", "as_strided_scatter")
+
+
+def differentiate(
+    script: Script,
+    stand_ins: Mapping[int, float],
+    results: tuple[int, ...],
+    wanted: tuple[bool, ...],
+) -> Derivative:
+    """Some operators turn out not to fit only once their results are asked for."""
+
+    def attempt(defers_all: bool) -> Derivative:
+        lowering = _Differentiation(script, stand_ins, wanted)
+        return replay(lowering, lambda own: own.derivative(results, defers_all))
+
+    with contextlib.suppress(StepError):
+        return attempt(defers_all=False)
+    return attempt(defers_all=True)
+
+
+class _Differentiation(Lowering):
+    def __init__(
+        self, script: Script, stand_ins: Mapping[int, float], wanted: tuple[bool, ...]
+    ) -> None:
+        super().__init__(script, stand_ins)
+        self._wanted = wanted
+        self._leaves: list[Tensor] = []
+        self._in_backward = self._nested = False
+        self._results: list[Result] = []
+        self._calls: list[Deferred] = []
+        self._deferred: dict[int, tuple[Tensor, Any]] = {}  # by id, with its reference
+
+    def run(self) -> None:
+        # Values never change, so holding them lets an epilogue overwrite what autograd saved.
+        hooks = torch.autograd.graph.saved_tensors_hooks(self.value, self._track)
+        with hooks, _force_original_view_tracking(True):
+            super().run()
+
+    def _enter(self, tensor: Tensor) -> Tensor:
+        source = len(self._leaves) - len(self.script.widths)
+        self._leaves.append(tensor.requires_grad_(source < 0 or self._wanted[source]))
+        with self, torch.enable_grad():
+            return tensor.clone()  # a leaf could not be changed in place
+
+    def _call(self, step: Step, slots: Iterator[int]) -> Any:
+        if step[0] is set_grad_mode and step[1][1] == (bool, True):
+            raise refuse(
+                "it is inside an `autograd.Function`, whose backward cannot be traced. Write the "
+                "gradient with `detach`, as in `x + (x.round() - x).detach()`"
+            )
+        is_mean = step[0] in (torch.mean, Tensor.mean)
+        return super()._call((self._mean, *step[1:]) if is_mean else step, slots)
+
+    def _mean(self, *args: Any, **kwargs: Any) -> Tensor:
+        """PyTorch's gradient has the count as a constant, so each M would take its own kernel."""
+        x, total = args[0] if args else kwargs["input"], torch.sum(*args, **kwargs)
+        terms, sums = (self.count(own, range(own.dim())) for own in (x, total))
+        return total / (terms // sums if total.numel() else 1)
+
+    def derivative(self, results: tuple[int, ...], defers_all: bool) -> Derivative:
+        script = self.script
+        self._results = [returned(self, step) for step in results]
+        cotangent_dims = [result.dims for result in self._results]
+        outputs, cotangents = [], []
+        for source, step in enumerate(results, len(script.tensors) + 1):
+            if self.outcomes[step].requires_grad:
+                outputs.append(self.outcomes[step])
+                cotangents.append(self._cotangent(source, self.value(outputs[-1]), defers_all))
+        gradients = tuple(map(self._encoded, self._gradients(outputs, cotangents)))
+        program = Program((), (), script.widths).holding(self.builder, self._results)
+        dims = (*tensor_dims(program, script), (leaves.SEED_WORDS,), *cotangent_dims)
+        reached = tuple(self.outcomes[step].requires_grad for step in results)
+        return Derivative(
+            replace(program, tensors=dims), reached, gradients, self._wanted, (*self._calls,)
+        )
+
+    def _cotangent(self, source: int, result: Value, deferred: bool) -> Tensor:
+        stored = TensorType(result.shape, torch.float32)
+        value = leaves.tensor(self.builder, source, stored, torch.float32)
+        value.roles = settled_roles(result, self.script.rows)
+        tensor = self._track(converted(self.builder, value, result.dtype))
+        if deferred:
+            self._deferred[id(tensor)] = tensor, self._encoded(tensor)
+        return tensor
+
+    def _gradients(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
+        inputs = [leaf for leaf in self._leaves if leaf.requires_grad]
+        self._in_backward = True
+        try:
+            # Anomaly detection holds for every thread, and would look for NaN in meta tensors.
+            with torch.autograd.set_detect_anomaly(False), self:
+                found = iter(torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True))
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            raise refuse(
+                f"PyTorch cannot find its gradient ({error}). Detach that value, or make the call "
+                "under torch.no_grad()"
+            ) from error
+        return [next(found) if leaf.requires_grad else None for leaf in self._leaves]
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if self._nested:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        if any(id(item) in self._deferred for item in tree_leaves((args, kwargs))):
+            return self._defer(func, args, kwargs or {})
+        self._nested = True
+        try:
+            outcome = super().__torch_dispatch__(func, types, args, kwargs)
+        except StepError:
+            if not self._in_backward:
+                raise
+            return self._defer(func, args, kwargs or {})
+        finally:
+            self._nested = False
+        if func.is_view or func._schema.is_mutable:
+            return outcome
+        # Autograd gives each result a history, so none may be a tensor that already has one.
+        return tree_map_only(Tensor, lambda own: self._track(self.value(own)), outcome)
+
+    def _defer(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
+        writes_traced = func._schema.is_mutable and id(args[0]) not in self._deferred
+        if writes_traced or name in _STRIDED or func.namespace != "aten":
+            raise refuse(f"its gradient needs {func}, which epifuse cannot fuse")
+        keywords = tuple((key, self._encoded(item)) for key, item in kwargs.items())
+        self._calls.append(
+            Deferred(name, func._overloadname, tuple(map(self._encoded, args)), keywords)
+        )
+        outcome = func(*args, **kwargs)
+        for index, own in enumerate(outcome if isinstance(outcome, tuple | list) else [outcome]):
+            if own is not None:
+                self._deferred[id(own)] = own, (DEFERRED, len(self._calls) - 1, index)
+        return outcome
+
+    def _encoded(self, item: Any) -> Any:
+        if id(item) in self._deferred:
+            return self._deferred[id(item)][1]
+        if isinstance(item, Tensor):
+            self._results.append(result_of(self.value(item), self.script)._replace(contiguous=True))
+            return (RESULT, len(self._results) - 1)
+        if isinstance(item, tuple | list):
+            return (LIST, *map(self._encoded, item))
+        if isinstance(item, torch.dtype | torch.layout | torch.memory_format):
+            return (TORCH, str(item).removeprefix("torch."))
+        return (DEVICE,) if isinstance(item, torch.device) else item

@@ -1,0 +1,135 @@
+"""What the routes that have a Hopper kernel share: what runs around it, and their account of it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from epifuse.codegen.source import KernelSource, Param
+from epifuse.codegen.sweep import generate_sweep
+from epifuse.plan.addressing import MAP_BATCH_AXES, along_memory, store_obstacle
+from epifuse.plan.config import Config
+from epifuse.plan.grid import Grid
+from epifuse.plan.handover import Handover
+from epifuse.plan.hardware import Gpu
+from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.partition import Reach, leaves
+from epifuse.plan.problem import Problem
+from epifuse.plan.sweeps import Sweep
+from epifuse.plan.workspace import Workspaces
+from epifuse.routes.binding import Start, argument, named_views, runner, sweep_kernel, sweep_start
+from epifuse.routes.maps import Mapped
+from epifuse.routes.plan import Kernel, Plan, Runner
+from epifuse.runtime.arguments import Argument
+
+
+@dataclass(frozen=True)
+class Part:
+    """One product of the kernel, and the fields that it fills."""
+
+    spec: GemmSpec
+    params: Sequence[Param]
+    handover: Handover
+    maps: Mapping[str, Mapped]
+
+    def arguments(
+        self, grid: Grid, outer_index: tuple[int, ...], schedule: Mapping[str, Argument]
+    ) -> dict[str, Argument]:
+        named = named_views(self.handover.views, self.handover.partials)
+        views = {key: view.at_outer_index(outer_index) for key, view in named.items()}
+        return {
+            param.name: self.maps[param.name].argument(grid.batch, outer_index)
+            if param.name in self.maps
+            else argument(param, views, schedule)
+            for param in self.params
+        }
+
+    def notes(self) -> Iterator[str]:
+        nodes, late_stores = self.spec.epilogue.nodes, self.spec.epilogue.partition.late_stores
+        for section in self.spec.sections:
+            for sink in (
+                sink for blocks in section.blocks for sink in blocks.sinks if not sink.order
+            ):
+                view = self.handover.views[sink.view]
+                obstacle = (
+                    store_obstacle(along_memory(view)) or "its columns are written in short runs"
+                )
+                yield f"{view.name} is written without TMA, which is slower, because {obstacle}."
+            if section.section.tasks(Reach.ROW_PART):
+                yield "A row is wider than a cluster, so one more kernel finishes its reduction."
+            if section.section.tasks(Reach.COLUMN_PART, Reach.TOTAL_PART):
+                yield "A reduction over rows spans tiles, so one more kernel joins their parts."
+        if any(
+            not leaves(nodes, store.node, "acc") + leaves(nodes, store.node, "pick")
+            for store in late_stores
+        ):
+            yield "Results that do not depend on the product are written by a later kernel."
+        for reason in self.spec.epilogue.partition.reasons:
+            yield f"Part of the epilogue runs in a later kernel, because {reason}."
+
+
+class KernelRoute:
+    """A subclass plans the kernel, and sets these."""
+
+    gpu: Gpu
+    workspaces: Workspaces
+    source: KernelSource
+    grid: Grid
+    problems: Sequence[Problem]
+    parts: Sequence[Part]
+    schedule: Mapping[str, Argument]
+    outer: tuple[int, ...]  # the batch axes that the host loops over
+    before: list[Sweep]
+    after: list[Sweep]
+
+    @property
+    def sources(self) -> list[KernelSource]:
+        return [
+            self.source,
+            *(generate_sweep(sweep.spec, self.gpu) for sweep in self.before + self.after),
+        ]
+
+    def _plan(self, summary: str, config: Config) -> Plan:
+        summary = f"{summary}, {self.source.shared_bytes:,} bytes of shared memory"
+        copies = [copy for _, copy in self.workspaces.taken if copy]
+        kernels = (
+            *(Kernel("copy", f"{copy.source.name}, to a padded workspace") for copy in copies),
+            *(sweep_kernel(sweep, self.gpu) for sweep in self.before),
+            Kernel(self.source.name, summary, self.source.text),
+            *(sweep_kernel(sweep, self.gpu) for sweep in self.after),
+        )
+        copied = (f"{copy.source.name} is copied first, because {copy.reason}." for copy in copies)
+        every_note = tuple(dict.fromkeys([*copied, *self._notes()]))
+        return Plan("hopper", kernels, config, self.workspaces.total_bytes, every_note)
+
+    def _notes(self) -> Iterator[str]:
+        if self.before:
+            yield "A reduction of an argument alone runs in a kernel before the product."
+        for part in self.parts:
+            yield from part.notes()
+        if self.outer:
+            yield (
+                f"The kernel is launched {math.prod(self.outer)} times, because more than "
+                f"{MAP_BATCH_AXES} batch axes cannot be merged."
+            )
+
+    def bind(self, device: torch.device) -> Runner:
+        cluster_ctas = self.source.cluster * self.grid.teams_per_cluster
+        gemms = (
+            Start(self.source, self.grid.clusters, self._arguments(index), cluster_ctas)
+            for index in itertools.product(*map(range, self.outer))
+        )
+        before, after = (
+            [sweep_start(sweep, self.gpu) for sweep in own] for own in (self.before, self.after)
+        )
+        views = [view for problem in self.problems for view in problem.views]
+        return runner([*before, *gemms, *after], self.workspaces, views, device)
+
+    def _arguments(self, outer_index: tuple[int, ...]) -> dict[str, Argument]:
+        return {
+            name: value
+            for part in self.parts
+            for name, value in part.arguments(self.grid, outer_index, self.schedule).items()
+        }

@@ -1,0 +1,270 @@
+"""`ef.quantize` inside an epilogue."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gradients import assert_gradients, watched_saves
+from helpers import assert_same_quantized
+
+import epifuse as ef
+
+BF16, FP32, E8M0 = torch.bfloat16, torch.float32, torch.float8_e8m0fnu
+# The format, its options, and how many kernels it takes on Hopper.
+CASES = {
+    "fp8_blocks": ("e4m3", {"block": 128}, 1),
+    "fp8_powers": ("e5m2", {"block": 64, "scale_rounding": "rceil"}, 1),
+    "fp8_rows": ("e4m3", {"block": (1, -1), "scale_rounding": "ceil"}, 1),
+    "fp8_given": ("e4m3", {"scale": 2**-6}, 2),
+    "fp8_columns": ("e4m3", {"block": (-1, 1), "axis": -2, "scale_rounding": "floor"}, 3),
+    "fp8_tensor": ("e4m3", {"scale_rounding": "rceil"}, 3),
+    "mxfp8": ("mxfp8", {}, 1),
+    "mxfp6": ("mxfp6", {}, 2),
+    "mxfp4": ("mxfp4", {"scale_rounding": "even"}, 1),
+    "nvfp4": ("nvfp4", {}, 1),
+    "nvfp4_global": ("nvfp4", {"global_scale": 2**-5}, 2),
+    "int8": ("int8", {"block": 64, "scale_dtype": torch.float16}, 1),
+    "uint4": ("uint4", {"block": 32}, 1),
+    "nf4": ("nf4", {"block": 64}, 1),
+}
+
+
+def quantizer(name):
+    format, options, _ = CASES[name]
+    return partial(ef.quantize, format=format, **options)
+
+
+def exact(a, b):
+    return a.cpu().float() @ b.cpu().float()
+
+
+def assert_as_good(actual, expected, values):
+    """A fast division may send a tie the other way, but no further from the value."""
+    assert (actual.shape, actual.block, actual.axis) == (
+        values.shape,
+        expected.block,
+        expected.axis,
+    )
+    assert (actual.codes.dtype, actual.scale.dtype) == (expected.codes.dtype, expected.scale.dtype)
+    assert torch.equal(actual.scale.cpu().float(), expected.scale.float())
+    ours, theirs = ((own.dequantize(FP32).cpu() - values).abs() for own in (actual, expected))
+    assert (ours <= theirs + 2**-19 * values.abs()).all()
+
+
+def assert_same_value(actual, expected):
+    """The codes may differ in the sign of a zero."""
+    assert (actual.format, actual.dtype) == (expected.format, expected.dtype)
+    assert torch.equal(actual.scale.cpu().float(), expected.scale.float())
+    assert torch.equal(actual.dequantize(FP32).cpu(), expected.dequantize(FP32))
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("n", [256, 203])
+def test_as_on_a_tensor(target, name, n):
+    a, b = target.operands(n=n)
+    actual, expected = target.matmul(a, b, quantizer(name)), quantizer(name)(exact(a, b))
+    assert (type(actual), actual.dtype, actual.device) == (ef.QTensor, BF16, a.device)
+    assert_as_good(actual, expected, exact(a, b))
+    if target.route == "reference":
+        assert_same_quantized(actual.float(), expected)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernels_that_it_takes(name):
+    a, b = (torch.empty(shape, dtype=BF16, device="meta") for shape in ((4000, 512), (512, 512)))
+    plan = ef.explain(ef.matmul, a, b, quantizer(name), config=ef.Config(arch="sm_90"))
+    assert len(plan.kernels) == CASES[name][2]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_its_parts_and_value_can_be_read(cpu, name):
+    def epilogue(acc):
+        q = quantizer(name)(acc)
+        return q.dequantize(FP32), q.codes, q.scale
+
+    a, b = cpu.operands(n=203)
+    expected = quantizer(name)(exact(a, b))
+    value, codes, scale = ef.matmul(a, b, epilogue)
+    assert torch.equal(value, expected.dequantize())
+    assert torch.equal(codes.float(), expected.codes.float())
+    assert torch.equal(scale.view(expected.scale.dtype).float(), expected.scale.float())
+
+
+def gated(acc, residual):
+    gate, up = acc.chunk(2, -1)
+    hidden = gate.relu() * up + residual
+    return hidden, ef.quantize(hidden, "mxfp8"), hidden.amax(-1), ef.quantize(up, "mxfp4")
+
+
+def test_beside_other_results(target):
+    a, b, residual = target.grid(2, 35, 40), target.grid(40, 256), target.grid(2, 35, 128)
+    expected = gated(exact(a, b), residual.cpu().float())
+    hidden, wide, peaks, narrow = target.matmul(
+        a, b, gated, residual, out=(residual, None, None, None), out_dtype=torch.float16
+    )
+    assert hidden is residual
+    assert torch.equal(hidden.cpu(), expected[0].bfloat16())
+    assert torch.equal(peaks.cpu(), expected[2].half())
+    assert_same_value(wide, expected[1].half())
+    assert_same_value(narrow, expected[3].half())
+
+
+def test_each_head_in_blocks(cpu):
+    def epilogue(acc):
+        return ef.quantize(acc.unflatten(-1, (4, 32)), "int8", (2, 16))
+
+    a, b = cpu.operands(n=128)
+    assert_same_quantized(ef.matmul(a, b, epilogue, out_dtype=FP32), epilogue(exact(a, b)))
+
+
+def test_scales_are_followed_and_not_shared(cpu):
+    a, b = cpu.operands()
+    captured = torch.ones(70, 1)
+    for number in (0.5, 0.25):
+        captured.mul_(number)
+        calls = [
+            (lambda acc, own: ef.quantize(acc, "e4m3", scale=own), number),
+            (lambda acc, own: ef.quantize(acc, "e4m3", scale=own), captured),
+            (lambda acc: ef.quantize(acc, "e4m3", scale=captured),),
+            (lambda acc, own: ef.quantize(acc, "nvfp4", global_scale=own), captured[0, 0]),
+        ]
+        for epilogue, *args in calls:
+            actual = ef.matmul(a, b, epilogue, *args, out_dtype=FP32)
+            assert_same_quantized(actual, epilogue(exact(a, b), *args))
+            assert not actual.scale.is_set_to(captured)
+
+
+@pytest.mark.parametrize("m", [0, 1, 33])
+def test_any_number_of_rows(cpu, m):
+    a, b = cpu.operands(m=m, n=64)
+    actual = ef.matmul(a, b, quantizer("mxfp4"), out_dtype=FP32)
+    assert_same_quantized(actual, quantizer("mxfp4")(exact(a, b)))
+
+
+def test_in_a_chain(target):
+    a, w1, w2 = target.grid(70, 8), target.grid(8, 64), target.grid(64, 64)
+    last, early, peaks = ef.chain(
+        a,
+        ef.Stage(w1, lambda acc: (acc.relu(), ef.quantize(acc, "mxfp8"))),
+        ef.Stage(w2, lambda acc: (ef.quantize(acc, "mxfp4"), acc.amax(-1))),
+        out_dtype=FP32,
+        config=target.config(),
+    )
+    second = exact(exact(a, w1).relu(), w2)
+    assert_same_value(early, ef.quantize(exact(a, w1), "mxfp8"))
+    assert_same_value(last, ef.quantize(second, "mxfp4"))
+    assert torch.equal(peaks.cpu(), second.amax(-1))
+
+
+def returned(acc, bias):
+    return ef.quantize(F.silu(acc + bias), "e4m3", 32)
+
+
+def simulated(acc, bias):
+    return ef.quantize(F.silu(acc + bias), "int4", 32).dequantize()
+
+
+@pytest.mark.parametrize("epilogue", [returned, simulated])
+def test_the_gradient_goes_straight_through(target, epilogue):
+    leaves = [own.requires_grad_() for own in (*target.operands(n=64), target.grid(64))]
+    a, b, bias = wide = [own.detach().double().requires_grad_() for own in leaves]
+    incoming = target.grid(70, 64)
+    with watched_saves(*leaves) as saved:
+        y = target.matmul(*leaves[:2], epilogue, leaves[2])
+    assert [(own.shape, own.dtype) for own in saved] == [((70, 64), BF16)]
+    y = y.dequantize() if epilogue is returned else y
+    expected = torch.autograd.grad(F.silu(a @ b + bias), wide, incoming.double())
+    assert_gradients(torch.autograd.grad(y, leaves, incoming), expected, BF16)
+
+
+@pytest.mark.parametrize("epilogue", [returned, simulated])
+@pytest.mark.parametrize("trains", [False, True])
+def test_compiled(cpu, epilogue, trains):
+    def step(a, b, bias):
+        y = ef.matmul(a, b, epilogue, bias)
+        return y.dequantize() if epilogue is returned else y, y.detach()
+
+    torch._dynamo.reset()
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for m in (70, 30, 20):
+        leaves = [own.requires_grad_(trains) for own in (*cpu.operands(m, 64), cpu.grid(64))]
+        (actual, ours), (expected, theirs) = compiled(*leaves), step(*leaves)
+        assert torch.equal(actual, expected)
+        assert type(ours) is type(theirs)
+        if trains:
+            gradients = (torch.autograd.grad(y.sum(), leaves) for y in (actual, expected))
+            torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_tuning(hopper):
+    a, b = hopper.operands(n=256)
+    assert ef.tune(ef.matmul, a, b, quantizer("mxfp8")).route == "hopper"
+    actual = ef.matmul(a, b, quantizer("mxfp8"), out_dtype=FP32)
+    assert_same_value(actual, quantizer("mxfp8")(exact(a, b)))
+
+
+def by_cutlass_s_rule(x, format, block, scale_dtype, norm):
+    """The scales and the values, in float64."""
+    top = {"e4m3": 448, "e3m2": 28, "e2m1": 6}[format]
+    blocks = x.double().unflatten(-1, (-1, block))
+    ideal = blocks.abs().amax(-1, True) * norm / top
+    if scale_dtype == E8M0:
+        scale = ideal.log2().ceil().clamp(min=-127).exp2()
+    else:
+        scale = ideal.clamp(max=448).to(scale_dtype).double()
+    steps = (blocks * (norm / scale).clamp(max=torch.finfo(FP32).max)).flatten(-2).float()
+    codes = ef.quantize(steps, format, scale=1.0).dequantize().unflatten(-1, (-1, block))
+    return scale[..., 0], (codes * scale / norm).flatten(-2)
+
+
+BLOCK_SCALE_ENTRIES = {
+    "LinCombBlockScaleFactor": (None, ef.fusions.identity),
+    "LinCombEltActBlockScaleFactor": (None, ef.fusions.relu),
+    "LinCombPerRowBiasBlockScaleFactor": ((70, 1), ef.fusions.identity),
+    "LinCombPerColBiasBlockScaleFactor": ((128,), ef.fusions.identity),
+    "LinCombPerRowBiasEltActBlockScaleFactor": ((70, 1), ef.fusions.relu),
+    "LinCombPerColBiasEltActBlockScaleFactor": ((128,), ef.fusions.relu),
+}
+RULES = [("e4m3", 32, E8M0, 1.0), ("e3m2", 64, E8M0, 4.0), ("e2m1", 16, torch.float8_e4m3fn, 8.0)]
+
+
+@pytest.mark.parametrize("name", BLOCK_SCALE_ENTRIES)
+def test_the_catalogue_s_block_scales(cpu, target, name):
+    bias_shape, activation = BLOCK_SCALE_ENTRIES[name]
+    format, block, scale_dtype, norm = RULES[list(BLOCK_SCALE_ENTRIES).index(name) % len(RULES)]
+    # A prime alpha keeps the values off the ties, which a rounded reciprocal could tip.
+    (a, b), c = cpu.operands(n=128, k=1), cpu.grid(70, 128)
+    bias = cpu.grid(*bias_shape) if bias_shape else None
+    z = 101 * exact(a, b) + c + (0 if bias is None else bias)
+    a, b, c, bias = (own if own is None else own.to(target.device) for own in (a, b, c, bias))
+    options = {"format": format, "block": block, "scale_dtype": scale_dtype}
+    epilogue = partial(ef.fusions.block_scaled_linear_combination, activation=activation, **options)
+    actual = target.matmul(a, b, epilogue, 101.0, 1.0, c, bias, norm)
+    scale, values = by_cutlass_s_rule(activation(z), format, block, scale_dtype, norm)
+    assert torch.equal(actual.scale.cpu().double(), scale)
+    assert torch.equal(actual.dequantize(FP32).cpu().double(), values)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "kind", "words"),
+    [
+        (lambda acc: ef.quantize(acc, "mxfp8", swizzle=True), ef.UnsupportedEpilogue, "swizzle"),
+        (lambda acc: ef.quantize(acc, "mxfp8", axis=-2), ef.UnsupportedEpilogue, "rows"),
+        (lambda acc: ef.quantize(acc, "e4m3", (8, 8)), ef.UnsupportedEpilogue, "rows"),
+        (lambda acc: ef.quantize(acc, "e4m3").sum(), ef.UnsupportedEpilogue, "dequantize"),
+        (lambda acc: ef.quantize(acc.sum(-1), "e4m3"), ValueError, "two dimensions"),
+    ],
+)
+def test_refusals_quote_the_line(cpu, epilogue, kind, words):
+    with pytest.raises(kind, match=rf"(?s){words}.*lambda acc: ef\.quantize"):
+        ef.matmul(*cpu.operands(m=64), epilogue)
+
+
+def test_where_a_quantised_result_cannot_go(cpu):
+    a, b = cpu.operands(n=40)
+    with pytest.raises(TypeError, match="None in its place"):
+        ef.matmul(a, b, quantizer("mxfp8"), out=torch.empty(70, 40))
+    with pytest.raises(NotImplementedError, match="next stage"):
+        ef.chain(a, ef.Stage(b, quantizer("mxfp8")), ef.Stage(b))

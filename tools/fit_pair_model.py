@@ -1,0 +1,162 @@
+"""Fit the back-to-back kernel's cost model. Do it again after any change to a kernel's speed.
+
+python tools/fit_pair_model.py measure h200_pairs.json   # on a GPU, for two minutes
+python tools/fit_pair_model.py fit h200_pairs.json
+
+`fit` prints the rates for `plan/pair_cost.py`, and how the planner's picks compare with separate
+kernels. The shapes are random, so none of the benchmarks' is fitted.
+"""
+
+import dataclasses
+import itertools
+import json
+import math
+import random
+import statistics
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import typer
+
+import epifuse as ef
+from epifuse.bench.dense import bias_gelu, bias_residual
+from epifuse.codegen.pair import generate_pair
+from epifuse.ops.explain import recorded
+from epifuse.ops.pair import pair_call
+from epifuse.plan.hardware import HOPPER, Gpu, gpu_of
+from epifuse.plan.pair_cost import PAIR_RATES, PairRates, pair_cycles
+from epifuse.plan.pair_planner import PairChoice, pair_choices, wins
+from epifuse.plan.problem import Problem
+from epifuse.routes.hopper import HopperRoute
+from epifuse.runtime import compiler
+from epifuse.runtime.race import Race
+
+app = typer.Typer(add_completion=False)
+_CYCLES_PER_US = 1750  # as in the estimates of separate kernels
+
+# Given `make`, the rows and the columns: how many products that takes, the epilogue, its arguments.
+EPILOGUES: dict[str, Any] = {
+    "bias": lambda make, m, n: (1, torch.add, make(n)),
+    "ReLU": lambda make, m, n: (1, torch.relu),
+    "GELU": lambda make, m, n: (1, bias_gelu, make(n)),
+    "exact GELU": lambda make, m, n: (1, lambda acc, bias: F.gelu(acc + bias), make(n)),
+    "SwiGLU": lambda make, m, n: (2, lambda gate, up: F.silu(gate) * up),
+    "kept": lambda make, m, n: (1, lambda acc: (F.silu(acc), acc)),
+    "Mish": lambda make, m, n: (1, F.mish),
+    "residual": lambda make, m, n: (1, bias_residual, make(n), make(m, n)),
+    "norm": lambda make, m, n: (1, lambda acc, x: F.layer_norm(acc + x, (n,)), make(m, n)),
+}
+_FIRST = ["GELU", "ReLU", "exact GELU", "SwiGLU", "kept", "residual", "Mish"]
+_SECOND = ["bias", "residual", "bias", "norm", "bias"]
+
+
+class Case(NamedTuple):
+    m: int
+    k: int
+    hidden: int
+    n: int
+    first: str
+    second: str
+
+    def arguments(self, device: str) -> tuple[torch.Tensor, Any, Any]:
+        make = partial(torch.randn, device=device, dtype=torch.bfloat16)
+
+        def stage(name: str, k: int, n: int) -> tuple[Any, ...]:
+            count, *rest = EPILOGUES[name](make, self.m, n)
+            return tuple(make(n, k).div_(k**0.5).T for _ in range(count)), *rest
+
+        first = stage(self.first, self.k, self.hidden)
+        return make(self.m, self.k), first, stage(self.second, self.hidden, self.n)
+
+    def planned(self, gpu: Gpu) -> tuple[list[PairChoice], list[Problem]]:
+        """The back-to-back kernels, likeliest first, and the separate kernels' problems."""
+        (a, first, second), config = self.arguments("meta"), ef.Config(arch=gpu.arch)
+        one = recorded(a, *first, config=config)
+        other = recorded(a.new_empty(self.m, self.hidden), *second, config=config)
+        forced = dataclasses.replace(config, back_to_back=True)
+        call = pair_call(one.call.program, other.call.program, one.tensors, other.tensors, forced)
+        choices = pair_choices(*call.route.problems, call.route.fed_slot, config, gpu)
+        return choices, [one.call.route.problem, other.call.route.problem]
+
+
+def name_of(choice: PairChoice) -> str:
+    first, second = choice.spec.first.tiling, choice.spec.second.tiling
+    return f"{first.m}x{first.n}x{second.n}"
+
+
+def cases(seed: int) -> Iterator[Case]:
+    rng = random.Random(f"pairs {seed}")
+
+    def size(least: int, most: int, step: int) -> int:
+        return math.ceil(least * (most / least) ** rng.random() / step) * step
+
+    for _, first, second in zip(range(63), itertools.cycle(_FIRST), itertools.cycle(_SECOND)):
+        k, hidden, n = size(24, 1024, 16), size(32, 1536, 32), size(16, 256, 16)
+        for least, most in ((1, 3000), (3000, 20_000), (20_000, 80_000), (80_000, 400_000)):
+            yield Case(size(least, most, 1), k, hidden, n, first, second)
+
+
+@app.command()
+def build(seed: int = 0, bytes_per_ns: int = Gpu.memory_bytes_per_ns) -> None:
+    """Fill the kernel cache for `measure`, in parallel. This needs no GPU."""
+    gpu, sources = Gpu(HOPPER, memory_bytes_per_ns=bytes_per_ns), []
+    for choices, problems in (case.planned(gpu) for case in cases(seed)):
+        sources += [generate_pair(choice.spec).source for choice in choices]
+        sources += [s for own in problems for s in HopperRoute(own, gpu, ef.Config(), 99).sources]
+    compiler.build_all(sources)
+
+
+@app.command()
+def measure(path: Path, seed: int = 0) -> None:
+    """Time each back-to-back kernel beside the separate ones."""
+    gpu = gpu_of(torch.device("cuda", 0))
+    with path.open("w") as lines:
+        print(json.dumps(dataclasses.astuple(gpu)), file=lines)
+        for case in cases(seed):
+            a, first, second = case.arguments("cuda")
+            configs = {name_of(own): own.config(ef.Config(), gpu) for own in case.planned(gpu)[0]}
+            configs["separate"] = ef.Config(back_to_back=False)
+            chain = partial(ef.chain, a, ef.Stage(*first), ef.Stage(*second))
+            calls = {name: partial(chain, config=config) for name, config in configs.items()}
+            times = Race(calls, 0.6).sustained(rounds=5, heat_s=0.08 if case.m > 80_000 else 0.01)
+            rounded = {name: round(time_us, 1) for name, time_us in times.items()}
+            print(json.dumps([case, rounded], separators=(",", ":")), file=lines, flush=True)
+
+
+@app.command()
+def fit(paths: list[Path]) -> None:
+    from scipy.optimize import least_squares
+
+    timed, gains = [], {True: [], False: []}
+    for path in paths:
+        card, *records = map(json.loads, path.read_text().splitlines())
+        gpu = Gpu(*card)
+        for fields, times in records:
+            choices, problems = Case(*fields).planned(gpu)
+            timed += [(own, gpu, times[name_of(own)]) for own in choices if name_of(own) in times]
+            if time_us := times.get(name_of(choices[0])):
+                taken = wins(choices[0], problems, ef.Config(), gpu)
+                gains[taken].append(times["separate"] / time_us)
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        rates = PairRates(*np.exp(logs))
+        ratios = [pair_cycles(*own[:2], gpu, rates) / us / _CYCLES_PER_US for own, gpu, us in timed]
+        return np.concatenate([np.log(ratios), 0.02 * (logs - np.log(PAIR_RATES))])
+
+    found = least_squares(errors, np.log(PAIR_RATES), max_nfev=40)
+    print(PairRates(*(float(f"{rate:.3g}") for rate in np.exp(found.x))))
+    print("With the rates in plan/pair_cost.py, its speed relative to separate kernels is")
+    for taken, own in gains.items():
+        print(
+            f"{statistics.geometric_mean(own):.2f}, from {min(own):.2f} to {max(own):.2f}, in the "
+            f"{len(own)} cases where it is {'taken' if taken else 'left'}"
+        )
+
+
+if __name__ == "__main__":
+    app()
