@@ -1,11 +1,12 @@
 """Write what should happen to a matrix product as PyTorch, and run it inside the GEMM kernel."""
 
-from epifuse import fusions
+from epifuse import fusions, nn
 from epifuse.casts import cast, pack_bits, unpack_bits
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.files import load_file, save_file
 from epifuse.formats.k_blocked import KBlocked, block_k
 from epifuse.formats.qtensor import QTensor, _unpickle_qtensor  # noqa: F401 (pickles name it)
+from epifuse.loss.call import linear_cross_entropy
 from epifuse.ops.chain import chain
 from epifuse.ops.explain import explain
 from epifuse.ops.matmul import matmul
@@ -28,8 +29,10 @@ __all__ = [
     "chain",
     "explain",
     "fusions",
+    "linear_cross_entropy",
     "load_file",
     "matmul",
+    "nn",
     "pack_bits",
     "quantize",
     "save_file",

@@ -1,0 +1,1 @@
+"""`ef.linear_cross_entropy`, built on `ef.matmul`."""

@@ -1,0 +1,88 @@
+"""`ef.nn.Linear`, and the pieces of a layer that the other modules share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as every_module
+from torch.types import Device
+
+from epifuse.fusions import Activation
+from epifuse.ops.matmul import matmul
+
+
+class Linear(torch.nn.Linear):
+    """`torch.nn.Linear`, with its bias and an optional activation in the product's kernel.
+
+    Args:
+        activation: Any function or module that an epilogue may call.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.activation = None if activation is None else checked_activation(activation)
+
+    def forward(self, input: Tensor) -> Tensor:
+        activation, apart = self.activation, has_hooks(self.activation)
+
+        def epilogue(acc: Tensor, bias: Tensor | None) -> Tensor:
+            acc = biased(acc, bias)
+            return acc if activation is None or apart else activation(acc)
+
+        result: Tensor = matmul(
+            as_rows(input, self.in_features), self.weight.T, epilogue, self.bias
+        )
+        result = result[0] if input.dim() == 1 else result
+        return activation(result) if activation is not None and apart else result
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [super().extra_repr(), activation_repr(self.activation)]))
+
+
+def biased(acc: Tensor, bias: Tensor | None) -> Tensor:
+    return acc if bias is None else acc + bias
+
+
+def has_hooks(module: Any) -> bool:
+    """A hook expects real tensors, and inside a kernel there are none."""
+    return isinstance(module, torch.nn.Module) and (
+        bool(module._forward_pre_hooks or module._forward_hooks)
+        or bool(module._backward_pre_hooks or module._backward_hooks)
+        or bool(every_module._global_forward_pre_hooks or every_module._global_forward_hooks)
+        or bool(every_module._global_backward_pre_hooks or every_module._global_backward_hooks)
+        or any(has_hooks(child) for child in module.children())
+    )
+
+
+def as_rows(x: Tensor, features: int) -> Tensor:
+    if x.dim() == 0 or x.shape[-1] != features:
+        raise ValueError(
+            f"The input has shape {tuple(x.shape)}, but the module takes (..., {features})."
+        )
+    return x[None] if x.dim() == 1 else x
+
+
+def checked_activation(activation: Any) -> Activation:
+    if isinstance(activation, type) or not callable(activation):
+        raise TypeError(
+            f"activation={activation!r} must be a function or a module, such as F.gelu or "
+            "torch.nn.GELU()."
+        )
+    checked: Activation = activation
+    return checked
+
+
+def activation_repr(activation: Activation | None) -> str:
+    """Empty for a module, which is printed as a child."""
+    if activation is None or isinstance(activation, torch.nn.Module):
+        return ""
+    return f"activation={getattr(activation, '__name__', activation)}"
