@@ -37,6 +37,8 @@ class Measurement:
     peer_us: float | None = None
     ours_burst_us: float | None = None
     peer_burst_us: float | None = None
+    ours_bytes: int | None = None  # peak memory
+    peer_bytes: int | None = None
 
     @property
     def speed_ups(self) -> list[float]:
@@ -64,6 +66,9 @@ def _cell(item: Measurement | None) -> str:
         return ""
     if item.ours_burst_us:
         return _ratios(item.speed_ups)
+    if item.ours_bytes is not None and item.peer_bytes is not None:
+        memory = f"{item.ours_bytes / 2**20:,.0f} MiB against {item.peer_bytes / 2**20:,.0f}"
+        return f"{_ratios(item.speed_ups)}, {item.ours_us / 1e3:.2f} ms, {memory}"
     if item.peer_us:
         return f"{_ratios(item.speed_ups)}, {item.ours_us:.1f} us"
     return f"{item.ours_us / 1e6:.2f} s"

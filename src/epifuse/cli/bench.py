@@ -11,7 +11,16 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from epifuse.bench import decode, dense, epilogues, latency, random_shapes, small_outputs
+from epifuse.bench import (
+    back_to_back,
+    decode,
+    dense,
+    epilogues,
+    latency,
+    random_shapes,
+    small_outputs,
+    training,
+)
 from epifuse.bench.report import Measurement, Options, Shape, as_json, table
 
 FAMILIES = {
@@ -20,6 +29,8 @@ FAMILIES = {
     "decode": decode,
     "small_outputs": small_outputs,
     "random": random_shapes,
+    "training": training,
+    "back_to_back": back_to_back,
     "latency": latency,
 }
 Family = enum.StrEnum("Family", list(FAMILIES))  # type: ignore[misc]
