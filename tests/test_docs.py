@@ -48,10 +48,40 @@ def test_the_examples_of_tuning_and_blocked_weights(cpu):
         assert torch.equal(names["y"], ef.matmul(x, weight.T, lambda acc: F.gelu(acc + bias)))
 
 
-def test_the_example_of_kernel_options(cpu, capsys):
-    (example,) = examples_on("kernels.md")
-    exec(example, {"ef": ef, "torch": torch, "x": cpu.grid(8, 256), "weight": cpu.grid(128, 256)})
-    assert "epifuse_swapped_cooperative_16x64" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("number", "kernel"), [(0, "epifuse_swapped_cooperative_16x64"), (1, "epifuse_back_to_back")]
+)
+def test_the_examples_of_kernel_options(cpu, capsys, number, kernel):
+    shapes = {"x": (8, 256), "weight": (128, 256), "w1": (128, 256), "b1": (128,), "w2": (64, 128)}
+    names = {name: cpu.grid(*shape) for name, shape in shapes.items()}
+    exec(examples_on("kernels.md")[number], {"ef": ef, "torch": torch, "F": F, **names})
+    assert kernel in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("example", examples_on("modules.md"), ids=lambda text: text.split()[0])
+def test_the_examples_of_modules(example):
+    x, weight = (torch.randn(shape, requires_grad=True) for shape in ((2, 9, 64), (1000, 64)))
+    target = torch.randint(1000, (2, 9))
+    exec(example, {"ef": ef, "torch": torch, "x": x, "weight": weight, "target": target})
+    assert (x.grad is not None) == ("backward" in example)
+
+
+@pytest.mark.parametrize("example", examples_on("training.md"), ids=["matmul", "chain", "Grad"])
+def test_the_examples_of_training(cpu, example):
+    shapes = {"x": (8, 40), "w1": (128, 40), "b1": (128,), "w2": (40, 128), "b2": (40,)}
+    names = {name: cpu.grid(*shape).requires_grad_() for name, shape in shapes.items()}
+    names |= {"ef": ef, "torch": torch, "F": F, "main_grad": torch.zeros(128, 40)}
+    exec(example, names)
+    if names["x"].grad is None:
+        names["y"].sum().backward()
+    assert (names["main_grad"] if "b_into" in example else names["w1"].grad).any()
+
+
+@pytest.mark.parametrize("example", examples_on("formats.md"), ids=lambda text: text.split()[0])
+def test_the_examples_of_formats(cpu, example):
+    names = {"ef": ef, "torch": torch, "F": F, "x": cpu.grid(8, 256), "weight": cpu.grid(128, 256)}
+    exec(example, names)
+    assert isinstance(names["q"], ef.QTensor)
 
 
 def by_head(x):
