@@ -11,10 +11,7 @@ from structures import heads, swiglu
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import epifuse as ef
-
-
-def bias_gelu(acc, bias):
-    return F.gelu(acc + bias, approximate="tanh")
+from epifuse.bench.dense import bias_gelu
 
 
 def gated(gate, up):

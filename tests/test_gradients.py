@@ -17,13 +17,10 @@ from helpers import Target
 from structures import CASES, heads, rms, router, swiglu
 
 import epifuse as ef
+from epifuse.bench.dense import bias_gelu
 from epifuse.program import trace
 
 NO_DERIVATIVE = ("rounded_division", "signs", "slopes")  # in PyTorch either
-
-
-def bias_gelu(acc, bias):
-    return F.gelu(acc + bias, approximate="tanh")
 
 
 @pytest.fixture(

@@ -10,7 +10,7 @@ from epilogues import ACTIVATIONS, ARITHMETIC
 from helpers import assert_rounded
 
 import epifuse as ef
-from epifuse.program.dtypes import READABLE, STORABLE
+from epifuse.formats.dtypes import READABLE, STORABLE
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import epifuse as ef
 from epifuse.loss import chunks, op
+from epifuse.ops.config_text import config_text
 
 REDUCTIONS = ["mean", "sum", "none"]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -373,7 +374,7 @@ def test_compiled_under_autocast_with_a_config(target):
 @pytest.mark.parametrize(("reduction", "early"), [("mean", True), ("sum", False), ("none", False)])
 def test_opcheck(target, reduction, early):
     x, weight, labels = problem(target, dtype=FP16)
-    config = op.config_text(target.config())
+    config = config_text(target.config())
     arguments = (None, labels, None, -100, reduction, 0.1, None, FP16, config)
     torch.library.opcheck(op.forward, (x, weight, *arguments, [early, early, False]))
     x, weight = x.detach(), weight.detach()

@@ -33,6 +33,10 @@ def turned(block: Block) -> Block:
     return block and (block[1], block[0])
 
 
+def turned_shape(shape: Sequence[int], swaps: bool = True) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-1], shape[-2]) if swaps else tuple(shape)
+
+
 def grid_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
     """That of the scales. The last block of an axis may be partial."""
     if block is None:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epifuse.formats.blocks import parsed_block
+from epifuse.formats.blocks import parsed_block, turned_shape
+from epifuse.formats.dtypes import dtype_name
 from epifuse.formats.parts import Outline, Parts, checked_parts
 from epifuse.formats.recipes import VALUE_DTYPES
 
@@ -33,22 +34,22 @@ def described(
     """In JSON's types. `shape` is the QTensor's, and that in the description follows the parts."""
     return {
         "format": outline.format,
-        "shape": _turned(shape, outline.transposed),
-        "dtype": _name(dtype),
+        "shape": list(turned_shape(shape, outline.transposed)),
+        "dtype": dtype_name(dtype),
         "block": outline.block and list(outline.block),
         "transposed": outline.transposed,
         "swizzled": outline.swizzled,
-        "parts": {name: _name(own.dtype) for name, own in parts.present().items()},
+        "parts": {name: dtype_name(own.dtype) for name, own in parts.present().items()},
     }
 
 
 def restored(
     description: Any, stored: dict[str, Tensor], *, plain_scale: bool = False
-) -> tuple[Parts, Outline, list[int], torch.dtype]:
+) -> tuple[Parts, Outline, tuple[int, ...], torch.dtype]:
     """The arguments of a QTensor. With `plain_scale`, neither `stored` nor it is swizzled."""
     check_fields(description, _FIELDS)
     _check_parts(description["parts"], stored)
-    shape, dtypes = description["shape"], {_name(own): own for own in VALUE_DTYPES}
+    shape, dtypes = description["shape"], {dtype_name(own): own for own in VALUE_DTYPES}
     if len(shape) < 2 or not all(type(length) is int and length >= 0 for length in shape):
         raise ValueError(f"`shape` is {shape}, and must be two or more lengths.")
     if description["dtype"] not in dtypes:
@@ -67,7 +68,7 @@ def restored(
         if _layout(part) != _layout(stored[name]):
             raise ValueError(f"`{name}` is {_layout(stored[name])}, and must be {_layout(part)}.")
     outline = outline._replace(transposed=description["transposed"])
-    return parts, outline, _turned(shape, outline.transposed), dtypes[description["dtype"]]
+    return parts, outline, turned_shape(shape, outline.transposed), dtypes[description["dtype"]]
 
 
 def fp8_as_bytes(parts: Parts) -> dict[str, Tensor]:
@@ -118,19 +119,11 @@ def _check_parts(listed: dict[str, Any], stored: dict[str, Tensor]) -> None:
             raise ValueError(f"The part `{name}` is missing.")
         if name not in listed:
             raise ValueError(f"It has a part `{name}`, but its description lists {[*listed]}.")
-        if _name(stored[name].dtype) != listed[name]:
+        if dtype_name(stored[name].dtype) != listed[name]:
             raise ValueError(
-                f"`{name}` is {_name(stored[name].dtype)}, but was saved as {listed[name]}."
+                f"`{name}` is {dtype_name(stored[name].dtype)}, but was saved as {listed[name]}."
             )
 
 
-def _turned(shape: Sequence[int], swaps: bool) -> list[int]:
-    return [*shape[:-2], shape[-1], shape[-2]] if swaps else list(shape)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _layout(part: Tensor) -> str:
-    return f"{_name(part.dtype)} of shape {tuple(part.shape)}"
+    return f"{dtype_name(part.dtype)} of shape {tuple(part.shape)}"

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from epifuse.formats import checkpoints
-from epifuse.formats.blocks import Block, grid_shape, turned
+from epifuse.formats.blocks import Block, grid_shape, turned, turned_shape
 from epifuse.formats.description import (
     VERSION,
     bytes_as_fp8,
@@ -232,7 +232,7 @@ class QTensor(Wrapper):
 
     def _values(self) -> Tensor:
         (format, block, swizzled, transposed), scale = self._outline, self._scale
-        shape = _turned_shape(self.shape, transposed)
+        shape = turned_shape(self.shape, transposed)
         if swizzled:
             scale = unswizzled(scale, *grid_shape(shape, block)[-2:])
         encoding = recipe_of(format).encoding
@@ -264,7 +264,7 @@ class QTensor(Wrapper):
 
     def _turned(self, swaps: bool) -> "QTensor":
         outline = self._outline._replace(transposed=self._outline.transposed != swaps)
-        return QTensor(self._held, outline, _turned_shape(self.shape, swaps), self.dtype)
+        return QTensor(self._held, outline, turned_shape(self.shape, swaps), self.dtype)
 
     def _indexed(self, dim: int, index: int) -> "QTensor":
         return self._mapped(lambda part: part.select(dim, index) if part.dim() else part)
@@ -359,10 +359,6 @@ def value_dtype(dtype: Any) -> torch.dtype:
         raise TypeError(f"A QTensor cannot stand for {dtype!r}. Use one of {VALUE_DTYPES}.")
     checked: torch.dtype = dtype
     return checked
-
-
-def _turned_shape(shape: Sequence[int], swaps: bool) -> tuple[int, ...]:
-    return (*shape[:-2], shape[-1], shape[-2]) if swaps else tuple(shape)
 
 
 def _strides(part: Tensor | None) -> Any:

@@ -6,11 +6,12 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from epifuse.formats.dtypes import dtype_name, dtype_names
 from epifuse.loss import op
 from epifuse.ops import checks
+from epifuse.ops.config_text import traceable_config_text
 from epifuse.ops.operands import OPERAND_DTYPES
 from epifuse.plan.config import Config
-from epifuse.program.dtypes import dtype_name, dtype_names
 
 Reduction = Literal["none", "mean", "sum"]
 
@@ -72,7 +73,7 @@ def linear_cross_entropy(
         label_smoothing,
         softcap,
         _operand_dtype(x, weight),
-        op.config_text(config),
+        traceable_config_text(config),
         early,
     )[0]
     return loss.view(target.shape) if reduction == "none" else loss

@@ -1,8 +1,5 @@
 """The loss as PyTorch operators, which eager calls and traced graphs both use."""
 
-import ast
-import dataclasses
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +8,7 @@ from torch import Tensor
 
 from epifuse.loss.chunks import Head, Options, elementwise, empty_gradients
 from epifuse.ops.autograd import readable
+from epifuse.ops.config_text import config_from_text
 from epifuse.plan.config import Config
 from epifuse.routes.reference import without_autocast
 
@@ -19,32 +17,14 @@ _OPTIONS = (
     "SymInt ignore_index, str reduction, float label_smoothing, float? softcap, ScalarType dtype, "
     "str config"
 )
-_CONFIG_FIELDS = tuple(field.name for field in dataclasses.fields(Config))
 _INPUT_COUNT = 5
 _DIFFERENTIABLE = 3  # x, the weight and the bias
 
 
 def _head(*arguments: Any) -> Head:
     x, weight, bias, target, class_weight, *options, config = arguments
-    return Head(x, weight, bias, target, class_weight, Options._make([*options, _parsed(config)]))
-
-
-def config_text(config: Config | None) -> str:
-    """Written with what Dynamo can trace, which leaves out `json` and the `repr` of a tuple."""
-    names = () if config is None else _CONFIG_FIELDS
-    return "{" + ", ".join([f"{name!r}: {_literal(getattr(config, name))}" for name in names]) + "}"
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, tuple):
-        return f"({_literal(value[0])}, {_literal(value[1])})"
-    if isinstance(value, int) and not isinstance(value, bool):
-        value = operator.index(value)  # Dynamo may have made it a symbol
-    return f"{value!r}"
-
-
-def _parsed(config: str) -> Config:
-    return Config(**ast.literal_eval(config))
+    parsed = Options._make([*options, config_from_text(config)])
+    return Head(x, weight, bias, target, class_weight, parsed)
 
 
 def _check_targets(target: Tensor, count: int, ignore_index: int) -> None:
@@ -123,7 +103,7 @@ def _backward(ctx: Any, incoming: list[Tensor]) -> tuple[Tensor | None, ...]:
     if of_loss is None:
         return (None,) * len(ctx.needs_input_grad)
     if ctx.is_early:
-        config = _parsed(ctx.options[-1])
+        config = config_from_text(ctx.options[-1])
         gradients = [_scaled(own, of_loss, config) for own in saved]
     else:
         gradients = recompute(*saved[:-1], *ctx.options, saved[-1], of_loss, ctx.wanted)

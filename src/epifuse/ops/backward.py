@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from epifuse.formats.dtypes import without_fp64
 from epifuse.formats.k_blocked import KBlocked
 from epifuse.ops.contraction import Factors, Form, summed_products
 from epifuse.ops.custom_op import run_program
@@ -15,7 +16,6 @@ from epifuse.ops.operands import product_sizes
 from epifuse.plan.config import Config
 from epifuse.program.backward import FED, Cotangents, backward_step, can_be_fed
 from epifuse.program.derivative import RESULT, Derivative
-from epifuse.program.dtypes import without_fp64
 from epifuse.program.saving import Passes, split_passes
 
 Held = list[Any]  # the operands, the Derivative's tensors and what was saved, or None for each

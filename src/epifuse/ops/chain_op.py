@@ -8,14 +8,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from epifuse.formats.k_blocked import KBlocked
 from epifuse.ops.autograd import run_with_grad
-from epifuse.ops.custom_op import (
-    LIBRARY,
-    config_from_text,
-    config_text,
-    empty_results,
-    joined_numbers,
-    split_numbers,
-)
+from epifuse.ops.config_text import config_from_text, config_text
+from epifuse.ops.custom_op import LIBRARY, empty_results, joined_numbers, split_numbers
 from epifuse.ops.forward import run_links, run_stages
 from epifuse.ops.link import Link, links_from_text, links_text, shares_of
 from epifuse.plan.config import Config

@@ -7,12 +7,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from epifuse.formats.dtypes import STORABLE, dtype_names
 from epifuse.formats.k_blocked import KBlocked
 from epifuse.formats.qtensor import QTensor
 from epifuse.ops.stage import Grad, Stage
 from epifuse.plan.config import Config
 from epifuse.plan.problem import MAX_EXTENT
-from epifuse.program.dtypes import STORABLE, dtype_names
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 TRACING_TYPES = (FakeTensor, FunctionalTensor)

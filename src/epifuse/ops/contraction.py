@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from epifuse.formats.blocks import turned_shape
 from epifuse.ops.custom_op import run_program
 from epifuse.plan.config import Config
 from epifuse.program.backward import product_program
@@ -37,7 +38,7 @@ def summed_products(
     """
     if form.by_columns:
         swapped = [(right.mT, left.mT) for left, right in terms]
-        turned = Form((*form.shape[:-2], form.shape[-1], form.shape[-2]), False)
+        turned = Form(turned_shape(form.shape), False)
         return summed_products(swapped, turned, dtype, config, None if into is None else into.mT).mT
     total = into
     for number, term in enumerate(terms, 1):

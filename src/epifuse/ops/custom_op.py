@@ -1,8 +1,5 @@
 """The operator that a traced graph holds for a fused product without a gradient."""
 
-import dataclasses
-import functools
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +8,7 @@ import torch
 from epifuse.formats.k_blocked import KBlocked
 from epifuse.ops import checks
 from epifuse.ops.call import Call, CallMemo, shares_a, signature
+from epifuse.ops.config_text import config_from_text, config_text
 from epifuse.ops.formats import blocked_slots, unwrapped, wrapped
 from epifuse.ops.operands import product_sizes
 from epifuse.ops.recording import Epilogue, traced
@@ -85,16 +83,6 @@ def graph_numbers(numbers: Sequence[Any], programs: Sequence[Program]) -> list[A
     ]
 
 
-@functools.lru_cache(maxsize=256)
-def config_text(config: Config) -> str:
-    return json.dumps(dataclasses.asdict(config))
-
-
-@functools.lru_cache(maxsize=256)
-def config_from_text(text: str) -> Config:
-    return Config(**json.loads(text))
-
-
 def sized(program: Program, tensors: Sequence[torch.Tensor]) -> Program:
     """For these operands and epilogue's tensors, which a graph may have been traced without."""
     count = 2 * len(program.widths)
@@ -147,8 +135,7 @@ def _run(
     k_blocked: Sequence[int] = (),
 ) -> list[torch.Tensor]:
     """The operands in the slots `k_blocked` are the blocks of K-blocked weights."""
-    pairs = zip(numbers, live_numbers, strict=True)
-    values = [fixed if live is None else live.item() for fixed, live in pairs]
+    values = plain_numbers(joined_numbers(numbers, live_numbers))
     return _launch(operands, tensors, values, program, config, k_blocked)
 
 

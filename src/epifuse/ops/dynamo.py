@@ -5,7 +5,6 @@ numbers that they captured into inputs. When the operator is called, it replays 
 the same recorder as an eager call, and leaves one custom op in the graph.
 """
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,7 +16,9 @@ from torch._higher_order_ops.base_hop import BaseHOP
 from torch.utils._pytree import tree_map_only
 
 from epifuse.errors import UnsupportedEpilogue
+from epifuse.formats.dtypes import compute_dtype
 from epifuse.ops import checks
+from epifuse.ops.config_text import CONFIG_FIELDS
 from epifuse.ops.custom_op import copied_out, empty_results, traced_with_symbols
 from epifuse.ops.eager import run_chain_eagerly, run_eagerly
 from epifuse.ops.linking import linked, requires_grad
@@ -27,7 +28,6 @@ from epifuse.ops.recording import identity, record, stored
 from epifuse.ops.stage import Grad, Stage, buffers_of
 from epifuse.plan.config import Config
 from epifuse.program.assembly import assembled
-from epifuse.program.dtypes import compute_dtype
 from epifuse.program.proxy import Proxy
 
 # If Dynamo gives up on a call and runs it eagerly, it must not go on to compile the recorder.
@@ -140,7 +140,6 @@ class _FusedMatmulVariable(BaseHOPVariable):
 
 _fused_matmul = _FusedMatmul()
 _hop_name_to_variable_class[_fused_matmul.__name__] = _FusedMatmulVariable
-_CONFIG_FIELDS = tuple(field.name for field in dataclasses.fields(Config))
 
 
 def run_in_dynamo(
@@ -183,9 +182,7 @@ def run_in_dynamo(
         return single and not others, [lefts, *others]
 
     options = (
-        tuple((name, getattr(config, name)) for name in _CONFIG_FIELDS)
-        if config is not None
-        else ()
+        tuple((name, getattr(config, name)) for name in CONFIG_FIELDS) if config is not None else ()
     )
     single, results = _fused_matmul(body, options=options)
     results = copied_out(results, out)

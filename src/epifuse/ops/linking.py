@@ -85,8 +85,11 @@ class Linked:
         if draws:
             self.tensors.append((draw_seed if self.draws else blank_seed)(operands[0].device))
         self.tensors += [own for own in buffers if own is not None]
-        programs = [link.program, *([link.derivative.program] if link.derivative else [])]
-        self.numbers += graph_numbers(tape.numbers, programs) if self.symbolic else tape.numbers
+        if self.symbolic:
+            programs = [link.program, *([link.derivative.program] if link.derivative else [])]
+            self.numbers += graph_numbers(tape.numbers, programs)
+        else:
+            self.numbers += tape.numbers
         self.links.append(link)
         self.assemblies.append(tape.assemblies)
         self.others += tape.visible - 1

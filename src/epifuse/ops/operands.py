@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from epifuse.formats.dtypes import dtype_name, dtype_names
 from epifuse.ops.checks import check_tensor
-from epifuse.program.dtypes import dtype_name, dtype_names
 
 OPERAND_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_PRODUCTS = 4

@@ -55,8 +55,6 @@ def pair_call(
     The first's first result is the A of all the second's products. In those slots,
     `second_tensors` has stand-ins, whose memory is never read.
     """
-    if config.back_to_back is False:
-        return None
     name, gpu, _ = route_for(first_tensors[0].dtype, first_tensors[0].device, config)
     if name != "hopper" or gpu is None:
         return None

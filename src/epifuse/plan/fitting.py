@@ -70,7 +70,7 @@ def epilogues_of(graph: Graph, accesses: tuple[Access, ...]) -> Iterator[Epilogu
 
 def _of_one_width(demand: Demand, epilogue: Epilogue, designs: list[Design]) -> list[Design]:
     """A row's reduction is ordered by the tiles' widths, so only the columns may decide those."""
-    if not any(section.tasks(Reach.ROW, Reach.ROW_PART) for section in epilogue.sections):
+    if not epilogue.reduces_along_rows:
         return designs
     feasible = [design for design in designs if covers_of(demand, epilogue, design.tiling)]
 

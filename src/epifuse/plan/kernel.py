@@ -143,8 +143,12 @@ class GemmSpec:
         return any(section.exchanges for section in self.sections)
 
     @property
+    def fed_cols(self) -> int:
+        return sum(section.fed_cols for section in self.sections)
+
+    @property
     def feeds(self) -> bool:
-        return any(section.fed_cols for section in self.sections)
+        return self.fed_cols > 0
 
     @cached_property
     def section_ends(self) -> tuple[int, ...]:

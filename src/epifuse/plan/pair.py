@@ -12,7 +12,6 @@ from epifuse.plan.config import Config
 from epifuse.plan.fitting import MAX_SECTIONS, covers_of, epilogues_of, tiled_sections
 from epifuse.plan.kernel import GemmSpec, Staging
 from epifuse.plan.layout import ceil_div
-from epifuse.plan.partition import Reach
 from epifuse.plan.planner import Sizeless
 from epifuse.plan.schedule import Schedule
 from epifuse.plan.sections import Epilogue
@@ -57,7 +56,7 @@ class PairSpec:
 
     @property
     def fed_cols(self) -> int:
-        return sum(section.fed_cols for section in self.first.sections)
+        return self.first.fed_cols
 
     @property
     def first_fed_tile(self) -> int:
@@ -169,8 +168,7 @@ def _cuts(stage: Sizeless, epilogue: Epilogue, widths: Sequence[int]) -> Iterato
 
 def _steady(cuts: list[_Cut], config: Config) -> list[_Cut]:
     """A row's reduction is ordered by the tiles' widths, so only the columns may decide those."""
-    reduces = any(own.tasks(Reach.ROW, Reach.ROW_PART) for own in cuts[0].epilogue.sections)
-    return cuts[:1] if config.batch_invariant and reduces else cuts
+    return cuts[:1] if config.batch_invariant and cuts[0].epilogue.reduces_along_rows else cuts
 
 
 def _first_cuts(stage: Sizeless, config: Config) -> list[_Cut]:
@@ -242,7 +240,7 @@ def _ring_choices(
 ) -> Iterator[PairSpec]:
     """Each with the fewest stages of A that it is worth."""
     steps, tiles, step = pairing.steps, first.section_ends[-1], step_elements(first.demand.dtype)
-    fed_cols = sum(section.fed_cols for section in first.sections)
+    fed_cols = first.fed_cols
     if resident:
         stages = [(tiles * steps, ceil_div(pairing.hidden, fed_cols) * fed_cols // step)]
     else:

@@ -156,6 +156,10 @@ class Epilogue:
             )
         return tuple(passes)
 
+    @property
+    def reduces_along_rows(self) -> bool:
+        return any(section.tasks(Reach.ROW, Reach.ROW_PART) for section in self.sections)
+
     def feeds(self, task: Task) -> bool:
         """Whether its result goes to a second product, rather than to memory."""
         return task.store is not None and self.accesses[task.store.view].fed

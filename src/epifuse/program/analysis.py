@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from epifuse.program.dtypes import NARROW_FLOATS
+from epifuse.formats.dtypes import NARROW_FLOATS
 from epifuse.program.graph import REDUCTIONS, Node
 from epifuse.program.table import OPS
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from epifuse.program.dtypes import compute_dtype
+from epifuse.formats.dtypes import compute_dtype
 from epifuse.program.steps import refuse
 from epifuse.program.values import MAX_PIECES, Value, too_many_pieces
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from epifuse.program.dtypes import STORABLE, compute_dtype, dtype_name, dtype_names, without_fp64
+from epifuse.formats.dtypes import STORABLE, compute_dtype, dtype_name, dtype_names, without_fp64
 from epifuse.program.graph import Builder, Node
 from epifuse.program.rules import COMPARISONS, RULES, Operand, Term
 from epifuse.program.steps import refuse

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from epifuse.formats.dtypes import INTEGERS, dtype_name
 from epifuse.program.columns import Columns
-from epifuse.program.dtypes import INTEGERS, dtype_name
 
 # A leading axis is numbered as in the product: -2 for M, and -3 onwards for the batch.
 ROWS = -2

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from epifuse.formats.dtypes import FP8
 from epifuse.program.columns import Columns
-from epifuse.program.dtypes import FP8
 from epifuse.program.graph import COLUMNS, LOOKUP, REDUCTIONS, Node, Program, Result
 from epifuse.program.reductions import identity
 from epifuse.program.table import OPS

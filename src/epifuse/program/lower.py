@@ -19,10 +19,10 @@ from torch._ops import OpOverload
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from epifuse.formats.dtypes import READABLE, compute_dtype, dtype_name, dtype_names, without_fp64
 from epifuse.program import indexing, leaves, views  # noqa: F401 (`indexing` adds composites)
 from epifuse.program.aliases import Alias, Storage
 from epifuse.program.composites import COMPOSITES
-from epifuse.program.dtypes import READABLE, compute_dtype, dtype_name, dtype_names, without_fp64
 from epifuse.program.elementwise import NodeEmitter, applied, converted, mapped
 from epifuse.program.graph import Builder
 from epifuse.program.lenses import LENSES

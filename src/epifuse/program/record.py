@@ -16,9 +16,9 @@ from torch import is_grad_enabled
 from torch.utils._pytree import tree_map_only
 
 from epifuse.errors import UnsupportedEpilogue
+from epifuse.formats.dtypes import compute_dtype, without_fp64
 from epifuse.memo import Memo
 from epifuse.program.assembly import Assembly, assembled, taken_apart
-from epifuse.program.dtypes import compute_dtype, without_fp64
 from epifuse.program.positions import Positions
 from epifuse.program.proxy import COMPARISONS, FINISHED, Pool, Proxy, refuse_here
 from epifuse.program.queries import Description, describe
