@@ -105,6 +105,26 @@ def test_nan_and_infinities_propagate(target, n):
     target.check(*target.operands(n=n), epilogue, extra)
 
 
+@pytest.mark.parametrize("n", [40, 3000])
+def test_values_are_ranked_without_keys_unless_their_indices_are_read(target, n):
+    a, b = target.operands(n=n)
+    extra = target.normal(70, n, dtype=torch.float32)
+    extra[3, 5] = extra[4, 1] = extra[4, 39] = torch.nan
+    extra[5, 7], extra[6, 2:] = torch.inf, -torch.inf
+
+    def values(acc, extra):
+        x = acc + extra
+        return x.topk(3).values, x.max(-1).values, x.min(-1).values, x.max(0).values
+
+    def both(acc, extra):
+        return tuple((acc + extra).topk(3))
+
+    target.check(a, b, values, extra)
+    config = ef.Config(arch="sm_90")
+    assert "make_key" not in ef.explain(ef.matmul, a, b, values, extra, config=config).source
+    assert "Top<float" not in ef.explain(ef.matmul, a, b, both, extra, config=config).source
+
+
 def test_the_first_of_equal_values_ranks_higher(target):
     a, b = target.operands(n=300)
     order = in_float64(a, b).sort(dim=-1, descending=True, stable=True).indices

@@ -104,10 +104,8 @@ def _gated(
 
 def d_gelu(gradient: Tensor, x: Tensor) -> Tensor:
     """The gradient through `gelu_taylor`."""
-    x = _widened(x, gradient)
-    squared = x * x
-    h = (x * (0.7978845608 + 0.0356774081 * squared)).tanh()
-    return gradient * (0.5 * (1 + h) + x * (1 - h * h) * (0.3989422804 + 0.05351611215 * squared))
+    slope = torch.ops.aten.gelu_backward
+    return slope(gradient, _widened(x, gradient), approximate="tanh")  # type: ignore[no-any-return]
 
 
 def d_relu(gradient: Tensor, mask: Tensor) -> Tensor:

@@ -1,18 +1,42 @@
 """The text that both kinds of sweep use to read and compute an element."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from epifuse.codegen.expression import Expressions, Where, column_at
 from epifuse.codegen.source import ParamsStruct, reduction_name
-from epifuse.codegen.text import template
+from epifuse.codegen.text import braced, template, unrolled
 from epifuse.plan.elements import FEW_SLICES, Elements, computed
 from epifuse.plan.problem import Store
+from epifuse.plan.runs import is_uniform
 
 _HERE = Where("place.batch", "place.row", lambda columns: column_at(columns, "col"))
 
 
 def axis_mask(axes: Iterable[int]) -> str:
     return bin(sum(1 << axis for axis in axes))
+
+
+class Run:
+    """A thread's columns of something `width` wide. They start at the variable `first`."""
+
+    def __init__(
+        self, length: int, whole: Collection[int | Store], width: int, width_text: str
+    ) -> None:
+        """`whole` has the reads and the stores that move all the columns at once."""
+        self.length, self.width, self.ragged = length, width_text, width % length != 0
+        self.whole = whole
+
+    def each(self, body: list[str]) -> list[str]:
+        """Past the edge, `col` repeats the last column."""
+        col = f"min(first + i, {self.width} - 1)" if self.ragged else "first + i"
+        return unrolled("i", str(self.length), [f"[[maybe_unused]] const int col = {col};", *body])
+
+    def inside(self, statement: str) -> str:
+        return f"if (first + i < {self.width}) {statement}" if self.ragged else statement
+
+    def guarded(self, first: str, body: list[str]) -> str:
+        head = f"if (const int first = {first}; first < {self.width})"
+        return braced(head, ["[[maybe_unused]] const int col = first;", *body])
 
 
 class ElementWriter:
@@ -51,3 +75,35 @@ class ElementWriter:
         return self.expressions.statements(
             needed, _HERE, {**given, **{index: self.read(index) for index in reads}}
         )
+
+    def loaded(self, indices: list[int], run: Run, name: str) -> tuple[list[str], dict[int, str]]:
+        """What declares and fills `name`, and where each node then is."""
+        fields, lines, given = [], [], {}
+        for index in indices:
+            field, kind = f"{name}.of{index}", self.expressions.type(index)
+            if is_uniform(self.nodes[index].columns, run.length):
+                fields.append(f"{kind} of{index};")
+                lines.append(f"{field} = {self.read(index)};")
+                given[index] = field
+                continue
+            fields.append(f"Array<{kind}, {run.length}> of{index};")
+            if index in run.whole:
+                lines.append(f"{field} = {self.read(index, run.length)};")
+            else:
+                lines += run.each([f"{field}[i] = {self.read(index)};"])
+            given[index] = f"{field}[i]"
+        return [braced("struct", fields, f" {name}{'' if fields else '{}'};"), *lines], given
+
+    def stored(self, stores: Iterable[Store], run: Run, element: list[str]) -> list[str]:
+        """What runs the lines of `element` for each column of the run, and stores the results."""
+        before, after, element = [], [], [*element]
+        for number, store in enumerate(stores):
+            value, target = self.expressions.name(store.node), self.target(store)
+            if store not in run.whole:
+                element.append(run.inside(f"{target} = {value};"))
+                continue
+            before.append(f"Array<{self.expressions.type(store.node)}, {run.length}> out{number};")
+            element.append(f"out{number}[i] = {value};")
+            count = f"{run.width} - first" if run.ragged else run.length
+            after.append(f"store_run(&{target}, out{number}, {count});")
+        return [*before, *run.each(element), *after]

@@ -4,35 +4,16 @@ import ctypes
 import itertools
 from collections.abc import Iterator
 
-from epifuse.codegen.elements import ElementWriter, axis_mask
+from epifuse.codegen.elements import ElementWriter, Run, axis_mask
 from epifuse.codegen.expression import reducer_type
 from epifuse.codegen.source import Need, ParamsStruct
-from epifuse.codegen.text import braced, named, template, unrolled
+from epifuse.codegen.text import braced, named, template
 from epifuse.plan.elements import computed
-from epifuse.plan.strips import Meeting, StripSpec, Walk, is_uniform
+from epifuse.plan.strips import Meeting, StripSpec, Walk
 
 
 def parts_name(meeting: int) -> str:
     return f"parts{meeting}"
-
-
-class _Run:
-    """A thread's columns of something `width` wide. They start at the variable `first`."""
-
-    def __init__(self, length: int, width: int, width_text: str) -> None:
-        self.length, self.width, self.ragged = length, width_text, width % length != 0
-
-    def each(self, body: list[str]) -> list[str]:
-        """Past the edge, `col` repeats the last column."""
-        col = f"min(first + i, {self.width} - 1)" if self.ragged else "first + i"
-        return unrolled("i", str(self.length), [f"[[maybe_unused]] const int col = {col};", *body])
-
-    def inside(self, statement: str) -> str:
-        return f"if (first + i < {self.width}) {statement}" if self.ragged else statement
-
-    def guarded(self, first: str, body: list[str]) -> str:
-        head = f"if (const int first = {first}; first < {self.width})"
-        return braced(head, ["[[maybe_unused]] const int col = first;", *body])
 
 
 class StripWriter(ElementWriter):
@@ -63,8 +44,9 @@ class StripWriter(ElementWriter):
         yield from map(self._walk, self.spec.walks)
         yield from itertools.starmap(self._meeting, enumerate(self.spec.meetings))
 
-    def _run(self, length: int, width: int) -> _Run:
-        return _Run(length, width, self.params.integer(f"width{next(self.widths)}", width))
+    def _run(self, length: int, width: int) -> Run:
+        width_text = self.params.integer(f"width{next(self.widths)}", width)
+        return Run(length, self.spec.whole, width, width_text)
 
     def _declared(self, number: int, meeting: Meeting) -> list[str]:
         # The widest go first, so that nothing is padded but the end.
@@ -76,41 +58,14 @@ class StripWriter(ElementWriter):
         _, alignment = self.spec.states_layout(meeting)
         return [braced(f"struct alignas({alignment}) {name}", members, f" states{number};")]
 
-    def _loaded(self, indices: list[int], run: _Run, name: str) -> tuple[list[str], dict[int, str]]:
-        """What declares and fills `name`, and where each node then is."""
-        fields, lines, given = [], [], {}
-        for index in indices:
-            field, kind = f"{name}.of{index}", self.expressions.type(index)
-            if is_uniform(self.nodes[index].columns, run.length):
-                fields.append(f"{kind} of{index};")
-                lines.append(f"{field} = {self.read(index)};")
-                given[index] = field
-                continue
-            fields.append(f"Array<{kind}, {run.length}> of{index};")
-            if index in self.spec.whole:
-                lines.append(f"{field} = {self.read(index, run.length)};")
-            else:
-                lines += run.each([f"{field}[i] = {self.read(index)};"])
-            given[index] = f"{field}[i]"
-        return [braced("struct", fields, f" {name}{'' if fields else '{}'};"), *lines], given
-
-    def _used(self, walk: Walk, run: _Run, given: dict[int, str]) -> list[str]:
-        before, after, element = [], [], self.statements(walk.roots(self.nodes), given)
+    def _used(self, walk: Walk, run: Run, given: dict[int, str]) -> list[str]:
+        element = self.statements(walk.roots(self.nodes), given)
         for index in walk.reductions:
             (term,) = self.nodes[index].operands
             value = f"Array<{self.expressions.type(term)}, 1>{{{self.expressions.name(term)}}}"
             line = f"{self.states[index]}.add({value});"
             element.append(run.inside(line) if self.nodes[index].group > 1 else line)
-        for number, store in enumerate(walk.stores):
-            value, target = self.expressions.name(store.node), self.target(store)
-            if store not in self.spec.whole:
-                element.append(run.inside(f"{target} = {value};"))
-                continue
-            before.append(f"Array<{self.expressions.type(store.node)}, {run.length}> out{number};")
-            element.append(f"out{number}[i] = {value};")
-            count = f"{run.width} - first" if run.ragged else run.length
-            after.append(f"store_run(&{target}, out{number}, {count});")
-        return [*before, *run.each(element), *after]
+        return self.stored(walk.stores, run, element)
 
     def _reads(self, walk: Walk) -> list[int]:
         return [i for i in computed(self.nodes, walk.roots(self.nodes)) if i in self.reads]
@@ -118,8 +73,8 @@ class StripWriter(ElementWriter):
     def _walk(self, walk: Walk) -> list[str]:
         run, reads = self._run(self.spec.run, walk.width), self._reads(walk)
         fixed = [index for index in reads if not walk.axes & self.reads[index]]
-        hoist, given = self._loaded(fixed, run, "fixed") if fixed else ([], {})
-        load, loaded = self._loaded([i for i in reads if i not in fixed], run, "loaded")
+        hoist, given = self.loaded(fixed, run, "fixed") if fixed else ([], {})
+        load, loaded = self.loaded([i for i in reads if i not in fixed], run, "loaded")
         body = [
             *hoist,
             braced("const auto load = [&](const auto& place)", [*load, "return loaded;"], ";"),
@@ -147,7 +102,7 @@ class StripWriter(ElementWriter):
             body.append(run.guarded(first, run.each([save])))
         for walk in meeting.walks:
             run, reads = self._run(length, walk.width), self._reads(walk)
-            load, given = self._loaded(reads, run, "loaded") if reads else ([], {})
+            load, given = self.loaded(reads, run, "loaded") if reads else ([], {})
             body.append(run.guarded(first, [*load, *self._used(walk, run, given | picks)]))
         parts = self.params.add(parts_name(number), "void*", ctypes.c_uint64, Need.SCHEDULE)
         counters = self.params.add("counters", "u32*", ctypes.c_uint64, Need.SCHEDULE)

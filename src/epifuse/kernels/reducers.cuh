@@ -72,9 +72,14 @@ template <class T, int Keep, int Levels> struct Top {
 
   DEV void order(int i, int j) {
     const T first = best[i], second = best[j];
-    const bool swap = second > first;
-    best[i] = swap ? second : first;
-    best[j] = swap ? first : second;
+    if constexpr (same_type<T, float>) {
+      best[i] = maximum(first, second);  // so NaN rises to the top
+      best[j] = fminf(first, second);
+    } else {
+      const bool swap = second > first;
+      best[i] = swap ? second : first;
+      best[j] = swap ? first : second;
+    }
   }
 
   // Batcher's odd-even merge sort of the first `count`.

@@ -214,9 +214,8 @@ class Epilogue:
             return 0
         node = self.nodes[task.reduction]
         across_lanes = 2 if task.reach is Reach.COLUMN_PART else 32 // max(node.group, 8)
-        return across_lanes + {"top": 4 * node.keep, "logsumexp": 10}.get(
-            node.op, node.dtype.itemsize // 4
-        )
+        words = node.dtype.itemsize // 4
+        return across_lanes + {"top": 2 * words * node.keep, "logsumexp": 10}.get(node.op, words)
 
 
 def _in_step(one: Node, other: Node) -> bool:

@@ -6,7 +6,7 @@ arrive finishes the reductions and stores what follows from them.
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -20,19 +20,15 @@ from epifuse.plan.elements import (
     Elements,
     computed,
     power_of_two,
-    slices_at_once,
 )
 from epifuse.plan.layout import View, ceil_div, round_up
 from epifuse.plan.problem import MAX_EXTENT, Problem, Store
+from epifuse.plan.runs import ACCESS_BYTES, Traffic, longest_run, traffic_of
 from epifuse.plan.workspace import Workspaces
 from epifuse.program.analysis import issue_slots, state_bytes
-from epifuse.program.columns import Columns
 from epifuse.program.graph import Node
 
 MAX_STATE_BYTES = 128  # that a thread holds for all its reductions
-_ACCESS_BYTES = 16
-_RUNS = (8, 4, 2, 1)
-_MAX_ROW_REGISTERS = 64  # that one row's loads may take
 _MAX_BATCH = 8
 _MAX_BATCH_SLOTS = 1600  # beyond this, unrolling only lengthens the compilation
 _LEAST_ELEMENTS = 32  # of a thread that only stores, which must pay for finding its place
@@ -103,7 +99,7 @@ class StripSpec:
         """The size and alignment in bytes of what a thread brings to the meeting."""
         size = sum(state_bytes(self.elements.nodes[index]) for index in meeting.reductions)
         size *= 1 if meeting.across else self.run
-        alignment = power_of_two(size, _ACCESS_BYTES)
+        alignment = power_of_two(size, ACCESS_BYTES)
         return round_up(size, alignment), alignment
 
     def part_bytes(self, meeting: Meeting) -> int:
@@ -162,76 +158,13 @@ def place_count(problem: Problem, axes: Iterable[int]) -> int:
     return math.prod(problem.sizes[axis] for axis in axes)
 
 
-def is_uniform(columns: Columns, run: int) -> bool:
-    """Whether all of a run's columns are the same one."""
-    size, stride = columns.modes[0] if columns.modes else (run, 0)
-    return run == 1 or (stride == 0 and size % run == 0)
+def _streams(traffic: Traffic, walk: Walk) -> bool:
+    """A read that serves many rows is made once, before the walk, and may be slow."""
+    changes = not walk.axes or not walk.axes.isdisjoint(traffic.view.axes)
+    return changes or isinstance(traffic.key, Store)
 
 
-class _Traffic(NamedTuple):
-    """A read or a store."""
-
-    key: int | Store
-    view: View
-    columns: Columns
-
-    def streams(self, walk: Walk) -> bool:
-        """A read that serves many rows is made once, before the walk, and may be slow."""
-        changes = not walk.axes or not walk.axes.isdisjoint(self.view.axes)
-        return changes or isinstance(self.key, Store)
-
-    def is_whole(self, run: int) -> bool:
-        view, size = self.view, self.view.dtype.itemsize
-        (inner, stride), *outer = self.columns.modes or ((1, 0),)
-        steps = [view.offset + self.columns.offset, *view.strides[:-1], *view.slices[1:]]
-        steps += [inner, *(step for _, step in outer)] * bool(outer)
-        return (
-            stride == view.strides[-1] == 1
-            and view.base_aligned
-            and size < run * size <= _ACCESS_BYTES
-            and all(step % run == 0 for step in steps)
-        )
-
-    def registers(self, run: int) -> int:
-        if isinstance(self.key, Store):
-            return 0
-        count, size = 1 if is_uniform(self.columns, run) else run, self.view.dtype.itemsize
-        words = ceil_div(count * size, 4) if self.is_whole(run) else count * ceil_div(size, 4)
-        return words * (slices_at_once(self.view) or 1)
-
-
-def _traffic(walk: Walk, problem: Problem, results: dict[int, View]) -> Iterator[_Traffic]:
-    """Without lookups, whose addresses must be computed first."""
-    for index in computed(problem.nodes, walk.roots(problem.nodes)):
-        node = problem.nodes[index]
-        if node.op == "pick" and node.operands[0] in results:
-            yield _Traffic(index, results[node.operands[0]], node.columns)
-        elif node.op == "input" and not (node.operands or problem.views[node.source].by_value):
-            yield _Traffic(index, problem.views[node.source], node.columns)
-    for store in walk.stores:
-        yield _Traffic(store, problem.views[store.view], store.columns)
-
-
-def _longest_run(width: int, streams: Sequence[Sequence[_Traffic]], state_size: int) -> int:
-    """A run that is moved piece by piece would spoil the coalescing that single columns have."""
-
-    def suits(run: int) -> bool:
-        return (
-            run < 2 * width
-            and run * state_size <= MAX_STATE_BYTES
-            and all(sum(t.registers(run) for t in own) <= _MAX_ROW_REGISTERS for own in streams)
-            and all(
-                traffic.is_whole(run) or is_uniform(traffic.columns, run)
-                for own in streams
-                for traffic in own
-                if traffic.columns.width == width
-            )
-        )
-
-    return next(filter(suits, _RUNS), 1)
-
-
-def _batch(walk: Walk, stream: Collection[_Traffic], run: int, elements: Elements) -> int:
+def _batch(walk: Walk, stream: Collection[Traffic], run: int, elements: Elements) -> int:
     nodes = elements.nodes
     needed = computed(nodes, walk.roots(nodes))
     slots = run * sum(issue_slots(nodes[i], i in elements.approximated) for i in needed)
@@ -267,11 +200,14 @@ def strip_sweep(
     walks, meetings = tuple(draft.walks.values()), tuple(draft.meetings.values())
     every = [*walks, *(walk for meeting in meetings for walk in meeting.walks)]
     earlier = {index: view for index, view in results.items() if index not in own}
-    traffic = {walk: list(_traffic(walk, problem, earlier)) for walk in every}
-    streams = [[each for each in traffic[walk] if each.streams(walk)] for walk in walks]
+    traffic = {
+        walk: traffic_of(walk.roots(problem.nodes), walk.stores, problem, earlier) for walk in every
+    }
+    streams = [[each for each in traffic[walk] if _streams(each, walk)] for walk in walks]
     width = max(walk.width for walk in every)
     depth = max(place_count(problem, walk.axes) for walk in walks)
-    run = _longest_run(width, streams, sum(state_bytes(problem.nodes[index]) for index in own))
+    states_bytes = sum(state_bytes(problem.nodes[index]) for index in own)
+    run = longest_run(width, streams, MAX_STATE_BYTES // max(states_bytes, 1))
     moved = [each for walk in every for each in traffic[walk]]
     spec = StripSpec(
         elements,

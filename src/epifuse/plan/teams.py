@@ -12,9 +12,10 @@ from epifuse.plan.config import Config
 from epifuse.plan.elements import CTA_THREADS, WARP_THREADS, Elements, power_of_two
 from epifuse.plan.layout import View, ceil_div
 from epifuse.plan.problem import Problem, Store
+from epifuse.plan.runs import MAX_RUN, longest_run, traffic_of
 from epifuse.program.analysis import state_bytes
 
-BATCH = 4  # the elements that a thread loads before it uses any
+BATCH = 4  # the runs that a thread loads before it uses any
 _MAX_THREADS = 1024
 _COLS_PER_THREAD = 32  # in a team of several warps, which must pay for its barriers
 
@@ -26,6 +27,9 @@ class Step(NamedTuple):
     reduction: int = -1
     stores: tuple[Store, ...] = ()
     lanes: int = 1  # the threads that share each of a reduction's results
+    run: int = 1  # the neighbouring columns that a thread takes at a time
+    reads: tuple[int, ...] = ()  # the nodes that can be loaded ahead
+    whole: frozenset[int | Store] = frozenset()  # those, and the stores, that move a run at once
 
 
 @dataclass(frozen=True)
@@ -90,14 +94,28 @@ def team_sweep(
     small_states = max(map(state_bytes, reductions)) <= 8
     team = _row_team(widest, _MAX_THREADS if small_states else CTA_THREADS)
 
-    def lanes(step: Step) -> int:
-        if step.stores:
-            return 1
-        # The lanes order the sum, and the team depends on which steps share the sweep.
+    def laid_out(step: Step) -> Step:
         node = nodes[step.reduction]
-        own_team = _row_team(node.groups * node.group, CTA_THREADS)
-        return power_of_two(node.group / BATCH, own_team if config.batch_invariant else team)
+        roots = [store.node for store in step.stores] or node.operands
+        traffic = traffic_of(roots, step.stores, problem, results)
+        if step.stores:
+            lanes, run = 1, longest_run(step.width, [traffic], step.width // team)
+        else:
+            # Lanes and runs order the sum. The team depends on which steps share the sweep, and
+            # the run on how the rows are aligned.
+            width, invariant = node.groups * node.group, config.batch_invariant
+            lanes = power_of_two(
+                node.group / BATCH, _row_team(width, CTA_THREADS) if invariant else team
+            )
+            most = math.gcd(node.group, power_of_two(node.group / lanes / 2, MAX_RUN))
+            run = 1 if invariant or not small_states else longest_run(width, [traffic], most)
+        return step._replace(
+            lanes=lanes,
+            run=run,
+            reads=tuple(each.key for each in traffic if isinstance(each.key, int)),
+            whole=frozenset(each.key for each in traffic if each.is_whole(run)),
+        )
 
-    steps = tuple(step._replace(lanes=lanes(step)) for step in draft.steps)
+    steps = tuple(map(laid_out, draft.steps))
     spec = TeamSpec(Elements.of(problem, config), steps, tuple(sorted(draft.outer)), team)
     return TeamSweep(spec, problem, results)

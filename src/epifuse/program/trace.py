@@ -15,6 +15,7 @@ from epifuse.program.differentiate import differentiate
 from epifuse.program.graph import Program
 from epifuse.program.leaves import SEED_WORDS
 from epifuse.program.lower import Lowering, replay
+from epifuse.program.ranks import without_unread_keys
 from epifuse.program.results import returned, tensor_dims
 from epifuse.program.steps import (
     Script,
@@ -180,7 +181,7 @@ def _lower(results: tuple[int, ...], script: Script, stand_ins: dict[int, float]
     def finish(lowering: Lowering) -> Trace:
         builder = lowering.builder
         outputs = cut_results(builder, [returned(lowering, step) for step in results])
-        program = Program((), (), script.widths).holding(builder, outputs)
+        program = without_unread_keys(Program((), (), script.widths).holding(builder, outputs))
         sources = {node.source for _, node in program.find("input")}
         if len(sources) > MAX_TENSORS:
             raise refuse(
