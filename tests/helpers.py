@@ -80,7 +80,7 @@ def assert_rounded(actual, expected):
 def assert_same_quantized(actual, expected):
     for name in ("format", "block", "axis", "swizzled", "shape", "dtype"):
         assert getattr(actual, name) == getattr(expected, name)
-    for name in ("codes", "scale", "zero", "global_scale", "perm"):
+    for name in ("codes", "scale", "zero", "global_scale", "perm", "positions"):
         got, want = getattr(actual, name), getattr(expected, name)
         assert got is want is None or torch.equal(got.cpu().double(), want.cpu().double())
 

@@ -309,7 +309,7 @@ PARTS = ef.QTensor.from_parts
         (lambda: PARTS(BYTES, "uint4", 32, scale=X[:, :2], zero=X), ValueError, "not packed"),
         (lambda: PARTS(BYTES, "int4", perm=torch.zeros(64).long()), ValueError, "0 to 63 once"),
         (lambda: PARTS(BYTES, "int4").copy_(X), TypeError, "ef.quantize"),
-        (lambda: ef.matmul(X, ef.quantize(X, "int4").T), TypeError, "dequantize"),
+        (lambda: ef.matmul(X, X.T, torch.add, ef.quantize(X, "int4")), TypeError, "dequantize"),
     ],
 )
 def test_errors(call, kind, words):

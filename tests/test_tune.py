@@ -46,8 +46,7 @@ def card(monkeypatch):
 
     def runner(self):
         tile = self.route.plan().config.tile
-        blocked = [slot // 2 for slot in self.blocked_slots]
-        sound = ReferenceRoute(self.program, self.rows, blocked, ef.Config(), ())
+        sound = ReferenceRoute(self.program, self.rows, self.layouts, ef.Config(), ())
 
         def run(tensors, numbers):
             card.launches.append((tile, tensors))

@@ -11,6 +11,7 @@ from epifuse.ops.chain import chain
 from epifuse.ops.explain import explain
 from epifuse.ops.matmul import matmul
 from epifuse.ops.quantize import quantize
+from epifuse.ops.sparsify import sparsify
 from epifuse.ops.stage import Grad, Stage
 from epifuse.ops.tune import tune
 from epifuse.plan.config import Config
@@ -36,6 +37,7 @@ __all__ = [
     "pack_bits",
     "quantize",
     "save_file",
+    "sparsify",
     "tune",
     "unpack_bits",
 ]

@@ -20,7 +20,7 @@ from torch import Tensor
 from epifuse.casts import pack_bits, unpack_bits
 from epifuse.formats.blocks import block_maxima
 from epifuse.formats.qtensor import QTensor
-from epifuse.formats.recipes import recipe_of
+from epifuse.formats.recipes import check_format, recipe_of
 from epifuse.ops.quantize import quantize
 
 Scale = Tensor | float
@@ -190,6 +190,7 @@ def block_scaled_linear_combination(
     in e4m3 to nearest. Unlike those of `ef.quantize`, it has no floor.
     """
     d = linear_combination(acc, alpha, beta, c, bias, activation=activation)
+    check_format(format)
     ratio = _widened(norm_constant, d) * (1 / recipe_of(format).encoding.largest)
     scale = block_maxima(d.abs(), (1, block)) * ratio
     inverse = None if _is_number(norm_constant, 1) else _widened(norm_constant, d).reciprocal()

@@ -26,7 +26,7 @@ def power_of_two(field: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Encoding:
-    """Codes of 8 bits are held in `dtype`. Narrower ones are int32 until they are packed."""
+    """Codes are held in `dtype`. Those of under 8 bits are int32 until they are packed."""
 
     bits: int
     largest: float
@@ -82,6 +82,14 @@ class Integer(Encoding):
 
 
 @dataclass(frozen=True)
+class Wide(Encoding):
+    """The kept values of a 2:4 weight that is not quantised."""
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return codes.float()
+
+
+@dataclass(frozen=True)
 class Table(Encoding):
     values: tuple[float, ...]  # rising
 
@@ -122,4 +130,8 @@ ENCODINGS: dict[str, Encoding] = {
     "int4": Integer(4, 7.0, torch.uint8, least=-8),
     "uint4": Integer(4, 15.0, torch.uint8, least=0),
     "nf4": Table(4, 1.0, torch.uint8, _NORMAL_FLOATS),
+    "bfloat16": Wide(16, torch.finfo(torch.bfloat16).max, torch.bfloat16),
+    "float16": Wide(16, torch.finfo(torch.float16).max, torch.float16),
 }
+# The element of each dtype that holds one code.
+ELEMENTS = {own.dtype: name for name, own in ENCODINGS.items() if own.bits >= 8}

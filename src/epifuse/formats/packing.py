@@ -16,13 +16,13 @@ def row_bytes(columns: int, bits: int) -> int:
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Each row becomes a little-endian stream of bits, padded with zeros to a whole byte."""
-    if bits == 8:
+    if bits >= 8:
         return codes
     return _recut(codes, bits, 8, row_bytes(codes.shape[-1], bits)).byte()
 
 
 def unpack(packed: Tensor, bits: int, columns: int) -> Tensor:
-    return packed if bits == 8 else _recut(packed.int(), 8, bits, columns)
+    return packed if bits >= 8 else _recut(packed.int(), 8, bits, columns)
 
 
 def _recut(fields: Tensor, old_bits: int, new_bits: int, count: int) -> Tensor:

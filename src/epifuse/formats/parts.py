@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 from epifuse.formats.blocks import WHOLE, Block, grid_shape, parsed_block
-from epifuse.formats.encodings import Integer
+from epifuse.formats.encodings import Float, Integer
 from epifuse.formats.packing import row_bytes, swizzled_length
-from epifuse.formats.recipes import E8M0, VALUE_DTYPES, check_swizzle, recipe_of, settled
+from epifuse.formats.recipes import (
+    E8M0,
+    VALUE_DTYPES,
+    check_format,
+    check_swizzle,
+    recipe_of,
+    settled,
+)
+from epifuse.formats.sparse import GROUP, are_ordered, kept_count, position_bytes
 
 _ZERO_DTYPES = (torch.uint8, torch.int8, *VALUE_DTYPES)
 
@@ -22,6 +30,7 @@ class Parts(NamedTuple):
     zero: Tensor | None = None
     global_scale: Tensor | None = None
     perm: Tensor | None = None
+    positions: Tensor | None = None  # of the codes, if they are 2:4
 
     def present(self) -> dict[str, Tensor]:
         return {name: own for name, own in self._asdict().items() if own is not None}
@@ -40,6 +49,8 @@ def checked_parts(
     given: dict[str, Any], format: str, block: Any, columns: int | None, swizzled: bool
 ) -> tuple[Parts, Outline, tuple[int, ...]]:
     """Also returns the shape. `given` has an entry for each part, and only `codes` must be set."""
+    is_sparse = given["positions"] is not None
+    check_format(format, is_sparse)
     encoding, codes = recipe_of(format).encoding, plain_tensor("codes", given["codes"], None)
     if codes.dim() < 2 or codes.dtype not in _code_dtypes(format):
         raise ValueError(
@@ -48,9 +59,11 @@ def checked_parts(
         )
     if columns is None:
         columns = codes.shape[-1] * 8 // encoding.bits
-    if columns < 0 or row_bytes(columns, encoding.bits) != codes.shape[-1]:
+    held = kept_count(columns) if is_sparse else columns
+    held_bytes = codes.shape[-1] * codes.element_size()
+    if columns < 0 or row_bytes(held, encoding.bits) != held_bytes:
         raise ValueError(
-            f"`codes` has {codes.shape[-1]:,} bytes in a row, which cannot be {columns:,} columns "
+            f"`codes` has {held_bytes:,} bytes in a row, which cannot be {columns:,} columns "
             f"of {format}. Those take {encoding.bits} bits each."
         )
     shape, device = (*codes.shape[:-1], columns), codes.device
@@ -61,14 +74,30 @@ def checked_parts(
         _checked_zero(given["zero"], format, grid_shape(shape, block), device),
         checked_global_scale(given["global_scale"], device),
         _checked_perm(given["perm"], shape, device),
+        _checked_positions(given["positions"], shape, device),
     )
+    if is_sparse:
+        check_sparsable(parts, block)
     return parts, Outline(format, block, swizzled), shape
+
+
+def check_sparsable(parts: Parts, block: Block) -> None:
+    if parts.zero is not None or parts.perm is not None:
+        raise ValueError(
+            "A 2:4 weight can have neither a zero point nor a `perm`. Quantise it symmetrically, "
+            "with its columns in order."
+        )
+    if block is not None and block[1] != WHOLE and block[1] % GROUP:
+        raise ValueError(
+            f"block={block} would part the {GROUP} columns that a 2:4 weight keeps 2 of. Use a "
+            f"multiple of {GROUP}."
+        )
 
 
 def _code_dtypes(format: str) -> list[torch.dtype]:
     """Bytes will do for any float."""
     recipe = recipe_of(format)
-    found = [recipe.encoding.dtype] + [torch.uint8] * (recipe.element != "int8")
+    found = [recipe.encoding.dtype] + [torch.uint8] * isinstance(recipe.encoding, Float)
     return found + [torch.float4_e2m1fn_x2] * (recipe.element == "e2m1")
 
 
@@ -170,3 +199,19 @@ def _checked_perm(given: Any, shape: tuple[int, ...], device: torch.device) -> T
     if not perm.is_meta and not (perm.sort().values == places).all():
         raise ValueError(f"`perm` must hold each of 0 to {shape[-1] - 1:,} once.")
     return perm.int()
+
+
+def _checked_positions(given: Any, shape: tuple[int, ...], device: torch.device) -> Tensor | None:
+    if given is None:
+        return None
+    positions = plain_tensor("positions", given, device)
+    wanted = (*shape[:-1], position_bytes(shape[-1]))
+    if positions.shape != wanted or positions.dtype != torch.uint8:
+        raise ValueError(
+            f"`positions` is {positions.dtype} of shape {tuple(positions.shape)}, and must be "
+            f"uint8 of shape {wanted}: half a byte for every {GROUP} columns."
+        )
+    # The tensor cores' result is undefined for any others.
+    if not positions.is_meta and not are_ordered(positions, shape[-1]):
+        raise ValueError(f"`positions` must name 2 of every {GROUP} columns, in rising order.")
+    return positions

@@ -21,6 +21,7 @@ from epifuse.formats.packing import unpack, unswizzled
 from epifuse.formats.parts import Outline, Parts, checked_parts
 from epifuse.formats.recipes import E8M0, VALUE_DTYPES, recipe_of
 from epifuse.formats.scaling import dequantized
+from epifuse.formats.sparse import FIRST_TWO, scattered
 from epifuse.formats.wrapper import VIEW_RULES, Rules, Wrapper, aten
 
 
@@ -47,7 +48,8 @@ class QTensor(Wrapper):
     def __init__(
         self, parts: Parts, outline: Outline, shape: Sequence[int], dtype: torch.dtype
     ) -> None:
-        self._codes, self._scale, self._zero, self._global_scale, self._perm = parts
+        self._codes, self._scale, self._zero, self._global_scale, self._perm = parts[:-1]
+        self._positions = parts.positions
         self._outline = outline
         if self._scale.dtype == E8M0:  # Inductor has no such type
             self._scale = self._scale.view(torch.uint8)
@@ -81,7 +83,8 @@ class QTensor(Wrapper):
             swizzle: Whether `scale` is in the 128 x 4 layout.
             dtype: What it dequantises to.
         """
-        given = dict(zip(Parts._fields, (codes, scale, zero, global_scale, perm), strict=True))
+        parts = codes, scale, zero, global_scale, perm, None
+        given = dict(zip(Parts._fields, parts, strict=True))
         return cls(*checked_parts(given, format, block, columns, swizzle), value_dtype(dtype))
 
     @classmethod
@@ -220,6 +223,11 @@ class QTensor(Wrapper):
     def perm(self) -> Tensor | None:
         return self._perm
 
+    @property
+    def positions(self) -> Tensor | None:
+        """If it is 2:4, where in each four along `axis` its `codes` stand."""
+        return None if self._positions is None else self._oriented(self._positions)
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The value, computed in fp32 and rounded once, to `dtype` or to its own."""
         dtype = self.dtype if dtype is None else dtype
@@ -237,7 +245,10 @@ class QTensor(Wrapper):
             scale = unswizzled(scale, *grid_shape(shape, block)[-2:])
         encoding = recipe_of(format).encoding
         codes = unpack(self._codes, encoding.bits, shape[-1])
-        values = dequantized(codes, scale, self._zero, encoding, block)
+        values = encoding.decode(codes)
+        if self._positions is not None:
+            values = scattered(values, self._positions, shape[-1])
+        values = dequantized(values, scale, self._zero, block)
         if self._global_scale is not None:
             values = values * self._global_scale
         if self._perm is not None:
@@ -247,7 +258,8 @@ class QTensor(Wrapper):
 
     @property
     def _held(self) -> Parts:
-        return Parts(self._codes, self._scale, self._zero, self._global_scale, self._perm)
+        scaling = self._scale, self._zero, self._global_scale
+        return Parts(self._codes, *scaling, self._perm, self._positions)
 
     @property
     def _parts(self) -> Parts:
@@ -276,8 +288,9 @@ class QTensor(Wrapper):
         )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        sparse = ", 2:4" * (self._positions is not None)
         return (
-            f"QTensor({self.format}, shape={tuple(self.shape)}, block={self.block}, "
+            f"QTensor({self.format}{sparse}, shape={tuple(self.shape)}, block={self.block}, "
             f"dtype={self.dtype}, device='{self.device}')"
         )
 
@@ -406,8 +419,10 @@ def _empty_like(tensor: QTensor, **options: Any) -> Tensor:
     if dtype not in (None, *VALUE_DTYPES):
         return torch.empty(tensor.shape, dtype=dtype, device=device)
     made = tensor._mapped(lambda part: torch.empty_like(part, device=device), dtype)
-    if made._perm is not None:  # any other part may hold anything
+    if made._perm is not None:  # the parts that are not indices may hold anything
         made._perm.copy_(torch.arange(made._perm.shape[-1], device=device))
+    if made._positions is not None:
+        made._positions.fill_(FIRST_TWO * 0x11)
     return made
 
 

@@ -30,10 +30,16 @@ RECIPES = {name: Recipe(name) for name in ENCODINGS} | {
 }
 
 
-def recipe_of(format: Any) -> Recipe:
-    if not isinstance(format, str) or format not in RECIPES:
-        raise ValueError(f"format={format!r} must be one of {', '.join(RECIPES)}.")
+def recipe_of(format: str) -> Recipe:
     return RECIPES[format]
+
+
+def check_format(format: Any, sparse: bool = False) -> None:
+    """Sparse products have 8-bit and 16-bit codes, and no dense QTensor has the latter."""
+    widths = (8, 16) if sparse else (4, 6, 8)
+    known = [name for name, own in RECIPES.items() if own.encoding.bits in widths]
+    if not isinstance(format, str) or format not in known:
+        raise ValueError(f"format={format!r} must be one of {', '.join(known)}.")
 
 
 def settled(format: str, block: Block, scale_dtype: Any) -> tuple[Block, torch.dtype | None]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from epifuse.formats.blocks import parsed_block, turned
 from epifuse.formats.encodings import Float
 from epifuse.formats.parts import Outline, checked_global_scale, checked_scale
-from epifuse.formats.recipes import E8M0, check_swizzle, recipe_of, settled
+from epifuse.formats.recipes import E8M0, check_format, check_swizzle, recipe_of, settled
 from epifuse.formats.scaling import ScaleRounding, Scaling
 
 
@@ -36,6 +36,7 @@ def checked_request(
     if axis not in (-1, -2) and axis not in (x.dim() - 1, x.dim() - 2):
         raise ValueError(f"axis={axis!r} must be one of the last two, -1 or -2.")
     transposed = axis == -2 or (axis != -1 and axis == x.dim() - 2)
+    check_format(format)
     sizes = parsed_block(block)
     sizes = turned(sizes) if transposed and type(block) is not int else sizes
     sizes, dtype = settled(format, sizes, scale_dtype)

@@ -80,15 +80,9 @@ def quantized(
     return encoding.encode(steps), scale, zero
 
 
-def dequantized(
-    codes: Tensor,
-    scale: Tensor,
-    zero: Tensor | None,
-    encoding: Encoding,
-    block: Block,
-) -> Tensor:
-    """Of codes that are not packed, in fp32, and without the global scale."""
-    values, shape = encoding.decode(codes), codes.shape
+def dequantized(values: Tensor, scale: Tensor, zero: Tensor | None, block: Block) -> Tensor:
+    """Of the codes' own values, in fp32, and without the global scale."""
+    shape = values.shape
     if zero is not None:
         values = values - spread(zero.float(), block, shape)
     return values * spread(scale_values(scale), block, shape)

@@ -21,6 +21,7 @@ class AliasCheck:
         self,
         layouts: Sequence[Layout],
         operand_count: int,
+        first_part: int,
         given: Sequence[bool],
         conflicts: Collection[tuple[int, int]],
     ) -> None:
@@ -30,7 +31,8 @@ class AliasCheck:
         first_out = len(layouts) - len(given)
         self._names = [
             *("ab"[slot % 2] for slot in range(operand_count)),
-            *(f"the epilogue's tensor {index}" for index in range(first_out - operand_count)),
+            *(f"the epilogue's tensor {index}" for index in range(first_part - operand_count)),
+            *["a part of a quantised operand"] * (first_out - first_part),
             *(f"result {index}" for index in range(len(given))),
         ]
         outs = [slot for slot, own in enumerate(given, first_out) if own]
@@ -41,7 +43,7 @@ class AliasCheck:
                 alike = _footprint(layouts[out]) == _footprint(layouts[other])
                 if not layouts[other].by_value:
                     self._pairs.append(
-                        _Pair(out, other, alike and operand_count <= other < first_out)
+                        _Pair(out, other, alike and operand_count <= other < first_part)
                     )
 
     def separate(self, tensors: list[torch.Tensor]) -> None:

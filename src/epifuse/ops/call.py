@@ -8,11 +8,12 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from epifuse.formats.k_blocked import KBlocked
+from epifuse.formats.qtensor import QTensor
 from epifuse.memo import Memo
 from epifuse.ops import checks
 from epifuse.ops.aliasing import AliasCheck
 from epifuse.ops.checks import PLAIN_TYPES
-from epifuse.ops.formats import blocked_layout, blocked_slots, unwrapped
+from epifuse.ops.formats import operand_layouts, unwrapped
 from epifuse.ops.operands import product_sizes
 from epifuse.plan.config import Config
 from epifuse.plan.hardware import Gpu, gpu_of
@@ -45,10 +46,12 @@ def signature(tensor: Any) -> Any:
     if type(tensor) not in PLAIN_TYPES:
         if tensor is None:
             return None
+        if type(tensor) not in (KBlocked, QTensor):
+            raise TypeError(f"{type(tensor).__name__} is not a plain tensor.")
+        outer = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
         if type(tensor) is KBlocked:
-            outer = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
             return outer, tensor.transposed, signature(tensor.blocks)
-        raise TypeError(f"{type(tensor).__name__} is not a plain tensor.")
+        return outer, tensor._outline, *map(signature, tensor._held)
     return (
         tensor.shape,
         tensor.stride(),
@@ -90,7 +93,8 @@ class Footprint:
         checks.check_extents([size for tensor in tensors for size in tensor.shape])
 
         self.program, self.rows = program, rows
-        self.blocked_slots = blocked_slots(operands)
+        wrapped = operand_layouts(operands, len(tensors))
+        self.unwraps = bool(wrapped)
         self.memory = memory = [
             Layout.of(tensor, checks.is_host_scalar(tensor, self.device))
             for tensor in unwrapped(tensors)
@@ -109,10 +113,8 @@ class Footprint:
             if out is not None:
                 checks.check_out(out, shape, self.device)
             memory.append(Layout(result.dtype, shape, strides) if out is None else Layout.of(out))
-        self.layouts, self.a_sources = memory.copy(), shares_a(operands)
-        for slot, operand in enumerate(operands):
-            if isinstance(operand, KBlocked):
-                self.layouts[slot] = blocked_layout(operand)
+        self.layouts = [wrapped.get(slot, layout) for slot, layout in enumerate(memory)]
+        self.a_sources = shares_a(operands)
 
 
 class Call(Footprint):
@@ -130,7 +132,9 @@ class Call(Footprint):
         )
         given = [out is not None and not out.is_meta for out in outs]
         self._aliases = (
-            AliasCheck(self.memory, operands, given, self.route.conflicts) if any(given) else None
+            AliasCheck(self.memory, operands, len(tensors), given, self.route.conflicts)
+            if any(given)
+            else None
         )
 
     @property

@@ -10,7 +10,7 @@ from epifuse.ops import checks
 from epifuse.ops.call import Call, CallMemo, shares_a, signature
 from epifuse.ops.formats import unwrapped
 from epifuse.ops.linking import linked, requires_grad, run_alone
-from epifuse.ops.operands import paired, under_autocast
+from epifuse.ops.operands import paired, result_dtype, under_autocast
 from epifuse.ops.recording import (
     Epilogue,
     blank_seed,
@@ -88,10 +88,10 @@ def run_eagerly(
         known = _prepared.put(key, prepare(operands, tape, epilogue, args, out, out_dtype, config))
         if known.varies:
             _prepared.put((key, known.variant(tape)), known)
-    if known.call.blocked_slots:
-        tensors = unwrapped(tensors)
     if known.trace.draws:
         tensors.append(draw_seed(known.call.device))
+    if known.call.unwraps:
+        tensors = unwrapped(tensors)
     results = known.call(tensors, tape.numbers, outs)
     return tape.outcome(results)
 
@@ -115,7 +115,7 @@ def prepare(
 ) -> Prepared:
     outs = outs_of(tape, out)
     found, a = checked_trace(operands, tape, epilogue, args), operands[0]
-    program = stored(found, a.dtype, out, out_dtype)
+    program = stored(found, result_dtype(a), out, out_dtype)
     tensors = operands + tape.tensors
     for tensor in outs:
         if tensor is not None:

@@ -1,12 +1,14 @@
 """Operands in a format of their own: the Layout that a plan sees, and the memory that is read."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from epifuse.formats.k_blocked import BLOCK_BYTES, KBlocked
-from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout, ceil_div
+from epifuse.formats.qtensor import QTensor
+from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout, Packing, ceil_div
 
 
 def blocked_slots(operands: Sequence[Any]) -> list[int]:
@@ -14,8 +16,31 @@ def blocked_slots(operands: Sequence[Any]) -> list[int]:
 
 
 def unwrapped(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The plain tensors that a Runner, or a compiled graph, takes in their place."""
-    return [tensor.blocks if type(tensor) is KBlocked else tensor for tensor in tensors]
+    """The plain tensors that a Runner, or a compiled graph, takes in their place.
+
+    A QTensor leaves its codes there, and its other parts follow all the tensors.
+    """
+    plain, parts = [], []
+    for tensor in tensors:
+        if type(tensor) is QTensor:
+            tensor, *others = tensor._held
+            parts += [part for part in others if part is not None]
+        plain.append(tensor.blocks if type(tensor) is KBlocked else tensor)
+    return plain + parts
+
+
+def operand_layouts(operands: Sequence[torch.Tensor], first_part: int) -> dict[int, Layout]:
+    """By slot, for those that are not plain. `unwrapped` puts parts from `first_part` on."""
+    found, slots = {}, itertools.count(first_part)
+    for slot, operand in enumerate(operands):
+        if isinstance(operand, KBlocked):
+            found[slot] = blocked_layout(operand)
+        elif isinstance(operand, QTensor):
+            _, *names = operand._held.present()
+            packing = Packing(operand._outline, tuple((name, next(slots)) for name in names))
+            codes = Layout.of(operand.codes)
+            found[slot] = codes._replace(shape=tuple(operand.shape), packing=packing)
+    return found
 
 
 def wrapped(operands: Sequence[torch.Tensor], slots: Sequence[int]) -> list[torch.Tensor]:

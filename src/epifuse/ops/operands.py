@@ -5,15 +5,34 @@ from typing import Any
 
 import torch
 
-from epifuse.formats.dtypes import dtype_name, dtype_names
+from epifuse.formats.dtypes import FP8, dtype_name, dtype_names
+from epifuse.formats.qtensor import QTensor
+from epifuse.formats.recipes import recipe_of
 from epifuse.ops.checks import check_tensor
 
-OPERAND_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+OPERAND_DTYPES = (*WIDE_DTYPES, *FP8, torch.int8)
+_PAIRINGS = (
+    "The operands may be two of bfloat16, of float16 or of float32; bfloat16 or float16 with fp8 "
+    "or any QTensor; any two of fp8 and QTensors; or int8 with int8, raw or in a QTensor. "
+    "Convert one with `.to()`."
+)
 MAX_PRODUCTS = 4
 
 
 def is_several(operand: Any) -> bool:
     return isinstance(operand, (tuple, list))
+
+
+def is_narrow(operand: torch.Tensor) -> bool:
+    return isinstance(operand, QTensor) or operand.dtype.itemsize == 1
+
+
+def result_dtype(a: torch.Tensor) -> torch.dtype:
+    """The default, which is `a`'s own unless that is raw fp8 or int8."""
+    if a.dtype.itemsize > 1:
+        return a.dtype
+    return torch.bfloat16 if a.dtype in FP8 else torch.int32
 
 
 def paired(a: Any, b: Any) -> list[torch.Tensor]:
@@ -40,7 +59,7 @@ def under_autocast(operands: list[Any]) -> list[Any]:
     converted: list[Any] = []
     for slot, own in enumerate(operands):
         earlier = [at for at in range(slot) if operands[at] is own]
-        eligible = isinstance(own, torch.Tensor) and own.dtype in OPERAND_DTYPES
+        eligible = isinstance(own, torch.Tensor) and not is_narrow(own) and own.dtype in WIDE_DTYPES
         converted.append(converted[earlier[0]] if earlier else own.to(dtype) if eligible else own)
     return converted
 
@@ -50,8 +69,11 @@ def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, 
     first = operands[0]
     batch: list[int] = []
     for slot, operand in enumerate(operands):
-        name = f"`{'ab'[slot % 2]}{f'[{slot // 2}]' * (len(operands) > 2)}`"
-        check_tensor(name, operand, is_b=slot % 2 == 1)
+        name = _name(slot, operands)
+        if isinstance(operand, QTensor):
+            _check_quantized(name, operand, is_b=slot % 2 == 1)
+        else:
+            check_tensor(name, operand, is_b=slot % 2 == 1)
         _check_operand(name, operand, first)
         if slot % 2 and operands[slot - 1].shape[-1] != operand.shape[-2]:
             raise ValueError(
@@ -73,6 +95,7 @@ def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, 
                     f"{tuple(batch)}. Each pair must be equal, or hold a 1."
                 )
             batch[dim] = size if batch[dim] == 1 else batch[dim]
+    _check_pairings(operands)
     return (*batch, first.shape[-2]), tuple(b.shape[-1] for b in operands[1::2])
 
 
@@ -87,12 +110,47 @@ def _check_operand(name: str, operand: Any, first: torch.Tensor) -> None:
             f"{name} is {dtype_name(operand.dtype)}. "
             f"Convert it to one of {dtype_names(OPERAND_DTYPES)}."
         )
-    if operand.dtype != first.dtype:
-        raise TypeError(
-            f"`a` is {dtype_name(first.dtype)} and {name} is {dtype_name(operand.dtype)}, but they "
-            "must match. Convert one with `.to()`."
-        )
     if operand.device != first.device:
         raise ValueError(
             f"`a` is on {first.device} and {name} on {operand.device}. Move them to one device."
         )
+
+
+def _name(slot: int, operands: Sequence[Any]) -> str:
+    return f"`{'ab'[slot % 2]}{f'[{slot // 2}]' * (len(operands) > 2)}`"
+
+
+def _check_quantized(name: str, operand: QTensor, is_b: bool) -> None:
+    along_k = operand.axis == (-2 if is_b else -1)
+    if operand._positions is not None and not (is_b and along_k):
+        raise ValueError(
+            f"{name} is {operand}, and only `b` can be 2:4, along K. Sparsify an (N, K) weight, "
+            "and pass its `.T` as `b`."
+        )
+    if recipe_of(operand.format).block and not along_k:
+        raise ValueError(
+            f"{name} is {operand}, whose blocks do not run along K, as {operand.format} needs. "
+            "Quantise an (M, K) `a`, and an (N, K) weight whose `.T` is `b`."
+        )
+
+
+def _kind(operand: torch.Tensor) -> str:
+    return operand.format if isinstance(operand, QTensor) else dtype_name(operand.dtype)
+
+
+def _check_pairings(operands: Sequence[torch.Tensor]) -> None:
+    """Wide operands all have one dtype, even those of different products."""
+    wide = [slot for slot, operand in enumerate(operands) if not is_narrow(operand)]
+    for slot, operand in enumerate(operands):
+        if operand.dtype is torch.int8:
+            unfit = [slot ^ 1] * (_kind(operands[slot ^ 1]) != "int8")
+        elif slot in wide:
+            unfit = [other for other in wide if operands[other].dtype != operand.dtype]
+        else:
+            unfit = [other for other in wide if operands[other].dtype is torch.float32]
+        if unfit:
+            one, other = (
+                f"{_name(own, operands)} is {_kind(operands[own])}"
+                for own in sorted((slot, unfit[0]))
+            )
+            raise TypeError(f"{one} and {other}, which do not pair. {_PAIRINGS}")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from epifuse.ops.call import Footprint, runner_of
+from epifuse.ops.operands import is_narrow
 from epifuse.plan.config import Config
 from epifuse.plan.problem import Bound
 from epifuse.program.graph import Program
@@ -55,6 +56,11 @@ def pair_call(
     The first's first result is the A of all the second's products. In those slots,
     `second_tensors` has stand-ins, whose memory is never read.
     """
+    operands = [*first_tensors[: 2 * len(first.widths)], *second_tensors[: 2 * len(second.widths)]]
+    if any(map(is_narrow, operands)):
+        if config.back_to_back:
+            raise ValueError(f"{config} is impossible: the kernel takes only 16-bit operands.")
+        return None
     name, gpu, _ = route_for(first_tensors[0].dtype, first_tensors[0].device, config)
     if name != "hopper" or gpu is None:
         return None

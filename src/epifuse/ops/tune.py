@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from epifuse.ops.call import Call, CallMemo
 from epifuse.ops.explain import Recorded, check_function, recorded, unbound_call
-from epifuse.ops.formats import unwrapped
+from epifuse.ops.formats import blocked_slots, unwrapped
 from epifuse.ops.matmul import matmul
 from epifuse.ops.recording import draw_seed
 from epifuse.plan.config import Config
@@ -63,7 +63,7 @@ def _search(own: Recorded, rivals: Sequence[Config]) -> Config:
     plain, count = unwrapped(tensors), 2 * len(program.widths)
     operands, others = plain[:count], plain[count:]
 
-    probes = exact_operands(operands, own.call.blocked_slots) + others
+    probes = exact_operands(operands, blocked_slots(tensors[:count])) + others
     library = Config(route="library", arch=own.call.config.arch)
     expected = Call(program, tensors, [None] * len(own.outs), library)(probes, numbers)
     outs = [

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from epifuse.formats.parts import Outline
+
 TMA_ALIGNMENT_BYTES = 16
 NO_MEMORY = -1  # the slot of a view whose element is its own address
 
@@ -23,6 +25,13 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) or 1 for dim in range(len(shape)))
 
 
+class Packing(NamedTuple):
+    """How a QTensor operand is held. Its own slot has the codes."""
+
+    outline: Outline
+    parts: tuple[tuple[str, int], ...]  # the name and the slot of each other part
+
+
 class Layout(NamedTuple):
     """All that a plan may assume of a tensor."""
 
@@ -32,11 +41,17 @@ class Layout(NamedTuple):
     aligned: bool = True  # to what TMA needs
     by_value: bool = False  # a CPU scalar beside GPU operands
     block_stride: int = 0  # of a K-blocked B: elements from one 128-byte block of K to the next
+    packing: Packing | None = None  # with this, the dtype and the strides are the codes'
 
     @classmethod
     def of(cls, tensor: torch.Tensor, by_value: bool = False) -> "Layout":
         aligned = tensor.data_ptr() % TMA_ALIGNMENT_BYTES == 0
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), aligned, by_value)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Of an operand."""
+        return self.packing is not None or self.dtype.itemsize == 1
 
     @property
     def span_bytes(self) -> int:

@@ -190,7 +190,7 @@ def _uses(call: Bound, rows: tuple[int, ...]) -> _Uses:
     """
     program, layouts, _ = call
     first_tensor = 2 * len(program.widths)
-    first_output = first_tensor + len(program.tensors)
+    first_output = len(layouts) - len(program.results)
     uses: _Uses = {}
     for slot in range(first_tensor):
         layout = layouts[slot]
@@ -219,7 +219,7 @@ def _over_axes(
 ) -> Problem:
     program, layouts, a_sources = call
     first_tensor = 2 * len(program.widths)
-    first_output = first_tensor + len(program.tensors)
+    first_output = len(layouts) - len(program.results)
 
     def viewed(key: object, name: str, slot: int, columns: Columns) -> tuple[View, Columns]:
         layout, roles = uses[key]

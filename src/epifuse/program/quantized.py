@@ -95,7 +95,7 @@ def quantize(x: Tensor, scaling: Any, transposed: bool, *given: Any) -> tuple[An
 def dequantize(x: Tensor, scaling: Any, transposed: bool, *given: Any) -> Tensor:
     codes, scale, zero, global_scale = _unpacked(x, scaling, transposed, *given)
     own = Scaling(*scaling)
-    values = dequantized(codes, scale, zero, own.encoding, own.block)
+    values = dequantized(own.encoding.decode(codes), scale, zero, own.block)
     values = values if global_scale is None else values * global_scale
     # Autograd sees only the copy, and so gives the identity's gradient.
     result = x.to(torch.float32, copy=True)

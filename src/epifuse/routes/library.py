@@ -1,7 +1,7 @@
 """PyTorch's products with fp32 results, then the epilogue as generated kernels."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from epifuse.plan.config import Config
 from epifuse.plan.handover import after_products
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.hazards import conflicts, sweep_touches
-from epifuse.plan.layout import View, dense_strides
+from epifuse.plan.layout import Layout, View, dense_strides
 from epifuse.plan.problem import Problem
 from epifuse.plan.sweeps import plan_sweeps
 from epifuse.plan.workspace import Workspaces
+from epifuse.program.integers import whole_sources
 from epifuse.routes.binding import runner, sweep_kernel, sweep_start
 from epifuse.routes.plan import Kernel, Plan, Runner
-from epifuse.routes.products import in_row_blocks, plain_pair
+from epifuse.routes.products import in_row_blocks, plain_pair, whole_product
 from epifuse.routes.reference import without_autocast
 
 # No more than one of cuBLAS's tiles has, since it may sum different tiles in different orders.
@@ -30,14 +31,14 @@ class LibraryRoute:
         self,
         problem: Problem,
         rows: tuple[int, ...],
-        blocked: Collection[int],
+        layouts: Sequence[Layout],
         gpu: Gpu,
         config: Config,
-        first_free_slot: int,
         notes: tuple[str, ...],
     ) -> None:
-        """`rows` has the leading axes before any were merged. `blocked` names K-blocked B's."""
-        self.blocked = blocked
+        """`rows` has the leading axes before any were merged."""
+        self.layouts, first_free_slot = layouts, len(layouts)
+        self.whole = whole_sources(problem.nodes)
         self.rows, self.gpu, self.config, self.notes = rows, gpu, config, notes
         self.used = sorted({node.source for node in problem.nodes if node.op == "acc"})
         self.products: dict[int, View] = {}
@@ -46,9 +47,8 @@ class LibraryRoute:
             strides = tuple(
                 step * (size > 1) for size, step in zip(shape, dense_strides(shape), strict=True)
             )
-            self.products[source] = View(
-                "a product", slot, torch.float32, problem.m, shape[-1], strides
-            )
+            dtype = torch.int32 if source in self.whole else torch.float32
+            self.products[source] = View("a product", slot, dtype, problem.m, shape[-1], strides)
         self.workspaces = Workspaces(first_free_slot + len(self.used))
         self.problem = after_products(problem, self.products)
         self.sweeps = plan_sweeps(self.problem, self.workspaces, config)
@@ -84,17 +84,21 @@ class LibraryRoute:
 
         def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
             with without_autocast(device):
-                for source in self.used:
-                    a, b = plain_pair(tensors, source, self.blocked)
-                    a = a.expand(*self.rows, -1)
-                    tensors.append(
-                        in_row_blocks(_product, a, b, _INVARIANT_ROWS)
-                        if self.config.batch_invariant
-                        else _product(a, b)
-                    )
+                tensors += [self._multiply(tensors, source) for source in self.used]
             run_sweeps(tensors, numbers)
 
         return run
+
+    def _multiply(self, tensors: list[torch.Tensor], source: int) -> torch.Tensor:
+        pair = self.layouts[2 * source : 2 * source + 2]
+        dtype = next((own.dtype for own in pair if not own.is_narrow), torch.float32)
+        a, b = plain_pair(tensors, self.layouts, source, dtype)
+        a = a.expand(*self.rows, -1)
+        if source in self.whole:
+            return whole_product(a, b)
+        if self.config.batch_invariant:
+            return in_row_blocks(_product, a, b, _INVARIANT_ROWS)
+        return _product(a, b)
 
 
 def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -2,19 +2,38 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from epifuse.formats.k_blocked import unblock
+from epifuse.formats.parts import Parts
+from epifuse.formats.qtensor import QTensor
+from epifuse.plan.layout import Layout
 
 
 def plain_pair(
-    tensors: Sequence[torch.Tensor], source: int, blocked: Collection[int]
+    tensors: Sequence[torch.Tensor], layouts: Sequence[Layout], source: int, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The A and B of one product. `blocked` has the products whose B is K-blocked."""
-    a, b = tensors[2 * source : 2 * source + 2]
-    return a, unblock(b, a.shape[-1]).mT if source in blocked else b
+    """The A and B of one product. One that is narrow is decoded to `dtype`."""
+    a, b = (_plain(tensors, slot, layouts[slot], dtype) for slot in (2 * source, 2 * source + 1))
+    return a, b
+
+
+def _plain(
+    tensors: Sequence[torch.Tensor], slot: int, layout: Layout, dtype: torch.dtype
+) -> torch.Tensor:
+    if layout.block_stride:
+        return unblock(tensors[slot], layout.shape[-2]).mT
+    if layout.packing is None:
+        return tensors[slot].to(dtype) if layout.dtype.itemsize == 1 else tensors[slot]
+    parts = Parts(tensors[slot], **{name: tensors[own] for name, own in layout.packing.parts})
+    return QTensor(parts, layout.packing.outline, layout.shape, torch.float32).dequantize(dtype)
+
+
+def whole_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Of two int8 matrices, exactly. It wraps around as the tensor cores' int32 sum does."""
+    return (a.double() @ b.double()).long().int().contiguous()
 
 
 def in_row_blocks(

@@ -1,6 +1,6 @@
 """The Program, run with PyTorch on any device."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from epifuse.plan.config import Config
+from epifuse.plan.layout import Layout
 from epifuse.program.graph import Program
+from epifuse.program.integers import whole_sources
 from epifuse.program.interpret import interpret
 from epifuse.routes.plan import Kernel, Plan, Runner
-from epifuse.routes.products import in_row_blocks, plain_pair
+from epifuse.routes.products import in_row_blocks, plain_pair, whole_product
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -24,7 +26,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 class ReferenceRoute:
     program: Program
     rows: tuple[int, ...]
-    blocked: Collection[int]  # the products whose B is K-blocked
+    layouts: Sequence[Layout]
     config: Config
     notes: tuple[str, ...]
     conflicts: frozenset[tuple[int, int]] = frozenset()  # it reads everything before it writes
@@ -41,13 +43,19 @@ class ReferenceRoute:
 
     def _run(self, tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
         first, last = 2 * len(self.program.widths), -len(self.program.results)
-        by_row = bool(self.config.batch_invariant) and 0 not in self.rows
         with without_autocast(tensors[0].device):
-            pairs = (plain_pair(tensors, source, self.blocked) for source in range(first // 2))
-            products = [
-                in_row_blocks(torch.mm, a.float().expand(*self.rows, -1), b.float(), 1)
-                if by_row
-                else (a.float() @ b.float()).expand(*self.rows, -1)
-                for a, b in pairs
-            ]
-            interpret(self.program, products, tensors[first:last], numbers, tensors[last:], by_row)
+            products = [self._product(tensors, source) for source in range(first // 2)]
+            arguments, results = tensors[first:last], tensors[last:]
+            interpret(self.program, products, arguments, numbers, results, self._by_row)
+
+    @property
+    def _by_row(self) -> bool:
+        return bool(self.config.batch_invariant) and 0 not in self.rows
+
+    def _product(self, tensors: list[torch.Tensor], source: int) -> torch.Tensor:
+        a, b = (own.float() for own in plain_pair(tensors, self.layouts, source, torch.float32))
+        if source in whole_sources(self.program.nodes):
+            return whole_product(a, b).expand(*self.rows, -1)
+        if self._by_row:
+            return in_row_blocks(torch.mm, a.expand(*self.rows, -1), b, 1)
+        return (a @ b).expand(*self.rows, -1)

@@ -11,6 +11,7 @@ from epifuse.plan.hardware import HOPPER, OLDEST_COMPILED, Gpu, gpu_of
 from epifuse.plan.layout import Layout
 from epifuse.plan.problem import describe
 from epifuse.program.graph import Program
+from epifuse.program.integers import with_whole_sums
 from epifuse.routes.hopper import HopperRoute
 from epifuse.routes.library import LibraryRoute
 from epifuse.routes.plan import Route
@@ -57,18 +58,24 @@ def select_route(
     config: Config,
 ) -> Route:
     name, gpu, notes = route_for(layouts[0].dtype, device, config)
-    blocked = [source for source in range(len(a_sources)) if layouts[2 * source + 1].block_stride]
-    if blocked and name != "hopper":
+    pairs = [layouts[2 * source : 2 * source + 2] for source in range(len(a_sources))]
+    if name != "hopper" and any(b.block_stride for _, b in pairs):
         notes += ("Only the hopper route reads a K-blocked b, so each call unblocks a copy.",)
+    if name != "hopper" and any(own.is_narrow for pair in pairs for own in pair):
+        notes += ("Only the hopper route reads narrow operands, so each call decodes a copy.",)
+    in_int8 = (all(own.dtype is torch.int8 and not own.packing for own in pair) for pair in pairs)
+    program = with_whole_sums(program, [source for source, raw in enumerate(in_int8) if raw])
     invariant = config.batch_invariant
     reference = Config(route="reference", batch_invariant=invariant)
 
     if 0 in (*rows, *program.widths):
         notes = ("The product is empty, so no kernel runs.",)
-        return ReferenceRoute(program, rows, blocked, reference, notes)
+        return ReferenceRoute(program, rows, layouts, reference, notes)
+    if name == "hopper" and any(own.is_narrow for pair in pairs for own in pair):
+        raise NotImplementedError("The hopper route has no kernel for narrow operands.")
     problem = describe(program, rows, layouts, a_sources)
     if gpu is None or name == "reference":
-        return ReferenceRoute(program, rows, blocked, reference, notes)
+        return ReferenceRoute(program, rows, layouts, reference, notes)
     if name == "hopper" and any(program.find("acc")):
         if gpu is gpu_of(device):
             key = winner_key(program, layouts, a_sources, device, config)
@@ -77,7 +84,7 @@ def select_route(
         return HopperRoute(problem, gpu, config, len(layouts))
     # An epilogue that ignores the product needs no GEMM on either route.
     library = Config(route=name, arch=gpu.arch, batch_invariant=invariant)
-    return LibraryRoute(problem, rows, blocked, gpu, library, len(layouts), notes)
+    return LibraryRoute(problem, rows, layouts, gpu, library, notes)
 
 
 def _obstacles(dtype: torch.dtype, device: torch.device, gpu: Gpu | None) -> dict[str, str | None]:

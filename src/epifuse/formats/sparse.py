@@ -1,0 +1,57 @@
+"""The 2:4 layout: two kept values of every four along a row, and where they stand.
+
+Each four has half a byte of `positions`, `first + 4 * second`, with `first < second`.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from epifuse.formats.packing import pack, row_bytes, unpack
+
+GROUP, KEPT = 4, 2
+FIRST_TWO = 0 + 4 * 1
+_BITS = {1: torch.uint8, 2: torch.int16}  # fp8 can be neither padded nor gathered
+
+
+def kept_count(columns: int) -> int:
+    return (columns + GROUP - 1) // GROUP * KEPT
+
+
+def position_bytes(columns: int) -> int:
+    return row_bytes(kept_count(columns), 2)
+
+
+def _in_groups(row: Tensor) -> Tensor:
+    return torch.unflatten(F.pad(row, (0, -row.shape[-1] % GROUP)), -1, (-1, GROUP))
+
+
+def crowded_groups(values: Tensor) -> Tensor:
+    """Where more than two of the four are not zero."""
+    return (_in_groups(values) != 0).sum(-1) > KEPT
+
+
+def compressed(codes: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes of the largest two `values` of each four, and their positions. Ties go left."""
+    order = _in_groups(values.abs()).argsort(dim=-1, descending=True, stable=True)
+    places = order[..., :KEPT].sort().values
+    kept = _in_groups(codes.view(_BITS[codes.element_size()])).gather(-1, places)
+    halves = (places[..., 0] + GROUP * places[..., 1]).int()
+    halves = F.pad(halves, (0, halves.shape[-1] % 2), value=FIRST_TWO)
+    return kept.flatten(-2).view(codes.dtype), pack(halves, 4).contiguous()
+
+
+def _places(positions: Tensor, columns: int) -> Tensor:
+    return torch.unflatten(unpack(positions, 2, kept_count(columns)).long(), -1, (-1, KEPT))
+
+
+def are_ordered(positions: Tensor, columns: int) -> bool:
+    first, second = _places(positions, columns).unbind(-1)
+    return bool((first < second).all())
+
+
+def scattered(kept: Tensor, positions: Tensor, columns: int) -> Tensor:
+    """The dense rows, with zeros between the `kept` values."""
+    places = _places(positions, columns)
+    zeros = kept.new_zeros(*places.shape[:-1], GROUP)
+    return zeros.scatter(-1, places, kept.reshape(places.shape)).flatten(-2)[..., :columns]
