@@ -6,6 +6,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from epifuse.bench import formats
 from epifuse.cli.main import app
 from epifuse.runtime import cache
 
@@ -53,7 +54,7 @@ def test_bench_says_that_it_needs_a_gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["decode", "small_outputs", "random"])
+@pytest.mark.parametrize("family", ["decode", "small_outputs", "random", "formats"])
 def test_the_families_of_shapes(family):
     outcome = run("bench", family, "--shape", "8x256x512", "--shape", "16x256x512")
     assert outcome.exit_code == 0
@@ -67,3 +68,14 @@ def test_bench_writes_a_table_and_json(tmp_path):
     rows = json.loads((tmp_path / "out.json").read_text())["families"]["dense"]
     assert {row["case"] for row in rows} == {"256 x 320 x 128"}
     assert "plain / cuBLAS" in {row["comparison"] for row in rows}
+
+
+@pytest.mark.parametrize("name", formats.WORKS)
+def test_the_formats_check_passes_ours_and_fails_swapped_rows(name):
+    work = formats.WORKS[name]
+    a = work.narrow_a(torch.randn(24, 512).bfloat16())
+    w = work.narrow_w((torch.randn(256, 512) / 512**0.5).bfloat16())
+    result = work.ours(a, w)()
+    work.check("ours", result, a, w)
+    with pytest.raises(AssertionError, match="peer"):
+        work.check("peer", result.flip(0), a, w)

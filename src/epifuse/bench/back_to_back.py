@@ -7,7 +7,7 @@ import torch
 
 import epifuse as ef
 from epifuse.bench.dense import bias_gelu
-from epifuse.bench.products import normal
+from epifuse.bench.products import end_rows, normal
 from epifuse.bench.report import Measurement, Options
 from epifuse.runtime.race import Race
 
@@ -42,7 +42,7 @@ def _measure(sizes: Sizes, options: Options) -> list[Measurement]:
         ef.chain, a, ef.Stage(up, bias_gelu, up_bias), ef.Stage(down, torch.add, down_bias)
     )
 
-    ends = torch.arange(-64, 64, device=a.device) % m
+    ends = end_rows(a)
     expected = _in_pytorch(a[ends].float(), *(own.float() for own in weights))
     torch.testing.assert_close(ours()[ends].float(), expected, rtol=2**-7, atol=2e-2)
 

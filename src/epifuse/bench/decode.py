@@ -7,7 +7,15 @@ import torch
 
 import epifuse as ef
 from epifuse.bench.epilogues import checked_epilogue, transformer_calls
-from epifuse.bench.products import STREAM_BYTES, checked, in_turn, label, normal, streamer
+from epifuse.bench.products import (
+    STREAM_BYTES,
+    checked,
+    in_turn,
+    label,
+    normal,
+    rotated_copies,
+    streamer,
+)
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.race import Race
 
@@ -18,8 +26,6 @@ SHAPES: list[Shape] = [
     for n, k in ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336))
     for m in (1, 8, 32, 128)
 ]
-_ROTATED_BYTES = 2**28
-_MAX_COPIES = 64
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
@@ -28,7 +34,7 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
 
 def _measure(shape: Shape, options: Options) -> list[Measurement]:
     m, n, k = shape
-    copies = min(1 + _ROTATED_BYTES // (n * k * options.dtype.itemsize), _MAX_COPIES)
+    copies = rotated_copies(n * k * options.dtype.itemsize)
     a, weights = normal(options, m, k), [normal(options, n, k, fan_in=k).T for _ in range(copies)]
     ours = {"plain": checked(a, weights)}
     for name, call in transformer_calls(partial(normal, options), m, n):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import epifuse as ef
-from epifuse.bench.products import label
+from epifuse.bench.products import by_columns, label
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.race import Race
 
@@ -53,7 +53,7 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
     m, n, k = shape
     random = partial(torch.randn, device="cuda", dtype=options.dtype)
     a, b, bias, residual = random(m, k), (random(n, k) / k**0.5).T, random(n), random(m, n)
-    a_by_columns, b_by_rows, out = a.T.contiguous().T, b.contiguous(), torch.empty_like(residual)
+    a_by_columns, b_by_rows, out = by_columns(a), b.contiguous(), torch.empty_like(residual)
 
     ours = {
         "plain": (partial(ef.matmul, a, b, out=out)),

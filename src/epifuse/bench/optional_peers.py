@@ -1,0 +1,63 @@
+"""Peers from other packages: `sgl-deep-gemm` 0.1.4 and `humming-kernels` 0.1.21.
+
+They are called as those of `torch_peers.py` are, and also return None if they are not installed.
+Both compile a kernel at the first call.
+"""
+
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from epifuse import QTensor
+from epifuse.bench.products import Call, by_columns, in_multiples
+
+_HUMMING_FORMATS = {
+    "int4": {"dtype": "uint4"},
+    "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
+}
+_SIGN_BITS = 0x88  # of the two 4-bit codes in a byte
+
+
+def deep_gemm(a: QTensor, w: QTensor) -> Call | None:
+    """For e4m3, with a scale for each 1 x 128 of `a` and each 128 x 128 of `w`."""
+    usable = a.dtype == torch.bfloat16 and in_multiples(a, w, (4, 128, 128))
+    if not (usable and find_spec("deep_gemm")):
+        return None
+    from deep_gemm import fp8_gemm_nt, set_pdl
+
+    set_pdl(True)  # a launch may then overlap the end of the one before it
+    # Given the activations' scales by rows, it would transpose them in every call.
+    operands = (a.codes, by_columns(a.scale)), (w.codes, w.scale)
+    out = torch.empty(len(a), len(w), dtype=a.dtype, device=a.device)
+
+    def call() -> Tensor:
+        fp8_gemm_nt(*operands, out, compiled_dims="nk")
+        return out
+
+    return call
+
+
+def humming(a: Tensor, w: QTensor, pdl: bool = False) -> Call | None:
+    """For int4 with group scales in `a`'s dtype, and for MXFP4.
+
+    With `pdl` its launches overlap, as ours do. On Hopper it leaves that off by default.
+    """
+    if not (in_multiples(a, w, (1, 256, 256)) and find_spec("humming")):
+        return None
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+
+    n, k = w.shape
+    described = {**_HUMMING_FORMATS[w.format], "group_size": k // w.scale.shape[1]}
+    with a.device:
+        layer = HummingLayer(n, k, described, torch_dtype=a.dtype)
+    # Its integers count up from -8, where ours are in two's complement.
+    codes = w.codes ^ _SIGN_BITS if w.format == "int4" else w.codes
+    scale = w.scale.view(layer.weight_scale.dtype)
+    layer.load_from_tensors({"weight": codes.view(torch.int32), "weight_scale": scale})
+    layer.transform()
+    # This is the kernel that it would choose, but left alone it compiles those for every M.
+    tuning = get_heuristics_config(layer.humming_config, shape_m=len(a))
+    return partial(layer, a, tuning_config={**tuning, "use_pdl": pdl})
