@@ -240,7 +240,7 @@ REFUSALS = {
     "at least one": lambda a, b: ef.chain(a),
     "Stage 1 is a tuple": lambda a, b: ef.chain(a, ef.Stage(b), (b.T, torch.relu)),
     r"\(70, 88\) and `b` \(40, 88\)": lambda a, b: ef.chain(a, ef.Stage(b), ef.Stage(b)),
-    "must match": lambda a, b: ef.chain(a, ef.Stage(b), ef.Stage(b.T.float())),
+    "do not pair": lambda a, b: ef.chain(a, ef.Stage(b), ef.Stage(b.T.float())),
     "has 2 entries": lambda a, b: ef.chain(a, ef.Stage(b), ef.Stage(b.T), out_dtype=(None, None)),
     "must be a function": lambda a, b: ef.chain(a, ef.Stage(b, b[0])),
     "two dimensions": lambda a, b: ef.chain(a, ef.Stage(b, torch.sum), ef.Stage(b.T)),

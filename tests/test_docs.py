@@ -66,15 +66,19 @@ def test_the_examples_of_modules(example):
     assert (x.grad is not None) == ("backward" in example)
 
 
-@pytest.mark.parametrize("example", examples_on("training.md"), ids=["matmul", "chain", "Grad"])
+@pytest.mark.parametrize(
+    "example", examples_on("training.md"), ids=["matmul", "chain", "Grad", "QLoRA", "fp8"]
+)
 def test_the_examples_of_training(cpu, example):
     shapes = {"x": (8, 40), "w1": (128, 40), "b1": (128,), "w2": (40, 128), "b2": (40,)}
+    shapes |= {"lora_a": (4, 40), "lora_b": (128, 4)}
     names = {name: cpu.grid(*shape).requires_grad_() for name, shape in shapes.items()}
     names |= {"ef": ef, "torch": torch, "F": F, "main_grad": torch.zeros(128, 40)}
     exec(example, names)
     if names["x"].grad is None:
         names["y"].sum().backward()
-    assert (names["main_grad"] if "b_into" in example else names["w1"].grad).any()
+    trained = names["lora_b" if "lora_b" in example else "w1"]
+    assert (names["main_grad"] if "b_into" in example else trained.grad).any()
 
 
 @pytest.mark.parametrize("example", examples_on("formats.md"), ids=lambda text: text.split()[0])

@@ -9,6 +9,8 @@ from gradients import assert_gradients, watched_saves
 from helpers import assert_same_quantized
 
 import epifuse as ef
+from epifuse.ops.explain import unbound_call
+from epifuse.program.analysis import approximated_nodes
 
 BF16, FP32, E8M0 = torch.bfloat16, torch.float32, torch.float8_e8m0fnu
 # The format, its options, and how many kernels it takes on Hopper.
@@ -75,6 +77,13 @@ def test_the_kernels_that_it_takes(name):
     a, b = (torch.empty(shape, dtype=BF16, device="meta") for shape in ((4000, 512), (512, 512)))
     plan = ef.explain(ef.matmul, a, b, quantizer(name), config=ef.Config(arch="sm_90"))
     assert len(plan.kernels) == CASES[name][2]
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "nvfp4_global", "int8"])
+def test_a_narrow_scale_is_stored_as_exactly_as_it_is_used(cpu, name):
+    program = unbound_call(*cpu.operands(n=256), quantizer(name)).program
+    stored = tuple(piece.node for result in program.results for piece in result.pieces)
+    assert not approximated_nodes(program.nodes, stored)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -250,9 +259,8 @@ def test_the_catalogue_s_block_scales(cpu, target, name):
 @pytest.mark.parametrize(
     ("epilogue", "kind", "words"),
     [
-        (lambda acc: ef.quantize(acc, "mxfp8", swizzle=True), ef.UnsupportedEpilogue, "swizzle"),
-        (lambda acc: ef.quantize(acc, "mxfp8", axis=-2), ef.UnsupportedEpilogue, "rows"),
-        (lambda acc: ef.quantize(acc, "e4m3", (8, 8)), ef.UnsupportedEpilogue, "rows"),
+        (lambda acc: ef.quantize(acc, "mxfp8", swizzle=True).scale, ef.UnsupportedEpilogue, "swiz"),
+        (lambda acc: ef.quantize(acc, "e4m3", (8, 8)).codes, ef.UnsupportedEpilogue, "rows"),
         (lambda acc: ef.quantize(acc, "e4m3").sum(), ef.UnsupportedEpilogue, "dequantize"),
         (lambda acc: ef.quantize(acc.sum(-1), "e4m3"), ValueError, "two dimensions"),
     ],
@@ -266,5 +274,3 @@ def test_where_a_quantised_result_cannot_go(cpu):
     a, b = cpu.operands(n=40)
     with pytest.raises(TypeError, match="None in its place"):
         ef.matmul(a, b, quantizer("mxfp8"), out=torch.empty(70, 40))
-    with pytest.raises(NotImplementedError, match="next stage"):
-        ef.chain(a, ef.Stage(b, quantizer("mxfp8")), ef.Stage(b))

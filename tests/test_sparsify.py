@@ -1,6 +1,8 @@
+import json
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 from helpers import assert_same_quantized
 from narrow import operand
@@ -78,6 +80,28 @@ def test_it_is_saved_and_loaded(cpu, tmp_path, kind):
     for loaded in (ef.load_file(path)["w"], pickle.loads(pickle.dumps(sparse))):
         assert_same_quantized(loaded, sparse)
         assert torch.equal(loaded.double(), sparse.double())
+
+
+def test_the_stored_bytes_of_a_sparse_weight(tmp_path):
+    """Users have such files, so these may never change."""
+    dense = torch.tensor([[0, 1, 0, 2, 3, 0, -4, 0, 0, 5]], dtype=torch.int8)
+    parts = {
+        "w:codes": torch.tensor([[1, 2, 3, -4, 0, 5]], dtype=torch.int8),
+        "w:scale": torch.tensor(1.0),
+        "w:positions": torch.tensor([[0x8D, 0x44]], dtype=torch.uint8),
+    }
+    layout = (
+        '{"version": 1, "tied": {}, "quantized": {"w": {"format": "int8", "shape": [1, 10], '
+        '"dtype": "bfloat16", "block": null, "transposed": false, "swizzled": false, '
+        '"parts": {"codes": "int8", "scale": "float32", "positions": "uint8"}}}}'
+    )
+    safetensors.torch.save_file(parts, tmp_path / "old", {"epifuse": layout})
+    assert ef.load_file(tmp_path / "old")["w"].dequantize().tolist() == dense.tolist()
+
+    ef.save_file({"w": ef.sparsify(dense)}, tmp_path / "new")
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "new"), parts, rtol=0, atol=0)
+    with safetensors.safe_open(tmp_path / "new", "pt") as file:
+        assert json.loads(file.metadata()["epifuse"]) == json.loads(layout)
 
 
 def test_positions_that_are_out_of_order_do_not_load(cpu, tmp_path):

@@ -218,7 +218,7 @@ def test_blocked_expanded_and_shared_operands(cpu, card):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("k", [40, 131_072])
 def test_the_operands_of_a_check_sum_exactly(cpu, dtype, k):
-    a, b = stand_ins.exact_operands(cpu.operands(8, 8, k, dtype), [])
+    a, b = stand_ins.exact_operands(cpu.operands(8, 8, k, dtype))
     exact = a.double() @ b.double()
     assert torch.equal((a.float() @ b.float()).double(), exact)
     assert torch.equal(a.bfloat16().to(dtype), a)
@@ -226,7 +226,7 @@ def test_the_operands_of_a_check_sum_exactly(cpu, dtype, k):
 
 
 def test_what_counts_as_agreement(cpu):
-    a, b = stand_ins.exact_operands(cpu.operands(200, 200), [])
+    a, b = stand_ins.exact_operands(cpu.operands(200, 200))
 
     def verdict(epilogue, change):
         expected = as_tuple(ef.matmul(a, b, epilogue))

@@ -18,10 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse.casts import pack_bits, unpack_bits
-from epifuse.formats.blocks import block_maxima
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.recipes import check_format, recipe_of
-from epifuse.ops.quantize import quantize
+from epifuse.ops.quantize import quantize_with
 
 Scale = Tensor | float
 Activation = Callable[[Tensor], Tensor]
@@ -181,10 +180,12 @@ def block_scaled_linear_combination(
     *,
     format: str,
     block: int = 32,
+    axis: int = -1,
     scale_dtype: torch.dtype = torch.float8_e8m0fnu,
+    swizzle: bool = False,
     activation: Activation = identity,
 ) -> QTensor:
-    """`activation(alpha * acc + bias + beta * c)`, quantised in blocks along each row.
+    """`activation(alpha * acc + bias + beta * c)`, quantised in blocks along `axis`.
 
     A scale is `amax * norm_constant` over the format's largest value. In e8m0 it rounds up, and
     in e4m3 to nearest. Unlike those of `ef.quantize`, it has no floor.
@@ -192,9 +193,8 @@ def block_scaled_linear_combination(
     d = linear_combination(acc, alpha, beta, c, bias, activation=activation)
     check_format(format)
     ratio = _widened(norm_constant, d) * (1 / recipe_of(format).encoding.largest)
-    scale = block_maxima(d.abs(), (1, block)) * ratio
     inverse = None if _is_number(norm_constant, 1) else _widened(norm_constant, d).reciprocal()
-    return quantize(d, format, block, scale=scale, scale_dtype=scale_dtype, global_scale=inverse)
+    return quantize_with(d, format, block, axis, ratio, scale_dtype, None, inverse, swizzle, True)
 
 
 def residual_after_activation(

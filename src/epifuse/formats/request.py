@@ -24,13 +24,14 @@ class Request(NamedTuple):
 def checked_request(
     x: Tensor,
     format: str,
-    block: Any,
-    axis: Any,
-    scale: Any,
-    scale_dtype: torch.dtype | None,
-    rounding: Any,
-    global_scale: Any,
-    swizzle: bool,
+    block: Any = None,
+    axis: Any = -1,
+    scale: Any = None,
+    scale_dtype: torch.dtype | None = None,
+    rounding: Any = None,
+    global_scale: Any = None,
+    swizzle: bool = False,
+    relative: bool = False,
 ) -> Request:
     """It asks nothing of `x` unless it must, which in an epilogue takes time."""
     if axis not in (-1, -2) and axis not in (x.dim() - 1, x.dim() - 2):
@@ -40,7 +41,9 @@ def checked_request(
     sizes = parsed_block(block)
     sizes = turned(sizes) if transposed and type(block) is not int else sizes
     sizes, dtype = settled(format, sizes, scale_dtype)
-    if scale is not None:
+    if relative:
+        scale = _constant(scale, x)
+    elif scale is not None:
         if rounding is not None:
             raise ValueError("`scale` is given, so it is not computed. Leave `scale_rounding` out.")
         scale, shape = _constant(scale, x), (x.mT if transposed else x).shape
@@ -52,7 +55,7 @@ def checked_request(
     dtype = dtype or torch.float32
     if swizzle:
         check_swizzle(sizes, dtype)
-    scaling = Scaling(format, sizes, dtype, _checked_rounding(rounding, format, dtype))
+    scaling = Scaling(format, sizes, dtype, _checked_rounding(rounding, format, dtype), relative)
     return Request(scaling, Outline(format, sizes, bool(swizzle), transposed), scale, global_scale)
 
 

@@ -31,6 +31,8 @@ class Scaling(NamedTuple):
     block: Block
     dtype: torch.dtype
     rounding: ScaleRounding
+    relative: bool = False  # the given scale is a ratio, which each block's amax is multiplied by
+    exact: bool = False  # a kernel must divide as PyTorch does
 
     @property
     def encoding(self) -> Encoding:
@@ -60,6 +62,8 @@ def quantized(
     x, encoding, block = x.float(), scaling.encoding, scaling.block
     below = block_maxima((-x).clamp(min=0), block) if scaling.has_zero else None
     computed = scale is None
+    if scaling.relative and scale is not None:
+        scale = block_maxima(x.abs(), block) * scale
     if scale is None:
         reach = block_maxima(x.abs() if below is None else x.clamp(min=0), block)
         scale = _scale_for(reach if below is None else reach + below, scaling, global_scale)
@@ -73,6 +77,7 @@ def quantized(
     factor = divisor.reciprocal() if global_scale is None else global_scale.reciprocal() / divisor
     limit = torch.finfo(torch.float32).max
     factor = factor.clamp(-limit, limit)  # so that a scale of 0 leaves zeros as they are
+    factor = _exactly(factor) if scaling.exact else factor
     steps, zero = x * spread(factor, block, x.shape), None
     if below is not None:
         zero = encoding.encode(below * factor).byte()
@@ -109,7 +114,14 @@ def _scale_for(reach: Tensor, scaling: Scaling, global_scale: Tensor | None) -> 
         if dtype == E8M0:
             return byte
         ideal = scale_values(byte)
+    elif dtype != torch.float32:  # or at a tie, the stored scale might not be the one that is used
+        ideal = _exactly(ideal)
     return _stored(ideal.clamp(min=_LEAST_SCALES.get(dtype, torch.finfo(dtype).tiny)), dtype)
+
+
+def _exactly(x: Tensor) -> Tensor:
+    """The same value, which a kernel then finds without the fast form of any operation."""
+    return x.copysign(x)
 
 
 def _power_for(reach: Tensor, ideal: Tensor, scaling: Scaling) -> Tensor:

@@ -214,7 +214,7 @@ def _gradients(
         for index, place in enumerate(places[at].lefts):
             if terms := pulled.lefts[index]:
                 form = stage.forms[2 * stage.link.a_places.index(index)]
-                gradients[place] = summed_products(terms, form, stage.dtype, config)
+                gradients[place] = summed_products(terms, form, config)
     return gradients
 
 

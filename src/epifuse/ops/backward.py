@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from epifuse.formats.dtypes import without_fp64
-from epifuse.formats.k_blocked import KBlocked
-from epifuse.ops.contraction import Factors, Form, summed_products
+from epifuse.formats.qtensor import QTensor
+from epifuse.ops.contraction import Factors, Form, narrowed, summed_products, transposed
 from epifuse.ops.custom_op import run_program
 from epifuse.ops.link import Link, Share
-from epifuse.ops.operands import product_sizes
+from epifuse.ops.operands import is_narrow, product_sizes, working_dtype
+from epifuse.ops.phantom import phantom_operands
 from epifuse.plan.config import Config
 from epifuse.program.backward import FED, Cotangents, backward_step, can_be_fed
 from epifuse.program.derivative import RESULT, Derivative
@@ -92,7 +93,7 @@ class Kept:
     rows: tuple[Any, ...]
     forms: list[Form]  # of the operands
     first_result: Form
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the products' gradients
     tensor_dtypes: list[torch.dtype]
     device: torch.device
 
@@ -119,16 +120,15 @@ class Kept:
             if gradient is None:
                 continue
             a, b, buffer = *held[2 * source : 2 * source + 2], buffers[source]
-            if needs.rights[source] and buffer is not None:
-                summed_products([(a.mT, gradient)], Form.of(buffer), buffer.dtype, summing, buffer)
-            elif needs.rights[source]:
-                form = self.forms[2 * source + 1]
-                pulled.rights[source] = summed_products(
-                    [(a.mT, gradient)], form, self.dtype, summing
-                )
+            if needs.rights[source]:
+                form = self.forms[2 * source + 1] if buffer is None else Form.of(buffer)
+                term = narrowed((transposed(a, self.dtype), gradient), form, self.link.narrowing)
+                total = summed_products([term], form, summing, buffer)
+                pulled.rights[source] = total if buffer is None else None
             if needs.lefts[source]:
-                b = b.unblocked() if isinstance(b, KBlocked) else b
-                pulled.lefts[self.link.a_places[source]].append((gradient, b.mT))
+                term, form = (gradient, transposed(b, self.dtype)), self.forms[2 * source]
+                term = narrowed(term, form, self.link.narrowing)
+                pulled.lefts[self.link.a_places[source]].append(term)
         held.clear()
         return pulled
 
@@ -145,11 +145,11 @@ class Kept:
         derivative, passes, count = self.link.derivative, self.saving.passes, len(needs.lefts)
         assert derivative
         fed = None
-        if upstream and self.saving.can_be_fed and self._has_own_rows(upstream):
+        if upstream and self.saving.can_be_fed and self._can_take(upstream[-1]):
             *upstream, fed = upstream
         if upstream:
-            dtype = torch.float32 if fed else self.dtype
-            cotangents[0] = summed_products(upstream, self.first_result, dtype, config)
+            form = self.first_result._replace(dtype=torch.float32) if fed else self.first_result
+            cotangents[0] = summed_products(upstream, form, config)
 
         needed = needs.gradients(derivative)
         targets = [self.dtype] * count + self.tensor_dtypes
@@ -166,9 +166,10 @@ class Kept:
         values = [everything[source] for source in step.tensors]
         if step.program:
             pairs = (fed if own == FED else held[2 * own : 2 * own + 2] for own in step.products)
-            operands = [operand for pair in pairs for operand in pair or ()] or self._no_product()
+            operands = [operand for pair in pairs for operand in pair or ()]
+            operands = operands or phantom_operands(self.rows, 1, self.device)
             if product_sizes(operands)[0] != self.rows:  # a product that is not read had the batch
-                operands[0] = operands[0].expand(*self.rows, -1)
+                operands[0] = _with_batch(operands[0], self.rows[:-1])
             values = values + run_program(step.program, operands, values, numbers, config)
         places = zip(passes.outputs, step.places, strict=True)
         results = {index: values[place] for index, place in places if place is not None}
@@ -178,12 +179,18 @@ class Kept:
             for own, dtype in zip(gradients, targets, strict=False)
         ]
 
-    def _has_own_rows(self, upstream: list[Factors]) -> bool:
-        return self.first_result.shape[:-1] == self.rows == upstream[-1][0].shape[:-1]
+    def _can_take(self, fed: Factors) -> bool:
+        """The product must have this stage's rows, and pair with any that it computes again."""
+        if self.dtype is torch.float32 and any(map(is_narrow, fed)):
+            return False
+        return self.first_result.shape[:-1] == self.rows == fed[0].shape[:-1]
 
-    def _no_product(self) -> list[torch.Tensor]:
-        shapes = (*self.rows, 0), (0, 1)
-        return [torch.empty(shape, dtype=self.dtype, device=self.device) for shape in shapes]
+
+def _with_batch(a: torch.Tensor, batch: Sequence[Any]) -> torch.Tensor:
+    def expanded(part: torch.Tensor) -> torch.Tensor:
+        return part.expand(*batch, *part.shape[a.dim() - 2 :]) if part.dim() else part
+
+    return a._mapped(expanded) if isinstance(a, QTensor) else expanded(a)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -216,8 +223,8 @@ def run_saving(
     config: Config,
 ) -> tuple[list[torch.Tensor], Kept, Held]:
     operands = link.operands(lefts, share.rights)
-    (rows, _), a = product_sizes(operands), operands[0]
-    saving = _saving(link, needs, len(rows), a.dtype)
+    (rows, _), dtype = product_sizes(operands), working_dtype(operands)
+    saving = _saving(link, needs, len(rows), dtype)
     results = run_program(saving.passes.forward, operands, share.tensors, numbers, config)
     count = len(link.program.results)
     results, saved = results[:count], results[count:]
@@ -227,9 +234,9 @@ def run_saving(
     kept = Kept(
         *(link, saving, rows),
         [*map(Form.of, operands)],
-        Form(tuple(results[0].shape), False),
-        a.dtype,
+        Form(tuple(results[0].shape), False, results[0].dtype),
+        dtype,
         [without_fp64(tensor.dtype) for tensor in share.tensors],
-        a.device,
+        operands[0].device,
     )
     return results, kept, [own if keeps else None for own, keeps in everything]

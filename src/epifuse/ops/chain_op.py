@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from epifuse.formats.k_blocked import KBlocked
 from epifuse.ops.autograd import run_with_grad
 from epifuse.ops.config_text import config_from_text, config_text
 from epifuse.ops.custom_op import LIBRARY, empty_results, joined_numbers, split_numbers
+from epifuse.ops.formats import WRAPPER_TYPES
 from epifuse.ops.forward import run_links, run_stages
 from epifuse.ops.link import Link, links_from_text, links_text, shares_of
 from epifuse.plan.config import Config
@@ -73,7 +73,10 @@ def _results(*args: Any) -> list[torch.Tensor]:
     return lefts + others
 
 
-@torch.library.register_torch_dispatch("epifuse::chain", KBlocked, lib=LIBRARY)
 def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The operator for one product knows how to leave only plain tensors in a graph."""
     return run_stages(*_parsed(*args), pairs=False)
+
+
+for _kind in WRAPPER_TYPES:
+    torch.library.register_torch_dispatch("epifuse::chain", _kind, _unwrap, lib=LIBRARY)

@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from epifuse.formats.blocks import turned_shape
+from epifuse.formats.k_blocked import KBlocked
+from epifuse.formats.parts import Outline
+from epifuse.formats.qtensor import QTensor
+from epifuse.formats.recipes import recipe_of
 from epifuse.ops.custom_op import run_program
+from epifuse.ops.operands import working_dtype
+from epifuse.ops.quantize import quantize_eagerly
+from epifuse.ops.stage import Narrowing
 from epifuse.plan.config import Config
 from epifuse.program.backward import product_program
 
@@ -19,18 +26,45 @@ class Form(NamedTuple):
 
     shape: tuple[Any, ...]
     by_columns: bool
+    dtype: torch.dtype
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Form":
-        return cls(tuple(tensor.shape), bool(tensor.stride(-1) != 1 and tensor.stride(-2) == 1))
+        if isinstance(tensor, QTensor):
+            return cls(tuple(tensor.shape), tensor.axis == -2, tensor.dtype)
+        by_columns = bool(tensor.stride(-1) != 1 and tensor.stride(-2) == 1)
+        return cls(tuple(tensor.shape), by_columns, tensor.dtype)
+
+
+def transposed(operand: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A forward operand, as the factor that meets a gradient of `dtype` along its other axis."""
+    if isinstance(operand, KBlocked):
+        return operand.unblocked().mT
+    if not isinstance(operand, QTensor):
+        return (operand.to(dtype) if operand.dtype is torch.int8 else operand).mT
+    if operand._positions is not None:  # 2:4 holds only along K
+        return operand.dequantize(dtype).mT
+    # A recipe's name promises blocks along K. Its element's has the same values without that.
+    format, block, swizzled, was_transposed = operand._outline
+    outline = Outline(recipe_of(format).element, block, swizzled, not was_transposed)
+    return QTensor(operand._held, outline, turned_shape(operand.shape), operand.dtype)
+
+
+def narrowed(term: Factors, form: Form, narrowing: Narrowing | None) -> Factors:
+    """With both factors quantised along the axis that their product sums over."""
+    if narrowing is None:
+        return term
+    left, right = _folded(*term, form.shape)
+
+    def quantized(factor: torch.Tensor) -> torch.Tensor:
+        wide = factor.bfloat16() if factor.dtype.itemsize == 1 else factor
+        return quantize_eagerly(wide, *narrowing)
+
+    return quantized(left), quantized(right.mT).mT
 
 
 def summed_products(
-    terms: Sequence[Factors],
-    form: Form,
-    dtype: torch.dtype,
-    config: Config,
-    into: torch.Tensor | None = None,
+    terms: Sequence[Factors], form: Form, config: Config, into: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Summed over the terms in fp32, and over the batch axes that `form` broadcasts along.
 
@@ -38,12 +72,12 @@ def summed_products(
     """
     if form.by_columns:
         swapped = [(right.mT, left.mT) for left, right in terms]
-        turned = Form(turned_shape(form.shape), False)
-        return summed_products(swapped, turned, dtype, config, None if into is None else into.mT).mT
+        turned = Form(turned_shape(form.shape), False, form.dtype)
+        return summed_products(swapped, turned, config, None if into is None else into.mT).mT
     total = into
     for number, term in enumerate(terms, 1):
         left, right = _folded(*term, form.shape)
-        rank, stored = max(left.dim(), right.dim()) - 1, dtype
+        rank, stored = max(left.dim(), right.dim()) - 1, form.dtype
         if number < len(terms):
             stored = torch.float32
         program = product_program(rank, int(form.shape[-1]), stored, total is not None)
@@ -65,8 +99,8 @@ def _folded(left: torch.Tensor, right: torch.Tensor, shape: Sequence[Any]) -> Fa
     rank = max(left.dim(), right.dim())
     if rank == 2:
         return left, right
-    left, right = _with_rank(left, rank), _with_rank(right, rank)
-    batch = [y if x == 1 else x for x, y in zip(left.shape[:-2], right.shape[:-2], strict=True)]
+    batches = ([*[1] * (rank - own.dim()), *own.shape[:-2]] for own in (left, right))
+    batch = [y if x == 1 else x for x, y in zip(*batches, strict=True)]
     kept = [*[1] * (rank - len(shape)), *shape[:-2]]
     summed = [axis for axis in range(rank - 2) if kept[axis] == 1 and batch[axis] != 1]
     if not summed:
@@ -74,7 +108,10 @@ def _folded(left: torch.Tensor, right: torch.Tensor, shape: Sequence[Any]) -> Fa
 
     depth = math.prod(batch[axis] for axis in summed) * left.size(-1)
 
+    dtype = working_dtype([left, right])
+
     def fold(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.dequantize(dtype) if isinstance(tensor, QTensor) else tensor
         last = [*range(rank - 2 - len(summed), rank - 2)]
         moved = tensor.expand(*batch, -1, -1).movedim(summed, last)
         return moved.reshape(*kept, depth, tensor.size(-1))

@@ -5,11 +5,18 @@ from typing import Any
 
 import torch
 
-from epifuse.formats.k_blocked import KBlocked
 from epifuse.ops import checks
 from epifuse.ops.call import Call, CallMemo, shares_a, signature
 from epifuse.ops.config_text import config_from_text, config_text
-from epifuse.ops.formats import blocked_slots, unwrapped, wrapped
+from epifuse.ops.formats import (
+    WRAPPER_TYPES,
+    Wrapping,
+    unwrapped,
+    wrapped,
+    wrappings_from_text,
+    wrappings_of,
+    wrappings_text,
+)
 from epifuse.ops.operands import product_sizes
 from epifuse.ops.recording import Epilogue, traced
 from epifuse.ops.routine import launched
@@ -24,10 +31,11 @@ from epifuse.routes.select import allows_tf32
 LIBRARY = torch.library.Library("epifuse", "DEF")
 LIBRARY.define(
     "matmul(Tensor[] operands, Tensor[] tensors, float[] numbers, Tensor?[] live_numbers, "
-    "str program, str config, int[] k_blocked=[]) -> Tensor[]",
+    "str program, str config, str wrappings) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_UNTRACED_TYPES = frozenset([*checks.PLAIN_TYPES, KBlocked, type(None)])
+_UNTRACED_TYPES = frozenset([*checks.PLAIN_TYPES, *WRAPPER_TYPES, type(None)])
+_NO_WRAPPINGS = wrappings_text([])
 _calls: CallMemo[Call] = CallMemo()
 
 
@@ -48,12 +56,12 @@ def run_program(
     """A number that a graph computes is a 0-d CPU tensor."""
     texts, everything = (program.text, config_text(config)), operands + tensors
     if not is_traced(everything):
-        values = plain_numbers(numbers)
-        return _launch(unwrapped(operands), tensors, values, *texts, blocked_slots(operands), outs)
+        values, wrappings = plain_numbers(numbers), wrappings_of(operands)
+        return _launch(unwrapped(everything), len(operands), values, *texts, wrappings, outs)
     # The operator has no gradient of its own. An A that stands twice must stay one tensor.
     detached = {id(own): own.detach() if own.requires_grad else own for own in everything}
     lists = ([detached[id(own)] for own in each] for each in (operands, tensors))
-    results = torch.ops.epifuse.matmul(*lists, *split_numbers(numbers), *texts)
+    results = torch.ops.epifuse.matmul(*lists, *split_numbers(numbers), *texts, _NO_WRAPPINGS)
     return copied_out(results, outs or None)
 
 
@@ -97,32 +105,31 @@ def sized(program: Program, tensors: Sequence[torch.Tensor]) -> Program:
 
 
 def _launch(
-    operands: list[torch.Tensor],
-    tensors: list[torch.Tensor],
+    plain: list[torch.Tensor],
+    operand_count: int,
     numbers: Sequence[Any],
     program: str,
     config: str,
-    k_blocked: Sequence[int],
+    wrappings: tuple[Wrapping, ...],
     outs: Sequence[torch.Tensor] = (),
 ) -> list[torch.Tensor]:
-    everything = operands + tensors
     key = (
         program,
         config,
-        len(operands) > 2 and shares_a(operands),
-        operands[0].dtype is torch.float32 and allows_tf32(),
-        *k_blocked,
-        *map(signature, [*everything, *outs] if outs else everything),
+        operand_count > 2 and shares_a(plain[:operand_count]),
+        plain[0].dtype is torch.float32 and allows_tf32(),
+        wrappings,
+        *map(signature, [*plain, *outs] if outs else plain),
     )
     call = _calls.get(key)
     if call is None:
-        for tensor in everything:
+        for tensor in plain:
             checks.check_memory(tensor)
-        whole = wrapped(operands, k_blocked) + tensors
+        whole = wrapped(plain, wrappings)
         parsed = sized(Program.from_text(program), whole)
         each_out: Sequence[torch.Tensor | None] = [*outs] or [None] * len(parsed.results)
         call = _calls.put(key, Call(parsed, whole, each_out, config_from_text(config)))
-    return launched(call, everything, numbers, outs)
+    return launched(call, plain, numbers, outs)
 
 
 def _run(
@@ -132,34 +139,33 @@ def _run(
     live_numbers: list[torch.Tensor | None],
     program: str,
     config: str,
-    k_blocked: Sequence[int] = (),
+    wrappings: str,
 ) -> list[torch.Tensor]:
-    """The operands in the slots `k_blocked` are the blocks of K-blocked weights."""
+    """The two lists of tensors are what `unwrapped` gives, and `wrappings` what it drops."""
     values = plain_numbers(joined_numbers(numbers, live_numbers))
-    return _launch(operands, tensors, values, program, config, k_blocked)
+    parsed = wrappings_from_text(wrappings)
+    return _launch(operands + tensors, len(operands), values, program, config, parsed)
 
 
 LIBRARY.impl("matmul", _run, "CompositeExplicitAutograd")
 
 
 @torch.library.register_fake("epifuse::matmul", lib=LIBRARY)
-def _results(
-    operands: list[torch.Tensor],
-    tensors: list[torch.Tensor],
-    numbers: list[float],
-    live_numbers: list[torch.Tensor | None],
-    program: str,
-    config: str,
-    k_blocked: Sequence[int] = (),
-) -> list[torch.Tensor]:
-    return empty_results(Program.from_text(program), wrapped(operands, k_blocked))
+def _results(operands: list[torch.Tensor], tensors: list[torch.Tensor], *rest: Any) -> Any:
+    *_, program, _, wrappings = rest
+    whole = wrapped(operands + tensors, wrappings_from_text(wrappings))
+    return empty_results(Program.from_text(program), whole[: len(operands)])
 
 
-@torch.library.register_torch_dispatch("epifuse::matmul", KBlocked, lib=LIBRARY)
 def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs while a graph is lowered, which leaves only plain tensors in it."""
-    operands, *rest = args
-    return op(unwrapped(operands), *rest, k_blocked=blocked_slots(operands))
+    operands, tensors, *rest, _ = args
+    plain, count = unwrapped([*operands, *tensors]), len(operands)
+    return op(plain[:count], plain[count:], *rest, wrappings_text(operands))
+
+
+for _kind in WRAPPER_TYPES:
+    torch.library.register_torch_dispatch("epifuse::matmul", _kind, _unwrap, lib=LIBRARY)
 
 
 def empty_results(program: Program, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:

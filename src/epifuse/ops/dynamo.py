@@ -13,6 +13,7 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_co
 from torch._dynamo.utils import get_current_node
 from torch._dynamo.variables.higher_order_ops import BaseHOPVariable, _hop_name_to_variable_class
 from torch._higher_order_ops.base_hop import BaseHOP
+from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map_only
 
 from epifuse.errors import UnsupportedEpilogue
@@ -22,10 +23,17 @@ from epifuse.ops.config_text import CONFIG_FIELDS
 from epifuse.ops.custom_op import copied_out, empty_results, traced_with_symbols
 from epifuse.ops.eager import run_chain_eagerly, run_eagerly
 from epifuse.ops.linking import linked, requires_grad
-from epifuse.ops.operands import paired, product_sizes, under_autocast
+from epifuse.ops.operands import (
+    intermediate_dtype,
+    paired,
+    product_sizes,
+    result_dtype,
+    under_autocast,
+)
 from epifuse.ops.quantize import quantize_eagerly
 from epifuse.ops.recording import identity, record, stored
-from epifuse.ops.stage import Grad, Stage, buffers_of
+from epifuse.ops.stage import Grad, Stage, backward_options, buffers_of
+from epifuse.ops.turning import turned_if_fit
 from epifuse.plan.config import Config
 from epifuse.program.assembly import assembled
 from epifuse.program.proxy import Proxy
@@ -48,10 +56,11 @@ def _like_a_result(tensor: torch.Tensor, sources: Iterable[Any]) -> torch.Tensor
 
 @torch.compiler.allow_in_graph
 def _accumulators(
-    operands: list[torch.Tensor], buffers: list[torch.Tensor | None], recompute: bool
+    operands: list[torch.Tensor], buffers: list[torch.Tensor | None], options: Any
 ) -> list[torch.Tensor]:
     rows, widths = product_sizes(operands)
-    products = (operands[0].new_empty((*rows, width), dtype=torch.float32) for width in widths)
+    device = operands[0].device
+    products = (torch.empty(*rows, n, dtype=torch.float32, device=device) for n in widths)
     return [_like_a_result(product, operands) for product in products]
 
 
@@ -68,9 +77,11 @@ def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> 
     inputs = {each: each.meta["example_value"] for each in nodes}
     *_, start = node.graph.find_nodes(op="call_function", target=_accumulators)
     operands, replay = [own.meta["example_value"] for own in start.args[0]], _Replay(start, inputs)
-    tape = record(operands, replay, ())
-    found = traced_with_symbols(operands, tape, replay, ())
-    results = empty_results(stored(found, operands[0].dtype, None, dtypes), operands)
+    operands, tape, epilogue = turned_if_fit(
+        operands, record(operands, replay, ()), replay, (), None
+    )
+    found = traced_with_symbols(operands, tape, epilogue, ())
+    results = empty_results(stored(found, result_dtype(operands[0]), None, dtypes), operands)
     results[: len(tensors)] = map(_like_a_result, results, zip(tensors))
     return assembled(results, tape.assemblies)
 
@@ -126,8 +137,9 @@ class _FusedMatmul(BaseHOP):
         )
         stages = []
         for start in starts:
-            operands, buffers, recompute = torch.fx.node.map_arg(start.args, inputs.get)
-            grad = Grad(b_into=buffers, recompute=recompute)
+            operands, buffers, (recompute, narrowing) = map_arg(start.args, inputs.get)
+            format, block = narrowing or (None, None)
+            grad = Grad(format=format, block=block, b_into=buffers, recompute=recompute)
             stages.append(Stage(operands[1::2], _Replay(start, inputs), grad=grad))
         a = [inputs[own] for own in starts[0].args[0][::2]]
         dtypes = [ends[-1].args[0][0], *(own for end in ends for own in end.args[0][1:])]
@@ -162,8 +174,8 @@ def run_in_dynamo(
         for position, stage in enumerate(stages):
             grad, function = stage.grad, identity if stage.f is None else stage.f
             buffers = list(buffers_of(grad, len(rights[position])))
-            recompute = grad is not None and grad.recompute
-            products = _accumulators(paired(lefts, rights[position]), buffers, recompute)
+            operands = paired(lefts, rights[position])
+            products = _accumulators(operands, buffers, backward_options(grad))
             outcome = function(*products, *tree_map_only(torch.Tensor, _argument, stage.args))
             single = not isinstance(outcome, (tuple, list))
             results = [outcome] if single else outcome
@@ -173,7 +185,8 @@ def run_in_dynamo(
             if len(stages) == 1:
                 dtypes = tuple(checks.chosen_dtypes(out, out_dtype, floating))
             else:
-                feeds = first[0].dtype if position + 1 < len(stages) else None
+                later = rights[position + 1 :]
+                feeds = intermediate_dtype(operands, later[0]) if later else None
                 dtypes = checks.stage_dtypes(out_dtype, floating, len(others), feeds)
             lefts, *rest = _results(dtypes, *results)
             others += rest

@@ -23,6 +23,7 @@ from epifuse.ops.recording import (
     stored,
 )
 from epifuse.ops.stage import Grad, Stage
+from epifuse.ops.turning import turned_if_fit
 from epifuse.plan.config import Config
 from epifuse.program.record import Tape
 from epifuse.program.trace import Trace
@@ -56,6 +57,8 @@ def run_eagerly(
     operands = [a, b] if type(a) is type(b) is torch.Tensor else paired(a, b)
     operands = under_autocast(operands)
     tape = record(operands, epilogue, args)
+    if tape.crosses_rows:
+        operands, tape, epilogue = turned_if_fit(operands, tape, epilogue, args, grad)
     tensors = operands + tape.tensors
     outs = () if out is None else outs_of(tape, out)
     differentiates = torch.is_grad_enabled() and (

@@ -1,23 +1,29 @@
 """`ef.explain`, and the form of a call that is planned but not run."""
 
+import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from epifuse.formats.qtensor import QTensor
 from epifuse.ops import checks
 from epifuse.ops.call import Call
 from epifuse.ops.chain import chain
 from epifuse.ops.eager import prepare
-from epifuse.ops.forward import plan_links
-from epifuse.ops.linking import linked
+from epifuse.ops.forward import joined_plan, plan_links
+from epifuse.ops.linking import Linked, linked
 from epifuse.ops.matmul import matmul
 from epifuse.ops.operands import paired, under_autocast
 from epifuse.ops.recording import identity, outs_of, record
 from epifuse.ops.stage import Stage
+from epifuse.ops.turning import turned_if_fit
 from epifuse.plan.config import Config
-from epifuse.routes.plan import Plan
+from epifuse.program.assembly import Assembly
+from epifuse.routes.plan import Kernel, Plan
+
+_TURNED_NOTE = "It runs as b.mT @ a.mT, so that the blocks to be quantised lie along rows."
 
 
 class Recorded(NamedTuple):
@@ -28,6 +34,12 @@ class Recorded(NamedTuple):
     numbers: list[Any]
     outs: tuple[torch.Tensor | None, ...]
     draws: bool  # random numbers, from a seed that follows the tensors
+    assemblies: tuple[Assembly, ...]
+    is_turned: bool  # it runs as `b.mT @ a.mT`
+
+    def plan(self) -> Plan:
+        plan = _with_later_steps(self.call.route.plan(), self.assemblies)
+        return dataclasses.replace(plan, notes=plan.notes + (_TURNED_NOTE,) * self.is_turned)
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
@@ -42,7 +54,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     check_function("explain", function, matmul, chain)
     if function is chain:
         return _chain_plan(*args, **kwargs)
-    return unbound_call(*args, **kwargs).route.plan()
+    return recorded(*args, **kwargs).plan()
 
 
 def check_function(caller: str, function: Any, *known: Callable[..., Any]) -> None:
@@ -57,7 +69,25 @@ def _chain_plan(
 ) -> Plan:
     with torch.no_grad():
         found = linked(a, stages, out_dtype, config, draws=False)
-        return plan_links(found.links, found.tensors, config or Config())
+        return joined_plan(_stage_plans(found, config or Config()), len(stages), config or Config())
+
+
+def _stage_plans(found: Linked, config: Config) -> list[Plan]:
+    (a, *others), earlier = found.tensors, []
+    if found.before and isinstance(a, QTensor):
+        a = a._mapped(lambda part: part.new_empty(part.shape))
+        *earlier, last = _stage_plans(found.before, config)
+        held_bytes = sum(part.nbytes for part in a._held.present().values())
+        earlier.append(dataclasses.replace(last, workspace_bytes=last.workspace_bytes + held_bytes))
+    *plans, last = plan_links(found.links, [a, *others], config)
+    assemblies = [own for each in found.assemblies for own in each]
+    return [*earlier, *plans, _with_later_steps(last, assemblies)]
+
+
+def _with_later_steps(plan: Plan, assemblies: Sequence[Assembly]) -> Plan:
+    steps = (own.build.later_step for own in assemblies)
+    later = tuple(Kernel("ef.quantize", step) for step in steps if step)
+    return dataclasses.replace(plan, kernels=plan.kernels + later)
 
 
 def unbound_call(*args: Any, **kwargs: Any) -> Call:
@@ -72,7 +102,9 @@ def recorded(*args: Any, **kwargs: Any) -> Recorded:
     checks.check_options(epilogue, rest, grad, config)
     operands, epilogue = under_autocast(paired(a, b)), identity if epilogue is None else epilogue
     with torch.no_grad():
-        tape = record(operands, epilogue, rest)
+        given = record(operands, epilogue, rest)
+        operands, tape, epilogue = turned_if_fit(operands, given, epilogue, rest, grad)
         found, call, _ = prepare(operands, tape, epilogue, rest, out, out_dtype, config)
     outs = outs_of(tape, out)
-    return Recorded(call, operands + tape.tensors, tape.numbers, outs, bool(found.draws))
+    tensors, is_turned = operands + tape.tensors, tape is not given
+    return Recorded(call, tensors, tape.numbers, outs, found.draws, tape.assemblies, is_turned)

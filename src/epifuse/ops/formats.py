@@ -1,18 +1,66 @@
 """Operands in a format of their own: the Layout that a plan sees, and the memory that is read."""
 
+import functools
 import itertools
+import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from epifuse.formats.blocks import turned_shape
 from epifuse.formats.k_blocked import BLOCK_BYTES, KBlocked
+from epifuse.formats.parts import Outline, Parts
 from epifuse.formats.qtensor import QTensor
+from epifuse.formats.recipes import recipe_of
+from epifuse.formats.sparse import GROUP, KEPT
 from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout, Packing, ceil_div
+from epifuse.program.graph import frozen
+
+WRAPPER_TYPES = (KBlocked, QTensor)
 
 
-def blocked_slots(operands: Sequence[Any]) -> list[int]:
-    return [slot for slot, operand in enumerate(operands) if type(operand) is KBlocked]
+class Wrapping(NamedTuple):
+    """What `unwrapped` drops of an operand. It holds no size, so a graph's may be symbols."""
+
+    slot: int
+    outline: Outline | None = None  # None for a K-blocked weight
+    parts: tuple[str, ...] = ()  # besides the codes
+    spare_columns: int = 0  # that a row of the codes has room for
+    first_slot: int = 0  # in which this very operand stands
+
+
+def wrappings_of(operands: Sequence[Any]) -> tuple[Wrapping, ...]:
+    found = []
+    for slot, operand in enumerate(operands):
+        if type(operand) is KBlocked:
+            found.append(Wrapping(slot))
+        elif type(operand) is QTensor:
+            held, outline = operand._held, operand._outline
+            is_dense = held.positions is None and recipe_of(outline.format).encoding.bits == 8
+            spare = 0 if is_dense else int(_room(held, outline) - operand.shape[operand.axis])
+            first = next(at for at, own in enumerate(operands) if own is operand)
+            found.append(Wrapping(slot, outline, tuple(held.present())[1:], spare, first))
+    return tuple(found)
+
+
+def wrappings_text(operands: Sequence[Any]) -> str:
+    return json.dumps(wrappings_of(operands), separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=1024)
+def wrappings_from_text(text: str) -> tuple[Wrapping, ...]:
+    return tuple(
+        Wrapping(slot, outline and Outline(*outline), *rest)
+        for slot, outline, *rest in frozen(json.loads(text))
+    )
+
+
+def _room(parts: Parts, outline: Outline) -> int:
+    """How many columns a row of the codes could stand for."""
+    if parts.positions is not None:
+        return parts.codes.shape[-1] * (GROUP // KEPT)
+    return parts.codes.shape[-1] * 8 // recipe_of(outline.format).encoding.bits
 
 
 def unwrapped(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -43,12 +91,19 @@ def operand_layouts(operands: Sequence[torch.Tensor], first_part: int) -> dict[i
     return found
 
 
-def wrapped(operands: Sequence[torch.Tensor], slots: Sequence[int]) -> list[torch.Tensor]:
-    """Undoes `unwrapped`. Each B has the K of the A before it."""
-    return [
-        KBlocked(operand, operands[slot - 1].shape[-1], True) if slot in slots else operand
-        for slot, operand in enumerate(operands)
-    ]
+def wrapped(plain: Sequence[torch.Tensor], wrappings: Sequence[Wrapping]) -> list[torch.Tensor]:
+    """Undoes `unwrapped`, but for what a QTensor dequantises to, which no Program depends on."""
+    count = len(plain) - sum(len(own.parts) for own in wrappings)
+    tensors, rest = list(plain[:count]), iter(plain[count:])
+    for slot, outline, names, spare_columns, first_slot in wrappings:
+        if outline is None:  # a B has the K of the A before it
+            tensors[slot] = KBlocked(plain[slot], tensors[slot - 1].shape[-1], True)
+            continue
+        parts = Parts(plain[slot], **{name: next(rest) for name in names})
+        shape = *parts.codes.shape[:-1], _room(parts, outline) - spare_columns
+        made = QTensor(parts, outline, turned_shape(shape, outline.transposed), torch.bfloat16)
+        tensors[slot] = made if first_slot == slot else tensors[first_slot]
+    return tensors
 
 
 def blocked_layout(b: KBlocked) -> Layout:

@@ -90,12 +90,11 @@ def run_stages(
     return lefts + others
 
 
-def plan_links(links: Sequence[Link], tensors: Sequence[torch.Tensor], config: Config) -> Plan:
-    plans = list(_plans(links, list(shares_of(links, tensors)), config))
+def joined_plan(plans: Sequence[Plan], stage_count: int, config: Config) -> Plan:
     if len(plans) == 1:
         return plans[0]
     # The stages' own choices differ, so only what they share can be passed back.
-    pairs = None if len(plans) < len(links) else False
+    pairs = None if len(plans) < stage_count else False
     return Plan(
         plans[0].route,
         tuple(kernel for plan in plans for kernel in plan.kernels),
@@ -105,7 +104,9 @@ def plan_links(links: Sequence[Link], tensors: Sequence[torch.Tensor], config: C
     )
 
 
-def _plans(links: Sequence[Link], shares: Sequence[Share], config: Config) -> Iterator[Plan]:
+def plan_links(links: Sequence[Link], tensors: Tensors, config: Config) -> Iterator[Plan]:
+    """One for each stage, or for each pair that shares a kernel."""
+    shares = list(shares_of(links, tensors))
     lefts, at = shares[0].lefts, 0
     while at < len(links):
         if paired := _pair(links[at:], shares[at:], lefts, config):

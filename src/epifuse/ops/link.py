@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from epifuse.ops.operands import product_sizes
+from epifuse.ops.stage import Narrowing
 from epifuse.program.derivative import Derivative
 from epifuse.program.graph import Program, frozen
 
@@ -24,6 +25,7 @@ class Link:
     number_count: int
     accumulates: tuple[bool, ...]  # for each product, whether its B has a buffer for its gradient
     recomputes: bool
+    narrowing: Narrowing | None  # of the backward products' operands
 
     def operands(self, lefts: Sequence[Item], rights: Sequence[Item]) -> list[Item]:
         pairs = zip(self.a_places, rights, strict=True)
@@ -31,8 +33,9 @@ class Link:
 
     def stand_in(self, operands: Sequence[torch.Tensor]) -> torch.Tensor:
         """Has the type and shape of the first result, for a stage that is planned before that."""
-        shape = self.program.shape(self.program.results[0].dims, *product_sizes(operands))
-        return operands[0].new_empty(()).expand(shape)
+        result = self.program.results[0]
+        shape = self.program.shape(result.dims, *product_sizes(operands))
+        return torch.empty((), dtype=result.dtype, device=operands[0].device).expand(shape)
 
 
 class Share(NamedTuple):
@@ -65,7 +68,8 @@ def links_text(links: Sequence[Link]) -> str:
         [
             [
                 *(link.program.text, link.derivative and link.derivative.text),
-                *(link.a_places, link.number_count, link.accumulates, link.recomputes),
+                *(link.a_places, link.number_count, link.accumulates),
+                *(link.recomputes, link.narrowing),
             ]
             for link in links
         ]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from epifuse.formats.qtensor import QTensor
 from epifuse.memo import Memo
 from epifuse.ops import checks
 from epifuse.ops.autograd import run_with_grad
@@ -13,7 +14,7 @@ from epifuse.ops.chain_op import run_as_op
 from epifuse.ops.custom_op import copied_out, graph_numbers, is_traced, traced_with_symbols
 from epifuse.ops.forward import run_links
 from epifuse.ops.link import Link
-from epifuse.ops.operands import paired, under_autocast
+from epifuse.ops.operands import intermediate_dtype, paired, result_dtype, under_autocast
 from epifuse.ops.recording import (
     Epilogue,
     blank_seed,
@@ -25,7 +26,8 @@ from epifuse.ops.recording import (
     stored,
     traced,
 )
-from epifuse.ops.stage import Stage, buffers_of
+from epifuse.ops.stage import Stage, backward_options, buffers_of
+from epifuse.ops.turning import turned_if_fit
 from epifuse.plan.config import Config
 from epifuse.program.assembly import Assembly, assembled
 from epifuse.program.record import Tape
@@ -39,7 +41,7 @@ class _Place(NamedTuple):
 
     out_dtype: Any  # the chain's
     others_before: int  # results of the earlier stages that are returned
-    is_last: bool
+    feeds: torch.dtype | None  # that of the next stage's A, unless it is the last
     differentiates: bool
 
 
@@ -54,28 +56,33 @@ _found: Memo[_Found] = Memo(4096)
 
 
 class Linked:
-    """A chain's stages so far, with all their tensors and numbers."""
+    """A chain's stages so far, with all their tensors and numbers.
 
-    def __init__(self, out_dtype: Any, symbolic: bool, draws: bool = True) -> None:
+    A chain is split after a quantised intermediate. Each piece then has the one `before` it.
+    """
+
+    def __init__(
+        self, out_dtype: Any, symbolic: bool, draws: bool = True, before: "Linked | None" = None
+    ) -> None:
         self.out_dtype = tuple(out_dtype) if type(out_dtype) is list else out_dtype
-        self.symbolic, self.draws = symbolic, draws
+        self.symbolic, self.draws, self.before = symbolic, draws, before
         self.links: list[Link] = []
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
         self.assemblies: list[tuple[Assembly, ...]] = []
-        self.others, self.differentiates, self.single = 0, False, True
+        self.others: int = before.others if before else 0
+        self.differentiates: bool = before.differentiates if before else False
+        self.single = True
 
-    def add(self, operands: list[torch.Tensor], tape: Tape, stage: Stage, is_last: bool) -> Any:
-        """Returns a stand-in for the next stage's A."""
-        if tape.assemblies and tape.assemblies[0].place == 0 and not is_last:
-            raise NotImplementedError(
-                "A quantised result cannot be the next stage's `a`. Return its `dequantize()`."
-            )
+    def add(
+        self, operands: list[torch.Tensor], tape: Tape, stage: Stage, feeds: torch.dtype | None
+    ) -> Any:
+        """Returns a stand-in for the next stage's A, which is of the dtype `feeds`."""
         buffers = buffers_of(stage.grad, len(operands) // 2)
         if torch.is_grad_enabled() and not self.differentiates:
             accumulates = any(own is not None for own in buffers)
             self.differentiates = accumulates or requires_grad(operands + tape.tensors)
-        place = _Place(self.out_dtype, self.others, is_last, self.differentiates)
+        place = _Place(self.out_dtype, self.others, feeds, self.differentiates)
         find = _find if self.symbolic else _remembered
         link, draws, stand_in, _ = find(operands, tape, stage, buffers, place, self.symbolic)
 
@@ -97,10 +104,13 @@ class Linked:
         return stand_in
 
     def run(self, config: Config | None) -> list[torch.Tensor]:
+        others: list[torch.Tensor] = []
+        if self.before:
+            self.tensors[0], *others = self.before.run(config)
         results = self._run(config)
-        if not any(self.assemblies):
+        if not (others or any(self.assemblies)):
             return results
-        (first, *rest), others = results, list[torch.Tensor]()
+        first, *rest = results
         for link, assemblies in zip(self.links, self.assemblies, strict=True):
             count = len(link.program.results) - 1
             last, *own = assembled([first, *rest[:count]], assemblies)
@@ -109,16 +119,19 @@ class Linked:
 
     def _run(self, config: Config | None) -> list[torch.Tensor]:
         chain = self.links, self.tensors, self.numbers, config or DEFAULT_CONFIG
-        if self.differentiates and not requires_grad(self.tensors):
+        differentiates = self.differentiates and requires_grad(self.tensors)
+        if self.differentiates != differentiates and any(
+            any(own.accumulates) for own in self.links
+        ):
             raise ValueError(
                 "`b_into` was given, but no tensor of the call requires grad, so no backward pass "
                 "would reach it. Make `b` require grad, or make the call under torch.no_grad()."
             )
         # An exported graph may later be run with grad, which only this operator notices.
-        whole = len(self.links) > 1 or self.differentiates or torch.compiler.is_exporting()
+        whole = len(self.links) > 1 or differentiates or torch.compiler.is_exporting()
         if self.symbolic and whole:
             return run_as_op(*chain)
-        return run_with_grad(*chain) if self.differentiates else run_links(*chain)
+        return run_with_grad(*chain) if differentiates else run_links(*chain)
 
 
 def requires_grad(tensors: Sequence[Any]) -> bool:
@@ -141,7 +154,15 @@ def linked(
         checks.check_options(stage.f, stage.args, stage.grad, config)
         operands = under_autocast(paired(a, stage.b))
         tape = record(operands, _epilogue(stage), stage.args)
-        a = found.add(operands, tape, stage, position == len(stages))
+        if tape.crosses_rows and len(stages) == 1:
+            operands, tape, f = turned_if_fit(
+                operands, tape, _epilogue(stage), stage.args, stage.grad
+            )
+            stage = Stage(operands[1::2], f, *stage.args, grad=stage.grad)
+        feeds = intermediate_dtype(operands, stages[position].b) if stages[position:] else None
+        a = found.add(operands, tape, stage, feeds)
+        if isinstance(a, QTensor):
+            found = Linked(out_dtype, found.symbolic, draws, before=found)
     if isinstance(out_dtype, tuple | list):
         checks.for_each_result("out_dtype", out_dtype, found.others + 1)
     return found
@@ -161,9 +182,10 @@ def run_alone(
         checks.for_each_result("out_dtype", out_dtype, tape.visible)
     if out is not None:
         plain = traced_with_symbols(operands, tape, _epilogue(stage), stage.args)
-        out_dtype = stored(plain, operands[0].dtype, out, out_dtype).result_dtypes[: tape.visible]
+        program = stored(plain, result_dtype(operands[0]), out, out_dtype)
+        out_dtype = program.result_dtypes[: tape.visible]
     found = Linked(out_dtype, symbolic)
-    found.add(operands, tape, stage, is_last=True)
+    found.add(operands, tape, stage, feeds=None)
     results = copied_out(found.run(config), out)
     return results[0] if tape.single else tuple(results)
 
@@ -177,7 +199,8 @@ def _remembered(
             tape.results,
             _a_places(operands),
             rest,
-            stage.grad is not None and stage.grad.recompute,
+            backward_options(stage.grad),
+            *[own.build for own in tape.assemblies],
             torch.get_default_dtype(),
             *map(signature, [*operands, *tape.tensors, *buffers]),
         )
@@ -215,7 +238,7 @@ def _find(
     place: _Place,
     symbolic: bool,
 ) -> _Found:
-    epilogue, dtype = _epilogue(stage), operands[0].dtype
+    epilogue, dtype = _epilogue(stage), result_dtype(operands[0])
     plain = (traced_with_symbols if symbolic else checked_trace)(
         operands, tape, epilogue, stage.args
     )
@@ -232,15 +255,16 @@ def _find(
         )
 
     floating = [own.is_floating_point for own in plain.result_dtypes(dtype)]
-    feeds = None if place.is_last else dtype
-    dtypes = checks.stage_dtypes(place.out_dtype, floating, place.others_before, feeds)
+    dtypes = checks.stage_dtypes(place.out_dtype, floating, place.others_before, place.feeds)
     link = Link(
         stored(plain, dtype, None, dtypes),
         joint.derivative,
         _a_places(operands),
         len(tape.numbers),
         tuple(buffer is not None for buffer in buffers),
-        stage.grad is not None and stage.grad.recompute,
+        *backward_options(stage.grad),
     )
-    stand_in = None if place.is_last else link.stand_in(operands)
+    stand_in = link.stand_in(operands) if place.feeds else None
+    if stand_in is not None and tape.assemblies and tape.assemblies[0].place == 0:
+        stand_in = tape.assemblies[0].build.stand_in(stand_in)
     return _Found(link, plain.draws, stand_in, plain.constant_slots + joint.constant_slots)

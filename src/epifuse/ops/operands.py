@@ -35,6 +35,24 @@ def result_dtype(a: torch.Tensor) -> torch.dtype:
     return torch.bfloat16 if a.dtype in FP8 else torch.int32
 
 
+def working_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
+    """The wide type that pairs with all of them, which a product's gradient is rounded to."""
+    for operand in operands:
+        if not is_narrow(operand):
+            return operand.dtype
+    return torch.float16 if operands[0].dtype is torch.float16 else torch.bfloat16
+
+
+def intermediate_dtype(operands: Sequence[torch.Tensor], next_b: Any) -> torch.dtype:
+    """That in which a stage's first result is the A of the next stage."""
+    if not all(is_narrow(own) for own in operands):
+        return working_dtype(operands)
+    rights = [own for own in paired(None, next_b) if isinstance(own, torch.Tensor)]
+    if operands[0].dtype is torch.int8 and any(own.dtype is torch.int8 for own in rights):
+        return torch.int8
+    return _autocast_dtype(operands[0]) or working_dtype([*operands, *rights])
+
+
 def paired(a: Any, b: Any) -> list[torch.Tensor]:
     """A lone `a` or `b` goes with each of the other's."""
     count = len(b) if is_several(b) else len(a) if is_several(a) else 1
@@ -47,15 +65,20 @@ def paired(a: Any, b: Any) -> list[torch.Tensor]:
     return [operand for pair in zip(a_each, b_each, strict=True) for operand in pair]
 
 
+def _autocast_dtype(first: Any) -> torch.dtype | None:
+    kind = first.device.type if isinstance(first, torch.Tensor) else None
+    if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
+        return None
+    return torch.get_autocast_dtype(kind)
+
+
 def under_autocast(operands: list[Any]) -> list[Any]:
     """Converted as those of `torch.matmul` would be. One that stands twice still does."""
     if not torch._C._is_any_autocast_enabled():
         return operands
-    first = operands[0]
-    kind = first.device.type if isinstance(first, torch.Tensor) else None
-    if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
+    dtype = _autocast_dtype(operands[0])
+    if dtype is None:
         return operands
-    dtype = torch.get_autocast_dtype(kind)
     converted: list[Any] = []
     for slot, own in enumerate(operands):
         earlier = [at for at in range(slot) if operands[at] is own]

@@ -10,6 +10,7 @@ from epifuse.formats.parts import Parts
 from epifuse.formats.qtensor import QTensor, straight_through, value_dtype
 from epifuse.formats.request import Request, checked_request
 from epifuse.formats.scaling import ScaleRounding, check_rank, quantized
+from epifuse.ops.phantom import parts_by_kernels
 from epifuse.program.proxy import Proxy
 from epifuse.program.quantized import Quantized
 
@@ -49,6 +50,11 @@ def quantize(
         >>> q = ef.matmul(x, weight.T, lambda acc: ef.quantize(acc.relu(), "e4m3", 128))
     """
     options = format, block, axis, scale, scale_dtype, scale_rounding, global_scale, swizzle
+    return quantize_with(x, *options)
+
+
+def quantize_with(x: Tensor, *options: object) -> QTensor:
+    """The options are those of `checked_request`."""
     if torch.compiler.is_dynamo_compiling():
         from epifuse.ops.dynamo import quantize_in_dynamo  # importing Dynamo takes seconds
 
@@ -58,7 +64,7 @@ def quantize(
 
 def quantize_eagerly(x: Tensor, *options: object) -> QTensor:
     if type(x) is Proxy:
-        return Quantized(x, checked_request(x, *options))  # type: ignore[arg-type,return-value]
+        return Quantized(x, checked_request(x, *options), _converted)  # type: ignore[arg-type,return-value]
     if not isinstance(x, Tensor):
         raise TypeError(f"`x` is a {type(x).__name__}, and must be a torch.Tensor.")
     value_dtype(x.dtype)
@@ -68,17 +74,19 @@ def quantize_eagerly(x: Tensor, *options: object) -> QTensor:
 
 
 def _converted(request: Request, x: Tensor) -> QTensor:
-    scaling, outline, *given = request
-    # The caller may go on to update its own, as delayed scaling does.
-    scale, global_scale = (own if own is None else own.clone() for own in given)
+    scaling, outline, scale, global_scale = request
     values = x.dequantize(torch.float32) if isinstance(x, QTensor) else x
     values = values.mT if outline.transposed else values
-    codes, scale, zero = quantized(values, scaling, scale, global_scale)
-    scale = scale.contiguous()
+    found = parts_by_kernels(values, scaling, scale, global_scale)
+    if found is None:
+        # The caller may go on to update its own, as delayed scaling does.
+        scale = None if scale is None else scale.clone()
+        codes, scale, zero = quantized(values, scaling, scale, global_scale)
+        found = Parts(pack(codes, scaling.encoding.bits), scale, zero)
     parts = Parts(
-        pack(codes, scaling.encoding.bits).contiguous(),
-        swizzled(scale) if outline.swizzled else scale,
-        zero if zero is None else zero.contiguous(),
-        global_scale,
+        found.codes.contiguous(),
+        swizzled(found.scale) if outline.swizzled else found.scale.contiguous(),
+        None if found.zero is None else found.zero.contiguous(),
+        None if global_scale is None else global_scale.clone(),
     )
     return QTensor(parts, outline, x.shape, x.dtype)

@@ -7,21 +7,21 @@ follows from the layouts of its tensors alone.
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from operator import attrgetter, methodcaller
+from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from epifuse.formats.k_blocked import KBlocked
 from epifuse.ops.call import CallMemo, signature
+from epifuse.ops.formats import WRAPPER_TYPES, unwrapped
 from epifuse.routes.select import allows_tf32
 
 Facts = TypeVar("Facts")
 Tensors = list[Any]  # some may be None
 # Takes tensors, numbers and `out`s, as a Call does.
 Launcher = Callable[[list[torch.Tensor], Sequence[Any], Sequence[torch.Tensor]], Tensors]
-# A slot, which counts the routine's inputs and then each call's results, and how to view it.
+# A slot, which counts the inputs, their parts and then each call's results, and how to view it.
 _Source = tuple[int, Callable[[Any], Any] | None]
 
 
@@ -62,7 +62,7 @@ class _Notes:
 
     def add(self, tensors: Tensors) -> None:
         for own in tensors:
-            if own is not None and type(own) is not KBlocked:
+            if own is not None and type(own) not in WRAPPER_TYPES:
                 self._memory.setdefault(_memory_of(own), len(self._tensors))
             self._tensors.append(None if own is None else weakref.ref(own))
 
@@ -70,13 +70,11 @@ class _Notes:
         if tensor is None:
             return 0, lambda _: None
         for slot, own in enumerate(self._tensors):
-            if (known := own and own()) is tensor:
+            if own and own() is tensor:
                 return slot, None
-            if type(known) is KBlocked and known.blocks is tensor:
-                return slot, attrgetter("blocks")
         if not tensor.numel() and not tensor.requires_grad:
             return 0, lambda _: tensor
-        found = self._memory.get(_memory_of(tensor))
+        found = None if type(tensor) in WRAPPER_TYPES else self._memory.get(_memory_of(tensor))
         self.is_complete &= found is not None
         return found or 0, methodcaller("as_strided", tensor.shape, tensor.stride())
 
@@ -124,16 +122,21 @@ def repeated(
 
     It must write to tensors only through `launched`, and pass that the last of `numbers`.
     """
+    parts = unwrapped([own for own in tensors if type(own) in WRAPPER_TYPES])
     addresses = [
-        own if own is None else (own.blocks if type(own) is KBlocked else own).data_ptr()
-        for own in tensors
+        None if own is None or type(own) in WRAPPER_TYPES else own.data_ptr()
+        for own in tensors + parts
     ]
     key = (key, allows_tf32(), *map(addresses.index, addresses), *map(signature, tensors))
     known = _routines.get(key)
     if known:
         routine, facts = known
-        return routine(tensors, numbers) if routine else work(tensors)[0], facts
-    notes = _Notes(tensors)
+        if routine is None:
+            return work(tensors)[0], facts
+        tensors += parts
+        parts.clear()
+        return routine(tensors, numbers), facts
+    notes = _Notes(tensors + parts)
     token = _notes.set(notes)
     try:
         results, facts = work(tensors)

@@ -6,23 +6,52 @@ from typing import Any
 
 import torch
 
+from epifuse.formats.blocks import Block, parsed_block
+from epifuse.formats.recipes import settled
+
+_GRADIENT_FORMATS = ("e4m3", "e5m2", "mxfp8")
+Narrowing = tuple[str, Block]  # a format, and a block whose columns are those that are summed over
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Grad:
     """How a product's backward pass runs.
 
     Attributes:
+        format: "e4m3", "e5m2" or "mxfp8", to which both operands of each backward product are
+            quantised, along the axis that it sums over.
+        block: As in `ef.quantize`, with the columns along that axis. None is the whole tensor.
         b_into: An fp32 tensor of `b`'s shape, to which each backward pass adds `b`'s gradient in
             place. Autograd then gets none for `b`. Several b's take a tuple, which may hold None.
         recompute: Save nothing of the product, and compute it again in the backward pass.
     """
 
+    format: str | None = None
+    block: int | tuple[int, int] | None = None
     b_into: torch.Tensor | Sequence[torch.Tensor | None] | None = None
     recompute: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.recompute, bool):
             raise TypeError(f"Grad recompute={self.recompute!r} must be True or False.")
+        if self.format is None and self.block is not None:
+            raise ValueError(
+                f"Grad block={self.block!r} needs a `format` to quantise to. Add format='e4m3'."
+            )
+        if self.format is not None:
+            if self.format not in _GRADIENT_FORMATS:
+                raise ValueError(
+                    f"Grad format={self.format!r} must be one of {', '.join(_GRADIENT_FORMATS)}. "
+                    "Leave it out to keep the backward products in the operands' dtype."
+                )
+            settled(self.format, parsed_block(self.block), None)
+
+
+def backward_options(grad: Grad | None) -> tuple[bool, Narrowing | None]:
+    """Whether it recomputes, and how it quantises."""
+    if grad is None:
+        return False, None
+    return grad.recompute, None if grad.format is None else (grad.format, parsed_block(grad.block))
 
 
 class Stage:

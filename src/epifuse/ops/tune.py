@@ -11,11 +11,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from epifuse.ops.call import Call, CallMemo
-from epifuse.ops.explain import Recorded, check_function, recorded, unbound_call
-from epifuse.ops.formats import blocked_slots, unwrapped
+from epifuse.ops.explain import Recorded, check_function, recorded
+from epifuse.ops.formats import unwrapped
 from epifuse.ops.matmul import matmul
 from epifuse.ops.recording import draw_seed
 from epifuse.plan.config import Config
+from epifuse.plan.layout import Layout
 from epifuse.routes.hopper import HopperRoute
 from epifuse.routes.plan import Plan
 from epifuse.routes.winners import remember
@@ -49,21 +50,21 @@ def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     with torch.random.fork_rng(sorted(gpus)), torch.no_grad():
         own = recorded(*args, **kwargs)
         if not isinstance(own.call.route, HopperRoute):
-            return own.call.route.plan()
+            return own.plan()
         with torch.cuda.device_of(own.tensors[0]):
             winner = _search(own, own.call.route.rivals())
         remember(own.call.winner_key, winner)
         CallMemo.forget_all()
-        return unbound_call(*args, **kwargs).route.plan()
+        return recorded(*args, **kwargs).plan()
 
 
 def _search(own: Recorded, rivals: Sequence[Config]) -> Config:
     program, numbers = own.call.program, own.numbers
     tensors = own.tensors + [draw_seed(own.call.device)] * own.draws
-    plain, count = unwrapped(tensors), 2 * len(program.widths)
-    operands, others = plain[:count], plain[count:]
+    count = 2 * len(program.widths)
+    operands, others = tensors[:count], tensors[count:]
 
-    probes = exact_operands(operands, blocked_slots(tensors[:count])) + others
+    probes = unwrapped(exact_operands(operands) + others)
     library = Config(route="library", arch=own.call.config.arch)
     expected = Call(program, tensors, [None] * len(own.outs), library)(probes, numbers)
     outs = [
@@ -91,10 +92,12 @@ def _search(own: Recorded, rivals: Sequence[Config]) -> Config:
 
     rows_per_b = math.prod(own.call.rows) // math.prod(own.tensors[1].shape[:-2])
     l2_bytes = torch.cuda.get_device_properties(own.call.device).L2_cache_size
-    turns = rotated_operands(operands, rows_per_b, l2_bytes)
+    weight_bytes = sum(Layout.of(part).span_bytes for part in unwrapped(operands[1::2]))
+    rotated = rotated_operands(operands, weight_bytes, rows_per_b, l2_bytes)
+    turns = [unwrapped(turn + others) for turn in rotated]
 
     def run(call: Call, turn: Iterator[list[torch.Tensor]]) -> None:
-        call(next(turn) + others, numbers, outs)
+        call(next(turn), numbers, outs)
 
     contestants = {key: partial(run, call, itertools.cycle(turns)) for key, call in calls.items()}
     (winner,) = _shown("Timing", map(fastest, [contestants]), 1)

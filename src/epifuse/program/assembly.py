@@ -4,14 +4,27 @@ Its own place among the results is taken by an *unstored* one, which has its sha
 receives its gradient, but has no memory. Its parts follow all the results that the caller sees.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 
+class Builder(Protocol):
+    """Makes a result of what was stored in its place, and of its parts. Equal ones do alike."""
+
+    @property
+    def later_step(self) -> str:
+        """What it runs after the call's kernels, for `explain`, or else nothing."""
+
+    def __call__(self, outer: Tensor, *stored: Tensor) -> Tensor: ...
+
+    def stand_in(self, outer: Tensor) -> Tensor:
+        """Laid out as the result would be, with no values."""
+
+
 class Compound:
-    def taken_apart(self) -> tuple[Tensor, list[Tensor], Callable[..., Tensor]]:
+    def taken_apart(self) -> tuple[Tensor, list[Tensor], Builder]:
         """What stands in its place, its parts, and what makes it of the results for those."""
         raise NotImplementedError
 
@@ -19,7 +32,7 @@ class Compound:
 class Assembly(NamedTuple):
     place: int
     parts: slice
-    build: Callable[..., Tensor]
+    build: Builder
 
 
 def unstored(x: Tensor) -> Tensor:

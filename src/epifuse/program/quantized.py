@@ -3,37 +3,44 @@
 It is recorded as one step, since its dozens of operations would be too slow to run on every call.
 """
 
-from functools import partial
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from epifuse.formats.blocks import Block, turned
-from epifuse.formats.packing import pack
+from epifuse.formats.blocks import WHOLE, Block, grid_shape, turned, turned_shape
+from epifuse.formats.packing import pack, row_bytes, swizzled, swizzled_length
 from epifuse.formats.parts import Outline, Parts
 from epifuse.formats.qtensor import QTensor, straight_through, value_dtype
 from epifuse.formats.request import Request
 from epifuse.formats.scaling import Scaling, check_rank, dequantized, quantized
-from epifuse.program.assembly import Compound, unstored
+from epifuse.program.assembly import Builder, Compound, unstored
 from epifuse.program.proxy import Proxy, refuse_here
+
+Convert = Callable[[Request, Tensor], QTensor]  # quantises a real tensor
 
 
 class Quantized(Compound):
     """It reads as a QTensor does, and becomes one if it is returned."""
 
-    def __init__(self, x: Proxy, request: Request) -> None:
-        if request.outline.swizzled:
-            refuse_here("swizzled scales", "a kernel stores only plain ones. Leave `swizzle` out")
+    def __init__(self, x: Proxy, request: Request, convert: Convert) -> None:
         self._x, self._tape, self._request = x, x.pool.tape, request
         scaling, outline, scale, global_scale = request
         self._arguments = x, tuple(scaling), outline.transposed, scale, global_scale
-        self._stored = self._tape.call(quantize, self._arguments)
+        self._later = convert if _crosses_rows(x, request) else None
+        if self._later:
+            self._tape.crosses_rows = True
+            self._stored = self._tape.call(kept, (x, scale, global_scale))
+        else:
+            self._stored = self._tape.call(quantize, self._arguments)
         self.format, self.axis = outline.format, -2 if outline.transposed else -1
         self.global_scale = global_scale
 
     def _oriented(self, place: int) -> Tensor:
-        part: Tensor = self._stored[place]
+        # The step that was put off raises, unless the product can be transposed.
+        stored = self._tape.call(quantize, self._arguments) if self._later else self._stored
+        part: Tensor = stored[place]
         return part.mT if self.axis == -2 and (self.block or not place) else part
 
     @property
@@ -52,6 +59,8 @@ class Quantized(Compound):
     @property
     def scale(self) -> Tensor:
         """One of e8m0 is its byte, since an epilogue has no such type."""
+        if self._request.outline.swizzled:
+            refuse_here("`scale`", "it is swizzled after the kernel. Read it from the result")
         return self._oriented(1).to(self._request.scaling.stored_dtype)
 
     @property
@@ -67,29 +76,80 @@ class Quantized(Compound):
             f"`{name}` of a quantised value", "use its `dequantize()`, or return it as it is"
         )
 
-    def taken_apart(self) -> tuple[Tensor, list[Tensor], Any]:
-        scaling, outline, _, global_scale = self._request
-        names = ["codes", "scale", *["zero"] * scaling.has_zero]
-        parts = [self._stored[place] for place in range(len(names))]
-        if global_scale is not None:
-            names.append("global_scale")
-            parts.append(self._stored[3])
+    def taken_apart(self) -> tuple[Tensor, list[Tensor], Builder]:
+        scaling, outline, scale, global_scale = self._request
+        present = {"values": True, "scale": scale is not None}
+        if not self._later:
+            present = {"codes": True, "scale": True, "zero": scaling.has_zero}
+        present["global_scale"] = global_scale is not None
+        places = {name: place for place, name in enumerate(present) if present[name]}
+        parts = [self._stored[place] for place in places.values()]
         outer = self._tape.call(unstored, (self._x,))
-        return outer, parts, partial(_assembled, outline, names)
+        return outer, parts, _Builder(scaling, outline, tuple(places), self._later)
 
 
-def _assembled(outline: Outline, names: list[str], outer: Tensor, *stored: Tensor) -> Tensor:
-    parts = Parts(**dict(zip(names, stored, strict=True)))
-    dtype = value_dtype(outer.dtype)
-    return straight_through(outer, lambda _: QTensor(parts, outline, outer.shape, dtype))
+def _crosses_rows(x: Proxy, request: Request) -> bool:
+    """Whether a block, or a byte of codes, holds some of the product's rows but not all."""
+    scaling, outline, *_ = request
+    grouped = [size not in (1, WHOLE) for size in outline.block or (1, 1)]
+    grouped[-1] |= scaling.encoding.bits < 8
+    leading = x.pool.tape.leading_dims(x.reference[0]) if True in grouped else ()
+    axes = (-1, -2) if outline.transposed else (-2, -1)
+    return any(flag and axis in leading for flag, axis in zip(grouped, axes, strict=True))
 
 
-# The two steps. Errors quote their names.
+class _Builder(NamedTuple):
+    scaling: Scaling
+    outline: Outline
+    names: tuple[str, ...]  # of what is stored
+    later: Convert | None  # if that is the values, and not yet the codes
+
+    @property
+    def later_step(self) -> str:
+        if self.later:
+            return "quantises stored fp32 values, because its blocks hold several rows"
+        return "swizzles the stored scales" * self.outline.swizzled
+
+    def __call__(self, outer: Tensor, *stored: Tensor) -> Tensor:
+        found, dtype = dict(zip(self.names, stored, strict=True)), value_dtype(outer.dtype)
+        if self.later:
+            given = found.get("scale"), found.get("global_scale")
+            parts = self.later(Request(self.scaling, self.outline, *given), found["values"])._held
+        else:
+            parts = Parts(**found)
+            parts = parts._replace(scale=swizzled(parts.scale)) if self.outline.swizzled else parts
+        return straight_through(outer, lambda _: QTensor(parts, self.outline, outer.shape, dtype))
+
+    def stand_in(self, outer: Tensor) -> Tensor:
+        def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            return torch.empty((), dtype=dtype, device=outer.device).expand(shape)
+
+        scaling, encoding = self.scaling, self.scaling.encoding
+        *rows, columns = shape = turned_shape(outer.shape, self.outline.transposed)
+        scales = grid = grid_shape(shape, scaling.block)
+        if self.outline.swizzled:
+            scales = *grid[:-2], swizzled_length(*grid[-2:])
+        parts = Parts(
+            blank((*rows, row_bytes(columns, encoding.bits)), encoding.dtype),
+            blank(scales, scaling.stored_dtype),
+            blank(grid, torch.uint8) if scaling.has_zero else None,
+            blank((), torch.float32) if "global_scale" in self.names else None,
+        )
+        return QTensor(parts, self.outline, outer.shape, value_dtype(outer.dtype))
+
+
+# The steps. Errors quote their names.
 
 
 def quantize(x: Tensor, scaling: Any, transposed: bool, *given: Any) -> tuple[Any, ...]:
     codes, *others = _unpacked(x, scaling, transposed, *given)
     return pack(codes, Scaling(*scaling).encoding.bits), *others
+
+
+def kept(x: Tensor, *given: Any) -> tuple[Any, ...]:
+    """What a later step needs in order to quantise."""
+    copies = (own if own is None else own.detach().clone() for own in given)
+    return x.detach().to(torch.float32, copy=True), *copies
 
 
 def dequantize(x: Tensor, scaling: Any, transposed: bool, *given: Any) -> Tensor:

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 from sys import getrefcount
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import is_grad_enabled
@@ -39,6 +39,12 @@ from epifuse.program.symbols import example, same_size, with_sizes_marked
 from epifuse.program.watcher import Watcher, refuse_changed_capture
 
 Sizes = tuple[tuple[Any, ...], tuple[Any, ...]]  # of the leading axes, and the products' widths
+
+
+class _Described(NamedTuple):
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+    leading: tuple[int, ...]
 
 
 def _both(*names: str) -> list[Any]:
@@ -80,7 +86,8 @@ class Tape:
 
     __slots__ = (
         *("_captured", "_grad_mode", "_operands", "_pool", "_positions", "_sizes_of", "_watcher"),
-        *("assemblies", "numbers", "results", "single", "steps", "tensors", "visible"),
+        *("assemblies", "crosses_rows", "numbers", "results", "single", "steps", "tensors"),
+        "visible",
     )
 
     results: tuple[int, ...]  # the steps whose values were returned
@@ -100,6 +107,7 @@ class Tape:
         self._watcher: Watcher | None = None
         self._positions: Positions | None = None
         self._grad_mode = is_grad_enabled()
+        self.crosses_rows = False  # it quantises in blocks that only the transposed product holds
 
     def run(self, epilogue: Callable[..., Any], args: tuple[Any, ...]) -> None:
         try:
@@ -276,18 +284,22 @@ class Tape:
             return (compute_dtype if self.steps[step] is ARGUMENT else without_fp64)(tensor.dtype)
         return self._one(step).dtype
 
+    def leading_dims(self, step: int) -> tuple[int, ...]:
+        """Those of a value that run along the product's rows, counted from the end."""
+        return self._one(step).leading
+
     def _tensor_of(self, step: int) -> torch.Tensor | None:
         places = [at for at, own in enumerate(self.steps) if own is ARGUMENT or own is CAPTURE]
         return self.tensors[places.index(step)] if step in places else None
 
-    def _one(self, step: int) -> TensorType:
+    def _one(self, step: int) -> _Described:
         found = self._described(step)
-        if not isinstance(found, TensorType):
+        if not isinstance(found, _Described):
             refuse_here(f"`{step_name(self.steps[step])}`", "it does not return one tensor")
         return found
 
     def _described(self, step: int) -> Any:
-        """A TensorType, or a list with an entry for each tensor that the step returns."""
+        """One description, or a list with an entry for each tensor that the step returns."""
         tensors = self._operands + self.tensors
         key = (step, *self.steps, torch.get_default_dtype(), *map(_SHAPE_AND_DTYPE, tensors))
         try:
@@ -299,7 +311,7 @@ class Tape:
     def _describe(self, step: int) -> Any:
         rows, widths = self._sizes_of(self._operands)
         if self.steps[step] is ACCUMULATOR:
-            return TensorType((*rows, widths[step]), torch.float32)
+            return _Described((*rows, widths[step]), torch.float32, (*range(-len(rows) - 1, -1),))
         # No shape depends on a number's value, so a new `alpha` finds the answer remembered.
         plain = tuple(1 if type(number) in _INTEGER_TYPES else 0.5 for number in self.numbers)
         found, for_any_rows = describe(self.script()._replace(numbers=plain), step)
@@ -308,9 +320,9 @@ class Tape:
                 int(size)  # the answer holds only for this value of a symbol
         if not isinstance(found, Description):
             return found
-        return TensorType(
-            tuple(rows[dim + 1] if dim < 0 else dim for dim in found.dims), found.dtype
-        )
+        shape = tuple(rows[dim + 1] if dim < 0 else dim for dim in found.dims)
+        leading = tuple(at for at, dim in enumerate(found.dims, -len(shape)) if dim < 0)
+        return _Described(shape, found.dtype, leading)
 
     def script(self) -> Script:
         """Under `torch.compile`, each symbol takes a value that it may have."""

@@ -1,0 +1,76 @@
+"""`ef.quantize` of a tensor on a GPU, as the epilogue of a product that is never computed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from epifuse.errors import UnsupportedEpilogue
+from epifuse.formats.blocks import WHOLE
+from epifuse.formats.dtypes import READABLE
+from epifuse.formats.parts import Parts
+from epifuse.formats.scaling import Scaling
+from epifuse.memo import Memo
+from epifuse.ops.custom_op import is_traced, run_program
+from epifuse.ops.recording import is_transformed, record, traced
+from epifuse.plan.config import Config
+from epifuse.plan.problem import MAX_EXTENT
+from epifuse.program.graph import Program
+from epifuse.program.quantized import quantize
+
+_CONFIG = Config()
+_programs: Memo[list[Program | None]] = Memo(1024)
+
+
+def phantom_operands(rows: Sequence[Any], width: int, device: torch.device) -> list[Tensor]:
+    """A call needs a product for its sizes, even if nothing reads it. With K = 0 it is free."""
+    shapes = (*rows, 0), (0, width)
+    return [torch.empty(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
+
+
+def has_kernels(values: Tensor) -> bool:
+    """A compiler fuses PyTorch's operations by itself."""
+    return values.is_cuda and not (is_traced([values]) or is_transformed())
+
+
+def parts_by_kernels(
+    values: Tensor, scaling: Scaling, scale: Tensor | None, global_scale: Tensor | None
+) -> Parts | None:
+    """The packed codes, the plain scales and the zero points. None if PyTorch must find them."""
+    if not has_kernels(values) or not values.numel() or max(values.shape) > MAX_EXTENT:
+        return None
+    if scale is not None and scale.dtype not in READABLE:
+        return None
+    block_rows, block_cols = scaling.block or (WHOLE, WHOLE)
+    if block_rows > 1:
+        if values.shape[-2] % block_rows or not (scale is None or scaling.relative):
+            return None
+        # An epilogue reduces only whole axes of rows, so each band becomes a matrix of its own.
+        bands = torch.unflatten(values, -2, (-1, block_rows))
+        whole = scaling._replace(block=(WHOLE, block_cols))
+        found = parts_by_kernels(bands, whole, scale, global_scale)
+        return found and Parts(*(own.flatten(-3, -2) for own in found.present().values()))
+
+    operands = phantom_operands(values.shape[:-1], values.shape[-1], values.device)
+    arguments = values.resolve_neg(), scale, global_scale
+    key = scaling, *(None if own is None else (own.shape, own.dtype) for own in arguments)
+    (program,) = _programs.get(key) or _programs.put(key, [_program(operands, scaling, arguments)])
+    tensors = [own for own in arguments if own is not None]
+    return None if program is None else Parts(*run_program(program, operands, tensors, [], _CONFIG))
+
+
+def _program(
+    operands: list[Tensor], scaling: Scaling, arguments: tuple[Any, ...]
+) -> Program | None:
+    def epilogue(acc: Any, values: Tensor, *given: Tensor | None) -> list[Tensor]:
+        values, _ = torch.broadcast_tensors(values, acc)
+        options = tuple(scaling._replace(exact=True))
+        parts = acc.pool.tape.call(quantize, (values, options, False, *given))
+        return [parts[place] for place in range(2 + scaling.has_zero)]
+
+    try:
+        program = traced(record(operands, epilogue, arguments), epilogue, arguments).program
+    except UnsupportedEpilogue:
+        return None
+    return program.stored_as(program.result_dtypes)

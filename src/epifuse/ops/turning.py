@@ -1,0 +1,66 @@
+"""The transposed product, in which blocks along the result's columns lie along rows."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from epifuse.errors import UnsupportedEpilogue
+from epifuse.formats.k_blocked import KBlocked
+from epifuse.formats.qtensor import QTensor
+from epifuse.memo import Memo
+from epifuse.ops.operands import result_dtype
+from epifuse.ops.recording import Epilogue, record, traced
+from epifuse.ops.stage import Grad
+from epifuse.program.record import Tape
+from epifuse.program.symbols import is_symbol
+
+Recording = tuple[list[torch.Tensor], Tape, Epilogue]
+
+_turns: Memo[bool] = Memo(1024)
+
+
+def turned_if_fit(
+    operands: list[torch.Tensor],
+    tape: Tape,
+    epilogue: Epilogue,
+    args: tuple[Any, ...],
+    grad: Grad | None,
+) -> Recording:
+    """The same call as `b.mT @ a.mT`, if that lets its kernel quantise. Otherwise as it is."""
+    given = operands, tape, epilogue
+    if not (tape.crosses_rows and _can_swap(operands)) or (grad and grad.b_into is not None):
+        return given
+
+    def of_transpose(acc: torch.Tensor, *arguments: Any) -> Any:
+        return epilogue(acc.mT, *arguments)
+
+    # M becomes the width, of which a graph takes only one value.
+    if is_symbol(operands[0].shape[-2]) and _is_traceable(tape, epilogue, args):
+        return given
+    key = tape.script()._replace(numbers=()), tape.results, *[own.build for own in tape.assemblies]
+    known = _turns.get(key)
+    if known is not False:
+        swapped = [operand.mT for operand in reversed(operands)]
+        with contextlib.suppress(UnsupportedEpilogue):
+            own = record(swapped, of_transpose, args)
+            if known or (not own.crosses_rows and _is_traceable(own, of_transpose, args)):
+                _turns.put(key, True)
+                return swapped, own, of_transpose
+        _turns.put(key, False)
+    return given
+
+
+def _can_swap(operands: list[torch.Tensor]) -> bool:
+    """Some weights can only be `b`, and the results' default dtype must stay as it is."""
+    a, b, *others = operands
+    only_b = isinstance(b, KBlocked) or (isinstance(b, QTensor) and b._positions is not None)
+    return not (others or only_b) and result_dtype(a) == result_dtype(b)
+
+
+def _is_traceable(tape: Tape, epilogue: Epilogue, args: tuple[Any, ...]) -> bool:
+    try:
+        traced(tape, epilogue, args)
+    except UnsupportedEpilogue:
+        return False
+    return True
