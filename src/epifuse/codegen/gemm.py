@@ -3,15 +3,16 @@
 import ctypes
 import functools
 
+from epifuse.codegen.codes import tables
 from epifuse.codegen.epilogue import epilogue_structs
-from epifuse.codegen.products import loader_struct, main_loop_struct
+from epifuse.codegen.loader import loader_struct
+from epifuse.codegen.main_loop import loop_headers, main_loop_structs
 from epifuse.codegen.source import KernelSource, Need, ParamsStruct, preamble
 from epifuse.codegen.text import aliases, braced, named, paragraphs, template
 from epifuse.codegen.wgmma import mma_struct
 from epifuse.plan.grid import Grid
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.shared import SharedLayout
-from epifuse.plan.tiling import step_elements
 
 
 @functools.lru_cache(maxsize=1024)
@@ -22,16 +23,14 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
     name = f"epifuse_{'swapped_' * tiling.swapped}{consumers}_{tiling.m}x{tiling.n}"
     definitions = [
         loader_struct(spec, params),
-        main_loop_struct(spec, shared),
+        *main_loop_structs(spec, shared, params),
         *epilogue_structs(spec, shared, params),
         entry(spec, shared, params, name),
     ]
     (text,) = paragraphs(
-        preamble("gemm.cuh", demand.batch_invariant),
-        *(
-            [mma_struct(f"Mma{index}", demand.dtype, tiling, phase)]
-            for index, phase in enumerate(demand.phases)
-        ),
+        preamble("gemm.cuh", demand.batch_invariant) + loop_headers(demand.phases),
+        tables(feed.element for phase in demand.phases for feed in (phase.a, phase.b)),
+        *([mma_struct(f"Mma{index}", tiling, phase)] for index, phase in enumerate(demand.phases)),
         _types(spec, shared),
         [params.declaration()],
         *([definition] for definition in definitions),
@@ -66,7 +65,7 @@ def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:
 def grid_types(spec: GemmSpec) -> dict[str, str]:
     tiling, demand, schedule = spec.tiling, spec.demand, spec.schedule
     tile = (
-        *(tiling.m, tiling.n, step_elements(demand.dtype)),
+        *(tiling.m, tiling.n),
         *(named("Consumers", tiling.consumers), named("Pingpong", tiling.pingpong), "Team"),
         *(named("BatchAxes", demand.batch_axes), named("Phases", len(demand.phases))),
     )
@@ -113,13 +112,15 @@ def _join(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
 
 def entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str) -> str:
     tiling = spec.tiling
-    # With one consumer, every thread can have all the registers it needs from the start.
-    registers = named("ConsumerRegisters", tiling.register_limit if tiling.consumers > 1 else 0)
+    # An SM's only consumer can have all the registers it needs from the start.
+    trades = tiling.consumers * spec.resident > 1
+    registers = named("ConsumerRegisters", spec.register_limit * trades)
+    sharing = named("Resident", spec.resident), named("Limited", spec.schedule.limited)
     turns = template("Turns", shared.turn_barriers)
     parts = "Tile", "Ring", turns, "Loader", "MainLoop", "Epilogue"
-    run = template("run_gemm", *parts, registers, named("Limited", spec.schedule.limited))
+    run = template("run_gemm", *parts, registers, *sharing)
     return braced(
-        f'extern "C" __global__ __launch_bounds__({tiling.threads}, 1)\n'
+        f'extern "C" __global__ __launch_bounds__({tiling.threads}, {spec.resident})\n'
         f"void {name}(const __grid_constant__ Params params)",
         [
             _scheduler(spec, shared, params),

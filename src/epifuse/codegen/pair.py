@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from epifuse.codegen.epilogue import by_section, epilogue_structs
 from epifuse.codegen.gemm import accumulator_types, entry, grid_params, grid_types, kernel_source
-from epifuse.codegen.products import a_box, b_boxes, loading, operand_tile
+from epifuse.codegen.loader import a_box, b_boxes, loading, operand_tile
 from epifuse.codegen.source import KernelSource, Need, ParamsStruct, preamble
 from epifuse.codegen.text import CUDA_TYPES, aliases, braced, named, paragraphs, template
 from epifuse.codegen.wgmma import mma_struct
@@ -76,8 +76,8 @@ def _types(spec: PairSpec) -> dict[str, str]:
 
 def _product(name: str, spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
     (phase,) = spec.demand.phases
-    members = {"Sums": "Accumulators", "B": operand_tile(spec.tiling.n, phase.b_k_major)}
-    mma = mma_struct("Mma", spec.demand.dtype, spec.tiling, phase, fed=not spec.feeds)
+    members = {"Sums": "Accumulators", "B": operand_tile(spec.tiling.n, phase.stage(spec.tiling).b)}
+    mma = mma_struct("Mma", spec.tiling, phase, fed=not spec.feeds)
     (body,) = paragraphs(
         aliases(accumulator_types(spec)),
         [braced("struct Product", paragraphs(aliases(members), [mma]), ";")],
@@ -121,7 +121,7 @@ def _weight_loads(name: str, spec: GemmSpec, params: ParamsStruct) -> list[str]:
 
 
 def _parts(spec: PairSpec) -> dict[str, str]:
-    a = operand_tile("Tile::M", spec.first.demand.phases[0].a_k_major)
+    a = operand_tile("Tile::M", spec.first.demand.phases[0].stage(spec.first.tiling).a)
     products = "first::Product", "second::Product", "Hidden", "first::Epilogue"
     return {
         "Loader": template("PairLoader", "Tile", "Ring", "Shape", "Boxes"),

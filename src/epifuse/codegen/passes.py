@@ -252,7 +252,8 @@ class PassWriter:
         for index in self.each.nodes:
             node = self.nodes[index]
             if node.op == "acc":
-                given[index] = f"block{index}[i]"
+                bits = f"block{index}[i]"
+                given[index] = bits if node.dtype.is_floating_point else f"__float_as_int({bits})"
             elif node.op == "pick":
                 col = column_at(
                     node.columns, f"part * {self.name}::COLS + {self.name}::col_in_block(0, i)"

@@ -23,6 +23,7 @@ class Need(enum.Enum):
     NUMBER = enum.auto()
     ADDRESS = enum.auto()  # or a CPU scalar's value
     OFFSET = enum.auto()
+    COLUMNS = enum.auto()
     STRIDES = enum.auto()
     LOOKUP_STRIDES = enum.auto()
     SLICES = enum.auto()
@@ -77,10 +78,11 @@ class ParamsStruct:
             return self.add(f"view{view}", "float", ctypes.c_float, Need.ADDRESS, view)
         return self.add(f"view{view}", "i64", ctypes.c_int64, Need.ADDRESS, view)
 
-    def tensor(self, view: int | str, dtype: torch.dtype) -> tuple[str, str]:
-        """A view by its index, or a reduction's workspace by its name."""
+    def tensor(self, view: int | str, dtype: torch.dtype | str) -> tuple[str, str]:
+        """A view by its index, or a workspace or an operand's part by its name."""
         name = view if isinstance(view, str) else f"view{view}"
-        data = self.add(name, f"{CUDA_TYPES[dtype]}*", ctypes.c_uint64, Need.ADDRESS, view)
+        kind = dtype if isinstance(dtype, str) else CUDA_TYPES[dtype]
+        data = self.add(name, f"{kind}*", ctypes.c_uint64, Need.ADDRESS, view)
         return data, self._strides(name, view)
 
     def position(self, view: int) -> tuple[str, str]:
@@ -124,6 +126,10 @@ def reduction_name(node: int) -> str:
     return f"reduced{node}"
 
 
+def part_name(side: str, source: int, part: str) -> str:
+    return f"{part}_of_{side}{source}"
+
+
 @dataclass(frozen=True, eq=False)
 class KernelSource:
     name: str
@@ -141,5 +147,5 @@ class KernelSource:
         return CONTRACTION_OFF not in self.text
 
 
-def preamble(header: str, batch_invariant: bool) -> list[str]:
+def preamble(header: str, batch_invariant: bool = False) -> list[str]:
     return [*[CONTRACTION_OFF] * batch_invariant, f'#include "{header}"']

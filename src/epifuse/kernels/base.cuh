@@ -15,6 +15,14 @@ using u64 = unsigned long long;
 template <class A, class B> constexpr bool same_type = false;
 template <class A> constexpr bool same_type<A, A> = true;
 
+template <bool First, class A, class B> struct Choice {
+  using Type = A;
+};
+template <class A, class B> struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool First, class A, class B> using Either = typename Choice<First, A, B>::Type;
+
 template <class T, int Size> struct Array {
   T items[Size];
   DEV T& operator[](int index) { return items[index]; }

@@ -12,9 +12,9 @@
 #include "transpose.cuh"
 
 // What the consumers leave of the registers that the warpgroups start with, in equal shares.
-template <int Consumers, int ConsumerRegisters>
+template <int Consumers, int ConsumerRegisters, int Resident>
 constexpr int LOADER_REGISTERS =
-    512 / (Consumers + 1) / 8 * 8 * (Consumers + 1) - Consumers * ConsumerRegisters;
+    512 / Resident / (Consumers + 1) / 8 * 8 * (Consumers + 1) - Consumers * ConsumerRegisters;
 
 template <class Tile, class Ring, bool Limited, class Scheduler, class Loader, class Join>
 DEV void produce(Scheduler scheduler, const Loader& loader, Join join) {
@@ -69,10 +69,12 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue ep
   epilogue.finish();
 }
 
-// The loader's warpgroup hands registers to the consumers, unless `ConsumerRegisters` is 0. A
-// kernel that is `Limited` to some SMs keeps the next one from waiting on the others.
+// The loader's warpgroup hands registers to the consumers, unless `ConsumerRegisters` is 0. So many
+// CTAs are `Resident` in one SM. A kernel that is `Limited` to some SMs keeps the next one from
+// waiting on the others.
 template <class Tile, class Ring, class Turns, class Loader, class MainLoop, class Epilogue,
-          int ConsumerRegisters, bool Limited, class Params, class Scheduler, class Join>
+          int ConsumerRegisters, int Resident, bool Limited, class Params, class Scheduler,
+          class Join>
 DEV void run_gemm(const Params& params, Scheduler scheduler, Join join) {
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_THREADS, 0);
@@ -95,7 +97,7 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Join join) {
 
   if (warp < WARPGROUP_WARPS) {
     if constexpr (ConsumerRegisters)
-      shrink_registers<LOADER_REGISTERS<Tile::CONSUMERS, ConsumerRegisters>>();
+      shrink_registers<LOADER_REGISTERS<Tile::CONSUMERS, ConsumerRegisters, Resident>>();
     if (warp == 0) {
       if (elect_lane()) produce<Tile, Ring, Limited>(scheduler, loader, join);
     } else if (warp == 1) {

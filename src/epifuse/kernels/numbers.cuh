@@ -14,6 +14,9 @@ struct e4m3 {
 struct e5m2 {
   u8 bits;
 };
+struct e8m0 {
+  u8 bits;
+};
 
 constexpr u8 FP8_NAN = 0x7F;
 
@@ -44,10 +47,21 @@ DEV float widen(f16 value) {
   return wide;
 }
 DEV float widen(e5m2 value) { return widen(f16{u16(value.bits << 8)}); }
+DEV float widen(e8m0 value) {
+  // The lowest is a subnormal. The highest would be infinity, which the product makes NaN.
+  const float power = fmaxf(__uint_as_float(u32(value.bits) << 23), 0x1p-127f);
+  return fmaf(power, 0.0f, power);
+}
 DEV float widen(e4m3 value) {
+#if __CUDA_ARCH__ >= 890
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(value.bits)));
+  return widen(f16{u16(halves)});
+#else
   if ((value.bits & 0x7F) == FP8_NAN) return __uint_as_float(0x7FFFFFFF);
   // The same exponent and mantissa in fp16, whose bias is 8 more.
   return widen(f16{u16((value.bits & 0x80) << 8 | (value.bits & 0x7F) << 7)}) * 256.0f;
+#endif
 }
 
 // PyTorch's `.to`, except that fp8 saturates.

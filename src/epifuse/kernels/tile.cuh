@@ -29,11 +29,11 @@ struct StepRange {
 
 // Warpgroup 0 loads. The consumers after it either share each tile's rows or, in ping-pong, take
 // alternate tiles, so that one's epilogue runs behind the other's matrix work.
-template <int TileM, int TileN, int TileK, int Consumers, bool Pingpong, class CtaTeam,
-          int BatchAxes, int Phases>
+template <int TileM, int TileN, int Consumers, bool Pingpong, class CtaTeam, int BatchAxes,
+          int Phases>
 struct TileShape {
   using Team = CtaTeam;
-  static constexpr int M = TileM, N = TileN, K = TileK;
+  static constexpr int M = TileM, N = TileN;
   static constexpr int CONSUMERS = Consumers, CONSUMER_WARPS = Consumers * WARPGROUP_WARPS;
   static constexpr bool PINGPONG = Pingpong;
   static constexpr int BATCH_AXES = BatchAxes, PHASES = Phases;

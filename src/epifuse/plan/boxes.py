@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from epifuse.plan.feeds import Phase
 from epifuse.plan.layout import ceil_div, round_up
 from epifuse.plan.sections import Epilogue, Section
 from epifuse.plan.tiling import PANEL, Tiling
@@ -14,14 +15,6 @@ from epifuse.program.columns import Columns, Split
 
 CELL = 8  # the columns in which the four lanes of a row have one pair each
 MAX_BOXES = 4
-
-
-class Phase(NamedTuple):
-    """Products that share A and a major order, so that one wgmma computes them side by side."""
-
-    sources: tuple[int, ...]
-    a_k_major: bool
-    b_k_major: bool
 
 
 class Box(NamedTuple):
@@ -34,6 +27,12 @@ class Box(NamedTuple):
     width: int
     position: int
     end: int  # no tile needs a column from here on
+
+
+class PositionBox(NamedTuple):
+    """The positions of a 2:4 box."""
+
+    values: Box
 
 
 class Held(NamedTuple):

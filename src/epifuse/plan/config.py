@@ -41,6 +41,8 @@ class Config:
         arch: The GPU to plan for, such as "sm_90", so that `explain` works without one. A call
             that runs checks it against the tensors' device.
         batch_invariant: Make a row's bits independent of the other rows, and of their number.
+        fast_accumulate: Leave all of an fp8 product's sum to the tensor cores, which keep some 14
+            bits of it, unless its scales change along K.
         tile: Rows and columns of the output that one CTA computes at a time.
         cluster: CTAs along M and along N that share operand tiles by multicast.
         stages: Operand tiles in flight in shared memory.
@@ -59,12 +61,14 @@ class Config:
         back_to_back: Whether two stages of `ef.chain` run as one kernel, whose intermediate never
             reaches memory. Left out, they do where that is faster.
 
-    Those from `tile` on shape the `hopper` route's kernel, and have no effect on the other routes.
+    Those from `fast_accumulate` on shape the `hopper` route's kernel, and have no effect on the
+    other routes.
     """
 
     route: Route | None = None
     arch: str | None = None
     batch_invariant: bool | None = None
+    fast_accumulate: bool | None = None
     tile: tuple[int, int] | None = None
     cluster: tuple[int, int] | None = None
     stages: int | None = None
@@ -81,7 +85,7 @@ class Config:
     def __post_init__(self) -> None:
         for name, kind in _CHOICES.items():
             self._require(name, getattr(self, name) in get_args(kind), f"one of {get_args(kind)}")
-        for name in ("batch_invariant", "swap_operands", "back_to_back"):
+        for name in ("batch_invariant", "fast_accumulate", "swap_operands", "back_to_back"):
             self._require(name, type(getattr(self, name)) is bool, "True or False")
         for name in ("stages", "split_k", "max_sms"):
             self._require(name, _positive(getattr(self, name)), "a positive integer")

@@ -111,8 +111,9 @@ def _main_loop_cycles(load: Load, wave: Wave, rates: Rates) -> tuple[Any, Any]:
         + wave.b_memory_bytes * wave.b_readers**rates.followers
     )
     memory_bytes = wave.a_memory_bytes + wave.b_memory_bytes + wave.written_bytes
+    shared_cycles = tile.tensor_cycles * np.ceil(wave.busy_share)
     compute = (
-        slowest(rates.overlap_norm, tile.tensor_cycles, rates.step_floor)
+        slowest(rates.overlap_norm, shared_cycles, tile.serial_cycles, rates.step_floor)
         + rates.per_l2_byte * l2_bytes
         + rates.per_memory_byte * memory_bytes
     )

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, get_args
 
 from epifuse.plan.config import Config, SplitMode
+from epifuse.plan.feeds import Phase
 from epifuse.plan.layout import ceil_div, round_up
 from epifuse.plan.partition import Reach
 from epifuse.plan.sections import Epilogue
@@ -25,7 +26,7 @@ def _family(
     split: SplitMode | None = None,
     pingpong: bool = False,
 ) -> list[Design]:
-    swapped = rows % SLAB_ROWS > 0
+    swapped = rows % SLAB_ROWS > 0 or (pingpong and rows > 3 * SLAB_ROWS)
     return [Design(Tiling(rows, n, pingpong, *team, swapped=swapped), split) for n in widths]
 
 
@@ -73,6 +74,60 @@ RIVALS = (
     *_family(160, (192,), (2, 1), "stream"),
     *_family(256, (128,), (1, 2)),
 )
+
+
+class Menu(NamedTuple):
+    many_waves: tuple[Design, ...]
+    few_waves: tuple[Design, ...]
+    rivals: tuple[Design, ...]
+
+    @property
+    def usual(self) -> tuple[Design, ...]:
+        return self.many_waves + self.few_waves
+
+
+# A consumer that promotes leaves the tensor cores to another, so they must share a tile.
+_PROMOTING = Menu(
+    (
+        *_family(128, (256, 192, 160), (2, 1)),
+        *_family(128, (256, 128), (2, 1), "stream"),
+        *_family(256, (128,), (1, 2)),
+    ),
+    tuple(design for design in FOR_FEW_WAVES if not design.tiling.pingpong),
+    (*_family(128, (256, 192, 128), (1, 2)), *_family(256, (128, 112), (2, 1))),
+)
+# Each consumer decodes all its tile's columns, so it should have many rows.
+_DECODING_B = Menu(
+    (
+        *_family(256, (64,), (1, 2), pingpong=True),
+        *_family(256, (64,), (1, 2), "stream", pingpong=True),
+        *_family(192, (64,), (1, 2), pingpong=True),
+        *_family(128, (128,), (1, 2), pingpong=True),
+    ),
+    (
+        *(own for rows in (16, 32, 64) for own in _family(rows, (64, 128), split="cluster")),
+        *(own for rows in (96, 128) for own in _family(rows, (64,), (1, 2), "stream", True)),
+    ),
+    (*_family(256, (64,), (1, 4), pingpong=True), *_family(16, (64, 128), split="stream")),
+)
+_SPARSE = Menu(
+    (*_family(256, (128,), (1, 2)), *_family(256, (128,), (1, 2), "stream")),
+    (
+        *(own for rows in (16, 32, 64, 128) for own in _family(rows, (64, 128), split="cluster")),
+        *_family(192, (128,), split="cluster"),
+    ),
+    (*_family(256, (128,), (2, 1)), *_family(256, (128,), (2, 2)), *_family(256, (192,), (1, 2))),
+)
+
+
+def menu_for(phases: Sequence[Phase]) -> Menu:
+    if any(phase.swapped for phase in phases):
+        return _DECODING_B if any(phase.decoded for phase in phases) else _SPARSE
+    if any(phase.promotes or phase.decoded for phase in phases):
+        return _PROMOTING
+    return Menu(FOR_MANY_WAVES, FOR_FEW_WAVES, RIVALS)
+
+
 # For units, such as heads of 128 or 256 columns, that leave the usual wide tiles half empty.
 _FOR_WIDE_UNITS = (
     *_family(128, (256,), (2, 1), "stream"),

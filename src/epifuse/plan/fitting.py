@@ -83,7 +83,7 @@ def _of_one_width(demand: Demand, epilogue: Epilogue, designs: list[Design]) -> 
 
 
 def _excess_registers(spec: GemmSpec) -> int:
-    return spec.registers - spec.tiling.register_limit
+    return spec.registers - spec.register_limit
 
 
 def _spills(spec: GemmSpec) -> bool:

@@ -68,7 +68,7 @@ def partial_products(problem: Problem, slices: int, workspaces: Workspaces) -> P
         return replace(view, strides=(*view.batch_strides, 0, *view.strides[-2:]))
 
     stores = tuple(Store(index, index, node.columns) for index, node in enumerate(nodes))
-    products = tuple(Product(*map(broadcast, product)) for product in problem.products)
+    products = tuple(Product(a.mapped(broadcast), b.mapped(broadcast)) for a, b in problem.products)
     return Problem(tuple(nodes), stores, tuple(views), sizes, products)
 
 

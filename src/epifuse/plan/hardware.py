@@ -21,10 +21,12 @@ class Gpu:
     def named(cls, arch: str) -> "Gpu":
         return cls(int(arch.removeprefix("sm_").removesuffix("a")))
 
-    def resident_clusters(self, size: int, max_sms: int | None = None) -> int:
+    def resident_clusters(self, size: int, max_sms: int | None = None, per_sm: int = 1) -> int:
         """A cluster lies within one group of SMs, so a large one leaves some idle."""
-        in_groups = sum(group // size for group in _SM_GROUPS) * self.sm_count // Gpu.sm_count
-        allowed = min(self.sm_count, max_sms or self.sm_count) // size
+        in_groups = sum(group * per_sm // size for group in _SM_GROUPS)
+        in_groups = in_groups * self.sm_count // Gpu.sm_count
+        # CTAs spread out before they share an SM, so a limit on SMs is one on CTAs.
+        allowed = (min(self.sm_count, max_sms) if max_sms else self.sm_count * per_sm) // size
         return min(allowed, in_groups) if size > 2 else allowed
 
     @property

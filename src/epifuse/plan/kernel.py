@@ -9,30 +9,47 @@ from typing import NamedTuple
 import torch
 
 from epifuse.plan.blocks import Blocks
-from epifuse.plan.boxes import Cover, Phase
+from epifuse.plan.boxes import Cover
+from epifuse.plan.feeds import Phase, piece_cols
 from epifuse.plan.layout import ceil_div, round_up
 from epifuse.plan.partition import ROW_LANES, Reach
 from epifuse.plan.schedule import Schedule
 from epifuse.plan.sections import Epilogue, Pass, Section, Varies
-from epifuse.plan.tiling import SLAB_ROWS, WARPGROUP_THREADS, Tiling, tile_bytes
+from epifuse.plan.tiling import (
+    MAX_TILE_N,
+    SLAB_ROWS,
+    SWIZZLE_REPEAT_BYTES,
+    WARPGROUP_THREADS,
+    Tiling,
+)
 from epifuse.program.analysis import state_bytes
 from epifuse.program.graph import Node, ancestors
 
 # Past this many issue slots an element, unrolling over the whole tile costs seconds to compile
 # and overflows the instruction cache.
 MAX_UNROLLED_COST = 26
+_SHARING_TILE_ELEMENTS = 64 * 64
+# By the CTAs in an SM: the most that a lone consumer may have and leave its loader 24.
+_SHARING_REGISTERS = {2: 232, 3: 136}
 
 
 @dataclass(frozen=True)
 class Demand:
     """What a problem asks of a kernel, whatever its leading sizes and the tiling."""
 
-    dtype: torch.dtype
     phases: tuple[Phase, ...]
-    batch_masks: tuple[tuple[int, int], ...]  # of each product's A and B
+    batch_masks: tuple[tuple[int, int, int], ...]  # of each product's A, B, and B's positions
     batch_axes: int
     block_lines: tuple[int, ...]  # of each product's B: its columns if it is K-blocked, or else 0
     batch_invariant: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.phases[0].dtype
+
+    @property
+    def swapped(self) -> bool | None:
+        return next((own.swapped for own in self.phases if own.swapped is not None), None)
 
 
 @dataclass(frozen=True)
@@ -124,10 +141,34 @@ class GemmSpec:
 
     @cached_property
     def stage_bytes(self) -> int:
-        return max(
-            tile_bytes(phase.a_k_major, self.tiling.m) + tile_bytes(phase.b_k_major, self.tiling.n)
-            for phase in self.demand.phases
-        )
+        tiling, phases = self.tiling, self.demand.phases
+        sizes = (sum(own.stage(tiling).sizes_bytes(tiling.m, tiling.n)) for own in phases)
+        return round_up(max(sizes), SWIZZLE_REPEAT_BYTES)
+
+    @cached_property
+    def resident(self) -> int:
+        """CTAs in one SM. A lone consumer that decodes for a few rows leaves most of it idle."""
+        tiling = self.tiling
+        decodes = tiling.swapped and any(phase.decoded for phase in self.demand.phases)
+        if not decodes or tiling.consumers > 1 or tiling.m * tiling.n > _SHARING_TILE_ELEMENTS:
+            return 1
+        return 3 if tiling.n * len(self.demand.phases) <= SLAB_ROWS and tiling.m <= 32 else 2
+
+    @property
+    def register_limit(self) -> int:
+        return _SHARING_REGISTERS.get(self.resident) or self.tiling.register_limit
+
+    def granule(self, phase: int) -> int:
+        """How many of wgmma's neighbouring columns surely share a scale, as a power of two."""
+        own, tiling = self.demand.phases[phase], self.tiling
+        grid = (own.a if tiling.swapped else own.b).scale
+        if grid is None or (grid.rows == 0 and (tiling.swapped or len(own.sources) == 1)):
+            return MAX_TILE_N
+        if tiling.swapped:
+            return math.gcd(MAX_TILE_N, grid.rows, tiling.consumer_rows)
+        boxes = (box for each in self.sections for box in each.cover.boxes if box.phase == phase)
+        bounds = (edge for box in boxes for edge in (box.start, box.step, box.position))
+        return math.gcd(MAX_TILE_N, grid.rows, *bounds)
 
     @cached_property
     def sum_bytes(self) -> int:
@@ -183,12 +224,25 @@ class GemmSpec:
             # ptxas overlaps a rolled loop's long chains until no register is left for a join.
             rolled = (each for own in self.sections if not own.unrolled for each in own.blocks)
             addressing += 4 + max((each.cols**2 // 24 for each in rolled), default=0)
-        return (
-            self.tiling.accumulator_registers * len(self.demand.phases)
-            + addressing
-            + held
-            + working
-        )
+        phases = range(len(self.demand.phases))
+        in_epilogue = self.tiling.accumulator_registers * len(phases) + working
+        sums = self.sum_bytes // 4 // WARPGROUP_THREADS
+        in_main_loop = sums + max(map(self._loop_registers, phases))
+        return max(in_epilogue, in_main_loop) + addressing + held
+
+    def _loop_registers(self, index: int) -> int:
+        """What a main loop holds besides its sums."""
+        phase, (slabs, cols) = self.demand.phases[index], self.tiling.wgmma_shape
+        left, right = (phase.b, phase.a) if self.tiling.swapped else (phase.a, phase.b)
+        step = phase.stage(self.tiling).step
+        # Each row has an address, and what it needs for two steps.
+        by_row = 2 * slabs * sum(2 + 2 * grid.words(step) for grid in left.grids.values())
+        if phase.decoded:
+            return by_row + 26 * slabs
+        if not phase.promotes:
+            return 0
+        granules = ceil_div(cols, self.granule(index)) if right.scale else 0
+        return piece_cols(self.tiling) // 2 + by_row + 4 * ceil_div(granules, 32) + min(granules, 8)
 
 
 def _is_position(node: Node) -> bool:

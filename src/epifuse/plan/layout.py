@@ -1,9 +1,9 @@
 """A tensor's sizes and strides: as PyTorch has them, and as a kernel sees them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -62,6 +62,24 @@ class Layout(NamedTuple):
         return (last + 1) * self.dtype.itemsize
 
 
+class Coding(NamedTuple):
+    """What a narrow operand's View stands for. Its parts have the same orientation."""
+
+    element: str
+    block: tuple[int, int] = (0, 0)  # the rows and columns that share a scale, or 0 for them all
+    swizzled: bool = False
+    across: bool = False  # it is packed, permuted or swizzled along its rows, and not along K
+    scale: "View | None" = None
+    zero: "View | None" = None
+    global_scale: "View | None" = None
+    perm: "View | None" = None
+    positions: "View | None" = None
+
+    @property
+    def parts(self) -> dict[str, "View"]:
+        return {name: own for name, own in self._asdict().items() if isinstance(own, View)}
+
+
 @dataclass(frozen=True)
 class View:
     """A tensor, or some of its columns, as a batch of matrices. B is held as N by K."""
@@ -79,6 +97,7 @@ class View:
     scattered: bool = False  # its columns are counted in elements, and most are other rows'
     block_stride: int = 0  # as in a Layout
     slices: tuple[int, ...] = ()  # if each element is a sum: how many terms, and their stride
+    coding: Coding | None = None  # with this, the dtype and the strides are the codes'
 
     @property
     def aligned(self) -> bool:
@@ -92,6 +111,17 @@ class View:
     def axes(self) -> tuple[int, ...]:
         """The leading axes along which it is not broadcast."""
         return tuple(axis for axis, stride in enumerate(self.strides[:-1]) if stride)
+
+    @property
+    def parts(self) -> dict[str, "View"]:
+        return self.coding.parts if self.coding else {}
+
+    def mapped(self, change: Callable[["View"], "View"]) -> "View":
+        """The same change to an operand and to each of its parts."""
+        if self.coding is None:
+            return change(self)
+        parts: dict[str, Any] = {name: change(own) for name, own in self.coding.parts.items()}
+        return replace(change(self), coding=self.coding._replace(**parts))
 
     def transposed(self) -> "View":
         strides = (*self.batch_strides, self.strides[-1], self.strides[-2])

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from epifuse.plan.boxes import Cover
 from epifuse.plan.config import Config
+from epifuse.plan.demand import Sizeless
 from epifuse.plan.fitting import MAX_SECTIONS, covers_of, epilogues_of, tiled_sections
 from epifuse.plan.kernel import GemmSpec, Staging
 from epifuse.plan.layout import ceil_div
-from epifuse.plan.planner import Sizeless
 from epifuse.plan.schedule import Schedule
 from epifuse.plan.sections import Epilogue
 from epifuse.plan.shared import BARRIER_BYTES, SHARED_LIMIT_BYTES, SharedLayout

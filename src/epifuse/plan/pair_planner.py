@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from epifuse.plan.config import Config
+from epifuse.plan.demand import without_sizes
 from epifuse.plan.grid import Grid
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.layout import ceil_div
 from epifuse.plan.pair import Declined, Pairing, PairSpec, pair_specs
 from epifuse.plan.pair_cost import pair_cycles
-from epifuse.plan.planner import Choice, gemm_cycles, without_sizes
+from epifuse.plan.planner import Choice, gemm_cycles
 from epifuse.plan.problem import Problem
 from epifuse.plan.slicing import slicings
 from epifuse.plan.tiling import MAX_TILE_N, step_elements

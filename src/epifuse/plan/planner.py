@@ -6,23 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
-from epifuse.plan.addressing import MAP_BATCH_AXES, Access, access_of
-from epifuse.plan.boxes import Phase
 from epifuse.plan.config import Config
 from epifuse.plan.cost import estimate_cycles
-from epifuse.plan.designs import FOR_MANY_WAVES, RIVALS, USUAL, Design
+from epifuse.plan.demand import Sizeless, within_demand, without_sizes
+from epifuse.plan.designs import Design, Menu, menu_for
 from epifuse.plan.fitting import fitted_specs, misfit_reason
 from epifuse.plan.grid import Grid
 from epifuse.plan.handover import partial_products
 from epifuse.plan.hardware import Gpu
-from epifuse.plan.kernel import Demand, GemmSpec
-from epifuse.plan.partition import Graph
+from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.problem import Extent, Problem
 from epifuse.plan.shortlist import shortlist
 from epifuse.plan.slicing import slicing_obstacle, slicings
-from epifuse.plan.tiling import is_k_major, step_elements
 from epifuse.plan.workload import loads_of
 from epifuse.plan.workspace import Workspaces
 
@@ -35,8 +30,6 @@ _MANY_WAVES_ROWS = (2500, 3300, 4096, 5800, 8192, 12000, 16384)
 _LARGE_ELEMENTS = 2**23
 _RIVAL_COUNT = 24
 
-Sizeless = tuple[Graph, tuple[Access, ...], Demand]
-
 
 class _Layer(NamedTuple):
     """All that decides which kernels are possible."""
@@ -44,6 +37,10 @@ class _Layer(NamedTuple):
     fused: Sizeless
     sliced: Sizeless  # the GEMM of a "global" split
     config: Config
+
+    @property
+    def menu(self) -> Menu:
+        return menu_for(self.fused[-1].phases)
 
     def specs(self, usual: tuple[Design, ...]) -> list[GemmSpec]:
         return [
@@ -77,13 +74,14 @@ class Choice(NamedTuple):
 
 
 def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> Choice:
-    specs = candidates(problem, config, gpu)
-    if choices := _ranked(problem.extent, specs, config, gpu):
+    layer = _layer(problem, config)
+    specs = _candidates(layer, problem.extent, gpu)
+    if choices := _ranked(problem.extent, specs, layer.config, gpu):
         return choices[0]
     if specs:
         reason = slicing_obstacle(problem.extent, specs[0], config.split_k or 2)
     else:
-        reason = misfit_reason(without_sizes(problem, config)[-1], config)
+        reason = misfit_reason(layer.fused[-1], layer.config)
     raise ValueError(f"{config} is impossible with these operands: {reason}.")
 
 
@@ -94,15 +92,18 @@ def gemm_cycles(problem: Problem, config: Config, gpu: Gpu) -> float:
 
 
 def candidates(problem: Problem, config: Config, gpu: Gpu) -> list[GemmSpec]:
+    return _candidates(_layer(problem, config), problem.extent, gpu)
+
+
+def _candidates(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
     """The layer's shortlist. A large product needs only the part that is quick to find."""
-    layer, extent = _layer(problem, config), problem.extent
     # The batch and K count only roughly, so that a new one seldom needs a new list.
     batch, depths = _roughly(math.prod(extent.batch), 8), (_roughly(k, 2) for k in extent.depths)
     any_rows = Extent((batch,), 0, extent.n, tuple(depths))
-    if _is_large(extent) and not config.batch_invariant:
+    if _is_large(extent) and not layer.config.batch_invariant:
         return _for_many_waves(layer, any_rows, gpu) or _for_any_rows(layer, any_rows, gpu)
     if not layer.fused[-1].phases[0].a_k_major:  # as in a weight's gradient, whose M never changes
-        return layer.specs(USUAL)
+        return layer.specs(layer.menu.usual)
     return _for_any_rows(layer, any_rows, gpu)
 
 
@@ -117,7 +118,7 @@ def _roughly(size: int, base: int) -> int:
 @functools.lru_cache(maxsize=1024)
 def _for_many_waves(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
     samples = [extent._replace(m=rows) for rows in _MANY_WAVES_ROWS]
-    specs = layer.specs(FOR_MANY_WAVES)
+    specs = layer.specs(layer.menu.many_waves)
     return shortlist(specs, samples, _MANY_WAVES_COMPILATIONS, layer.config, gpu)
 
 
@@ -129,12 +130,14 @@ def _for_any_rows(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
     # Whatever varies by row does not at M = 1, which then takes a kernel of its own.
     compilations = _COMPILATIONS - any(node.axes for node in layer.fused[0].nodes)
     compilations -= _LATER_KERNELS * any(own.epilogue.partition.late_stores for own in kept)
-    return shortlist(layer.specs(USUAL), samples, compilations, layer.config, gpu, kept)
+    return shortlist(layer.specs(layer.menu.usual), samples, compilations, layer.config, gpu, kept)
 
 
 def every_choice(problem: Problem, config: Config, gpu: Gpu) -> list[Choice]:
     """Fastest first, and with no regard for how many kernels that takes."""
-    return _ranked(problem.extent, _layer(problem, config).specs(USUAL + RIVALS), config, gpu)
+    layer = _layer(problem, config)
+    specs = layer.specs(layer.menu.usual + layer.menu.rivals)
+    return _ranked(problem.extent, specs, layer.config, gpu)
 
 
 def _ranked(extent: Extent, specs: list[GemmSpec], config: Config, gpu: Gpu) -> list[Choice]:
@@ -171,30 +174,5 @@ def _reordered(chosen: Config, asked: Config) -> Iterator[Config]:
 
 def _layer(problem: Problem, config: Config) -> _Layer:
     sliced = partial_products(problem, 2, Workspaces(0))
-    return _Layer(without_sizes(problem, config), without_sizes(sliced, config), config)
-
-
-def without_sizes(problem: Problem, config: Config) -> Sizeless:
-    batch, dtype = problem.batch, problem.products[0].a.dtype
-    written = {store.view for store in problem.stores}
-    accesses = tuple(
-        access_of(view, batch, index in written) for index, view in enumerate(problem.views)
-    )
-    operands = [(access_of(a, batch), access_of(b, batch)) for a, b in problem.products]
-    phases: dict[object, Phase] = {}
-    for source, (a, b) in enumerate(operands):
-        # wgmma transposes only 16-bit operands, so the others are copied if they are not K-major.
-        majors = [is_k_major(own) or dtype is torch.float32 for own in (a, b)]
-        key = problem.products[source].a, majors[1]
-        phase = phases.get(key, Phase((), *majors))
-        phases[key] = phase._replace(sources=(*phase.sources, source))
-    widths = tuple(b.rows for _, b in problem.products)
-    demand = Demand(
-        dtype,
-        tuple(phases.values()),
-        tuple((a.batch_mask, b.batch_mask) for a, b in operands),
-        min(len(batch), MAP_BATCH_AXES),
-        tuple(b.block_stride // step_elements(dtype) for _, b in problem.products),
-        bool(config.batch_invariant),
-    )
-    return Graph(problem.nodes, problem.stores, widths, len(batch), len(accesses)), accesses, demand
+    fused = without_sizes(problem, config)
+    return _Layer(fused, without_sizes(sliced, config), within_demand(config, fused[-1]))

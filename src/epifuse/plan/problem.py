@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from epifuse.plan.coding import coded, needs_own_rows, part_layouts
 from epifuse.plan.layout import NO_MEMORY, Layout, View, dense_strides
 from epifuse.program.columns import Columns, Split
 from epifuse.program.graph import COLUMNS, LOOKUP, REDUCTIONS, Builder, Node, Program
@@ -20,6 +21,14 @@ MAX_EXTENT = 2**31 - 2**11
 
 Roles = Sequence[int | None]
 _Uses = dict[object, tuple[Layout, Roles]]
+
+
+_OWN_ROWS = "a row's place in its matrix"
+
+
+class _Operand(NamedTuple):
+    slot: int
+    part: str  # empty for the operand itself
 
 
 class Store(NamedTuple):
@@ -172,12 +181,14 @@ def describe_together(calls: Sequence[Bound], rows: tuple[int, ...]) -> list[Pro
     leading = [{key: _leading_strides(*use, len(rows)) for key, use in own.items()} for own in uses]
     axes = _merged_axes(rows, [strides for own in leading for strides in own.values()])
     b_strides = (
-        own[2 * source + 1]
-        for call, own in zip(calls, leading, strict=True)
-        for source in range(len(call.program.widths))
+        strides
+        for own in leading
+        for key, strides in own.items()
+        if isinstance(key, _Operand) and key.slot % 2
     )
-    if not axes or any(strides[axes[-1].inner] for strides in b_strides):
-        axes.append(_Axis(1, 0))  # B changes along the last axis, so each matrix has one row
+    one_row = rows[-1] == 1 and any(_OWN_ROWS in own for own in uses)
+    if not axes or one_row or any(strides[axes[-1].inner] for strides in b_strides):
+        axes.append(_Axis(1, 0))  # the last axis cannot serve as rows, so each matrix has one
     if len(axes) == 1:
         axes.insert(0, _Axis(1, 0))
     return [_over_axes(*own, rows, axes) for own in zip(calls, uses, leading, strict=True)]
@@ -193,9 +204,12 @@ def _uses(call: Bound, rows: tuple[int, ...]) -> _Uses:
     first_output = len(layouts) - len(program.results)
     uses: _Uses = {}
     for slot in range(first_tensor):
-        layout = layouts[slot]
         last = (LOOKUP, COLUMNS) if slot % 2 else (-2, COLUMNS)
-        uses[slot] = layout, (*range(-len(layout.shape), -2), *last)
+        parts = {"": (slot, layouts[slot]), **part_layouts(layouts[slot], layouts)}
+        for part, (_, layout) in parts.items():
+            uses[_Operand(slot, part)] = layout, (*range(-len(layout.shape), -2), *last)
+        if slot % 2 == 0 and needs_own_rows(layouts[slot]):
+            uses[_OWN_ROWS] = Layout(torch.int64, rows[-1:], (1,)), (-2,)
     for index, result in enumerate(program.results):
         uses[first_output + index] = (
             layouts[first_output + index],
@@ -242,17 +256,30 @@ def _over_axes(
         for slot, result in enumerate(program.results, first_output)
         for node, columns in result.pieces
     ]
-    products = []
-    for source in range(len(program.widths)):
-        suffix = f"[{source}]" * (len(program.widths) > 1)
-        a_slot, b_slot = 2 * a_sources[source], 2 * source + 1
-        a, _ = viewed(a_slot, f"a[{a_slot // 2}]" if any(a_sources) else "a", a_slot, Columns())
-        b, _ = viewed(b_slot, f"b{suffix}", b_slot, Columns())
-        strides = (*b.batch_strides, b.strides[-1], b.lookup_strides[0] if a.cols > 1 else 0)
-        b = replace(b, rows=b.cols, cols=a.cols, strides=strides, lookup_strides=())
-        products.append(
-            Product(a, replace(b, block_stride=layouts[b_slot].block_stride * (a.cols > 0)))
+
+    def matrix(key: _Operand, name: str, slot: int) -> View:
+        view, _ = viewed(key, name, slot, Columns())
+        if key.slot % 2 == 0:
+            return view
+        depth = uses[key][0].shape[-2]
+        strides = (*view.batch_strides, view.strides[-1], view.lookup_strides[0] * (depth > 1))
+        view = replace(view, rows=view.cols, cols=depth, strides=strides, lookup_strides=())
+        return replace(view, block_stride=uses[key][0].block_stride * (depth > 0))
+
+    def operand(name: str, slot: int) -> View:
+        parts = {
+            part: matrix(_Operand(slot, part), f"the {part} of {name}", own)
+            for part, (own, _) in part_layouts(layouts[slot], layouts).items()
+        }
+        return coded(matrix(_Operand(slot, ""), name, slot), layouts[slot], parts, slot % 2 == 1)
+
+    products = [
+        Product(
+            operand(f"a[{first}]" if any(a_sources) else "a", 2 * first),
+            operand(f"b[{source}]" if len(a_sources) > 1 else "b", 2 * source + 1),
         )
+        for source, first in enumerate(a_sources)
+    ]
     return made.problem(stores, tuple(axis.size for axis in axes), products)
 
 

@@ -16,14 +16,15 @@ from epifuse.plan.tiling import (
     LINE_BYTES,
     PATCH_ROWS,
     SLAB_ROWS,
+    SWIZZLE_REPEAT_BYTES,
     WARPGROUP_THREADS,
     WARPGROUP_WARPS,
 )
 from epifuse.program.analysis import state_bytes
 
 SHARED_LIMIT_BYTES = 227 * 1024
+_RESERVED_BYTES = 1024  # that the driver takes for each CTA
 BARRIER_BYTES = 8
-_SWIZZLE_REPEAT_BYTES = 1024
 _PATCH_BYTES = PATCH_ROWS * 68 * 4  # a Transposer's
 _MAILBOX_WORDS = 6  # five barriers, and one word for its two letters
 
@@ -41,7 +42,7 @@ class SharedLayout:
         warps = tiling.consumers * WARPGROUP_WARPS
 
         stages_bytes = spec.stages * spec.stage_bytes if start is None else start
-        start = round_up(stages_bytes, _SWIZZLE_REPEAT_BYTES)
+        start = round_up(stages_bytes, SWIZZLE_REPEAT_BYTES)
         self.warp_bytes = self._place_staging(start)
         start += warps * self.warp_bytes
         self.consumer_bytes = max(
@@ -75,12 +76,17 @@ class SharedLayout:
 
     @property
     def fits(self) -> bool:
-        return self.total_bytes <= SHARED_LIMIT_BYTES
+        return self._spare_bytes >= 0
+
+    @property
+    def _spare_bytes(self) -> int:
+        share_bytes = (SHARED_LIMIT_BYTES + _RESERVED_BYTES) // self._spec.resident
+        return share_bytes - _RESERVED_BYTES - self.total_bytes
 
     @property
     def spare_stages(self) -> int:
         each_bytes = self._spec.stage_bytes + 2 * BARRIER_BYTES
-        return (SHARED_LIMIT_BYTES - self.total_bytes) // each_bytes
+        return self._spare_bytes // each_bytes
 
     def _barriers(self, count: int) -> int:
         self.total_bytes += count * BARRIER_BYTES
@@ -96,7 +102,7 @@ class SharedLayout:
         sizes = (
             item.size_bytes for _, blocks in passes for item in (*blocks.sources, *blocks.sinks)
         )
-        alignment = min(_SWIZZLE_REPEAT_BYTES, max(sizes, default=1))
+        alignment = min(SWIZZLE_REPEAT_BYTES, max(sizes, default=1))
 
         def slot(key: tuple[int, int], items: Sequence[Staged], offset: int) -> int:
             # The sizes are powers of two, so the largest go first and leave the rest aligned.

@@ -9,7 +9,7 @@ from epifuse.plan.hardware import Gpu
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.layout import ceil_div
 from epifuse.plan.problem import Extent
-from epifuse.plan.tiling import MAX_CLUSTER, step_elements
+from epifuse.plan.tiling import MAX_CLUSTER
 
 MAX_SLICES = 256
 _USEFUL_STREAM_SLICES = 8  # each doubling adds a trip through L2
@@ -25,7 +25,7 @@ def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterat
         _phase_steps(extent, spec),
         ceil_div(extent.m, tiling.m * tiling.cluster_m),
         ceil_div(spec.section_ends[-1], tiling.cluster_n),
-        gpu.resident_clusters(tiling.cluster, config.max_sms),
+        gpu.resident_clusters(tiling.cluster, config.max_sms, spec.resident),
     )
     if split != "global" and (config.split_k == 1 or not (config.split_k or config.split_k_mode)):
         yield whole
@@ -40,13 +40,15 @@ def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterat
             yield whole._replace(slices=slices, batch=(*extent.batch, slices)[-MAP_BATCH_AXES:])
         elif split == "stream":
             yield _with_split_tail(whole, slices)
-        elif room := gpu.resident_clusters(tiling.cluster * slices, config.max_sms):
+        elif room := gpu.resident_clusters(tiling.cluster * slices, config.max_sms, spec.resident):
             yield whole._replace(slices=slices, room=room)
 
 
 def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
-    depths = (extent.depths[phase.sources[0]] for phase in spec.demand.phases)
-    return tuple(ceil_div(max(k, 1), step_elements(spec.demand.dtype)) for k in depths)
+    return tuple(
+        ceil_div(max(extent.depths[phase.sources[0]], 1), phase.stage(spec.tiling).step)
+        for phase in spec.demand.phases
+    )
 
 
 def _useful_counts(whole: Grid, team_size: int) -> list[int]:
@@ -82,8 +84,9 @@ def _with_split_tail(whole: Grid, slices: int) -> Grid:
 def slicing_obstacle(extent: Extent, spec: GemmSpec, slices: int) -> str | None:
     steps = max(_phase_steps(extent, spec))
     if slices > min(steps, MAX_SLICES):
+        step = spec.demand.phases[0].stage(spec.tiling).step
         return (
-            f"K is {steps} steps of {step_elements(spec.demand.dtype)}, each slice needs one, and "
+            f"K is {steps} steps of {step}, each slice needs one, and "
             f"the limit is {MAX_SLICES} slices. Use fewer"
         )
     received_bytes = spec.received_bytes(slices)

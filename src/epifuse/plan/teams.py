@@ -99,7 +99,7 @@ def team_sweep(
         roots = [store.node for store in step.stores] or node.operands
         traffic = traffic_of(roots, step.stores, problem, results)
         if step.stores:
-            lanes, run = 1, longest_run(step.width, [traffic], step.width // team)
+            lanes, run = 1, longest_run(step.width, [traffic * BATCH], step.width // team)
         else:
             # Lanes and runs order the sum. The team depends on which steps share the sweep, and
             # the run on how the rows are aligned.
@@ -108,7 +108,9 @@ def team_sweep(
                 node.group / BATCH, _row_team(width, CTA_THREADS) if invariant else team
             )
             most = math.gcd(node.group, power_of_two(node.group / lanes / 2, MAX_RUN))
-            run = 1 if invariant or not small_states else longest_run(width, [traffic], most)
+            run = (
+                1 if invariant or not small_states else longest_run(width, [traffic * BATCH], most)
+            )
         return step._replace(
             lanes=lanes,
             run=run,

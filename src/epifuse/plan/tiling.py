@@ -12,6 +12,7 @@ SLAB_ROWS = 64  # of one wgmma
 BLOCK_ROWS = 16  # a warp's share of a slab
 PATCH_ROWS = 32  # that a swapped tile transposes at a time
 LINE_BYTES = 128  # the widest swizzle
+SWIZZLE_REPEAT_BYTES = 1024
 MAX_TILE_N = 256
 WARPGROUP_THREADS = 128
 WARPGROUP_WARPS = 4
@@ -95,7 +96,7 @@ class Tiling(NamedTuple):
 
     def flaw(self) -> str | None:
         """Why no kernel has this tiling, if none does."""
-        heights = (64, 128, 192) if self.pingpong else (64, 128, 192, 256)
+        heights = (64, 128, 192) if self.pingpong and not self.swapped else (64, 128, 192, 256)
         if self.m > heights[-1] or not (self.swapped or self.m in heights):
             return (
                 f"a {'pingpong' if self.pingpong else 'cooperative'} tile has one of {heights} "

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from epifuse.plan.feeds import Phase, piece_cols
 from epifuse.plan.grid import LEAVING_STEPS, Grid
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.kernel import GemmSpec, TiledSection
@@ -15,22 +16,25 @@ from epifuse.plan.partition import Reach
 from epifuse.plan.problem import Extent
 from epifuse.plan.tiling import (
     BLOCK_ROWS,
-    LINE_BYTES,
     PATCH_ROWS,
     SLAB_ROWS,
     WARPGROUP_THREADS,
-    tile_bytes,
+    Tiling,
 )
 
 L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
 _BALANCED_ROWS = 256  # from which the tensor cores bound a product, not memory
 _RESULT_BYTES = 2
+_DRAIN_CYCLES = 110  # from a wgmma's last product until its warps go on
+_DECODING_CYCLES = 100  # of 64 by 64 four-bit codes
+_DECODING_WAIT_CYCLES = 100
 
 
 class TileLoad(NamedTuple):
     """What follows from the kernel alone."""
 
     tensor_cycles: float  # of one step
+    serial_cycles: float  # of one step, for a consumer that waits for its own instructions
     stages: float
     pingpong: float
     streams: float
@@ -48,7 +52,7 @@ class Wave(NamedTuple):
 
     repeats: float
     steps: float
-    busy_share: float  # of the SMs
+    busy_share: float  # of the SMs, which is over 1 if CTAs share them
     pair_share: float  # the most of the bytes that one pair of SMs asks for
     a_bytes: float  # asked of L2
     a_readers: float  # of one line at once
@@ -93,14 +97,33 @@ def _tile_load(spec: GemmSpec) -> TileLoad:
     sections = zip(*(_section_load(spec, section) for section in spec.sections), strict=True)
     weights = [section.cover.tiles for section in spec.sections]
     return TileLoad(
-        # wgmma waits for shared memory unless its right side is wide.
-        tiling.consumers_per_tile * slabs * max(2 * cols, SLAB_ROWS + cols),
+        *_step_cycles(spec.demand.phases[0], tiling),
         spec.stages,
         tiling.pingpong and spec.schedule.scheduler != "per_tile",
         spec.schedule.split == "stream",
         slabs * ceil_div(cols, PATCH_ROWS) * tiling.swapped,
         *(statistics.fmean(values, weights) for values in sections),
     )
+
+
+def _step_cycles(phase: Phase, tiling: Tiling) -> tuple[float, float]:
+    """Of the SM's busiest unit, and of one consumer alone."""
+    (slabs, cols), consumers = tiling.wgmma_shape, tiling.consumers_per_tile
+    if feed := phase.decoded:
+        layers = phase.stage(tiling).step / SLAB_ROWS
+        decoding = _DECODING_CYCLES * (1 if feed.bits == 4 else 1.4)
+        waiting = _DECODING_WAIT_CYCLES * (cols < 128)
+        return (
+            layers * consumers * slabs * max(2 * cols + decoding / 8, decoding),
+            layers * (slabs * max(2 * cols, decoding) + waiting),
+        )
+    piece = piece_cols(tiling) if phase.promotes else cols
+    pieces = slabs * cols // piece
+    # wgmma waits for shared memory unless its right side is wide.
+    each = piece + SLAB_ROWS / 2 if phase.b.sparse else max(2 * piece, SLAB_ROWS + piece)
+    if phase.promotes:
+        return consumers * pieces * each, pieces * (each + _DRAIN_CYCLES + piece * 3 / 4)
+    return consumers * pieces * each, (pieces * each + _DRAIN_CYCLES) * phase.b.sparse
 
 
 def _section_load(spec: GemmSpec, section: TiledSection) -> tuple[float, ...]:
@@ -127,13 +150,15 @@ def _launch_load(
     spec: GemmSpec, extent: Extent, grid: Grid, gpu: Gpu
 ) -> tuple[Wave, Wave, LaunchLoad]:
     tiling, phase, (_, m, n, _) = spec.tiling, spec.demand.phases[0], extent
-    a_bytes = tile_bytes(phase.a_k_major, min(tiling.m, m))
-    b_bytes = tile_bytes(phase.b_k_major, min(tiling.n, n))
+    stage = phase.stage(tiling)
+    a_bytes, b_bytes = stage.sizes_bytes(min(tiling.m, m), min(tiling.n, n))
     # A team at the edge may be half empty.
     team_a_bytes = a_bytes * min(tiling.cluster_m, ceil_div(m, tiling.m))
     team_b_bytes = b_bytes * min(tiling.cluster_n, ceil_div(n, tiling.n))
     k_steps, teams_per_cluster = grid.k_steps, grid.teams_per_cluster
-    l2_lines = L2_BYTES / (k_steps * LINE_BYTES)  # how many rows or columns it holds
+    l2_lines, l2_columns = (  # how many of A's rows, or of B's columns, it holds
+        L2_BYTES / (k_steps * side.line_bytes * side.layers) for side in (stage.a, stage.b)
+    )
     band_rows = grid.schedule.band_width * tiling.m * tiling.cluster_m
     a_stays = (m if grid.schedule.along_m else min(m, band_rows)) < l2_lines
     a_is_there = extent.rows < l2_lines / 2  # from the kernel before
@@ -147,7 +172,7 @@ def _launch_load(
         return Wave(
             *(repeats, steps, ctas / gpu.sm_count, ceil_div(2 * ctas, gpu.sm_count) / ctas),
             *(a_all, across, 0 if a_is_there else a_all / (grid.across if a_stays else across)),
-            *(b_all, down, b_all / (grid.down if n < l2_lines else down)),
+            *(b_all, down, b_all / (grid.down if n < l2_columns else down)),
             ctas * tile_result_bytes / steps,
         )
 

@@ -1,13 +1,17 @@
 """Connect a call's tensors and numbers to the fields of generated kernels, and run those."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from epifuse.codegen.expansion import generate_expansion
 from epifuse.codegen.source import KernelSource, Need, Param, reduction_name
 from epifuse.codegen.strips import parts_name
 from epifuse.codegen.sweep import generate_sweep
+from epifuse.formats.dtypes import dtype_name
+from epifuse.plan.expansion import Expansion
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.layout import View
 from epifuse.plan.sweeps import Sweep
@@ -46,6 +50,8 @@ def argument(param: Param, views: Mapping[Any, View], schedule: Mapping[str, Arg
             return view_slot(views[param.key])
         case Need.OFFSET:
             return views[param.key].offset
+        case Need.COLUMNS:
+            return views[param.key].cols
         case Need.STRIDES:
             return views[param.key].strides
         case Need.LOOKUP_STRIDES:
@@ -71,6 +77,19 @@ def sweep_start(sweep: Sweep, gpu: Gpu) -> Start:
     return Start(
         source, sweep.ctas, {p.name: argument(p, views, schedule) for p in source.params.params}
     )
+
+
+def expansion_start(expansion: Expansion) -> Start:
+    source, sizes = generate_expansion(expansion.spec), expansion.sizes
+    schedule = {"extents": (expansion.slabs, math.prod(sizes), *sizes)}
+    arguments = {p.name: argument(p, expansion.views, schedule) for p in source.params.params}
+    return Start(source, expansion.ctas, arguments)
+
+
+def expansion_kernel(expansion: Expansion) -> Kernel:
+    source, spec = generate_expansion(expansion.spec), expansion.spec
+    order = ", with its columns in the order of b's" * spec.gathers
+    return Kernel(source.name, f"{expansion.name}, to {dtype_name(spec.dtype)}{order}", source.text)
 
 
 def sweep_kernel(sweep: Sweep, gpu: Gpu) -> Kernel:

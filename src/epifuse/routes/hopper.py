@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import torch
 
 from epifuse.codegen.gemm import generate_gemm
+from epifuse.formats.dtypes import dtype_name
 from epifuse.plan.addressing import MAP_BATCH_AXES
 from epifuse.plan.config import Config
+from epifuse.plan.feeds import PROMOTED_STEP
 from epifuse.plan.handover import (
     after_partial_products,
     ahead_of_product,
@@ -16,6 +18,7 @@ from epifuse.plan.handover import (
 )
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.hazards import conflicts, gemm_touches, sweep_touches
+from epifuse.plan.narrow import lowered
 from epifuse.plan.planner import plan_gemm, rivals
 from epifuse.plan.problem import Problem
 from epifuse.plan.sweeps import plan_sweeps
@@ -31,6 +34,7 @@ class HopperRoute(KernelRoute):
     def __init__(self, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int) -> None:
         self.gpu, self.workspaces = gpu, Workspaces(first_free_slot)
         self.config = config
+        problem, self.expansions = lowered(problem, self.workspaces)
         first, self.problem = ahead_of_product(problem, self.workspaces)
         self.before = plan_sweeps(first, self.workspaces, config)
         self.spec, self.grid = self.choice = plan_gemm(self.problem, config, gpu)
@@ -52,7 +56,8 @@ class HopperRoute(KernelRoute):
         }
         params = self.source.params.params
         maps = tensor_maps(params, self.gemm, self.spec, self.handover.views, self.workspaces)
-        self.problems, self.parts = [self.problem], [Part(self.spec, params, self.handover, maps)]
+        self.problems = [self.problem]
+        self.parts = [Part(self.spec, params, self.handover, maps, self.gemm.products)]
 
     @property
     def conflicts(self) -> frozenset[tuple[int, int]]:
@@ -80,6 +85,11 @@ class HopperRoute(KernelRoute):
             "K-major" if k_major else "MN-major" for k_major in (phase.a_k_major, phase.b_k_major)
         )
         b_major = "K-blocked" if spec.demand.block_lines[0] else b_major
+        if phase.a.bits < 16 or phase.b.bits < 16 or phase.b.sparse:
+            a_major, b_major = (
+                f"{'2:4 ' * feed.sparse}{feed.element} {major}"
+                for feed, major in ((phase.a, a_major), (phase.b, b_major))
+            )
         summary = (
             f"{f'{matrices} of ' * (matrices > 1)}{sizes}, A {a_major}, B {b_major}, {self._work()}"
         )
@@ -95,6 +105,11 @@ class HopperRoute(KernelRoute):
     def _notes(self) -> Iterator[str]:
         if self.spec.demand.dtype is torch.float32:
             yield "The operands are rounded to TF32, as PyTorch's precision setting allows."
+        for phase in self.spec.demand.phases:
+            if feed := phase.decoded:
+                yield f"{feed.element} is decoded in registers, to {dtype_name(phase.dtype)}."
+            if phase.promotes:
+                yield f"The sum of every {PROMOTED_STEP} along K is added to the rest in fp32."
         if self.spec.schedule.split == "global":
             yield "A second kernel sums the slices of K, and runs the epilogue."
         yield from super()._notes()

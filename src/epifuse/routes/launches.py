@@ -7,19 +7,30 @@ from dataclasses import dataclass
 
 import torch
 
-from epifuse.codegen.source import KernelSource, Param
+from epifuse.codegen.expansion import generate_expansion
+from epifuse.codegen.source import KernelSource, Param, part_name
 from epifuse.codegen.sweep import generate_sweep
 from epifuse.plan.addressing import MAP_BATCH_AXES, along_memory, store_obstacle
 from epifuse.plan.config import Config
+from epifuse.plan.expansion import Expansion
 from epifuse.plan.grid import Grid
 from epifuse.plan.handover import Handover
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.partition import Reach, leaves
-from epifuse.plan.problem import Problem
+from epifuse.plan.problem import Problem, Product
 from epifuse.plan.sweeps import Sweep
 from epifuse.plan.workspace import Workspaces
-from epifuse.routes.binding import Start, argument, named_views, runner, sweep_kernel, sweep_start
+from epifuse.routes.binding import (
+    Start,
+    argument,
+    expansion_kernel,
+    expansion_start,
+    named_views,
+    runner,
+    sweep_kernel,
+    sweep_start,
+)
 from epifuse.routes.maps import Mapped
 from epifuse.routes.plan import Kernel, Plan, Runner
 from epifuse.runtime.arguments import Argument
@@ -33,11 +44,15 @@ class Part:
     params: Sequence[Param]
     handover: Handover
     maps: Mapping[str, Mapped]
+    products: Sequence[Product] = ()  # if they have parts that the main loop reads
 
     def arguments(
         self, grid: Grid, outer_index: tuple[int, ...], schedule: Mapping[str, Argument]
     ) -> dict[str, Argument]:
         named = named_views(self.handover.views, self.handover.partials)
+        for source, product in enumerate(self.products):
+            for side, operand in zip("ab", product, strict=True):
+                named |= {part_name(side, source, n): own for n, own in operand.parts.items()}
         views = {key: view.at_outer_index(outer_index) for key, view in named.items()}
         return {
             param.name: self.maps[param.name].argument(grid.batch, outer_index)
@@ -81,6 +96,7 @@ class KernelRoute:
     parts: Sequence[Part]
     schedule: Mapping[str, Argument]
     outer: tuple[int, ...]  # the batch axes that the host loops over
+    expansions: Sequence[Expansion] = ()
     before: list[Sweep]
     after: list[Sweep]
 
@@ -88,6 +104,7 @@ class KernelRoute:
     def sources(self) -> list[KernelSource]:
         return [
             self.source,
+            *(generate_expansion(own.spec) for own in self.expansions),
             *(generate_sweep(sweep.spec, self.gpu) for sweep in self.before + self.after),
         ]
 
@@ -95,6 +112,7 @@ class KernelRoute:
         summary = f"{summary}, {self.source.shared_bytes:,} bytes of shared memory"
         copies = [copy for _, copy in self.workspaces.taken if copy]
         kernels = (
+            *map(expansion_kernel, self.expansions),
             *(Kernel("copy", f"{copy.source.name}, to a padded workspace") for copy in copies),
             *(sweep_kernel(sweep, self.gpu) for sweep in self.before),
             Kernel(self.source.name, summary, self.source.text),
@@ -105,6 +123,8 @@ class KernelRoute:
         return Plan("hopper", kernels, config, self.workspaces.total_bytes, every_note)
 
     def _notes(self) -> Iterator[str]:
+        for own in self.expansions:
+            yield f"The product cannot take {own.name} as it is, so a kernel expands it first."
         if self.before:
             yield "A reduction of an argument alone runs in a kernel before the product."
         for part in self.parts:
@@ -125,7 +145,8 @@ class KernelRoute:
             [sweep_start(sweep, self.gpu) for sweep in own] for own in (self.before, self.after)
         )
         views = [view for problem in self.problems for view in problem.views]
-        return runner([*before, *gemms, *after], self.workspaces, views, device)
+        starts = [*map(expansion_start, self.expansions), *before, *gemms, *after]
+        return runner(starts, self.workspaces, views, device)
 
     def _arguments(self, outer_index: tuple[int, ...]) -> dict[str, Argument]:
         return {

@@ -8,11 +8,13 @@ import torch
 
 from epifuse.codegen.source import Need, Param
 from epifuse.plan.addressing import along_memory
-from epifuse.plan.boxes import Box
+from epifuse.plan.boxes import Box, PositionBox
+from epifuse.plan.coding import codes_of
+from epifuse.plan.feeds import POSITION_LINE_BYTES
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, View, ceil_div, round_up
 from epifuse.plan.problem import Problem
-from epifuse.plan.tiling import BLOCK_ROWS, PANEL, step_elements
+from epifuse.plan.tiling import BLOCK_ROWS, PANEL
 from epifuse.plan.workspace import Workspaces
 from epifuse.routes.binding import view_slot
 from epifuse.runtime.arguments import Map
@@ -60,19 +62,23 @@ def _staged(view: View, cols: int) -> Mapped:
 
 
 def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
-    tiling, step = spec.tiling, step_elements(spec.demand.dtype)
-    if isinstance(param.key, Box):
-        extent, sharers, pace = param.key.width, tiling.cluster_m, param.key.step
-        k_major = spec.demand.phases[param.key.phase].b_k_major
-        whole = problem.products[param.key.source].b
+    tiling, key = spec.tiling, param.key
+    if isinstance(box := key.values if isinstance(key, PositionBox) else key, Box):
+        extent, sharers, pace = box.width, tiling.cluster_m, box.step
+        side = spec.demand.phases[box.phase].stage(tiling).b
+        operand = problem.products[box.source].b
+        whole = codes_of(operand)
+        if box is not key:
+            whole, side = operand.parts["positions"], side._replace(line_bytes=POSITION_LINE_BYTES)
         # A box that lies wholly past the edge is never loaded, but its map must be valid.
-        start, count = param.key.start, param.key.end - param.key.start
+        start, count = box.start, box.end - box.start
         view = whole.transposed().narrowed(start if count else 0, count or 1).transposed()
     else:
-        phase = spec.demand.phases[param.key]
-        extent, sharers, pace, k_major = tiling.m, tiling.cluster_n, tiling.m, phase.a_k_major
-        view = problem.products[phase.sources[0]].a
-    if not k_major:
+        phase = spec.demand.phases[key]
+        extent, sharers, pace, side = tiling.m, tiling.cluster_n, tiling.m, phase.stage(tiling).a
+        view = codes_of(problem.products[phase.sources[0]].a)
+    step = side.line_bytes // view.dtype.itemsize
+    if not side.k_major:
         return Mapped(view.transposed(), (PANEL, step // sharers))
     share = extent // sharers
     if param.need is Need.EDGE_MAP:

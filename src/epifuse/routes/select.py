@@ -71,8 +71,6 @@ def select_route(
     if 0 in (*rows, *program.widths):
         notes = ("The product is empty, so no kernel runs.",)
         return ReferenceRoute(program, rows, layouts, reference, notes)
-    if name == "hopper" and any(own.is_narrow for pair in pairs for own in pair):
-        raise NotImplementedError("The hopper route has no kernel for narrow operands.")
     problem = describe(program, rows, layouts, a_sources)
     if gpu is None or name == "reference":
         return ReferenceRoute(program, rows, layouts, reference, notes)

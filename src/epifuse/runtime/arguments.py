@@ -17,7 +17,7 @@ class Map(NamedTuple):
     element_bytes: int
     sizes: tuple[int, ...]
     strides_bytes: tuple[int, ...]  # of all axes but the innermost
-    box: tuple[int, int]  # swizzled over the whole width of its rows
+    box: tuple[int, int]  # swizzled over the whole width of its rows, if TMA has such a swizzle
     as_tf32: bool = False  # it rounds fp32 as it loads, where wgmma would truncate
 
 

@@ -16,8 +16,8 @@ _TYPES = {
     8: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT64,
 }
 _TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+_NO_SWIZZLE = driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE
 _SWIZZLES = {
-    16: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
     32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
     64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
@@ -52,7 +52,7 @@ class TensorMap:
                 [driver.cuuint32_t(size) for size in (*layout.box, 1, 1, 1)[:rank]],
                 [driver.cuuint32_t(1)] * rank,
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                _SWIZZLES[layout.box[0] * layout.element_bytes],
+                _SWIZZLES.get(layout.box[0] * layout.element_bytes, _NO_SWIZZLE),
                 driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

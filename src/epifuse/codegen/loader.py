@@ -1,0 +1,109 @@
+"""The `Loader` struct of a Hopper kernel."""
+
+from epifuse.codegen.epilogue import by_section
+from epifuse.codegen.source import Need, ParamsStruct
+from epifuse.codegen.text import braced, paragraphs, template
+from epifuse.plan.boxes import PositionBox
+from epifuse.plan.feeds import POSITION_LINE_BYTES, Side
+from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.tiling import LINE_BYTES
+
+
+def operand_tile(extent: object, side: Side) -> str:
+    major = "Major::K" if side.k_major else "Major::MN"
+    unusual = side.line_bytes != LINE_BYTES or side.layers > 1
+    return template("OperandTile", extent, major, *(side.line_bytes, side.layers) * unusual)
+
+
+def loader_struct(spec: GemmSpec, params: ParamsStruct) -> str:
+    head = "DEV void load{}(Ring::Position& position, const Tile::Work& work) const"
+    loads = [
+        braced(head.format(index), _section_loads(spec, params, index))
+        for index in range(len(spec.sections))
+    ]
+    maps = (
+        f"prefetch_map({name});"
+        for need in (Need.OPERAND_MAP, Need.EDGE_MAP)
+        for name in params.maps(need)
+    )
+    dispatch = by_section(spec, params, lambda index, work: f"load{index}(position, {work})")
+    methods = [
+        braced("DEV void prefetch_maps() const", maps),
+        *loads,
+        braced(head.format(""), dispatch),
+    ]
+    return braced(
+        "struct Loader", paragraphs(["const Params& params;"], *([text] for text in methods)), ";"
+    )
+
+
+def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[str]:
+    lines = []
+    for index, phase in enumerate(spec.demand.phases):
+        a_bytes = phase.stage(spec.tiling).a.size_bytes(spec.tiling.m)
+        boxes = a_box(spec, params, index) | b_boxes(spec, params, section, index, a_bytes)
+        lines += loading("Ring", f"work.k[{index}]", boxes)
+    return lines
+
+
+def loading(ring: str, steps: str, boxes: dict[str, str]) -> list[str]:
+    """`boxes` has the declaration of each, by its name."""
+    arguments = ", ".join(("position", "work", steps, *boxes))
+    return [*boxes.values(), f"load_stages<Tile, {ring}>({arguments});"]
+
+
+def a_box(spec: GemmSpec, params: ParamsStruct, index: int) -> dict[str, str]:
+    """Its map's key is the phase's index."""
+    phase, name = spec.demand.phases[index], f"a{index}"
+    mask = spec.demand.batch_masks[phase.sources[0]][0]
+    side = phase.stage(spec.tiling).a
+    kind = _box_type("Tile::M", side, phase.a.dtype.itemsize, "ACROSS", mask, 0)
+    kind = _layered(kind, "Tile::M", side)
+    maps = _maps(params, name, index, phase.a_k_major)
+    return {name: _declared(kind, name, *maps, "work.row", "work.row_end")}
+
+
+def b_boxes(
+    spec: GemmSpec, params: ParamsStruct, section: int, phase: int, offset: int
+) -> dict[str, str]:
+    """They start at `offset` in the stage. A map's key is the Box."""
+    found, own = {}, spec.demand.phases[phase]
+    shape, cols = own.stage(spec.tiling), spec.tiling.n
+    for number, box in enumerate(spec.sections[section].cover.boxes):
+        if box.phase != phase:
+            continue
+        name, (_, mask, position_mask) = f"b{section}_{number}", spec.demand.batch_masks[box.source]
+        span = [f"work.col * {box.step}", params.integer(f"{name}_end", box.end - box.start)]
+        if block_lines := spec.demand.block_lines[box.source]:
+            span.append(params.integer(f"{name}_block_lines", block_lines))
+        place = offset + box.position * shape.b.line_bytes
+        kind = _box_type(box.width, shape.b, own.b.dtype.itemsize, "DOWN", mask, place)
+        maps = _maps(params, name, box, own.b_k_major)
+        found[name] = _declared(_layered(kind, cols, shape.b), name, *maps, *span)
+        if own.b.sparse:
+            name, side = f"{name}_positions", Side(True, POSITION_LINE_BYTES, 1)
+            place = offset + shape.b.size_bytes(cols) + box.position * side.line_bytes
+            kind = _box_type(box.width, side, 1, "DOWN", position_mask, place)
+            kind = template("Twice", kind) if own.b.bits == 16 else kind
+            found[name] = _declared(kind, name, *_maps(params, name, PositionBox(box), True), *span)
+    return found
+
+
+def _box_type(
+    extent: object, side: Side, element_bytes: int, sharers: str, mask: int, offset: int
+) -> str:
+    layout, depth = operand_tile(extent, side._replace(layers=1)), side.line_bytes // element_bytes
+    return template("OperandBox", "Tile", layout, depth, f"Team::{sharers}", bin(mask), offset)
+
+
+def _layered(box: str, tile_extent: object, side: Side) -> str:
+    return template("Layered", box, operand_tile(tile_extent, side)) if side.layers > 1 else box
+
+
+def _maps(params: ParamsStruct, name: str, key: object, k_major: bool) -> tuple[str, str]:
+    whole = params.tensor_map(name, Need.OPERAND_MAP, key)
+    return whole, params.tensor_map(f"{name}_edge", Need.EDGE_MAP, key) if k_major else whole
+
+
+def _declared(kind: str, name: str, *fields: str) -> str:
+    return f"const {kind} {name}{{\n    {', '.join(fields)}}};"

@@ -1,0 +1,145 @@
+// Narrow codes to 16-bit floats, a pair at a time. A pair's `codes` are the lowest bits of a word,
+// whose other bits are zero.
+//
+// An element's `pair<T>` gives both values plus its `EXCESS<T>`, exactly, if it `FITS<T>`.
+#pragma once
+#include "scales.cuh"
+#include "staging.cuh"
+
+constexpr u32 BOTH_HALVES = 0x00010001;
+
+// Arithmetic on the two 16-bit floats in a word.
+template <class T> struct Halves;
+#define HALVES(T, MANTISSA, EXPONENT_BIAS)                                                \
+  template <> struct Halves<T> {                                                          \
+    static constexpr int MANTISSA_BITS = MANTISSA, BIAS = EXPONENT_BIAS;                  \
+    static constexpr u32 power_of_two(int exponent) {                                     \
+      return (exponent + BIAS << MANTISSA_BITS) * BOTH_HALVES;                            \
+    }                                                                                     \
+    /* Its lowest bit is worth 1, so a small integer can be written into its mantissa. */ \
+    static constexpr u32 COUNTER = (MANTISSA + BIAS << MANTISSA) * BOTH_HALVES;           \
+                                                                                          \
+    static DEV u32 of(float x, float y) { return bit_cast<u32>(pack<T>(x, y)); }          \
+    static DEV u32 subtract(u32 x, u32 y) {                                               \
+      asm("sub.rn." #T "x2 %0, %0, %1;" : "+r"(x) : "r"(y));                              \
+      return x;                                                                           \
+    }                                                                                     \
+    static DEV u32 multiply(u32 x, u32 y) {                                               \
+      asm("mul.rn." #T "x2 %0, %0, %1;" : "+r"(x) : "r"(y));                              \
+      return x;                                                                           \
+    }                                                                                     \
+    static DEV u32 multiply_add(u32 x, u32 y, u32 z) {                                    \
+      asm("fma.rn." #T "x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));                  \
+      return x;                                                                           \
+    }                                                                                     \
+  }
+HALVES(bf16, 7, 127);
+HALVES(f16, 10, 15);
+
+// `bits & mask ^ flips`, which the compiler would make two instructions of.
+DEV u32 masked(u32 bits, u32 mask, u32 flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(bits) : "r"(mask), "r"(flips));
+  return bits;
+}
+
+template <int Bits> struct Element {
+  static constexpr int BITS = Bits;
+  template <class T> static constexpr bool FITS = true;
+  template <class T> static constexpr int EXCESS = 0;
+
+  // Each code at the bottom of a half, under other bits. A product spares the busier logic unit.
+  static DEV u32 spread(u32 codes) {
+    if constexpr (Bits == 8) return __byte_perm(codes, 0, 0x4140);
+    return Bits == 4 ? codes * 0x1001 : codes | codes << (16 - Bits);
+  }
+};
+
+template <bool Signed> struct Nibble : Element<4> {
+  template <class T> static constexpr int EXCESS = (1 << Halves<T>::MANTISSA_BITS) + 8 * Signed;
+
+  template <class T> static DEV u32 pair(u32 codes) {
+    return masked(spread(codes), 0xF * BOTH_HALVES, Halves<T>::COUNTER + 8 * Signed * BOTH_HALVES);
+  }
+};
+
+// The sign bit is worth -128, which bf16's mantissa has no room for.
+struct SignedByte : Element<8> {
+  template <class T> static DEV u32 pair(u32 codes) {
+    return Halves<T>::subtract(masked(spread(codes), 0x7F * BOTH_HALVES, Halves<T>::COUNTER),
+                               masked(spread(codes), 0x80 * BOTH_HALVES, Halves<T>::COUNTER));
+  }
+};
+
+// Its bits go to the same fields of the wide type, subnormals too, and a factor mends the bias.
+template <int Bits, int MantissaBits, int Bias> struct SmallFloat : Element<Bits> {
+  template <class T> static DEV u32 pair(u32 codes) {
+    constexpr int SHIFT = Halves<T>::MANTISSA_BITS - MantissaBits;
+    constexpr u32 SIZES = ((1 << (Bits - 1)) - 1 << SHIFT) * BOTH_HALVES;
+    const u32 both = Element<Bits>::spread(codes);
+    const u32 bits = masked(both << SHIFT, SIZES, both << (16 - Bits) & 0x8000 * BOTH_HALVES);
+    return Halves<T>::multiply(bits, Halves<T>::power_of_two(Halves<T>::BIAS - Bias));
+  }
+};
+
+template <class Type> struct Fp8 : Element<8> {
+  template <class T> static constexpr bool FITS = same_type<T, f16>;
+
+  template <class T> static DEV u32 pair(u32 codes) {
+    if constexpr (same_type<Type, e5m2>) return __byte_perm(codes, 0, 0x1404);
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(codes) : "h"(u16(codes)));
+    return codes;
+  }
+};
+
+// The warp holds the table, twice over, since a shuffle reads five bits of its index.
+template <const float* Values> struct CodeTable : Element<4> {
+  template <class T> static constexpr bool FITS = false;
+  const float own = Values[threadIdx.x % 16];
+};
+
+template <class Codes> DEV Pair<float> floats_of(const Codes&, u32 codes) {
+  constexpr int EXCESS = Codes::template EXCESS<f16>;
+  const auto halves = bit_cast<Pair<f16>>(Codes::template pair<f16>(codes));
+  return {widen(halves.first) - EXCESS, widen(halves.second) - EXCESS};
+}
+template <const float* Values> DEV Pair<float> floats_of(const CodeTable<Values>& table, u32 codes) {
+  return {__shfl_sync(ALL_LANES, table.own, codes), __shfl_sync(ALL_LANES, table.own, codes >> 4)};
+}
+
+// Of one code, for threads that may have diverged.
+template <class Codes> DEV float value_of(Codes element, u32 code) {
+  return floats_of(element, code).first;
+}
+template <const float* Values> DEV float value_of(CodeTable<Values>, u32 code) {
+  return Values[code];
+}
+
+// Gives `(code - zero) * scale`, rounded to `T` once. Where 16-bit arithmetic can do that, it takes
+// half the instructions.
+template <class Codes, class T, class Scale, class Zero> struct Decoder {
+  using Math = Halves<T>;
+  static constexpr int BITS = Codes::BITS, EXCESS = Codes::template EXCESS<T>;
+  static constexpr bool SCALED = !same_type<Scale, Absent>, SHIFTED = !same_type<Zero, Absent>;
+  static constexpr bool SCALE_FITS = !SCALED || same_type<Scale, T> || same_type<Scale, e4m3> ||
+                                     (same_type<Scale, e8m0> && same_type<T, bf16>);
+  // bf16 has the range of fp32, so two terms hold any other scale well enough.
+  static constexpr bool IN_HALVES =
+      Codes::template FITS<T> && sizeof(Zero) == 1 && (SCALE_FITS || same_type<T, bf16>);
+  const Codes element{};
+
+  DEV u32 pair(u32 codes, Scale given_scale, Zero given_zero) const {
+    const float scale = value_or(given_scale, 1), zero = value_or(given_zero, 0);
+    if constexpr (IN_HALVES) {
+      u32 values = Codes::template pair<T>(codes);
+      if constexpr (SHIFTED || EXCESS)
+        values = Math::subtract(values, Math::of(zero + EXCESS, zero + EXCESS));
+      const u32 head = Math::of(scale, scale);
+      if constexpr (SCALE_FITS) return SCALED ? Math::multiply(values, head) : values;
+      const float rest = scale - widen(bit_cast<Pair<T>>(head).first);
+      return Math::multiply_add(values, head, Math::multiply(values, Math::of(rest, rest)));
+    } else {
+      const Pair<float> values = floats_of(element, codes);
+      return Math::of((values.first - zero) * scale, (values.second - zero) * scale);
+    }
+  }
+};

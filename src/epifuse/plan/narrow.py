@@ -1,0 +1,114 @@
+"""Turn a problem's narrow operands into those that a main loop takes.
+
+Scales that factor out of the sum become the epilogue's first nodes. Two 8-bit operands meet on the
+tensor cores. Otherwise one is decoded in registers, and what is left is expanded to 16 bits first.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import torch
+
+from epifuse.formats.encodings import ELEMENTS, ENCODINGS
+from epifuse.plan.expansion import Expansion, Expansions
+from epifuse.plan.feeds import LONGEST_STEP, PROMOTED_STEP, WGMMA_DEPTH
+from epifuse.plan.layout import Coding, View
+from epifuse.plan.problem import Problem, Product, Rewriter
+from epifuse.plan.workspace import Workspaces
+from epifuse.program.graph import Node
+
+_PAIRS = ({"e4m3", "e5m2"}, {"int8"})  # within each, the tensor cores take any two
+
+
+def lowered(problem: Problem, workspaces: Workspaces) -> tuple[Problem, list[Expansion]]:
+    if not any(view.coding for product in problem.products for view in product):
+        return problem, []
+    split = [(_factored(a), _factored(b)) for a, b in problem.products]
+    expansions = Expansions(problem.batch, workspaces)
+    products = [_with_b_settled(a, b, expansions) for (a, _), (b, _) in split]
+    swaps = any(b.coding and (b.coding.positions or not a.coding) for a, b in products)
+    for index, (a, b) in enumerate(products):
+        # Only wgmma's left side can be decoded, and that may be taken.
+        if a.coding and not b.coding and (swaps or a.coding.perm or not _decodes(a.coding)):
+            products[index] = Product(expansions.of(a, b.dtype), b)
+
+    made = Rewriter(problem.views)
+    for index, node in enumerate(problem.nodes):
+        made.moved[index] = made.copy(node)
+        if node.op == "acc":
+            (_, by_row), (_, by_column) = split[node.source]
+            factors = [*by_row, *(_along_columns(view, problem.m) for view in by_column)]
+            made.moved[index] = _scaled(made, node, made.moved[index], factors)
+    stores = [store._replace(node=made.moved[store.node]) for store in problem.stores]
+    return made.problem(stores, problem.sizes, products), expansions.planned
+
+
+def _factored(view: View) -> tuple[View, list[View]]:
+    """The operand without the scales that do not change along K, and those."""
+    coding = view.coding
+    if coding is None:
+        return view, []
+    if view.cols == 0:
+        return replace(view, coding=None), []
+    factors = [coding.global_scale] if coding.global_scale else []
+    scale, (rows, cols) = coding.scale, coding.block
+    # The epilogue has no e8m0, which is held as bytes.
+    plain = scale and scale.dtype.is_floating_point and not coding.swizzled
+    if scale and plain and rows <= 1 and not cols and not (coding.across and coding.perm):
+        factors, scale = [*factors, scale], None
+    return replace(view, coding=coding._replace(scale=scale, global_scale=None)), factors
+
+
+def _along_columns(factor: View, rows: int) -> View:
+    strides = (*factor.batch_strides, 0, factor.strides[-2])
+    return replace(factor, rows=rows, cols=factor.rows, strides=strides)
+
+
+def _scaled(made: Rewriter, acc: Node, index: int, factors: Sequence[View]) -> int:
+    """Factors that do not vary join another first, so that each element has fewer products."""
+    by_column: dict[bool, list[int]] = {False: [], True: []}
+    for view in factors:
+        read = made.cast(made.read(view, acc.columns), torch.float32)
+        by_column[bool(view.strides[-1])].append(read)
+    if not any(view.strides[-2] for view in factors):
+        by_column = {True: by_column[False] + by_column[True]}
+
+    def product(left: int, right: int) -> int:
+        return made.apply("mul", torch.float32, left, right)
+
+    return reduce(product, (reduce(product, own) for own in by_column.values() if own), index)
+
+
+def _multiplies(coding: Coding) -> bool:
+    """Whether the tensor cores can take its codes, and the main loop its scales."""
+    scale_fits = not coding.scale or coding.block[1] % PROMOTED_STEP == 0
+    return scale_fits and not (coding.zero or coding.perm or coding.across)
+
+
+def _decodes(coding: Coding) -> bool:
+    cols = coding.block[1] if coding.scale or coding.zero else 0
+    fits = cols % LONGEST_STEP == 0 or (cols >= WGMMA_DEPTH and LONGEST_STEP % cols == 0)
+    return fits and not coding.across
+
+
+def _with_b_settled(a: View, b: View, expansions: Expansions) -> Product:
+    if a.cols == 0:  # each is replaced by a column of zeros, of any type
+        return Product(*(replace(view, dtype=torch.bfloat16) for view in (a, b)))
+    if b.coding is None:
+        return Product(a, b)
+    if a.coding:
+        pairs = any({a.coding.element, b.coding.element} <= own for own in _PAIRS)
+        if pairs and _multiplies(a.coding) and _multiplies(b.coding):
+            return Product(a, b)
+
+    is_wide = ENCODINGS[b.coding.element].bits == 16
+    dtype = a.dtype if a.coding is None else b.dtype if is_wide else torch.bfloat16
+    if b.coding.positions:
+        ready = b.coding.element == ELEMENTS[dtype] and not b.coding.scale
+        return Product(expansions.of(a, dtype), b if ready else expansions.of(b, dtype))
+    order = b.coding.perm
+    if not _decodes(b.coding) or (order and a.coding and (a.coding.perm or a.coding.across)):
+        return Product(a, expansions.of(b, dtype))
+    # B's columns stay in the order in which they are stored, and A's follow them.
+    return Product(expansions.of(a, dtype, order), replace(b, coding=b.coding._replace(perm=None)))
