@@ -43,6 +43,7 @@ class Work:
     narrow_w: Callable[[Tensor], Tensor]
     peers: Mapping[str, Contestant]
     gated: bool = False  # SwiGLU, and block fp8 out
+    fast: bool = False  # fp8 sums stay in the tensor cores
 
     def operands(self, shape: Shape, options: Options) -> tuple[Any, Any]:
         m, n, k = shape
@@ -50,13 +51,14 @@ class Work:
 
     def ours(self, a: Tensor, w: Tensor) -> Call:
         epilogue = swiglu_to_fp8 if self.gated else None
-        return partial(ef.matmul, a, w.T, epilogue)
+        config = ef.Config(fast_accumulate=True) if self.fast else None
+        return partial(ef.matmul, a, w.T, epilogue, config=config)
 
     def check(self, name: str, result: Any, a: Any, w: Any) -> None:
         """Raises unless the first and last rows match fp32."""
         rows = end_rows(a)
         expected = _values(a)[rows] @ _values(w).T
-        rtol, atol = _ACCURATE if name == "ours" else _ROUGH
+        rtol, atol = _ACCURATE if name == "ours" and not self.fast else _ROUGH
         if self.gated:
             expected, rtol = swiglu(expected), rtol + _E4M3_RTOL
         if isinstance(result, tuple):
@@ -117,6 +119,13 @@ _MIXED_PEERS: dict[str, Contestant] = {
 }
 WORKS = {
     "row fp8": Work(_ROW_SHAPES, _fp8_rows, _fp8_rows, {"PyTorch": torch_peers.row_scaled}),
+    "row fp8, fast": Work(
+        _ROW_SHAPES,
+        _fp8_rows,
+        _fp8_rows,
+        {"PyTorch": partial(torch_peers.row_scaled, fast=True)},
+        fast=True,
+    ),
     "row int8": Work(_ROW_SHAPES[:1], _int8_rows, _int8_rows, {"PyTorch": torch_peers.integer}),
     "block fp8": Work(
         [(4096, 7168, 16384), (4096, 24576, 1536)], _fp8_runs, _fp8_tiles, _BLOCK_PEERS
