@@ -79,13 +79,26 @@ def test_a_module_under_inductor(target, kind, quantizes):
         assert torch.equal(graph(x), expected)
 
 
+class Split(Layer):
+    def forward(self, x):
+        return ef.chain(x, ef.Stage(self.weight.T, to_fp8), ef.Stage(self.weight))[0]
+
+
 @pytest.mark.parametrize("strict", [False, True])
-def test_export(cpu, strict):
-    layer = Layer(operand(cpu, (88, 256), INT4), quantizes=False)
+@pytest.mark.parametrize(("kind", "quantizes"), [(Layer, False), (Layer, True), (Split, False)])
+def test_export(cpu, strict, kind, quantizes):
+    layer = kind(operand(cpu, (88, 256), INT4), quantizes)
     rows = {"x": {0: torch.export.Dim("rows")}}
     exported = torch.export.export(layer, (cpu.grid(70, 256),), dynamic_shapes=rows, strict=strict)
     x = cpu.grid(9, 256)
-    assert torch.equal(exported.module()(x), layer(x))
+    for program in (exported, exported.run_decompositions()):
+        assert torch.equal(program.module()(x), layer(x))
+
+
+def test_an_exported_graph_keeps_the_straight_through_gradient(cpu):
+    layer, x = Layer(operand(cpu, (88, 256), INT4), True), cpu.grid(9, 256).requires_grad_()
+    exported = torch.export.export(layer, (x,)).module()
+    assert torch.equal(*(torch.autograd.grad(own(x).sum(), x)[0] for own in (exported, layer)))
 
 
 def test_opcheck(cpu):

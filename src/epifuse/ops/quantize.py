@@ -1,15 +1,14 @@
 """`ef.quantize`."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from epifuse.formats.packing import pack, swizzled
 from epifuse.formats.parts import Parts
-from epifuse.formats.qtensor import QTensor, straight_through, value_dtype
+from epifuse.formats.qtensor import QTensor, value_dtype
 from epifuse.formats.request import Request, checked_request
 from epifuse.formats.scaling import ScaleRounding, check_rank, quantized
+from epifuse.formats.standing import standing_for
 from epifuse.ops.phantom import parts_by_kernels
 from epifuse.program.proxy import Proxy
 from epifuse.program.quantized import Quantized
@@ -64,16 +63,16 @@ def quantize_with(x: Tensor, *options: object) -> QTensor:
 
 def quantize_eagerly(x: Tensor, *options: object) -> QTensor:
     if type(x) is Proxy:
-        return Quantized(x, checked_request(x, *options), _converted)  # type: ignore[arg-type,return-value]
+        return Quantized(x, checked_request(x, *options), _parts)  # type: ignore[arg-type,return-value]
     if not isinstance(x, Tensor):
         raise TypeError(f"`x` is a {type(x).__name__}, and must be a torch.Tensor.")
     value_dtype(x.dtype)
     check_rank(x)
     request = checked_request(x, *options)  # type: ignore[arg-type]
-    return straight_through(x, partial(_converted, request))  # type: ignore[return-value]
+    return standing_for(x, _parts(request, x.detach()), request.outline)  # type: ignore[return-value]
 
 
-def _converted(request: Request, x: Tensor) -> QTensor:
+def _parts(request: Request, x: Tensor) -> Parts:
     scaling, outline, scale, global_scale = request
     values = x.dequantize(torch.float32) if isinstance(x, QTensor) else x
     values = values.mT if outline.transposed else values
@@ -83,10 +82,9 @@ def _converted(request: Request, x: Tensor) -> QTensor:
         scale = None if scale is None else scale.clone()
         codes, scale, zero = quantized(values, scaling, scale, global_scale)
         found = Parts(pack(codes, scaling.encoding.bits), scale, zero)
-    parts = Parts(
+    return Parts(
         found.codes.contiguous(),
         swizzled(found.scale) if outline.swizzled else found.scale.contiguous(),
         None if found.zero is None else found.zero.contiguous(),
         None if global_scale is None else global_scale.clone(),
     )
-    return QTensor(parts, outline, x.shape, x.dtype)

@@ -12,13 +12,13 @@ from torch import Tensor
 from epifuse.formats.blocks import WHOLE, Block, grid_shape, turned, turned_shape
 from epifuse.formats.packing import pack, row_bytes, swizzled, swizzled_length
 from epifuse.formats.parts import Outline, Parts
-from epifuse.formats.qtensor import QTensor, straight_through, value_dtype
 from epifuse.formats.request import Request
 from epifuse.formats.scaling import Scaling, check_rank, dequantized, quantized
+from epifuse.formats.standing import standing_for
 from epifuse.program.assembly import Builder, Compound, unstored
 from epifuse.program.proxy import Proxy, refuse_here
 
-Convert = Callable[[Request, Tensor], QTensor]  # quantises a real tensor
+Convert = Callable[[Request, Tensor], Parts]  # quantises a real tensor
 
 
 class Quantized(Compound):
@@ -111,14 +111,14 @@ class _Builder(NamedTuple):
         return "swizzles the stored scales" * self.outline.swizzled
 
     def __call__(self, outer: Tensor, *stored: Tensor) -> Tensor:
-        found, dtype = dict(zip(self.names, stored, strict=True)), value_dtype(outer.dtype)
+        found = dict(zip(self.names, stored, strict=True))
         if self.later:
             given = found.get("scale"), found.get("global_scale")
-            parts = self.later(Request(self.scaling, self.outline, *given), found["values"])._held
+            parts = self.later(Request(self.scaling, self.outline, *given), found["values"])
         else:
             parts = Parts(**found)
             parts = parts._replace(scale=swizzled(parts.scale)) if self.outline.swizzled else parts
-        return straight_through(outer, lambda _: QTensor(parts, self.outline, outer.shape, dtype))
+        return standing_for(outer, parts, self.outline)
 
     def stand_in(self, outer: Tensor) -> Tensor:
         def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -135,7 +135,7 @@ class _Builder(NamedTuple):
             blank(grid, torch.uint8) if scaling.has_zero else None,
             blank((), torch.float32) if "global_scale" in self.names else None,
         )
-        return QTensor(parts, self.outline, outer.shape, value_dtype(outer.dtype))
+        return standing_for(outer, parts, self.outline)
 
 
 # The steps. Errors quote their names.
