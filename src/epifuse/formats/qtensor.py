@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from epifuse.formats import checkpoints
 from epifuse.formats.blocks import Block, grid_shape, turned, turned_shape
@@ -17,12 +16,13 @@ from epifuse.formats.description import (
     fp8_as_bytes,
     restored,
 )
+from epifuse.formats.dispatch import dispatch, part_layouts
 from epifuse.formats.packing import unpack, unswizzled
 from epifuse.formats.parts import Outline, Parts, checked_parts
 from epifuse.formats.recipes import E8M0, VALUE_DTYPES, recipe_of
 from epifuse.formats.scaling import dequantized
-from epifuse.formats.sparse import FIRST_TWO, scattered
-from epifuse.formats.wrapper import VIEW_RULES, Rules, Wrapper, aten
+from epifuse.formats.sparse import scattered
+from epifuse.formats.wrapper import Wrapper
 
 
 class QTensor(Wrapper):
@@ -311,26 +311,13 @@ class QTensor(Wrapper):
 
     def _stable_hash_for_caching(self) -> str:
         """Names it in the keys of `torch.compile`'s disk cache."""
-        return f"{self!r} {self._outline} {_layouts(self)} {[*map(_strides, self._held)]}"
+        return f"{self!r} {self._outline} {part_layouts(self)} {[*map(_strides, self._held)]}"
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if func in _RULES:
-            return _RULES[func](*args, **kwargs)
-        # In inference mode, `.T` and `.to` arrive before PyTorch has decomposed them.
-        outcome = func.decompose(*args, **kwargs)
-        if outcome is not NotImplemented:
-            return outcome
-        for place, formal in enumerate(func._schema.arguments):
-            actual = args[place] if place < len(args) else kwargs.get(formal.name)
-            each = actual if isinstance(actual, list | tuple) else [actual]
-            if formal.alias_info and any(isinstance(own, QTensor) for own in each):
-                cls._refuse(f"`{func}`, which would write to it or view it")
-        args, kwargs = tree_map_only(QTensor, _dense, (args, kwargs))
-        return func(*args, **kwargs)
+        return dispatch(cls, func, args, kwargs or {})
 
 
 def _unpickle_qtensor(version: int, *saved: Any) -> Tensor:
@@ -376,60 +363,3 @@ def value_dtype(dtype: Any) -> torch.dtype:
 
 def _strides(part: Tensor | None) -> Any:
     return part if part is None else part.stride()
-
-
-def _layouts(tensor: QTensor) -> dict[str, Any]:
-    parts = tensor._held.present()
-    return {name: (own.dtype, tuple(own.shape)) for name, own in parts.items()}
-
-
-def _dense(tensor: QTensor) -> Tensor:
-    return tensor._values().to(tensor.dtype)
-
-
-def _converted(tensor: QTensor, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    if dtype not in (None, *VALUE_DTYPES):
-        converted: Tensor = aten._to_copy(tensor._values(), dtype=dtype, **options)
-        return converted
-    options["memory_format"] = torch.contiguous_format
-    return tensor._mapped(lambda part: aten._to_copy(part, **options), dtype)
-
-
-def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
-    if not isinstance(target, QTensor):
-        return target.copy_(source._values(), non_blocking)
-    if not isinstance(source, QTensor):
-        raise TypeError(
-            f"Only a QTensor can be copied into {target}. Use ef.quantize on the source first."
-        )
-    alike = target._outline == source._outline and target.shape == source.shape
-    if not alike or _layouts(target) != _layouts(source):
-        raise ValueError(
-            f"{source} with parts {_layouts(source)} cannot be copied into {target} with "
-            f"{_layouts(target)}. They must be quantised alike, along one axis. To replace a "
-            "module's tensors, use load_state_dict(..., assign=True)."
-        )
-    for name, part in target._held.present().items():
-        part.copy_(getattr(source._held, name), non_blocking)
-    return target
-
-
-def _empty_like(tensor: QTensor, **options: Any) -> Tensor:
-    device, dtype = options.get("device") or tensor.device, options.get("dtype")
-    if dtype not in (None, *VALUE_DTYPES):
-        return torch.empty(tensor.shape, dtype=dtype, device=device)
-    made = tensor._mapped(lambda part: torch.empty_like(part, device=device), dtype)
-    if made._perm is not None:  # the parts that are not indices may hold anything
-        made._perm.copy_(torch.arange(made._perm.shape[-1], device=device))
-    if made._positions is not None:
-        made._positions.fill_(FIRST_TWO * 0x11)
-    return made
-
-
-_RULES: Rules = VIEW_RULES | {
-    aten.detach.default: lambda tensor: tensor._mapped(Tensor.detach),
-    aten.clone.default: lambda tensor, **_: tensor._mapped(Tensor.clone),
-    aten._to_copy.default: _converted,
-    aten.copy_.default: _copy,
-    aten.empty_like.default: _empty_like,
-}

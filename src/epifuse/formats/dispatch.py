@@ -1,0 +1,89 @@
+"""What PyTorch's operators do with a QTensor."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from epifuse.formats.recipes import VALUE_DTYPES
+from epifuse.formats.sparse import FIRST_TWO
+from epifuse.formats.wrapper import VIEW_RULES, Rules, aten
+
+if TYPE_CHECKING:
+    from epifuse.formats.qtensor import QTensor
+
+
+def dispatch(
+    kind: type["QTensor"], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if func is aten.copy_.default and not isinstance(args[0], kind):
+        return func(args[0], args[1]._values(), *args[2:], **kwargs)
+    if func in _RULES:
+        return _RULES[func](*args, **kwargs)
+    # In inference mode, `.T` and `.to` arrive before PyTorch has decomposed them.
+    outcome = func.decompose(*args, **kwargs)
+    if outcome is not NotImplemented:
+        return outcome
+    for place, formal in enumerate(func._schema.arguments):
+        actual = args[place] if place < len(args) else kwargs.get(formal.name)
+        each = actual if isinstance(actual, list | tuple) else [actual]
+        if formal.alias_info and any(isinstance(own, kind) for own in each):
+            kind._refuse(f"`{func}`, which would write to it or view it")
+    args, kwargs = tree_map_only(kind, _dense, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def part_layouts(tensor: "QTensor") -> dict[str, Any]:
+    parts = tensor._held.present()
+    return {name: (own.dtype, tuple(own.shape)) for name, own in parts.items()}
+
+
+def _dense(tensor: "QTensor") -> Tensor:
+    return tensor._values().to(tensor.dtype)
+
+
+def _converted(tensor: "QTensor", dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    if dtype not in (None, *VALUE_DTYPES):
+        converted: Tensor = aten._to_copy(tensor._values(), dtype=dtype, **options)
+        return converted
+    options["memory_format"] = torch.contiguous_format
+    return tensor._mapped(lambda part: aten._to_copy(part, **options), dtype)
+
+
+def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
+    if not isinstance(source, type(target)):
+        raise TypeError(
+            f"Only a QTensor can be copied into {target}. Use ef.quantize on the source first."
+        )
+    alike = target._outline == source._outline and target.shape == source.shape
+    if not alike or part_layouts(target) != part_layouts(source):
+        raise ValueError(
+            f"{source} with parts {part_layouts(source)} cannot be copied into {target} with "
+            f"{part_layouts(target)}. They must be quantised alike, along one axis. To replace a "
+            "module's tensors, use load_state_dict(..., assign=True)."
+        )
+    for name, part in target._held.present().items():
+        part.copy_(getattr(source._held, name), non_blocking)
+    return target
+
+
+def _empty_like(tensor: "QTensor", **options: Any) -> Tensor:
+    device, dtype = options.get("device") or tensor.device, options.get("dtype")
+    if dtype not in (None, *VALUE_DTYPES):
+        return torch.empty(tensor.shape, dtype=dtype, device=device)
+    made = tensor._mapped(lambda part: torch.empty_like(part, device=device), dtype)
+    if made._perm is not None:  # the parts that are not indices may hold anything
+        made._perm.copy_(torch.arange(made._perm.shape[-1], device=device))
+    if made._positions is not None:
+        made._positions.fill_(FIRST_TWO * 0x11)
+    return made
+
+
+_RULES: Rules = VIEW_RULES | {
+    aten.detach.default: lambda tensor: tensor._mapped(Tensor.detach),
+    aten.clone.default: lambda tensor, **_: tensor._mapped(Tensor.clone),
+    aten._to_copy.default: _converted,
+    aten.copy_.default: _copy,
+    aten.empty_like.default: _empty_like,
+}
