@@ -220,7 +220,10 @@ def test_each_way_to_split_k(hopper, kinds, mode):
         (BLOCK_FP8, {"tile": (128, 64), "consumers": "pingpong"}),
         (NATIVE[2], {"tile": (128, 192), "fast_accumulate": True}),
         (NATIVE[7], {"tile": (32, 96)}),
-        ((BF16, INT4), {"tile": (256, 64), "consumers": "pingpong", "cluster": (1, 2)}),
+        ((BF16, INT4), {"tile": (128, 64), "consumers": "pingpong", "cluster": (1, 2)}),
+        ((BF16, INT4), {"tile": (160, 128), "split_k": 2, "split_k_mode": "cluster"}),
+        ((BF16, "mxfp4"), {"tile": (96, 256), "split_k": 2, "split_k_mode": "stream"}),
+        (SPARSE[4], {"tile": (160, 128)}),
         ((BF16, INT4), {"tile": (128, 96), "consumers": "cooperative", "cluster": (2, 1)}),
         ((BF16, "mxfp6"), {"tile": (16, 112), "scheduler": "dynamic", "max_sms": 2}),
         ((INT4, BF16), {"tile": (128, 128), "consumers": "pingpong", "cluster": (1, 2)}),
@@ -265,12 +268,13 @@ def test_every_code_is_decoded_as_dequantize_does(hopper, format, dtype, scale_d
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=0, equal_nan=True)
 
 
-def test_the_ends_of_e8m0(target):
-    codes = torch.full((3, 32), 0x77, dtype=U8, device=target.device)  # every value is 6
-    scale = torch.tensor([[0, 0], [250, 127], [127, 255]], dtype=U8, device=target.device)
-    a = torch.eye(64, device=target.device, dtype=BF16)[:1] * 2
-    actual = target.matmul(a, ef.QTensor.from_parts(codes, "mxfp4", scale=scale).T)
-    expected = torch.tensor([[12 * 2.0**-127, 12 * 2.0**123, torch.nan]], device=target.device)
+@pytest.mark.parametrize(("format", "code"), [("e2m1", 0x77), ("int4", 0x66)])
+def test_scales_hold_over_their_documented_range(target, format, code):
+    codes = torch.full((3, 32), code, dtype=U8, device=target.device)  # every value is 6
+    powers = torch.tensor([[-60, -127], [58, 0], [0, 128]], device=target.device)
+    weight = ef.QTensor.from_parts(codes, format, 32, scale=(powers + 127).byte())
+    actual = target.matmul(torch.eye(64, device=target.device, dtype=BF16)[:1] * 2, weight.T)
+    expected = torch.tensor([[12 * 2.0**-60, 12 * 2.0**58, torch.nan]], device=target.device)
     torch.testing.assert_close(actual.float(), expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -97,7 +97,7 @@ class Case(NamedTuple):
 
 
 def name_of(choice: planner.Choice) -> str:
-    m, n, pingpong, down, across, swapped = choice.spec.tiling
+    m, n, pingpong, down, across, swapped, _ = choice.spec.tiling
     split = choice.spec.schedule.split or ""
     return f"{m}x{n}{'cp'[pingpong]}{down}{across}{'s' * swapped}{split} {choice.grid.slices}"
 

@@ -68,6 +68,7 @@ def grid_types(spec: GemmSpec) -> dict[str, str]:
         *(tiling.m, tiling.n),
         *(named("Consumers", tiling.consumers), named("Pingpong", tiling.pingpong), "Team"),
         *(named("BatchAxes", demand.batch_axes), named("Phases", len(demand.phases))),
+        *[named("ByColumns", True)] * tiling.by_columns,
     )
     raster = template(
         "Raster", named("AlongM", schedule.along_m), named("Width", schedule.band_width)

@@ -32,17 +32,21 @@ def loop_headers(phases: tuple[Phase, ...]) -> list[str]:
 def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> list[str]:
     phases = spec.demand.phases
     types = {"PhaseSums": template("WgmmaAccumulator", *spec.tiling.wgmma_shape)}
-    types["Sums"], calls, structs = template("Array", "PhaseSums", len(phases)), [], []
+    each_phase, by_columns = template("Array", "PhaseSums", len(phases)), spec.tiling.by_columns
+    types["Sums"], sums = ("Accumulators", "own") if by_columns else (each_phase, "sums")
+    calls, structs = [f"{each_phase} own;"] * by_columns, []
     for index, phase in enumerate(phases):
         types |= _loop_types(spec, index)
         callback = "on_issued" if phase is phases[-1] else "[] {}"
-        arguments = [f"sums[{index}]", "position", f"work.k[{index}]", "thread", callback]
+        arguments = [f"{sums}[{index}]", "position", f"work.k[{index}]", "thread", callback]
         for side, part in _parts_taken(phase, spec.tiling.swapped):
             grid = getattr(phase, side).grids.get(part)
             name = f"{side.upper()}{part.capitalize()}s{index}"
             arguments.append(f"{name}{{{{}}, params, work}}" if grid else "Absent{}")
             structs += [_source_struct(name, spec, params, index, side, part, grid)] if grid else []
         calls.append(f"Phase{index}::run({', '.join(arguments)});")
+    if by_columns:  # a join deals with each consumer's rows apart, so they must have them by then
+        calls += _transposed(spec, shared, "own", "sums")
     run = (
         "template <class Callback>\n"
         "DEV void run(Sums& sums, Ring::Position& position, const Tile::Work& work,\n"
@@ -131,7 +135,7 @@ def _source_struct(
 
     head = f"DEV const {kind}* row{{}}(int position{{}}) const"
     if side == "a":
-        index = "min(work.row + position, work.row_end - 1)"
+        index = "min(work.row + position, int(params.grid.rows) - 1)"
         rows = [braced(head.format("", ""), [f"return {row(sources[0], index)}"])]
     else:
         rows = [
@@ -158,10 +162,14 @@ def _source_struct(
 
 def _arranged(spec: GemmSpec, shared: SharedLayout) -> str:
     head = "arranged(const Sums& sums, Tile::Thread thread) const"
-    if not spec.tiling.swapped:
+    if spec.tiling.by_columns or not spec.tiling.swapped:
         return braced(f"DEV const Accumulators& {head}", ["return sums;"])
-    turns = (
-        f"Transposer<Tile, {shared.transposer}>::run(sums[{index}], acc[{index}], thread);"
-        for index in range(len(spec.demand.phases))
-    )
+    turns = _transposed(spec, shared, "sums", "acc")
     return braced(f"DEV Accumulators {head}", ["Accumulators acc;", *turns, "return acc;"])
+
+
+def _transposed(spec: GemmSpec, shared: SharedLayout, source: str, target: str) -> list[str]:
+    return [
+        f"Transposer<Tile, {shared.transposer}>::run({source}[{index}], {target}[{index}], thread);"
+        for index in range(len(spec.demand.phases))
+    ]

@@ -1,7 +1,9 @@
 // Narrow codes to 16-bit floats, a pair at a time. A pair's `codes` are the lowest bits of a word,
 // whose other bits are zero.
 //
-// An element's `pair<T>` gives both values plus its `EXCESS<T>`, exactly, if it `FITS<T>`.
+// An element's `pair<T>` gives both values plus its `EXCESS<T>`, exactly, if it `FITS<T>`. Some
+// also have a `tiny_pair<T>`, which takes no arithmetic: both values plus `TINY_EXCESS`, as
+// subnormals, and so times 2 to the power of `-TINY_EXPONENT<T>`.
 #pragma once
 #include "scales.cuh"
 #include "staging.cuh"
@@ -46,8 +48,10 @@ template <int Bits> struct Element {
   static constexpr int BITS = Bits;
   template <class T> static constexpr bool FITS = true;
   template <class T> static constexpr int EXCESS = 0;
+  template <class T> static constexpr int TINY_EXPONENT = 0;
+  static constexpr int TINY_EXCESS = 0;
 
-  // Each code at the bottom of a half, under other bits. A product spares the busier logic unit.
+  // Each code at the bottom of a half, under other bits.
   static DEV u32 spread(u32 codes) {
     if constexpr (Bits == 8) return __byte_perm(codes, 0, 0x4140);
     return Bits == 4 ? codes * 0x1001 : codes | codes << (16 - Bits);
@@ -56,7 +60,13 @@ template <int Bits> struct Element {
 
 template <bool Signed> struct Nibble : Element<4> {
   template <class T> static constexpr int EXCESS = (1 << Halves<T>::MANTISSA_BITS) + 8 * Signed;
+  template <class T>
+  static constexpr int TINY_EXPONENT = Halves<T>::BIAS - 1 + Halves<T>::MANTISSA_BITS;
+  static constexpr int TINY_EXCESS = 8 * Signed;
 
+  template <class T> static DEV u32 tiny_pair(u32 codes) {
+    return masked(spread(codes), 0xF * BOTH_HALVES, TINY_EXCESS * BOTH_HALVES);
+  }
   template <class T> static DEV u32 pair(u32 codes) {
     return masked(spread(codes), 0xF * BOTH_HALVES, Halves<T>::COUNTER + 8 * Signed * BOTH_HALVES);
   }
@@ -72,12 +82,16 @@ struct SignedByte : Element<8> {
 
 // Its bits go to the same fields of the wide type, subnormals too, and a factor mends the bias.
 template <int Bits, int MantissaBits, int Bias> struct SmallFloat : Element<Bits> {
-  template <class T> static DEV u32 pair(u32 codes) {
+  template <class T> static constexpr int TINY_EXPONENT = Halves<T>::BIAS - Bias;
+
+  template <class T> static DEV u32 tiny_pair(u32 codes) {
     constexpr int SHIFT = Halves<T>::MANTISSA_BITS - MantissaBits;
     constexpr u32 SIZES = ((1 << (Bits - 1)) - 1 << SHIFT) * BOTH_HALVES;
     const u32 both = Element<Bits>::spread(codes);
-    const u32 bits = masked(both << SHIFT, SIZES, both << (16 - Bits) & 0x8000 * BOTH_HALVES);
-    return Halves<T>::multiply(bits, Halves<T>::power_of_two(Halves<T>::BIAS - Bias));
+    return masked(both << SHIFT, SIZES, both << (16 - Bits) & 0x8000 * BOTH_HALVES);
+  }
+  template <class T> static DEV u32 pair(u32 codes) {
+    return Halves<T>::multiply(tiny_pair<T>(codes), Halves<T>::power_of_two(TINY_EXPONENT<T>));
   }
 };
 
@@ -125,11 +139,31 @@ template <class Codes, class T, class Scale, class Zero> struct Decoder {
   // bf16 has the range of fp32, so two terms hold any other scale well enough.
   static constexpr bool IN_HALVES =
       Codes::template FITS<T> && sizeof(Zero) == 1 && (SCALE_FITS || same_type<T, bf16>);
+  // bf16 arithmetic is what limits decoding. One instruction does it all if the scale takes over
+  // the tiny pair's exponent, for which the values must shrink. The sums are to `GROW` by as much.
+  static constexpr int TINY_EXPONENT = Codes::template TINY_EXPONENT<T>, SHRINKING = 64;
+  static constexpr bool AT_ONCE = TINY_EXPONENT > SHRINKING && SCALED && SCALE_FITS && !SHIFTED;
+  static constexpr float GROW = AT_ONCE ? 0x1p64f : 1;
   const Codes element{};
+
+  static DEV u32 times_power_of_two(Scale scale, int exponent, float weight = 1) {
+    if constexpr (same_type<Scale, e8m0> && !Codes::TINY_EXCESS) {
+      return min((scale.bits + exponent) * (BOTH_HALVES << 7), 0x7FFF * BOTH_HALVES);  // or NaN
+    } else {
+      const float product = value_or(scale, 1) * (weight * __uint_as_float(127 + exponent << 23));
+      return Math::of(product, product);
+    }
+  }
 
   DEV u32 pair(u32 codes, Scale given_scale, Zero given_zero) const {
     const float scale = value_or(given_scale, 1), zero = value_or(given_zero, 0);
-    if constexpr (IN_HALVES) {
+    if constexpr (AT_ONCE) {
+      const u32 values = Codes::template tiny_pair<T>(codes);
+      const u32 factor = times_power_of_two(given_scale, TINY_EXPONENT - SHRINKING);
+      if constexpr (!Codes::TINY_EXCESS) return Math::multiply(values, factor);
+      const u32 excess = times_power_of_two(given_scale, -SHRINKING, -Codes::TINY_EXCESS);
+      return Math::multiply_add(values, factor, excess);
+    } else if constexpr (IN_HALVES) {
       u32 values = Codes::template pair<T>(codes);
       if constexpr (SHIFTED || EXCESS)
         values = Math::subtract(values, Math::of(zero + EXCESS, zero + EXCESS));

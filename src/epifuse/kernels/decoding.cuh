@@ -38,12 +38,12 @@ template <class Ring, class A, class B, class Decode, class Mma, bool Swapped>
 struct DecodingMainLoop {
   using Coded = Either<Swapped, B, A>;
   using Wide = Either<Swapped, A, B>;
-  // A group of instructions runs while the next one's registers are filled.
-  static constexpr int PART_K = 16, PARTS = 2, STEP = 64 * Wide::LAYERS;
-  static constexpr int GROUPS = STEP / PART_K / PARTS;
+  static constexpr int PART_K = 16, STEP = 64 * Wide::LAYERS;
 
-  // Each instruction takes four pairs: of two rows, and then of the same rows further along K.
+  // A group of instructions runs while the next one's registers are filled. Each takes four pairs:
+  // of two rows, and then of the same rows further along K.
   template <int Slabs> struct Group {
+    static constexpr int PARTS = Slabs == 1 && Wide::LAYERS > 1 ? 4 : 2, COUNT = STEP / PART_K / PARTS;
     static constexpr int WORDS = PARTS * Slabs * 4;
     u32 words[WORDS];
 
@@ -57,10 +57,10 @@ struct DecodingMainLoop {
   static DEV void run(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
                       Callback on_issued, const Scales& scales, const Zeros& zeros) {
     using Words = Group<Sums::SLABS>;
-    const int first = Sums::first_row(thread) + (Swapped ? 0 : thread.first_row());
+    const int first = Sums::first_row(thread) + (Swapped ? thread.b_start() : thread.a_start());
     const auto row = [&](int index) { return first + Sums::down(index); };
-    BlockStream<Scales, STEP, 2 * Sums::SLABS> scale_stream(scales, steps.begin, row);
-    BlockStream<Zeros, STEP, 2 * Sums::SLABS> zero_stream(zeros, steps.begin, row);
+    BlockStream<Scales, STEP, 2 * Sums::SLABS> scale_stream(scales, steps.begin, thread.lane, row);
+    BlockStream<Zeros, STEP, 2 * Sums::SLABS> zero_stream(zeros, steps.begin, thread.lane, row);
     const CodeReader<Coded, Decode::BITS> reader(first, thread.lane);
     const Decode decoder{};
     u32 previous = 0;
@@ -70,7 +70,7 @@ struct DecodingMainLoop {
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, position.advance()) {
       const u32 stage = Ring::offset(position.slot);
-      const u64 wide = Swapped ? A::descriptor(stage) + A::distance(thread.first_row(), 0)
+      const u64 wide = Swapped ? A::descriptor(stage) + A::distance(thread.a_start(), 0)
                                : B::descriptor(stage + A::BYTES);
       const auto read = [&](int group) {
         Words codes;
@@ -80,14 +80,16 @@ struct DecodingMainLoop {
                                        Words::k(group, i));
         return codes;
       };
-      const auto scale = scale_stream.take(step);
-      const auto zero = zero_stream.take(step);
+      const auto scale = scale_stream.own(step);
+      const auto zero = zero_stream.own(step);
+      scale_stream.finish(step);
+      zero_stream.finish(step);
       Ring::wait_until_full(position);
       Words ahead = read(0);
 #pragma unroll
-      for (int group = 0; group < GROUPS; ++group) {
+      for (int group = 0; group < Words::COUNT; ++group) {
         Words own = ahead;
-        if (group + 1 < GROUPS) ahead = read(group + 1);
+        if (group + 1 < Words::COUNT) ahead = read(group + 1);
 #pragma unroll
         for (int i = 0; i < Words::WORDS; ++i) {
           const int row = Words::row(i), k = Words::k(group, i);
@@ -109,5 +111,8 @@ struct DecodingMainLoop {
     wgmma_wait<0>();
     sums.pin();
     Ring::release(previous, thread.lane);
+#pragma unroll
+    for (int i = 0; i < Sums::SLABS * Sums::SLAB_VALUES; ++i)
+      sums.values[i / Sums::SLAB_VALUES][i % Sums::SLAB_VALUES] *= Decode::GROW;
   }
 };

@@ -55,8 +55,8 @@ template <class A, class B, class Mma, bool Swapped> struct DenseStage {
 
   template <class Thread>
   DEV DenseStage(u32 stage, int, Thread thread)
-      : a(A::descriptor(stage) + A::distance(thread.first_row(), 0)),
-        b(B::descriptor(stage + A::BYTES)) {}
+      : a(A::descriptor(stage) + A::distance(thread.a_start(), 0)),
+        b(B::descriptor(stage + A::BYTES) + B::distance(thread.b_start(), 0)) {}
 
   // From wgmma's column `col` on.
   template <class Values>

@@ -88,8 +88,14 @@ DEV float philox(u64 counter, u32 key) {
 
 constexpr float LOG2_E = 1.44269504f;
 
-DEV float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
-DEV float silu(float x) { return x / (1.0f + expf(-x)); }
+// A division would branch for every element, and so keep them from overlapping.
+DEV float sigmoid(float x) {
+  const float sum = 1.0f + expf(-x);
+  float rough;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(sum));
+  return rough == 0 ? 0 : fmaf(fmaf(-sum, rough, 1.0f), rough, rough);
+}
+DEV float silu(float x) { return x * sigmoid(x); }
 DEV float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.707106781f)); }
 DEV float gelu_tanh_argument(float x) { return x * fmaf(x * x, 0.0356774081f, 0.797884561f); }
 DEV float gelu_tanh(float x) { return 0.5f * x * (1.0f + tanhf(gelu_tanh_argument(x))); }

@@ -1,6 +1,7 @@
 // The scales and zero points of an operand's blocks, as a main loop reads them.
 #pragma once
 #include "numbers.cuh"
+#include "sync.cuh"
 #include "view.cuh"
 
 // A block has `Rows` of A's rows or of B's columns, and `Cols` along K. 0 is a whole axis. If the
@@ -27,16 +28,18 @@ struct Absent {
   static constexpr int GRANULE = 256;
 };
 
-// What `Count` rows need for one step of `Step` along K. The generated `Source` is a `BlockGrid`
+// What `Count` rows need for each step of `Step` along K. The generated `Source` is a `BlockGrid`
 // that finds a row by its position in the tile, and says how many blocks one load may take.
-template <class Source, int Step, int Count> struct BlockRows {
+//
+// A load queues behind TMA's, and can take longer than a step. So `Lanes` neighbouring lanes that
+// have the same rows each fetch a different step, well ahead, and pass the words round.
+template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
   using T = typename Source::Type;
   static constexpr int BLOCKS = Source::COLS && Source::COLS < Step ? Step / Source::COLS : 1;
-  static constexpr int RUN = Source::RUN < BLOCKS ? Source::RUN : BLOCKS;
+  static constexpr int RUN = Source::RUN < BLOCKS ? Source::RUN : BLOCKS, WORDS = BLOCKS / RUN;
 
-  // It stays as it was loaded, so that nothing waits for memory until it is used.
-  struct Held {
-    u32 words[Count][BLOCKS / RUN];
+  struct Words {
+    u32 words[Count][WORDS];
 
     DEV T at(int row, int k) const {
       const int block = k * BLOCKS / Step;
@@ -45,58 +48,80 @@ template <class Source, int Step, int Count> struct BlockRows {
   };
 
   const Source& source;
-  u64 rows[Count];  // their addresses
+  const int first_step, lane;
+  u64 addresses[Count];
+  Words held, ahead;
 
-  template <class Position> DEV BlockRows(const Source& source, Position position) : source(source) {
+  template <class Position>
+  DEV BlockStream(const Source& source, int first_step, int lane, Position position)
+      : source(source), first_step(first_step), lane(lane) {
 #pragma unroll
     for (int row = 0; row < Count; ++row) {
-      rows[row] = __cvta_generic_to_global(source.row(position(row)));
-      asm volatile("" : "+l"(rows[row]));  // or each step would compute it again
+      addresses[row] = __cvta_generic_to_global(source.row(position(row)));
+      asm volatile("" : "+l"(addresses[row]));  // or each step would compute it again
     }
+    held = fetch(first_step);
+    ahead = fetch(first_step + Lanes);
+  }
+
+  DEV u32 word(int step, u32 holder, int row, int index) const {
+    const u32 from = holder * Lanes + u32(step - first_step) % Lanes;
+    return __shfl_sync(ALL_LANES, held.words[row][index], from);
+  }
+
+  // Of this lane's rows.
+  DEV Words own(int step) const {
+    Words shared;
+#pragma unroll
+    for (int i = 0; i < Count * WORDS; ++i)
+      shared.words[i / WORDS][i % WORDS] = word(step, u32(lane) / Lanes, i / WORDS, i % WORDS);
+    return shared;
+  }
+
+  // The first of a row that the `holder`th group of lanes has.
+  DEV T one(int step, u32 holder, int row) const {
+    return bit_cast<Array<T, 4 / sizeof(T)>>(word(step, holder, row, 0))[0];
+  }
+
+  DEV void finish(int step) {
+    if (u32(step - first_step) % Lanes < Lanes - 1) return;
+    // The shuffles leave `ahead` free before its loads start. After a copy, ptxas would load to a
+    // third register, and wait at once to move that.
+#pragma unroll
+    for (int i = 0; i < Count * WORDS; ++i)
+      held.words[i / WORDS][i % WORDS] = __shfl_sync(ALL_LANES, ahead.words[i / WORDS][i % WORDS], lane);
+    keep_order();
+    ahead = fetch(step + 1 + Lanes);
   }
 
   // Past the end of K the other operand is zeros, and the last block's will do.
-  DEV Held fetch(u32 step) const {
-    Held held;
+  DEV Words fetch(u32 step) const {
+    const u32 first = Source::block((step + u32(lane) % Lanes) * Step);
+    Words fetched;
 #pragma unroll
-    for (int word = 0; word < BLOCKS / RUN; ++word) {
-      const u32 block = min(Source::block(step * Step) + word * RUN, source.blocks() - RUN);
+    for (int word = 0; word < WORDS; ++word) {
+      const u32 block = min(first + word * RUN, source.blocks() - RUN);
       const i64 offset = Source::offset(source.stride(), block) * sizeof(T);
 #pragma unroll
       for (int row = 0; row < Count; ++row)
         // NVRTC 13.0 never finishes if such an address is turned back into a pointer to bytes.
         asm volatile("ld.global.L2::128B.u%2 %0, [%1];"
-                     : "=r"(held.words[row][word])
-                     : "l"(rows[row] + offset), "n"(8 * RUN * int(sizeof(T)))
+                     : "=r"(fetched.words[row][word])
+                     : "l"(addresses[row] + offset), "n"(8 * RUN * int(sizeof(T)))
                      : "memory");
     }
-    return held;
+    return fetched;
   }
 };
 
-template <int Step, int Count> struct BlockRows<Absent, Step, Count> {
-  struct Held {
+template <int Step, int Count, int Lanes> struct BlockStream<Absent, Step, Count, Lanes> {
+  struct Words {
     DEV Absent at(int, int) const { return {}; }
   };
-  template <class Position> DEV BlockRows(const Absent&, Position) {}
-  DEV Held fetch(u32) const { return {}; }
-};
-
-// Keeps one step's loads in flight while the step before it runs.
-template <class Source, int Step, int Count> struct BlockStream {
-  using Rows = BlockRows<Source, Step, Count>;
-  const Rows rows;
-  typename Rows::Held ahead;
-
-  template <class Position>
-  DEV BlockStream(const Source& source, int first_step, Position position)
-      : rows(source, position), ahead(rows.fetch(first_step)) {}
-
-  DEV auto take(int step) {
-    const auto held = ahead;
-    ahead = rows.fetch(step + 1);
-    return held;
-  }
+  template <class Position> DEV BlockStream(const Absent&, int, int, Position) {}
+  DEV Words own(int) const { return {}; }
+  DEV Absent one(int, u32, int) const { return {}; }
+  DEV void finish(int) {}
 };
 
 template <class T> DEV float value_or(T given, float) { return cast<float>(given); }

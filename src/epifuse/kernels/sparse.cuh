@@ -11,10 +11,11 @@ template <class A, class B, class Mma, int Slabs, int ElementBits> struct Sparse
 
   template <class Thread>
   DEV SparseStage(u32 stage, int step, Thread thread)
-      : a(A::descriptor(stage) + A::distance(thread.first_row(), 0)),
-        b(B::descriptor(stage + A::BYTES)) {
+      : a(A::descriptor(stage) + A::distance(thread.a_start(), 0)),
+        b(B::descriptor(stage + A::BYTES) + B::distance(thread.b_start(), 0)) {
     using Rows = WgmmaAccumulator<Slabs, 8>;
-    const u32 own = stage + A::BYTES + B::BYTES + Rows::first_row(thread) * POSITION_BYTES;
+    const u32 first = thread.b_start() + Rows::first_row(thread);
+    const u32 own = stage + A::BYTES + B::BYTES + first * POSITION_BYTES;
     const auto line = [&](int row) { return own + Rows::down(row) * POSITION_BYTES; };
     const u32 lane = thread.lane % 4;
 #pragma unroll

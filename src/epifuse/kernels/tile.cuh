@@ -28,14 +28,15 @@ struct StepRange {
 };
 
 // Warpgroup 0 loads. The consumers after it either share each tile's rows or, in ping-pong, take
-// alternate tiles, so that one's epilogue runs behind the other's matrix work.
+// alternate tiles, so that one's epilogue runs behind the other's matrix work. Until the epilogue,
+// those that share a tile may share it `ByColumns` instead.
 template <int TileM, int TileN, int Consumers, bool Pingpong, class CtaTeam, int BatchAxes,
-          int Phases>
+          int Phases, bool ByColumns = false>
 struct TileShape {
   using Team = CtaTeam;
   static constexpr int M = TileM, N = TileN;
   static constexpr int CONSUMERS = Consumers, CONSUMER_WARPS = Consumers * WARPGROUP_WARPS;
-  static constexpr bool PINGPONG = Pingpong;
+  static constexpr bool PINGPONG = Pingpong, BY_COLUMNS = ByColumns;
   static constexpr int BATCH_AXES = BatchAxes, PHASES = Phases;
   static constexpr int CONSUMERS_PER_TILE = Pingpong ? 1 : Consumers;
   static constexpr int CONSUMER_ROWS = TileM / CONSUMERS_PER_TILE;
@@ -74,5 +75,8 @@ struct TileShape {
     DEV int warp_in_group() const { return warp % WARPGROUP_WARPS; }
     DEV int in_group() const { return threadIdx.x % WARPGROUP_THREADS; }
     DEV int first_row() const { return Pingpong ? 0 : consumer() * CONSUMER_ROWS; }
+    // Its first row of A's tile, and its first column of B's.
+    DEV int a_start() const { return ByColumns ? 0 : first_row(); }
+    DEV int b_start() const { return ByColumns ? consumer() * (TileN / Consumers) : 0; }
   };
 };

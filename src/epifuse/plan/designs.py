@@ -26,7 +26,7 @@ def _family(
     split: SplitMode | None = None,
     pingpong: bool = False,
 ) -> list[Design]:
-    swapped = rows % SLAB_ROWS > 0 or (pingpong and rows > 3 * SLAB_ROWS)
+    swapped = rows % SLAB_ROWS > 0
     return [Design(Tiling(rows, n, pingpong, *team, swapped=swapped), split) for n in widths]
 
 
@@ -89,40 +89,31 @@ class Menu(NamedTuple):
 # A consumer that promotes leaves the tensor cores to another, so they must share a tile.
 _PROMOTING = Menu(
     (
-        *_family(128, (256, 192, 160), (2, 1)),
+        *_family(128, (256,), (2, 1)),
         *_family(128, (256, 128), (2, 1), "stream"),
-        *_family(256, (128,), (1, 2)),
+        *_family(192, (128,), (1, 2)),
     ),
     tuple(design for design in FOR_FEW_WAVES if not design.tiling.pingpong),
-    (*_family(128, (256, 192, 128), (1, 2)), *_family(256, (128, 112), (2, 1))),
+    (*_family(128, (256, 192, 128), (1, 2)), *_family(256, (128,), (1, 2))),
 )
-# Each consumer decodes all its tile's columns, so it should have many rows.
-_DECODING_B = Menu(
-    (
-        *_family(256, (64,), (1, 2), pingpong=True),
-        *_family(256, (64,), (1, 2), "stream", pingpong=True),
-        *_family(192, (64,), (1, 2), pingpong=True),
-        *_family(128, (128,), (1, 2), pingpong=True),
-    ),
+# For a B that is decoded or sparse, and so must be wgmma's left side.
+_SWAPPED = Menu(
+    tuple(own for rows in (256, 192, 128) for own in _family(rows, (128,), (1, 2), "stream")),
     (
         *(own for rows in (16, 32, 64) for own in _family(rows, (64, 128), split="cluster")),
-        *(own for rows in (96, 128) for own in _family(rows, (64,), (1, 2), "stream", True)),
+        *(own for rows in (96, 128, 192, 256) for own in _family(rows, (128,), split="cluster")),
     ),
-    (*_family(256, (64,), (1, 4), pingpong=True), *_family(16, (64, 128), split="stream")),
-)
-_SPARSE = Menu(
-    (*_family(256, (128,), (1, 2)), *_family(256, (128,), (1, 2), "stream")),
     (
-        *(own for rows in (16, 32, 64, 128) for own in _family(rows, (64, 128), split="cluster")),
-        *_family(192, (128,), split="cluster"),
+        *_family(256, (128,), (2, 1)),
+        *(own for rows in (96, 128) for own in _family(rows, (256,), split="stream")),
+        *(own for rows in (16, 32) for own in _family(rows, (64, 128), split="stream")),
     ),
-    (*_family(256, (128,), (2, 1)), *_family(256, (128,), (2, 2)), *_family(256, (192,), (1, 2))),
 )
 
 
 def menu_for(phases: Sequence[Phase]) -> Menu:
     if any(phase.swapped for phase in phases):
-        return _DECODING_B if any(phase.decoded for phase in phases) else _SPARSE
+        return _SWAPPED
     if any(phase.promotes or phase.decoded for phase in phases):
         return _PROMOTING
     return Menu(FOR_MANY_WAVES, FOR_FEW_WAVES, RIVALS)

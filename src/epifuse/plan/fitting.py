@@ -115,6 +115,7 @@ def tiled_sections(
 def _fit(demand: Demand, epilogue: Epilogue, design: Design, config: Config) -> GemmSpec | None:
     """Share out shared memory: the operands' stages first, then the epilogue's buffers."""
     tiling, schedule = design.tiling, Schedule.of(*design, config)
+    tiling = tiling.sharing_columns() if demand.swapped else tiling
     covers = covers_of(demand, epilogue, tiling)
     if covers is None or _splits_a_panel(demand, tiling):
         return None
@@ -144,6 +145,7 @@ def _with_spare_buffers(spec: GemmSpec) -> GemmSpec:
 
 def _splits_a_panel(demand: Demand, tiling: Tiling) -> bool:
     in_panels = not all(phase.a_k_major for phase in demand.phases)
+    in_panels &= not tiling.by_columns
     return in_panels and tiling.consumers_per_tile > 1 and tiling.consumer_rows % PANEL > 0
 
 

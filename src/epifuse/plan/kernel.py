@@ -28,9 +28,7 @@ from epifuse.program.graph import Node, ancestors
 # Past this many issue slots an element, unrolling over the whole tile costs seconds to compile
 # and overflows the instruction cache.
 MAX_UNROLLED_COST = 26
-_SHARING_TILE_ELEMENTS = 64 * 64
-# By the CTAs in an SM: the most that a lone consumer may have and leave its loader 24.
-_SHARING_REGISTERS = {2: 232, 3: 136}
+_SHARING_REGISTERS = 232  # what a consumer has, and leaves its loader 24, with half an SM
 
 
 @dataclass(frozen=True)
@@ -150,13 +148,11 @@ class GemmSpec:
         """CTAs in one SM. A lone consumer that decodes for a few rows leaves most of it idle."""
         tiling = self.tiling
         decodes = tiling.swapped and any(phase.decoded for phase in self.demand.phases)
-        if not decodes or tiling.consumers > 1 or tiling.m * tiling.n > _SHARING_TILE_ELEMENTS:
-            return 1
-        return 3 if tiling.n * len(self.demand.phases) <= SLAB_ROWS and tiling.m <= 32 else 2
+        return 1 + (decodes and tiling.consumers == 1 and tiling.n <= 2 * SLAB_ROWS)
 
     @property
     def register_limit(self) -> int:
-        return _SHARING_REGISTERS.get(self.resident) or self.tiling.register_limit
+        return _SHARING_REGISTERS if self.resident > 1 else self.tiling.register_limit
 
     def granule(self, phase: int) -> int:
         """How many of wgmma's neighbouring columns surely share a scale, as a power of two."""
@@ -165,15 +161,17 @@ class GemmSpec:
         if grid is None or (grid.rows == 0 and (tiling.swapped or len(own.sources) == 1)):
             return MAX_TILE_N
         if tiling.swapped:
-            return math.gcd(MAX_TILE_N, grid.rows, tiling.consumer_rows)
+            return math.gcd(MAX_TILE_N, grid.rows, tiling.wgmma_shape[1])
         boxes = (box for each in self.sections for box in each.cover.boxes if box.phase == phase)
         bounds = (edge for box in boxes for edge in (box.start, box.step, box.position))
         return math.gcd(MAX_TILE_N, grid.rows, *bounds)
 
     @cached_property
     def sum_bytes(self) -> int:
-        """Of what one consumer's main loop accumulates."""
-        return 4 * SLAB_ROWS * math.prod(self.tiling.wgmma_shape) * len(self.demand.phases)
+        """Of what one consumer's main loop hands on."""
+        tiling = self.tiling
+        shape = (tiling.slabs, tiling.n) if tiling.by_columns else tiling.wgmma_shape
+        return 4 * SLAB_ROWS * math.prod(shape) * len(self.demand.phases)
 
     def received_bytes(self, slices: int) -> int:
         """The most that one CTA is sent, if a cluster splits K into so many slices."""
@@ -226,7 +224,7 @@ class GemmSpec:
             addressing += 4 + max((each.cols**2 // 24 for each in rolled), default=0)
         phases = range(len(self.demand.phases))
         in_epilogue = self.tiling.accumulator_registers * len(phases) + working
-        sums = self.sum_bytes // 4 // WARPGROUP_THREADS
+        sums = math.prod(self.tiling.wgmma_shape) // 2 * len(phases)
         in_main_loop = sums + max(map(self._loop_registers, phases))
         return max(in_epilogue, in_main_loop) + addressing + held
 
@@ -235,14 +233,15 @@ class GemmSpec:
         phase, (slabs, cols) = self.demand.phases[index], self.tiling.wgmma_shape
         left, right = (phase.b, phase.a) if self.tiling.swapped else (phase.a, phase.b)
         step = phase.stage(self.tiling).step
-        # Each row has an address, and what it needs for two steps.
-        by_row = 2 * slabs * sum(2 + 2 * grid.words(step) for grid in left.grids.values())
+        # Each row has an address, and its words: in use, held and ahead.
+        by_row = 2 * slabs * sum(2 + 3 * grid.words(step) for grid in left.grids.values())
         if phase.decoded:
-            return by_row + 26 * slabs
+            return by_row + 26 * max(slabs, 1 + (step > SLAB_ROWS))
         if not phase.promotes:
             return 0
         granules = ceil_div(cols, self.granule(index)) if right.scale else 0
-        return piece_cols(self.tiling) // 2 + by_row + 4 * ceil_div(granules, 32) + min(granules, 8)
+        held = ceil_div(granules, 8 if granules <= 32 else 32)
+        return piece_cols(self.tiling) // 2 + by_row + 4 * held + min(granules, 8)
 
 
 def _is_position(node: Node) -> bool:

@@ -34,8 +34,8 @@ def _usual_raster(tiling: Tiling) -> Raster:
     """L2 serves a line faster when many SMs want it at once.
 
     So the tiles in flight should span few tiles of the operand that multicast does not cover: a low
-    band when that is A, and a tall one when it is B.
+    band when that is A, and a tall one when it is B. A tall one of the tallest tiles would not fit.
     """
-    if tiling.cluster_m == tiling.cluster_n:
+    if tiling.cluster_m == tiling.cluster_n or (tiling.m > 192 and tiling.cluster_n > 1):
         return "zigzag_n8"
     return "zigzag_n4" if tiling.cluster_m > tiling.cluster_n else "zigzag_n32"

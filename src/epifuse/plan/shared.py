@@ -60,7 +60,7 @@ class SharedLayout:
         self.transposer = (
             self.exchange + 2 * warps * tiling.cluster_n * BLOCK_ROWS * self.exchange_state_bytes
         )
-        patches = tiling.consumers * tiling.swapped
+        patches = tiling.consumers * (tiling.swapped + tiling.by_columns)
         self.total_bytes = self.transposer + patches * _PATCH_BYTES
         # A swapped tile's last slab may read past the last stage, for sums that nobody uses.
         overrun_bytes = -tiling.n % SLAB_ROWS * LINE_BYTES * tiling.swapped

@@ -44,6 +44,7 @@ class Tiling(NamedTuple):
     cluster_m: int = 1
     cluster_n: int = 1
     swapped: bool = False  # B's columns fill wgmma's slabs, and A's rows are its free width
+    by_columns: bool = False  # its two consumers share out those slabs, until the epilogue
 
     @property
     def consumers(self) -> int:
@@ -67,6 +68,8 @@ class Tiling(NamedTuple):
     @property
     def wgmma_shape(self) -> tuple[int, int]:
         """A consumer's slabs in the main loop, and the width of each."""
+        if self.by_columns:
+            return self.n // SLAB_ROWS // self.consumers, self.m
         if self.swapped:
             return ceil_div(self.n, SLAB_ROWS), self.consumer_rows
         return self.slabs, self.n
@@ -91,12 +94,17 @@ class Tiling(NamedTuple):
     def accumulator_registers(self) -> int:
         return self.slabs * SLAB_ROWS * self.n // WARPGROUP_THREADS
 
+    def sharing_columns(self) -> "Tiling":
+        """If it can, so that no column is decoded twice, and each wgmma covers all the rows."""
+        can = self.swapped and self.consumers_per_tile == 2 and self.n % (2 * SLAB_ROWS) == 0
+        return self._replace(by_columns=can)
+
     def has_room_for(self, accumulators: int) -> bool:
         return accumulators * self.accumulator_registers <= self.register_limit - 32
 
     def flaw(self) -> str | None:
         """Why no kernel has this tiling, if none does."""
-        heights = (64, 128, 192) if self.pingpong and not self.swapped else (64, 128, 192, 256)
+        heights = (64, 128, 192) if self.pingpong else (64, 128, 192, 256)
         if self.m > heights[-1] or not (self.swapped or self.m in heights):
             return (
                 f"a {'pingpong' if self.pingpong else 'cooperative'} tile has one of {heights} "
