@@ -2,6 +2,7 @@
 
 import re
 
+import narrow
 import pytest
 import torch
 from epilogues import ARITHMETIC
@@ -35,9 +36,9 @@ def assert_clean(source):
     log = compiler.build(source).log
     assert re.findall(r"(\d+) bytes spill stores", log)[0] == "0"
     assert not re.search("warning|serialized|Performance Loss|ignored", log)
-    if "run_gemm" in source.text and source.threads > 256:
+    if traded := re.search(r"Registers=\*/[1-9]\d*, /\*Resident=\*/(\d)", source.text):
         # setmaxnreg would wait for ever for registers that the launch never had.
-        assert f"Used {65536 // source.threads // 8 * 8} registers" in log
+        assert f"Used {65536 // source.threads // int(traded[1]) // 8 * 8} registers" in log
 
 
 @pytest.mark.parametrize("name", EPILOGUES)
@@ -90,3 +91,10 @@ def test_structured_epilogues_on_large_tiles(name):
 @pytest.mark.parametrize("name", ["columns", "layer_norm", "router", "rope_by_position"])
 def test_structured_epilogues_on_the_library_route(name):
     assert_all_clean(route_of(*CASES[name].call(Target("library", "meta")), arch="sm_80"))
+
+
+@narrow.pairings([*narrow.LOOPS, narrow.NATIVE[4], *narrow.DECODED[1:6:4], *narrow.EXPANDED[2::6]])
+@pytest.mark.parametrize("m", [16, 4096])
+def test_narrow_operands(kinds, m):
+    call = narrow.operands(Target("hopper", "meta"), *kinds, m, 4096, 4096)
+    assert_all_clean(route_of(*call, EPILOGUES["bias_gelu"][0], meta(4096)))

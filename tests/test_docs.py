@@ -88,6 +88,14 @@ def test_the_examples_of_formats(cpu, example):
     assert isinstance(names["q"], ef.QTensor)
 
 
+@pytest.mark.parametrize("example", examples_on("operands.md"), ids=["quantised", "2:4"])
+def test_the_examples_of_operands(cpu, example):
+    names = {"ef": ef, "torch": torch, "F": F, "x": cpu.grid(8, 256), "weight": cpu.grid(128, 256)}
+    exec(example, names)
+    a, w = names.get("a", names["x"]), names["w"]
+    torch.testing.assert_close(names["y"], F.silu(a.double() @ w.double().T).bfloat16())
+
+
 def by_head(x):
     return x.unflatten(-1, (-1, 256))
 

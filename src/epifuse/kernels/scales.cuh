@@ -84,7 +84,7 @@ template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
   }
 
   DEV void finish(int step) {
-    if (u32(step - first_step) % Lanes < Lanes - 1) return;
+    if (u32(step - first_step) % Lanes != Lanes - 1) return;
     // The shuffles leave `ahead` free before its loads start. After a copy, ptxas would load to a
     // third register, and wait at once to move that.
 #pragma unroll

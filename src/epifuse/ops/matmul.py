@@ -23,10 +23,11 @@ def matmul(
     """Compute `epilogue(a.float() @ b.float(), *args)`, rounded once at the store.
 
     Args:
-        a: Shape (..., M, K), in bfloat16, float16 or float32.
-        b: Shape (K, N) or (..., K, N), in the same dtype. Batch axes broadcast. A tuple of b's
-            gives the epilogue one product for each, and a tuple of a's pairs with them. A b may
-            be the transpose of a weight from `ef.block_k`.
+        a: Shape (..., M, K), in bfloat16, float16, float32, fp8 or int8, or a QTensor.
+        b: Shape (K, N) or (..., K, N), likewise. Two of 16 bits or more have the same dtype.
+            Batch axes broadcast. A tuple of b's gives the epilogue one product for each, and a
+            tuple of a's pairs with them. A b may be the transpose of a weight from `ef.block_k`
+            or `ef.sparsify`.
         epilogue: A pure PyTorch function of the fp32 product and `args`, which returns a tensor
             or a tuple of them. It may reduce anything, and rearrange columns.
         *args: Tensors, which are widened to fp32 and broadcast as in PyTorch, and any other values.

@@ -90,11 +90,15 @@ class Menu(NamedTuple):
 _PROMOTING = Menu(
     (
         *_family(128, (256,), (2, 1)),
-        *_family(128, (256, 128), (2, 1), "stream"),
+        *_family(128, (128,), (2, 1), "stream"),
         *_family(192, (128,), (1, 2)),
     ),
     tuple(design for design in FOR_FEW_WAVES if not design.tiling.pingpong),
-    (*_family(128, (256, 192, 128), (1, 2)), *_family(256, (128,), (1, 2))),
+    (
+        *_family(128, (256, 192, 128), (1, 2)),
+        *_family(128, (256,), (2, 1), "stream"),
+        *_family(256, (128,), (1, 2)),
+    ),
 )
 # For a B that is decoded or sparse, and so must be wgmma's left side.
 _SWAPPED = Menu(

@@ -26,8 +26,8 @@ L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
 _BALANCED_ROWS = 256  # from which the tensor cores bound a product, not memory
 _RESULT_BYTES = 2
 _DRAIN_CYCLES = 110  # from a wgmma's last product until its warps go on
-_DECODING_CYCLES = 100  # of 64 by 64 four-bit codes
-_DECODING_WAIT_CYCLES = 100
+# For 64 by 64 four-bit codes: their decoding, each of wgmma's columns, and what a lone warp waits.
+_DECODING_CYCLES, _DECODED_COLUMN_CYCLES, _DECODING_WAIT_CYCLES = 145, 1.55, 75
 
 
 class TileLoad(NamedTuple):
@@ -111,12 +111,8 @@ def _step_cycles(phase: Phase, tiling: Tiling) -> tuple[float, float]:
     (slabs, cols), consumers = tiling.wgmma_shape, tiling.consumers_per_tile
     if feed := phase.decoded:
         layers = phase.stage(tiling).step / SLAB_ROWS
-        decoding = _DECODING_CYCLES * (1 if feed.bits == 4 else 1.4)
-        waiting = _DECODING_WAIT_CYCLES * (cols < 128)
-        return (
-            layers * consumers * slabs * max(2 * cols + decoding / 8, decoding),
-            layers * (slabs * max(2 * cols, decoding) + waiting),
-        )
+        each = _DECODING_CYCLES * (1 if feed.bits == 4 else 1.4) + _DECODED_COLUMN_CYCLES * cols
+        return layers * consumers * slabs * each, layers * slabs * (each + _DECODING_WAIT_CYCLES)
     piece = piece_cols(tiling) if phase.promotes else cols
     pieces = slabs * cols // piece
     # wgmma waits for shared memory unless its right side is wide.
