@@ -181,18 +181,56 @@ def test_other_tiles(hopper, kinds, options):
     assert_exact(hopper, *operands(hopper, *kinds, 530, 392, 896), **options)
 
 
-@pairings([BLOCK_FP8, (BF16, INT4), SPARSE[0]])
+@pairings([BLOCK_FP8, (("e4m3", ROW),) * 2, (BF16, INT4), SPARSE[0]])
 def test_a_rows_bits_do_not_depend_on_its_batch(target, kinds):
     x, weight = target.normal(300, 1024), target.normal(264, 1024)
-    weight = (
-        ef.sparsify(weight, prune=True) if "2:4" in kinds[1] else ef.quantize(weight, *kinds[1][:2])
-    )
+    sparse = "2:4" in kinds[1]
+    weight = ef.sparsify(weight, prune=True) if sparse else ef.quantize(weight, *kinds[1][:2])
 
     def rows(count):
         a = x[:count] if kinds[0] is BF16 else ef.quantize(x[:count], *kinds[0])
         return target.matmul(a, weight.T, out_dtype=F32, config=target.config(batch_invariant=True))
 
     assert torch.equal(rows(1), rows(300)[:1])
+
+
+@pytest.mark.parametrize("epilogue", [gated, lambda acc, bias: acc[:, 3:]], ids=["gated", "sliced"])
+def test_an_expanded_operand_may_need_a_copy_too(target, epilogue):
+    a, b = operand(target, (64, 256), BF16), operand(target, (256, 200), ("int4", (128, 1)))
+    target.check(a, b, epilogue, target.grid(200), out_dtype=F32)
+    assert_exact(target, a[:, :1], operand(target, (1, 512), ("int4", 64)))
+
+
+@pytest.mark.parametrize("format", ["e4m3", ("2:4", "e4m3")], ids=str)
+def test_fp16_need_not_hold_a_value_before_its_global_scale(target, format):
+    codes = torch.tensor([448.0, 0, -224, 0], device=target.device).repeat(8, 16).to(E4M3)
+    scale = torch.full((8, 2), 256.0, device=target.device).to(E4M3)
+    weight = ef.QTensor.from_parts(codes, "e4m3", 32, scale=scale, global_scale=2.0**-16)
+    weight = ef.sparsify(weight) if "2:4" in format else weight
+    assert_exact(target, operand(target, (5, 64), F16), weight.T)
+
+
+def test_a_narrow_a_keeps_its_range_beside_sparse_fp16(target):
+    a = ef.quantize(operand(target, (5, 64), BF16) * 2**20, "mxfp8")
+    assert_exact(target, a, operand(target, (8, 64), ("2:4", F16)).T)
+
+
+def test_swizzled_scales_may_come_with_any_stride(target):
+    a, b = operands(target, BF16, ("mxfp4", {"swizzle": True}), 5, 40, 128)
+    spaced = b.scale.view(U8).repeat_interleave(2)[::2]
+    assert_exact(target, a, ef.QTensor.from_parts(b.T.codes, "mxfp4", scale=spaced, swizzle=True).T)
+
+
+def test_raw_int8_can_be_quantised_again(target):
+    def to_int8(acc):
+        return ef.quantize(acc, "int8", ROW, scale_rounding="ceil")
+
+    (a, b), second = operands(target, I8, I8, 5, 64, 32), operand(target, (16, 64), I8).T
+    hidden = target.matmul(a, b, to_int8)
+    assert hidden.dtype == BF16
+    assert torch.equal(hidden.codes, to_int8(a.float() @ b.float()).codes)
+    stages = ef.Stage(b, to_int8), ef.Stage(second)
+    assert torch.equal(ef.chain(a, *stages, config=target.config()), target.matmul(hidden, second))
 
 
 @pytest.mark.parametrize("format", [name for name, own in ENCODINGS.items() if own.bits <= 8])

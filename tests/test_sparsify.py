@@ -110,3 +110,11 @@ def test_positions_that_are_out_of_order_do_not_load(cpu, tmp_path):
     ef.save_file({"w": sparse}, tmp_path / "w.safetensors")
     with pytest.raises(ValueError, match="rising order"):
         ef.load_file(tmp_path / "w.safetensors")
+
+
+def test_it_breaks_a_compiled_graph_and_still_works(cpu):
+    def layer(x, w):
+        return ef.matmul(x, ef.sparsify(w, prune=True).T, torch.relu)
+
+    x, w = cpu.grid(4, 16), cpu.grid(8, 16)
+    assert torch.equal(torch.compile(layer, backend="aot_eager")(x, w), layer(x, w))

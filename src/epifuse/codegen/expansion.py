@@ -6,7 +6,14 @@ import functools
 import torch
 
 from epifuse.codegen.codes import element_type, grid_type, part_type, tables
-from epifuse.codegen.source import KernelSource, Need, ParamsStruct, preamble
+from epifuse.codegen.source import (
+    EARLY_START,
+    KernelSource,
+    Need,
+    ParamsStruct,
+    entry_head,
+    preamble,
+)
 from epifuse.codegen.text import CUDA_TYPES, aliases, braced, paragraphs, template, unrolled
 from epifuse.plan.elements import CTA_THREADS
 from epifuse.plan.expansion import BATCH, RUN, ExpansionSpec
@@ -20,6 +27,8 @@ def generate_expansion(spec: ExpansionSpec) -> KernelSource:
     extents = params.schedule("extents", f"ExpansionExtents<{axes}>", ctypes.c_int64, axes + 3)
     width = params.add("width", "u32", ctypes.c_uint32, Need.COLUMNS, "target")
     rows = [_row(params, "codes", feed.dtype), _row(params, "target", spec.dtype)]
+    if spec.has_global_scale:
+        rows.append(_row(params, "global_scale", torch.float32))
     if spec.gathers or spec.scatters:
         rows.append(_row(params, "perm", torch.int32))
     for part, grid in feed.grids.items():
@@ -33,20 +42,16 @@ def generate_expansion(spec: ExpansionSpec) -> KernelSource:
     kind = template("Expansion", CUDA_TYPES[spec.dtype], axes, spec.lanes, BATCH)
     body = paragraphs(
         [f"const {kind} expansion({extents});", "const auto& place = expansion.place;", *rows],
-        ["wait_for_previous_kernel();", "let_next_kernel_start();"],
+        EARLY_START,
         [braced("const auto value = [&](u32 col)", _value(spec), ";")],
         [braced(f"expansion.run({width}, value, [&](u32 first, const auto& values)", store, ");")],
-    )
-    head = (
-        f'extern "C" __global__ __launch_bounds__({CTA_THREADS})\n'
-        f"void {_NAME}(const __grid_constant__ Params params)"
     )
     (text,) = paragraphs(
         preamble("expand.cuh"),
         tables([feed.element]),
         aliases({_grid(part): grid_type(part, grid) for part, grid in feed.grids.items()}),
         [params.declaration()],
-        [braced(head, body)],
+        [braced(entry_head(_NAME, CTA_THREADS), body)],
     )
     return KernelSource(_NAME, "sm_90a", text + "\n", params, CTA_THREADS, starts_early=True)
 
@@ -76,4 +81,4 @@ def _value(spec: ExpansionSpec) -> list[str]:
             grid = _grid(part)
             offset = f"{grid}::offset(params.{part}_strides.col, {grid}::block(col))"
             lines.append(f"value {operator} cast<float>({part}[{offset}]);")
-    return [*lines, "return value;"]
+    return [*lines, f"return value{' * *global_scale' * spec.has_global_scale};"]

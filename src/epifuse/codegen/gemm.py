@@ -7,7 +7,7 @@ from epifuse.codegen.codes import tables
 from epifuse.codegen.epilogue import epilogue_structs
 from epifuse.codegen.loader import loader_struct
 from epifuse.codegen.main_loop import loop_headers, main_loop_structs
-from epifuse.codegen.source import KernelSource, Need, ParamsStruct, preamble
+from epifuse.codegen.source import KernelSource, Need, ParamsStruct, entry_head, preamble
 from epifuse.codegen.text import aliases, braced, named, paragraphs, template
 from epifuse.codegen.wgmma import mma_struct
 from epifuse.plan.grid import Grid
@@ -121,8 +121,7 @@ def entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str)
     parts = "Tile", "Ring", turns, "Loader", "MainLoop", "Epilogue"
     run = template("run_gemm", *parts, registers, *sharing)
     return braced(
-        f'extern "C" __global__ __launch_bounds__({tiling.threads}, {spec.resident})\n'
-        f"void {name}(const __grid_constant__ Params params)",
+        entry_head(name, tiling.threads, spec.resident),
         [
             _scheduler(spec, shared, params),
             _join(spec, shared, params),

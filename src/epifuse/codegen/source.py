@@ -12,6 +12,7 @@ import torch
 from epifuse.codegen.text import CUDA_TYPES, braced
 
 TENSOR_MAP_BYTES = 128
+EARLY_START = ["wait_for_previous_kernel();", "let_next_kernel_start();"]
 # Which products fuse with a sum depends on what was hoisted, and so on whether M is 1.
 CONTRACTION_OFF = "// Built with --fmad=false, so that a row's bits do not depend on its batch."
 
@@ -145,6 +146,13 @@ class KernelSource:
     @property
     def contracts(self) -> bool:
         return CONTRACTION_OFF not in self.text
+
+
+def entry_head(name: str, *launch_bounds: int) -> str:
+    return (
+        f'extern "C" __global__ __launch_bounds__({", ".join(map(str, launch_bounds))})\n'
+        f"void {name}(const __grid_constant__ Params params)"
+    )
 
 
 def preamble(header: str, batch_invariant: bool = False) -> list[str]:

@@ -136,6 +136,7 @@ def checked_scale(
         *batch, rows, cols = grid_shape(shape, block)
         if scale.dim() == len(shape) and scale.shape[:-2] == tuple(batch):
             scale = scale.flatten(-2)
+        scale = scale.contiguous()  # the layout is one of bytes in memory
         return _of_shape("scale", scale, (*batch, swizzled_length(rows, cols)), block), block
     if block is None and scale.numel() != 1:
         lines = [own for own in ((1, WHOLE), (WHOLE, 1)) if grid_shape(shape, own) == scale.shape]

@@ -116,7 +116,8 @@ template <class Codes> DEV Pair<float> floats_of(const Codes&, u32 codes) {
   const auto halves = bit_cast<Pair<f16>>(Codes::template pair<f16>(codes));
   return {widen(halves.first) - EXCESS, widen(halves.second) - EXCESS};
 }
-template <const float* Values> DEV Pair<float> floats_of(const CodeTable<Values>& table, u32 codes) {
+template <const float* Values>
+DEV Pair<float> floats_of(const CodeTable<Values>& table, u32 codes) {
   return {__shfl_sync(ALL_LANES, table.own, codes), __shfl_sync(ALL_LANES, table.own, codes >> 4)};
 }
 

@@ -43,7 +43,8 @@ struct DecodingMainLoop {
   // A group of instructions runs while the next one's registers are filled. Each takes four pairs:
   // of two rows, and then of the same rows further along K.
   template <int Slabs> struct Group {
-    static constexpr int PARTS = Slabs == 1 && Wide::LAYERS > 1 ? 4 : 2, COUNT = STEP / PART_K / PARTS;
+    static constexpr int PARTS = Slabs == 1 && Wide::LAYERS > 1 ? 4 : 2,
+                         COUNT = STEP / PART_K / PARTS;
     static constexpr int WORDS = PARTS * Slabs * 4;
     u32 words[WORDS];
 

@@ -43,7 +43,8 @@ template <class T, int BatchAxes, int Lanes, int Batch> struct Expansion {
     const auto clamped = [&](u32 col) { return value(min(col, width - 1)); };
 #pragma unroll 1
     for (u32 index = first_run; index * RUN < width; index += Lanes)
-      store(index * RUN, (index + 1) * RUN <= width ? values(index, value) : values(index, clamped));
+      store(index * RUN,
+            (index + 1) * RUN <= width ? values(index, value) : values(index, clamped));
   }
 
   template <class Value> static DEV Array<T, RUN> values(u32 index, Value value) {

@@ -89,7 +89,8 @@ template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
     // third register, and wait at once to move that.
 #pragma unroll
     for (int i = 0; i < Count * WORDS; ++i)
-      held.words[i / WORDS][i % WORDS] = __shfl_sync(ALL_LANES, ahead.words[i / WORDS][i % WORDS], lane);
+      held.words[i / WORDS][i % WORDS] =
+          __shfl_sync(ALL_LANES, ahead.words[i / WORDS][i % WORDS], lane);
     keep_order();
     ahead = fetch(step + 1 + Lanes);
   }

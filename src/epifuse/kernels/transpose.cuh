@@ -30,7 +30,8 @@ template <class Tile, u32 Offset> struct Transposer {
       for (int row = 0; row < Tile::CONSUMER_ROWS; row += ROWS) {
         sync(thread);  // a slower warp may still read the patch before
 #pragma unroll
-        for (int receiver = 0; receiver < SENDERS; ++receiver) write(sums, receiver, row, col, thread);
+        for (int receiver = 0; receiver < SENDERS; ++receiver)
+          write(sums, receiver, row, col, thread);
         sync(thread);
 #pragma unroll
         for (int sender = 0; sender < SENDERS; ++sender) read(acc, sender, row, col, thread);

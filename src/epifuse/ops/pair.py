@@ -10,7 +10,7 @@ import torch
 from epifuse.ops.call import Footprint, runner_of
 from epifuse.ops.operands import is_narrow
 from epifuse.plan.config import Config
-from epifuse.plan.problem import Bound
+from epifuse.plan.describe import Bound
 from epifuse.program.graph import Program
 from epifuse.routes.pair import PairRoute, pair_route
 from epifuse.routes.plan import Runner

@@ -40,7 +40,8 @@ def traced(
         found = trace(tape.script(), tape.results, wanted)
     except StepError as error:
         tape.blame(error, epilogue, args)
-    return replace(found, visible=tape.visible) if tape.assemblies else found
+    quantized = tuple(own.place for own in tape.assemblies)
+    return replace(found, visible=tape.visible, quantized=quantized) if quantized else found
 
 
 def outs_of(tape: Tape, out: Any) -> tuple[Any, ...]:
@@ -74,7 +75,8 @@ def stored(found: Trace, default: torch.dtype, out: Any, out_dtype: Any) -> Prog
     """The Program with its results in their final dtypes."""
     natural = found.result_dtypes(default)
     chosen = checks.chosen_dtypes(out, out_dtype, [own.is_floating_point for own in natural])
-    dtypes = [asked or own for asked, own in zip(chosen, natural, strict=True)]
+    pairs = zip(chosen, natural, strict=True)
+    dtypes = found.floating_if_quantized([asked or own for asked, own in pairs])
     return found.program.stored_as([*dtypes, *found.program.result_dtypes[len(dtypes) :]])
 
 

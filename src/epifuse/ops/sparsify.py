@@ -31,6 +31,8 @@ def sparsify(w: Tensor, prune: bool = False) -> QTensor:
     Example:
         >>> y = ef.matmul(x, ef.sparsify(weight, prune=True).T)
     """
+    if torch.compiler.is_dynamo_compiling():  # it looks at the values
+        return torch.compiler.disable(sparsify)(w, prune)  # type: ignore[no-any-return]
     if isinstance(w, QTensor):
         _check_quantized(w)
     else:

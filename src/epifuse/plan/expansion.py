@@ -24,6 +24,7 @@ class ExpansionSpec(NamedTuple):
     batch_axes: int
     lanes: int  # the threads that share a row
     adjacent: bool  # the codes have a stride of 1
+    has_global_scale: bool
     gathers: bool  # column j of the result is column `perm[j]` of the codes
     scatters: bool  # the other way round
 
@@ -83,6 +84,7 @@ class Expansions:
             len(self._batch),
             power_of_two(view.cols / RUN / BATCH, CTA_THREADS // 4),
             view.strides[-1] == 1,
+            has_global_scale=coding.global_scale is not None,
             gathers=order is not None,
             scatters=coding.perm is not None,
         )

@@ -11,6 +11,7 @@ from epifuse.plan.config import Config
 from epifuse.plan.designs import USUAL, Design, allowed_designs, designs_for
 from epifuse.plan.kernel import Demand, GemmSpec, Staging, TiledSection
 from epifuse.plan.partition import Graph, Reach, partition
+from epifuse.plan.registers import estimate_registers
 from epifuse.plan.schedule import Schedule
 from epifuse.plan.sections import Epilogue
 from epifuse.plan.shared import SHARED_LIMIT_BYTES, SharedLayout
@@ -83,7 +84,7 @@ def _of_one_width(demand: Demand, epilogue: Epilogue, designs: list[Design]) -> 
 
 
 def _excess_registers(spec: GemmSpec) -> int:
-    return spec.registers - spec.register_limit
+    return estimate_registers(spec) - spec.register_limit
 
 
 def _spills(spec: GemmSpec) -> bool:

@@ -11,6 +11,7 @@ from functools import reduce
 import torch
 
 from epifuse.formats.encodings import ELEMENTS, ENCODINGS
+from epifuse.plan.config import Config
 from epifuse.plan.expansion import Expansion, Expansions
 from epifuse.plan.feeds import LONGEST_STEP, PROMOTED_STEP, WGMMA_DEPTH
 from epifuse.plan.layout import Coding, View
@@ -21,10 +22,12 @@ from epifuse.program.graph import Node
 _PAIRS = ({"e4m3", "e5m2"}, {"int8"})  # within each, the tensor cores take any two
 
 
-def lowered(problem: Problem, workspaces: Workspaces) -> tuple[Problem, list[Expansion]]:
+def lowered(
+    problem: Problem, workspaces: Workspaces, config: Config
+) -> tuple[Problem, list[Expansion]]:
     if not any(view.coding for product in problem.products for view in product):
         return problem, []
-    split = [(_factored(a), _factored(b)) for a, b in problem.products]
+    split = [(_factored(a, b), _factored(b, a)) for a, b in problem.products]
     expansions = Expansions(problem.batch, workspaces)
     products = [_with_b_settled(a, b, expansions) for (a, _), (b, _) in split]
     swaps = any(b.coding and (b.coding.positions or not a.coding) for a, b in products)
@@ -38,26 +41,39 @@ def lowered(problem: Problem, workspaces: Workspaces) -> tuple[Problem, list[Exp
         made.moved[index] = made.copy(node)
         if node.op == "acc":
             (_, by_row), (_, by_column) = split[node.source]
-            factors = [*by_row, *(_along_columns(view, problem.m) for view in by_column)]
-            made.moved[index] = _scaled(made, node, made.moved[index], factors)
+            sides = [by_row, [_along_columns(view, problem.m) for view in by_column]]
+            varies = [any(any(view.strides[-2:]) for view in side) for side in sides]
+            # One product an element will do, but whether A's factors vary depends on M.
+            if not (all(varies) or config.batch_invariant):
+                sides = [sides[0] + sides[1]]
+            made.moved[index] = _scaled(made, node, made.moved[index], sides)
     stores = [store._replace(node=made.moved[store.node]) for store in problem.stores]
     return made.problem(stores, problem.sizes, products), expansions.planned
 
 
-def _factored(view: View) -> tuple[View, list[View]]:
+def _factored(view: View, other: View) -> tuple[View, list[View]]:
     """The operand without the scales that do not change along K, and those."""
     coding = view.coding
     if coding is None:
         return view, []
     if view.cols == 0:
         return replace(view, coding=None), []
-    factors = [coding.global_scale] if coding.global_scale else []
-    scale, (rows, cols) = coding.scale, coding.block
+    scale, overall, (rows, cols), factors = coding.scale, coding.global_scale, coding.block, []
     # The epilogue has no e8m0, which is held as bytes.
     plain = scale and scale.dtype.is_floating_point and not coding.swizzled
     if scale and plain and rows <= 1 and not cols and not (coding.across and coding.perm):
-        factors, scale = [*factors, scale], None
-    return replace(view, coding=coding._replace(scale=scale, global_scale=None)), factors
+        factors, scale = [scale], None
+    beside_fp16 = other.coding is None and other.dtype is torch.float16
+    if overall and not (scale and beside_fp16 and not _fits_fp16(coding)):
+        factors, overall = [*factors, overall], None
+    return replace(view, coding=coding._replace(scale=scale, global_scale=overall)), factors
+
+
+def _fits_fp16(coding: Coding) -> bool:
+    """Whether a code times its block's scale surely does, as NVFP4's do."""
+    in_e4m3 = coding.scale is not None and coding.scale.dtype is ENCODINGS["e4m3"].dtype
+    largest = ENCODINGS[coding.element].largest * ENCODINGS["e4m3"].largest
+    return in_e4m3 and largest <= ENCODINGS["float16"].largest
 
 
 def _along_columns(factor: View, rows: int) -> View:
@@ -65,19 +81,16 @@ def _along_columns(factor: View, rows: int) -> View:
     return replace(factor, rows=rows, cols=factor.rows, strides=strides)
 
 
-def _scaled(made: Rewriter, acc: Node, index: int, factors: Sequence[View]) -> int:
-    """Factors that do not vary join another first, so that each element has fewer products."""
-    by_column: dict[bool, list[int]] = {False: [], True: []}
-    for view in factors:
-        read = made.cast(made.read(view, acc.columns), torch.float32)
-        by_column[bool(view.strides[-1])].append(read)
-    if not any(view.strides[-2] for view in factors):
-        by_column = {True: by_column[False] + by_column[True]}
+def _scaled(made: Rewriter, acc: Node, index: int, sides: Sequence[Sequence[View]]) -> int:
+    """Times the product of each side's factors."""
+
+    def read(factor: View) -> int:
+        return made.cast(made.read(factor, acc.columns), torch.float32)
 
     def product(left: int, right: int) -> int:
         return made.apply("mul", torch.float32, left, right)
 
-    return reduce(product, (reduce(product, own) for own in by_column.values() if own), index)
+    return reduce(product, (reduce(product, map(read, side)) for side in sides if side), index)
 
 
 def _multiplies(coding: Coding) -> bool:
@@ -89,7 +102,7 @@ def _multiplies(coding: Coding) -> bool:
 def _decodes(coding: Coding) -> bool:
     cols = coding.block[1] if coding.scale or coding.zero else 0
     fits = cols % LONGEST_STEP == 0 or (cols >= WGMMA_DEPTH and LONGEST_STEP % cols == 0)
-    return fits and not coding.across
+    return fits and not (coding.across or coding.global_scale)
 
 
 def _with_b_settled(a: View, b: View, expansions: Expansions) -> Product:
@@ -102,8 +115,7 @@ def _with_b_settled(a: View, b: View, expansions: Expansions) -> Product:
         if pairs and _multiplies(a.coding) and _multiplies(b.coding):
             return Product(a, b)
 
-    is_wide = ENCODINGS[b.coding.element].bits == 16
-    dtype = a.dtype if a.coding is None else b.dtype if is_wide else torch.bfloat16
+    dtype = torch.bfloat16 if a.coding else a.dtype
     if b.coding.positions:
         ready = b.coding.element == ELEMENTS[dtype] and not b.coding.scale
         return Product(expansions.of(a, dtype), b if ready else expansions.of(b, dtype))

@@ -13,6 +13,7 @@ from epifuse.plan.demand import Sizeless
 from epifuse.plan.fitting import MAX_SECTIONS, covers_of, epilogues_of, tiled_sections
 from epifuse.plan.kernel import GemmSpec, Staging
 from epifuse.plan.layout import ceil_div
+from epifuse.plan.registers import estimate_registers
 from epifuse.plan.schedule import Schedule
 from epifuse.plan.sections import Epilogue
 from epifuse.plan.shared import BARRIER_BYTES, SHARED_LIMIT_BYTES, SharedLayout
@@ -88,8 +89,9 @@ class PairSpec:
         lasting += sum(
             24 * any(node.op == "column" for node in own.epilogue.nodes) for own in (first, second)
         )
-        during_first = first.registers + sums * (first.section_ends[-1] > 1)
-        return max(during_first, second.registers) + lasting - second.tiling.register_limit
+        during_first = estimate_registers(first) + sums * (first.section_ends[-1] > 1)
+        most = max(during_first, estimate_registers(second))
+        return most + lasting - second.register_limit
 
 
 class PairLayout:

@@ -32,6 +32,7 @@ from epifuse.program.steps import (
 MAX_STEPS = 2000
 MAX_TENSORS = 16
 MAX_RESULTS = 8
+_INT8_DEFAULTS = (torch.int32, torch.int8)  # of a call, and of a stage that feeds another
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Trace:
     constant_slots: tuple[int, ...] = ()  # the numbers whose values are part of the Program
     any_rows: bool = False  # the Program holds for any sizes of the leading axes
     visible: int | None = None  # if the results after so many are parts of those
+    quantized: tuple[int, ...] = ()  # the results that stand for QTensors
 
     def constants(self, numbers: Sequence[Any]) -> tuple[str, ...]:
         return tuple([repr(numbers[slot]) for slot in self.constant_slots])
@@ -50,7 +52,14 @@ class Trace:
     def result_dtypes(self, default: torch.dtype) -> tuple[torch.dtype, ...]:
         """Of those that the caller sees."""
         pairs = zip(self.program.result_dtypes, self.own_dtypes, strict=True)
-        return tuple(dtype if own else default for dtype, own in pairs)[: self.visible]
+        return self.floating_if_quantized([dtype if own else default for dtype, own in pairs])
+
+    def floating_if_quantized(self, dtypes: Sequence[torch.dtype]) -> tuple[torch.dtype, ...]:
+        """Raw int8 operands make integers the default, which no QTensor stands for."""
+        return tuple(
+            torch.bfloat16 if place in self.quantized and own in _INT8_DEFAULTS else own
+            for place, own in enumerate(dtypes[: self.visible])
+        )
 
 
 # The first trace of each key says which numbers are constants. Their values complete the key,

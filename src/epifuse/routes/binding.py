@@ -1,7 +1,8 @@
 """Connect a call's tensors and numbers to the fields of generated kernels, and run those."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from epifuse.plan.hardware import Gpu
 from epifuse.plan.layout import View
 from epifuse.plan.sweeps import Sweep
 from epifuse.plan.teams import TeamSweep
-from epifuse.plan.workspace import Workspace, Workspaces
+from epifuse.plan.workspace import Copy, Workspaces
 from epifuse.routes.plan import Kernel, Runner
 from epifuse.runtime.arguments import Argument, Counters, Slot
 
@@ -106,46 +107,50 @@ def sweep_kernel(sweep: Sweep, gpu: Gpu) -> Kernel:
 
 
 def runner(
-    starts: Sequence[Start], workspaces: Workspaces, views: Sequence[View], device: torch.device
+    starts: Sequence[Start],
+    workspaces: Workspaces,
+    views: Sequence[View],
+    device: torch.device,
+    before_copies: int = 0,
 ) -> Runner:
+    """So many of the `starts` go `before_copies`, which may read what they write."""
     from epifuse.runtime.launch import Launch  # cuda-bindings is absent where CUDA is
 
     launches = [
         Launch(start.source, device.index, start.clusters, start.cluster_ctas, start.arguments)
         for start in starts
     ]
+    early, late = launches[:before_copies], launches[before_copies:]
     scalars = {view.slot for view in views if view.by_value}
-    makers = [_maker(workspace, device) for workspace in workspaces.taken]
+    makers = [
+        partial(torch.empty_strided, own.shape, own.strides, dtype=own.dtype, device=device)
+        for own, _ in workspaces.taken
+    ]
+    slots = enumerate(workspaces.taken, workspaces.first_slot)
+    copies = [(slot, own.copy) for slot, own in slots if own.copy]
 
     def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
         for make in makers:
-            tensors.append(make(tensors))
+            tensors.append(make())
         values: list[Any] = [*map(torch.Tensor.data_ptr, tensors)]
         for slot in scalars:
             values[slot] = tensors[slot].item()
         if numbers:
             values += reversed(numbers)
-        for launch in launches:
+        for launch in early:
+            launch(values)
+        for slot, copy in copies:
+            _fill(tensors[slot], tensors[copy.source.slot], copy)
+        for launch in late:
             launch(values)
 
     return run
 
 
-def _maker(
-    workspace: Workspace, device: torch.device
-) -> Callable[[list[torch.Tensor]], torch.Tensor]:
-    (dtype, shape, strides, *_), copy = workspace
-
-    def make(tensors: list[torch.Tensor]) -> torch.Tensor:
-        made = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        if copy is None:
-            return made
-        if 0 in copy.shape:
-            return made.zero_()
-        tensor = tensors[copy.source.slot]
-        source = tensor.as_strided(
-            copy.shape, copy.source.strides, tensor.storage_offset() + copy.source.offset
-        )
-        return made.as_strided(copy.shape, strides).copy_(source)
-
-    return make
+def _fill(workspace: torch.Tensor, tensor: torch.Tensor, copy: Copy) -> None:
+    if 0 in copy.shape:
+        workspace.zero_()
+        return
+    offset = tensor.storage_offset() + copy.source.offset
+    source = tensor.as_strided(copy.shape, copy.source.strides, offset)
+    workspace.as_strided(copy.shape, workspace.stride()).copy_(source)

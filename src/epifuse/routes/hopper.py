@@ -34,7 +34,7 @@ class HopperRoute(KernelRoute):
     def __init__(self, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int) -> None:
         self.gpu, self.workspaces = gpu, Workspaces(first_free_slot)
         self.config = config
-        problem, self.expansions = lowered(problem, self.workspaces)
+        problem, self.expansions = lowered(problem, self.workspaces, config)
         first, self.problem = ahead_of_product(problem, self.workspaces)
         self.before = plan_sweeps(first, self.workspaces, config)
         self.spec, self.grid = self.choice = plan_gemm(self.problem, config, gpu)

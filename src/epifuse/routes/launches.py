@@ -146,7 +146,7 @@ class KernelRoute:
         )
         views = [view for problem in self.problems for view in problem.views]
         starts = [*map(expansion_start, self.expansions), *before, *gemms, *after]
-        return runner(starts, self.workspaces, views, device)
+        return runner(starts, self.workspaces, views, device, len(self.expansions))
 
     def _arguments(self, outer_index: tuple[int, ...]) -> dict[str, Argument]:
         return {

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from epifuse.codegen.pair import generate_pair
 from epifuse.plan.addressing import MAP_BATCH_AXES
 from epifuse.plan.config import Config
+from epifuse.plan.describe import Bound, describe, describe_together
 from epifuse.plan.handover import ahead_of_product, hand_over
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.pair import Declined
 from epifuse.plan.pair_planner import may_win, pair_choices, wins
-from epifuse.plan.problem import Bound, describe, describe_together
 from epifuse.plan.sweeps import plan_sweeps
 from epifuse.plan.workspace import Workspaces
 from epifuse.routes.launches import KernelRoute, Part

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from epifuse.plan.config import Config
+from epifuse.plan.describe import describe
 from epifuse.plan.designs import check_possible
 from epifuse.plan.hardware import HOPPER, OLDEST_COMPILED, Gpu, gpu_of
 from epifuse.plan.layout import Layout
-from epifuse.plan.problem import describe
 from epifuse.program.graph import Program
 from epifuse.program.integers import with_whole_sums
 from epifuse.routes.hopper import HopperRoute

@@ -1,0 +1,231 @@
+"""From a Program and the layouts of a call to a Problem, over as few leading axes as possible."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from epifuse.plan.coding import coded, needs_own_rows, part_layouts
+from epifuse.plan.layout import NO_MEMORY, Layout, View, dense_strides
+from epifuse.plan.problem import MAX_EXTENT, Problem, Product, Rewriter, Store
+from epifuse.program.columns import Columns, Split
+from epifuse.program.graph import COLUMNS, LOOKUP, REDUCTIONS, Node, Program
+from epifuse.program.values import is_axis
+
+Roles = Sequence[int | None]
+_Uses = dict[object, tuple[Layout, Roles]]
+
+
+_OWN_ROWS = "a row's place in its matrix"
+
+
+class _Operand(NamedTuple):
+    slot: int
+    part: str  # empty for the operand itself
+
+
+class Bound(NamedTuple):
+    """A Program, and what a plan may assume of a call to it."""
+
+    program: Program
+    layouts: Sequence[Layout]  # of every tensor of the call
+    a_sources: Sequence[int]  # each product's first use of its A
+
+
+def describe(
+    program: Program, rows: tuple[int, ...], layouts: Sequence[Layout], a_sources: Sequence[int]
+) -> Problem:
+    return describe_together([Bound(program, layouts, a_sources)], rows)[0]
+
+
+def describe_together(calls: Sequence[Bound], rows: tuple[int, ...]) -> list[Problem]:
+    """Over the same axes, so that one kernel can run them all."""
+    uses = [_uses(call, rows) for call in calls]
+    leading = [{key: _leading_strides(*use, len(rows)) for key, use in own.items()} for own in uses]
+    axes = _merged_axes(rows, [strides for own in leading for strides in own.values()])
+    b_strides = (
+        strides
+        for own in leading
+        for key, strides in own.items()
+        if isinstance(key, _Operand) and key.slot % 2
+    )
+    one_row = rows[-1] == 1 and any(_OWN_ROWS in own for own in uses)
+    if not axes or one_row or any(strides[axes[-1].inner] for strides in b_strides):
+        axes.append(_Axis(1, 0))  # the last axis cannot serve as rows, so each matrix has one
+    if len(axes) == 1:
+        axes.insert(0, _Axis(1, 0))
+    return [_over_axes(*own, rows, axes) for own in zip(calls, uses, leading, strict=True)]
+
+
+def _uses(call: Bound, rows: tuple[int, ...]) -> _Uses:
+    """What is read or written, with the role of each of its dimensions.
+
+    A position, a count and the range of a reduction are tensors too, as far as merging axes goes.
+    """
+    program, layouts, _ = call
+    first_tensor = 2 * len(program.widths)
+    first_output = len(layouts) - len(program.results)
+    uses: _Uses = {}
+    for slot in range(first_tensor):
+        last = (LOOKUP, COLUMNS) if slot % 2 else (-2, COLUMNS)
+        parts = {"": (slot, layouts[slot]), **part_layouts(layouts[slot], layouts)}
+        for part, (_, layout) in parts.items():
+            uses[_Operand(slot, part)] = layout, (*range(-len(layout.shape), -2), *last)
+        if slot % 2 == 0 and needs_own_rows(layouts[slot]):
+            uses[_OWN_ROWS] = Layout(torch.int64, rows[-1:], (1,)), (-2,)
+    for index, result in enumerate(program.results):
+        uses[first_output + index] = (
+            layouts[first_output + index],
+            [min(d, COLUMNS) for d in result.dims],
+        )
+    for node in program.nodes:
+        if node.op == "input":
+            uses[node] = layouts[first_tensor + node.source], node.axes
+        elif node.op == "row" or node.op in REDUCTIONS:
+            shape = tuple(rows[axis + 1] for axis in node.axes if axis)
+            uses[node] = Layout(torch.int64, shape, dense_strides(shape)), node.axes
+    return uses
+
+
+def _over_axes(
+    call: Bound,
+    uses: _Uses,
+    leading: dict[object, list[int]],
+    rows: tuple[int, ...],
+    axes: Sequence["_Axis"],
+) -> Problem:
+    program, layouts, a_sources = call
+    first_tensor = 2 * len(program.widths)
+    first_output = len(layouts) - len(program.results)
+
+    def viewed(key: object, name: str, slot: int, columns: Columns) -> tuple[View, Columns]:
+        layout, roles = uses[key]
+        cols, col_stride, columns, scattered = _column_strides(name, layout, roles, columns)
+        strides = (*(leading[key][axis.inner] if axis.size > 1 else 0 for axis in axes), col_stride)
+        lookups = tuple(
+            step for step, role in zip(layout.strides, roles, strict=True) if role == LOOKUP
+        )
+        shared = (layout.aligned, 0, layout.by_value, lookups, scattered)
+        return View(name, slot, layout.dtype, axes[-1].size, cols, strides, *shared), columns
+
+    made = Rewriter()
+    for index, node in enumerate(program.nodes):
+        made.moved[index] = _bound(made, node, rows, len(axes), first_tensor, viewed)
+    stores = [
+        Store(
+            made.moved[node],
+            *made.placed(*viewed(slot, f"result {slot - first_output}", slot, columns)),
+        )
+        for slot, result in enumerate(program.results, first_output)
+        for node, columns in result.pieces
+    ]
+
+    def matrix(key: _Operand, name: str, slot: int) -> View:
+        view, _ = viewed(key, name, slot, Columns())
+        if key.slot % 2 == 0:
+            return view
+        depth = uses[key][0].shape[-2]
+        strides = (*view.batch_strides, view.strides[-1], view.lookup_strides[0] * (depth > 1))
+        view = replace(view, rows=view.cols, cols=depth, strides=strides, lookup_strides=())
+        return replace(view, block_stride=uses[key][0].block_stride * (depth > 0))
+
+    def operand(name: str, slot: int) -> View:
+        parts = {
+            part: matrix(_Operand(slot, part), f"the {part} of {name}", own)
+            for part, (own, _) in part_layouts(layouts[slot], layouts).items()
+        }
+        return coded(matrix(_Operand(slot, ""), name, slot), layouts[slot], parts, slot % 2 == 1)
+
+    products = [
+        Product(
+            operand(f"a[{first}]" if any(a_sources) else "a", 2 * first),
+            operand(f"b[{source}]" if len(a_sources) > 1 else "b", 2 * source + 1),
+        )
+        for source, first in enumerate(a_sources)
+    ]
+    return made.problem(stores, tuple(axis.size for axis in axes), products)
+
+
+def _bound(
+    made: Rewriter,
+    node: Node,
+    rows: tuple[int, ...],
+    axis_count: int,
+    first_tensor: int,
+    viewed: Callable[[object, str, int, Columns], tuple[View, Columns]],
+) -> int:
+    if node.op == "input":
+        name, slot = f"the epilogue's tensor {node.source}", first_tensor + node.source
+        return made.read(
+            *viewed(node, name, slot, node.columns), [made.moved[i] for i in node.operands]
+        )
+    if node.op == "size":
+        count = int(np.prod([rows[axis + 1] for axis in node.axes if axis]))
+        strides = (0,) * (axis_count + 1)
+        return made.read(
+            View(str(node.axes), NO_MEMORY, node.dtype, 1, 1, strides, offset=count), Columns()
+        )
+    if node.op == "row" or node.op in REDUCTIONS:
+        view, _ = viewed(node, "", NO_MEMORY, Columns())
+        return (
+            made.read(view, Columns())
+            if node.op == "row"
+            else made.copy(node._replace(axes=view.axes))
+        )
+    return made.copy(node)
+
+
+def _leading_strides(layout: Layout, roles: Roles, rank: int) -> list[int]:
+    """The stride on each leading axis, which is 0 where the tensor is broadcast."""
+    strides = [0] * rank
+    for role, size, stride in zip(roles, layout.shape, layout.strides, strict=True):
+        if role and is_axis(role) and size != 1:
+            strides[role + 1] += stride
+    return strides
+
+
+def _column_strides(
+    name: str, layout: Layout, roles: Roles, columns: Columns
+) -> tuple[int, int, Columns, bool]:
+    """How many columns the tensor has, their stride, `columns` in those, and `View.scattered`."""
+    dims = [
+        (size, stride)
+        for role, size, stride in zip(roles, layout.shape, layout.strides, strict=True)
+        if role == COLUMNS and size != 1
+    ]
+    if all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(dims)):
+        return int(np.prod([size for size, _ in dims])), dims[-1][1] if dims else 0, columns, False
+    # No one stride reaches them all, so count in elements.
+    elements = Columns(0, tuple(reversed(dims)))
+    try:
+        return elements.last + 1, 1, Columns.fit(elements.at(columns.array())), True
+    except Split:
+        raise ValueError(
+            f"The epilogue slices {name} across dimensions whose strides, {layout.strides}, do not "
+            "follow on from each other. Pass it with those dimensions last, and contiguous."
+        ) from None
+
+
+class _Axis(NamedTuple):
+    size: int
+    inner: int  # the innermost of the original axes that it covers, whose stride it has
+
+
+def _merged_axes(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> list[_Axis]:
+    """Join neighbouring axes that every tensor steps through evenly, so a batch can become rows."""
+    axes: list[_Axis] = []
+    for dim, size in enumerate(sizes):
+        if size == 1:
+            continue
+        if (
+            axes
+            and axes[-1].size * size <= MAX_EXTENT
+            and all(own[axes[-1].inner] == own[dim] * size for own in strides)
+        ):
+            axes[-1] = _Axis(axes[-1].size * size, dim)
+        else:
+            axes.append(_Axis(size, dim))
+    return axes
