@@ -274,3 +274,20 @@ def test_where_a_quantised_result_cannot_go(cpu):
     a, b = cpu.operands(n=40)
     with pytest.raises(TypeError, match="None in its place"):
         ef.matmul(a, b, quantizer("mxfp8"), out=torch.empty(70, 40))
+
+
+def test_a_quantised_value_takes_the_fast_form_unless_it_is_also_kept_in_fp32(target):
+    def alone(acc):
+        return ef.quantize(F.silu(acc), "e4m3", 32)
+
+    def with_fp32(acc):
+        return alone(acc), F.silu(acc).float()
+
+    a, b = target.operands(n=96)
+    plans = (
+        ef.explain(ef.matmul, a, b, f, config=ef.Config(arch="sm_90")) for f in (alone, with_fp32)
+    )
+    assert ["fast::silu" in plan.source for plan in plans] == [True, False]
+    acc, actual = a.double() @ b.double(), target.matmul(a, b, alone)
+    rounding = 2**-4 * F.silu(acc).abs() + 2**-10 * actual.scale.repeat_interleave(32, -1)
+    assert ((actual.double() - F.silu(acc)).abs() <= rounding + 2**-17 * acc.abs()).all()

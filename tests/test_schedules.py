@@ -70,7 +70,7 @@ def expected_order(raster, down, across):
 
 
 PROBE = """#include "grid.cuh"
-using Tile = TileShape<64, 64, 64, 1, false, TeamShape<1, 1, false>, 1, 1>;
+using Tile = TileShape<64, 64, 1, false, TeamShape<1, 1, false>, 1, 1>;
 using Grid = TileGrid<Tile, Raster<%d, %d>, Split::NONE>;
 %s
 extern "C" __global__ void probe(const __grid_constant__ Params params) {

@@ -24,6 +24,8 @@ def _is_tolerant(node: Node) -> bool:
 
 
 def _operand_need(node: Node, place: int, need: _Need) -> _Need:
+    if node.op == "coarse":
+        return _Need.NARROW
     if node.op == "div" and place == 0:  # as in a mean
         return max(need, _Need.WIDE)
     if not _is_tolerant(node):
@@ -35,9 +37,10 @@ def _operand_need(node: Node, place: int, need: _Need) -> _Need:
 def approximated_nodes(nodes: tuple[Node, ...], stored: tuple[int, ...]) -> frozenset[int]:
     """The nodes that take their op's fast form.
 
-    A node does only if all its uses end in a store of 16 bits or fewer, through ops that keep a
-    small error small. So `floor(acc / 3)`, `log(sigmoid(acc))` and fp32 results stay exact. If its
-    own elements reach such a store, it may also feed a sum or a mean, as a bias's gradient is.
+    A node does only if all its uses end in a store of 16 bits or fewer, or in `ef.quantize`,
+    through ops that keep a small error small. So `floor(acc / 3)`, `log(sigmoid(acc))` and fp32
+    results stay exact. If its own elements reach such a store, it may also feed a sum or a mean, as
+    a bias's gradient is.
     """
     rounded = {index for index in stored if nodes[index].dtype in NARROW_FLOATS}
     needs = [_Need.NARROW] * len(nodes)

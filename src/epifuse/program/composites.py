@@ -52,6 +52,12 @@ def composite(*names: str) -> Callable[[Composite], Composite]:
     return register
 
 
+# The op table's "coarse", as an operator that a replay can see.
+torch.library.define("epifuse::coarse", "(Tensor x) -> Tensor")
+torch.library.impl("epifuse::coarse", "default", torch.clone)
+COARSE = torch.ops.epifuse.coarse.default
+
+
 def widened(x: Tensor) -> Tensor:
     """In a type that reductions run in."""
     return (

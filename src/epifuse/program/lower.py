@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from epifuse.formats.dtypes import READABLE, compute_dtype, dtype_name, dtype_names, without_fp64
 from epifuse.program import indexing, leaves, views  # noqa: F401 (`indexing` adds composites)
 from epifuse.program.aliases import Alias, Storage
-from epifuse.program.composites import COMPOSITES
+from epifuse.program.composites import COARSE, COMPOSITES
 from epifuse.program.elementwise import NodeEmitter, applied, converted, mapped
 from epifuse.program.graph import Builder
 from epifuse.program.lenses import LENSES
@@ -211,6 +211,8 @@ class Lowering(TorchDispatchMode):
             return converted(self.builder, self.value(args[0]), dtype or args[0].dtype)
         if func is aten.view.dtype and (op := _BITCASTS.get((args[0].dtype, args[1]))):
             return self.value(self.apply(op, args[0]))
+        if func is COARSE:
+            return self.value(self.apply("coarse", args[0]))
         if name == "arange":
             return self._arange(*args, dtype=kwargs.get("dtype"))
         if name == "cat":

@@ -16,6 +16,7 @@ from epifuse.formats.request import Request
 from epifuse.formats.scaling import Scaling, check_rank, dequantized, quantized
 from epifuse.formats.standing import standing_for
 from epifuse.program.assembly import Builder, Compound, unstored
+from epifuse.program.composites import COARSE
 from epifuse.program.proxy import Proxy, refuse_here
 
 Convert = Callable[[Request, Tensor], Parts]  # quantises a real tensor
@@ -166,5 +167,6 @@ def dequantize(x: Tensor, scaling: Any, transposed: bool, *given: Any) -> Tensor
 def _unpacked(x: Tensor, scaling: Any, transposed: bool, *given: Any) -> tuple[Any, ...]:
     check_rank(x)
     scale, global_scale = (own if own is None else own.detach() for own in given)
-    values = x.detach().mT if transposed else x.detach()
+    values = COARSE(x.detach().float())
+    values = values.mT if transposed else values
     return *quantized(values, Scaling(*scaling), scale, global_scale), global_scale

@@ -117,6 +117,8 @@ OPS: dict[str, Op] = {
     "gelu_tanh_slope": _approximated(
         _slope(partial(torch.ops.aten.gelu_backward, approximate="tanh")), "gelu_tanh_slope", 32, 8
     ),
+    # Its operand is about to be quantised, so the fast forms will do for that.
+    "coarse": Op(torch.clone, "{0}", 0),
     "float_bits": Op(lambda x: x.view(torch.int32), "__float_as_int({0})", 0, result=torch.int32),
     "bits_float": Op(
         lambda x: x.view(torch.float32), "__int_as_float({0})", 0, result=torch.float32

@@ -24,6 +24,7 @@ class Mapped(NamedTuple):
     view: View  # with contiguous rows
     box: tuple[int, int]
     as_tf32: bool = False
+    reads_ahead: bool = False
 
     def argument(self, batch: Sequence[int], outer_index: Sequence[int]) -> Map:
         view = self.view.at_outer_index(outer_index)
@@ -33,7 +34,7 @@ class Mapped(NamedTuple):
         # An axis of size 1 is never stepped along, but its stride must still be valid.
         unused = round_up(view.cols * size, TMA_ALIGNMENT_BYTES)
         strides = tuple(step * size or unused for step in (view.strides[-2], *view.batch_strides))
-        return Map(view_slot(view), size, sizes, strides, self.box, self.as_tf32)
+        return Map(view_slot(view), size, sizes, strides, self.box, self.as_tf32, self.reads_ahead)
 
 
 def tensor_maps(
@@ -87,4 +88,5 @@ def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
     if view.block_stride:  # its blocks lie one under the other
         rows = (ceil_div(view.cols, step) - 1) * view.block_stride // step + view.rows
         view = replace(view, rows=rows, cols=step, strides=(*view.batch_strides, step, 1))
-    return Mapped(view, (step, share), as_tf32=view.dtype is torch.float32)
+    streams_codes = spec.resident > 1 and isinstance(key, Box)
+    return Mapped(view, (step, share), view.dtype is torch.float32, streams_codes)

@@ -19,6 +19,7 @@ class Map(NamedTuple):
     strides_bytes: tuple[int, ...]  # of all axes but the innermost
     box: tuple[int, int]  # swizzled over the whole width of its rows, if TMA has such a swizzle
     as_tf32: bool = False  # it rounds fp32 as it loads, where wgmma would truncate
+    reads_ahead: bool = False  # each miss in L2 fetches 256 bytes, and so the next step's line too
 
 
 class Counters(NamedTuple):

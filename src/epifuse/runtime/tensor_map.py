@@ -16,6 +16,10 @@ _TYPES = {
     8: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT64,
 }
 _TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+_PROMOTIONS = (
+    driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+)
 _NO_SWIZZLE = driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE
 _SWIZZLES = {
     32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
@@ -53,7 +57,7 @@ class TensorMap:
                 [driver.cuuint32_t(1)] * rank,
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 _SWIZZLES.get(layout.box[0] * layout.element_bytes, _NO_SWIZZLE),
-                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                _PROMOTIONS[layout.reads_ahead],
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )
