@@ -25,7 +25,8 @@ def without_collections():
 
 def assert_freed(step):
     """`step` returns the tensors that it made. Its first run traces, and the second does not."""
-    with without_collections():
+    # On a GPU, autograd's own thread may still hold the gradients when it has returned them.
+    with without_collections(), torch.autograd.set_multithreading_enabled(False):
         for _ in range(2):
             storages = [StorageWeakRef(own.untyped_storage()) for own in step() if own is not None]
             assert storages

@@ -39,8 +39,8 @@ def loader_struct(spec: GemmSpec, params: ParamsStruct) -> str:
 
 def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[str]:
     lines = []
-    for index, phase in enumerate(spec.demand.phases):
-        a_bytes = phase.stage(spec.tiling).a.size_bytes(spec.tiling.m)
+    for index, shape in enumerate(spec.shapes):
+        a_bytes = shape.a.size_bytes(spec.tiling.m)
         boxes = a_box(spec, params, index) | b_boxes(spec, params, section, index, a_bytes)
         lines += loading("Ring", f"work.k[{index}]", boxes)
     return lines
@@ -56,7 +56,7 @@ def a_box(spec: GemmSpec, params: ParamsStruct, index: int) -> dict[str, str]:
     """Its map's key is the phase's index."""
     phase, name = spec.demand.phases[index], f"a{index}"
     mask = spec.demand.batch_masks[phase.sources[0]][0]
-    side = phase.stage(spec.tiling).a
+    side = spec.shapes[index].a
     kind = _box_type("Tile::M", side, phase.a.dtype.itemsize, "ACROSS", mask, 0)
     kind = _layered(kind, "Tile::M", side)
     maps = _maps(params, name, index, phase.a_k_major)
@@ -68,7 +68,7 @@ def b_boxes(
 ) -> dict[str, str]:
     """They start at `offset` in the stage. A map's key is the Box."""
     found, own = {}, spec.demand.phases[phase]
-    shape, cols = own.stage(spec.tiling), spec.tiling.n
+    shape, cols = spec.shapes[phase], spec.tiling.n
     for number, box in enumerate(spec.sections[section].cover.boxes):
         if box.phase != phase:
             continue

@@ -4,17 +4,14 @@ Products with different A's, or different kinds of B, take turns in the ring. Ea
 its own accumulator and its own kind of loop.
 """
 
-import ctypes
-from collections.abc import Iterator
-
 import torch
 
-from epifuse.codegen.codes import element_type, grid_type, part_type
-from epifuse.codegen.epilogue import by_section
+from epifuse.codegen.codes import element_type, part_type
 from epifuse.codegen.loader import operand_tile
-from epifuse.codegen.source import Need, ParamsStruct, part_name
+from epifuse.codegen.scales import PartSource
+from epifuse.codegen.source import ParamsStruct
 from epifuse.codegen.text import CUDA_TYPES, aliases, braced, named, paragraphs, template
-from epifuse.plan.feeds import BlockGrid, Phase, piece_cols
+from epifuse.plan.feeds import Phase, piece_cols
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.shared import SharedLayout
 
@@ -40,10 +37,12 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
         callback = "on_issued" if phase is phases[-1] else "[] {}"
         arguments = [f"{sums}[{index}]", "position", f"work.k[{index}]", "thread", callback]
         for side, part in _parts_taken(phase, spec.tiling.swapped):
-            grid = getattr(phase, side).grids.get(part)
-            name = f"{side.upper()}{part.capitalize()}s{index}"
-            arguments.append(f"{name}{{{{}}, params, work}}" if grid else "Absent{}")
-            structs += [_source_struct(name, spec, params, index, side, part, grid)] if grid else []
+            if part in getattr(phase, side).grids:
+                source = PartSource(spec, params, index, side, part)
+                structs.append(source.struct())
+                arguments.append(f"{source.name}{{{{}}, params, work}}")
+            else:
+                arguments.append("Absent{}")
         calls.append(f"Phase{index}::run({', '.join(arguments)});")
     if by_columns:  # a join deals with each consumer's rows apart, so they must have them by then
         calls += _transposed(spec, shared, "own", "sums")
@@ -71,7 +70,7 @@ def _parts_taken(phase: Phase, swapped: bool) -> list[tuple[str, str]]:
 
 def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
     tiling, phase = spec.tiling, spec.demand.phases[index]
-    shape, swapped = phase.stage(tiling), named("Swapped", tiling.swapped)
+    shape, swapped = spec.shapes[index], named("Swapped", tiling.swapped)
     sides = operand_tile("Tile::M", shape.a), operand_tile("Tile::N", shape.b)
     mma, stage, loop = f"Mma{index}", f"Stage{index}", f"Phase{index}"
     if feed := phase.decoded:
@@ -98,66 +97,6 @@ def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
     elif integer:
         types[loop] = template("IntegerMainLoop", types[loop], named("Whole", phase.whole))
     return types
-
-
-def _source_struct(
-    name: str,
-    spec: GemmSpec,
-    params: ParamsStruct,
-    phase: int,
-    side: str,
-    part: str,
-    grid: BlockGrid,
-) -> str:
-    """What finds a part's rows, by their position in the tile."""
-    sources, kind = spec.demand.phases[phase].sources, part_type(part, grid)
-
-    def tensor(source: int) -> tuple[str, str]:
-        return params.tensor(part_name(side, source, part), kind)
-
-    def row(source: int, index: str) -> str:
-        return f"BlockGrid::row({', '.join(tensor(source))}, work.batch,\n    {index});"
-
-    def in_boxes(section: int) -> Iterator[str]:
-        boxes = [
-            (f"b{section}_{number}", box)
-            for number, box in enumerate(spec.sections[section].cover.boxes)
-            if box.phase == phase
-        ]
-        for box_name, box in reversed(boxes):
-            start = params.integer(f"{box_name}_start", box.start)
-            last = params.integer(f"{box_name}_last", box.end - 1 if box.end > box.start else 0)
-            index = f"min({start} + work.col * {box.step} + position - {box.position}, {last})"
-            test = f"if (position >= {box.position}) " * (box.position > 0)
-            yield f"{test}return {row(box.source, index)}"
-        if not boxes:
-            yield f"return {row(sources[0], '0')}"
-
-    head = f"DEV const {kind}* row{{}}(int position{{}}) const"
-    if side == "a":
-        index = "min(work.row + position, int(params.grid.rows) - 1)"
-        rows = [braced(head.format("", ""), [f"return {row(sources[0], index)}"])]
-    else:
-        rows = [
-            braced(head.format(section, ", const Tile::Work& work"), in_boxes(section))
-            for section in range(len(spec.sections))
-        ]
-        *tests, last = by_section(spec, params, lambda i, work: f"row{i}(position, {work})")
-        rows.append(braced(head.format("", ""), [*tests, f"return {last}"]))
-    own = part_name(side, sources[0], part)
-    blocks = params.add(f"{own}_blocks", "u32", ctypes.c_uint32, Need.COLUMNS, own)
-    members = [
-        f"static constexpr int RUN = {grid.run}, GRANULE = {spec.granule(phase)};",
-        "const Params& params;",
-        "const Tile::Work& work;",
-    ]
-    stride = "1" if grid.run > 1 and not grid.swizzled else f"{tensor(sources[0])[1]}.col"
-    methods = [
-        f"DEV i64 stride() const {{ return {stride}; }}",
-        f"DEV u32 blocks() const {{ return {blocks}; }}",
-    ]
-    body = paragraphs(members, methods, *([text] for text in rows))
-    return braced(f"struct {name} : {grid_type(part, grid)}", body, ";")
 
 
 def _arranged(spec: GemmSpec, shared: SharedLayout) -> str:

@@ -76,7 +76,7 @@ def _types(spec: PairSpec) -> dict[str, str]:
 
 def _product(name: str, spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
     (phase,) = spec.demand.phases
-    members = {"Sums": "Accumulators", "B": operand_tile(spec.tiling.n, phase.stage(spec.tiling).b)}
+    members = {"Sums": "Accumulators", "B": operand_tile(spec.tiling.n, spec.shapes[0].b)}
     mma = mma_struct("Mma", spec.tiling, phase, fed=not spec.feeds)
     (body,) = paragraphs(
         aliases(accumulator_types(spec)),
@@ -121,7 +121,7 @@ def _weight_loads(name: str, spec: GemmSpec, params: ParamsStruct) -> list[str]:
 
 
 def _parts(spec: PairSpec) -> dict[str, str]:
-    a = operand_tile("Tile::M", spec.first.demand.phases[0].stage(spec.first.tiling).a)
+    a = operand_tile("Tile::M", spec.first.shapes[0].a)
     products = "first::Product", "second::Product", "Hidden", "first::Epilogue"
     return {
         "Loader": template("PairLoader", "Tile", "Ring", "Shape", "Boxes"),

@@ -11,6 +11,7 @@ from epifuse.loss import epilogues
 from epifuse.loss.epilogues import GROUP, Classes, Labels
 from epifuse.ops.autograd import for_backward
 from epifuse.ops.matmul import matmul
+from epifuse.ops.phantom import phantom_operands
 from epifuse.plan.config import Config
 from epifuse.plan.layout import ceil_div, round_up
 
@@ -51,7 +52,7 @@ def empty_gradients(inputs: Sequence[Tensor | None], wanted: Sequence[bool]) -> 
 def elementwise(epilogue: Callable[..., Tensor], *args: Any, out: Tensor, config: Config) -> None:
     """One pass over memory: an epilogue that ignores its product, whose K is 0."""
     rows, columns = out.shape
-    a, b = (out.new_empty(shape, dtype=torch.bfloat16) for shape in ((rows, 0), (0, columns)))
+    a, b = phantom_operands([rows], columns, out.device)
     matmul(a, b, epilogue, *args, out=out, config=config)
 
 

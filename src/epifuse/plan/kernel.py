@@ -10,7 +10,7 @@ import torch
 
 from epifuse.plan.blocks import Blocks
 from epifuse.plan.boxes import Cover
-from epifuse.plan.feeds import Phase
+from epifuse.plan.feeds import Phase, StageShape
 from epifuse.plan.layout import ceil_div, round_up
 from epifuse.plan.partition import ROW_LANES, Reach
 from epifuse.plan.schedule import Schedule
@@ -136,9 +136,13 @@ class GemmSpec:
         return self.sections[0].epilogue
 
     @cached_property
+    def shapes(self) -> tuple[StageShape, ...]:
+        """Of each phase's stages."""
+        return tuple(phase.stage(self.tiling) for phase in self.demand.phases)
+
+    @cached_property
     def stage_bytes(self) -> int:
-        tiling, phases = self.tiling, self.demand.phases
-        sizes = (sum(own.stage(tiling).sizes_bytes(tiling.m, tiling.n)) for own in phases)
+        sizes = (sum(own.sizes_bytes(self.tiling.m, self.tiling.n)) for own in self.shapes)
         return round_up(max(sizes), SWIZZLE_REPEAT_BYTES)
 
     @cached_property

@@ -37,7 +37,7 @@ def _loop_registers(spec: GemmSpec, index: int) -> int:
     """What a main loop holds besides its sums."""
     phase, (slabs, cols) = spec.demand.phases[index], spec.tiling.wgmma_shape
     left, right = (phase.b, phase.a) if spec.tiling.swapped else (phase.a, phase.b)
-    step = phase.stage(spec.tiling).step
+    step = spec.shapes[index].step
     # Each row has an address, and its words: in use, held and ahead.
     by_row = 2 * slabs * sum(2 + 3 * grid.words(step) for grid in left.grids.values())
     if phase.decoded:

@@ -46,8 +46,8 @@ def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterat
 
 def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
     return tuple(
-        ceil_div(max(extent.depths[phase.sources[0]], 1), phase.stage(spec.tiling).step)
-        for phase in spec.demand.phases
+        ceil_div(max(extent.depths[phase.sources[0]], 1), shape.step)
+        for phase, shape in zip(spec.demand.phases, spec.shapes, strict=True)
     )
 
 
@@ -84,7 +84,7 @@ def _with_split_tail(whole: Grid, slices: int) -> Grid:
 def slicing_obstacle(extent: Extent, spec: GemmSpec, slices: int) -> str | None:
     steps = max(_phase_steps(extent, spec))
     if slices > min(steps, MAX_SLICES):
-        step = spec.demand.phases[0].stage(spec.tiling).step
+        step = spec.shapes[0].step
         return (
             f"K is {steps} steps of {step}, each slice needs one, and "
             f"the limit is {MAX_SLICES} slices. Use fewer"

@@ -145,8 +145,7 @@ def _section_load(spec: GemmSpec, section: TiledSection) -> tuple[float, ...]:
 def _launch_load(
     spec: GemmSpec, extent: Extent, grid: Grid, gpu: Gpu
 ) -> tuple[Wave, Wave, LaunchLoad]:
-    tiling, phase, (_, m, n, _) = spec.tiling, spec.demand.phases[0], extent
-    stage = phase.stage(tiling)
+    tiling, stage, (_, m, n, _) = spec.tiling, spec.shapes[0], extent
     a_bytes, b_bytes = stage.sizes_bytes(min(tiling.m, m), min(tiling.n, n))
     # A team at the edge may be half empty.
     team_a_bytes = a_bytes * min(tiling.cluster_m, ceil_div(m, tiling.m))

@@ -66,7 +66,7 @@ def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
     tiling, key = spec.tiling, param.key
     if isinstance(box := key.values if isinstance(key, PositionBox) else key, Box):
         extent, sharers, pace = box.width, tiling.cluster_m, box.step
-        side = spec.demand.phases[box.phase].stage(tiling).b
+        side = spec.shapes[box.phase].b
         operand = problem.products[box.source].b
         whole = codes_of(operand)
         if box is not key:
@@ -76,7 +76,7 @@ def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
         view = whole.transposed().narrowed(start if count else 0, count or 1).transposed()
     else:
         phase = spec.demand.phases[key]
-        extent, sharers, pace, side = tiling.m, tiling.cluster_n, tiling.m, phase.stage(tiling).a
+        extent, sharers, pace, side = tiling.m, tiling.cluster_n, tiling.m, spec.shapes[key].a
         view = codes_of(problem.products[phase.sources[0]].a)
     step = side.line_bytes // view.dtype.itemsize
     if not side.k_major:
