@@ -138,7 +138,9 @@ def test_the_test_epilogues_reach_every_op_and_survive_as_text(cpu):
     programs += [program_of(a, b, f, cpu.grid(70, 88)) for f in ARITHMETIC.values()]
     programs += [program_of(*case.call(cpu)) for case in CASES.values()]
     programs += [
-        program_of(a, b, f) for f in (F.dropout, lambda x: ef.cast(x, a.dtype, "toward_zero"))
+        program_of(a, b, F.dropout),
+        program_of(a, b, lambda x: ef.cast(x, a.dtype, "toward_zero")),
+        program_of(a, b, lambda x: ef.quantize(F.silu(x), "e4m3", 8)),
     ]
     assert {node.op for program in programs for node in program.nodes} >= set(OPS)
     assert all(Program.from_text(program.text) == program for program in programs)
