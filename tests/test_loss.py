@@ -434,6 +434,8 @@ def test_a_second_derivative_is_refused(cpu, reduction):
         ({"x": [1.0]}, TypeError, "`x` is a list"),
         ({"x": torch.ones(4, 8)}, TypeError, "float32 and `weight` is bfloat16"),
         ({"x": torch.ones(4, 8).double()}, TypeError, "`x` is float64"),
+        ({"x": torch.ones(4, 8).to(torch.float8_e5m2)}, TypeError, "`x` is float8_e5m2. Convert"),
+        ({"x": torch.ones(4, 8).to(torch.int8)}, TypeError, "`x` is int8. Convert"),
         ({"weight": torch.ones(8, 5, dtype=BF16)}, ValueError, r"\(classes, K\)"),
         ({"weight": torch.ones(0, 8, dtype=BF16)}, ValueError, "at least one class"),
         ({"weight": torch.ones(5, 8, dtype=BF16, device="meta")}, ValueError, "one device"),

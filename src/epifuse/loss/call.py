@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from epifuse.formats.dtypes import dtype_name, dtype_names
+from epifuse.formats.recipes import VALUE_DTYPES
 from epifuse.loss import op
 from epifuse.ops import checks
 from epifuse.ops.config_text import traceable_config_text
-from epifuse.ops.operands import OPERAND_DTYPES
 from epifuse.plan.config import Config
 
 Reduction = Literal["none", "mean", "sum"]
@@ -102,10 +102,10 @@ def _check_tensors(x: Any, weight: Any, target: Any, bias: Any, class_weight: An
             raise ValueError(
                 f"`x` is on {x.device} and {name} on {own.device}. Move them to one device."
             )
-        if name in floating and own.dtype not in OPERAND_DTYPES:
+        if name in floating and own.dtype not in VALUE_DTYPES:
             raise TypeError(
                 f"{name} is {dtype_name(own.dtype)}. "
-                f"Convert it to one of {dtype_names(OPERAND_DTYPES)}."
+                f"Convert it to one of {dtype_names(VALUE_DTYPES)}."
             )
     if target.dtype not in (torch.int64, torch.int32, torch.uint8):
         raise TypeError(
