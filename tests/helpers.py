@@ -106,3 +106,23 @@ def guarded(shape, dtype, device, margin=16):
         assert outside.isnan().all()
 
     return whole[inside], assert_intact
+
+
+def faults_on_two_streams(run, expected, rounds, meanwhile):
+    """For each of two graphs of `run`, replayed side by side, how many elements came out wrong."""
+    replays = []
+    for _ in range(2):
+        graph, faults = torch.cuda.CUDAGraph(), torch.zeros((), dtype=torch.int64, device="cuda")
+        with torch.cuda.graph(graph):  # both are captured on one stream
+            out = run()
+            faults += (out != expected).sum()
+            out.fill_(torch.nan)
+        replays.append((graph, faults, torch.cuda.Stream()))
+    torch.cuda.synchronize()
+    for _ in range(rounds):
+        for graph, _, stream in replays:
+            with torch.cuda.stream(stream):
+                graph.replay()
+        meanwhile()
+    torch.cuda.synchronize()
+    return [faults.item() for _, faults, _ in replays]

@@ -10,7 +10,7 @@ from families import (
     operands,
     takes_transposed_a,
 )
-from helpers import assert_rounded, guarded, in_float64
+from helpers import assert_rounded, faults_on_two_streams, guarded, in_float64
 from structures import CASES
 
 import epifuse as ef
@@ -100,22 +100,12 @@ def test_two_graphs_on_two_streams_give_the_same_bits(hopper, options):
     a, b = hopper.normal(34, 16384), hopper.normal(1024, 16384).T
     expected = ef.matmul(a, b, out_dtype=torch.float32, config=config)
     torch.testing.assert_close(expected.double(), in_float64(a, b), rtol=0, atol=0.05)
-    runs = []
-    for _ in range(2):
-        graph, faults = torch.cuda.CUDAGraph(), torch.zeros((), dtype=torch.int64, device="cuda")
-        with torch.cuda.graph(graph):  # both are captured on one stream
-            out = ef.matmul(a, b, out_dtype=torch.float32, config=config)
-            faults += (out != expected).sum()
-            out.fill_(torch.nan)
-        runs.append((graph, faults, torch.cuda.Stream()))
-    torch.cuda.synchronize()
-    for _ in range(200):
-        for graph, _, stream in runs:
-            with torch.cuda.stream(stream):
-                graph.replay()
-        assert_rounded(ef.matmul(a, b, out_dtype=torch.float32, config=config), expected)
-    torch.cuda.synchronize()
-    assert [faults.item() for _, faults, _ in runs] == [0, 0]
+
+    def run():
+        return ef.matmul(a, b, out_dtype=torch.float32, config=config)
+
+    faults = faults_on_two_streams(run, expected, 200, lambda: assert_rounded(run(), expected))
+    assert faults == [0, 0]
 
 
 @pytest.mark.parametrize("host", [None, "own_warp"])

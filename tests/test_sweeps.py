@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Target, guarded, in_float64
+from helpers import Target, faults_on_two_streams, guarded, in_float64
 
 import epifuse as ef
 from epifuse.ops.explain import unbound_call
@@ -113,24 +113,15 @@ def test_graphs_on_two_streams_give_the_same_bits(gpu):
     call = (*without_product(gpu, 9000, 776), scaled, gpu.normal(9000, 776), gpu.normal(9000, 776))
     _, expected = gpu.matmul(*call)
     torch.testing.assert_close(expected.double(), in_float64(*call)[1], rtol=0, atol=1e-3)
-    runs = []
-    for _ in range(2):
-        graph, faults = torch.cuda.CUDAGraph(), torch.zeros((), dtype=torch.int64, device="cuda")
-        with torch.cuda.graph(graph):
-            # The workspace then holds other sums than those that are wanted.
-            gpu.matmul(*call[:-1], call[-2])
-            _, sums = gpu.matmul(*call)
-            faults += (sums != expected).sum()
-            sums.fill_(torch.nan)
-        runs.append((graph, faults, torch.cuda.Stream()))
-    torch.cuda.synchronize()
-    for _ in range(100):
-        for graph, _, stream in runs:
-            with torch.cuda.stream(stream):
-                graph.replay()
+
+    def run():
+        gpu.matmul(*call[:-1], call[-2])  # the workspace then holds other sums than the wanted ones
+        return gpu.matmul(*call)[1]
+
+    def meanwhile():
         assert torch.equal(gpu.matmul(*call)[1], expected)
-    torch.cuda.synchronize()
-    assert [faults.item() for _, faults, _ in runs] == [0, 0]
+
+    assert faults_on_two_streams(run, expected, 100, meanwhile) == [0, 0]
 
 
 def test_a_gradient_takes_one_kernel_that_reads_each_argument_once():

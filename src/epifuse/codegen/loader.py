@@ -21,20 +21,23 @@ def loader_struct(spec: GemmSpec, params: ParamsStruct) -> str:
         braced(head.format(index), _section_loads(spec, params, index))
         for index in range(len(spec.sections))
     ]
-    maps = (
-        f"prefetch_map({name});"
-        for need in (Need.OPERAND_MAP, Need.EDGE_MAP)
-        for name in params.maps(need)
-    )
     dispatch = by_section(spec, params, lambda index, work: f"load{index}(position, {work})")
     methods = [
-        braced("DEV void prefetch_maps() const", maps),
+        braced("DEV void prefetch_maps() const", map_prefetches(params)),
         *loads,
         braced(head.format(""), dispatch),
     ]
     return braced(
         "struct Loader", paragraphs(["const Params& params;"], *([text] for text in methods)), ";"
     )
+
+
+def map_prefetches(params: ParamsStruct) -> list[str]:
+    return [
+        f"prefetch_map({name});"
+        for need in (Need.OPERAND_MAP, Need.EDGE_MAP)
+        for name in params.maps(need)
+    ]
 
 
 def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[str]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from epifuse.codegen.epilogue import by_section, epilogue_structs
 from epifuse.codegen.gemm import accumulator_types, entry, grid_params, grid_types, kernel_source
-from epifuse.codegen.loader import a_box, b_boxes, loading, operand_tile
-from epifuse.codegen.source import KernelSource, Need, ParamsStruct, preamble
+from epifuse.codegen.loader import a_box, b_boxes, loading, map_prefetches, operand_tile
+from epifuse.codegen.source import KernelSource, ParamsStruct, preamble
 from epifuse.codegen.text import CUDA_TYPES, aliases, braced, named, paragraphs, template
 from epifuse.codegen.wgmma import mma_struct
 from epifuse.plan.kernel import GemmSpec
@@ -94,12 +94,7 @@ def _boxes(spec: PairSpec, first: ParamsStruct, second: ParamsStruct) -> str:
         *_weight_loads("first", spec.first, first),
         *_weight_loads("second", spec.second, second),
     ]
-    prefetches = [
-        f"prefetch_map({name});"
-        for params in (first, second)
-        for need in (Need.OPERAND_MAP, Need.EDGE_MAP)
-        for name in params.maps(need)
-    ]
+    prefetches = map_prefetches(first) + map_prefetches(second)
     prefetch = braced(
         "DEV void prefetch_maps() const", [*prefetches, "first::Epilogue::prefetch_maps(params);"]
     )

@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 
+from epifuse.formats.recipes import VALUE_DTYPES
 from epifuse.formats.wrapper import VIEW_RULES, Rules, Wrapper, aten
 
 BLOCK_BYTES = 128
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class KBlocked(Wrapper):
@@ -103,8 +103,8 @@ def block_k(weight: torch.Tensor) -> KBlocked:
     """
     if not isinstance(weight, torch.Tensor):
         raise TypeError(f"`weight` is a {type(weight).__name__}, and must be a torch.Tensor.")
-    if weight.dtype not in _DTYPES:
-        raise TypeError(f"A K-blocked weight cannot be {weight.dtype}. Use one of {_DTYPES}.")
+    if weight.dtype not in VALUE_DTYPES:
+        raise TypeError(f"A K-blocked weight cannot be {weight.dtype}. Use one of {VALUE_DTYPES}.")
     if weight.dim() < 2:
         raise ValueError(
             f"`weight` has shape {tuple(weight.shape)}, and must be (..., N, K). "

@@ -7,11 +7,10 @@ import torch
 
 from epifuse.formats.dtypes import FP8, dtype_name, dtype_names
 from epifuse.formats.qtensor import QTensor
-from epifuse.formats.recipes import recipe_of
+from epifuse.formats.recipes import VALUE_DTYPES, recipe_of
 from epifuse.ops.checks import check_tensor
 
-WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-OPERAND_DTYPES = (*WIDE_DTYPES, *FP8, torch.int8)
+OPERAND_DTYPES = (*VALUE_DTYPES, *FP8, torch.int8)
 _PAIRINGS = (
     "The operands may be two of bfloat16, of float16 or of float32; bfloat16 or float16 with fp8 "
     "or any QTensor; any two of fp8 and QTensors; or int8 with int8, raw or in a QTensor. "
@@ -82,7 +81,9 @@ def under_autocast(operands: list[Any]) -> list[Any]:
     converted: list[Any] = []
     for slot, own in enumerate(operands):
         earlier = [at for at in range(slot) if operands[at] is own]
-        eligible = isinstance(own, torch.Tensor) and not is_narrow(own) and own.dtype in WIDE_DTYPES
+        eligible = (
+            isinstance(own, torch.Tensor) and not is_narrow(own) and own.dtype in VALUE_DTYPES
+        )
         converted.append(converted[earlier[0]] if earlier else own.to(dtype) if eligible else own)
     return converted
 
