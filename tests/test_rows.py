@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 import torch
-from helpers import Target, in_cuda_graph
+from chosen_rows import assert_exact, on_each_device, selection, slots_into
+from helpers import in_cuda_graph
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from epifuse.codegen.rows import generate_rows
@@ -24,40 +25,9 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(Target("reference", "cpu"), id="cpu"),
-        pytest.param(Target("hopper", "cuda"), id="cuda", marks=pytest.mark.gpu),
-    ]
-)
-def on(request):
-    return request.param
-
-
-def slots_into(count, *shape, device, dtype=torch.int32):
-    """Some are out of range, on either side and by far."""
-    slots = torch.randint(-1, count + 1, shape, dtype=dtype, device=device)
-    limits = torch.iinfo(dtype)
-    far = [limits.min, limits.max, 2**32 + 1 if dtype == torch.int64 else -2]
-    slots.view(-1)[:3] = torch.tensor(far)
-    return slots
-
-
-def selection(slots, count, weights=None):
-    """The matrix whose product with the rows is their weighted sum."""
-    hits = slots.view(len(slots), -1, 1) == torch.arange(count, device=slots.device)
-    return (hits * (1.0 if weights is None else weights[..., None])).double().sum(1)
-
-
 def by_slices(y, ends):
     bounds = [0, *ends.clamp(0, len(y)).tolist()]
     return torch.stack([y[a:b].double().sum(0) for a, b in itertools.pairwise(bounds)])
-
-
-def assert_exact(actual, expected, dtype):
-    """Sums of the grid's values are exact in fp32, so they are rounded once."""
-    assert actual.is_contiguous()
-    torch.testing.assert_close(actual, expected.to(dtype), rtol=0, atol=0)
 
 
 def check_everything(on, y, choices, dtype=None, index_dtype=torch.int32):
@@ -72,7 +42,7 @@ def check_everything(on, y, choices, dtype=None, index_dtype=torch.int32):
     assert_exact(rows.summed_by_index(x, slots, count, None, weights), weighted.T @ x.double(), out)
     dots = selection(slots.flatten(), count).view(37, choices, -1) @ wide @ x.double()[..., None]
     assert_exact(rows.dotted_rows(y, slots, x, out), dots[..., 0], out)
-    for targets in (2, 50):
+    for targets in (1, 4, 50):
         index = slots_into(targets, count, device=on.device, dtype=index_dtype)
         expected = selection(index, targets).T @ wide
         assert_exact(rows.summed_by_index(y, index, targets, dtype), expected, out)
@@ -81,11 +51,13 @@ def check_everything(on, y, choices, dtype=None, index_dtype=torch.int32):
 
 
 @pytest.mark.parametrize(("width", "choices"), [*zip(WIDTHS, [2, 1, 11, 3, 8, 4, 2], strict=True)])
+@on_each_device
 def test_widths(on, width, choices):
     check_everything(on, on.grid(150, width), choices)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@on_each_device
 def test_layouts(on, layout):
     check_everything(on, LAYOUTS[layout](on.grid(150, 64)), 8)
 
@@ -94,6 +66,7 @@ def test_layouts(on, layout):
     ("source", "out"),
     [(torch.float16, None), (torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)],
 )
+@on_each_device
 def test_dtypes(on, source, out):
     check_everything(on, on.grid(150, 264, dtype=source), 2, out, torch.int64)
 
@@ -102,6 +75,7 @@ def test_dtypes(on, source, out):
 @pytest.mark.parametrize(
     "ends", [[0, 0, 19000, 19001, 19001], [9, 20000, 10**9], [-5, 15000, 3, 17000], [0, 0]], ids=str
 )
+@on_each_device
 def test_long_segments(on, width, ends):
     y, ends = on.grid(20000, width), torch.tensor(ends, device=on.device)
     y[int(ends.max()) :] = torch.nan
@@ -111,6 +85,7 @@ def test_long_segments(on, width, ends):
         )
 
 
+@on_each_device
 def test_skipped_rows_and_weights_may_be_nan(on):
     y = on.grid(3, 16)
     y[0] = y[2] = torch.nan
@@ -119,6 +94,7 @@ def test_skipped_rows_and_weights_may_be_nan(on):
     assert_exact(rows.summed_rows(y, slots, weights), torch.stack([y[1] * 2, y[1] * 0]), y.dtype)
 
 
+@on_each_device
 def test_taking_keeps_the_bits(on):
     x = torch.tensor([[-0.0, 1e-40, torch.inf, -1.5]], device=on.device)
     taken = rows.taken_rows(x, torch.tensor([0, 1], device=on.device))
@@ -126,6 +102,7 @@ def test_taking_keeps_the_bits(on):
 
 
 @pytest.mark.parametrize(("count", "width", "tokens"), [(0, 8, 3), (5, 0, 3), (5, 8, 0)])
+@on_each_device
 def test_zero_sizes(on, count, width, tokens):
     y, slots = on.grid(count, width), torch.zeros(tokens, 2, dtype=torch.int32, device=on.device)
     index = slots.new_full((count,), -1)
@@ -138,6 +115,7 @@ def test_zero_sizes(on, count, width, tokens):
         assert_exact(actual, y.new_zeros(tokens, width), y.dtype)
 
 
+@on_each_device
 def test_a_routine_repeats_them(on):
     runs = []
 

@@ -14,8 +14,8 @@ template <class T> struct Matrix {
   DEV T& operator()(i64 row, i64 col = 0) const {
     return data[row * strides.row + col * strides.col];
   }
-  template <int Run> DEV Array<T, Run> run(i64 row, i64 col) const {
-    return load_run<Run>(data + row * strides.row + col * (Run > 1 ? 1 : strides.col));
+  template <int Run> DEV const T* run_at(u32 row, u32 col) const {
+    return data + col * (Run > 1 ? 1 : strides.col) + row * strides.row;
   }
 };
 
@@ -58,10 +58,9 @@ template <int Run, int Runs, int Batch, int Lanes, int Down> struct RowSum {
   using Totals = RowTotals<Runs * Run>;
   const RowExtents& extents;
   const u32 slabs = extents.slabs, strips = Down > 1 ? extents.strips : 1;
-  const u64 team =
-      Down > 1 ? blockIdx.x : u64(blockIdx.x) * (blockDim.x / Lanes) + threadIdx.x / Lanes;
-  const u32 slab = team % slabs, strip = team / slabs % strips;
-  const i64 row = team / slabs / strips;
+  const u32 slab = blockIdx.x % slabs, strip = blockIdx.x / slabs % strips;
+  const u32 row = Down > 1 ? blockIdx.x / slabs / strips
+                           : blockIdx.x / slabs * (blockDim.x / Lanes) + threadIdx.x / Lanes;
 
   DEV u32 col(int run) const { return ((slab * Runs + run) * Lanes + threadIdx.x % Lanes) * Run; }
 
@@ -85,7 +84,7 @@ template <int Run, int Runs, int Batch, int Lanes, int Down> struct RowSum {
       add_batch(totals, source, first, span.end, term_at);
 
     if constexpr (Down > 1) {
-      const u64 group = row * slabs + slab;
+      const u64 group = u64(row) * slabs + slab;
       Totals* own_parts = static_cast<Totals*>(parts) + group * strips * Lanes;
       if (!Lattice<Lanes, Down>::meet(totals, strip, members, own_parts, counters + group)) return;
     }
@@ -101,12 +100,14 @@ template <int Run, int Runs, int Batch, int Lanes, int Down> struct RowSum {
     Bits loaded[Batch][Runs] = {};
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
-      const bool counts = first + i * Down < end && extents.has(terms[i].source_row);
-      if (!counts) terms[i].weight = 1;  // it may be NaN
+      const bool counts = (first + i * Down < end) & extents.has(terms[i].source_row);
+      terms[i].weight = counts ? terms[i].weight : 1;  // a skipped one may be NaN
 #pragma unroll
-      for (int run = 0; run < Runs; ++run)
-        if (counts && col(run) < u32(extents.width))
-          loaded[i][run] = bit_cast<Bits>(source.template run<Run>(terms[i].source_row, col(run)));
+      for (int run = 0; run < Runs; ++run) {
+        const In* from = source.template run_at<Run>(terms[i].source_row, col(run));
+        if (counts & (col(run) < u32(extents.width)))
+          loaded[i][run] = *reinterpret_cast<const Bits*>(from);
+      }
     }
     keep_order();  // or ptxas would hold loads back, to save registers
 #pragma unroll
@@ -147,8 +148,8 @@ DEV void dot_rows(const RowExtents& extents, Matrix<In> source, Matrix<Left> lef
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
       const u32 col = min(first + i * Lanes * Run, width - Run);
-      chosen[i] = source.template run<Run>(slot, col);
-      own[i] = left.template run<Run>(row, col);
+      chosen[i] = load_run<Run>(source.template run_at<Run>(slot, col));
+      own[i] = load_run<Run>(left.template run_at<Run>(row, col));
     }
     keep_order();
 #pragma unroll

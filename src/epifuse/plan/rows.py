@@ -98,9 +98,11 @@ def plan_rows(
         runs = _power_of_two(row_runs // lanes, max(_SHORT_SUM_LOADS // batch, 1))
         slabs = ceil_div(row_runs, lanes * runs)
         spec = RowSpec(work, *dtypes, run, runs, batch, lanes)
-        return RowPlan(spec, ceil_div(out_rows * slabs * lanes, THREADS), *sizes, slabs)
+        return RowPlan(spec, ceil_div(out_rows * lanes, THREADS) * slabs, *sizes, slabs)
 
-    lanes = _power_of_two(row_runs, _LONG_SUM_LANES if run > 1 else _WARP_THREADS)
+    least_lanes = _LONG_SUM_LANES if run > 1 else _WARP_THREADS
+    down = _power_of_two(terms // _LOADS_IN_FLIGHT, THREADS // least_lanes)
+    lanes = _power_of_two(row_runs, THREADS // down)
     spec = RowSpec(work, *dtypes, run, 1, _LOADS_IN_FLIGHT, lanes, THREADS // lanes)
     slabs = ceil_div(row_runs, lanes)
     strips = min(

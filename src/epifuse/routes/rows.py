@@ -78,9 +78,10 @@ def _kernel(
 def _grouped_by_value(slots: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The flat positions of the slots that hold 0, then 1 and so on, and where each run ends."""
     # Negative slots go last too, since the first run starts at 0.
-    keys = slots.clamp(-1, count).remainder_(count + 1).int().flatten()
-    keys, order = keys.sort(stable=True)
-    values = torch.arange(count, dtype=torch.int32, device=slots.device)
+    keys = slots.clamp(-1, count).remainder_(count + 1).flatten()
+    dtype = torch.int16 if count < 2**15 else torch.int32  # a radix sort takes a pass for each byte
+    keys, order = keys.to(dtype).sort(stable=True)
+    values = torch.arange(count, dtype=dtype, device=slots.device)
     return order, torch.searchsorted(keys, values, right=True)
 
 
