@@ -86,6 +86,15 @@ def test_long_segments(on, width, ends):
 
 
 @on_each_device
+@pytest.mark.parametrize("count", [2**15 - 1, 2**15, 70000])
+def test_many_targets(on, count):
+    y, index = on.grid(40, 8), slots_into(count, 40, device=on.device)
+    index[-3:] = torch.tensor([count - 1, count - 1, count])
+    expected = selection(index, count).T @ y.double()
+    assert_exact(rows.summed_by_index(y, index, count), expected, y.dtype)
+
+
+@on_each_device
 def test_skipped_rows_and_weights_may_be_nan(on):
     y = on.grid(3, 16)
     y[0] = y[2] = torch.nan
