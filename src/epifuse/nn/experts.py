@@ -1,0 +1,136 @@
+"""The experts of `ef.nn.MoE`: their weights, and their two grouped products."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.types import Device
+
+from epifuse.formats.qtensor import QTensor
+from epifuse.moe import combine, sort
+from epifuse.nn.expert_checkpoints import BIASES, WEIGHTS, fuse_experts
+from epifuse.nn.linear import biased
+from epifuse.ops.chain import chain
+from epifuse.ops.combine import combined
+from epifuse.ops.stage import Inverted, Stage, per_group
+
+Glu = Callable[[Tensor, Tensor], Tensor]  # takes the up projection, and then the gate
+Quantizer = Callable[[Tensor], Tensor]
+WeightLayout = Literal["mixtral", "gpt_oss"]
+
+
+class Experts(torch.nn.Module):
+    """Has the parameters and the call of the `experts` of a block of transformers."""
+
+    gate_up_proj: Tensor
+    down_proj: Tensor
+    gate_up_proj_bias: Tensor | None
+    down_proj_bias: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        num_experts: int,
+        glu: Glu,
+        bias: bool,
+        layout: WeightLayout,
+        quantize: Quantizer | None,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.in_features, self.hidden_features = in_features, hidden_features
+        self.num_experts, self.glu, self.layout, self.quantize = num_experts, glu, layout, quantize
+
+        def empty(*shape: int) -> Parameter:
+            return Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+
+        widths = (in_features, 2 * hidden_features), (hidden_features, in_features)
+        for weight_name, bias_name, (inputs, outputs) in zip(WEIGHTS, BIASES, widths, strict=True):
+            shape = (inputs, outputs) if layout == "gpt_oss" else (outputs, inputs)
+            self.register_parameter(weight_name, empty(*shape))
+            self.register_parameter(bias_name, empty(outputs) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Each expert's layers start as a `torch.nn.Linear` does."""
+        for name, parameter in self.named_parameters(recurse=False):
+            bound = (self.hidden_features if "down" in name else self.in_features) ** -0.5
+            torch.nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        """For (T, in_features) tokens, the sum of their (T, k) `experts`, times the `weights`."""
+        self._check(x, experts, weights)
+        offsets, gather, slots, order = sort(experts, self.num_experts)
+        tokens = Inverted(gather, slots)
+        gate_up, down = self.gate_up_proj, self.down_proj
+        if self.layout == "mixtral":
+            gate_up, down = gate_up.mT, down.mT
+        gate_up_bias, down_bias = map(_per_expert, (self.gate_up_proj_bias, self.down_proj_bias))
+
+        inputs = x, weights, gate_up, down, self.gate_up_proj_bias, self.down_proj_bias
+        wanted = any(own is not None and own.requires_grad for own in inputs)
+        learns = wanted and torch.is_grad_enabled()
+        # Weights that multiply the hidden rows spare the backward pass each expert's output.
+        # Without gradients, `combine` applies them, which spares the launch that sorts them.
+        by_row = combined(weights.reshape(-1, 1), order, None, slots.flatten()) if learns else None
+        y: Tensor = chain(
+            x if self.quantize is None else self.quantize(x),
+            Stage(gate_up, self._hidden, gate_up_bias, by_row, offsets=offsets, gather=tokens),
+            Stage(
+                *(down, _output, down_bias, None if down_bias is None else by_row),
+                offsets=offsets,
+                scatter=tokens if learns else None,
+            ),
+        )
+        return y if learns else combine(y, slots, weights)
+
+    def _hidden(self, acc: Tensor, bias: Tensor | None, weight: Tensor | None) -> Tensor:
+        acc = biased(acc, bias)
+        gate, up = (acc[..., ::2], acc[..., 1::2]) if self.layout == "gpt_oss" else acc.chunk(2, -1)
+        hidden = _weighted(self.glu(up, gate), weight)
+        return hidden if self.quantize is None else self.quantize(hidden)
+
+    def _check(self, x: Tensor, experts: Tensor, weights: Tensor) -> None:
+        fits = x.shape[1:] == (self.in_features,) and experts.shape[:1] == x.shape[:1]
+        if not fits or weights.shape != experts.shape:
+            raise ValueError(
+                f"The tokens, experts and weights have shapes {tuple(x.shape)}, "
+                f"{tuple(experts.shape)} and {tuple(weights.shape)}, but must have "
+                f"(T, {self.in_features}), (T, k) and (T, k)."
+            )
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        fuse_experts(
+            state, prefix, self.num_experts, self.layout == "gpt_oss", self.down_proj.dtype
+        )
+        for name in WEIGHTS if metadata.get("assign_to_params_buffers") else ():
+            if isinstance(state.get(prefix + name), QTensor):
+                # What is assigned takes this flag from the parameter that it replaces.
+                frozen = Parameter(getattr(self, name).detach(), requires_grad=False)
+                self.register_parameter(name, frozen)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, hidden_features={self.hidden_features}, "
+            f"num_experts={self.num_experts}, bias={self.down_proj_bias is not None}, "
+            f"layout={self.layout!r}"
+        )
+
+
+def _per_expert(bias: Tensor | None) -> Any:
+    return None if bias is None else per_group(bias)
+
+
+def _weighted(x: Tensor, weight: Tensor | None) -> Tensor:
+    return x if weight is None else x * weight
+
+
+def _output(acc: Tensor, bias: Tensor | None, weight: Tensor | None) -> Tensor:
+    return acc if bias is None else acc + _weighted(bias, weight)

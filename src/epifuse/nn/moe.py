@@ -1,0 +1,182 @@
+"""`ef.nn.MoE`."""
+
+from functools import partial
+from typing import Any, Self, get_args
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from epifuse.fusions import Activation, swiglu
+from epifuse.nn.experts import Experts, Glu, Quantizer, WeightLayout
+from epifuse.nn.linear import as_rows, biased, has_hooks
+from epifuse.ops.matmul import matmul
+from epifuse.ops.operands import under_autocast
+from epifuse.plan.sort import MOST_EXPERTS
+from epifuse.program.composites import MAX_TOP
+
+_ROUTER_NAMES = {"mixtral": "gate", "gpt_oss": "router"}
+# The classes of transformers that it matches: each block's, its router's and its experts'.
+_BLOCKS = {
+    "Qwen3MoeSparseMoeBlock": ("Qwen3MoeTopKRouter", "Qwen3MoeExperts"),
+    "MixtralSparseMoeBlock": ("MixtralTopKRouter", "MixtralExperts"),
+    "GptOssMLP": ("GptOssTopKRouter", "GptOssExperts"),
+}
+_FOREIGN_ROUTERS = tuple(router for router, _ in _BLOCKS.values())
+
+
+class MoE(torch.nn.Module):
+    """A mixture of gated MLPs. Each token goes to the `top_k` that a linear router likes best.
+
+    Args:
+        hidden_features: Of one expert.
+        glu: An expert's activation, `glu(up, gate)`. Any function that an epilogue may call.
+        renormalize: Whether a token's weights sum to 1. If not, they are its softmax over all
+            the experts.
+        bias: Whether the router and the experts have biases.
+        layout: Whose state dict it has. "mixtral" is also Qwen3's.
+        quantize: Turns the input of each expert layer into a QTensor, as
+            `partial(ef.quantize, format="e4m3", block=128)` does for fp8 experts.
+        jitter_noise: In training, each input is scaled by a random factor within this of 1.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        glu: Glu = swiglu,
+        renormalize: bool = True,
+        bias: bool = False,
+        layout: WeightLayout = "mixtral",
+        quantize: Quantizer | None = None,
+        jitter_noise: float = 0.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _check_options(num_experts, top_k, glu, layout, quantize)
+        self.top_k, self.renormalize, self.jitter_noise = top_k, renormalize, jitter_noise
+        self._router_name, self._returns_weights = _ROUTER_NAMES[layout], False
+        router = torch.nn.Linear(in_features, num_experts, bias, device, dtype)
+        self.add_module(self._router_name, router)
+        sizes = in_features, hidden_features, num_experts
+        self.experts = Experts(*sizes, glu, bias, layout, quantize, device, dtype)
+
+    @classmethod
+    def from_transformers(cls, block: Any, *, quantize: Quantizer | None = None) -> Self:
+        """A replacement for a Qwen3-MoE, Mixtral or gpt-oss block, which shares its parameters.
+
+        That for gpt-oss also returns the router's weights, as its block does.
+        """
+        kind = _checked_kind(block)
+        experts, is_gpt_oss = block.experts, kind == "GptOssMLP"
+        layout: WeightLayout = "gpt_oss" if is_gpt_oss else "mixtral"
+        router = getattr(block, _ROUTER_NAMES[layout])
+        if is_gpt_oss:
+            glu = partial(swiglu, alpha=experts.alpha, beta=1.0, limit=experts.limit)
+        else:  # `forward` skips hooks, which expect real tensors
+            glu = partial(_gated, experts.act_fn.forward)
+        module = cls(
+            router.hidden_dim,
+            experts.down_proj.shape[1 if is_gpt_oss else 2],
+            router.num_experts,
+            router.top_k,
+            glu=glu,
+            renormalize=getattr(router, "norm_topk_prob", True),
+            bias=is_gpt_oss,
+            layout=layout,
+            quantize=quantize,
+            jitter_noise=getattr(block, "jitter_noise", 0.0),
+            device="meta",
+        )
+        module._returns_weights = is_gpt_oss
+        # transformers finds the logits for its auxiliary loss by the class of this module.
+        module.add_module(module._router_name, router)
+        for name, parameter in experts.named_parameters(recurse=False, remove_duplicate=False):
+            module.experts.register_parameter(name, parameter)
+        return module.train(block.training)
+
+    def forward(self, x: Tensor, return_logits: bool = False) -> Any:
+        """With `return_logits`, also the router's, as (tokens, experts) in fp32."""
+        tokens = as_rows(x, self.experts.in_features).flatten(0, -2)
+        if self.training and self.jitter_noise:
+            noise = torch.empty_like(tokens).uniform_(1 - self.jitter_noise, 1 + self.jitter_noise)
+            tokens = tokens * noise
+        (tokens,) = under_autocast([tokens])  # once, for the router and the experts
+        weights, experts, *logits = self._route(tokens, return_logits)
+        y = self.experts(tokens, experts, weights).reshape(x.shape)
+        others = [weights, *logits] if self._returns_weights else logits
+        return (y, *others) if others else y
+
+    def _route(self, tokens: Tensor, with_logits: bool) -> tuple[Tensor, ...]:
+        def choose(acc: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
+            logits = biased(acc, bias)
+            top, experts = logits.topk(self.top_k)
+            if self.renormalize:
+                weights = top.softmax(-1)
+            else:
+                weights = (top - logits.logsumexp(-1, keepdim=True)).exp()
+            return (weights, experts, logits.float()) if with_logits else (weights, experts)
+
+        router = getattr(self, self._router_name)
+        if _is_only_its_parameters(router):
+            return tuple(matmul(tokens, router.weight.T, choose, getattr(router, "bias", None)))
+        routed = router(tokens)
+        if isinstance(routed, Tensor):
+            return choose(routed.float(), None)
+        logits, weights, experts = routed  # as a router of transformers returns them
+        return (weights, experts, logits.float()) if with_logits else (weights, experts)
+
+    def extra_repr(self) -> str:
+        return f"top_k={self.top_k}, renormalize={self.renormalize}"
+
+
+def _gated(activation: Activation, up: Tensor, gate: Tensor) -> Tensor:
+    return activation(gate) * up
+
+
+def _is_only_its_parameters(router: torch.nn.Module) -> bool:
+    """The fused router is never called, so it would skip an adapter or a hook."""
+    known = type(router) is torch.nn.Linear or type(router).__name__ in _FOREIGN_ROUTERS
+    return known and "forward" not in router.__dict__ and not has_hooks(router)
+
+
+def _checked_kind(block: Any) -> str:
+    kind = type(block).__name__
+    if kind not in _BLOCKS:
+        raise TypeError(
+            f"The block is a {kind}, and must be one of {', '.join(_BLOCKS)}. For another, use "
+            "the constructor and `load_state_dict`."
+        )
+    found = sorted(type(child).__name__ for child in block.children())
+    if found != sorted(_BLOCKS[kind]):
+        raise TypeError(
+            f"This {kind} holds {' and '.join(found)}, and must hold "
+            f"{' and '.join(_BLOCKS[kind])}, as an unquantised one of transformers 5 does. Use the "
+            "constructor and `load_state_dict`."
+        )
+    return kind
+
+
+def _check_options(num_experts: int, top_k: int, glu: Any, layout: Any, quantize: Any) -> None:
+    if not 1 <= num_experts <= MOST_EXPERTS:
+        raise ValueError(f"num_experts={num_experts} must be from 1 to {MOST_EXPERTS:,}.")
+    if not 1 <= top_k <= min(num_experts, MAX_TOP):
+        raise ValueError(
+            f"top_k={top_k} must be at least 1, and at most {MAX_TOP} and the number of experts, "
+            f"which is {num_experts}."
+        )
+    if layout not in get_args(WeightLayout):
+        raise ValueError(
+            f"layout={layout!r} must be 'mixtral', which is Qwen3's too, or 'gpt_oss'."
+        )
+    if isinstance(glu, type) or not callable(glu):
+        raise TypeError(f"glu={glu!r} must be a function of (up, gate), such as ef.fusions.geglu.")
+    if quantize is not None and not callable(quantize):
+        raise TypeError(
+            f"quantize={quantize!r} must be a function, such as "
+            "functools.partial(ef.quantize, format='e4m3', block=128)."
+        )
