@@ -34,12 +34,12 @@ class Target:
 
     def check(self, a, b, epilogue=None, *args, **options):
         expected = in_float64(a, b, epilogue, *args)
-        self._poison_free_memory(expected)
+        self.poison_free_memory(expected)
         actual = self.matmul(a, b, epilogue, *args, **options)
         assert_rounded(actual, expected)
         return actual
 
-    def _poison_free_memory(self, expected):
+    def poison_free_memory(self, expected):
         """So that an element which is never written cannot hold an earlier test's answer."""
         for result in as_tuple(expected):
             for size in (1, 2, 4):

@@ -186,11 +186,11 @@ def test_a_quantised_result_feeds_the_next_stage(target):
 
 def test_explain_shows_every_stage_of_a_split_chain(cpu):
     x, w1, w2 = cpu.grid(70, 40), cpu.grid(256, 40), operand(cpu, (24, 256), INT4)
-    swizzling = partial(ef.quantize, format="mxfp8", swizzle=True)
-    plan = ef.explain(ef.chain, x, ef.Stage(w1.T, swizzling), ef.Stage(w2.T, F.silu))
+    tiles = partial(ef.quantize, format="e4m3", block=(32, 32))
+    plan = ef.explain(ef.chain, x, ef.Stage(w1.T, tiles), ef.Stage(w2.T, F.silu))
     steps = ["torch.matmul", "epilogue"]
     assert [kernel.name for kernel in plan.kernels] == [*steps, "ef.quantize", *steps]
-    assert plan.workspace_bytes == 70 * 256 + 128 * 8
+    assert plan.workspace_bytes == 70 * 256 + 3 * 8 * 4
 
 
 @pytest.mark.parametrize("kinds", [*PAIRS.values(), (BF16, ("nf4", 64))], ids=str)

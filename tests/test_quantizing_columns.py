@@ -49,6 +49,10 @@ def swizzled_columns(acc, bias):
     return ef.quantize(acc + bias, "mxfp8", axis=-2, swizzle=True)
 
 
+def swizzled_heads(acc, bias):
+    return ef.quantize((acc + bias).unflatten(-1, (2, -1)), "mxfp8", swizzle=True)
+
+
 # Whether the product is transposed, and a word of each step after its kernel.
 CASES = {
     along_columns: (True, []),
@@ -57,8 +61,9 @@ CASES = {
     gated: (False, ["fp32"]),
     tiles: (False, ["fp32"]),
     both_ways: (False, ["fp32"]),
-    swizzled: (False, ["swizzles"]),
-    swizzled_columns: (True, ["swizzles"]),
+    swizzled: (False, []),
+    swizzled_columns: (True, []),
+    swizzled_heads: (False, ["swizzles"]),
 }
 every_case = pytest.mark.parametrize("epilogue", CASES, ids=lambda own: own.__name__)
 
@@ -90,11 +95,43 @@ def test_any_rows(cpu, epilogue, rows):
 
 @every_case
 def test_explain_says_how(cpu, epilogue):
-    (a, b), (is_turned, words) = cpu.operands(4000, 512, 512), CASES[epilogue]
+    (a, b), (is_turned, words) = cpu.operands(4096, 512, 512), CASES[epilogue]
     plan = ef.explain(ef.matmul, a, b, epilogue, cpu.grid(512), config=HOPPER)
     assert any("b.mT @ a.mT" in note for note in plan.notes) == is_turned
     for kernel, word in zip(plan.kernels[1:], words, strict=True):
         assert (kernel.name, word in kernel.summary) == ("ef.quantize", True)
+
+
+def swizzled_under_its_own_global_scale(acc, bias):
+    amax = (acc + bias).abs().amax()
+    return ef.quantize(acc + bias, "mxfp8", global_scale=amax.log2().ceil().exp2(), swizzle=True)
+
+
+def swizzled_beside_sums(acc, bias):
+    return ef.quantize(acc - acc.amax(-2, True), "mxfp4", swizzle=True)
+
+
+@pytest.mark.parametrize(
+    "epilogue", [swizzled, swizzled_under_its_own_global_scale, swizzled_beside_sums]
+)
+@pytest.mark.parametrize("shape", [(256, 256), (1, 32), (3, 1, 64), (2, 130, 200)], ids=str)
+def test_swizzled_scales_are_stored_with_their_padding(target, epilogue, shape):
+    a, b, bias = target.grid(*shape[:-1], 40), target.grid(40, shape[-1]), target.grid(shape[-1])
+    expected = epilogue(exact(a, b), bias.cpu().float())
+    target.poison_free_memory(expected.scale)
+    actual = target.matmul(a, b, epilogue, bias)
+    assert torch.equal(actual.scale.cpu().view(torch.uint8), expected.scale.view(torch.uint8))
+    assert_all_same(actual, expected, assert_same_value)
+
+
+def test_several_products_are_transposed_together(target):
+    def epilogue(gate, up, bias):
+        return ef.quantize((gate + bias).relu() * up, "mxfp4", axis=-2)
+
+    (a, gate), up, bias = target.operands(m=160, n=128), target.grid(40, 128), target.grid(128)
+    expected = epilogue(exact(a, gate), exact(a, up), bias.cpu().float())
+    assert_all_same(target.matmul(a, (gate, up), epilogue, bias), expected, assert_same_value)
+    assert len(ef.explain(ef.matmul, a, (gate, up), epilogue, bias, config=HOPPER).kernels) == 1
 
 
 @pytest.mark.parametrize("kind", ["mxfp4", ("2:4", BF16), ("int4", 32, {"dtype": FP32})], ids=str)

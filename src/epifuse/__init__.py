@@ -1,6 +1,6 @@
 """Write what should happen to a matrix product as PyTorch, and run it inside the GEMM kernel."""
 
-from epifuse import fusions, nn
+from epifuse import fusions, moe, nn
 from epifuse.casts import cast, pack_bits, unpack_bits
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.files import load_file, save_file
@@ -9,10 +9,11 @@ from epifuse.formats.qtensor import QTensor, _unpickle_qtensor  # noqa: F401 (pi
 from epifuse.loss.call import linear_cross_entropy
 from epifuse.ops.chain import chain
 from epifuse.ops.explain import explain
+from epifuse.ops.grouped import grouped_matmul
 from epifuse.ops.matmul import matmul
 from epifuse.ops.quantize import quantize
 from epifuse.ops.sparsify import sparsify
-from epifuse.ops.stage import Grad, Stage
+from epifuse.ops.stage import Grad, Stage, per_group
 from epifuse.ops.tune import tune
 from epifuse.plan.config import Config
 from epifuse.routes.plan import Plan
@@ -30,11 +31,14 @@ __all__ = [
     "chain",
     "explain",
     "fusions",
+    "grouped_matmul",
     "linear_cross_entropy",
     "load_file",
     "matmul",
+    "moe",
     "nn",
     "pack_bits",
+    "per_group",
     "quantize",
     "save_file",
     "sparsify",

@@ -4,6 +4,7 @@ They are called as those of `torch_peers.py` are, and also return None if they a
 Both compile a kernel at the first call.
 """
 
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 
@@ -34,6 +35,26 @@ def deep_gemm(a: QTensor, w: QTensor) -> Call | None:
 
     def call() -> Tensor:
         fp8_gemm_nt(*operands, out, compiled_dims="nk")
+        return out
+
+    return call
+
+
+def deep_gemm_grouped(a: QTensor, w: QTensor) -> Callable[[], Tensor] | None:
+    """The same for a (G, N, K) weight, and groups that all have the same number of rows."""
+    groups, n, k = w.shape
+    usable = a.dtype == torch.bfloat16 and not any(own % 128 for own in (len(a) // groups, n, k))
+    if not (usable and find_spec("deep_gemm")):
+        return None
+    from deep_gemm import m_grouped_fp8_gemm_nt_contiguous, set_pdl
+
+    set_pdl(True)
+    operands = (a.codes, by_columns(a.scale)), (w.codes, w.scale)
+    out = torch.empty(len(a), n, dtype=a.dtype, device=a.device)
+    labels = torch.arange(len(a), dtype=torch.int32, device=a.device) // (len(a) // groups)
+
+    def call() -> Tensor:
+        m_grouped_fp8_gemm_nt_contiguous(*operands, out, labels, compiled_dims="nk")
         return out
 
     return call

@@ -59,7 +59,7 @@ def loss(shape: Shape, options: Options) -> list[Measurement]:
     inputs = *leaves, torch.randint(classes, (tokens,), device="cuda")
     scale = torch.full((), 2.0**16 if options.dtype == torch.float16 else 1.0, device="cuda")
     name = f"Cross-entropy, {label(shape)}"
-    return _compared(name, ef.linear_cross_entropy, plain, inputs, leaves, scale)
+    return compared(name, ef.linear_cross_entropy, plain, inputs, leaves, scale)
 
 
 def _of_module(
@@ -67,16 +67,17 @@ def _of_module(
 ) -> list[Measurement]:
     x, incoming = (normal(options, shape[0], shape[2]) for _ in range(2))
     leaves = x.requires_grad_(), *layer.parameters()
-    return _compared(f"{name}, {label(shape)}", layer, plain, [x], leaves, incoming)
+    return compared(f"{name}, {label(shape)}", layer, plain, [x], leaves, incoming)
 
 
-def _compared(
+def compared(
     name: str,
     fused: Callable[..., Tensor],
     plain: Callable[..., Tensor],
     inputs: Sequence[Tensor],
     leaves: Sequence[Tensor],
     incoming: Tensor,
+    comparison: str = "speed / torch.compile",
 ) -> list[Measurement]:
     def step(forward: Callable[..., Tensor]) -> Sequence[Tensor]:
         result = forward(*inputs)
@@ -84,13 +85,13 @@ def _compared(
 
     torch.compiler.reset()
     ours, peer = partial(step, fused), partial(step, torch.compile(plain, dynamic=False))
-    _check(name, ours(), peer())
+    check_rows(name, ours(), peer())
     ours_bytes, peer_bytes = _peak_bytes(ours), _peak_bytes(peer)
     times = Race({"ours": ours, "peer": peer}).sustained()
     return [
         Measurement(
             name,
-            "speed / torch.compile",
+            comparison,
             times["ours"],
             times["peer"],
             ours_bytes=ours_bytes,
@@ -99,7 +100,7 @@ def _compared(
     ]
 
 
-def _check(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+def check_rows(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     """Row by row, and loosely enough for the peer, which rounds every intermediate."""
     norm = partial(torch.linalg.vector_norm, dim=-1, dtype=torch.float32)
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):

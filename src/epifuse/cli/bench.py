@@ -17,6 +17,7 @@ from epifuse.bench import (
     dense,
     epilogues,
     formats,
+    grouped,
     latency,
     random_shapes,
     small_outputs,
@@ -32,6 +33,7 @@ FAMILIES = {
     "random": random_shapes,
     "formats": formats,
     "training": training,
+    "grouped": grouped,
     "back_to_back": back_to_back,
     "latency": latency,
 }

@@ -55,7 +55,11 @@ class ElementWriter:
 
     def target(self, store: Store) -> str:
         data, strides = self.params.tensor(store.view, self.nodes[store.node].dtype)
-        return f"{data}[{self.expressions.offset(store.view, strides, _HERE, store.columns)}]"
+        where = _HERE._replace(row="own_row") if self._is_scattered(store) else _HERE
+        return f"{data}[{self.expressions.offset(store.view, strides, where, store.columns)}]"
+
+    def _is_scattered(self, store: Store) -> bool:
+        return self.expressions.accesses[store.view].index_dtype is not None
 
     def read(self, index: int, run: int = 1) -> str:
         """One element of an input or a pick, or an array of the `run` that starts there."""
@@ -99,11 +103,13 @@ class ElementWriter:
         before, after, element = [], [], [*element]
         for number, store in enumerate(stores):
             value, target = self.expressions.name(store.node), self.target(store)
+            placed = f"if (const int own_row = {self.expressions.places(store.view)}.at(place.row)"
+            kept = f"{placed}; own_row >= 0) " * self._is_scattered(store)
             if store not in run.whole:
-                element.append(run.inside(f"{target} = {value};"))
+                element.append(run.inside(f"{kept}{target} = {value};"))
                 continue
             before.append(f"Array<{self.expressions.type(store.node)}, {run.length}> out{number};")
             element.append(f"out{number}[i] = {value};")
             count = f"{run.width} - first" if run.ragged else run.length
-            after.append(f"store_run(&{target}, out{number}, {count});")
+            after.append(f"{kept}store_run(&{target}, out{number}, {count});")
         return [*before, *run.each(element), *after]

@@ -1,8 +1,8 @@
 """The `Epilogue` struct of a Hopper kernel, which sends each tile to its section."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from epifuse.codegen.expression import Expressions
+from epifuse.codegen.expression import Expressions, columns_type
 from epifuse.codegen.section import SectionWriter
 from epifuse.codegen.source import Need, ParamsStruct
 from epifuse.codegen.text import aliases, braced, paragraphs, template
@@ -19,6 +19,19 @@ def by_section(spec: GemmSpec, params: ParamsStruct, call: Callable[[int, str], 
         lines.append(f"if (work.col < {bound}) return {call(index, work)};")
         work = f"work.from_col({bound})"
     return [*lines, f"{call(len(spec.sections) - 1, work)};"]
+
+
+def _clearings(spec: GemmSpec, params: ParamsStruct) -> Iterator[str]:
+    """A spill's spare rows are never used, and a scattered result is cleared as a whole."""
+    epilogue = spec.epilogue
+    first_spill = len(epilogue.accesses) - len(epilogue.partition.spills)
+    stores = (task.store for task in epilogue.partition.tasks if task.store)
+    for number, (node, view, columns) in enumerate(stores if spec.demand.groups_rows else ()):
+        if view < first_spill and not epilogue.accesses[view].index_dtype:
+            tensor = ", ".join(params.tensor(view, epilogue.nodes[node].dtype))
+            width = params.integer(f"cleared_width{number}", columns.width)
+            clear = template("clear_spare_rows", "Tile", columns_type(columns))
+            yield f"{clear}({tensor}, params.grid.rows, {width}, thread);"
 
 
 def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> list[str]:
@@ -51,7 +64,7 @@ def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct)
         f"{run})": by_section(
             spec, params, lambda index, work: f"section{index}.run(acc, {work}, {queues})"
         ),
-        "DEV void finish()": ["stores.drain();"],
+        "DEV void finish()": [*_clearings(spec, params), "stores.drain();"],
     }
     members = paragraphs(
         [*state, *(f"Section{index} section{index}{{params, thread}};" for index in indices)],

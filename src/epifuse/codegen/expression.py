@@ -48,6 +48,15 @@ class Expressions:
     accesses: Sequence[Access]
     params: ParamsStruct
 
+    def __post_init__(self) -> None:
+        for view, access in enumerate(self.accesses):
+            if access.swizzled_axis is not None:
+                self.params.swizzle(view, access.swizzled_axis)
+
+    def places(self, view: int) -> str:
+        """Of a result's rows."""
+        return self.params.row_index("scatter", self.accesses[view].index_dtype)
+
     def type(self, index: int) -> str:
         return CUDA_TYPES[self.nodes[index].dtype]
 

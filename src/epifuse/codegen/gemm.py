@@ -5,6 +5,7 @@ import functools
 
 from epifuse.codegen.codes import tables
 from epifuse.codegen.epilogue import epilogue_structs
+from epifuse.codegen.groups import table_type, table_value
 from epifuse.codegen.loader import loader_struct
 from epifuse.codegen.main_loop import loop_headers, main_loop_structs
 from epifuse.codegen.source import KernelSource, Need, ParamsStruct, entry_head, preamble
@@ -21,6 +22,8 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
     params = grid_params(spec)
     consumers = "pingpong" if tiling.pingpong else "cooperative"
     name = f"epifuse_{'swapped_' * tiling.swapped}{consumers}_{tiling.m}x{tiling.n}"
+    name += "_grouped" * bool(demand.groups)
+    headers = loop_headers(demand.phases) + ['#include "gather.cuh"'] * demand.gathers
     definitions = [
         loader_struct(spec, params),
         *main_loop_structs(spec, shared, params),
@@ -28,7 +31,7 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
         entry(spec, shared, params, name),
     ]
     (text,) = paragraphs(
-        preamble("gemm.cuh", demand.batch_invariant) + loop_headers(demand.phases),
+        [*preamble("gemm.cuh", demand.batch_invariant), *headers],
         tables(feed.element for phase in demand.phases for feed in (phase.a, phase.b)),
         *([mma_struct(f"Mma{index}", tiling, phase)] for index, phase in enumerate(demand.phases)),
         _types(spec, shared),
@@ -57,9 +60,11 @@ def kernel_source(
 
 def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:
     ring = named("Stages", spec.stages), spec.stage_bytes, shared.ring_barriers
-    return aliases(
-        grid_types(spec) | {"Ring": template("StageRing", "Tile", *ring)} | accumulator_types(spec)
-    )
+    types = grid_types(spec) | {"Ring": template("StageRing", "Tile", *ring)}
+    if table := spec.demand.groups:
+        granule = spec.shapes[0].step if table.along_k else spec.tiling.m * spec.tiling.cluster_m
+        types = {"Groups": table_type(table, granule, shared.groups)} | types
+    return aliases(types | accumulator_types(spec))
 
 
 def grid_types(spec: GemmSpec) -> dict[str, str]:
@@ -68,7 +73,9 @@ def grid_types(spec: GemmSpec) -> dict[str, str]:
         *(tiling.m, tiling.n),
         *(named("Consumers", tiling.consumers), named("Pingpong", tiling.pingpong), "Team"),
         *(named("BatchAxes", demand.batch_axes), named("Phases", len(demand.phases))),
-        *[named("ByColumns", True)] * tiling.by_columns,
+        *[named("ByColumns", tiling.by_columns)] * bool(tiling.by_columns or demand.groups),
+        *["Groups"] * bool(demand.groups),
+        *[named("GatherWarps", spec.gather_warps)] * demand.gathers,
     )
     raster = template(
         "Raster", named("AlongM", schedule.along_m), named("Width", schedule.band_width)
@@ -120,11 +127,12 @@ def entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str)
     turns = template("Turns", shared.turn_barriers)
     parts = "Tile", "Ring", turns, "Loader", "MainLoop", "Epilogue"
     run = template("run_gemm", *parts, registers, *sharing)
+    groups = f",\n    {table_value(table, params)}" if (table := spec.demand.groups) else ""
     return braced(
         entry_head(name, tiling.threads, spec.resident),
         [
             _scheduler(spec, shared, params),
             _join(spec, shared, params),
-            f"{run}(\n    params, scheduler, join);",
+            f"{run}(\n    params, scheduler, join{groups});",
         ],
     )

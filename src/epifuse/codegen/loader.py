@@ -1,12 +1,15 @@
 """The `Loader` struct of a Hopper kernel."""
 
 from epifuse.codegen.epilogue import by_section
-from epifuse.codegen.source import Need, ParamsStruct
-from epifuse.codegen.text import braced, paragraphs, template
+from epifuse.codegen.groups import gather_index
+from epifuse.codegen.source import Need, ParamsStruct, gathered_name
+from epifuse.codegen.text import CUDA_TYPES, braced, paragraphs, template
 from epifuse.plan.boxes import PositionBox
 from epifuse.plan.feeds import POSITION_LINE_BYTES, Side
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.tiling import LINE_BYTES
+
+_HEAD = "DEV void {}(Ring::Position& position, const Tile::Work& work) const"
 
 
 def operand_tile(extent: object, side: Side) -> str:
@@ -16,16 +19,16 @@ def operand_tile(extent: object, side: Side) -> str:
 
 
 def loader_struct(spec: GemmSpec, params: ParamsStruct) -> str:
-    head = "DEV void load{}(Ring::Position& position, const Tile::Work& work) const"
     loads = [
-        braced(head.format(index), _section_loads(spec, params, index))
+        braced(_HEAD.format(f"load{index}"), _section_loads(spec, params, index))
         for index in range(len(spec.sections))
     ]
     dispatch = by_section(spec, params, lambda index, work: f"load{index}(position, {work})")
     methods = [
         braced("DEV void prefetch_maps() const", map_prefetches(params)),
         *loads,
-        braced(head.format(""), dispatch),
+        braced(_HEAD.format("load"), dispatch),
+        *([_gather(spec, params)] if spec.demand.gathers else []),
     ]
     return braced(
         "struct Loader", paragraphs(["const Params& params;"], *([text] for text in methods)), ";"
@@ -49,6 +52,25 @@ def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[s
     return lines
 
 
+def _gather(spec: GemmSpec, params: ParamsStruct) -> str:
+    lines = []
+    for index, (phase, shape) in enumerate(zip(spec.demand.phases, spec.shapes, strict=True)):
+        arguments, dtype = ["position", f"work.k[{index}]"], phase.a.index_dtype
+        if dtype:
+            name, size = gathered_name(index), phase.a.dtype.itemsize
+            kinds = operand_tile("Tile::M", shape.a), CUDA_TYPES[dtype], size
+            kind = template("GatheredBox", "Tile", *kinds)
+            (data, strides), width = params.tensor(name, "u8"), params.extent(name, Need.COLUMNS)
+            rows = gather_index(params, index, dtype)
+            lines.append(
+                f"{kind} {name}{{\n    {data}, {strides}.row,\n    {rows},\n"
+                f"    {width}, work, work.k[{index}].begin}};"
+            )
+            arguments.append(name)
+        lines.append(f"gather_stages<Ring>({', '.join(arguments)});")
+    return braced(_HEAD.format("gather"), lines)
+
+
 def loading(ring: str, steps: str, boxes: dict[str, str]) -> list[str]:
     """`boxes` has the declaration of each, by its name."""
     arguments = ", ".join(("position", "work", steps, *boxes))
@@ -59,11 +81,14 @@ def a_box(spec: GemmSpec, params: ParamsStruct, index: int) -> dict[str, str]:
     """Its map's key is the phase's index."""
     phase, name = spec.demand.phases[index], f"a{index}"
     mask = spec.demand.batch_masks[phase.sources[0]][0]
-    side = spec.shapes[index].a
+    side, end = spec.shapes[index].a, "work.row_end"
+    if phase.a.index_dtype:
+        return {name: f"const NoBox {name};"}
     kind = _box_type("Tile::M", side, phase.a.dtype.itemsize, "ACROSS", mask, 0)
-    kind = _layered(kind, "Tile::M", side)
-    maps = _maps(params, name, index, phase.a_k_major)
-    return {name: _declared(kind, name, *maps, "work.row", "work.row_end")}
+    if spec.demand.groups_rows:
+        end = f"decltype({name})::with_whole_shares(work.row, {end})"
+    maps = _maps(params, name, index, phase.a_k_major and not spec.demand.groups_rows)
+    return {name: _declared(_layered(kind, "Tile::M", side), name, *maps, "work.row", end)}
 
 
 def b_boxes(
@@ -103,9 +128,9 @@ def _layered(box: str, tile_extent: object, side: Side) -> str:
     return template("Layered", box, operand_tile(tile_extent, side)) if side.layers > 1 else box
 
 
-def _maps(params: ParamsStruct, name: str, key: object, k_major: bool) -> tuple[str, str]:
+def _maps(params: ParamsStruct, name: str, key: object, has_edge: bool) -> tuple[str, str]:
     whole = params.tensor_map(name, Need.OPERAND_MAP, key)
-    return whole, params.tensor_map(f"{name}_edge", Need.EDGE_MAP, key) if k_major else whole
+    return whole, params.tensor_map(f"{name}_edge", Need.EDGE_MAP, key) if has_edge else whole
 
 
 def _declared(kind: str, name: str, *fields: str) -> str:

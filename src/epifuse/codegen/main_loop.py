@@ -14,6 +14,7 @@ from epifuse.codegen.text import CUDA_TYPES, aliases, braced, named, paragraphs,
 from epifuse.plan.feeds import Phase, piece_cols
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.shared import SharedLayout
+from epifuse.plan.tiling import SLAB_ROWS
 
 
 def loop_headers(phases: tuple[Phase, ...]) -> list[str]:
@@ -43,7 +44,13 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
                 arguments.append(f"{source.name}{{{{}}, params, work}}")
             else:
                 arguments.append("Absent{}")
-        calls.append(f"Phase{index}::run({', '.join(arguments)});")
+        call = f"Phase{index}::run({', '.join(arguments)});"
+        if spec.skips_slab:
+            short = call.replace(arguments[0], f"{arguments[0]}.without_last_slab()", 1)
+            rows = (spec.tiling.slabs - 1) * SLAB_ROWS
+            test = f"if (work.row_end - work.row - thread.first_row() <= {rows})"
+            call = f"{test}\n  {short}\nelse\n  {call}"
+        calls.append(call)
     if by_columns:  # a join deals with each consumer's rows apart, so they must have them by then
         calls += _transposed(spec, shared, "own", "sums")
     run = (

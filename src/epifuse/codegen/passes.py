@@ -5,12 +5,15 @@ import operator
 import re
 from collections.abc import Iterator
 
+import torch
+
 from epifuse.codegen.expression import Expressions, Where, column_at, columns_type, reducer_type
 from epifuse.codegen.source import Need, reduction_name
 from epifuse.codegen.text import CUDA_TYPES, braced, named, paragraphs, template, unrolled
 from epifuse.plan.blocks import Staged
 from epifuse.plan.boxes import CELL
 from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.layout import TMA_ALIGNMENT_BYTES
 from epifuse.plan.partition import Reach, Task, repeats
 from epifuse.plan.sections import Varies
 from epifuse.plan.shared import SharedLayout
@@ -53,6 +56,14 @@ class PassWriter:
             f"view{item.view}_by_{item.cols}", Need.STAGED_MAP, (item.view, item.cols)
         )
 
+    def _sink_kind(self, sink: Staged) -> str:
+        if sink.order is None or self.expressions.accesses[sink.view].index_dtype:
+            return "DirectSink"
+        return "GroupSink" if self.spec.demand.groups_rows else "TmaSink"
+
+    def _target(self, view: int, dtype: torch.dtype) -> str:
+        return ", ".join([*self.params.tensor(view, dtype), self.expressions.places(view)])
+
     def _pass_of(self, item: Staged) -> str:
         return self.name + "::Paired" * (len(item.nodes) == 2)
 
@@ -69,8 +80,8 @@ class PassWriter:
             )
         }
 
-        def staging(item: Staged, slot_bytes: int) -> list[str]:
-            order = [f"Order::{item.order.name}"] if item.order else []
+        def staging(item: Staged, slot_bytes: int, ordered: bool = True) -> list[str]:
+            order = [f"Order::{item.order.name}"] if item.order and ordered else []
             slots = template(
                 "Slots", shared.offsets[(*self.key, item)], shared.warp_bytes, slot_bytes
             )
@@ -88,9 +99,11 @@ class PassWriter:
                 "TmaSource", *staging(item, shared.load_slot_bytes[self.key]), mask
             )
         for name, item in self._sinks():
-            types[name] = template(
-                "TmaSink" if item.order else "DirectSink", *staging(item, shared.store_slot_bytes)
-            )
+            kind = self._sink_kind(item)
+            own = staging(item, shared.store_slot_bytes, ordered=kind == "TmaSink")
+            if kind == "DirectSink" and item.order:  # only its index keeps TMA from it
+                own.append(named("Run", TMA_ALIGNMENT_BYTES // item.dtype.itemsize))
+            types[name] = template(kind, *own)
         for task in self.reductions:
             node = self.nodes[task.reduction]
             if task.reach is Reach.COLUMN_PART:
@@ -380,7 +393,7 @@ class PassWriter:
                 self.expressions.type(node),
                 columns_type(store.columns),
             )
-            tensor = ", ".join(self.params.tensor(store.view, self.nodes[node].dtype))
+            tensor = self._target(store.view, self.nodes[node].dtype)
             lines.append(f"{sink}::send({tensor}, {self.width}, {_CONTEXT}, result{number});")
         if self.fed:
             lines.append(f"hidden.write<{self.name}>(thread, block, result0);")
@@ -403,11 +416,12 @@ class PassWriter:
             "hand_to_tma();",
         ]
         for name, item in self._sinks():
+            kind = self._sink_kind(item)
             target = (
-                self._map(item)
-                if item.order
-                else ", ".join(self.params.tensor(item.view, item.dtype))
+                self._target(item.view, item.dtype) if kind == "DirectSink" else self._map(item)
             )
+            if kind == "GroupSink":
+                target = ", ".join([target, *self.params.tensor(item.view, item.dtype)])
             width = "2 * " * (len(item.nodes) == 2) + self.width
             lines.append(f"{name}::send({target}, {width}, {_CONTEXT}, slot);")
         return [*lines, "stores.commit();"]

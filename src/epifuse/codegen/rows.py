@@ -24,7 +24,7 @@ _EXTENT_COUNT = 7
 def generate_rows(spec: RowSpec, gpu: Gpu) -> KernelSource:
     name, params, early = f"epifuse_{spec.work.value}", ParamsStruct(0), gpu.capability == HOPPER
     extents = params.schedule("extents", "RowExtents", ctypes.c_int64, _EXTENT_COUNT)
-    dtypes = {"source": spec.source, "index": spec.index, "factor": spec.factor}
+    dtypes = {"source": spec.source, "index": spec.index_dtype, "factor": spec.factor}
     if spec.work is Work.INDEXED:
         dtypes |= {"index": torch.int64, "ends": torch.int64}
     start = [f"const RowExtents& extents = {extents};"]

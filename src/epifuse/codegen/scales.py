@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from epifuse.codegen.codes import grid_type, part_type
 from epifuse.codegen.epilogue import by_section
+from epifuse.codegen.groups import gather_index
 from epifuse.codegen.source import Need, ParamsStruct, part_name
 from epifuse.codegen.text import braced, paragraphs
 from epifuse.plan.feeds import BlockGrid
@@ -54,6 +55,8 @@ class PartSource:
 
     def _a_rows(self) -> list[str]:
         row = "min(work.row + position, int(params.grid.rows) - 1)"
+        if dtype := self.spec.demand.phases[self.phase].a.index_dtype:
+            row = f"max({gather_index(self.params, self.phase, dtype)}.at({row}), 0)"
         return [braced(self._head(), [self._returned(self.first_source, row)])]
 
     def _b_rows(self) -> list[str]:

@@ -24,6 +24,7 @@ class Need(enum.Enum):
     NUMBER = enum.auto()
     ADDRESS = enum.auto()  # or a CPU scalar's value
     OFFSET = enum.auto()
+    ROWS = enum.auto()
     COLUMNS = enum.auto()
     STRIDES = enum.auto()
     LOOKUP_STRIDES = enum.auto()
@@ -100,8 +101,24 @@ class ParamsStruct:
     def tensor_map(self, name: str, need: Need, key: Any) -> str:
         return self.add(name, "TensorMap", ctypes.c_uint8 * TENSOR_MAP_BYTES, need, key)
 
-    def _strides(self, name: str, view: int | str) -> str:
-        types = f"Strides<{self._batch_axes}>", ctypes.c_int64 * (self._batch_axes + 2)
+    def extent(self, name: str, need: Need) -> str:
+        """The rows or the columns of a view that has a name."""
+        return self.add(f"{name}_{need.name.lower()}", "int", ctypes.c_int32, need, name)
+
+    def row_index(self, name: str, dtype: torch.dtype | None) -> str:
+        """What finds a row's place in memory. With no dtype, there is no index."""
+        if dtype is None:
+            return "OwnRows{}"
+        (data, strides), count = self.tensor(name, dtype), self.extent(name, Need.COLUMNS)
+        return f"RowIndex<{CUDA_TYPES[dtype]}>{{{data}, {strides}.row, u32({count})}}"
+
+    def swizzle(self, view: int, axis: int) -> None:
+        """Before any other use of the view. The host takes the batch axes that a map cannot."""
+        kind = f"SwizzledStrides<{self._batch_axes}, {min(axis, self._batch_axes)}>"
+        self._strides(f"view{view}", view, kind)
+
+    def _strides(self, name: str, view: int | str, kind: str = "") -> str:
+        types = kind or f"Strides<{self._batch_axes}>", ctypes.c_int64 * (self._batch_axes + 2)
         return self.add(f"{name}_strides", *types, Need.STRIDES, view)
 
     @property
@@ -125,6 +142,10 @@ class ParamsStruct:
 
 def reduction_name(node: int) -> str:
     return f"reduced{node}"
+
+
+def gathered_name(phase: int) -> str:
+    return f"gathered{phase}"
 
 
 def part_name(side: str, source: int, part: str) -> str:

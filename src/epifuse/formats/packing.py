@@ -46,6 +46,10 @@ def swizzled_length(rows: int, cols: int) -> int:
     return down * across * _SWIZZLE_ROWS * _SWIZZLE_COLS
 
 
+def is_padded(rows: int, cols: int) -> bool:
+    return swizzled_length(rows, cols) > rows * cols
+
+
 def swizzled(scale: Tensor) -> Tensor:
     """Each matrix of one-byte scales as one row, in tiles of 128 x 4 that are padded with zeros."""
     *batch, rows, cols = scale.shape

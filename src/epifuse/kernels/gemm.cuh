@@ -33,6 +33,18 @@ DEV void produce(Scheduler scheduler, const Loader& loader, Join join) {
   if constexpr (Tile::Team::SIZE > 1) Ring::drain(position);
 }
 
+template <class Tile, class Ring, class Scheduler, class Loader, class Join>
+DEV void gather(Scheduler scheduler, const Loader& loader, Join join) {
+  typename Ring::Position position;
+  typename Tile::Work work;
+  wait_for_previous_kernel();
+  while (scheduler.template next<Role::CONSUMER>(work)) {
+    loader.gather(position, work);
+    join.on_loaded();
+  }
+  wait_for_copies();
+}
+
 template <class Tile, class Ring, class Turns, class Scheduler, class MainLoop, class Join,
           class Epilogue>
 DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue epilogue,
@@ -53,10 +65,22 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue ep
   for (; more; more = next()) {
     if constexpr (Tile::RAGGED)
       work.row_end = min(work.row_end, work.row + thread.first_row() + Tile::CONSUMER_ROWS);
+    if constexpr (Tile::GROUPS_ROWS && same_type<Join, NoJoin> && !Tile::BY_COLUMNS)
+      if (work.row + thread.first_row() >= work.row_end) {
+        if constexpr (Tile::PINGPONG) turns.take(thread.consumer());
+        Ring::pass_by(position, work.steps(), thread.lane);
+        if constexpr (Tile::PINGPONG) turns.pass(thread.consumer(), thread.lane);
+        skip_partners_tile();
+        continue;
+      }
     const bool finishes = join.finishes(work, thread);
     if (finishes) epilogue.prefetch(work);
     typename MainLoop::Sums sums;
     if constexpr (Tile::PINGPONG) turns.take(thread.consumer());
+    if constexpr (Tile::GROUPS_DEPTH) {
+      const auto start = [&](int step) { return Tile::Groups::step_start(work.batch[0], step); };
+      Ring::clear_lines(position, start(work.k[0].begin + 1) - start(work.k[0].begin), thread);
+    }
     main_loop.run(sums, position, work, thread, [&] {
       if constexpr (Tile::PINGPONG) turns.pass(thread.consumer(), thread.lane);
     });
@@ -75,7 +99,8 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue ep
 template <class Tile, class Ring, class Turns, class Loader, class MainLoop, class Epilogue,
           int ConsumerRegisters, int Resident, bool Limited, class Params, class Scheduler,
           class Join>
-DEV void run_gemm(const Params& params, Scheduler scheduler, Join join) {
+DEV void run_gemm(const Params& params, Scheduler scheduler, Join join,
+                  typename Tile::Groups groups = {}) {
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_THREADS, 0);
   const int lane = threadIdx.x % WARP_THREADS;
@@ -91,6 +116,8 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Join join) {
   } else if (warp == 1 && elect_lane()) {
     loader.prefetch_maps();
     Epilogue::prefetch_maps(params);
+  } else if (warp == 2) {
+    groups.fill(lane);
   }
   __syncthreads();
   if (Tile::Team::SIZE * Tile::Team::slices() > 1) sync_cluster();
@@ -100,6 +127,8 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Join join) {
       shrink_registers<LOADER_REGISTERS<Tile::CONSUMERS, ConsumerRegisters, Resident>>();
     if (warp == 0) {
       if (elect_lane()) produce<Tile, Ring, Limited>(scheduler, loader, join);
+    } else if (warp >= WARPGROUP_WARPS - Tile::GATHER_WARPS) {
+      if constexpr (Tile::GATHER_WARPS) gather<Tile, Ring>(scheduler, loader, join);
     } else if (warp == 1) {
       scheduler.run_own_warp();
     }

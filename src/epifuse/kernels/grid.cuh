@@ -15,16 +15,33 @@ struct Divisor {
   }
 };
 
+// For a value that the host does not know.
+struct LateDivisor {
+  u32 value;
+
+  DEV u32 split(u32& dividend) const {
+    const u32 quotient = dividend / value;
+    dividend -= quotient * value;
+    return quotient;
+  }
+};
+
 // The order of one matrix's tiles. It crosses a band that is `Width` tiles wide, then steps along
 // it, so that the tiles in flight share their operands in L2. In a zig-zag, odd bands go backwards,
 // and start on operands that are still there.
-template <bool AlongM, u32 Width> struct Raster {
+template <bool AlongM, u32 Width, class Division = Divisor> struct Raster {
   u32 band_length, whole_bands;
-  Divisor tiles_per_band, last_band_width;
+  Division tiles_per_band, last_band_width;
 
   struct Place {
     u32 down, across;
   };
+  static DEV auto of(u32 down, u32 across) {
+    const u32 length = AlongM ? down : across, breadth = AlongM ? across : down;
+    return Raster<AlongM, Width, LateDivisor>{
+        length, breadth / Width, {min(Width, breadth) * length}, {breadth % Width}};
+  }
+
   DEV Place locate(u32 tile) const {
     const u32 band = tiles_per_band.split(tile);
     u32 along;
@@ -59,13 +76,21 @@ enum class Split {
 template <class TileShape, class Order, Split Mode> struct TileGrid {
   using Tile = TileShape;
   using Team = typename Tile::Team;
+  using Groups = typename Tile::Groups;
 
-  u32 units, rows, whole_tiles, slices;
+  u32 all_units, rows, whole_tiles, slices;
   u32 lead;  // the shares that the first slice has beyond one
   Divisor tail_tiles, tiles_per_matrix;
   Order order;
   Divisor batch_sizes[Tile::BATCH_AXES];
   Depth depths[Tile::PHASES];
+
+  // With groups of rows, a matrix is one row of tiles, and only the live ones are numbered. So the
+  // kernel ends with those, in whatever order each group has its own.
+  DEV u32 units() const {
+    if constexpr (Tile::GROUPS_ROWS) return Groups::tiles() * tiles_per_matrix.value;
+    else return all_units;
+  }
 
   DEV typename Tile::Work locate(u32 tile) const {
     typename Tile::Work work;
@@ -88,18 +113,39 @@ template <class TileShape, class Order, Split Mode> struct TileGrid {
     work.batch[0] = matrix;
     if (Mode == Split::GLOBAL) work.slice = work.batch[Tile::BATCH_AXES - 1];
 
-    const auto place = order.locate(tile);
-    work.row = (place.down * Team::DOWN + Team::rank_m()) * Tile::M;
-    work.col = place.across * Team::ACROSS + Team::rank_n();
-    work.row_end = rows;
+    const auto move_to = [&](auto place, int first_row, int row_end) {
+      work.row = first_row + (place.down * Team::DOWN + Team::rank_m()) * Tile::M;
+      work.col = place.across * Team::ACROSS + Team::rank_n();
+      work.row_end = row_end;
+    };
+    if constexpr (Tile::GROUPS_ROWS) {
+      const int group = work.batch[0] = Groups::group_of(matrix);
+      const u32 top = Groups::first_tile(group), across = tiles_per_matrix.value;
+      const auto own = Order::of(Groups::first_tile(group + 1) - top, across);
+      move_to(own.locate((matrix - top) * across + tile), Groups::start(group),
+              Groups::start(group + 1));
+    } else {
+      move_to(order.locate(tile), 0, rows);
+    }
 
     const bool whole = Mode == Split::NONE || (Mode == Split::STREAM && work.tail_index < 0);
     const u32 end = work.slice + lead + 1, first = work.slice ? end - 1 : 0;
 #pragma unroll
-    for (int phase = 0; phase < Tile::PHASES; ++phase)
-      work.k[phase] =
-          whole ? StepRange{0, int(depths[phase].steps)} : depths[phase].shares(first, end);
+    for (int phase = 0; phase < Tile::PHASES; ++phase) {
+      const Depth own = depth(phase, matrix);
+      work.k[phase] = whole ? StepRange{0, int(own.steps)} : own.shares(first, end);
+    }
     return work;
+  }
+
+  // An empty group has one step, of zeros.
+  DEV Depth depth(int phase, u32 matrix) const {
+    if constexpr (Tile::GROUPS_DEPTH) {
+      const u32 steps = max(Groups::first_tile(matrix + 1) - Groups::first_tile(matrix), 1);
+      return {steps, steps / slices, steps % slices};
+    } else {
+      return depths[phase];
+    }
   }
 
   // What a cluster with a fixed share takes next. A long first slice is its last unit, and the
@@ -108,6 +154,6 @@ template <class TileShape, class Order, Split Mode> struct TileGrid {
     const u32 clusters = Team::clusters(), leaders = tail_tiles.value;
     if (Mode != Split::STREAM || !lead || unit < whole_tiles || clusters <= leaders)
       return unit + clusters;
-    return unit < whole_tiles + leaders ? units : unit + clusters - leaders;
+    return unit < whole_tiles + leaders ? all_units : unit + clusters - leaders;
   }
 };

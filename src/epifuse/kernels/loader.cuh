@@ -56,8 +56,15 @@ struct OperandBox {
     else return (inside + Layout::PANEL - 1) / Layout::PANEL * Layout::PANEL_BYTES;
   }
 
+  // A group may end at any row, and no map has a box for each. So the last share is loaded whole.
+  static DEV int with_whole_shares(int first, int end) {
+    return first + (end - first + SHARE_LINES - 1) / SHARE_LINES * SHARE_LINES;
+  }
+
   DEV void load(int step, Batch batch, int share, u16 ctas, u32 stage, Barrier full) const {
-    const int line = share * SHARE_LINES, k = step * Depth;
+    const int line = share * SHARE_LINES;
+    int k = step * Depth;
+    if constexpr (Tile::GROUPS_DEPTH) k = Tile::Groups::step_start(batch[0], step);
     const auto copy = [&](const TensorMap& own, int inner, int outer, u32 panel) {
       const auto box = box_at<BatchMask>(own, inner, outer, batch);
       const u32 offset = stage + Offset + line * Layout::LINE_BYTES + panel * Layout::PANEL_BYTES;

@@ -38,6 +38,11 @@ template <int Slabs, int Cols, class T = float> struct WgmmaAccumulator {
     return index / 4 * 8 + lane % ROW_LANES * 2 + index % 2;
   }
 
+  // For a tile whose group ends before the last slab, whose sums are then never stored.
+  DEV auto& without_last_slab() {
+    return reinterpret_cast<WgmmaAccumulator<Slabs - 1, Cols, T>&>(*this);
+  }
+
   DEV void pin() {
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab)

@@ -28,14 +28,18 @@ struct StageRing {
   static DEV void init() {
 #pragma unroll
     for (int slot = 0; slot < Stages; ++slot) {
-      full(slot).init(1);
+      full(slot).init(1 + Tile::GATHER_WARPS * WARP_THREADS);
       // A multicast overwrites the stage in other CTAs too, so all their warps must release it.
       empty(slot).init(Team::SIZE * Tile::CONSUMERS_PER_TILE * WARPGROUP_WARPS);
     }
   }
 
-  static DEV void acquire(Position position, u32 bytes) {
+  static DEV void wait_until_empty(Position position) {
     empty(position.slot).wait(position.parity ^ 1);
+  }
+
+  static DEV void acquire(Position position, u32 bytes) {
+    wait_until_empty(position);
     full(position.slot).arrive_expecting(bytes);
   }
 
@@ -47,11 +51,36 @@ struct StageRing {
     else empty(slot).arrive_in_cta(Team::first_in_cluster() + lane);
   }
 
+  // The lines of an MN-major stage from `kept` on have other groups' rows, which may be NaN. Each
+  // consumer clears them for itself, and another's zeros change nothing that it then reads.
+  static DEV void clear_lines(Position position, int kept, typename Tile::Thread thread) {
+    constexpr int LINE_BYTES = 128, PANEL_BYTES = 64 * LINE_BYTES;
+    if (kept * LINE_BYTES == PANEL_BYTES) return;
+    wait_until_full(position);
+#pragma unroll 1
+    for (int at = kept * LINE_BYTES + thread.in_group() * 16; at < PANEL_BYTES;
+         at += WARPGROUP_THREADS * 16)
+#pragma unroll
+      for (int panel = 0; panel < StageBytes; panel += PANEL_BYTES)
+        shared_at<uint4>(offset(position.slot) + panel + at) = {};
+    fence_for_tma();
+    sync_warpgroup(thread.consumer());
+  }
+
+  // For a consumer that has no rows in a tile.
+  static DEV void pass_by(Position& position, int steps, int lane) {
+#pragma unroll 1
+    for (; steps > 0; --steps, position.advance()) {
+      wait_until_full(position);
+      __syncwarp();  // or a late lane might find the slot a whole lap further on
+      release(position.slot, lane);
+    }
+  }
+
   // Keeps the CTA alive until the last arrival from another CTA has landed on its barriers.
   static DEV void drain(Position position) {
 #pragma unroll 1
-    for (int stage = 0; stage < Stages; ++stage, position.advance())
-      empty(position.slot).wait(position.parity ^ 1);
+    for (int stage = 0; stage < Stages; ++stage, position.advance()) wait_until_empty(position);
   }
 };
 

@@ -13,7 +13,7 @@ template <class T, u32 Rows, u32 Cols, bool Swizzled> struct BlockGrid {
   template <int BatchAxes, class Index>
   static DEV const T* row(const T* data, const Strides<BatchAxes>& strides,
                           const Array<Index, BatchAxes>& batch, u32 row) {
-    if (Swizzled) return data + strides.at(batch, row / 128, 0) + row % 32 * 16 + row / 32 % 4 * 4;
+    if (Swizzled) return data + strides.at(batch, row / 128, 0) + row_in_swizzled_tile(row);
     return data + strides.at(batch, Rows ? row / max(Rows, 1) : 0, 0);
   }
   static DEV u32 block(u32 col) { return Cols ? col / max(Cols, 1) : 0; }

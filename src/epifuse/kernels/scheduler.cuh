@@ -1,6 +1,6 @@
 // A scheduler hands out Work through `next`. The loader and each consumer run their own copy, and
-// all see the same sequence. The first `next` runs before `wait_for_previous_kernel`, so a
-// scheduler that reads global memory there must call that itself.
+// all see the same sequence. A warp that gathers reads them as a consumer does. The first `next`
+// runs before `wait_for_previous_kernel`, so it must not read global memory.
 #pragma once
 #include "grid.cuh"
 #include "ring.cuh"
@@ -15,9 +15,9 @@ template <class Grid, bool Persistent> struct StaticScheduler {
   DEV void run_own_warp() {}
 
   template <Role> DEV bool next(typename Grid::Tile::Work& work) {
-    if (unit >= grid.units) return false;
+    if (unit >= grid.units()) return false;
     work = grid.locate(unit);
-    unit = Persistent ? grid.after(unit) : grid.units;
+    unit = Persistent ? grid.after(unit) : ~0u;
     return true;
   }
 };
@@ -38,7 +38,7 @@ template <class Tile, u32 Offset> struct Mailbox {
     wanted().init(1);
     for (int slot = 0; slot < SLOTS; ++slot) {
       full(slot).init(1);
-      empty(slot).init(ctas() * (Tile::CONSUMER_WARPS + 1));
+      empty(slot).init(ctas() * (Tile::CONSUMER_WARPS + Tile::GATHER_WARPS + 1));
     }
   }
 
@@ -91,37 +91,37 @@ template <class Grid, Role Host, u32 MailboxOffset> struct DynamicScheduler {
   }
 
   DEV void run_own_warp() {
-    if (Host != Role::OWN_WARP || !draws() || !elect_lane()) return;
+    if (Host != Role::OWN_WARP || !draws() || unit >= grid.units() || !elect_lane()) return;
     wait_for_previous_kernel();
     do {
       Mail::wanted().wait(position.slot);  // the two slots alternate as its parity does
       draw();
       post();
       position.advance();
-    } while (Team::clusters() + drawn < grid.units);
+    } while (Team::clusters() + drawn < grid.units());
   }
 
   template <Role Reader> DEV bool next(typename Grid::Tile::Work& work) {
-    if (started && unit < grid.units) {
+    if (started && unit < grid.units()) {
       if (Reader == Host && draws()) post();
       unit = Mail::read(position);
       if constexpr (Reader == Role::CONSUMER) unit = __shfl_sync(ALL_LANES, unit, 0);
       // The first CTA may be gone once it has posted the end, so nobody answers that.
-      if (unit < grid.units && (Reader == Role::LOADER || elect_lane())) Mail::release(position);
+      if (unit < grid.units() && (Reader == Role::LOADER || elect_lane())) Mail::release(position);
       position.advance();
     }
     started = true;
-    if (unit >= grid.units) return false;
+    if (unit >= grid.units()) return false;
     work = grid.locate(unit);
     return true;
   }
 
-  DEV void draw() { drawn = atomicInc(counter, grid.units - 1); }
+  DEV void draw() { drawn = atomicInc(counter, grid.units() - 1); }
 
   DEV void post() const {
     const u32 number = Team::clusters() + drawn;
     Mail::post(position, number);
-    if (number < grid.units) return;
+    if (number < grid.units()) return;
     // Outlive the answers to the post before.
     auto before = position;
     before.advance();

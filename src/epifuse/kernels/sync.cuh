@@ -39,6 +39,11 @@ struct Barrier {
   DEV void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
+  // Once all that this thread has asked of `cp.async` is there.
+  DEV void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   DEV void arrive_in_cta(u32 rank) const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(rank, address))
                  : "memory");
@@ -106,6 +111,8 @@ DEV u32 load_acquiring(const u32* counter) {
 
 // ptxas moves arithmetic past waits, fences and branches, but not past a signal to the profiler.
 DEV void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
+
+DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEV void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 

@@ -1,6 +1,6 @@
 // How a CTA is organised, and the unit of work that its parts pass between them.
 #pragma once
-#include "sync.cuh"
+#include "groups.cuh"
 
 // A team is `M` by `N` CTAs on neighbouring tiles, which share operands by multicast. A cluster is
 // one team or, if it `Splits` K, a team for each slice. The launch says how many those are.
@@ -31,9 +31,13 @@ struct StepRange {
 // alternate tiles, so that one's epilogue runs behind the other's matrix work. Until the epilogue,
 // those that share a tile may share it `ByColumns` instead.
 template <int TileM, int TileN, int Consumers, bool Pingpong, class CtaTeam, int BatchAxes,
-          int Phases, bool ByColumns = false>
+          int Phases, bool ByColumns = false, class GroupEnds = NoGroups, int GatherWarps = 0>
 struct TileShape {
   using Team = CtaTeam;
+  using Groups = GroupEnds;
+  static constexpr bool GROUPS_ROWS = Groups::DIVIDED == Divided::ROWS;
+  static constexpr bool GROUPS_DEPTH = Groups::DIVIDED == Divided::DEPTH;
+  static constexpr int GATHER_WARPS = GatherWarps;
   static constexpr int M = TileM, N = TileN;
   static constexpr int CONSUMERS = Consumers, CONSUMER_WARPS = Consumers * WARPGROUP_WARPS;
   static constexpr bool PINGPONG = Pingpong, BY_COLUMNS = ByColumns;
@@ -45,7 +49,7 @@ struct TileShape {
   // One tile of the output, and the steps along K that this CTA sums for it.
   struct Work {
     Array<int, BatchAxes> batch;
-    int row, row_end;  // the end is the matrix's, or a ragged consumer's own
+    int row, row_end;  // the end is the matrix's, the group's, or a ragged consumer's own
     int col;           // counted in tiles: the epilogue says which columns each one has
     Array<StepRange, Phases> k;
     int slice;       // which part of the sum over K that is

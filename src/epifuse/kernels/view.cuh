@@ -14,6 +14,34 @@ template <int BatchAxes> struct Strides {
   }
 };
 
+// One-byte scales in tiles of 128 rows by 4 columns. Those two strides are then the tiles'.
+DEV u32 row_in_swizzled_tile(u32 row) { return row % 32 * 16 + row / 32 % 4 * 4; }
+
+// The rows lie along `Axis`, which counts the batch axes and then the row.
+template <int BatchAxes, int Axis> struct SwizzledStrides : Strides<BatchAxes> {
+  template <class Index> DEV i64 at(Array<Index, BatchAxes> matrix, i64 i, i64 j) const {
+    const u32 row = Axis < BatchAxes ? matrix[Axis % BatchAxes] : i;
+    if constexpr (Axis < BatchAxes) matrix[Axis] = row / 128;
+    else i = row / 128;
+    return Strides<BatchAxes>::at(matrix, i, u32(j) / 4) + row_in_swizzled_tile(row) + u32(j) % 4;
+  }
+};
+
+// Which of `count` rows in memory each row is, or -1 if its index is out of range.
+template <class Index> struct RowIndex {
+  const Index* data;
+  i64 stride;
+  u32 count;
+
+  DEV Index fetch(int row) const { return data[row * stride]; }
+  DEV int checked(Index given) const { return u64(i64(given)) < count ? int(given) : -1; }
+  DEV int at(int row) const { return checked(fetch(row)); }
+};
+
+struct OwnRows {
+  DEV int at(int row) const { return row; }
+};
+
 // The column that an index stands for. After the offset come the innermost mode's stride and size,
 // and so on outwards. The outermost has no size, so that one kernel serves any number of heads.
 template <i64 Offset, i64 Stride, i64... Outer> struct Columns {

@@ -3,5 +3,6 @@
 from epifuse.nn.linear import Linear
 from epifuse.nn.loss import LinearCrossEntropy
 from epifuse.nn.mlp import MLP, GatedMLP
+from epifuse.nn.moe import MoE
 
-__all__ = ["MLP", "GatedMLP", "Linear", "LinearCrossEntropy"]
+__all__ = ["MLP", "GatedMLP", "Linear", "LinearCrossEntropy", "MoE"]

@@ -61,7 +61,7 @@ def _stacked(layers: Sequence[Tensor], count: int) -> Tensor:
     """Each expert's layers follow one another, and are joined along their outputs."""
 
     def joined(parts: Sequence[Any]) -> Tensor:
-        return torch.cat([*parts]).unflatten(0, (count, -1))
+        return torch.unflatten(torch.cat([*parts]), 0, (count, -1))
 
     quantized = [own for own in layers if isinstance(own, QTensor)]
     if not quantized:

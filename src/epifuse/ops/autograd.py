@@ -10,8 +10,8 @@ import torch
 from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 
 from epifuse.ops.backward import Held, Kept, Needs, run_saving
-from epifuse.ops.contraction import Factors, summed_products
-from epifuse.ops.custom_op import is_traced, plain_numbers, run_program
+from epifuse.ops.contraction import Products
+from epifuse.ops.custom_op import is_traced, plain_numbers
 from epifuse.ops.forward import run_stages
 from epifuse.ops.link import Link, numbers_of, shares_of
 from epifuse.ops.routine import Tensors, repeated
@@ -51,8 +51,11 @@ class _Chain(NamedTuple):
             if needs.any():
                 results, stage, saved = run_saving(link, lefts, share, own, needs, self.config)
             else:
-                operands, stage, saved = link.operands(lefts, share.rights), None, []
-                results = run_program(link.program, operands, share.tensors, own, self.config)
+                results, stage, saved = (
+                    link.run(link.program, lefts, share, own, self.config),
+                    None,
+                    [],
+                )
             kept.append(stage)
             held.append(saved)
             lefts, others = results[:1], others + results[1:]
@@ -195,7 +198,7 @@ def _gradients(
 ) -> list[torch.Tensor | None]:
     gradients: list[torch.Tensor | None] = [None] * len(flags)
     places, config = list(shares_of(chain.links, range(len(flags)))), for_backward(chain.config)
-    first, upstream = cotangents[0], list[Factors]()
+    first, upstream = cotangents[0], Products([])
     numbers = numbers_of(chain.links, chain.numbers)
     for at, needs in reversed(list(enumerate(chain.needs(flags)))):
         if (stage := kept[at]) is None or not needs.any():
@@ -212,9 +215,9 @@ def _gradients(
                 gradients[place] = gradient
         upstream = pulled.lefts[0]
         for index, place in enumerate(places[at].lefts):
-            if terms := pulled.lefts[index]:
+            if pulled.lefts[index].terms:
                 form = stage.forms[2 * stage.link.a_places.index(index)]
-                gradients[place] = summed_products(terms, form, config)
+                gradients[place] = pulled.lefts[index].total(form, config)
     return gradients
 
 

@@ -1,6 +1,7 @@
 """One stage of a chain under autograd: what its forward pass keeps, and its backward pass."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,18 +9,19 @@ from typing import Any, NamedTuple
 import torch
 
 from epifuse.formats.dtypes import without_fp64
-from epifuse.formats.qtensor import QTensor
-from epifuse.ops.contraction import Factors, Form, narrowed, summed_products, transposed
-from epifuse.ops.custom_op import run_program
+from epifuse.ops.contraction import Form, Products
 from epifuse.ops.link import Link, Share
-from epifuse.ops.operands import is_narrow, product_sizes, working_dtype
-from epifuse.ops.phantom import phantom_operands
+from epifuse.ops.operands import product_sizes, working_dtype
+from epifuse.ops.passes import GroupedPass, Pass
 from epifuse.plan.config import Config
-from epifuse.program.backward import FED, Cotangents, backward_step, can_be_fed
+from epifuse.program.backward import Cotangents, backward_step, can_be_fed
 from epifuse.program.derivative import RESULT, Derivative
+from epifuse.program.graph import FED
 from epifuse.program.saving import Passes, split_passes
 
-Held = list[Any]  # the operands, the Derivative's tensors and what was saved, or None for each
+# The operands, the Derivative's tensors and what was saved, or None for each. Then a grouped stage
+# has its indices, last first.
+Held = list[Any]
 
 
 class Needs(NamedTuple):
@@ -79,7 +81,7 @@ def _saving(link: Link, needs: Needs, rank: int, dtype: torch.dtype) -> _Saving:
 class Pulled(NamedTuple):
     """What a stage's backward pass gives."""
 
-    lefts: list[list[Factors]]  # for each distinct A, the products whose sum is its gradient
+    lefts: list[Products]  # for each distinct A
     rights: list[torch.Tensor | None]
     tensors: list[torch.Tensor | None]
 
@@ -101,55 +103,56 @@ class Kept:
         self,
         held: Held,
         cotangents: list[torch.Tensor | None],
-        upstream: list[Factors],
+        upstream: Products,
         needs: Needs,
         buffers: Sequence[torch.Tensor | None],
         numbers: Sequence[Any],
         config: Config,
     ) -> Pulled:
-        """The sum of the `upstream` products is the first cotangent. It empties both lists."""
-        count = len(self.link.a_places)
-        gradients = self._through_epilogue(held, cotangents, upstream, needs, numbers, config)
-        upstream.clear()
+        """The sum of the `upstream` products is the first cotangent. It empties that and `held`."""
+        count, indices = (
+            len(self.link.a_places),
+            self.link.indices(held.pop() for _ in itertools.count()),
+        )
+        context = self.link, self.rows, self.first_result, self.dtype, self.device, config
+        stage = GroupedPass(*context, indices) if indices else Pass(*context)
+        gradients = self._through_epilogue(stage, held, cotangents, upstream, needs, numbers)
+        upstream.terms.clear()
         del held[2 * count :]
-
-        pulled = Pulled([[] for _ in set(self.link.a_places)], [None] * count, gradients[count:])
-        # A sum over the batch has no rows to keep apart, and is too slow unless K is split.
-        summing = _without_invariance(config)
+        lefts = [Products([], indices, self.link.keeps_groups) for _ in set(self.link.a_places)]
+        pulled = Pulled(lefts, [None] * count, gradients[count:])
         for source, gradient in enumerate(gradients[:count]):
             if gradient is None:
                 continue
             a, b, buffer = *held[2 * source : 2 * source + 2], buffers[source]
             if needs.rights[source]:
                 form = self.forms[2 * source + 1] if buffer is None else Form.of(buffer)
-                term = narrowed((transposed(a, self.dtype), gradient), form, self.link.narrowing)
-                total = summed_products([term], form, summing, buffer)
+                total = stage.right_gradient(a, gradient, form, buffer)
                 pulled.rights[source] = total if buffer is None else None
             if needs.lefts[source]:
-                term, form = (gradient, transposed(b, self.dtype)), self.forms[2 * source]
-                term = narrowed(term, form, self.link.narrowing)
-                pulled.lefts[self.link.a_places[source]].append(term)
+                term = stage.left_term(gradient, b, self.forms[2 * source])
+                lefts[self.link.a_places[source]].terms.append(term)
         held.clear()
         return pulled
 
     def _through_epilogue(
         self,
+        stage: Pass,
         held: Held,
         cotangents: list[torch.Tensor | None],
-        upstream: list[Factors],
+        upstream: Products,
         needs: Needs,
         numbers: Sequence[Any],
-        config: Config,
-    ) -> list[torch.Tensor | None]:
+    ) -> list[Any]:
         """The gradients of the products and of the epilogue's tensors."""
         derivative, passes, count = self.link.derivative, self.saving.passes, len(needs.lefts)
         assert derivative
         fed = None
-        if upstream and self.saving.can_be_fed and self._can_take(upstream[-1]):
-            *upstream, fed = upstream
-        if upstream:
+        if upstream.terms and self.saving.can_be_fed and stage.can_take(upstream):
+            fed = upstream.terms.pop()
+        if upstream.terms:
             form = self.first_result._replace(dtype=torch.float32) if fed else self.first_result
-            cotangents[0] = summed_products(upstream, form, config)
+            cotangents[0] = upstream.total(form, stage.config)
 
         needed = needs.gradients(derivative)
         targets = [self.dtype] * count + self.tensor_dtypes
@@ -159,38 +162,16 @@ class Kept:
             int(self.first_result.shape[-1]) if fed else None,
         )
         dtypes = _result_dtypes(derivative, passes, needed, tuple(targets))
-        step = backward_step(passes.backward, given, dtypes, not derivative.defers(needed))
+        shares = not derivative.defers(needed)
+        step = backward_step(passes.backward, given, dtypes, shares, stage.grouped(passes.outputs))
 
         everything = held[2 * count :]
         everything[given.first : given.first + len(cotangents)] = cotangents
-        values = [everything[source] for source in step.tensors]
-        if step.program:
-            pairs = (fed if own == FED else held[2 * own : 2 * own + 2] for own in step.products)
-            operands = [operand for pair in pairs for operand in pair or ()]
-            operands = operands or phantom_operands(self.rows, 1, self.device)
-            if product_sizes(operands)[0] != self.rows:  # a product that is not read had the batch
-                operands[0] = _with_batch(operands[0], self.rows[:-1])
-            values = values + run_program(step.program, operands, values, numbers, config)
-        places = zip(passes.outputs, step.places, strict=True)
-        results = {index: values[place] for index, place in places if place is not None}
-        gradients = derivative.finished(results, needed, self.device)
-        return [
-            own if own is None or own.dtype == dtype else own.to(dtype)
-            for own, dtype in zip(gradients, targets, strict=False)
-        ]
-
-    def _can_take(self, fed: Factors) -> bool:
-        """The product must have this stage's rows, and pair with any that it computes again."""
-        if self.dtype is torch.float32 and any(map(is_narrow, fed)):
-            return False
-        return self.first_result.shape[:-1] == self.rows == fed[0].shape[:-1]
-
-
-def _with_batch(a: torch.Tensor, batch: Sequence[Any]) -> torch.Tensor:
-    def expanded(part: torch.Tensor) -> torch.Tensor:
-        return part.expand(*batch, *part.shape[a.dim() - 2 :]) if part.dim() else part
-
-    return a._mapped(expanded) if isinstance(a, QTensor) else expanded(a)
+        pairs = (fed if own == FED else held[2 * own : 2 * own + 2] for own in step.products)
+        operands = [operand for pair in pairs for operand in pair or ()]
+        found = stage.run(step, operands, [everything[source] for source in step.tensors], numbers)
+        results = {i: own for i, own in zip(passes.outputs, found, strict=True) if own is not None}
+        return stage.finished(derivative.finished(results, needed, self.device), targets)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -209,11 +190,6 @@ def _result_dtypes(
     return tuple(map(dtypes.get, passes.outputs))
 
 
-@functools.lru_cache(maxsize=64)
-def _without_invariance(config: Config) -> Config:
-    return Config(route=config.route, max_sms=config.max_sms)
-
-
 def run_saving(
     link: Link,
     lefts: Sequence[torch.Tensor],
@@ -223,9 +199,10 @@ def run_saving(
     config: Config,
 ) -> tuple[list[torch.Tensor], Kept, Held]:
     operands = link.operands(lefts, share.rights)
-    (rows, _), dtype = product_sizes(operands), working_dtype(operands)
+    dtype, indices = working_dtype(operands), share.indices
+    rows = (indices.row_count(operands[0]),) if indices else product_sizes(operands)[0]
     saving = _saving(link, needs, len(rows), dtype)
-    results = run_program(saving.passes.forward, operands, share.tensors, numbers, config)
+    results = link.run(saving.passes.forward, lefts, share, numbers, config)
     count = len(link.program.results)
     results, saved = results[:count], results[count:]
 
@@ -239,4 +216,5 @@ def run_saving(
         [without_fp64(tensor.dtype) for tensor in share.tensors],
         operands[0].device,
     )
-    return results, kept, [own if keeps else None for own, keeps in everything]
+    held = [own if keeps else None for own, keeps in everything]
+    return results, kept, held + (indices.present()[::-1] if indices else [])

@@ -14,10 +14,11 @@ from epifuse.ops import checks
 from epifuse.ops.aliasing import AliasCheck
 from epifuse.ops.checks import PLAIN_TYPES
 from epifuse.ops.formats import operand_layouts, unwrapped
-from epifuse.ops.operands import product_sizes
+from epifuse.ops.indices import check_values
+from epifuse.ops.shapes import call_sizes, new_layouts, result_shapes
 from epifuse.plan.config import Config
 from epifuse.plan.hardware import Gpu, gpu_of
-from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout, dense_strides
+from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout
 from epifuse.program.graph import Program
 from epifuse.routes.plan import Route, Runner
 from epifuse.routes.select import select_route
@@ -88,31 +89,28 @@ class Footprint:
     ) -> None:
         """`tensors` are the operands and the epilogue's. `outs` has None for a new result."""
         operands = tensors[: 2 * len(program.widths)]
-        rows, widths = product_sizes(operands)
+        sizes = call_sizes(program, tensors)
         self.device = tensors[0].device
         checks.check_extents([size for tensor in tensors for size in tensor.shape])
 
-        self.program, self.rows = program, rows
+        self.program, self.rows = program, tuple(sizes[0])
         wrapped = operand_layouts(operands, len(tensors))
         self.unwraps = bool(wrapped)
         self.memory = memory = [
             Layout.of(tensor, checks.is_host_scalar(tensor, self.device))
             for tensor in unwrapped(tensors)
         ]
-        self.makers = []
-        for result, out in zip(program.results, outs, strict=True):
-            shape = program.shape(result.dims, rows, widths)
-            order = result.memory_order
-            steps = (
-                dense_strides([shape[dim] for dim in order]) if result.pieces else [0] * len(shape)
-            )
-            strides = tuple(steps[order.index(dim)] for dim in range(len(shape)))
+        self.makers, shapes = [], result_shapes(program, tensors, sizes)
+        for result, shape, out in zip(program.results, shapes, outs, strict=True):
+            seen, new = new_layouts(result, shape)
             self.makers.append(
-                partial(torch.empty_strided, shape, strides, dtype=result.dtype, device=self.device)
+                partial(torch.empty_strided, *new[1:3], dtype=new.dtype, device=self.device)
             )
             if out is not None:
                 checks.check_out(out, shape, self.device)
-            memory.append(Layout(result.dtype, shape, strides) if out is None else Layout.of(out))
+            elif seen is not new:
+                wrapped[len(memory)] = seen
+            memory.append(new if out is None else Layout.of(out))
         self.layouts = [wrapped.get(slot, layout) for slot, layout in enumerate(memory)]
         self.a_sources = shares_a(operands)
 
@@ -143,7 +141,16 @@ class Call(Footprint):
 
     @cached_property
     def _runner(self) -> Runner:
-        return runner_of(self.route, self.device, self.config)
+        run, grouping = runner_of(self.route, self.device, self.config), self.program.grouping
+        wanted = self.device.type == "cpu" or (self.config.checked and self.device.type != "meta")
+        if grouping is None or grouping.along_k or not wanted:
+            return run
+
+        def checked(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
+            check_values(self.program, tensors, self.rows[0], self.layouts[0].shape[0])
+            run(tensors, numbers)
+
+        return checked
 
     def __call__(
         self,

@@ -8,10 +8,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from epifuse.ops.autograd import run_with_grad
 from epifuse.ops.config_text import config_from_text, config_text
-from epifuse.ops.custom_op import LIBRARY, empty_results, joined_numbers, split_numbers
+from epifuse.ops.custom_op import LIBRARY, joined_numbers, split_numbers
 from epifuse.ops.formats import WRAPPER_TYPES
 from epifuse.ops.forward import run_links, run_stages
 from epifuse.ops.link import Link, links_from_text, links_text, shares_of
+from epifuse.ops.shapes import empty_results
 from epifuse.plan.config import Config
 
 LIBRARY.define(
@@ -68,7 +69,8 @@ def _results(*args: Any) -> list[torch.Tensor]:
     links, tensors, _, _ = _parsed(*args)
     lefts, others = list[torch.Tensor](), list[torch.Tensor]()
     for link, share in zip(links, shares_of(links, tensors), strict=True):
-        results = empty_results(link.program, link.operands(lefts or share.lefts, share.rights))
+        program, operands, own = link.bound(link.program, lefts or share.lefts, share)
+        results = share.summed(empty_results(program, operands + own))
         lefts, others = results[:1], others + results[1:]
     return lefts + others
 

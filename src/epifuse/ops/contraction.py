@@ -12,8 +12,10 @@ from epifuse.formats.parts import Outline
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.recipes import recipe_of
 from epifuse.ops.custom_op import run_program
+from epifuse.ops.indices import Indices, grouped
 from epifuse.ops.operands import working_dtype
 from epifuse.ops.quantize import quantize_eagerly
+from epifuse.ops.rows import summed_by_index, summed_rows
 from epifuse.ops.stage import Narrowing
 from epifuse.plan.config import Config
 from epifuse.program.backward import product_program
@@ -34,6 +36,43 @@ class Form(NamedTuple):
             return cls(tuple(tensor.shape), tensor.axis == -2, tensor.dtype)
         by_columns = bool(tensor.stride(-1) != 1 and tensor.stride(-2) == 1)
         return cls(tuple(tensor.shape), by_columns, tensor.dtype)
+
+
+class Products(NamedTuple):
+    """Those whose sum is the gradient of an A."""
+
+    terms: list[Factors]
+    indices: Indices | None = None  # of a grouped stage
+    keeps_groups: bool = False  # as in its Link
+
+    def total(self, form: Form, config: Config) -> torch.Tensor:
+        if self.indices is None:
+            return summed_products(self.terms, form, config)
+        offsets, gather, inverse, *_ = self.indices
+        wide = form.dtype if gather is None or form.dtype.itemsize > 1 else torch.float32
+        total: list[torch.Tensor] = []
+        for number, term in enumerate(self.terms, 1):
+            stored = wide if number == len(self.terms) else torch.float32
+            program = product_program(1, int(form.shape[-1]), stored, bool(total))
+            program, tensors = grouped(program, total, offsets)
+            total = run_program(program, [*term], tensors, [], config)
+        if inverse is not None:
+            total = [summed_rows(total[0], inverse)]
+        elif gather is not None:
+            total = [summed_by_index(total[0], gather, form.shape[0])]
+        return total[0] if wide is form.dtype else total[0].to(form.dtype)
+
+
+def group_sums(
+    factors: Factors, offsets: torch.Tensor, form: Form, config: Config, into: torch.Tensor | None
+) -> torch.Tensor:
+    """`left[rows].T @ right[rows]` for each group's rows, which is added to `into` if given."""
+    left, right = factors[::-1] if form.by_columns else factors
+    addends = [] if into is None else [into.mT if form.by_columns else into]
+    program = product_program(2, int(right.shape[-1]), form.dtype, bool(addends))
+    program, tensors = grouped(program, addends, offsets, along_k=True)
+    (total,) = run_program(program, [left.mT, right], tensors, [], config, addends)
+    return total.mT if form.by_columns else total
 
 
 def transposed(operand: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -17,11 +17,11 @@ from epifuse.ops.formats import (
     wrappings_of,
     wrappings_text,
 )
-from epifuse.ops.operands import product_sizes
 from epifuse.ops.recording import Epilogue, traced
 from epifuse.ops.routine import launched
+from epifuse.ops.shapes import call_sizes, empty_results, tensor_shapes
 from epifuse.plan.config import Config
-from epifuse.program.graph import Program, Result
+from epifuse.program.graph import Program
 from epifuse.program.record import Tape
 from epifuse.program.symbols import is_symbol
 from epifuse.program.trace import Trace, fits
@@ -51,7 +51,7 @@ def run_program(
     tensors: list[torch.Tensor],
     numbers: Sequence[Any],
     config: Config,
-    outs: Sequence[torch.Tensor] = (),
+    outs: Sequence[Any] = (),
 ) -> list[torch.Tensor]:
     """A number that a graph computes is a 0-d CPU tensor."""
     texts, everything = (program.text, config_text(config)), operands + tensors
@@ -93,9 +93,7 @@ def graph_numbers(numbers: Sequence[Any], programs: Sequence[Program]) -> list[A
 
 def sized(program: Program, tensors: Sequence[torch.Tensor]) -> Program:
     """For these operands and epilogue's tensors, which a graph may have been traced without."""
-    count = 2 * len(program.widths)
-    rows, widths = product_sizes(tensors[:count])
-    shapes = [tuple(tensor.shape) for tensor in tensors[count:]]
+    (rows, widths), shapes = call_sizes(program, tensors), tensor_shapes(program, tensors)
     if not fits(program, rows, widths, shapes):
         raise ValueError(
             f"The epilogue's tensors {shapes} and products {[(*rows, n) for n in widths]} do "
@@ -154,7 +152,7 @@ LIBRARY.impl("matmul", _run, "CompositeExplicitAutograd")
 def _results(operands: list[torch.Tensor], tensors: list[torch.Tensor], *rest: Any) -> Any:
     *_, program, _, wrappings = rest
     whole = wrapped(operands + tensors, wrappings_from_text(wrappings))
-    return empty_results(Program.from_text(program), whole[: len(operands)])
+    return empty_results(Program.from_text(program), whole)
 
 
 def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -166,18 +164,6 @@ def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str
 
 for _kind in WRAPPER_TYPES:
     torch.library.register_torch_dispatch("epifuse::matmul", _kind, _unwrap, lib=LIBRARY)
-
-
-def empty_results(program: Program, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    sizes, device = product_sizes(operands), operands[0].device
-
-    def empty(result: Result) -> torch.Tensor:
-        shape, dtype = program.shape(result.dims, *sizes), result.dtype
-        if not result.pieces:
-            return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
-        return torch.empty_permuted(shape, result.memory_order, dtype=dtype, device=device)
-
-    return [*map(empty, program.results)]
 
 
 def copied_out(results: Sequence[torch.Tensor], out: Any) -> list[torch.Tensor]:
@@ -202,7 +188,7 @@ def traced_with_symbols(
     wanted: tuple[bool, ...] | None = None,
 ) -> Trace:
     """Trace with one value of each symbol. Converting a symbol makes the graph guard on it."""
-    rows, widths = product_sizes(operands)
+    rows, widths = tape.sizes
     checks.check_epilogue_tensors(tape.tensors, operands[0].device)
     found = traced(tape, epilogue, args, wanted)
     for slot in found.constant_slots:
@@ -213,8 +199,8 @@ def traced_with_symbols(
     program = found.program
     for size in (*(() if found.any_rows else rows), *(() if program.resizable else widths)):
         int(size)
-    for dims, tensor in zip(program.tensors, tape.tensors, strict=False):
-        torch._check(tensor.dim() == len(dims))
-        for size, expected in zip(tensor.shape, program.shape(dims, rows, widths), strict=True):
+    for dims, shape in zip(program.tensors, tape.shapes, strict=False):
+        torch._check(len(shape) == len(dims))
+        for size, expected in zip(shape, program.shape(dims, rows, widths), strict=True):
             torch._check(size == expected)
     return found

@@ -20,8 +20,10 @@ from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.dtypes import compute_dtype
 from epifuse.ops import checks
 from epifuse.ops.config_text import CONFIG_FIELDS
-from epifuse.ops.custom_op import copied_out, empty_results, traced_with_symbols
-from epifuse.ops.eager import run_chain_eagerly, run_eagerly
+from epifuse.ops.custom_op import copied_out, traced_with_symbols
+from epifuse.ops.eager import run_chain_eagerly, run_eagerly, run_grouped_eagerly
+from epifuse.ops.indices import Indices, stage_indices
+from epifuse.ops.link import Link, Share
 from epifuse.ops.linking import linked, requires_grad
 from epifuse.ops.operands import (
     intermediate_dtype,
@@ -31,20 +33,22 @@ from epifuse.ops.operands import (
     under_autocast,
 )
 from epifuse.ops.quantize import quantize_eagerly
-from epifuse.ops.recording import identity, record, stored
+from epifuse.ops.recording import Epilogue, identity, record, stored
+from epifuse.ops.shapes import empty_results
 from epifuse.ops.stage import Grad, Stage, backward_options, buffers_of
 from epifuse.ops.turning import turned_if_fit
 from epifuse.plan.config import Config
 from epifuse.program.assembly import assembled
+from epifuse.program.grouping import PerGroup
 from epifuse.program.proxy import Proxy
 
 # If Dynamo gives up on a call and runs it eagerly, it must not go on to compile the recorder.
-for _function in (run_eagerly, run_chain_eagerly):
+for _function in (run_eagerly, run_chain_eagerly, run_grouped_eagerly):
     set_code_exec_strategy(
         _function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
     )
 
-# Three markers stand in the traced body, for each stage in turn. They run only to tell Dynamo of
+# Markers stand in the traced body, for each stage in turn. They run only to tell Dynamo of
 # shapes and dtypes, and of what requires grad.
 
 
@@ -56,9 +60,10 @@ def _like_a_result(tensor: torch.Tensor, sources: Iterable[Any]) -> torch.Tensor
 
 @torch.compiler.allow_in_graph
 def _accumulators(
-    operands: list[torch.Tensor], buffers: list[torch.Tensor | None], options: Any
+    operands: list[torch.Tensor], buffers: list[Any], options: Any, indices: list[Any]
 ) -> list[torch.Tensor]:
     rows, widths = product_sizes(operands)
+    rows = (Indices(*indices).row_count(operands[0]),) if indices else rows
     device = operands[0].device
     products = (torch.empty(*rows, n, dtype=torch.float32, device=device) for n in widths)
     return [_like_a_result(product, operands) for product in products]
@@ -70,6 +75,15 @@ def _argument(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @torch.compiler.allow_in_graph
+def _group_argument(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[0].to(compute_dtype(tensor.dtype), copy=True)
+
+
+def _marked(item: torch.Tensor | PerGroup) -> Any:
+    return _group_argument(item.tensor) if isinstance(item, PerGroup) else _argument(item)
+
+
+@torch.compiler.allow_in_graph
 def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> list[torch.Tensor]:
     """The results' dtypes and strides follow from the steps, so this traces the stage so far."""
     node: Any = get_current_node()
@@ -77,11 +91,21 @@ def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> 
     inputs = {each: each.meta["example_value"] for each in nodes}
     *_, start = node.graph.find_nodes(op="call_function", target=_accumulators)
     operands, replay = [own.meta["example_value"] for own in start.args[0]], _Replay(start, inputs)
-    operands, tape, epilogue = turned_if_fit(
-        operands, record(operands, replay, ()), replay, (), None
-    )
+    given = map_arg(start.args[3], lambda own: own.meta["example_value"])
+    indices = Indices(*given) if given else None
+    epilogue: Epilogue = replay
+    tape = record(operands, replay, (), indices and indices.row_count(operands[0]))
+    if not indices:
+        operands, tape, epilogue = turned_if_fit(operands, tape, replay, (), None)
     found = traced_with_symbols(operands, tape, epilogue, ())
-    results = empty_results(stored(found, result_dtype(operands[0]), None, dtypes), operands)
+    program = stored(found, result_dtype(operands[0]), None, dtypes)
+    link = Link(program, None, (*range(len(program.widths)),), 0, (), False, None)
+    # The seed, which may follow the tensors, has no bearing on any shape.
+    share = Share(
+        [], operands[1::2], (tape.tensors + operands)[: len(program.tensors)], [], indices
+    )
+    program, operands, others = link.bound(program, operands[::2], share)
+    results = share.summed(empty_results(program, operands + others))
     results[: len(tensors)] = map(_like_a_result, results, zip(tensors))
     return assembled(results, tape.assemblies)
 
@@ -107,6 +131,8 @@ class _Replay:
         while (node := node.next).target is not _results:
             if node.target is _argument:
                 values[node] = tape.argument(values[node.args[0]])
+            elif node.target is _group_argument:
+                values[node] = tape.argument(PerGroup(values[node.args[0]]))
             elif node.op == "get_attr":
                 raise UnsupportedEpilogue(
                     "Cannot fuse an `autograd.Function`, or another higher-order operator, inside "
@@ -137,10 +163,11 @@ class _FusedMatmul(BaseHOP):
         )
         stages = []
         for start in starts:
-            operands, buffers, (recompute, narrowing) = map_arg(start.args, inputs.get)
+            operands, buffers, (recompute, narrowing), indices = map_arg(start.args, inputs.get)
             format, block = narrowing or (None, None)
             grad = Grad(format=format, block=block, b_into=buffers, recompute=recompute)
-            stages.append(Stage(operands[1::2], _Replay(start, inputs), grad=grad))
+            groups = Indices(*indices).options() if indices else {}
+            stages.append(Stage(operands[1::2], _Replay(start, inputs), grad=grad, **groups))
         a = [inputs[own] for own in starts[0].args[0][::2]]
         dtypes = [ends[-1].args[0][0], *(own for end in ends for own in end.args[0][1:])]
         return linked(a, stages, dtypes, config, symbolic=True).run(config)
@@ -165,6 +192,8 @@ def run_in_dynamo(
     # The body may only pass its operands on, so they are converted out here.
     rights = [first[1::2], *(under_autocast(paired(first[0], own.b))[1::2] for own in stages[1:])]
 
+    indices = [list(stage_indices(stage) or ()) for stage in stages]
+
     def body() -> Any:
         if not torch.compiler.is_dynamo_compiling():  # Dynamo could not trace an epilogue
             eager = _run_eagerly(a, stages, out, out_dtype, config)
@@ -175,8 +204,9 @@ def run_in_dynamo(
             grad, function = stage.grad, identity if stage.f is None else stage.f
             buffers = list(buffers_of(grad, len(rights[position])))
             operands = paired(lefts, rights[position])
-            products = _accumulators(operands, buffers, backward_options(grad))
-            outcome = function(*products, *tree_map_only(torch.Tensor, _argument, stage.args))
+            products = _accumulators(operands, buffers, backward_options(grad), indices[position])
+            arguments = tree_map_only((torch.Tensor, PerGroup), _marked, stage.args)
+            outcome = function(*products, *arguments)
             single = not isinstance(outcome, (tuple, list))
             results = [outcome] if single else outcome
             floating = [
@@ -208,4 +238,6 @@ def _run_eagerly(
     if len(stages) > 1:
         return run_chain_eagerly(a, stages, out_dtype, config)
     (stage,) = stages
+    if stage.offsets is not None:
+        return run_grouped_eagerly(a, stage, out, out_dtype, config)
     return run_eagerly(a, stage.b, stage.f, stage.args, out, out_dtype, stage.grad, config)

@@ -8,8 +8,9 @@ from torch._C import _len_torch_dispatch_stack
 
 from epifuse.ops import checks
 from epifuse.ops.call import Call, CallMemo, shares_a, signature
+from epifuse.ops.custom_op import copied_out
 from epifuse.ops.formats import unwrapped
-from epifuse.ops.linking import linked, requires_grad, run_alone
+from epifuse.ops.linking import linked, linked_alone, requires_grad, run_alone
 from epifuse.ops.operands import paired, result_dtype, under_autocast
 from epifuse.ops.recording import (
     Epilogue,
@@ -104,6 +105,17 @@ def run_chain_eagerly(
 ) -> Any:
     found = linked(a, stages, out_dtype, config)
     results = found.run(config)
+    return results[0] if found.single else tuple(results)
+
+
+def run_grouped_eagerly(
+    a: Any, stage: Stage, out: Any, out_dtype: Any, config: Config | None
+) -> Any:
+    found = linked_alone(a, stage, out, out_dtype, config)
+    if out is None or found.symbolic or found.differentiates:
+        results = copied_out(found.run(config), out)
+    else:
+        results = found.run_into(out, config)
     return results[0] if found.single else tuple(results)
 
 

@@ -13,7 +13,8 @@ from epifuse.ops.call import Call
 from epifuse.ops.chain import chain
 from epifuse.ops.eager import prepare
 from epifuse.ops.forward import joined_plan, plan_links
-from epifuse.ops.linking import Linked, linked
+from epifuse.ops.grouped import grouped_matmul, grouped_stage
+from epifuse.ops.linking import Linked, linked, linked_alone
 from epifuse.ops.matmul import matmul
 from epifuse.ops.operands import paired, under_autocast
 from epifuse.ops.recording import identity, outs_of, record
@@ -51,15 +52,16 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     Example:
         >>> print(ef.explain(ef.matmul, x, weight.T, torch.relu))
     """
-    check_function("explain", function, matmul, chain)
+    check_function("explain", function, matmul, grouped_matmul, chain)
     if function is chain:
         return _chain_plan(*args, **kwargs)
-    return recorded(*args, **kwargs).plan()
+    return RECORDERS[function](*args, **kwargs).plan()
 
 
 def check_function(caller: str, function: Any, *known: Callable[..., Any]) -> None:
     if not any(function is own for own in known):
-        names = " or ".join(f"ef.{own.__name__}" for own in known)
+        *others, last = (f"ef.{own.__name__}" for own in known)
+        names = f"{', '.join(others)} or {last}"
         given = getattr(function, "__name__", f"a {type(function).__name__}")
         raise TypeError(f"{caller} takes {names} and then its arguments, not {given}.")
 
@@ -108,3 +110,19 @@ def recorded(*args: Any, **kwargs: Any) -> Recorded:
     outs = outs_of(tape, out)
     tensors, is_turned = operands + tape.tensors, tape is not given
     return Recorded(call, tensors, tape.numbers, outs, found.draws, tape.assemblies, is_turned)
+
+
+def recorded_grouped(*args: Any, **kwargs: Any) -> Recorded:
+    bound = inspect.signature(grouped_matmul).bind(*args, **kwargs)
+    bound.apply_defaults()
+    a, *stage, out, out_dtype, grad, config = bound.arguments.values()
+    with torch.no_grad():
+        found = linked_alone(a, grouped_stage(*stage, grad), out, out_dtype, config, draws=False)
+    program, operands, tensors, outs = found.lone_call(out)
+    call = Call(program, operands + tensors, outs, config)
+    return Recorded(
+        call, operands + tensors, found.numbers, outs, False, found.assemblies[0], False
+    )
+
+
+RECORDERS: dict[Any, Callable[..., Recorded]] = {matmul: recorded, grouped_matmul: recorded_grouped}

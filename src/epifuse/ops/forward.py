@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from epifuse.ops.call import Call, CallMemo, signature
-from epifuse.ops.custom_op import is_traced, plain_numbers, run_program, sized
+from epifuse.ops.custom_op import is_traced, plain_numbers, sized
 from epifuse.ops.formats import unwrapped
 from epifuse.ops.link import Link, Share, numbers_of, shares_of
 from epifuse.ops.pair import PairCall, pair_call
@@ -31,8 +31,11 @@ def _pair(
     """One kernel for the first two of these stages, if that is chosen, and the tensors of each."""
     if len(links) < 2 or config.back_to_back is False:
         return None
-    first = _tensors(links[0], lefts, shares[0])
-    stand_in = links[0].stand_in(links[0].operands(lefts, shares[0].rights))
+    if shares[0].indices or shares[1].indices:
+        if config.back_to_back:
+            raise ValueError(f"{config} is impossible: the back-to-back kernel has no groups.")
+        return None
+    first, stand_in = _tensors(links[0], lefts, shares[0]), links[0].stand_in(lefts, shares[0])
     second = _tensors(links[1], [stand_in], shares[1])
     key = (*links[:2], config, allows_tf32(), *map(signature, first + second))
     known = _pairs.get(key)
@@ -81,10 +84,7 @@ def run_stages(
         if paired := pairs and _pair(links[at:], shares[at:], lefts, config):
             results = _run_pair(*paired, each_numbers[at], links[at:])
         else:
-            operands = links[at].operands(lefts, shares[at].rights)
-            results = run_program(
-                links[at].program, operands, shares[at].tensors, each_numbers[at], config
-            )
+            results = links[at].run(links[at].program, lefts, shares[at], each_numbers[at], config)
         lefts, at = results[:1], at + 1 + bool(paired)
         others += results[1:]
     return lefts + others
@@ -110,12 +110,12 @@ def plan_links(links: Sequence[Link], tensors: Tensors, config: Config) -> Itera
     lefts, at = shares[0].lefts, 0
     while at < len(links):
         if paired := _pair(links[at:], shares[at:], lefts, config):
-            plan, own, at = paired[0].route.plan(), paired[2], at + 1
+            plan, lefts, at = paired[0].route.plan(), paired[2][:1], at + 1
         else:
-            own, program = _tensors(links[at], lefts, shares[at]), links[at].program
-            plan = Call(program, own, [None] * len(program.results), config).route.plan()
+            program, operands, own = links[at].bound(links[at].program, lefts, shares[at])
+            plan = Call(program, operands + own, [None] * len(program.results), config).route.plan()
         if at + 1 < len(links):
-            stand_in = links[at].stand_in(own[: 2 * len(links[at].a_places)])
+            stand_in = links[at].stand_in(lefts, shares[at])
             lefts = [torch.empty(stand_in.shape, dtype=stand_in.dtype, device=stand_in.device)]
             plan = dataclasses.replace(plan, workspace_bytes=plan.workspace_bytes + lefts[0].nbytes)
         yield plan

@@ -9,8 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from epifuse.ops.operands import product_sizes
+from epifuse.ops.custom_op import run_program
+from epifuse.ops.indices import Indices, grouped
+from epifuse.ops.rows import summed_rows
+from epifuse.ops.shapes import call_sizes, result_shapes
 from epifuse.ops.stage import Narrowing
+from epifuse.plan.config import Config
 from epifuse.program.derivative import Derivative
 from epifuse.program.graph import Program, frozen
 
@@ -26,16 +30,53 @@ class Link:
     accumulates: tuple[bool, ...]  # for each product, whether its B has a buffer for its gradient
     recomputes: bool
     narrowing: Narrowing | None  # of the backward products' operands
+    has_indices: tuple[bool, ...] = ()  # for each of the Indices, if the stage is grouped
+    per_group: tuple[int, ...] = ()
+    keeps_groups: bool = False  # its rows are those of the stage before, in the same groups
 
     def operands(self, lefts: Sequence[Item], rights: Sequence[Item]) -> list[Item]:
         pairs = zip(self.a_places, rights, strict=True)
         return [operand for place, b in pairs for operand in (lefts[place], b)]
 
-    def stand_in(self, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    def bound(
+        self, program: Program, lefts: Sequence[torch.Tensor], share: "Share"
+    ) -> tuple[Program, list[torch.Tensor], list[torch.Tensor]]:
+        """What `run_program` takes, for the stage's own Program or one with more results."""
+        operands, tensors = self.operands(lefts, share.rights), share.tensors
+        if indices := share.indices:
+            scatter = () if indices.extent is None else (indices.scatter, indices.extent)
+            program, tensors = grouped(
+                *(program, tensors, indices.offsets, indices.gather),
+                scatter=scatter,
+                per_group=self.per_group,
+                scattered=len(self.program.results) * bool(scatter),
+            )
+        return program, operands, tensors
+
+    def run(
+        self,
+        program: Program,
+        lefts: Sequence[torch.Tensor],
+        share: "Share",
+        numbers: Sequence[Any],
+        config: Config,
+    ) -> list[torch.Tensor]:
+        return share.summed(run_program(*self.bound(program, lefts, share), numbers, config))
+
+    def stand_in(self, lefts: Sequence[torch.Tensor], share: "Share") -> torch.Tensor:
         """Has the type and shape of the first result, for a stage that is planned before that."""
-        result = self.program.results[0]
-        shape = self.program.shape(result.dims, *product_sizes(operands))
-        return torch.empty((), dtype=result.dtype, device=operands[0].device).expand(shape)
+        program, operands, tensors = self.bound(self.program, lefts, share)
+        every = operands + tensors
+        shape = result_shapes(program, every, call_sizes(program, every))[0]
+        if share.indices and share.indices.scatter_inverse is not None:
+            shape = share.indices.scatter_inverse.shape[0], *shape[1:]
+        return torch.empty((), dtype=program.results[0].dtype, device=every[0].device).expand(shape)
+
+    def indices(self, items: Iterator[Any]) -> Indices | None:
+        """Takes as many as the stage has."""
+        if not self.has_indices:
+            return None
+        return Indices(*[next(items) if own else None for own in self.has_indices])
 
 
 class Share(NamedTuple):
@@ -45,6 +86,13 @@ class Share(NamedTuple):
     rights: list[Any]
     tensors: list[Any]
     buffers: list[Any]  # one for each product, or None
+    indices: Indices | None = None
+
+    def summed(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
+        """With the first one's rows added up, if the stage scatters them to the same places."""
+        if self.indices and self.indices.scatter_inverse is not None:
+            results[0] = summed_rows(results[0], self.indices.scatter_inverse)
+        return results
 
 
 def shares_of(links: Sequence[Link], items: Sequence[Any]) -> Iterator[Share]:
@@ -52,9 +100,8 @@ def shares_of(links: Sequence[Link], items: Sequence[Any]) -> Iterator[Share]:
     for position, link in enumerate(links):
         counts = (max(link.a_places) + 1) * (position == 0), len(link.a_places)
         lefts, rights, tensors = ([*islice(rest, n)] for n in (*counts, len(link.program.tensors)))
-        yield Share(
-            lefts, rights, tensors, [next(rest) if own else None for own in link.accumulates]
-        )
+        buffers = [next(rest) if own else None for own in link.accumulates]
+        yield Share(lefts, rights, tensors, buffers, link.indices(rest))
 
 
 def numbers_of(links: Sequence[Link], numbers: Sequence[Any]) -> list[list[Any]]:
@@ -70,6 +117,7 @@ def links_text(links: Sequence[Link]) -> str:
                 *(link.program.text, link.derivative and link.derivative.text),
                 *(link.a_places, link.number_count, link.accumulates),
                 *(link.recomputes, link.narrowing),
+                *(link.has_indices, link.per_group, link.keeps_groups),
             ]
             for link in links
         ]

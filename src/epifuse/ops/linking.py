@@ -11,9 +11,16 @@ from epifuse.ops import checks
 from epifuse.ops.autograd import run_with_grad
 from epifuse.ops.call import signature
 from epifuse.ops.chain_op import run_as_op
-from epifuse.ops.custom_op import copied_out, graph_numbers, is_traced, traced_with_symbols
+from epifuse.ops.custom_op import (
+    copied_out,
+    graph_numbers,
+    is_traced,
+    run_program,
+    traced_with_symbols,
+)
 from epifuse.ops.forward import run_links
-from epifuse.ops.link import Link
+from epifuse.ops.indices import Indices, check_indices, check_per_group, stage_indices
+from epifuse.ops.link import Link, Share, shares_of
 from epifuse.ops.operands import intermediate_dtype, paired, result_dtype, under_autocast
 from epifuse.ops.recording import (
     Epilogue,
@@ -22,6 +29,7 @@ from epifuse.ops.recording import (
     draw_seed,
     identity,
     is_transformed,
+    outs_for,
     record,
     stored,
     traced,
@@ -30,7 +38,10 @@ from epifuse.ops.stage import Stage, backward_options, buffers_of
 from epifuse.ops.turning import turned_if_fit
 from epifuse.plan.config import Config
 from epifuse.program.assembly import Assembly, assembled
+from epifuse.program.graph import Program
+from epifuse.program.grouping import check_differentiable, check_groupable
 from epifuse.program.record import Tape
+from epifuse.program.symbols import example
 from epifuse.program.trace import Trace
 
 DEFAULT_CONFIG = Config()
@@ -43,6 +54,7 @@ class _Place(NamedTuple):
     others_before: int  # results of the earlier stages that are returned
     feeds: torch.dtype | None  # that of the next stage's A, unless it is the last
     differentiates: bool
+    keeps_groups: bool
 
 
 class _Found(NamedTuple):
@@ -73,25 +85,35 @@ class Linked:
         self.others: int = before.others if before else 0
         self.differentiates: bool = before.differentiates if before else False
         self.single = True
+        self._offsets: torch.Tensor | None = None  # of the last stage's results
 
     def add(
-        self, operands: list[torch.Tensor], tape: Tape, stage: Stage, feeds: torch.dtype | None
+        self,
+        operands: list[torch.Tensor],
+        tape: Tape,
+        stage: Stage,
+        feeds: torch.dtype | None,
+        indices: Indices | None = None,
     ) -> Any:
         """Returns a stand-in for the next stage's A, which is of the dtype `feeds`."""
         buffers = buffers_of(stage.grad, len(operands) // 2)
         if torch.is_grad_enabled() and not self.differentiates:
             accumulates = any(own is not None for own in buffers)
             self.differentiates = accumulates or requires_grad(operands + tape.tensors)
-        place = _Place(self.out_dtype, self.others, feeds, self.differentiates)
+        keeps_groups = bool(indices and indices.offsets is self._offsets and indices.gather is None)
+        self._offsets = indices.offsets if indices and indices.scatter is None else None
+        place = _Place(self.out_dtype, self.others, feeds, self.differentiates, keeps_groups)
         find = _find if self.symbolic else _remembered
-        link, draws, stand_in, _ = find(operands, tape, stage, buffers, place, self.symbolic)
+        link, draws, stand_in, _ = find(
+            operands, tape, stage, buffers, indices, place, self.symbolic
+        )
 
         if not self.links:
             self.tensors += {id(a): a for a in operands[::2]}.values()
         self.tensors += operands[1::2] + tape.tensors
         if draws:
             self.tensors.append((draw_seed if self.draws else blank_seed)(operands[0].device))
-        self.tensors += [own for own in buffers if own is not None]
+        self.tensors += [own for own in (*buffers, *(indices or ())) if own is not None]
         if self.symbolic:
             programs = [link.program, *([link.derivative.program] if link.derivative else [])]
             self.numbers += graph_numbers(tape.numbers, programs)
@@ -116,6 +138,22 @@ class Linked:
             last, *own = assembled([first, *rest[:count]], assemblies)
             rest, others = rest[count:], others + own
         return [last, *others]
+
+    def lone_call(self, out: Any) -> tuple[Program, list[Any], list[Any], tuple[Any, ...]]:
+        """What `run_program` takes for a chain of one stage, with its `outs`."""
+        (link,), (share,) = self.links, shares_of(self.links, self.tensors)
+        outs = outs_for(out, self.others + 1, len(link.program.results), self.assemblies[0])
+        return *link.bound(link.program, share.lefts, share), outs
+
+    def run_into(self, out: Any, config: Config | None) -> list[torch.Tensor]:
+        program, operands, tensors, outs = self.lone_call(out)
+        if torch.is_grad_enabled() and requires_grad(outs):
+            checks.refuse_out_with_grad()
+        for tensor in (own for own in outs if own is not None):
+            checks.check_memory(tensor)
+        config = config or DEFAULT_CONFIG
+        results = run_program(program, operands, tensors, self.numbers, config, outs)
+        return assembled(results, self.assemblies[0])
 
     def _run(self, config: Config | None) -> list[torch.Tensor]:
         chain = self.links, self.tensors, self.numbers, config or DEFAULT_CONFIG
@@ -153,19 +191,38 @@ def linked(
     for position, stage in enumerate(stages, 1):
         checks.check_options(stage.f, stage.args, stage.grad, config)
         operands = under_autocast(paired(a, stage.b))
-        tape = record(operands, _epilogue(stage), stage.args)
-        if tape.crosses_rows and len(stages) == 1:
+        rows = None
+        if indices := stage_indices(stage):
+            check_indices(indices, operands)
+            rows = indices.row_count(operands[0])
+        tape = record(operands, _epilogue(stage), stage.args, rows)
+        if tape.crosses_rows and len(stages) == 1 and not indices:
             operands, tape, f = turned_if_fit(
                 operands, tape, _epilogue(stage), stage.args, stage.grad
             )
             stage = Stage(operands[1::2], f, *stage.args, grad=stage.grad)
         feeds = intermediate_dtype(operands, stages[position].b) if stages[position:] else None
-        a = found.add(operands, tape, stage, feeds)
+        a = found.add(operands, tape, stage, feeds, indices)
         if isinstance(a, QTensor):
             found = Linked(out_dtype, found.symbolic, draws, before=found)
     if isinstance(out_dtype, tuple | list):
         checks.for_each_result("out_dtype", out_dtype, found.others + 1)
     return found
+
+
+def linked_alone(
+    a: Any, stage: Stage, out: Any, out_dtype: Any, config: Config | None, draws: bool = True
+) -> Linked:
+    """A chain of one stage, whose results have the dtypes of any `out`."""
+    if out is not None:
+        with torch.no_grad():
+            plain = linked(a, [stage], out_dtype, config, draws=False)
+        program, *_, outs = plain.lone_call(out)
+        visible = plain.others + 1
+        out_dtype = checks.chosen_dtypes(
+            outs[:visible], program.result_dtypes[:visible], [True] * visible
+        )
+    return linked(a, [stage], out_dtype, config, draws=draws)
 
 
 def run_alone(
@@ -191,22 +248,28 @@ def run_alone(
 
 
 def _remembered(
-    operands: list[torch.Tensor], tape: Tape, stage: Stage, buffers: Sequence[Any], *rest: Any
+    operands: list[torch.Tensor],
+    tape: Tape,
+    stage: Stage,
+    buffers: Sequence[Any],
+    indices: Indices | None,
+    *rest: Any,
 ) -> _Found:
     try:
         key = (
             tuple(tape.steps),
             tape.results,
+            tape.per_group,
             _a_places(operands),
             rest,
             backward_options(stage.grad),
             *[own.build for own in tape.assemblies],
             torch.get_default_dtype(),
-            *map(signature, [*operands, *tape.tensors, *buffers]),
+            *map(signature, [*operands, *tape.tensors, *buffers, *(indices or ())]),
         )
         known = _found.get(key)
     except (TypeError, RuntimeError):
-        _find(operands, tape, stage, buffers, *rest)  # for a better message
+        _find(operands, tape, stage, buffers, indices, *rest)  # for a better message
         raise
 
     def variant(found: _Found) -> Any:
@@ -215,7 +278,7 @@ def _remembered(
     if known and known.constant_slots:
         known = _found.get(variant(known))
     if known is None or is_transformed():
-        known = _found.put(key, _find(operands, tape, stage, buffers, *rest))
+        known = _found.put(key, _find(operands, tape, stage, buffers, indices, *rest))
         if known.constant_slots:
             _found.put(variant(known), known)
     return known
@@ -235,10 +298,13 @@ def _find(
     tape: Tape,
     stage: Stage,
     buffers: Sequence[Any],
+    indices: Indices | None,
     place: _Place,
     symbolic: bool,
 ) -> _Found:
     epilogue, dtype = _epilogue(stage), result_dtype(operands[0])
+    if indices:
+        check_per_group(tape.tensors, tape.per_group, indices.offsets.shape[0])
     plain = (traced_with_symbols if symbolic else checked_trace)(
         operands, tape, epilogue, stage.args
     )
@@ -263,8 +329,29 @@ def _find(
         len(tape.numbers),
         tuple(buffer is not None for buffer in buffers),
         *backward_options(stage.grad),
+        tuple(own is not None for own in indices or ()),
+        tape.per_group,
+        place.keeps_groups,
     )
-    stand_in = link.stand_in(operands) if place.feeds else None
+    if indices:
+        _check_grouped(link, example(indices.row_count(operands[0])), indices.scatter is not None)
+    tensors = tape.tensors + [blank_seed(operands[0].device)] * plain.draws
+    share = Share([], operands[1::2], tensors, [], indices)
+    lefts = [*{id(a): a for a in operands[::2]}.values()]
+    stand_in = link.stand_in(lefts, share) if place.feeds else None
     if stand_in is not None and tape.assemblies and tape.assemblies[0].place == 0:
         stand_in = tape.assemblies[0].build.stand_in(stand_in)
     return _Found(link, plain.draws, stand_in, plain.constant_slots + joint.constant_slots)
+
+
+def _check_grouped(link: Link, rows: int, scatters: bool) -> None:
+    check_groupable(link.program, link.per_group, rows, scatters)
+    if link.derivative is None:
+        return
+    if link.narrowing:
+        raise NotImplementedError(
+            "A grouped product's backward pass runs in the operands' dtype, since fp8 needs each "
+            "group to start on a whole block. Leave `format` out of its ef.Grad."
+        )
+    if link.per_group:
+        check_differentiable(link.derivative)

@@ -15,7 +15,10 @@ from epifuse.memo import Memo
 from epifuse.ops.custom_op import is_traced, run_program
 from epifuse.ops.recording import is_transformed, record, traced
 from epifuse.plan.config import Config
+from epifuse.plan.hardware import HOPPER, gpu_of
+from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout
 from epifuse.plan.problem import MAX_EXTENT
+from epifuse.program.assembly import to_be_swizzled
 from epifuse.program.graph import Program
 from epifuse.program.quantized import quantize
 
@@ -35,9 +38,13 @@ def has_kernels(values: Tensor) -> bool:
 
 
 def parts_by_kernels(
-    values: Tensor, scaling: Scaling, scale: Tensor | None, global_scale: Tensor | None
+    values: Tensor,
+    scaling: Scaling,
+    scale: Tensor | None,
+    global_scale: Tensor | None,
+    swizzles: bool = False,
 ) -> Parts | None:
-    """The packed codes, the plain scales and the zero points. None if PyTorch must find them."""
+    """The packed codes, the scales and the zero points. None if PyTorch must find them."""
     if not has_kernels(values) or not values.numel() or max(values.shape) > MAX_EXTENT:
         return None
     if scale is not None and scale.dtype not in READABLE:
@@ -54,20 +61,37 @@ def parts_by_kernels(
 
     operands = phantom_operands(values.shape[:-1], values.shape[-1], values.device)
     arguments = values.resolve_neg(), scale, global_scale
-    key = scaling, *(None if own is None else (own.shape, own.dtype) for own in arguments)
-    (program,) = _programs.get(key) or _programs.put(key, [_program(operands, scaling, arguments)])
+    options = scaling, swizzles, _needs_turning(values)
+    key = options, *(None if own is None else (own.shape, own.dtype) for own in arguments)
+    (program,) = _programs.get(key) or _programs.put(key, [_program(operands, arguments, *options)])
     tensors = [own for own in arguments if own is not None]
     return None if program is None else Parts(*run_program(program, operands, tensors, [], _CONFIG))
 
 
+def _needs_turning(values: Tensor) -> bool:
+    """Whether its blocks lie across memory. A GEMM kernel transposes such an argument in shared
+    memory, where a sweep would use a sliver of each line that it reads.
+    """
+    gpu, layout = gpu_of(values.device), Layout.of(values)
+    across = layout.strides[-2] == 1 < min(layout.shape[-2:]) and layout.aligned
+    lines_fit = layout.strides[-1] * values.element_size() % TMA_ALIGNMENT_BYTES == 0
+    return across and lines_fit and gpu is not None and gpu.capability == HOPPER
+
+
 def _program(
-    operands: list[Tensor], scaling: Scaling, arguments: tuple[Any, ...]
+    operands: list[Tensor],
+    arguments: tuple[Any, ...],
+    scaling: Scaling,
+    swizzles: bool,
+    turns: bool,
 ) -> Program | None:
     def epilogue(acc: Any, values: Tensor, *given: Tensor | None) -> list[Tensor]:
-        values, _ = torch.broadcast_tensors(values, acc)
+        # The product is zeros, and subtracting them keeps every bit.
+        values = values - acc if turns else torch.broadcast_tensors(values, acc)[0]
         options = tuple(scaling._replace(exact=True))
         parts = acc.pool.tape.call(quantize, (values, options, False, *given))
-        return [parts[place] for place in range(2 + scaling.has_zero)]
+        codes, scale, *zero = (parts[place] for place in range(2 + scaling.has_zero))
+        return [codes, acc.pool.tape.call(to_be_swizzled, (scale,)) if swizzles else scale, *zero]
 
     try:
         program = traced(record(operands, epilogue, arguments), epilogue, arguments).program

@@ -76,15 +76,16 @@ def _parts(request: Request, x: Tensor) -> Parts:
     scaling, outline, scale, global_scale = request
     values = x.dequantize(torch.float32) if isinstance(x, QTensor) else x
     values = values.mT if outline.transposed else values
-    found = parts_by_kernels(values, scaling, scale, global_scale)
+    found = parts_by_kernels(values, scaling, scale, global_scale, outline.swizzled)
     if found is None:
         # The caller may go on to update its own, as delayed scaling does.
         scale = None if scale is None else scale.clone()
         codes, scale, zero = quantized(values, scaling, scale, global_scale)
+        scale = swizzled(scale) if outline.swizzled else scale
         found = Parts(pack(codes, scaling.encoding.bits), scale, zero)
     return Parts(
         found.codes.contiguous(),
-        swizzled(found.scale) if outline.swizzled else found.scale.contiguous(),
+        found.scale.contiguous(),
         None if found.zero is None else found.zero.contiguous(),
         None if global_scale is None else global_scale.clone(),
     )

@@ -1,6 +1,6 @@
 """A call's epilogue, recorded and then turned into a Program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from epifuse.ops import checks
 from epifuse.ops.formats import unwrapped
 from epifuse.ops.operands import product_sizes
+from epifuse.program.assembly import Assembly
 from epifuse.program.graph import Program
 from epifuse.program.leaves import SEED_WORDS
 from epifuse.program.record import Tape
@@ -24,8 +25,11 @@ def identity(*products: Any) -> Any:
     return products if len(products) > 1 else products[0]
 
 
-def record(operands: list[torch.Tensor], epilogue: Epilogue, args: tuple[Any, ...]) -> Tape:
-    tape = Tape(operands, product_sizes)
+def record(
+    operands: list[torch.Tensor], epilogue: Epilogue, args: tuple[Any, ...], rows: Any = None
+) -> Tape:
+    """A grouped product has its `rows` given."""
+    tape = Tape(operands, product_sizes, rows)
     try:
         tape.run(epilogue, args)
     except StepError as error:
@@ -45,11 +49,15 @@ def traced(
 
 
 def outs_of(tape: Tape, out: Any) -> tuple[Any, ...]:
-    """One entry for each of the Program's results."""
-    outs = checks.for_each_result("out", out, tape.visible)
-    if any(outs[own.place] is not None for own in tape.assemblies):
+    return outs_for(out, tape.visible, len(tape.results), tape.assemblies)
+
+
+def outs_for(out: Any, visible: int, count: int, assemblies: Sequence[Assembly]) -> tuple[Any, ...]:
+    """One entry for each of a Program's `count` results, of which the caller sees the first."""
+    outs = checks.for_each_result("out", out, visible)
+    if any(outs[own.place] is not None for own in assemblies):
         raise TypeError("A quantised result cannot be written to `out`. Give None in its place.")
-    return outs + (None,) * (len(tape.results) - tape.visible)
+    return outs + (None,) * (count - visible)
 
 
 def is_transformed() -> bool:

@@ -1,13 +1,14 @@
-"""`ef.Stage` and `ef.Grad`."""
+"""`ef.Stage`, `ef.Grad` and `ef.per_group`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from epifuse.formats.blocks import Block, parsed_block
 from epifuse.formats.recipes import settled
+from epifuse.program.grouping import PerGroup
 
 _GRADIENT_FORMATS = ("e4m3", "e5m2", "mxfp8")
 Narrowing = tuple[str, Block]  # a format, and a block whose columns are those that are summed over
@@ -54,17 +55,35 @@ def backward_options(grad: Grad | None) -> tuple[bool, Narrowing | None]:
     return grad.recompute, None if grad.format is None else (grad.format, parsed_block(grad.block))
 
 
+class Inverted(NamedTuple):
+    """An index that may repeat, and for each row that it names, the rows that do so, or -1.
+
+    As a `gather`, it spares the backward pass a sort. As a `scatter`, it sums the rows that meet.
+    """
+
+    index: torch.Tensor  # type: ignore[assignment]
+    inverse: torch.Tensor
+
+
 class Stage:
-    """One product of `ef.chain`. Its arguments are those that follow `a` in `ef.matmul`."""
+    """One product of `ef.chain`. Its arguments are those that follow `a` in `ef.matmul`.
+
+    With `offsets`, they are those of `ef.grouped_matmul`.
+    """
 
     def __init__(
         self,
         b: torch.Tensor | Sequence[torch.Tensor],
         f: Callable[..., Any] | None = None,
         *args: Any,
+        offsets: torch.Tensor | None = None,
+        gather: torch.Tensor | Inverted | None = None,
+        scatter: torch.Tensor | Inverted | None = None,
+        out_rows: int | None = None,
         grad: Grad | None = None,
     ) -> None:
         self.b, self.f, self.args, self.grad = b, f, args, grad
+        self.offsets, self.gather, self.scatter, self.out_rows = offsets, gather, scatter, out_rows
 
 
 def buffers_of(grad: Grad | None, count: int) -> Sequence[Any]:
@@ -79,3 +98,17 @@ def buffers_of(grad: Grad | None, count: int) -> Sequence[Any]:
             "with None for those that take an ordinary gradient."
         )
     return buffers
+
+
+def per_group(tensor: torch.Tensor) -> PerGroup:
+    """Mark a (G, ...) argument of a grouped product. The epilogue gets each row's own `tensor[g]`.
+
+    Example:
+        >>> ef.grouped_matmul(x, w.mT, offsets, torch.clamp_max, ef.per_group(limits))
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(
+            f"ef.per_group takes a (G, ...) tensor, not a {type(tensor).__name__}. Pass a value "
+            "that all the groups share as it is."
+        )
+    return PerGroup(tensor)

@@ -11,9 +11,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from epifuse.ops.call import Call, CallMemo
-from epifuse.ops.explain import Recorded, check_function, recorded
+from epifuse.ops.explain import RECORDERS, Recorded, check_function
 from epifuse.ops.formats import unwrapped
-from epifuse.ops.matmul import matmul
 from epifuse.ops.recording import draw_seed
 from epifuse.plan.config import Config
 from epifuse.plan.layout import Layout
@@ -39,7 +38,8 @@ def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     Example:
         >>> ef.tune(ef.matmul, x, weight.T, torch.relu)
     """
-    check_function("tune", function, matmul)
+    check_function("tune", function, *RECORDERS)
+    recorded = RECORDERS[function]
     leaves = tree_leaves((args, kwargs))
     gpus = {own.get_device() for own in leaves if isinstance(own, torch.Tensor) and own.is_cuda}
     if gpus and torch.cuda.is_current_stream_capturing():
@@ -68,7 +68,7 @@ def _search(own: Recorded, rivals: Sequence[Config]) -> Config:
     library = Config(route="library", arch=own.call.config.arch)
     expected = Call(program, tensors, [None] * len(own.outs), library)(probes, numbers)
     outs = [
-        twin(new if out is None else out) if result.pieces else None
+        twin(new if out is None else out) if result.pieces and not result.swizzled else None
         for out, new, result in zip(own.outs, expected, program.results, strict=True)
     ]
     calls = {config: Call(program, tensors, outs, config) for config in rivals}

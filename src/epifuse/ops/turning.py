@@ -32,8 +32,10 @@ def turned_if_fit(
     if not (tape.crosses_rows and _can_swap(operands)) or (grad and grad.b_into is not None):
         return given
 
-    def of_transpose(acc: torch.Tensor, *arguments: Any) -> Any:
-        return epilogue(acc.mT, *arguments)
+    count = len(operands) // 2
+
+    def of_transpose(*inputs: Any) -> Any:
+        return epilogue(*[acc.mT for acc in inputs[:count]], *inputs[count:])
 
     # M becomes the width, of which a graph takes only one value.
     if is_symbol(operands[0].shape[-2]) and _is_traceable(tape, epilogue, args):
@@ -41,7 +43,7 @@ def turned_if_fit(
     key = tape.script()._replace(numbers=()), tape.results, *[own.build for own in tape.assemblies]
     known = _turns.get(key)
     if known is not False:
-        swapped = [operand.mT for operand in reversed(operands)]
+        swapped = [operands[slot ^ 1].mT for slot in range(len(operands))]
         with contextlib.suppress(UnsupportedEpilogue):
             own = record(swapped, of_transpose, args)
             if known or (not own.crosses_rows and _is_traceable(own, of_transpose, args)):
@@ -52,10 +54,16 @@ def turned_if_fit(
 
 
 def _can_swap(operands: list[torch.Tensor]) -> bool:
-    """Some weights can only be `b`, and the results' default dtype must stay as it is."""
-    a, b, *others = operands
-    only_b = isinstance(b, KBlocked) or (isinstance(b, QTensor) and b._positions is not None)
-    return not (others or only_b) and result_dtype(a) == result_dtype(b)
+    """Some weights can only be `b`, and the results' default dtype must stay as it is.
+
+    The b's become a's, which must all have the same rows.
+    """
+    a, first = operands[:2]
+    return result_dtype(a) == result_dtype(first) and all(
+        b.shape[-1] == first.shape[-1]
+        and not (isinstance(b, KBlocked) or (isinstance(b, QTensor) and b._positions is not None))
+        for b in operands[1::2]
+    )
 
 
 def _is_traceable(tape: Tape, epilogue: Epilogue, args: tuple[Any, ...]) -> bool:

@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+import torch
+
 from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, View, round_up
 
 TMA_STRIDE_LIMIT_BYTES = 2**40
@@ -60,6 +62,19 @@ class Access(NamedTuple):
     slices_at_once: int = 0  # how many of an element's terms are loaded together
     fed: bool = False  # to a second product, through registers, so that it is never in memory
     in_words: bool = False  # its elements are bytes, and its rows can be read eight at a time
+    swizzled_axis: int | None = None
+    index_dtype: torch.dtype | None = None  # if its rows are scattered
+
+
+def plain_access(view: View) -> Access:
+    """For a kernel that has no TMA."""
+    return Access(
+        None,
+        by_value=view.by_value,
+        adjacent=view.strides[-1] == 1,
+        swizzled_axis=view.swizzled_axis,
+        index_dtype=view.index.dtype if view.index else None,
+    )
 
 
 def access_of(view: View, batch: tuple[int, ...], written: bool = False) -> Access:
@@ -70,7 +85,9 @@ def access_of(view: View, batch: tuple[int, ...], written: bool = False) -> Acce
     pairs = list(zip(batch, view.batch_strides, strict=True))[-MAP_BATCH_AXES:]
     mask = sum(1 << axis for axis, (size, stride) in enumerate(pairs) if stride or size == 1)
     direct = store_obstacle(lines) if written else view.scattered and load_obstacle(lines)
-    adjacent, steps = view.strides[-1] == 1, (view.offset, *view.strides[:-1])
-    aligned = adjacent and view.base_aligned and not any(step % 8 for step in steps)
+    steps = view.offset, *view.strides[:-1]
+    aligned = view.strides[-1] == 1 and view.base_aligned and not any(step % 8 for step in steps)
     in_words = aligned and view.dtype.itemsize == 1
-    return Access(None if direct else order, mask, view.by_value, adjacent, in_words=in_words)
+    return plain_access(view)._replace(
+        order=None if direct else order, batch_mask=mask, in_words=in_words
+    )

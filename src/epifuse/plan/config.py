@@ -22,6 +22,7 @@ Raster = Literal[
     "zigzag_n32",
 ]
 
+_FLAGS = ("batch_invariant", "checked", "fast_accumulate", "swap_operands", "back_to_back")
 _CHOICES = {
     "route": Route,
     "consumers": Consumers,
@@ -41,6 +42,8 @@ class Config:
         arch: The GPU to plan for, such as "sm_90", so that `explain` works without one. A call
             that runs checks it against the tensors' device.
         batch_invariant: Make a row's bits independent of the other rows, and of their number.
+        checked: Raise if a grouped call's offsets or indices are out of order or out of range.
+            That waits for the GPU. On the CPU they are always checked.
         fast_accumulate: Leave all of an fp8 product's sum to the tensor cores, which keep some 14
             bits of it, unless its scales change along K.
         tile: Rows and columns of the output that one CTA computes at a time.
@@ -68,6 +71,7 @@ class Config:
     route: Route | None = None
     arch: str | None = None
     batch_invariant: bool | None = None
+    checked: bool | None = None
     fast_accumulate: bool | None = None
     tile: tuple[int, int] | None = None
     cluster: tuple[int, int] | None = None
@@ -85,7 +89,7 @@ class Config:
     def __post_init__(self) -> None:
         for name, kind in _CHOICES.items():
             self._require(name, getattr(self, name) in get_args(kind), f"one of {get_args(kind)}")
-        for name in ("batch_invariant", "fast_accumulate", "swap_operands", "back_to_back"):
+        for name in _FLAGS:
             self._require(name, type(getattr(self, name)) is bool, "True or False")
         for name in ("stages", "split_k", "max_sms"):
             self._require(name, _positive(getattr(self, name)), "a positive integer")

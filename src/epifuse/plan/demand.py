@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 
 from epifuse.formats.dtypes import FP8
-from epifuse.plan.addressing import MAP_BATCH_AXES, Access, access_of
+from epifuse.plan.addressing import MAP_BATCH_AXES, Access, Order, access_of
 from epifuse.plan.config import Config
 from epifuse.plan.feeds import Phase, feed_of
+from epifuse.plan.groups import Table
 from epifuse.plan.kernel import Demand
 from epifuse.plan.layout import View
 from epifuse.plan.partition import Graph
@@ -25,10 +26,17 @@ def without_sizes(problem: Problem, config: Config) -> Sizeless:
     accesses = tuple(
         access_of(view, batch, index in written) for index, view in enumerate(problem.views)
     )
+    if problem.groups_rows:  # TMA cannot start in the middle of 16 bytes, and a group may
+        accesses = tuple(
+            own._replace(order=None) if own.order is Order.COLUMN_MAJOR else own for own in accesses
+        )
     whole = whole_sources(problem.nodes)
     phases: dict[object, Phase] = {}
     for source, product in enumerate(problem.products):
         alone = _phase(product, batch, source in whole, config)
+        if problem.groups:  # for the same reason, the axis that they divide must be the outer one
+            along_k = problem.groups.along_k
+            alone = alone._replace(a_k_major=not along_k, b_k_major=alone.b_k_major and not along_k)
         key = product.a, alone, _grid_steps(product.b)
         phase = phases.get(key, alone)
         phases[key] = phase._replace(sources=(*phase.sources, source))
@@ -46,8 +54,10 @@ def without_sizes(problem: Problem, config: Config) -> Sizeless:
         min(len(batch), MAP_BATCH_AXES),
         tuple(b.block_stride // step_elements(b.dtype) for _, b in problem.products),
         bool(config.batch_invariant),
+        Table.of(problem),
     )
-    return Graph(problem.nodes, problem.stores, widths, len(batch), len(accesses)), accesses, demand
+    shape = widths, len(batch), len(accesses), problem.groups_rows
+    return Graph(problem.nodes, problem.stores, *shape), accesses, demand
 
 
 def _phase(product: Product, batch: tuple[int, ...], whole: bool, config: Config) -> Phase:
@@ -81,6 +91,11 @@ def within_demand(config: Config, demand: Demand) -> Config:
                 f"left side. Leave `swap_operands` out."
             )
         config = replace(config, swap_operands=demand.swapped)
+    if demand.groups and config.split_k_mode in ("global", "stream"):
+        raise ValueError(
+            f"{config} is impossible with groups: only the GPU knows how many tiles they have. "
+            "Use split_k_mode='cluster'."
+        )
     if any(phase.whole for phase in demand.phases):
         if (config.split_k or 1) > 1 or (config.split_k_mode and not config.split_k):
             raise ValueError(

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from epifuse.formats.packing import is_padded
 from epifuse.plan.coding import coded, needs_own_rows, part_layouts
 from epifuse.plan.layout import NO_MEMORY, Layout, View, dense_strides
-from epifuse.plan.problem import MAX_EXTENT, Problem, Product, Rewriter, Store
+from epifuse.plan.problem import MAX_EXTENT, Groups, Problem, Product, Rewriter, Store
 from epifuse.program.columns import Columns, Split
-from epifuse.program.graph import COLUMNS, LOOKUP, REDUCTIONS, Node, Program
+from epifuse.program.graph import COLUMNS, LOOKUP, REDUCTIONS, ROWS, Node, Program
+from epifuse.program.grouping import scattered_results
 from epifuse.program.values import is_axis
 
 Roles = Sequence[int | None]
@@ -38,7 +40,24 @@ class Bound(NamedTuple):
 def describe(
     program: Program, rows: tuple[int, ...], layouts: Sequence[Layout], a_sources: Sequence[int]
 ) -> Problem:
-    return describe_together([Bound(program, layouts, a_sources)], rows)[0]
+    call = Bound(program, layouts, a_sources)
+    if program.grouping is None:
+        return describe_together([call], rows)[0]
+    # The groups are the one batch axis, which is never merged with the rows.
+    rows = (_index_layout(call, 0)[1].shape[0], rows[-1])
+    uses = _uses(call, rows)
+    leading = {key: _leading_strides(*use, len(rows)) for key, use in uses.items()}
+    return _over_axes(call, uses, leading, rows, [_Axis(size, at) for at, size in enumerate(rows)])
+
+
+def _index_layout(call: Bound, index: int) -> tuple[int, Layout]:
+    slot = 2 * len(call.program.widths) + len(call.program.tensors) + index
+    return slot, call.layouts[slot]
+
+
+def _index_view(call: Bound, index: int, name: str, choices: int) -> View:
+    slot, layout = _index_layout(call, index)
+    return View(name, slot, layout.dtype, layout.shape[0], choices, (0, layout.strides[0], 0))
 
 
 def describe_together(calls: Sequence[Bound], rows: tuple[int, ...]) -> list[Problem]:
@@ -81,9 +100,13 @@ def _uses(call: Bound, rows: tuple[int, ...]) -> _Uses:
             layouts[first_output + index],
             [min(d, COLUMNS) for d in result.dims],
         )
+        if result.swizzled:
+            uses[_OWN_ROWS] = Layout(torch.int64, rows[-1:], (1,)), (-2,)
+    per_group = program.grouping.per_group if program.grouping else ()
     for node in program.nodes:
         if node.op == "input":
-            uses[node] = layouts[first_tensor + node.source], node.axes
+            groups = (ROWS - 1,) * (node.source in per_group)
+            uses[node] = layouts[first_tensor + node.source], groups + node.axes
         elif node.op == "row" or node.op in REDUCTIONS:
             shape = tuple(rows[axis + 1] for axis in node.axes if axis)
             uses[node] = Layout(torch.int64, shape, dense_strides(shape)), node.axes
@@ -101,6 +124,8 @@ def _over_axes(
     first_tensor = 2 * len(program.widths)
     first_output = len(layouts) - len(program.results)
 
+    grouping, scattered_slots = program.grouping, scattered_results(program, rows[-1])
+
     def viewed(key: object, name: str, slot: int, columns: Columns) -> tuple[View, Columns]:
         layout, roles = uses[key]
         cols, col_stride, columns, scattered = _column_strides(name, layout, roles, columns)
@@ -111,22 +136,44 @@ def _over_axes(
         shared = (layout.aligned, 0, layout.by_value, lookups, scattered)
         return View(name, slot, layout.dtype, axes[-1].size, cols, strides, *shared), columns
 
+    def with_own_rows(view: View, layout: Layout, dim: int, index: View) -> View:
+        """Its rows are those in memory, which may be fewer or more than the product's."""
+        count, stride = index.cols, layout.strides[dim] * (layout.shape[dim] > 1)
+        strides = (*view.batch_strides, stride, view.strides[-1])
+        return replace(view, rows=count, strides=strides, index=index)
+
+    def target(number: int, columns: Columns) -> tuple[View, Columns]:
+        layout = layouts[slot := first_output + number]
+        view, columns = viewed(slot, f"result {number}", slot, columns)
+        if grouping and number in scattered_slots:
+            index = _index_view(call, grouping.scatter, "scatter", layout.shape[0])
+            # Even a lone row of memory is one that the product's rows may choose between.
+            apart = layout._replace(shape=(2,), strides=(layout.strides[0] or 1,))
+            view = replace(with_own_rows(view, apart, 0, index), cleared=True)
+        if layout.swizzled:
+            cleared = view.cleared or is_padded(*layout.shape[-2:])
+            view = replace(view, swizzled_axis=len(axes) - 1, cleared=cleared)
+        return view, columns
+
     made = Rewriter()
     for index, node in enumerate(program.nodes):
         made.moved[index] = _bound(made, node, rows, len(axes), first_tensor, viewed)
     stores = [
-        Store(
-            made.moved[node],
-            *made.placed(*viewed(slot, f"result {slot - first_output}", slot, columns)),
-        )
-        for slot, result in enumerate(program.results, first_output)
+        Store(made.moved[node], *made.placed(*target(number, columns)))
+        for number, result in enumerate(program.results)
         for node, columns in result.pieces
     ]
+
+    def gather(slot: int) -> View | None:
+        if grouping is None or slot % 2 or not grouping.gathers[slot // 2]:
+            return None
+        return _index_view(call, grouping.gathers[slot // 2], "gather", layouts[slot].shape[-2])
 
     def matrix(key: _Operand, name: str, slot: int) -> View:
         view, _ = viewed(key, name, slot, Columns())
         if key.slot % 2 == 0:
-            return view
+            index = gather(key.slot)
+            return with_own_rows(view, uses[key][0], -2, index) if index else view
         depth = uses[key][0].shape[-2]
         strides = (*view.batch_strides, view.strides[-1], view.lookup_strides[0] * (depth > 1))
         view = replace(view, rows=view.cols, cols=depth, strides=strides, lookup_strides=())
@@ -146,7 +193,11 @@ def _over_axes(
         )
         for source, first in enumerate(a_sources)
     ]
-    return made.problem(stores, tuple(axis.size for axis in axes), products)
+    groups = None
+    if grouping:
+        length = products[0].a.cols if grouping.along_k else rows[-1]
+        groups = Groups(_index_view(call, 0, "offsets", length), grouping.along_k)
+    return made.problem(stores, tuple(axis.size for axis in axes), products, groups)
 
 
 def _bound(
@@ -164,10 +215,7 @@ def _bound(
         )
     if node.op == "size":
         count = int(np.prod([rows[axis + 1] for axis in node.axes if axis]))
-        strides = (0,) * (axis_count + 1)
-        return made.read(
-            View(str(node.axes), NO_MEMORY, node.dtype, 1, 1, strides, offset=count), Columns()
-        )
+        return made.size(str(node.axes), count, axis_count + 1)
     if node.op == "row" or node.op in REDUCTIONS:
         view, _ = viewed(node, "", NO_MEMORY, Columns())
         return (

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, get_args
 
 from epifuse.plan.config import Config, SplitMode
-from epifuse.plan.feeds import Phase
+from epifuse.plan.kernel import Demand
 from epifuse.plan.layout import ceil_div, round_up
 from epifuse.plan.partition import Reach
 from epifuse.plan.sections import Epilogue
@@ -115,12 +115,48 @@ _SWAPPED = Menu(
 )
 
 
-def menu_for(phases: Sequence[Phase]) -> Menu:
+# For groups of rows. Each wastes a part of its last row of tiles, so those are low, and CTAs share
+# A rather than B.
+_FEW_GROUP_ROWS = (
+    *_family(16, (64, 128), split="cluster"),
+    *_family(32, (128,), split="cluster"),
+    *_family(64, (64, 128), split="cluster"),
+    *_family(128, (64, 128), split="cluster"),
+)
+_GROUPED = Menu(
+    (
+        *_family(128, (192, 160, 128), (1, 2), pingpong=True),
+        *_family(128, (192,), pingpong=True),
+        *_family(128, (256,), (1, 2)),
+    ),
+    (*_FEW_GROUP_ROWS, *_family(16, (128,), pingpong=True), *_family(64, (128,), pingpong=True)),
+    (*_family(128, (192, 128), (2, 1), pingpong=True), *_family(64, (192, 256))),
+)
+_GROUPED_PROMOTING = Menu(
+    (*_family(128, (256,), (1, 2)),), _FEW_GROUP_ROWS, (*_family(128, (256,), (2, 1)),)
+)
+_MAX_GATHERED_ROWS = 192  # the addresses of more would take registers that a consumer needs
+
+
+def menu_for(demand: Demand) -> Menu:
+    phases, groups_rows = demand.phases, demand.groups_rows
     if any(phase.swapped for phase in phases):
-        return _SWAPPED
-    if any(phase.promotes or phase.decoded for phase in phases):
-        return _PROMOTING
-    return Menu(FOR_MANY_WAVES, FOR_FEW_WAVES, RIVALS)
+        menu = _SWAPPED
+    elif any(phase.promotes or phase.decoded for phase in phases):
+        menu = _GROUPED_PROMOTING if groups_rows else _PROMOTING
+    else:
+        menu = _GROUPED if groups_rows else Menu(FOR_MANY_WAVES, FOR_FEW_WAVES, RIVALS)
+    if demand.groups is None:
+        return menu
+    return Menu(*(tuple(dict.fromkeys(_for_groups(own, demand.gathers))) for own in menu))
+
+
+def _for_groups(designs: Sequence[Design], gathers: bool) -> Iterator[Design]:
+    """Their tiles are counted on the GPU, so only a cluster can split K."""
+    for tiling, split in designs:
+        if not (gathers and tiling.m > _MAX_GATHERED_ROWS):
+            own = tiling._replace(cluster_n=1) if gathers else tiling  # it cannot be multicast
+            yield Design(own, split if split == "cluster" else None)
 
 
 # For units, such as heads of 128 or 256 columns, that leave the usual wide tiles half empty.
@@ -133,11 +169,13 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _ROW_SHAPES = ((128, True), (128, False), (64, True), (64, False))
 
 
-def designs_for(epilogue: Epilogue, usual: Sequence[Design]) -> list[Design]:
+def designs_for(epilogue: Epilogue, usual: Sequence[Design], demand: Demand) -> list[Design]:
     sections = epilogue.sections
     wide_units = any(each.width >= 64 * own.units > 64 for own in sections for each in own.passes)
     ragged = wide_units or any(each.width % 192 for own in sections for each in own.passes)
-    return [*usual, *_TALL * ragged, *_FOR_WIDE_UNITS * wide_units, *_for_whole_rows(epilogue)]
+    more = [*_TALL * (ragged and not demand.gathers), *_FOR_WIDE_UNITS * wide_units]
+    more = [*_for_groups(more, demand.gathers)] if demand.groups else more
+    return [*usual, *more, *_for_whole_rows(epilogue)]
 
 
 def _for_whole_rows(epilogue: Epilogue) -> Iterator[Design]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from epifuse.plan.addressing import Access
+from epifuse.plan.addressing import Access, plain_access
 from epifuse.plan.config import Config
 from epifuse.plan.layout import View
 from epifuse.plan.problem import Problem
@@ -32,7 +32,7 @@ class Elements(NamedTuple):
             problem.nodes,
             len(problem.sizes),
             tuple(
-                Access(None, 0, view.by_value, view.strides[-1] == 1, slices_at_once(view))
+                plain_access(view)._replace(slices_at_once=slices_at_once(view))
                 for view in problem.views
             ),
             approximated_nodes(problem.nodes, tuple(store.node for store in problem.stores)),

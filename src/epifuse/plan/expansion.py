@@ -59,7 +59,7 @@ class Expansions:
             return view
         key = view, dtype, order
         if key not in self._made:
-            self._made[key] = self._expanded(view, dtype, order)
+            self._made[key] = replace(self._expanded(view, dtype, order), index=view.index)
         return self._made[key]
 
     def _expanded(self, view: View, dtype: torch.dtype, order: View | None) -> View:

@@ -37,6 +37,7 @@ class Feed(NamedTuple):
     scale: BlockGrid | None = None
     zero: BlockGrid | None = None
     sparse: bool = False
+    index_dtype: torch.dtype | None = None  # if it is gathered
 
     @property
     def bits(self) -> int:
@@ -52,12 +53,12 @@ class Feed(NamedTuple):
 
 
 def feed_of(operand: View) -> Feed:
-    coding = operand.coding
+    coding, index_dtype = operand.coding, operand.index.dtype if operand.index else None
     if coding is None:
-        return Feed(ELEMENTS.get(operand.dtype))
+        return Feed(ELEMENTS.get(operand.dtype), index_dtype=index_dtype)
     scale = _grid(coding.scale, coding, coding.swizzled) if coding.scale else None
     zero = _grid(coding.zero, coding, swizzled=False) if coding.zero else None
-    return Feed(coding.element, scale, zero, coding.positions is not None)
+    return Feed(coding.element, scale, zero, coding.positions is not None, index_dtype)
 
 
 def _grid(part: View, coding: Coding, swizzled: bool) -> BlockGrid:

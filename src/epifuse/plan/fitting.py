@@ -45,8 +45,10 @@ def fitted_specs(
     for epilogue in epilogues_of(graph, accesses):
         if len(epilogue.sections) > MAX_SECTIONS:
             continue
-        designs = allowed_designs(config, designs_for(epilogue, usual))
+        designs = allowed_designs(config, designs_for(epilogue, usual, demand))
         designs = [design for design in designs if (design.split == "global") == partial_sums]
+        if demand.groups:
+            designs = [design for design in designs if design.split != "stream"]
         if not designs:
             break
         if demand.batch_invariant:
@@ -115,7 +117,7 @@ def tiled_sections(
 
 def _fit(demand: Demand, epilogue: Epilogue, design: Design, config: Config) -> GemmSpec | None:
     """Share out shared memory: the operands' stages first, then the epilogue's buffers."""
-    tiling, schedule = design.tiling, Schedule.of(*design, config)
+    tiling, schedule = design.tiling, Schedule.of(*design, config, demand.groups_rows)
     tiling = tiling.sharing_columns() if demand.swapped else tiling
     covers = covers_of(demand, epilogue, tiling)
     if covers is None or _splits_a_panel(demand, tiling):

@@ -21,16 +21,18 @@ class Grid(NamedTuple):
     batch: tuple[int, ...]  # under a "global" split, the last axis counts the slices
     rows: int
     phase_steps: tuple[int, ...]
-    down: int
+    down: float  # not whole only where it is an estimate
     across: int
     room: int  # the most clusters that run at once
     slices: int = 1
     tail_tiles: int = 0  # those that a "stream" split slices
     lead: int = 0  # the first of two such slices is this many times the second longer
+    # The most units that groups of rows can have. The batch and `down` are then only estimates.
+    most_units: int = 0
 
     @property
     def tiles(self) -> int:
-        return math.prod(self.batch) * self.down * self.across
+        return round(math.prod(self.batch) * self.down * self.across)
 
     @property
     def units(self) -> int:
@@ -43,7 +45,8 @@ class Grid(NamedTuple):
 
     @property
     def clusters(self) -> int:
-        return self.units if self.schedule.scheduler == "per_tile" else min(self.units, self.room)
+        units = self.most_units or self.units
+        return units if self.schedule.scheduler == "per_tile" else min(units, self.room)
 
     @property
     def teams_per_cluster(self) -> int:
@@ -54,7 +57,7 @@ class Grid(NamedTuple):
         return sum(self.phase_steps)
 
     @property
-    def band(self) -> tuple[int, int]:
+    def band(self) -> tuple[float, float]:
         """The length of the raster's bands, and the width of them all together."""
         return (self.down, self.across) if self.schedule.along_m else (self.across, self.down)
 
@@ -64,12 +67,13 @@ class Grid(NamedTuple):
 
     def words(self) -> tuple[int, ...]:
         """The fields of `TileGrid`."""
-        (length, breadth), width = self.band, self.schedule.band_width
+        down, width = 1 if self.most_units else int(self.down), self.schedule.band_width
+        length, breadth = (down, self.across) if self.schedule.along_m else (self.across, down)
         shares = self.slices + self.lead
         return (
             *(self.units, self.rows, self.tiles - self.tail_tiles, self.slices, self.lead),
             *divisor(self.tail_tiles or 1),
-            *divisor(self.down * self.across),
+            *divisor(down * self.across),
             *(length, breadth // width),
             *divisor(min(width, breadth) * length),
             *divisor(breadth % width or 1),

@@ -39,7 +39,7 @@ def ahead_of_product(problem: Problem, workspaces: Workspaces) -> tuple[Problem,
     rest = [store._replace(node=after.moved[store.node]) for store in problem.stores]
     return (
         before.problem([store for store, _ in stores.values()], problem.sizes),
-        after.problem(rest, problem.sizes, problem.products),
+        after.problem(rest, problem.sizes, problem.products, problem.groups),
     )
 
 
@@ -62,7 +62,7 @@ def partial_products(problem: Problem, slices: int, workspaces: Workspaces) -> P
     for source in sorted({node.source for node in problem.nodes if node.op == "acc"}):
         whole = Columns.run(problem.products[source].b.rows)
         nodes.append(Node.reading("acc", torch.float32, whole, source=source))
-        views.append(_spill_view("partial sums", nodes[-1], sizes, workspaces))
+        views.append(_spill_view("partial sums", nodes[-1], sizes, range(len(sizes)), workspaces))
 
     def broadcast(view: View) -> View:
         return replace(view, strides=(*view.batch_strides, 0, *view.strides[-2:]))
@@ -84,8 +84,10 @@ def after_partial_products(problem: Problem, partial: Problem) -> Problem:
     return after_products(problem, {node.source: summed(view) for node, view in pairs})
 
 
-def _spill_view(name: str, node: Node, sizes: tuple[int, ...], workspaces: Workspaces) -> View:
-    view = workspaces.take(name, node.dtype, sizes, range(len(sizes)), node.width, padded=True)
+def _spill_view(
+    name: str, node: Node, sizes: tuple[int, ...], axes: range, workspaces: Workspaces
+) -> View:
+    view = workspaces.take(name, node.dtype, sizes, axes, node.width, padded=True)
     # TMA writes whole 16-byte units, and here the padding may take the rest.
     return replace(view, cols=round_up(view.cols, TMA_ALIGNMENT_BYTES))
 
@@ -99,9 +101,9 @@ class Handover:
 
 def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> Handover:
     partition = spec.epilogue.partition
-    nodes, every_axis = partition.nodes, range(len(problem.sizes))
+    nodes, every_axis = partition.nodes, problem.stored_axes
     spilled = {
-        index: _spill_view("a spill", nodes[index], problem.sizes, workspaces)
+        index: _spill_view("a spill", nodes[index], problem.sizes, every_axis, workspaces)
         for index in partition.spills
     }
 

@@ -11,6 +11,7 @@ import torch
 from epifuse.plan.blocks import Blocks
 from epifuse.plan.boxes import Cover
 from epifuse.plan.feeds import Phase, StageShape
+from epifuse.plan.groups import Table
 from epifuse.plan.layout import ceil_div, round_up
 from epifuse.plan.partition import ROW_LANES, Reach
 from epifuse.plan.schedule import Schedule
@@ -27,6 +28,8 @@ from epifuse.program.graph import ancestors
 # and overflows the instruction cache.
 MAX_UNROLLED_COST = 26
 _SHARING_REGISTERS = 232  # what a consumer has, and leaves its loader 24, with half an SM
+# What a loader needs beyond its usual 24: to find groups, or to gather, besides the addresses.
+_GROUPING_REGISTERS, _GATHERING_REGISTERS = 16, 10
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ class Demand:
     batch_axes: int
     block_lines: tuple[int, ...]  # of each product's B: its columns if it is K-blocked, or else 0
     batch_invariant: bool
+    groups: Table | None = None
+
+    @property
+    def groups_rows(self) -> bool:
+        return self.groups is not None and not self.groups.along_k
+
+    @property
+    def gathers(self) -> bool:
+        return any(phase.a.index_dtype for phase in self.phases)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -154,7 +166,31 @@ class GemmSpec:
 
     @property
     def register_limit(self) -> int:
-        return _SHARING_REGISTERS if self.resident > 1 else self.tiling.register_limit
+        consumers = self.tiling.consumers
+        limit = _SHARING_REGISTERS if self.resident > 1 else self.tiling.register_limit
+        if self.demand.groups and consumers * self.resident > 1:
+            lines_at_once = self.gather_warps * 4
+            addresses = ceil_div(self.tiling.m, lines_at_once) if lines_at_once else 0
+            given = max(_GROUPING_REGISTERS, _GATHERING_REGISTERS + 2 * addresses)
+            return limit - round_up(ceil_div(given, consumers), 8)
+        return limit
+
+    @property
+    def gather_warps(self) -> int:
+        """All that the loader's warpgroup has to spare."""
+        return self.demand.gathers * (2 if self.schedule.host == "own_warp" else 3)
+
+    @property
+    def skips_slab(self) -> bool:
+        """Whether a consumer leaves out its last slab, if its group ends before that."""
+        return self.demand.groups_rows and self.tiling.slabs > 1 and not self.tiling.swapped
+
+    @property
+    def row_granule(self) -> int:
+        """The rows by which the time of a group's last tiles goes up, roughly."""
+        tiling = self.tiling
+        spared = tiling.m // 2 if self.skips_slab else tiling.m // 4 * (tiling.consumers > 1)
+        return tiling.m * tiling.cluster_m - spared * (not tiling.swapped)
 
     def granule(self, phase: int) -> int:
         """How many of wgmma's neighbouring columns surely share a scale, as a power of two."""
@@ -163,6 +199,8 @@ class GemmSpec:
         if grid is None or (grid.rows == 0 and (tiling.swapped or len(own.sources) == 1)):
             return MAX_TILE_N
         if tiling.swapped:
+            if self.demand.groups:  # a tile may start at any row
+                return 1
             return math.gcd(MAX_TILE_N, grid.rows, tiling.wgmma_shape[1])
         boxes = (box for each in self.sections for box in each.cover.boxes if box.phase == phase)
         bounds = (edge for box in boxes for edge in (box.start, box.step, box.position))

@@ -42,6 +42,7 @@ class Layout(NamedTuple):
     by_value: bool = False  # a CPU scalar beside GPU operands
     block_stride: int = 0  # of a K-blocked B: elements from one 128-byte block of K to the next
     packing: Packing | None = None  # with this, the dtype and the strides are the codes'
+    swizzled: bool = False  # a result whose last two strides are those of tiles of 128 x 4
 
     @classmethod
     def of(cls, tensor: torch.Tensor, by_value: bool = False) -> "Layout":
@@ -98,6 +99,10 @@ class View:
     block_stride: int = 0  # as in a Layout
     slices: tuple[int, ...] = ()  # if each element is a sum: how many terms, and their stride
     coding: Coding | None = None  # with this, the dtype and the strides are the codes'
+    swizzled_axis: int | None = None  # it and the columns have the strides of tiles of 128 x 4
+    # It says which row in memory each of the product's is, and has a column for each there.
+    index: "View | None" = None
+    cleared: bool = False  # before the kernels, which do not write all of it
 
     @property
     def aligned(self) -> bool:

@@ -14,6 +14,7 @@ from epifuse.formats.encodings import ELEMENTS, ENCODINGS
 from epifuse.plan.config import Config
 from epifuse.plan.expansion import Expansion, Expansions
 from epifuse.plan.feeds import LONGEST_STEP, PROMOTED_STEP, WGMMA_DEPTH
+from epifuse.plan.groups import read_gathered
 from epifuse.plan.layout import Coding, View
 from epifuse.plan.problem import Problem, Product, Rewriter
 from epifuse.plan.workspace import Workspaces
@@ -29,11 +30,12 @@ def lowered(
         return problem, []
     split = [(_factored(a, b), _factored(b, a)) for a, b in problem.products]
     expansions = Expansions(problem.batch, workspaces)
-    products = [_with_b_settled(a, b, expansions) for (a, _), (b, _) in split]
+    products = [_with_b_settled(a, b, expansions, problem.groups_rows) for (a, _), (b, _) in split]
     swaps = any(b.coding and (b.coding.positions or not a.coding) for a, b in products)
     for index, (a, b) in enumerate(products):
         # Only wgmma's left side can be decoded, and that may be taken.
-        if a.coding and not b.coding and (swaps or a.coding.perm or not _decodes(a.coding)):
+        taken = swaps or problem.groups  # the loaders of groups move whole lines of A
+        if a.coding and not b.coding and (taken or a.coding.perm or not _decodes(a.coding)):
             products[index] = Product(expansions.of(a, b.dtype), b)
 
     made = Rewriter(problem.views)
@@ -48,7 +50,7 @@ def lowered(
                 sides = [sides[0] + sides[1]]
             made.moved[index] = _scaled(made, node, made.moved[index], sides)
     stores = [store._replace(node=made.moved[store.node]) for store in problem.stores]
-    return made.problem(stores, problem.sizes, products), expansions.planned
+    return made.problem(stores, problem.sizes, products, problem.groups), expansions.planned
 
 
 def _factored(view: View, other: View) -> tuple[View, list[View]]:
@@ -85,7 +87,7 @@ def _scaled(made: Rewriter, acc: Node, index: int, sides: Sequence[Sequence[View
     """Times the product of each side's factors."""
 
     def read(factor: View) -> int:
-        return made.cast(made.read(factor, acc.columns), torch.float32)
+        return made.cast(read_gathered(made, factor, acc.columns), torch.float32)
 
     def product(left: int, right: int) -> int:
         return made.apply("mul", torch.float32, left, right)
@@ -105,7 +107,7 @@ def _decodes(coding: Coding) -> bool:
     return fits and not (coding.across or coding.global_scale)
 
 
-def _with_b_settled(a: View, b: View, expansions: Expansions) -> Product:
+def _with_b_settled(a: View, b: View, expansions: Expansions, grouped: bool) -> Product:
     if a.cols == 0:  # each is replaced by a column of zeros, of any type
         return Product(*(replace(view, dtype=torch.bfloat16) for view in (a, b)))
     if b.coding is None:
@@ -120,7 +122,9 @@ def _with_b_settled(a: View, b: View, expansions: Expansions) -> Product:
         ready = b.coding.element == ELEMENTS[dtype] and not b.coding.scale
         return Product(expansions.of(a, dtype), b if ready else expansions.of(b, dtype))
     order = b.coding.perm
-    if not _decodes(b.coding) or (order and a.coding and (a.coding.perm or a.coding.across)):
+    # A cannot follow an order for each group, short of a copy of all its rows for each.
+    is_fixed = grouped or (a.coding and (a.coding.perm or a.coding.across))
+    if not _decodes(b.coding) or (order and is_fixed):
         return Product(a, expansions.of(b, dtype))
     # B's columns stay in the order in which they are stored, and A's follow them.
     return Product(expansions.of(a, dtype, order), replace(b, coding=b.coding._replace(perm=None)))

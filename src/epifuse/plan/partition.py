@@ -67,6 +67,7 @@ class Graph(NamedTuple):
     widths: tuple[int, ...]  # of the products
     row_axis: int
     view_count: int
+    groups_rows: bool = False
 
 
 def partition(graph: Graph, whole_rows: bool, seeds: dict[int, str]) -> Partition:
@@ -197,6 +198,8 @@ class _Partitioner:
         node = self.nodes[index]
         task = self._task(node.operands[0], node.groups * node.group)
         if node.axes:
+            if self.graph.groups_rows:
+                raise _Late(index, "it reduces over the rows of all the groups")
             if self.graph.row_axis not in node.axes or not leaves(self.nodes, task.node, "acc"):
                 raise _Late(index, "it reduces over rows that different tiles hold")
             reach = Reach.COLUMN_PART
@@ -210,7 +213,7 @@ class _Partitioner:
                     f"of {task.run * ROW_LANES}, up to {MAX_GROUP}",
                 )
             reach = Reach.GROUPS
-        elif task.run and self._only_feeds_a_total(index):
+        elif task.run and not self.graph.groups_rows and self._only_feeds_a_total(index):
             reach = Reach.TOTAL_PART
         else:
             reach = Reach.ROW if self.whole_rows else Reach.ROW_PART

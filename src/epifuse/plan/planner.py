@@ -27,6 +27,8 @@ _LATER_KERNELS = 2  # that finish an epilogue which the GEMM kernel cannot
 # The values of M that a layer's kernels are chosen for: closest where a tile's height matters most.
 _FEW_WAVES_ROWS = (1, 4, 16, *range(32, 257, 32), 320, 384, 448, 576, 768, 1024, 1400, 2048)
 _MANY_WAVES_ROWS = (2500, 3300, 4096, 5800, 8192, 12000, 16384)
+_GROUP_ROWS = (2, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)  # on average
+_GROUP_COMPILATIONS = 8
 _LARGE_ELEMENTS = 2**23
 _RIVAL_COUNT = 24
 
@@ -35,18 +37,18 @@ class _Layer(NamedTuple):
     """All that decides which kernels are possible."""
 
     fused: Sizeless
-    sliced: Sizeless  # the GEMM of a "global" split
+    sliced: Sizeless | None  # the GEMM of a "global" split
     config: Config
 
     @property
     def menu(self) -> Menu:
-        return menu_for(self.fused[-1].phases)
+        return menu_for(self.fused[-1])
 
     def specs(self, usual: tuple[Design, ...]) -> list[GemmSpec]:
-        return [
-            *fitted_specs(*self.fused, self.config, usual, partial_sums=False),
-            *fitted_specs(*self.sliced, self.config, usual, partial_sums=True),
-        ]
+        fused = fitted_specs(*self.fused, self.config, usual, partial_sums=False)
+        if self.sliced is None:
+            return fused
+        return fused + fitted_specs(*self.sliced, self.config, usual, partial_sums=True)
 
 
 class Choice(NamedTuple):
@@ -100,6 +102,8 @@ def _candidates(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
     # The batch and K count only roughly, so that a new one seldom needs a new list.
     batch, depths = _roughly(math.prod(extent.batch), 8), (_roughly(k, 2) for k in extent.depths)
     any_rows = Extent((batch,), 0, extent.n, tuple(depths))
+    if groups := layer.fused[-1].groups:
+        return _for_groups(layer, any_rows._replace(batch=(groups.capacity,)), gpu)
     if _is_large(extent) and not layer.config.batch_invariant:
         return _for_many_waves(layer, any_rows, gpu) or _for_any_rows(layer, any_rows, gpu)
     if not layer.fused[-1].phases[0].a_k_major:  # as in a weight's gradient, whose M never changes
@@ -131,6 +135,17 @@ def _for_any_rows(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
     compilations = _COMPILATIONS - any(node.axes for node in layer.fused[0].nodes)
     compilations -= _LATER_KERNELS * any(own.epilogue.partition.late_stores for own in kept)
     return shortlist(layer.specs(layer.menu.usual), samples, compilations, layer.config, gpu, kept)
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_groups(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
+    specs = layer.specs(layer.menu.usual)
+    if not layer.fused[-1].groups_rows:  # a weight's gradient, whose M never changes
+        return specs
+    (count,) = extent.batch
+    shapes = [(touched, 1) for touched in (2, 8)] + [(count, rows) for rows in _GROUP_ROWS]
+    samples = [extent._replace(batch=(n,), m=m, grouped_rows=n * m) for n, m in shapes]
+    return shortlist(specs, samples, _GROUP_COMPILATIONS, layer.config, gpu)
 
 
 def every_choice(problem: Problem, config: Config, gpu: Gpu) -> list[Choice]:
@@ -173,6 +188,7 @@ def _reordered(chosen: Config, asked: Config) -> Iterator[Config]:
 
 
 def _layer(problem: Problem, config: Config) -> _Layer:
-    sliced = partial_products(problem, 2, Workspaces(0))
-    fused = without_sizes(problem, config)
-    return _Layer(fused, without_sizes(sliced, config), within_demand(config, fused[-1]))
+    fused, sliced = without_sizes(problem, config), None
+    if problem.groups is None:
+        sliced = without_sizes(partial_products(problem, 2, Workspaces(0)), config)
+    return _Layer(fused, sliced, within_demand(config, fused[-1]))

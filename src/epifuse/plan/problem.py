@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from epifuse.plan.layout import NO_MEMORY, View
+import torch
+
+from epifuse.plan.layout import NO_MEMORY, View, ceil_div
 from epifuse.program.columns import Columns
 from epifuse.program.graph import REDUCTIONS, Builder, Node
 
@@ -25,6 +27,13 @@ class Product(NamedTuple):
     b: View
 
 
+class Groups(NamedTuple):
+    """Their number is the size of the one batch axis."""
+
+    offsets: View  # with a row for each group, and a column for each row or step that they divide
+    along_k: bool
+
+
 class Extent(NamedTuple):
     """The sizes that a launch's time depends on."""
 
@@ -32,6 +41,7 @@ class Extent(NamedTuple):
     m: int
     n: int  # of all the products
     depths: tuple[int, ...]  # each product's K
+    grouped_rows: int = 0  # of all the groups. The batch and M are then what is to be expected
 
     @property
     def rows(self) -> int:
@@ -55,6 +65,7 @@ class Problem:
     views: tuple[View, ...]
     sizes: tuple[int, ...]  # of the batch axes, at least one, and then M
     products: tuple[Product, ...] = ()
+    groups: Groups | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -67,16 +78,33 @@ class Problem:
     @property
     def extent(self) -> Extent:
         n, depths = sum(b.rows for _, b in self.products), tuple(a.cols for a, _ in self.products)
-        return Extent(self.batch, self.m, n, depths)
+        if self.groups is None:
+            return Extent(self.batch, self.m, n, depths)
+        (count,), length = self.batch, self.groups.offsets.cols
+        if self.groups.along_k:
+            return Extent(self.batch, self.m, n, (ceil_div(length, count),))
+        touched = max(round(count * (1 - (1 - 1 / count) ** length)), 1)  # by rows dealt at random
+        return Extent((touched,), ceil_div(length, touched), n, depths, length)
+
+    @property
+    def groups_rows(self) -> bool:
+        """Then each row is in one matrix of the batch, which only the GEMM kernel steps along."""
+        return self.groups is not None and not self.groups.along_k
+
+    @property
+    def stored_axes(self) -> range:
+        """Those that a copy of the product would have."""
+        return range(self.groups_rows, len(self.sizes))
 
     @cached_property
     def spans(self) -> tuple[frozenset[int], ...]:
         """For each node, the leading axes along which it changes."""
         every = frozenset(axis for axis, size in enumerate(self.sizes) if size > 1)
+        least = self.stored_axes.start  # what changes with the group changes with the row
         found: list[frozenset[int]] = []
         for node in self.nodes:
             inherited = frozenset().union(*(found[operand] for operand in node.operands))
-            own = every if node.op == "acc" else frozenset(axis or 0 for axis in node.axes)
+            own = frozenset(max(i or 0, least) for i in (every if node.op == "acc" else node.axes))
             found.append(inherited - own if node.op in REDUCTIONS else inherited | own)
         return tuple(found)
 
@@ -113,6 +141,8 @@ class Rewriter(Builder):
 
     def placed(self, view: View, columns: Columns) -> tuple[int, Columns]:
         """Move the first column into the view, so that a kernel's text does not depend on it."""
+        if view.swizzled_axis is not None:  # no offset could stand for a column of it
+            return self.view_index(view), columns
         first = columns.first
         # The even and odd columns of one range share a view, so that one copy moves both.
         pairs = bool(columns.modes) and columns.modes[0][1] == 2
@@ -126,11 +156,20 @@ class Rewriter(Builder):
         fields = {"source": source, "axes": view.axes, "operands": tuple(lookups)}
         return self.add(Node.reading(op, view.dtype, columns, **fields))
 
+    def size(self, name: str, count: int, rank: int) -> int:
+        """As a run-time value. `rank` is the number of a view's strides."""
+        view = View(name, NO_MEMORY, torch.int64, 1, 1, (0,) * rank, offset=count)
+        return self.read(view, Columns())
+
     def copy(self, node: Node) -> int:
         return self.add(node._replace(operands=tuple(self.moved[old] for old in node.operands)))
 
     def problem(
-        self, stores: Sequence[Store], sizes: tuple[int, ...], products: Sequence[Product] = ()
+        self,
+        stores: Sequence[Store],
+        sizes: tuple[int, ...],
+        products: Sequence[Product] = (),
+        groups: Groups | None = None,
     ) -> Problem:
         nodes, moved = self.finish(store.node for store in stores)
         kept = tuple(store._replace(node=moved[store.node]) for store in stores)
@@ -141,4 +180,4 @@ class Rewriter(Builder):
             )
             for v in self.views
         )
-        return Problem(nodes, kept, tuple(padded), sizes, tuple(products))
+        return Problem(nodes, kept, tuple(padded), sizes, tuple(products), groups)

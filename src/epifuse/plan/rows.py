@@ -33,7 +33,7 @@ class RowSpec(NamedTuple):
 
     work: Work
     source: torch.dtype
-    index: torch.dtype
+    index_dtype: torch.dtype
     factor: torch.dtype | None  # of the weights, or of the left side of the dot products
     out: torch.dtype
     run: int

@@ -14,12 +14,19 @@ class Schedule(NamedTuple):
     limited: bool = False  # to some of the SMs, which a kernel that starts early would take
 
     @classmethod
-    def of(cls, tiling: Tiling, split: SplitMode | None, config: Config) -> "Schedule":
-        scheduler = config.scheduler or ("dynamic" if config.scheduler_host else "static")
-        host = config.scheduler_host or ("loader" if scheduler == "dynamic" else None)
-        return cls(
-            split, config.raster or _usual_raster(tiling), scheduler, host, bool(config.max_sms)
+    def of(
+        cls, tiling: Tiling, split: SplitMode | None, config: Config, groups_rows: bool = False
+    ) -> "Schedule":
+        """A group's last tiles take less time than the others, so those are drawn as they come.
+
+        Its B is read from memory once for each band, so one band should span the group.
+        """
+        scheduler = config.scheduler or (
+            "dynamic" if config.scheduler_host or groups_rows else "static"
         )
+        raster = config.raster or ("zigzag_n32" if groups_rows else _usual_raster(tiling))
+        host = config.scheduler_host or ("loader" if scheduler == "dynamic" else None)
+        return cls(split, raster, scheduler, host, bool(config.max_sms))
 
     @property
     def along_m(self) -> bool:

@@ -65,6 +65,8 @@ class SharedLayout:
         # A swapped tile's last slab may read past the last stage, for sums that nobody uses.
         overrun_bytes = -tiling.n % SLAB_ROWS * LINE_BYTES * tiling.swapped
         self.total_bytes = max(self.total_bytes, stages_bytes + overrun_bytes)
+        self.groups = self.total_bytes
+        self.total_bytes += spec.demand.groups.size_bytes if spec.demand.groups else 0
         self.ring_barriers = self._barriers(2 * spec.stages)
         self.turn_barriers = self._barriers(2)
         self.mailbox = self._barriers(_MAILBOX_WORDS * (spec.schedule.scheduler == "dynamic"))

@@ -27,6 +27,8 @@ def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterat
         ceil_div(spec.section_ends[-1], tiling.cluster_n),
         gpu.resident_clusters(tiling.cluster, config.max_sms, spec.resident),
     )
+    if extent.grouped_rows:
+        whole = _for_groups(whole, extent, spec)
     if split != "global" and (config.split_k == 1 or not (config.split_k or config.split_k_mode)):
         yield whole
     if split is None or config.split_k == 1:
@@ -42,6 +44,15 @@ def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterat
             yield _with_split_tail(whole, slices)
         elif room := gpu.resident_clusters(tiling.cluster * slices, config.max_sms, spec.resident):
             yield whole._replace(slices=slices, room=room)
+
+
+def _for_groups(even: Grid, extent: Extent, spec: GemmSpec) -> Grid:
+    """Groups end anywhere, so each wastes half of the fewest rows that can be left out."""
+    assert spec.demand.groups
+    rows, height = extent.grouped_rows, spec.tiling.m * spec.tiling.cluster_m
+    most = min(rows // height + spec.demand.groups.capacity, rows)
+    down = max((extent.m + spec.row_granule / 2) / height, 1)
+    return even._replace(down=down, rows=rows, most_units=most * even.across)
 
 
 def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:

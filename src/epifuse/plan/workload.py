@@ -26,6 +26,7 @@ L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
 _BALANCED_ROWS = 256  # from which the tensor cores bound a product, not memory
 _RESULT_BYTES = 2
 _DRAIN_CYCLES = 110  # from a wgmma's last product until its warps go on
+_GATHERED_LINE_CYCLES = 0.2, 0.7  # that wgmma loses, without and with an epilogue beside it
 # For 64 by 64 four-bit codes: their decoding, each of wgmma's columns, and what a lone warp waits.
 _DECODING_CYCLES, _DECODED_COLUMN_CYCLES, _DECODING_WAIT_CYCLES = 145, 1.55, 75
 
@@ -96,8 +97,11 @@ def _tile_load(spec: GemmSpec) -> TileLoad:
     tiling, (slabs, cols) = spec.tiling, spec.tiling.wgmma_shape
     sections = zip(*(_section_load(spec, section) for section in spec.sections), strict=True)
     weights = [section.cover.tiles for section in spec.sections]
+    tensor_cycles, serial_cycles = _step_cycles(spec.demand.phases[0], tiling)
+    gather_cycles = spec.demand.gathers * tiling.m * _GATHERED_LINE_CYCLES[tiling.pingpong]
     return TileLoad(
-        *_step_cycles(spec.demand.phases[0], tiling),
+        tensor_cycles + gather_cycles,
+        serial_cycles,
         spec.stages,
         tiling.pingpong and spec.schedule.scheduler != "per_tile",
         spec.schedule.split == "stream",
@@ -145,11 +149,13 @@ def _section_load(spec: GemmSpec, section: TiledSection) -> tuple[float, ...]:
 def _launch_load(
     spec: GemmSpec, extent: Extent, grid: Grid, gpu: Gpu
 ) -> tuple[Wave, Wave, LaunchLoad]:
-    tiling, stage, (_, m, n, _) = spec.tiling, spec.shapes[0], extent
-    a_bytes, b_bytes = stage.sizes_bytes(min(tiling.m, m), min(tiling.n, n))
+    tiling, stage, (_, m, n, *_) = spec.tiling, spec.shapes[0], extent
+    loaded_rows = tiling.m if extent.grouped_rows else min(tiling.m, m)
+    a_bytes, b_bytes = stage.sizes_bytes(loaded_rows, min(tiling.n, n))
     # A team at the edge may be half empty.
     team_a_bytes = a_bytes * min(tiling.cluster_m, ceil_div(m, tiling.m))
     team_b_bytes = b_bytes * min(tiling.cluster_n, ceil_div(n, tiling.n))
+    team_a_bytes *= tiling.cluster_n if spec.demand.gathers else 1  # which is not multicast
     k_steps, teams_per_cluster = grid.k_steps, grid.teams_per_cluster
     l2_lines, l2_columns = (  # how many of A's rows, or of B's columns, it holds
         L2_BYTES / (k_steps * side.line_bytes * side.layers) for side in (stage.a, stage.b)

@@ -40,6 +40,11 @@ def unstored(x: Tensor) -> Tensor:
     return x.clone()
 
 
+def to_be_swizzled(x: Tensor) -> Tensor:
+    """As a step, it marks a result whose matrices lie along the product's rows."""
+    return x.clone()
+
+
 def taken_apart(results: Sequence[Any]) -> tuple[list[Any], tuple[Assembly, ...]]:
     flat, assemblies = list(results), []
     for place, result in enumerate(results):

@@ -9,15 +9,23 @@ import torch
 
 from epifuse.program.columns import Columns
 from epifuse.program.cuts import cut_results
-from epifuse.program.graph import COLUMNS, Builder, Node, Piece, Program, Result, descendants
-
-FED = -1  # stands for the product that gives the first cotangent
+from epifuse.program.graph import COLUMNS, FED, Builder, Node, Piece, Program, Result, descendants
+from epifuse.program.grouping import with_terms_by_row
 
 
 class Cotangents(NamedTuple):
     first: int  # their place among the Program's tensors
     dtypes: tuple[torch.dtype | None, ...]  # None for one that has not come
     fed_width: int | None = None  # if a product of this width is added to the first
+
+
+class Grouped(NamedTuple):
+    """What a grouped stage's backward Program depends on besides."""
+
+    per_group: tuple[int, ...]  # the tensors
+    owned: tuple[bool, ...]  # for each result, whether it is the gradient of one of those
+    of_products: tuple[bool, ...]  # and whether it is a product's
+    one_row: bool
 
 
 class Step(NamedTuple):
@@ -28,6 +36,7 @@ class Step(NamedTuple):
     tensors: tuple[int, ...]
     # For each gradient, its place among those tensors followed by the results. None if it is zero.
     places: tuple[int | None, ...]
+    by_row: tuple[bool, ...]  # for each gradient, whether its rows are still to be summed
 
 
 def can_be_fed(program: Program, source: int, rank: int) -> bool:
@@ -43,7 +52,11 @@ def can_be_fed(program: Program, source: int, rank: int) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def backward_step(
-    program: Program, cotangents: Cotangents, dtypes: tuple[torch.dtype | None, ...], shares: bool
+    program: Program,
+    cotangents: Cotangents,
+    dtypes: tuple[torch.dtype | None, ...],
+    shares: bool,
+    grouped: Grouped | None = None,
 ) -> Step:
     """`dtypes` has one for each result that is wanted.
 
@@ -51,15 +64,21 @@ def backward_step(
     out.
     """
     program = _with_cotangents(program, cotangents)
+    by_row, copies = (False,) * len(dtypes), [shares] * len(dtypes)
+    if grouped:
+        program, by_row, dtypes = _for_groups(program, cotangents, dtypes, grouped)
+        # A cotangent's rows past the last group are not zeros, so it serves only unread there.
+        unread = zip(grouped.of_products, by_row, strict=True)
+        copies = [shares and any(flags) for flags in unread]
     program = program.stored_as([own or torch.float32 for own in dtypes])
     sources: list[int | Result | None] = []
-    for result, dtype in zip(program.results, dtypes, strict=True):
+    for result, dtype, may_copy in zip(program.results, dtypes, copies, strict=True):
         if not dtype or (
             shares and result.pieces and all(_is_zero(program, p) for p in result.pieces)
         ):
             sources.append(None)
         else:
-            copied = _copied_tensor(program, result) if shares else None
+            copied = _copied_tensor(program, result) if may_copy else None
             sources.append(result if copied is None else copied)
     results = [own for own in sources if isinstance(own, Result)]
     results = list(dict.fromkeys(results)) if shares else results
@@ -77,7 +96,25 @@ def backward_step(
         for own in sources
     )
     compact = _renumbered(program, products, tensors, cotangents.fed_width) if results else None
-    return Step(compact, tuple(products), tuple(tensors), tuple(places))
+    return Step(compact, tuple(products), tuple(tensors), tuple(places), by_row)
+
+
+def _for_groups(
+    program: Program,
+    cotangents: Cotangents,
+    dtypes: tuple[torch.dtype | None, ...],
+    grouped: Grouped,
+) -> tuple[Program, tuple[bool, ...], tuple[torch.dtype | None, ...]]:
+    """Wide terms are rounded as their sum is, so that a bias's are the product's own gradient."""
+    sources = range(cotangents.first, cotangents.first + len(cotangents.dtypes))
+    program, by_row = with_terms_by_row(
+        program, grouped.per_group, grouped.owned, sources, grouped.one_row
+    )
+    narrow = (
+        flag and max(own.dims) <= 1 for own, flag in zip(program.results, by_row, strict=True)
+    )
+    pairs = zip(dtypes, narrow, strict=True)
+    return program, by_row, tuple(torch.float32 if own and flag else own for own, flag in pairs)
 
 
 def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:

@@ -19,6 +19,7 @@ from epifuse.program.columns import Columns
 ROWS = -2
 COLUMNS = -1  # stands for a dimension that is part of the columns
 LOOKUP = 0  # stands for a dimension that is indexed by a computed value
+FED = -1  # as a source: the product that gives a backward Program's first cotangent
 
 # A shape, in which a negative entry is the size of that leading axis.
 Dims = tuple[int, ...]
@@ -86,6 +87,7 @@ class Result(NamedTuple):
     dtype: torch.dtype
     pieces: tuple[Piece, ...]  # with none, nothing is stored, and its strides are 0
     contiguous: bool = False  # at any price
+    swizzled: bool = False  # each matrix is stored as one row, in tiles of 128 x 4
 
     @property
     def memory_order(self) -> list[int]:
@@ -97,6 +99,20 @@ class Result(NamedTuple):
         return order
 
 
+class Grouping(NamedTuple):
+    """How a Program's rows, or the steps of its sum, fall into groups that each have their own B.
+
+    A call's *indices* follow the Program's tensors. The first has the groups' ends, so 0 is free to
+    mean that there is no index.
+    """
+
+    gathers: tuple[int, ...]  # for each product, the index that picks its A's rows
+    per_group: tuple[int, ...] = ()  # the tensors that have one more axis, for the groups
+    scatter: int = 0  # the index that places the results' rows. The next is as long as those are
+    scattered: int = 0  # so many results are placed by it, if they have rows
+    along_k: bool = False  # the groups divide K, and each has a matrix of the result
+
+
 @dataclass(frozen=True)
 class Program:
     """Nodes in an order that puts operands first."""
@@ -106,25 +122,27 @@ class Program:
     widths: tuple[int, ...]  # of the products
     tensors: tuple[Dims, ...] = ()
     resizable: bool = False  # it treats all columns alike, so `resized` gives it any other N
+    grouping: Grouping | None = None
 
     @cached_property
     def text(self) -> str:
         """The canonical form, which stands for the Program inside compiled graphs."""
         fields = [self.nodes, self.results, self.widths, self.tensors, self.resizable]
-        return json.dumps(fields, separators=(",", ":"), default=dtype_name)
+        return json.dumps([*fields, self.grouping], separators=(",", ":"), default=dtype_name)
 
     @classmethod
     def from_text(cls, text: str) -> "Program":
-        rows, outputs, *rest = frozen(json.loads(text))
+        rows, outputs, widths, tensors, resizable, grouping = frozen(json.loads(text))
         nodes = (
             node._replace(dtype=getattr(torch, str(node.dtype)), columns=Columns(*node.columns))
             for node in (Node(*row) for row in rows)
         )
         results = (
-            Result(dims, getattr(torch, dtype), tuple(Piece(n, Columns(*c)) for n, c in own), flag)
-            for dims, dtype, own, flag in outputs
+            Result(dims, getattr(torch, kind), tuple(Piece(n, Columns(*c)) for n, c in own), *flags)
+            for dims, kind, own, *flags in outputs
         )
-        return cls(tuple(nodes), tuple(results), *rest)
+        grouping = grouping and Grouping(*grouping)
+        return cls(tuple(nodes), tuple(results), widths, tensors, resizable, grouping)
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -164,7 +182,9 @@ class Program:
             for own in self.results
         )
         tensors = tuple(tuple(map(size, dims)) for dims in self.tensors)
-        return Program(tuple(nodes), tuple(results), (width,), tensors, self.resizable)
+        return replace(
+            self, nodes=tuple(nodes), results=tuple(results), widths=(width,), tensors=tensors
+        )
 
     def stored_as(self, dtypes: Sequence[torch.dtype]) -> "Program":
         """The same Program with each result rounded to the dtype that it is stored in."""
@@ -263,6 +283,12 @@ class Builder:
         ):
             operand = self.cast(operand, torch.float32)
         return self.apply("cast", dtype, operand)
+
+    def masked(self, kept: int, operand: int, fill: float = 0) -> int:
+        """The operand where `kept` is true."""
+        dtype = self.nodes[operand].dtype
+        other = self.constant(fill, torch.float32 if dtype.is_floating_point else dtype)
+        return self.apply("where", dtype, kept, operand, self.cast(other, dtype))
 
     def store(self, operand: int, dtype: torch.dtype) -> int:
         source = self.nodes[operand].dtype

@@ -15,8 +15,9 @@ from epifuse.formats.parts import Outline, Parts
 from epifuse.formats.request import Request
 from epifuse.formats.scaling import Scaling, check_rank, dequantized, quantized
 from epifuse.formats.standing import standing_for
-from epifuse.program.assembly import Builder, Compound, unstored
+from epifuse.program.assembly import Builder, Compound, to_be_swizzled, unstored
 from epifuse.program.composites import COARSE
+from epifuse.program.graph import ROWS
 from epifuse.program.proxy import Proxy, refuse_here
 
 Convert = Callable[[Request, Tensor], Parts]  # quantises a real tensor
@@ -61,7 +62,7 @@ class Quantized(Compound):
     def scale(self) -> Tensor:
         """One of e8m0 is its byte, since an epilogue has no such type."""
         if self._request.outline.swizzled:
-            refuse_here("`scale`", "it is swizzled after the kernel. Read it from the result")
+            refuse_here("`scale`", "it is swizzled as it is stored. Read it from the result")
         return self._oriented(1).to(self._request.scaling.stored_dtype)
 
     @property
@@ -85,8 +86,17 @@ class Quantized(Compound):
         present["global_scale"] = global_scale is not None
         places = {name: place for place, name in enumerate(present) if present[name]}
         parts = [self._stored[place] for place in places.values()]
+        swizzles_later = outline.swizzled and not self._later
+        if swizzles_later and has_own_rows(self._x, outline.transposed):
+            parts[1], swizzles_later = self._tape.call(to_be_swizzled, (parts[1],)), False
         outer = self._tape.call(unstored, (self._x,))
-        return outer, parts, _Builder(scaling, outline, tuple(places), self._later)
+        return outer, parts, _Builder(scaling, outline, tuple(places), self._later, swizzles_later)
+
+
+def has_own_rows(x: Proxy, transposed: bool) -> bool:
+    """Whether the rows of its matrices are the product's, and its other dimensions the batch."""
+    *batch, rows, columns = turned_shape(x.pool.tape.dims_of(x.reference[0]), transposed)
+    return rows in (ROWS, 1) and columns >= 0 and all(own < ROWS or own == 1 for own in batch)
 
 
 def _crosses_rows(x: Proxy, request: Request) -> bool:
@@ -94,9 +104,10 @@ def _crosses_rows(x: Proxy, request: Request) -> bool:
     scaling, outline, *_ = request
     grouped = [size not in (1, WHOLE) for size in outline.block or (1, 1)]
     grouped[-1] |= scaling.encoding.bits < 8
-    leading = x.pool.tape.leading_dims(x.reference[0]) if True in grouped else ()
-    axes = (-1, -2) if outline.transposed else (-2, -1)
-    return any(flag and axis in leading for flag, axis in zip(grouped, axes, strict=True))
+    if True not in grouped:
+        return False
+    dims = turned_shape(x.pool.tape.dims_of(x.reference[0]), outline.transposed)
+    return any(flag and dim < 0 for flag, dim in zip(grouped, dims[-2:], strict=False))
 
 
 class _Builder(NamedTuple):
@@ -104,12 +115,13 @@ class _Builder(NamedTuple):
     outline: Outline
     names: tuple[str, ...]  # of what is stored
     later: Convert | None  # if that is the values, and not yet the codes
+    swizzles: bool  # the scales, which were stored plainly
 
     @property
     def later_step(self) -> str:
         if self.later:
             return "quantises stored fp32 values, because its blocks hold several rows"
-        return "swizzles the stored scales" * self.outline.swizzled
+        return "swizzles the stored scales, whose rows are not the product's" * self.swizzles
 
     def __call__(self, outer: Tensor, *stored: Tensor) -> Tensor:
         found = dict(zip(self.names, stored, strict=True))
@@ -118,7 +130,7 @@ class _Builder(NamedTuple):
             parts = self.later(Request(self.scaling, self.outline, *given), found["values"])
         else:
             parts = Parts(**found)
-            parts = parts._replace(scale=swizzled(parts.scale)) if self.outline.swizzled else parts
+            parts = parts._replace(scale=swizzled(parts.scale)) if self.swizzles else parts
         return standing_for(outer, parts, self.outline)
 
     def stand_in(self, outer: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.dtypes import compute_dtype, without_fp64
 from epifuse.memo import Memo
 from epifuse.program.assembly import Assembly, assembled, taken_apart
+from epifuse.program.graph import Dims
+from epifuse.program.grouping import PerGroup
 from epifuse.program.positions import Positions
 from epifuse.program.proxy import COMPARISONS, FINISHED, Pool, Proxy, refuse_here
 from epifuse.program.queries import Description, describe
@@ -44,7 +46,7 @@ Sizes = tuple[tuple[Any, ...], tuple[Any, ...]]  # of the leading axes, and the 
 class _Described(NamedTuple):
     shape: tuple[Any, ...]
     dtype: torch.dtype
-    leading: tuple[int, ...]
+    dims: Dims
 
 
 def _both(*names: str) -> list[Any]:
@@ -87,7 +89,7 @@ class Tape:
     __slots__ = (
         *("_captured", "_grad_mode", "_operands", "_pool", "_positions", "_sizes_of", "_watcher"),
         *("assemblies", "crosses_rows", "numbers", "results", "single", "steps", "tensors"),
-        "visible",
+        *("_rows", "per_group", "visible"),
     )
 
     results: tuple[int, ...]  # the steps whose values were returned
@@ -96,10 +98,17 @@ class Tape:
     assemblies: tuple[Assembly, ...]
 
     def __init__(
-        self, operands: list[torch.Tensor], sizes_of: Callable[[list[torch.Tensor]], Sizes]
+        self,
+        operands: list[torch.Tensor],
+        sizes_of: Callable[[list[torch.Tensor]], Sizes],
+        rows: Any = None,
     ) -> None:
-        """`operands` has an A and a B for each product. Few epilogues ask for the sizes."""
-        self._operands, self._sizes_of = operands, sizes_of
+        """`operands` has an A and a B for each product. Few epilogues ask for the sizes.
+
+        A grouped product is one matrix of so many `rows`.
+        """
+        self._operands, self._sizes_of, self._rows = operands, sizes_of, rows
+        self.per_group: tuple[int, ...] = ()  # the tensors of which the epilogue sees one slice
         self.steps: list[Step] = []
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
@@ -165,7 +174,15 @@ class Tape:
             self.tensors.append(item)
             return self.append(ARGUMENT)
         if isinstance(item, tuple | list | dict):
-            return tree_map_only(torch.Tensor, self.argument, item)
+            return tree_map_only((torch.Tensor, PerGroup), self.argument, item)
+        if type(item) is PerGroup:
+            if self._rows is None:
+                raise TypeError(
+                    "An argument is marked with ef.per_group, but the product has no groups. Use "
+                    "ef.grouped_matmul, or give the ef.Stage its `offsets`."
+                )
+            self.per_group += (len(self.tensors),)
+            return self.argument(item.tensor)
         return item
 
     def append(self, step: Step) -> Proxy:
@@ -251,6 +268,8 @@ class Tape:
             return int(item)
         if isinstance(item, numbers.Real):
             return self._encode(float(item))
+        if kind is PerGroup:
+            refuse_here("ef.per_group", "it marks an argument. Pass it after the epilogue")
         refuse_here(f"a value of type {kind.__name__}", "use tensors and Python numbers")
 
     def _capture(self, tensor: torch.Tensor) -> tuple[int]:
@@ -273,24 +292,34 @@ class Tape:
         self.watch()
         return self.device
 
+    @property
+    def sizes(self) -> Sizes:
+        rows, widths = self._sizes_of(self._operands)
+        return rows if self._rows is None else (self._rows,), widths
+
+    @property
+    def shapes(self) -> list[torch.Size]:
+        """Of the tensors, as the epilogue sees them."""
+        return [own.shape[source in self.per_group :] for source, own in enumerate(self.tensors)]
+
     def shape_of(self, step: int) -> torch.Size:
         self.watch()
-        if (tensor := self._tensor_of(step)) is not None:
-            return tensor.shape
+        if (source := self._source_of(step)) is not None:
+            return self.shapes[source]
         return torch.Size(self._one(step).shape)
 
     def dtype_of(self, step: int) -> torch.dtype:
-        if (tensor := self._tensor_of(step)) is not None:
-            return (compute_dtype if self.steps[step] is ARGUMENT else without_fp64)(tensor.dtype)
+        if (source := self._source_of(step)) is not None:
+            seen = compute_dtype if self.steps[step] is ARGUMENT else without_fp64
+            return seen(self.tensors[source].dtype)
         return self._one(step).dtype
 
-    def leading_dims(self, step: int) -> tuple[int, ...]:
-        """Those of a value that run along the product's rows, counted from the end."""
-        return self._one(step).leading
+    def dims_of(self, step: int) -> Dims:
+        return self._one(step).dims
 
-    def _tensor_of(self, step: int) -> torch.Tensor | None:
+    def _source_of(self, step: int) -> int | None:
         places = [at for at, own in enumerate(self.steps) if own is ARGUMENT or own is CAPTURE]
-        return self.tensors[places.index(step)] if step in places else None
+        return places.index(step) if step in places else None
 
     def _one(self, step: int) -> _Described:
         found = self._described(step)
@@ -301,7 +330,8 @@ class Tape:
     def _described(self, step: int) -> Any:
         """One description, or a list with an entry for each tensor that the step returns."""
         tensors = self._operands + self.tensors
-        key = (step, *self.steps, torch.get_default_dtype(), *map(_SHAPE_AND_DTYPE, tensors))
+        context = self._rows, self.per_group, torch.get_default_dtype()
+        key = (step, *self.steps, context, *map(_SHAPE_AND_DTYPE, tensors))
         try:
             found = _descriptions.get(key)
         except TypeError:  # symbols have no hash
@@ -309,29 +339,29 @@ class Tape:
         return _descriptions.put(key, self._describe(step)) if found is None else found
 
     def _describe(self, step: int) -> Any:
-        rows, widths = self._sizes_of(self._operands)
+        rows, widths = self.sizes
         if self.steps[step] is ACCUMULATOR:
-            return _Described((*rows, widths[step]), torch.float32, (*range(-len(rows) - 1, -1),))
+            dims = *range(-len(rows) - 1, -1), example(widths[step])
+            return _Described((*rows, widths[step]), torch.float32, dims)
         # No shape depends on a number's value, so a new `alpha` finds the answer remembered.
         plain = tuple(1 if type(number) in _INTEGER_TYPES else 0.5 for number in self.numbers)
         found, for_any_rows = describe(self.script()._replace(numbers=plain), step)
-        for size in (*rows, *widths, *(size for tensor in self.tensors for size in tensor.shape)):
+        for size in (*rows, *widths, *(size for shape in self.shapes for size in shape)):
             if not for_any_rows or not any(same_size(size, row) for row in rows):
                 int(size)  # the answer holds only for this value of a symbol
         if not isinstance(found, Description):
             return found
         shape = tuple(rows[dim + 1] if dim < 0 else dim for dim in found.dims)
-        leading = tuple(at for at, dim in enumerate(found.dims, -len(shape)) if dim < 0)
-        return _Described(shape, found.dtype, leading)
+        return _Described(shape, found.dtype, found.dims)
 
     def script(self) -> Script:
         """Under `torch.compile`, each symbol takes a value that it may have."""
-        rows, widths = self._sizes_of(self._operands)
+        (rows, widths), tensors = self.sizes, zip(self.shapes, self.tensors, strict=True)
         return Script(
             with_sizes_marked(self.steps, (*rows, widths[0])),
             tuple(map(example, rows)),
             tuple(map(example, widths)),
-            tuple(TensorType(tuple(map(example, t.shape)), t.dtype) for t in self.tensors),
+            tuple(TensorType(tuple(map(example, shape)), own.dtype) for shape, own in tensors),
             tuple(map(example, self.numbers)),
         )
 
@@ -339,7 +369,7 @@ class Tape:
         self, error: StepError, epilogue: Callable[..., Any], args: tuple[Any, ...]
     ) -> NoReturn:
         """Run the epilogue again, and raise `error` from the step that caused it."""
-        failing = _FailingTape(self._operands, self._sizes_of)
+        failing = _FailingTape(self._operands, self._sizes_of, self._rows)
         failing.error = error
         if error.step >= 0 and self.steps[error.step] is not ACCUMULATOR:
             failing.run(epilogue, args)

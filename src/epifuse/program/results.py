@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from epifuse.program.assembly import unstored
+from epifuse.program.assembly import to_be_swizzled, unstored
 from epifuse.program.graph import Dims, Piece, Program, Result
 from epifuse.program.lower import Lowering
 from epifuse.program.steps import Script, refuse, step_name
@@ -25,7 +25,9 @@ def returned(lowering: Lowering, step: int) -> Result:
         value = lowering.value(outcome)
         return Result(_dims(settled_roles(value, script.rows), value.shape), value.dtype, ())
     contiguous = step_name(script.steps[step]) == "contiguous"
-    return result_of(lowering.value(outcome), script)._replace(contiguous=contiguous)
+    swizzled = script.steps[step][0] is to_be_swizzled
+    result = result_of(lowering.value(outcome), script)
+    return result._replace(contiguous=contiguous, swizzled=swizzled)
 
 
 def tensor_dims(program: Program, script: Script) -> tuple[Dims, ...]:

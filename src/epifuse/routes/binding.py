@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import torch
 
 from epifuse.codegen.expansion import generate_expansion
+from epifuse.codegen.groups import generate_labelling
 from epifuse.codegen.source import KernelSource, Need, Param, reduction_name
 from epifuse.codegen.strips import parts_name
 from epifuse.codegen.sweep import generate_sweep
 from epifuse.formats.dtypes import dtype_name
 from epifuse.plan.expansion import Expansion
+from epifuse.plan.groups import LABELS_PER_CTA, Labelling, scatter_of
 from epifuse.plan.hardware import Gpu
-from epifuse.plan.layout import View
+from epifuse.plan.layout import View, ceil_div
 from epifuse.plan.sweeps import Sweep
 from epifuse.plan.teams import TeamSweep
 from epifuse.plan.workspace import Copy, Workspaces
@@ -36,9 +38,11 @@ def view_slot(view: View) -> Slot:
 
 
 def named_views(views: Sequence[View], reductions: Mapping[int, View]) -> dict[Any, View]:
+    scatter = scatter_of(views)
     return {
         **dict(enumerate(views)),
         **{reduction_name(node): view for node, view in reductions.items()},
+        **({"scatter": scatter} if scatter else {}),
     }
 
 
@@ -51,6 +55,8 @@ def argument(param: Param, views: Mapping[Any, View], schedule: Mapping[str, Arg
             return view_slot(views[param.key])
         case Need.OFFSET:
             return views[param.key].offset
+        case Need.ROWS:
+            return views[param.key].rows
         case Need.COLUMNS:
             return views[param.key].cols
         case Need.STRIDES:
@@ -93,6 +99,25 @@ def expansion_kernel(expansion: Expansion) -> Kernel:
     return Kernel(source.name, f"{expansion.name}, to {dtype_name(spec.dtype)}{order}", source.text)
 
 
+def labelling_start(labelling: Labelling, gpu: Gpu) -> Start:
+    table, views = labelling
+    source = generate_labelling(table, views["scatter"].dtype if "scatter" in views else None, gpu)
+    arguments = {p.name: argument(p, views, {}) for p in source.params.params}
+    return Start(source, ceil_div(views["offsets"].cols, LABELS_PER_CTA), arguments)
+
+
+def labelling_kernel(labelling: Labelling, gpu: Gpu) -> Kernel:
+    source = labelling_start(labelling, gpu).source
+    return Kernel(
+        source.name, "each row's group, for the kernels that run over memory", source.text
+    )
+
+
+def fill_kernels(views: Sequence[View]) -> list[Kernel]:
+    names = dict.fromkeys(view.name for view in views if view.cleared)
+    return [Kernel("fill", f"{name}, with zeros for what no row writes") for name in names]
+
+
 def sweep_kernel(sweep: Sweep, gpu: Gpu) -> Kernel:
     source, nodes = generate_sweep(sweep.spec, gpu), sweep.problem.nodes
     if isinstance(sweep, TeamSweep):
@@ -122,6 +147,7 @@ def runner(
     ]
     early, late = launches[:before_copies], launches[before_copies:]
     scalars = {view.slot for view in views if view.by_value}
+    cleared = {view.slot for view in views if view.cleared}
     makers = [
         partial(torch.empty_strided, own.shape, own.strides, dtype=own.dtype, device=device)
         for own, _ in workspaces.taken
@@ -141,6 +167,8 @@ def runner(
             launch(values)
         for slot, copy in copies:
             _fill(tensors[slot], tensors[copy.source.slot], copy)
+        for slot in cleared:
+            tensors[slot].zero_()
         for launch in late:
             launch(values)
 

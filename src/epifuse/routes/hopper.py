@@ -10,6 +10,7 @@ from epifuse.formats.dtypes import dtype_name
 from epifuse.plan.addressing import MAP_BATCH_AXES
 from epifuse.plan.config import Config
 from epifuse.plan.feeds import PROMOTED_STEP
+from epifuse.plan.groups import RowLabels
 from epifuse.plan.handover import (
     after_partial_products,
     ahead_of_product,
@@ -25,7 +26,7 @@ from epifuse.plan.sweeps import plan_sweeps
 from epifuse.plan.workspace import Workspaces
 from epifuse.routes.binding import view_slot
 from epifuse.routes.launches import KernelRoute, Part
-from epifuse.routes.maps import tensor_maps
+from epifuse.routes.maps import group_views, tensor_maps
 from epifuse.routes.plan import Plan
 from epifuse.runtime.arguments import Argument, Counters
 
@@ -36,7 +37,8 @@ class HopperRoute(KernelRoute):
         self.config = config
         problem, self.expansions = lowered(problem, self.workspaces, config)
         first, self.problem = ahead_of_product(problem, self.workspaces)
-        self.before = plan_sweeps(first, self.workspaces, config)
+        labels = RowLabels(self.problem, self.workspaces)
+        self.before = plan_sweeps(labels.ungrouped(first), self.workspaces, config)
         self.spec, self.grid = self.choice = plan_gemm(self.problem, config, gpu)
         self.source = generate_gemm(self.spec)
         self.gemm, rest = self.problem, None
@@ -44,7 +46,8 @@ class HopperRoute(KernelRoute):
             self.gemm = partial_products(self.problem, self.grid.slices, self.workspaces)
             rest = after_partial_products(self.problem, self.gemm)
         self.handover = hand_over(self.gemm, self.spec, self.workspaces)
-        self.after = plan_sweeps(rest or self.handover.rest, self.workspaces, config)
+        rest = labels.ungrouped(rest or self.handover.rest)
+        self.after, self.labellings = plan_sweeps(rest, self.workspaces, config), labels.planned
         self.outer = self.gemm.batch[:-MAP_BATCH_AXES]
         self.meetings = self.grid.meetings * self.spec.tiling.cluster
         self.meetings *= self.spec.tiling.consumers_per_tile
@@ -57,7 +60,8 @@ class HopperRoute(KernelRoute):
         params = self.source.params.params
         maps = tensor_maps(params, self.gemm, self.spec, self.handover.views, self.workspaces)
         self.problems = [self.problem]
-        self.parts = [Part(self.spec, params, self.handover, maps, self.gemm.products)]
+        indexed = group_views(self.gemm, self.spec, self.workspaces)
+        self.parts = [Part(self.spec, params, self.handover, maps, self.gemm.products, indexed)]
 
     @property
     def conflicts(self) -> frozenset[tuple[int, int]]:
@@ -90,9 +94,12 @@ class HopperRoute(KernelRoute):
                 f"{'2:4 ' * feed.sparse}{feed.element} {major}"
                 for feed, major in ((phase.a, a_major), (phase.b, b_major))
             )
-        summary = (
-            f"{f'{matrices} of ' * (matrices > 1)}{sizes}, A {a_major}, B {b_major}, {self._work()}"
-        )
+        a_major += " and gathered" * spec.demand.gathers
+        if problem.groups:
+            sizes += f" in {matrices} groups" + " along K" * problem.groups.along_k
+        elif matrices > 1:
+            sizes = f"{matrices} of {sizes}"
+        summary = f"{sizes}, A {a_major}, B {b_major}, {self._work()}"
         return self._plan(summary, self.choice.config(self.config, self.gpu))
 
     def _work(self) -> str:
@@ -100,7 +107,8 @@ class HopperRoute(KernelRoute):
         tiles = grid.tiles * team // (grid.slices if split == "global" else 1)
         sliced = f", the last {grid.tail_tiles * team}" * bool(grid.tail_tiles)
         sliced += f" in {grid.slices} slices of K" * (grid.slices > 1)
-        return f"{tiles:,} tiles{sliced}, on {grid.clusters * grid.teams_per_cluster * team:,} CTAs"
+        ctas = grid.clusters * grid.teams_per_cluster * team
+        return f"{'about ' * self.problem.groups_rows}{tiles:,} tiles{sliced}, on {ctas:,} CTAs"
 
     def _notes(self) -> Iterator[str]:
         if self.spec.demand.dtype is torch.float32:

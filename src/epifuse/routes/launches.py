@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -14,9 +14,11 @@ from epifuse.plan.addressing import MAP_BATCH_AXES, along_memory, store_obstacle
 from epifuse.plan.config import Config
 from epifuse.plan.expansion import Expansion
 from epifuse.plan.grid import Grid
+from epifuse.plan.groups import Labelling
 from epifuse.plan.handover import Handover
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.kernel import GemmSpec
+from epifuse.plan.layout import View
 from epifuse.plan.partition import Reach, leaves
 from epifuse.plan.problem import Problem, Product
 from epifuse.plan.sweeps import Sweep
@@ -26,6 +28,9 @@ from epifuse.routes.binding import (
     argument,
     expansion_kernel,
     expansion_start,
+    fill_kernels,
+    labelling_kernel,
+    labelling_start,
     named_views,
     runner,
     sweep_kernel,
@@ -45,17 +50,19 @@ class Part:
     handover: Handover
     maps: Mapping[str, Mapped]
     products: Sequence[Product] = ()  # if they have parts that the main loop reads
+    group_views: Mapping[str, View] = field(default_factory=dict)
 
     def arguments(
         self, grid: Grid, outer_index: tuple[int, ...], schedule: Mapping[str, Argument]
     ) -> dict[str, Argument]:
-        named = named_views(self.handover.views, self.handover.partials)
+        named = named_views(self.handover.views, self.handover.partials) | {**self.group_views}
         for source, product in enumerate(self.products):
             for side, operand in zip("ab", product, strict=True):
                 named |= {part_name(side, source, n): own for n, own in operand.parts.items()}
         views = {key: view.at_outer_index(outer_index) for key, view in named.items()}
+        batch = (views["offsets"].rows,) if self.group_views else grid.batch
         return {
-            param.name: self.maps[param.name].argument(grid.batch, outer_index)
+            param.name: self.maps[param.name].argument(batch, outer_index)
             if param.name in self.maps
             else argument(param, views, schedule)
             for param in self.params
@@ -97,6 +104,7 @@ class KernelRoute:
     schedule: Mapping[str, Argument]
     outer: tuple[int, ...]  # the batch axes that the host loops over
     expansions: Sequence[Expansion] = ()
+    labellings: Sequence[Labelling] = ()
     before: list[Sweep]
     after: list[Sweep]
 
@@ -104,6 +112,7 @@ class KernelRoute:
     def sources(self) -> list[KernelSource]:
         return [
             self.source,
+            *(labelling_start(own, self.gpu).source for own in self.labellings),
             *(generate_expansion(own.spec) for own in self.expansions),
             *(generate_sweep(sweep.spec, self.gpu) for sweep in self.before + self.after),
         ]
@@ -114,6 +123,8 @@ class KernelRoute:
         kernels = (
             *map(expansion_kernel, self.expansions),
             *(Kernel("copy", f"{copy.source.name}, to a padded workspace") for copy in copies),
+            *fill_kernels(self._views),
+            *(labelling_kernel(own, self.gpu) for own in self.labellings),
             *(sweep_kernel(sweep, self.gpu) for sweep in self.before),
             Kernel(self.source.name, summary, self.source.text),
             *(sweep_kernel(sweep, self.gpu) for sweep in self.after),
@@ -144,9 +155,13 @@ class KernelRoute:
         before, after = (
             [sweep_start(sweep, self.gpu) for sweep in own] for own in (self.before, self.after)
         )
-        views = [view for problem in self.problems for view in problem.views]
-        starts = [*map(expansion_start, self.expansions), *before, *gemms, *after]
-        return runner(starts, self.workspaces, views, device, len(self.expansions))
+        labellings = (labelling_start(own, self.gpu) for own in self.labellings)
+        starts = [*map(expansion_start, self.expansions), *labellings, *before, *gemms, *after]
+        return runner(starts, self.workspaces, self._views, device, len(self.expansions))
+
+    @property
+    def _views(self) -> list[View]:
+        return [view for problem in self.problems for view in problem.views]
 
     def _arguments(self, outer_index: tuple[int, ...]) -> dict[str, Argument]:
         return {

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from epifuse.codegen.source import KernelSource
-from epifuse.codegen.sweep import generate_sweep
 from epifuse.plan.config import Config
+from epifuse.plan.groups import RowLabels
 from epifuse.plan.handover import after_products
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.hazards import conflicts, sweep_touches
@@ -16,10 +17,19 @@ from epifuse.plan.layout import Layout, View, dense_strides
 from epifuse.plan.problem import Problem
 from epifuse.plan.sweeps import plan_sweeps
 from epifuse.plan.workspace import Workspaces
+from epifuse.program.graph import Program
 from epifuse.program.integers import whole_sources
-from epifuse.routes.binding import runner, sweep_kernel, sweep_start
+from epifuse.routes.binding import (
+    Start,
+    fill_kernels,
+    labelling_kernel,
+    labelling_start,
+    runner,
+    sweep_kernel,
+    sweep_start,
+)
 from epifuse.routes.plan import Kernel, Plan, Runner
-from epifuse.routes.products import in_row_blocks, plain_pair, whole_product
+from epifuse.routes.products import group_by_group, in_row_blocks, plain_pair, whole_product
 from epifuse.routes.reference import without_autocast
 
 # No more than one of cuBLAS's tiles has, since it may sum different tiles in different orders.
@@ -29,6 +39,7 @@ _INVARIANT_ROWS = 64
 class LibraryRoute:
     def __init__(
         self,
+        program: Program,
         problem: Problem,
         rows: tuple[int, ...],
         layouts: Sequence[Layout],
@@ -38,19 +49,22 @@ class LibraryRoute:
     ) -> None:
         """`rows` has the leading axes before any were merged."""
         self.layouts, first_free_slot = layouts, len(layouts)
-        self.whole = whole_sources(problem.nodes)
+        self.program, self.whole = program, whole_sources(problem.nodes)
         self.rows, self.gpu, self.config, self.notes = rows, gpu, config, notes
         self.used = sorted({node.source for node in problem.nodes if node.op == "acc"})
         self.products: dict[int, View] = {}
         for slot, source in enumerate(self.used, first_free_slot):
-            shape = (*problem.sizes, problem.products[source].b.rows)
+            stored = (n if at in problem.stored_axes else 1 for at, n in enumerate(problem.sizes))
+            shape = (*stored, problem.products[source].b.rows)
             strides = tuple(
                 step * (size > 1) for size, step in zip(shape, dense_strides(shape), strict=True)
             )
             dtype = torch.int32 if source in self.whole else torch.float32
             self.products[source] = View("a product", slot, dtype, problem.m, shape[-1], strides)
         self.workspaces = Workspaces(first_free_slot + len(self.used))
-        self.problem = after_products(problem, self.products)
+        labels = RowLabels(problem, self.workspaces)
+        self.problem = labels.ungrouped(after_products(problem, self.products))
+        self.labellings = labels.planned
         self.sweeps = plan_sweeps(self.problem, self.workspaces, config)
 
     @property
@@ -65,13 +79,20 @@ class LibraryRoute:
 
     @property
     def sources(self) -> list[KernelSource]:
-        return [generate_sweep(sweep.spec, self.gpu) for sweep in self.sweeps]
+        return [start.source for start in self._starts()]
+
+    def _starts(self) -> list[Start]:
+        labellings = [labelling_start(own, self.gpu) for own in self.labellings]
+        return labellings + [sweep_start(sweep, self.gpu) for sweep in self.sweeps]
 
     def plan(self) -> Plan:
         pace = f", {_INVARIANT_ROWS} rows at a time" if self.config.batch_invariant else ""
-        product = Kernel("torch.mm", f"a product, written to a workspace in fp32{pace}")
+        each = " for each group, whose ends the host waits for" * bool(self.program.grouping)
+        product = Kernel("torch.mm", f"a product{each}, written to a workspace in fp32{pace}")
         kernels = (
             *(product for _ in self.used),
+            *fill_kernels(self.problem.views),
+            *(labelling_kernel(own, self.gpu) for own in self.labellings),
             *(sweep_kernel(sweep, self.gpu) for sweep in self.sweeps),
         )
         product_bytes = 4 * math.prod(self.rows) * sum(view.cols for view in self.products.values())
@@ -79,8 +100,7 @@ class LibraryRoute:
         return Plan(str(self.config.route), kernels, self.config, total_bytes, self.notes)
 
     def bind(self, device: torch.device) -> Runner:
-        starts = [sweep_start(sweep, self.gpu) for sweep in self.sweeps]
-        run_sweeps = runner(starts, self.workspaces, self.problem.views, device)
+        run_sweeps = runner(self._starts(), self.workspaces, self.problem.views, device)
 
         def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
             with without_autocast(device):
@@ -93,7 +113,13 @@ class LibraryRoute:
         pair = self.layouts[2 * source : 2 * source + 2]
         dtype = next((own.dtype for own in pair if not own.is_narrow), torch.float32)
         a, b = plain_pair(tensors, self.layouts, source, dtype)
-        a = a.expand(*self.rows, -1)
+        if self.program.grouping:
+            return group_by_group(
+                partial(self._product, source), a, b, self.program, tensors, source
+            )
+        return self._product(source, a.expand(*self.rows, -1), b)
+
+    def _product(self, source: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         if source in self.whole:
             return whole_product(a, b)
         if self.config.batch_invariant:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from epifuse.codegen.source import Need, Param
+from epifuse.codegen.source import Need, Param, gathered_name
 from epifuse.plan.addressing import along_memory
 from epifuse.plan.boxes import Box, PositionBox
 from epifuse.plan.coding import codes_of
@@ -55,6 +55,19 @@ def tensor_maps(
         name: own._replace(view=workspaces.addressable(own.view, problem.batch))
         for name, own in found.items()
     }
+
+
+def group_views(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> dict[str, View]:
+    """The offsets, and each gathered A with its index. It must be aligned as for TMA."""
+    if problem.groups is None:
+        return {}
+    found = {"offsets": problem.groups.offsets}
+    for number, phase in enumerate(spec.demand.phases):
+        a, name = problem.products[phase.sources[0]].a, gathered_name(number)
+        if a.index:
+            found[name] = workspaces.addressable(codes_of(a), problem.batch)
+            found[f"{name}_index"] = a.index
+    return found
 
 
 def _staged(view: View, cols: int) -> Mapped:

@@ -10,6 +10,7 @@ from epifuse.formats.k_blocked import unblock
 from epifuse.formats.parts import Parts
 from epifuse.formats.qtensor import QTensor
 from epifuse.plan.layout import Layout
+from epifuse.program.graph import Program
 
 
 def plain_pair(
@@ -61,3 +62,46 @@ def in_row_blocks(
         for index in itertools.product(*map(range, a.shape[:-2])):
             fill(product[index], a[index], b[index].clone())  # the copies are aligned alike
     return product
+
+
+def indices_of(program: Program, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """A grouped call's, and whatever follows them."""
+    return tensors[2 * len(program.widths) + len(program.tensors) :]
+
+
+def clamped_ends(offsets: torch.Tensor, length: int) -> torch.Tensor:
+    """As the kernels take them."""
+    return offsets.clamp(0, length).cummax(0).values.contiguous()
+
+
+def group_by_group(
+    multiply: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    a: torch.Tensor,
+    b: torch.Tensor,
+    program: Program,
+    tensors: Sequence[torch.Tensor],
+    source: int,
+) -> torch.Tensor:
+    """One of a grouped call's products. It reads the offsets on the host."""
+    grouping, indices = program.grouping, indices_of(program, tensors)
+    assert grouping
+    if grouping.along_k:
+        a = a.mT
+    elif grouping.gathers[source]:
+        a = _taken(a, indices[grouping.gathers[source]])
+    known = len(a) > 0 and not a.is_meta
+    ends = clamped_ends(indices[0], len(a)).tolist() if known else [0] * len(indices[0])
+    spans = [slice(*own) for own in itertools.pairwise([0, *ends])]
+    if grouping.along_k:
+        return torch.stack([multiply(a[span].mT, b[span]) for span in spans])
+    b = b.expand(len(spans), -1, -1)
+    none = multiply(a[:0], b[0])
+    parts = (multiply(a[span], own) for span, own in zip(spans, b, strict=True) if a[span].shape[0])
+    return torch.cat([*parts, none.new_zeros(len(a) - ends[-1], none.shape[-1])])
+
+
+def _taken(matrix: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """An index that is out of range gives zeros."""
+    inside = (index >= 0) & (index < len(matrix))
+    padded = torch.cat([matrix, matrix.new_zeros(1, matrix.shape[-1])])
+    return padded[torch.where(inside, index, len(matrix))]

@@ -1,19 +1,29 @@
 """The Program, run with PyTorch on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
+from epifuse.formats.packing import swizzled
 from epifuse.plan.config import Config
 from epifuse.plan.layout import Layout
 from epifuse.program.graph import Program
+from epifuse.program.grouping import scattered_results, ungrouped
 from epifuse.program.integers import whole_sources
 from epifuse.program.interpret import interpret
 from epifuse.routes.plan import Kernel, Plan, Runner
-from epifuse.routes.products import in_row_blocks, plain_pair, whole_product
+from epifuse.routes.products import (
+    clamped_ends,
+    group_by_group,
+    in_row_blocks,
+    indices_of,
+    plain_pair,
+    whole_product,
+)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -42,11 +52,42 @@ class ReferenceRoute:
         return self._run
 
     def _run(self, tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
-        first, last = 2 * len(self.program.widths), -len(self.program.results)
+        program, first = self.program, 2 * len(self.program.widths)
+        arguments, outs = tensors[first:][: len(program.tensors)], tensors[-len(program.results) :]
+        places, scattered = None, scattered_results(program, self.rows[-1])
+        if program.grouping and not program.grouping.along_k:
+            groups, places = self._labels(indices_of(program, tensors))
+            program, arguments = self._ungrouped, [*arguments, groups]
+        drafts = [
+            out.new_empty(program.shape(result.dims, self.rows, program.widths))
+            if result.pieces and (result.swizzled or number in scattered)
+            else out
+            for number, (result, out) in enumerate(zip(program.results, outs, strict=True))
+        ]
         with without_autocast(tensors[0].device):
             products = [self._product(tensors, source) for source in range(first // 2)]
-            arguments, results = tensors[first:last], tensors[last:]
-            interpret(self.program, products, arguments, numbers, results, self._by_row)
+            interpret(program, products, arguments, numbers, drafts, self._by_row)
+        for number, (draft, out) in enumerate(zip(drafts, outs, strict=True)):
+            if draft is not out:
+                layout = self.layouts[number - len(outs)]
+                if places is not None and number in scattered:
+                    draft = _scattered(draft, places, layout.shape[0])
+                out.copy_(swizzled(draft) if layout.swizzled else draft)
+
+    @cached_property
+    def _ungrouped(self) -> Program:
+        return ungrouped(self.program, self.rows[-1])
+
+    def _labels(self, indices: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Each row's group, and its place if the results are scattered. -1 for a spare row."""
+        (count,), grouping = self.rows, self.program.grouping
+        assert grouping
+        ends = clamped_ends(indices[0], count)
+        rows = torch.arange(count, dtype=ends.dtype, device=ends.device)
+        groups = torch.bucketize(rows, ends, out_int32=True, right=True)
+        groups = groups.masked_fill(groups == len(ends), -1)
+        places = indices[grouping.scatter].masked_fill(groups < 0, -1) if grouping.scatter else None
+        return groups, places
 
     @property
     def _by_row(self) -> bool:
@@ -54,8 +95,24 @@ class ReferenceRoute:
 
     def _product(self, tensors: list[torch.Tensor], source: int) -> torch.Tensor:
         a, b = (own.float() for own in plain_pair(tensors, self.layouts, source, torch.float32))
-        if source in whole_sources(self.program.nodes):
-            return whole_product(a, b).expand(*self.rows, -1)
-        if self._by_row:
-            return in_row_blocks(torch.mm, a.expand(*self.rows, -1), b, 1)
-        return (a @ b).expand(*self.rows, -1)
+        multiply: Any = torch.matmul
+        if source in self._whole:
+            multiply = whole_product
+        elif self._by_row:
+            multiply = partial(in_row_blocks, torch.mm, block_rows=1)
+        if self.program.grouping:
+            return group_by_group(multiply, a, b, self.program, tensors, source)
+        a = a.expand(*self.rows, -1) if self._by_row else a
+        return multiply(a, b).expand(*self.rows, -1)  # type: ignore[no-any-return]
+
+    @cached_property
+    def _whole(self) -> Collection[int]:
+        return whole_sources(self.program.nodes)
+
+
+def _scattered(rows: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:
+    """Those whose place is out of range go to one more row, which is dropped."""
+    bits = rows.view(torch.uint8) if rows.element_size() == 1 else rows  # PyTorch cannot index fp8
+    placed = bits.new_zeros(count + 1, *rows.shape[1:])
+    placed[torch.where((places >= 0) & (places < count), places, count)] = bits
+    return placed[:count].view(rows.dtype)

@@ -25,7 +25,7 @@ def allows_tf32() -> bool:
 
 
 def route_for(
-    dtype: torch.dtype, device: torch.device, config: Config
+    dtype: torch.dtype, device: torch.device, config: Config, grouped: bool = False
 ) -> tuple[Any, Gpu | None, tuple[str, ...]]:
     """Its name, the GPU to plan for, and why it is not the fastest route."""
     check_possible(config)  # an impossible Config fails on a laptop too
@@ -33,7 +33,7 @@ def route_for(
     if config.arch and (gpu is None or gpu.capability != Gpu.named(config.arch).capability):
         gpu = Gpu.named(config.arch)
 
-    obstacles = _obstacles(dtype, device, gpu)
+    obstacles = _obstacles(dtype, device, gpu, grouped)
     name: Any = config.route or next(name for name in obstacles if obstacles[name] is None)
     if obstacles[name]:
         remedy = (
@@ -57,7 +57,7 @@ def select_route(
     device: torch.device,
     config: Config,
 ) -> Route:
-    name, gpu, notes = route_for(layouts[0].dtype, device, config)
+    name, gpu, notes = route_for(layouts[0].dtype, device, config, program.grouping is not None)
     pairs = [layouts[2 * source : 2 * source + 2] for source in range(len(a_sources))]
     if name != "hopper" and any(b.block_stride for _, b in pairs):
         notes += ("Only the hopper route reads a K-blocked b, so each call unblocks a copy.",)
@@ -68,7 +68,9 @@ def select_route(
     invariant = config.batch_invariant
     reference = Config(route="reference", batch_invariant=invariant)
 
-    if 0 in (*rows, *program.widths):
+    # Groups need a row of memory to fall back on, for an index that is out of range.
+    read = (own for _, node in program.find("acc") for own in pairs[node.source])
+    if (program.grouping and any(0 in own.shape for own in read)) or 0 in (*rows, *program.widths):
         notes = ("The product is empty, so no kernel runs.",)
         return ReferenceRoute(program, rows, layouts, reference, notes)
     problem = describe(program, rows, layouts, a_sources)
@@ -82,10 +84,12 @@ def select_route(
         return HopperRoute(problem, gpu, config, len(layouts))
     # An epilogue that ignores the product needs no GEMM on either route.
     library = Config(route=name, arch=gpu.arch, batch_invariant=invariant)
-    return LibraryRoute(problem, rows, layouts, gpu, library, notes)
+    return LibraryRoute(program, problem, rows, layouts, gpu, library, notes)
 
 
-def _obstacles(dtype: torch.dtype, device: torch.device, gpu: Gpu | None) -> dict[str, str | None]:
+def _obstacles(
+    dtype: torch.dtype, device: torch.device, gpu: Gpu | None, grouped: bool
+) -> dict[str, str | None]:
     """What rules out each route, fastest route first."""
     hopper = library = None
     if gpu is None:
@@ -94,6 +98,8 @@ def _obstacles(dtype: torch.dtype, device: torch.device, gpu: Gpu | None) -> dic
         hopper = f"the GPU is {gpu.arch}, not sm_{HOPPER}"
         if gpu.capability < OLDEST_COMPILED:
             library = f"the GPU is {gpu.arch}, older than sm_{OLDEST_COMPILED}"
+    elif dtype == torch.float32 and grouped:
+        hopper = "the operands are float32, and its grouped kernels take 16 bits or fewer"
     elif dtype == torch.float32 and not allows_tf32():
         hopper = (
             "the operands are float32, which it would round to TF32, and PyTorch's precision "

@@ -37,7 +37,7 @@ def winner_key(
     ]
     invariant = config.batch_invariant or None
     asked = dataclasses.replace(
-        config, route=None, arch=None, back_to_back=None, batch_invariant=invariant
+        config, route=None, arch=None, back_to_back=None, checked=None, batch_invariant=invariant
     )
     return f"{card.name} {card.multi_processor_count} {program.text} {tensors} {a_sources} {asked}"
 

@@ -1,0 +1,60 @@
+"""The text through which a kernel finds its groups, and the kernel that labels rows with them."""
+
+import ctypes
+import functools
+
+import torch
+
+from epifuse.codegen.source import (
+    KernelSource,
+    Need,
+    ParamsStruct,
+    entry_head,
+    gathered_name,
+    preamble,
+)
+from epifuse.codegen.text import CUDA_TYPES, aliases, braced, named, paragraphs, template
+from epifuse.plan.elements import CTA_THREADS
+from epifuse.plan.groups import LABELS_PER_CTA, Table
+from epifuse.plan.hardware import HOPPER, Gpu
+
+_NAME = "epifuse_label_rows"
+
+
+def table_type(table: Table, tile_rows: int, offset: int) -> str:
+    divided = "Divided::DEPTH" if table.along_k else "Divided::ROWS"
+    sizes = named("Capacity", table.capacity), named("TileRows", tile_rows)
+    return template("GroupTable", divided, CUDA_TYPES[table.offsets_dtype], *sizes, offset)
+
+
+def table_value(table: Table, params: ParamsStruct) -> str:
+    """Of the type `Groups`. The view of the offsets has a column for each row that they divide."""
+    data, strides = params.tensor("offsets", table.offsets_dtype)
+    sizes = (params.extent("offsets", need) for need in (Need.ROWS, Need.COLUMNS))
+    return f"Groups{{{data}, {strides}.row, {', '.join(sizes)}}}"
+
+
+def gather_index(params: ParamsStruct, phase: int, dtype: torch.dtype) -> str:
+    return params.row_index(f"{gathered_name(phase)}_index", dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def generate_labelling(table: Table, scatter_dtype: torch.dtype | None, gpu: Gpu) -> KernelSource:
+    params, early = ParamsStruct(1), gpu.capability == HOPPER
+
+    def labels(name: str) -> str:
+        return params.add(name, "i32*", ctypes.c_uint64, Need.ADDRESS, name)
+
+    label = [f"{labels('groups')}[row] = group;"]
+    if scatter_dtype:
+        place = f"{params.row_index('scatter', scatter_dtype)}.at(row)"
+        label.append(f"{labels('places')}[row] = group < 0 ? -1 : {place};")
+    call = f"label_rows<{LABELS_PER_CTA}>({table_value(table, params)}, [&](int row, int group)"
+    (text,) = paragraphs(
+        preamble("groups.cuh"),
+        aliases({"Groups": table_type(table, 1, 0)}),
+        [params.declaration()],
+        [braced(entry_head(_NAME, CTA_THREADS), [braced(call, label, ");")])],
+    )
+    launch = CTA_THREADS, table.size_bytes
+    return KernelSource(_NAME, gpu.arch, text + "\n", params, *launch, starts_early=early)

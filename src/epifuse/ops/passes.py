@@ -1,0 +1,177 @@
+"""The launches of one stage's backward pass, which differ between a dense and a grouped stage."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from epifuse.formats.qtensor import QTensor
+from epifuse.ops.contraction import (
+    Factors,
+    Form,
+    Products,
+    group_sums,
+    narrowed,
+    summed_products,
+    transposed,
+)
+from epifuse.ops.custom_op import run_program
+from epifuse.ops.indices import Indices, grouped
+from epifuse.ops.link import Link
+from epifuse.ops.operands import is_narrow, product_sizes
+from epifuse.ops.phantom import phantom_operands
+from epifuse.ops.rows import summed_segments, taken_rows
+from epifuse.plan.config import Config
+from epifuse.program.backward import Grouped, Step
+from epifuse.program.derivative import RESULT
+from epifuse.program.graph import FED
+from epifuse.program.grouping import has_rows
+
+
+@dataclass
+class Pass:
+    link: Link
+    rows: tuple[Any, ...]
+    first_result: Form
+    dtype: torch.dtype  # of the products' gradients
+    device: torch.device
+    config: Config
+
+    def can_take(self, upstream: Products) -> bool:
+        """The last product must have this stage's rows, and pair with any it computes again."""
+        fed = upstream.terms[-1]
+        same_rows = self.first_result.shape[:-1] == self.rows == fed[0].shape[:-1]
+        return not upstream.indices and self._pairs_with(fed) and same_rows
+
+    def _pairs_with(self, fed: Factors) -> bool:
+        return not (self.dtype is torch.float32 and any(map(is_narrow, fed)))
+
+    def grouped(self, outputs: Sequence[int]) -> Grouped | None:
+        return None
+
+    def run(
+        self, step: Step, operands: list[Any], values: list[Any], numbers: Sequence[Any]
+    ) -> list[Any]:
+        """The gradients that the step has places for."""
+        if step.program:
+            operands = operands or phantom_operands(self.rows, 1, self.device)
+            if product_sizes(operands)[0] != self.rows:  # a product that is not read had the batch
+                operands[0] = _with_batch(operands[0], self.rows[:-1])
+            values = values + run_program(step.program, operands, values, numbers, self.config)
+        return [None if place is None else values[place] for place in step.places]
+
+    def finished(self, gradients: list[Any], dtypes: Sequence[torch.dtype]) -> list[Any]:
+        return [
+            own if own is None or own.dtype == dtype else own.to(dtype)
+            for own, dtype in zip(gradients, dtypes, strict=False)
+        ]
+
+    def right_gradient(self, a: Tensor, gradient: Tensor, form: Form, into: Any) -> Tensor:
+        term = narrowed((transposed(a, self.dtype), gradient), form, self.link.narrowing)
+        return summed_products([term], form, _without_invariance(self.config), into)
+
+    def left_term(self, gradient: Tensor, b: Tensor, form: Form) -> Factors:
+        return narrowed((gradient, transposed(b, self.dtype)), form, self.link.narrowing)
+
+
+@dataclass
+class GroupedPass(Pass):
+    indices: Indices
+    # An A, and its rows in the product's order, of which each B's gradient sums a run.
+    _taken: tuple[Tensor, Tensor] | None = None
+
+    def can_take(self, upstream: Products) -> bool:
+        return upstream.keeps_groups and self._pairs_with(upstream.terms[-1])
+
+    def grouped(self, outputs: Sequence[int]) -> Grouped:
+        derivative, count = self.link.derivative, len(self.link.a_places)
+        assert derivative
+        owned = [derivative.gradients[count + source] for source in self.link.per_group]
+        flags = (
+            tuple((RESULT, index) in references for index in outputs)
+            for references in (owned, derivative.gradients[:count])
+        )
+        return Grouped(self.link.per_group, next(flags), next(flags), bool(self.rows[0] == 1))
+
+    def run(
+        self, step: Step, operands: list[Tensor], values: list[Any], numbers: Sequence[Any]
+    ) -> list[Any]:
+        offsets, gather, _, scatter, *_ = self.indices
+        for place, source in enumerate(step.tensors):
+            if self._is_scattered(source):
+                values[place] = _taken(values[place], scatter)
+        if step.program:
+            program, tensors = grouped(
+                *(step.program, values, offsets, gather),
+                [own != FED for own in step.products] or [False],
+                per_group=tuple(
+                    i for i, own in enumerate(step.tensors) if own in self.link.per_group
+                ),
+            )
+            operands = operands or phantom_operands(self.rows, 1, self.device)
+            values = values + run_program(program, operands, tensors, numbers, self.config)
+        return [
+            None if place is None else _ByRow(values[place]) if by_row else values[place]
+            for place, by_row in zip(step.places, step.by_row, strict=True)
+        ]
+
+    def _is_scattered(self, source: int) -> bool:
+        """Whether that tensor of the Derivative is the cotangent of a scattered result."""
+        assert self.link.derivative
+        results, number = self.link.program.results, source - self.link.derivative.first_cotangent
+        count = len(results) if self.indices.scatter_inverse is None else 1
+        scattered = self.indices.scatter is not None and 0 <= number < count
+        return scattered and has_rows(results[number], self.rows[0])
+
+    def finished(self, gradients: list[Any], dtypes: Sequence[torch.dtype]) -> list[Any]:
+        count, offsets = len(self.link.a_places), self.indices.offsets
+        for place, (own, dtype) in enumerate(zip(gradients, dtypes, strict=False)):
+            if isinstance(own, _ByRow):
+                per_group = place - count in self.link.per_group
+                wide = dtype if dtype.itemsize > 1 else torch.float32
+                ends = offsets if per_group else offsets[-1:]
+                sums = summed_segments(_as_matrix(own.terms), ends, wide)
+                gradients[place] = sums.view((*sums.shape[: int(per_group)], *own.terms.shape[1:]))
+        return super().finished(gradients, dtypes)
+
+    def right_gradient(self, a: Tensor, gradient: Tensor, form: Form, into: Any) -> Tensor:
+        if self._taken is None or self._taken[0] is not a:
+            # A narrow one's scales lie along the rows, which a group may cut anywhere.
+            rows = a.dequantize(self.dtype) if isinstance(a, QTensor) else a
+            rows, gather = rows.to(self.dtype) if is_narrow(rows) else rows, self.indices.gather
+            self._taken = a, rows if gather is None else taken_rows(rows, gather)
+        config = _without_invariance(self.config)
+        return group_sums((self._taken[1], gradient), self.indices.offsets, form, config, into)
+
+
+class _ByRow(NamedTuple):
+    """A gradient's terms, which are still to be summed."""
+
+    terms: Tensor
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    """In a dtype whose rows can be taken and summed."""
+    matrix = tensor[:, None] if tensor.dim() == 1 else tensor.flatten(1)
+    return matrix.float() if matrix.dtype.itemsize == 1 else matrix
+
+
+def _taken(tensor: Tensor, index: Tensor) -> Tensor:
+    rows = taken_rows(_as_matrix(tensor), index)
+    return rows.view(rows.shape[0], *tensor.shape[1:]).to(tensor.dtype)
+
+
+def _with_batch(a: Tensor, batch: Sequence[Any]) -> Tensor:
+    def expanded(part: Tensor) -> Tensor:
+        return part.expand(*batch, *part.shape[a.dim() - 2 :]) if part.dim() else part
+
+    return a._mapped(expanded) if isinstance(a, QTensor) else expanded(a)
+
+
+@functools.lru_cache(maxsize=64)
+def _without_invariance(config: Config) -> Config:
+    """A sum over the batch has no rows to keep apart, and is too slow unless K is split."""
+    return Config(route=config.route, max_sms=config.max_sms)
