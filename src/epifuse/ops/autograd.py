@@ -207,17 +207,22 @@ def _gradients(
         own, cotangents, first = [first, *cotangents[start:]], cotangents[:start], None
         into = [*map(buffers.get, places[at].buffers)]
         pulled = stage.backward(held[at], own, upstream, needs, into, numbers[at], config)
-        for where, found in (
-            (places[at].rights, pulled.rights),
-            (places[at].tensors, pulled.tensors),
-        ):
-            for place, gradient in zip(where, found, strict=False):
-                gradients[place] = gradient
         upstream = pulled.lefts[0]
+        # A gathered A's gradient needs a row for each of the product's, so it comes while B's
+        # takes no memory yet. Otherwise B's comes first, which frees A.
+        gathers = upstream.indices is not None and upstream.indices.gather is not None
+        rights = None if gathers else pulled.rights()
         for index, place in enumerate(places[at].lefts):
             if pulled.lefts[index].terms:
                 form = stage.forms[2 * stage.link.a_places.index(index)]
                 gradients[place] = pulled.lefts[index].total(form, config)
+        for where, found in (
+            (places[at].rights, rights or pulled.rights()),
+            (places[at].tensors, pulled.tensors),
+        ):
+            for place, gradient in zip(where, found, strict=False):
+                gradients[place] = gradient
+        del pulled  # which holds the products' gradients
     return gradients
 
 

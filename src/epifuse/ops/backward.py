@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -82,7 +82,7 @@ class Pulled(NamedTuple):
     """What a stage's backward pass gives."""
 
     lefts: list[Products]  # for each distinct A
-    rights: list[torch.Tensor | None]
+    rights: Callable[[], list[torch.Tensor | None]]  # computes them, and empties what was held
     tensors: list[torch.Tensor | None]
 
 
@@ -109,7 +109,7 @@ class Kept:
         numbers: Sequence[Any],
         config: Config,
     ) -> Pulled:
-        """The sum of the `upstream` products is the first cotangent. It empties that and `held`."""
+        """The sum of the `upstream` products is the first cotangent. It empties that."""
         count, indices = (
             len(self.link.a_places),
             self.link.indices(held.pop() for _ in itertools.count()),
@@ -120,20 +120,22 @@ class Kept:
         upstream.terms.clear()
         del held[2 * count :]
         lefts = [Products([], indices, self.link.keeps_groups) for _ in set(self.link.a_places)]
-        pulled = Pulled(lefts, [None] * count, gradients[count:])
         for source, gradient in enumerate(gradients[:count]):
-            if gradient is None:
-                continue
-            a, b, buffer = *held[2 * source : 2 * source + 2], buffers[source]
-            if needs.rights[source]:
-                form = self.forms[2 * source + 1] if buffer is None else Form.of(buffer)
-                total = stage.right_gradient(a, gradient, form, buffer)
-                pulled.rights[source] = total if buffer is None else None
-            if needs.lefts[source]:
-                term = stage.left_term(gradient, b, self.forms[2 * source])
+            if gradient is not None and needs.lefts[source]:
+                term = stage.left_term(gradient, held[2 * source + 1], self.forms[2 * source])
                 lefts[self.link.a_places[source]].terms.append(term)
-        held.clear()
-        return pulled
+
+        def rights() -> list[torch.Tensor | None]:
+            found: list[torch.Tensor | None] = [None] * count
+            for source, (gradient, buffer) in enumerate(zip(gradients, buffers, strict=False)):
+                if gradient is not None and needs.rights[source]:
+                    form = self.forms[2 * source + 1] if buffer is None else Form.of(buffer)
+                    total = stage.right_gradient(held[2 * source], gradient, form, buffer)
+                    found[source] = total if buffer is None else None
+            held.clear()
+            return found
+
+        return Pulled(lefts, rights, gradients[count:])
 
     def _through_epilogue(
         self,

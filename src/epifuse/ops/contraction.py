@@ -15,12 +15,13 @@ from epifuse.ops.custom_op import run_program
 from epifuse.ops.indices import Indices, grouped
 from epifuse.ops.operands import working_dtype
 from epifuse.ops.quantize import quantize_eagerly
-from epifuse.ops.rows import summed_by_index, summed_rows
+from epifuse.ops.rows import summed_by_index, summed_rows, taken_rows
 from epifuse.ops.stage import Narrowing
 from epifuse.plan.config import Config
 from epifuse.program.backward import product_program
 
 Factors = tuple[torch.Tensor, torch.Tensor]
+WIDEST_TILE = 256  # a product that is cut at a multiple of this has no more tiles than before
 
 
 class Form(NamedTuple):
@@ -64,15 +65,43 @@ class Products(NamedTuple):
 
 
 def group_sums(
-    factors: Factors, offsets: torch.Tensor, form: Form, config: Config, into: torch.Tensor | None
+    factors: Factors,
+    offsets: torch.Tensor,
+    form: Form,
+    config: Config,
+    out: torch.Tensor | None,
+    adds: bool,
 ) -> torch.Tensor:
-    """`left[rows].T @ right[rows]` for each group's rows, which is added to `into` if given."""
+    """`left[rows].T @ right[rows]` for each group's rows, which may go to `out` or add to it."""
     left, right = factors[::-1] if form.by_columns else factors
-    addends = [] if into is None else [into.mT if form.by_columns else into]
-    program = product_program(2, int(right.shape[-1]), form.dtype, bool(addends))
-    program, tensors = grouped(program, addends, offsets, along_k=True)
-    (total,) = run_program(program, [left.mT, right], tensors, [], config, addends)
+    outs = [] if out is None else [out.mT if form.by_columns else out]
+    program = product_program(2, int(right.shape[-1]), form.dtype, adds)
+    program, tensors = grouped(program, outs if adds else [], offsets, along_k=True)
+    (total,) = run_program(program, [left.mT, right], tensors, [], config, outs)
     return total.mT if form.by_columns else total
+
+
+def halved_group_sums(
+    form: Form,
+    config: Config,
+    tensors: list[torch.Tensor],
+    _numbers: Sequence[Any],
+    into: Sequence[torch.Tensor],
+) -> list[torch.Tensor]:
+    """`group_sums` of gathered rows, of which it copies half the columns at a time. A Launcher."""
+    a, gather, gradient, offsets = tensors
+    if into:
+        total = into[0]
+    elif form.by_columns:
+        total = gradient.new_empty(turned_shape(form.shape), dtype=form.dtype).mT
+    else:
+        total = gradient.new_empty(form.shape, dtype=form.dtype)
+    middle = (a.shape[1] + WIDEST_TILE) // (2 * WIDEST_TILE) * WIDEST_TILE
+    for half in slice(middle), slice(middle, None):
+        rows = taken_rows(a[:, half], gather)
+        group_sums((rows, gradient), offsets, form, config, total[:, half], bool(into))
+        del rows  # before the next half is copied
+    return [total]
 
 
 def transposed(operand: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -10,25 +10,30 @@ from torch import Tensor
 
 from epifuse.formats.qtensor import QTensor
 from epifuse.ops.contraction import (
+    WIDEST_TILE,
     Factors,
     Form,
     Products,
     group_sums,
+    halved_group_sums,
     narrowed,
     summed_products,
     transposed,
 )
-from epifuse.ops.custom_op import run_program
+from epifuse.ops.custom_op import is_traced, run_program
 from epifuse.ops.indices import Indices, grouped
 from epifuse.ops.link import Link
 from epifuse.ops.operands import is_narrow, product_sizes
 from epifuse.ops.phantom import phantom_operands
+from epifuse.ops.routine import launched
 from epifuse.ops.rows import summed_segments, taken_rows
 from epifuse.plan.config import Config
 from epifuse.program.backward import Grouped, Step
 from epifuse.program.derivative import RESULT
 from epifuse.program.graph import FED
 from epifuse.program.grouping import has_rows
+
+_LARGE_COPY_BYTES = 64 * 2**20
 
 
 @dataclass
@@ -138,13 +143,28 @@ class GroupedPass(Pass):
         return super().finished(gradients, dtypes)
 
     def right_gradient(self, a: Tensor, gradient: Tensor, form: Form, into: Any) -> Tensor:
+        offsets, gather, config = *self.indices[:2], _without_invariance(self.config)
+        if gather is not None and self._halves(a, gradient):
+            launcher = functools.partial(halved_group_sums, form, config)
+            tensors, outs = [a, gather, gradient, offsets], [] if into is None else [into]
+            total: Tensor = launched(launcher, tensors, [], outs)[0]
+            return total
         if self._taken is None or self._taken[0] is not a:
             # A narrow one's scales lie along the rows, which a group may cut anywhere.
             rows = a.dequantize(self.dtype) if isinstance(a, QTensor) else a
-            rows, gather = rows.to(self.dtype) if is_narrow(rows) else rows, self.indices.gather
+            rows = rows.to(self.dtype) if is_narrow(rows) else rows
             self._taken = a, rows if gather is None else taken_rows(rows, gather)
-        config = _without_invariance(self.config)
-        return group_sums((self._taken[1], gradient), self.indices.offsets, form, config, into)
+        return group_sums((self._taken[1], gradient), offsets, form, config, into, into is not None)
+
+    def _halves(self, a: Tensor, gradient: Tensor) -> bool:
+        """Whether the copy of A's rows is large enough to make in two parts, to save memory.
+
+        Several products share one copy instead, and a graph would copy each part's result.
+        """
+        if len(self.link.a_places) > 1 or is_narrow(a) or is_traced([a, gradient]):
+            return False
+        copy_bytes = len(gradient) * a.shape[1] * a.itemsize
+        return copy_bytes >= _LARGE_COPY_BYTES and a.shape[1] >= 2 * WIDEST_TILE
 
 
 class _ByRow(NamedTuple):

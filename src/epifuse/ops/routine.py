@@ -107,7 +107,11 @@ def launched(
         return launcher(tensors, numbers, outs)
     read, written = ([*map(notes.source, each)] for each in (tensors, outs))
     notes.steps.append(_Step(launcher, read, written, len(numbers), []))
-    results = launcher(tensors, numbers, outs)
+    token = _notes.set(None)  # a launcher repeats its own launches
+    try:
+        results = launcher(tensors, numbers, outs)
+    finally:
+        _notes.reset(token)
     notes.add(results)
     return results
 

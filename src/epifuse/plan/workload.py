@@ -26,7 +26,7 @@ L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
 _BALANCED_ROWS = 256  # from which the tensor cores bound a product, not memory
 _RESULT_BYTES = 2
 _DRAIN_CYCLES = 110  # from a wgmma's last product until its warps go on
-_GATHERED_LINE_CYCLES = 0.2, 0.7  # that wgmma loses, without and with an epilogue beside it
+_GATHERED_LINE_CYCLES = 0.2, 1.0  # that wgmma loses, without and with an epilogue beside it
 # For 64 by 64 four-bit codes: their decoding, each of wgmma's columns, and what a lone warp waits.
 _DECODING_CYCLES, _DECODED_COLUMN_CYCLES, _DECODING_WAIT_CYCLES = 145, 1.55, 75
 
