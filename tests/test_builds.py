@@ -12,7 +12,7 @@ from structures import CASES
 
 import epifuse as ef
 from epifuse.codegen.gemm import generate_gemm
-from epifuse.ops.explain import unbound_call
+from epifuse.ops.explain import recorded_grouped, unbound_call
 from epifuse.plan import planner
 
 compiler = pytest.importorskip("epifuse.runtime.compiler", reason="needs cuda-bindings")
@@ -98,3 +98,19 @@ def test_structured_epilogues_on_the_library_route(name):
 def test_narrow_operands(kinds, m):
     call = narrow.operands(Target("hopper", "meta"), *kinds, m, 4096, 4096)
     assert_all_clean(route_of(*call, EPILOGUES["bias_gelu"][0], meta(4096)))
+
+
+@pytest.mark.parametrize(
+    "kinds", [(narrow.BF16,) * 2, (narrow.BF16, "mxfp4"), narrow.BLOCK_FP8], ids=str
+)
+@pytest.mark.parametrize("rows", [64, 32768])
+@pytest.mark.parametrize("gathers", [False, True])
+def test_grouped_products(kinds, rows, gathers):
+    target, offsets = Target("hopper", "meta"), meta(32, dtype=torch.int32)
+    a, b = (
+        narrow.operand(target, (rows, 3072), kinds[0]),
+        narrow.operand(target, (32, 3072, 3072), kinds[1]),
+    )
+    options = {"gather": meta(rows, dtype=torch.int32)} if gathers else {}
+    call = a, b.mT, offsets, EPILOGUES["bias_gelu"][0], ef.per_group(meta(32, 3072))
+    assert_all_clean(recorded_grouped(*call, config=ef.Config(arch="sm_90"), **options).call.route)

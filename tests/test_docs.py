@@ -96,6 +96,15 @@ def test_the_examples_of_operands(cpu, example):
     torch.testing.assert_close(names["y"], F.silu(a.double() @ w.double().T).bfloat16())
 
 
+@pytest.mark.parametrize("example", examples_on("grouped.md"), ids=["bias", "indices", "chain"])
+def test_the_examples_of_grouped_products(cpu, example):
+    x, w, bias = cpu.grid(12, 40), cpu.grid(4, 48, 40).requires_grad_(), cpu.grid(4, 48)
+    names = {"ef": ef, "torch": torch, "F": F, "x": x, "w": w, "bias": bias}
+    exec(example, names)
+    names["y"].sum().backward()
+    assert w.grad.flatten(1).any(1).tolist() == [True, False, True, True]
+
+
 def by_head(x):
     return x.unflatten(-1, (-1, 256))
 
