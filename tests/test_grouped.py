@@ -152,12 +152,26 @@ def test_reductions_over_rows_leave_out_the_spare_ones(target):
     a[LIVE:] = torch.nan
 
     def statistics(z):
-        return z.sum(0), z.abs().amax(), z.amin(0)
+        return z.sum(0), z.abs().amax(), z.amin(0), z.mean(0), z.var(0), z.mean()
 
     actual = ef.grouped_matmul(
         a, b, offsets, lambda acc, t: statistics(acc + t), bias, config=target.config()
     )
     assert_rounded(actual, statistics(by_loop(a, b, offsets, torch.add, bias)[:LIVE]))
+
+
+def test_a_scattered_result_may_replace_what_is_reduced_first(target):
+    out, scatter = target.grid(ROWS, 88), scatter_of(target, ROWS, ROWS)
+    call = *operands(target), lambda acc, own: acc * own.amax(-1, keepdim=True), out
+    check(target, *call, out=out, scatter=scatter)
+
+
+def test_spare_rows_may_look_up_anything(target):
+    table, picks = target.grid(5, 88), torch.randint(5, (ROWS,), device=target.device)
+    call = *operands(target), lambda acc, table, picks: acc + table[picks], table
+    expected = by_loop(*call[:3], torch.add, table[picks])
+    picks[LIVE:] = 99
+    assert_rounded(ef.grouped_matmul(*call, picks, config=target.config()), expected)
 
 
 @pytest.mark.parametrize("scatters", [False, True])

@@ -167,23 +167,31 @@ def test_a_quantised_a_gives_the_weights_their_gradient(target):
     )
 
 
-def test_a_reduction_over_rows_has_a_gradient(target):
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean])
+def test_a_reduction_over_rows_has_a_gradient(target, reduce):
     a, b, offsets = operands(target)
     check_gradients(
         lambda a, b: ef.grouped_matmul(
-            a, b, offsets, lambda z: z.square().sum(0), config=target.config()
+            a, b, offsets, lambda z: reduce(z.square(), 0), config=target.config()
         ),
-        lambda a, b: by_loop(a, b, offsets).square().sum(0),
+        lambda a, b: reduce(by_loop(a, b, offsets)[:LIVE].square(), 0),
         a,
         b,
         roundings=3,
     )
 
 
+def test_the_winners_of_spare_rows_are_not_looked_up(target):
+    untied = torch.arange(88, device=target.device) / 2**14
+    check_grouped(target, operands(target), lambda z: (z + untied).topk(2).values, [], [])
+
+
 @pytest.mark.parametrize(
     ("epilogue", "options", "message"),
     [
         (lambda acc, t: acc - (acc + t).mean(0), {}, "reduction over rows"),
+        (lambda acc, t: (acc + t).var(0), {}, "past the last group"),
+        (lambda acc, t: F.mse_loss(acc + t, acc * 2), {}, "past the last group"),
         (torch.add, {"grad": ef.Grad(format="e4m3")}, "format"),
     ],
 )

@@ -1,5 +1,6 @@
 """A Program bound to the layouts of a call's tensors: all that can be done before the addresses."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -129,11 +130,12 @@ class Call(Footprint):
             program, self.rows, self.layouts, self.a_sources, self.device, self.config
         )
         given = [out is not None and not out.is_meta for out in outs]
-        self._aliases = (
-            AliasCheck(self.memory, operands, len(tensors), given, self.route.conflicts)
-            if any(given)
-            else None
-        )
+        self._aliases = None
+        if any(given):
+            conflicts = self.route.conflicts
+            if program.grouping and program.grouping.scatter:  # results are zeroed before any read
+                conflicts = frozenset(itertools.product(range(len(self.memory)), repeat=2))
+            self._aliases = AliasCheck(self.memory, operands, len(tensors), given, conflicts)
 
     @property
     def winner_key(self) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from epifuse.ops.checks import check_tensor
 from epifuse.ops.stage import Inverted, Stage
 from epifuse.program.graph import Grouping, Program
-from epifuse.program.grouping import MAX_GROUPS
+from epifuse.program.grouping import MAX_GROUPS, counting_live_rows
 from epifuse.routes.products import indices_of
 
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -138,7 +138,7 @@ def grouped(
 
 @functools.lru_cache(maxsize=1024)
 def _with(program: Program, grouping: Grouping) -> Program:
-    return replace(program, grouping=grouping)
+    return replace(counting_live_rows(program), grouping=grouping)
 
 
 def check_values(program: Program, tensors: Sequence[Tensor], rows: int, sources: int) -> None:

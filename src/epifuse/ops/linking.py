@@ -353,5 +353,10 @@ def _check_grouped(link: Link, rows: int, scatters: bool) -> None:
             "A grouped product's backward pass runs in the operands' dtype, since fp8 needs each "
             "group to start on a whole block. Leave `format` out of its ef.Grad."
         )
+    if link.derivative.fixes_rows:
+        raise NotImplementedError(
+            "PyTorch's gradient of `var`, `std` or a mean loss over rows would count the rows past "
+            "the last group. Write it with `mean`, as in `loss(..., reduction='none').mean()`."
+        )
     if link.per_group:
         check_differentiable(link.derivative)

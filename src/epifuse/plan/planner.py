@@ -16,7 +16,7 @@ from epifuse.plan.handover import partial_products
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.problem import Extent, Problem
-from epifuse.plan.shortlist import shortlist
+from epifuse.plan.shortlist import shortlist, suits_groups
 from epifuse.plan.slicing import slicing_obstacle, slicings
 from epifuse.plan.workload import loads_of
 from epifuse.plan.workspace import Workspaces
@@ -103,7 +103,8 @@ def _candidates(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
     batch, depths = _roughly(math.prod(extent.batch), 8), (_roughly(k, 2) for k in extent.depths)
     any_rows = Extent((batch,), 0, extent.n, tuple(depths))
     if groups := layer.fused[-1].groups:
-        return _for_groups(layer, any_rows._replace(batch=(groups.capacity,)), gpu)
+        specs = _for_groups(layer, any_rows._replace(batch=(groups.capacity,)), gpu)
+        return [spec for spec in specs if suits_groups(spec.tiling, extent)] or specs
     if _is_large(extent) and not layer.config.batch_invariant:
         return _for_many_waves(layer, any_rows, gpu) or _for_any_rows(layer, any_rows, gpu)
     if not layer.fused[-1].phases[0].a_k_major:  # as in a weight's gradient, whose M never changes

@@ -17,6 +17,7 @@ _SUMMING_KERNELS = 2  # that follow a "global" split: for few slices, and for ma
 _AVERSION = 3  # one M that loses much is worse than several that lose a little
 _LEAST_GAIN = 0.03
 _MOST_WAVES = 3
+_TILE_TO_GROUP_ROWS, _LOWEST_TILE_ROWS = 4, 16
 _SMALL_TILE_ELEMENTS = 128 * 96
 
 
@@ -56,7 +57,7 @@ def _cycles(
         launches = [
             (extent, grid)
             for extent in samples
-            if _suits(spec.tiling, extent, gpu)
+            if _suits(spec.tiling, extent, gpu) and suits_groups(spec.tiling, extent)
             for grid in slicings(extent, spec, config, gpu)
         ]
         loads += loads_of(spec, launches, gpu)
@@ -72,3 +73,9 @@ def _suits(tiling: Tiling, extent: Extent, gpu: Gpu) -> bool:
     least_elements = min(_SMALL_TILE_ELEMENTS, extent.elements / gpu.sm_count / _MOST_WAVES)
     too_small = extent.m > tiling.m and tiling.m * tiling.n < least_elements
     return not too_small and tiling.m * tiling.cluster_m <= max(1.6 * extent.m, SLAB_ROWS)
+
+
+def suits_groups(tiling: Tiling, extent: Extent) -> bool:
+    """Where memory bounds every tile, the estimates are too close to tell that low ones win."""
+    tallest = max(_TILE_TO_GROUP_ROWS * extent.m, _LOWEST_TILE_ROWS)
+    return not extent.grouped_rows or tiling.m <= tallest

@@ -29,6 +29,7 @@ _DRAIN_CYCLES = 110  # from a wgmma's last product until its warps go on
 _GATHERED_LINE_CYCLES = 0.2, 1.0  # that wgmma loses, without and with an epilogue beside it
 # For 64 by 64 four-bit codes: their decoding, each of wgmma's columns, and what a lone warp waits.
 _DECODING_CYCLES, _DECODED_COLUMN_CYCLES, _DECODING_WAIT_CYCLES = 145, 1.55, 75
+_ONE_SLAB_LOSS = 1.09  # of a grouped kernel that decodes one slab of codes at a time, not two
 
 
 class TileLoad(NamedTuple):
@@ -98,6 +99,8 @@ def _tile_load(spec: GemmSpec) -> TileLoad:
     sections = zip(*(_section_load(spec, section) for section in spec.sections), strict=True)
     weights = [section.cover.tiles for section in spec.sections]
     tensor_cycles, serial_cycles = _step_cycles(spec.demand.phases[0], tiling)
+    if spec.demand.groups_rows and spec.demand.phases[0].decoded and tiling.n == SLAB_ROWS:
+        tensor_cycles *= _ONE_SLAB_LOSS
     gather_cycles = spec.demand.gathers * tiling.m * _GATHERED_LINE_CYCLES[tiling.pingpong]
     return TileLoad(
         tensor_cycles + gather_cycles,

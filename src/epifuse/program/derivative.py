@@ -42,6 +42,7 @@ class Derivative:
     gradients: tuple[Reference | None, ...]
     wanted: tuple[bool, ...]  # for each tensor
     deferred: tuple[Deferred, ...]
+    fixes_rows: bool  # whether some gradient holds the number of rows as a constant
 
     @property
     def first_cotangent(self) -> int:
@@ -50,13 +51,13 @@ class Derivative:
     @cached_property
     def text(self) -> str:
         fields = [self.program.text, self.reached, self.gradients, self.wanted, self.deferred]
-        return json.dumps(fields, separators=(",", ":"))
+        return json.dumps([*fields, self.fixes_rows], separators=(",", ":"))
 
     @classmethod
     def from_text(cls, text: str) -> "Derivative":
-        program, reached, gradients, wanted, deferred = frozen(json.loads(text))
+        program, reached, gradients, wanted, deferred, fixes_rows = frozen(json.loads(text))
         calls = tuple(Deferred(*call) for call in deferred)
-        return cls(Program.from_text(program), reached, gradients, wanted, calls)
+        return cls(Program.from_text(program), reached, gradients, wanted, calls, fixes_rows)
 
     def __hash__(self) -> int:
         return hash(self.text)

@@ -5,7 +5,7 @@ cannot be lowered is deferred: PyTorch runs it after the kernel, with all that d
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +30,7 @@ from epifuse.program.graph import Program, Result
 from epifuse.program.lower import Lowering, replay
 from epifuse.program.results import result_of, returned, tensor_dims
 from epifuse.program.steps import Script, Step, StepError, TensorType, refuse, set_grad_mode
-from epifuse.program.values import Value, settled_roles
+from epifuse.program.values import Value, is_axis, settled_roles
 
 # Their meaning depends on strides, which the traced tensors need not share with the real ones.
 _STRIDED = ("as_strided", "as_strided_scatter")
@@ -60,7 +60,7 @@ class _Differentiation(Lowering):
         super().__init__(script, stand_ins)
         self._wanted = wanted
         self._leaves: list[Tensor] = []
-        self._in_backward = self._nested = False
+        self._in_backward = self._nested = self._counted_rows = self._fixes_rows = False
         self._results: list[Result] = []
         self._calls: list[Deferred] = []
         self._deferred: dict[int, tuple[Tensor, Any]] = {}  # by id, with its reference
@@ -92,6 +92,10 @@ class _Differentiation(Lowering):
         terms, sums = (self.count(own, range(own.dim())) for own in (x, total))
         return total / (terms // sums if total.numel() else 1)
 
+    def count(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        self._counted_rows |= any(is_axis(self.value(x).roles[dim]) for dim in dims)
+        return super().count(x, dims)
+
     def derivative(self, results: tuple[int, ...], defers_all: bool) -> Derivative:
         script = self.script
         self._results = [returned(self, step) for step in results]
@@ -106,7 +110,9 @@ class _Differentiation(Lowering):
         dims = (*tensor_dims(program, script), (leaves.SEED_WORDS,), *cotangent_dims)
         reached = tuple(self.outcomes[step].requires_grad for step in results)
         return Derivative(
-            replace(program, tensors=dims), reached, gradients, self._wanted, (*self._calls,)
+            *(replace(program, tensors=dims), reached, gradients, self._wanted),
+            (*self._calls,),
+            self._fixes_rows,
         )
 
     def _cotangent(self, source: int, result: Value, deferred: bool) -> Tensor:
@@ -139,7 +145,7 @@ class _Differentiation(Lowering):
             return super().__torch_dispatch__(func, types, args, kwargs)
         if any(id(item) in self._deferred for item in tree_leaves((args, kwargs))):
             return self._defer(func, args, kwargs or {})
-        self._nested = True
+        self._nested, self._counted_rows = True, False
         try:
             outcome = super().__torch_dispatch__(func, types, args, kwargs)
         except StepError:
@@ -148,6 +154,8 @@ class _Differentiation(Lowering):
             return self._defer(func, args, kwargs or {})
         finally:
             self._nested = False
+        if self._counted_rows:  # as `var` does. PyTorch's gradient takes the count from the shape
+            self._fixes_rows |= any(getattr(own, "requires_grad", False) for own in args)
         if func.is_view or func._schema.is_mutable:
             return outcome
         # Autograd gives each result a history, so none may be a tensor that already has one.

@@ -150,6 +150,20 @@ def over_live_rows(builder: Builder, node: Node, live: int) -> Node:
     return node._replace(operands=(builder.masked(live, terms, identity(node.op, node.dtype)),))
 
 
+def counting_live_rows(program: Program) -> Program:
+    """With the number of rows as a sum over them, which leaves out those past the last group."""
+
+    def rewrite(builder: Builder, _: int, node: Node) -> int:
+        if node.op != "size":
+            return builder.add(node)
+        row, zero = builder.add(node._replace(op="row")), builder.constant(0, torch.int64)
+        ones = builder.cast(builder.apply("ge", torch.bool, row, zero), torch.float32)
+        total = builder.add(Node("sum", torch.float32, (ones,), axes=node.axes))
+        return builder.cast(builder.pick(total, Columns()), node.dtype)
+
+    return program.rewritten(rewrite) if any(program.find("size")) else program
+
+
 def group_and_liveness(builder: Builder, group: int) -> tuple[int, int]:
     """From a row's group, or -1: some group that can be read, and whether the row has one."""
     zero = builder.constant(0, torch.int32)
@@ -161,11 +175,19 @@ def ungrouped(program: Program, rows: int) -> Program:
     """The same results from one more tensor, which has each row's group or -1."""
     per_group = program.grouping.per_group if program.grouping else ()
     groups = Node("input", torch.int32, source=len(program.tensors), axes=(ROWS,))
+    by_row: set[int] = set()
 
     def rewrite(builder: Builder, index: int, node: Node) -> int:
+        old = program.nodes[index]
+        varies = old.op == "acc" or ROWS in old.axes or not by_row.isdisjoint(old.operands)
+        if (varies or _reads(program.nodes, [index], per_group)) and not is_over_rows(old):
+            by_row.add(index)
         group, live = group_and_liveness(builder, builder.add(groups))
         if node.op == "input" and node.source in per_group:
             node = node._replace(axes=(LOOKUP, *node.axes), operands=(group, *node.operands))
+        if node.op == "in_range" and index in by_row:  # which raises, even for a spare row
+            given, size = node.operands
+            node = node._replace(operands=(builder.masked(live, given), size))
         return builder.add(over_live_rows(builder, node, live) if is_over_rows(node) else node)
 
     plain = replace(program.rewritten(rewrite), grouping=None)
