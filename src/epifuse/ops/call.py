@@ -134,7 +134,8 @@ class Call(Footprint):
         if any(given):
             conflicts = self.route.conflicts
             if program.grouping and program.grouping.scatter:  # results are zeroed before any read
-                conflicts = frozenset(itertools.product(range(len(self.memory)), repeat=2))
+                slots = range(len(self.memory))
+                conflicts = frozenset(itertools.product(slots, slots))
             self._aliases = AliasCheck(self.memory, operands, len(tensors), given, conflicts)
 
     @property
