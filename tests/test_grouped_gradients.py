@@ -126,13 +126,13 @@ def test_a_buffer_takes_the_weights_gradient(target):
 
 @pytest.mark.parametrize("buffered", [False, True])
 @pytest.mark.parametrize("by_columns", [False, True])
-def test_a_large_gathered_a_is_copied_in_halves(target, monkeypatch, by_columns, buffered):
+def test_a_large_gathered_a_is_copied_in_parts(target, monkeypatch, by_columns, buffered):
     monkeypatch.setattr(passes, "_LARGE_COPY_BYTES", 0)
     widths, take = [], contraction.taken_rows
     monkeypatch.setattr(
         contraction, "taken_rows", lambda x, index: widths.append(x.shape[1]) or take(x, index)
     )
-    (a, b, offsets), gather = operands(target, k=600), gather_of(target, ROWS, ROWS)
+    (a, b, offsets), gather = operands(target, k=2120), gather_of(target, ROWS, ROWS)
     b = (b.mT.contiguous().mT if by_columns else b.contiguous()).requires_grad_()
     for _ in range(2):  # the second pass repeats the first one's notes
         incoming, buffer = target.grid(ROWS, 88), torch.ones_like(b, dtype=torch.float32)
@@ -143,7 +143,7 @@ def test_a_large_gathered_a_is_copied_in_halves(target, monkeypatch, by_columns,
         by_loop(a, wide, offsets, gather=gather).backward(incoming.double())
         actual = buffer - 1 if buffered else b.grad
         assert torch.equal(actual, wide.grad.to(actual.dtype))
-    assert widths == [256, 344] * 2
+    assert widths == [1024, 1024, 72] * 2
 
 
 @pytest.mark.parametrize("kind", [INT4, "mxfp4", BLOCK_FP8[1]], ids=str)

@@ -63,7 +63,7 @@ def test_groups_along_k(hopper, choice):
     (x, _, offsets), y = operands(hopper, UNEVEN, k=264, spare=100), hopper.grid(ROWS, 392)
     x[sum(UNEVEN) :] = y[sum(UNEVEN) :] = torch.nan
     form = Form((len(UNEVEN), 264, 392), False, torch.float32)
-    actual = group_sums((x, y), offsets, form, hopper.config(**choice), None)
+    actual = group_sums((x, y), offsets, form, hopper.config(**choice), None, False)
     pieces = (own[: sum(UNEVEN)].double().split(UNEVEN) for own in (x, y))
     assert_rounded(actual, torch.stack([p.T @ q for p, q in zip(*pieces, strict=True)]))
 

@@ -21,7 +21,7 @@ from epifuse.plan.config import Config
 from epifuse.program.backward import product_program
 
 Factors = tuple[torch.Tensor, torch.Tensor]
-WIDEST_TILE = 256  # a product that is cut at a multiple of this has no more tiles than before
+PART_COLS = 1024  # enough to hide reading the other factor again for each part
 
 
 class Form(NamedTuple):
@@ -81,14 +81,14 @@ def group_sums(
     return total.mT if form.by_columns else total
 
 
-def halved_group_sums(
+def group_sums_in_parts(
     form: Form,
     config: Config,
     tensors: list[torch.Tensor],
     _numbers: Sequence[Any],
     into: Sequence[torch.Tensor],
 ) -> list[torch.Tensor]:
-    """`group_sums` of gathered rows, of which it copies half the columns at a time. A Launcher."""
+    """`group_sums` of gathered rows, of which it copies some columns at a time. A Launcher."""
     a, gather, gradient, offsets = tensors
     if into:
         total = into[0]
@@ -96,11 +96,11 @@ def halved_group_sums(
         total = gradient.new_empty(turned_shape(form.shape), dtype=form.dtype).mT
     else:
         total = gradient.new_empty(form.shape, dtype=form.dtype)
-    middle = (a.shape[1] + WIDEST_TILE) // (2 * WIDEST_TILE) * WIDEST_TILE
-    for half in slice(middle), slice(middle, None):
-        rows = taken_rows(a[:, half], gather)
-        group_sums((rows, gradient), offsets, form, config, total[:, half], bool(into))
-        del rows  # before the next half is copied
+    for start in range(0, a.shape[1], PART_COLS):
+        part = slice(start, start + PART_COLS)
+        rows = taken_rows(a[:, part], gather)
+        group_sums((rows, gradient), offsets, form, config, total[:, part], bool(into))
+        del rows  # before the next part is copied
     return [total]
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from epifuse.formats.qtensor import QTensor
 from epifuse.ops.contraction import (
-    WIDEST_TILE,
+    PART_COLS,
     Factors,
     Form,
     Products,
     group_sums,
-    halved_group_sums,
+    group_sums_in_parts,
     narrowed,
     summed_products,
     transposed,
@@ -144,8 +144,8 @@ class GroupedPass(Pass):
 
     def right_gradient(self, a: Tensor, gradient: Tensor, form: Form, into: Any) -> Tensor:
         offsets, gather, config = *self.indices[:2], _without_invariance(self.config)
-        if gather is not None and self._halves(a, gradient):
-            launcher = functools.partial(halved_group_sums, form, config)
+        if gather is not None and self._copies_in_parts(a, gradient):
+            launcher = functools.partial(group_sums_in_parts, form, config)
             tensors, outs = [a, gather, gradient, offsets], [] if into is None else [into]
             total: Tensor = launched(launcher, tensors, [], outs)[0]
             return total
@@ -156,15 +156,15 @@ class GroupedPass(Pass):
             self._taken = a, rows if gather is None else taken_rows(rows, gather)
         return group_sums((self._taken[1], gradient), offsets, form, config, into, into is not None)
 
-    def _halves(self, a: Tensor, gradient: Tensor) -> bool:
-        """Whether the copy of A's rows is large enough to make in two parts, to save memory.
+    def _copies_in_parts(self, a: Tensor, gradient: Tensor) -> bool:
+        """Whether the copy of A's rows is large enough to make in parts, to save memory.
 
         Several products share one copy instead, and a graph would copy each part's result.
         """
         if len(self.link.a_places) > 1 or is_narrow(a) or is_traced([a, gradient]):
             return False
         copy_bytes = len(gradient) * a.shape[1] * a.itemsize
-        return copy_bytes >= _LARGE_COPY_BYTES and a.shape[1] >= 2 * WIDEST_TILE
+        return copy_bytes >= _LARGE_COPY_BYTES and a.shape[1] >= 2 * PART_COLS
 
 
 class _ByRow(NamedTuple):
