@@ -13,6 +13,7 @@ from epifuse.runtime.race import Race
 
 TITLE = "Speed of a chain relative to the peer, sustained. Rows, and the width of each layer"
 SUMMARISED = False
+FLAGS = ("--shape", "--compile")
 Sizes = tuple[int, int, int, int]  # rows, and the columns of the input, intermediate and output
 SIZES: list[Sizes] = [
     (2**20, 64, 256, 64),

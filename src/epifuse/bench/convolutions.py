@@ -16,6 +16,7 @@ from epifuse.runtime.race import Race
 
 TITLE = "Speed relative to the peer, sustained. 64 images, channels-last. Window, channels, image"
 SUMMARISED = True
+FLAGS = ("--shape",)
 IMAGES = 64
 
 

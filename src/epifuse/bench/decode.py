@@ -21,6 +21,7 @@ from epifuse.runtime.race import Race
 
 TITLE = "Speed relative to the peer, sustained, with weights rotated out of L2. M x N x K"
 SUMMARISED = True
+FLAGS = ("--shape",)
 SHAPES: list[Shape] = [
     (m, n, k)
     for n, k in ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336))

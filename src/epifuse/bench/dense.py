@@ -13,6 +13,7 @@ from epifuse.runtime.race import Race
 
 TITLE = "Speed relative to the peer, sustained (burst). M x N x K"
 SUMMARISED = True
+FLAGS = ("--shape", "--compile")
 SHAPES: list[Shape] = [
     (4096, 4096, 4096),
     (8192, 8192, 8192),

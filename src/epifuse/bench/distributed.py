@@ -18,6 +18,7 @@ from epifuse.distributed.link import Algorithm
 
 TITLE = "Speed relative to cuBLAS, a 16-bit all-reduce and a compiled epilogue. M x N x all of K"
 SUMMARISED = False
+FLAGS = ("--shape",)
 SHAPES: list[Shape] = [(m, 8192, k) for k in (8192, 28672) for m in (1, 16, 128, 1024, 8192)]
 _CALLS, _ROUNDS = 16, 15
 

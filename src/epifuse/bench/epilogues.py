@@ -16,6 +16,7 @@ from epifuse.runtime.race import Race
 
 TITLE = "Speed relative to the peer, sustained. M x N x K"
 SUMMARISED = False
+FLAGS = ("--shape", "--compile")
 SHAPES: list[Shape] = [(8192, 14336, 4096), (16384, 3072, 768)]
 ROUTER_SHAPE = (16384, 128, 4096)
 HEAD = 128

@@ -21,6 +21,7 @@ TITLE = (
     "product, and cuBLAS is dense in 16 bits. M x N x K"
 )
 SUMMARISED = False
+FLAGS = ("--shape",)
 
 # From (M, K) activations and an (N, K) weight to the call to time, or None if it cannot run.
 Contestant = Callable[[Any, Any], Call | None]

@@ -22,6 +22,7 @@ TITLE = (
     "Tokens, and hidden x expert width x experts x top-k"
 )
 SUMMARISED = True
+FLAGS = ("--shape",)
 
 _MANY_TOKENS, _FEW_TOKENS = 8192, 16
 _SKEW = 0.3  # the deviation of the experts' mean logits, beside 1 for a token's own

@@ -14,6 +14,7 @@ from epifuse.bench.timing import host_microseconds, in_a_new_process
 
 TITLE = "Host time of bias + GELU"
 SUMMARISED = False
+FLAGS = ()
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:

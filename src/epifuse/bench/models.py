@@ -18,6 +18,7 @@ from epifuse.runtime.race import Race
 
 TITLE = "Speed relative to the model as it was, sustained, and peak memory"
 SUMMARISED = False
+FLAGS = ("--compile",)
 
 _LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_1B = {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}

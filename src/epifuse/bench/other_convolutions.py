@@ -14,6 +14,7 @@ from epifuse.runtime.race import Race
 
 TITLE = convolutions.TITLE
 SUMMARISED = False
+FLAGS = ()
 NARROW = [
     Layer(7, 3, 64, 224, stride=2),
     Layer(3, 32, 32, 56),

@@ -15,6 +15,7 @@ from epifuse.runtime.race import Race
 
 TITLE = "Speed relative to the peer, sustained. M x N x K"
 SUMMARISED = True
+FLAGS = ("--shape", "--tune")
 
 
 def shapes(seed: int = 0, count: int = 100) -> list[Shape]:

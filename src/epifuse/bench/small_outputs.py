@@ -11,6 +11,7 @@ from epifuse.runtime.race import Race
 
 TITLE = "Speed relative to the peer, sustained. M x N x K"
 SUMMARISED = False
+FLAGS = ("--shape",)
 GRADIENTS: list[Shape] = [(768, 768, 65536), (1024, 4096, 32768), (256, 256, 131072)]
 BATCHES = [(64, (512, 512, 512)), (16, (2048, 128, 2048))]
 

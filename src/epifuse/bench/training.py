@@ -18,6 +18,7 @@ TITLE = (
     "Tokens x hidden width or classes x K"
 )
 SUMMARISED = False
+FLAGS = ("--shape",)
 
 Step = Callable[[], Sequence[Tensor]]
 

@@ -47,12 +47,6 @@ FAMILIES = {
     "latency": latency,
     "distributed": distributed,
 }
-# Each flag that only some families read, and those families.
-_READERS = {
-    "--shape": [own for own in FAMILIES if own not in ("other_convolutions", "models", "latency")],
-    "--compile": ["dense", "epilogues", "back_to_back", "models"],
-    "--tune": ["random"],
-}
 Family = enum.StrEnum("Family", list(FAMILIES))  # type: ignore[misc]
 Dtype = enum.StrEnum("Dtype", ["bfloat16", "float16"])
 
@@ -83,8 +77,9 @@ def bench(
         [_parse_shape(text) for text in shape or ()], getattr(torch, dtype), torch_compile, tune
     )
     for flag, given in {"--shape": shape, "--compile": torch_compile, "--tune": tune}.items():
-        if given and family and family not in _READERS[flag]:
-            raise typer.BadParameter(f"it is only for {', '.join(_READERS[flag])}", param_hint=flag)
+        readers = [name for name, module in FAMILIES.items() if flag in module.FLAGS]
+        if given and family and family not in readers:
+            raise typer.BadParameter(f"it is only for {', '.join(readers)}", param_hint=flag)
     if json_path and not json_path.parent.is_dir():
         raise typer.BadParameter(
             f"the folder {json_path.parent} does not exist", param_hint="--json"

@@ -96,9 +96,14 @@ class KBlocked(Wrapper):
 torch.serialization.add_safe_globals([KBlocked])
 
 
+def blocks_along(k: int, dtype: torch.dtype) -> tuple[int, int]:
+    """How many blocks a row of `k` elements takes, and the elements in each."""
+    width = BLOCK_BYTES // dtype.itemsize
+    return (k + width - 1) // width, width
+
+
 def _check_blocks(blocks: torch.Tensor, k: int) -> None:
-    width = BLOCK_BYTES // blocks.dtype.itemsize
-    count = (k + width - 1) // width
+    count, width = blocks_along(k, blocks.dtype)
     if blocks.dim() < 3 or (blocks.shape[-3], blocks.shape[-1]) != (count, width):
         raise ValueError(
             f"`blocks` has shape {tuple(blocks.shape)}, but for k={k} in {blocks.dtype} it must be "
@@ -122,8 +127,8 @@ def block_k(weight: torch.Tensor) -> KBlocked:
             f"`weight` has shape {tuple(weight.shape)}, and must be (..., N, K). "
             "For a vector, use weight[None]."
         )
-    k, width = weight.shape[-1], BLOCK_BYTES // weight.dtype.itemsize
-    count = (k + width - 1) // width
+    k = weight.shape[-1]
+    count, width = blocks_along(k, weight.dtype)
     padded = F.pad(_plain(weight).detach(), (0, count * width - k))
     blocks = padded.unflatten(-1, (count, width)).transpose(-3, -2)
     return KBlocked(blocks.clone(memory_format=torch.contiguous_format), k)

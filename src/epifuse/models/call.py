@@ -8,7 +8,6 @@ from torch.nn import Module
 
 from epifuse.formats.dtypes import dtype_name
 from epifuse.models.catalogue import NEEDS_NOTHING, fused_class
-from epifuse.models.decoders import Decoder
 from epifuse.models.heads import CausalLM
 from epifuse.models.report import Report
 from epifuse.models.swapping import Fused, is_unwatched, subclass, unswap_all
@@ -75,10 +74,8 @@ class _Walk:
         left_before, prefix = len(self.report.left), f"{name}." if name else ""
         for key, child in module.named_children():
             self.visit(prefix + key, child)
-        is_partial = len(self.report.left) > left_before and not isinstance(module, Decoder)
-        if isinstance(module, CausalLM):
-            is_partial = f"{prefix}lm_head" in self.report.left
-        if is_partial and name in self.report.swapped:
+        left = (own.removeprefix(prefix) for own in [*self.report.left][left_before:])
+        if name in self.report.swapped and any(map(module.fuses_around, left)):
             self.report.swapped[name] += ", but not around what is left"
 
     def _swap(self, name: str, module: Any) -> None:

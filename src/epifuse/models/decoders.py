@@ -32,6 +32,10 @@ class Decoder(Fused):
     def members(cls, own_class: Any) -> dict[str, Any]:
         return {"unmasking_forward": staticmethod(rebound(own_class.forward, _MASKING, _no_mask))}
 
+    @classmethod
+    def fuses_around(cls, name: str) -> bool:
+        return False
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         config: Any = self.config
         is_traced = torch.compiler.is_dynamo_compiling() and config._attn_implementation == "sdpa"

@@ -14,6 +14,10 @@ from epifuse.models.swapping import Fused, StandIn
 class CausalLM(Fused):
     summary = "the last product and the loss, in training"
 
+    @classmethod
+    def fuses_around(cls, name: str) -> bool:
+        return name == "lm_head"
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self
         if self._fuses_loss(kwargs):

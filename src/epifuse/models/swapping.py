@@ -27,6 +27,11 @@ class Fused(torch.nn.Module):
         """Of the subclass for that class."""
         return {}
 
+    @classmethod
+    def fuses_around(cls, name: str) -> bool:
+        """Whether it does less if the module of that name within it is left."""
+        return True
+
     def unswap(self) -> None:
         self.__class__ = self.own_class
 

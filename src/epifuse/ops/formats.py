@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from epifuse.formats.blocks import turned_shape
-from epifuse.formats.k_blocked import BLOCK_BYTES, KBlocked
+from epifuse.formats.k_blocked import KBlocked, blocks_along
 from epifuse.formats.parts import Outline, Parts
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.recipes import recipe_of
 from epifuse.formats.sparse import GROUP, KEPT
-from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout, Packing, ceil_div
+from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout, Packing
 from epifuse.program.graph import frozen
 
 WRAPPER_TYPES = (KBlocked, QTensor)
@@ -109,8 +109,8 @@ def wrapped(plain: Sequence[torch.Tensor], wrappings: Sequence[Wrapping]) -> lis
 def blocked_layout(b: KBlocked) -> Layout:
     """Raises unless the blocks are as a kernel assumes, which hand-made ones may not be."""
     *batch, k, n = b.shape
-    width = BLOCK_BYTES // b.dtype.itemsize
-    held, shape = Layout.of(b.blocks), (*batch, ceil_div(k, width), n, width)
+    count, width = blocks_along(k, b.dtype)
+    held, shape = Layout.of(b.blocks), (*batch, count, n, width)
     if (held.dtype, held.shape, b.blocks.device) != (b.dtype, shape, b.device):
         raise ValueError(
             f"{b} has blocks of shape {held.shape} in {held.dtype} on {b.blocks.device}, but "
