@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import pkgutil
 from unittest import mock
 
 import pytest
@@ -343,6 +344,55 @@ def test_it_leaves_code_that_was_patched(monkeypatch):
     assert distance(ours(**inputs).loss, theirs(**inputs).loss) < 1e-5
 
 
+def _doubled(function):
+    return functools.wraps(function)(lambda *args, **options: 2 * function(*args, **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "reason"),
+    [
+        ("llama", "loss.loss_utils.fixed_cross_entropy", "its loss is patched"),
+        ("gpt-oss", "models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate", "it gates"),
+        ("mixtral", "models.mixtral.modeling_mixtral.MixtralExperts._apply_gate", "it gates"),
+        ("bert", "models.bert.modeling_bert.BertIntermediate.forward", "its code is patched"),
+        ("bert", "models.bert.modeling_bert.BertLayer.feed_forward_chunk", "its code is patched"),
+    ],
+)
+def test_it_leaves_code_whose_helper_was_patched(name, path, reason, monkeypatch):
+    ours, path = random_model(name), f"transformers.{path}"
+    monkeypatch.setattr(path, _doubled(pkgutil.resolve_name(path)))
+    theirs, report = copy.deepcopy(ours), ef.accelerate(ours)
+    assert any(own.startswith(reason) for own in report.left.values())
+    assert_same_step(ours, theirs, batch(name))
+
+
+def test_a_loss_that_wraps_the_usual_one_is_kept():
+    ours, theirs = pair("llama")
+    ours.loss_function = theirs.loss_function = _doubled(ours.loss_function)
+    assert_same_step(ours, theirs, batch("llama"))
+
+
+@pytest.mark.parametrize("registered", [False, True])
+def test_compiled_it_keeps_another_kind_of_mask(registered, monkeypatch):
+    masks, code = transformers.masking_utils, transformers.models.llama.modeling_llama
+    if not registered:
+        monkeypatch.setattr(code, "create_causal_mask", masks.create_sliding_window_causal_mask)
+    ours, theirs = pair("llama", num_hidden_layers=1, sliding_window=3)
+    if registered:
+        window = torch.ones(3, 1, 9, 9, dtype=torch.bool).tril().triu(-2)
+        monkeypatch.setitem(
+            masks.AttentionMaskInterface._global_mapping, "sdpa", lambda **_: window
+        )
+    taken, ids = _compiled_masks(ours), batch("llama")["input_ids"]
+    assert_same_step(ours, theirs, {"input_ids": ids, "labels": ids, "use_cache": False})
+    assert taken == [True]
+
+
+def test_an_mlp_takes_a_single_vector():
+    x = torch.randn(128)
+    assert distance(*(own.model.layers[0].mlp(x) for own in pair("llama"))) < 1e-5
+
+
 def test_it_leaves_tensor_parallel_layers(tmp_path):
     from torch.distributed.tensor import parallel
 
@@ -439,11 +489,22 @@ def test_errors_change_nothing():
     classes = [*map(type, model.modules())]
     with pytest.raises(ValueError, match="bfloat16 or float16"):
         ef.accelerate(model, weights="int4")
-    with pytest.raises(ValueError, match="int4, mxfp4, fp8"):
-        ef.accelerate(model, weights="nf4")
+    for weights in ("nf4", ["int4"]):
+        with pytest.raises(ValueError, match="int4, mxfp4, fp8"):
+            ef.accelerate(model, weights=weights)
+    with pytest.raises(TypeError, match="True or False"):
+        ef.accelerate(model, fuse_loss="no")
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         ef.accelerate("gpt2")
     assert [*map(type, model.modules())] == classes
+
+
+def test_a_report_says_that_it_is_not_the_model():
+    report = ef.accelerate(random_model("llama"))
+    with pytest.raises(TypeError, match="in place"):
+        report(**batch("llama"))
+    with pytest.raises(AttributeError, match="in place"):
+        report.generate()
 
 
 def _quantised(name="llama", **options):
@@ -457,11 +518,31 @@ def _assert_same_state(ours, theirs):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
-def test_a_checkpoint_that_is_loaded_in_place_counts():
+@pytest.mark.parametrize("copied", [None, "before", "after"])
+def test_a_checkpoint_that_is_loaded_in_place_counts(copied):
     (ours, *_), (other, *_), inputs = _quantised("gpt-oss"), _quantised("gpt-oss"), batch("gpt-oss")
+    ours = copy.deepcopy(ours) if copied == "before" else ours
     for target, source in zip(*(own.state_dict().values() for own in (ours, other)), strict=True):
         target.copy_(source)
+    ours = copy.deepcopy(ours) if copied == "after" else ours
     assert torch.equal(ours(**inputs).logits, other(**inputs).logits)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_loading_keeps_the_addresses_that_a_graph_would_hold(name, mode):
+    ours, (other, *_), inputs = random_model(name).bfloat16().eval(), _quantised(name), batch(name)
+    with mode():
+        ef.accelerate(ours, weights="int4")
+    held = [own for own in ours.parameters() if isinstance(own, ef.QTensor)]
+    ours.load_state_dict(other.state_dict())
+    loaded = [own for own in other.parameters() if isinstance(own, ef.QTensor)]
+    assert held
+    assert all(
+        torch.equal(*(own.dequantize() for own in both)) for both in zip(held, loaded, strict=True)
+    )
+    with mode():
+        assert torch.equal(ours(**inputs).logits, other(**inputs).logits)
 
 
 def test_a_weight_that_is_assigned_later_is_the_one_that_is_kept():

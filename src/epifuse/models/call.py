@@ -39,8 +39,10 @@ def accelerate(
     """
     if not isinstance(model, Module):
         raise TypeError(f"`model` is a {type(model).__name__}, and must be a torch.nn.Module.")
-    if weights is not None and weights not in FORMATS:
+    if weights not in (None, *FORMATS):
         raise ValueError(f"weights={weights!r} must be None, or one of {', '.join(FORMATS)}.")
+    if not isinstance(fuse_loss, bool):
+        raise TypeError(f"fuse_loss={fuse_loss!r} must be True or False.")
     unswap_all(model)
     walk = _Walk(model, weights, fuse_loss)
     try:

@@ -8,6 +8,7 @@ from epifuse.models import attention, experts, layers, mlps
 from epifuse.models.decoders import Decoder
 from epifuse.models.heads import CausalLM
 from epifuse.models.norms import RMSNorm
+from epifuse.models.origins import is_published, is_unpatched
 from epifuse.models.projections import Projection, TransposedProjection
 from epifuse.models.swapping import Fused
 
@@ -48,17 +49,10 @@ _FUSED: dict[str, type[Fused] | None] = {
 NEEDS_NOTHING = ("BertIntermediate", "Qwen3MoeTopKRouter", "MixtralTopKRouter", "GptOssTopKRouter")
 
 
-def _is_of_transformers(module: Any) -> bool:
-    """A model's own code from the Hub may reuse a name, and a library may patch a class."""
-    function = type(module).forward
-    homes = [type(module).__module__]
-    while function:  # a wrapper copies the `__module__` of what it wraps
-        homes.append(getattr(function, "__globals__", {}).get("__name__", ""))
-        function = getattr(function, "__wrapped__", None)
-    return all(home.partition(".")[0] in ("transformers", "kernels") for home in homes)
-
-
 def fused_class(module: Any) -> type[Fused] | None:
-    if type(module) is torch.nn.Linear:
+    """A model's own code from the Hub may reuse a name, and a library may patch a class."""
+    kind = type(module)
+    if kind is torch.nn.Linear:
         return Projection
-    return _FUSED.get(type(module).__name__) if _is_of_transformers(module) else None
+    is_known = is_published(kind.__module__) and is_unpatched(kind.forward)
+    return _FUSED.get(kind.__name__) if is_known else None

@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 
 import torch
 
+from epifuse.models.origins import published
 from epifuse.models.rebinding import rebinding_obstacle, rebound
 from epifuse.models.swapping import Fused
 
-_MASKING = "create_causal_mask"
+_MASKS, _MASKING = "masking_utils", "create_causal_mask"
 # Any other tensor or object may bear on the mask. Those are not listed, as releases rename them.
 _UNMASKED_INPUTS = ("input_ids", "inputs_embeds", "num_items_in_batch", "shift_labels")
 
@@ -20,17 +21,24 @@ _UNMASKED_INPUTS = ("input_ids", "inputs_embeds", "num_items_in_batch", "shift_l
 class Decoder(Fused):
     summary = "no needless mask under torch.compile"
     unmasking_forward: ClassVar[Any]
+    usual_mask: ClassVar[Any]
+    registered_masks: ClassVar[Any]
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
         masking = inspect.unwrap(type(module).forward).__globals__.get(_MASKING)
-        if not getattr(masking, "__globals__", {}).get("__name__", "").startswith("transformers."):
+        if masking is None or masking is not published(_MASKS, _MASKING):
             return "it masks in another way"
         return rebinding_obstacle(type(module).forward)
 
     @classmethod
     def members(cls, own_class: Any) -> dict[str, Any]:
-        return {"unmasking_forward": staticmethod(rebound(own_class.forward, _MASKING, _no_mask))}
+        masks = inspect.unwrap(published(_MASKS, _MASKING)).__globals__
+        return {
+            "unmasking_forward": staticmethod(rebound(own_class.forward, _MASKING, _no_mask)),
+            "usual_mask": staticmethod(published(_MASKS, "sdpa_mask")),
+            "registered_masks": masks["ALL_MASK_ATTENTION_FUNCTIONS"],
+        }
 
     @classmethod
     def fuses_around(cls, name: str) -> bool:
@@ -39,7 +47,8 @@ class Decoder(Fused):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         config: Any = self.config
         is_traced = torch.compiler.is_dynamo_compiling() and config._attn_implementation == "sdpa"
-        if is_traced and _is_bare(args, kwargs):
+        is_usual = is_traced and self.registered_masks["sdpa"] is self.usual_mask
+        if is_usual and _is_bare(args, kwargs):
             return self.unmasking_forward(self, *args, **kwargs)
         return self.own_class.forward(self, *args, **kwargs)
 

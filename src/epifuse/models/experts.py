@@ -7,6 +7,7 @@ from torch import Tensor
 
 from epifuse.fusions import swiglu
 from epifuse.models.mlps import activation_obstacle
+from epifuse.models.origins import is_unpatched
 from epifuse.models.weights import Quantizable, is_readable
 from epifuse.nn.expert_checkpoints import BIASES, WEIGHTS
 from epifuse.nn.experts import ExpertLayers, Glu, gated, through_experts
@@ -23,6 +24,8 @@ class Experts(Quantizable):
     def obstacle(cls, module: Any) -> str | None:
         if module.num_experts > MAX_GROUPS:
             return f"it has more than {MAX_GROUPS:,} experts"
+        if not is_unpatched(getattr(module, "_apply_gate", None)):
+            return "it gates in another way"
         return activation_obstacle(module.act_fn) if hasattr(module, "act_fn") else None
 
     def _glu(self) -> Glu:

@@ -1,18 +1,31 @@
 """A language model whose training loss never holds the logits."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse.formats.qtensor import QTensor
 from epifuse.loss.call import linear_cross_entropy
+from epifuse.models.origins import published
 from epifuse.models.projections import is_plain
 from epifuse.models.swapping import Fused, StandIn
+
+_LOSSES = "loss.loss_utils"
 
 
 class CausalLM(Fused):
     summary = "the last product and the loss, in training"
+    usual_loss: ClassVar[Any]
+
+    @classmethod
+    def obstacle(cls, module: Any) -> str | None:
+        parts = (published(_LOSSES, name) for name in ("ForCausalLMLoss", "fixed_cross_entropy"))
+        return None if all(parts) else "its loss is patched"
+
+    @classmethod
+    def members(cls, own_class: Any) -> dict[str, Any]:
+        return {"usual_loss": staticmethod(published(_LOSSES, "ForCausalLMLoss"))}
 
     @classmethod
     def fuses_around(cls, name: str) -> bool:
@@ -31,7 +44,7 @@ class CausalLM(Fused):
         as_tuple = not model.config.return_dict or kwargs.get("return_dict") is False
         if not self.training or kwargs.get("labels") is None or as_tuple:
             return False
-        usual = getattr(model.loss_function, "__name__", None) == "ForCausalLMLoss"
+        usual = model.loss_function is self.usual_loss
         return usual and is_plain(model.lm_head) and not isinstance(model.lm_head.weight, QTensor)
 
 

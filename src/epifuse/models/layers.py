@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from epifuse.models.mlps import activation_obstacle
+from epifuse.models.origins import unfamiliar
 from epifuse.models.pending import Pending, deferred, dropped, projected, through_hidden
-from epifuse.models.swapping import Fused, StandIn, is_unwatched, unfamiliar
+from epifuse.models.swapping import Fused, StandIn, is_unwatched
 
 
 class Layer(Fused):
@@ -47,7 +48,7 @@ class BertLayer(Fused):
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
         return (
-            unfamiliar(type(module).feed_forward_chunk, ("intermediate", "output"))
+            unfamiliar(module.feed_forward_chunk, ("intermediate", "output"))
             or unfamiliar(type(module.intermediate).forward, ("dense", "intermediate_act_fn"))
             or activation_obstacle(module.intermediate.intermediate_act_fn)
         )

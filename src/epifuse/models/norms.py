@@ -5,7 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from epifuse.models.swapping import Fused, unfamiliar
+from epifuse.models.origins import unfamiliar
+from epifuse.models.swapping import Fused
 
 _NAMES = "dtype to torch float32 pow mean rsqrt variance_epsilon weight"
 

@@ -73,14 +73,14 @@ def through_hidden(x: Tensor, first: Sequence[Any], activation: Any, last: Any) 
     def epilogue(*inputs: Any) -> Any:
         return hidden(*map(biased, inputs[: len(first)], inputs[len(first) :]))
 
-    if has_hooks(activation) or not are_fusable(*first):
+    if has_hooks(activation) or x.dim() < 2 or not are_fusable(*first):
         return projected(last, hidden(*[layer(x) for layer in first]))
     stage = Stage([own.matrix() for own in first], epilogue, *[own.bias for own in first])
     return Pending(last, x, [stage]) if are_fusable(last) else last(chain(x, stage))
 
 
 def projected(layer: Any, x: Tensor) -> Any:
-    return Pending(layer, x) if are_fusable(layer) else layer(x)
+    return Pending(layer, x) if x.dim() > 1 and are_fusable(layer) else layer(x)
 
 
 class Deferring(Fused):

@@ -2,10 +2,13 @@
 
 import re
 from collections import Counter
+from typing import Any, NoReturn
 
 import torch
 
 from epifuse.models.swapping import unswap_all
+
+_NOT_A_MODEL = "ef.accelerate changes the model in place, so go on using the one that you gave it."
 
 
 class Report:
@@ -25,6 +28,12 @@ class Report:
         """Give every module its own code back, and its own weights."""
         unswap_all(self._model)
         self.swapped.clear()
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"A report cannot be called. {_NOT_A_MODEL}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"A report has no `{name}`. {_NOT_A_MODEL}")
 
     def __repr__(self) -> str:
         lines = []

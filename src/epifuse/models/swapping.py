@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import inspect
-from collections.abc import Collection
 from typing import Any, ClassVar, Self
 
 import torch
@@ -96,14 +94,3 @@ class StandIn:
 
     def __getattr__(self, name: str) -> Any:
         return self._replaced[name] if name in self._replaced else getattr(self._module, name)
-
-
-def names_read(function: Any) -> set[str]:
-    """The attributes and globals that its code names."""
-    return set(inspect.unwrap(function).__code__.co_names)
-
-
-def unfamiliar(function: Any, known: Collection[str]) -> str | None:
-    """For code that is replaced rather than run, which a release may have changed."""
-    others = sorted(names_read(function).difference(known))
-    return f"its code also uses `{others[0]}`" if others else None

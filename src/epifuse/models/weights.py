@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from epifuse.formats.dispatch import part_layouts
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.recipes import VALUE_DTYPES
 from epifuse.models.swapping import Fused
 from epifuse.ops.checks import PLAIN_TYPES, TRACING_TYPES
 from epifuse.ops.quantize import quantize
 
-FORMATS: dict[str, Callable[[Tensor], Tensor]] = {
+FORMATS: dict[str, Callable[[Tensor], Any]] = {
     "int4": lambda weight: quantize(weight, "uint4", 128, scale_dtype=weight.dtype),
     "mxfp4": lambda weight: quantize(weight, "mxfp4"),
     "fp8": lambda weight: quantize(weight, "e4m3", (1, -1)),
@@ -60,21 +61,29 @@ class Quantizable(Fused):
     inputs_first: ClassVar[bool] = False  # its matrices are (K, N)
 
     def matrix(self, name: str = "weight") -> Tensor:
-        """As (..., K, N). A checkpoint may have been loaded into the original, in place."""
+        """As (..., K, N)."""
         if _SOURCES in self.__dict__ and not torch.compiler.is_compiling():
-            source = self._sources().get(name)
-            if source and source.version != _version(source.original):
-                self.quantize_weight(name, source.original, source.format)
+            self._follow_originals()
         weight: Tensor = getattr(self, name)
         return weight if self.inputs_first else weight.mT
+
+    def _follow_originals(self) -> None:
+        """A checkpoint may have been loaded into them, in place."""
+        for name, source in self._sources().items():
+            if source.version != _version(source.original):
+                self.quantize_weight(name, source.original, source.format)
 
     def quantize_weight(self, name: str, original: Parameter, format: str) -> None:
         now = getattr(self, name)
         values = original.detach().to(now.device, now.dtype)
         codes = FORMATS[format](values.mT).mT if self.inputs_first else FORMATS[format](values)
-        quantized = self._parameters[name] = Parameter(codes, requires_grad=False)
+        if isinstance(now, QTensor) and part_layouts(now) == part_layouts(codes):
+            with torch.inference_mode():  # in place, since a CUDA graph may have its address
+                now.copy_(codes)
+        else:
+            self._parameters[name] = Parameter(codes, requires_grad=False)
         original.data = original.data.to("cpu", now.dtype)
-        source = _Source(original, _version(original), quantized, format)
+        source = _Source(original, _version(original), getattr(self, name), format)
         self.__dict__.setdefault(_SOURCES, {})[name] = source
 
     def _sources(self) -> dict[str, _Source]:
@@ -94,6 +103,13 @@ class Quantizable(Fused):
     def unswap(self) -> None:
         self._restore_weights()
         super().unswap()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        self._follow_originals()
+        made = super().__deepcopy__(memo)
+        for name, source in made._sources().items():  # a copy counts its changes afresh
+            made.__dict__[_SOURCES][name] = source._replace(version=_version(source.original))
+        return made
 
     def _pickled_state(self) -> dict[str, Any]:
         state = super()._pickled_state() | {"_parameters": self._with_originals()}
@@ -119,12 +135,13 @@ class Quantizable(Fused):
         for name, (original, *_) in self._sources().items():
             state[prefix + name] = original if keep_vars else original.detach()
 
-    def _load_from_state_dict(self, *args: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         sources = self._sources()
         self._parameters.update(self._with_originals())
         try:
-            super()._load_from_state_dict(*args)
+            super()._load_from_state_dict(state, prefix, *rest)
         finally:
             for name, source in sources.items():
                 loaded, self._parameters[name] = getattr(self, name), source.quantized
-                self.quantize_weight(name, loaded, source.format)
+                if prefix + name in state:
+                    self.quantize_weight(name, loaded, source.format)
