@@ -5,6 +5,7 @@ python tools/draw_benchmarks.py dense.json convolutions.json models.json
 """
 
 import json
+import re
 import statistics
 from pathlib import Path
 
@@ -12,21 +13,29 @@ import matplotlib.pyplot as plt
 import typer
 
 CHART = Path(__file__).parents[1] / "docs" / "benchmarks.svg"
-# Each row's family, its comparison, and a part of the names of its cases.
+# Each row's family, its comparison, and a pattern in the names of its cases.
 ROWS = {
     "Plain product / cuBLAS": ("dense", "plain / cuBLAS", ""),
     "Bias + GELU / cuBLASLt": ("dense", "GELU / cuBLASLt", ""),
     "Bias + residual / addmm_": ("dense", "residual / addmm_", ""),
     "ResNet-50's layers / torch.compile": ("convolutions", "/ torch.compile", ""),
     "ResNet-50's layers / cuDNN fused": ("convolutions", "/ cuDNN fused", ""),
+    "Convolutions with under 64 channels / torch.compile": (
+        "other_convolutions",
+        "/ torch.compile",
+        r", (3|32) to",
+    ),
     "Convolutions in groups / torch.compile": ("other_convolutions", "/ torch.compile", "groups"),
     "Convolutions with backward / torch.compile": (
         "other_convolutions",
         "/ torch.compile",
         "backward",
     ),
+    "Few rows, int4 / Humming": ("formats", "ours / Humming", r"int4, .*L2"),
+    "Few rows, MXFP4 / Humming": ("formats", "ours / Humming", "MXFP4"),
     "Llama-3.2-1B training / eager": ("models", "eager", "a step of"),
     "Llama-3.2-1B training, both compiled": ("models", "both compiled", ""),
+    "The same, with a padding mask": ("models", "both compiled, padded", ""),
     "BERT-base inference / eager": ("models", "eager", "BERT"),
     "Llama-3-8B decoding, int4 / bf16": ("models", "eager", "int4"),
 }
@@ -36,10 +45,11 @@ def main(files: list[Path]) -> None:
     runs = [json.loads(path.read_text("utf-8")) for path in files]
     families = {name: items for run in runs for name, items in run["families"].items()}
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "epifuse"}
-    figure, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
-    for label, (family, comparison, part) in ROWS.items():
+    figure, axes = plt.subplots(figsize=(9, 5.5), layout="constrained")
+    for label, (family, comparison, pattern) in ROWS.items():
         cases = (own for own in families.get(family, ()) if own["comparison"] == comparison)
-        if ratios := [own["peer_us"] / own["ours_us"] for own in cases if part in own["case"]]:
+        chosen = (own for own in cases if re.search(pattern, own["case"]))
+        if ratios := [own["peer_us"] / own["ours_us"] for own in chosen]:
             mean = statistics.geometric_mean(ratios)
             axes.barh(
                 label, mean - 1, left=1, color="tab:blue" if mean >= 1 else "tab:red", alpha=0.6

@@ -79,15 +79,15 @@ def _side_by_side(calls: dict[Any, Callable[[], object]], repeats: int = 1) -> d
     return {name: 1e6 * statistics.median(lap[name] for lap in timed) for name in calls}
 
 
-def _trainer(options: Options) -> tuple[Any, Callable[[Any], Tensor]]:
+def _trainer(options: Options) -> tuple[Any, Callable[..., Tensor]]:
     """A model, and a step for it or a twin, which returns a gradient. The weights do not move."""
     model = _model("LlamaForCausalLM", options, **LLAMA_1B, tie_word_embeddings=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     tokens, first = _tokens(model, TRAINED_TOKENS), model.model.layers[0].self_attn.v_proj.weight
 
-    def step(own: Any) -> Tensor:
+    def step(own: Any, mask: Tensor | None = None) -> Tensor:
         optimizer.zero_grad()
-        own(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        own(input_ids=tokens, attention_mask=mask, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
         return first.grad  # type: ignore[no-any-return]
 
@@ -96,23 +96,32 @@ def _trainer(options: Options) -> tuple[Any, Callable[[Any], Tensor]]:
 
 def training(options: Options) -> list[Measurement]:
     model, step = _trainer(options)
-    pairs = {"eager": (_accelerated(model), model)}
+    pairs = {"eager": [partial(step, own) for own in (_accelerated(model), model)]}
     if options.torch_compile:
         torch.compiler.reset()
-        pairs["both compiled"] = (_accelerated(model), _twin(model))
-        for own in pairs["both compiled"]:
+        compiled = _accelerated(model), _twin(model)
+        for own in compiled:
             own.compile(dynamic=False)
-    models, expected, peaks = [own for pair in pairs.values() for own in pair], step(model), {}
-    for own in models:
-        _check("A gradient", step(own), expected, 2**-3)
+        pairs["both compiled"] = [partial(step, own) for own in compiled]
+        pairs["both compiled, padded"] = [partial(step, own, _padding_mask()) for own in compiled]
+    steps, peaks = [own for pair in pairs.values() for own in pair], {}
+    for each in steps:
+        _check("A gradient", each(), step(model, *each.args[1:]), 2**-3)
         torch.cuda.reset_peak_memory_stats()
-        step(own)
-        peaks[own] = torch.cuda.max_memory_allocated()
-    times = _side_by_side({own: partial(step, own) for own in models})
+        each()
+        peaks[each] = torch.cuda.max_memory_allocated()
+    times = _side_by_side({each: each for each in steps})
     return [
         Measurement(_TRAINING, name, times[ours], times[peer], None, None, peaks[ours], peaks[peer])
         for name, (ours, peer) in pairs.items()
     ]
+
+
+def _padding_mask() -> Tensor:
+    """Each sequence is a sixteenth shorter than the one before."""
+    count, length = TRAINED_TOKENS
+    lengths = length - length // 16 * torch.arange(count, device="cuda")
+    return (torch.arange(length, device="cuda") < lengths[:, None]).long()
 
 
 @torch.inference_mode()
