@@ -43,24 +43,6 @@ def test_every_pairing_is_exact(target, kinds, shape):
     assert_exact(target, *operands(target, *kinds, *shape))
 
 
-@pairings([DECODED[0], DECODED[3], DECODED[6], *DECODED[15:19]])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"tile": (16, 128), "split_k": 1},
-        {"tile": (32, 64), "split_k": 3, "split_k_mode": "cluster"},
-        {"tile": (16, 96), "consumers": "pingpong", "cluster": (2, 2), "max_sms": 4},
-    ],
-    ids=["whole", "split", "pingpong"],
-)
-def test_few_rows_beside_whole_words_of_codes(hopper, kinds, options):
-    """A tile that is no more than half full has a loop of its own."""
-    for m in (8, 9, 16, 17, 57):
-        a, b = operands(hopper, *kinds, m, 392, 2304)
-        assert_exact(hopper, a, b, **options)
-    assert "FewRows" in ef.explain(ef.matmul, a, b, config=hopper.config(**options)).source
-
-
 @pairings(LOOPS)
 def test_a_product_of_many_tiles(hopper, kinds):
     assert_exact(hopper, *operands(hopper, *kinds, 2700, 3400, 384))
@@ -255,22 +237,18 @@ def test_raw_int8_can_be_quantised_again(target):
 @pytest.mark.parametrize(
     ("dtype", "scale_dtype"), [(BF16, BF16), (F16, F16), (F16, F32), (BF16, F32)], ids=str
 )
-@pytest.mark.parametrize(
-    ("block", "rows"), [(32, 256), (64, 16), (24, 256)], ids=["decoded", "few rows", "expanded"]
-)
-def test_every_code_is_decoded_as_dequantize_does(hopper, format, dtype, scale_dtype, block, rows):
+@pytest.mark.parametrize("block", [32, 24], ids=["decoded", "expanded"])
+def test_every_code_is_decoded_as_dequantize_does(hopper, format, dtype, scale_dtype, block):
     """Each row of the weight has one code, at a place of its own, and `a` picks it out."""
     encoding, device, count = ENCODINGS[format], hopper.device, 256
-    places = torch.arange(count, device=device)
-    codes = (places + places // 16 * (encoding.bits == 4)).remainder(2**encoding.bits).int().diag()
+    codes = torch.arange(count, device=device).remainder(2**encoding.bits).int().diag()
     codes = codes.byte().view(encoding.dtype) if encoding.bits == 8 else pack(codes, encoding.bits)
     scale = (torch.rand(count, -(-count // block), device=device) / 2 + 0.25).to(scale_dtype)
     weight = ef.QTensor.from_parts(codes, format, block, scale=scale)
-    parts = torch.eye(count, device=device, dtype=dtype).split(rows)
-    actual = torch.cat([hopper.matmul(a, weight.T) for a in parts]).diagonal()
-    expected = weight.dequantize(dtype).diagonal()
+    a = torch.eye(count, device=device, dtype=dtype)
+    actual, expected = hopper.matmul(a, weight.T).diagonal(), weight.dequantize(dtype).diagonal()
     # An fp32 scale beside bf16 is held in two terms, so a near tie may round the other way.
-    rtol = torch.finfo(BF16).eps * ((dtype, scale_dtype) == (BF16, F32) and block != 24)
+    rtol = torch.finfo(BF16).eps * ((dtype, scale_dtype, block) == (BF16, F32, 32))
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=0, equal_nan=True)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from epifuse.plan.blocks import Blocks
 from epifuse.plan.boxes import Cover
-from epifuse.plan.feeds import FEW_ROWS_LAYERS, Phase, StageShape
+from epifuse.plan.feeds import Phase, StageShape
 from epifuse.plan.groups import Table
 from epifuse.plan.layout import ceil_div, round_up
 from epifuse.plan.partition import ROW_LANES, Reach
@@ -168,12 +168,6 @@ class GemmSpec:
         tiling = self.tiling
         decodes = tiling.swapped and any(phase.decoded for phase in self.demand.phases)
         return 1 + (decodes and tiling.consumers == 1 and tiling.n <= 2 * SLAB_ROWS)
-
-    def reorders(self, index: int) -> bool:
-        """Whether a phase decodes whole words, for which it takes K in an order of its own."""
-        phase, a = self.demand.phases[index], self.shapes[index].a
-        suits = phase.b.bits == 4 and a.k_major and a.layers == FEW_ROWS_LAYERS
-        return suits and not self.demand.batch_invariant
 
     @property
     def register_limit(self) -> int:
