@@ -96,24 +96,29 @@ def _trainer(options: Options) -> tuple[Any, Callable[..., Tensor]]:
 
 def training(options: Options) -> list[Measurement]:
     model, step = _trainer(options)
-    pairs = {"eager": [partial(step, own) for own in (_accelerated(model), model)]}
+    rows: dict[str, tuple[Any, Tensor | None]] = {"eager": ((_accelerated(model), model), None)}
     if options.torch_compile:
         torch.compiler.reset()
         compiled = _accelerated(model), _twin(model)
         for own in compiled:
             own.compile(dynamic=False)
-        pairs["both compiled"] = [partial(step, own) for own in compiled]
-        pairs["both compiled, padded"] = [partial(step, own, _padding_mask()) for own in compiled]
-    steps, peaks = [own for pair in pairs.values() for own in pair], {}
-    for each in steps:
-        _check("A gradient", each(), step(model, *each.args[1:]), 2**-3)
-        torch.cuda.reset_peak_memory_stats()
-        each()
-        peaks[each] = torch.cuda.max_memory_allocated()
-    times = _side_by_side({each: each for each in steps})
+        rows["both compiled"] = compiled, None
+        rows["both compiled, padded"] = compiled, _padding_mask()
+    steps: dict[Any, Callable[[], object]] = {}
+    peaks = {}
+    for name, (pair, mask) in rows.items():
+        expected = step(model, mask)
+        for own in pair:
+            _check("A gradient", step(own, mask), expected, 2**-3)
+            torch.cuda.reset_peak_memory_stats()
+            step(own, mask)
+            peaks[name, own] = torch.cuda.max_memory_allocated()
+            steps[name, own] = partial(step, own, mask)
+    times = _side_by_side(steps)
+    keys = {name: [(name, own) for own in pair] for name, (pair, _) in rows.items()}
     return [
         Measurement(_TRAINING, name, times[ours], times[peer], None, None, peaks[ours], peaks[peer])
-        for name, (ours, peer) in pairs.items()
+        for name, (ours, peer) in keys.items()
     ]
 
 

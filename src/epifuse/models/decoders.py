@@ -4,6 +4,7 @@ Eagerly, transformers reads its own positions back, finds no packed sequences, a
 skip the upper triangle. A compiler cannot read them, so it gets a mask and a slower kernel.
 """
 
+import importlib
 import inspect
 from typing import Any, ClassVar
 
@@ -33,11 +34,11 @@ class Decoder(Fused):
 
     @classmethod
     def members(cls, own_class: Any) -> dict[str, Any]:
-        masks = inspect.unwrap(published(_MASKS, _MASKING)).__globals__
+        masks = importlib.import_module(f"transformers.{_MASKS}")
         return {
             "unmasking_forward": staticmethod(rebound(own_class.forward, _MASKING, _no_mask)),
             "usual_mask": staticmethod(published(_MASKS, "sdpa_mask")),
-            "registered_masks": masks["ALL_MASK_ATTENTION_FUNCTIONS"],
+            "registered_masks": masks.ALL_MASK_ATTENTION_FUNCTIONS,
         }
 
     @classmethod
