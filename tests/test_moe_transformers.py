@@ -1,6 +1,7 @@
 """`ef.nn.MoE`, against the blocks of transformers that it replaces."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -105,6 +106,30 @@ def test_a_block_with_other_experts_is_refused():
     block = random_model("mixtral").model.layers[0].mlp
     block.experts = torch.nn.ModuleList()
     with pytest.raises(TypeError, match="holds MixtralTopKRouter and ModuleList"):
+        ef.nn.MoE.from_transformers(block)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mixtral", "gpt-oss"])
+@pytest.mark.parametrize(
+    ("part", "method"),
+    [("", "forward"), ("experts", "forward"), ("experts", "_apply_gate"), ("router", "forward")],
+)
+def test_a_patch_is_refused_and_not_dropped(name, part, method, monkeypatch):
+    block = random_model(name).model.layers[0].mlp
+    kind = type(block.get_submodule("gate" if part == "router" and name != "gpt-oss" else part))
+    published = getattr(kind, method)
+    doubled = functools.wraps(published)(lambda *args: 2 * published(*args))
+    monkeypatch.setattr(kind, method, doubled)
+    with pytest.raises(ValueError, match=f"{kind.__name__} has a hook or patched code"):
+        ef.nn.MoE.from_transformers(block)
+
+
+def test_a_hook_stays_on_the_router_and_is_refused_on_the_experts():
+    block = random_model("mixtral").model.layers[0].mlp
+    block.gate.register_forward_hook(lambda module, args, output: None)
+    assert ef.nn.MoE.from_transformers(block).gate is block.gate
+    block.experts.register_forward_hook(lambda module, args, output: 2 * output)
+    with pytest.raises(ValueError, match="MixtralExperts has a hook"):
         ef.nn.MoE.from_transformers(block)
 
 

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse.models.norms import RMSNorm
-from epifuse.models.origins import names_read
 from epifuse.models.pending import Deferring, dropped, projected
 from epifuse.models.projections import are_fusable
 from epifuse.models.rebinding import rebinding_obstacle, rebound
 from epifuse.models.swapping import StandIn, is_unwatched
 from epifuse.nn.linear import biased
+from epifuse.nn.origins import names_read
 from epifuse.ops.matmul import matmul
 
 _ROTATION = "apply_rotary_pos_emb"

@@ -8,9 +8,9 @@ from epifuse.models import attention, experts, layers, mlps
 from epifuse.models.decoders import Decoder
 from epifuse.models.heads import CausalLM
 from epifuse.models.norms import RMSNorm
-from epifuse.models.origins import is_published, is_unpatched
 from epifuse.models.projections import Projection, TransposedProjection
 from epifuse.models.swapping import Fused
+from epifuse.nn.origins import is_published, is_unpatched
 
 _LIKE_LLAMA = {
     "Attention": attention.RotaryAttention,

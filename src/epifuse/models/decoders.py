@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from epifuse.models.origins import published
 from epifuse.models.rebinding import rebinding_obstacle, rebound
 from epifuse.models.swapping import Fused
+from epifuse.nn.origins import published
 
 _MASKS, _MASKING = "masking_utils", "create_causal_mask"
 # Any other tensor or object may bear on the mask. Those are not listed, as releases rename them.

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from epifuse.fusions import swiglu
 from epifuse.models.mlps import activation_obstacle
-from epifuse.models.origins import is_unpatched
 from epifuse.models.weights import Quantizable, is_readable
 from epifuse.nn.expert_checkpoints import BIASES, WEIGHTS
 from epifuse.nn.experts import ExpertLayers, Glu, gated, through_experts
 from epifuse.nn.linear import has_hooks
+from epifuse.nn.origins import is_unpatched
 from epifuse.program.grouping import MAX_GROUPS
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from epifuse.formats.qtensor import QTensor
 from epifuse.loss.call import linear_cross_entropy
-from epifuse.models.origins import published
 from epifuse.models.projections import is_plain
 from epifuse.models.swapping import Fused, StandIn
+from epifuse.nn.origins import published
 
 _LOSSES = "loss.loss_utils"
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from epifuse.models.mlps import activation_obstacle
-from epifuse.models.origins import unfamiliar
 from epifuse.models.pending import Pending, deferred, dropped, projected, through_hidden
 from epifuse.models.swapping import Fused, StandIn, is_unwatched
+from epifuse.nn.origins import unfamiliar
 
 
 class Layer(Fused):

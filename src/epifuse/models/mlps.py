@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from epifuse.errors import UnsupportedEpilogue
-from epifuse.models.origins import unfamiliar
 from epifuse.models.pending import Deferring, dropped, through_hidden
+from epifuse.nn.origins import unfamiliar
 from epifuse.ops.matmul import matmul
 
 

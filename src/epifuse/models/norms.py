@@ -5,8 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from epifuse.models.origins import unfamiliar
 from epifuse.models.swapping import Fused
+from epifuse.nn.origins import unfamiliar
 
 _NAMES = "dtype to torch float32 pow mean rsqrt variance_epsilon weight"
 

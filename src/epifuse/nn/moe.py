@@ -9,7 +9,8 @@ from torch.types import Device
 
 from epifuse.fusions import swiglu
 from epifuse.nn.experts import Experts, Glu, Quantizer, WeightLayout, gated
-from epifuse.nn.linear import as_rows, biased, has_hooks
+from epifuse.nn.linear import as_rows, biased, has_hooks, has_own_hooks
+from epifuse.nn.origins import is_unpatched
 from epifuse.ops.matmul import matmul
 from epifuse.ops.operands import under_autocast
 from epifuse.program.composites import MAX_TOP
@@ -73,6 +74,7 @@ class MoE(torch.nn.Module):
         That for gpt-oss also returns the router's weights, as its block does.
         """
         kind = _checked_kind(block)
+        _check_unchanged(block)
         experts, is_gpt_oss = block.experts, kind == "GptOssMLP"
         layout: WeightLayout = "gpt_oss" if is_gpt_oss else "mixtral"
         router = getattr(block, _ROUTER_NAMES[layout])
@@ -158,6 +160,21 @@ def _checked_kind(block: Any) -> str:
             "constructor and `load_state_dict`."
         )
     return kind
+
+
+def _check_unchanged(block: Any) -> None:
+    """Their code is replaced rather than run, so a change to it would be lost."""
+    experts = block.experts
+    (router,) = (child for child in block.children() if child is not experts)
+    # A `device_map` wraps `forward` only to move tensors, and keeps the one that it wraps.
+    code = [(own, getattr(own, "_old_forward", own.forward)) for own in (block, experts)]
+    code += [(experts, experts._apply_gate), (router, type(router).forward)]
+    changed = [own for own, function in code if not is_unpatched(function)]
+    if changed := changed + [own for own in (block, experts) if has_own_hooks(own)]:
+        raise ValueError(
+            f"This {type(changed[0]).__name__} has a hook or patched code, which its replacement "
+            "would not run. Remove that first, or use the constructor and `load_state_dict`."
+        )
 
 
 def _check_options(num_experts: int, top_k: int, glu: Any, layout: Any, quantize: Any) -> None:
