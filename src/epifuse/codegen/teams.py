@@ -7,7 +7,7 @@ from epifuse.codegen.elements import ElementWriter, Run, axis_mask
 from epifuse.codegen.expression import reducer_type
 from epifuse.codegen.source import ParamsStruct, reduction_name
 from epifuse.codegen.text import CUDA_TYPES, braced, named, template
-from epifuse.plan.teams import BATCH, Step, TeamSpec
+from epifuse.plan.teams import Step, TeamSpec
 
 _FIRST = "[[maybe_unused]] const int col = first;"
 _USE = "[&](int first, const auto& loaded)"
@@ -23,7 +23,7 @@ class TeamWriter(ElementWriter):
     def start(self) -> list[str]:
         spec, axes = self.spec, self.spec.elements.axis_count
         extents = self.params.schedule("extents", f"Extents<{axes - 1}>", ctypes.c_int64, axes + 1)
-        team = template("Team", axes - 1, axis_mask(spec.outer), spec.team, BATCH)
+        team = template("Team", axes - 1, axis_mask(spec.outer), spec.team, spec.batch)
         return [f"const {team} team({extents});", "const auto& place = team.place;"]
 
     def steps(self) -> Iterator[list[str]]:

@@ -15,7 +15,7 @@ from epifuse.plan.problem import Problem, Store
 from epifuse.plan.runs import MAX_RUN, longest_run, traffic_of
 from epifuse.program.analysis import state_bytes
 
-BATCH = 4  # the runs that a thread loads before it uses any
+_BATCH = 4
 _MAX_THREADS = 1024
 _COLS_PER_THREAD = 32  # in a team of several warps, which must pay for its barriers
 
@@ -38,6 +38,7 @@ class TeamSpec:
     steps: tuple[Step, ...]
     outer: tuple[int, ...]  # the axes along which the jobs lie
     team: int  # threads
+    batch: int  # the runs that a thread loads before it uses any
 
     @property
     def threads(self) -> int:
@@ -78,7 +79,7 @@ class TeamDraft:
 
 def _row_team(width: int, most_threads: int) -> int:
     return max(
-        power_of_two(width / (2 * BATCH), WARP_THREADS),
+        power_of_two(width / (2 * _BATCH), WARP_THREADS),
         power_of_two(width / _COLS_PER_THREAD, most_threads),
     )
 
@@ -92,24 +93,26 @@ def team_sweep(
         [step.width for step in draft.steps] + [node.groups * node.group for node in reductions]
     )
     small_states = max(map(state_bytes, reductions)) <= 8
-    team = _row_team(widest, _MAX_THREADS if small_states else CTA_THREADS)
+    team, batch = _row_team(widest, _MAX_THREADS if small_states else CTA_THREADS), _BATCH
+    if widest <= CTA_THREADS and any(view.slices for view in problem.views):
+        team, batch = power_of_two(widest, CTA_THREADS), 1  # a column is many loads already
 
     def laid_out(step: Step) -> Step:
         node = nodes[step.reduction]
         roots = [store.node for store in step.stores] or node.operands
         traffic = traffic_of(roots, step.stores, problem, results)
         if step.stores:
-            lanes, run = 1, longest_run(step.width, [traffic * BATCH], step.width // team)
+            lanes, run = 1, longest_run(step.width, [traffic * batch], step.width // team)
         else:
             # Lanes and runs order the sum. The team depends on which steps share the sweep, and
             # the run on how the rows are aligned.
             width, invariant = node.groups * node.group, config.batch_invariant
             lanes = power_of_two(
-                node.group / BATCH, _row_team(width, CTA_THREADS) if invariant else team
+                node.group / batch, _row_team(width, CTA_THREADS) if invariant else team
             )
             most = math.gcd(node.group, power_of_two(node.group / lanes / 2, MAX_RUN))
             run = (
-                1 if invariant or not small_states else longest_run(width, [traffic * BATCH], most)
+                1 if invariant or not small_states else longest_run(width, [traffic * batch], most)
             )
         return step._replace(
             lanes=lanes,
@@ -119,5 +122,5 @@ def team_sweep(
         )
 
     steps = tuple(map(laid_out, draft.steps))
-    spec = TeamSpec(Elements.of(problem, config), steps, tuple(sorted(draft.outer)), team)
+    spec = TeamSpec(Elements.of(problem, config), steps, tuple(sorted(draft.outer)), team, batch)
     return TeamSweep(spec, problem, results)
