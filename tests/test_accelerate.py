@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from helpers import in_cuda_graph
 from test_docs import examples_on
 
 import epifuse as ef
@@ -543,6 +544,19 @@ def test_loading_keeps_the_addresses_that_a_graph_would_hold(name, mode):
     )
     with mode():
         assert torch.equal(ours(**inputs).logits, other(**inputs).logits)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_captured_graph_follows_a_loaded_checkpoint():
+    ours, other = (random_model("llama").to("cuda", torch.bfloat16).eval() for _ in range(2))
+    for model in (ours, other):
+        ef.accelerate(model, weights="int4")
+    x = torch.randn(3, ours.config.hidden_size, dtype=torch.bfloat16, device="cuda")
+    graph, y = in_cuda_graph(lambda: ours.model.layers[0].mlp(x))
+    ours.load_state_dict(other.state_dict())
+    graph.replay()
+    assert torch.equal(y, other.model.layers[0].mlp(x))
 
 
 def test_a_weight_that_is_assigned_later_is_the_one_that_is_kept():
