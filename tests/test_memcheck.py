@@ -43,6 +43,11 @@ def test_main_loops(hopper, kinds):
     hopper.check(*narrow.operands(hopper, *kinds, 71, 203, 288), out_dtype=torch.float32)
 
 
+@narrow.pairings([narrow.DECODED[3], (torch.bfloat16, "mxfp4")])
+def test_few_rows_beside_codes(hopper, kinds):
+    hopper.check(*narrow.operands(hopper, *kinds, 7, 203, 1184), out_dtype=torch.float32)
+
+
 def test_other_operands(hopper):
     a, b = hopper.operands(71, 203, 88)
     hopper.check(a.T.contiguous().T, b.contiguous())

@@ -43,6 +43,34 @@ def test_every_pairing_is_exact(target, kinds, shape):
     assert_exact(target, *operands(target, *kinds, *shape))
 
 
+@pairings([DECODED[0], DECODED[3], DECODED[6], *DECODED[15:19]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tile": (16, 128), "split_k": 1},
+        {"tile": (16, 64), "split_k": 3, "split_k_mode": "cluster"},
+        {"tile": (16, 96), "consumers": "pingpong", "cluster": (2, 2), "max_sms": 4},
+    ],
+    ids=["whole", "split", "pingpong"],
+)
+def test_few_rows_beside_whole_words_of_codes(hopper, kinds, options):
+    """A tile that is no more than half full has a loop of its own."""
+    for m in (8, 9, 16, 17, 57):
+        a, b = operands(hopper, *kinds, m, 392, 2304)
+        assert_exact(hopper, a, b, **options)
+    assert "FewRows" in ef.explain(ef.matmul, a, b, config=hopper.config(**options)).source
+
+
+@pytest.mark.parametrize("m", [1, 16])
+def test_no_stage_is_refilled_while_it_is_read(hopper, m):
+    """In fresh memory, loads of scales are slow, and so are those of a stage behind them."""
+    a, b = operands(hopper, BF16, INT4, m, 16384, 4096)
+    (expected,) = as_tuple(in_float64(a, b))
+    for _ in range(100):
+        torch.cuda.empty_cache()
+        assert torch.equal(hopper.matmul(a, b.clone(), out_dtype=F32), expected.float())
+
+
 @pairings(LOOPS)
 def test_a_product_of_many_tiles(hopper, kinds):
     assert_exact(hopper, *operands(hopper, *kinds, 2700, 3400, 384))
@@ -237,18 +265,22 @@ def test_raw_int8_can_be_quantised_again(target):
 @pytest.mark.parametrize(
     ("dtype", "scale_dtype"), [(BF16, BF16), (F16, F16), (F16, F32), (BF16, F32)], ids=str
 )
-@pytest.mark.parametrize("block", [32, 24], ids=["decoded", "expanded"])
-def test_every_code_is_decoded_as_dequantize_does(hopper, format, dtype, scale_dtype, block):
+@pytest.mark.parametrize(
+    ("block", "rows"), [(32, 256), (64, 16), (24, 256)], ids=["decoded", "few rows", "expanded"]
+)
+def test_every_code_is_decoded_as_dequantize_does(hopper, format, dtype, scale_dtype, block, rows):
     """Each row of the weight has one code, at a place of its own, and `a` picks it out."""
     encoding, device, count = ENCODINGS[format], hopper.device, 256
-    codes = torch.arange(count, device=device).remainder(2**encoding.bits).int().diag()
+    places = torch.arange(count, device=device)
+    codes = (places + places // 16 * (encoding.bits == 4)).remainder(2**encoding.bits).int().diag()
     codes = codes.byte().view(encoding.dtype) if encoding.bits == 8 else pack(codes, encoding.bits)
     scale = (torch.rand(count, -(-count // block), device=device) / 2 + 0.25).to(scale_dtype)
     weight = ef.QTensor.from_parts(codes, format, block, scale=scale)
-    a = torch.eye(count, device=device, dtype=dtype)
-    actual, expected = hopper.matmul(a, weight.T).diagonal(), weight.dequantize(dtype).diagonal()
+    parts = torch.eye(count, device=device, dtype=dtype).split(rows)
+    actual = torch.cat([hopper.matmul(a, weight.T) for a in parts]).diagonal()
+    expected = weight.dequantize(dtype).diagonal()
     # An fp32 scale beside bf16 is held in two terms, so a near tie may round the other way.
-    rtol = torch.finfo(BF16).eps * ((dtype, scale_dtype, block) == (BF16, F32, 32))
+    rtol = torch.finfo(BF16).eps * ((dtype, scale_dtype) == (BF16, F32) and block != 24)
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=0, equal_nan=True)
 
 

@@ -1,4 +1,4 @@
-"""Peers from other packages: `sgl-deep-gemm` 0.1.4 and `humming-kernels` 0.1.21.
+"""Peers from other packages: `sgl-deep-gemm` 0.1.4 and `humming-kernels` 0.1.21.post1.
 
 They are called as those of `torch_peers.py` are, and also return None if they are not installed.
 Both compile a kernel at the first call.

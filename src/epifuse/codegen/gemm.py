@@ -25,8 +25,9 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
     name += "_grouped" * bool(demand.groups) + "_convolution" * demand.unfolds
     if ranks := spec.schedule.ranks:
         name += f"_{'two' if ranks.two_shot else 'one'}_shot"
-    headers = loop_headers(demand.phases) + ['#include "gather.cuh"'] * demand.gathers
+    headers = loop_headers(spec) + ['#include "gather.cuh"'] * demand.gathers
     headers += ['#include "ranks.cuh"'] * bool(ranks)
+    by_wgmma = (pair for pair in enumerate(demand.phases) if not spec.reorders(pair[0]))
     definitions = [
         loader_struct(spec, params),
         *main_loop_structs(spec, shared, params),
@@ -36,7 +37,7 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
     (text,) = paragraphs(
         [*preamble("gemm.cuh", demand.batch_invariant), *headers],
         tables(feed.element for phase in demand.phases for feed in (phase.a, phase.b)),
-        *([mma_struct(f"Mma{index}", tiling, phase)] for index, phase in enumerate(demand.phases)),
+        *([mma_struct(f"Mma{index}", tiling, phase)] for index, phase in by_wgmma),
         _types(spec, shared),
         [params.declaration()],
         *([definition] for definition in definitions),

@@ -17,10 +17,13 @@ from epifuse.plan.shared import SharedLayout
 from epifuse.plan.tiling import SLAB_ROWS
 
 
-def loop_headers(phases: tuple[Phase, ...]) -> list[str]:
+def loop_headers(spec: GemmSpec) -> list[str]:
     """Those that the kernel needs besides `gemm.cuh`."""
+    phases = spec.demand.phases
+    reordered = [spec.reorders(index) for index, phase in enumerate(phases) if phase.decoded]
     needed = {
-        "decoding.cuh": any(phase.decoded for phase in phases),
+        "decoding.cuh": not all(reordered),
+        "few_rows.cuh": any(reordered),
         "promoting.cuh": any(phase.promotes for phase in phases),
         "sparse.cuh": any(phase.b.sparse for phase in phases),
         "unfold.cuh": phases[0].a.unfolded,
@@ -45,6 +48,7 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
                 arguments.append(f"{source.name}{{{{}}, params, work}}")
             else:
                 arguments.append("Absent{}")
+        arguments += ["work.row_end - work.row"] * spec.reorders(index)
         call = f"Phase{index}::run({', '.join(arguments)});"
         if spec.skips_slab:
             short = call.replace(arguments[0], f"{arguments[0]}.without_last_slab()", 1)
@@ -86,11 +90,11 @@ def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
             part_type(part, feed.grids[part]) if part in feed.grids else "Absent"
             for part in ("scale", "zero")
         )
-        element = element_type(str(feed.element))
-        return {
-            f"Decode{index}": template("Decoder", element, CUDA_TYPES[phase.dtype], *parts),
-            loop: template("DecodingMainLoop", "Ring", *sides, f"Decode{index}", mma, swapped),
-        }
+        element, decode = element_type(str(feed.element)), f"Decode{index}"
+        types = {decode: template("Decoder", element, CUDA_TYPES[phase.dtype], *parts)}
+        if spec.reorders(index):
+            return types | {loop: template("FewRowsMainLoop", "Ring", *sides, decode)}
+        return types | {loop: template("DecodingMainLoop", "Ring", *sides, decode, mma, swapped)}
 
     integer = phase.dtype is torch.int8
     if phase.b.sparse:

@@ -38,7 +38,7 @@ def generate_pair(spec: PairSpec) -> PairSource:
     params.include(first)
     params.include(second)
     (text,) = paragraphs(
-        [*preamble("pair.cuh", demand.batch_invariant), *loop_headers(demand.phases)],
+        [*preamble("pair.cuh", demand.batch_invariant), *loop_headers(spec.first)],
         aliases(grid_types(spec.second) | _types(spec)),
         [params.declaration()],
         *([definition] for definition in definitions),

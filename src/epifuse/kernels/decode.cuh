@@ -1,5 +1,5 @@
 // Narrow codes to 16-bit floats, a pair at a time. A pair's `codes` are the lowest bits of a word,
-// whose other bits are zero.
+// whose other bits are zero, or they lie `Apart`.
 //
 // An element's `pair<T>` gives both values plus its `EXCESS<T>`, exactly, if it `FITS<T>`. Some
 // also have a `tiny_pair<T>`, which takes no arithmetic: both values plus `TINY_EXCESS`, as
@@ -44,6 +44,18 @@ DEV u32 masked(u32 bits, u32 mask, u32 flips) {
   return bits;
 }
 
+// The bits of `inside` where `mask` has ones, and elsewhere those of `outside`.
+DEV u32 blended(u32 outside, u32 inside, u32 mask) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xD8;" : "+r"(outside) : "r"(inside), "r"(mask));
+  return outside;
+}
+
+// Of a word's eight 4-bit codes, the one at `index` and the one four further on.
+struct Apart {
+  u32 word;
+  int index;
+};
+
 template <int Bits> struct Element {
   static constexpr int BITS = Bits;
   template <class T> static constexpr bool FITS = true;
@@ -51,11 +63,17 @@ template <int Bits> struct Element {
   template <class T> static constexpr int TINY_EXPONENT = 0;
   static constexpr int TINY_EXCESS = 0;
 
-  // Each code at the bottom of a half, under other bits.
-  static DEV u32 spread(u32 codes) {
-    if constexpr (Bits == 8) return __byte_perm(codes, 0, 0x4140);
-    return Bits == 4 ? codes * 0x1001 : codes | codes << (16 - Bits);
+  // Each code at that `bit` of a half, among other bits.
+  static DEV u32 spread(u32 codes, int bit = 0) {
+    if constexpr (Bits == 8) return __byte_perm(codes, 0, 0x4140) << bit;
+    return (Bits == 4 ? codes * 0x1001 : codes | codes << (16 - Bits)) << bit;
   }
+  static DEV u32 spread(Apart codes, int bit = 0) {
+    const int up = bit - 4 * codes.index;
+    return up < 0 ? codes.word >> -up : codes.word << up;
+  }
+  // How many bits higher than usual a tiny pair lies.
+  template <class Codes> static DEV int tiny_lift(Codes) { return 0; }
 };
 
 template <bool Signed> struct Nibble : Element<4> {
@@ -64,10 +82,15 @@ template <bool Signed> struct Nibble : Element<4> {
   static constexpr int TINY_EXPONENT = Halves<T>::BIAS - 1 + Halves<T>::MANTISSA_BITS;
   static constexpr int TINY_EXCESS = 8 * Signed;
 
-  template <class T> static DEV u32 tiny_pair(u32 codes) {
-    return masked(spread(codes), 0xF * BOTH_HALVES, TINY_EXCESS * BOTH_HALVES);
+  // Subnormals count on evenly through the lowest exponent, so an upper nibble needs no shift.
+  using Element::tiny_lift;
+  static DEV int tiny_lift(Apart codes) { return codes.index % 2 * 4; }
+
+  template <class T, class Codes> static DEV u32 tiny_pair(Codes codes) {
+    const int bit = tiny_lift(codes);
+    return masked(spread(codes, bit), 0xF * BOTH_HALVES << bit, TINY_EXCESS * BOTH_HALVES << bit);
   }
-  template <class T> static DEV u32 pair(u32 codes) {
+  template <class T, class Codes> static DEV u32 pair(Codes codes) {
     return masked(spread(codes), 0xF * BOTH_HALVES, Halves<T>::COUNTER + 8 * Signed * BOTH_HALVES);
   }
 };
@@ -84,13 +107,22 @@ struct SignedByte : Element<8> {
 template <int Bits, int MantissaBits, int Bias> struct SmallFloat : Element<Bits> {
   template <class T> static constexpr int TINY_EXPONENT = Halves<T>::BIAS - Bias;
 
-  template <class T> static DEV u32 tiny_pair(u32 codes) {
+  template <class T, class Codes> static DEV u32 tiny_pair(Codes codes) {
     constexpr int SHIFT = Halves<T>::MANTISSA_BITS - MantissaBits;
     constexpr u32 SIZES = ((1 << (Bits - 1)) - 1 << SHIFT) * BOTH_HALVES;
-    const u32 both = Element<Bits>::spread(codes);
-    return masked(both << SHIFT, SIZES, both << (16 - Bits) & 0x8000 * BOTH_HALVES);
+    constexpr u32 SIGNS = 0x8000 * BOTH_HALVES;
+    using Self = Element<Bits>;
+    if constexpr (same_type<Codes, Apart> && same_type<T, bf16>) {
+      // The fields of a byte's two codes do not meet, so both are arranged at once.
+      const Apart upper{codes.word, codes.index | 1};
+      const u32 both = blended(Self::spread(upper, SHIFT), Self::spread(upper, 16 - Bits),
+                               SIGNS | SIGNS >> Bits);
+      return both << (upper.index - codes.index) * Bits & (SIZES | SIGNS);
+    } else {
+      return masked(Self::spread(codes, SHIFT), SIZES, Self::spread(codes, 16 - Bits) & SIGNS);
+    }
   }
-  template <class T> static DEV u32 pair(u32 codes) {
+  template <class T, class Codes> static DEV u32 pair(Codes codes) {
     return Halves<T>::multiply(tiny_pair<T>(codes), Halves<T>::power_of_two(TINY_EXPONENT<T>));
   }
 };
@@ -111,18 +143,20 @@ template <const float* Values> struct CodeTable : Element<4> {
   const float own = Values[threadIdx.x % 16];
 };
 
-template <class Codes> DEV Pair<float> floats_of(const Codes&, u32 codes) {
-  constexpr int EXCESS = Codes::template EXCESS<f16>;
-  const auto halves = bit_cast<Pair<f16>>(Codes::template pair<f16>(codes));
+template <class Kind, class Codes> DEV Pair<float> floats_of(const Kind&, Codes codes) {
+  constexpr int EXCESS = Kind::template EXCESS<f16>;
+  const auto halves = bit_cast<Pair<f16>>(Kind::template pair<f16>(codes));
   return {widen(halves.first) - EXCESS, widen(halves.second) - EXCESS};
 }
-template <const float* Values>
-DEV Pair<float> floats_of(const CodeTable<Values>& table, u32 codes) {
-  return {__shfl_sync(ALL_LANES, table.own, codes), __shfl_sync(ALL_LANES, table.own, codes >> 4)};
+template <const float* Values, class Codes>
+DEV Pair<float> floats_of(const CodeTable<Values>& table, Codes codes) {
+  const auto value = [&](u32 code) { return __shfl_sync(ALL_LANES, table.own, code); };
+  if constexpr (same_type<Codes, u32>) return {value(codes), value(codes >> 4)};
+  else return {value(table.spread(codes)), value(table.spread(codes, -16))};
 }
 
 // Of one code, for threads that may have diverged.
-template <class Codes> DEV float value_of(Codes element, u32 code) {
+template <class Kind> DEV float value_of(Kind element, u32 code) {
   return floats_of(element, code).first;
 }
 template <const float* Values> DEV float value_of(CodeTable<Values>, u32 code) {
@@ -131,24 +165,30 @@ template <const float* Values> DEV float value_of(CodeTable<Values>, u32 code) {
 
 // Gives `(code - zero) * scale`, rounded to `T` once. Where 16-bit arithmetic can do that, it takes
 // half the instructions.
-template <class Codes, class T, class Scale, class Zero> struct Decoder {
+template <class Kind, class T, class Scale, class Zero> struct Decoder {
+  using Value = T;
   using Math = Halves<T>;
-  static constexpr int BITS = Codes::BITS, EXCESS = Codes::template EXCESS<T>;
+  static constexpr int BITS = Kind::BITS, EXCESS = Kind::template EXCESS<T>;
   static constexpr bool SCALED = !same_type<Scale, Absent>, SHIFTED = !same_type<Zero, Absent>;
   static constexpr bool SCALE_FITS = !SCALED || same_type<Scale, T> || same_type<Scale, e4m3> ||
                                      (same_type<Scale, e8m0> && same_type<T, bf16>);
   // bf16 has the range of fp32, so two terms hold any other scale well enough.
   static constexpr bool IN_HALVES =
-      Codes::template FITS<T> && sizeof(Zero) == 1 && (SCALE_FITS || same_type<T, bf16>);
+      Kind::template FITS<T> && sizeof(Zero) == 1 && (SCALE_FITS || same_type<T, bf16>);
   // bf16 arithmetic is what limits decoding. One instruction does it all if the scale takes over
-  // the tiny pair's exponent, for which the values must shrink. The sums are to `GROW` by as much.
-  static constexpr int TINY_EXPONENT = Codes::template TINY_EXPONENT<T>, SHRINKING = 64;
-  static constexpr bool AT_ONCE = TINY_EXPONENT > SHRINKING && SCALED && SCALE_FITS && !SHIFTED;
-  static constexpr float GROW = AT_ONCE ? 0x1p64f : 1;
-  const Codes element{};
+  // the tiny pair's exponent, for which the values must shrink. The sums are to `grow` by as much.
+  static constexpr int TINY_EXPONENT = Kind::template TINY_EXPONENT<T>, SHRINKING = 64;
+  static constexpr bool SHRINKS = TINY_EXPONENT > SHRINKING && SCALED && IN_HALVES && SCALE_FITS;
+  const Kind element{};
+
+  template <class Sums> static DEV void grow(Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < SHRINKS * Sums::SLABS * Sums::SLAB_VALUES; ++i)
+      sums.values[i / Sums::SLAB_VALUES][i % Sums::SLAB_VALUES] *= 0x1p64f;
+  }
 
   static DEV u32 times_power_of_two(Scale scale, int exponent, float weight = 1) {
-    if constexpr (same_type<Scale, e8m0> && !Codes::TINY_EXCESS) {
+    if constexpr (same_type<Scale, e8m0> && !Kind::TINY_EXCESS) {
       return min((scale.bits + exponent) * (BOTH_HALVES << 7), 0x7FFF * BOTH_HALVES);  // or NaN
     } else {
       const float product = value_or(scale, 1) * (weight * __uint_as_float(127 + exponent << 23));
@@ -156,16 +196,23 @@ template <class Codes, class T, class Scale, class Zero> struct Decoder {
     }
   }
 
-  DEV u32 pair(u32 codes, Scale given_scale, Zero given_zero) const {
+  template <class Codes> DEV u32 pair(Codes codes, Scale given_scale, Zero given_zero) const {
     const float scale = value_or(given_scale, 1), zero = value_or(given_zero, 0);
-    if constexpr (AT_ONCE) {
-      const u32 values = Codes::template tiny_pair<T>(codes);
-      const u32 factor = times_power_of_two(given_scale, TINY_EXPONENT - SHRINKING);
-      if constexpr (!Codes::TINY_EXCESS) return Math::multiply(values, factor);
-      const u32 excess = times_power_of_two(given_scale, -SHRINKING, -Codes::TINY_EXCESS);
+    if constexpr (SHRINKS) {
+      const u32 values = Kind::template tiny_pair<T>(codes);
+      const int exponent = TINY_EXPONENT - SHRINKING - Kind::tiny_lift(codes);
+      if constexpr (SHIFTED) {
+        const float excess = (zero + Kind::TINY_EXCESS) * -0x1p-64f;
+        return Math::multiply(
+            Math::multiply_add(values, Math::power_of_two(exponent), Math::of(excess, excess)),
+            Math::of(scale, scale));
+      }
+      const u32 factor = times_power_of_two(given_scale, exponent);
+      if constexpr (!Kind::TINY_EXCESS) return Math::multiply(values, factor);
+      const u32 excess = times_power_of_two(given_scale, -SHRINKING, -Kind::TINY_EXCESS);
       return Math::multiply_add(values, factor, excess);
     } else if constexpr (IN_HALVES) {
-      u32 values = Codes::template pair<T>(codes);
+      u32 values = Kind::template pair<T>(codes);
       if constexpr (SHIFTED || EXCESS)
         values = Math::subtract(values, Math::of(zero + EXCESS, zero + EXCESS));
       const u32 head = Math::of(scale, scale);

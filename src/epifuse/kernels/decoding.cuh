@@ -112,8 +112,6 @@ struct DecodingMainLoop {
     wgmma_wait<0>();
     sums.pin();
     Ring::release(previous, thread.lane);
-#pragma unroll
-    for (int i = 0; i < Sums::SLABS * Sums::SLAB_VALUES; ++i)
-      sums.values[i / Sums::SLAB_VALUES][i % Sums::SLAB_VALUES] *= Decode::GROW;
+    Decode::grow(sums);
   }
 };

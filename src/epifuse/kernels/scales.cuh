@@ -45,6 +45,18 @@ template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
       const int block = k * BLOCKS / Step;
       return bit_cast<Array<T, 4 / sizeof(T)>>(words[row][block / RUN])[block % RUN];
     }
+
+    // For a `k` that differs between lanes. Registers have no run-time index.
+    DEV T at_any(int row, u32 k) const {
+      if constexpr (BLOCKS == 1) return at(row, 0);
+      const u32 block = k / (Step / BLOCKS), byte = block / RUN * 4 + block % RUN * sizeof(T);
+      const auto among_two = [&](int first) {
+        return __byte_perm(words[row][first % WORDS], words[row][(first + 1) % WORDS],
+                           byte % 8 * 0x1111 + 0x3210);
+      };
+      static_assert(WORDS <= 4);
+      return bit_cast<T>(WORDS <= 2 || byte < 8 ? among_two(0) : among_two(2));
+    }
   };
 
   const Source& source;
@@ -118,6 +130,7 @@ template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
 template <int Step, int Count, int Lanes> struct BlockStream<Absent, Step, Count, Lanes> {
   struct Words {
     DEV Absent at(int, int) const { return {}; }
+    DEV Absent at_any(int, u32) const { return {}; }
   };
   template <class Position> DEV BlockStream(const Absent&, int, int, Position) {}
   DEV Words own(int) const { return {}; }

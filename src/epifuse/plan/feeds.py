@@ -14,6 +14,7 @@ PROMOTED_STEP = 128
 LONGEST_STEP = 256
 POSITION_LINE_BYTES = TMA_ALIGNMENT_BYTES
 MAX_PIECE_COLS = 128
+FEW_ROWS_LAYERS = 4  # of 16-bit lines, which a whole line of 4-bit codes meets
 _MAX_SCALE_WORDS = 4  # that a thread holds of one row, for one step
 
 
@@ -115,7 +116,7 @@ class Phase(NamedTuple):
         if not (feed := self.decoded):
             return 1
         extent = tiling.m if self.swapped else tiling.n
-        layers = 4 if extent <= 32 and feed.bits == 4 else 2 if extent <= 128 else 1
+        layers = FEW_ROWS_LAYERS if extent <= 32 and feed.bits == 4 else 2 if extent <= 128 else 1
         depth = step_elements(self.dtype)
         while layers > 1 and any(
             grid.words(layers * depth) > _MAX_SCALE_WORDS for grid in feed.grids.values()

@@ -10,7 +10,7 @@ import torch
 
 from epifuse.plan.blocks import Blocks
 from epifuse.plan.boxes import Cover
-from epifuse.plan.feeds import Phase, StageShape
+from epifuse.plan.feeds import FEW_ROWS_LAYERS, Phase, StageShape
 from epifuse.plan.groups import Table
 from epifuse.plan.layout import ceil_div, round_up
 from epifuse.plan.partition import ROW_LANES, Reach
@@ -30,6 +30,7 @@ MAX_UNROLLED_COST = 26
 _SHARING_REGISTERS = 232  # what a consumer has, and leaves its loader 24, with half an SM
 # What a loader needs beyond its usual 24: to find groups, or to gather, besides the addresses.
 _GROUPING_REGISTERS, _GATHERING_REGISTERS = 16, 10
+_FEW_ROWS = 16  # with more, `mma` loses more to wgmma than whole words save
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,12 @@ class GemmSpec:
         tiling = self.tiling
         decodes = tiling.swapped and any(phase.decoded for phase in self.demand.phases)
         return 1 + (decodes and tiling.consumers == 1 and tiling.n <= 2 * SLAB_ROWS)
+
+    def reorders(self, index: int) -> bool:
+        """Whether a phase decodes whole words, for which it takes K in an order of its own."""
+        phase, a = self.demand.phases[index], self.shapes[index].a
+        suits = phase.b.bits == 4 and a.k_major and a.layers == FEW_ROWS_LAYERS
+        return suits and self.tiling.m <= _FEW_ROWS and not self.demand.batch_invariant
 
     @property
     def register_limit(self) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from epifuse.plan.feeds import Phase, piece_cols
+from epifuse.plan.feeds import piece_cols
 from epifuse.plan.grid import LEAVING_STEPS, Grid
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.kernel import GemmSpec, TiledSection
@@ -19,7 +19,6 @@ from epifuse.plan.tiling import (
     PATCH_ROWS,
     SLAB_ROWS,
     WARPGROUP_THREADS,
-    Tiling,
 )
 
 L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
@@ -27,10 +26,19 @@ _BALANCED_ROWS = 256  # from which the tensor cores bound a product, not memory
 _RESULT_BYTES = 2
 _DRAIN_CYCLES = 110  # from a wgmma's last product until its warps go on
 _GATHERED_LINE_CYCLES = 0.2, 1.0  # that wgmma loses, without and with an epilogue beside it
-# For 64 by 64 four-bit codes: their decoding, each of wgmma's columns, and what a lone warp waits.
-_DECODING_CYCLES, _DECODED_COLUMN_CYCLES, _DECODING_WAIT_CYCLES = 145, 1.55, 75
 _UNFOLDING_LOSS = 1.5  # what TMA takes longer for a line of an image, in other lines
-_ONE_SLAB_LOSS = 1.09  # of a grouped kernel that decodes one slab of codes at a time, not two
+
+
+class _Decoding(NamedTuple):
+    """What a main loop takes for 64 by 64 four-bit codes."""
+
+    cycles: float
+    column_cycles: float  # more, for each row of the other operand
+    wait_cycles: float  # more, for a lone warp
+    one_slab_loss: float  # of a grouped kernel that decodes one slab at a time, not two
+
+
+_BY_PAIRS, _BY_WORDS = _Decoding(145, 1.55, 75, 1.09), _Decoding(65, 3.8, 45, 1.25)
 
 
 class TileLoad(NamedTuple):
@@ -99,9 +107,7 @@ def _tile_load(spec: GemmSpec) -> TileLoad:
     tiling, (slabs, cols) = spec.tiling, spec.tiling.wgmma_shape
     sections = zip(*(_section_load(spec, section) for section in spec.sections), strict=True)
     weights = [section.cover.tiles for section in spec.sections]
-    tensor_cycles, serial_cycles = _step_cycles(spec.demand.phases[0], tiling)
-    if spec.demand.groups_rows and spec.demand.phases[0].decoded and tiling.n == SLAB_ROWS:
-        tensor_cycles *= _ONE_SLAB_LOSS
+    tensor_cycles, serial_cycles = _step_cycles(spec)
     gather_cycles = spec.demand.gathers * tiling.m * _GATHERED_LINE_CYCLES[tiling.pingpong]
     return TileLoad(
         tensor_cycles + gather_cycles,
@@ -114,13 +120,16 @@ def _tile_load(spec: GemmSpec) -> TileLoad:
     )
 
 
-def _step_cycles(phase: Phase, tiling: Tiling) -> tuple[float, float]:
+def _step_cycles(spec: GemmSpec) -> tuple[float, float]:
     """Of the SM's busiest unit, and of one consumer alone."""
+    phase, tiling = spec.demand.phases[0], spec.tiling
     (slabs, cols), consumers = tiling.wgmma_shape, tiling.consumers_per_tile
     if feed := phase.decoded:
-        layers = phase.stage(tiling).step / SLAB_ROWS
-        each = _DECODING_CYCLES * (1 if feed.bits == 4 else 1.4) + _DECODED_COLUMN_CYCLES * cols
-        return layers * consumers * slabs * each, layers * slabs * (each + _DECODING_WAIT_CYCLES)
+        layers = spec.shapes[0].step / SLAB_ROWS
+        loop = _BY_WORDS if spec.reorders(0) else _BY_PAIRS
+        each = loop.cycles * (1 if feed.bits == 4 else 1.4) + loop.column_cycles * cols
+        loss = loop.one_slab_loss if spec.demand.groups_rows and tiling.n == SLAB_ROWS else 1
+        return layers * consumers * slabs * each * loss, layers * slabs * (each + loop.wait_cycles)
     piece = piece_cols(tiling) if phase.promotes else cols
     pieces = slabs * cols // piece
     # wgmma waits for shared memory unless its right side is wide.
