@@ -1,7 +1,7 @@
 """Draw docs/benchmarks.svg from the files that `epifuse bench --json` writes.
 
 With the `examples` extra:
-python tools/draw_benchmarks.py dense.json convolutions.json models.json
+python tools/draw_benchmarks.py docs/benchmarks.json
 """
 
 import json
@@ -58,7 +58,7 @@ def main(files: list[Path]) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.use_sticky_edges = False
-    axes.set_xlabel("Speed relative to the peer. A dot is a case, and a bar their geometric mean")
+    axes.set_xlabel("Speed relative to the peer.\nA dot is a case, and a bar their geometric mean.")
     axes.set_title(", ".join(sorted({run["gpu"] for run in runs})) + ", sustained")
     figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
