@@ -155,6 +155,87 @@ def test_chains(target, kinds, dtype):
         torch.testing.assert_close(run(a, b, w), expected.to(dtype), rtol=0, atol=0)
 
 
+def scaled_int8(target, *shape, dtype=BF16):
+    """Codes of 1 under a scale of 1/64, so that short products lie between 0 and 1/2."""
+    codes = torch.ones(shape, dtype=I8, device=target.device)
+    scale = torch.full((*shape[:-1], 1), 1 / 64, device=target.device)
+    return ef.QTensor.from_parts(codes, "int8", ROW, scale=scale).to(dtype)
+
+
+def assert_all(result, value, dtype):
+    torch.testing.assert_close(result, torch.full_like(result, value, dtype=dtype), rtol=0, atol=0)
+
+
+def test_raw_int8_times_a_scaled_weight_keeps_its_fraction(target):
+    a = torch.ones(4, 16, dtype=I8, device=target.device)
+    assert_all(target.matmul(a, scaled_int8(target, 16, 16).T), 0.25, BF16)
+
+
+MIXES_WITH_RAW_INT8 = {
+    "a": lambda raw, q: ef.matmul(raw, q.T),
+    "b": lambda raw, q: ef.matmul(q, raw.T),
+    "second_b": lambda raw, q: ef.matmul(raw, (raw.T, q.T), lambda whole, acc: acc + whole - 16),
+    "second_a": lambda raw, q: ef.matmul((raw, q), raw.T, lambda whole, acc: acc + whole - 16),
+    "floating_product": lambda raw, q: ef.matmul(
+        (raw, raw.to(q.dtype)), (raw.T, q.dequantize().T), lambda whole, acc: acc + whole - 16
+    ),
+    "first_stage": lambda raw, q: ef.chain(raw, ef.Stage(q.T), ef.Stage(q.T, lambda acc: acc * 4)),
+    "grouped": lambda raw, q: ef.grouped_matmul(
+        raw, ef.quantize(q.dequantize().expand(2, 16, 16), "int8", scale=1 / 64).mT, raw_ends()
+    ),
+}
+
+
+def raw_ends():
+    return torch.tensor([7, 16], dtype=torch.int32)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("name", MIXES_WITH_RAW_INT8)
+def test_raw_int8_takes_the_dtype_of_what_it_is_mixed_with(cpu, name, dtype):
+    call = MIXES_WITH_RAW_INT8[name]
+    for run in (call, compiled(call)):
+        result = run(torch.ones(16, 16, dtype=I8), scaled_int8(cpu, 16, 16, dtype=dtype))
+        assert_all(result, 0.25, dtype)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "value", "dtype"),
+    [
+        (lambda acc: acc / 64, 0.25, F32),
+        (lambda acc: acc * torch.full((16,), 1 / 64), 0.25, F32),
+        (lambda acc: acc.softmax(-1), 1 / 16, F32),
+        (lambda acc: acc**8, 2.0**32, F32),
+        (lambda acc: (acc / 64).bfloat16(), 0.25, BF16),
+        (lambda acc: (acc / 5).round(), 3, torch.int32),
+        (lambda acc: (acc + torch.ones(16, dtype=torch.int32)).relu(), 17, torch.int32),
+    ],
+)
+def test_raw_int8_gives_int32_only_while_the_epilogue_keeps_it_whole(epilogue, value, dtype):
+    def calls(a, b, ends):
+        grouped = ef.grouped_matmul(a, b.expand(2, 16, 16), ends, epilogue)
+        chained = ef.chain(a, ef.Stage(b, torch.sign), ef.Stage(b, epilogue))
+        return ef.matmul(a, b, epilogue), grouped, chained
+
+    ones = torch.ones(16, 16, dtype=I8)
+    for run in (calls, compiled(calls)):
+        for result in run(ones, ones.T, raw_ends()):
+            assert_all(result, value, dtype)
+
+
+def test_a_lone_out_dtype_reaches_the_scaled_results_of_raw_int8():
+    ones = torch.ones(16, 16, dtype=I8)
+    first, second = ef.matmul(ones, ones, lambda acc: (acc / 64, acc / 32), out_dtype=F16)
+    assert_all(first, 0.25, F16)
+    assert_all(second, 0.5, F16)
+
+
+def test_a_scaled_product_is_not_rounded_to_feed_raw_int8(cpu):
+    raw = torch.ones(16, 16, dtype=I8)
+    with pytest.raises(TypeError, match="`a` is bfloat16 and `b` is int8, which do not pair"):
+        ef.chain(raw, ef.Stage(scaled_int8(cpu, 16, 16).T), ef.Stage(raw))
+
+
 def test_a_routine_tells_shared_scales_from_equal_ones(cpu):
     x, (one, other) = cpu.grid(8, 32), (operand(cpu, (32, 32), ("int8", ROW)) for _ in range(2))
     tied = ef.QTensor.from_parts(other.codes, "int8", ROW, scale=one.scale)

@@ -107,7 +107,7 @@ def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> 
     if not (indices or window):
         operands, tape, epilogue = turned_if_fit(operands, tape, replay, (), None)
     found = traced_with_symbols(operands, tape, epilogue, ())
-    program = stored(found, result_dtype(operands[0]), None, dtypes)
+    program = stored(found, result_dtype(operands, found), None, dtypes)
     link = Link(program, None, (*range(len(program.widths)),), 0, (), False, None, window=window)
     # The seed, which may follow the tensors, has no bearing on any shape.
     share = Share(

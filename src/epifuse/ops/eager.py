@@ -142,7 +142,7 @@ def prepare(
 ) -> Prepared:
     outs = outs_of(tape, out)
     found, a = checked_trace(operands, tape, epilogue, args), operands[0]
-    program = windowed(stored(found, result_dtype(a), out, out_dtype), window)
+    program = windowed(stored(found, result_dtype(operands, found), out, out_dtype), window)
     tensors = operands + tape.tensors
     for tensor in outs:
         if tensor is not None:

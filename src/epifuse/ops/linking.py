@@ -239,7 +239,7 @@ def run_alone(
         checks.for_each_result("out_dtype", out_dtype, tape.visible)
     if out is not None:
         plain = traced_with_symbols(operands, tape, _epilogue(stage), stage.args)
-        program = stored(plain, result_dtype(operands[0]), out, out_dtype)
+        program = stored(plain, result_dtype(operands, plain), out, out_dtype)
         out_dtype = program.result_dtypes[: tape.visible]
     found = Linked(out_dtype, symbolic)
     found.add(operands, tape, stage, feeds=None)
@@ -303,7 +303,7 @@ def _find(
     place: _Place,
     symbolic: bool,
 ) -> _Found:
-    epilogue, dtype = _epilogue(stage), result_dtype(operands[0])
+    epilogue = _epilogue(stage)
     if indices:
         check_per_group(tape.tensors, tape.per_group, indices.offsets.shape[0])
     plain = (traced_with_symbols if symbolic else checked_trace)(
@@ -326,6 +326,7 @@ def _find(
             else traced(tape, epilogue, stage.args, wanted)
         )
 
+    dtype = result_dtype(operands, plain)
     floating = [own.is_floating_point for own in plain.result_dtypes(dtype)]
     dtypes = checks.stage_dtypes(place.out_dtype, floating, place.others_before, place.feeds)
     link = Link(

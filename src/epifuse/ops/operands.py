@@ -11,7 +11,9 @@ from epifuse.formats.qtensor import QTensor
 from epifuse.formats.recipes import VALUE_DTYPES, recipe_of
 from epifuse.ops.checks import check_tensor
 from epifuse.program.graph import Window
+from epifuse.program.integers import are_whole
 from epifuse.program.record import Sizes
+from epifuse.program.trace import Trace
 from epifuse.program.windows import result_pixels
 
 OPERAND_DTYPES = (*VALUE_DTYPES, *FP8, torch.int8)
@@ -31,11 +33,32 @@ def is_narrow(operand: torch.Tensor) -> bool:
     return isinstance(operand, QTensor) or operand.dtype.itemsize == 1
 
 
-def result_dtype(a: torch.Tensor) -> torch.dtype:
-    """The default, which is `a`'s own unless that is raw fp8 or int8."""
-    if a.dtype.itemsize > 1:
-        return a.dtype
-    return torch.bfloat16 if a.dtype in FP8 else torch.int32
+def product_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
+    """The dtype of the bare products: that of the first operand that is not raw int8.
+
+    Raw fp8 stands for bf16. The products are int32 only if every operand is raw int8.
+    """
+    for operand in operands:
+        if operand.dtype is not torch.int8:
+            return torch.bfloat16 if operand.dtype in FP8 else operand.dtype
+    return torch.int32
+
+
+def result_dtype(operands: Sequence[torch.Tensor], trace: Trace) -> torch.dtype:
+    """The default dtype of an epilogue's results.
+
+    It is that of the products, but fp32 where int32 would round away an epilogue's fractions.
+    """
+    dtype = product_dtype(operands)
+    if dtype is not torch.int32:
+        return dtype
+    keeps_dtype = trace.own_dtypes[: trace.visible]
+    defaulted = [
+        trace.program.results[place]
+        for place, keeps in enumerate(keeps_dtype)
+        if not keeps and place not in trace.quantized
+    ]
+    return torch.int32 if are_whole(trace.program, defaulted) else torch.float32
 
 
 def working_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
@@ -43,7 +66,7 @@ def working_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
     for operand in operands:
         if not is_narrow(operand):
             return operand.dtype
-    return torch.float16 if operands[0].dtype is torch.float16 else torch.bfloat16
+    return torch.float16 if product_dtype(operands) is torch.float16 else torch.bfloat16
 
 
 def intermediate_dtype(operands: Sequence[torch.Tensor], next_b: Any) -> torch.dtype:
@@ -51,7 +74,7 @@ def intermediate_dtype(operands: Sequence[torch.Tensor], next_b: Any) -> torch.d
     if not all(is_narrow(own) for own in operands):
         return working_dtype(operands)
     rights = [own for own in paired(None, next_b) if isinstance(own, torch.Tensor)]
-    if operands[0].dtype is torch.int8 and any(own.dtype is torch.int8 for own in rights):
+    if product_dtype(operands) is torch.int32 and any(b.dtype is torch.int8 for b in rights):
         return torch.int8
     return _autocast_dtype(operands[0]) or working_dtype([*operands, *rights])
 

@@ -9,7 +9,7 @@ from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.k_blocked import KBlocked
 from epifuse.formats.qtensor import QTensor
 from epifuse.memo import Memo
-from epifuse.ops.operands import result_dtype
+from epifuse.ops.operands import product_dtype
 from epifuse.ops.recording import Epilogue, record, traced
 from epifuse.ops.stage import Grad
 from epifuse.program.record import Tape
@@ -58,8 +58,8 @@ def _can_swap(operands: list[torch.Tensor]) -> bool:
 
     The b's become a's, which must all have the same rows.
     """
-    a, first = operands[:2]
-    return result_dtype(a) == result_dtype(first) and all(
+    first, swapped = operands[1], [operands[slot ^ 1] for slot in range(len(operands))]
+    return product_dtype(operands) == product_dtype(swapped) and all(
         b.shape[-1] == first.shape[-1]
         and not (isinstance(b, KBlocked) or (isinstance(b, QTensor) and b._positions is not None))
         for b in operands[1::2]

@@ -4,7 +4,33 @@ from collections.abc import Collection
 
 import torch
 
-from epifuse.program.graph import Builder, Node, Program
+from epifuse.program.graph import Builder, Node, Program, Result
+
+_ROUNDING_OPS = frozenset({"round", "floor", "ceil", "trunc", "sign"})
+# These give whole numbers of about their operands' size. A product or a long sum is left out,
+# because it soon outgrows int32.
+_WHOLE_PRESERVING_OPS = frozenset(
+    {"acc", "cast", "add", "sub", "neg", "abs", "maximum", "minimum", "where"}
+    | {"amax", "amin", "top", "pick"}
+)
+
+
+def are_whole(program: Program, results: Collection[Result]) -> bool:
+    """Whether `results` hold only whole numbers, given that the products of `program` do.
+
+    A float tensor or a run-time number may hold a fraction in some call, so neither is whole.
+    """
+    whole: list[bool] = []
+    for node in program.nodes:
+        if not node.dtype.is_floating_point or node.op in _ROUNDING_OPS:
+            whole.append(True)
+        elif node.op == "constant":
+            whole.append(float(node.value).is_integer())
+        else:
+            whole.append(
+                node.op in _WHOLE_PRESERVING_OPS and all(whole[index] for index in node.operands)
+            )
+    return all(whole[piece.node] for result in results for piece in result.pieces)
 
 
 def with_whole_sums(program: Program, sources: Collection[int]) -> Program:
