@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
 import pickle
 import pickletools
 import re
+import stat
 import zipfile
 from pathlib import Path
 
@@ -157,6 +159,80 @@ def test_saving_over_the_file_that_tensors_came_from(path):
     assert_same(ef.load_file(path)["nvfp4"], tensors["nvfp4"])
 
 
+def test_loaded_tensors_outlive_their_files_content(path):
+    ef.save_file(tensors := samples() | {"plain": torch.randn(5000)}, path)
+    loaded = ef.load_file(path)
+    with path.open("r+b") as file:  # not truncated, so that a mapped tensor fails without SIGBUS
+        file.write(bytes(path.stat().st_size))
+    assert_all_same(loaded, tensors)
+    torch.save(loaded, path)
+    with path.open("rb") as file:  # given its name, PyTorch would expect safetensors
+        assert_all_same(torch.load(file), tensors)
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_saving_follows_a_symbolic_link(path, exists):
+    (folder := path.parent / "store").mkdir()
+    if exists:
+        (folder / "real").write_bytes(b"before")
+    path.symlink_to("store/real")
+    ef.save_file(version_1(), path)
+    assert path.readlink() == Path("store/real")
+    assert_all_same(ef.load_file(folder / "real"), version_1())
+    assert [*folder.iterdir()] == [folder / "real"]
+
+
+def test_saving_leaves_another_hard_link_its_content(path):
+    ef.save_file(version_1(), path)
+    (best := path.with_name("best")).hardlink_to(path)
+    ef.save_file({"x": X}, path)
+    assert_all_same(ef.load_file(best), version_1())
+    assert_all_same(ef.load_file(path), {"x": X})
+
+
+def test_a_new_file_follows_the_umask_and_an_old_one_keeps_its_mode(path):
+    umask = os.umask(0o027)
+    try:
+        ef.save_file({"x": X}, path)
+    finally:
+        os.umask(umask)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+    path.chmod(0o604)
+    os.utime(path, (0, 0))
+    ef.save_file({"x": X}, path)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o604
+    assert path.stat().st_mtime > 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may give a file away")
+def test_an_old_file_keeps_its_owner(path):
+    path.touch()
+    os.chown(path, 1234, 5678)
+    ef.save_file({"x": X}, path)
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may write to any file")
+def test_a_read_only_file_is_not_replaced(path):
+    path.write_bytes(b"before")
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match=path.name):
+        ef.save_file({"x": X}, path)
+    assert path.read_bytes() == b"before"
+
+
+def test_only_a_regular_file_is_replaced(path):
+    os.mkfifo(path)
+    with pytest.raises(OSError, match="Name a regular file"):
+        ef.save_file({"x": X}, path)
+    with pytest.raises(IsADirectoryError, match="Name a file"):
+        ef.save_file({"x": X}, path.parent)
+    with pytest.raises(FileNotFoundError, match="absent/model"):
+        ef.save_file({"x": X}, path.parent / "absent" / "model")
+    assert path.is_fifo()
+    assert [*path.parent.iterdir()] == [path]
+
+
 def test_a_full_disk_leaves_the_old_file(path):
     resource = pytest.importorskip("resource")
     ef.save_file(version_1(), path)
@@ -197,6 +273,7 @@ def test_what_cannot_be_saved(path, tensors, metadata, kind, words):
     with pytest.raises(kind, match=words):
         ef.save_file(tensors, path, metadata)
     assert path.read_bytes() == b"before"
+    assert [*path.parent.iterdir()] == [path]
 
 
 def test_truncated_and_foreign_files(path):

@@ -16,6 +16,7 @@ from epifuse.formats.k_blocked import KBlocked
 from epifuse.formats.packing import swizzled, unswizzled
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.recipes import check_swizzle
+from epifuse.formats.replacing import replacing
 
 _KEY = "epifuse"  # in the file's metadata
 # Not a dot, so that "fc" may be quantised beside a plain "fc.scale".
@@ -31,7 +32,8 @@ def save_file(
     """Write plain tensors and QTensors to a safetensors file, which `ef.load_file` reads.
 
     Tied tensors are stored once. A `KBlocked` is stored as its plain weight. An existing file is
-    replaced only once the new one is complete.
+    replaced only once the new one is complete, and keeps its permissions. A symbolic link is
+    followed.
 
     Args:
         tensors: By name, such as a `state_dict()`. Any device and strides will do.
@@ -53,8 +55,8 @@ def save_file(
         layout = {"version": VERSION, "quantized": quantized, "tied": tied}
         metadata[_KEY] = json.dumps(layout, separators=(",", ":"))
     try:
-        # It writes a temporary file and renames it.
-        safetensors.torch.save_file(stored, path, metadata or None)
+        with replacing(path) as draft:
+            safetensors.torch.save_file(stored, draft, metadata or None)
     except safetensors.SafetensorError as error:
         raise OSError(f"Cannot save {os.fspath(path)}. {error}") from error
     except KeyError as error:  # from its table of dtypes
@@ -66,13 +68,16 @@ def load_file(
 ) -> dict[str, Tensor]:
     """Read what `ef.save_file` wrote, or any other safetensors file, onto `device`.
 
+    The tensors own their memory, so the file may then be changed or deleted.
+
     Raises:
         ValueError: If the file is truncated, does not match its description, or is too new.
     """
     if os.path.isdir(path):
         raise IsADirectoryError(f"{os.fspath(path)} is a folder. Load one file of it at a time.")
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
+        # A mapped tensor would change with its file, and kill the process if that were truncated.
+        with safetensors.safe_open(path, framework="pt", backend="pread") as file:
             layout = _layout((file.metadata() or {}).get(_KEY))
             stored = {name: file.get_tensor(name).to(device) for name in file.offset_keys()}
         return _put_together(stored, layout["quantized"], layout["tied"])
