@@ -41,6 +41,18 @@ def test_clearing_the_cache_leaves_other_files(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
+def test_the_cache_shows_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("EPIFUSE_CACHE_DIR", str(tmp_path / "absent"))
+    monkeypatch.delenv("EPIFUSE_CACHE_MB", raising=False)
+    assert "0 bytes of at most 2.0 GB" in run("cache").output
+    monkeypatch.setenv("EPIFUSE_CACHE_MB", "300")
+    assert "of at most 300.0 MB" in run("cache").output
+    monkeypatch.setenv("EPIFUSE_CACHE_MB", "lots")
+    outcome = run("cache")
+    assert outcome.exit_code == 2
+    assert "EPIFUSE_CACHE_MB='lots'" in outcome.output
+
+
 @pytest.mark.parametrize("words", [["nothing"], ["--shape", "4x4"], ["--json", "no/such/out.json"]])
 def test_bench_refuses_bad_options(words):
     assert run("bench", *words).exit_code == 2

@@ -1,22 +1,29 @@
 """`epifuse cache`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich import filesize
 
-from epifuse.runtime.cache import KERNEL, WINNER, cache_dir, entries
+from epifuse.runtime.cache import KERNEL, WINNER, cache_dir, files, limit_bytes
 
 
 def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Delete them all.")] = False,
 ) -> None:
-    """Show the folder of compiled kernels and tuned configs, or empty it."""
-    kernels, winners = entries(KERNEL), entries(WINNER)
-    found = kernels + winners
-    size = filesize.decimal(sum(path.stat().st_size for path in found))
-    summary = f"{len(kernels)} kernels, {len(winners)} tuned configs, {size}"
+    """Show the folder of compiled kernels and tuned configs and its size limit, or empty it."""
+    try:
+        limit = filesize.decimal(limit_bytes())
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+    cache_files = files()
+    kinds = [file.kind for file in cache_files]
+    size = filesize.decimal(sum(file.size for file in cache_files))
+    summary = f"{kinds.count(KERNEL)} kernels, {kinds.count(WINNER)} tuned configs, {size}"
     if clear:
-        for path in found:
-            path.unlink(missing_ok=True)
-    typer.echo(f"{cache_dir()}: {'deleted ' if clear else ''}{summary}")
+        for file in cache_files:
+            Path(file.path).unlink(missing_ok=True)
+        typer.echo(f"{cache_dir()}: deleted {summary}")
+    else:
+        typer.echo(f"{cache_dir()}: {summary} of at most {limit} (EPIFUSE_CACHE_MB)")

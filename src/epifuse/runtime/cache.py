@@ -2,22 +2,40 @@
 
 An entry appears by an atomic rename and starts with its own checksum. So processes need no lock,
 a damaged entry is rebuilt, and the folder can be deleted at any time.
+
+An entry's modification time is that of its last use. Each write, which follows a far slower
+compilation or tuning, deletes the least recently used entries that exceed the size limit.
 """
 
 import contextlib
 import hashlib
 import os
+import re
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch.hub
 
 # The kinds of entry, which are their files' suffixes.
 KERNEL = ".kernel"
 WINNER = ".tuned"
+DRAFT = ".partial"  # of an entry that is being written, or whose writer was killed
+DEFAULT_LIMIT_MB = 2000
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+# The folder may be one that holds other files too, and those must never be deleted.
+_FILE_NAME = re.compile(rf"[0-9a-f]{{64}}(?:\.[0-9a-f]{{32}})?(\{KERNEL}|\{WINNER}|\{DRAFT})")
+_ABANDONED_AFTER_SECONDS = 24 * 60 * 60
+
+
+class CacheFile(NamedTuple):
+    last_used: float
+    path: str
+    kind: str
+    size: int
 
 
 def cache_dir() -> Path:
@@ -25,8 +43,32 @@ def cache_dir() -> Path:
     return Path(chosen).expanduser() if chosen else Path(torch.hub.get_dir()).parent / "epifuse"
 
 
+def limit_bytes() -> int:
+    megabytes = os.environ.get("EPIFUSE_CACHE_MB") or str(DEFAULT_LIMIT_MB)
+    if not megabytes.isdecimal() or int(megabytes) == 0:
+        raise ValueError(
+            f"EPIFUSE_CACHE_MB={megabytes!r} must be a positive whole number of megabytes. Unset "
+            f"it for the default of {DEFAULT_LIMIT_MB}."
+        )
+    return int(megabytes) * 10**6
+
+
+def files() -> list[CacheFile]:
+    """The cache's entries and drafts, from the least recently used."""
+    cache_files = []
+    with contextlib.suppress(OSError), os.scandir(cache_dir()) as listing:
+        for item in listing:
+            if name := _FILE_NAME.fullmatch(item.name):
+                with contextlib.suppress(OSError):  # another process has just deleted the file
+                    status = item.stat()
+                    cache_files.append(
+                        CacheFile(status.st_mtime, item.path, name[1], status.st_size)
+                    )
+    return sorted(cache_files)
+
+
 def entries(kind: str = KERNEL) -> list[Path]:
-    return sorted(cache_dir().glob(f"*{kind}"))
+    return sorted(Path(file.path) for file in files() if file.kind == kind)
 
 
 def fetch(ingredients: Sequence[str], build: Callable[[], bytes]) -> bytes:
@@ -43,14 +85,16 @@ def read(ingredients: Sequence[str], kind: str) -> bytes | None:
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_CHECKSUM_BYTES] == _checksum(path, stored[_CHECKSUM_BYTES:]):
+            with contextlib.suppress(OSError):  # a read-only folder still serves its entries
+                os.utime(path)
             return stored[_CHECKSUM_BYTES:]
     return None
 
 
 def write(ingredients: Sequence[str], kind: str, content: bytes) -> bool:
     """Warns, and returns False, if the folder cannot be written."""
-    path = _path(ingredients, kind)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    path, limit = _path(ingredients, kind), limit_bytes()
+    draft = path.with_suffix(f".{uuid.uuid4().hex}{DRAFT}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(_checksum(path, content) + content)
@@ -64,7 +108,34 @@ def write(ingredients: Sequence[str], kind: str, content: bytes) -> bool:
             stacklevel=1,
         )
         return False
+    _trim(limit, newest=path)
     return True
+
+
+def _trim(limit: int, newest: Path) -> None:
+    """Delete abandoned drafts, and the least recently used entries that do not fit in `limit`.
+
+    Tuned configs take their room first, because tuning costs far more than compiling. The `newest`
+    entry always stays, because its writer is about to use it. Processes that trim at once choose
+    the same files, and a reader that loses its entry only compiles it again.
+    """
+    cache_files = files()
+    abandoned_before = time.time() - _ABANDONED_AFTER_SECONDS
+    doomed = [
+        file for file in cache_files if file.kind == DRAFT and file.last_used < abandoned_before
+    ]
+    room = limit
+    for kind in (WINNER, KERNEL):
+        of_kind = [file for file in cache_files if file.kind == kind]
+        size = sum(file.size for file in of_kind)
+        for file in of_kind:
+            if size > room and os.path.basename(file.path) != newest.name:
+                doomed.append(file)
+                size -= file.size
+        room -= size
+    for file in doomed:
+        with contextlib.suppress(OSError):
+            os.unlink(file.path)
 
 
 def _path(ingredients: Sequence[str], kind: str) -> Path:
