@@ -12,12 +12,17 @@ from epifuse.fusions import Activation
 from epifuse.ops.matmul import matmul
 
 
-class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`, with its bias and an optional activation in the product's kernel.
+class Linear(torch.nn.Module):
+    """Like `torch.nn.Linear`, with its bias and an optional activation in the product's kernel.
+
+    A layer is an instance of `torch.nn.Linear` only if it has no activation. Adapters and
+    quantizers take such an instance for a linear map, and would misplace or drop an activation.
 
     Args:
         activation: Any function or module that an epilogue may call.
     """
+
+    bias: torch.nn.Parameter
 
     def __init__(
         self,
@@ -29,8 +34,25 @@ class Linear(torch.nn.Linear):
         *,
         activation: Activation | None = None,
     ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
+        torch.nn.Module.__init__(self)
+        self.in_features, self.out_features = in_features, out_features
+        layer = torch.nn.Linear(in_features, out_features, bias, device, dtype)
+        self.weight = layer.weight
+        self.register_parameter("bias", layer.bias)
         self.activation = None if activation is None else checked_activation(activation)
+        if activation is None and type(self) is Linear:
+            self.__class__ = PlainLinear
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "activation" and value is not None and isinstance(self, torch.nn.Linear):
+            raise AttributeError(
+                "This layer is a torch.nn.Linear, which other tools take for a linear map, so it "
+                "cannot have an activation. Make a new one with ef.nn.Linear(..., activation=...)."
+            )
+        super().__setattr__(name, value)
+
+    def reset_parameters(self) -> None:
+        torch.nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
 
     def forward(self, input: Tensor) -> Tensor:
         return run_layer(self._product, input, self.in_features, self.activation)
@@ -39,7 +61,12 @@ class Linear(torch.nn.Linear):
         return matmul(rows, self.weight.T, epilogue, self.bias)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, [super().extra_repr(), activation_repr(self.activation)]))
+        sizes = torch.nn.Linear.extra_repr(self)  # type: ignore[arg-type]
+        return ", ".join(filter(None, [sizes, activation_repr(self.activation)]))
+
+
+class PlainLinear(Linear, torch.nn.Linear):
+    """The class of a `Linear` that has no activation, and so is a linear map."""
 
 
 def run_layer(

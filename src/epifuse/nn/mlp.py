@@ -10,7 +10,7 @@ from torch.types import Device
 
 from epifuse.fusions import Activation
 from epifuse.nn.linear import (
-    Linear,
+    PlainLinear,
     activation_repr,
     as_rows,
     biased,
@@ -67,7 +67,7 @@ class _TwoStages(torch.nn.Module):
 
 def _is_only_its_parameters(layer: torch.nn.Module) -> bool:
     """A chain never calls its layers, so it would skip an adapter or a hook."""
-    plain = type(layer) is torch.nn.Linear or (type(layer) is Linear and layer.activation is None)
+    plain = type(layer) in (torch.nn.Linear, PlainLinear)
     return plain and "forward" not in layer.__dict__ and not has_hooks(layer)
 
 
