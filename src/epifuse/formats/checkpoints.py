@@ -1,20 +1,24 @@
 """Other projects' quantised weights, as the parts of a QTensor. Bits move, and nothing rounds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from epifuse.formats.blocks import WHOLE, Block, grid_shape, parsed_block
-from epifuse.formats.packing import pack, row_bytes, unpack
+from epifuse.formats.packing import pack, row_bytes, unpack, unpack_at
 from epifuse.formats.parts import Outline, Parts, checked_parts, plain_tensor
+from epifuse.formats.pieces import Piece, block_regions
 from epifuse.formats.recipes import E8M0, RECIPES, SCALE_DTYPES, VALUE_DTYPES
 
 Imported = tuple[Parts, Outline, tuple[int, ...]]
+# Gives the packed bytes of some whole rows of a weight, from the slices of its leading axes.
+RowReader = Callable[[Piece], Tensor]
 
 _WORD_BITS = 32
+_AWQ_WORD_ROWS = 8
 _MX_BLOCK = 32
 # A 1 in each field of a word.
 _ONES = {4: 0x11111111, 8: 0x01010101}
@@ -65,13 +69,15 @@ def gptq_parts(
             f"group_size={group_size} does not fit {shape[-1]:,} columns in these {groups:,} "
             "groups. Pass the `group_size` of the checkpoint's config, or leave it out."
         )
-    return _offset_integers(_bytes(qweight.mT), bits, shape[-1], block, scales.mT, zero, perm)
+    return _offset_integers(
+        lambda lines: _bytes(qweight.mT[lines]), bits, shape, block, scales.mT, zero, perm
+    )
 
 
 def awq_parts(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Imported:
     qweight, qzeros, scales = _checked_triple(qweight, qzeros, scales)
     *batch, columns, words = qweight.shape
-    groups, rows = scales.shape[-2], words * 8
+    groups, rows = scales.shape[-2], words * _AWQ_WORD_ROWS
     fits = scales.shape == (*batch, groups, rows) and qzeros.shape == (*batch, groups, words)
     if not fits or columns % groups:
         raise ValueError(
@@ -82,10 +88,15 @@ def awq_parts(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Imported:
 
     def by_row(packed: Tensor) -> Tensor:
         """A word holds four even rows, and then the four odd ones."""
-        return torch.unflatten(_fields(packed, 4, rows), -1, (words, 2, 4)).mT.flatten(-3).mT
+        fields = _fields(packed, 4, packed.shape[-1] * _AWQ_WORD_ROWS)
+        return torch.unflatten(fields, -1, (-1, 2, 4)).mT.flatten(-3).mT
+
+    def read(lines: Piece) -> Tensor:
+        word_span = slice(lines[-1].start // _AWQ_WORD_ROWS, lines[-1].stop // _AWQ_WORD_ROWS)
+        return pack(by_row(qweight[(*lines[:-1], slice(None), word_span)]), 4)
 
     block = 1, WHOLE if groups == 1 else columns // groups
-    return _offset_integers(pack(by_row(qweight), 4), 4, columns, block, scales.mT, by_row(qzeros))
+    return _offset_integers(read, 4, (*batch, rows, columns), block, scales.mT, by_row(qzeros))
 
 
 def mxfp4_parts(blocks: Tensor, scales: Tensor) -> Imported:
@@ -139,9 +150,18 @@ def compressed_tensors_parts(
         # Its codes are stored with half their range added.
         offset = None if zero is None else (zero.int() + (1 << bits - 1)).byte()
         return _offset_integers(
-            _bytes(codes), bits, shape[-1], block, scale, offset, perm, global_scale
+            lambda lines: _bytes(codes[lines]),
+            bits,
+            shape,
+            block,
+            scale,
+            offset,
+            perm,
+            global_scale,
         )
-    codes = _reordered(codes.view(torch.uint8), bits, perm).view(codes.dtype)
+    if perm is not None:
+        read = codes.view(torch.uint8).__getitem__
+        codes = _copied_rows(read, bits, shape, perm, device).view(codes.dtype)
     return _assembled(
         format, block, codes=codes, scale=scale, zero=zero, global_scale=global_scale, perm=perm
     )
@@ -255,9 +275,9 @@ def _reciprocal(given: Tensor | None, format: str, device: torch.device) -> Tens
 
 
 def _offset_integers(
-    codes: Tensor,
+    read: RowReader,
     bits: int,
-    columns: int,
+    shape: tuple[int, ...],
     block: Block,
     scale: Tensor,
     zero: Tensor | None,
@@ -265,12 +285,12 @@ def _offset_integers(
     global_scale: Tensor | None = None,
 ) -> Imported:
     """From unsigned codes and zero points. With no zero point, it is the middle of the range."""
-    codes = _reordered(codes[..., : row_bytes(columns, bits)], bits, perm)
+    codes, columns = _copied_rows(read, bits, shape, perm, scale.device), shape[-1]
     if zero is not None and (zero == 1 << bits - 1).all():
         zero = None
     format = "uint4" if bits == 4 and zero is not None else f"int{bits}"
     if format != "uint4":
-        codes = (codes ^ _SIGNS[bits]).view(RECIPES[format].encoding.dtype)
+        codes = codes.bitwise_xor_(_SIGNS[bits]).view(RECIPES[format].encoding.dtype)
         zero = None if zero is None else (zero ^ _SIGNS[bits]).view(torch.int8)
         if bits == 4 and columns % 2:
             codes[..., -1] &= 0x0F  # padding is zero
@@ -320,11 +340,22 @@ def _fits(block: Block, shape: tuple[int, ...], grid: Tensor, group_size: int | 
     return agrees and grid_shape(shape, block) == grid.shape
 
 
-def _reordered(codes: Tensor, bits: int, perm: Tensor | None) -> Tensor:
-    if perm is None:
-        return codes
-    fields = unpack(codes, bits, perm.shape[-1])
-    return pack(fields.gather(-1, perm.unsqueeze(-2).expand(fields.shape)), bits)
+def _copied_rows(
+    read: RowReader, bits: int, shape: tuple[int, ...], perm: Tensor | None, device: torch.device
+) -> Tensor:
+    """A weight's packed codes in new memory, with their columns in the order of any `perm`.
+
+    It takes a few rows at a time, because unpacked codes are up to eight times as large.
+    """
+    length = row_bytes(shape[-1], bits)
+    codes = torch.empty(*shape[:-1], length, dtype=torch.uint8, device=device)
+    for region in block_regions(shape, (_AWQ_WORD_ROWS, WHOLE), device):
+        lines = region[:-1]
+        packed = read(lines)[..., :length]
+        if perm is not None:
+            packed = pack(unpack_at(packed, bits, perm[lines[:-1]].unsqueeze(-2)), bits)
+        codes[lines] = packed
+    return codes
 
 
 def _block_length(length: int, count: int, option: str) -> int:

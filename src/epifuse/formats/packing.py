@@ -25,6 +25,21 @@ def unpack(packed: Tensor, bits: int, columns: int) -> Tensor:
     return packed if bits >= 8 else _recut(packed.int(), 8, bits, columns)
 
 
+def unpack_at(packed: Tensor, bits: int, columns: Tensor) -> Tensor:
+    """The codes at `columns`, whose leading axes broadcast against those of `packed`."""
+
+    def bytes_at(places: Tensor) -> Tensor:
+        return packed.view(torch.uint8).gather(-1, places.expand(*packed.shape[:-1], -1))
+
+    if bits == 8:
+        return bytes_at(columns).view(packed.dtype)
+    first_bits = columns * bits
+    words = bytes_at(first_bits // 8).int()
+    if 8 % bits:  # a code may end in the next byte
+        words |= bytes_at((first_bits + bits - 1) // 8).int() << 8
+    return words >> (first_bits % 8).int() & (1 << bits) - 1
+
+
 def _recut(fields: Tensor, old_bits: int, new_bits: int, count: int) -> Tensor:
     """The first `count` fields of `new_bits` in the same stream, in int32."""
     word_bits = math.lcm(old_bits, new_bits)

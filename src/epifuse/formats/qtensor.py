@@ -19,6 +19,8 @@ from epifuse.formats.description import (
 from epifuse.formats.dispatch import dispatch, part_layouts
 from epifuse.formats.packing import unpack, unswizzled
 from epifuse.formats.parts import Outline, Parts, checked_parts
+from epifuse.formats.pieces import needs_pieces, pieces, whole_piece
+from epifuse.formats.piecewise import Reader, transposed_reader, values_reader
 from epifuse.formats.recipes import E8M0, VALUE_DTYPES, recipe_of
 from epifuse.formats.scaling import dequantized
 from epifuse.formats.sparse import scattered
@@ -233,7 +235,7 @@ class QTensor(Wrapper):
         dtype = self.dtype if dtype is None else dtype
         if not dtype.is_floating_point:
             raise TypeError(f"A QTensor cannot dequantise to {dtype}. Use a floating dtype.")
-        return straight_through(self, lambda own: own._values().to(dtype))
+        return straight_through(self, lambda tensor: tensor._values(dtype))
 
     def __matmul__(self, other: Tensor) -> Tensor:  # type: ignore[override]
         """With batch axes, PyTorch's own would take views."""
@@ -245,9 +247,21 @@ class QTensor(Wrapper):
     def _oriented(self, part: Tensor) -> Tensor:
         return part.mT if self._outline.transposed and part.dim() else part
 
-    def _values(self) -> Tensor:
+    def _reader(self) -> Reader:
+        """A function that dequantizes any piece of this tensor to fp32."""
+        transposed = self._outline.transposed
+        read = values_reader(self._held, self._outline, turned_shape(self.shape, transposed))
+        return transposed_reader(read) if transposed else read
+
+    def _values(self, dtype: torch.dtype) -> Tensor:
         (format, block, swizzled, transposed), scale = self._outline, self._scale
         shape = turned_shape(self.shape, transposed)
+        if needs_pieces(self._codes, shape):
+            read = values_reader(self._held, self._outline, shape)
+            values = self._codes.new_empty(shape, dtype=dtype)
+            for piece in pieces(whole_piece(shape), values.device):
+                values[piece] = read(piece)
+            return self._oriented(values)
         if swizzled:
             scale = unswizzled(scale, *grid_shape(shape, block)[-2:])
         encoding = recipe_of(format).encoding
@@ -261,7 +275,7 @@ class QTensor(Wrapper):
         if self._perm is not None:
             places = self._perm.long().unsqueeze(-2).expand(shape)
             values = torch.empty_like(values).scatter(-1, places, values)
-        return self._oriented(values)
+        return self._oriented(values).to(dtype)
 
     @property
     def _held(self) -> Parts:

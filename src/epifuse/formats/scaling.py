@@ -47,6 +47,27 @@ class Scaling(NamedTuple):
         return isinstance(self.encoding, Integer) and self.encoding.least == 0
 
 
+class Extents(NamedTuple):
+    """How far each block's values reach from 0."""
+
+    reach: Tensor  # the largest magnitude, or with a zero point the largest value above 0
+    below: Tensor | None  # with a zero point, the largest magnitude below 0
+
+    def merged(self, other: "Extents") -> "Extents":
+        """The extents of blocks that have elements in both `self` and `other`."""
+        reach = torch.maximum(self.reach, other.reach)
+        if self.below is None or other.below is None:
+            return Extents(reach, None)
+        return Extents(reach, torch.maximum(self.below, other.below))
+
+
+def block_extents(x: Tensor, scaling: Scaling) -> Extents:
+    """Of fp32 values."""
+    below = block_maxima((-x).clamp(min=0), scaling.block) if scaling.has_zero else None
+    sizes = x.abs() if below is None or scaling.relative else x.clamp(min=0)
+    return Extents(block_maxima(sizes, scaling.block), below)
+
+
 def check_rank(x: Tensor) -> None:
     if x.dim() < 2:
         raise ValueError(
@@ -56,16 +77,23 @@ def check_rank(x: Tensor) -> None:
 
 
 def quantized(
-    x: Tensor, scaling: Scaling, scale: Tensor | None, global_scale: Tensor | None
+    x: Tensor,
+    scaling: Scaling,
+    scale: Tensor | None,
+    global_scale: Tensor | None,
+    extents: Extents | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The codes, not yet packed, the scales and the zero points. e8m0 may come back as uint8."""
+    """The codes, not yet packed, the scales and the zero points. e8m0 may come back as uint8.
+
+    If `x` holds only a part of each of its blocks, `extents` has those of the whole blocks.
+    """
     x, encoding, block = x.float(), scaling.encoding, scaling.block
-    below = block_maxima((-x).clamp(min=0), block) if scaling.has_zero else None
-    computed = scale is None
+    computed, below = scale is None, None
+    if computed or scaling.relative or scaling.has_zero:
+        reach, below = extents or block_extents(x, scaling)
     if scaling.relative and scale is not None:
-        scale = block_maxima(x.abs(), block) * scale
+        scale = reach * scale
     if scale is None:
-        reach = block_maxima(x.abs() if below is None else x.clamp(min=0), block)
         scale = _scale_for(reach if below is None else reach + below, scaling, global_scale)
     elif scale.dtype != scaling.dtype:
         scale = _stored(scale_values(scale), scaling.dtype)

@@ -3,14 +3,18 @@
 Each four has half a byte of `positions`, `first + 4 * second`, with `first < second`.
 """
 
+from collections.abc import Iterator, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse.formats.dtypes import RAW_BITS
 from epifuse.formats.packing import pack, row_bytes, unpack
+from epifuse.formats.pieces import BYTE_ALIGNED_COLUMNS, Piece, block_regions, bytes_of, piece_shape
 
 GROUP, KEPT = 4, 2
+POSITION_BITS = 2  # for each kept value
 FIRST_TWO = 0 + 4 * 1
 
 
@@ -19,7 +23,17 @@ def kept_count(columns: int) -> int:
 
 
 def position_bytes(columns: int) -> int:
-    return row_bytes(kept_count(columns), 2)
+    return row_bytes(kept_count(columns), POSITION_BITS)
+
+
+def kept_of(piece: Piece) -> Piece:
+    """The piece of the kept values that stands for a dense piece, which starts on a group."""
+    return *piece[:-1], slice(kept_count(piece[-1].start), kept_count(piece[-1].stop))
+
+
+def dense_pieces(shape: Sequence[int], device: torch.device) -> Iterator[Piece]:
+    """Pieces of a dense weight whose codes and positions each start on a byte."""
+    return block_regions(shape, (1, BYTE_ALIGNED_COLUMNS), device)
 
 
 def _in_groups(row: Tensor) -> Tensor:
@@ -42,12 +56,17 @@ def compressed(codes: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _places(positions: Tensor, columns: int) -> Tensor:
-    return torch.unflatten(unpack(positions, 2, kept_count(columns)).long(), -1, (-1, KEPT))
+    places = unpack(positions, POSITION_BITS, kept_count(columns))
+    return torch.unflatten(places.long(), -1, (-1, KEPT))
 
 
 def are_ordered(positions: Tensor, columns: int) -> bool:
-    first, second = _places(positions, columns).unbind(-1)
-    return bool((first < second).all())
+    for piece in dense_pieces((*positions.shape[:-1], columns), positions.device):
+        piece_positions = positions[bytes_of(kept_of(piece), POSITION_BITS)]
+        first, second = _places(piece_positions, piece_shape(piece)[-1]).unbind(-1)
+        if not (first < second).all():
+            return False
+    return True
 
 
 def scattered(kept: Tensor, positions: Tensor, columns: int) -> Tensor:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from epifuse.formats.packing import pack, swizzled
 from epifuse.formats.parts import Parts
+from epifuse.formats.pieces import needs_pieces
+from epifuse.formats.piecewise import quantized_in_pieces
 from epifuse.formats.qtensor import QTensor, value_dtype
 from epifuse.formats.request import Request, checked_request
 from epifuse.formats.scaling import ScaleRounding, check_rank, quantized
@@ -74,18 +76,29 @@ def quantize_eagerly(x: Tensor, *options: object) -> QTensor:
 
 def _parts(request: Request, x: Tensor) -> Parts:
     scaling, outline, scale, global_scale = request
-    values = x.dequantize(torch.float32) if isinstance(x, QTensor) else x
-    values = values.mT if outline.transposed else values
-    found = parts_by_kernels(values, scaling, scale, global_scale, outline.swizzled)
-    if found is None:
-        # The caller may go on to update its own, as delayed scaling does.
-        scale = None if scale is None else scale.clone()
-        codes, scale, zero = quantized(values, scaling, scale, global_scale)
-        scale = swizzled(scale) if outline.swizzled else scale
-        found = Parts(pack(codes, scaling.encoding.bits), scale, zero)
+    values = x.mT if outline.transposed else x
+    # A GPU's kernels need a plain tensor. A CPU decodes each piece of a QTensor as it is read.
+    if isinstance(values, QTensor) and not (x.is_cpu and needs_pieces(values._codes, x.shape)):
+        values = values.dequantize(torch.float32)
+    parts = parts_by_kernels(values, scaling, scale, global_scale, outline.swizzled)
+    if parts is None:
+        parts = _parts_by_pytorch(values, request)
     return Parts(
-        found.codes.contiguous(),
-        found.scale.contiguous(),
-        None if found.zero is None else found.zero.contiguous(),
+        parts.codes.contiguous(),
+        parts.scale.contiguous(),
+        None if parts.zero is None else parts.zero.contiguous(),
         None if global_scale is None else global_scale.clone(),
     )
+
+
+def _parts_by_pytorch(values: Tensor, request: Request) -> Parts:
+    scaling, outline, scale, global_scale = request
+    if isinstance(values, QTensor) or needs_pieces(values, values.shape):
+        read = values._reader() if isinstance(values, QTensor) else values.__getitem__
+        parts = quantized_in_pieces(read, values.shape, values.device, scaling, scale, global_scale)
+    else:
+        # The caller may go on to update its scale, as delayed scaling does.
+        scale = None if scale is None else scale.clone()
+        codes, scale, zero = quantized(values, scaling, scale, global_scale)
+        parts = Parts(pack(codes, scaling.encoding.bits), scale, zero)
+    return parts._replace(scale=swizzled(parts.scale)) if outline.swizzled else parts

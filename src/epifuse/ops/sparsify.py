@@ -9,10 +9,20 @@ from epifuse.formats.dtypes import dtype_name, dtype_names
 from epifuse.formats.encodings import ELEMENTS, ENCODINGS, Float, Integer
 from epifuse.formats.packing import unpack
 from epifuse.formats.parts import Outline, Parts, check_sparsable
+from epifuse.formats.pieces import Piece, bytes_of, needs_pieces, piece_shape, whole_piece
 from epifuse.formats.qtensor import QTensor, straight_through
 from epifuse.formats.recipes import recipe_of
 from epifuse.formats.scaling import check_rank
-from epifuse.formats.sparse import GROUP, compressed, crowded_groups
+from epifuse.formats.sparse import (
+    GROUP,
+    POSITION_BITS,
+    compressed,
+    crowded_groups,
+    dense_pieces,
+    kept_count,
+    kept_of,
+    position_bytes,
+)
 from epifuse.ops.checks import check_tensor
 
 # Sparse products have nothing narrower than 8 bits, which hold every narrower code exactly.
@@ -64,18 +74,46 @@ def _sparse(prune: bool, w: Tensor) -> QTensor:
         w = QTensor(parts, Outline(ELEMENTS[w.dtype], None), w.shape, dtype)
     if w.positions is not None:
         return w.clone()  # type: ignore[return-value]
-    format, encoding, codes = w.format, recipe_of(w.format).encoding, w.codes
-    values = encoding.decode(unpack(codes, encoding.bits, w.shape[-1]))
-    if encoding.bits < 8:
-        format = _WIDENED[type(encoding)]
-        codes = ENCODINGS[format].encode(values)
-    if not (prune or values.is_meta) and (crowded := crowded_groups(values)).any():
-        *row, group = crowded.nonzero()[0].tolist()
+    encoding = recipe_of(w.format).encoding
+    format = w.format if encoding.bits >= 8 else _WIDENED[type(encoding)]
+    if needs_pieces(w.codes, w.shape):
+        weight_pieces = [*dense_pieces(w.shape, w.device)]
+    else:
+        weight_pieces = [whole_piece(w.shape)]
+    if not (prune or w.is_meta):
+        _check_sparse(w, weight_pieces)
+    *lead, columns = w.shape
+    kept = w.codes.new_empty(*lead, kept_count(columns), dtype=recipe_of(format).encoding.dtype)
+    positions = w.codes.new_empty(*lead, position_bytes(columns), dtype=torch.uint8)
+    for piece in weight_pieces:
+        values = _code_values(w, piece)
+        codes = w.codes[piece] if encoding.bits >= 8 else ENCODINGS[format].encode(values)
+        place = kept_of(piece)
+        kept[place], positions[bytes_of(place, POSITION_BITS)] = compressed(codes, values)
+    # The scales are copied, so that a later `copy_` into `w` leaves the result alone.
+    global_scale = None if w.global_scale is None else w.global_scale.clone()
+    parts = Parts(kept, w._held.scale.clone(), global_scale=global_scale, positions=positions)
+    return QTensor(parts, w._outline._replace(format=format), w.shape, w.dtype)
+
+
+def _code_values(w: QTensor, piece: Piece) -> Tensor:
+    """The values of a piece's codes, before any scale."""
+    encoding = recipe_of(w.format).encoding
+    codes = w.codes[piece if encoding.bits >= 8 else bytes_of(piece, encoding.bits)]
+    return encoding.decode(unpack(codes, encoding.bits, piece_shape(piece)[-1]))
+
+
+def _check_sparse(w: QTensor, weight_pieces: list[Piece]) -> None:
+    count, first = 0, []
+    for piece in weight_pieces:
+        crowded = crowded_groups(_code_values(w, piece))
+        count += int(crowded.sum())
+        if count and not first:
+            *row, group = crowded.nonzero()[0].tolist()
+            offsets = zip(piece, (*row, group * GROUP), strict=True)
+            first = [span.start + offset for span, offset in offsets]
+    if count:
         raise ValueError(
-            f"`w` has more than 2 non-zeros in {int(crowded.sum()):,} of its groups of {GROUP}, "
-            f"first in row {row} from column {group * GROUP}. Pass prune=True to keep the largest."
+            f"`w` has more than 2 non-zeros in {count:,} of its groups of {GROUP}, first in row "
+            f"{first[:-1]} from column {first[-1]}. Pass prune=True to keep the largest."
         )
-    kept, positions = compressed(codes, values)
-    parts = w._held._replace(codes=kept, positions=positions)
-    made = QTensor(parts, w._outline._replace(format=format), w.shape, w.dtype)
-    return made._mapped(Tensor.clone)  # so that a later `copy_` into `w` leaves its scales alone
