@@ -1,6 +1,7 @@
 """Other projects' checkpoints. tools/make_checkpoint_fixtures.py runs their own code for these."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import epifuse as ef
 
 Q = ef.QTensor
+from_gptq = partial(Q.from_gptq, checkpoint_format="gptq")
 ROOT = Path(__file__).parents[1]
 
 
@@ -79,16 +81,29 @@ COMPRESSED_TRAITS = {
 @pytest.mark.parametrize("name", GPTQ)
 def test_gptq(name):
     case = GPTQ[name]
-    q = Q.from_gptq(**layer_of(case))
+    q = from_gptq(**layer_of(case))
     assert traits(q) == GPTQ_TRAITS[name]
     assert_reads(q, case["values"])
-    assert_reads(Q.from_gptq(**layer_of(case), group_size=q.block[1]), case["values"])
+    assert_reads(from_gptq(**layer_of(case), group_size=q.block[1]), case["values"])
     if "qzeros_v2" in case:
         layer = layer_of(case, qzeros=case["qzeros_v2"])
-        assert_reads(Q.from_gptq(**layer, checkpoint_format="gptq_v2"), case["values"])
+        assert_reads(from_gptq(**layer, checkpoint_format="gptq_v2"), case["values"])
     if q.perm is None:
         for g_idx in (None, torch.empty(0, dtype=torch.int32)):
-            assert_reads(Q.from_gptq(**layer_of(case, g_idx=g_idx)), case["values"])
+            assert_reads(from_gptq(**layer_of(case, g_idx=g_idx)), case["values"])
+
+
+@pytest.mark.parametrize("name", GPTQ)
+def test_gptqs_format_is_read_from_a_symmetric_layer_and_never_guessed(name):
+    case = GPTQ[name]
+    ones = 0x11111111 if name.startswith("4_bits") else 0x01010101
+    for qzeros in (case["qzeros"], (case["qzeros"].long() + ones).int()):
+        layer = layer_of(case, qzeros=qzeros)
+        if "symmetric" in name:
+            assert_reads(Q.from_gptq(**layer), case["values"])
+        else:
+            with pytest.raises(ValueError, match=r"asymmetric.*Pass the `checkpoint_format`"):
+                Q.from_gptq(**layer)
 
 
 @pytest.mark.parametrize("name", AWQ)
@@ -146,11 +161,11 @@ def test_block_fp8():
 
 
 IMPORTS = {
-    f"{method.__name__}-{name}": (method, case)
-    for method, cases in [
-        (Q.from_gptq, GPTQ),
-        (Q.from_awq, AWQ),
-        (Q.from_compressed_tensors, COMPRESSED),
+    f"{source}-{name}": (method, case)
+    for source, method, cases in [
+        ("gptq", from_gptq, GPTQ),
+        ("awq", Q.from_awq, AWQ),
+        ("compressed", Q.from_compressed_tensors, COMPRESSED),
     ]
     for name, case in cases.items()
 }
@@ -187,10 +202,10 @@ def blank_gptq(columns, groups, bits=4):
 def test_group_sizes_follow_from_shapes(columns, groups, size):
     if size == 96:  # three groups of 128 would cover it too
         with pytest.raises(ValueError, match=r"96 or 128\. Pass `group_size`"):
-            Q.from_gptq(*blank_gptq(columns, groups))
+            from_gptq(*blank_gptq(columns, groups))
     else:
-        assert Q.from_gptq(*blank_gptq(columns, groups)).block == (1, size)
-    assert Q.from_gptq(*blank_gptq(columns, groups), group_size=size).block == (1, size)
+        assert from_gptq(*blank_gptq(columns, groups)).block == (1, size)
+    assert from_gptq(*blank_gptq(columns, groups), group_size=size).block == (1, size)
 
 
 def test_the_examples_in_the_docs(tmp_path, monkeypatch):
@@ -215,7 +230,7 @@ def test_the_examples_in_the_docs(tmp_path, monkeypatch):
 
 
 def gptq(**changes):
-    return Q.from_gptq(**layer_of(GPTQ["4_bits"], **changes))
+    return from_gptq(**layer_of(GPTQ["4_bits"], **changes))
 
 
 def compressed(name, **changes):
@@ -232,10 +247,10 @@ BYTES = torch.uint8
 @pytest.mark.parametrize(
     ("call", "kind", "words"),
     [
-        (lambda: Q.from_gptq(*blank_gptq(64, 2, bits=3)), ValueError, "has 3 bits.*ef.quantize"),
-        (lambda: Q.from_gptq(*blank_gptq(64, 2, bits=2)), ValueError, "has 2 bits"),
-        (lambda: Q.from_gptq(*blank_gptq(256, 3)), ValueError, "no usual size"),
-        (lambda: Q.from_gptq(**layer_of(AWQ["groups"])), ValueError, "use from_awq"),
+        (lambda: from_gptq(*blank_gptq(64, 2, bits=3)), ValueError, "has 3 bits.*ef.quantize"),
+        (lambda: from_gptq(*blank_gptq(64, 2, bits=2)), ValueError, "has 2 bits"),
+        (lambda: from_gptq(*blank_gptq(256, 3)), ValueError, "no usual size"),
+        (lambda: from_gptq(**layer_of(AWQ["groups"])), ValueError, "use from_awq"),
         (lambda: Q.from_awq(*blank_gptq(64, 2)), ValueError, "use from_gptq"),
         (lambda: Q.from_awq(ints(32, 16), ints(32, 1), torch.ones(32, 8)), ValueError, "'gemm'"),
         (lambda: gptq(checkpoint_format="marlin"), ValueError, "'gptq' or 'gptq_v2'"),

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 from narrow import operand
-from test_checkpoints import AWQ, COMPRESSED, GPTQ, assert_reads, layer_of
+from test_checkpoints import AWQ, COMPRESSED, GPTQ, assert_reads, from_gptq, layer_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -147,7 +147,7 @@ def test_faults_of_a_2_4_weight_are_found_in_any_piece(tmp_path):
 @pytest.mark.parametrize(
     ("importer", "cases"),
     [
-        (partial(Q.from_gptq, checkpoint_format="gptq"), GPTQ),
+        (from_gptq, GPTQ),
         (Q.from_awq, AWQ),
         (Q.from_compressed_tensors, COMPRESSED),
     ],
@@ -237,7 +237,7 @@ def test_importing_takes_little_memory():
     words = torch.randint(2**31, (rows * columns // 8,), dtype=torch.int32)
     zeros, scales = words[: rows // 4].view(2, -1), torch.ones(2, rows, dtype=F16)
     g_idx = torch.randperm(columns) // 128
-    gptq = partial(Q.from_gptq, words.view(-1, rows), zeros, scales, checkpoint_format="gptq")
+    gptq = partial(from_gptq, words.view(-1, rows), zeros, scales)
     for compute in (
         gptq,
         partial(gptq, g_idx),

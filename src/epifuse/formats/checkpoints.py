@@ -39,9 +39,9 @@ def gptq_parts(
     scales: Tensor,
     g_idx: Tensor | None,
     group_size: int | None,
-    checkpoint_format: str,
+    checkpoint_format: str | None,
 ) -> Imported:
-    if checkpoint_format not in ("gptq", "gptq_v2"):
+    if checkpoint_format not in (None, "gptq", "gptq_v2"):
         raise ValueError(
             f"checkpoint_format={checkpoint_format!r} must be 'gptq' or 'gptq_v2'. Other layouts "
             "belong to one kernel: export the model in one of these."
@@ -56,7 +56,7 @@ def gptq_parts(
         )
     bits = _width("qzeros", qzeros.shape[-1], rows)
     shape = *batch, rows, words * _WORD_BITS // bits
-    if checkpoint_format == "gptq":
+    if (checkpoint_format or _symmetric_format(qzeros, bits, rows)) == "gptq":
         # GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour.
         qzeros = (qzeros.long() + _ONES[bits]).int()
     zero = _fields(qzeros, bits, rows).mT
@@ -71,6 +71,19 @@ def gptq_parts(
         )
     return _offset_integers(
         lambda lines: _bytes(qweight.mT[lines]), bits, shape, block, scales.mT, zero, perm
+    )
+
+
+def _symmetric_format(qzeros: Tensor, bits: int, rows: int) -> str:
+    """The `checkpoint_format` of a symmetric layer, whose zero points are all mid-range."""
+    stored, middle = _fields(qzeros, bits, rows), 1 << bits - 1
+    for checkpoint_format, stored_middle in (("gptq", middle - 1), ("gptq_v2", middle)):
+        if (stored == stored_middle).all():
+            return checkpoint_format
+    raise ValueError(
+        "This layer is asymmetric, so `qzeros` does not show whether it holds the zero points, or "
+        "those minus one. Pass the `checkpoint_format` of the checkpoint's config, which is 'gptq' "
+        "if the config has none."
     )
 
 

@@ -98,7 +98,7 @@ class QTensor(Wrapper):
         g_idx: Tensor | None = None,
         *,
         group_size: int | None = None,
-        checkpoint_format: str = "gptq",
+        checkpoint_format: str | None = None,
         dtype: torch.dtype | None = None,
     ) -> "QTensor":
         """The (..., N, K) weight of a 4-bit or 8-bit GPTQ layer.
@@ -110,7 +110,7 @@ class QTensor(Wrapper):
             g_idx: The group of each column. A checkpoint with `desc_act` needs it.
             group_size: Needed only where the tensors leave it open.
             checkpoint_format: As in the checkpoint's config: "gptq", which stores zero points
-                minus one, or "gptq_v2". The tensors do not show which.
+                minus one, or "gptq_v2". Only a symmetric layer shows which, so others need it.
             dtype: What it dequantises to. By default float16 if the scales are, or else bfloat16.
         """
         found = checkpoints.gptq_parts(
