@@ -18,7 +18,7 @@ def dispatch(
     kind: type["QTensor"], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     if func is aten.copy_.default and not isinstance(args[0], kind):
-        return func(args[0], args[1]._values(args[0].dtype), *args[2:], **kwargs)
+        return func(args[0], args[1]._dequantized(args[0].dtype), *args[2:], **kwargs)
     if func in _RULES:
         return _RULES[func](*args, **kwargs)
     # In inference mode, `.T` and `.to` arrive before PyTorch has decomposed them.
@@ -40,12 +40,14 @@ def part_layouts(tensor: "QTensor") -> dict[str, Any]:
 
 
 def _dense(tensor: "QTensor") -> Tensor:
-    return tensor._values(tensor.dtype)
+    return tensor._dequantized(tensor.dtype)
 
 
 def _converted(tensor: "QTensor", dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     if dtype not in (None, *VALUE_DTYPES):
-        converted: Tensor = aten._to_copy(tensor._values(torch.float32), dtype=dtype, **options)
+        converted: Tensor = aten._to_copy(
+            tensor._dequantized(torch.float32), dtype=dtype, **options
+        )
         return converted
     options["memory_format"] = torch.contiguous_format
     return tensor._mapped(lambda part: aten._to_copy(part, **options), dtype)

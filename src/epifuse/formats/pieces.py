@@ -30,7 +30,7 @@ def needs_pieces(tensor: Tensor, shape: Sequence[int]) -> bool:
     """
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
         return False
-    if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
         return False
     return math.prod(shape) > _piece_elements(tensor.device)
 

@@ -235,7 +235,7 @@ class QTensor(Wrapper):
         dtype = self.dtype if dtype is None else dtype
         if not dtype.is_floating_point:
             raise TypeError(f"A QTensor cannot dequantise to {dtype}. Use a floating dtype.")
-        return straight_through(self, lambda tensor: tensor._values(dtype))
+        return straight_through(self, lambda tensor: tensor._dequantized(dtype))
 
     def __matmul__(self, other: Tensor) -> Tensor:  # type: ignore[override]
         """With batch axes, PyTorch's own would take views."""
@@ -253,7 +253,7 @@ class QTensor(Wrapper):
         read = values_reader(self._held, self._outline, turned_shape(self.shape, transposed))
         return transposed_reader(read) if transposed else read
 
-    def _values(self, dtype: torch.dtype) -> Tensor:
+    def _dequantized(self, dtype: torch.dtype) -> Tensor:
         (format, block, swizzled, transposed), scale = self._outline, self._scale
         shape = turned_shape(self.shape, transposed)
         if needs_pieces(self._codes, shape):

@@ -104,7 +104,8 @@ def _code_values(w: QTensor, piece: Piece) -> Tensor:
 
 
 def _check_sparse(w: QTensor, weight_pieces: list[Piece]) -> None:
-    count, first = 0, []
+    count = 0
+    first: list[int] = []
     for piece in weight_pieces:
         crowded = crowded_groups(_code_values(w, piece))
         count += int(crowded.sum())
