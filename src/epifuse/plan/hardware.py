@@ -24,7 +24,7 @@ class Gpu:
     def resident_clusters(self, size: int, max_sms: int | None = None, per_sm: int = 1) -> int:
         """A cluster lies within one group of SMs, so a large one leaves some idle."""
         in_groups = sum(group * per_sm // size for group in _SM_GROUPS)
-        in_groups = in_groups * self.sm_count // Gpu.sm_count
+        in_groups = max(in_groups * self.sm_count // Gpu.sm_count, 1)
         # CTAs spread out before they share an SM, so a limit on SMs is one on CTAs.
         allowed = (min(self.sm_count, max_sms) if max_sms else self.sm_count * per_sm) // size
         return min(allowed, in_groups) if size > 2 else allowed

@@ -18,6 +18,7 @@ from epifuse.plan.kernel import GemmSpec
 from epifuse.plan.problem import Extent, Problem
 from epifuse.plan.shortlist import shortlist, suits_groups
 from epifuse.plan.slicing import slicing_obstacle, slicings
+from epifuse.plan.tiling import MAX_CLUSTER
 from epifuse.plan.workload import loads_of
 from epifuse.plan.workspace import Workspaces
 
@@ -76,12 +77,13 @@ class Choice(NamedTuple):
 
 
 def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> Choice:
-    layer = _layer(problem, config)
+    layer = _layer(problem, config, gpu)
     specs = _candidates(layer, problem.extent, gpu)
     if choices := _ranked(problem.extent, specs, layer.config, gpu):
         return choices[0]
     if specs:
         reason = slicing_obstacle(problem.extent, specs[0], config.split_k or 2)
+        reason = reason or f"one cluster takes more than the GPU's {gpu.sm_count} SMs"
     else:
         reason = misfit_reason(layer.fused[-1], layer.config)
     raise ValueError(f"{config} is impossible with these operands: {reason}.")
@@ -94,7 +96,7 @@ def gemm_cycles(problem: Problem, config: Config, gpu: Gpu) -> float:
 
 
 def candidates(problem: Problem, config: Config, gpu: Gpu) -> list[GemmSpec]:
-    return _candidates(_layer(problem, config), problem.extent, gpu)
+    return _candidates(_layer(problem, config, gpu), problem.extent, gpu)
 
 
 def _candidates(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
@@ -151,7 +153,7 @@ def _for_groups(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
 
 def every_choice(problem: Problem, config: Config, gpu: Gpu) -> list[Choice]:
     """Fastest first, and with no regard for how many kernels that takes."""
-    layer = _layer(problem, config)
+    layer = _layer(problem, config, gpu)
     specs = layer.specs(layer.menu.usual + layer.menu.rivals)
     return _ranked(problem.extent, specs, layer.config, gpu)
 
@@ -188,7 +190,10 @@ def _reordered(chosen: Config, asked: Config) -> Iterator[Config]:
             yield replace(chosen, raster=raster)
 
 
-def _layer(problem: Problem, config: Config) -> _Layer:
+def _layer(problem: Problem, config: Config, gpu: Gpu) -> _Layer:
+    if gpu.sm_count < MAX_CLUSTER and config.scheduler != "per_tile":
+        # A limit on SMs rules out the designs whose clusters are larger than this GPU.
+        config = replace(config, max_sms=min(config.max_sms or gpu.sm_count, gpu.sm_count))
     fused, sliced = without_sizes(problem, config), None
     if problem.groups is None:
         sliced = without_sizes(partial_products(problem, 2, Workspaces(0)), config)

@@ -27,6 +27,8 @@ def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterat
         ceil_div(spec.section_ends[-1], tiling.cluster_n),
         gpu.resident_clusters(tiling.cluster, config.max_sms, spec.resident),
     )
+    if not whole.room:  # the GPU has fewer SMs than one cluster takes
+        return
     if extent.grouped_rows:
         whole = _for_groups(whole, extent, spec)
     if split != "global" and (config.split_k == 1 or not (config.split_k or config.split_k_mode)):

@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvrtc
 
 from epifuse.codegen.source import KernelSource
+from epifuse.plan.hardware import Gpu
 from epifuse.runtime import cache
 
 
 class Binary(NamedTuple):
-    cubin: bytes
+    cubin: bytes  # or PTX, for a GPU that is newer than NVRTC
     log: str  # with ptxas's report of registers and spills
 
 
 def build(source: KernelSource) -> Binary:
     options = [
-        f"--gpu-architecture={source.arch}",
+        f"--gpu-architecture={_target(source.arch)}",
         "--std=c++17",
         "-default-device",
         "--ptxas-options=-v",
@@ -45,6 +46,20 @@ def build_all(
 def nvrtc_version() -> str:
     _, major, minor = nvrtc.nvrtcVersion()
     return f"{major}.{minor}"
+
+
+@functools.cache
+def supported_capabilities() -> tuple[int, ...]:
+    """The compute capabilities that NVRTC can compile for, such as 90 for sm_90."""
+    return tuple(_checked(nvrtc.nvrtcGetSupportedArchs()))
+
+
+def _target(arch: str) -> str:
+    """The GPU's own architecture, or else an older virtual one, whose PTX the driver compiles."""
+    capability, supported = Gpu.named(arch).capability, supported_capabilities()
+    # Only the first architecture of a generation keeps its name in every later release of CUDA.
+    older = [known for known in supported if known < capability and known % 10 == 0]
+    return arch if capability in supported or not older else f"compute_{max(older)}"
 
 
 @functools.cache
@@ -74,8 +89,11 @@ def _compile(source: KernelSource, options: list[str]) -> bytes:
                 f"NVRTC {nvrtc_version()} cannot build {source.name} for {source.arch}:\n"
                 f"{log.decode()}"
             )
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        get_size, get_image = nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
+        if _target(source.arch) != source.arch:
+            get_size, get_image = nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
+        cubin = bytearray(_checked(get_size(program)))
+        _checked(get_image(program, cubin))
         return bytes(log + b"\0" + cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cuda.bindings import driver
 
-from epifuse.runtime.driver import checked
+from epifuse.runtime.driver import checked, entered
 
 _COUNTER_BYTES = 4
 _LEAST_BLOCK_BYTES = 2048
@@ -27,16 +27,19 @@ class _Block(NamedTuple):
 
 _NO_BLOCK = _Block(0, 0)
 _lock = threading.Lock()
-_blocks: dict[tuple[int, int, int], _Block] = {}  # by device, stream and capture
+_blocks: dict[tuple[int, int, int], _Block] = {}  # by context, stream and capture
 _unused: dict[int, _Block] = {}  # by device
 
 
-def zeroed_counters(device_index: int, stream: int, count: int) -> int:
-    """The address of `count` counters for a launch on `stream`. Needs a current context."""
+def zeroed_counters(device_index: int, context: int, stream: int, count: int) -> int:
+    """The address of `count` counters for a launch on `stream`, in the current `context`.
+
+    The context tells streams apart, since each green context has its own default stream.
+    """
     outcome = driver.cuStreamGetCaptureInfo(stream)
     checked(outcome)
     capturing = outcome[1] != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
-    key = device_index, stream, int(outcome[2]) if capturing else -1
+    key = context, stream, int(outcome[2]) if capturing else -1
     block = _blocks.get(key, _NO_BLOCK)
     if block.size_bytes < count * _COUNTER_BYTES:
         size_bytes = max(1 << (count * _COUNTER_BYTES - 1).bit_length(), _LEAST_BLOCK_BYTES)
@@ -48,7 +51,8 @@ def _take(device_index: int, size_bytes: int) -> _Block:
     with _lock:
         arena = _unused.get(device_index, _NO_BLOCK)
         if arena.size_bytes < size_bytes:
-            arena = _new_arena(max(size_bytes, _ARENA_BYTES))
+            with entered(device_index):  # the memory must outlive a green context
+                arena = _new_arena(max(size_bytes, _ARENA_BYTES))
         _unused[device_index] = _Block(arena.address + size_bytes, arena.size_bytes - size_bytes)
     return _Block(arena.address, size_bytes)
 

@@ -24,6 +24,12 @@ def primary_context(device_index: int) -> Any:
     return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device_index))))
 
 
+def current_device_index() -> int | None:
+    """The device of this thread's context, or None if the thread has no context."""
+    status, device = driver.cuCtxGetDevice()
+    return None if status else int(device)
+
+
 @contextlib.contextmanager
 def entered(device_index: int) -> Iterator[None]:
     """A thread may have another device's context, or none. It gets that back afterwards."""

@@ -13,6 +13,7 @@ from epifuse.runtime.arguments import Argument, Counters, Map, Slot
 from epifuse.runtime.counters import zeroed_counters
 from epifuse.runtime.driver import (
     checked,
+    current_device_index,
     entered,
     launch_config,
     load,
@@ -33,7 +34,7 @@ class Launch:
     ) -> None:
         """A persistent kernel gets no more clusters than can run at once."""
         self._device_index = device_index
-        self._context = int(primary_context(device_index))
+        self._primary_context = int(primary_context(device_index))
         self._function = load(source, device_index)
         if source.persistent:
             clusters = min(clusters, resident_clusters(source, device_index, cluster_ctas) or 1)
@@ -67,7 +68,9 @@ class Launch:
                 setattr(self._params, param.name, argument)
 
     def __call__(self, values: Sequence[Any]) -> None:
-        if int(driver.cuCtxGetCurrent()[1]) != self._context:
+        context = int(driver.cuCtxGetCurrent()[1])
+        # Another context of the same device is a green one, in which PyTorch's kernels run too.
+        if context != self._primary_context and current_device_index() != self._device_index:
             with entered(self._device_index):
                 return self(values)
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)
@@ -79,7 +82,8 @@ class Launch:
                 # Adding 0 would turn -0.0 into 0.0.
                 setattr(self._params, name, values[slot] + offset if offset else values[slot])
             for name, count in self._counters:
-                setattr(self._params, name, zeroed_counters(self._device_index, stream, count))
+                address = zeroed_counters(self._device_index, context, stream, count)
+                setattr(self._params, name, address)
             if stream != self._stream:
                 self._config.hStream = self._stream = stream
             checked(driver.cuLaunchKernelEx(self._config, self._function, self._pointer_address, 0))
