@@ -284,13 +284,63 @@ def test_every_code_is_decoded_as_dequantize_does(hopper, format, dtype, scale_d
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=0, equal_nan=True)
 
 
+def _with_scale_exponents(target, kind, exponents):
+    """An exact weight, each of whose blocks has two to the power of its exponent for a scale."""
+    (n, blocks), (format, block, scale_dtype, *options) = exponents.shape, kind
+    weight = operand(target, (n, blocks * block), (format, block, scale_dtype, *options))
+    if scale_dtype is torch.float8_e8m0fnu:
+        weight.scale.view(U8).copy_(exponents + 127)
+    else:
+        weight.scale.copy_(exponents.double().exp2())
+    return weight.T
+
+
+SCALED = [
+    INT4,
+    ("e2m1", 32, torch.float8_e8m0fnu),
+    ("uint4", 64, BF16, {"zero": U8}),
+    ("e3m2", 32, torch.float8_e8m0fnu),
+    ("int4", 128, F32),
+]
+
+
+@pytest.mark.parametrize("kind", SCALED, ids=str)
+@pytest.mark.parametrize("m", [8, 16, 200])
+def test_weights_of_any_size(target, kind, m):
+    """Each column has a size of its own, and then all of them have one."""
+    a, blocks = operand(target, (m, 2048), BF16), 2048 // kind[1]
+    by_column = torch.arange(-126, 110, device=target.device)[:, None].expand(-1, blocks)
+    for exponents in (by_column, *(by_column * 0 + size for size in (-101, -100, -70, 8, 9, 64))):
+        assert_exact(target, a, _with_scale_exponents(target, kind, exponents))
+
+
+@pytest.mark.parametrize("kind", SCALED[:3], ids=str)
+@pytest.mark.parametrize("m", [16, 200])
+def test_a_few_extreme_scales_among_usual_ones(target, kind, m):
+    """A row of `a` picks out one weight of each column, or sums the usual blocks."""
+    exponents = torch.zeros(264, 4096 // kind[1], dtype=torch.int64, device=target.device)
+    places = torch.tensor([[3, 2100], [70, 4095], [70, 1100], [200, 1500]], device=target.device)
+    columns, blocks = places[:, 0], places[:, 1] // kind[1]
+    exponents[columns, blocks] = torch.tensor([-126, 120, -120, 60], device=target.device)
+    a = operand(target, (m, 4096), BF16)
+    a.unflatten(1, (-1, kind[1]))[:, blocks] = 0
+    a[:4] = F.one_hot(places[:, 1], 4096)
+    assert_exact(target, a, _with_scale_exponents(target, kind, exponents))
+
+
+@pytest.mark.parametrize("m", [16, 200])
+def test_tiny_activations_beside_usual_weights(target, m):
+    a, b = operands(target, BF16, INT4, m, 236, 2048)
+    assert_exact(target, a * 2.0**-120, b)
+
+
 @pytest.mark.parametrize(("format", "code"), [("e2m1", 0x77), ("int4", 0x66)])
-def test_scales_hold_over_their_documented_range(target, format, code):
+def test_the_extremes_of_e8m0(target, format, code):
     codes = torch.full((3, 32), code, dtype=U8, device=target.device)  # every value is 6
-    powers = torch.tensor([[-60, -127], [58, 0], [0, 128]], device=target.device)
+    powers = torch.tensor([[-127, 0], [124, 0], [0, 128]], device=target.device)
     weight = ef.QTensor.from_parts(codes, format, 32, scale=(powers + 127).byte())
     actual = target.matmul(torch.eye(64, device=target.device, dtype=BF16)[:1] * 2, weight.T)
-    expected = torch.tensor([[12 * 2.0**-60, 12 * 2.0**58, torch.nan]], device=target.device)
+    expected = torch.tensor([[12 * 2.0**-127, 12 * 2.0**124, torch.nan]], device=target.device)
     torch.testing.assert_close(actual.float(), expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -176,33 +176,63 @@ template <class Kind, class T, class Scale, class Zero> struct Decoder {
   static constexpr bool IN_HALVES =
       Kind::template FITS<T> && sizeof(Zero) == 1 && (SCALE_FITS || same_type<T, bf16>);
   // bf16 arithmetic is what limits decoding. One instruction does it all if the scale takes over
-  // the tiny pair's exponent, for which the values must shrink. The sums are to `grow` by as much.
-  static constexpr int TINY_EXPONENT = Kind::template TINY_EXPONENT<T>, SHRINKING = 64;
-  static constexpr bool SHRINKS = TINY_EXPONENT > SHRINKING && SCALED && IN_HALVES && SCALE_FITS;
+  // the tiny pair's exponent. So that this factor stays finite, the values are decoded "shrunk" by
+  // 2^-SHRINKING, and the sums `grow` back afterwards. They lose nothing above 2^-126.
+  static constexpr int TINY_EXPONENT = Kind::template TINY_EXPONENT<T>, SHRINKING = 14;
+  static constexpr bool SHRINKS =
+      same_type<T, bf16> && TINY_EXPONENT && SCALED && IN_HALVES && SCALE_FITS;
+  // Shrinking is exact for scales from 2^LEAST_EXPONENT to below 2^END_EXPONENT, which include
+  // every e4m3 scale. A main loop that meets any other grows its sums, and goes on without
+  // shrinking.
+  static constexpr int LEAST_EXPONENT = -100, END_EXPONENT = 128 - TINY_EXPONENT + SHRINKING;
+  static constexpr bool CHECKS_SCALES = SHRINKS && !same_type<Scale, e4m3>;
+
   const Kind element{};
 
   template <class Sums> static DEV void grow(Sums& sums) {
 #pragma unroll
     for (int i = 0; i < SHRINKS * Sums::SLABS * Sums::SLAB_VALUES; ++i)
-      sums.values[i / Sums::SLAB_VALUES][i % Sums::SLAB_VALUES] *= 0x1p64f;
+      sums.values[i / Sums::SLAB_VALUES][i % Sums::SLAB_VALUES] *= float(1 << SHRINKING);
+  }
+
+  // Whether shrinking is exact for all the scales in these words, each of which has `Run` of them.
+  // It compares two exponents at a time, in the upper bytes of a word's halves.
+  template <int Run, int Rows, int Words>
+  static DEV bool can_shrink(const u32 (&words)[Rows][Words]) {
+    constexpr u32 LEAST = (127 + LEAST_EXPONENT << 8) * BOTH_HALVES;
+    constexpr u32 MOST = ((127 + END_EXPONENT << 8) - 1) * BOTH_HALVES;
+    u32 least = LEAST, most = MOST;
+#pragma unroll
+    for (int i = 0; i < Rows * Words; ++i)
+#pragma unroll
+      for (int first = 0; first < Run; first += 2) {
+        const u32 word = words[i / Words][i % Words];
+        const u32 exponents = same_type<Scale, bf16>
+                                  ? (Run == 1 ? word * BOTH_HALVES : word) << 1
+                                  : __byte_perm(word, 0, first * 0x1111 + (Run > 1) * 0x1100);
+        asm("min.u16x2 %0, %0, %1;" : "+r"(least) : "r"(exponents));
+        asm("max.u16x2 %0, %0, %1;" : "+r"(most) : "r"(exponents));
+      }
+    return least == LEAST && most == MOST;
   }
 
   static DEV u32 times_power_of_two(Scale scale, int exponent, float weight = 1) {
     if constexpr (same_type<Scale, e8m0> && !Kind::TINY_EXCESS) {
-      return min((scale.bits + exponent) * (BOTH_HALVES << 7), 0x7FFF * BOTH_HALVES);  // or NaN
+      return (scale.bits + exponent) * (BOTH_HALVES << 7);
     } else {
       const float product = value_or(scale, 1) * (weight * __uint_as_float(127 + exponent << 23));
       return Math::of(product, product);
     }
   }
 
-  template <class Codes> DEV u32 pair(Codes codes, Scale given_scale, Zero given_zero) const {
+  template <bool Shrunk, class Codes>
+  DEV u32 pair(Codes codes, Scale given_scale, Zero given_zero) const {
     const float scale = value_or(given_scale, 1), zero = value_or(given_zero, 0);
-    if constexpr (SHRINKS) {
+    if constexpr (Shrunk) {
       const u32 values = Kind::template tiny_pair<T>(codes);
       const int exponent = TINY_EXPONENT - SHRINKING - Kind::tiny_lift(codes);
       if constexpr (SHIFTED) {
-        const float excess = (zero + Kind::TINY_EXCESS) * -0x1p-64f;
+        const float excess = (zero + Kind::TINY_EXCESS) * (-1.0f / (1 << SHRINKING));
         return Math::multiply(
             Math::multiply_add(values, Math::power_of_two(exponent), Math::of(excess, excess)),
             Math::of(scale, scale));

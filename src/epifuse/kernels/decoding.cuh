@@ -57,6 +57,17 @@ struct DecodingMainLoop {
   template <class Sums, class Thread, class Callback, class Scales, class Zeros>
   static DEV void run(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
                       Callback on_issued, const Scales& scales, const Zeros& zeros) {
+    sums = {};
+    steps.begin = add<Decode::SHRINKS>(sums, position, steps, thread, on_issued, scales, zeros);
+    Decode::grow(sums);
+    if constexpr (Decode::CHECKS_SCALES)
+      if (steps.count() > 0) add<false>(sums, position, steps, thread, on_issued, scales, zeros);
+  }
+
+  // Returns the step at which it stopped: the end, or one near a scale that cannot be `Shrunk`.
+  template <bool Shrunk, class Sums, class Thread, class Callback, class Scales, class Zeros>
+  static DEV int add(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
+                     Callback on_issued, const Scales& scales, const Zeros& zeros) {
     using Words = Group<Sums::SLABS>;
     const int first = Sums::first_row(thread) + (Swapped ? thread.b_start() : thread.a_start());
     const auto row = [&](int index) { return first + Sums::down(index); };
@@ -65,11 +76,17 @@ struct DecodingMainLoop {
     const CodeReader<Coded, Decode::BITS> reader(first, thread.lane);
     const Decode decoder{};
     u32 previous = 0;
-    sums = {};
+    int step = steps.begin;
     sums.pin();
 
 #pragma unroll 1
-    for (int step = steps.begin; step < steps.end; ++step, position.advance()) {
+    for (; step < steps.end; ++step, position.advance()) {
+      // The warps of a warpgroup must issue the same wgmma instructions, so they decide together.
+      if constexpr (Shrunk && Decode::CHECKS_SCALES)
+        if (scale_stream.is_refilled(step) &&
+            any_in_warpgroup(thread.consumer(), !Decode::template can_shrink<scale_stream.RUN>(
+                                                    scale_stream.held.words)))
+          break;
       const u32 stage = Ring::offset(position.slot);
       const u64 wide = Swapped ? A::descriptor(stage) + A::distance(thread.a_start(), 0)
                                : B::descriptor(stage + A::BYTES);
@@ -85,7 +102,7 @@ struct DecodingMainLoop {
       const auto zero = zero_stream.own(step);
       scale_stream.finish(step);
       zero_stream.finish(step);
-      Ring::wait_until_full(position);
+      Ring::wait_for_wgmma_operands(position);
       Words ahead = read(0);
 #pragma unroll
       for (int group = 0; group < Words::COUNT; ++group) {
@@ -94,7 +111,8 @@ struct DecodingMainLoop {
 #pragma unroll
         for (int i = 0; i < Words::WORDS; ++i) {
           const int row = Words::row(i), k = Words::k(group, i);
-          own.words[i] = decoder.pair(own.words[i], scale.at(row, k), zero.at(row, k));
+          own.words[i] =
+              decoder.template pair<Shrunk>(own.words[i], scale.at(row, k), zero.at(row, k));
           pin(own.words[i]);
         }
         wgmma_fence();
@@ -108,10 +126,10 @@ struct DecodingMainLoop {
       }
       previous = position.slot;
     }
-    on_issued();
+    if (step >= steps.end) on_issued();
     wgmma_wait<0>();
     sums.pin();
-    Ring::release(previous, thread.lane);
-    Decode::grow(sums);
+    if (step > steps.begin) Ring::release(previous, thread.lane);
+    return step;
   }
 };

@@ -30,15 +30,20 @@ template <class Ring, class A, class B, class Decode> struct FewRowsMainLoop {
   static DEV void run(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
                       Callback on_issued, const Scales& scales, const Zeros& zeros, int rows) {
     sums = {};
-    if (rows <= Sums::COLS / 2) add<Sums::COLS / 2>(sums, position, steps, thread, scales, zeros);
-    else add<Sums::COLS>(sums, position, steps, thread, scales, zeros);
-    on_issued();
+    constexpr bool SHRUNK = Decode::SHRINKS;
+    steps.begin = rows <= Sums::COLS / 2
+                      ? add<SHRUNK, Sums::COLS / 2>(sums, position, steps, thread, scales, zeros)
+                      : add<SHRUNK, Sums::COLS>(sums, position, steps, thread, scales, zeros);
     Decode::grow(sums);
+    if constexpr (Decode::CHECKS_SCALES)
+      if (steps.count() > 0) add<false, Sums::COLS>(sums, position, steps, thread, scales, zeros);
+    on_issued();
   }
 
-  template <int Cols, class Sums, class Thread, class Scales, class Zeros>
-  static DEV void add(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
-                      const Scales& scales, const Zeros& zeros) {
+  // Returns the step at which it stopped: the end, or one near a scale that cannot be `Shrunk`.
+  template <bool Shrunk, int Cols, class Sums, class Thread, class Scales, class Zeros>
+  static DEV int add(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
+                     const Scales& scales, const Zeros& zeros) {
     constexpr int ROWS = 2 * Sums::SLABS, SPARE = (Sums::COLS - Cols) / 2;
     const int first = Sums::first_row(thread);
     const auto row = [&](int index) { return first + Sums::down(index); };
@@ -53,8 +58,14 @@ template <class Ring, class A, class B, class Decode> struct FewRowsMainLoop {
         layer * A::LAYER_BYTES + line * A::LINE_BYTES + (first_k % LANE_K * 2 ^ line * 16);
     const u32 b_start = A::BYTES + first * B::LINE_BYTES + (first_k / 2 ^ line * 16);
 
+    int step = steps.begin;
 #pragma unroll 1
-    for (int step = steps.begin; step < steps.end; ++step, position.advance()) {
+    for (; step < steps.end; ++step, position.advance()) {
+      if constexpr (Shrunk && Decode::CHECKS_SCALES)
+        if (scale_stream.is_refilled(step) &&
+            !__all_sync(ALL_LANES,
+                        Decode::template can_shrink<scale_stream.RUN>(scale_stream.held.words)))
+          break;
       const u32 stage = Ring::offset(position.slot);
       const auto scale = scale_stream.own(step);
       const auto zero = zero_stream.own(step);
@@ -71,7 +82,8 @@ template <class Ring, class A, class B, class Decode> struct FewRowsMainLoop {
         for (int word = 0; word < LOAD_WORDS; ++word) {
           const auto pair = [&](int i, int index) {
             const Apart own{word ? codes[i].y : codes[i].x, index};
-            return decoder.pair(own, scale.at_any(i, first_k ^ k), zero.at_any(i, first_k ^ k));
+            return decoder.template pair<Shrunk>(own, scale.at_any(i, first_k ^ k),
+                                                 zero.at_any(i, first_k ^ k));
           };
           const u32 a = stage + (a_start ^ (k + word * WORD_K) * 2);
           multiply<Cols>(sums, &shared_at<uint4>(a), pair);
@@ -87,6 +99,7 @@ template <class Ring, class A, class B, class Decode> struct FewRowsMainLoop {
     for (auto& slab : sums.values)
 #pragma unroll
       for (int i = 0; i < SPARE; ++i) slab[i] += slab[SPARE + i];
+    return step;
   }
 
   // A word of each of the lane's rows of B, by the eight elements that meet it in each row of A.

@@ -102,7 +102,7 @@ template <class Tile, class Ring, class Stage> struct WgmmaMainLoop {
                       typename Tile::Thread thread) {
     const u32 slot = position.slot;
     const Stage stage(Ring::offset(slot), 0, thread);
-    Ring::wait_until_full(position);
+    Ring::wait_for_wgmma_operands(position);
     wgmma_fence();
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {

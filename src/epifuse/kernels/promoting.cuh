@@ -46,7 +46,7 @@ template <class Ring, class Stage, class Piece, bool Swapped> struct PromotingMa
     ColumnScales<Right, STEP, Sums::COLS> columns(right, steps.begin, thread.lane,
                                                   Swapped ? thread.a_start() : 0);
     sums = {};
-    Ring::wait_until_full(position);
+    Ring::wait_for_wgmma_operands(position);
 
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step) {
@@ -70,7 +70,7 @@ template <class Ring, class Stage, class Piece, bool Swapped> struct PromotingMa
         }
         if (index + 1 == PIECES) {
           position.advance();
-          if (step + 1 < steps.end) Ring::wait_until_full(position);
+          if (step + 1 < steps.end) Ring::wait_for_wgmma_operands(position);
         }
         wgmma_wait<0>();
         piece.pin();

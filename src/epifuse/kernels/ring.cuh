@@ -45,6 +45,13 @@ struct StageRing {
 
   static DEV void wait_until_full(Position position) { full(position.slot).wait(position.parity); }
 
+  // For a stage that wgmma reads. `cp.async` writes gathered rows through the generic proxy and
+  // wgmma reads through the async proxy, so the memory model needs a proxy fence between the two.
+  static DEV void wait_for_wgmma_operands(Position position) {
+    wait_until_full(position);
+    if constexpr (Tile::GATHER_WARPS > 0) fence_for_tma();
+  }
+
   static DEV void release(u32 slot, int lane) {
     if (lane >= Team::SIZE) return;
     if constexpr (Team::SIZE == 1) empty(slot).arrive();

@@ -95,6 +95,9 @@ template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
     return bit_cast<Array<T, 4 / sizeof(T)>>(word(step, holder, row, 0))[0];
   }
 
+  // Whether `held` has just been refilled, with the words of this step and the next few.
+  DEV bool is_refilled(int step) const { return u32(step - first_step) % Lanes == 0; }
+
   DEV void finish(int step) {
     if (u32(step - first_step) % Lanes != Lanes - 1) return;
     // The shuffles leave `ahead` free before its loads start. After a copy, ptxas would load to a

@@ -51,7 +51,7 @@ template <class Ring, class Stage> struct SparseMainLoop {
     sums.pin();
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, position.advance()) {
-      Ring::wait_until_full(position);
+      Ring::wait_for_wgmma_operands(position);
       const Stage stage(Ring::offset(position.slot), step, thread);
       wgmma_fence();
 #pragma unroll

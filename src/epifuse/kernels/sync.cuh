@@ -116,7 +116,7 @@ DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEV void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Orders this thread's shared-memory accesses before TMA's.
+// Orders this thread's shared-memory accesses before TMA's and wgmma's.
 DEV void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Hardware barrier 0 belongs to __syncthreads.
