@@ -18,7 +18,7 @@ from convolutions import (
     convolved,
     per_channel,
 )
-from helpers import assert_rounded, guarded, in_cuda_graph
+from helpers import Target, assert_rounded, guarded, in_cuda_graph
 
 import epifuse as ef
 
@@ -188,16 +188,65 @@ def test_nan_reaches_only_the_windows_that_hold_it(target):
     assert torch.equal(ef.conv2d(x, weight, config=target.config()).isnan().cpu(), expected)
 
 
-@pytest.mark.parametrize("channels", [64, 32, 4])
-def test_an_infinity_stays_in_its_group_unless_the_plan_says_so(target, channels):
-    x, weight = Geometry((2, 2 * channels, 5, 5), (128, 3, 3), groups=2).operands(target.grid)
-    x[:, channels + 1] = torch.inf
-    notes = ef.explain(ef.conv2d, x, weight, groups=2, config=target.config()).notes
-    y = ef.conv2d(x, weight, groups=2, config=target.config())
-    if target.route != "library":  # cuDNN may join groups too
-        assert bool(y[:, :64].isnan().any()) == any("other groups NaN" in own for own in notes)
-    assert not y[:, 64:].isfinite().any()
-    assert not any("reduction" in own for own in notes)
+def _with_infinities(tensor):
+    """A few of either sign, and a NaN."""
+    for value in (torch.inf, -torch.inf, torch.inf, torch.nan):
+        tensor[tuple(torch.randint(size, ()) for size in tensor.shape)] = value
+    return tensor
+
+
+def _group_by_group(x, weight, groups, **options):
+    """In float64 on the CPU, and with no chance for a library to join groups."""
+    pairs = zip(x.cpu().double().chunk(groups, 1), weight.cpu().double().chunk(groups), strict=True)
+    return torch.cat([F.conv2d(*pair, **options) for pair in pairs], 1)
+
+
+NARROW_GROUPS = {
+    **{name: GEOMETRIES[name] for name in ("depthwise", "odd groups", "few groups")},
+    "part of a step": Geometry((2, 192, 7, 8), (128, 3, 2), (1, 2), (2, 0), (2, 1), groups=2),
+}
+
+
+@pytest.mark.parametrize("name", NARROW_GROUPS)
+@pytest.mark.parametrize("route", [pytest.param("hopper", marks=pytest.mark.gpu), "reference"])
+def test_an_infinity_stays_in_its_group(route, name):
+    geometry, target = NARROW_GROUPS[name], Target(route, "cuda" if route == "hopper" else "cpu")
+    x, weight = geometry.operands(target.grid)
+    x = _with_infinities(x).requires_grad_()
+    y = ef.conv2d(x, weight, config=target.config(), **geometry.options)
+    expected = _group_by_group(x, weight, **geometry.options)
+    assert_rounded(y.cpu(), expected)
+    incoming = _with_infinities(target.grid(*y.shape))
+    (gradient,) = torch.autograd.grad(y, x, incoming)
+    (expected_gradient,) = torch.autograd.grad(expected, x, incoming.cpu().double())
+    assert_rounded(gradient, expected_gradient)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"tile": (128, 64), "consumers": "pingpong"},
+        {"tile": (192, 32), "split_k": 3, "split_k_mode": "global"},
+        {"tile": (160, 64), "split_k": 2, "split_k_mode": "stream"},
+        {"tile": (32, 64), "split_k": 2, "split_k_mode": "cluster"},
+        {"tile": (96, 128), "consumers": "cooperative"},
+    ],
+    ids=str,
+)
+def test_an_infinity_stays_in_its_group_in_any_kernel(hopper, choice):
+    """The epilogue tells the images apart, and joins the first columns with the last."""
+    geometry = Geometry((3, 48, 13, 11), (48, 3, 3), padding=1, groups=12)
+    (x, weight), by_image = geometry.operands(hopper.grid), hopper.grid(3, 1, 1, 1)
+
+    def epilogue(acc, by_image):
+        return torch.add(*acc.chunk(2, 1)) + by_image
+
+    config = hopper.config(**choice)
+    y = ef.conv2d(
+        _with_infinities(x), weight, epilogue, by_image, config=config, **geometry.options
+    )
+    expected = epilogue(_group_by_group(x, weight, **geometry.options), by_image.cpu())
+    assert_rounded(y.cpu(), expected)
 
 
 @pytest.mark.parametrize("sizes", [(0, 8, 8), (2, 0, 8), (2, 8, 0)])

@@ -207,12 +207,16 @@ def test_a_row_s_bits_do_not_depend_on_its_group_s_size(target):
     assert torch.equal(among[99:100], alone)
 
 
-def test_it_is_one_kernel_with_no_workspace(cpu):
+def test_it_is_one_kernel_with_no_workspace_after_its_check(cpu):
     (_, b, offsets), gather = operands(cpu, n=96), gather_of(cpu, ROWS, 50)
     call = cpu.grid(50, 72), b, offsets, clamped_swiglu, *swiglu_arguments(cpu)
     plan = ef.explain(ef.grouped_matmul, *call, gather=gather, config=HOPPER)
-    assert (plan.route, len(plan.kernels), plan.workspace_bytes) == ("hopper", 1, 0)
-    assert f"in {G} groups, A K-major and gathered" in plan.kernels[0].summary
+    assert (plan.route, len(plan.kernels), plan.workspace_bytes) == ("hopper", 2, 0)
+    assert plan.kernels[0].summary == "asserts that the offsets and gather are valid"
+    assert f"in {G} groups, A K-major and gathered" in plan.kernels[1].summary
+    unchecked = ef.Config(arch="sm_90", checked=False)
+    alone = ef.explain(ef.grouped_matmul, *call, gather=gather, config=unchecked)
+    assert alone.kernels == plan.kernels[1:]
     assert ef.explain(ef.grouped_matmul, *call, gather=gather, config=plan.config) == plan
 
 

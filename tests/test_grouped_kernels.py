@@ -70,7 +70,7 @@ def test_groups_along_k(hopper, choice):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("route", ["hopper", "library"])
-def test_bad_values_stay_within_bounds(hopper, dtype, route):
+def test_unchecked_bad_values_stay_within_bounds(hopper, dtype, route):
     """Ends are clamped, a bad `gather` reads zeros, and a bad `scatter` drops the row."""
     vast = torch.iinfo(dtype).max - 2**20
     a, b, _ = operands(hopper, (100, 100, 100, 0, 0), spare=0)
@@ -83,9 +83,8 @@ def test_bad_values_stay_within_bounds(hopper, dtype, route):
     is_bad = torch.rand(2, 300, device="cuda") < 0.3
     gather, scatter = torch.where(is_bad, bad, rows)
     out, assert_intact = guarded((300, 88), torch.bfloat16, "cuda")
-    ef.grouped_matmul(
-        a, b, offsets, gather=gather, scatter=scatter, out=out, config=ef.Config(route=route)
-    )
+    config = ef.Config(route=route, checked=False)
+    ef.grouped_matmul(a, b, offsets, gather=gather, scatter=scatter, out=out, config=config)
     gather, scatter = rows.masked_fill(is_bad, -1)
     assert_rounded(out, by_loop(a, b, sound, gather=gather, scatter=scatter))
     assert_intact()
@@ -119,6 +118,39 @@ def test_a_graph_replays_with_new_counts(hopper):
         gather.copy_(gather_of(hopper, ROWS, ROWS))
         graph.replay()
         assert_rounded(y, by_loop(a, b, offsets, F.relu, gather=gather))
+
+
+def _fp32_step(target):
+    """A step whose products are all in fp32, its offsets, and what it should give for those."""
+    a, b, offsets = operands(target, UNEVEN, spare=100, dtype=torch.float32)
+    leaves, gather = (a.requires_grad_(), b.requires_grad_()), gather_of(target, ROWS, ROWS)
+    incoming = target.grid(ROWS, 88, dtype=torch.float32)
+
+    def step(multiply=ef.grouped_matmul):
+        y = multiply(a, b, offsets, F.relu, gather=gather)
+        return y.detach(), *torch.autograd.grad(y, leaves, incoming.to(y.dtype))
+
+    return step, offsets, lambda: step(by_loop)
+
+
+NEW_COUNTS = (UNEVEN[::-1], [0] * len(UNEVEN), [ROWS, *[0] * (len(UNEVEN) - 1)], [239] * 11 + [1])
+
+
+def test_a_graph_replays_fp32_with_new_counts(hopper):
+    step, offsets, expected = _fp32_step(hopper)
+    graph, results = in_cuda_graph(step)
+    for counts in NEW_COUNTS:
+        offsets.copy_(offsets_of(hopper, counts))
+        graph.replay()
+        assert_rounded(results, expected())
+
+
+def test_the_products_that_a_capture_takes(cpu, monkeypatch):
+    monkeypatch.setattr("epifuse.routes.products.is_capturing", lambda _: True)
+    step, offsets, expected = _fp32_step(cpu)
+    for counts in NEW_COUNTS:
+        offsets.copy_(offsets_of(cpu, counts))
+        assert_rounded(step(), expected())
 
 
 def test_checking_is_refused_in_a_graph(hopper):

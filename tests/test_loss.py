@@ -178,10 +178,10 @@ def test_classes_that_are_ruled_out(target, reduction, options):
 
 
 @pytest.mark.parametrize("wrong", [-1, 209, 2**32 + 5, -(2**40)])
-def test_a_target_out_of_range(target, wrong):
+def test_an_unchecked_target_out_of_range(target, wrong):
     x, weight, labels = problem(target)
     labels[200] = wrong
-    run = partial(ef.linear_cross_entropy, x, weight, labels, config=target.config())
+    run = partial(ef.linear_cross_entropy, x, weight, labels, config=target.config(checked=False))
     if target.device == "cpu":
         with pytest.raises(IndexError, match=f"holds {wrong}, but there are 209 classes"):
             run()

@@ -39,7 +39,7 @@ def assert_sorted(routing, experts, count):
 )
 @on_each_device
 def test_sorting(on, tokens, choices, count):
-    experts = torch.randint(-1, count, (tokens, choices), device=on.device)
+    experts = torch.randint(-1, count + 1, (tokens, choices), device=on.device)
     assert_sorted(moe.sort(experts, count), experts, count)
 
 
@@ -61,11 +61,11 @@ def test_sorting_a_strided_int32_view(on, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize("tokens", [16, 8192])
-def test_a_graph_sorts_new_choices_and_drops_wrong_ones(tokens, dtype):
-    experts = slots_into(128, tokens, 8, device="cuda", dtype=dtype)
+def test_a_graph_sorts_new_choices(tokens, dtype):
+    experts = torch.randint(-1, 129, (tokens, 8), device="cuda", dtype=dtype)
     graph, routing = in_cuda_graph(lambda: moe.sort(experts, 128))
     for _ in range(3):
-        experts.copy_(slots_into(128, tokens, 8, device="cuda", dtype=dtype))
+        experts.copy_(torch.randint(-1, 129, (tokens, 8), device="cuda", dtype=dtype))
         graph.replay()
         assert_sorted(routing, experts, 128)
 
@@ -139,7 +139,7 @@ Y, SLOTS = torch.ones(5, 8), torch.zeros(3, 2, dtype=torch.int64)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: moe.sort(SLOTS + 4, 4), IndexError, "holds 4, but there are 4 experts"),
+        (lambda: moe.sort(SLOTS + 5, 4), IndexError, "holds 5, but there are 4 experts"),
         (lambda: moe.sort(SLOTS - 2, 4), IndexError, "holds -2"),
         (lambda: moe.sort(SLOTS[0], 4), ValueError, r"\(2,\), and must be \(tokens, choices\)"),
         (lambda: moe.sort(Y, 4), TypeError, "float32. Convert it to one of int32, int64"),

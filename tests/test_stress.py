@@ -13,19 +13,20 @@ import narrow
 import pytest
 import torch
 from families import BY_REQUEST, EVERY_DESIGN, SPLIT
-from helpers import assert_rounded, guarded, in_float64
+from helpers import Target, assert_rounded, assert_same_quantized, guarded, in_float64
+from random_calls import PAIRINGS, SCHEDULERS, poisoned_allocations, possible_program
 from test_property import random_program, random_view
 
 import epifuse as ef
 from epifuse.plan.config import Raster
 
-PAIRINGS = narrow.NATIVE + narrow.DECODED + narrow.EXPANDED + narrow.SPARSE
-SCHEDULERS = [{"scheduler": "per_tile"}, {"scheduler": "dynamic"}, {"scheduler_host": "own_warp"}]
-
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(2000 if metafunc.config.getoption("stress") else 32))
+    if "program_seed" in metafunc.fixturenames:
+        count = 800 if metafunc.config.getoption("stress") else 32
+        metafunc.parametrize("program_seed", range(count))
 
 
 def _size(rng, most):
@@ -85,6 +86,28 @@ def test_random_combinations(hopper, seed):
             if not re.search(" is impossible|separate pieces", str(error)):
                 raise
     pytest.fail("Every draw was refused.")
+
+
+@pytest.mark.gpu
+def test_combined_features_on_poisoned_workspaces(program_seed, request):
+    """Against the reference route, with 25 draws of each program under `--stress`."""
+    target = Target("library" if program_seed % 10 == 9 else "hopper", "cuda")
+    program, config = possible_program(target, program_seed)
+    for number in range(25 if request.config.getoption("stress") else 2):
+        call = program.draw(number)
+        # cuDNN may use a transform, which is not exact.
+        with torch.backends.cudnn.flags(enabled=False):
+            expected = call.run(out_dtype=torch.float32, config=ef.Config(route="reference"))
+            with poisoned_allocations():
+                actual = call.run(out_dtype=torch.float32, config=config)
+        for got, want in zip(actual, expected, strict=True):
+            if isinstance(want, ef.QTensor):
+                assert_same_quantized(got, want)
+            else:
+                # Both routes round in fp32, and long sums do so in different orders.
+                largest = want.nan_to_num(0, 0, 0).abs().max().item()
+                slack = 2**-19 * max(largest, 4) if want.is_floating_point() else 0
+                torch.testing.assert_close(got, want, rtol=0, atol=slack, equal_nan=True)
 
 
 def test_threads_and_streams_at_once(hopper, request):

@@ -36,8 +36,9 @@ def sort(experts: Tensor, num_experts: int) -> Routing:
     """Sort tokens' choices by expert, and within an expert by position, on the device.
 
     Args:
-        experts: (T, k), int32 or int64, as `topk` gives. -1 drops a choice. Anything else that is
-            out of range raises on the CPU, and is dropped on a GPU.
+        experts: (T, k), int32 or int64, as `topk` gives. -1 or `num_experts` drops a choice.
+            Anything else that is out of range raises on the CPU, and trips a device-side
+            assertion on a GPU.
         num_experts: At most 1,024.
 
     Example:

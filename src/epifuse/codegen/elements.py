@@ -9,6 +9,7 @@ from epifuse.plan.elements import FEW_SLICES, Elements, computed
 from epifuse.plan.problem import Store
 from epifuse.plan.runs import is_uniform
 
+_BAD_INDEX = "epifuse: an index in the epilogue is out of range"
 _HERE = Where("place.batch", "place.row", lambda columns: column_at(columns, "col"))
 
 
@@ -102,7 +103,11 @@ class ElementWriter:
         """What runs the lines of `element` for each column of the run, and stores the results."""
         before, after, element = [], [], [*element]
         for number, store in enumerate(stores):
-            value, target = self.expressions.name(store.node), self.target(store)
+            value = self.expressions.name(store.node)
+            if self.expressions.accesses[store.view].asserts:
+                element.append(run.inside(f'assert(!{value} && "{_BAD_INDEX}");'))
+                continue
+            target = self.target(store)
             placed = f"if (const int own_row = {self.expressions.places(store.view)}.at(place.row)"
             kept = f"{placed}; own_row >= 0) " * self._is_scattered(store)
             if store not in run.whole:

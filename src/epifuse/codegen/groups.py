@@ -1,4 +1,4 @@
-"""The text through which a kernel finds its groups, and the kernel that labels rows with them."""
+"""The text through which a kernel finds its groups, and the kernels that label and check them."""
 
 import ctypes
 import functools
@@ -6,6 +6,7 @@ import functools
 import torch
 
 from epifuse.codegen.source import (
+    EARLY_START,
     KernelSource,
     Need,
     ParamsStruct,
@@ -17,8 +18,10 @@ from epifuse.codegen.text import CUDA_TYPES, aliases, braced, named, paragraphs,
 from epifuse.plan.elements import CTA_THREADS
 from epifuse.plan.groups import LABELS_PER_CTA, Table
 from epifuse.plan.hardware import HOPPER, Gpu
+from epifuse.plan.index_checks import ROWS_PER_CHECKING_CTA
 
 _NAME = "epifuse_label_rows"
+_CHECK_NAME = "epifuse_check_groups"
 
 
 def table_type(table: Table, tile_rows: int, offset: int) -> str:
@@ -58,3 +61,25 @@ def generate_labelling(table: Table, scatter_dtype: torch.dtype | None, gpu: Gpu
     )
     launch = CTA_THREADS, table.size_bytes
     return KernelSource(_NAME, gpu.arch, text + "\n", params, *launch, starts_early=early)
+
+
+@functools.lru_cache(maxsize=256)
+def generate_group_check(dtypes: tuple[tuple[str, torch.dtype], ...], gpu: Gpu) -> KernelSource:
+    """The kernel that asserts that the offsets, and any gather or scatter, are in range."""
+    params, early = ParamsStruct(1), gpu.capability == HOPPER
+    (_, offsets_dtype), *indices = dtypes
+    data, strides = params.tensor("offsets", offsets_dtype)
+    sizes = (params.extent("offsets", need) for need in (Need.ROWS, Need.COLUMNS))
+    checker = template("GroupCheck", CUDA_TYPES[offsets_dtype], ROWS_PER_CHECKING_CTA, CTA_THREADS)
+    checks = [
+        f"const {checker} check{{\n    {data}, {strides}.row, {', '.join(sizes)}}};",
+        *(f"check.{name}({params.row_index(name, dtype)});" for name, dtype in indices),
+        "check.offsets();",
+    ]
+    body = paragraphs(EARLY_START if early else [], checks)
+    (text,) = paragraphs(
+        preamble("group_check.cuh"),
+        [params.declaration()],
+        [braced(entry_head(_CHECK_NAME, CTA_THREADS), body)],
+    )
+    return KernelSource(_CHECK_NAME, gpu.arch, text + "\n", params, CTA_THREADS, starts_early=early)

@@ -96,7 +96,7 @@ def a_box(spec: GemmSpec, params: ParamsStruct, index: int, section: int = 0) ->
     return {name: _declared(_layered(kind, "Tile::M", side), name, *maps, "work.row", end)}
 
 
-def _unfolding(params: ParamsStruct) -> str:
+def unfolding_field(params: ParamsStruct) -> str:
     return params.schedule("unfolding", "Unfolding", ctypes.c_uint32, UNFOLDING_WORDS)
 
 
@@ -104,7 +104,7 @@ def _image_box(spec: GemmSpec, params: ParamsStruct, name: str, section: int) ->
     kind = template("ImageBox", "Tile", operand_tile("Tile::M", spec.shapes[0].a), "Team::ACROSS")
     image, unfolding, channel = (
         params.tensor_map(name, Need.OPERAND_MAP, 0),
-        _unfolding(params),
+        unfolding_field(params),
         "0",
     )
     if spec.demand.bundle_cols:
@@ -132,7 +132,7 @@ def b_boxes(
         maps = _maps(params, name, box, own.b_k_major)
         if own.b.unfolded:
             kind = _box_type(box.width, shape.b, own.b.dtype.itemsize, "DOWN", 0b11, place, "Taps")
-            fields = f"{{{', '.join((*maps, *span))}}}", _unfolding(params)
+            fields = f"{{{', '.join((*maps, *span))}}}", unfolding_field(params)
             found[name] = _declared(template("TapBox", kind), name, *fields)
         else:
             found[name] = _declared(_layered(kind, cols, shape.b), name, *maps, *span)

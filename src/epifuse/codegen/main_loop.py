@@ -7,6 +7,7 @@ its own accumulator and its own kind of loop.
 import torch
 
 from epifuse.codegen.codes import element_type, part_type
+from epifuse.codegen.isolation import isolating_statements, tile_columns_struct
 from epifuse.codegen.loader import operand_tile
 from epifuse.codegen.scales import PartSource
 from epifuse.codegen.source import ParamsStruct
@@ -27,6 +28,7 @@ def loop_headers(spec: GemmSpec) -> list[str]:
         "promoting.cuh": any(phase.promotes for phase in phases),
         "sparse.cuh": any(phase.b.sparse for phase in phases),
         "unfold.cuh": phases[0].a.unfolded,
+        "isolation.cuh": spec.demand.mixes_groups,
     }
     return [f'#include "{header}"' for header, wanted in needed.items() if wanted]
 
@@ -56,6 +58,9 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
             test = f"if (work.row_end - work.row - thread.first_row() <= {rows})"
             call = f"{test}\n  {short}\nelse\n  {call}"
         calls.append(call)
+    if spec.demand.mixes_groups:
+        structs.append(tile_columns_struct(spec, params))
+        calls += isolating_statements(spec, params, f"{sums}[0]")
     if by_columns:  # a join deals with each consumer's rows apart, so they must have them by then
         calls += _transposed(spec, shared, "own", "sums")
     run = (

@@ -148,6 +148,10 @@ def gathered_name(phase: int) -> str:
     return f"gathered{phase}"
 
 
+def operand_name(side: str, source: int) -> str:
+    return f"{side}{source}_in_memory"
+
+
 def part_name(side: str, source: int, part: str) -> str:
     return f"{part}_of_{side}{source}"
 

@@ -12,6 +12,7 @@ from epifuse.ops.call import Footprint
 from epifuse.ops.formats import unwrapped
 from epifuse.plan.config import Config
 from epifuse.plan.describe import describe
+from epifuse.plan.index_checks import with_index_checks
 from epifuse.program.graph import Program
 from epifuse.routes.plan import Runner
 from epifuse.routes.ranks import Peers, RankRoute
@@ -55,6 +56,7 @@ class FusedCall(Footprint):
         """`tensors` are the operands and the epilogue's."""
         super().__init__(program, tensors, [None] * len(program.results))
         problem = describe(program, self.rows, self.layouts, self.a_sources)
+        problem = with_index_checks(problem, config)
         self.route = RankRoute(problem, config, len(self.layouts), peers, two_shot, timeout_s)
 
     @cached_property

@@ -33,7 +33,9 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
   }
 
   // The whole warp calls `use(position, bin)` together, in the order of the positions.
-  template <class Use> DEV void each_choice(Use use) const {
+  // Returns whether each of this lane's choices is an expert, or -1 or `dropped`, which drop it.
+  template <class Use> DEV bool each_choice(Use use) const {
+    bool valid = true;
     const u32 rounds = extents.rounds, positions = extents.positions;
     const u32 start = (blockIdx.x * Warps + warp) * rounds * WARP_THREADS + lane;
 #pragma unroll 1
@@ -47,10 +49,12 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
 #pragma unroll
       for (u32 i = 0; i < BATCH; ++i) {
         const u32 position = start + (round + i) * WARP_THREADS;
+        valid &= u64(chosen[i]) + 1 <= u64(dropped) + 1;
         if (round + i < rounds)
           use(position, position < positions ? u32(min(u64(chosen[i]), u64(dropped))) : NO_BIN);
       }
     }
+    return valid;
   }
 
   DEV void count() const {
@@ -69,7 +73,7 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
     if (gridDim.x > 1) add_cta_counts();
     __syncthreads();
     counts_to_first_rows(routing.offsets);
-    each_choice([&](u32 position, u32 bin) {
+    const bool valid = each_choice([&](u32 position, u32 bin) {
       const u32 peers = __match_any_sync(ALL_LANES, bin), rank = __popc(peers & (1u << lane) - 1);
       const u32 row = bin == NO_BIN ? 0 : in_warp(warp, bin) + rank;
       __syncwarp();
@@ -81,6 +85,7 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
       }
       __syncwarp();
     });
+    assert(valid && "epifuse: a choice in `experts` is outside -1 to `num_experts`");
   }
 
   DEV void add_cta_counts() const {

@@ -11,6 +11,9 @@ struct Unfolding {
   struct Axis {
     int stride, corner;       // of the windows
     int first_tap, tap_step;  // within one
+
+    // How many pixels a tap lies from the start of its window.
+    DEV int tap_offset(int tap) const { return first_tap + tap * tap_step; }
   };
   struct Run {
     int channel, down, across;
@@ -27,20 +30,28 @@ struct Unfolding {
     return {int(number) * RUN_CHANNELS, tap_down, int(tap)};
   }
 
+  // The pixel of the result, counted over all the images, that a row of the work's matrix is.
+  template <class Work> DEV int pixel_of(const Work& work, int row) const {
+#pragma unroll
+    for (int axis = 0; axis < sizeof(work.batch) / sizeof(int); ++axis)
+      row += work.batch[axis] * batch_pixels[axis];
+    return row;
+  }
+
   // Where the window of that pixel of the result starts.
   DEV Pixel window(u32 pixel) const {
     u32 row = pixels_across.split(pixel);
     const int image = pixels_down.split(row);
-    return {across.corner + int(pixel) * across.stride, down.corner + int(row) * down.stride, image};
+    return {across.corner + int(pixel) * across.stride, down.corner + int(row) * down.stride,
+            image};
   }
 
   // Of the groups that give that column of the product.
   DEV int first_channel(u32 col) const { return bundle_cols.split(col) * bundle_channels; }
 
   DEV PixelRun pixels(const TensorMap& map, Pixel first, int first_channel, Run run) const {
-    return {map, first_channel + run.channel, first,
-            u16(across.first_tap + run.across * across.tap_step),
-            u16(down.first_tap + run.down * down.tap_step)};
+    return {map, first_channel + run.channel, first, u16(across.tap_offset(run.across)),
+            u16(down.tap_offset(run.down))};
   }
 };
 
@@ -58,12 +69,12 @@ template <class Tile, class Layout, int Sharers> struct ImageBox {
 
   DEV ImageBox(const TensorMap& map, const Unfolding& unfolding, const typename Tile::Work& work,
                int first_channel)
-      : map(map), unfolding(unfolding), first_row(work.row),
-        rows(min(max(work.row_end - work.row, 0), Layout::EXTENT)), first_channel(first_channel) {
-    int pixel = work.row + Tile::Team::rank_n() * SHARE_LINES;
-#pragma unroll
-    for (int axis = 0; axis < Tile::BATCH_AXES; ++axis)
-      pixel += work.batch[axis] * unfolding.batch_pixels[axis];
+      : map(map),
+        unfolding(unfolding),
+        first_row(work.row),
+        rows(min(max(work.row_end - work.row, 0), Layout::EXTENT)),
+        first_channel(first_channel) {
+    const int pixel = unfolding.pixel_of(work, work.row + Tile::Team::rank_n() * SHARE_LINES);
     if constexpr (K_MAJOR) first_window = unfolding.window(pixel);
   }
 

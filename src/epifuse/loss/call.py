@@ -40,7 +40,7 @@ def linear_cross_entropy(
         x: Shape (..., K), in bfloat16, float16 or float32.
         weight: Shape (classes, K), in the same dtype. Under autocast, the two may differ.
         target: Shape (...), the index of each token's class. One that is out of range raises on
-            the CPU. On a GPU it makes the loss and the gradients NaN.
+            the CPU. On a GPU it trips a device-side assertion.
         bias: Shape (classes,). Without a soft cap, -inf rules a class out.
         class_weight: Shape (classes,). This is `F.cross_entropy`'s `weight`.
         ignore_index: As in `F.cross_entropy`.

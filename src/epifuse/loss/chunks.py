@@ -21,6 +21,7 @@ _TILE_ROWS = 128
 _FEWEST_ROWS = 512  # below this, a chunk mostly waits for the weight and its gradient
 _FEWEST_LOGITS = 2**24
 _FP16_TOP_EXPONENT = 14
+_BAD_TARGET = "epifuse: a `target` is neither one of the classes nor `ignore_index`"
 
 # Writes the gradient of some tokens' logits into a chunk, for one range of the classes.
 _Fill = Callable[[slice, Tensor], None]
@@ -94,8 +95,11 @@ class Head:
             if share:
                 self._smoothing = class_weight * share
                 self._all_smoothing = self._smoothing.sum()
-        # A GPU cannot raise without a synchronisation, so a target out of range gives NaN.
-        weights.masked_fill_(nearest != target, torch.nan).masked_fill_(self._ignored, 0)
+        if options.config.checked is False:
+            weights.masked_fill_(nearest != target, torch.nan)
+        else:
+            torch._assert_async(((nearest == target) | self._ignored).all(), _BAD_TARGET)
+        weights.masked_fill_(self._ignored, 0)
         self._divisor = weights.sum() if options.reduction == "mean" else weights.new_ones(())
         self._on_target = weights * (1 - options.label_smoothing) if share else weights
 

@@ -16,10 +16,14 @@ from epifuse.nn.linear import biased
 from epifuse.ops.chain import chain
 from epifuse.ops.combine import combined
 from epifuse.ops.stage import Inverted, Stage, per_group
+from epifuse.plan.config import Config
 
 Glu = Callable[[Tensor, Tensor], Tensor]  # takes the up projection, and then the gate
 Quantizer = Callable[[Tensor], Tensor]
 WeightLayout = Literal["mixtral", "gpt_oss"]
+
+# `sort` has checked the choices and made the offsets and indices, so no kernel need check those.
+_UNCHECKED = Config(checked=False)
 
 
 class Experts(torch.nn.Module):
@@ -143,6 +147,7 @@ def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: T
             offsets=offsets,
             scatter=tokens if learns else None,
         ),
+        config=_UNCHECKED,
     )
     return y if learns else combine(y, slots, weights)
 

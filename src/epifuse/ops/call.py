@@ -22,6 +22,8 @@ from epifuse.plan.hardware import Gpu, gpu_of
 from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout
 from epifuse.program.graph import Program
 from epifuse.routes.plan import Route, Runner
+from epifuse.routes.products import is_capturing
+from epifuse.routes.reference import ReferenceRoute
 from epifuse.routes.select import select_route
 from epifuse.routes.warming import Warming
 from epifuse.routes.winners import winner_key
@@ -156,12 +158,17 @@ class Call(Footprint):
     @cached_property
     def _runner(self) -> Runner:
         run, grouping = self._unchecked_runner(), self.program.grouping
-        wanted = self.device.type == "cpu" or (self.config.checked and self.device.type != "meta")
-        if grouping is None or grouping.along_k or not wanted:
+        always = self.device.type == "cpu" or self.config.checked
+        # The reference route has no kernel to assert, but it waits for the offsets anyway.
+        by_default = self.config.checked is None and isinstance(self.route, ReferenceRoute)
+        if grouping is None or grouping.along_k or self.device.type == "meta":
+            return run
+        if not (always or by_default):
             return run
 
         def checked(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
-            check_values(self.program, tensors, self.rows[0], self.layouts[0].shape[0])
+            if always or not is_capturing(tensors[0]):
+                check_values(self.program, tensors, self.rows[0], self.layouts[0].shape[0])
             run(tensors, numbers)
 
         return checked

@@ -13,7 +13,7 @@ from epifuse.ops.checks import check_tensor
 from epifuse.ops.stage import Inverted, Stage
 from epifuse.program.graph import Grouping, Program
 from epifuse.program.grouping import MAX_GROUPS, counting_live_rows
-from epifuse.routes.products import indices_of
+from epifuse.routes.products import indices_of, is_capturing
 
 _GIVEN = ("offsets", "gather", "scatter")
 
@@ -145,7 +145,7 @@ def check_values(program: Program, tensors: Sequence[Tensor], rows: int, sources
     """Reads the indices on the host. `sources` is how many rows the first A has."""
     grouping, indices = program.grouping, indices_of(program, tensors)
     assert grouping
-    if indices[0].is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(indices[0]):
         raise RuntimeError(
             "Config(checked=True) waits for the GPU, which it cannot do while a CUDA graph is "
             "being captured. Check a call before the capture."

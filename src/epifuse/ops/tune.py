@@ -1,5 +1,6 @@
 """`ef.tune`."""
 
+import dataclasses
 import itertools
 import math
 import warnings
@@ -69,13 +70,17 @@ def _search(own: Recorded, rivals: Sequence[Config]) -> Config:
     operands, others = tensors[:count], tensors[count:]
 
     probes = unwrapped(exact_operands(operands) + others)
-    library = Config(route="library", arch=own.call.config.arch)
+    # The probes are not the caller's data, so an index that follows from them may be out of range.
+    library = Config(route="library", arch=own.call.config.arch, checked=False)
     expected = Call(program, tensors, [None] * len(own.outs), library)(probes, numbers)
     outs = [
         twin(new if out is None else out) if result.pieces and not result.swizzled else None
         for out, new, result in zip(own.outs, expected, program.results, strict=True)
     ]
-    calls = {config: Call(program, tensors, outs, config) for config in rivals}
+    calls = {
+        config: Call(program, tensors, outs, dataclasses.replace(config, checked=False))
+        for config in rivals
+    }
     _compile(calls)
 
     for config in _shown("Checking", rivals, len(rivals)):

@@ -64,6 +64,7 @@ class Access(NamedTuple):
     in_words: bool = False  # its elements are bytes, and its rows can be read eight at a time
     swizzled_axis: int | None = None
     index_dtype: torch.dtype | None = None  # if its rows are scattered
+    asserts: bool = False  # as in a View
 
 
 def plain_access(view: View) -> Access:
@@ -74,6 +75,7 @@ def plain_access(view: View) -> Access:
         adjacent=view.strides[-1] == 1,
         swizzled_axis=view.swizzled_axis,
         index_dtype=view.index.dtype if view.index else None,
+        asserts=view.asserts,
     )
 
 

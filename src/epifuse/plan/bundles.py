@@ -30,14 +30,11 @@ class Bundled(NamedTuple):
         image = self.gemm.products[0].a.unfolding
         if image is None:
             return
-        window, channels = image.window, bundle_channels(image)
         if image.bundle > 1:
             work = "keeps the diagonal blocks" if self.after else "first pads their weights"
             yield f"Each {image.bundle} groups are multiplied as one, so a kernel {work}."
         elif self.after:
             yield "A later kernel runs the epilogue, since the taps do not lie as the tiles do."
-        if window.groups > 1 and not window.along_k and (image.bundle > 1 or channels % PANEL):
-            yield "Some channels meet zeros for weights, so an infinity makes other groups NaN."
 
 
 def bundled(problem: Problem, workspaces: Workspaces) -> Bundled:

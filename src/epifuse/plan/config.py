@@ -42,8 +42,9 @@ class Config:
         arch: The GPU to plan for, such as "sm_90", so that `explain` works without one. A call
             that runs checks it against the tensors' device.
         batch_invariant: Make a row's bits independent of the other rows, and of their number.
-        checked: Raise if a grouped call's offsets or indices are out of order or out of range.
-            That waits for the GPU. On the CPU they are always checked.
+        checked: How a GPU checks a grouped call's offsets and indices, and the epilogue's indices.
+            By default a bad one trips a device-side assertion. With True, a grouped call waits for
+            the GPU and raises instead. False skips the checks. The CPU always raises.
         fast_accumulate: Leave all of an fp8 product's sum to the tensor cores, which keep some 14
             bits of it, unless its scales change along K.
         tile: Rows and columns of the output that one CTA computes at a time.

@@ -14,7 +14,7 @@ from epifuse.plan.layout import View
 from epifuse.plan.partition import Graph
 from epifuse.plan.problem import Problem, Product
 from epifuse.plan.tiling import is_k_major, step_elements
-from epifuse.plan.unfolding import bundle_cols, in_memory
+from epifuse.plan.unfolding import bundle_cols, in_memory, mixes_groups
 from epifuse.program.integers import whole_sources
 
 Sizeless = tuple[Graph, tuple[Access, ...], Demand]
@@ -57,8 +57,10 @@ def without_sizes(problem: Problem, config: Config) -> Sizeless:
         bool(config.batch_invariant),
         Table.of(problem),
         bundle_cols(problem.products[0].a),
+        mixes_groups(problem.products[0].a),
     )
-    shape = widths, len(batch), len(accesses), problem.groups_rows
+    assertions = frozenset(index for index, view in enumerate(problem.views) if view.asserts)
+    shape = widths, len(batch), len(accesses), problem.groups_rows, assertions
     return Graph(problem.nodes, problem.stores, *shape), accesses, demand
 
 

@@ -27,7 +27,7 @@ class Table(NamedTuple):
     def of(cls, problem: Problem) -> "Table | None":
         if problem.groups is None:
             return None
-        offsets, along_k = problem.groups
+        offsets, along_k, _ = problem.groups
         capacity = max(power_of_two(offsets.rows, MAX_GROUPS), WARP_THREADS)
         return cls(capacity, offsets.dtype, along_k)
 

@@ -44,6 +44,7 @@ class Demand:
     batch_invariant: bool
     groups: Table | None = None
     bundle_cols: int = 0  # a tile's columns must lie within one run of so many, which share an A
+    mixes_groups: bool = False  # of a convolution, so that a NaN may be another group's
 
     @property
     def groups_rows(self) -> bool:

@@ -116,6 +116,7 @@ class View:
     index: "View | None" = None
     cleared: bool = False  # before the kernels, which do not write all of it
     unfolding: Unfolding | None = None  # as in a Layout
+    asserts: bool = False  # it has no memory, and storing True to it stops the kernel
 
     @property
     def aligned(self) -> bool:

@@ -68,6 +68,7 @@ class Graph(NamedTuple):
     row_axis: int
     view_count: int
     groups_rows: bool = False
+    assertions: frozenset[int] = frozenset()  # the views that assert, which only a later kernel can
 
 
 def partition(graph: Graph, whole_rows: bool, seeds: dict[int, str]) -> Partition:
@@ -127,7 +128,11 @@ class _Partitioner:
                 self.late.add(index)
 
         early = [
-            s for s in self.graph.stores if s.node not in self.late and self._needs_product(s.node)
+            store
+            for store in self.graph.stores
+            if store.node not in self.late
+            and store.view not in self.graph.assertions
+            and self._needs_product(store.node)
         ]
         late_stores = tuple(store for store in self.graph.stores if store not in early)
         spills = self._spills(late_stores)

@@ -32,6 +32,7 @@ class Groups(NamedTuple):
 
     offsets: View  # with a row for each group, and a column for each row or step that they divide
     along_k: bool
+    checked: bool = False  # a kernel asserts that the offsets and the indices are in range
 
 
 class Extent(NamedTuple):

@@ -12,6 +12,8 @@ from epifuse.plan.tiling import SLAB_ROWS, WARPGROUP_THREADS
 from epifuse.program.analysis import state_bytes
 from epifuse.program.graph import Node
 
+_ISOLATION_REGISTERS = 28  # that `kernels/isolation.cuh` takes to compute a sum again
+
 
 def estimate_registers(spec: GemmSpec) -> int:
     """Of one consumer. The build tests hold it against ptxas."""
@@ -43,7 +45,7 @@ def _loop_registers(spec: GemmSpec, index: int) -> int:
     if phase.decoded:
         return by_row + 26 * max(slabs, 1 + (step > SLAB_ROWS))
     if not phase.promotes:
-        return 0
+        return _ISOLATION_REGISTERS if spec.demand.mixes_groups else 0
     granules = ceil_div(cols, spec.granule(index)) if right.scale else 0
     held = ceil_div(granules, 8 if granules <= 32 else 32)
     return piece_cols(spec.tiling) // 2 + by_row + 4 * held + min(granules, 8)

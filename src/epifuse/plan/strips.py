@@ -125,6 +125,14 @@ class StripSweep(NamedTuple):
     parts: tuple[View | None, ...]  # for each meeting of more than one CTA
     counters: int
 
+    @property
+    def written_views(self) -> list[View]:
+        spec = self.spec
+        work: list[Walk | Meeting] = [*spec.walks, *spec.meetings]
+        stored = [self.problem.views[store.view] for item in work for store in item.stores]
+        saved = [self.reductions[index] for index in spec.saved]
+        return [*stored, *saved, *filter(None, self.parts)]
+
 
 @dataclass
 class StripDraft:

@@ -64,6 +64,12 @@ class TeamSweep(NamedTuple):
     def ctas(self) -> int:
         return ceil_div(self.jobs * self.spec.team, self.spec.threads)
 
+    @property
+    def written_views(self) -> list[View]:
+        steps = self.spec.steps
+        stored = [self.problem.views[store.view] for step in steps for store in step.stores]
+        return stored + [self.reductions[step.reduction] for step in steps if not step.stores]
+
 
 @dataclass
 class TeamDraft:

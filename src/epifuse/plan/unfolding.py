@@ -16,6 +16,7 @@ from epifuse.program.graph import Window
 from epifuse.program.windows import result_pixels
 
 UNFOLDING_WORDS = 27
+GROUPED_LAYOUT_WORDS = 12
 _CHANNEL_GRANULE = 8  # TMA cannot start in the middle of 16 bytes
 # What an im2col map of four axes can hold.
 _MAX_STRIDE, _CORNERS, _MAX_REACH = 8, range(-128, 128), 256
@@ -72,6 +73,23 @@ def bundle_cols(a: View) -> int:
 
 def bundle_channels(image: Unfolding) -> int:
     return image.shape[-1] // image.window.groups * image.bundle
+
+
+def mixes_groups(a: View) -> bool:
+    """Whether a step along K multiplies other groups' channels, by zeros."""
+    image = a.unfolding
+    if image is None or image.window.groups == 1 or image.window.along_k:
+        return False
+    return image.bundle > 1 or bundle_channels(image) % PANEL > 0
+
+
+def grouped_layout_words(a: View, b: View) -> tuple[int, ...]:
+    """The fields of `GroupedLayout` in `kernels/isolation.cuh`, if A is a convolution's."""
+    if a.unfolding is None or b.unfolding is None:
+        return ()
+    (_, height, width, channels), groups = a.unfolding.shape, a.unfolding.window.groups
+    sizes = height, width, channels // groups, a.unfolding.width // groups
+    return *a.unfolding.strides, *b.unfolding.strides, *sizes
 
 
 def corners(window: Window) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -24,7 +24,7 @@ from epifuse.plan.narrow import lowered
 from epifuse.plan.planner import Choice, plan_gemm, rivals
 from epifuse.plan.problem import Problem
 from epifuse.plan.sweeps import Sweep, plan_sweeps
-from epifuse.plan.unfolding import unfolding_words
+from epifuse.plan.unfolding import grouped_layout_words, unfolding_words
 from epifuse.plan.workspace import Workspaces
 from epifuse.routes.binding import view_slot
 from epifuse.routes.launches import KernelRoute, Part
@@ -60,6 +60,7 @@ class HopperRoute(KernelRoute):
             "counters": Counters(1 + self.meetings if counts else 0),
             "partials": self._partials(),
             "unfolding": unfolding_words(self.gemm.products[0].a),
+            "grouped_layout": grouped_layout_words(*self.gemm.products[0]),
         }
         params = self.source.params.params
         maps = tensor_maps(params, self.gemm, self.spec, self.handover.views, self.workspaces)
@@ -89,9 +90,13 @@ class HopperRoute(KernelRoute):
         if not self.meetings:
             return 0
         count = self.meetings * self.spec.sum_bytes // torch.float32.itemsize
-        return view_slot(self.workspaces.take("partial sums", torch.float32, [1], (), count))
+        self.scratch_views = [self.workspaces.take("partial sums", torch.float32, [1], (), count)]
+        return view_slot(self.scratch_views[0])
 
     def plan(self) -> Plan:
+        return self._plan(self.choice.config(self.config, self.gpu))
+
+    def _summary(self) -> str:
         problem, spec = self.problem, self.spec
         matrices, phase = math.prod(problem.batch), spec.demand.phases[0]
         sizes = " and ".join(f"{problem.m} x {b.rows} x {b.cols}" for _, b in problem.products)
@@ -110,8 +115,7 @@ class HopperRoute(KernelRoute):
             sizes += f" in {matrices} groups" + " along K" * problem.groups.along_k
         elif matrices > 1:
             sizes = f"{matrices} of {sizes}"
-        summary = f"{sizes}, A {a_major}, B {b_major}, {self._work()}"
-        return self._plan(summary, self.choice.config(self.config, self.gpu))
+        return f"{sizes}, A {a_major}, B {b_major}, {self._work()}"
 
     def _work(self) -> str:
         grid, team, split = self.grid, self.spec.tiling.cluster, self.spec.schedule.split

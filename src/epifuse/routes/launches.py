@@ -4,12 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
-from epifuse.codegen.expansion import generate_expansion
-from epifuse.codegen.source import KernelSource, Param, part_name
-from epifuse.codegen.sweep import generate_sweep
+from epifuse.codegen.source import KernelSource, Param, operand_name, part_name
 from epifuse.plan.addressing import MAP_BATCH_AXES, along_memory, store_obstacle
 from epifuse.plan.config import Config
 from epifuse.plan.expansion import Expansion
@@ -25,20 +24,16 @@ from epifuse.plan.sweeps import Sweep
 from epifuse.plan.workspace import Workspaces
 from epifuse.program.graph import REDUCTIONS
 from epifuse.routes.binding import (
-    Start,
     argument,
-    expansion_kernel,
-    expansion_start,
-    fill_kernels,
-    labelling_kernel,
-    labelling_start,
+    expansion_step,
+    group_check_steps,
+    labelling_step,
     named_views,
-    runner,
-    sweep_kernel,
-    sweep_start,
+    sweep_step,
 )
 from epifuse.routes.maps import Mapped
-from epifuse.routes.plan import Kernel, Plan, Runner
+from epifuse.routes.plan import Plan, Runner
+from epifuse.routes.steps import KernelStep, Start, Step, plan_steps, runner, slots_of, sources_of
 from epifuse.runtime.arguments import Argument
 
 
@@ -50,7 +45,7 @@ class Part:
     params: Sequence[Param]
     handover: Handover
     maps: Mapping[str, Mapped]
-    products: Sequence[Product] = ()  # if they have parts that the main loop reads
+    products: Sequence[Product] = ()  # if the main loop may read them or their parts directly
     group_views: Mapping[str, View] = field(default_factory=dict)
 
     def arguments(
@@ -59,6 +54,7 @@ class Part:
         named = named_views(self.handover.views, self.handover.partials) | {**self.group_views}
         for source, product in enumerate(self.products):
             for side, operand in zip("ab", product, strict=True):
+                named[operand_name(side, source)] = operand
                 named |= {part_name(side, source, n): own for n, own in operand.parts.items()}
         views = {key: view.at_outer_index(outer_index) for key, view in named.items()}
         batch = (views["offsets"].rows,) if self.group_views else grid.batch
@@ -68,6 +64,12 @@ class Part:
             else argument(param, views, schedule)
             for param in self.params
         }
+
+    @property
+    def written_views(self) -> list[View]:
+        stores = (task.store for task in self.spec.epilogue.partition.tasks if task.store)
+        stored = [self.handover.views[store.view] for store in stores]
+        return [*stored, *self.handover.partials.values()]
 
     def notes(self) -> Iterator[str]:
         nodes, late_stores = self.spec.epilogue.nodes, self.spec.epilogue.partition.late_stores
@@ -87,6 +89,7 @@ class Part:
         if any(
             not leaves(nodes, store.node, "acc") + leaves(nodes, store.node, "pick")
             for store in late_stores
+            if not self.handover.views[store.view].asserts
         ):
             yield "Results that do not depend on the product are written by a later kernel."
         for reason in self.spec.epilogue.partition.reasons:
@@ -104,34 +107,47 @@ class KernelRoute:
     parts: Sequence[Part]
     schedule: Mapping[str, Argument]
     outer: tuple[int, ...]  # the batch axes that the host loops over
+    scratch_views: Sequence[View] = ()  # that the GEMM kernel writes and then reads itself
     expansions: Sequence[Expansion] = ()
     labellings: Sequence[Labelling] = ()
     before: list[Sweep]
     after: list[Sweep]
 
+    @cached_property
+    def steps(self) -> list[Step]:
+        kernels = [
+            *group_check_steps(self.problems[0], self.gpu),
+            *map(expansion_step, self.expansions),
+            *(labelling_step(labelling, self.gpu) for labelling in self.labellings),
+            *(sweep_step(sweep, self.gpu) for sweep in self.before),
+            self._gemm_step(),
+            *(sweep_step(sweep, self.gpu) for sweep in self.after),
+        ]
+        return plan_steps(kernels, self.workspaces, self._views)
+
     @property
     def sources(self) -> list[KernelSource]:
-        return [
-            self.source,
-            *(labelling_start(own, self.gpu).source for own in self.labellings),
-            *(generate_expansion(own.spec) for own in self.expansions),
-            *(generate_sweep(sweep.spec, self.gpu) for sweep in self.before + self.after),
-        ]
+        return sources_of(self.steps)
 
-    def _plan(self, summary: str, config: Config) -> Plan:
-        summary = f"{summary}, {self.source.shared_bytes:,} bytes of shared memory"
+    def _summary(self) -> str:
+        """What `explain` says of the GEMM kernel."""
+        raise NotImplementedError
+
+    def _gemm_step(self) -> KernelStep:
+        cluster_ctas = self.source.cluster * self.grid.teams_per_cluster
+        starts = [
+            Start(self.source, self.grid.clusters, self._arguments(index), cluster_ctas)
+            for index in itertools.product(*map(range, self.outer))
+        ]
+        written = [view for part in self.parts for view in part.written_views]
+        summary = f"{self._summary()}, {self.source.shared_bytes:,} bytes of shared memory"
+        return KernelStep(summary, starts, slots_of([*written, *self.scratch_views]))
+
+    def _plan(self, config: Config) -> Plan:
         copies = [copy for _, copy in self.workspaces.taken if copy]
-        kernels = (
-            *map(expansion_kernel, self.expansions),
-            *(Kernel("copy", f"{copy.source.name}, to a padded workspace") for copy in copies),
-            *fill_kernels(self._views),
-            *(labelling_kernel(own, self.gpu) for own in self.labellings),
-            *(sweep_kernel(sweep, self.gpu) for sweep in self.before),
-            Kernel(self.source.name, summary, self.source.text),
-            *(sweep_kernel(sweep, self.gpu) for sweep in self.after),
-        )
         copied = (f"{copy.source.name} is copied first, because {copy.reason}." for copy in copies)
         every_note = tuple(dict.fromkeys([*copied, *self._notes()]))
+        kernels = tuple(step.kernel for step in self.steps)
         return Plan("hopper", kernels, config, self.workspaces.total_bytes, every_note)
 
     def _notes(self) -> Iterator[str]:
@@ -148,17 +164,7 @@ class KernelRoute:
             )
 
     def bind(self, device: torch.device) -> Runner:
-        cluster_ctas = self.source.cluster * self.grid.teams_per_cluster
-        gemms = (
-            Start(self.source, self.grid.clusters, self._arguments(index), cluster_ctas)
-            for index in itertools.product(*map(range, self.outer))
-        )
-        before, after = (
-            [sweep_start(sweep, self.gpu) for sweep in own] for own in (self.before, self.after)
-        )
-        labellings = (labelling_start(own, self.gpu) for own in self.labellings)
-        starts = [*map(expansion_start, self.expansions), *labellings, *before, *gemms, *after]
-        return runner(starts, self.workspaces, self._views, device, len(self.expansions))
+        return runner(self.steps, self.workspaces, self._views, device)
 
     @property
     def _views(self) -> list[View]:

@@ -19,19 +19,12 @@ from epifuse.plan.sweeps import plan_sweeps
 from epifuse.plan.workspace import Workspaces
 from epifuse.program.graph import Program
 from epifuse.program.integers import whole_sources
-from epifuse.routes.binding import (
-    Start,
-    fill_kernels,
-    labelling_kernel,
-    labelling_start,
-    runner,
-    sweep_kernel,
-    sweep_start,
-)
+from epifuse.routes.binding import group_check_steps, labelling_step, sweep_step
 from epifuse.routes.convolutions import convolved
 from epifuse.routes.plan import Kernel, Plan, Runner
 from epifuse.routes.products import group_by_group, in_row_blocks, plain_pair, whole_product
 from epifuse.routes.reference import without_autocast
+from epifuse.routes.steps import plan_steps, runner, sources_of
 
 # No more than one of cuBLAS's tiles has, since it may sum different tiles in different orders.
 _INVARIANT_ROWS = 64
@@ -65,8 +58,13 @@ class LibraryRoute:
         self.workspaces = Workspaces(first_free_slot + len(self.used))
         labels = RowLabels(problem, self.workspaces)
         self.problem = labels.ungrouped(after_products(problem, self.products))
-        self.labellings = labels.planned
         self.sweeps = plan_sweeps(self.problem, self.workspaces, config)
+        kernels = [
+            *group_check_steps(problem, gpu),
+            *(labelling_step(labelling, gpu) for labelling in labels.planned),
+            *(sweep_step(sweep, gpu) for sweep in self.sweeps),
+        ]
+        self.steps = plan_steps(kernels, self.workspaces, self.problem.views)
 
     @property
     def conflicts(self) -> frozenset[tuple[int, int]]:
@@ -80,11 +78,7 @@ class LibraryRoute:
 
     @property
     def sources(self) -> list[KernelSource]:
-        return [start.source for start in self._starts()]
-
-    def _starts(self) -> list[Start]:
-        labellings = [labelling_start(own, self.gpu) for own in self.labellings]
-        return labellings + [sweep_start(sweep, self.gpu) for sweep in self.sweeps]
+        return sources_of(self.steps)
 
     def plan(self) -> Plan:
         pace = f", {_INVARIANT_ROWS} rows at a time" if self.config.batch_invariant else ""
@@ -92,18 +86,13 @@ class LibraryRoute:
         product = Kernel("torch.mm", f"a product{each}, written to a workspace in fp32{pace}")
         if self.program.window:
             product = Kernel("F.conv2d", "a convolution of fp32 copies, written to a workspace")
-        kernels = (
-            *(product for _ in self.used),
-            *fill_kernels(self.problem.views),
-            *(labelling_kernel(own, self.gpu) for own in self.labellings),
-            *(sweep_kernel(sweep, self.gpu) for sweep in self.sweeps),
-        )
+        kernels = (*(product for _ in self.used), *(step.kernel for step in self.steps))
         product_bytes = 4 * math.prod(self.rows) * sum(view.cols for view in self.products.values())
         total_bytes = product_bytes + self.workspaces.total_bytes
         return Plan(str(self.config.route), kernels, self.config, total_bytes, self.notes)
 
     def bind(self, device: torch.device) -> Runner:
-        run_sweeps = runner(self._starts(), self.workspaces, self.problem.views, device)
+        run_sweeps = runner(self.steps, self.workspaces, self.problem.views, device)
 
         def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
             with without_autocast(device):

@@ -9,6 +9,7 @@ from epifuse.plan.config import Config
 from epifuse.plan.describe import Bound, describe, describe_together
 from epifuse.plan.handover import ahead_of_product, hand_over
 from epifuse.plan.hardware import Gpu
+from epifuse.plan.index_checks import with_index_checks
 from epifuse.plan.pair import Declined
 from epifuse.plan.pair_planner import may_win, pair_choices, wins
 from epifuse.plan.sweeps import plan_sweeps
@@ -78,7 +79,7 @@ class PairRoute(KernelRoute):
             one.shifted(0, 0, "the first stage"),
             other.shifted(len(first.layouts), self.first_numbers, "the second stage"),
         ):
-            ahead, problem = ahead_of_product(whole, self.workspaces)
+            ahead, problem = ahead_of_product(with_index_checks(whole, config), self.workspaces)
             self.before += plan_sweeps(ahead, self.workspaces, config)
             problems.append(problem)
 
@@ -99,13 +100,15 @@ class PairRoute(KernelRoute):
         self.problems, self.parts = problems, parts
 
     def plan(self) -> Plan:
+        return self._plan(self.choice.config(self.config, self.gpu))
+
+    def _summary(self) -> str:
         (first, second), spec = self.problems, self.spec
         matrices, (k, *_) = math.prod(first.batch), first.extent.depths
-        summary = (
+        return (
             f"{f'{matrices} of ' * (matrices > 1)}{first.m} rows, "
             f"{k} to {spec.hidden} to {second.extent.n}, "
             f"{spec.fed_cols} columns of the intermediate at a time, "
             f"weights {'resident' if spec.resident else 'streamed'}, "
             f"{self.grid.tiles:,} tiles, on {self.grid.clusters:,} CTAs"
         )
-        return self._plan(summary, self.choice.config(self.config, self.gpu))

@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 
 from epifuse.formats.k_blocked import unblock
 from epifuse.formats.parts import Parts
 from epifuse.formats.qtensor import QTensor
-from epifuse.plan.layout import Layout
+from epifuse.plan.layout import Layout, ceil_div
 from epifuse.program.graph import Program
 
 
@@ -69,6 +70,11 @@ def indices_of(program: Program, tensors: Sequence[torch.Tensor]) -> Sequence[to
     return tensors[2 * len(program.widths) + len(program.tensors) :]
 
 
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether work on the tensor goes into a CUDA graph, so that the host cannot read it."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def clamped_ends(offsets: torch.Tensor, length: int) -> torch.Tensor:
     """As the kernels take them."""
     return offsets.clamp(0, length).cummax(0).values.contiguous()
@@ -82,7 +88,7 @@ def group_by_group(
     tensors: Sequence[torch.Tensor],
     source: int,
 ) -> torch.Tensor:
-    """One of a grouped call's products. It reads the offsets on the host."""
+    """One of a grouped call's products. It reads the offsets on the host where it can."""
     grouping, indices = program.grouping, indices_of(program, tensors)
     assert grouping
     if grouping.along_k:
@@ -90,6 +96,8 @@ def group_by_group(
     elif grouping.gathers[source]:
         a = _taken(a, indices[grouping.gathers[source]])
     known = len(a) > 0 and not a.is_meta
+    if known and is_capturing(a):
+        return _in_row_tiles(multiply, a, b, clamped_ends(indices[0], len(a)), grouping.along_k)
     ends = clamped_ends(indices[0], len(a)).tolist() if known else [0] * len(indices[0])
     spans = [slice(*own) for own in itertools.pairwise([0, *ends])]
     if grouping.along_k:
@@ -98,6 +106,44 @@ def group_by_group(
     none = multiply(a[:0], b[0])
     parts = (multiply(a[span], own) for span, own in zip(spans, b, strict=True) if a[span].shape[0])
     return torch.cat([*parts, none.new_zeros(len(a) - ends[-1], none.shape[-1])])
+
+
+def _in_row_tiles(
+    multiply: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    a: torch.Tensor,
+    b: torch.Tensor,
+    ends: torch.Tensor,
+    along_k: bool,
+) -> torch.Tensor:
+    """A grouped product as one batched product whose shapes do not depend on the groups' `ends`.
+
+    Each group's rows are padded with zeros to whole tiles of the average group's height. That makes
+    at most twice as many tiles as groups, so it costs at most twice the work, and a copy of each
+    tile's weight.
+    """
+    row_count, group_count, device = len(a), len(ends), a.device
+    tile_rows = ceil_div(row_count, group_count)
+    tile_count = min(row_count // tile_rows + group_count, row_count)
+    ends = ends.long()
+    starts = F.pad(ends[:-1], (1, 0))
+    tile_ends = ((ends - starts + tile_rows - 1) // tile_rows).cumsum(0)
+    tile_starts = F.pad(tile_ends[:-1], (1, 0))
+
+    # The tiles after the last group's count as that group's, and lie past its end.
+    tiles = torch.arange(tile_count, device=device)
+    groups = torch.bucketize(tiles, tile_ends, right=True).clamp(max=group_count - 1)
+    first_rows = starts[groups] + (tiles - tile_starts[groups]) * tile_rows
+    rows = first_rows[:, None] + torch.arange(tile_rows, device=device)
+    rows = rows.masked_fill(rows >= ends[groups, None], -1)
+    if along_k:
+        terms = multiply(_taken(a, rows).mT, _taken(b, rows))
+        return torch.segment_reduce(terms, "sum", offsets=F.pad(tile_ends, (1, 0)), unsafe=True)
+
+    products = multiply(_taken(a, rows), b.expand(group_count, -1, -1)[groups]).flatten(0, 1)
+    rows = torch.arange(row_count, device=device)
+    groups = torch.bucketize(rows, ends, right=True).clamp(max=group_count - 1)
+    positions = tile_starts[groups] * tile_rows + rows - starts[groups]
+    return _taken(products, positions.masked_fill(rows >= ends[-1], -1))
 
 
 def _taken(matrix: torch.Tensor, index: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from epifuse.plan.config import Config
 from epifuse.plan.describe import describe
 from epifuse.plan.designs import check_possible
 from epifuse.plan.hardware import HOPPER, OLDEST_COMPILED, Gpu, gpu_of
+from epifuse.plan.index_checks import with_index_checks
 from epifuse.plan.layout import Layout
 from epifuse.plan.unfolding import is_stem, window_obstacle
 from epifuse.program.graph import Program
@@ -81,7 +82,7 @@ def select_route(
     if (needs_memory and any(0 in own.shape for own in read)) or 0 in (*rows, *program.widths):
         notes = ("The product is empty, so no kernel runs.",)
         return ReferenceRoute(program, rows, layouts, reference, notes)
-    problem = describe(program, rows, layouts, a_sources)
+    problem = with_index_checks(describe(program, rows, layouts, a_sources), config)
     if gpu is None or name == "reference":
         return ReferenceRoute(program, rows, layouts, reference, notes)
     if name == "hopper" and any(program.find("acc")):
@@ -91,7 +92,7 @@ def select_route(
                 return tuned
         return HopperRoute(problem, gpu, config, len(layouts))
     # An epilogue that ignores the product needs no GEMM on either route.
-    library = Config(route=name, arch=gpu.arch, batch_invariant=invariant)
+    library = Config(route=name, arch=gpu.arch, batch_invariant=invariant, checked=config.checked)
     return LibraryRoute(program, problem, rows, layouts, gpu, library, notes)
 
 
@@ -101,7 +102,7 @@ def _unfit(program: Program, a: Layout, config: Config) -> str | None:
     if program.window is None:
         return None
     # Any choice that the caller has made is one for a Hopper kernel.
-    if is_stem(program.window, a) and config == Config(arch=config.arch):
+    if is_stem(program.window, a) and config == Config(arch=config.arch, checked=config.checked):
         return "it is slower for a large window over so few channels"
     return window_obstacle(program.window, a)
 

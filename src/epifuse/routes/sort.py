@@ -60,10 +60,14 @@ def _kernels(layout: Layout, expert_count: int, device: torch.device, gpu: Gpu) 
 
 
 def _in_pytorch(expert_count: int, experts: Tensor) -> list[Tensor]:
-    if experts.is_cpu and len(wrong := experts[(experts < -1) | (experts >= expert_count)]):
+    valid = (experts >= -1) & (experts <= expert_count)
+    if not experts.is_cpu:
+        torch._assert_async(valid.all(), "epifuse: a choice is outside -1 to `num_experts`")
+    elif not valid.all():
         raise IndexError(
-            f"`experts` holds {wrong[0].item()}, but there are {expert_count:,} experts. Each "
-            f"must be from 0 to {expert_count - 1:,}, or be -1, which drops the choice."
+            f"`experts` holds {experts[~valid][0].item()}, but there are {expert_count:,} experts. "
+            f"Each must be from 0 to {expert_count - 1:,}, or be -1 or {expert_count:,}, which "
+            "drop the choice."
         )
     kept = (experts >= 0) & (experts < expert_count)
     bins, order = experts.where(kept, expert_count).flatten().sort(stable=True)

@@ -10,6 +10,7 @@ import torch
 
 from epifuse.codegen.source import KernelSource
 from epifuse.routes.plan import Runner
+from epifuse.routes.products import is_capturing
 
 
 class Warming:
@@ -34,7 +35,7 @@ class Warming:
         def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
             if Warming.current is not self:
                 return bound()(tensors, numbers)
-            if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            if is_capturing(tensors[0]):
                 raise RuntimeError(
                     "Within ef.warm_up, a CUDA graph would capture the slow route. Capture it "
                     "after the block."

@@ -66,6 +66,7 @@ class _TunedRoute(HopperRoute):
         self, winner: Config, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int
     ) -> None:
         check_possible(winner)
+        winner = dataclasses.replace(winner, checked=config.checked)
         super().__init__(problem, gpu, winner, first_free_slot)
         self._untuned = problem, gpu, config, first_free_slot
 
