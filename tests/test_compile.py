@@ -93,6 +93,19 @@ def test_inductor_with_changing_sizes_tensors_and_numbers(target):
     assert counter.frame_count <= 3
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_changing_float_serves_several_epilogues_and_the_code_after_them(cpu, dynamic):
+    def layer(a, b, alpha):
+        hidden = ef.matmul(a, b, lambda acc: acc * alpha)
+        return ef.matmul(hidden, b.T, torch.add, alpha).float() * alpha
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, backend=counter, dynamic=dynamic)
+    for alpha in (0.5, 0.25, 2.0, 3.0):
+        assert_same(compiled, layer, *cpu.operands(), alpha)
+    assert counter.frame_count == (1 if dynamic else 2)
+
+
 @pytest.mark.parametrize("style", ["shape", "heads", "reductions", "mask", "bits"])
 def test_one_graph_serves_every_m(cpu, style):
     counter = CompileCounterWithBackend("aot_eager")

@@ -5,7 +5,8 @@ numbers that they captured into inputs. When the operator is called, it replays 
 the same recorder as an eager call, and leaves one custom op in the graph.
 """
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -189,6 +190,33 @@ class _FusedMatmul(BaseHOP):
 
 class _FusedMatmulVariable(BaseHOPVariable):
     supports_aliasing = True  # The operator only reads its inputs, so `a` and `a.T` may both be.
+
+    def _call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        with _floats_read_in_root_graph(tx.output):
+            return super()._call_function(tx, args, kwargs)
+
+
+@contextlib.contextmanager
+def _floats_read_in_root_graph(output: Any) -> Iterator[None]:
+    """Keep a changing float usable after the epilogue that is the first to use it.
+
+    Dynamo passes such a float as a tensor, and puts one `item` call wherever it is first used. In
+    an epilogue's body, that node would be out of reach of other epilogues and of the code after.
+    """
+    create_proxy = output.create_proxy
+
+    def create_in_scope(kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        is_item = kind == "call_method" and target == "item"
+        graph_input = args[0].node.meta.get("grapharg") if is_item else None
+        is_float = graph_input is not None and graph_input.pass_arg_as_tensor
+        create = output.root_tracer.create_proxy if is_float else create_proxy
+        return create(kind, target, args, *rest, **options)
+
+    output.create_proxy = create_in_scope
+    try:
+        yield
+    finally:
+        del output.create_proxy
 
 
 _fused_matmul = _FusedMatmul()
