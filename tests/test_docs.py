@@ -1,11 +1,14 @@
 """The examples in the docs run, and fuse as the docs say."""
 
+import functools
 import re
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import epifuse as ef
 
@@ -103,6 +106,18 @@ def test_the_examples_of_grouped_products(cpu, example):
     exec(example, names)
     names["y"].sum().backward()
     assert w.grad.flatten(1).any(1).tolist() == [True, False, True, True]
+
+
+def test_the_example_of_selective_checkpointing(cpu):
+    (example,) = (text for text in examples_on("guide.md") if "MATMUL_OPS" in text)
+    x, weight = cpu.grid(8, 40).requires_grad_(), cpu.grid(40, 16)
+    names = {"ef": ef, "functools": functools, "x": x, "checkpoint": checkpoint}
+    names["create_selective_checkpoint_contexts"] = create_selective_checkpoint_contexts
+    names["layer"] = lambda x: ef.matmul(x, weight).sin()
+    exec(example, names)
+    with FlopCounterMode(display=False) as counter:
+        names["y"].sum().backward()
+    assert counter.get_total_flops() == 2 * 8 * 40 * 16
 
 
 def by_head(x):

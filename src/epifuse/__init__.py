@@ -7,6 +7,7 @@ from epifuse.formats.files import load_file, save_file
 from epifuse.formats.k_blocked import KBlocked, block_k
 from epifuse.formats.qtensor import QTensor, _unpickle_qtensor  # noqa: F401 (pickles name it)
 from epifuse.loss.call import linear_cross_entropy
+from epifuse.matmul_ops import MATMUL_OPS
 from epifuse.models.call import accelerate
 from epifuse.ops.chain import chain
 from epifuse.ops.conv_stage import ConvStage
@@ -23,6 +24,7 @@ from epifuse.plan.config import Config
 from epifuse.routes.plan import Plan
 
 __all__ = [
+    "MATMUL_OPS",
     "Config",
     "ConvStage",
     "Grad",

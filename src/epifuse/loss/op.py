@@ -9,6 +9,7 @@ from torch import Tensor
 from epifuse.loss.chunks import Head, Options, elementwise, empty_gradients
 from epifuse.ops.autograd import readable
 from epifuse.ops.config_text import config_from_text
+from epifuse.ops.dispatch_modes import Matmul, register_matmuls
 from epifuse.plan.config import Config
 from epifuse.routes.reference import without_autocast
 
@@ -78,6 +79,17 @@ def recompute(*arguments: Any) -> list[Tensor]:
 @recompute.register_fake
 def _recomputed_results(*arguments: Any) -> list[Tensor]:
     return empty_gradients(arguments[:_DIFFERENTIABLE], arguments[-1])
+
+
+def _matmuls(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Matmul]:
+    """Of either operator: the logits, and one of the same size for each operand's gradient."""
+    of_x, of_weight, _ = rest[-1]
+    logits = Matmul(x, weight, x.shape[0], x.shape[1], weight.shape[0], adds=bias is not None)
+    return [logits, *(logits._replace(is_gradient=True) for flag in (of_x, of_weight) if flag)]
+
+
+register_matmuls(torch.ops.epifuse.linear_cross_entropy.default, _matmuls)
+register_matmuls(torch.ops.epifuse.linear_cross_entropy_backward.default, _matmuls)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:

@@ -1,6 +1,8 @@
 """The operator that a traced graph holds for a chain, or for one product that has a gradient."""
 
+import functools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,11 +11,19 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from epifuse.ops.autograd import run_with_grad
 from epifuse.ops.config_text import config_from_text, config_text
 from epifuse.ops.custom_op import LIBRARY, joined_numbers, split_numbers
+from epifuse.ops.device_scalars import (
+    has_device_numbers,
+    read_numbers_from_tensors,
+    with_device_scalars,
+    without_tensors,
+)
+from epifuse.ops.dispatch_modes import Matmul, program_matmuls, register_matmuls
 from epifuse.ops.formats import WRAPPER_TYPES
 from epifuse.ops.forward import run_links, run_stages
-from epifuse.ops.link import Link, links_from_text, links_text, shares_of
+from epifuse.ops.link import Link, links_from_text, links_text, numbers_of, shares_of
 from epifuse.ops.shapes import empty_results
 from epifuse.plan.config import Config
+from epifuse.program.graph import Program
 
 LIBRARY.define(
     "chain(Tensor[] tensors, float[] numbers, Tensor?[] live_numbers, str links, str config) "
@@ -25,29 +35,62 @@ LIBRARY.define(
 def run_as_op(
     links: Sequence[Link], tensors: list[torch.Tensor], numbers: Sequence[Any], config: Config
 ) -> list[torch.Tensor]:
+    tensors, numbers = with_device_scalars(tensors, numbers)
     texts = links_text(links), config_text(config)
     return list(torch.ops.epifuse.chain(tensors, *split_numbers(numbers), *texts))
 
 
 def _parsed(
-    tensors: list[torch.Tensor], fixed: list[float], live: list[Any], links: str, config: str
+    tensors: list[torch.Tensor], fixed: list[float], live: Sequence[Any], links: str, config: str
 ) -> tuple[Sequence[Link], list[torch.Tensor], list[Any], Config]:
     return links_from_text(links), tensors, joined_numbers(fixed, live), config_from_text(config)
 
 
-def _run(*args: Any) -> list[torch.Tensor]:
-    return run_links(*_parsed(*args))
+def _run(
+    tensors: list[torch.Tensor], fixed: list[float], live: list[Any], *texts: str
+) -> list[torch.Tensor]:
+    links, tensors, numbers, config = _parsed(tensors, fixed, live, *texts)
+    if has_device_numbers(live):
+        links, tensors = _reading_device_numbers(links, tensors, numbers)
+        numbers = without_tensors(numbers)
+    return run_links(links, tensors, numbers, config)
 
 
-def _run_with_grad(keys: Any, tensors: list[torch.Tensor], *rest: Any) -> Any:
+def _reading_device_numbers(
+    links: Sequence[Link], tensors: list[torch.Tensor], numbers: Sequence[Any]
+) -> tuple[list[Link], list[torch.Tensor]]:
+    """The forward pass of a chain, with each number that is a tensor among its stage's tensors."""
+    new_links, new_tensors = [], [*tensors]
+    places = shares_of(links, range(len(tensors)))
+    for link, place, stage_numbers in zip(links, places, numbers_of(links, numbers), strict=True):
+        program, scalars = read_numbers_from_tensors(link.program, stage_numbers)
+        end = (place.rights + place.tensors)[-1] + 1 + len(new_tensors) - len(tensors)
+        new_tensors[end:end] = scalars
+        new_links.append(_with_program(link, program))
+    return new_links, new_tensors
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_program(link: Link, program: Program) -> Link:
+    """Cached, because a chain's launches are remembered by the identity of its Links."""
+    return replace(link, program=program, derivative=None)
+
+
+def _run_with_grad(
+    keys: Any, tensors: list[torch.Tensor], fixed: list[float], live: list[Any], *texts: str
+) -> Any:
+    # An exported graph reaches the compiler with its scalars still on the host.
+    tensors, live_numbers = with_device_scalars(tensors, live)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        chain = _parsed(tensors, *rest)
+        chain = _parsed(tensors, fixed, live_numbers, *texts)
         for share in shares_of(chain[0], tensors):
             _allow_changes(own for own in share.buffers if isinstance(own, FunctionalTensor))
         return run_with_grad(*chain)
     with torch._C._AutoDispatchBelowAutograd():
         below = keys & torch._C._after_autograd_keyset
-        return torch.ops.epifuse.chain.default.redispatch(below, tensors, *rest)
+        return torch.ops.epifuse.chain.default.redispatch(
+            below, tensors, fixed, live_numbers, *texts
+        )
 
 
 def _allow_changes(buffers: Iterable[torch.Tensor]) -> None:
@@ -73,6 +116,20 @@ def _results(*args: Any) -> list[torch.Tensor]:
         results = share.summed(empty_results(program, operands + own))
         lefts, others = results[:1], others + results[1:]
     return lefts + others
+
+
+def _matmuls(*args: Any) -> list[Matmul]:
+    links, tensors, _, _ = _parsed(*args)
+    shares = list(shares_of(links, tensors))
+    lefts, matmuls = shares[0].lefts, list[Matmul]()
+    for link, share in zip(links, shares, strict=True):
+        program, operands, others = link.bound(link.program, lefts, share)
+        matmuls += program_matmuls(program, operands + others)
+        lefts = [link.stand_in(lefts, share)]
+    return matmuls
+
+
+register_matmuls(torch.ops.epifuse.chain.default, _matmuls)
 
 
 def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """The operator that a traced graph holds for a fused product without a gradient."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,13 @@ import torch
 from epifuse.ops import checks
 from epifuse.ops.call import Call, CallMemo, shares_a, signature
 from epifuse.ops.config_text import config_from_text, config_text
+from epifuse.ops.device_scalars import (
+    has_device_numbers,
+    read_numbers_from_tensors,
+    with_device_scalars,
+    without_tensors,
+)
+from epifuse.ops.dispatch_modes import Matmul, program_matmuls, register_matmuls
 from epifuse.ops.formats import (
     WRAPPER_TYPES,
     Wrapping,
@@ -37,6 +45,7 @@ LIBRARY.define(
 _UNTRACED_TYPES = frozenset([*checks.PLAIN_TYPES, *WRAPPER_TYPES, type(None)])
 _NO_WRAPPINGS = wrappings_text([])
 _calls: CallMemo[Call] = CallMemo()
+_parse_program = functools.lru_cache(maxsize=1024)(Program.from_text)
 
 
 def is_traced(tensors: Sequence[Any]) -> bool:
@@ -53,14 +62,15 @@ def run_program(
     config: Config,
     outs: Sequence[Any] = (),
 ) -> list[torch.Tensor]:
-    """A number that a graph computes is a 0-d CPU tensor."""
+    """A number that a graph computes is a 0-d tensor."""
     texts, everything = (program.text, config_text(config)), operands + tensors
     if not is_traced(everything):
         values, wrappings = plain_numbers(numbers), wrappings_of(operands)
         return _launch(unwrapped(everything), len(operands), values, *texts, wrappings, outs)
     # The operator has no gradient of its own. An A that stands twice must stay one tensor.
     detached = {id(own): own.detach() if own.requires_grad else own for own in everything}
-    lists = ([detached[id(own)] for own in each] for each in (operands, tensors))
+    everything, numbers = with_device_scalars([detached[id(t)] for t in everything], numbers)
+    lists = everything[: len(operands)], everything[len(operands) :]
     results = torch.ops.epifuse.matmul(*lists, *split_numbers(numbers), *texts, _NO_WRAPPINGS)
     return copied_out(results, outs or None)
 
@@ -80,15 +90,16 @@ def joined_numbers(fixed: Sequence[float], live: Sequence[torch.Tensor | None]) 
 
 def graph_numbers(numbers: Sequence[Any], programs: Sequence[Program]) -> list[Any]:
     read = {node.source for program in programs for _, node in program.find("number")}
-    # PyTorch keeps a float symbolic through a multiplication, but not through `scalar_tensor`.
     return [
-        torch.ones((), dtype=torch.float64, device="cpu") * number
-        if is_symbol(number) and slot in read
-        else 0.0
-        if is_symbol(number)
-        else number
+        (_symbol_as_tensor(number) if slot in read else 0.0) if is_symbol(number) else number
         for slot, number in enumerate(numbers)
     ]
+
+
+def _symbol_as_tensor(symbol: Any) -> torch.Tensor:
+    dtype = torch.int64 if isinstance(symbol, torch.SymInt) else torch.float64
+    # PyTorch keeps a float symbolic through a multiplication, but not through `scalar_tensor`.
+    return torch.ones((), dtype=dtype, device="cpu").mul(symbol)
 
 
 def sized(program: Program, tensors: Sequence[torch.Tensor]) -> Program:
@@ -140,7 +151,15 @@ def _run(
     wrappings: str,
 ) -> list[torch.Tensor]:
     """The two lists of tensors are what `unwrapped` gives, and `wrappings` what it drops."""
-    values = plain_numbers(joined_numbers(numbers, live_numbers))
+    values = joined_numbers(numbers, live_numbers)
+    if has_device_numbers(live_numbers):
+        original = _parse_program(program)
+        rewritten, scalars = read_numbers_from_tensors(original, values)
+        end = len(original.tensors)  # any indices and quantized operands' parts follow
+        tensors = [*tensors[:end], *scalars, *tensors[end:]]
+        program, values = rewritten.text, without_tensors(values)
+    else:
+        values = plain_numbers(values)
     parsed = wrappings_from_text(wrappings)
     return _launch(operands + tensors, len(operands), values, program, config, parsed)
 
@@ -153,6 +172,15 @@ def _results(operands: list[torch.Tensor], tensors: list[torch.Tensor], *rest: A
     *_, program, _, wrappings = rest
     whole = wrapped(operands + tensors, wrappings_from_text(wrappings))
     return empty_results(Program.from_text(program), whole)
+
+
+def _matmuls(operands: list[torch.Tensor], tensors: list[torch.Tensor], *rest: Any) -> list[Matmul]:
+    *_, program, _, wrappings = rest
+    whole = wrapped(operands + tensors, wrappings_from_text(wrappings))
+    return program_matmuls(_parse_program(program), whole)
+
+
+register_matmuls(torch.ops.epifuse.matmul.default, _matmuls)
 
 
 def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

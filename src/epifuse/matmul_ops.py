@@ -1,0 +1,12 @@
+"""The PyTorch operators that hold epifuse's matmuls, for a selective-checkpointing policy."""
+
+import torch
+
+import epifuse.loss.op
+import epifuse.ops.chain_op  # noqa: F401 (these imports define the operators)
+
+MATMUL_OPS: tuple[torch._ops.OpOverload, ...] = (
+    torch.ops.epifuse.matmul.default,
+    torch.ops.epifuse.chain.default,
+    torch.ops.epifuse.linear_cross_entropy.default,
+)
