@@ -131,6 +131,21 @@ def test_every_replay_has_the_new_values(hopper, layer, trains):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "config", [ef.Config(back_to_back=True), ef.Config(route="library")], ids=["b2b", "library"]
+)
+def test_other_kernels_have_the_new_values_in_inference_mode(hopper, config):
+    def layer(x, w, alpha, scale):
+        stages = ef.Stage(w.T, scaled, alpha, scale), ef.Stage(w, scaled, alpha * 2, scale)
+        return ef.chain(x, *stages, config=config)
+
+    compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    with torch.inference_mode():
+        assert_follows_values(compiled, layer, hopper, trains=False)
+    assert_was_replayed()
+
+
+@pytest.mark.gpu
 def test_a_replay_follows_an_integer_and_the_gradient_of_a_cpu_scalar(hopper):
     def layer(x, w, count, scale):
         return ef.matmul(x, w.T, lambda acc: acc * scale + count)
