@@ -68,6 +68,57 @@ def test_what_cannot_be_compiled(cpu, epilogue, message):
         ef.matmul(*cpu.operands(), epilogue)
 
 
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda acc: F.interpolate(acc[:, None], scale_factor=2.0),
+        lambda acc: F.interpolate(acc[:, None], scale_factor=0.25, mode="linear"),
+        lambda acc: F.interpolate(acc[None, None], scale_factor=2.0, mode="bilinear"),
+        lambda acc: acc.normal_(),
+        lambda acc: torch.complex(acc, acc).real,
+        lambda acc: torch.polar(acc, acc).real,
+        lambda acc: acc.tensor_split(torch.tensor([8, 40]), 1),
+        lambda acc: acc.sum().argmax(0),
+        lambda acc: acc.sum().index_select(0, torch.tensor([0])),
+        lambda acc: torch.cat([acc.new_empty(0), acc], 1),
+        lambda acc: torch.zeros_like(acc, dtype=torch.float64),
+        lambda acc: acc.normal_().shape,
+    ],
+)
+def test_valid_pytorch_that_cannot_be_fused(cpu, epilogue):
+    a, b = cpu.operands()
+    epilogue(a.float() @ b.float())
+    with pytest.raises(ef.UnsupportedEpilogue, match=r"Cannot fuse.*\n.*test_errors.py"):
+        ef.matmul(a, b, epilogue)
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda acc: acc.sum(2),
+        lambda acc: acc.view(70, 89),
+        lambda acc: acc & acc,
+        lambda acc: (acc > 0) - (acc > 1),
+        lambda acc: acc.int().add_(0.5),
+        lambda acc: acc.int().mean(),
+        lambda acc: acc.topk(89),
+        lambda acc: acc + acc[:, :5],
+        lambda acc: acc.clamp(),
+        lambda acc: acc.relu(1),
+        lambda acc: F.gelu(acc, approximate="fast"),
+        lambda acc: F.layer_norm(acc, [87]),
+        lambda acc: F.interpolate(acc, scale_factor=2.0),
+        lambda acc: F.dropout(acc.int()),
+    ],
+)
+def test_invalid_pytorch_is_a_value_error(cpu, epilogue):
+    a, b = cpu.operands()
+    with pytest.raises((RuntimeError, TypeError, ValueError, IndexError)):
+        epilogue(a.float() @ b.float())
+    with pytest.raises(ValueError, match=r"Cannot fuse(.|\n)*test_errors.py"):
+        ef.matmul(a, b, epilogue)
+
+
 def test_a_changed_capture_is_noticed_without_a_version_counter(cpu):
     with torch.inference_mode(), pytest.raises(ef.UnsupportedEpilogue, match="changed in place"):
         ef.matmul(*cpu.operands(), changes_what_it_captured)

@@ -48,7 +48,8 @@ DEV float floor_divide(float x, float y) {
   if (y == 0) return x / y;
   // floorf(x / y) is one too high where the quotient rounds up to a whole number.
   const float rest = fmodf(x, y);
-  return rintf((x - rest) / y - signs_differ(rest, y));
+  const float whole = rintf((x - rest) / y - signs_differ(rest, y));
+  return whole == 0 ? x * 0.0f * copysignf(1.0f, y) : whole;  // a zero has the quotient's sign
 }
 
 template <class T> DEV T power(T base, T exponent) {
@@ -63,6 +64,9 @@ DEV float power(float base, float exponent) { return powf(base, exponent); }
 DEV float log_add_exp(float x, float y) {
   return x == y ? x + 0.693147181f : maximum(x, y) + log1pf(expf(-fabsf(x - y)));
 }
+
+// PyTorch computes exp(x) / sqrt(x) times a series, which is NaN where CUDA's function is infinite.
+DEV float bessel_i0(float x) { return isinf(x) ? x - x : cyl_bessel_i0f(x); }
 
 // An integer that sorts as the float does, with NaN on top and both zeros equal, and its inverse.
 DEV i32 flip_negative(i32 bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); }

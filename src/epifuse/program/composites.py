@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from epifuse.formats.dtypes import compute_dtype
+from epifuse.program.diagnosis import invalid
 from epifuse.program.steps import refuse
 from epifuse.program.values import MAX_PIECES, Value, too_many_pieces
 
@@ -92,13 +93,27 @@ def _accumulation(op: str) -> Composite:
     return rule
 
 
-def _extreme(op: str, prepare: Callable[[Tensor], Tensor] = lambda x: x) -> Composite:
-    return lambda trace, x, dim=None, keepdim=False: _reduce(trace, op, prepare(x), dim, keepdim)
+def _extreme(op: str) -> Composite:
+    return lambda trace, x, dim=None, keepdim=False: _reduce(trace, op, x, dim, keepdim)
+
+
+def _quantifier(op: str) -> Composite:
+    """`any` or `all`. Unlike other reductions, they take an empty `dim` to mean no dimension."""
+
+    def rule(trace: Primitives, x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+        dims = [] if isinstance(dim, Sequence) and not dim else _dims(x, dim)
+        truth = trace.reduce(op, x.bool().int(), dims)
+        if any(x.shape[each] == 0 for each in dims):
+            truth = torch.full_like(truth, op == "amin")
+        truth = truth.to(torch.uint8 if x.dtype == torch.uint8 else torch.bool)
+        return truth if keepdim else truth.squeeze(dims)
+
+    return rule
 
 
 COMPOSITES |= {op: _accumulation(op) for op in ("sum", "prod", "logsumexp")}
 COMPOSITES |= {op: _extreme(op) for op in ("amax", "amin")}
-COMPOSITES |= {"any": _extreme("amax", Tensor.bool), "all": _extreme("amin", Tensor.bool)}
+COMPOSITES |= {"any": _quantifier("amax"), "all": _quantifier("amin")}
 COMPOSITES["aminmax"] = lambda trace, x, dim=None, keepdim=False: tuple(
     _reduce(trace, op, x, dim, keepdim) for op in ("amin", "amax")
 )
@@ -336,6 +351,74 @@ def _shrink_backward(trace: Primitives, gradient: Tensor, x: Tensor, width: floa
     return gradient.masked_fill(x.abs() <= width, 0)
 
 
+def scalar_like(x: Tensor, number: float) -> Tensor:
+    """The number as an fp32 scalar, so that arithmetic on it leaves it a run-time value."""
+    return x.new_full((), number, dtype=torch.float32)
+
+
+@composite("hardtanh")
+def _hardtanh(trace: Primitives, x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+    if x.is_floating_point():
+        return x.clamp(low, high)
+    if x.dtype == torch.bool or (x.dtype == torch.uint8 and min(low, high) < 0):
+        raise invalid(f"hardtanh cannot hold {x.dtype} between {low} and {high}")
+    return x.clamp(int(low), int(high))
+
+
+@composite("leaky_relu_backward")
+def _leaky_relu_backward(
+    trace: Primitives, gradient: Tensor, x: Tensor, slope: float, is_result: bool
+) -> Tensor:
+    if is_result and slope < 0:
+        raise ValueError("an in-place leaky_relu with a negative slope loses its input's sign")
+    return torch.where(x > 0, gradient, gradient * slope)
+
+
+@composite("celu")
+def _celu(trace: Primitives, x: Tensor, alpha: float = 1.0) -> Any:
+    if alpha == 0:
+        raise invalid("alpha cannot be 0 for CELU")
+    return torch.ops.aten.elu(x, alpha, 1, 1 / alpha)
+
+
+@composite("elu_backward")
+def _elu_backward(
+    trace: Primitives,
+    gradient: Tensor,
+    alpha: float,
+    scale: float,
+    input_scale: float,
+    is_result: bool,
+    x: Tensor,
+) -> Tensor:
+    if is_result and alpha < 0:
+        raise ValueError("an in-place elu with a negative alpha loses its input's sign")
+    wide, terms = x.float(), gradient.float()
+    depth = scalar_like(x, alpha) if scale == 1 else scalar_like(x, alpha) * scale
+    slopes = wide + depth if is_result else depth * (wide * input_scale).exp()
+    return torch.where(wide <= 0, terms * input_scale * slopes, terms * scale).to(gradient.dtype)
+
+
+@composite("logit")
+def _logit(trace: Primitives, x: Tensor, eps: float | None = None) -> Tensor:
+    share = x.float()
+    if eps is not None and eps >= 0:
+        low = scalar_like(x, eps)
+        share = torch.where(share < low, low, share.clamp(max=1 - low))
+    return (share / (1 - share)).log().to(x.dtype if x.is_floating_point() else torch.float32)
+
+
+@composite("logit_backward")
+def _logit_backward(
+    trace: Primitives, gradient: Tensor, x: Tensor, eps: float | None = None
+) -> Tensor:
+    share, clamps = x.float(), eps is not None and eps >= 0
+    low = scalar_like(x, eps if eps is not None and clamps else 0)
+    outside = (share < low) | (share > 1 - low)
+    slopes = gradient / (share * (1 - share))
+    return slopes.masked_fill(outside, 0 if clamps else math.nan).to(x.dtype)
+
+
 @composite("roll")
 def _roll(trace: Primitives, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     if not dims:
@@ -362,6 +445,12 @@ def _pad(trace: Primitives, x: Tensor, pad: Sequence[int], value: float = 0) -> 
             ]
             x = torch.cat([x.new_full(edges[0], value), x, x.new_full(edges[1], value)], dim)
     return x.clone()
+
+
+@composite("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d")
+def _interpolate(*_: Any, **__: Any) -> Tensor:
+    # PyTorch's decompositions subtract neighbours, and so turn an infinity into NaN.
+    raise refuse("it interpolates between elements. Do that before the call, or to its result")
 
 
 @composite("tril")

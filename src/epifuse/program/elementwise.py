@@ -8,6 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from epifuse.formats.dtypes import STORABLE, compute_dtype, dtype_name, dtype_names, without_fp64
+from epifuse.program.diagnosis import invalid
 from epifuse.program.graph import Builder, Node
 from epifuse.program.rules import COMPARISONS, RULES, Operand, Term
 from epifuse.program.steps import refuse
@@ -35,6 +36,9 @@ class NodeEmitter:
 
     def literal(self, value: float) -> Term:
         return Term(self.builder.constant(value, compute_dtype(self.dtype)))
+
+    def rounded(self, term: Term) -> Term:
+        return Term(self.builder.cast(term.node, self.dtype))
 
     def node(self, operand: Operand) -> int:
         if isinstance(operand, Term):
@@ -65,11 +69,15 @@ def mapped(values: list[Value], dtype: torch.dtype, join: Callable[..., int]) ->
     return Value(shape, dtype, build, roles, values)
 
 
-def converted(builder: Builder, value: Value, dtype: torch.dtype) -> Value:
+def check_storable(dtype: torch.dtype) -> None:
     if dtype not in STORABLE:
         raise refuse(
             f"it converts to {dtype_name(dtype)}, and an epilogue has only {dtype_names(STORABLE)}"
         )
+
+
+def converted(builder: Builder, value: Value, dtype: torch.dtype) -> Value:
+    check_storable(dtype)
     result = mapped([value], dtype, lambda node: builder.cast(node, dtype))
     result.counts_up = value.counts_up
     return result
@@ -97,7 +105,11 @@ def applied(
     )
     if name in ("fill", "masked_fill") and isinstance(args[-1], Value):
         samples[-1] = samples[-1].reshape(())
-    dtype = without_fp64(func(*samples, **keywords).dtype)
+    try:
+        dtype = without_fp64(func(*samples, **keywords).dtype)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise invalid(error) from error
+    check_storable(dtype)
     common = torch.result_type(samples[0], samples[-1]) if name in COMPARISONS else dtype
     emit = NodeEmitter(builder, without_fp64(common), number_slots)
     values = [item for item in (*args, *kwargs.values()) if isinstance(item, Value)]

@@ -45,8 +45,10 @@ def is_over_rows(node: Node) -> bool:
 
 
 def has_rows(result: Result, rows: int) -> bool:
-    """As its first dimension. With one row, a trace does not know which that is."""
-    return result.dims[:1] == (ROWS,) or (result.dims[:1] == (1,) and rows == 1)
+    """Whether the result's first dimension is the product's rows, of which there are `rows`."""
+    if rows == 1 and result.dims[:1] == (1,):
+        return not result.rowless
+    return result.dims[:1] == (ROWS,)
 
 
 def scattered_results(program: Program, rows: int) -> list[int]:

@@ -163,7 +163,9 @@ def _nll_loss(
 ) -> tuple[Tensor, Tensor]:
     counted = target != ignored
     target = target.masked_fill(~counted, 0)
-    weights = counted.to(x.dtype) * (1 if weight is None else weight.index_select(0, target))
+    weights = counted.to(x.dtype)
+    if weight is not None:
+        weights = weights * _index(trace, weight, [target.unsqueeze(-1)], wraps=False).squeeze(-1)
     losses = torch.where(counted, -x.gather(-1, target.unsqueeze(-1)).squeeze(-1) * weights, 0)
     total = torch.where(counted.expand_as(losses), weights, torch.zeros_like(losses)).sum()
     return (losses, losses.sum() / total, losses.sum())[reduction], total

@@ -20,10 +20,11 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from epifuse.formats.dtypes import READABLE, compute_dtype, dtype_name, dtype_names, without_fp64
-from epifuse.program import indexing, leaves, views  # noqa: F401 (`indexing` adds composites)
+from epifuse.program import indexing, leaves, losses, views  # noqa: F401 (two add composites)
 from epifuse.program.aliases import Alias, Storage
 from epifuse.program.composites import COARSE, COMPOSITES
-from epifuse.program.elementwise import NodeEmitter, applied, converted, mapped
+from epifuse.program.diagnosis import FailedCall, InvalidCall
+from epifuse.program.elementwise import NodeEmitter, applied, check_storable, converted, mapped
 from epifuse.program.graph import Builder
 from epifuse.program.lenses import LENSES
 from epifuse.program.reductions import reduced
@@ -63,7 +64,20 @@ def replay(lowering: Kind, finish: Callable[[Kind], Outcome]) -> Outcome:
     # A new thread has none of the caller's autocast, inference, fake-tensor or tracing modes.
     with _replay_lock, ThreadPoolExecutor(1) as thread:
         thread.submit(lowering.run).result()
-        return thread.submit(finish, lowering).result()
+        try:
+            return thread.submit(finish, lowering).result()
+        except StepError:
+            raise
+        except Exception as error:  # PyTorch accepted every step, so the epilogue is valid
+            raise refuse(f"epifuse cannot express it ({error!r})") from error
+
+
+def _evaluate(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if function is operator.getitem and torch.is_tensor(args[1]) and args[1].dim() == 0:
+        return args[0][args[1][None]][0]  # PyTorch would read the index on the host
+    if function is Tensor.unbind and isinstance(args[0], tuple | list):
+        return args[0]  # the epilogue unpacks several results, which the recorder took for one
+    return function(*args, **kwargs)
 
 
 class Lowering(TorchDispatchMode):
@@ -76,6 +90,7 @@ class Lowering(TorchDispatchMode):
         self._streams = 0  # of random numbers
         self._stand_ins = stand_ins
         self._number_slots: dict[float, int] = {}
+        self._awaited: set[float] = set()  # the step's stand-ins that no operator has received yet
         # Each tensor is held, so that its id stays its own.
         self._traced: dict[int, tuple[Tensor, Storage | Alias]] = {}
 
@@ -100,7 +115,7 @@ class Lowering(TorchDispatchMode):
             except StepError as error:
                 error.step = position
                 raise
-            except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            except RuntimeError as error:  # a probe's vast sizes overflow a tensor's storage
                 raise StepError(f"PyTorch says: {error}", ValueError, position) from error
             self.outcomes.append(outcome)
 
@@ -114,15 +129,28 @@ class Lowering(TorchDispatchMode):
             self.outcomes[item[0]] for item in arguments if type(item) is tuple and len(item) == 1
         ]
         floating = any(torch.is_tensor(item) and item.is_floating_point() for item in operands)
-        whole = not floating or step_name(step) in ("tril", "triu")
+        asked = dict(keywords).get("dtype")
+        floating = asked.is_floating_point if isinstance(asked, torch.dtype) else floating
+        whole = not floating or step_name(step).rstrip("_") in ("tril", "triu")
         numbers = (self._number(slot, whole) for slot in slots)
         sizes = (*self.script.rows, self.script.widths[0])
         args = [decode(item, self.outcomes, numbers, sizes) for item in arguments]
         kwargs = {name: decode(item, self.outcomes, numbers, sizes) for name, item in keywords}
-        with self:
-            if function is operator.getitem and torch.is_tensor(args[1]) and args[1].dim() == 0:
-                return args[0][args[1][None]][0]  # PyTorch would read the index on the host
-            return function(*args, **kwargs)
+        if kwargs.get("dtype") is torch.float64:  # a factory would quietly make fp32 instead
+            check_storable(torch.float64)
+        try:
+            with self:
+                outcome = _evaluate(function, args, kwargs)
+        except InvalidCall:
+            raise
+        except Exception as error:
+            if isinstance(error, StepError) and error.kind is not ValueError:
+                raise
+            raise FailedCall((function, args, kwargs), error) from error
+        if self._awaited:
+            # PyTorch rounded or only tested the number, so another value might take other code.
+            raise refuse("one of its numbers cannot be a run-time value")
+        return outcome
 
     def _number(self, slot: int, stays_whole: bool) -> float:
         number = self.script.numbers[slot]
@@ -130,6 +158,7 @@ class Lowering(TorchDispatchMode):
             stand_in = self._stand_ins[slot]
             number = int(stand_in * 2**24) if stays_whole and type(number) is int else stand_in
             self._number_slots[number] = slot
+            self._awaited.add(number)
         return number
 
     def _input(self, source: int, stored: TensorType, widen: bool) -> Tensor:
@@ -179,6 +208,7 @@ class Lowering(TorchDispatchMode):
             lens = LENSES[name](tuple(view.shape), *args, **kwargs)
             return self._hold(view, Alias(self._holder(args[0]), lens))
         if (value := self._new_value(func, name, args, kwargs)) is not None:
+            self._receive([*args, *kwargs.values()], value.dtype)
             return self._track(value)
         with self:
             if name in COMPOSITES and func.namespace == "aten":
@@ -190,6 +220,14 @@ class Lowering(TorchDispatchMode):
                 "call's result"
             )
         return outcome
+
+    def _receive(self, arguments: list[Any], dtype: torch.dtype) -> None:
+        """Note the stand-ins among the arguments of an operator whose result has `dtype`.
+
+        A run-time float is fp32, which is too short to fill an integer tensor exactly.
+        """
+        kinds = (int, float) if dtype.is_floating_point or dtype == torch.bool else (int,)
+        self._awaited.difference_update(item for item in arguments if type(item) in kinds)
 
     def _new_value(
         self, func: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -203,6 +241,7 @@ class Lowering(TorchDispatchMode):
                 self.builder, self._number_slots, func, tuple(map(unwrapped, args)), keywords
             )
         if name == "lift_fresh" and args[0].dim() == 0 and args[0].is_cpu:
+            self._receive([args[0].item()], args[0].dtype)
             return self._filled("full", ((), args[0].item()), {"dtype": args[0].dtype})
         if name in _FACTORIES:
             return self._filled(name, args, kwargs)
@@ -231,7 +270,7 @@ class Lowering(TorchDispatchMode):
         with self:
             before, after = holder.read(), self.value(pure(*args, **kwargs))
         if after.shape != before.shape or not torch.can_cast(after.dtype, before.dtype):
-            raise StepError(
+            raise InvalidCall(
                 f"a {dtype_name(after.dtype)} result of shape {after.shape} does not fit in place "
                 f"in {dtype_name(before.dtype)} of shape {before.shape}",
                 ValueError,
@@ -248,6 +287,7 @@ class Lowering(TorchDispatchMode):
             shape, roles = () if name == "scalar_tensor" else args[name.startswith("new_")], None
         fallback = like if like is not None else torch.tensor(fill if name == "full" else 0.0)
         dtype = without_fp64(kwargs.get("dtype") or fallback.dtype)
+        check_storable(dtype)
         node = NodeEmitter(self.builder, dtype, self._number_slots).node(fill)
         return Value(tuple(shape), dtype, lambda index: self.builder.cast(node, dtype), roles)
 

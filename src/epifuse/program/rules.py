@@ -30,6 +30,9 @@ class Emitter(Protocol):
     def literal(self, value: float) -> Term:
         """A constant, even if `value` is one of the call's numbers."""
 
+    def rounded(self, term: Term) -> Term:
+        """The term in `dtype`. Other terms of a 16-bit operator stay in fp32 until its result."""
+
 
 Rule = Callable[..., Operand]
 
@@ -39,6 +42,9 @@ def _scaled(emit: Emitter, value: Operand, alpha: float) -> Operand:
 
 
 def _divide(emit: Emitter, x: Operand, y: Operand, rounding_mode: str | None = None) -> Term:
+    is_16_bit = emit.dtype in (torch.float16, torch.bfloat16)
+    if rounding_mode == "trunc" and is_16_bit and isinstance(y, Term):
+        return emit("trunc", emit.rounded(emit("div", x, y)))  # as PyTorch does, for two tensors
     return emit(
         {None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}[rounding_mode], x, y
     )
@@ -114,7 +120,8 @@ def _rrelu(
 ) -> Term:
     if training:
         raise refuse("it draws random slopes. Use it with training=False")
-    return emit("where", emit("gt", x, 0), x, emit("mul", x, (lower + upper) / 2))
+    slope = emit("mul", emit("add", lower, upper), 0.5)
+    return emit("where", emit("gt", x, 0), x, emit("mul", x, slope))
 
 
 def _fill(emit: Emitter, x: Operand, value: Operand, *_: Any) -> Operand:

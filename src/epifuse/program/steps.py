@@ -37,6 +37,13 @@ _TAKE_SHAPES = frozenset(
 )
 
 
+class FixedFloat(str):
+    """A float that is part of its step, because PyTorch's choice of formula depends on its value.
+
+    It is held as text, so that NaN equals itself and -0.0 differs from 0.0.
+    """
+
+
 class TensorType(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -145,6 +152,8 @@ def decode(item: Any, values: Sequence[Any], numbers: Iterator[Any], sizes: Sequ
     """Rebuild an argument from the earlier steps' values and the next of the call's numbers."""
     if item is FLOAT or item is INTEGER:
         return next(numbers)
+    if type(item) is FixedFloat:
+        return float(item)
     if type(item) is not tuple:
         return item
     if len(item) == 1:

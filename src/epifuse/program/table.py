@@ -102,7 +102,7 @@ OPS: dict[str, Op] = {
     "erfc": _library(torch.erfc, 45),
     "erfinv": _library(torch.erfinv, 30),
     "special_erfcx": Op(torch.special.erfcx, "erfcxf({0})", 45),
-    "i0": Op(torch.i0, "cyl_bessel_i0f({0})", 45),
+    "i0": Op(torch.i0, "bessel_i0({0})", 45),
     "hypot": Op(torch.hypot, "hypotf({0}, {1})", 25),
     "nextafter": Op(torch.nextafter, "nextafterf({0}, {1})", 15),
     "logaddexp": Op(torch.logaddexp, "log_add_exp({0}, {1})", 45),

@@ -15,6 +15,8 @@ from epifuse.program.differentiate import differentiate
 from epifuse.program.graph import Program
 from epifuse.program.leaves import SEED_WORDS
 from epifuse.program.lower import Lowering, replay
+from epifuse.program.one_row import rowless_results
+from epifuse.program.probing import probe_values, run_time_slots
 from epifuse.program.ranks import without_unread_keys
 from epifuse.program.results import returned, tensor_dims
 from epifuse.program.steps import (
@@ -68,9 +70,6 @@ _first_traces: Memo[Trace] = Memo(1024)
 _traces: Memo[Trace] = Memo(1024)
 
 
-Lower = Callable[[Script, dict[int, float]], Trace]  # with a stand-in for each run-time number
-
-
 def trace(
     script: Script, results: tuple[int, ...], wanted: tuple[bool, ...] | None = None
 ) -> Trace:
@@ -104,8 +103,10 @@ def trace(
     if first:
         free = [slot for slot in slots if slot not in first.constant_slots]
     else:
-        free = _followed_slots(partial(_follows, lower, script), [], list(slots))
-    fresh = _generalised(script, lambda own: lower(own, _stand_ins(free)))
+        free = run_time_slots(lower, script)
+    fresh = _generalised(script, lambda own: lower(own, probe_values(free)))
+    if script.rows == (1,):
+        fresh = _with_rowless_results(fresh, script, results)
     fresh = replace(fresh, constant_slots=tuple(slot for slot in slots if slot not in free))
     _first_traces.put(key, first or fresh)
     sizes = () if fresh.program.resizable else script.widths if fresh.any_rows else shapes
@@ -145,6 +146,20 @@ def _generalised(script: Script, lower: Callable[[Script], Trace]) -> Trace:
     return found
 
 
+def _with_rowless_results(traced: Trace, script: Script, results: tuple[int, ...]) -> Trace:
+    """Mark the results of a one-row product whose leading 1 is not that row."""
+    marked = list(traced.program.results)
+    # A result that only reductions reach keeps its own dtype. A Derivative does not say which do.
+    may_reduce = traced.derivative or any(traced.own_dtypes)
+    if not may_reduce or all(result.dims[:1] != (1,) for result in marked):
+        return traced
+    for place in rowless_results(script, lambda taller: _lower(results, taller, {}).program):
+        marked[place] = marked[place]._replace(rowless=True)
+    program = replace(traced.program, results=tuple(marked))
+    derivative = traced.derivative and replace(traced.derivative, program=program)
+    return replace(traced, program=program, derivative=derivative)
+
+
 def _treats_columns_alike(program: Program) -> bool:
     (width, *others) = program.widths
     columns = [node.columns for node in program.nodes]
@@ -155,35 +170,6 @@ def _treats_columns_alike(program: Program) -> bool:
         and all(own.offset == 0 and own.modes in ((), ((width, 1),)) for own in columns)
         and not any(node.op == "top" for node in program.nodes)
     )
-
-
-# Stand-ins lie between 0 and 1, which every probability and slope accepts, and rise with the slot.
-_STAND_IN_STARTS = (0.1372950468, 0.5319860247)
-_STAND_IN_GAP = 0.0000713
-
-
-def _stand_ins(slots: list[int], start: float = _STAND_IN_STARTS[0]) -> dict[int, float]:
-    return {slot: start + slot * _STAND_IN_GAP for slot in slots}
-
-
-def _follows(lower: Lower, script: Script, slots: list[int]) -> bool:
-    """Whether these numbers reach the Program unchanged, which two sets of stand-ins reveal."""
-    try:
-        one, other = (lower(script, _stand_ins(slots, start)) for start in _STAND_IN_STARTS)
-    except StepError:
-        return False
-    return one == other
-
-
-def _followed_slots(
-    follows: Callable[[list[int]], bool], chosen: list[int], rest: list[int]
-) -> list[int]:
-    if not rest or follows(chosen + rest):
-        return chosen + rest
-    if len(rest) == 1:
-        return chosen
-    half = len(rest) // 2
-    return _followed_slots(follows, _followed_slots(follows, chosen, rest[:half]), rest[half:])
 
 
 def _lower(results: tuple[int, ...], script: Script, stand_ins: dict[int, float]) -> Trace:
