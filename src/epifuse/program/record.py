@@ -23,14 +23,16 @@ from epifuse.program.assembly import Assembly, assembled, taken_apart
 from epifuse.program.graph import Dims
 from epifuse.program.grouping import PerGroup
 from epifuse.program.positions import Positions
-from epifuse.program.proxy import COMPARISONS, FINISHED, Pool, Proxy, refuse_here
+from epifuse.program.proxy import FINISHED, Pool, Proxy, refuse_here
 from epifuse.program.queries import Description, describe
+from epifuse.program.scalars import REWRITES, VALUES_FROM, is_run_time
 from epifuse.program.steps import (
     ACCUMULATOR,
     ARGUMENT,
     CAPTURE,
     FLOAT,
     INTEGER,
+    FixedFloat,
     Script,
     Step,
     StepError,
@@ -57,17 +59,8 @@ def _both(*names: str) -> list[Any]:
 
 
 _CONSTANT_TYPES = frozenset(
-    {type(None), type(...), int, torch.SymInt, str, torch.dtype, torch.layout, torch.memory_format}
-)
-# Here an integer, such as a step count or `acc.shape[0]`, is a run-time value as a float is.
-_ARITHMETIC = frozenset(
-    [
-        getattr(operator, prefix + name)
-        for name in ("add", "sub", "mul", "truediv")
-        for prefix in ("", "i")
-    ]
-    + [getattr(operator, name) for name in COMPARISONS]
-    + _both("add", "sub", "mul", "div", "tril", "triu", *COMPARISONS)
+    {type(None), type(...), int, torch.SymInt, str, FixedFloat}
+    | {torch.dtype, torch.layout, torch.memory_format}
 )
 _INTEGER_TYPES = (int, torch.SymInt)
 # The functions that return several tensors, and what each packs them in.
@@ -215,19 +208,25 @@ class Tape:
             )
         if is_grad_enabled() is not self._grad_mode:
             self._note_grad_mode()
+        if function in REWRITES:
+            function, args, kwargs = REWRITES[function](function, args, kwargs or {})
         encoded: list[Any] = []
         for item in args:
             if type(item) is Proxy and item.pool is self._pool:
                 encoded.append(item.reference)
-            elif type(item) in _INTEGER_TYPES and function in _ARITHMETIC and _is_modest(item):
-                self.numbers.append(item)
-                encoded.append(INTEGER)
+            elif type(item) in _INTEGER_TYPES and function in VALUES_FROM:
+                is_value = len(encoded) >= VALUES_FROM[function]
+                encoded.append(self._encode_integer(function, item) if is_value else item)
             else:
                 encoded.append(self._encode(item))
         keywords: tuple[tuple[str, Any], ...] = ()
         if kwargs:
             for name, item in kwargs.items():
-                keywords += ((name, item if type(item) in _CONSTANT_TYPES else self._encode(item)),)
+                if type(item) not in _CONSTANT_TYPES:
+                    item = self._encode(item)
+                elif type(item) in _INTEGER_TYPES and function in VALUES_FROM and name != "dim":
+                    item = self._encode_integer(function, item)
+                keywords += ((name, item),)
         proxy = self.append((function, tuple(encoded), keywords))
         return self._unpacked(proxy, _SEVERAL[function]) if function in _SEVERAL else proxy
 
@@ -244,6 +243,13 @@ class Tape:
         return pack(
             [self.append((operator.getitem, (proxy.reference, i), ())) for i in range(len(parts))]
         )
+
+    def _encode_integer(self, function: Any, integer: Any) -> Any:
+        """Encode an integer that `function` takes as a value, such as a bound or a step count."""
+        if not is_run_time(function, integer):
+            return integer
+        self.numbers.append(integer)
+        return INTEGER
 
     def _encode(self, item: Any) -> Any:
         kind = type(item)
@@ -391,11 +397,6 @@ class _FailingTape(Tape):
             name = "an argument" if step is ARGUMENT or step is CAPTURE else f"`{step_name(step)}`"
             refuse_here(name, self.error.reason, self.error.kind)
         return super().append(step)
-
-
-def _is_modest(integer: Any) -> bool:
-    """Run-time numbers travel as doubles."""
-    return type(integer) is not int or abs(integer) <= 2**53
 
 
 def _unheld_references() -> int:
