@@ -12,6 +12,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedte
 from epifuse.ops.backward import Held, Kept, Needs, run_saving
 from epifuse.ops.contraction import Products
 from epifuse.ops.custom_op import is_traced, plain_numbers
+from epifuse.ops.formats import WRAPPER_TYPES, unwrapped
 from epifuse.ops.forward import run_stages
 from epifuse.ops.link import Link, numbers_of, shares_of
 from epifuse.ops.routine import Tensors, repeated
@@ -63,12 +64,17 @@ class _Chain(NamedTuple):
 
     def is_differentiable(self, flags: Sequence[bool]) -> list[bool]:
         """For each of the chain's results."""
-        each = []
-        for link, needs in zip(self.links, self.needs(flags), strict=True):
-            reached = [own.is_floating_point for own in link.program.result_dtypes]
+        each: list[list[bool]] = []
+        for link, share in zip(self.links, shares_of(self.links, flags), strict=True):
+            needs = Needs.of(link, each[-1][:1] if each else share.lefts, share)
             if link.derivative and needs.are_traced(link):
-                reached = [*link.derivative.reached]
-            each.append([own and needs.any() for own in reached])
+                needed = needs.gradients(link.derivative)
+                each.append(
+                    [any(needed[at] for at in places) for places in link.derivative.reaches]
+                )
+            else:
+                dtypes = link.program.result_dtypes
+                each.append([dtype.is_floating_point and needs.any() for dtype in dtypes])
         return [each[-1][0], *(flag for own in each for flag in own[1:])]
 
     def saves_only_inputs(self, flags: Sequence[bool]) -> bool:
@@ -89,6 +95,7 @@ class _Saved:
     differentiable: list[bool]
     kept: list[Kept | None] | None  # None if it saved only its inputs
     counts: list[int]  # of the tensors that each stage holds
+    holds_wrappers: bool  # some of those tensors are QTensors or K-blocked weights
 
 
 def _forward(chain: _Chain, asked: Sequence[bool], tensors: Tensors) -> tuple[Tensors, _Saved]:
@@ -101,8 +108,22 @@ def _forward(chain: _Chain, asked: Sequence[bool], tensors: Tensors) -> tuple[Te
         held = [[None if place in buffers else own for place, own in enumerate(tensors)]]
     else:
         results, kept, held = chain.run_saving(tensors, flags)
-    saved = _Saved(flags, buffers, chain.is_differentiable(flags), kept, [*map(len, held)])
-    return results + [own for each in held for own in each], saved
+    to_save = [tensor for of_stage in held for tensor in of_stage]
+    holds_wrappers = any(type(tensor) in WRAPPER_TYPES for tensor in to_save)
+    differentiable, counts = chain.is_differentiable(flags), [*map(len, held)]
+    return results + to_save, _Saved(flags, buffers, differentiable, kept, counts, holds_wrappers)
+
+
+def _parts_to_check(to_save: Tensors) -> Tensors:
+    """The parts of saved QTensors and K-blocked weights, which are saved too.
+
+    Each part has a version counter of its own, and autograd checks only those of saved tensors.
+    Under saved-tensor hooks it checks none, and the hooks would copy each part a second time.
+    """
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # type: ignore[attr-defined]
+        return []
+    parts = unwrapped([tensor for tensor in to_save if type(tensor) in WRAPPER_TYPES])
+    return [part for part in parts if not part.is_inference()]
 
 
 def _backward(
@@ -135,7 +156,11 @@ class FusedMatmul(torch.autograd.Function):
         outcome, saved = _run(key, chain, [*tensors], functools.partial(_forward, chain, asked))
         ctx.chain, ctx.saved, ctx.buffers = chain, saved, [tensors[at] for at in saved.buffers]
         results = outcome[: len(saved.differentiable)]
-        ctx.save_for_backward(*outcome[len(results) :])
+        to_save = outcome[len(results) :]
+        ctx.held_count = len(to_save)
+        if saved.holds_wrappers:
+            to_save += _parts_to_check(to_save)
+        ctx.save_for_backward(*to_save)
         if False in saved.differentiable:
             pairs = zip(results, saved.differentiable, strict=True)
             ctx.mark_non_differentiable(*(result for result, flag in pairs if not flag))
@@ -151,7 +176,7 @@ class FusedMatmul(torch.autograd.Function):
                 "epifuse has no second derivatives, so its backward pass cannot run with "
                 "create_graph=True. Use PyTorch's own operations for this layer."
             )
-        tensors = [*ctx.saved_tensors, *ctx.buffers, *map(readable, cotangents)]
+        tensors = [*ctx.saved_tensors[: ctx.held_count], *ctx.buffers, *map(readable, cotangents)]
         ctx.maybe_clear_saved_tensors()
         edges = zip(ctx.saved.flags, ctx.next_functions, strict=True)
         flags = [flag and (node is None or _is_awaited(node)) for flag, (node, _) in edges]

@@ -163,7 +163,9 @@ class Kept:
             form = self.first_result._replace(dtype=torch.float32) if fed else self.first_result
             cotangents[0] = upstream.total(form, stage.config)
 
-        needed = needs.gradients(derivative)
+        arrived = [cotangent is not None for cotangent in cotangents]
+        arrived[0] |= fed is not None
+        needed = derivative.among_reached(needs.gradients(derivative), arrived)
         targets = [self.dtype] * count + self.tensor_dtypes
         given = Cotangents(
             derivative.first_cotangent,

@@ -40,7 +40,7 @@ from epifuse.plan.config import Config
 from epifuse.program.assembly import Assembly, assembled
 from epifuse.program.graph import Program
 from epifuse.program.grouping import check_differentiable, check_groupable
-from epifuse.program.record import Tape
+from epifuse.program.record import Surroundings, Tape
 from epifuse.program.symbols import example
 from epifuse.program.trace import Trace
 
@@ -188,6 +188,7 @@ def linked(
     """Unless it `draws` its seeds, the chain can only be planned."""
     checks.check_stages(stages)
     found = Linked(out_dtype, symbolic or is_traced(paired(a, stages[0].b)[:1]), draws)
+    tape = None
     for position, stage in enumerate(stages, 1):
         checks.check_options(stage.f, stage.args, stage.grad, config)
         operands = under_autocast(paired(a, stage.b))
@@ -195,7 +196,9 @@ def linked(
         if indices := stage_indices(stage):
             check_indices(indices, operands)
             rows = indices.row_count(operands[0])
-        tape = record(operands, _epilogue(stage), stage.args, rows, stage.window)
+        buffers = buffers_of(stage.grad, len(operands) // 2)
+        surroundings = Surroundings(tape, buffers, indices or ())
+        tape = record(operands, _epilogue(stage), stage.args, rows, stage.window, surroundings)
         if tape.crosses_rows and len(stages) == 1 and not (indices or stage.window):
             operands, tape, f = turned_if_fit(
                 operands, tape, _epilogue(stage), stage.args, stage.grad

@@ -14,7 +14,7 @@ from epifuse.ops.operands import sizes_under
 from epifuse.program.assembly import Assembly
 from epifuse.program.graph import Program, Window
 from epifuse.program.leaves import SEED_WORDS
-from epifuse.program.record import Tape
+from epifuse.program.record import ALONE, Surroundings, Tape
 from epifuse.program.steps import StepError
 from epifuse.program.trace import Trace, trace
 
@@ -31,9 +31,10 @@ def record(
     args: tuple[Any, ...],
     rows: Any = None,
     window: Window | None = None,
+    surroundings: Surroundings = ALONE,
 ) -> Tape:
     """A grouped product has its `rows` given."""
-    tape = Tape(operands, sizes_under(window), rows)
+    tape = Tape(operands, sizes_under(window), rows, surroundings)
     try:
         tape.run(epilogue, args)
     except StepError as error:

@@ -34,7 +34,7 @@ class Step(NamedTuple):
     program: Program | None
     products: tuple[int, ...]
     tensors: tuple[int, ...]
-    # For each gradient, its place among those tensors followed by the results. None if it is zero.
+    # For each gradient, its place among those tensors followed by the results, if it is wanted.
     places: tuple[int | None, ...]
     by_row: tuple[bool, ...]  # for each gradient, whether its rows are still to be summed
 
@@ -60,8 +60,7 @@ def backward_step(
 ) -> Step:
     """`dtypes` has one for each result that is wanted.
 
-    If it `shares`, a gradient may be a cotangent or another gradient, and one that is zero is left
-    out.
+    If it `shares`, a gradient may be a cotangent or another gradient.
     """
     program = _with_cotangents(program, cotangents)
     by_row, copies = (False,) * len(dtypes), [shares] * len(dtypes)
@@ -73,9 +72,7 @@ def backward_step(
     program = program.stored_as([own or torch.float32 for own in dtypes])
     sources: list[int | Result | None] = []
     for result, dtype, may_copy in zip(program.results, dtypes, copies, strict=True):
-        if not dtype or (
-            shares and result.pieces and all(_is_zero(program, p) for p in result.pieces)
-        ):
+        if not dtype:
             sources.append(None)
         else:
             copied = _copied_tensor(program, result) if may_copy else None
@@ -152,11 +149,7 @@ def _uncast(program: Program, index: int) -> Node:
     inner = node
     while inner.op == "cast" and inner.dtype in (node.dtype, torch.float32):
         inner = program.nodes[inner.operands[0]]
-    return inner if inner.dtype == node.dtype or inner.is_zero else node
-
-
-def _is_zero(program: Program, piece: Piece) -> bool:
-    return _uncast(program, piece.node).is_zero
+    return inner if inner.dtype == node.dtype else node
 
 
 def _copied_tensor(program: Program, result: Result) -> int | None:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +38,9 @@ class Derivative:
     """
 
     program: Program
-    reached: tuple[bool, ...]  # for each of the epilogue's results, whether it has a gradient
+    # For each of the epilogue's results, the places in `gradients` that autograd reaches from it.
+    # The Program cannot tell, since a gradient of zeros reads no cotangent.
+    reaches: tuple[tuple[int, ...], ...]
     # For each product, then each tensor. None if no result depends on it, or it was not wanted.
     gradients: tuple[Reference | None, ...]
     wanted: tuple[bool, ...]  # for each tensor
@@ -50,17 +53,22 @@ class Derivative:
 
     @cached_property
     def text(self) -> str:
-        fields = [self.program.text, self.reached, self.gradients, self.wanted, self.deferred]
+        fields = [self.program.text, self.reaches, self.gradients, self.wanted, self.deferred]
         return json.dumps([*fields, self.fixes_rows], separators=(",", ":"))
 
     @classmethod
     def from_text(cls, text: str) -> "Derivative":
-        program, reached, gradients, wanted, deferred, fixes_rows = frozen(json.loads(text))
+        program, reaches, gradients, wanted, deferred, fixes_rows = frozen(json.loads(text))
         calls = tuple(Deferred(*call) for call in deferred)
-        return cls(Program.from_text(program), reached, gradients, wanted, calls, fixes_rows)
+        return cls(Program.from_text(program), reaches, gradients, wanted, calls, fixes_rows)
 
     def __hash__(self) -> int:
         return hash(self.text)
+
+    def among_reached(self, needed: Sequence[bool], arrived: Sequence[bool]) -> tuple[bool, ...]:
+        """`needed`, without the gradients that none of the cotangents that `arrived` leads to."""
+        reached = {place for places in compress(self.reaches, arrived) for place in places}
+        return tuple(need and place in reached for place, need in enumerate(needed))
 
     def results_behind(self, needed: Sequence[bool]) -> list[int]:
         """The results from which the needed gradients follow."""
@@ -73,7 +81,7 @@ class Derivative:
     def finished(
         self, results: dict[int, torch.Tensor], needed: Sequence[bool], device: torch.device
     ) -> list[torch.Tensor | None]:
-        """The needed gradients, given the results behind them. One that is absent is zero."""
+        """The needed gradients, given the results behind them."""
         outcomes: list[Sequence[torch.Tensor]] = []
         decoded = partial(_decoded, results, outcomes, device)
         wanted = [own if need else None for own, need in zip(self.gradients, needed, strict=True)]

@@ -34,6 +34,7 @@ from epifuse.program.values import Value, is_axis, settled_roles
 
 # Their meaning depends on strides, which the traced tensors need not share with the real ones.
 _STRIDED = ("as_strided", "as_strided_scatter")
+_ENABLE_GRAD: Step = (set_grad_mode, ((bool, True), (bool, False)), ())
 
 
 def differentiate(
@@ -45,20 +46,37 @@ def differentiate(
     """Some operators turn out not to fit only once their results are asked for."""
 
     def attempt(defers_all: bool) -> Derivative:
-        lowering = _Differentiation(script, stand_ins, wanted)
-        return replay(lowering, lambda own: own.derivative(results, defers_all))
+        lowering = _Differentiation(script, stand_ins, (True,) * len(script.widths) + wanted)
+        return replay(lowering, lambda replayed: replayed.derivative(results, defers_all))
 
     with contextlib.suppress(StepError):
         return attempt(defers_all=False)
     return attempt(defers_all=True)
 
 
+def values_requiring_grad(script: Script, flags: tuple[bool, ...]) -> frozenset[int]:
+    """The steps whose values require grad, given a flag for each product and then each tensor."""
+
+    def finish(lowering: Lowering) -> frozenset[int]:
+        outcomes = enumerate(lowering.outcomes)
+        return frozenset(step for step, value in outcomes if getattr(value, "requires_grad", False))
+
+    # An `autograd.Function` turns grad mode off inside, but its results require grad all the same.
+    steps = tuple(_ENABLE_GRAD if _enters_function(step) else step for step in script.steps)
+    return replay(_Differentiation(script._replace(steps=steps), {}, flags), finish)
+
+
+def _enters_function(step: Step) -> bool:
+    return step[0] is set_grad_mode and step[1][1] == (bool, True)
+
+
 class _Differentiation(Lowering):
     def __init__(
-        self, script: Script, stand_ins: Mapping[int, float], wanted: tuple[bool, ...]
+        self, script: Script, stand_ins: Mapping[int, float], flags: tuple[bool, ...]
     ) -> None:
+        """`flags` says which of the products, and then of the tensors, require grad."""
         super().__init__(script, stand_ins)
-        self._wanted = wanted
+        self._flags = flags
         self._leaves: list[Tensor] = []
         self._in_backward = self._nested = self._counted_rows = self._fixes_rows = False
         self._results: list[Result] = []
@@ -72,13 +90,12 @@ class _Differentiation(Lowering):
             super().run()
 
     def _enter(self, tensor: Tensor) -> Tensor:
-        source = len(self._leaves) - len(self.script.widths)
-        self._leaves.append(tensor.requires_grad_(source < 0 or self._wanted[source]))
+        self._leaves.append(tensor.requires_grad_(self._flags[len(self._leaves)]))
         with self, torch.enable_grad():
             return tensor.clone()  # a leaf could not be changed in place
 
     def _call(self, step: Step, slots: Iterator[int]) -> Any:
-        if step[0] is set_grad_mode and step[1][1] == (bool, True):
+        if _enters_function(step):
             raise refuse(
                 "it is inside an `autograd.Function`, whose backward cannot be traced. Write the "
                 "gradient with `detach`, as in `x + (x.round() - x).detach()`"
@@ -105,15 +122,26 @@ class _Differentiation(Lowering):
             if self.outcomes[step].requires_grad:
                 outputs.append(self.outcomes[step])
                 cotangents.append(self._cotangent(source, self.value(outputs[-1]), defers_all))
+        reaches = tuple(self._leaves_behind(self.outcomes[step]) for step in results)
         gradients = tuple(map(self._encoded, self._gradients(outputs, cotangents)))
         program = Program((), (), script.widths).holding(self.builder, self._results)
         dims = (*tensor_dims(program, script), (leaves.SEED_WORDS,), *cotangent_dims)
-        reached = tuple(self.outcomes[step].requires_grad for step in results)
+        wanted = self._flags[len(script.widths) :]
         return Derivative(
-            *(replace(program, tensors=dims), reached, gradients, self._wanted),
+            *(replace(program, tensors=dims), reaches, gradients, wanted),
             (*self._calls,),
             self._fixes_rows,
         )
+
+    def _leaves_behind(self, result: Tensor) -> tuple[int, ...]:
+        """The places of the products and tensors that autograd reaches from a result."""
+        visited, pending = set(), [result.grad_fn]
+        while pending:
+            if (node := pending.pop()) is not None and node not in visited:
+                visited.add(node)
+                pending += (earlier for earlier, _ in node.next_functions)
+        reached = {id(node.variable) for node in visited if hasattr(node, "variable")}
+        return tuple(place for place, leaf in enumerate(self._leaves) if id(leaf) in reached)
 
     def _cotangent(self, source: int, result: Value, deferred: bool) -> Tensor:
         stored = TensorType(result.shape, torch.float32)

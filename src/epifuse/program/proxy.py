@@ -5,6 +5,7 @@ would on data. Making one takes microseconds, so proxies are kept in pools and u
 """
 
 import operator
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -33,6 +34,10 @@ _DATA_READS = (
     "__int__",
     "__array__",
 )
+_HOOK_METHODS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")
+# These modules of PyTorch, one of which `FlopCounterMode` uses, hook whatever requires grad only to
+# learn which module's backward pass is running. A fused module has no backward pass of its own.
+_MODULE_TRACKERS = ("torch.utils.module_tracker", "torch.distributed._tools.mod_tracker")
 _QUERIES = frozenset({torch.numel, torch.is_floating_point, torch.is_complex})
 _LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
@@ -142,6 +147,36 @@ def _new_tensor(self: Proxy, data: Any, dtype: Any = None, device: Any = None) -
     return torch.tensor(data, dtype=dtype or self.dtype, device=device or self.device)
 
 
+def _requires_grad(self: Proxy) -> bool:
+    if sys._getframe(1).f_globals.get("__name__") in _MODULE_TRACKERS:
+        return False
+    return self.pool.tape.requires_grad(self.reference[0])  # type: ignore[no-any-return]
+
+
+def _refuse_hook(subject: str) -> NoReturn:
+    refuse_here(
+        subject,
+        "the gradient of a value inside an epilogue exists only inside a kernel, where no hook can "
+        "see it. Run this part of the epilogue on the call's result instead",
+    )
+
+
+def _hook_method(name: str) -> Callable[..., NoReturn]:
+    def method(self: Proxy, *args: Any, **kwargs: Any) -> NoReturn:
+        if not self.requires_grad:
+            raise RuntimeError(f"Cannot call `{name}` on a tensor that does not require grad.")
+        _refuse_hook(f"`{name}`")
+
+    return method
+
+
+class _GradFn:
+    """The `grad_fn` of a proxy that requires grad. A module attaches its backward hooks to this."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        _refuse_hook("a module's backward hook, or another use of `grad_fn`")
+
+
 def _members() -> dict[str, Any]:
     """Direct methods are faster than PyTorch's way round through `__torch_function__`."""
     members: dict[str, Any] = {}
@@ -163,6 +198,7 @@ def _members() -> dict[str, Any]:
         function = torch.pow if name == "pow" else getattr(operator, f"__{name}__")
         members[f"__r{name}__"] = _reflected(function)
     members |= {name: _refused(name) for name in _DATA_READS}
+    members |= {name: _hook_method(name) for name in _HOOK_METHODS}
     members |= {
         name: _described(name, lambda self: torch.empty(self.shape, device="meta"))
         for name in _FROM_SHAPE
@@ -177,7 +213,11 @@ def _members() -> dict[str, Any]:
         "device": property(lambda self: self.pool.tape.watched_device()),
         "is_cuda": property(lambda self: self.device.type == "cuda"),
         "is_cpu": property(lambda self: self.device.type == "cpu"),
-        "requires_grad": False,
+        "requires_grad": property(_requires_grad, lambda self, flag: self.requires_grad_(flag)),
+        "grad_fn": property(lambda self: _GradFn() if self.requires_grad else None),
+        "is_leaf": property(lambda self: not self.requires_grad),
+        "grad": None,
+        "retains_grad": False,
         "is_nested": False,
         "is_sparse": False,
         "layout": torch.strided,

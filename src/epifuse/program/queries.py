@@ -1,4 +1,4 @@
-"""What an epilogue may ask of its values while it runs: shapes, dtypes, and how many there are."""
+"""What an epilogue may ask of its values while it runs: shapes, dtypes, counts, `requires_grad`."""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from epifuse.memo import Memo
+from epifuse.program.differentiate import values_requiring_grad
 from epifuse.program.graph import Dims
 from epifuse.program.lower import Lowering, replay
 from epifuse.program.steps import Script, StepError, TensorType, may_clamp_or_wrap, vast_rows
@@ -19,6 +20,7 @@ class Description(NamedTuple):
 
 
 _for_any_rows: Memo[Any] = Memo(1024)
+_requiring_grad: Memo[frozenset[int]] = Memo(1024)
 
 
 def describe(script: Script, step: int) -> tuple[Any, bool]:
@@ -44,6 +46,15 @@ def describe(script: Script, step: int) -> tuple[Any, bool]:
         if _described(vast, step) == found:
             return _for_any_rows.put(key, found), True
     return found, False
+
+
+def requires_grad(script: Script, flags: tuple[bool, ...], step: int) -> bool:
+    """Whether a step's value requires grad, given a flag for each product and then each tensor."""
+    key = script.steps, flags, tuple(tensor.dtype for tensor in script.tensors)
+    steps = _requiring_grad.get(key)
+    if steps is None:
+        steps = _requiring_grad.put(key, values_requiring_grad(script, flags))
+    return step in steps
 
 
 def _described(script: Script, step: int) -> Any:

@@ -6,13 +6,13 @@ on its identity, means that a changed closure or a fresh lambda is never stale a
 
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from sys import getrefcount
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch._C import _is_torch_function_enabled
 from torch.utils._pytree import tree_map_only
 
@@ -24,7 +24,7 @@ from epifuse.program.graph import Dims
 from epifuse.program.grouping import PerGroup
 from epifuse.program.positions import Positions
 from epifuse.program.proxy import FINISHED, Pool, Proxy, refuse_here
-from epifuse.program.queries import Description, describe
+from epifuse.program.queries import Description, describe, requires_grad
 from epifuse.program.scalars import REWRITES, VALUES_FROM, is_run_time
 from epifuse.program.steps import (
     ACCUMULATOR,
@@ -41,7 +41,7 @@ from epifuse.program.steps import (
     step_name,
 )
 from epifuse.program.symbols import example, same_size, with_sizes_marked
-from epifuse.program.watcher import Watcher, refuse_changed_capture
+from epifuse.program.watcher import Watcher, code_of, refuse_changed_tensor, write_free_code
 
 Sizes = tuple[tuple[Any, ...], tuple[Any, ...]]  # of the leading axes, and the products' widths
 
@@ -50,6 +50,17 @@ class _Described(NamedTuple):
     shape: tuple[Any, ...]
     dtype: torch.dtype
     dims: Dims
+
+
+class Surroundings(NamedTuple):
+    """The facts about a call that a stage's own operands and arguments do not show."""
+
+    previous: "Tape | None" = None  # the stage of a chain whose first result is this stage's A
+    buffers: Sequence[Any] = ()  # for each product, its `b_into` or None
+    indices: Sequence[Any] = ()  # of a grouped stage, with None for those that it lacks
+
+
+ALONE = Surroundings()
 
 
 def _both(*names: str) -> list[Any]:
@@ -74,6 +85,7 @@ _SEVERAL: dict[Any, Any] = {
 }
 _idle_pools: list[Pool] = []
 _descriptions: Memo[Any] = Memo(4096)
+_grad_flags: Memo[bool] = Memo(4096)
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 
 
@@ -83,7 +95,7 @@ class Tape:
     __slots__ = (
         *("_captured", "_grad_mode", "_operands", "_pool", "_positions", "_sizes_of", "_watcher"),
         *("assemblies", "crosses_rows", "numbers", "results", "single", "steps", "tensors"),
-        *("_rows", "per_group", "visible"),
+        *("_grad_mode_of_call", "_rows", "_surroundings", "_versions", "per_group", "visible"),
     )
 
     results: tuple[int, ...]  # the steps whose values were returned
@@ -96,20 +108,23 @@ class Tape:
         operands: list[torch.Tensor],
         sizes_of: Callable[[list[torch.Tensor]], Sizes],
         rows: Any = None,
+        surroundings: Surroundings = ALONE,
     ) -> None:
         """`operands` has an A and a B for each product. Few epilogues ask for the sizes.
 
         A grouped product is one matrix of so many `rows`.
         """
         self._operands, self._sizes_of, self._rows = operands, sizes_of, rows
+        self._surroundings = surroundings
         self.per_group: tuple[int, ...] = ()  # the tensors of which the epilogue sees one slice
         self.steps: list[Step] = []
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
-        self._captured: dict[int, tuple[tuple[int], torch.Tensor, int | None]] = {}
+        self._captured: dict[int, tuple[int]] = {}  # references to steps, by the tensor's id
+        self._versions: list[tuple[Tensor, int]] = []  # of the tensors, when they were first seen
         self._watcher: Watcher | None = None
         self._positions: Positions | None = None
-        self._grad_mode = is_grad_enabled()
+        self._grad_mode = self._grad_mode_of_call = is_grad_enabled()
         self.crosses_rows = False  # it quantises in blocks that only the transposed product holds
 
     def run(self, epilogue: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -122,7 +137,10 @@ class Tape:
             pool = Pool()
         self._pool, pool.tape = pool, self
         try:
-            self._finish(epilogue(*self._inputs(args)))
+            if write_free_code.get(id(code_of(epilogue))):
+                self._finish(epilogue(*self._inputs(args)))
+            else:
+                self._finish(self._run_watched(epilogue, self._inputs(args)))
         finally:
             pool.tape = FINISHED
             if self._watcher:
@@ -141,7 +159,28 @@ class Tape:
             inputs.append(self.append(ACCUMULATOR))
         for item in args:
             inputs.append(self.argument(item))
+        for tensor in self.tensors_read():
+            # An operand that is not a tensor is refused later, with a better message.
+            if isinstance(tensor, Tensor) and not tensor.is_inference():
+                self._versions.append((tensor, tensor._version))
         return inputs
+
+    def _run_watched(self, epilogue: Callable[..., Any], inputs: list[Any]) -> Any:
+        """Call an epilogue whose code has not yet been seen to run without a write."""
+        watcher = self._watcher = Watcher(self)
+        outcome, code = epilogue(*inputs), code_of(epilogue)
+        if not watcher.saw_write:
+            write_free_code.put(id(code), code)
+        return outcome
+
+    def tensors_read(self) -> list[torch.Tensor]:
+        """The tensors that the kernels of this stage, and of the stages before it, will read."""
+        tensors = self._operands + self.tensors
+        if self._surroundings is not ALONE:
+            previous, _, indices = self._surroundings
+            tensors += [index for index in indices if index is not None]
+            tensors += previous.tensors_read() if previous else []
+        return tensors
 
     def _finish(self, outcome: Any) -> None:
         if type(outcome) is Proxy and outcome.pool is self._pool:
@@ -157,9 +196,9 @@ class Tape:
                     "It must return a tensor or a tuple of them."
                 )
             self.results = tuple(self._encode(result)[0] for result in results)
-        for _, tensor, version in self._captured.values():
-            if version is not None and tensor._version != version:
-                refuse_changed_capture()
+        for tensor, version in self._versions:
+            if tensor._version != version:
+                refuse_changed_tensor()
 
     def outcome(self, results: list[torch.Tensor]) -> Any:
         """The results, as the epilogue returned them."""
@@ -284,15 +323,17 @@ class Tape:
 
     def _capture(self, tensor: torch.Tensor) -> tuple[int]:
         if id(tensor) not in self._captured:
-            version = None if tensor.is_inference() else tensor._version
-            if version is None:
+            if tensor.is_inference():
                 self.watch()
+            else:
+                self._versions.append((tensor, tensor._version))
             self.tensors.append(tensor)
-            self._captured[id(tensor)] = self.append(CAPTURE).reference, tensor, version
-        return self._captured[id(tensor)][0]
+            self._captured[id(tensor)] = self.append(CAPTURE).reference
+        return self._captured[id(tensor)]
 
     def watch(self) -> None:
         self._watcher = self._watcher or Watcher(self)
+        self._watcher.records_arange = True
 
     @property
     def device(self) -> torch.device:
@@ -326,6 +367,31 @@ class Tape:
 
     def dims_of(self, step: int) -> Dims:
         return self._one(step).dims
+
+    def requires_grad(self, step: int) -> bool:
+        """Whether that step's value would require grad now, had the epilogue run on tensors."""
+        if not self._grad_mode_of_call:
+            return False
+        flags = *self._products_require_grad(), *[tensor.requires_grad for tensor in self.tensors]
+        if True not in flags:
+            return False
+        key = step, *self.steps, flags, *[tensor.dtype for tensor in self.tensors]
+        try:
+            answer = _grad_flags.get(key)
+        except TypeError:  # symbols have no hash
+            return requires_grad(self.script(), flags, step)
+        if answer is None:
+            answer = _grad_flags.put(key, requires_grad(self.script(), flags, step))
+        return answer
+
+    def _products_require_grad(self) -> list[bool]:
+        previous, buffers, _ = self._surroundings
+        # In a later stage of a chain, A is a placeholder that carries no history.
+        inherited = previous is not None and previous.requires_grad(previous.results[0])
+        flags = [getattr(operand, "requires_grad", False) for operand in self._operands]
+        for source, buffer in enumerate(buffers):
+            flags[2 * source + 1] |= buffer is not None
+        return [inherited or a or b for a, b in zip(flags[::2], flags[1::2], strict=True)]
 
     def _source_of(self, step: int) -> int | None:
         places = [at for at, own in enumerate(self.steps) if own is ARGUMENT or own is CAPTURE]
@@ -379,7 +445,7 @@ class Tape:
         self, error: StepError, epilogue: Callable[..., Any], args: tuple[Any, ...]
     ) -> NoReturn:
         """Run the epilogue again, and raise `error` from the step that caused it."""
-        failing = _FailingTape(self._operands, self._sizes_of, self._rows)
+        failing = _FailingTape(self._operands, self._sizes_of, self._rows, self._surroundings)
         failing.error = error
         if error.step >= 0 and self.steps[error.step] is not ACCUMULATOR:
             failing.run(epilogue, args)
