@@ -17,6 +17,7 @@ from epifuse.ops.forward import run_stages
 from epifuse.ops.link import Link, numbers_of, shares_of
 from epifuse.ops.routine import Tensors, repeated
 from epifuse.plan.config import Config
+from epifuse.program.fp16_range import is_moderate
 
 
 class _Chain(NamedTuple):
@@ -120,7 +121,7 @@ def _parts_to_check(to_save: Tensors) -> Tensors:
     Each part has a version counter of its own, and autograd checks only those of saved tensors.
     Under saved-tensor hooks it checks none, and the hooks would copy each part a second time.
     """
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:  # type: ignore[attr-defined]
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
         return []
     parts = unwrapped([tensor for tensor in to_save if type(tensor) in WRAPPER_TYPES])
     return [part for part in parts if not part.is_inference()]
@@ -181,7 +182,9 @@ class FusedMatmul(torch.autograd.Function):
         edges = zip(ctx.saved.flags, ctx.next_functions, strict=True)
         flags = [flag and (node is None or _is_awaited(node)) for flag, (node, _) in edges]
         work = functools.partial(_backward, ctx.chain, ctx.saved, flags)
-        return None, *_run((ctx.saved, *flags), ctx.chain, tensors, work)[0]
+        # The size of a number decides whether an fp16 gradient takes a scale.
+        key = ctx.saved, *flags, *map(is_moderate, ctx.chain.numbers)
+        return None, *_run(key, ctx.chain, tensors, work)[0]
 
 
 def readable(cotangent: torch.Tensor | None) -> torch.Tensor | None:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from epifuse.formats.dtypes import without_fp64
-from epifuse.ops.contraction import Form, Products
+from epifuse.ops.contraction import Form, Gradient, Products, Term
 from epifuse.ops.link import Link, Share
 from epifuse.ops.operands import sizes_under, working_dtype
 from epifuse.ops.passes import ConvolutionPass, GroupedPass, Pass
 from epifuse.plan.config import Config
 from epifuse.program.backward import Cotangents, backward_step, can_be_fed
 from epifuse.program.derivative import RESULT, Derivative
+from epifuse.program.fp16_range import is_moderate, scaled_tensor
 from epifuse.program.graph import FED
 from epifuse.program.saving import Passes, split_passes
 
@@ -119,13 +120,16 @@ class Kept:
         stage = GroupedPass(*context, indices) if indices else Pass(*context)
         if self.link.window:
             stage = ConvolutionPass(*context, self.link.window, upstream.window)
-        gradients = self._through_epilogue(stage, held, cotangents, upstream, needs, numbers)
+        gradients, of_tensors = self._through_epilogue(
+            stage, held, cotangents, upstream, needs, numbers
+        )
         upstream.terms.clear()
         del held[2 * count :]
         lefts = [stage.products() for _ in set(self.link.a_places)]
-        for source, gradient in enumerate(gradients[:count]):
+        for source, gradient in enumerate(gradients):
             if gradient is not None and needs.lefts[source]:
-                term = stage.left_term(gradient, held[2 * source + 1], self.forms[2 * source])
+                b, form = held[2 * source + 1], self.forms[2 * source]
+                term = Term(stage.left_factors(gradient.values, b, form), gradient.scale)
                 lefts[self.link.a_places[source]].terms.append(term)
 
         def rights() -> list[torch.Tensor | None]:
@@ -138,7 +142,7 @@ class Kept:
             held.clear()
             return found
 
-        return Pulled(lefts, rights, gradients[count:])
+        return Pulled(lefts, rights, of_tensors)
 
     def _through_epilogue(
         self,
@@ -148,13 +152,19 @@ class Kept:
         upstream: Products,
         needs: Needs,
         numbers: Sequence[Any],
-    ) -> list[Any]:
+    ) -> tuple[list[Gradient | None], list[torch.Tensor | None]]:
         """The gradients of the products and of the epilogue's tensors."""
         derivative, passes, count = self.link.derivative, self.saving.passes, len(needs.lefts)
         assert derivative
+        arrived = [cotangent is not None for cotangent in cotangents]
+        arrived[0] |= bool(upstream.terms)
+        needed = derivative.among_reached(needs.gradients(derivative), arrived)
+        scaled = self._scaled_products(needed, arrived, numbers, stage.config)
         fed = None
+        # Finding a scale takes two passes, between which a fed gradient would wait in fp32.
         if (
             upstream.terms
+            and not scaled
             and self.saving.can_be_fed
             and stage.can_take(upstream, self.saving.recomputes)
         ):
@@ -163,26 +173,68 @@ class Kept:
             form = self.first_result._replace(dtype=torch.float32) if fed else self.first_result
             cotangents[0] = upstream.total(form, stage.config)
 
-        arrived = [cotangent is not None for cotangent in cotangents]
-        arrived[0] |= fed is not None
-        needed = derivative.among_reached(needs.gradients(derivative), arrived)
         targets = [self.dtype] * count + self.tensor_dtypes
         given = Cotangents(
             derivative.first_cotangent,
             tuple(None if own is None else own.dtype for own in cotangents),
             int(self.first_result.shape[-1]) if fed else None,
+            fed_is_scaled=bool(fed and fed.scales),
         )
         dtypes = _result_dtypes(derivative, passes, needed, tuple(targets))
         shares = not derivative.defers(needed)
-        step = backward_step(passes.backward, given, dtypes, shares, stage.grouped(passes.outputs))
+        # The kernel scales the gradients that it finishes. These are their places in its results.
+        places = {
+            source: passes.outputs.index(reference[1])
+            for source in scaled
+            if (reference := derivative.gradients[source]) and reference[0] == RESULT
+        }
+        grouped = stage.grouped(passes.outputs)
+        step = backward_step(passes.backward, given, dtypes, shares, grouped, (*places.values(),))
 
-        everything = held[2 * count :]
+        everything = held[2 * count :] + (fed.scales if fed else [])
         everything[given.first : given.first + len(cotangents)] = cotangents
-        pairs = (fed if own == FED else held[2 * own : 2 * own + 2] for own in step.products)
-        operands = [operand for pair in pairs for operand in pair or ()]
-        found = stage.run(step, operands, [everything[source] for source in step.tensors], numbers)
-        results = {i: own for i, own in zip(passes.outputs, found, strict=True) if own is not None}
-        return stage.finished(derivative.finished(results, needed, self.device), targets)
+        operands: list[Any] = []
+        for source in step.products:
+            operands += fed.factors if fed and source == FED else held[2 * source : 2 * source + 2]
+        stored = stage.run(step, operands, [everything[source] for source in step.tensors], numbers)
+        scales = dict(zip(places, stored[len(passes.outputs) :], strict=True))
+        results = dict(zip(passes.outputs, stored, strict=False))
+        gradients = derivative.finished(results, needed, self.device)
+        for source in scaled:
+            if source not in scales and (unscaled := gradients[source]) is not None:
+                gradients[source], scales[source] = scaled_tensor(unscaled)
+        gradients = stage.finished(gradients, targets)
+        of_products = [
+            None if values is None else Gradient(values, scales.get(source))
+            for source, values in enumerate(gradients[:count])
+        ]
+        return of_products, gradients[count:]
+
+    def _scaled_products(
+        self,
+        needed: Sequence[bool],
+        arrived: Sequence[bool],
+        numbers: Sequence[Any],
+        config: Config,
+    ) -> list[int]:
+        """The products whose gradients could leave fp16's range without a scale.
+
+        A scale depends on every row, which a batch-invariant gradient must not.
+        """
+        if self.dtype is not torch.float16 or config.batch_invariant:
+            return []
+        cotangent_dtypes = itertools.compress(self.link.program.result_dtypes, arrived)
+        has_wide_cotangent = any(dtype is not torch.float16 for dtype in cotangent_dtypes)
+        return [
+            source
+            for source, slots in enumerate(self.saving.passes.slope_numbers)
+            if needed[source]
+            and (
+                has_wide_cotangent
+                or slots is None
+                or not all(is_moderate(numbers[slot]) for slot in slots)
+            )
+        ]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """The products that give an operand's gradient."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,11 +12,12 @@ from epifuse.formats.k_blocked import KBlocked
 from epifuse.formats.parts import Outline
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.recipes import recipe_of
-from epifuse.ops.conv_gradients import input_gradient
+from epifuse.ops.conv_gradients import input_gradient, weight_gradient
 from epifuse.ops.custom_op import run_program
 from epifuse.ops.indices import Indices, grouped
 from epifuse.ops.operands import working_dtype
 from epifuse.ops.quantize import quantize_eagerly
+from epifuse.ops.routine import launched
 from epifuse.ops.rows import summed_by_index, summed_rows, taken_rows
 from epifuse.ops.stage import Narrowing
 from epifuse.plan.config import Config
@@ -41,17 +43,41 @@ class Form(NamedTuple):
         return cls(tuple(tensor.shape), by_columns, tensor.dtype)
 
 
+class Gradient(NamedTuple):
+    """A product's gradient, which is `values * scale`. Only fp16 ones may have a scale."""
+
+    values: torch.Tensor
+    scale: torch.Tensor | None
+
+
+class Term(NamedTuple):
+    """One backward product, and the scale of the Gradient that is one of its factors."""
+
+    factors: Factors
+    scale: torch.Tensor | None
+
+    @property
+    def scales(self) -> list[torch.Tensor]:
+        """The scale as the last tensors of a `product_program`."""
+        return [] if self.scale is None else [self.scale]
+
+
 class Products(NamedTuple):
     """Those whose sum is the gradient of an A."""
 
-    terms: list[Factors]
+    terms: list[Term]
     indices: Indices | None = None  # of a grouped stage
     keeps_groups: bool = False  # as in its Link
     window: Window | None = None  # of a convolution that is not a plain product
 
     def total(self, form: Form, config: Config) -> torch.Tensor:
         if self.window:
-            return input_gradient(*self.terms[0], self.window, form.shape, form.dtype, config)
+            factors, scale = self.terms[0]
+            if scale is None:
+                return input_gradient(*factors, self.window, form.shape, form.dtype, config)
+            launcher = functools.partial(_scaled_input_gradient, self.window, form, config)
+            gradient: torch.Tensor = launched(launcher, [*factors, scale], [])[0]
+            return gradient
         if self.indices is None:
             return summed_products(self.terms, form, config)
         offsets, gather, inverse, *_ = self.indices
@@ -59,9 +85,11 @@ class Products(NamedTuple):
         total: list[torch.Tensor] = []
         for number, term in enumerate(self.terms, 1):
             stored = wide if number == len(self.terms) else torch.float32
-            program = product_program(1, int(form.shape[-1]), stored, bool(total))
-            program, tensors = grouped(program, total, offsets)
-            total = run_program(program, [*term], tensors, [], config)
+            program = product_program(
+                1, int(form.shape[-1]), stored, adds=bool(total), scales=bool(term.scales)
+            )
+            program, tensors = grouped(program, total + term.scales, offsets)
+            total = run_program(program, [*term.factors], tensors, [], config)
         if inverse is not None:
             total = [summed_rows(total[0], inverse)]
         elif gather is not None:
@@ -69,8 +97,32 @@ class Products(NamedTuple):
         return total[0] if wide is form.dtype else total[0].to(form.dtype)
 
 
+def _scaled_input_gradient(
+    window: Window, form: Form, config: Config, tensors: list[torch.Tensor], *_: Any
+) -> list[torch.Tensor]:
+    """`input_gradient` of a Gradient that has a scale. A Launcher."""
+    values, taps, scale = tensors
+    total = input_gradient(values, taps, window, form.shape, torch.float32, config)
+    return [total.mul_(scale).to(form.dtype)]
+
+
+def scaled_weight_gradient(
+    window: Window,
+    config: Config,
+    tensors: list[torch.Tensor],
+    _numbers: Sequence[Any],
+    into: Sequence[torch.Tensor],
+) -> list[torch.Tensor]:
+    """`weight_gradient` of a Gradient that has a scale. A Launcher."""
+    a, values, scale = tensors
+    shape = values.shape[-1], *window.size, a.shape[-1] // window.groups
+    zeros = scale.new_zeros(shape).permute(1, 2, 3, 0)  # a channels-last weight
+    total = weight_gradient(a, values, window, config, zeros).mul_(scale)
+    return [into[0].add_(total) if into else total.to(a.dtype)]
+
+
 def group_sums(
-    factors: Factors,
+    term: Term,
     offsets: torch.Tensor,
     form: Form,
     config: Config,
@@ -78,10 +130,11 @@ def group_sums(
     adds: bool,
 ) -> torch.Tensor:
     """`left[rows].T @ right[rows]` for each group's rows, which may go to `out` or add to it."""
-    left, right = factors[::-1] if form.by_columns else factors
+    left, right = term.factors[::-1] if form.by_columns else term.factors
     outs = [] if out is None else [out.mT if form.by_columns else out]
-    program = product_program(2, int(right.shape[-1]), form.dtype, adds)
-    program, tensors = grouped(program, outs if adds else [], offsets, along_k=True)
+    program = product_program(2, int(right.shape[-1]), form.dtype, adds, scales=bool(term.scales))
+    addends = outs if adds else []
+    program, tensors = grouped(program, addends + term.scales, offsets, along_k=True)
     (total,) = run_program(program, [left.mT, right], tensors, [], config, outs)
     return total.mT if form.by_columns else total
 
@@ -94,7 +147,8 @@ def group_sums_in_parts(
     into: Sequence[torch.Tensor],
 ) -> list[torch.Tensor]:
     """`group_sums` of gathered rows, of which it copies some columns at a time. A Launcher."""
-    a, gather, gradient, offsets = tensors
+    a, gather, gradient, offsets, *scales = tensors
+    scale = scales[0] if scales else None
     if into:
         total = into[0]
     elif form.by_columns:
@@ -104,7 +158,7 @@ def group_sums_in_parts(
     for start in range(0, a.shape[1], PART_COLS):
         part = slice(start, start + PART_COLS)
         rows = taken_rows(a[:, part], gather)
-        group_sums((rows, gradient), offsets, form, config, total[:, part], bool(into))
+        group_sums(Term((rows, gradient), scale), offsets, form, config, total[:, part], bool(into))
         del rows  # before the next part is copied
     return [total]
 
@@ -137,26 +191,28 @@ def narrowed(term: Factors, form: Form, narrowing: Narrowing | None) -> Factors:
 
 
 def summed_products(
-    terms: Sequence[Factors], form: Form, config: Config, into: torch.Tensor | None = None
+    terms: Sequence[Term], form: Form, config: Config, into: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Summed over the terms in fp32, and over the batch axes that `form` broadcasts along.
 
     With `into`, the sum is added to that tensor in place.
     """
     if form.by_columns:
-        swapped = [(right.mT, left.mT) for left, right in terms]
+        swapped = [Term((right.mT, left.mT), scale) for (left, right), scale in terms]
         turned = Form(turned_shape(form.shape), False, form.dtype)
         return summed_products(swapped, turned, config, None if into is None else into.mT).mT
     total = into
     for number, term in enumerate(terms, 1):
-        left, right = _folded(*term, form.shape)
+        left, right = _folded(*term.factors, form.shape)
         rank, stored = max(left.dim(), right.dim()) - 1, form.dtype
         if number < len(terms):
             stored = torch.float32
-        program = product_program(rank, int(form.shape[-1]), stored, total is not None)
+        program = product_program(
+            rank, int(form.shape[-1]), stored, adds=total is not None, scales=bool(term.scales)
+        )
         addends = [] if total is None else [_with_rank(total, rank + 1)]
         outs = addends if into is not None else []
-        (total,) = run_program(program, [left, right], addends, [], config, outs)
+        (total,) = run_program(program, [left, right], addends + term.scales, [], config, outs)
     assert total is not None
     return _with_rank(total, len(form.shape))
 

@@ -13,10 +13,13 @@ from epifuse.ops.contraction import (
     PART_COLS,
     Factors,
     Form,
+    Gradient,
     Products,
+    Term,
     group_sums,
     group_sums_in_parts,
     narrowed,
+    scaled_weight_gradient,
     summed_products,
     transposed,
 )
@@ -53,7 +56,7 @@ class Pass:
 
     def can_take(self, upstream: Products, recomputes: bool) -> bool:
         """The last product must have this stage's rows, and pair with any it computes again."""
-        fed = upstream.terms[-1]
+        fed = upstream.terms[-1].factors
         same_rows = self.first_result.shape[:-1] == self.rows == fed[0].shape[:-1]
         return not upstream.indices and self._pairs_with(fed) and same_rows
 
@@ -80,11 +83,12 @@ class Pass:
             for own, dtype in zip(gradients, dtypes, strict=False)
         ]
 
-    def right_gradient(self, a: Tensor, gradient: Tensor, form: Form, into: Any) -> Tensor:
-        term = narrowed((transposed(a, self.dtype), gradient), form, self.link.narrowing)
+    def right_gradient(self, a: Tensor, gradient: Gradient, form: Form, into: Any) -> Tensor:
+        factors = narrowed((transposed(a, self.dtype), gradient.values), form, self.link.narrowing)
+        term = Term(factors, gradient.scale)
         return summed_products([term], form, _without_invariance(self.config), into)
 
-    def left_term(self, gradient: Tensor, b: Tensor, form: Form) -> Factors:
+    def left_factors(self, gradient: Tensor, b: Tensor, form: Form) -> Factors:
         return narrowed((gradient, transposed(b, self.dtype)), form, self.link.narrowing)
 
 
@@ -98,7 +102,7 @@ class GroupedPass(Pass):
         return Products([], self.indices, self.link.keeps_groups)
 
     def can_take(self, upstream: Products, recomputes: bool) -> bool:
-        return upstream.keeps_groups and self._pairs_with(upstream.terms[-1])
+        return upstream.keeps_groups and self._pairs_with(upstream.terms[-1].factors)
 
     def grouped(self, outputs: Sequence[int]) -> Grouped:
         derivative, count = self.link.derivative, len(self.link.a_places)
@@ -151,11 +155,13 @@ class GroupedPass(Pass):
                 gradients[place] = sums.view((*sums.shape[: int(per_group)], *own.terms.shape[1:]))
         return super().finished(gradients, dtypes)
 
-    def right_gradient(self, a: Tensor, gradient: Tensor, form: Form, into: Any) -> Tensor:
+    def right_gradient(self, a: Tensor, gradient: Gradient, form: Form, into: Any) -> Tensor:
         offsets, gather, config = *self.indices[:2], _without_invariance(self.config)
-        if gather is not None and self._copies_in_parts(a, gradient):
+        values, scale = gradient
+        if gather is not None and self._copies_in_parts(a, values):
             launcher = functools.partial(group_sums_in_parts, form, config)
-            tensors, outs = [a, gather, gradient, offsets], [] if into is None else [into]
+            tensors, outs = [a, gather, values, offsets], [] if into is None else [into]
+            tensors += [] if scale is None else [scale]
             total: Tensor = launched(launcher, tensors, [], outs)[0]
             return total
         if self._taken is None or self._taken[0] is not a:
@@ -163,7 +169,8 @@ class GroupedPass(Pass):
             rows = a.dequantize(self.dtype) if isinstance(a, QTensor) else a
             rows = rows.to(self.dtype) if is_narrow(rows) else rows
             self._taken = a, rows if gather is None else taken_rows(rows, gather)
-        return group_sums((self._taken[1], gradient), offsets, form, config, into, into is not None)
+        term = Term((self._taken[1], values), scale)
+        return group_sums(term, offsets, form, config, into, adds=into is not None)
 
     def _copies_in_parts(self, a: Tensor, gradient: Tensor) -> bool:
         """Whether the copy of A's rows is large enough to make in parts, to save memory.
@@ -206,12 +213,19 @@ class ConvolutionPass(Pass):
             values = values + run_program(program, operands, values, numbers, self.config)
         return [None if place is None else values[place] for place in step.places]
 
-    def right_gradient(self, a: Tensor, gradient: Tensor, form: Form, into: Any) -> Tensor:
+    def right_gradient(self, a: Tensor, gradient: Gradient, form: Form, into: Any) -> Tensor:
         if self.window.is_pointwise:
             return super().right_gradient(a, gradient, form, into)
-        return weight_gradient(a, gradient, self.window, _without_invariance(self.config), into)
+        (values, scale), config = gradient, _without_invariance(self.config)
+        if scale is None:
+            return weight_gradient(a, values, self.window, config, into)
+        launcher = functools.partial(scaled_weight_gradient, self.window, config)
+        total: Tensor = launched(launcher, [a, values, scale], [], [] if into is None else [into])[
+            0
+        ]
+        return total
 
-    def left_term(self, gradient: Tensor, b: Tensor, form: Form) -> Factors:
+    def left_factors(self, gradient: Tensor, b: Tensor, form: Form) -> Factors:
         return gradient, turned_taps(b, self.window.groups)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from epifuse.program.columns import Columns
 from epifuse.program.cuts import cut_results
+from epifuse.program.fp16_range import scaled_as_a_whole
 from epifuse.program.graph import COLUMNS, FED, Builder, Node, Piece, Program, Result, descendants
 from epifuse.program.grouping import with_terms_by_row
 
@@ -17,6 +18,7 @@ class Cotangents(NamedTuple):
     first: int  # their place among the Program's tensors
     dtypes: tuple[torch.dtype | None, ...]  # None for one that has not come
     fed_width: int | None = None  # if a product of this width is added to the first
+    fed_is_scaled: bool = False  # that product has a scale, which follows the Program's tensors
 
 
 class Grouped(NamedTuple):
@@ -57,10 +59,12 @@ def backward_step(
     dtypes: tuple[torch.dtype | None, ...],
     shares: bool,
     grouped: Grouped | None = None,
+    scaled: tuple[int, ...] = (),
 ) -> Step:
     """`dtypes` has one for each result that is wanted.
 
-    If it `shares`, a gradient may be a cotangent or another gradient.
+    If it `shares`, a gradient may be a cotangent or another gradient. The results that are `scaled`
+    are each divided by a power of two, and those scales follow the gradients.
     """
     program = _with_cotangents(program, cotangents)
     by_row, copies = (False,) * len(dtypes), [shares] * len(dtypes)
@@ -69,6 +73,14 @@ def backward_step(
         # A cotangent's rows past the last group are not zeros, so it serves only unread there.
         unread = zip(grouped.of_products, by_row, strict=True)
         copies = [shares and any(flags) for flags in unread]
+    if scaled:
+        # Terms that are still to be summed have no scale, so they need fp32's range.
+        pairs = zip(dtypes, by_row, strict=True)
+        dtypes = tuple(torch.float32 if dtype and unsummed else dtype for dtype, unsummed in pairs)
+        program = _with_scales(program, scaled)
+        dtypes += (torch.float32,) * len(scaled)
+        by_row += (False,) * len(scaled)
+        copies += [False] * len(scaled)
     program = program.stored_as([own or torch.float32 for own in dtypes])
     sources: list[int | Result | None] = []
     for result, dtype, may_copy in zip(program.results, dtypes, copies, strict=True):
@@ -96,6 +108,20 @@ def backward_step(
     return Step(compact, tuple(products), tuple(tensors), tuple(places), by_row)
 
 
+def _with_scales(program: Program, scaled: Sequence[int]) -> Program:
+    builder, results = Builder(program.nodes), list(program.results)
+    for place in scaled:
+        results[place], scale = scaled_as_a_whole(builder, results[place])
+        results.append(scale)
+    return program.holding(builder, results)
+
+
+def _times_scale(builder: Builder, product: int, source: int) -> int:
+    """The product times the fp32 tensor `source`, which has no dimensions."""
+    scale = builder.add(Node("input", torch.float32, source=source))
+    return builder.apply("mul", torch.float32, product, scale)
+
+
 def _for_groups(
     program: Program,
     cotangents: Cotangents,
@@ -115,7 +141,7 @@ def _for_groups(
 
 
 def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:
-    first, dtypes, fed_width = cotangents
+    first, dtypes, fed_width, fed_is_scaled = cotangents
     sources = range(first, first + len(dtypes))
     present = {source for source, dtype in zip(sources, dtypes, strict=True) if dtype}
     present |= set() if fed_width is None else {first}
@@ -130,7 +156,10 @@ def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:
         if node.op == "input" and node.source in sources:
             terms = []
             if node.source == first and fed_width is not None:
-                terms.append(builder.add(Node.reading("acc", node.dtype, node.columns, source=FED)))
+                fed = builder.add(Node.reading("acc", node.dtype, node.columns, source=FED))
+                terms.append(
+                    _times_scale(builder, fed, len(program.tensors)) if fed_is_scaled else fed
+                )
             if dtype := dtypes[node.source - first]:
                 terms.append(builder.cast(builder.add(node._replace(dtype=dtype)), node.dtype))
             return terms[0] if len(terms) == 1 else builder.apply("add", node.dtype, *terms)
@@ -140,7 +169,8 @@ def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:
                 return (terms or node.operands)[0]
         return builder.add(node)
 
-    return program.rewritten(rewrite)
+    tensors = (*program.tensors, ()) if fed_is_scaled else program.tensors
+    return replace(program.rewritten(rewrite), tensors=tensors)
 
 
 def _uncast(program: Program, index: int) -> Node:
@@ -178,12 +208,20 @@ def _renumbered(
 
 
 @functools.lru_cache(maxsize=1024)
-def product_program(rank: int, width: int, dtype: torch.dtype, adds: bool) -> Program:
-    """A product with `rank` leading axes, which perhaps `adds` an fp32 tensor of its shape."""
+def product_program(
+    rank: int, width: int, dtype: torch.dtype, adds: bool, scales: bool = False
+) -> Program:
+    """A product with `rank` leading axes, which perhaps `adds` an fp32 tensor of its shape.
+
+    If it `scales`, the product is first multiplied by its last tensor, an fp32 scalar.
+    """
     builder, whole, axes = Builder(), Columns.run(width), tuple(range(-rank - 1, -1))
     node = builder.add(Node.reading("acc", torch.float32, whole, source=0))
+    if scales:
+        node = _times_scale(builder, node, source=int(adds))
     if adds:
         addend = Node.reading("input", torch.float32, whole, source=0, axes=(*axes, COLUMNS))
         node = builder.apply("add", torch.float32, node, builder.add(addend))
     result = Result((*axes, width), dtype, (Piece(builder.cast(node, dtype), whole),) * (width > 0))
-    return Program((), (), (width,), (result.dims,) * adds).holding(builder, [result])
+    tensors = ([result.dims] if adds else []) + ([()] if scales else [])
+    return Program((), (), (width,), tuple(tensors)).holding(builder, [result])

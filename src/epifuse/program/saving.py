@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from epifuse.program import fp16_range
 from epifuse.program.columns import Columns
 from epifuse.program.cuts import cut_results
-from epifuse.program.derivative import Derivative
+from epifuse.program.derivative import RESULT, Derivative
 from epifuse.program.graph import (
     COLUMNS,
     REDUCTIONS,
@@ -37,6 +38,8 @@ class Passes(NamedTuple):
     forward: Program  # its results are the epilogue's, and then what is saved
     backward: Program  # its tensors are the Derivative's, and then what is saved
     outputs: tuple[int, ...]  # which of the Derivative's results the backward one has
+    # For each product, the numbers that scale its gradient, as `numbers_in_slope` gives them.
+    slope_numbers: tuple[frozenset[int] | None, ...]
 
 
 def split_passes(
@@ -64,7 +67,13 @@ def split_passes(
     forward = whole.holding(saver.forward, cut_results(saver.forward, results + saver.saved))
     tensors = (*joint.tensors, *(own.dims for own in saver.saved))
     backward = replace(joint, tensors=tensors, results=tuple(gradients))
-    return Passes(forward, backward.rewritten(saver.restored), tuple(outputs))
+    slope_numbers = tuple(
+        fp16_range.numbers_in_slope(joint.nodes, joint.results[gradient[1]], saver.from_cotangent)
+        if gradient and gradient[0] == RESULT
+        else None
+        for gradient in derivative.gradients[: len(joint.widths)]
+    )
+    return Passes(forward, backward.rewritten(saver.restored), tuple(outputs), slope_numbers)
 
 
 class _Saver:
@@ -77,6 +86,9 @@ class _Saver:
         # For each node that the backward pass reads instead: which saved result, and its columns.
         self.homes: dict[int, tuple[int, Columns]] = {}
         self.packed: set[int] = set()
+        # For each node that is saved with scales, the columns that share one. The scales' exponents
+        # are the next saved result.
+        self.blocks: dict[int, int] = {}
         self.from_product = descendants(self.nodes, lambda node: node.op == "acc")
         self.from_cotangent = descendants(
             self.nodes,
@@ -105,9 +117,15 @@ class _Saver:
             dtype = torch.float32
         chosen, spans = self._pre_activations(unsaved), self._spans(unsaved)
         if sum(self.nodes[index].width for index in chosen) <= sum(own.width for own in spans):
+            live = set(ancestors(self.nodes, self.roots, {*self.homes, *chosen})) - set(self.homes)
             for index in chosen:
-                self._save(index, self.forward.cast(index, dtype))
+                if dtype != torch.float16 or fp16_range.fits_unscaled(self.nodes, index, live):
+                    self._save(index, self.forward.cast(index, dtype))
+                else:
+                    self._save_scaled(index)
             return
+        if dtype == torch.float16:  # the reads of a span need not follow blocks of columns
+            dtype = torch.float32
         for span in spans:
             self._keep(self.forward.cast(self.forward.add(span), dtype))
             for index in (index for index in unsaved if _is_within(self.nodes[index], span)):
@@ -122,6 +140,17 @@ class _Saver:
     def _save(self, index: int, value: int) -> None:
         self.homes[index] = len(self.saved), Columns.run(self.nodes[index].width)
         self._keep(value)
+
+    def _save_scaled(self, index: int) -> None:
+        """Save a value of any size as fp16 with a scale for each block, or else as fp32."""
+        value = self.forward.cast(index, torch.float32)
+        if (block := fp16_range.block_width(self.nodes[index].width)) is None:
+            self._save(index, value)
+            return
+        scaled, exponents = fp16_range.scaled_by_blocks(self.forward, value, block)
+        self.blocks[index] = block
+        self._save(index, scaled)
+        self._keep(exponents)
 
     def _save_rankings(self) -> None:
         over_rows = descendants(self.nodes, lambda node: node.op in REDUCTIONS and bool(node.axes))
@@ -215,14 +244,21 @@ class _Saver:
     def stored(self, pieces: Sequence[Piece], dtype: torch.dtype) -> tuple[Piece, ...]:
         return tuple(Piece(self.forward.store(node, dtype), columns) for node, columns in pieces)
 
+    def _read(self, builder: Builder, place: int, columns: Columns) -> int:
+        fields = {"source": self.first_source + place, "axes": (*self.axes, COLUMNS)}
+        return builder.add(Node.reading("input", self.saved[place].dtype, columns, **fields))
+
     def restored(self, builder: Builder, index: int, node: Node) -> int:
         if index not in self.homes:
             return builder.add(node)
         place, columns = self.homes[index]
-        fields = {"source": self.first_source + place, "axes": (*self.axes, COLUMNS)}
         if index in self.packed:
             columns = Columns.fit(np.arange(node.width) // _BYTE_BITS)
-        read = builder.add(Node.reading("input", self.saved[place].dtype, columns, **fields))
+        read = self._read(builder, place, columns)
+        if index in self.blocks:
+            blocks = fp16_range.blocks_of_columns(node.width, self.blocks[index])
+            scale = fp16_range.power_of_two(builder, self._read(builder, place + 1, blocks))
+            read = builder.apply("mul", torch.float32, builder.cast(read, torch.float32), scale)
         if index not in self.packed:
             return builder.cast(read, node.dtype)
         bits = builder.cast(read, torch.int32), _own_bit(builder, node.width)
