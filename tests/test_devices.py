@@ -97,7 +97,7 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx(monkeypatch, arch, target):
 
 
 def test_the_driver_compiles_that_ptx(hopper, monkeypatch):
-    monkeypatch.setattr(compiler, "supported_capabilities", lambda: (80, 86))
+    monkeypatch.setattr(compiler, "_target", lambda _: "compute_90")
     # No other test has loaded a kernel with this constant.
     library = dataclasses.replace(hopper, route="library")
     library.check(*hopper.operands(), lambda acc: acc.abs().pow(1.0625).amax(-1) > 2.75)

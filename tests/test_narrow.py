@@ -310,7 +310,7 @@ def test_weights_of_any_size(target, kind, m):
     """Each column has a size of its own, and then all of them have one."""
     a, blocks = operand(target, (m, 2048), BF16), 2048 // kind[1]
     by_column = torch.arange(-126, 110, device=target.device)[:, None].expand(-1, blocks)
-    for exponents in (by_column, *(by_column * 0 + size for size in (-101, -100, -70, 8, 9, 64))):
+    for exponents in (by_column, *(by_column * 0 + size for size in (-70, -56, -48, 8, 9, 64))):
         assert_exact(target, a, _with_scale_exponents(target, kind, exponents))
 
 

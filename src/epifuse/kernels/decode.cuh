@@ -181,10 +181,9 @@ template <class Kind, class T, class Scale, class Zero> struct Decoder {
   static constexpr int TINY_EXPONENT = Kind::template TINY_EXPONENT<T>, SHRINKING = 14;
   static constexpr bool SHRINKS =
       same_type<T, bf16> && TINY_EXPONENT && SCALED && IN_HALVES && SCALE_FITS;
-  // Shrinking is exact for scales from 2^LEAST_EXPONENT to below 2^END_EXPONENT, which include
-  // every e4m3 scale. A main loop that meets any other grows its sums, and goes on without
-  // shrinking.
-  static constexpr int LEAST_EXPONENT = -100, END_EXPONENT = 128 - TINY_EXPONENT + SHRINKING;
+  // Shrinking is exact for the scales of the 64 binades below 2^END_EXPONENT, which include every
+  // e4m3 scale. A main loop that meets any other grows its sums, and goes on without shrinking.
+  static constexpr int END_EXPONENT = 128 - TINY_EXPONENT + SHRINKING;
   static constexpr bool CHECKS_SCALES = SHRINKS && !same_type<Scale, e4m3>;
 
   const Kind element{};
@@ -195,25 +194,18 @@ template <class Kind, class T, class Scale, class Zero> struct Decoder {
       sums.values[i / Sums::SLAB_VALUES][i % Sums::SLAB_VALUES] *= float(1 << SHRINKING);
   }
 
-  // Whether shrinking is exact for all the scales in these words, each of which has `Run` of them.
-  // It compares two exponents at a time, in the upper bytes of a word's halves.
-  template <int Run, int Rows, int Words>
-  static DEV bool can_shrink(const u32 (&words)[Rows][Words]) {
-    constexpr u32 LEAST = (127 + LEAST_EXPONENT << 8) * BOTH_HALVES;
-    constexpr u32 MOST = ((127 + END_EXPONENT << 8) - 1) * BOTH_HALVES;
-    u32 least = LEAST, most = MOST;
+  // Whether shrinking is exact for all the scales that a lane of the `BlockStream` holds. Counted
+  // from the lowest of the 64 binades, a good exponent has neither of its upper two bits set. Only
+  // a bad one borrows from its neighbour, so one subtraction serves all the scales in a word.
+  template <class Stream> static DEV bool can_shrink(const Stream& stream) {
+    constexpr int USED_BITS = 8 * sizeof(Scale) * Stream::RUN;
+    constexpr u32 ONES = same_type<Scale, bf16> ? BOTH_HALVES << 7 : 0x01010101;
+    u32 offsets = 0;
 #pragma unroll
-    for (int i = 0; i < Rows * Words; ++i)
+    for (const auto& row : stream.held.words)
 #pragma unroll
-      for (int first = 0; first < Run; first += 2) {
-        const u32 word = words[i / Words][i % Words];
-        const u32 exponents = same_type<Scale, bf16>
-                                  ? (Run == 1 ? word * BOTH_HALVES : word) << 1
-                                  : __byte_perm(word, 0, first * 0x1111 + (Run > 1) * 0x1100);
-        asm("min.u16x2 %0, %0, %1;" : "+r"(least) : "r"(exponents));
-        asm("max.u16x2 %0, %0, %1;" : "+r"(most) : "r"(exponents));
-      }
-    return least == LEAST && most == MOST;
+      for (const u32 word : row) offsets |= word - (127 + END_EXPONENT - 64) * ONES;
+    return !(offsets & 0xC0 * ONES & ~0u >> (32 - USED_BITS));
   }
 
   static DEV u32 times_power_of_two(Scale scale, int exponent, float weight = 1) {

@@ -76,17 +76,17 @@ struct DecodingMainLoop {
     const CodeReader<Coded, Decode::BITS> reader(first, thread.lane);
     const Decode decoder{};
     u32 previous = 0;
-    int step = steps.begin;
+    int step = steps.begin, end = steps.end;
+    // The warps of a warpgroup must issue the same wgmma instructions, so they decide together.
+    const auto check_scales_from = [&](int next_step) {
+      if constexpr (Shrunk && Decode::CHECKS_SCALES)
+        if (any_in_warpgroup(thread.consumer(), !Decode::can_shrink(scale_stream))) end = next_step;
+    };
+    check_scales_from(step);
     sums.pin();
 
 #pragma unroll 1
-    for (; step < steps.end; ++step, position.advance()) {
-      // The warps of a warpgroup must issue the same wgmma instructions, so they decide together.
-      if constexpr (Shrunk && Decode::CHECKS_SCALES)
-        if (scale_stream.is_refilled(step) &&
-            any_in_warpgroup(thread.consumer(), !Decode::template can_shrink<scale_stream.RUN>(
-                                                    scale_stream.held.words)))
-          break;
+    for (; step < end; ++step, position.advance()) {
       const u32 stage = Ring::offset(position.slot);
       const u64 wide = Swapped ? A::descriptor(stage) + A::distance(thread.a_start(), 0)
                                : B::descriptor(stage + A::BYTES);
@@ -100,9 +100,10 @@ struct DecodingMainLoop {
       };
       const auto scale = scale_stream.own(step);
       const auto zero = zero_stream.own(step);
-      scale_stream.finish(step);
-      zero_stream.finish(step);
+      // A proxy fence waits for loads in flight, so the streams fetch after it.
       Ring::wait_for_wgmma_operands(position);
+      scale_stream.finish(step, [&] { check_scales_from(step + 1); });
+      zero_stream.finish(step);
       Words ahead = read(0);
 #pragma unroll
       for (int group = 0; group < Words::COUNT; ++group) {

@@ -58,18 +58,19 @@ template <class Ring, class A, class B, class Decode> struct FewRowsMainLoop {
         layer * A::LAYER_BYTES + line * A::LINE_BYTES + (first_k % LANE_K * 2 ^ line * 16);
     const u32 b_start = A::BYTES + first * B::LINE_BYTES + (first_k / 2 ^ line * 16);
 
-    int step = steps.begin;
-#pragma unroll 1
-    for (; step < steps.end; ++step, position.advance()) {
+    int step = steps.begin, end = steps.end;
+    const auto check_scales_from = [&](int next_step) {
       if constexpr (Shrunk && Decode::CHECKS_SCALES)
-        if (scale_stream.is_refilled(step) &&
-            !__all_sync(ALL_LANES,
-                        Decode::template can_shrink<scale_stream.RUN>(scale_stream.held.words)))
-          break;
+        if (!__all_sync(ALL_LANES, Decode::can_shrink(scale_stream))) end = next_step;
+    };
+    check_scales_from(step);
+
+#pragma unroll 1
+    for (; step < end; ++step, position.advance()) {
       const u32 stage = Ring::offset(position.slot);
       const auto scale = scale_stream.own(step);
       const auto zero = zero_stream.own(step);
-      scale_stream.finish(step);
+      scale_stream.finish(step, [&] { check_scales_from(step + 1); });
       zero_stream.finish(step);
       Ring::wait_until_full(position);
 #pragma unroll

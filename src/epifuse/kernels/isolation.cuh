@@ -6,7 +6,6 @@
 // alone.
 #pragma once
 
-#include "mainloop.cuh"
 #include "numbers.cuh"
 #include "unfold.cuh"
 
@@ -33,17 +32,17 @@ template <class Tile, class T, bool Swapped> struct GroupIsolation {
     const auto sum = [&](int i) -> float& {
       return sums.values[i / Sums::SLAB_VALUES][i % Sums::SLAB_VALUES];
     };
-    bool has_nan = false;
+    // A multiply-add passes on a NaN in either of two sums. A false alarm costs only time.
+    float probes[4] = {};
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) has_nan |= sum(i) != sum(i);
-    if (!__any_sync(ALL_LANES, has_nan)) return;
+    for (int i = 0; i < COUNT; i += 2)
+      probes[i / 2 % 4] = fmaf(sum(i), sum(i + 1), probes[i / 2 % 4]);
+    const float probe = probes[0] + probes[1] + (probes[2] + probes[3]);
+    if (!__any_sync(ALL_LANES, probe != probe)) return;
 
     u32 nan_bits[WORDS] = {};
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      pin(sum(i));  // or the test above would keep a predicate for every sum
-      nan_bits[i / 32] |= u32(sum(i) != sum(i)) << i % 32;
-    }
+    for (int i = 0; i < COUNT; ++i) nan_bits[i / 32] |= u32(sum(i) != sum(i)) << i % 32;
     for (int index; (index = take_lowest(nan_bits)) >= 0;) {
       const int slab = index / Sums::SLAB_VALUES, within = index % Sums::SLAB_VALUES;
       const int down = Sums::first_row(thread) + Sums::down(2 * slab + Sums::half(within));

@@ -64,13 +64,15 @@ template <class Ring, class Stage, class Piece, bool Swapped> struct PromotingMa
           stage.multiply(piece.values[0], part > 0, slab, col, part);
         wgmma_commit();
         // The other consumer's turn only just covers the additions, so the rest is done here.
-        if (index == 0) {
+        const auto fetch_scales = [&] {
           rows.finish(step);
           if (columns.FEW) columns.stream.finish(step);
-        }
+        };
+        if (index == 0 && !Ring::IS_GATHERED) fetch_scales();
         if (index + 1 == PIECES) {
           position.advance();
           if (step + 1 < steps.end) Ring::wait_for_wgmma_operands(position);
+          if (Ring::IS_GATHERED) fetch_scales();  // whose loads the proxy fence would wait for
         }
         wgmma_wait<0>();
         piece.pin();

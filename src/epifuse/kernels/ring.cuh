@@ -20,6 +20,7 @@ template <class Tile, int Stages, int StageBytes, u32 BarrierOffset, u32 Offset 
 struct StageRing {
   using Position = RingPosition<Stages>;
   using Team = typename Tile::Team;
+  static constexpr bool IS_GATHERED = Tile::GATHER_WARPS > 0;
 
   static DEV u32 offset(u32 slot) { return Offset + slot * StageBytes; }
   static DEV Barrier full(u32 slot) { return Barrier::at(BarrierOffset, slot); }
@@ -49,7 +50,7 @@ struct StageRing {
   // wgmma reads through the async proxy, so the memory model needs a proxy fence between the two.
   static DEV void wait_for_wgmma_operands(Position position) {
     wait_until_full(position);
-    if constexpr (Tile::GATHER_WARPS > 0) fence_for_tma();
+    if constexpr (IS_GATHERED) fence_for_tma();
   }
 
   static DEV void release(u32 slot, int lane) {

@@ -95,10 +95,12 @@ template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
     return bit_cast<Array<T, 4 / sizeof(T)>>(word(step, holder, row, 0))[0];
   }
 
-  // Whether `held` has just been refilled, with the words of this step and the next few.
-  DEV bool is_refilled(int step) const { return u32(step - first_step) % Lanes == 0; }
-
   DEV void finish(int step) {
+    finish(step, [] {});
+  }
+
+  // Calls `on_refilled` whenever `held` has taken the words of the next `Lanes` steps.
+  template <class Callback> DEV void finish(int step, Callback on_refilled) {
     if (u32(step - first_step) % Lanes != Lanes - 1) return;
     // The shuffles leave `ahead` free before its loads start. After a copy, ptxas would load to a
     // third register, and wait at once to move that.
@@ -108,6 +110,7 @@ template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
           __shfl_sync(ALL_LANES, ahead.words[i / WORDS][i % WORDS], lane);
     keep_order();
     ahead = fetch(step + 1 + Lanes);
+    on_refilled();
   }
 
   // Past the end of K the other operand is zeros, and the last block's will do.
@@ -138,7 +141,7 @@ template <int Step, int Count, int Lanes> struct BlockStream<Absent, Step, Count
   template <class Position> DEV BlockStream(const Absent&, int, int, Position) {}
   DEV Words own(int) const { return {}; }
   DEV Absent one(int, u32, int) const { return {}; }
-  DEV void finish(int) {}
+  template <class... Callback> DEV void finish(int, Callback...) {}
 };
 
 template <class T> DEV float value_or(T given, float) { return cast<float>(given); }

@@ -13,7 +13,8 @@ from epifuse.runtime.compiler import build
 
 def checked(outcome: tuple[Any, ...]) -> Any:
     if outcome[0]:
-        raise RuntimeError(f"The CUDA driver failed with {outcome[0].name}.")
+        meaning = driver.cuGetErrorString(outcome[0])[1].decode()
+        raise RuntimeError(f"The CUDA driver failed with {outcome[0].name}: {meaning}.")
     return outcome[-1]
 
 
