@@ -3,7 +3,7 @@ PYTHON ?= python3
 PINS ?= torch==2.13.0 "nvidia-cuda-nvrtc==13.0.*; sys_platform != 'darwin'"
 BIN := .venv/bin
 
-.PHONY: demo test stress lint
+.PHONY: demo test quick stress lint
 
 demo: .venv/ready
 	$(BIN)/epifuse demo
@@ -11,12 +11,17 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 12
 
+# Every part of the kernels once, and some random combinations of them. It needs a GPU.
+quick: .venv/ready
+	$(BIN)/pytest -q -n auto -m gpu tests/test_kernel_parts.py \
+		tests/test_stress.py::test_combined_features_on_poisoned_workspaces
+
 # Without PyTorch's allocator, each tensor ends where its memory does. cuda-bindings probes the
 # driver for symbols, which would count as errors.
 stress: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 12 --stress tests/test_stress.py
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no --error-exitcode 1 \
-		$(BIN)/pytest -q tests/test_memcheck.py
+		$(BIN)/pytest -q tests/test_kernel_parts.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -1,4 +1,7 @@
-"""One ragged call for each family of kernel. `make stress` runs these under compute-sanitizer."""
+"""One ragged call for each part of the kernels.
+
+`make quick` runs these, and `make stress` runs them under compute-sanitizer.
+"""
 
 import groups
 import narrow
@@ -21,6 +24,7 @@ SCHEDULES = {
     "pingpong": options(128, 176, "pingpong", (2, 2)),
     "cooperative": options(192, 160, "cooperative", (1, 2), scheduler="per_tile"),
     "swapped": options(48, 192, "cooperative", swap_operands=True, scheduler="dynamic", max_sms=3),
+    "own warp": options(64, 64, "pingpong", scheduler_host="own_warp", max_sms=2),
     "cluster": SPLIT[1],
     "global": SPLIT[5],
     "stream": SPLIT[8],
@@ -46,6 +50,14 @@ def test_main_loops(hopper, kinds):
 @narrow.pairings([narrow.DECODED[3], (torch.bfloat16, "mxfp4")])
 def test_few_rows_beside_codes(hopper, kinds):
     hopper.check(*narrow.operands(hopper, *kinds, 7, 203, 1184), out_dtype=torch.float32)
+
+
+@pytest.mark.parametrize("m", [7, 71])
+def test_scales_too_large_for_the_fastest_decoder(hopper, m):
+    a, b = narrow.operands(hopper, torch.bfloat16, narrow.INT4, m, 203, 2200)
+    b.scale[9:] *= 2.0**20
+    a[:, : 9 * 128] *= 2.0**20
+    hopper.check(a, b, out_dtype=torch.float32)
 
 
 def test_other_operands(hopper):
@@ -91,6 +103,21 @@ def test_experts_and_the_loss_with_their_gradients(hopper):
 @pytest.mark.parametrize("name", ["stride", "odd groups"])
 def test_convolutions_with_their_gradients(hopper, name):
     check_block(hopper, GEOMETRIES[name])
+
+
+def test_an_infinity_in_a_depthwise_convolution(hopper):
+    geometry = GEOMETRIES["depthwise"]
+    x, weight = geometry.operands(hopper.grid)
+    x[-1, -1, -1, -1] = torch.inf
+    y = ef.conv2d(x, weight, **geometry.options)
+    assert_rounded(y[:, :-1], ef.conv2d(x.nan_to_num(0, 0), weight, **geometry.options)[:, :-1])
+    assert not y[-1, -1, -2:, -2:].isfinite().any()
+
+
+def test_sorting_in_several_ctas(hopper):
+    experts = torch.randint(-1, 6, (3001, 3))
+    routings = (ef.moe.sort(experts.to(device), 5) for device in ("cuda", "cpu"))
+    assert all(torch.equal(got.cpu(), want) for got, want in zip(*routings, strict=True))
 
 
 def test_back_to_back(hopper):
