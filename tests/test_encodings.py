@@ -155,7 +155,8 @@ def test_each_rule_for_a_power_of_two_matches_torchao(rounding):
 def test_nvfp4_matches_torchao(dtype, two_levels):
     nv, x = torchao("nvfp4_tensor"), wide_ranging(dtype, -12, 14)
     global_scale = nv.per_tensor_amax_to_scale(x.abs().amax()) if two_levels else None
-    ours = ef.quantize(x, "nvfp4", global_scale=global_scale)
+    ours = ef.quantize(x, "nvfp4", global_scale=None if two_levels else 1.0)
+    assert ours.global_scale == global_scale
     assert_parts(ours, *nv.nvfp4_quantize(x, 16, global_scale))
     theirs = nv.NVFP4Tensor.to_nvfp4(x, per_tensor_scale=global_scale).dequantize(torch.float32)
     torch.testing.assert_close(ours.dequantize(torch.float32), theirs, rtol=2**-22, atol=0)

@@ -115,6 +115,7 @@ def test_a_file_holds_no_kernels_layout(path):
     ef.save_file(tensors, path)
     plain = ef.quantize(x, "nvfp4")
     expected = {"w:codes": plain.codes, "w:scale": plain.scale, "blocked": x.T}
+    expected["w:global_scale"] = plain.global_scale
     assert_all_same(safetensors.torch.load_file(path), expected)
     assert_same(ef.load_file(path)["blocked"], x.T)
 

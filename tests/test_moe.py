@@ -334,6 +334,17 @@ def test_loading_quantised_checkpoints(checkpoint, assign):
         assert torch.equal(wide(loaded).to(BF16), getattr(source.experts, name).dequantize())
 
 
+def test_nvfp4_experts_keep_their_own_global_scales():
+    source, module, dequantized = layer(), layer(), layer()
+    state = by_expert(source, QWEN_NAMES, lambda weight: {"weight": ef.quantize(weight, "nvfp4")})
+    module.load_state_dict(state, assign=True)
+    dequantized.float().load_state_dict({key: wide(value) for key, value in state.items()})
+    for name in ("gate_up_proj", "down_proj"):
+        loaded, expected = (getattr(moe.experts, name) for moe in (module, dequantized))
+        torch.testing.assert_close(loaded.dequantize(torch.float32), expected, rtol=2**-22, atol=0)
+    check(module, tokens(30))
+
+
 def test_experts_with_one_scale_each_cannot_be_joined():
     state = by_expert(layer(), QWEN_NAMES, lambda own: {"weight": ef.quantize(own, "e4m3")})
     with pytest.raises(ValueError, match="cannot be joined"):

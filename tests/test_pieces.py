@@ -76,6 +76,7 @@ def test_pieces_give_the_same_bits(format, block):
     ("format", "block", "options"),
     [
         ("nvfp4", None, {"global_scale": 0.01, "swizzle": True}),
+        ("nvfp4", None, {}),
         ("mxfp6", None, {"scale_rounding": "even", "swizzle": True}),
         ("mxfp4", None, {"scale": torch.arange(120, 148, dtype=U8).view(2, 7, 2)}),
         ("int4", (2, 30), {"scale_dtype": F16, "scale_rounding": "rceil"}),
@@ -114,6 +115,7 @@ def test_any_qtensor_is_read_in_pieces(cpu, kind):
     for view in (weight, weight.mT):
         assert_same_in_pieces(view.dequantize)
         assert_same_in_pieces(partial(ef.quantize, view, "int4", (3, 5)))
+        assert_same_in_pieces(partial(ef.quantize, view, "nvfp4"))
 
 
 def test_a_gpu_works_in_pieces_too(target):
@@ -210,6 +212,7 @@ def assert_little_memory(compute, elements):
     [
         ((512, 256), "mxfp4", None, -1),
         ((512, 256), "mxfp6", None, -2),
+        ((512, 256), "nvfp4", None, -1),
         ((1, 2**17), "nf4", (1, -1), -1),
         ((2**16, 2), "uint4", (-1, 1), -1),
         ((2**11, 8, 8), "e4m3", None, -1),

@@ -95,6 +95,56 @@ def test_a_zero_point_spends_every_code_on_the_range():
     assert torch.equal(q.dequantize(), x)
 
 
+def relative_error(q, x):
+    return (q.dequantize(FP32).double() - x).norm() / x.double().norm()
+
+
+@pytest.mark.parametrize("deviation", [1e-37, 1e-20, 0.002, 3000, 1e20, 5e37])
+@pytest.mark.parametrize("format", ["nvfp4", *ELEMENTS])
+def test_e4m3_scales_are_as_good_at_any_magnitude(format, deviation):
+    x = torch.randn(64, 256)
+    errors = [
+        relative_error(ef.quantize(values, format, 16, scale_dtype=torch.float8_e4m3fn), values)
+        for values in (x, x * deviation)
+    ]
+    # Values this near fp32's subnormals meet the least global scale, and cannot fill 8 bits.
+    assert errors[1] < (0.1 if deviation == 1e-37 else 1.001 * errors[0])
+    assert errors[0] < 0.1
+
+
+def test_nvfp4_holds_the_largest_number():
+    x = torch.full((1, 16), torch.finfo(FP32).max)
+    torch.testing.assert_close(ef.quantize(x, "nvfp4").dequantize(), x, rtol=2**-23, atol=0)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
+def test_the_global_scale_ignores_what_is_not_finite(fault):
+    x = torch.randn(3, 64) * 0.002
+    x[1, 5], x[1, 6] = 0, 1
+    expected = ef.quantize(x, "nvfp4")
+    x[1, 5] = fault
+    actual = ef.quantize(x, "nvfp4")
+    assert actual.global_scale == expected.global_scale
+    differs = actual.dequantize() != expected.dequantize()
+    differs[1, :16] = False
+    assert not differs.any()
+
+
+def test_when_there_is_a_global_scale():
+    for x in (torch.zeros(3, 32), torch.ones(0, 32), torch.full((1, 16), torch.nan)):
+        assert ef.quantize(x, "nvfp4").global_scale == 1
+    x = uneven(3, 32)
+    assert ef.quantize(x, "nvfp4", scale=torch.ones(3, 2)).global_scale is None
+    plain, by_one = (ef.quantize(x, "nvfp4", global_scale=one) for one in (1.0, torch.ones(())))
+    assert (plain.global_scale, by_one.global_scale) == (None, 1)
+    assert torch.equal(plain.dequantize(), by_one.dequantize())
+
+
+def test_a_subnormal_fp16_scale_does_not_clip():
+    x = torch.tensor([[190 * 2.0**-24]], dtype=torch.float16)
+    assert torch.equal(ef.quantize(x, "int8", scale_dtype=torch.float16).dequantize(), x)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_zeros_nan_and_empty_tensors(format):
     block = 32 if format in ELEMENTS else None

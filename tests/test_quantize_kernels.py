@@ -21,7 +21,8 @@ CASES = {
     "mxfp8": ("mxfp8", {"swizzle": True}, 1),
     "mxfp6": ("mxfp6", {}, 1),
     "mxfp4": ("mxfp4", {"scale_rounding": "rceil"}, 1),
-    "nvfp4": ("nvfp4", {"global_scale": 0.011}, 1),
+    "nvfp4": ("nvfp4", {}, 3),
+    "nvfp4_given": ("nvfp4", {"global_scale": 0.011}, 1),
     "uint4": ("uint4", {"block": 32, "scale_dtype": torch.float16}, 1),
     "nf4": ("nf4", {"block": 64}, 1),
 }
@@ -73,13 +74,13 @@ def test_the_kernels_that_it_takes(name):
 
 def test_they_build_without_spills():
     compiler = pytest.importorskip("epifuse.runtime.compiler", reason="needs cuda-bindings")
-    for name in ("fp8_blocks", "fp8_tiles", "fp8_columns", "mxfp6", "uint4"):
+    for name in ("fp8_blocks", "fp8_tiles", "fp8_columns", "mxfp6", "nvfp4", "uint4"):
         for source in hopper_route(name)[1].sources:
             assert " 0 bytes spill stores" in compiler.build(source).log
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 40), (40, 1), (1, 3, 1, 64), (32, 32)], ids=str)
-@pytest.mark.parametrize("name", ["fp8_tensor", "fp8_tiles", "fp8_columns", "mxfp4"])
+@pytest.mark.parametrize("name", ["fp8_tensor", "fp8_tiles", "fp8_columns", "mxfp4", "nvfp4"])
 def test_small_shapes(name, shape):
     (format, options, _), x = CASES[name], torch.randn(shape)
     assert_same_quantized(by_programs(x, format, **options)[0], ef.quantize(x, format, **options))
@@ -93,6 +94,23 @@ def test_given_scales(block, shape):
     actual, _ = by_programs(x, "int8", block=block, scale=scale)
     assert_same_quantized(actual, ef.quantize(x, "int8", block, scale=scale))
     assert actual.scale.data_ptr() != scale.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "nvfp4", "axis": -2},
+        {"format": "nvfp4", "swizzle": True},
+        {"format": "uint4", "block": (16, 16), "scale_dtype": torch.float8_e4m3fn},
+    ],
+    ids=["columns", "swizzled", "tiles"],
+)
+@pytest.mark.parametrize("deviation", [0, 1e-36, 0.002, 1e37])
+def test_the_kernels_find_the_global_scale(device, options, deviation):
+    x = torch.randn(2, 96, 80) * deviation
+    actual, calls = by_programs(x.to(device), **options)
+    assert len(calls) == 1
+    assert_same_quantized(actual, ef.quantize(x, **options))
 
 
 def test_pytorch_takes_a_partial_band_of_rows(device):

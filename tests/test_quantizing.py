@@ -24,7 +24,8 @@ CASES = {
     "mxfp8": ("mxfp8", {}, 1),
     "mxfp6": ("mxfp6", {}, 2),
     "mxfp4": ("mxfp4", {"scale_rounding": "even"}, 1),
-    "nvfp4": ("nvfp4", {}, 1),
+    "nvfp4": ("nvfp4", {}, 3),
+    "nvfp4_one_level": ("nvfp4", {"global_scale": 1.0}, 1),
     "nvfp4_global": ("nvfp4", {"global_scale": 2**-5}, 2),
     "int8": ("int8", {"block": 64, "scale_dtype": torch.float16}, 1),
     "uint4": ("uint4", {"block": 32}, 1),
@@ -79,7 +80,7 @@ def test_the_kernels_that_it_takes(name):
     assert len(plan.kernels) == CASES[name][2]
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "nvfp4_global", "int8"])
+@pytest.mark.parametrize("name", ["nvfp4", "nvfp4_one_level", "nvfp4_global", "int8"])
 def test_a_narrow_scale_is_stored_as_exactly_as_it_is_used(cpu, name):
     program = unbound_call(*cpu.operands(n=256), quantizer(name)).program
     stored = tuple(piece.node for result in program.results for piece in result.pieces)
@@ -145,10 +146,50 @@ def test_scales_are_followed_and_not_shared(cpu):
 
 
 @pytest.mark.parametrize("m", [0, 1, 33])
-def test_any_number_of_rows(cpu, m):
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_any_number_of_rows(cpu, m, name):
     a, b = cpu.operands(m=m, n=64)
-    actual = ef.matmul(a, b, quantizer("mxfp4"), out_dtype=FP32)
-    assert_same_quantized(actual, quantizer("mxfp4")(exact(a, b)))
+    actual = ef.matmul(a, b, quantizer(name), out_dtype=FP32)
+    assert_same_quantized(actual, quantizer(name)(exact(a, b)))
+
+
+@pytest.mark.parametrize("factor", [0.0, 2.0**-120, 2.0**-12, 2.0**110])
+@pytest.mark.parametrize("way", ["rows", "transposed", "later"])
+def test_the_global_scale_follows_the_finite_values(target, way, factor):
+    def epilogue(acc, factor, faults):
+        values = acc * factor + faults
+        values = values.chunk(2, -1)[0] if way == "later" else values
+        return ef.quantize(values, "nvfp4", axis=-1 if way == "rows" else -2)
+
+    (a, b), faults = target.operands(m=80, n=128), torch.zeros(80, 128)
+    faults[3, 5], faults[40, 40] = torch.nan, torch.inf
+    actual = target.matmul(a, b, epilogue, factor, faults.to(a.device), out_dtype=FP32)
+    expected = epilogue(exact(a, b), factor, faults)
+    assert actual.global_scale.cpu() == expected.global_scale
+    assert actual.dequantize().isnan().sum() == 16
+    torch.testing.assert_close(
+        actual.dequantize().cpu(), expected.dequantize(), rtol=0, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("end", [0, 50])
+def test_groups_share_a_global_scale_that_ignores_the_rows_past_them(target, end):
+    a, b = target.grid(70, 40), target.grid(2, 40, 64)
+    a[end:] = 2**20
+    offsets = torch.tensor([end // 2, end], device=a.device)
+    options = {"out_dtype": FP32, "config": target.config()}
+    actual = ef.grouped_matmul(a, b, offsets, quantizer("nvfp4"), **options)
+    expected = ef.quantize(ef.grouped_matmul(a, b, offsets, **options).cpu(), "nvfp4")
+    assert actual.global_scale.cpu() == expected.global_scale
+    assert torch.equal(actual.dequantize().cpu(), expected.dequantize())
+
+
+def test_the_next_stage_reads_a_computed_global_scale(target):
+    a, w1, w2 = target.grid(70, 8) * 2**-20, target.grid(8, 64), target.grid(64, 64)
+    stages = ef.Stage(w1, quantizer("nvfp4")), ef.Stage(w2)
+    actual = ef.chain(a, *stages, out_dtype=FP32, config=target.config())
+    expected = exact(ef.quantize(exact(a, w1), "nvfp4").dequantize(), w2)
+    assert (actual.cpu() - expected).norm() <= 2**-8 * expected.norm()
 
 
 def test_in_a_chain(target):
@@ -174,7 +215,11 @@ def simulated(acc, bias):
     return ef.quantize(F.silu(acc + bias), "int4", 32).dequantize()
 
 
-@pytest.mark.parametrize("epilogue", [returned, simulated])
+def simulated_nvfp4(acc, bias):
+    return ef.quantize(F.silu(acc + bias), "nvfp4").dequantize()
+
+
+@pytest.mark.parametrize("epilogue", [returned, simulated, simulated_nvfp4])
 def test_the_gradient_goes_straight_through(target, epilogue):
     leaves = [own.requires_grad_() for own in (*target.operands(n=64), target.grid(64))]
     a, b, bias = wide = [own.detach().double().requires_grad_() for own in leaves]
@@ -187,7 +232,7 @@ def test_the_gradient_goes_straight_through(target, epilogue):
     assert_gradients(torch.autograd.grad(y, leaves, incoming), expected, BF16)
 
 
-@pytest.mark.parametrize("epilogue", [returned, simulated])
+@pytest.mark.parametrize("epilogue", [returned, simulated, simulated_nvfp4])
 @pytest.mark.parametrize("trains", [False, True])
 def test_compiled(cpu, epilogue, trains):
     def step(a, b, bias):

@@ -21,9 +21,17 @@ from epifuse.formats.pieces import (
     bytes_of,
     piece_shape,
     pieces,
+    whole_piece,
 )
 from epifuse.formats.recipes import recipe_of
-from epifuse.formats.scaling import Extents, Scaling, block_extents, quantized, scale_values
+from epifuse.formats.scaling import (
+    Extents,
+    Scaling,
+    block_extents,
+    finite_amax,
+    quantized,
+    scale_values,
+)
 from epifuse.formats.sparse import POSITION_BITS, kept_of, scattered
 
 Reader = Callable[[Piece], Tensor]  # gives the values of one piece of a tensor
@@ -32,6 +40,12 @@ Reader = Callable[[Piece], Tensor]  # gives the values of one piece of a tensor
 def transposed_reader(read: Reader) -> Reader:
     """A reader of the `.mT` of the tensor that `read` gives."""
     return lambda piece: read((*piece[:-2], piece[-1], piece[-2])).mT
+
+
+def finite_amax_in_pieces(read: Reader, shape: Sequence[int], device: torch.device) -> Tensor:
+    """The largest finite magnitude of the tensor that `read` gives."""
+    maxima = (finite_amax(read(piece)) for piece in pieces(whole_piece(shape), device))
+    return functools.reduce(torch.maximum, maxima)
 
 
 def quantized_in_pieces(

@@ -50,12 +50,20 @@ def checked_request(
         scale = scale.mT if transposed and isinstance(scale, Tensor) and scale.dim() > 1 else scale
         scale, sizes = checked_scale(scale, recipe_of(format).element, sizes, shape, x.device)
         dtype = dtype or scale.dtype
+    dtype = dtype or torch.float32
+    # e4m3 spans under five decades, so computed scales fit it only by way of a global scale.
+    needs_global_scale = scale is None and dtype == torch.float8_e4m3fn
+    computes_global_scale = needs_global_scale and global_scale is None
+    if needs_global_scale and type(global_scale) in (int, float) and global_scale == 1:
+        global_scale = None  # storing a factor of 1 would cost an epilogue one more kernel
     if global_scale is not None:
         global_scale = checked_global_scale(_constant(global_scale, x), x.device)
-    dtype = dtype or torch.float32
     if swizzle:
         check_swizzle(sizes, dtype)
-    scaling = Scaling(format, sizes, dtype, _checked_rounding(rounding, format, dtype), relative)
+    rounding = _checked_rounding(rounding, format, dtype)
+    scaling = Scaling(
+        format, sizes, dtype, rounding, relative, computes_global_scale=computes_global_scale
+    )
     return Request(scaling, Outline(format, sizes, bool(swizzle), transposed), scale, global_scale)
 
 

@@ -24,6 +24,8 @@ _E8M0_NAN = 255
 _MANTISSA = (1 << FP32_MANTISSA_BITS) - 1
 # fp16's normal range is too short for the scales of small weights.
 _LEAST_SCALES = {torch.float16: 2.0**-24, E8M0: 2.0**-FP32_BIAS}
+# Times e4m3's least scale, 2^-6, this global scale still has a reciprocal that fp32 holds.
+_LEAST_GLOBAL_SCALE = 2.0**-121
 
 
 class Scaling(NamedTuple):
@@ -33,6 +35,7 @@ class Scaling(NamedTuple):
     rounding: ScaleRounding
     relative: bool = False  # the given scale is a ratio, which each block's amax is multiplied by
     exact: bool = False  # a kernel must divide as PyTorch does
+    computes_global_scale: bool = False  # from the whole tensor, before any block's scale
 
     @property
     def encoding(self) -> Encoding:
@@ -66,6 +69,26 @@ def block_extents(x: Tensor, scaling: Scaling) -> Extents:
     below = block_maxima((-x).clamp(min=0), scaling.block) if scaling.has_zero else None
     sizes = x.abs() if below is None or scaling.relative else x.clamp(min=0)
     return Extents(block_maxima(sizes, scaling.block), below)
+
+
+def finite_amax(x: Tensor) -> Tensor:
+    """The largest finite magnitude in fp32, or 0 if there is none.
+
+    A global scale follows this, so that a NaN or an infinity spoils only its own block.
+    """
+    sizes = x.float().abs()
+    return block_maxima(torch.where(sizes < math.inf, sizes, 0.0), block=None)
+
+
+def global_scale_for(amax: Tensor, scaling: Scaling) -> Tensor:
+    """The global scale under which a block that holds `amax` takes the largest scale of its type.
+
+    A tensor of zeros gets 1.
+    """
+    # The codes of a block with a zero point may have to span both -amax and amax.
+    largest_code = scaling.encoding.largest / (2 if scaling.has_zero else 1)
+    ideal = amax / torch.full_like(amax, largest_code * torch.finfo(scaling.dtype).max)
+    return torch.where(amax > 0, ideal.clamp(min=_LEAST_GLOBAL_SCALE), 1.0)
 
 
 def check_rank(x: Tensor) -> None:
@@ -144,6 +167,11 @@ def _scale_for(reach: Tensor, scaling: Scaling, global_scale: Tensor | None) -> 
         ideal = scale_values(byte)
     elif dtype != torch.float32:  # or at a tie, the stored scale might not be the one that is used
         ideal = _exactly(ideal)
+        if dtype == torch.float16:
+            # A subnormal scale rounds up, since the nearest could clip a third off the values.
+            step = _LEAST_SCALES[dtype]
+            rounded_up = (ideal * (1 / step)).ceil() * step
+            ideal = torch.where(ideal < torch.finfo(dtype).tiny, rounded_up, ideal)
     return _stored(ideal.clamp(min=_LEAST_SCALES.get(dtype, torch.finfo(dtype).tiny)), dtype)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from epifuse.formats.blocks import WHOLE
 from epifuse.formats.qtensor import QTensor
+from epifuse.formats.recipes import recipe_of
 
 WEIGHTS = ("gate_up_proj", "down_proj")
 BIASES = ("gate_up_proj_bias", "down_proj_bias")
@@ -66,11 +67,13 @@ def _stacked(layers: Sequence[Tensor], count: int) -> Tensor:
     quantized = [own for own in layers if isinstance(own, QTensor)]
     if not quantized:
         return joined(layers)
+    if any(layer.global_scale is not None for layer in quantized):
+        quantized = [_with_global_scale_folded(layer) for layer in quantized]
     first = quantized[0]
     if len(quantized) < len(layers) or not all(_joins(own, first) for own in quantized):
         raise ValueError(
             f"Experts such as {first} cannot be joined. They must be quantised alike, in blocks "
-            "that divide their rows, with no global scale, `perm`, swizzle or sparsity. Join their "
+            "that divide their rows, with no `perm`, swizzle or sparsity. Join their "
             "`dequantize()`s and quantise that."
         )
     return QTensor.from_parts(
@@ -84,12 +87,21 @@ def _stacked(layers: Sequence[Tensor], count: int) -> Tensor:
     )
 
 
+def _with_global_scale_folded(weight: QTensor) -> QTensor:
+    """`weight` with its global scale inside fp32 scales, because a stack has room for only one."""
+    scale = weight._parts.scale.float()
+    scale = scale if weight.global_scale is None else scale * weight.global_scale
+    parts = weight._held._replace(scale=scale, global_scale=None)
+    outline = weight._outline._replace(format=recipe_of(weight.format).element)
+    return QTensor(parts, outline, weight.shape, weight.dtype)
+
+
 def _joins(weight: QTensor, first: QTensor) -> bool:
     def kind(own: QTensor) -> tuple[Any, ...]:
         return own.format, own.block, own.shape, own.zero is None
 
     block_rows = weight.block[0] if weight.block else WHOLE
-    extras = weight.global_scale, weight.perm, weight.positions
+    extras = weight.perm, weight.positions
     return (
         kind(weight) == kind(first)
         and block_rows != WHOLE

@@ -20,7 +20,7 @@ from epifuse.plan.layout import TMA_ALIGNMENT_BYTES, Layout
 from epifuse.plan.problem import MAX_EXTENT
 from epifuse.program.assembly import to_be_swizzled
 from epifuse.program.graph import Program
-from epifuse.program.quantized import quantize
+from epifuse.program.quantized import find_global_scale, quantize
 
 _CONFIG = Config()
 _programs: Memo[list[Program | None]] = Memo(1024)
@@ -44,7 +44,10 @@ def parts_by_kernels(
     global_scale: Tensor | None,
     swizzles: bool = False,
 ) -> Parts | None:
-    """The packed codes, the scales and the zero points. None if PyTorch must find them."""
+    """The packed codes, the scales, the zero points and a computed global scale.
+
+    None if PyTorch must find them.
+    """
     if not has_kernels(values) or not values.numel() or max(values.shape) > MAX_EXTENT:
         return None
     if scale is not None and scale.dtype not in READABLE:
@@ -56,16 +59,23 @@ def parts_by_kernels(
         # An epilogue reduces only whole axes of rows, so each band becomes a matrix of its own.
         bands = torch.unflatten(values, -2, (-1, block_rows))
         whole = scaling._replace(block=(WHOLE, block_cols))
-        found = parts_by_kernels(bands, whole, scale, global_scale)
-        return found and Parts(*(own.flatten(-3, -2) for own in found.present().values()))
+        banded = parts_by_kernels(bands, whole, scale, global_scale)
+        if banded is None:
+            return None
+        matrices = {name: part for name, part in banded.present().items() if part.dim()}
+        return banded._replace(**{name: part.flatten(-3, -2) for name, part in matrices.items()})
 
     operands = phantom_operands(values.shape[:-1], values.shape[-1], values.device)
     arguments = values.resolve_neg(), scale, global_scale
     options = scaling, swizzles, _needs_turning(values)
     key = options, *(None if own is None else (own.shape, own.dtype) for own in arguments)
     (program,) = _programs.get(key) or _programs.put(key, [_program(operands, arguments, *options)])
-    tensors = [own for own in arguments if own is not None]
-    return None if program is None else Parts(*run_program(program, operands, tensors, [], _CONFIG))
+    if program is None:
+        return None
+    tensors = [argument for argument in arguments if argument is not None]
+    stored = [*run_program(program, operands, tensors, [], _CONFIG)]
+    global_scale = stored.pop() if scaling.computes_global_scale else None
+    return Parts(*stored)._replace(global_scale=global_scale)
 
 
 def _needs_turning(values: Tensor) -> bool:
@@ -85,13 +95,16 @@ def _program(
     swizzles: bool,
     turns: bool,
 ) -> Program | None:
-    def epilogue(acc: Any, values: Tensor, *given: Tensor | None) -> list[Tensor]:
+    def epilogue(acc: Any, values: Tensor, given_scale: Any, global_scale: Any) -> list[Tensor]:
         # The product is zeros, and subtracting them keeps every bit.
         values = values - acc if turns else torch.broadcast_tensors(values, acc)[0]
-        options = tuple(scaling._replace(exact=True))
-        parts = acc.pool.tape.call(quantize, (values, options, False, *given))
+        tape, options = acc.pool.tape, tuple(scaling._replace(exact=True))
+        if scaling.computes_global_scale:
+            global_scale = tape.call(find_global_scale, (values, options))
+        parts = tape.call(quantize, (values, options, False, given_scale, global_scale))
         codes, scale, *zero = (parts[place] for place in range(2 + scaling.has_zero))
-        return [codes, acc.pool.tape.call(to_be_swizzled, (scale,)) if swizzles else scale, *zero]
+        stored = [codes, tape.call(to_be_swizzled, (scale,)) if swizzles else scale, *zero]
+        return [*stored, global_scale] if scaling.computes_global_scale else stored
 
     try:
         program = traced(record(operands, epilogue, arguments), epilogue, arguments).program

@@ -6,10 +6,16 @@ from torch import Tensor
 from epifuse.formats.packing import pack, swizzled
 from epifuse.formats.parts import Parts
 from epifuse.formats.pieces import needs_pieces
-from epifuse.formats.piecewise import quantized_in_pieces
+from epifuse.formats.piecewise import finite_amax_in_pieces, quantized_in_pieces
 from epifuse.formats.qtensor import QTensor, value_dtype
 from epifuse.formats.request import Request, checked_request
-from epifuse.formats.scaling import ScaleRounding, check_rank, quantized
+from epifuse.formats.scaling import (
+    ScaleRounding,
+    check_rank,
+    finite_amax,
+    global_scale_for,
+    quantized,
+)
 from epifuse.formats.standing import standing_for
 from epifuse.ops.phantom import parts_by_kernels
 from epifuse.program.proxy import Proxy
@@ -43,7 +49,10 @@ def quantize(
         scale_dtype: float32 (the default), bfloat16, float16, float8_e4m3fn or float8_e8m0fnu.
         scale_rounding: "nearest", or a rule for a power of two: "floor" (the default for e8m0),
             "ceil", "even" or "rceil".
-        global_scale: One more factor, which brings the scales into their type's range.
+        global_scale: One more factor, which brings the scales into their type's range. Scales that
+            are computed in float8_e4m3fn, as those of "nvfp4" are, get one by default, from the
+            largest finite magnitude in `x`: for "nvfp4", `amax / (448 * 6)`. Pass 1.0 for none,
+            which saves kernels but suits only blocks whose scales lie between 2^-6 and 448.
         swizzle: Whether to lay one-byte scales out in tiles of 128 x 4.
 
     Example:
@@ -87,7 +96,7 @@ def _parts(request: Request, x: Tensor) -> Parts:
         parts.codes.contiguous(),
         parts.scale.contiguous(),
         None if parts.zero is None else parts.zero.contiguous(),
-        None if global_scale is None else global_scale.clone(),
+        parts.global_scale if global_scale is None else global_scale.clone(),
     )
 
 
@@ -95,10 +104,16 @@ def _parts_by_pytorch(values: Tensor, request: Request) -> Parts:
     scaling, outline, scale, global_scale = request
     if isinstance(values, QTensor) or needs_pieces(values, values.shape):
         read = values._reader() if isinstance(values, QTensor) else values.__getitem__
+        if scaling.computes_global_scale:
+            amax = finite_amax_in_pieces(read, values.shape, values.device)
+            global_scale = global_scale_for(amax, scaling)
         parts = quantized_in_pieces(read, values.shape, values.device, scaling, scale, global_scale)
     else:
+        if scaling.computes_global_scale:
+            global_scale = global_scale_for(finite_amax(values), scaling)
         # The caller may go on to update its scale, as delayed scaling does.
         scale = None if scale is None else scale.clone()
         codes, scale, zero = quantized(values, scaling, scale, global_scale)
         parts = Parts(pack(codes, scaling.encoding.bits), scale, zero)
-    return parts._replace(scale=swizzled(parts.scale)) if outline.swizzled else parts
+    scale = swizzled(parts.scale) if outline.swizzled else parts.scale
+    return parts._replace(scale=scale, global_scale=global_scale)

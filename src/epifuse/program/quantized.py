@@ -13,7 +13,14 @@ from epifuse.formats.blocks import WHOLE, Block, grid_shape, turned, turned_shap
 from epifuse.formats.packing import pack, row_bytes, swizzled, swizzled_length
 from epifuse.formats.parts import Outline, Parts
 from epifuse.formats.request import Request
-from epifuse.formats.scaling import Scaling, check_rank, dequantized, quantized
+from epifuse.formats.scaling import (
+    Scaling,
+    check_rank,
+    dequantized,
+    finite_amax,
+    global_scale_for,
+    quantized,
+)
 from epifuse.formats.standing import standing_for
 from epifuse.program.assembly import Builder, Compound, to_be_swizzled, unstored
 from epifuse.program.composites import COARSE
@@ -27,8 +34,12 @@ class Quantized(Compound):
     """It reads as a QTensor does, and becomes one if it is returned."""
 
     def __init__(self, x: Proxy, request: Request, convert: Convert) -> None:
-        self._x, self._tape, self._request = x, x.pool.tape, request
+        self._x, self._tape = x, x.pool.tape
         scaling, outline, scale, global_scale = request
+        if scaling.computes_global_scale:
+            global_scale = self._tape.call(find_global_scale, (x, tuple(scaling)))
+            scaling = scaling._replace(computes_global_scale=False)
+        self._request = request = Request(scaling, outline, scale, global_scale)
         self._arguments = x, tuple(scaling), outline.transposed, scale, global_scale
         self._later = convert if _crosses_rows(x, request) else None
         if self._later:
@@ -157,6 +168,11 @@ class _Builder(NamedTuple):
 def quantize(x: Tensor, scaling: Any, transposed: bool, *given: Any) -> tuple[Any, ...]:
     codes, *others = _unpacked(x, scaling, transposed, *given)
     return pack(codes, Scaling(*scaling).encoding.bits), *others
+
+
+def find_global_scale(x: Tensor, scaling: Any) -> Tensor:
+    """The default global scale of `x`, which the other steps then take as a given one."""
+    return global_scale_for(finite_amax(COARSE(x.detach().float())), Scaling(*scaling))
 
 
 def kept(x: Tensor, *given: Any) -> tuple[Any, ...]:
