@@ -97,11 +97,28 @@ def test_each_product_and_result_has_its_own_flag(cpu):
     assert [result.requires_grad for result in results] == [False, True]
 
 
-def test_a_buffer_for_its_gradient_makes_a_product_require_grad(cpu):
+def test_a_compiled_product_has_its_own_flag(cpu):
+    def epilogue(frozen, trained):
+        return trained * 0 + int(frozen.requires_grad) + 2 * int(trained.requires_grad)
+
+    (a, b), trained = cpu.operands(), cpu.grid(40, 88).requires_grad_()
+    assert (compiled(lambda: ef.matmul(a, (b, trained), epilogue))() == 2).all()
+
+
+@eager_and_compiled
+@pytest.mark.parametrize("as_chain", [False, True])
+def test_a_buffer_for_its_gradient_makes_a_product_require_grad(cpu, prepare, as_chain):
+    def epilogue(acc, bias):
+        return straight_through(acc) + bias
+
+    def layer():
+        if as_chain:
+            return ef.chain(a, ef.Stage(b, epilogue, bias, grad=options))
+        return ef.matmul(a, b, epilogue, bias, grad=options)
+
     (a, b), bias, total = cpu.operands(), cpu.grid(88).requires_grad_(), torch.zeros(40, 88)
     options = ef.Grad(b_into=total)
-    stage = ef.Stage(b, lambda acc, bias: straight_through(acc) + bias, bias, grad=options)
-    ef.chain(a, stage).sum().backward()
+    prepare(layer)().sum().backward()
     assert torch.equal(total, a.float().sum(0)[:, None].expand(40, 88))
 
 
@@ -270,6 +287,35 @@ def test_a_write_to_a_part_of_a_saved_weight_is_noticed(cpu, prepare, kind, part
     if kind == "blocked" and prepare is compiled:  # the graph saves its own unblocked copy
         assert torch.equal(torch.autograd.grad(y.sum(), x)[0], expected)
         return
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+ALIASES = {
+    "whole": lambda weights: weights,
+    "indexed": lambda weights: weights[0],
+    "detached": torch.Tensor.detach,
+    "parameter": partial(torch.nn.Parameter, requires_grad=False),
+}
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+@pytest.mark.parametrize("part", ["scale", "blocks"])
+def test_a_write_through_an_alias_of_a_saved_weight_is_noticed(cpu, alias, part):
+    x, plain = cpu.grid(9, 128).requires_grad_(), cpu.grid(2, 64, 128)
+    weights = ef.quantize(plain, "int8", 32) if part == "scale" else ef.block_k(plain)
+    y = ef.matmul(x, weights[0].T)
+    getattr(ALIASES[alias](weights), part).mul_(3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@eager_and_compiled
+def test_a_copy_into_the_parts_of_a_saved_weight_is_noticed(cpu, prepare):
+    x, weight = cpu.grid(9, 128).requires_grad_(), quantized_weight(cpu, "int8")
+    y = prepare(lambda x, weight: ef.matmul(x, weight.T))(x, weight)
+    twin = ef.QTensor.from_parts(weight.codes, "int8", 32, scale=weight.scale)
+    twin.copy_(quantized_weight(cpu, "int8"))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
 

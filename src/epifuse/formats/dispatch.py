@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from epifuse.formats.recipes import VALUE_DTYPES
 from epifuse.formats.sparse import FIRST_TWO
-from epifuse.formats.wrapper import VIEW_RULES, Rules, aten
+from epifuse.formats.wrapper import VIEW_RULES, Rules, aten, tracking_versions
 
 if TYPE_CHECKING:
     from epifuse.formats.qtensor import QTensor
@@ -83,9 +83,9 @@ def _empty_like(tensor: "QTensor", **options: Any) -> Tensor:
 
 
 _RULES: Rules = VIEW_RULES | {
-    aten.detach.default: lambda tensor: tensor._mapped(Tensor.detach),
+    aten.detach.default: tracking_versions(lambda tensor: tensor._mapped(Tensor.detach)),
     aten.clone.default: lambda tensor, **_: tensor._mapped(Tensor.clone),
     aten._to_copy.default: _converted,
-    aten.copy_.default: _copy,
+    aten.copy_.default: tracking_versions(_copy),
     aten.empty_like.default: _empty_like,
 }

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from epifuse.formats.recipes import VALUE_DTYPES
-from epifuse.formats.wrapper import VIEW_RULES, Rules, Wrapper, aten
+from epifuse.formats.wrapper import VIEW_RULES, Rules, Wrapper, aten, tracking_versions
 
 BLOCK_BYTES = 128
 
@@ -173,9 +173,9 @@ def _empty_like(weight: KBlocked, **options: Any) -> KBlocked:
 
 
 _RULES: Rules = VIEW_RULES | {
-    aten.detach.default: lambda weight: _holding(weight.blocks.detach(), weight),
+    aten.detach.default: tracking_versions(lambda weight: _holding(weight.blocks.detach(), weight)),
     aten.clone.default: lambda weight, **_: _holding(weight.blocks.clone(), weight),
     aten._to_copy.default: _converted,
-    aten.copy_.default: _copy,
+    aten.copy_.default: tracking_versions(_copy),
     aten.empty_like.default: _empty_like,
 }

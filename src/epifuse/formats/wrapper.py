@@ -45,6 +45,20 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError
 
 
+def tracking_versions(rule: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """The rule, with its views of a part sharing that part's version, and its writes raising it.
+
+    PyTorch turns both off inside `__torch_dispatch__`. Autograd would then miss a write to a part
+    that it has saved.
+    """
+
+    def tracked(*args: Any, **kwargs: Any) -> torch.Tensor:
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+            return rule(*args, **kwargs)
+
+    return tracked
+
+
 def _permute(tensor: Wrapper, dims: Sequence[int]) -> Wrapper:
     *batch, rows, cols = (dim % tensor.dim() for dim in dims)
     if [*batch, *sorted((rows, cols))] != list(range(tensor.dim())):
@@ -69,5 +83,5 @@ VIEW_RULES: Rules = {
     aten.permute.default: _permute,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
-    aten.select.int: _select,
+    aten.select.int: tracking_versions(_select),
 }

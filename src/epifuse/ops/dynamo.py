@@ -76,7 +76,13 @@ def _accumulators(
     rows = (Indices(*indices).row_count(operands[0]),) if indices else rows
     device = operands[0].device
     products = (torch.empty(*rows, n, dtype=torch.float32, device=device) for n in widths)
-    return [_like_a_result(product, operands) for product in products]
+    sources = zip(products, operands[::2], operands[1::2], buffers, strict=True)
+    return [
+        product.requires_grad_().clone()
+        if buffer is not None and torch.is_grad_enabled()
+        else _like_a_result(product, (a, b))
+        for product, a, b, buffer in sources
+    ]
 
 
 @torch.compiler.allow_in_graph

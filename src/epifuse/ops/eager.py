@@ -23,11 +23,11 @@ from epifuse.ops.recording import (
     record,
     stored,
 )
-from epifuse.ops.stage import Grad, Stage, WindowedStage
+from epifuse.ops.stage import Grad, Stage, WindowedStage, buffers_of
 from epifuse.ops.turning import turned_if_fit
 from epifuse.plan.config import Config
 from epifuse.program.graph import Window
-from epifuse.program.record import Tape
+from epifuse.program.record import ALONE, Surroundings, Tape
 from epifuse.program.trace import Trace
 from epifuse.program.windows import windowed
 from epifuse.routes.select import allows_tf32
@@ -60,7 +60,10 @@ def run_eagerly(
     epilogue = identity if epilogue is None else epilogue
     operands = [a, b] if type(a) is type(b) is torch.Tensor else paired(a, b)
     operands = under_autocast(operands)
-    tape = record(operands, epilogue, args, None, window)
+    surroundings = (
+        ALONE if grad is None else Surroundings(buffers=buffers_of(grad, len(operands) // 2))
+    )
+    tape = record(operands, epilogue, args, None, window, surroundings)
     if tape.crosses_rows and not window:
         operands, tape, epilogue = turned_if_fit(operands, tape, epilogue, args, grad)
     tensors = operands + tape.tensors
