@@ -2,6 +2,9 @@
 
 import functools
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 import torch._inductor.config
@@ -221,3 +224,15 @@ def test_an_epilogue_that_dynamo_cannot_trace_runs_eagerly(cpu):
         return ef.matmul(a + 1, b, epilogue)
 
     assert_same(torch.compile(layer, backend="aot_eager"), layer, *cpu.operands())
+
+
+def test_a_graph_that_the_first_release_exported_still_trains(cpu):
+    """The file has the arguments, after the tensors, of the operator in such a graph."""
+    stored = json.loads((Path(__file__).parent / "data/version-1-exported-chain.json").read_text())
+    shapes = (8, 16), (24, 16), (24,)
+    x, weight, bias = (cpu.grid(*shape, dtype=torch.float32) for shape in shapes)
+    leaves = weight.requires_grad_(), bias.requires_grad_()
+    y, columns = torch.ops.epifuse.chain([x, weight.T, bias], *stored)
+    expected = F.gelu(x @ weight.T + bias) * 0.5
+    torch.testing.assert_close((y, columns), (expected, (x @ weight.T).argmax(-1)))
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), leaves) for z in (y, expected)))

@@ -188,7 +188,7 @@ def test_modules_with_frozen_quantised_weights(target, make):
     module = make(device=target.device, dtype=BF16)
     plain = copy.deepcopy(module)
     for own, other in zip(module.modules(), plain.modules(), strict=True):
-        if isinstance(own, torch.nn.Linear):
+        if isinstance(own, (torch.nn.Linear, ef.nn.Linear)):
             weight = ef.quantize(own.weight.detach(), "mxfp4")  # exact in bfloat16
             own.weight = torch.nn.Parameter(weight, requires_grad=False)
             other.weight = torch.nn.Parameter(weight.dequantize(), requires_grad=False)

@@ -25,7 +25,8 @@ def test_other_leading_shapes(cpu, name, rows):
 
 @pytest.mark.parametrize("name", CASES)
 def test_how_many_kernels_each_takes(cpu, name):
-    plan = ef.explain(ef.matmul, *CASES[name].call(cpu), config=ef.Config(arch="sm_90"))
+    config = ef.Config(arch="sm_90", checked=False)  # `test_assertions.py` counts the checks
+    plan = ef.explain(ef.matmul, *CASES[name].call(cpu), config=config)
     generated = [kernel for kernel in plan.kernels if kernel.source]
     assert len(generated) == CASES[name].kernels
     assert ("kernel" in " ".join(plan.notes)) == (len(generated) > 1)
@@ -297,7 +298,7 @@ def test_each_rows_own_column(target):
     )
 
 
-def test_an_index_out_of_range_raises_on_cpu_and_gives_nan_on_a_gpu(target):
+def test_an_unchecked_index_out_of_range_raises_on_cpu_and_gives_nan_on_a_gpu(target):
     a, b = target.operands(4, 8)
     call = (
         a,
@@ -310,7 +311,7 @@ def test_an_index_out_of_range_raises_on_cpu_and_gives_nan_on_a_gpu(target):
         with pytest.raises(IndexError, match="index 8 for a dimension of size 8"):
             target.matmul(*call)
     else:
-        for result in target.matmul(*call):
+        for result in target.matmul(*call, config=target.config(checked=False)):
             assert result.isnan().all(1).tolist() == [False, True, True, False]
 
 

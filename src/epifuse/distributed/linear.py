@@ -20,6 +20,7 @@ from epifuse.distributed.call import (
 from epifuse.distributed.link import Algorithm
 from epifuse.fusions import Activation
 from epifuse.nn.linear import activation_repr, checked_activation, run_layer
+from epifuse.ops.autograd import parts_to_check
 from epifuse.ops.matmul import matmul
 from epifuse.ops.operands import under_autocast
 
@@ -159,10 +160,10 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, summed: Callable[..., Tensor]) -> Tensor:
-        ctx.save_for_backward(weight)
+        ctx.save_for_backward(weight, *parts_to_check([weight]))
         ctx.summed = summed
         return rows.new_full((), -0.0).expand(*rows.shape[:-1], len(weight))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.summed(gradient, *ctx.saved_tensors), None, None
+        return ctx.summed(gradient, ctx.saved_tensors[0]), None, None

@@ -115,7 +115,7 @@ def _forward(chain: _Chain, asked: Sequence[bool], tensors: Tensors) -> tuple[Te
     return results + to_save, _Saved(flags, buffers, differentiable, kept, counts, holds_wrappers)
 
 
-def _parts_to_check(to_save: Tensors) -> Tensors:
+def parts_to_check(to_save: Tensors) -> Tensors:
     """The parts of saved QTensors and K-blocked weights, which are saved too.
 
     Each part has a version counter of its own, and autograd checks only those of saved tensors.
@@ -160,7 +160,7 @@ class FusedMatmul(torch.autograd.Function):
         to_save = outcome[len(results) :]
         ctx.held_count = len(to_save)
         if saved.holds_wrappers:
-            to_save += _parts_to_check(to_save)
+            to_save += parts_to_check(to_save)
         ctx.save_for_backward(*to_save)
         if False in saved.differentiable:
             pairs = zip(results, saved.differentiable, strict=True)
@@ -211,9 +211,15 @@ def _is_awaited(node: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def for_backward(config: Config) -> Config:
-    """The other fields describe one kernel, and the backward products have other shapes."""
+    """The other fields describe one kernel, and the backward products have other shapes.
+
+    The forward pass has checked every index that the backward pass reads.
+    """
     return Config(
-        route=config.route, batch_invariant=config.batch_invariant, max_sms=config.max_sms
+        route=config.route,
+        batch_invariant=config.batch_invariant,
+        checked=False,
+        max_sms=config.max_sms,
     )
 
 

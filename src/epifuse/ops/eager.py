@@ -1,6 +1,7 @@
 """An eager call. Once its kind has been seen, it is one recording, one look-up and one launch."""
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +57,8 @@ def run_eagerly(
     config: Config | None,
     window: Window | None = None,
 ) -> Any:
-    checks.check_options(epilogue, args, grad, config)
+    if not (type(epilogue) is FunctionType and grad is config is None):  # the usual call is valid
+        checks.check_options(epilogue, args, grad, config)
     epilogue = identity if epilogue is None else epilogue
     operands = [a, b] if type(a) is type(b) is torch.Tensor else paired(a, b)
     operands = under_autocast(operands)
@@ -68,8 +70,9 @@ def run_eagerly(
         operands, tape, epilogue = turned_if_fit(operands, tape, epilogue, args, grad)
     tensors = operands + tape.tensors
     outs = () if out is None else outs_of(tape, out)
+    everything = [*tensors, *outs] if outs else tensors
     differentiates = torch.is_grad_enabled() and (
-        requires_grad([*tensors, *outs]) or (grad is not None and grad.b_into is not None)
+        requires_grad(everything) or (grad is not None and grad.b_into is not None)
     )
     if differentiates and any(own is not None for own in outs):
         checks.refuse_out_with_grad()
@@ -87,7 +90,7 @@ def run_eagerly(
             config,
             window,
             torch.get_default_dtype(),
-            *map(signature, [*tensors, *outs] if outs else tensors),
+            *map(signature, everything),
         )
         known = _prepared.get(key)
     except (TypeError, RuntimeError):

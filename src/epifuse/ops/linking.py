@@ -174,7 +174,10 @@ class Linked:
 
 def requires_grad(tensors: Sequence[Any]) -> bool:
     """What is not a tensor is refused later, with a better message."""
-    return True in [getattr(tensor, "requires_grad", False) for tensor in tensors]
+    for tensor in tensors:  # noqa: SIM110 (every call runs this, and `any` takes twice as long)
+        if getattr(tensor, "requires_grad", False):
+            return True
+    return False
 
 
 def linked(

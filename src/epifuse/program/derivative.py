@@ -60,6 +60,9 @@ class Derivative:
     def from_text(cls, text: str) -> "Derivative":
         program, reaches, gradients, wanted, deferred, fixes_rows = frozen(json.loads(text))
         calls = tuple(Deferred(*call) for call in deferred)
+        # A program that release 0.1.0 exported says only whether each result has a gradient.
+        places = tuple(place for place, gradient in enumerate(gradients) if gradient)
+        reaches = tuple({True: places, False: ()}.get(entry, entry) for entry in reaches)
         return cls(Program.from_text(program), reaches, gradients, wanted, calls, fixes_rows)
 
     def __hash__(self) -> int:
