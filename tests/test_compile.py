@@ -1,7 +1,6 @@
 """`torch.compile` and `torch.export` see one operator, and follow what a closure captures."""
 
 import functools
-
 import json
 from pathlib import Path
 
