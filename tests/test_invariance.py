@@ -110,3 +110,41 @@ def test_a_rows_reduction_beside_a_wider_weights(target):
     (together,) = invariant(target, a, b, epilogue, c, weight)
     alone = [invariant(target, a[[i]], b, epilogue, c[[i]], weight)[0] for i in range(32)]
     assert torch.equal(together, torch.cat(alone))
+
+
+def to_nvfp4(acc):
+    return ef.quantize(acc, "nvfp4").dequantize()
+
+
+def test_a_computed_global_scale_is_refused():
+    x, w, config = torch.randn(4, 64), torch.randn(64, 32), ef.Config(batch_invariant=True)
+    ef.matmul(x, w, to_nvfp4)  # the prepared call must not serve the next ones
+    compiled = torch.compile(ef.matmul, backend="aot_eager", fullgraph=True)
+    for call in (
+        lambda: ef.matmul(x, w, to_nvfp4, config=config),
+        lambda: ef.matmul(x[:1], w, lambda acc: ef.quantize(acc, "nvfp4"), config=config),
+        lambda: ef.matmul(x.clone().requires_grad_(), w, to_nvfp4, config=config),
+        lambda: ef.explain(ef.matmul, x, w, to_nvfp4, config=config),
+        lambda: ef.chain(x, ef.Stage(w, to_nvfp4), ef.Stage(w.T), config=config),
+        lambda: ef.grouped_matmul(x, w[None], torch.tensor([4]), to_nvfp4, config=config),
+    ):
+        with pytest.raises(ValueError, match="global_scale="):
+            call()
+    with pytest.raises(Exception, match="global_scale="):
+        compiled(x, w, to_nvfp4, config=config)
+
+
+@pytest.mark.parametrize("global_scale", [1.0, 0.5, torch.tensor(0.5)])
+def test_a_given_global_scale_keeps_rows_apart(global_scale):
+    x, w = torch.randn(4, 64).bfloat16(), torch.randn(64, 32).bfloat16()
+    x[3] *= 77
+
+    def first_row(rows):
+        return ef.matmul(
+            rows,
+            w,
+            lambda acc: ef.quantize(acc, "nvfp4", global_scale=global_scale),
+            config=ef.Config(batch_invariant=True),
+        ).dequantize()[0]
+
+    assert torch.equal(first_row(x), first_row(x[:1]))

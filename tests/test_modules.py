@@ -377,3 +377,34 @@ def test_a_whole_step_in_a_cuda_graph():
 def test_bad_arguments(act, error, message):
     with pytest.raises(error, match=message):
         act()
+
+
+@pytest.mark.parametrize("bases", [(ef.nn.Linear,), (ef.nn.Linear, nn.Linear)])
+def test_a_subclass_of_linear_initialises_itself(bases):
+    class Ones(*bases):
+        def reset_parameters(self):
+            nn.init.ones_(self.weight)
+            nn.init.zeros_(self.bias)
+
+    layer = Ones(4, 3)
+    assert type(layer) is Ones
+    assert isinstance(layer, nn.Linear) == (nn.Linear in bases)
+    assert torch.equal(layer(torch.ones(2, 4)), torch.full((2, 3), 4.0))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_linear_draws_what_pytorch_draws(bias):
+    def drawn(kind):
+        torch.manual_seed(0)
+        return kind(5, 3, bias).state_dict(), torch.rand(1)
+
+    torch.testing.assert_close(drawn(ef.nn.Linear), drawn(nn.Linear), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("activation", [None, torch.relu, nn.GELU()])
+def test_a_linear_that_0_1_0_pickled(activation):
+    layer, x = ef.nn.Linear(4, 3, activation=activation), torch.randn(2, 4)
+    layer.__class__ = ef.nn.Linear
+    loaded = pickle.loads(pickle.dumps(layer))
+    assert isinstance(loaded, nn.Linear) == (activation is None)
+    assert torch.equal(loaded(x), layer(x))

@@ -381,3 +381,30 @@ def test_sharing_memory_shares_the_parts():
     assert quantized.share_memory_().codes.is_shared()
     assert quantized.scale.is_shared()
     assert blocked.share_memory_().blocks.is_shared()
+
+
+@pytest.mark.parametrize("as_parameter", [False, True])
+def test_a_missing_global_scale_loads_as_one(as_parameter):
+    saved = Layer(ef.quantize(torch.randn(5, 32), "nvfp4", global_scale=1.0), as_parameter)
+    layer = Layer(ef.quantize(torch.randn(5, 32), "nvfp4"), as_parameter)
+    with pytest.raises(RuntimeError, match="nowhere to keep one"):
+        saved.load_state_dict(layer.state_dict())
+    layer.load_state_dict(saved.state_dict())
+    assert layer.weight.global_scale == 1
+    assert torch.equal(layer.weight.dequantize(), saved.weight.dequantize())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("global_scale", [None, 1.0])
+def test_a_copy_into_a_slice_keeps_the_batch_global_scale(mode, global_scale):
+    with mode():
+        q, x = ef.quantize(torch.randn(2, 5, 32), "nvfp4"), torch.randn(5, 32)
+        before, other = q.dequantize(), ef.quantize(x, "nvfp4", global_scale=global_scale)
+        for view in (q[0], q[0].detach(), q[0].T.T):
+            with pytest.raises(ValueError, match="shares its global scale"):
+                view.copy_(other)
+        assert torch.equal(q.dequantize(), before)
+        assert torch.equal(q[0].clone().copy_(other).dequantize(), other.dequantize())
+        alike = ef.quantize(x, "nvfp4", global_scale=q.global_scale)
+        q[0].copy_(alike)
+        assert torch.equal(q.dequantize(), torch.stack([alike.dequantize(), before[1]]))

@@ -53,21 +53,49 @@ def _converted(tensor: "QTensor", dtype: torch.dtype | None = None, **options: A
     return tensor._mapped(lambda part: aten._to_copy(part, **options), dtype)
 
 
+def _detach(tensor: "QTensor") -> Tensor:
+    return tensor._mapped(Tensor.detach)._viewing(tensor)
+
+
 def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
     if not isinstance(source, type(target)):
         raise TypeError(
             f"Only a QTensor can be copied into {target}. Use ef.quantize on the source first."
         )
     alike = target._outline == source._outline and target.shape == source.shape
-    if not alike or part_layouts(target) != part_layouts(source):
+    wanted, given = part_layouts(target), part_layouts(source)
+    if "global_scale" not in given:  # which stands for 1, as in the nvfp4 of 0.1.0
+        wanted.pop("global_scale", None)
+    if alike and "global_scale" in given.keys() - wanted.keys():
+        raise ValueError(
+            f"{source} has a global scale, and {target} has nowhere to keep one. Quantise the "
+            "source with `global_scale=1.0`, or use load_state_dict(..., assign=True)."
+        )
+    if not alike or wanted != given:
         raise ValueError(
             f"{source} with parts {part_layouts(source)} cannot be copied into {target} with "
             f"{part_layouts(target)}. They must be quantised alike, along one axis. To replace a "
             "module's tensors, use load_state_dict(..., assign=True)."
         )
+    parts = source._held.present()
+    if target.global_scale is not None:
+        if "global_scale" not in parts:
+            parts["global_scale"] = torch.ones_like(target.global_scale)
+        _check_shared_global_scale(target, parts["global_scale"])
     for name, part in target._held.present().items():
-        part.copy_(getattr(source._held, name), non_blocking)
+        part.copy_(parts[name], non_blocking)
     return target
+
+
+def _check_shared_global_scale(target: "QTensor", new: Tensor) -> None:
+    """A view of some of a batch's matrices holds the global scale of them all."""
+    current = target._held.present()["global_scale"]
+    if target._is_slice and not current.is_meta and not torch.equal(current, new.to(current)):
+        raise ValueError(
+            f"{target} shares its global scale, {current.item():g}, with the rest of its batch, "
+            f"but the source's is {new.item():g}. Quantise the source with the target's, by "
+            "`global_scale=`, or copy the whole batch."
+        )
 
 
 def _empty_like(tensor: "QTensor", **options: Any) -> Tensor:
@@ -83,7 +111,7 @@ def _empty_like(tensor: "QTensor", **options: Any) -> Tensor:
 
 
 _RULES: Rules = VIEW_RULES | {
-    aten.detach.default: tracking_versions(lambda tensor: tensor._mapped(Tensor.detach)),
+    aten.detach.default: tracking_versions(_detach),
     aten.clone.default: lambda tensor, **_: tensor._mapped(Tensor.clone),
     aten._to_copy.default: _converted,
     aten.copy_.default: tracking_versions(_copy),

@@ -41,6 +41,7 @@ class QTensor(Wrapper):
     _codes: Tensor
     _scale: Tensor
     _outline: Outline
+    _is_slice = False  # it views only some of the matrices that its global scale applies to
 
     def __new__(
         cls, parts: Parts, outline: Outline, shape: Sequence[int], dtype: torch.dtype
@@ -297,10 +298,17 @@ class QTensor(Wrapper):
 
     def _turned(self, swaps: bool) -> "QTensor":
         outline = self._outline._replace(transposed=self._outline.transposed != swaps)
-        return QTensor(self._held, outline, turned_shape(self.shape, swaps), self.dtype)
+        view = QTensor(self._held, outline, turned_shape(self.shape, swaps), self.dtype)
+        return view._viewing(self)
 
     def _indexed(self, dim: int, index: int) -> "QTensor":
-        return self._mapped(lambda part: part.select(dim, index) if part.dim() else part)
+        view = self._mapped(lambda part: part.select(dim, index) if part.dim() else part)
+        return view._viewing(self, drops_matrices=self.shape[dim] > 1)
+
+    def _viewing(self, base: "QTensor", drops_matrices: bool = False) -> "QTensor":
+        if self._global_scale is not None and (base._is_slice or drops_matrices):
+            self._is_slice = True
+        return self
 
     @staticmethod
     def _refuse(what: str) -> NoReturn:

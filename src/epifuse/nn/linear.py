@@ -1,6 +1,7 @@
 """`ef.nn.Linear`, and the pieces of a layer that the other modules share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,11 +37,19 @@ class Linear(torch.nn.Module):
     ) -> None:
         torch.nn.Module.__init__(self)
         self.in_features, self.out_features = in_features, out_features
-        layer = torch.nn.Linear(in_features, out_features, bias, device, dtype)
-        self.weight = layer.weight
-        self.register_parameter("bias", layer.bias)
+        empty = partial(torch.empty, device=device, dtype=dtype)
+        self.weight = torch.nn.Parameter(empty((out_features, in_features)))
+        self.register_parameter("bias", torch.nn.Parameter(empty(out_features)) if bias else None)
+        self.reset_parameters()
         self.activation = None if activation is None else checked_activation(activation)
-        if activation is None and type(self) is Linear:
+        self._become_plain_if_linear()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._become_plain_if_linear()  # 0.1.0 pickled every layer as a `Linear`
+
+    def _become_plain_if_linear(self) -> None:
+        if type(self) is Linear and self.activation is None:
             self.__class__ = PlainLinear
 
     def __setattr__(self, name: str, value: Any) -> None:

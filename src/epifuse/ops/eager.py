@@ -16,6 +16,7 @@ from epifuse.ops.operands import paired, result_dtype, under_autocast
 from epifuse.ops.recording import (
     Epilogue,
     blank_seed,
+    check_invariance,
     checked_trace,
     draw_seed,
     identity,
@@ -79,6 +80,7 @@ def run_eagerly(
     # A tracer or another dispatch mode would not see a bare launch.
     symbolic = bool(_len_torch_dispatch_stack()) or type(operands[0]) in checks.TRACING_TYPES
     if differentiates or symbolic:
+        check_invariance(tape, config)
         stage = WindowedStage(window, b, epilogue, *args, grad=grad)
         return run_alone(operands, tape, stage, out, out_dtype, config, symbolic)
     try:
@@ -146,6 +148,7 @@ def prepare(
     config: Config | None,
     window: Window | None,
 ) -> Prepared:
+    check_invariance(tape, config)
     outs = outs_of(tape, out)
     found, a = checked_trace(operands, tape, epilogue, args), operands[0]
     program = windowed(stored(found, result_dtype(operands, found), out, out_dtype), window)

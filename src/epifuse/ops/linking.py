@@ -25,6 +25,7 @@ from epifuse.ops.operands import intermediate_dtype, paired, result_dtype, under
 from epifuse.ops.recording import (
     Epilogue,
     blank_seed,
+    check_invariance,
     checked_trace,
     draw_seed,
     identity,
@@ -202,6 +203,7 @@ def linked(
         buffers = buffers_of(stage.grad, len(operands) // 2)
         surroundings = Surroundings(tape, buffers, indices or ())
         tape = record(operands, _epilogue(stage), stage.args, rows, stage.window, surroundings)
+        check_invariance(tape, config)
         if tape.crosses_rows and len(stages) == 1 and not (indices or stage.window):
             operands, tape, f = turned_if_fit(
                 operands, tape, _epilogue(stage), stage.args, stage.grad

@@ -53,6 +53,7 @@ def quantize(
             are computed in float8_e4m3fn, as those of "nvfp4" are, get one by default, from the
             largest finite magnitude in `x`: for "nvfp4", `amax / (448 * 6)`. Pass 1.0 for none,
             which saves kernels but suits only blocks whose scales lie between 2^-6 and 448.
+            An epilogue under `Config(batch_invariant=True)` must pass one.
         swizzle: Whether to lay one-byte scales out in tiles of 128 x 4.
 
     Example:

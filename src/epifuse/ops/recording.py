@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from epifuse.ops import checks
 from epifuse.ops.formats import unwrapped
 from epifuse.ops.operands import sizes_under
+from epifuse.plan.config import Config
 from epifuse.program.assembly import Assembly
 from epifuse.program.graph import Program, Window
 from epifuse.program.leaves import SEED_WORDS
@@ -40,6 +41,17 @@ def record(
     except StepError as error:
         tape.blame(error, epilogue, args)
     return tape
+
+
+def check_invariance(tape: Tape, config: Config | None) -> None:
+    """Dropping the global scale instead would silently clip large values, and flush small ones."""
+    if tape.computes_global_scale and config is not None and config.batch_invariant:
+        raise ValueError(
+            "The epilogue's ef.quantize computes a global scale from all the rows, but "
+            "Config(batch_invariant=True) keeps rows independent. Pass it a fixed `global_scale=`: "
+            "a calibrated one, such as amax / (448 * 6) for nvfp4, or 1.0 for none, which suits "
+            "only block scales between 2^-6 and 448."
+        )
 
 
 def traced(

@@ -37,6 +37,7 @@ class Quantized(Compound):
         self._x, self._tape = x, x.pool.tape
         scaling, outline, scale, global_scale = request
         if scaling.computes_global_scale:
+            self._tape.computes_global_scale = True
             global_scale = self._tape.call(find_global_scale, (x, tuple(scaling)))
             scaling = scaling._replace(computes_global_scale=False)
         self._request = request = Request(scaling, outline, scale, global_scale)

@@ -96,6 +96,7 @@ class Tape:
         *("_captured", "_grad_mode", "_operands", "_pool", "_positions", "_sizes_of", "_watcher"),
         *("assemblies", "crosses_rows", "numbers", "results", "single", "steps", "tensors"),
         *("_grad_mode_of_call", "_rows", "_surroundings", "_versions", "per_group", "visible"),
+        "computes_global_scale",
     )
 
     results: tuple[int, ...]  # the steps whose values were returned
@@ -126,6 +127,7 @@ class Tape:
         self._positions: Positions | None = None
         self._grad_mode = self._grad_mode_of_call = is_grad_enabled()
         self.crosses_rows = False  # it quantises in blocks that only the transposed product holds
+        self.computes_global_scale = False  # it quantises by the largest value of all the rows
 
     def run(self, epilogue: Callable[..., Any], args: tuple[Any, ...]) -> None:
         if not _is_torch_function_enabled():  # as within a tensor subclass's own handler
