@@ -11,7 +11,7 @@ from helpers import assert_rounded, guarded, in_cuda_graph
 from test_schedules import SCHEDULERS
 
 import epifuse as ef
-from epifuse.ops.contraction import Form, group_sums
+from epifuse.ops.contraction import Form, Term, group_sums
 from epifuse.plan.config import Raster
 
 UNEVEN = (0, 1, 700, 63, 64, 65, 0, 129, 1500, 17, 192, 0)
@@ -63,7 +63,9 @@ def test_groups_along_k(hopper, choice):
     (x, _, offsets), y = operands(hopper, UNEVEN, k=264, spare=100), hopper.grid(ROWS, 392)
     x[sum(UNEVEN) :] = y[sum(UNEVEN) :] = torch.nan
     form = Form((len(UNEVEN), 264, 392), False, torch.float32)
-    actual = group_sums((x, y), offsets, form, hopper.config(**choice), None, False)
+    actual = group_sums(
+        Term((x, y), scale=None), offsets, form, hopper.config(**choice), None, False
+    )
     pieces = (own[: sum(UNEVEN)].double().split(UNEVEN) for own in (x, y))
     assert_rounded(actual, torch.stack([p.T @ q for p, q in zip(*pieces, strict=True)]))
 

@@ -8,12 +8,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import get_args
+from unittest import mock
 
 import narrow
 import pytest
 import torch
 from families import BY_REQUEST, EVERY_DESIGN, SPLIT
-from helpers import Target, assert_rounded, assert_same_quantized, guarded, in_float64
+from helpers import Target, assert_rounded, guarded, in_float64
 from random_calls import PAIRINGS, SCHEDULERS, poisoned_allocations, possible_program
 from test_property import random_program, random_view
 
@@ -88,6 +89,18 @@ def test_random_combinations(hopper, seed):
     pytest.fail("Every draw was refused.")
 
 
+def _assert_same_but_for_ties(actual, expected, call):
+    """The scales are equal, and every code is as near to its value as the reference's code.
+
+    A kernel multiplies by a fast reciprocal of the scale, so a tie may round the other way.
+    """
+    with mock.patch.object(ef, "quantize", lambda x, *_: x):
+        values = call.run(out_dtype=torch.float32, config=ef.Config(route="reference"))[-1]
+    assert torch.equal(actual.scale.double(), expected.scale.double())
+    error, least_error = ((q.dequantize(torch.float32) - values).abs() for q in (actual, expected))
+    assert (error <= least_error + 2**-20 * values.abs()).all()
+
+
 @pytest.mark.gpu
 def test_combined_features_on_poisoned_workspaces(program_seed, request):
     """Against the reference route, with 25 draws of each program under `--stress`."""
@@ -102,7 +115,7 @@ def test_combined_features_on_poisoned_workspaces(program_seed, request):
                 actual = call.run(out_dtype=torch.float32, config=config)
         for got, want in zip(actual, expected, strict=True):
             if isinstance(want, ef.QTensor):
-                assert_same_quantized(got, want)
+                _assert_same_but_for_ties(got, want, call)
             else:
                 # Both routes round in fp32, and long sums do so in different orders.
                 largest = want.nan_to_num(0, 0, 0).abs().max().item()

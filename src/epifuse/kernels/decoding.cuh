@@ -78,11 +78,12 @@ struct DecodingMainLoop {
     u32 previous = 0;
     int step = steps.begin, end = steps.end;
     // The warps of a warpgroup must issue the same wgmma instructions, so they decide together.
+    if constexpr (Shrunk && Decode::CHECKS_SCALES)
+      if (any_in_warpgroup(thread.consumer(), !Decode::can_start_shrunk(scale_stream))) end = step;
     const auto check_scales_from = [&](int next_step) {
       if constexpr (Shrunk && Decode::CHECKS_SCALES)
         if (any_in_warpgroup(thread.consumer(), !Decode::can_shrink(scale_stream))) end = next_step;
     };
-    check_scales_from(step);
     sums.pin();
 
 #pragma unroll 1

@@ -59,11 +59,12 @@ template <class Ring, class A, class B, class Decode> struct FewRowsMainLoop {
     const u32 b_start = A::BYTES + first * B::LINE_BYTES + (first_k / 2 ^ line * 16);
 
     int step = steps.begin, end = steps.end;
+    if constexpr (Shrunk && Decode::CHECKS_SCALES)
+      if (!__all_sync(ALL_LANES, Decode::can_start_shrunk(scale_stream))) end = step;
     const auto check_scales_from = [&](int next_step) {
       if constexpr (Shrunk && Decode::CHECKS_SCALES)
         if (!__all_sync(ALL_LANES, Decode::can_shrink(scale_stream))) end = next_step;
     };
-    check_scales_from(step);
 
 #pragma unroll 1
     for (; step < end; ++step, position.advance()) {
