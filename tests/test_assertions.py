@@ -32,6 +32,8 @@ FAULTS = {
     "gather": ("ef.grouped_matmul(x, w, ends, gather=rows_ending_in(2500))", "a `gather` index"),
     "scatter": ("ef.grouped_matmul(x, w, ends, scatter=rows_ending_in(-2))", "a `scatter` index"),
     "expert": ("ef.moe.sort(picks_ending_in(65), 64)", "a choice in `experts`"),
+    "slot": ("ef.moe.combine(x, picks_ending_in(2500))", "a slot in `slots`"),
+    "negative slot": ("ef.moe.combine(x, picks_ending_in(-2))", "a slot in `slots`"),
     "target": ("ef.linear_cross_entropy(x, w[0].T, picks_ending_in(72)[:, 0])", "a `target` is"),
     "column": (
         "ef.matmul(x, w[0], lambda acc, i: acc.gather(-1, i), picks_ending_in(72))",

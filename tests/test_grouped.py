@@ -160,6 +160,86 @@ def test_reductions_over_rows_leave_out_the_spare_ones(target):
     assert_rounded(actual, statistics(by_loop(a, b, offsets, torch.add, bias)[:LIVE]))
 
 
+def class_weights(z):
+    return torch.arange(z.shape[1], device=z.device).to(z.dtype) / 8
+
+
+LOSSES = {
+    "probabilities": F.cross_entropy,
+    "smoothed": lambda z, p: F.cross_entropy(z, p, label_smoothing=0.25),
+    "weighted": lambda z, p: F.cross_entropy(z, p, class_weights(z)),
+    "spatial": lambda z, p: F.cross_entropy(z.unflatten(1, (4, 4)), p.unflatten(1, (4, 4))),
+    "batchmean": lambda z, p: F.kl_div(z, p, reduction="batchmean"),
+    "weighted_l1": lambda z, p: F.l1_loss(z, p, weight=p),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses_do_not_count_the_spare_rows(target, name):
+    a, b, offsets = operands(target, (2, 4), n=16, k=8, spare=4)
+    p, bias = target.grid(10, 16).float().softmax(1), target.grid(16).float().requires_grad_()
+
+    def loss(acc, bias, p):
+        return LOSSES[name](acc + bias, p)
+
+    actual = ef.grouped_matmul(a, b, offsets, loss, bias, p, config=target.config())
+    expected = loss(by_loop(a, b, offsets)[:6], bias.double(), p[:6].double())
+    torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-4)
+    gradients = (torch.autograd.grad(own, bias) for own in (actual, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-2)
+
+
+WITHOUT_ROWS = {
+    "argument": lambda z, t: t.square().sum(),
+    "elementwise": lambda z, t: t * 2,
+    "sum": lambda z, t: z.sum(0) + t,
+    "kept": lambda z, t: z.sum(0, keepdim=True),
+    "viewed": lambda z, t: z.sum(0).view(1, -1),
+    "largest": lambda z, t: z.amax(0).maximum(t),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_ROWS)
+@pytest.mark.parametrize("live", [0, 1])
+@pytest.mark.parametrize("scatters", [False, True])
+def test_one_row_gives_what_it_does_beside_a_spare_one(target, name, live, scatters):
+    a, b, offsets = operands(target, (0, live), n=16, k=8, spare=2 - live)
+    leaves = [own.requires_grad_() for own in (a, b, target.grid(16).float())]
+
+    def outcome(rows):
+        places = torch.tensor([3, 0], device=target.device)[:rows]
+        y, z = ef.grouped_matmul(
+            *(a[:rows], b, offsets, lambda acc, t: (acc + t, WITHOUT_ROWS[name](acc + t, t))),
+            leaves[2],
+            **{"scatter": places, "out_rows": 4} if scatters else {},
+            config=target.config(),
+        )
+        return y if scatters else y[:1], z, torch.autograd.grad(y.sum() + z.sum(), leaves)
+
+    torch.testing.assert_close(outcome(1), outcome(2))
+
+
+@pytest.mark.parametrize("live", [0, 1])
+def test_one_row_sums_a_per_group_argument(target, live):
+    a, b, offsets = operands(target, (0, live), n=16, k=8, spare=2 - live)
+    bias = target.grid(2, 1, 16).float().requires_grad_()
+
+    def outcome(rows):
+        call = a[:rows], b, offsets, lambda acc, t: (acc + t).sum(0) + 1, ef.per_group(bias)
+        total = ef.grouped_matmul(*call, config=target.config())
+        return total, torch.autograd.grad(total.sum(), bias)
+
+    torch.testing.assert_close(outcome(1), outcome(2))
+
+
+def test_one_row_is_planned_for_a_kernel_unless_a_result_has_no_rows(cpu):
+    call = operands(cpu, (0, 1), spare=0)
+    for epilogue, route in ((F.relu, "hopper"), (lambda acc: acc.sum(0), "reference")):
+        assert ef.explain(ef.grouped_matmul, *call, epilogue, config=HOPPER).route == route
+    with pytest.raises(ef.UnsupportedEpilogue, match="single row"):
+        ef.grouped_matmul(*call, lambda acc: (acc.squeeze(), acc.sum()))
+
+
 def test_a_scattered_result_may_replace_what_is_reduced_first(target):
     out, scatter = target.grid(ROWS, 88), scatter_of(target, ROWS, ROWS)
     call = *operands(target), lambda acc, own: acc * own.amax(-1, keepdim=True), out

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from chosen_rows import assert_exact, on_each_device, selection, slots_into
+from chosen_rows import assert_exact, on_each_device, selection
 from helpers import in_cuda_graph
 
 from epifuse import moe
@@ -80,7 +80,8 @@ def test_kernels_build_without_spills(arch, places):
 
 def combination(on, tokens=21, rows=30):
     y, weights = on.grid(rows, 24), on.grid(tokens, 3, dtype=torch.float32)
-    slots = slots_into(rows, tokens, 3, device=on.device)
+    slots = torch.randint(-1, rows, (tokens, 3), dtype=torch.int32, device=on.device)
+    slots[0] = torch.tensor([-1, 0, rows - 1])
     return y.requires_grad_(), slots, weights.requires_grad_()
 
 
@@ -118,6 +119,14 @@ def test_compiling_for_any_number_of_tokens(on):
             assert_sorted(sort(experts, 6), experts, 6)
 
 
+@pytest.mark.parametrize("choices", [[[0, -1], [4, 3]], [[-1, 4], [4, -1]]])
+@on_each_device
+def test_dropped_choices_trip_no_assertion(on, choices):
+    routing = moe.sort(torch.tensor(choices, device=on.device), 4)
+    y, _, weights = combination(on, tokens=2, rows=4)
+    check_combination(on, moe.combine, y, routing.slots, weights[:, :2])
+
+
 def test_an_exported_sum_keeps_its_gradients(cpu):
     class Sum(torch.nn.Module):
         def forward(self, y, slots, weights):
@@ -146,6 +155,9 @@ Y, SLOTS = torch.ones(5, 8), torch.zeros(3, 2, dtype=torch.int64)
         (lambda: moe.sort([[0]], 4), TypeError, "is a list"),
         (lambda: moe.sort(SLOTS, 1025), ValueError, "from 1 to 1,024"),
         (lambda: moe.sort(SLOTS, 4.0), TypeError, "must be an int"),
+        (lambda: moe.combine(Y, SLOTS + 5), IndexError, "holds 5, but `y` has 5 rows"),
+        (lambda: moe.combine(Y.clone().requires_grad_(), SLOTS - 2), IndexError, "holds -2"),
+        (lambda: moe.combine(Y[:0], SLOTS), IndexError, "holds 0, but `y` has 0 rows"),
         (lambda: moe.combine(Y.double(), SLOTS), TypeError, "`y` is float64"),
         (lambda: moe.combine(Y, SLOTS, Y), ValueError, "one weight for each slot"),
         (lambda: moe.combine(Y.to("meta"), SLOTS), ValueError, "`slots` is on cpu"),

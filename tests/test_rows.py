@@ -191,6 +191,8 @@ def test_past_two_billion_elements():
     [
         (Work.LISTED, (512, 2880), (4096,), None, 4096),
         (Work.LISTED, (4096, 2048), (512, 8), (512, 8), 512),
+        (Work.COMBINED, (4096, 2048), (512, 8), (512, 8), 512),
+        (Work.COMBINED, (4096, 1), (4096,), None, 4096),
         (Work.SEGMENTS, (32768, 5760), (32,), None, 32),
         (Work.SEGMENTS, (16384, 1), (8,), None, 8),
         (Work.INDEXED, (512, 2048), (512, 8), (512, 8), 4096),

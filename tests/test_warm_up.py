@@ -40,6 +40,23 @@ def test_a_call_that_outlives_the_block_runs_its_own_route(cpu):
         call([a, b], [])
 
 
+def test_an_unchecked_stand_in_gives_what_the_kernels_give(target):
+    def epilogue(acc, i, table):
+        zeros = torch.zeros_like(acc)
+        guarded = torch.where(i < 8, table[i], 0)
+        return zeros + guarded, zeros + table[i], acc.gather(1, i), zeros.scatter(1, i, 1.0)
+
+    (a, b), table = target.operands(3, 8), target.grid(8)
+    i = torch.tensor([[2], [8], [2**32 + 1]], device=target.device)
+    on_cpu = target.device == "cpu"
+    config = ef.Config(arch="sm_90", checked=False) if on_cpu else target.config(checked=False)
+    with ef.warm_up():
+        guarded, read, picked, placed = ef.matmul(a, b, epilogue, i, table, config=config)
+    assert guarded[:, 0].tolist() == [table[2].item(), 0, 0]
+    assert read[:, 0].isnan().tolist() == picked[:, 0].isnan().tolist() == [False, True, True]
+    assert placed.sum(1).tolist() == [1, 0, 0]
+
+
 def test_an_error_ends_it(cpu):
     with pytest.raises(ZeroDivisionError), ef.warm_up():
         ef.matmul(*cpu.operands(), lambda acc: 1 / 0)

@@ -60,7 +60,8 @@ def combine(y: Tensor, slots: Tensor, weights: Tensor | None = None) -> Tensor:
 
     Args:
         y: (rows, N), the experts' results.
-        slots: (T, k), int32 or int64. One that is negative, or past the rows, is skipped.
+        slots: (T, k), int32 or int64. -1 drops a choice. Anything else that is not a row of `y`
+            raises on the CPU, and trips a device-side assertion on a GPU.
         weights: (T, k). The default is 1.
     """
     _check_matrix("`y`", y, "(rows, features)", ROW_DTYPES)

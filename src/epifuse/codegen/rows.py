@@ -15,7 +15,7 @@ from epifuse.codegen.source import (
 )
 from epifuse.codegen.text import CUDA_TYPES, braced, named, paragraphs, template
 from epifuse.plan.hardware import HOPPER, Gpu
-from epifuse.plan.rows import THREADS, RowSpec, Work
+from epifuse.plan.rows import BAD_SLOT, THREADS, RowSpec, Work
 
 _EXTENT_COUNT = 7
 
@@ -35,7 +35,7 @@ def generate_rows(spec: RowSpec, gpu: Gpu) -> KernelSource:
     (text,) = paragraphs(
         preamble("rows.cuh"),
         [params.declaration()],
-        [braced(entry_head(name, THREADS), paragraphs(start, setup, EARLY_START * early, [work]))],
+        [braced(entry_head(name, THREADS), paragraphs(start, setup, EARLY_START * early, work))],
     )
     shared_bytes = THREADS * spec.totals_bytes * (spec.down > 1)
     return KernelSource(
@@ -58,12 +58,12 @@ def _counts(spec: RowSpec, *fields: str) -> list[str]:
     return [named(field.capitalize(), getattr(spec, field)) for field in fields]
 
 
-def _dots(spec: RowSpec, out: str) -> tuple[list[str], str]:
+def _dots(spec: RowSpec, out: str) -> tuple[list[str], list[str]]:
     function = template("dot_rows", *_counts(spec, "run", "batch", "lanes"))
-    return [], f"{function}(extents, source, factor, index, {out});"
+    return [], [f"{function}(extents, source, factor, index, {out});"]
 
 
-def _sums(spec: RowSpec, out: str, params: ParamsStruct) -> tuple[list[str], str]:
+def _sums(spec: RowSpec, out: str, params: ParamsStruct) -> tuple[list[str], list[str]]:
     def term(source_row: str, weight_at: str) -> str:
         weight = f", widen(factor({weight_at}))" if spec.factor else ""
         return f"return Term{{{source_row}{weight}}};"
@@ -71,6 +71,13 @@ def _sums(spec: RowSpec, out: str, params: ParamsStruct) -> tuple[list[str], str
     if spec.work is Work.LISTED:
         span = "TermSpan{0, u32(extents.choices)}"
         term_at = [term("index(sum.row, position)", "sum.row, position")]
+    elif spec.work is Work.COMBINED:
+        span = "TermSpan{0, u32(extents.choices)}"
+        term_at = [
+            "const i64 slot = index(sum.row, position);",
+            "valid &= extents.has(slot) | (slot == -1);",
+            term("slot", "sum.row, position"),
+        ]
     elif spec.work is Work.SEGMENTS:
         span = "TermSpan::segment(index, sum.row, extents.positions)"
         term_at = ["return Term{position};"]
@@ -87,4 +94,7 @@ def _sums(spec: RowSpec, out: str, params: ParamsStruct) -> tuple[list[str], str
         braced("const auto term_at = [&](u32 position)", term_at, ";"),
     ]
     parts, counters = pointer(params, "parts", "void"), pointer(params, "counters", "u32")
-    return setup, f"sum.run(source, {out}, span_of, term_at, {parts}, {counters});"
+    work = [f"sum.run(source, {out}, span_of, term_at, {parts}, {counters});"]
+    if spec.work is Work.COMBINED:  # it asserts last, so that no branch comes between the loads
+        return ["bool valid = true;", *setup], [*work, f'assert(valid && "{BAD_SLOT}");']
+    return setup, work

@@ -149,7 +149,13 @@ class Call(Footprint):
         warming, bind = Warming.current, partial(runner_of, self.route, self.device, self.config)
         if not (warming and self.route.sources):
             return bind()
-        slow = Config(route="reference", batch_invariant=self.config.batch_invariant)
+        own = self.config
+        slow = Config(
+            route="reference",
+            arch=own.arch,
+            batch_invariant=own.batch_invariant,
+            checked=own.checked,
+        )
         route = select_route(
             self.program, self.rows, self.layouts, self.a_sources, self.device, slow
         )

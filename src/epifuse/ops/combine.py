@@ -7,7 +7,7 @@ from torch import Tensor
 
 from epifuse.ops.autograd import readable
 from epifuse.ops.custom_op import LIBRARY, is_traced
-from epifuse.ops.rows import dotted_rows, summed_by_index, summed_rows
+from epifuse.ops.rows import combined_rows, dotted_rows, summed_by_index, summed_rows
 
 LIBRARY.define(
     "combine(Tensor y, Tensor slots, Tensor? weights, Tensor? inverse) -> Tensor",
@@ -18,7 +18,7 @@ LIBRARY.define(
 def combined(
     y: Tensor, slots: Tensor, weights: Tensor | None = None, inverse: Tensor | None = None
 ) -> Tensor:
-    """`summed_rows`. Without weights, an `inverse` saves the backward pass from sorting.
+    """`combined_rows`. Without weights, an `inverse` saves the backward pass from sorting.
 
     That lists, for each row of `y`, the rows of the result that it goes to.
     """
@@ -32,7 +32,7 @@ def _run(y: Tensor, slots: Tensor, weights: Tensor | None, inverse: Tensor | Non
     wanted = y.requires_grad or (weights is not None and weights.requires_grad)
     if wanted and torch.is_grad_enabled():
         return Combine.apply(y, slots, weights, inverse)  # type: ignore[no-any-return, no-untyped-call]
-    return summed_rows(y, slots, weights)
+    return combined_rows(y, slots, weights)
 
 
 # A graph keeps this operator, and so its gradient, until a compiler lowers it.
@@ -46,7 +46,7 @@ class Combine(torch.autograd.Function):
     ) -> Tensor:
         ctx.rows = y.shape[0]
         ctx.save_for_backward(y if ctx.needs_input_grad[2] else None, slots, weights, inverse)
-        return summed_rows(y, slots, weights)
+        return combined_rows(y, slots, weights)
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:

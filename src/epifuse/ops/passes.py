@@ -35,7 +35,7 @@ from epifuse.plan.config import Config
 from epifuse.program.backward import Grouped, Step
 from epifuse.program.derivative import RESULT
 from epifuse.program.graph import FED, Program, Window
-from epifuse.program.grouping import has_rows
+from epifuse.program.grouping import has_rows, needs_rows_axis
 from epifuse.program.windows import POINTWISE, lattices, windowed
 
 _LARGE_COPY_BYTES = 64 * 2**20
@@ -112,7 +112,8 @@ class GroupedPass(Pass):
             tuple((RESULT, index) in references for index in outputs)
             for references in (owned, derivative.gradients[:count])
         )
-        return Grouped(self.link.per_group, next(flags), next(flags), bool(self.rows[0] == 1))
+        one_row = bool(self.rows[0] == 1) and not needs_rows_axis(self.link.program)
+        return Grouped(self.link.per_group, next(flags), next(flags), one_row)
 
     def run(
         self, step: Step, operands: list[Tensor], values: list[Any], numbers: Sequence[Any]

@@ -42,6 +42,12 @@ def summed_rows(
     return _run(Work.LISTED, tensors, slots.shape[0], dtype or y.dtype)
 
 
+def combined_rows(y: Tensor, slots: Tensor, weights: Tensor | None = None) -> Tensor:
+    """`summed_rows`, but a slot that is neither a row nor -1 raises, or trips an assertion."""
+    tensors = [y, slots] if weights is None else [y, slots, weights]
+    return _run(Work.COMBINED, tensors, slots.shape[0], y.dtype)
+
+
 def summed_segments(y: Tensor, ends: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """`out[g] = y[ends[g - 1] : ends[g]].sum(0)`, with the ends clamped to the rows."""
     return _run(Work.SEGMENTS, [y, ends], ends.shape[0], dtype or y.dtype)

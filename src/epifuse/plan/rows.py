@@ -9,6 +9,7 @@ from epifuse.plan.elements import WARP_THREADS, power_of_two
 from epifuse.plan.hardware import Gpu
 from epifuse.plan.layout import Layout, ceil_div
 
+BAD_SLOT = "epifuse: a slot in `slots` is neither a row of `y` nor -1"
 THREADS = 256
 _RUN_BYTES = 16
 _LOADS_IN_FLIGHT = 8  # of one thread
@@ -23,6 +24,7 @@ class Work(enum.Enum):
     """What makes a row of the result."""
 
     LISTED = "summed_rows"  # the rows that its slots name
+    COMBINED = "combined_rows"  # the same, and it asserts that each slot names a row or is -1
     SEGMENTS = "summed_segments"  # a range of rows
     INDEXED = "summed_by_index"  # the rows whose slots name it
     DOTS = "dotted_rows"  # the products of one row with those that its slots name
@@ -90,7 +92,7 @@ def plan_rows(
         return RowPlan(spec, ceil_div(positions * lanes, THREADS), *sizes)
 
     terms, row_runs = ceil_div(positions, out_rows), width // run
-    if work is Work.LISTED or terms < _LONG_SUM_TERMS:
+    if work in (Work.LISTED, Work.COMBINED) or terms < _LONG_SUM_TERMS:
         lanes, batch = (
             power_of_two(row_runs, WARP_THREADS),
             power_of_two(terms, _LOADS_IN_FLIGHT),

@@ -20,16 +20,22 @@ def key(order: Tensor, position: Tensor) -> Tensor:
     return order.long() << 32 | (~position.long() & _WORD)
 
 
+def in_range_unchecked(index: Tensor, size: Tensor) -> Tensor:
+    """The index, or -1."""
+    return torch.where((index >= 0) & (index < size), index, -1).int()
+
+
 def in_range(index: Tensor, size: Tensor) -> Tensor:
-    """The index, or -1. Only a CPU can raise instead without waiting for its device."""
-    inside = (index >= 0) & (index < size)
+    """The index, with an assertion. Only a CPU can raise instead without waiting for its device."""
+    position = in_range_unchecked(index, size)
+    inside = position >= 0
     if index.is_cpu and not inside.all():
         raise IndexError(
             f"The epilogue has index {index.expand_as(inside)[~inside][0].item()} for a dimension "
             f"of size {size.item()}. Clamp the index first."
         )
     torch._assert_async(inside.all(), "epifuse: an index in the epilogue is out of range")
-    return torch.where(inside, index, -1).int()
+    return position
 
 
 def philox(counter: Tensor, seed: Tensor) -> Tensor:

@@ -91,7 +91,7 @@ class Result(NamedTuple):
     contiguous: bool = False  # at any price
     swizzled: bool = False  # each matrix is stored as one row, in tiles of 128 x 4
     channels_last: bool = False
-    rowless: bool = False  # the product has one row, but the first dimension is not that row
+    rowless: bool = False  # a grouped product has one row, and no dimension of this is that row
 
     @property
     def memory_order(self) -> list[int]:

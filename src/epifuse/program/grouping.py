@@ -51,6 +51,16 @@ def has_rows(result: Result, rows: int) -> bool:
     return result.dims[:1] == (ROWS,)
 
 
+def _may_have_rows(result: Result, rows: int) -> bool:
+    """In any dimension. A trace of a single row does not say which."""
+    return ROWS in result.dims or (rows == 1 and not result.rowless)
+
+
+def needs_rows_axis(program: Program) -> bool:
+    """Of a grouped Program that runs on one row: whether it tells that row from a broadcast."""
+    return any(own.rowless for own in program.results) or any(map(is_over_rows, program.nodes))
+
+
 def scattered_results(program: Program, rows: int) -> list[int]:
     count = program.grouping.scattered if program.grouping else 0
     return [index for index, own in enumerate(program.results[:count]) if has_rows(own, rows)]
@@ -79,7 +89,7 @@ def check_groupable(program: Program, per_group: Sequence[int], rows: int, scatt
                 f"Result {index} does not have its rows first, so `scatter` cannot place them. "
                 "Transpose it after the call."
             )
-        lone = ROWS not in result.dims and rows != 1
+        lone = not _may_have_rows(result, rows)
         if lone and _reads(program.nodes, _tail(program.nodes, result), per_group):
             raise UnsupportedEpilogue(
                 f"Result {index} differs between groups, but has no rows to hold that. Compute it "
@@ -197,7 +207,7 @@ def ungrouped(program: Program, rows: int) -> Program:
     _, live = group_and_liveness(builder, builder.add(groups))
     results = [
         own._replace(pieces=tuple(Piece(builder.masked(live, n), c) for n, c in own.pieces))
-        if ROWS in own.dims or rows == 1
+        if _may_have_rows(own, rows)
         else own
         for own in plain.results
     ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from epifuse.formats.dtypes import FP8, RAW_BITS
+from epifuse.program.bits import in_range_unchecked
 from epifuse.program.columns import Columns
 from epifuse.program.graph import COLUMNS, LOOKUP, REDUCTIONS, Node, Program, Result
 from epifuse.program.reductions import identity
@@ -22,10 +23,12 @@ def interpret(
     numbers: Sequence[float],
     outputs: Sequence[Tensor],
     by_row: bool = False,
+    checked: bool = True,
 ) -> None:
     """Every value has the leading axes, with size 1 where it is broadcast, and then its columns.
 
-    `by_row` makes a row's bits independent of the other rows, and is much slower.
+    `by_row` makes a row's bits independent of the other rows, and is much slower. Unless it is
+    `checked`, an index that is out of range becomes -1, as in a kernel.
     """
     rows, device = products[0].shape[:-1], products[0].device
     stored = {piece.node for result in program.results for piece in result.pieces}
@@ -39,6 +42,8 @@ def interpret(
             value = _read(tensors[node.source].to(device), node, operands, len(rows))
             # An argument that is returned as it is might be overwritten by an earlier result.
             value = value.clone() if index in stored else value
+        elif node.op == "in_range" and not checked:
+            value = in_range_unchecked(*operands)
         elif by_row and node.dtype.is_floating_point and node.op in OPS:
             value = _row_by_row(OPS[node.op].evaluate, operands)
         elif by_row and node.op in REDUCTIONS and not node.axes:

@@ -2,15 +2,20 @@
 
 Some differ from PyTorch's kernels. The others compute on a scalar in Python, which would make that
 scalar part of the kernel.
+
+Also the functions that divide a loss by a count which they take from a shape.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse.program.composites import Primitives, composite, scalar_like
 from epifuse.program.diagnosis import invalid
+from epifuse.program.scalars import smoothed_cross_entropy
 
 # ATen's codes for `reduction`.
 _NONE, _MEAN = 0, 1
@@ -107,3 +112,62 @@ def _multilabel_margin_loss(
     for score, counted in zip(labelled_scores.split(1, -1), listed.split(1, -1), strict=True):
         terms = terms + _hinge(1 - score + scores, counted & ~is_target)
     return _reduce_losses(terms.mean(-1), reduction), is_target.to(x.dtype).reshape(x.shape)
+
+
+def _reduction(options: dict[str, Any]) -> str:
+    """The one that is asked for, by name or through the deprecated flags."""
+    averages, reduces = options.get("size_average"), options.get("reduce")
+    if averages is None and reduces is None:
+        return str(options.get("reduction", "mean"))
+    if not (reduces or reduces is None):
+        return "none"
+    return "mean" if averages or averages is None else "sum"
+
+
+def _summing(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {"size_average": None, "reduce": None, "reduction": "sum"}
+
+
+def _kl_div(trace: Primitives, x: Tensor, target: Tensor, **options: Any) -> Tensor:
+    if _reduction(options) != "batchmean" or not x.dim():
+        return F.kl_div(x, target, **options)
+    return F.kl_div(x, target, **_summing(options)) / trace.count(x, [0])
+
+
+def _averages_over_shape(x: Tensor, target: Tensor, reduction: str) -> bool:
+    """With class indices as targets, PyTorch divides by a sum of weights instead."""
+    return reduction == "mean" and target.shape == x.shape and x.dim() > 1 and x.size(1) > 0
+
+
+def _sample_count(trace: Primitives, x: Tensor) -> Tensor:
+    return trace.count(x, [0, *range(2, x.dim())])
+
+
+def _cross_entropy(trace: Primitives, x: Tensor, target: Tensor, **options: Any) -> Tensor:
+    if not _averages_over_shape(x, target, _reduction(options)):
+        return F.cross_entropy(x, target, **options)
+    return F.cross_entropy(x, target, **_summing(options)) / _sample_count(trace, x)
+
+
+def _smoothed_cross_entropy(
+    trace: Primitives,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    *shares: float,
+) -> Tensor:
+    first = x, target, weight, ignore_index
+    if not _averages_over_shape(x, target, reduction):
+        return smoothed_cross_entropy(*first, reduction, *shares)
+    return smoothed_cross_entropy(*first, "sum", *shares) / _sample_count(trace, x)
+
+
+# A shape includes a grouped call's spare rows, and no operator shows that a divisor came from one.
+# So these steps are replaced as a whole, by ones that count as `mean` does.
+COUNTING_LOSSES: dict[Any, Callable[..., Tensor]] = {
+    F.kl_div: _kl_div,
+    F.cross_entropy: _cross_entropy,
+    smoothed_cross_entropy: _smoothed_cross_entropy,
+}

@@ -20,7 +20,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from epifuse.formats.dtypes import READABLE, compute_dtype, dtype_name, dtype_names, without_fp64
-from epifuse.program import indexing, leaves, losses, views  # noqa: F401 (two add composites)
+from epifuse.program import indexing, leaves, losses, views  # noqa: F401 (indexing adds composites)
 from epifuse.program.aliases import Alias, Storage
 from epifuse.program.composites import COARSE, COMPOSITES
 from epifuse.program.diagnosis import FailedCall, InvalidCall
@@ -140,7 +140,10 @@ class Lowering(TorchDispatchMode):
             check_storable(torch.float64)
         try:
             with self:
-                outcome = _evaluate(function, args, kwargs)
+                if function in losses.COUNTING_LOSSES:
+                    outcome = losses.COUNTING_LOSSES[function](self, *args, **kwargs)
+                else:
+                    outcome = _evaluate(function, args, kwargs)
         except InvalidCall:
             raise
         except Exception as error:

@@ -441,6 +441,7 @@ class Tape:
             tuple(map(example, widths)),
             tuple(TensorType(tuple(map(example, shape)), own.dtype) for shape, own in tensors),
             tuple(map(example, self.numbers)),
+            None if self._rows is None else self.per_group,
         )
 
     def blame(

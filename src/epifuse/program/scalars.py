@@ -13,8 +13,10 @@ Rewrites run on every eager call, so they look only at Python numbers, never at 
 """
 
 import operator
+import sys
 from collections.abc import Callable
 from functools import wraps
+from types import FrameType
 from typing import Any
 
 import torch
@@ -102,7 +104,7 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 
 
 @_replaces(F.cross_entropy)
-def _smoothed_cross_entropy(
+def smoothed_cross_entropy(
     x: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -230,13 +232,24 @@ def _rewrite_cross_entropy(function: Any, args: tuple[Any, ...], kwargs: dict[st
     if is_legacy or not (isinstance(smoothing, _FLOAT_TYPES) and 0 < smoothing < 1):
         return _fixed(function, args, kwargs)
     options = kwargs["weight"], kwargs["ignore_index"], kwargs["reduction"]
-    return _smoothed_cross_entropy, (*args, *options, 1 - smoothing, smoothing), {}
+    return smoothed_cross_entropy, (*args, *options, 1 - smoothing, smoothing), {}
+
+
+def _rewrite_l1_loss(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """PyTorch does not pass `weight` on to `__torch_function__`, so only its own frame has it."""
+    frame: FrameType | None = sys._getframe()
+    while frame and kwargs.get("weight") is None:
+        if frame.f_code is function.__code__ and frame.f_locals.get("weight") is not None:
+            kwargs = kwargs | {"weight": frame.f_locals["weight"]}
+        frame = frame.f_back
+    return function, args, kwargs
 
 
 REWRITES: dict[Any, Rewrite] = {
     **dict.fromkeys(_functions("dropout", "alpha_dropout", *_CHANNEL_DROPOUTS), _rewrite_dropout),
     F.hardtanh: _rewrite_hardtanh,
     F.celu: _rewrite_celu,
+    F.l1_loss: _rewrite_l1_loss,
     F.cross_entropy: _rewrite_cross_entropy,
     **dict.fromkeys([torch.lerp, Tensor.lerp], _rewrite_lerp),
     **dict.fromkeys([torch.pow, Tensor.pow, operator.pow], _rewrite_power),

@@ -57,6 +57,7 @@ class Script(NamedTuple):
     widths: tuple[int, ...]  # of the products
     tensors: tuple[TensorType, ...]
     numbers: tuple[float, ...]
+    per_group: tuple[int, ...] | None = None  # the tensors that are, if the call is grouped
 
 
 def vast_size(rank: int) -> int:

@@ -15,7 +15,7 @@ from epifuse.program.differentiate import differentiate
 from epifuse.program.graph import Program
 from epifuse.program.leaves import SEED_WORDS
 from epifuse.program.lower import Lowering, replay
-from epifuse.program.one_row import rowless_results
+from epifuse.program.one_row import with_many_rows, with_rowless_marked
 from epifuse.program.probing import probe_values, run_time_slots
 from epifuse.program.ranks import without_unread_keys
 from epifuse.program.results import returned, tensor_dims
@@ -85,6 +85,7 @@ def trace(
         tuple(tuple(min(size, 2) for size in shape) for shape in shapes),
         tuple(tensor.dtype for tensor in script.tensors),
         torch.get_default_dtype(),
+        script.per_group if script.rows == (1,) else None,
     )
     first = _first_traces.get(key)
     for sizes in ((), script.widths, shapes) if first else ():
@@ -105,8 +106,8 @@ def trace(
     else:
         free = run_time_slots(lower, script)
     fresh = _generalised(script, lambda own: lower(own, probe_values(free)))
-    if script.rows == (1,):
-        fresh = _with_rowless_results(fresh, script, results)
+    if script.rows == (1,) and script.per_group is not None:
+        fresh = _for_lone_row(fresh, script, results, lambda own: lower(own, probe_values(free)))
     fresh = replace(fresh, constant_slots=tuple(slot for slot in slots if slot not in free))
     _first_traces.put(key, first or fresh)
     sizes = () if fresh.program.resizable else script.widths if fresh.any_rows else shapes
@@ -146,18 +147,34 @@ def _generalised(script: Script, lower: Callable[[Script], Trace]) -> Trace:
     return found
 
 
-def _with_rowless_results(traced: Trace, script: Script, results: tuple[int, ...]) -> Trace:
-    """Mark the results of a one-row product whose leading 1 is not that row."""
-    marked = list(traced.program.results)
-    # A result that only reductions reach keeps its own dtype. A Derivative does not say which do.
-    may_reduce = traced.derivative or any(traced.own_dtypes)
-    if not may_reduce or all(result.dims[:1] != (1,) for result in marked):
+def _for_lone_row(
+    traced: Trace, script: Script, results: tuple[int, ...], lower: Callable[[Script], Trace]
+) -> Trace:
+    """The trace of a grouped call's many rows, if that of its one row will not do."""
+
+    def taller(rows: int) -> Script | None:
+        return with_many_rows(script, rows, lambda own: _lower(results, own, {}).program)
+
+    def shapes(program: Program) -> list[tuple[int, ...]]:
+        own = program.results[: len(results)]
+        return [program.shape(result.dims, script.rows, script.widths) for result in own]
+
+    (rows,) = vast_rows((2,))
+    if not (first := taller(rows)):
         return traced
-    for place in rowless_results(script, lambda taller: _lower(results, taller, {}).program):
-        marked[place] = marked[place]._replace(rowless=True)
-    program = replace(traced.program, results=tuple(marked))
-    derivative = traced.derivative and replace(traced.derivative, program=program)
-    return replace(traced, program=program, derivative=derivative)
+    found, second = lower(first), taller(rows + 2)
+    # A gradient that holds the number of rows is refused later, as it is for more rows.
+    holds_count = found.derivative and found.derivative.fixes_rows
+    general = holds_count or (second and lower(second).program == found.program)
+    if not general or shapes(found.program) != shapes(traced.program):
+        raise refuse(
+            "it has a result without rows, and treats the grouped call's single row differently "
+            "from many, as `squeeze()` does. Name the dimensions, or compute that result outside "
+            "the call"
+        )
+    program = with_rowless_marked(found.program)
+    derivative = found.derivative and replace(found.derivative, program=program)
+    return replace(found, program=program, derivative=derivative)
 
 
 def _treats_columns_alike(program: Program) -> bool:

@@ -69,7 +69,8 @@ class ReferenceRoute:
         ]
         with without_autocast(tensors[0].device):
             products = [self._product(tensors, source) for source in range(first // 2)]
-            interpret(program, products, arguments, numbers, drafts, self._by_row)
+            checked = self.config.checked is not False
+            interpret(program, products, arguments, numbers, drafts, self._by_row, checked)
         for number, (draft, out) in enumerate(zip(drafts, outs, strict=True)):
             if draft is not out:
                 layout = self.layouts[number - len(outs)]

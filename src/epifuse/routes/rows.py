@@ -9,7 +9,7 @@ from torch import Tensor
 from epifuse.codegen.rows import generate_rows
 from epifuse.plan.hardware import OLDEST_COMPILED, Gpu, gpu_of
 from epifuse.plan.layout import Layout
-from epifuse.plan.rows import Work, plan_rows
+from epifuse.plan.rows import BAD_SLOT, Work, plan_rows
 from epifuse.runtime.arguments import Argument, Counters, Slot
 
 # Takes the source, the index, and the factor if there is one.
@@ -25,16 +25,30 @@ def compiled_gpu(device: torch.device) -> Gpu | None:
 def bind_rows(
     work: Work, layouts: Sequence[Layout], out: Layout, device: torch.device
 ) -> RowRunner:
-    if device.type == "meta" or any(0 in own.shape for own in (*layouts, out)):
-        return lambda *_: torch.zeros(out.shape, dtype=out.dtype, device=device)
-    if gpu := compiled_gpu(device):
+    empty = device.type == "meta" or any(0 in own.shape for own in (*layouts, out))
+    if not empty and (gpu := compiled_gpu(device)):
         return _kernel(work, layouts, out, device, gpu)
 
     def run(*tensors: Tensor) -> Tensor:
+        if work is Work.COMBINED and device.type != "meta" and tensors[1].numel():
+            _check_slots(tensors[1], len(tensors[0]))
+        if empty:
+            return torch.zeros(out.shape, dtype=out.dtype, device=device)
         with torch.no_grad():
             return _IN_PYTORCH[work](out.shape[0], *tensors).to(out.dtype).contiguous()
 
     return run
+
+
+def _check_slots(slots: Tensor, rows: int) -> None:
+    valid = (slots >= -1) & (slots < rows)
+    if not slots.is_cpu:
+        torch._assert_async(valid.all(), BAD_SLOT)
+    elif not valid.all():
+        raise IndexError(
+            f"`slots` holds {slots[~valid][0].item()}, but `y` has {rows:,} rows. Use -1 for a "
+            "choice that is to be dropped."
+        )
 
 
 def _kernel(
@@ -122,6 +136,7 @@ def _dots(_: int, y: Tensor, slots: Tensor, x: Tensor) -> Tensor:
 
 _IN_PYTORCH: dict[Work, RowRunner] = {
     Work.LISTED: _listed,
+    Work.COMBINED: _listed,
     Work.SEGMENTS: _segments,
     Work.INDEXED: _indexed,
     Work.DOTS: _dots,

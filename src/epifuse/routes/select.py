@@ -13,6 +13,7 @@ from epifuse.plan.index_checks import with_index_checks
 from epifuse.plan.layout import Layout
 from epifuse.plan.unfolding import is_stem, window_obstacle
 from epifuse.program.graph import Program
+from epifuse.program.grouping import needs_rows_axis
 from epifuse.program.integers import with_whole_sums
 from epifuse.routes.hopper import HopperRoute
 from epifuse.routes.library import LibraryRoute
@@ -73,7 +74,8 @@ def select_route(
     in_int8 = (all(own.dtype is torch.int8 and not own.packing for own in pair) for pair in pairs)
     program = with_whole_sums(program, [source for source, raw in enumerate(in_int8) if raw])
     invariant = config.batch_invariant
-    reference = Config(route="reference", batch_invariant=invariant)
+    checked = config.checked if gpu else None  # a CPU always raises
+    reference = Config(route="reference", batch_invariant=invariant, checked=checked)
 
     # Groups need a row of memory to fall back on, for an index that is out of range, and so
     # does an image's map.
@@ -81,6 +83,11 @@ def select_route(
     needs_memory = program.grouping or program.window
     if (needs_memory and any(0 in own.shape for own in read)) or 0 in (*rows, *program.widths):
         notes = ("The product is empty, so no kernel runs.",)
+        return ReferenceRoute(program, rows, layouts, reference, notes)
+    # A plan drops an axis of size 1, and with it the means to leave a spare row out of a reduction.
+    groups_rows = program.grouping and not program.grouping.along_k
+    if groups_rows and rows == (1,) and needs_rows_axis(program):
+        notes = ("The groups share a single row, and a result has no rows, so no kernel runs.",)
         return ReferenceRoute(program, rows, layouts, reference, notes)
     problem = with_index_checks(describe(program, rows, layouts, a_sources), config)
     if gpu is None or name == "reference":
