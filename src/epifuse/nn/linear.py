@@ -23,6 +23,7 @@ class Linear(torch.nn.Module):
         activation: Any function or module that an epilogue may call.
     """
 
+    weight: Tensor
     bias: torch.nn.Parameter
 
     def __init__(

@@ -58,7 +58,7 @@ def run_eagerly(
     config: Config | None,
     window: Window | None = None,
 ) -> Any:
-    if not (type(epilogue) is FunctionType and grad is config is None):  # the usual call is valid
+    if not (type(epilogue) is FunctionType and grad is None and config is None):  # usually valid
         checks.check_options(epilogue, args, grad, config)
     epilogue = identity if epilogue is None else epilogue
     operands = [a, b] if type(a) is type(b) is torch.Tensor else paired(a, b)
