@@ -13,15 +13,15 @@ test: .venv/ready
 
 # Every part of the kernels once, and some random combinations of them. It needs a GPU.
 quick: .venv/ready
-	$(BIN)/pytest -q -n auto -m gpu tests/test_kernel_parts.py \
-		tests/test_stress.py::test_combined_features_on_poisoned_workspaces
+	$(BIN)/pytest -q -n auto -m gpu tests/kernels/test_kernel_parts.py \
+		tests/kernels/test_stress.py::test_combined_features_on_poisoned_workspaces
 
 # Without PyTorch's allocator, each tensor ends where its memory does. cuda-bindings probes the
 # driver for symbols, which would count as errors.
 stress: .venv/ready
-	$(BIN)/pytest -q -n auto --maxprocesses 12 --stress tests/test_stress.py
+	$(BIN)/pytest -q -n auto --maxprocesses 12 --stress tests/kernels/test_stress.py
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no --error-exitcode 1 \
-		$(BIN)/pytest -q tests/test_kernel_parts.py
+		$(BIN)/pytest -q tests/kernels/test_kernel_parts.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoTokenizer, GPT2Config
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import epifuse as ef
-from epifuse.runtime.race import Race
+from epifuse.runtime.timing import Race
 
 MODEL = "openai-community/gpt2"
 DTYPE = torch.float16

@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 import epifuse as ef
-from epifuse.runtime.race import Race
+from epifuse.runtime.timing import Race
 
 Model = enum.StrEnum("Model", {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"})
 DTYPE = torch.float16

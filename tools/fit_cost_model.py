@@ -3,7 +3,7 @@
 python tools/fit_cost_model.py measure h100.json --seed 1   # on each kind of GPU, for two minutes
 python tools/fit_cost_model.py fit h100.json h200.json
 
-`fit` prints the rates for `plan/cost.py`, and how much the planner's picks then lose to the best
+`fit` prints the rates for `plan/search/cost_model.py`, and what the planner loses to the best
 launch in each file. The shapes are random, so none of the benchmarks' is fitted.
 """
 
@@ -24,15 +24,15 @@ import torch
 import typer
 
 import epifuse as ef
-from epifuse.bench.dense import bias_gelu, bias_residual
-from epifuse.bench.products import in_turn
-from epifuse.ops.explain import unbound_call
-from epifuse.plan import planner
-from epifuse.plan.cost import RATES, Rates, cycles_of
-from epifuse.plan.hardware import HOPPER, Gpu, gpu_of
-from epifuse.plan.workload import Load, loads_of, stacked
-from epifuse.runtime import compiler
-from epifuse.runtime.race import Race
+from epifuse.api.explain import unbound_call
+from epifuse.arch import HOPPER, Gpu, gpu_of
+from epifuse.bench.gemm.dense import bias_residual
+from epifuse.bench.products import bias_gelu, in_turn
+from epifuse.plan.search import planner
+from epifuse.plan.search.cost_features import Load, loads_of, stacked
+from epifuse.plan.search.cost_model import RATES, Rates, cycles_of
+from epifuse.runtime import nvrtc
+from epifuse.runtime.timing import Race
 
 app = typer.Typer(add_completion=False)
 TIMED_PER_CASE = 18
@@ -124,7 +124,7 @@ def build(seed: int = 0, bytes_per_ns: int = Gpu.memory_bytes_per_ns) -> None:
     """Fill the kernel cache for `measure`, in parallel. This needs no GPU."""
     gpu = Gpu(HOPPER, memory_bytes_per_ns=bytes_per_ns)
     routes = (case.route(own) for case in cases(seed) for own in case.likeliest(gpu).values())
-    compiler.build_all(source for route in routes for source in route.sources)
+    nvrtc.build_all(source for route in routes for source in route.sources)
 
 
 @app.command()
@@ -194,7 +194,7 @@ def fitted_rates(timings: list[Timed]) -> Rates:
 def fit(paths: list[Path]) -> None:
     files = {path: read(path) for path in paths}
     print(fitted_rates([own for timings in files.values() for own in timings]))
-    print("With the rates in plan/cost.py, and leaving out picks that were not timed:")
+    print("With the rates in plan/search/cost_model.py, and leaving out picks that were not timed:")
     for path, timings in files.items():
         picks = ((own.times_us, own.case.pick(own.gpu)) for own in timings)
         losses = [times[pick] / min(times.values()) - 1 for times, pick in picks if pick in times]

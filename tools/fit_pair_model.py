@@ -3,7 +3,7 @@
 python tools/fit_pair_model.py measure h200_pairs.json   # on a GPU, for two minutes
 python tools/fit_pair_model.py fit h200_pairs.json
 
-`fit` prints the rates for `plan/pair_cost.py`, and how the planner's picks compare with separate
+`fit` prints the rates for `plan/fusion/b2b_cost.py`, and how the planner compares with separate
 kernels. The shapes are random, so none of the benchmarks' is fitted.
 """
 
@@ -24,17 +24,18 @@ import torch.nn.functional as F
 import typer
 
 import epifuse as ef
-from epifuse.bench.dense import bias_gelu, bias_residual
-from epifuse.codegen.pair import generate_pair
-from epifuse.ops.explain import recorded
-from epifuse.ops.pair import pair_call
-from epifuse.plan.hardware import HOPPER, Gpu, gpu_of
-from epifuse.plan.pair_cost import PAIR_RATES, PairRates, pair_cycles
-from epifuse.plan.pair_planner import PairChoice, pair_choices, wins
-from epifuse.plan.problem import Problem
-from epifuse.routes.hopper import HopperRoute
-from epifuse.runtime import compiler
-from epifuse.runtime.race import Race
+from epifuse.api.explain import recorded
+from epifuse.arch import HOPPER, Gpu, gpu_of
+from epifuse.bench.gemm.dense import bias_residual
+from epifuse.bench.products import bias_gelu
+from epifuse.codegen.gemm.b2b import generate_pair
+from epifuse.dispatch.run.b2b_call import pair_call
+from epifuse.plan.fusion.b2b_cost import PAIR_RATES, PairRates, pair_cycles
+from epifuse.plan.fusion.b2b_planner import PairChoice, pair_choices, wins
+from epifuse.plan.problem.problem import Problem
+from epifuse.routes.fused import HopperRoute
+from epifuse.runtime import nvrtc
+from epifuse.runtime.timing import Race
 
 app = typer.Typer(add_completion=False)
 _CYCLES_PER_US = 1750  # as in the estimates of separate kernels
@@ -108,7 +109,7 @@ def build(seed: int = 0, bytes_per_ns: int = Gpu.memory_bytes_per_ns) -> None:
     for choices, problems in (case.planned(gpu) for case in cases(seed)):
         sources += [generate_pair(choice.spec).source for choice in choices]
         sources += [s for own in problems for s in HopperRoute(own, gpu, ef.Config(), 99).sources]
-    compiler.build_all(sources)
+    nvrtc.build_all(sources)
 
 
 @app.command()
@@ -150,7 +151,7 @@ def fit(paths: list[Path]) -> None:
 
     found = least_squares(errors, np.log(PAIR_RATES), max_nfev=40)
     print(PairRates(*(float(f"{rate:.3g}") for rate in np.exp(found.x))))
-    print("With the rates in plan/pair_cost.py, its speed relative to separate kernels is")
+    print("With the rates in plan/fusion/b2b_cost.py, its speed relative to separate kernels is")
     for taken, own in gains.items():
         print(
             f"{statistics.geometric_mean(own):.2f}, from {min(own):.2f} to {max(own):.2f}, in the "

@@ -1,27 +1,27 @@
 """Write what should happen to a matrix product as PyTorch, and run it inside the GEMM kernel."""
 
 from epifuse import distributed, fusions, moe, nn
+from epifuse.api.chain import chain
+from epifuse.api.conv2d import conv2d, conv2d_weight_grad
+from epifuse.api.explain import explain
+from epifuse.api.grouped_matmul import grouped_matmul
+from epifuse.api.matmul import matmul
+from epifuse.api.quantize import quantize
+from epifuse.api.sparsify import sparsify
+from epifuse.api.tune import tune
+from epifuse.api.warm_up import warm_up
 from epifuse.casts import cast, pack_bits, unpack_bits
+from epifuse.dispatch.args.conv_stage import ConvStage
+from epifuse.dispatch.args.stage import Grad, Stage, per_group
 from epifuse.errors import UnsupportedEpilogue
-from epifuse.formats.files import load_file, save_file
 from epifuse.formats.k_blocked import KBlocked, block_k
 from epifuse.formats.qtensor import QTensor, _unpickle_qtensor  # noqa: F401 (pickles name it)
-from epifuse.loss.call import linear_cross_entropy
+from epifuse.formats.safetensors_io import load_file, save_file
+from epifuse.hf.accelerate import accelerate
+from epifuse.loss.api import linear_cross_entropy
 from epifuse.matmul_ops import MATMUL_OPS
-from epifuse.models.call import accelerate
-from epifuse.ops.chain import chain
-from epifuse.ops.conv_stage import ConvStage
-from epifuse.ops.convolution import conv2d, conv2d_weight_grad
-from epifuse.ops.explain import explain
-from epifuse.ops.grouped import grouped_matmul
-from epifuse.ops.matmul import matmul
-from epifuse.ops.quantize import quantize
-from epifuse.ops.sparsify import sparsify
-from epifuse.ops.stage import Grad, Stage, per_group
-from epifuse.ops.tune import tune
-from epifuse.ops.warm_up import warm_up
 from epifuse.plan.config import Config
-from epifuse.routes.plan import Plan
+from epifuse.routes.bind.report import Plan
 
 __all__ = [
     "MATMUL_OPS",

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epifuse.formats.dtypes import INTEGERS, NARROW_FLOATS, dtype_names
+from epifuse.formats.numerics.dtypes import INTEGERS, NARROW_FLOATS, dtype_names
 
 Rounding = Literal[
     "nearest",

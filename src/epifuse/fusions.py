@@ -17,11 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from epifuse.api.quantize import quantize_with
 from epifuse.casts import pack_bits, unpack_bits
-from epifuse.formats.dtypes import FP8
+from epifuse.formats.numerics.dtypes import FP8
+from epifuse.formats.numerics.recipes import E8M0, check_format, recipe_of
 from epifuse.formats.qtensor import QTensor
-from epifuse.formats.recipes import E8M0, check_format, recipe_of
-from epifuse.ops.quantize import quantize_with
 
 __all__ = [
     "activation_gradient",

@@ -2,8 +2,8 @@
 
 import torch
 
-import epifuse.loss.op
-import epifuse.ops.chain_op  # noqa: F401 (these imports define the operators)
+import epifuse.dispatch.chain_op
+import epifuse.loss.op  # noqa: F401 (these imports define the operators)
 
 MATMUL_OPS: tuple[torch._ops.OpOverload, ...] = (
     torch.ops.epifuse.matmul.default,

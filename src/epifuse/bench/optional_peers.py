@@ -11,8 +11,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from epifuse import QTensor
 from epifuse.bench.products import Call, by_columns, in_multiples
+from epifuse.formats.qtensor import QTensor
 
 _HUMMING_FORMATS = {
     "int4": {"dtype": "uint4"},

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 import epifuse as ef
 from epifuse.bench.report import Options, Shape
@@ -65,3 +66,7 @@ def checked(
     expected = a[..., ends, :].float() @ weights[0].float()
     torch.testing.assert_close(actual.float(), expected, rtol=2**-7, atol=2e-3)
     return in_turn(partial(ef.matmul, config=config), a, weights)
+
+
+def bias_gelu(acc: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return F.gelu(acc + bias, approximate="tanh")

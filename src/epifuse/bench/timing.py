@@ -1,4 +1,4 @@
-"""What calls cost the host. `runtime/race.py` times them on the GPU."""
+"""What calls cost the host. `runtime/timing.py` times them on the GPU."""
 
 import multiprocessing
 import os
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from epifuse.runtime.race import Name
+from epifuse.runtime.timing import Name
 
 
 def host_microseconds(

@@ -10,8 +10,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from epifuse import QTensor
 from epifuse.bench.products import Call, by_columns, in_multiples
+from epifuse.formats.qtensor import QTensor
 
 
 def cublas(a: Tensor, w: QTensor) -> Call:

@@ -12,24 +12,26 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from epifuse.bench import (
+from epifuse.bench import latency
+from epifuse.bench.gemm import (
     back_to_back,
-    convolutions,
     decode,
     dense,
-    distributed,
     epilogues,
     formats,
-    grouped,
-    latency,
-    models,
-    other_convolutions,
     random_shapes,
     small_outputs,
+)
+from epifuse.bench.layers import (
+    convolutions,
+    distributed,
+    grouped,
+    models,
+    other_convolutions,
     training,
 )
 from epifuse.bench.report import Measurement, Options, Shape, as_json, table
-from epifuse.formats.dtypes import dtype_name
+from epifuse.formats.numerics.dtypes import dtype_name
 
 FAMILIES = {
     "dense": dense,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich import filesize
 
-from epifuse.runtime.cache import KERNEL, WINNER, cache_dir, files, limit_bytes
+from epifuse.runtime.disk_cache import KERNEL, WINNER, cache_dir, files, limit_bytes
 
 
 def cache(

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import typer
 
 import epifuse as ef
-from epifuse.bench.dense import bias_gelu
-from epifuse.runtime.race import Race
+from epifuse.bench.products import bias_gelu
+from epifuse.runtime.timing import Race
 
 
 def demo(

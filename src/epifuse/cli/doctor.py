@@ -9,9 +9,9 @@ import torch
 import typer
 
 import epifuse as ef
-from epifuse.ops.explain import unbound_call
-from epifuse.routes.hopper import HopperRoute
-from epifuse.runtime.cache import cache_dir
+from epifuse.api.explain import unbound_call
+from epifuse.routes.fused import HopperRoute
+from epifuse.runtime.disk_cache import cache_dir
 
 
 def doctor() -> None:
@@ -50,13 +50,13 @@ def _check_cache() -> str:
 
 
 def _check_compiler() -> str:
-    from epifuse.runtime import compiler
+    from epifuse.runtime import nvrtc
 
     x = torch.empty(64, 64, dtype=torch.bfloat16, device="meta")
     route = unbound_call(x, x, config=ef.Config(arch="sm_90")).route
     assert isinstance(route, HopperRoute)
-    compiler.build(route.source)
-    return f"version {compiler.nvrtc_version()} builds Hopper kernels"
+    nvrtc.build(route.source)
+    return f"version {nvrtc.nvrtc_version()} builds Hopper kernels"
 
 
 def _check_device(device: str) -> str:

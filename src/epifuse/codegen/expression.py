@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from epifuse.codegen.source import ParamsStruct
-from epifuse.codegen.text import CUDA_TYPES, template
-from epifuse.plan.addressing import Access
-from epifuse.program.columns import Columns
-from epifuse.program.graph import Node
-from epifuse.program.table import OPS
+from epifuse.codegen.cuda_text import CUDA_TYPES, template
+from epifuse.codegen.kernel_source import ParamsStruct
+from epifuse.ir.column_map import Columns
+from epifuse.ir.graph import Node
+from epifuse.ir.op_table import OPS
+from epifuse.plan.problem.addressing import Access
 
 
 class Where(NamedTuple):

@@ -5,7 +5,9 @@ import functools
 
 import torch
 
-from epifuse.codegen.source import (
+from epifuse.arch import HOPPER, Gpu
+from epifuse.codegen.cuda_text import CUDA_TYPES, aliases, braced, named, paragraphs, template
+from epifuse.codegen.kernel_source import (
     EARLY_START,
     KernelSource,
     Need,
@@ -14,11 +16,9 @@ from epifuse.codegen.source import (
     gathered_name,
     preamble,
 )
-from epifuse.codegen.text import CUDA_TYPES, aliases, braced, named, paragraphs, template
-from epifuse.plan.elements import CTA_THREADS
-from epifuse.plan.groups import LABELS_PER_CTA, Table
-from epifuse.plan.hardware import HOPPER, Gpu
-from epifuse.plan.index_checks import ROWS_PER_CHECKING_CTA
+from epifuse.plan.problem.elements import CTA_THREADS
+from epifuse.plan.problem.groups import LABELS_PER_CTA, Table
+from epifuse.plan.rewrite.index_checks import ROWS_PER_CHECKING_CTA
 
 _NAME = "epifuse_label_rows"
 _CHECK_NAME = "epifuse_check_groups"
@@ -54,7 +54,7 @@ def generate_labelling(table: Table, scatter_dtype: torch.dtype | None, gpu: Gpu
         label.append(f"{labels('places')}[row] = group < 0 ? -1 : {place};")
     call = f"label_rows<{LABELS_PER_CTA}>({table_value(table, params)}, [&](int row, int group)"
     (text,) = paragraphs(
-        preamble("groups.cuh"),
+        preamble("gemm/groups.cuh"),
         aliases({"Groups": table_type(table, 1, 0)}),
         [params.declaration()],
         [braced(entry_head(_NAME, CTA_THREADS), [braced(call, label, ");")])],
@@ -78,7 +78,7 @@ def generate_group_check(dtypes: tuple[tuple[str, torch.dtype], ...], gpu: Gpu) 
     ]
     body = paragraphs(EARLY_START if early else [], checks)
     (text,) = paragraphs(
-        preamble("group_check.cuh"),
+        preamble("standalone/group_check.cuh"),
         [params.declaration()],
         [braced(entry_head(_CHECK_NAME, CTA_THREADS), body)],
     )

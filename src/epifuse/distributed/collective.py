@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epifuse.ops.custom_op import run_program
-from epifuse.ops.operands import product_sizes
-from epifuse.ops.phantom import phantom_operands
+from epifuse.autodiff.specialize import product_program
+from epifuse.dispatch.args.operands import product_sizes
+from epifuse.dispatch.run.matmul_op import run_program
+from epifuse.dispatch.run.standalone_quantize import phantom_operands
+from epifuse.ir.graph import COLUMNS, Builder, Node, Program
 from epifuse.plan.config import Config
-from epifuse.program.backward import product_program
-from epifuse.program.graph import COLUMNS, Builder, Node, Program
-from epifuse.routes.ranks import digest
+from epifuse.routes.fused_allreduce import digest
 
 _MISMATCH = (
     "The ranks' calls of matmul_all_reduce do not match. Only K may differ between them, and "

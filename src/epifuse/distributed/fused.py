@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from epifuse.dispatch.args.subclass_operands import unwrapped
+from epifuse.dispatch.run.prepared_call import Footprint
 from epifuse.formats.qtensor import QTensor
-from epifuse.ops.call import Footprint
-from epifuse.ops.formats import unwrapped
+from epifuse.ir.graph import Program
 from epifuse.plan.config import Config
-from epifuse.plan.describe import describe
-from epifuse.plan.index_checks import with_index_checks
-from epifuse.program.graph import Program
-from epifuse.routes.plan import Runner
-from epifuse.routes.ranks import Peers, RankRoute
+from epifuse.plan.rewrite.from_program import describe
+from epifuse.plan.rewrite.index_checks import with_index_checks
+from epifuse.routes.bind.report import Runner
+from epifuse.routes.fused_allreduce import Peers, RankRoute
 from epifuse.routes.select import route_for
 
 

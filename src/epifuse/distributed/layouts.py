@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from epifuse.ops.checks import PLAIN_TYPES
-from epifuse.plan.layout import TMA_ALIGNMENT_BYTES
+from epifuse.dispatch.args.checks import PLAIN_TYPES
+from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES
 
 
 def dense_arguments(tensors: Sequence[Tensor]) -> list[Tensor]:

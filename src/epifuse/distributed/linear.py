@@ -10,19 +10,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.types import Device
 
-from epifuse.distributed.call import (
+from epifuse.api.matmul import matmul
+from epifuse.dispatch.args.operands import under_autocast
+from epifuse.dispatch.autograd.function import parts_to_check
+from epifuse.distributed.api import (
     DEFAULT_TIMEOUT,
     check_algorithm,
     checked_seconds,
     matmul_all_reduce,
     member_of,
 )
-from epifuse.distributed.link import Algorithm
+from epifuse.distributed.traced_stage import Algorithm
 from epifuse.fusions import Activation
 from epifuse.nn.linear import activation_repr, checked_activation, run_layer
-from epifuse.ops.autograd import parts_to_check
-from epifuse.ops.matmul import matmul
-from epifuse.ops.operands import under_autocast
 
 
 class _ParallelLinear(torch.nn.Module):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from epifuse.codegen.source import KernelSource, ParamsStruct
-from epifuse.plan.hardware import HOPPER, gpu_of
-from epifuse.plan.ranks import MAX_RANKS, CommonGpu
-from epifuse.plan.shared import SHARED_LIMIT_BYTES
-from epifuse.plan.tiling import MAX_CLUSTER, WARPGROUP_THREADS
+from epifuse.arch import HOPPER, gpu_of
+from epifuse.codegen.kernel_source import KernelSource, ParamsStruct
+from epifuse.plan.fusion.allreduce import MAX_RANKS, CommonGpu
+from epifuse.plan.gemm.smem import SHARED_LIMIT_BYTES
+from epifuse.plan.tile.tile_shape import MAX_CLUSTER, WARPGROUP_THREADS
 
 # It takes a whole SM, as a GEMM kernel does, and is never launched.
 _PROBE = KernelSource(

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 
-from epifuse.formats.recipes import VALUE_DTYPES
-from epifuse.formats.wrapper import VIEW_RULES, Rules, Wrapper, aten, tracking_versions
+from epifuse.formats.numerics.recipes import VALUE_DTYPES
+from epifuse.formats.subclass import VIEW_RULES, Rules, Wrapper, aten, tracking_versions
 
 BLOCK_BYTES = 128
 

@@ -6,9 +6,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from epifuse.formats import checkpoints
-from epifuse.formats.blocks import Block, grid_shape, turned, turned_shape
-from epifuse.formats.description import (
+from epifuse.formats import importers
+from epifuse.formats.numerics.packing import unpack, unswizzled
+from epifuse.formats.numerics.parts import Outline, Parts, checked_parts
+from epifuse.formats.numerics.pieces import needs_pieces, pieces, whole_piece
+from epifuse.formats.numerics.piecewise import Reader, transposed_reader, values_reader
+from epifuse.formats.numerics.recipes import E8M0, VALUE_DTYPES, recipe_of
+from epifuse.formats.numerics.scale_blocks import Block, grid_shape, turned, turned_shape
+from epifuse.formats.numerics.scaling import dequantized
+from epifuse.formats.numerics.sparse import scattered
+from epifuse.formats.qtensor_ops import dispatch, part_layouts
+from epifuse.formats.schema import (
     VERSION,
     bytes_as_fp8,
     check_version,
@@ -16,15 +24,7 @@ from epifuse.formats.description import (
     fp8_as_bytes,
     restored,
 )
-from epifuse.formats.dispatch import dispatch, part_layouts
-from epifuse.formats.packing import unpack, unswizzled
-from epifuse.formats.parts import Outline, Parts, checked_parts
-from epifuse.formats.pieces import needs_pieces, pieces, whole_piece
-from epifuse.formats.piecewise import Reader, transposed_reader, values_reader
-from epifuse.formats.recipes import E8M0, VALUE_DTYPES, recipe_of
-from epifuse.formats.scaling import dequantized
-from epifuse.formats.sparse import scattered
-from epifuse.formats.wrapper import Wrapper
+from epifuse.formats.subclass import Wrapper
 
 
 class QTensor(Wrapper):
@@ -114,9 +114,7 @@ class QTensor(Wrapper):
                 minus one, or "gptq_v2". Only a symmetric layer shows which, so others need it.
             dtype: What it dequantises to. By default float16 if the scales are, or else bfloat16.
         """
-        found = checkpoints.gptq_parts(
-            qweight, qzeros, scales, g_idx, group_size, checkpoint_format
-        )
+        found = importers.gptq_parts(qweight, qzeros, scales, g_idx, group_size, checkpoint_format)
         return cls._imported(found, dtype)
 
     @classmethod
@@ -131,7 +129,7 @@ class QTensor(Wrapper):
             scales: Shape (..., groups, N).
             dtype: As in `from_gptq`.
         """
-        return cls._imported(checkpoints.awq_parts(qweight, qzeros, scales), dtype)
+        return cls._imported(importers.awq_parts(qweight, qzeros, scales), dtype)
 
     @classmethod
     def from_compressed_tensors(
@@ -155,7 +153,7 @@ class QTensor(Wrapper):
             block: The config's `group_size` or `block_structure`, where the tensors leave it open.
             dtype: As in `from_gptq`.
         """
-        found = checkpoints.compressed_tensors_parts(
+        found = importers.compressed_tensors_parts(
             weight,
             weight_packed,
             weight_scale,
@@ -178,10 +176,10 @@ class QTensor(Wrapper):
             scales: e8m0 in uint8, of shape (..., N, K / 32).
             dtype: What it dequantises to. The default is bfloat16.
         """
-        return cls._imported(checkpoints.mxfp4_parts(blocks, scales), dtype)
+        return cls._imported(importers.mxfp4_parts(blocks, scales), dtype)
 
     @classmethod
-    def _imported(cls, found: checkpoints.Imported, dtype: torch.dtype | None) -> "QTensor":
+    def _imported(cls, found: importers.Imported, dtype: torch.dtype | None) -> "QTensor":
         if dtype is None:  # scales in 16 bits have the model's dtype
             dtype = torch.float16 if found[0].scale.dtype == torch.float16 else torch.bfloat16
         return cls(*found, value_dtype(dtype))

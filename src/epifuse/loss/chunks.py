@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from epifuse.api.matmul import matmul
+from epifuse.dispatch.autograd.function import for_backward
+from epifuse.dispatch.run.standalone_quantize import phantom_operands
 from epifuse.loss import epilogues
 from epifuse.loss.epilogues import GROUP, Classes, Labels
-from epifuse.ops.autograd import for_backward
-from epifuse.ops.matmul import matmul
-from epifuse.ops.phantom import phantom_operands
 from epifuse.plan.config import Config
-from epifuse.plan.layout import ceil_div, round_up
+from epifuse.plan.problem.layout import ceil_div, round_up
 
 # Each chunk rounds the weight's gradient once more, so their number does not grow with the tokens.
 _CHUNKS = 6

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from epifuse.dispatch.args.config_json import config_from_text
+from epifuse.dispatch.autograd.function import readable
+from epifuse.dispatch.interop.dispatch_modes import Matmul, register_matmuls
 from epifuse.loss.chunks import Head, Options, elementwise, empty_gradients
-from epifuse.ops.autograd import readable
-from epifuse.ops.config_text import config_from_text
-from epifuse.ops.dispatch_modes import Matmul, register_matmuls
 from epifuse.plan.config import Config
 from epifuse.routes.reference import without_autocast
 

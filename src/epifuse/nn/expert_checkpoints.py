@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epifuse.formats.blocks import WHOLE
+from epifuse.formats.numerics.recipes import recipe_of
+from epifuse.formats.numerics.scale_blocks import WHOLE
 from epifuse.formats.qtensor import QTensor
-from epifuse.formats.recipes import recipe_of
 
 WEIGHTS = ("gate_up_proj", "down_proj")
 BIASES = ("gate_up_proj_bias", "down_proj_bias")

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.types import Device
 
+from epifuse.api.chain import chain
+from epifuse.dispatch.args.stage import Inverted, Stage, per_group
+from epifuse.dispatch.moe_combine import combined
 from epifuse.formats.qtensor import QTensor
 from epifuse.fusions import Activation
 from epifuse.moe import combine, sort
 from epifuse.nn.expert_checkpoints import BIASES, WEIGHTS, fuse_experts
 from epifuse.nn.linear import biased
-from epifuse.ops.chain import chain
-from epifuse.ops.combine import combined
-from epifuse.ops.stage import Inverted, Stage, per_group
 from epifuse.plan.config import Config
 
 Glu = Callable[[Tensor, Tensor], Tensor]  # takes the up projection, and then the gate

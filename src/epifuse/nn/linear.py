@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.modules import module as every_module
 from torch.types import Device
 
+from epifuse.api.matmul import matmul
 from epifuse.fusions import Activation
-from epifuse.ops.matmul import matmul
 
 
 class Linear(torch.nn.Module):

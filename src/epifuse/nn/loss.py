@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from epifuse.loss.call import Reduction, check_options, linear_cross_entropy
+from epifuse.loss.api import Reduction, check_options, linear_cross_entropy
 
 
 class LinearCrossEntropy(torch.nn.Module):

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.types import Device
 
+from epifuse.api.chain import chain
+from epifuse.dispatch.args.stage import Stage
 from epifuse.fusions import Activation
 from epifuse.nn.linear import (
     PlainLinear,
@@ -17,8 +19,6 @@ from epifuse.nn.linear import (
     checked_activation,
     has_hooks,
 )
-from epifuse.ops.chain import chain
-from epifuse.ops.stage import Stage
 
 _SEQUENTIAL_NAMES = ("0", "2")
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from epifuse.api.matmul import matmul
+from epifuse.dispatch.args.operands import under_autocast
 from epifuse.fusions import swiglu
+from epifuse.ir.passes.grouping import MAX_GROUPS
+from epifuse.lowering.decompositions import MAX_TOP
 from epifuse.nn.experts import Experts, Glu, Quantizer, WeightLayout, gated
 from epifuse.nn.linear import as_rows, biased, has_hooks, has_own_hooks
-from epifuse.nn.origins import is_unpatched
-from epifuse.ops.matmul import matmul
-from epifuse.ops.operands import under_autocast
-from epifuse.program.composites import MAX_TOP
-from epifuse.program.grouping import MAX_GROUPS
+from epifuse.nn.patch_detection import is_unpatched
 
 _ROUTER_NAMES = {"mixtral": "gate", "gpt_oss": "router"}
 # The classes of transformers that it matches: each block's, its router's and its experts'.

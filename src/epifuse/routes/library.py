@@ -7,24 +7,24 @@ from typing import Any
 
 import torch
 
-from epifuse.codegen.source import KernelSource
+from epifuse.arch import Gpu
+from epifuse.codegen.kernel_source import KernelSource
+from epifuse.ir.graph import Program
+from epifuse.ir.passes.int32_accumulate import whole_sources
 from epifuse.plan.config import Config
-from epifuse.plan.groups import RowLabels
-from epifuse.plan.handover import after_products
-from epifuse.plan.hardware import Gpu
-from epifuse.plan.hazards import conflicts, sweep_touches
-from epifuse.plan.layout import Layout, View, dense_strides
-from epifuse.plan.problem import Problem
-from epifuse.plan.sweeps import plan_sweeps
-from epifuse.plan.workspace import Workspaces
-from epifuse.program.graph import Program
-from epifuse.program.integers import whole_sources
-from epifuse.routes.binding import group_check_steps, labelling_step, sweep_step
-from epifuse.routes.convolutions import convolved
-from epifuse.routes.plan import Kernel, Plan, Runner
-from epifuse.routes.products import group_by_group, in_row_blocks, plain_pair, whole_product
+from epifuse.plan.fusion.hazards import conflicts, sweep_touches
+from epifuse.plan.problem.groups import RowLabels
+from epifuse.plan.problem.layout import Layout, View, dense_strides
+from epifuse.plan.problem.problem import Problem
+from epifuse.plan.problem.workspace import Workspaces
+from epifuse.plan.rewrite.pre_post_kernels import after_products
+from epifuse.plan.standalone.planner import plan_sweeps
+from epifuse.routes.bind.params import group_check_steps, labelling_step, sweep_step
+from epifuse.routes.bind.report import Kernel, Plan, Runner
+from epifuse.routes.bind.steps import plan_steps, runner, sources_of
 from epifuse.routes.reference import without_autocast
-from epifuse.routes.steps import plan_steps, runner, sources_of
+from epifuse.routes.torch_conv import convolved
+from epifuse.routes.torch_matmul import group_by_group, in_row_blocks, plain_pair, whole_product
 
 # No more than one of cuBLAS's tiles has, since it may sum different tiles in different orders.
 _INVARIANT_ROWS = 64

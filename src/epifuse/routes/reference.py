@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from epifuse.codegen.source import KernelSource
-from epifuse.formats.packing import swizzled
+from epifuse.codegen.kernel_source import KernelSource
+from epifuse.formats.numerics.packing import swizzled
+from epifuse.ir.graph import Program
+from epifuse.ir.interpreter import interpret
+from epifuse.ir.passes.grouping import scattered_results, ungrouped
+from epifuse.ir.passes.int32_accumulate import whole_sources
 from epifuse.plan.config import Config
-from epifuse.plan.layout import Layout
-from epifuse.program.graph import Program
-from epifuse.program.grouping import scattered_results, ungrouped
-from epifuse.program.integers import whole_sources
-from epifuse.program.interpret import interpret
-from epifuse.routes.convolutions import convolved
-from epifuse.routes.plan import Kernel, Plan, Runner
-from epifuse.routes.products import (
+from epifuse.plan.problem.layout import Layout
+from epifuse.routes.bind.report import Kernel, Plan, Runner
+from epifuse.routes.torch_conv import convolved
+from epifuse.routes.torch_matmul import (
     clamped_ends,
     group_by_group,
     in_row_blocks,

@@ -5,21 +5,21 @@ from typing import Any
 
 import torch
 
+from epifuse.arch import HOPPER, OLDEST_COMPILED, Gpu, gpu_of
+from epifuse.ir.graph import Program
+from epifuse.ir.passes.grouping import needs_rows_axis
+from epifuse.ir.passes.int32_accumulate import with_whole_sums
 from epifuse.plan.config import Config
-from epifuse.plan.describe import describe
-from epifuse.plan.designs import check_possible
-from epifuse.plan.hardware import HOPPER, OLDEST_COMPILED, Gpu, gpu_of
-from epifuse.plan.index_checks import with_index_checks
-from epifuse.plan.layout import Layout
-from epifuse.plan.unfolding import is_stem, window_obstacle
-from epifuse.program.graph import Program
-from epifuse.program.grouping import needs_rows_axis
-from epifuse.program.integers import with_whole_sums
-from epifuse.routes.hopper import HopperRoute
+from epifuse.plan.problem.layout import Layout
+from epifuse.plan.rewrite.from_program import describe
+from epifuse.plan.rewrite.index_checks import with_index_checks
+from epifuse.plan.search.tile_candidates import check_possible
+from epifuse.plan.tile.im2col import is_stem, window_obstacle
+from epifuse.routes.bind.report import Route
+from epifuse.routes.fused import HopperRoute
 from epifuse.routes.library import LibraryRoute
-from epifuse.routes.plan import Route
 from epifuse.routes.reference import ReferenceRoute
-from epifuse.routes.winners import tuned_route, winner_key
+from epifuse.routes.tuned_configs import tuned_route, winner_key
 
 
 def allows_tf32() -> bool:

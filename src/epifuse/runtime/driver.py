@@ -7,8 +7,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from epifuse.codegen.source import KernelSource
-from epifuse.runtime.compiler import build
+from epifuse.codegen.kernel_source import KernelSource
+from epifuse.runtime.nvrtc import build
 
 
 def checked(outcome: tuple[Any, ...]) -> Any:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from epifuse.codegen.source import TENSOR_MAP_BYTES, KernelSource
+from epifuse.codegen.kernel_source import TENSOR_MAP_BYTES, KernelSource
 from epifuse.runtime.arguments import Argument, Counters, Map, Slot
-from epifuse.runtime.counters import zeroed_counters
 from epifuse.runtime.driver import (
     checked,
     current_device_index,
@@ -20,6 +19,7 @@ from epifuse.runtime.driver import (
     primary_context,
     resident_clusters,
 )
+from epifuse.runtime.semaphores import zeroed_counters
 from epifuse.runtime.tensor_map import TensorMap
 
 

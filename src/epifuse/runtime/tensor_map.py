@@ -4,7 +4,7 @@ import ctypes
 
 from cuda.bindings import driver
 
-from epifuse.codegen.source import TENSOR_MAP_BYTES
+from epifuse.codegen.kernel_source import TENSOR_MAP_BYTES
 from epifuse.runtime.arguments import Map
 from epifuse.runtime.driver import checked
 

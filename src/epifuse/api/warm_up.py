@@ -1,0 +1,37 @@
+"""`ef.warm_up`."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import as_completed
+
+from epifuse.dispatch.run.prepared_call import CallMemo
+from epifuse.progress import shown
+from epifuse.routes.async_compile import Warming
+
+
+@contextlib.contextmanager
+def warm_up() -> Iterator[None]:
+    """Compile the kernels of the products within the block in parallel, into the disk cache.
+
+    Meanwhile the calls of all threads take the `reference` route, which is right, but slow and
+    takes more memory. Leaving the block waits for the kernels, and shows the progress.
+
+    Example:
+        >>> with ef.warm_up():
+        ...     for tokens in (1, 16, 2048):
+        ...         model(ids[:, :tokens])
+    """
+    if Warming.current:
+        yield
+        return
+    warming = Warming.current = Warming()
+    CallMemo.forget_all()
+    try:
+        yield
+        if builds := [*warming.builds.values()]:
+            for build in shown("ef.warm_up: Compiling", as_completed(builds), len(builds)):
+                build.result()
+    finally:
+        Warming.current = None
+        CallMemo.forget_all()
+        warming.pool.shutdown(cancel_futures=True)

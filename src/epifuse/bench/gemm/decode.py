@@ -1,0 +1,53 @@
+"""Few rows, with weights that come from memory, as they do in a model."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+import epifuse as ef
+from epifuse.bench.gemm.epilogues import checked_epilogue, transformer_calls
+from epifuse.bench.products import (
+    STREAM_BYTES,
+    checked,
+    in_turn,
+    label,
+    normal,
+    rotated_copies,
+    streamer,
+)
+from epifuse.bench.report import Measurement, Options, Shape
+from epifuse.runtime.timing import Race
+
+TITLE = "Speed relative to the peer, sustained, with weights rotated out of L2. M x N x K"
+SUMMARISED = True
+FLAGS = ("--shape",)
+SHAPES: list[Shape] = [
+    (m, n, k)
+    for n, k in ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336))
+    for m in (1, 8, 32, 128)
+]
+
+
+def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
+    return [partial(_measure, shape, options) for shape in options.shapes or SHAPES]
+
+
+def _measure(shape: Shape, options: Options) -> list[Measurement]:
+    m, n, k = shape
+    copies = rotated_copies(n * k * options.dtype.itemsize)
+    a, weights = normal(options, m, k), [normal(options, n, k, fan_in=k).T for _ in range(copies)]
+    ours = {"plain": checked(a, weights)}
+    for name, call in transformer_calls(partial(normal, options), m, n):
+        checked_epilogue(a, weights[0], *call)
+        ours[name] = in_turn(ef.matmul, a, weights, *call)
+    peers = {"cuBLAS": in_turn(torch.mm, a, weights), "stream": streamer()}
+    times = Race(ours | peers).sustained()
+    stream_us = times["stream"] * weights[0].nbytes / STREAM_BYTES
+    return [
+        *(
+            Measurement(label(shape), f"{own} / cuBLAS", times[own], times["cuBLAS"])
+            for own in ours
+        ),
+        Measurement(label(shape), "plain / streaming the weights", times["plain"], stream_us),
+    ]

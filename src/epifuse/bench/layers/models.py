@@ -1,0 +1,187 @@
+"""Whole models of transformers under `ef.accelerate`, with random weights at their real sizes."""
+
+import copy
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import epifuse as ef
+from epifuse.bench.report import Measurement, Options
+from epifuse.bench.timing import in_a_new_process
+from epifuse.runtime.timing import Race
+
+TITLE = "Speed relative to the model as it was, sustained, and peak memory"
+SUMMARISED = False
+FLAGS = ("--compile",)
+
+_LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA_1B = {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+LLAMA_8B = {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+TRAINED_TOKENS, ENCODED_TOKENS, CACHED_TOKENS = (4, 2048), (64, 512), 512
+_TRAINING = "Llama-3.2-1B, a step of 4 x 2,048 tokens"
+_HEATING_ROUNDS, _TIMED_ROUNDS = 3, 9
+
+
+def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
+    """They take no shapes, and there are none without transformers."""
+    every = (training, encoding, decoding, first_steps)
+    return [partial(own, options) for own in every if importlib.util.find_spec("transformers")]
+
+
+def _model(kind: str, options: Options, **sizes: Any) -> Any:
+    transformers: Any = importlib.import_module("transformers")
+    family = getattr(transformers, kind)
+    with torch.device("cuda"):
+        return family._from_config(family.config_class(**sizes), dtype=options.dtype)
+
+
+def _twin(model: Any) -> Any:
+    """It has the same parameters, and modules of its own."""
+    return copy.deepcopy(model, {id(own): own for own in model.parameters()})
+
+
+def _accelerated(model: Any) -> Any:
+    ef.accelerate(twin := _twin(model))
+    return twin
+
+
+def _tokens(model: Any, shape: tuple[int, int]) -> Tensor:
+    return torch.randint(model.config.vocab_size, shape, device="cuda")
+
+
+def _check(case: str, actual: Tensor, expected: Tensor, bound: float) -> None:
+    if not (error := (actual.float() - expected).norm() / expected.float().norm()) <= bound:
+        raise AssertionError(f"{case} differs from the model's own by {error:.1%}.")
+
+
+def _seconds(call: Callable[[], object], repeats: int = 1) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def _side_by_side(calls: dict[Any, Callable[[], object]], repeats: int = 1) -> dict[Any, float]:
+    """Microseconds, with no CUDA graph, under which transformers would always build a mask."""
+    rounds = [
+        {name: _seconds(call, repeats) for name, call in calls.items()}
+        for _ in range(_HEATING_ROUNDS + _TIMED_ROUNDS)
+    ]
+    timed = rounds[_HEATING_ROUNDS:]
+    return {name: 1e6 * statistics.median(lap[name] for lap in timed) for name in calls}
+
+
+def _trainer(options: Options) -> tuple[Any, Callable[..., Tensor]]:
+    """A model, and a step for it or a twin, which returns a gradient. The weights do not move."""
+    model = _model("LlamaForCausalLM", options, **LLAMA_1B, tie_word_embeddings=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    tokens, first = _tokens(model, TRAINED_TOKENS), model.model.layers[0].self_attn.v_proj.weight
+
+    def step(own: Any, mask: Tensor | None = None) -> Tensor:
+        optimizer.zero_grad()
+        own(input_ids=tokens, attention_mask=mask, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        return first.grad  # type: ignore[no-any-return]
+
+    return model, step
+
+
+def training(options: Options) -> list[Measurement]:
+    model, step = _trainer(options)
+    rows: dict[str, tuple[Any, Tensor | None]] = {"eager": ((_accelerated(model), model), None)}
+    if options.torch_compile:
+        torch.compiler.reset()
+        compiled = _accelerated(model), _twin(model)
+        for own in compiled:
+            own.compile(dynamic=False)
+        rows["both compiled"] = compiled, None
+        rows["both compiled, padded"] = compiled, _padding_mask()
+    steps: dict[Any, Callable[[], object]] = {}
+    peaks = {}
+    for name, (pair, mask) in rows.items():
+        expected = step(model, mask)
+        for own in pair:
+            _check("A gradient", step(own, mask), expected, 2**-3)
+            torch.cuda.reset_peak_memory_stats()
+            step(own, mask)
+            peaks[name, own] = torch.cuda.max_memory_allocated()
+            steps[name, own] = partial(step, own, mask)
+    times = _side_by_side(steps)
+    keys = {name: [(name, own) for own in pair] for name, (pair, _) in rows.items()}
+    return [
+        Measurement(_TRAINING, name, times[ours], times[peer], None, None, peaks[ours], peaks[peer])
+        for name, (ours, peer) in keys.items()
+    ]
+
+
+def _padding_mask() -> Tensor:
+    """Each sequence is a sixteenth shorter than the one before."""
+    count, length = TRAINED_TOKENS
+    lengths = length - length // 16 * torch.arange(count, device="cuda")
+    return (torch.arange(length, device="cuda") < lengths[:, None]).long()
+
+
+@torch.inference_mode()
+def encoding(options: Options) -> list[Measurement]:
+    model = _model("BertModel", options).eval()
+    tokens = _tokens(model, ENCODED_TOKENS)
+    ours, peer = (partial(own, tokens) for own in (_accelerated(model), model))
+    _check("BERT's output", ours().last_hidden_state, peer().last_hidden_state, 2**-5)
+    times = _side_by_side({"ours": ours, "peer": peer}, repeats=10)
+    return [Measurement("BERT-base, 64 x 512 tokens", "eager", times["ours"], times["peer"])]
+
+
+def _decoder(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
+    """It decodes the last of the tokens, again and again, as the last that its cache can hold."""
+    cache = importlib.import_module("transformers").StaticCache(model.config, CACHED_TOKENS)
+    model(tokens[:, :-1], past_key_values=cache, logits_to_keep=1)
+    lengths = [layer.cumulative_length for layer in cache.layers]
+
+    def decode() -> Tensor:
+        logits: Tensor = model(tokens[:, -1:], past_key_values=cache).logits
+        torch._foreach_sub_(lengths, 1)
+        return logits
+
+    return decode
+
+
+@torch.no_grad()
+def decoding(options: Options) -> list[Measurement]:
+    model = _model("LlamaForCausalLM", options, **LLAMA_8B).eval()
+    narrow, tokens = copy.deepcopy(model), _tokens(model, (1, CACHED_TOKENS))
+    ef.accelerate(narrow, weights="int4")
+    for name, weight in narrow.named_parameters():  # so that all three compute the same
+        model.get_parameter(name).copy_(weight)
+    every = {"int4": narrow, "16 bits": _accelerated(model), "peer": model}
+    steps = {name: _decoder(own, tokens) for name, own in every.items()}
+    for name in ("int4", "16 bits"):
+        _check(f"A token's logits in {name}", steps[name](), steps["peer"](), 2**-3)
+    times = Race(steps).sustained()
+    return [
+        Measurement(f"Llama-3-8B, one token, {name}", "eager", times[name], times["peer"])
+        for name in ("int4", "16 bits")
+    ]
+
+
+def first_steps(options: Options) -> list[Measurement]:
+    torch.cuda.empty_cache()
+    return [
+        Measurement(f"That step's first run, {name}, empty cache", "eager", time_us)
+        for name, time_us in in_a_new_process(_first_steps_us, options)[0].items()
+    ]
+
+
+def _first_steps_us(options: Options) -> dict[str, float]:
+    model, step = _trainer(options)
+    return {
+        "as it was": 1e6 * _seconds(partial(step, model)),
+        "accelerated": 1e6 * _seconds(lambda: step(_accelerated(model))),
+    }

@@ -1,0 +1,117 @@
+"""Forward and backward passes of whole layers, beside `torch.compile` of the same maths."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import epifuse as ef
+from epifuse.bench.products import label, normal
+from epifuse.bench.report import Measurement, Options, Shape
+from epifuse.runtime.timing import Race
+
+TITLE = (
+    "Forward + backward, sustained, and peak memory beyond inputs and gradients. "
+    "Tokens x hidden width or classes x K"
+)
+SUMMARISED = False
+FLAGS = ("--shape",)
+
+Step = Callable[[], Sequence[Tensor]]
+
+
+def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
+    usual = {
+        mlp: [(16384, 3072, 768)],
+        gated_mlp: [(16384, 14336, 4096)],
+        loss: [(8192, 128256, 4096), (8192, 50257, 768)],
+    }
+    return [
+        partial(measure, shape, options)
+        for measure, shapes in usual.items()
+        for shape in options.shapes or shapes
+    ]
+
+
+def mlp(shape: Shape, options: Options) -> list[Measurement]:
+    layer: Any = ef.nn.MLP(shape[2], shape[1], device="cuda", dtype=options.dtype)
+    return _of_module("MLP, GELU", shape, options, layer, lambda x: layer.fc2(F.gelu(layer.fc1(x))))
+
+
+def gated_mlp(shape: Shape, options: Options) -> list[Measurement]:
+    layer: Any = ef.nn.GatedMLP(shape[2], shape[1], device="cuda", dtype=options.dtype)
+
+    def plain(x: Tensor) -> Any:
+        return layer.down_proj(F.silu(layer.gate_proj(x)) * layer.up_proj(x))
+
+    return _of_module("GatedMLP, SwiGLU", shape, options, layer, plain)
+
+
+def loss(shape: Shape, options: Options) -> list[Measurement]:
+    def plain(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(x, weight).float(), target)
+
+    tokens, classes, k = shape
+    x, weight = normal(options, tokens, k), normal(options, classes, k, fan_in=k)
+    leaves = x.requires_grad_(), weight.requires_grad_()
+    inputs = *leaves, torch.randint(classes, (tokens,), device="cuda")
+    scale = torch.full((), 2.0**16 if options.dtype == torch.float16 else 1.0, device="cuda")
+    name = f"Cross-entropy, {label(shape)}"
+    return compared(name, ef.linear_cross_entropy, plain, inputs, leaves, scale)
+
+
+def _of_module(
+    name: str, shape: Shape, options: Options, layer: torch.nn.Module, plain: Callable[..., Tensor]
+) -> list[Measurement]:
+    x, incoming = (normal(options, shape[0], shape[2]) for _ in range(2))
+    leaves = x.requires_grad_(), *layer.parameters()
+    return compared(f"{name}, {label(shape)}", layer, plain, [x], leaves, incoming)
+
+
+def compared(
+    name: str,
+    fused: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    leaves: Sequence[Tensor],
+    incoming: Tensor,
+    comparison: str = "speed / torch.compile",
+) -> list[Measurement]:
+    def step(forward: Callable[..., Tensor]) -> Sequence[Tensor]:
+        result = forward(*inputs)
+        return result.detach(), *torch.autograd.grad(result, leaves, incoming)
+
+    torch.compiler.reset()
+    ours, peer = partial(step, fused), partial(step, torch.compile(plain, dynamic=False))
+    check_rows(name, ours(), peer())
+    ours_bytes, peer_bytes = _peak_bytes(ours), _peak_bytes(peer)
+    times = Race({"ours": ours, "peer": peer}).sustained()
+    return [
+        Measurement(
+            name,
+            comparison,
+            times["ours"],
+            times["peer"],
+            ours_bytes=ours_bytes,
+            peer_bytes=peer_bytes,
+        )
+    ]
+
+
+def check_rows(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Row by row, and loosely enough for the peer, which rounds every intermediate."""
+    norm = partial(torch.linalg.vector_norm, dim=-1, dtype=torch.float32)
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        if not (norm(ours - theirs) <= 2**-5 * norm(theirs)).all():
+            what = f"gradient {index - 1}" if index else "the result"
+            raise AssertionError(f"{name}: {what} differs from torch.compile's.")
+
+
+def _peak_bytes(step: Step) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    _, *gradients = step()
+    return torch.cuda.max_memory_allocated() - before - sum(own.nbytes for own in gradients)

@@ -1,0 +1,75 @@
+"""The `Epilogue` struct of a Hopper kernel, which sends each tile to its section."""
+
+from collections.abc import Callable, Iterator
+
+from epifuse.codegen.cuda_text import aliases, braced, paragraphs, template
+from epifuse.codegen.epilogue.section import SectionWriter
+from epifuse.codegen.expression import Expressions, columns_type
+from epifuse.codegen.kernel_source import Need, ParamsStruct
+from epifuse.plan.gemm.smem import SharedLayout
+from epifuse.plan.gemm.spec import GemmSpec
+
+
+def by_section(spec: GemmSpec, params: ParamsStruct, call: Callable[[int, str], str]) -> list[str]:
+    """`call` makes the statement for a section, given its index and its view of `work`."""
+    lines, work = [], "work"
+    for index, end in enumerate(spec.section_ends[:-1]):
+        # The first of two products has a loop for each kind of tile, which a literal simplifies.
+        bound = end if spec.feeds else params.integer(f"section{index}_end", end)
+        lines.append(f"if (work.col < {bound}) return {call(index, work)};")
+        work = f"work.from_col({bound})"
+    return [*lines, f"{call(len(spec.sections) - 1, work)};"]
+
+
+def _clearings(spec: GemmSpec, params: ParamsStruct) -> Iterator[str]:
+    """A spill's spare rows are never used, and a scattered result is cleared as a whole."""
+    epilogue = spec.epilogue
+    first_spill = len(epilogue.accesses) - len(epilogue.partition.spills)
+    stores = (task.store for task in epilogue.partition.tasks if task.store)
+    for number, (node, view, columns) in enumerate(stores if spec.demand.groups_rows else ()):
+        if view < first_spill and not epilogue.accesses[view].index_dtype:
+            tensor = ", ".join(params.tensor(view, epilogue.nodes[node].dtype))
+            width = params.integer(f"cleared_width{number}", columns.width)
+            clear = template("clear_spare_rows", "Tile", columns_type(columns))
+            yield f"{clear}({tensor}, params.grid.rows, {width}, thread);"
+
+
+def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> list[str]:
+    epilogue = spec.epilogue
+    expressions = Expressions(epilogue.nodes, epilogue.approximated, epilogue.accesses, params)
+    indices = range(len(spec.sections))
+    sections = [SectionWriter(spec, shared, expressions, index).struct() for index in indices]
+
+    types = {"Stores": template("StoreQueue", spec.staging.store_slots)}
+    state, queues = (
+        ["const Params& params;", "const Tile::Thread thread;", "Stores stores;"],
+        "stores",
+    )
+    if spec.exchanges:
+        place = shared.exchange_state_bytes, shared.exchange, shared.exchange_barriers
+        types["Exchange"] = template("RowExchange", "Tile", *place)
+        state, queues = [*state, "Exchange exchange{thread};"], "stores, exchange"
+    run = "DEV void run(const Accumulators& acc, const Tile::Work& work"
+    if spec.feeds:
+        run, queues = f"{run}, Hidden& hidden", f"{queues}, hidden"
+    methods = {
+        "static DEV void init_barriers()": ["Exchange::init();"] * spec.exchanges,
+        "static DEV void prefetch_maps(const Params& params)": [
+            f"prefetch_map({name});" for name in params.maps(Need.STAGED_MAP)
+        ],
+        "DEV void start()": [f"section{index}.start();" for index in indices],
+        "DEV void prefetch(const Tile::Work& work)": by_section(
+            spec, params, lambda index, work: f"section{index}.prefetch({work})"
+        ),
+        f"{run})": by_section(
+            spec, params, lambda index, work: f"section{index}.run(acc, {work}, {queues})"
+        ),
+        "DEV void finish()": [*_clearings(spec, params), "stores.drain();"],
+    }
+    members = paragraphs(
+        [*state, *(f"Section{index} section{index}{{params, thread}};" for index in indices)],
+        *([braced(head, body)] for head, body in methods.items()),
+    )
+    return paragraphs(
+        aliases(types), *([text] for text in sections), [braced("struct Epilogue", members, ";")]
+    )

@@ -1,0 +1,132 @@
+"""The text of a kernel that runs two products back to back. Each has a namespace of its own."""
+
+import functools
+from typing import NamedTuple
+
+from epifuse.codegen.cuda_text import CUDA_TYPES, aliases, braced, named, paragraphs, template
+from epifuse.codegen.epilogue.struct import by_section, epilogue_structs
+from epifuse.codegen.gemm.kernel import (
+    accumulator_types,
+    entry,
+    grid_params,
+    grid_types,
+    kernel_source,
+)
+from epifuse.codegen.gemm.mainloop import loop_headers
+from epifuse.codegen.gemm.producer import a_box, b_boxes, loading, map_prefetches, operand_tile
+from epifuse.codegen.gemm.wgmma import mma_struct
+from epifuse.codegen.kernel_source import KernelSource, ParamsStruct, preamble
+from epifuse.plan.fusion.b2b import PairSpec
+from epifuse.plan.gemm.smem import SharedLayout
+from epifuse.plan.gemm.spec import GemmSpec
+
+_LOAD = "DEV void load_{}({}::Position& position, const Tile::Work& work, StepRange steps) const"
+
+
+class PairSource(NamedTuple):
+    source: KernelSource
+    params: tuple[ParamsStruct, ParamsStruct]  # the fields that each product fills
+
+
+@functools.lru_cache(maxsize=1024)
+def generate_pair(spec: PairSpec) -> PairSource:
+    tiling, demand, shared = spec.second.tiling, spec.first.demand, spec.shared
+    first, second = ParamsStruct(demand.batch_axes, "first_"), grid_params(spec.second)
+    name = f"epifuse_back_to_back_{tiling.m}x{tiling.n}"
+    definitions = [
+        _product("first", spec.first, shared.first, first),
+        _product("second", spec.second, shared.second, second),
+        _boxes(spec, first, second),
+        "\n".join(aliases(_parts(spec))),
+        entry(spec.second, shared.second, second, name),
+    ]
+    params = ParamsStruct(demand.batch_axes)
+    params.include(first)
+    params.include(second)
+    (text,) = paragraphs(
+        [*preamble("sm90/b2b.cuh", demand.batch_invariant), *loop_headers(spec.first)],
+        aliases(grid_types(spec.second) | _types(spec)),
+        [params.declaration()],
+        *([definition] for definition in definitions),
+    )
+    source = kernel_source(spec.second, name, text, params, shared.total_bytes)
+    return PairSource(source, (first, second))
+
+
+def _types(spec: PairSpec) -> dict[str, str]:
+    shared, demand = spec.shared, spec.first.demand
+    a, *weights = (
+        template("StageRing", "Tile", named("Stages", stages), size, barriers, offset)
+        for (stages, size), barriers, offset in zip(
+            spec.rings, shared.ring_barriers, shared.ring_offsets, strict=True
+        )
+    )
+    kept = "Resident" if spec.resident else "Streamed"
+    shape = {
+        "Steps": spec.steps,
+        "Tiles": spec.first.section_ends[-1],
+        "FirstFed": spec.first_fed_tile,
+        "FedCols": spec.fed_cols,
+        "Hidden": spec.hidden,
+    }
+    return {
+        "ARing": a,
+        "FirstRing": template(kept, weights[0]),
+        "SecondRing": template(kept, weights[1]),
+        "Ring": template(
+            "PairRings", "ARing", "FirstRing", "SecondRing", named("HoldsA", spec.holds_a)
+        ),
+        "Shape": template("PairShape", *(named(*item) for item in shape.items())),
+        "Hidden": template("Intermediate", CUDA_TYPES[demand.dtype], spec.fed_cols),
+    }
+
+
+def _product(name: str, spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
+    (phase,) = spec.demand.phases
+    members = {"Sums": "Accumulators", "B": operand_tile(spec.tiling.n, spec.shapes[0].b)}
+    mma = mma_struct("Mma", spec.tiling, phase, fed=not spec.feeds)
+    (body,) = paragraphs(
+        aliases(accumulator_types(spec)),
+        [braced("struct Product", paragraphs(aliases(members), [mma]), ";")],
+        epilogue_structs(spec, shared, params),
+    )
+    return f"namespace {name} {{\n\n{body}\n\n}}  // namespace {name}"
+
+
+def _boxes(spec: PairSpec, first: ParamsStruct, second: ParamsStruct) -> str:
+    methods = [
+        braced(
+            _LOAD.format("a", "Ring::A"), loading("Ring::A", "steps", a_box(spec.first, first, 0))
+        ),
+        *_weight_loads("first", spec.first, first),
+        *_weight_loads("second", spec.second, second),
+    ]
+    prefetches = map_prefetches(first) + map_prefetches(second)
+    prefetch = braced(
+        "DEV void prefetch_maps() const", [*prefetches, "first::Epilogue::prefetch_maps(params);"]
+    )
+    members = paragraphs(["const Params& params;"], *([text] for text in (prefetch, *methods)))
+    return braced("struct Boxes", members, ";")
+
+
+def _weight_loads(name: str, spec: GemmSpec, params: ParamsStruct) -> list[str]:
+    ring = f"Ring::{name.capitalize()}"
+    sections = [
+        braced(
+            _LOAD.format(f"{name}{index}", ring),
+            loading(ring, "steps", b_boxes(spec, params, index, 0, 0)),
+        )
+        for index in range(len(spec.sections))
+    ]
+    calls = by_section(spec, params, lambda i, work: f"load_{name}{i}(position, {work}, steps)")
+    return [*sections, braced(_LOAD.format(name, ring), calls)]
+
+
+def _parts(spec: PairSpec) -> dict[str, str]:
+    a = operand_tile("Tile::M", spec.first.shapes[0].a)
+    products = "first::Product", "second::Product", "Hidden", "first::Epilogue"
+    return {
+        "Loader": template("PairLoader", "Tile", "Ring", "Shape", "Boxes"),
+        "MainLoop": template("PairMainLoop", "Tile", "Ring", "Shape", a, *products),
+        "Epilogue": "second::Epilogue",
+    }

@@ -1,0 +1,34 @@
+"""The text of a kernel that runs an epilogue over tensors in memory."""
+
+import functools
+
+from epifuse.arch import HOPPER, Gpu
+from epifuse.codegen.cuda_text import braced, paragraphs
+from epifuse.codegen.kernel_source import (
+    EARLY_START,
+    KernelSource,
+    ParamsStruct,
+    entry_head,
+    preamble,
+)
+from epifuse.codegen.standalone.col_reduce import StripWriter
+from epifuse.codegen.standalone.row_reduce import TeamWriter
+from epifuse.plan.standalone.planner import SweepSpec
+from epifuse.plan.standalone.row_reduce import TeamSpec
+
+_NAME = "epifuse_sweep"
+
+
+@functools.lru_cache(maxsize=1024)
+def generate_sweep(spec: SweepSpec, gpu: Gpu) -> KernelSource:
+    params, early = ParamsStruct(spec.elements.axis_count - 1), gpu.capability == HOPPER
+    writer = TeamWriter(spec, params) if isinstance(spec, TeamSpec) else StripWriter(spec, params)
+    body = paragraphs([*writer.start(), *EARLY_START * early], *writer.steps())
+    (text,) = paragraphs(
+        preamble(writer.HEADER, spec.elements.batch_invariant),
+        [params.declaration()],
+        [braced(entry_head(_NAME, spec.threads), body)],
+    )
+    return KernelSource(
+        _NAME, gpu.arch, text + "\n", params, spec.threads, spec.shared_bytes, starts_early=early
+    )

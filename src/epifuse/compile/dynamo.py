@@ -1,0 +1,297 @@
+"""Calls under `torch.compile`. All use of Dynamo's private interfaces is in this file.
+
+Dynamo traces the epilogues as the body of a higher-order operator, which lifts the tensors and
+numbers that they captured into inputs. When the operator is called, it replays that body through
+the same recorder as an eager call, and leaves one custom op in the graph.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._dynamo.utils import get_current_node
+from torch._dynamo.variables.higher_order_ops import BaseHOPVariable, _hop_name_to_variable_class
+from torch._higher_order_ops.base_hop import BaseHOP
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_map_only
+
+from epifuse.dispatch.args import checks
+from epifuse.dispatch.args.config_json import CONFIG_FIELDS
+from epifuse.dispatch.args.group_indices import Indices, stage_indices
+from epifuse.dispatch.args.operands import (
+    intermediate_dtype,
+    is_several,
+    paired,
+    result_dtype,
+    sizes_under,
+    under_autocast,
+)
+from epifuse.dispatch.args.shapes import empty_results
+from epifuse.dispatch.args.stage import Grad, Stage, WindowedStage, backward_options, buffers_of
+from epifuse.dispatch.eager import (
+    run_chain_eagerly,
+    run_eagerly,
+    run_grouped_eagerly,
+    run_stage_eagerly,
+)
+from epifuse.dispatch.run.matmul_op import copied_out, traced_with_symbols
+from epifuse.dispatch.run.standalone_quantize import quantize_eagerly
+from epifuse.dispatch.run.trace_call import Epilogue, identity, record, stored
+from epifuse.dispatch.run.traced_stage import Link, Share
+from epifuse.dispatch.run.transposed_gemm import turned_if_fit
+from epifuse.dispatch.trace_chain import linked, requires_grad
+from epifuse.errors import UnsupportedEpilogue
+from epifuse.formats.numerics.dtypes import compute_dtype
+from epifuse.frontend.proxy import Proxy
+from epifuse.ir.graph import Window
+from epifuse.ir.passes.grouping import PerGroup
+from epifuse.lowering.subclass_results import assembled
+from epifuse.plan.config import Config
+
+# If Dynamo gives up on a call and runs it eagerly, it must not go on to compile the recorder.
+for _function in (run_eagerly, run_chain_eagerly, run_grouped_eagerly):
+    set_code_exec_strategy(
+        _function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    )
+
+# Markers stand in the traced body, for each stage in turn. They run only to tell Dynamo of
+# shapes and dtypes, and of what requires grad.
+
+
+def _like_a_result(tensor: torch.Tensor, sources: Iterable[Any]) -> torch.Tensor:
+    if torch.is_grad_enabled() and tensor.is_floating_point() and requires_grad(list(sources)):
+        return tensor.requires_grad_().clone()
+    return tensor
+
+
+def _window(fields: Any) -> Window | None:
+    """A graph holds it as plain sequences."""
+    return (
+        Window._make(tuple(own) if is_several(own) else own for own in fields) if fields else None
+    )
+
+
+@torch.compiler.allow_in_graph
+def _accumulators(
+    operands: list[torch.Tensor], buffers: list[Any], options: Any, indices: list[Any], window: Any
+) -> list[torch.Tensor]:
+    rows, widths = sizes_under(_window(window))(operands)
+    rows = (Indices(*indices).row_count(operands[0]),) if indices else rows
+    device = operands[0].device
+    products = (torch.empty(*rows, n, dtype=torch.float32, device=device) for n in widths)
+    sources = zip(products, operands[::2], operands[1::2], buffers, strict=True)
+    return [
+        product.requires_grad_().clone()
+        if buffer is not None and torch.is_grad_enabled()
+        else _like_a_result(product, (a, b))
+        for product, a, b, buffer in sources
+    ]
+
+
+@torch.compiler.allow_in_graph
+def _argument(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(compute_dtype(tensor.dtype), copy=True)
+
+
+@torch.compiler.allow_in_graph
+def _group_argument(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[0].to(compute_dtype(tensor.dtype), copy=True)
+
+
+def _marked(item: torch.Tensor | PerGroup) -> Any:
+    return _group_argument(item.tensor) if isinstance(item, PerGroup) else _argument(item)
+
+
+@torch.compiler.allow_in_graph
+def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """The results' dtypes and strides follow from the steps, so this traces the stage so far."""
+    node: Any = get_current_node()
+    nodes = node.graph.find_nodes(op="placeholder")
+    inputs = {each: each.meta["example_value"] for each in nodes}
+    *_, start = node.graph.find_nodes(op="call_function", target=_accumulators)
+    operands, replay = [own.meta["example_value"] for own in start.args[0]], _Replay(start, inputs)
+    given = map_arg(start.args[3], lambda own: own.meta["example_value"])
+    indices, window = Indices(*given) if given else None, _window(start.args[4])
+    epilogue: Epilogue = replay
+    tape = record(operands, replay, (), indices and indices.row_count(operands[0]), window)
+    if not (indices or window):
+        operands, tape, epilogue = turned_if_fit(operands, tape, replay, (), None)
+    found = traced_with_symbols(operands, tape, epilogue, ())
+    program = stored(found, result_dtype(operands, found), None, dtypes)
+    link = Link(program, None, (*range(len(program.widths)),), 0, (), False, None, window=window)
+    # The seed, which may follow the tensors, has no bearing on any shape.
+    share = Share(
+        [], operands[1::2], (tape.tensors + operands)[: len(program.tensors)], [], indices
+    )
+    program, operands, others = link.bound(program, operands[::2], share)
+    results = share.summed(empty_results(program, operands + others))
+    results[: len(tensors)] = map(_like_a_result, results, zip(tensors))
+    return assembled(results, tape.assemblies)
+
+
+@torch.compiler.allow_in_graph
+def quantize_in_dynamo(x: torch.Tensor, *options: Any) -> Any:
+    """One node, so that an epilogue's is recorded as an eager call's is."""
+    return quantize_eagerly(x, *options)
+
+
+class _Replay:
+    """Runs one stage of a traced body. Work on captured tensors alone is ordinary PyTorch."""
+
+    def __init__(self, start: torch.fx.Node, inputs: dict[torch.fx.Node, Any]) -> None:
+        self._start, self._inputs = start, inputs
+
+    def __call__(self, *products: Proxy) -> Any:
+        tape = products[0].pool.tape
+        tape.watch()  # Dynamo has answered for `acc.shape` and `acc.device`, which would start it
+        interpreter = torch.fx.Interpreter(torch.nn.Module(), False, self._start.graph)
+        values = interpreter.env = {**self._inputs, self._start: products}
+        node: Any = self._start
+        while (node := node.next).target is not _results:
+            if node.target is _argument:
+                values[node] = tape.argument(values[node.args[0]])
+            elif node.target is _group_argument:
+                values[node] = tape.argument(PerGroup(values[node.args[0]]))
+            elif node.op == "get_attr":
+                raise UnsupportedEpilogue(
+                    "Cannot fuse an `autograd.Function`, or another higher-order operator, inside "
+                    f"an epilogue.\n{node.meta.get('stack_trace', '')}"
+                )
+            elif node not in values:
+                try:
+                    values[node] = interpreter.run_node(node)
+                except (UnsupportedEpilogue, ValueError) as error:
+                    # The user's line is no longer on the stack, but the node remembers it.
+                    reason = str(error).partition("\n")[0]
+                    error.args = (f"{reason}\n{node.meta.get('stack_trace', '')}",)
+                    raise
+        return tuple(values[result] for result in node.args[1:])
+
+
+class _FusedMatmul(BaseHOP):
+    def __init__(self) -> None:
+        super().__init__("epifuse_matmul")
+
+    def __call__(self, body: Any, *lifted: Any, options: Any = ()) -> Any:
+        if not isinstance(body, torch.fx.GraphModule):
+            return torch.compiler.disable(body)()
+        graph, config = body.graph, Config(**dict(options))
+        inputs = dict(zip(graph.find_nodes(op="placeholder"), lifted, strict=True))
+        starts, ends = (
+            graph.find_nodes(op="call_function", target=own) for own in (_accumulators, _results)
+        )
+        stages = []
+        for start in starts:
+            operands, buffers, (recompute, narrowing), indices, window = map_arg(
+                start.args, inputs.get
+            )
+            format, block = narrowing or (None, None)
+            grad = Grad(format=format, block=block, b_into=buffers, recompute=recompute)
+            groups = Indices(*indices).options() if indices else {}
+            replay = _Replay(start, inputs)
+            stages.append(
+                WindowedStage(_window(window), operands[1::2], replay, grad=grad, **groups)
+            )
+        a = [inputs[own] for own in starts[0].args[0][::2]]
+        dtypes = [ends[-1].args[0][0], *(own for end in ends for own in end.args[0][1:])]
+        return linked(a, stages, dtypes, config, symbolic=True).run(config)
+
+
+class _FusedMatmulVariable(BaseHOPVariable):
+    supports_aliasing = True  # The operator only reads its inputs, so `a` and `a.T` may both be.
+
+    def _call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        with _floats_read_in_root_graph(tx.output):
+            return super()._call_function(tx, args, kwargs)
+
+
+@contextlib.contextmanager
+def _floats_read_in_root_graph(output: Any) -> Iterator[None]:
+    """Keep a changing float usable after the epilogue that is the first to use it.
+
+    Dynamo passes such a float as a tensor, and puts one `item` call wherever it is first used. In
+    an epilogue's body, that node would be out of reach of other epilogues and of the code after.
+    """
+    create_proxy = output.create_proxy
+
+    def create_in_scope(kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        is_item = kind == "call_method" and target == "item"
+        graph_input = args[0].node.meta.get("grapharg") if is_item else None
+        is_float = graph_input is not None and graph_input.pass_arg_as_tensor
+        create = output.root_tracer.create_proxy if is_float else create_proxy
+        return create(kind, target, args, *rest, **options)
+
+    output.create_proxy = create_in_scope
+    try:
+        yield
+    finally:
+        del output.create_proxy
+
+
+_fused_matmul = _FusedMatmul()
+_hop_name_to_variable_class[_fused_matmul.__name__] = _FusedMatmulVariable
+
+
+def run_in_dynamo(
+    a: Any, stages: Sequence[Stage], out: Any, out_dtype: Any, config: Config | None
+) -> Any:
+    """Only a chain of one stage may have an `out`."""
+    checks.check_stages(stages)
+    for stage in stages:
+        checks.check_options(stage.f, stage.args, stage.grad, config)
+    first = under_autocast(paired(a, stages[0].b))
+    # The body may only pass its operands on, so they are converted out here.
+    rights = [first[1::2], *(under_autocast(paired(first[0], own.b))[1::2] for own in stages[1:])]
+
+    indices = [list(stage_indices(stage) or ()) for stage in stages]
+
+    def body() -> Any:
+        if not torch.compiler.is_dynamo_compiling():  # Dynamo could not trace an epilogue
+            eager = _run_eagerly(a, stages, out, out_dtype, config)
+            return (False, eager) if isinstance(eager, tuple) else (True, [eager])
+        lefts: Any = first[::2]
+        others: list[torch.Tensor] = []
+        for position, stage in enumerate(stages):
+            grad, function = stage.grad, identity if stage.f is None else stage.f
+            buffers = list(buffers_of(grad, len(rights[position])))
+            operands = paired(lefts, rights[position])
+            options = backward_options(grad), indices[position], tuple(stage.window or ())
+            products = _accumulators(operands, buffers, *options)
+            arguments = tree_map_only((torch.Tensor, PerGroup), _marked, stage.args)
+            outcome = function(*products, *arguments)
+            single = not isinstance(outcome, (tuple, list))
+            results = [outcome] if single else outcome
+            floating = [
+                isinstance(own, torch.Tensor) and own.is_floating_point() for own in results
+            ]
+            if len(stages) == 1:
+                dtypes = tuple(checks.chosen_dtypes(out, out_dtype, floating))
+            else:
+                later = rights[position + 1 :]
+                feeds = intermediate_dtype(operands, later[0]) if later else None
+                dtypes = checks.stage_dtypes(out_dtype, floating, len(others), feeds)
+            lefts, *rest = _results(dtypes, *results)
+            others += rest
+        if isinstance(out_dtype, (tuple, list)):
+            checks.for_each_result("out_dtype", out_dtype, 1 + len(others))
+        return single and not others, [lefts, *others]
+
+    options = (
+        tuple((name, getattr(config, name)) for name in CONFIG_FIELDS) if config is not None else ()
+    )
+    single, results = _fused_matmul(body, options=options)
+    results = copied_out(results, out)
+    return results[0] if single else tuple(results)
+
+
+def _run_eagerly(
+    a: Any, stages: Sequence[Stage], out: Any, out_dtype: Any, config: Config | None
+) -> Any:
+    if len(stages) > 1:
+        return run_chain_eagerly(a, stages, out_dtype, config)
+    (stage,) = stages
+    if stage.offsets is not None:
+        return run_grouped_eagerly(a, stage, out, out_dtype, config)
+    return run_stage_eagerly(a, stage, out, out_dtype, config)

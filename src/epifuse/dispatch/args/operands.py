@@ -1,0 +1,245 @@
+"""The matrices of a call: an A and a B for each product, in one list."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from epifuse.dispatch.args.checks import check_tensor
+from epifuse.formats.numerics.dtypes import FP8, dtype_name, dtype_names
+from epifuse.formats.numerics.recipes import VALUE_DTYPES, recipe_of
+from epifuse.formats.qtensor import QTensor
+from epifuse.frontend.recorder import Sizes
+from epifuse.frontend.trace import Trace
+from epifuse.ir.graph import Window
+from epifuse.ir.passes.conv import result_pixels
+from epifuse.ir.passes.int32_accumulate import are_whole
+
+OPERAND_DTYPES = (*VALUE_DTYPES, *FP8, torch.int8)
+_PAIRINGS = (
+    "The operands may be two of bfloat16, of float16 or of float32; bfloat16 or float16 with fp8 "
+    "or any QTensor; any two of fp8 and QTensors; or int8 with int8, raw or in a QTensor. "
+    "Convert one with `.to()`."
+)
+MAX_PRODUCTS = 4
+
+
+def is_several(operand: Any) -> bool:
+    return isinstance(operand, (tuple, list))
+
+
+def is_narrow(operand: torch.Tensor) -> bool:
+    return isinstance(operand, QTensor) or operand.dtype.itemsize == 1
+
+
+def product_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
+    """The dtype of the bare products: that of the first operand that is not raw int8.
+
+    Raw fp8 stands for bf16. The products are int32 only if every operand is raw int8.
+    """
+    for operand in operands:
+        if operand.dtype is not torch.int8:
+            return torch.bfloat16 if operand.dtype in FP8 else operand.dtype
+    return torch.int32
+
+
+def result_dtype(operands: Sequence[torch.Tensor], trace: Trace) -> torch.dtype:
+    """The default dtype of an epilogue's results.
+
+    It is that of the products, but fp32 where int32 would round away an epilogue's fractions.
+    """
+    dtype = product_dtype(operands)
+    if dtype is not torch.int32:
+        return dtype
+    keeps_dtype = trace.own_dtypes[: trace.visible]
+    defaulted = [
+        trace.program.results[place]
+        for place, keeps in enumerate(keeps_dtype)
+        if not keeps and place not in trace.quantized
+    ]
+    return torch.int32 if are_whole(trace.program, defaulted) else torch.float32
+
+
+def working_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
+    """The wide type that pairs with all of them, which a product's gradient is rounded to."""
+    for operand in operands:
+        if not is_narrow(operand):
+            return operand.dtype
+    return torch.float16 if product_dtype(operands) is torch.float16 else torch.bfloat16
+
+
+def intermediate_dtype(operands: Sequence[torch.Tensor], next_b: Any) -> torch.dtype:
+    """That in which a stage's first result is the A of the next stage."""
+    if not all(is_narrow(own) for own in operands):
+        return working_dtype(operands)
+    rights = [own for own in paired(None, next_b) if isinstance(own, torch.Tensor)]
+    if product_dtype(operands) is torch.int32 and any(b.dtype is torch.int8 for b in rights):
+        return torch.int8
+    return _autocast_dtype(operands[0]) or working_dtype([*operands, *rights])
+
+
+def paired(a: Any, b: Any) -> list[torch.Tensor]:
+    """A lone `a` or `b` goes with each of the other's."""
+    count = len(b) if is_several(b) else len(a) if is_several(a) else 1
+    a_each, b_each = (own if is_several(own) else [own] * count for own in (a, b))
+    if len(a_each) != count or not 0 < count <= MAX_PRODUCTS:
+        of_a, of_b = (len(own) if is_several(own) else 1 for own in (a, b))
+        raise ValueError(
+            f"There are {of_a} of `a` and {of_b} of `b`. Give 1 to {MAX_PRODUCTS} "
+            "b's, with one `a` for all or one for each."
+        )
+    return [operand for pair in zip(a_each, b_each, strict=True) for operand in pair]
+
+
+def _autocast_dtype(first: Any) -> torch.dtype | None:
+    kind = first.device.type if isinstance(first, torch.Tensor) else None
+    if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
+        return None
+    return torch.get_autocast_dtype(kind)
+
+
+def under_autocast(operands: list[Any]) -> list[Any]:
+    """Converted as those of `torch.matmul` would be. One that stands twice still does."""
+    if not torch._C._is_any_autocast_enabled():
+        return operands
+    dtype = _autocast_dtype(operands[0])
+    if dtype is None:
+        return operands
+    converted: list[Any] = []
+    for slot, own in enumerate(operands):
+        earlier = [at for at in range(slot) if operands[at] is own]
+        eligible = (
+            isinstance(own, torch.Tensor) and not is_narrow(own) and own.dtype in VALUE_DTYPES
+        )
+        converted.append(converted[earlier[0]] if earlier else own.to(dtype) if eligible else own)
+    return converted
+
+
+def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Checks the operands, and returns the sizes of the leading axes and the products' widths."""
+    first = operands[0]
+    batch: list[int] = []
+    for slot, operand in enumerate(operands):
+        name = _name(slot, operands)
+        if isinstance(operand, QTensor):
+            _check_quantized(name, operand, is_b=slot % 2 == 1)
+        else:
+            check_tensor(name, operand, is_b=slot % 2 == 1)
+        _check_operand(name, operand, first)
+        if slot % 2 and operands[slot - 1].shape[-1] != operand.shape[-2]:
+            raise ValueError(
+                f"`a` has shape {tuple(operands[slot - 1].shape)} and {name} "
+                f"{tuple(operand.shape)}, but they must be (..., M, K) and (..., K, N). "
+                "For a weight stored as (N, K), pass `weight.T`."
+            )
+        if slot % 2 == 0 and operand.shape[-2] != first.shape[-2]:
+            raise ValueError(
+                f"{name} has {operand.shape[-2]} rows and the first `a` has {first.shape[-2]}, but "
+                "they must match. Use separate calls."
+            )
+        batch[:0] = [1] * (operand.dim() - 2 - len(batch))
+        for dim in range(-1, 1 - operand.dim(), -1):
+            size = operand.shape[dim - 2]
+            if size != batch[dim] and size != 1 and batch[dim] != 1:
+                raise ValueError(
+                    f"The batch axes of {name} {tuple(operand.shape)} do not broadcast with "
+                    f"{tuple(batch)}. Each pair must be equal, or hold a 1."
+                )
+            batch[dim] = size if batch[dim] == 1 else batch[dim]
+    _check_pairings(operands)
+    return (*batch, first.shape[-2]), tuple(b.shape[-1] for b in operands[1::2])
+
+
+@functools.lru_cache(maxsize=1024)
+def sizes_under(window: Window | None) -> Callable[[Sequence[Any]], Sizes]:
+    """`product_sizes`, or its like for a convolution. One window always gives one function."""
+    return product_sizes if window is None else functools.partial(_convolution_sizes, window)
+
+
+def _convolution_sizes(window: Window, operands: Sequence[Any]) -> Sizes:
+    (a, b), groups = operands, window.groups
+    name = "`grad_output`" if window.along_k else "`weight`"
+    if a.dtype != b.dtype or a.dtype not in VALUE_DTYPES:
+        raise TypeError(
+            f"`x` is {dtype_name(a.dtype)} and {name} is {dtype_name(b.dtype)}. Convert both to "
+            f"one of {dtype_names(VALUE_DTYPES)}."
+        )
+    if a.device != b.device:
+        raise ValueError(f"`x` is on {a.device} and {name} on {b.device}. Move them to one device.")
+    channels, width = a.shape[-1], b.shape[-1]
+    if channels % groups or width % groups:
+        raise ValueError(
+            f"There are {channels} input and {width} output channels, and groups={groups} must "
+            "divide both."
+        )
+    if not window.along_k and b.shape[-2] * groups != channels:
+        raise ValueError(
+            f"`x` has {channels} channels, but with groups={groups} a weight of shape "
+            f"{(width, b.shape[-2], *window.size)} takes {b.shape[-2] * groups}. They must be "
+            "(N, C, H, W) and (O, C / groups, R, S)."
+        )
+    pixels = result_pixels(window, a.shape)
+    if any(size < 1 for size in (*pixels[1:], *a.shape[1:3])):
+        raise ValueError(
+            f"The window spans {window.reach} pixels, and the image has {tuple(a.shape[1:3])}. It "
+            "needs at least one, and with its padding as many as the window."
+        )
+    return (*window.size, channels // groups) if window.along_k else pixels, (width,)
+
+
+def _check_operand(name: str, operand: Any, first: torch.Tensor) -> None:
+    if operand.dim() < 2:
+        raise ValueError(
+            f"{name} has shape {tuple(operand.shape)}, and needs at least two dimensions. "
+            "For a vector, use a[None] or b[:, None]."
+        )
+    if operand.dtype not in OPERAND_DTYPES:
+        raise TypeError(
+            f"{name} is {dtype_name(operand.dtype)}. "
+            f"Convert it to one of {dtype_names(OPERAND_DTYPES)}."
+        )
+    if operand.device != first.device:
+        raise ValueError(
+            f"`a` is on {first.device} and {name} on {operand.device}. Move them to one device."
+        )
+
+
+def _name(slot: int, operands: Sequence[Any]) -> str:
+    return f"`{'ab'[slot % 2]}{f'[{slot // 2}]' * (len(operands) > 2)}`"
+
+
+def _check_quantized(name: str, operand: QTensor, is_b: bool) -> None:
+    along_k = operand.axis == (-2 if is_b else -1)
+    if operand._positions is not None and not (is_b and along_k):
+        raise ValueError(
+            f"{name} is {operand}, and only `b` can be 2:4, along K. Sparsify an (N, K) weight, "
+            "and pass its `.T` as `b`."
+        )
+    if recipe_of(operand.format).block and not along_k:
+        raise ValueError(
+            f"{name} is {operand}, whose blocks do not run along K, as {operand.format} needs. "
+            "Quantise an (M, K) `a`, and an (N, K) weight whose `.T` is `b`."
+        )
+
+
+def _kind(operand: torch.Tensor) -> str:
+    return operand.format if isinstance(operand, QTensor) else dtype_name(operand.dtype)
+
+
+def _check_pairings(operands: Sequence[torch.Tensor]) -> None:
+    """Wide operands all have one dtype, even those of different products."""
+    wide = [slot for slot, operand in enumerate(operands) if not is_narrow(operand)]
+    for slot, operand in enumerate(operands):
+        if operand.dtype is torch.int8:
+            unfit = [slot ^ 1] * (_kind(operands[slot ^ 1]) != "int8")
+        elif slot in wide:
+            unfit = [other for other in wide if operands[other].dtype != operand.dtype]
+        else:
+            unfit = [other for other in wide if operands[other].dtype is torch.float32]
+        if unfit:
+            one, other = (
+                f"{_name(own, operands)} is {_kind(operands[own])}"
+                for own in sorted((slot, unfit[0]))
+            )
+            raise TypeError(f"{one} and {other}, which do not pair. {_PAIRINGS}")

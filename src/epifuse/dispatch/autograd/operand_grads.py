@@ -1,0 +1,248 @@
+"""The products that give an operand's gradient."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from epifuse.autodiff.specialize import product_program
+from epifuse.dispatch.args.group_indices import Indices, grouped
+from epifuse.dispatch.args.operands import working_dtype
+from epifuse.dispatch.args.stage import Narrowing
+from epifuse.dispatch.autograd.conv_grads import input_gradient, weight_gradient
+from epifuse.dispatch.run.launch_replay import launched
+from epifuse.dispatch.run.matmul_op import run_program
+from epifuse.dispatch.run.moe_rows import summed_by_index, summed_rows, taken_rows
+from epifuse.dispatch.run.standalone_quantize import quantize_eagerly
+from epifuse.formats.k_blocked import KBlocked
+from epifuse.formats.numerics.parts import Outline
+from epifuse.formats.numerics.recipes import recipe_of
+from epifuse.formats.numerics.scale_blocks import turned_shape
+from epifuse.formats.qtensor import QTensor
+from epifuse.ir.graph import Window
+from epifuse.plan.config import Config
+
+Factors = tuple[torch.Tensor, torch.Tensor]
+PART_COLS = 1024  # enough to hide reading the other factor again for each part
+
+
+class Form(NamedTuple):
+    """What a gradient should look like, so that autograd need not copy it."""
+
+    shape: tuple[Any, ...]
+    by_columns: bool
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Form":
+        if isinstance(tensor, QTensor):
+            return cls(tuple(tensor.shape), tensor.axis == -2, tensor.dtype)
+        by_columns = bool(tensor.stride(-1) != 1 and tensor.stride(-2) == 1)
+        return cls(tuple(tensor.shape), by_columns, tensor.dtype)
+
+
+class Gradient(NamedTuple):
+    """A product's gradient, which is `values * scale`. Only fp16 ones may have a scale."""
+
+    values: torch.Tensor
+    scale: torch.Tensor | None
+
+
+class Term(NamedTuple):
+    """One backward product, and the scale of the Gradient that is one of its factors."""
+
+    factors: Factors
+    scale: torch.Tensor | None
+
+    @property
+    def scales(self) -> list[torch.Tensor]:
+        """The scale as the last tensors of a `product_program`."""
+        return [] if self.scale is None else [self.scale]
+
+
+class Products(NamedTuple):
+    """Those whose sum is the gradient of an A."""
+
+    terms: list[Term]
+    indices: Indices | None = None  # of a grouped stage
+    keeps_groups: bool = False  # as in its Link
+    window: Window | None = None  # of a convolution that is not a plain product
+
+    def total(self, form: Form, config: Config) -> torch.Tensor:
+        if self.window:
+            factors, scale = self.terms[0]
+            if scale is None:
+                return input_gradient(*factors, self.window, form.shape, form.dtype, config)
+            launcher = functools.partial(_scaled_input_gradient, self.window, form, config)
+            gradient: torch.Tensor = launched(launcher, [*factors, scale], [])[0]
+            return gradient
+        if self.indices is None:
+            return summed_products(self.terms, form, config)
+        offsets, gather, inverse, *_ = self.indices
+        wide = form.dtype if gather is None or form.dtype.itemsize > 1 else torch.float32
+        total: list[torch.Tensor] = []
+        for number, term in enumerate(self.terms, 1):
+            stored = wide if number == len(self.terms) else torch.float32
+            program = product_program(
+                1, int(form.shape[-1]), stored, adds=bool(total), scales=bool(term.scales)
+            )
+            program, tensors = grouped(program, total + term.scales, offsets)
+            total = run_program(program, [*term.factors], tensors, [], config)
+        if inverse is not None:
+            total = [summed_rows(total[0], inverse)]
+        elif gather is not None:
+            total = [summed_by_index(total[0], gather, form.shape[0])]
+        return total[0] if wide is form.dtype else total[0].to(form.dtype)
+
+
+def _scaled_input_gradient(
+    window: Window, form: Form, config: Config, tensors: list[torch.Tensor], *_: Any
+) -> list[torch.Tensor]:
+    """`input_gradient` of a Gradient that has a scale. A Launcher."""
+    values, taps, scale = tensors
+    total = input_gradient(values, taps, window, form.shape, torch.float32, config)
+    return [total.mul_(scale).to(form.dtype)]
+
+
+def scaled_weight_gradient(
+    window: Window,
+    config: Config,
+    tensors: list[torch.Tensor],
+    _numbers: Sequence[Any],
+    into: Sequence[torch.Tensor],
+) -> list[torch.Tensor]:
+    """`weight_gradient` of a Gradient that has a scale. A Launcher."""
+    a, values, scale = tensors
+    shape = values.shape[-1], *window.size, a.shape[-1] // window.groups
+    zeros = scale.new_zeros(shape).permute(1, 2, 3, 0)  # a channels-last weight
+    total = weight_gradient(a, values, window, config, zeros).mul_(scale)
+    return [into[0].add_(total) if into else total.to(a.dtype)]
+
+
+def group_sums(
+    term: Term,
+    offsets: torch.Tensor,
+    form: Form,
+    config: Config,
+    out: torch.Tensor | None,
+    adds: bool,
+) -> torch.Tensor:
+    """`left[rows].T @ right[rows]` for each group's rows, which may go to `out` or add to it."""
+    left, right = term.factors[::-1] if form.by_columns else term.factors
+    outs = [] if out is None else [out.mT if form.by_columns else out]
+    program = product_program(2, int(right.shape[-1]), form.dtype, adds, scales=bool(term.scales))
+    addends = outs if adds else []
+    program, tensors = grouped(program, addends + term.scales, offsets, along_k=True)
+    (total,) = run_program(program, [left.mT, right], tensors, [], config, outs)
+    return total.mT if form.by_columns else total
+
+
+def group_sums_in_parts(
+    form: Form,
+    config: Config,
+    tensors: list[torch.Tensor],
+    _numbers: Sequence[Any],
+    into: Sequence[torch.Tensor],
+) -> list[torch.Tensor]:
+    """`group_sums` of gathered rows, of which it copies some columns at a time. A Launcher."""
+    a, gather, gradient, offsets, *scales = tensors
+    scale = scales[0] if scales else None
+    if into:
+        total = into[0]
+    elif form.by_columns:
+        total = gradient.new_empty(turned_shape(form.shape), dtype=form.dtype).mT
+    else:
+        total = gradient.new_empty(form.shape, dtype=form.dtype)
+    for start in range(0, a.shape[1], PART_COLS):
+        part = slice(start, start + PART_COLS)
+        rows = taken_rows(a[:, part], gather)
+        group_sums(Term((rows, gradient), scale), offsets, form, config, total[:, part], bool(into))
+        del rows  # before the next part is copied
+    return [total]
+
+
+def transposed(operand: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A forward operand, as the factor that meets a gradient of `dtype` along its other axis."""
+    if isinstance(operand, KBlocked):
+        return operand.unblocked().mT
+    if not isinstance(operand, QTensor):
+        return (operand.to(dtype) if operand.dtype is torch.int8 else operand).mT
+    if operand._positions is not None:  # 2:4 holds only along K
+        return operand.dequantize(dtype).mT
+    # A recipe's name promises blocks along K. Its element's has the same values without that.
+    format, block, swizzled, was_transposed = operand._outline
+    outline = Outline(recipe_of(format).element, block, swizzled, not was_transposed)
+    return QTensor(operand._held, outline, turned_shape(operand.shape), operand.dtype)
+
+
+def narrowed(term: Factors, form: Form, narrowing: Narrowing | None) -> Factors:
+    """With both factors quantised along the axis that their product sums over."""
+    if narrowing is None:
+        return term
+    left, right = _folded(*term, form.shape)
+
+    def quantized(factor: torch.Tensor) -> torch.Tensor:
+        wide = factor.bfloat16() if factor.dtype.itemsize == 1 else factor
+        return quantize_eagerly(wide, *narrowing)
+
+    return quantized(left), quantized(right.mT).mT
+
+
+def summed_products(
+    terms: Sequence[Term], form: Form, config: Config, into: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Summed over the terms in fp32, and over the batch axes that `form` broadcasts along.
+
+    With `into`, the sum is added to that tensor in place.
+    """
+    if form.by_columns:
+        swapped = [Term((right.mT, left.mT), scale) for (left, right), scale in terms]
+        turned = Form(turned_shape(form.shape), False, form.dtype)
+        return summed_products(swapped, turned, config, None if into is None else into.mT).mT
+    total = into
+    for number, term in enumerate(terms, 1):
+        left, right = _folded(*term.factors, form.shape)
+        rank, stored = max(left.dim(), right.dim()) - 1, form.dtype
+        if number < len(terms):
+            stored = torch.float32
+        program = product_program(
+            rank, int(form.shape[-1]), stored, adds=total is not None, scales=bool(term.scales)
+        )
+        addends = [] if total is None else [_with_rank(total, rank + 1)]
+        outs = addends if into is not None else []
+        (total,) = run_program(program, [left, right], addends + term.scales, [], config, outs)
+    assert total is not None
+    return _with_rank(total, len(form.shape))
+
+
+def _with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:
+    """With leading axes of size 1 added or dropped."""
+    extra = tensor.dim() - rank
+    return tensor[(0,) * extra + (None,) * -extra] if extra else tensor
+
+
+def _folded(left: torch.Tensor, right: torch.Tensor, shape: Sequence[Any]) -> Factors:
+    """With the batch axes that are summed over made part of K."""
+    rank = max(left.dim(), right.dim())
+    if rank == 2:
+        return left, right
+    batches = ([*[1] * (rank - own.dim()), *own.shape[:-2]] for own in (left, right))
+    batch = [y if x == 1 else x for x, y in zip(*batches, strict=True)]
+    kept = [*[1] * (rank - len(shape)), *shape[:-2]]
+    summed = [axis for axis in range(rank - 2) if kept[axis] == 1 and batch[axis] != 1]
+    if not summed:
+        return left, right
+
+    depth = math.prod(batch[axis] for axis in summed) * left.size(-1)
+
+    dtype = working_dtype([left, right])
+
+    def fold(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.dequantize(dtype) if isinstance(tensor, QTensor) else tensor
+        last = [*range(rank - 2 - len(summed), rank - 2)]
+        moved = tensor.expand(*batch, -1, -1).movedim(summed, last)
+        return moved.reshape(*kept, depth, tensor.size(-1))
+
+    return fold(left.mT).mT, fold(right)

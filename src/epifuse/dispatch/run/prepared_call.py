@@ -1,0 +1,203 @@
+"""A Program bound to the layouts of a call's tensors: all that can be done before the addresses."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from epifuse.arch import Gpu, gpu_of
+from epifuse.caching import Memo
+from epifuse.dispatch.args import checks
+from epifuse.dispatch.args.aliasing import AliasCheck
+from epifuse.dispatch.args.checks import PLAIN_TYPES
+from epifuse.dispatch.args.group_indices import check_values
+from epifuse.dispatch.args.shapes import call_sizes, new_layouts, result_shapes
+from epifuse.dispatch.args.subclass_operands import operand_layouts, unwrapped
+from epifuse.formats.k_blocked import KBlocked
+from epifuse.formats.qtensor import QTensor
+from epifuse.ir.graph import Program
+from epifuse.plan.config import Config
+from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, Layout
+from epifuse.routes.async_compile import Warming
+from epifuse.routes.bind.report import Route, Runner
+from epifuse.routes.reference import ReferenceRoute
+from epifuse.routes.select import select_route
+from epifuse.routes.torch_matmul import is_capturing
+from epifuse.routes.tuned_configs import winner_key
+
+Entry = TypeVar("Entry")
+
+
+class CallMemo(Memo[Entry]):
+    """A table of prepared calls, which a new result of `ef.tune` makes stale."""
+
+    _tables: ClassVar[list["CallMemo[Any]"]] = []
+
+    def __init__(self) -> None:
+        super().__init__(4096)
+        self._tables.append(self)
+
+    @classmethod
+    def forget_all(cls) -> None:
+        for table in cls._tables:
+            table.clear()
+
+
+def signature(tensor: Any) -> Any:
+    """All that the checks and the plan depend on. Raises for what is not an ordinary tensor."""
+    if type(tensor) not in PLAIN_TYPES:
+        if tensor is None:
+            return None
+        if type(tensor) not in (KBlocked, QTensor):
+            raise TypeError(f"{type(tensor).__name__} is not a plain tensor.")
+        outer = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
+        if type(tensor) is KBlocked:
+            return outer, tensor.transposed, signature(tensor.blocks)
+        return outer, tensor._outline, *map(signature, tensor._held)
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        (tensor.data_ptr() or 0.5) % TMA_ALIGNMENT_BYTES,  # a null address is a kind of its own
+        tensor.requires_grad,
+        tensor.is_neg(),
+    )
+
+
+def shares_a(operands: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """For each product, the first one that has the same A."""
+    each = operands[::2]
+    return tuple([next(first for first, other in enumerate(each) if other is a) for a in each])
+
+
+def runner_of(route: Route, device: torch.device, config: Config) -> Runner:
+    gpu, arch = gpu_of(device), config.arch
+    if arch and (gpu is None or gpu.capability != Gpu.named(arch).capability):
+        raise ValueError(
+            f"Config(arch={arch!r}) does not match the tensors' device, "
+            f"{gpu.arch if gpu else device}. "
+            "Only ef.explain can plan for another device: leave `arch` out."
+        )
+    return route.bind(device)
+
+
+class Footprint:
+    """The layouts of a call's tensors, and of the results that it makes."""
+
+    def __init__(
+        self, program: Program, tensors: Sequence[torch.Tensor], outs: Sequence[torch.Tensor | None]
+    ) -> None:
+        """`tensors` are the operands and the epilogue's. `outs` has None for a new result."""
+        operands = tensors[: 2 * len(program.widths)]
+        sizes = call_sizes(program, tensors)
+        self.device = tensors[0].device
+        checks.check_extents([size for tensor in tensors for size in tensor.shape])
+
+        self.program, self.rows = program, tuple(sizes[0])
+        wrapped = operand_layouts(operands, len(tensors))
+        self.unwraps = bool(wrapped)
+        self.memory = memory = [
+            Layout.of(tensor, checks.is_host_scalar(tensor, self.device))
+            for tensor in unwrapped(tensors)
+        ]
+        self.makers, shapes = [], result_shapes(program, tensors, sizes)
+        for result, shape, out in zip(program.results, shapes, outs, strict=True):
+            seen, new = new_layouts(result, shape)
+            self.makers.append(
+                partial(torch.empty_strided, *new[1:3], dtype=new.dtype, device=self.device)
+            )
+            if out is not None:
+                checks.check_out(out, shape, self.device)
+            elif seen is not new:
+                wrapped[len(memory)] = seen
+            memory.append(new if out is None else Layout.of(out))
+        self.layouts = [wrapped.get(slot, layout) for slot, layout in enumerate(memory)]
+        self.a_sources = shares_a(operands)
+
+
+class Call(Footprint):
+    def __init__(
+        self,
+        program: Program,
+        tensors: Sequence[torch.Tensor],
+        outs: Sequence[torch.Tensor | None],
+        config: Config | None,
+    ) -> None:
+        super().__init__(program, tensors, outs)
+        self.config, operands = config or Config(), 2 * len(program.widths)
+        self.route = select_route(
+            program, self.rows, self.layouts, self.a_sources, self.device, self.config
+        )
+        given = [out is not None and not out.is_meta for out in outs]
+        self._aliases = None
+        if any(given):
+            conflicts = self.route.conflicts
+            if program.grouping and program.grouping.scatter:  # results are zeroed before any read
+                slots = range(len(self.memory))
+                conflicts = frozenset(itertools.product(slots, slots))
+            self._aliases = AliasCheck(self.memory, operands, len(tensors), given, conflicts)
+
+    @property
+    def winner_key(self) -> str:
+        return winner_key(self.program, self.layouts, self.a_sources, self.device, self.config)
+
+    def _unchecked_runner(self) -> Runner:
+        warming, bind = Warming.current, partial(runner_of, self.route, self.device, self.config)
+        if not (warming and self.route.sources):
+            return bind()
+        own = self.config
+        slow = Config(
+            route="reference",
+            arch=own.arch,
+            batch_invariant=own.batch_invariant,
+            checked=own.checked,
+        )
+        route = select_route(
+            self.program, self.rows, self.layouts, self.a_sources, self.device, slow
+        )
+        return warming.standing_in(self.route.sources, route.bind(self.device), bind)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        run, grouping = self._unchecked_runner(), self.program.grouping
+        always = self.device.type == "cpu" or self.config.checked
+        # The reference route has no kernel to assert, but it waits for the offsets anyway.
+        by_default = self.config.checked is None and isinstance(self.route, ReferenceRoute)
+        if grouping is None or grouping.along_k or self.device.type == "meta":
+            return run
+        if not (always or by_default):
+            return run
+
+        def checked(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
+            if always or not is_capturing(tensors[0]):
+                check_values(self.program, tensors, self.rows[0], self.layouts[0].shape[0])
+            run(tensors, numbers)
+
+        return checked
+
+    def __call__(
+        self,
+        tensors: list[torch.Tensor],
+        numbers: Sequence[Any],
+        outs: Sequence[torch.Tensor | None] = (),
+    ) -> list[torch.Tensor]:
+        """`tensors` are unwrapped."""
+        if not outs:
+            results = [*map(operator.call, self.makers)]
+            self._runner(tensors + results, numbers)
+            return results
+
+        results = [
+            make() if out is None else out for out, make in zip(outs, self.makers, strict=True)
+        ]
+        everything = tensors + results
+        if self._aliases:
+            self._aliases.separate(everything)
+        self._runner(everything, numbers)
+        # Autograd must learn of the write, in case it has saved one of these tensors.
+        torch.autograd.graph.increment_version(results)
+        return results

@@ -1,0 +1,173 @@
+"""`ef.quantize` of a tensor on a GPU, as the epilogue of a product that is never computed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from epifuse.arch import HOPPER, gpu_of
+from epifuse.caching import Memo
+from epifuse.dispatch.run.matmul_op import is_traced, run_program
+from epifuse.dispatch.run.trace_call import is_transformed, record, traced
+from epifuse.errors import UnsupportedEpilogue
+from epifuse.formats.numerics.dtypes import READABLE
+from epifuse.formats.numerics.options import Request, checked_request
+from epifuse.formats.numerics.packing import pack, swizzled
+from epifuse.formats.numerics.parts import Parts
+from epifuse.formats.numerics.pieces import needs_pieces
+from epifuse.formats.numerics.piecewise import finite_amax_in_pieces, quantized_in_pieces
+from epifuse.formats.numerics.scale_blocks import WHOLE
+from epifuse.formats.numerics.scaling import (
+    Scaling,
+    check_rank,
+    finite_amax,
+    global_scale_for,
+    quantized,
+)
+from epifuse.formats.qtensor import QTensor, value_dtype
+from epifuse.formats.straight_through import standing_for
+from epifuse.frontend.proxy import Proxy
+from epifuse.frontend.quantize import Quantized, find_global_scale, quantize
+from epifuse.ir.graph import Program
+from epifuse.lowering.subclass_results import to_be_swizzled
+from epifuse.plan.config import Config
+from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, Layout
+from epifuse.plan.problem.problem import MAX_EXTENT
+
+_CONFIG = Config()
+_programs: Memo[list[Program | None]] = Memo(1024)
+
+
+def phantom_operands(rows: Sequence[Any], width: int, device: torch.device) -> list[Tensor]:
+    """A call needs a product for its sizes, even if nothing reads it. With K = 0 it is free."""
+    shapes = (*rows, 0), (0, width)
+    return [torch.empty(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
+
+
+def has_kernels(values: Tensor) -> bool:
+    """A compiler fuses PyTorch's operations by itself."""
+    return values.is_cuda and not (is_traced([values]) or is_transformed())
+
+
+def parts_by_kernels(
+    values: Tensor,
+    scaling: Scaling,
+    scale: Tensor | None,
+    global_scale: Tensor | None,
+    swizzles: bool = False,
+) -> Parts | None:
+    """The packed codes, the scales, the zero points and a computed global scale.
+
+    None if PyTorch must find them.
+    """
+    if not has_kernels(values) or not values.numel() or max(values.shape) > MAX_EXTENT:
+        return None
+    if scale is not None and scale.dtype not in READABLE:
+        return None
+    block_rows, block_cols = scaling.block or (WHOLE, WHOLE)
+    if block_rows > 1:
+        if values.shape[-2] % block_rows or not (scale is None or scaling.relative):
+            return None
+        # An epilogue reduces only whole axes of rows, so each band becomes a matrix of its own.
+        bands = torch.unflatten(values, -2, (-1, block_rows))
+        whole = scaling._replace(block=(WHOLE, block_cols))
+        banded = parts_by_kernels(bands, whole, scale, global_scale)
+        if banded is None:
+            return None
+        matrices = {name: part for name, part in banded.present().items() if part.dim()}
+        return banded._replace(**{name: part.flatten(-3, -2) for name, part in matrices.items()})
+
+    operands = phantom_operands(values.shape[:-1], values.shape[-1], values.device)
+    arguments = values.resolve_neg(), scale, global_scale
+    options = scaling, swizzles, _needs_turning(values)
+    key = options, *(None if own is None else (own.shape, own.dtype) for own in arguments)
+    (program,) = _programs.get(key) or _programs.put(key, [_program(operands, arguments, *options)])
+    if program is None:
+        return None
+    tensors = [argument for argument in arguments if argument is not None]
+    stored = [*run_program(program, operands, tensors, [], _CONFIG)]
+    global_scale = stored.pop() if scaling.computes_global_scale else None
+    return Parts(*stored)._replace(global_scale=global_scale)
+
+
+def _needs_turning(values: Tensor) -> bool:
+    """Whether its blocks lie across memory. A GEMM kernel transposes such an argument in shared
+    memory, where a sweep would use a sliver of each line that it reads.
+    """
+    gpu, layout = gpu_of(values.device), Layout.of(values)
+    across = layout.strides[-2] == 1 < min(layout.shape[-2:]) and layout.aligned
+    lines_fit = layout.strides[-1] * values.element_size() % TMA_ALIGNMENT_BYTES == 0
+    return across and lines_fit and gpu is not None and gpu.capability == HOPPER
+
+
+def _program(
+    operands: list[Tensor],
+    arguments: tuple[Any, ...],
+    scaling: Scaling,
+    swizzles: bool,
+    turns: bool,
+) -> Program | None:
+    def epilogue(acc: Any, values: Tensor, given_scale: Any, global_scale: Any) -> list[Tensor]:
+        # The product is zeros, and subtracting them keeps every bit.
+        values = values - acc if turns else torch.broadcast_tensors(values, acc)[0]
+        tape, options = acc.pool.tape, tuple(scaling._replace(exact=True))
+        if scaling.computes_global_scale:
+            global_scale = tape.call(find_global_scale, (values, options))
+        parts = tape.call(quantize, (values, options, False, given_scale, global_scale))
+        codes, scale, *zero = (parts[place] for place in range(2 + scaling.has_zero))
+        stored = [codes, tape.call(to_be_swizzled, (scale,)) if swizzles else scale, *zero]
+        return [*stored, global_scale] if scaling.computes_global_scale else stored
+
+    try:
+        program = traced(record(operands, epilogue, arguments), epilogue, arguments).program
+    except UnsupportedEpilogue:
+        return None
+    return program.stored_as(program.result_dtypes)
+
+
+def quantize_eagerly(x: Tensor, *options: object) -> QTensor:
+    if type(x) is Proxy:
+        return Quantized(x, checked_request(x, *options), _parts)  # type: ignore[arg-type,return-value]
+    if not isinstance(x, Tensor):
+        raise TypeError(f"`x` is a {type(x).__name__}, and must be a torch.Tensor.")
+    value_dtype(x.dtype)
+    check_rank(x)
+    request = checked_request(x, *options)  # type: ignore[arg-type]
+    return standing_for(x, _parts(request, x.detach()), request.outline)  # type: ignore[return-value]
+
+
+def _parts(request: Request, x: Tensor) -> Parts:
+    scaling, outline, scale, global_scale = request
+    values = x.mT if outline.transposed else x
+    # A GPU's kernels need a plain tensor. A CPU decodes each piece of a QTensor as it is read.
+    if isinstance(values, QTensor) and not (x.is_cpu and needs_pieces(values._codes, x.shape)):
+        values = values.dequantize(torch.float32)
+    parts = parts_by_kernels(values, scaling, scale, global_scale, outline.swizzled)
+    if parts is None:
+        parts = _parts_by_pytorch(values, request)
+    return Parts(
+        parts.codes.contiguous(),
+        parts.scale.contiguous(),
+        None if parts.zero is None else parts.zero.contiguous(),
+        parts.global_scale if global_scale is None else global_scale.clone(),
+    )
+
+
+def _parts_by_pytorch(values: Tensor, request: Request) -> Parts:
+    scaling, outline, scale, global_scale = request
+    if isinstance(values, QTensor) or needs_pieces(values, values.shape):
+        read = values._reader() if isinstance(values, QTensor) else values.__getitem__
+        if scaling.computes_global_scale:
+            amax = finite_amax_in_pieces(read, values.shape, values.device)
+            global_scale = global_scale_for(amax, scaling)
+        parts = quantized_in_pieces(read, values.shape, values.device, scaling, scale, global_scale)
+    else:
+        if scaling.computes_global_scale:
+            global_scale = global_scale_for(finite_amax(values), scaling)
+        # The caller may go on to update its scale, as delayed scaling does.
+        scale = None if scale is None else scale.clone()
+        codes, scale, zero = quantized(values, scaling, scale, global_scale)
+        parts = Parts(pack(codes, scaling.encoding.bits), scale, zero)
+    scale = swizzled(parts.scale) if outline.swizzled else parts.scale
+    return parts._replace(scale=scale, global_scale=global_scale)

@@ -1,0 +1,114 @@
+"""What a group keeps for the fused algorithms: its topology, its memory, and its faults."""
+
+import atexit
+import logging
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from epifuse.distributed.topology import card_of, survey
+from epifuse.plan.fusion.allreduce import SEAT_BYTES, SEATS_PER_SM
+from epifuse.routes.fused_allreduce import Peers
+
+# By the value of a `Fault`.
+_FAULTS = {
+    1: "did not come within the time-out",
+    2: "made a call with other shapes, formats, epilogue or options",
+}
+
+
+class Faults:
+    """A kernel that gives up says why here, since CUDA reports only a failed launch."""
+
+    def __init__(self, ranks: int) -> None:
+        self._words = torch.zeros(ranks, dtype=torch.int32, device="cpu", pin_memory=True)
+        self._values = self._words.numpy()
+        self.address = self._words.data_ptr()
+        atexit.register(self._log)
+
+    @property
+    def message(self) -> str | None:
+        codes = self._values.tolist()
+        if not any(codes):
+            return None
+        reasons = (f"rank {rank} {_FAULTS[code]}" for rank, code in enumerate(codes) if code)
+        return (
+            f"matmul_all_reduce stopped its kernel, because {' and '.join(reasons)}. Every rank "
+            "must make the same calls, in the same order. This process cannot use CUDA any more."
+        )
+
+    def _log(self) -> None:
+        if message := self.message:
+            logging.getLogger("epifuse").error(message)
+
+
+class Node:
+    """A group's GPUs. Every rank must make this at the same call, and so too with `peers`."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout_s: float) -> None:
+        _refuse_capture()
+        self.device, self.topology = device, survey(group, card_of(device), timeout_s)
+        self.obstacle, self.is_fast = self.topology.obstacle, self.topology.is_fast
+        self.faults = Faults(group.size())
+        self._peers: Peers | None = None
+        _last_streams.setdefault(device, torch.cuda.current_stream(device))
+
+    def peers(self, group: dist.ProcessGroup, timeout_s: float) -> Peers:
+        if self._peers is None:
+            from torch.distributed import _symmetric_memory  # not every build has it
+
+            _refuse_capture()
+            gpu = self.topology.gpu
+            size_bytes = gpu.sm_count * SEATS_PER_SM * SEAT_BYTES
+            memory = _symmetric_memory.empty(size_bytes, dtype=torch.uint8, device=self.device)
+            handle = _symmetric_memory.rendezvous(memory, group)
+            memory.zero_()
+            handle.barrier(timeout_ms=round(timeout_s * 1e3))  # or the zeros might erase a flag
+            torch.cuda.current_stream(self.device).synchronize()
+            # The tensor may lie anywhere in the block that was shared.
+            offset = memory.data_ptr() - handle.buffer_ptrs[group.rank()]
+            seats = tuple(address + offset for address in handle.buffer_ptrs)
+            _mapped.append((memory, handle))
+            self._peers = Peers(gpu, group.rank(), seats, self.faults.address)
+        return self._peers
+
+    def take_turn(self) -> None:
+        """A call on another stream waits for the last on its GPU, whatever the group.
+
+        A group's calls share its seats, and two groups' kernels could each hold one rank's SMs.
+        """
+        before = _last_streams[self.device]
+        if torch._C._cuda_getCurrentRawStream(self.device.index) == before.cuda_stream:
+            return
+        if not torch.cuda.is_current_stream_capturing():
+            now = _last_streams[self.device] = torch.cuda.current_stream(self.device)
+            now.wait_stream(before)
+
+
+_nodes: weakref.WeakKeyDictionary[dist.ProcessGroup, Node] = weakref.WeakKeyDictionary()
+_last_streams: dict[torch.device, torch.cuda.Stream] = {}
+_mapped: list[Any] = []  # for good, since a slower rank or a CUDA graph may still use it
+
+
+def node_of(group: dist.ProcessGroup, device: torch.device, timeout_s: float) -> Node:
+    node = _nodes.get(group)
+    if node is None:
+        node = _nodes[group] = Node(group, device, timeout_s)
+    if device != node.device:
+        raise ValueError(
+            f"The operands are on {device}, but this rank's earlier ones were on {node.device}. "
+            "Use one GPU for each rank of a group."
+        )
+    if message := node.faults.message:
+        raise RuntimeError(message)
+    return node
+
+
+def _refuse_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "A group's first matmul_all_reduce sets it up, which a CUDA graph cannot capture. "
+            "Make the call once before the capture."
+        )

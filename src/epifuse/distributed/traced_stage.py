@@ -1,0 +1,131 @@
+"""A stage whose forward Program sums over the ranks. Its backward pass is any stage's.
+
+That pass needs no other rank: it reads what was saved of the whole sum, and the cotangents, which
+all the ranks have alike.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from epifuse.dispatch.args.operands import product_sizes
+from epifuse.dispatch.run.launch_replay import Launcher, launched
+from epifuse.dispatch.run.matmul_op import sized
+from epifuse.dispatch.run.prepared_call import CallMemo, signature
+from epifuse.dispatch.run.traced_stage import Link, Share
+from epifuse.distributed.collective import run_collectively
+from epifuse.distributed.fused import FusedCall, are_raw_int8, fused_obstacle
+from epifuse.distributed.group_state import Node
+from epifuse.distributed.layouts import dense_arguments, dense_batches
+from epifuse.ir.graph import Program
+from epifuse.ir.passes.int32_accumulate import with_whole_sums
+from epifuse.plan.config import Config
+from epifuse.plan.fusion.allreduce import prefers_two_shots
+from epifuse.routes.select import allows_tf32
+
+Algorithm = Literal["one_shot", "two_shot", "collective"]
+
+
+class Exchange(NamedTuple):
+    group_ref: weakref.ref[dist.ProcessGroup]  # prepared calls must not keep its sockets open
+    node: Node | None  # unless the collective was asked for, or the operands are not on a GPU
+    algorithm: Algorithm | None
+    timeout_s: float
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self.group_ref()
+        assert group
+        return group
+
+    def chosen(self, program: Program, operands: list[Tensor], config: Config) -> Algorithm:
+        """From nothing that differs between the ranks."""
+        if self.algorithm == "collective":
+            return self.algorithm
+        rows, widths = product_sizes(operands)
+        obstacle = fused_obstacle(program, operands, rows, config)
+        obstacle = obstacle or (self.node.obstacle if self.node else "the tensors are on no GPU")
+        if self.algorithm and obstacle:
+            raise ValueError(
+                f"algorithm={self.algorithm!r} is impossible, because {obstacle}. "
+                "Leave `algorithm` out, or use 'collective'."
+            )
+        if self.algorithm:
+            return self.algorithm
+        if obstacle or not (self.node and self.node.is_fast):
+            return "collective"
+        sum_bytes = math.prod(rows) * sum(widths) * torch.float32.itemsize
+        return "two_shot" if prefers_two_shots(self.group.size(), sum_bytes) else "one_shot"
+
+    def launcher(
+        self, program: Program, operands: list[Tensor], tensors: list[Tensor], config: Config
+    ) -> Launcher:
+        """For these layouts."""
+        _refuse_whole_sums(program, operands)
+        program, count, node = sized(program, operands + tensors), len(operands), self.node
+        algorithm = self.chosen(program, operands, config)
+
+        def collective(every: list[Tensor], numbers: Sequence[Any], _: Any) -> list[Tensor]:
+            call = program, every[:count], dense_arguments(every[count:]), numbers, config
+            return run_collectively(*call, self.group, self.timeout_s)
+
+        def dense(every: list[Tensor]) -> list[Tensor]:
+            return dense_batches(every[:count]) + dense_arguments(every[count:])
+
+        if node is None or algorithm == "collective":
+            return collective
+        options = node.peers(self.group, self.timeout_s), algorithm == "two_shot", self.timeout_s
+        call = FusedCall(program, dense(operands + tensors), config, *options)
+
+        def fused(every: list[Tensor], numbers: Sequence[Any], _: Any) -> list[Tensor]:
+            node.take_turn()
+            return call(dense(every), numbers)
+
+        return fused
+
+
+_launchers: CallMemo[Launcher] = CallMemo()
+
+
+def _refuse_whole_sums(program: Program, operands: list[Tensor]) -> None:
+    raw = map(are_raw_int8, operands[::2], operands[1::2])
+    if with_whole_sums(program, [source for source, own in enumerate(raw) if own]) is not program:
+        raise NotImplementedError(
+            "The ranks' sums meet in fp32, which would round an integer result of int8 operands. "
+            "Ask for a float result with `out_dtype`."
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RankLink(Link):
+    exchange: Exchange
+    draws: bool  # random numbers, from a seed that is its last tensor
+
+    def run(
+        self,
+        program: Program,
+        lefts: Sequence[Tensor],
+        share: Share,
+        numbers: Sequence[Any],
+        config: Config,
+    ) -> list[Tensor]:
+        operands = self.operands(lefts, share.rights)
+        every = operands + share.tensors
+        key = self, program, config, allows_tf32(), *map(signature, every)
+        launcher = _launchers.get(key) or _launchers.put(
+            key, self.exchange.launcher(program, operands, share.tensors, config)
+        )
+        return launched(launcher, every, numbers)
+
+
+@functools.lru_cache(maxsize=4096)
+def over_ranks(link: Link, exchange: Exchange) -> RankLink:
+    own = {field.name: getattr(link, field.name) for field in fields(link)}
+    return RankLink(**own, exchange=exchange, draws=any(link.program.find("philox")))

@@ -1,0 +1,455 @@
+"""Other projects' quantised weights, as the parts of a QTensor. Bits move, and nothing rounds."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from epifuse.formats.numerics.packing import pack, row_bytes, unpack, unpack_at
+from epifuse.formats.numerics.parts import Outline, Parts, checked_parts, plain_tensor
+from epifuse.formats.numerics.pieces import Piece, block_regions
+from epifuse.formats.numerics.recipes import E8M0, RECIPES, SCALE_DTYPES, VALUE_DTYPES
+from epifuse.formats.numerics.scale_blocks import WHOLE, Block, grid_shape, parsed_block
+
+Imported = tuple[Parts, Outline, tuple[int, ...]]
+# Gives the packed bytes of some whole rows of a weight, from the slices of its leading axes.
+RowReader = Callable[[Piece], Tensor]
+
+_WORD_BITS = 32
+_AWQ_WORD_ROWS = 8
+_MX_BLOCK = 32
+# A 1 in each field of a word.
+_ONES = {4: 0x11111111, 8: 0x01010101}
+# The top bit of each field of a byte. Flipping it turns offset codes into two's complement.
+_SIGNS = {4: 0x88, 8: 0x80}
+_BYTE_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.int8: "int8"}
+# By the type of scale, and the bytes of codes that share one.
+_PACKED_FLOATS: dict[tuple[torch.dtype, float], str] = {
+    (torch.float8_e4m3fn, 8): "nvfp4",
+    (E8M0, 16): "mxfp4",
+    (E8M0, 24): "mxfp6",
+}
+
+
+def gptq_parts(
+    qweight: Tensor,
+    qzeros: Tensor,
+    scales: Tensor,
+    g_idx: Tensor | None,
+    group_size: int | None,
+    checkpoint_format: str | None,
+) -> Imported:
+    if checkpoint_format not in (None, "gptq", "gptq_v2"):
+        raise ValueError(
+            f"checkpoint_format={checkpoint_format!r} must be 'gptq' or 'gptq_v2'. Other layouts "
+            "belong to one kernel: export the model in one of these."
+        )
+    qweight, qzeros, scales = _checked_triple(qweight, qzeros, scales)
+    *batch, words, rows = qweight.shape
+    groups = scales.shape[-2]
+    if scales.shape != (*batch, groups, rows) or qzeros.shape[:-1] != (*batch, groups):
+        raise ValueError(
+            f"{_shapes(qweight=qweight, qzeros=qzeros, scales=scales)}, but GPTQ has "
+            "(K * bits / 32, N), (groups, N * bits / 32) and (groups, N). For AWQ, use from_awq."
+        )
+    bits = _width("qzeros", qzeros.shape[-1], rows)
+    shape = *batch, rows, words * _WORD_BITS // bits
+    if (checkpoint_format or _symmetric_format(qzeros, bits, rows)) == "gptq":
+        # GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour.
+        qzeros = (qzeros.long() + _ONES[bits]).int()
+    zero = _fields(qzeros, bits, rows).mT
+    perm, size = _act_order("g_idx", g_idx, shape, groups, qweight.device)
+    if group_size is None:
+        group_size = size or _block_length(shape[-1], groups, "group_size")
+    block = parsed_block(group_size)
+    if not _fits(block, shape, zero, size):
+        raise ValueError(
+            f"group_size={group_size} does not fit {shape[-1]:,} columns in these {groups:,} "
+            "groups. Pass the `group_size` of the checkpoint's config, or leave it out."
+        )
+    return _offset_integers(
+        lambda lines: _bytes(qweight.mT[lines]), bits, shape, block, scales.mT, zero, perm
+    )
+
+
+def _symmetric_format(qzeros: Tensor, bits: int, rows: int) -> str:
+    """The `checkpoint_format` of a symmetric layer, whose zero points are all mid-range."""
+    stored, middle = _fields(qzeros, bits, rows), 1 << bits - 1
+    for checkpoint_format, stored_middle in (("gptq", middle - 1), ("gptq_v2", middle)):
+        if (stored == stored_middle).all():
+            return checkpoint_format
+    raise ValueError(
+        "This layer is asymmetric, so `qzeros` does not show whether it holds the zero points, or "
+        "those minus one. Pass the `checkpoint_format` of the checkpoint's config, which is 'gptq' "
+        "if the config has none."
+    )
+
+
+def awq_parts(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Imported:
+    qweight, qzeros, scales = _checked_triple(qweight, qzeros, scales)
+    *batch, columns, words = qweight.shape
+    groups, rows = scales.shape[-2], words * _AWQ_WORD_ROWS
+    fits = scales.shape == (*batch, groups, rows) and qzeros.shape == (*batch, groups, words)
+    if not fits or columns % groups:
+        raise ValueError(
+            f"{_shapes(qweight=qweight, qzeros=qzeros, scales=scales)}, but AWQ's 4-bit GEMM "
+            "layout has (K, N / 8), (groups, N / 8) and (groups, N), with groups of one size. "
+            "Export the model with version='gemm', or for GPTQ use from_gptq."
+        )
+
+    def by_row(packed: Tensor) -> Tensor:
+        """A word holds four even rows, and then the four odd ones."""
+        fields = _fields(packed, 4, packed.shape[-1] * _AWQ_WORD_ROWS)
+        return torch.unflatten(fields, -1, (-1, 2, 4)).mT.flatten(-3).mT
+
+    def read(lines: Piece) -> Tensor:
+        word_span = slice(lines[-1].start // _AWQ_WORD_ROWS, lines[-1].stop // _AWQ_WORD_ROWS)
+        return pack(by_row(qweight[(*lines[:-1], slice(None), word_span)]), 4)
+
+    block = 1, WHOLE if groups == 1 else columns // groups
+    return _offset_integers(read, 4, (*batch, rows, columns), block, scales.mT, by_row(qzeros))
+
+
+def mxfp4_parts(blocks: Tensor, scales: Tensor) -> Imported:
+    blocks = _checked("blocks", blocks, (torch.uint8, torch.float4_e2m1fn_x2)).view(torch.uint8)
+    scales = _checked("scales", scales, (torch.uint8, E8M0), blocks.device)
+    *lead, groups = scales.shape
+    block_bytes = row_bytes(_MX_BLOCK, 4)
+    if blocks.shape not in ((*lead, groups, block_bytes), (*lead, groups * block_bytes)):
+        raise ValueError(
+            f"{_shapes(blocks=blocks, scales=scales)}, but MXFP4 has (..., N, K / 32, 16) and "
+            "(..., N, K / 32). Pass both as the checkpoint holds them."
+        )
+    return _assembled("mxfp4", None, codes=blocks.flatten(len(lead)), scale=scales)
+
+
+def compressed_tensors_parts(
+    weight: Tensor | None,
+    packed: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None,
+    shape: Tensor | Sequence[int] | None,
+    g_idx: Tensor | None,
+    global_scale: Tensor | None,
+    block: Any,
+) -> Imported:
+    if (weight is None) == (packed is None):
+        raise TypeError("Pass one of `weight` and `weight_packed`: that which the checkpoint has.")
+    if packed is None:
+        codes = _checked("weight", weight, tuple(_BYTE_FORMATS))
+    else:
+        codes = _checked("weight_packed", packed, (torch.int32, torch.uint8))
+    device = codes.device
+    scale = _checked("weight_scale", scale, (*SCALE_DTYPES, torch.uint8), device, dims=0)
+    format, shape = _compressed_format(codes, scale, shape)
+    scale = _as_grid(scale, shape)
+    groups = scale.shape[-1] if scale.dim() else 1
+    perm, size = _act_order("weight_g_idx", g_idx, shape, groups, device)
+    block = parsed_block(block) or RECIPES[format].block or _block_of(scale, shape, size)
+    if scale.numel() == 1:
+        scale = scale.reshape((1,) * len(grid_shape(shape, block)))
+    if not _fits(block, shape, scale, size):
+        raise ValueError(
+            f"block={block} does not fit a weight of shape {shape} and these groups, with a "
+            f"`weight_scale` of {tuple(scale.shape)}. Pass the `group_size` or `block_structure` "
+            "of the checkpoint's config as `block`."
+        )
+    bits = RECIPES[format].encoding.bits
+    zero = _compressed_zero(zero, format, scale)
+    global_scale = _reciprocal(global_scale, format, device)
+    if codes.dtype == torch.int32:
+        # Its codes are stored with half their range added.
+        offset = None if zero is None else (zero.int() + (1 << bits - 1)).byte()
+        return _offset_integers(
+            lambda lines: _bytes(codes[lines]),
+            bits,
+            shape,
+            block,
+            scale,
+            offset,
+            perm,
+            global_scale,
+        )
+    if perm is not None:
+        read = codes.view(torch.uint8).__getitem__
+        codes = _copied_rows(read, bits, shape, perm, device).view(codes.dtype)
+    return _assembled(
+        format, block, codes=codes, scale=scale, zero=zero, global_scale=global_scale, perm=perm
+    )
+
+
+def _compressed_format(codes: Tensor, scale: Tensor, given: Any) -> tuple[str, tuple[int, ...]]:
+    """Also returns the weight's shape."""
+    *lead, length = codes.shape
+    shape = None if given is None else tuple(torch.as_tensor(given).flatten().tolist())
+    groups = scale.shape[-1] if scale.dim() else 0
+    in_e8m0 = scale.dtype in (torch.uint8, E8M0)
+    if codes.dtype == torch.int32:
+        if not shape:
+            raise TypeError(
+                "An int32 `weight_packed` does not show its width. Pass `weight_shape`."
+            )
+        columns = shape[-1]
+        format = f"int{_width('weight_packed', length, columns)}"
+    elif codes.dtype == torch.uint8:
+        key = E8M0 if in_e8m0 else scale.dtype, groups and length / groups
+        format = _PACKED_FLOATS.get(key, "")
+        if not format:
+            raise ValueError(
+                f"{_shapes(weight_packed=codes, weight_scale=scale)} in {scale.dtype}. "
+                "NVFP4 has a float8_e4m3fn scale for each 8 bytes, and MXFP4 and MXFP6 a uint8 one "
+                "for each 16 and 24. Pass both as the checkpoint holds them."
+            )
+        columns = length * 8 // RECIPES[format].encoding.bits
+    else:
+        format, columns = _BYTE_FORMATS[codes.dtype], length
+        if format == "e4m3" and in_e8m0 and scale.shape == (*lead, length / _MX_BLOCK):
+            format = "mxfp8"
+    # Stacked experts may each keep their own `weight_shape`.
+    found = *lead, columns
+    if shape not in (None, found, found[-2:], found[-2:] * math.prod(lead[:-1])):
+        raise ValueError(
+            f"`weight_shape` is {shape}, but the codes are those of a weight of shape {found}. "
+            "Pass the tensors of one layer."
+        )
+    return format, found
+
+
+def _as_grid(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """With no axis for one scale, and otherwise with all of the weight's."""
+    batch = shape[:-2]
+    if scale.dim() < len(shape) and scale.numel() == 1:
+        return scale.reshape(())
+    if scale.shape in (batch, (*batch, 1), shape[:-1]):
+        return scale.reshape(*batch, -1, 1)
+    if scale.dim() != len(shape) or scale.shape[:-2] != batch:
+        raise ValueError(
+            f"`weight_scale` has shape {tuple(scale.shape)}, but a weight of shape {shape} needs "
+            "one scale, or one for each row, group or block. Import fused layers one by one."
+        )
+    return scale
+
+
+def _block_of(scale: Tensor, shape: tuple[int, ...], group_size: int | None) -> Block:
+    if not scale.dim():
+        return None
+    rows = 1 if scale.shape[-2] == shape[-2] else _block_length(shape[-2], scale.shape[-2], "block")
+    if rows == 1 and scale.shape[-1] > 1 and shape[-1] % scale.shape[-1] == 0:
+        return 1, group_size or shape[-1] // scale.shape[-1]  # its groups are never partial
+    return rows, group_size or _block_length(shape[-1], scale.shape[-1], "block")
+
+
+def _compressed_zero(given: Tensor | None, format: str, scale: Tensor) -> Tensor | None:
+    """Signed, with the shape of `scale`, or None if all are 0."""
+    if given is None:
+        return None
+    zero, bits = _data("weight_zero_point", given, scale.device), RECIPES[format].encoding.bits
+    if not format.startswith("int"):
+        if zero.float().any():
+            raise ValueError(
+                f"`weight_zero_point` is not all 0, but {format} has no zero point. Dequantise the "
+                "weight with compressed-tensors, and use ef.quantize."
+            )
+        return None
+    zero = _checked("weight_zero_point", zero, (torch.int8, torch.int32), dims=0)
+    wanted = tuple(scale.shape)
+    if zero.dtype == torch.int32 and scale.dim():
+        wanted = *wanted[:-2], _word_count(wanted[-2], bits), wanted[-1]
+    if zero.squeeze().shape != tuple(length for length in wanted if length != 1):
+        raise ValueError(
+            f"`weight_zero_point` is {zero.dtype} of shape {tuple(zero.shape)}, and must have "
+            f"{wanted}: one for each scale, packed along N if it is int32."
+        )
+    zero, half = zero.reshape(wanted), 1 << bits - 1
+    if zero.dtype == torch.int32 and scale.dim():
+        zero = _fields(zero.mT, bits, scale.shape[-2]).mT.int() - half
+    if ((zero < -half) | (zero > half - 1)).any():
+        raise ValueError(
+            f"`weight_zero_point` runs from {int(zero.min())} to {int(zero.max())}, but {format} "
+            f"holds {-half} to {half - 1}. Pass the tensors of one layer."
+        )
+    return zero.to(torch.int8) if zero.any() else None
+
+
+def _reciprocal(given: Tensor | None, format: str, device: torch.device) -> Tensor | None:
+    if given is None:
+        if format == "nvfp4":
+            raise TypeError("An NVFP4 checkpoint divides by `weight_global_scale`. Pass it too.")
+        return None
+    divisors = _data("weight_global_scale", given, device).float().unique()
+    if len(divisors) != 1 or not 0 < divisors < torch.inf:
+        raise ValueError(
+            f"`weight_global_scale` holds {divisors[:8].tolist()}, but a QTensor has one, which "
+            "must be positive and finite. Import experts and fused layers one by one."
+        )
+    return torch.reciprocal(divisors)
+
+
+def _offset_integers(
+    read: RowReader,
+    bits: int,
+    shape: tuple[int, ...],
+    block: Block,
+    scale: Tensor,
+    zero: Tensor | None,
+    perm: Tensor | None = None,
+    global_scale: Tensor | None = None,
+) -> Imported:
+    """From unsigned codes and zero points. With no zero point, it is the middle of the range."""
+    codes, columns = _copied_rows(read, bits, shape, perm, scale.device), shape[-1]
+    if zero is not None and (zero == 1 << bits - 1).all():
+        zero = None
+    format = "uint4" if bits == 4 and zero is not None else f"int{bits}"
+    if format != "uint4":
+        codes = codes.bitwise_xor_(_SIGNS[bits]).view(RECIPES[format].encoding.dtype)
+        zero = None if zero is None else (zero ^ _SIGNS[bits]).view(torch.int8)
+        if bits == 4 and columns % 2:
+            codes[..., -1] &= 0x0F  # padding is zero
+    parts = {"scale": scale, "zero": zero, "global_scale": global_scale, "perm": perm}
+    return _assembled(format, block, columns, codes=codes, **parts)
+
+
+def _assembled(
+    format: str, block: Block, columns: int | None = None, **parts: Tensor | None
+) -> Imported:
+    dense = {name: own.contiguous() for name, own in parts.items() if own is not None}
+    return checked_parts(dict.fromkeys(Parts._fields) | dense, format, block, columns, False)
+
+
+def _act_order(
+    name: str, g_idx: Tensor | None, shape: tuple[int, ...], groups: int, device: torch.device
+) -> tuple[Tensor | None, int | None]:
+    """The order of columns that makes each group a block, if not their own, and its length."""
+    if g_idx is None:
+        return None, None
+    g_idx = _checked(name, g_idx, (torch.int32, torch.int64), device, dims=0)
+    if (g_idx == -1).all():  # empty, or never filled in
+        return None, None
+    columns, wanted = shape[-1], (*shape[:-2], shape[-1])
+    if g_idx.shape not in (wanted, (columns,)):
+        raise ValueError(
+            f"`{name}` has shape {tuple(g_idx.shape)}, and must have {wanted}: the group of each "
+            "column. Pass the tensors of one layer."
+        )
+    ordered, perm = g_idx.expand(wanted).sort(stable=True)
+    size = int((ordered.reshape(-1, columns)[0] == 0).sum())
+    places = torch.arange(columns, device=device)
+    if not size or -(-columns // size) != groups or (ordered != places // size).any():
+        counts = g_idx.unique(return_counts=True)[1]
+        raise ValueError(
+            f"`{name}` has groups {int(g_idx.min())} to {int(g_idx.max())}, of {int(counts.min())} "
+            f"to {int(counts.max())} columns. It must have groups 0 to {groups - 1}, of one size "
+            "but for a shorter last one. Import an act-order layer before it is sharded along K, "
+            f"and without act-order leave `{name}` out."
+        )
+    return None if (perm == places).all() else perm, WHOLE if groups == 1 else size
+
+
+def _fits(block: Block, shape: tuple[int, ...], grid: Tensor, group_size: int | None) -> bool:
+    """`group_size` is what act-order shows, if anything."""
+    agrees = block is None or group_size in (None, WHOLE, block[1])
+    return agrees and grid_shape(shape, block) == grid.shape
+
+
+def _copied_rows(
+    read: RowReader, bits: int, shape: tuple[int, ...], perm: Tensor | None, device: torch.device
+) -> Tensor:
+    """A weight's packed codes in new memory, with their columns in the order of any `perm`.
+
+    It takes a few rows at a time, because unpacked codes are up to eight times as large.
+    """
+    length = row_bytes(shape[-1], bits)
+    codes = torch.empty(*shape[:-1], length, dtype=torch.uint8, device=device)
+    for region in block_regions(shape, (_AWQ_WORD_ROWS, WHOLE), device):
+        lines = region[:-1]
+        packed = read(lines)[..., :length]
+        if perm is not None:
+            packed = pack(unpack_at(packed, bits, perm[lines[:-1]].unsqueeze(-2)), bits)
+        codes[lines] = packed
+    return codes
+
+
+def _block_length(length: int, count: int, option: str) -> int:
+    """Blocks either divide their axis, or are a power of two long and end in a partial one."""
+    if count == 1:
+        return WHOLE
+    least = -(-length // count)
+    power = 1 << (least - 1).bit_length()
+    found = {power} if -(-length // power) == count else set()
+    found |= {least} if length % count == 0 else set()
+    if len(found) != 1:
+        sizes = " or ".join(map(str, sorted(found))) or "no usual size"
+        raise ValueError(
+            f"{count:,} scales along an axis of {length:,} fit blocks of {sizes}. Pass `{option}`, "
+            "as the checkpoint's config gives it."
+        )
+    return found.pop()
+
+
+def _width(name: str, words: int, count: int) -> int:
+    """The bits of each of `count` fields that fill `words`."""
+    widths = [bits for bits in range(1, 9) if _word_count(count, bits) == words]
+    usual = [bits for bits in widths if bits in (4, 8)]
+    if len(usual) != 1:
+        sizes = " or ".join(map(str, widths)) or "more than 8"
+        raise ValueError(
+            f"`{name}` packs {count:,} values into {words:,} words, so each has {sizes} bits. Only "
+            "4 and 8 can be imported. Dequantise the weight with its own library, and use "
+            "ef.quantize."
+        )
+    return usual[0]
+
+
+def _word_count(fields: int, bits: int) -> int:
+    return -(-fields * bits // _WORD_BITS)
+
+
+def _bytes(words: Tensor) -> Tensor:
+    # With an axis of its own, a word is contiguous whatever the strides of a short row.
+    return words.contiguous().unsqueeze(-1).view(torch.uint8).flatten(-2)
+
+
+def _fields(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` of each row, lowest bits first, in uint8."""
+    return unpack(_bytes(words), bits, count)[..., :count].byte()
+
+
+def _checked_triple(qweight: Any, qzeros: Any, scales: Any) -> tuple[Tensor, Tensor, Tensor]:
+    words = _checked("qweight", qweight, (torch.int32,))
+    return (
+        words,
+        _checked("qzeros", qzeros, (torch.int32,), words.device),
+        _checked("scales", scales, VALUE_DTYPES, words.device),
+    )
+
+
+def _checked(
+    name: str,
+    given: Any,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device | None = None,
+    dims: int = 2,
+) -> Tensor:
+    tensor = _data(name, given, device)
+    if tensor.dtype not in dtypes:
+        raise TypeError(
+            f"`{name}` is {tensor.dtype}, and must be {' or '.join(map(str, dtypes))}. Pass it as "
+            "the checkpoint holds it, with no conversion."
+        )
+    if tensor.dim() < dims or (dims and not tensor.numel()):
+        raise ValueError(
+            f"`{name}` has shape {tuple(tensor.shape)}, and must be a matrix that is not empty, or "
+            "a batch of them. Pass it as the checkpoint holds it."
+        )
+    return tensor
+
+
+def _data(name: str, given: Any, device: torch.device | None) -> Tensor:
+    """A module's scales are often parameters, which need no gradient here."""
+    return plain_tensor(name, given.detach() if isinstance(given, Tensor) else given, device)
+
+
+def _shapes(**tensors: Tensor) -> str:
+    return ", ".join(f"`{name}` is {tuple(own.shape)}" for name, own in tensors.items())

@@ -1,0 +1,111 @@
+"""A function mode that sees the PyTorch calls of an epilogue that involve no proxy.
+
+The mode records `torch.arange`, and refuses a write to a tensor that the kernel will read. Version
+counters catch most such writes, but an inference tensor has none, and a write through `.data` or to
+a part of a QTensor moves none that the recorder reads.
+
+A function mode slows every call, so it is pushed only for a reason: the epilogue asks for a shape
+or a device, as it would to count rows; it captures a tensor with no version counter; or its code
+has not yet been seen to run without writing to a real tensor.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch.utils._pytree import tree_leaves
+
+from epifuse.caching import Memo
+from epifuse.formats.subclass import Wrapper
+from epifuse.frontend.proxy import Proxy, refuse_here
+
+# The code of the epilogues that ran without a write, by id. Hashing a code object is slow.
+write_free_code: Memo[Any] = Memo(4096)
+
+
+def code_of(epilogue: Callable[..., Any]) -> Any:
+    """The object that all closures of one function share: its code, or a callable's class."""
+    if isinstance(epilogue, FunctionType):
+        return epilogue.__code__
+    if isinstance(epilogue, partial):
+        return code_of(epilogue.func)
+    return code_of(epilogue.__func__) if isinstance(epilogue, MethodType) else type(epilogue)
+
+
+def refuse_changed_tensor() -> None:
+    refuse_here(
+        "a tensor that was changed in place after it was passed or used",
+        "operands, arguments and captured tensors are read when the kernel runs, which is after "
+        "the epilogue has returned. Change a copy, or make the change after the call",
+    )
+
+
+class Watcher(TorchFunctionMode):
+    def __init__(self, tape: Any) -> None:
+        self._tape = tape
+        self.records_arange = False
+        self.saw_write = False  # to any real tensor, even one that the kernel does not read
+        _push_mode(self)
+
+    def stop(self) -> None:
+        """It may have been pushed while another mode had stepped aside, and so lie under that."""
+        above = list(iter(_pop_mode, self))
+        for mode in reversed(above):
+            _push_mode(mode)
+
+    def __torch_function__(
+        self,
+        func: Any,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (
+            func is torch.arange
+            and self.records_arange
+            and all(type(item) in (int, torch.SymInt) for item in args)
+        ):
+            device = torch.device(kwargs.get("device") or torch.get_default_device())
+            if (
+                device.type == self._tape.device.type
+                and args
+                and kwargs.keys() <= {"device", "dtype"}
+                and kwargs.get("dtype") is not torch.float64
+            ):
+                return self._tape.count(args, {**kwargs, "device": device})
+        written = _written_by(func, args, kwargs)
+        if written is not None and type(written) is not Proxy:
+            self._check_write(written)
+        return func(*args, **kwargs)
+
+    def _check_write(self, written: Any) -> None:
+        for target in _plain_tensors(tree_leaves(written)):
+            self.saw_write = True
+            for tensor in _plain_tensors(self._tape.tensors_read()):
+                if torch._C._is_alias_of(target, tensor):  # type: ignore[attr-defined]
+                    refuse_changed_tensor()
+
+
+def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The tensor or the list of tensors that a call changes in place, or None."""
+    name = getattr(getattr(func, "overloadpacket", func), "__name__", "")
+    by_name = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    if by_name or name == "__setitem__" or kwargs.get("inplace"):
+        # `torch.nn.init` passes its tensor by keyword.
+        return args[0] if args else kwargs.get("tensor")
+    if name == "__set__" and func.__self__ is torch._C.TensorBase.data:
+        return args[0]
+    return kwargs.get("out")
+
+
+def _plain_tensors(items: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The real tensors among `items`, with each QTensor or K-blocked weight as its parts."""
+    for item in items:
+        if isinstance(item, Wrapper):
+            yield from (getattr(item, name) for name in item.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+        elif isinstance(item, torch.Tensor) and type(item) is not Proxy:
+            yield item

@@ -1,0 +1,147 @@
+"""Weights that are quantised for inference, while the model's own wait in the host's memory."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from epifuse.api.quantize import quantize
+from epifuse.dispatch.args.checks import PLAIN_TYPES, TRACING_TYPES
+from epifuse.formats.numerics.recipes import VALUE_DTYPES
+from epifuse.formats.qtensor import QTensor
+from epifuse.formats.qtensor_ops import part_layouts
+from epifuse.hf.patching.swapping import Fused
+
+FORMATS: dict[str, Callable[[Tensor], Any]] = {
+    "int4": lambda weight: quantize(weight, "uint4", 128, scale_dtype=weight.dtype),
+    "mxfp4": lambda weight: quantize(weight, "mxfp4"),
+    "fp8": lambda weight: quantize(weight, "e4m3", (1, -1)),
+}
+_READABLE_TYPES = (*PLAIN_TYPES, *TRACING_TYPES, QTensor)
+_LEAST_SIZE = 128  # a narrower layer is a router or a classifier, and gains nothing
+_SOURCES = "_weight_sources"
+
+
+def is_readable(tensor: Tensor) -> bool:
+    return type(tensor) in _READABLE_TYPES and tensor.dtype in VALUE_DTYPES
+
+
+def quantizable_weights(model: torch.nn.Module) -> set[int]:
+    """Their ids. Those of heads are not among them, nor any that is tied."""
+    owners = Counter(id(own) for module in model.modules() for own in module.parameters(False))
+    finders = (getattr(own, "get_output_embeddings", None) for own in model.modules())
+    heads = {id(getattr(find(), "weight", None)) for find in finders if find}
+    return {
+        id(own)
+        for own in model.parameters()
+        if type(own) is Parameter and own.dtype.itemsize == 2 and not own.is_meta
+        if min(own.shape[-2:], default=0) >= _LEAST_SIZE and owners[id(own)] == 1
+    } - heads
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+class _Source(NamedTuple):
+    original: Parameter
+    version: int | None  # of the original, when it was quantised
+    quantized: Parameter
+    format: str
+
+
+class Quantizable(Fused):
+    """Its state dict has the weights as they were before they were quantised."""
+
+    weight_names: ClassVar[tuple[str, ...]]
+    inputs_first: ClassVar[bool] = False  # its matrices are (K, N)
+
+    def matrix(self, name: str = "weight") -> Tensor:
+        """As (..., K, N)."""
+        if _SOURCES in self.__dict__ and not torch.compiler.is_compiling():
+            self._follow_originals()
+        weight: Tensor = getattr(self, name)
+        return weight if self.inputs_first else weight.mT
+
+    def _follow_originals(self) -> None:
+        """A checkpoint may have been loaded into them, in place."""
+        for name, source in self._sources().items():
+            if source.version != _version(source.original):
+                self.quantize_weight(name, source.original, source.format)
+
+    def quantize_weight(self, name: str, original: Parameter, format: str) -> None:
+        now = getattr(self, name)
+        values = original.detach().to(now.device, now.dtype)
+        codes = FORMATS[format](values.mT).mT if self.inputs_first else FORMATS[format](values)
+        if isinstance(now, QTensor) and part_layouts(now) == part_layouts(codes):
+            with torch.inference_mode():  # in place, since a CUDA graph may have its address
+                now.copy_(codes)
+        else:
+            self._parameters[name] = Parameter(codes, requires_grad=False)
+        original.data = original.data.to("cpu", now.dtype)
+        source = _Source(original, _version(original), getattr(self, name), format)
+        self.__dict__.setdefault(_SOURCES, {})[name] = source
+
+    def _sources(self) -> dict[str, _Source]:
+        """But for the weights that have been replaced since."""
+        every = self.__dict__.get(_SOURCES, {}).items()
+        return {name: own for name, own in every if self._parameters.get(name) is own.quantized}
+
+    def _with_originals(self) -> dict[str, Any]:
+        return self._parameters | {name: own.original for name, own in self._sources().items()}
+
+    def _restore_weights(self) -> None:
+        for name, (original, _, quantized, _) in self._sources().items():
+            original.data = original.data.to(quantized.device)
+            self._parameters[name] = original
+        self.__dict__.pop(_SOURCES, None)
+
+    def unswap(self) -> None:
+        self._restore_weights()
+        super().unswap()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        self._follow_originals()
+        made = super().__deepcopy__(memo)
+        for name, source in made._sources().items():  # a copy counts its changes afresh
+            made.__dict__[_SOURCES][name] = source._replace(version=_version(source.original))
+        return made
+
+    def _pickled_state(self) -> dict[str, Any]:
+        state = super()._pickled_state() | {"_parameters": self._with_originals()}
+        return {name: own for name, own in state.items() if name != _SOURCES}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for original, *_ in self._sources().values():
+            dtype = fn(original.new_empty(0)).dtype
+            if dtype.itemsize != 2:
+                message = "Quantised weights need 16 bits, so the model takes its own back."
+                warnings.warn(message, stacklevel=1)
+                self._restore_weights()
+                break
+            original.data = original.data.to(dtype)
+        sources = self._sources()
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, source in sources.items():  # a move may make a new parameter
+            self.__dict__[_SOURCES][name] = source._replace(quantized=getattr(self, name))
+        return self
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        for name, (original, *_) in self._sources().items():
+            state[prefix + name] = original if keep_vars else original.detach()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        sources = self._sources()
+        self._parameters.update(self._with_originals())
+        try:
+            super()._load_from_state_dict(state, prefix, *rest)
+        finally:
+            for name, source in sources.items():
+                loaded, self._parameters[name] = getattr(self, name), source.quantized
+                if prefix + name in state:
+                    self.quantize_weight(name, loaded, source.format)

@@ -1,0 +1,98 @@
+// Narrow floats and conversions. A narrow float is only bits: arithmetic on it happens in fp32.
+#pragma once
+#include "common/base.cuh"
+
+struct bf16 {
+  u16 bits;
+};
+struct f16 {
+  u16 bits;
+};
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
+struct e8m0 {
+  u8 bits;
+};
+
+constexpr u8 FP8_NAN = 0x7F;
+
+// Round to nearest even and saturate, in integer arithmetic: sm_80 has no fp8 conversion.
+template <int MantissaBits, int Bias, int Largest> DEV u8 encode_fp8(float value) {
+  if (value != value) return FP8_NAN;
+  constexpr int DROPPED = 23 - MantissaBits;
+  const float magnitude = fminf(fabsf(value), Largest);
+  u32 code = __float_as_uint(magnitude);
+  if (code < (128 - Bias) << 23) {
+    code = __float2uint_rn(magnitude * (1 << (Bias - 1 + MantissaBits)));
+  } else {
+    code += (1 << (DROPPED - 1)) - 1 + (code >> DROPPED & 1);
+    code = (code >> DROPPED) - ((127 - Bias) << MantissaBits);
+  }
+  return code | (__float_as_uint(value) >> 24 & 0x80);
+}
+
+template <class T> DEV T widen(T value) { return value; }
+DEV float widen(bf16 value) {
+  float wide;  // a shift would take two instructions for the upper half of a register
+  asm("mov.b32 %0, {0, %1};" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+DEV float widen(f16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+DEV float widen(e5m2 value) { return widen(f16{u16(value.bits << 8)}); }
+DEV float widen(e8m0 value) {
+  // The lowest is a subnormal. The highest would be infinity, which the product makes NaN.
+  const float power = fmaxf(__uint_as_float(u32(value.bits) << 23), 0x1p-127f);
+  return fmaf(power, 0.0f, power);
+}
+DEV float widen(e4m3 value) {
+#if __CUDA_ARCH__ >= 890
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(value.bits)));
+  return widen(f16{u16(halves)});
+#else
+  if ((value.bits & 0x7F) == FP8_NAN) return __uint_as_float(0x7FFFFFFF);
+  // The same exponent and mantissa in fp16, whose bias is 8 more.
+  return widen(f16{u16((value.bits & 0x80) << 8 | (value.bits & 0x7F) << 7)}) * 256.0f;
+#endif
+}
+
+// PyTorch's `.to`, except that fp8 saturates.
+template <class To, class From> DEV To cast(From value) {
+  To result;
+  if constexpr (same_type<To, From>) {
+    result = value;
+  } else if constexpr (same_type<To, bf16>) {
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+  } else if constexpr (same_type<To, f16>) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
+  } else if constexpr (same_type<To, e4m3>) {
+    result.bits = encode_fp8<3, 7, 448>(value);
+  } else if constexpr (same_type<To, e5m2>) {
+    result.bits = encode_fp8<2, 15, 57344>(value);
+  } else if constexpr (same_type<From, float> && sizeof(To) < 4 && !same_type<To, bool>) {
+    result = To(__float2int_rz(value));  // wraps around, where a direct conversion is undefined
+  } else {
+    result = To(widen(value));
+  }
+  return result;
+}
+
+// The nearest integer that `To` holds. NaN gives 0.
+template <class To, class From> DEV To saturate(From value) {
+  if constexpr (same_type<To, i64>) {
+    return same_type<From, float> ? (value == value ? __float2ll_rn(value) : 0) : i64(value);
+  } else {
+    constexpr int HIGHEST = (1ll << (8 * sizeof(To) - (To(-1) < 0))) - 1;
+    constexpr int LOWEST = To(-1) < 0 ? -HIGHEST - 1 : 0;
+    if constexpr (same_type<From, float>) return min(max(__float2int_rn(value), LOWEST), HIGHEST);
+    else return min(max(value, From(LOWEST)), From(HIGHEST));
+  }
+}

@@ -1,0 +1,96 @@
+// The tensor memory accelerator. Every map has two matrix axes and one to three batch axes.
+#pragma once
+#include "common/sync.cuh"
+
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+// Where a box starts. Axes go from the innermost outwards.
+template <int BatchAxes> struct Box {
+  const TensorMap& map;
+  int inner, outer;
+  Array<int, BatchAxes> batch;
+};
+
+// Bit i of `BatchMask` is clear where the tensor is broadcast over batch axis i.
+template <u32 BatchMask, int BatchAxes>
+DEV Box<BatchAxes> box_at(const TensorMap& map, int inner, int outer, Array<int, BatchAxes> batch) {
+#pragma unroll
+  for (int axis = 0; axis < BatchAxes; ++axis)
+    if (!(BatchMask >> axis & 1)) batch[axis] = 0;
+  return {map, inner, outer, batch};
+}
+
+// An instruction's text depends on the map's rank. The box is operands 0 to 5, and the rest follow.
+#define TMA_FOR_RANK(OPCODE, RANK, BEFORE, COORDINATES, AFTER, ...)                            \
+  asm volatile(OPCODE RANK BEFORE "[%0, {%1, %2, " COORDINATES "}]" AFTER ";" ::"l"(&box.map), \
+               "r"(box.inner), "r"(box.outer), "r"(box.batch[0]), "r"(box.batch[1 % Axes]),    \
+               "r"(box.batch[2 % Axes]), ##__VA_ARGS__                                         \
+               : "memory")
+#define TMA(OPCODE, BEFORE, AFTER, ...)                                                         \
+  if constexpr (Axes == 1) TMA_FOR_RANK(OPCODE, ".3d", BEFORE, "%3", AFTER, ##__VA_ARGS__);     \
+  if constexpr (Axes == 2) TMA_FOR_RANK(OPCODE, ".4d", BEFORE, "%3, %4", AFTER, ##__VA_ARGS__); \
+  if constexpr (Axes == 3) TMA_FOR_RANK(OPCODE, ".5d", BEFORE, "%3, %4, %5", AFTER, ##__VA_ARGS__)
+
+// Elements outside the tensor arrive as zeros, and count towards the barrier's bytes.
+template <int Axes> DEV void tma_load(const Box<Axes>& box, u32 offset, Barrier full) {
+  TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%6], ",
+      ", [%7]", "r"(shared_address(offset)), "r"(full.address));
+}
+
+// Each CTA in the mask gets the box at the same offset, and a signal on its own barrier.
+template <int Axes>
+DEV void tma_multicast(const Box<Axes>& box, u32 offset, Barrier full, u16 ctas) {
+  TMA("cp.async.bulk.tensor",
+      ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6], ",
+      ", [%7], %8", "r"(shared_address(offset)), "r"(full.address), "h"(ctas));
+}
+
+struct Pixel {
+  int across, down, image;
+};
+
+// A box in im2col mode: the same channels and tap of successive windows, from the `first` on.
+struct PixelRun {
+  const TensorMap& map;
+  int channel;
+  Pixel first;
+  u16 tap_across, tap_down;
+};
+
+#define TMA_IM2COL(SUFFIX, AFTER, ...)                                                         \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col"                         \
+               ".mbarrier::complete_tx::bytes" SUFFIX                                          \
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}" AFTER ";"                       \
+               ::"r"(shared_address(offset)), "l"(&box.map), "r"(box.channel),                 \
+               "r"(box.first.across), "r"(box.first.down), "r"(box.first.image),               \
+               "r"(full.address), "h"(box.tap_across), "h"(box.tap_down), ##__VA_ARGS__        \
+               : "memory")
+
+DEV void tma_load(const PixelRun& box, u32 offset, Barrier full) { TMA_IM2COL("", ""); }
+
+DEV void tma_multicast(const PixelRun& box, u32 offset, Barrier full, u16 ctas) {
+  TMA_IM2COL(".multicast::cluster", ", %9", "h"(ctas));
+}
+
+template <int Axes> DEV void tma_prefetch_to_l2(const Box<Axes>& box) {
+  TMA("cp.async.bulk.prefetch.tensor", ".L2.global ", "");
+}
+
+// Elements outside the tensor are dropped.
+template <int Axes> DEV void tma_store(const Box<Axes>& box, u32 offset) {
+  TMA("cp.async.bulk.tensor", ".global.shared::cta.bulk_group ", ", [%6]",
+      "r"(shared_address(offset)));
+}
+
+DEV void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the newest groups have read shared memory. They may not have written yet.
+template <int Newest> DEV void tma_wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Newest) : "memory");
+}
+
+DEV void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}

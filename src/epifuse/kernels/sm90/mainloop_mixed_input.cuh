@@ -1,0 +1,137 @@
+// The main loop for a narrow operand beside a 16-bit one. The codes stay as they are stored until
+// they reach registers, where they are decoded as wgmma's left side.
+#pragma once
+#include "gemm/dequantize.cuh"
+#include "sm90/mainloop_wgmma.cuh"
+
+// A thread's pairs of codes, in a tile whose lines are swizzled if TMA can do so.
+template <class Layout, int Bits> struct CodeReader {
+  static constexpr u32 LINE_BYTES = Layout::LINE_BYTES;
+  const u32 lane_in_row, start;
+
+  DEV CodeReader(u32 row, u32 lane)
+      : lane_in_row(lane % 4),
+        start(row * LINE_BYTES + lane_in_row * Bits / 4 +
+              (Bits == 6 ? 0 : row * LINE_BYTES / 128 % (LINE_BYTES / 16) * 16)) {}
+
+  // `down` and `k` are multiples of 8, by which the swizzle repeats.
+  DEV u32 pair(u32 tile, u32 down, u32 k) const {
+    const u32 along = k * Bits / 8, first = shared_address(tile) + start;
+    if constexpr (Bits == 6) {
+      const u32 low = first + down * LINE_BYTES + along;
+      return (load<8>(low) | load<8>(low + 1) << 8) >> lane_in_row % 2 * 4 & 0xFFF;
+    } else {
+      return load<2 * Bits>((first ^ along / 16 * 16) + down * LINE_BYTES + along % 16);
+    }
+  }
+
+  // By address, since the compiler would add the base of shared memory to every offset.
+  template <int LoadedBits> static DEV u32 load(u32 address) {
+    u32 bits;
+    asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(bits) : "r"(address), "n"(LoadedBits) : "memory");
+    return bits;
+  }
+};
+
+// The codes are B's if the operands are `Swapped`, and else A's.
+template <class Ring, class A, class B, class Decode, class Mma, bool Swapped>
+struct DecodingMainLoop {
+  using Coded = Either<Swapped, B, A>;
+  using Wide = Either<Swapped, A, B>;
+  static constexpr int PART_K = 16, STEP = 64 * Wide::LAYERS;
+
+  // A group of instructions runs while the next one's registers are filled. Each takes four pairs:
+  // of two rows, and then of the same rows further along K.
+  template <int Slabs> struct Group {
+    static constexpr int PARTS = Slabs == 1 && Wide::LAYERS > 1 ? 4 : 2,
+                         COUNT = STEP / PART_K / PARTS;
+    static constexpr int WORDS = PARTS * Slabs * 4;
+    u32 words[WORDS];
+
+    static DEV int row(int i) { return i / 4 % Slabs * 2 + i % 2; }
+    static DEV int k(int group, int i) {
+      return (group * PARTS + i / 4 / Slabs) * PART_K + i / 2 % 2 * 8;
+    }
+  };
+
+  template <class Sums, class Thread, class Callback, class Scales, class Zeros>
+  static DEV void run(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
+                      Callback on_issued, const Scales& scales, const Zeros& zeros) {
+    sums = {};
+    steps.begin = add<Decode::SHRINKS>(sums, position, steps, thread, on_issued, scales, zeros);
+    Decode::grow(sums);
+    if constexpr (Decode::CHECKS_SCALES)
+      if (steps.count() > 0) add<false>(sums, position, steps, thread, on_issued, scales, zeros);
+  }
+
+  // Returns the step at which it stopped: the end, or one near a scale that cannot be `Shrunk`.
+  template <bool Shrunk, class Sums, class Thread, class Callback, class Scales, class Zeros>
+  static DEV int add(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
+                     Callback on_issued, const Scales& scales, const Zeros& zeros) {
+    using Words = Group<Sums::SLABS>;
+    const int first = Sums::first_row(thread) + (Swapped ? thread.b_start() : thread.a_start());
+    const auto row = [&](int index) { return first + Sums::down(index); };
+    BlockStream<Scales, STEP, 2 * Sums::SLABS> scale_stream(scales, steps.begin, thread.lane, row);
+    BlockStream<Zeros, STEP, 2 * Sums::SLABS> zero_stream(zeros, steps.begin, thread.lane, row);
+    const CodeReader<Coded, Decode::BITS> reader(first, thread.lane);
+    const Decode decoder{};
+    u32 previous = 0;
+    int step = steps.begin, end = steps.end;
+    // The warps of a warpgroup must issue the same wgmma instructions, so they decide together.
+    if constexpr (Shrunk && Decode::CHECKS_SCALES)
+      if (any_in_warpgroup(thread.consumer(), !Decode::can_start_shrunk(scale_stream))) end = step;
+    const auto check_scales_from = [&](int next_step) {
+      if constexpr (Shrunk && Decode::CHECKS_SCALES)
+        if (any_in_warpgroup(thread.consumer(), !Decode::can_shrink(scale_stream))) end = next_step;
+    };
+    sums.pin();
+
+#pragma unroll 1
+    for (; step < end; ++step, position.advance()) {
+      const u32 stage = Ring::offset(position.slot);
+      const u64 wide = Swapped ? A::descriptor(stage) + A::distance(thread.a_start(), 0)
+                               : B::descriptor(stage + A::BYTES);
+      const auto read = [&](int group) {
+        Words codes;
+#pragma unroll
+        for (int i = 0; i < Words::WORDS; ++i)
+          codes.words[i] = reader.pair(stage + Swapped * A::BYTES, Sums::down(Words::row(i)),
+                                       Words::k(group, i));
+        return codes;
+      };
+      const auto scale = scale_stream.own(step);
+      const auto zero = zero_stream.own(step);
+      // A proxy fence waits for loads in flight, so the streams fetch after it.
+      Ring::wait_for_wgmma_operands(position);
+      scale_stream.finish(step, [&] { check_scales_from(step + 1); });
+      zero_stream.finish(step);
+      Words ahead = read(0);
+#pragma unroll
+      for (int group = 0; group < Words::COUNT; ++group) {
+        Words own = ahead;
+        if (group + 1 < Words::COUNT) ahead = read(group + 1);
+#pragma unroll
+        for (int i = 0; i < Words::WORDS; ++i) {
+          const int row = Words::row(i), k = Words::k(group, i);
+          own.words[i] =
+              decoder.template pair<Shrunk>(own.words[i], scale.at(row, k), zero.at(row, k));
+          pin(own.words[i]);
+        }
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < Words::WORDS; i += 4)
+          Mma::template run<true>(sums.values[Words::row(i) / 2], own.words + i,
+                                  wide + Wide::distance(0, Words::k(group, i) / PART_K));
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (group == 0 && step > steps.begin) Ring::release(previous, thread.lane);
+      }
+      previous = position.slot;
+    }
+    if (step >= steps.end) on_issued();
+    wgmma_wait<0>();
+    sums.pin();
+    if (step > steps.begin) Ring::release(previous, thread.lane);
+    return step;
+  }
+};

@@ -1,0 +1,499 @@
+"""ATen operators written in simpler ones, and in the few primitives that ATen lacks.
+
+PyTorch's own decompositions serve for the rest, but they bake sizes in, and take seconds to import.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from epifuse.errors import invalid, refuse
+from epifuse.formats.numerics.dtypes import compute_dtype
+from epifuse.lowering.values.value import MAX_PIECES, Value, too_many_pieces
+
+MAX_TOP = 32
+Dim = int | Sequence[int] | None
+
+
+class Primitives(Protocol):
+    def value(self, tensor: Tensor) -> Value: ...
+
+    def apply(self, op: str, *operands: Tensor) -> Tensor:
+        """A row of the op table, on operands that already have its dtypes."""
+
+    def reduce(self, op: str, x: Tensor, dims: Sequence[int], keep: int = 1) -> Tensor: ...
+
+    def count(self, x: Tensor, dims: Sequence[int]) -> Tensor: ...
+
+    def positions(self, x: Tensor, dim: int) -> Tensor:
+        """Each element's int32 position along `dim`, in a shape that broadcasts to that of `x`."""
+
+    def uniform(self, like: Tensor) -> Tensor: ...
+
+    def look_up(
+        self, table: Tensor, shape: Sequence[int], sources: Sequence[int | Tensor]
+    ) -> Tensor:
+        """Each of the table's dimensions follows one of the result's, or a tensor's values."""
+
+
+Composite = Callable[..., Any]
+COMPOSITES: dict[str, Composite] = {}
+
+
+def composite(*names: str) -> Callable[[Composite], Composite]:
+    def register(function: Composite) -> Composite:
+        COMPOSITES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+# The op table's "coarse", as an operator that a replay can see.
+torch.library.define("epifuse::coarse", "(Tensor x) -> Tensor")
+torch.library.impl("epifuse::coarse", "default", torch.clone)
+COARSE = torch.ops.epifuse.coarse.default
+
+
+def widened(x: Tensor) -> Tensor:
+    """In a type that reductions run in."""
+    return (
+        x
+        if x.dtype == torch.int64
+        else x.to(torch.float32 if x.is_floating_point() else torch.int32)
+    )
+
+
+def _dims(x: Tensor, dim: Dim) -> list[int]:
+    chosen = [dim] if isinstance(dim, int) else dim or range(x.dim())
+    x.new_empty(x.shape or (1,)).squeeze(tuple(chosen))  # PyTorch's own check of the dimensions
+    return sorted(each % x.dim() for each in chosen) if x.dim() else []
+
+
+def _reduce(trace: Primitives, op: str, x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
+    dims = _dims(x, dim)
+    if op in ("amax", "amin") and any(x.shape[each] == 0 for each in dims):
+        raise IndexError(f"{op} needs at least one element, but the shape is {tuple(x.shape)}")
+    result = trace.reduce(op, widened(x), dims).to(x.dtype)
+    return result if keepdim else result.squeeze(dims)
+
+
+def _accumulation(op: str) -> Composite:
+    def rule(
+        trace: Primitives, x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: Any = None
+    ) -> Tensor:
+        exact = torch.float32 if op == "logsumexp" else torch.int64
+        x = x.to(dtype or (x.dtype if x.is_floating_point() else exact))
+        return _reduce(trace, op, x, dim, keepdim)
+
+    return rule
+
+
+def _extreme(op: str) -> Composite:
+    return lambda trace, x, dim=None, keepdim=False: _reduce(trace, op, x, dim, keepdim)
+
+
+def _quantifier(op: str) -> Composite:
+    """`any` or `all`. Unlike other reductions, they take an empty `dim` to mean no dimension."""
+
+    def rule(trace: Primitives, x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+        dims = [] if isinstance(dim, Sequence) and not dim else _dims(x, dim)
+        truth = trace.reduce(op, x.bool().int(), dims)
+        if any(x.shape[each] == 0 for each in dims):
+            truth = torch.full_like(truth, op == "amin")
+        truth = truth.to(torch.uint8 if x.dtype == torch.uint8 else torch.bool)
+        return truth if keepdim else truth.squeeze(dims)
+
+    return rule
+
+
+COMPOSITES |= {op: _accumulation(op) for op in ("sum", "prod", "logsumexp")}
+COMPOSITES |= {op: _extreme(op) for op in ("amax", "amin")}
+COMPOSITES |= {"any": _quantifier("amax"), "all": _quantifier("amin")}
+COMPOSITES["aminmax"] = lambda trace, x, dim=None, keepdim=False: tuple(
+    _reduce(trace, op, x, dim, keepdim) for op in ("amin", "amax")
+)
+
+
+@composite("mean")
+def _mean(
+    trace: Primitives, x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor:
+    x = x.to(dtype or x.dtype)
+    if not x.is_floating_point():
+        raise TypeError(f"mean needs a floating dtype, not {x.dtype}")
+    return (_reduce(trace, "sum", x.float(), dim, keepdim) / trace.count(x, _dims(x, dim))).to(
+        x.dtype
+    )
+
+
+@composite("var_mean")
+def _var_mean(
+    trace: Primitives,
+    x: Tensor,
+    dim: Dim = None,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> tuple[Tensor, Tensor]:
+    # Two passes: the mean of squares would cancel when the mean is large.
+    dims = _dims(x, dim)
+    centre = x.float().mean(dims, True)
+    freedom = (trace.count(x, dims) - (1 if correction is None else correction)).clamp(min=0)
+    variance = (x.float() - centre).square().sum(dims, keepdim) / freedom
+    return variance.to(x.dtype), (centre if keepdim else centre.squeeze(dims)).to(x.dtype)
+
+
+@composite("std_mean")
+def _std_mean(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = _var_mean(*args, **kwargs)
+    return variance.sqrt(), mean
+
+
+COMPOSITES["var"] = lambda *args, **kwargs: _var_mean(*args, **kwargs)[0]
+COMPOSITES["std"] = lambda *args, **kwargs: _std_mean(*args, **kwargs)[0]
+
+
+@composite("linalg_vector_norm")
+def _norm(
+    trace: Primitives,
+    x: Tensor,
+    order: float = 2,
+    dim: Dim = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Tensor:
+    sizes = x.float().abs()
+    if math.isinf(order):
+        norm = _reduce(trace, "amax" if order > 0 else "amin", sizes, dim, keepdim)
+    elif order == 0:
+        norm = _reduce(trace, "sum", (sizes != 0).float(), dim, keepdim)
+    else:
+        norm = _reduce(trace, "sum", sizes**order, dim, keepdim) ** (1 / order)
+    return norm.to(dtype or x.dtype)
+
+
+def _shifted(trace: Primitives, x: Tensor, dim: int) -> Tensor:
+    return x.float() - trace.reduce("amax", x.float(), _dims(x, dim))
+
+
+@composite("_softmax")
+def _softmax(trace: Primitives, x: Tensor, dim: int, to_float: bool) -> Tensor:
+    weights = _shifted(trace, x, dim).exp()
+    return (weights * weights.sum(dim, True).reciprocal()).to(
+        torch.float32 if to_float else x.dtype
+    )
+
+
+@composite("_log_softmax")
+def _log_softmax(trace: Primitives, x: Tensor, dim: int, to_float: bool) -> Tensor:
+    shifted = _shifted(trace, x, dim)
+    return (shifted - shifted.exp().sum(dim, True).log()).to(torch.float32 if to_float else x.dtype)
+
+
+@composite("native_layer_norm")
+def _layer_norm(
+    trace: Primitives,
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dims = list(range(x.dim() - len(shape), x.dim()))
+    for part in (x.shape[dims[0] :], *(t.shape for t in (weight, bias) if t is not None)):
+        if list(part) != list(shape):
+            raise ValueError(f"layer_norm over {tuple(shape)} was given shape {tuple(part)}")
+    variance, mean = torch.var_mean(x.float(), dims, correction=0, keepdim=True)
+    scale = (variance + eps).rsqrt()
+    y = (x.float() - mean) * scale
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).to(x.dtype), mean, scale
+
+
+@composite("native_group_norm")
+def _group_norm(
+    trace: Primitives, x: Tensor, weight: Tensor | None, bias: Tensor | None, *numbers: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    *_, groups, eps = numbers
+    grouped = x.unflatten(1, (groups, -1))
+    y, mean, scale = _layer_norm(trace, grouped, grouped.shape[2:], None, None, eps)
+    y, per_channel = y.flatten(1, 2), (-1, *(1,) * (x.dim() - 2))
+    y = y if weight is None else y * weight.view(per_channel)
+    return y if bias is None else y + bias.view(per_channel), mean.flatten(1), scale.flatten(1)
+
+
+def _keys(trace: Primitives, x: Tensor, dim: int, largest: bool) -> Tensor:
+    """Integers that sort as the values do, and put the first of equal values on top."""
+    if x.dtype == torch.int64:
+        raise refuse("it ranks int64 values. Convert them with `.int()` or `.float()`")
+    order = trace.apply("float_order", x.float()) if x.is_floating_point() else x.int()
+    return trace.apply("key", order if largest else ~order, trace.positions(x, dim))
+
+
+def _opened(
+    trace: Primitives, keys: Tensor, dtype: torch.dtype, largest: bool
+) -> tuple[Tensor, Tensor]:
+    order = (keys >> 32).int() if largest else ~(keys >> 32).int()
+    values = trace.apply("ordered_float", order) if dtype.is_floating_point else order
+    return values.to(dtype), (~keys.int()).long()
+
+
+@composite("topk")
+def _topk(
+    trace: Primitives, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    if not 0 <= k <= x.size(dim):
+        raise ValueError(f"k={k} is out of range for a dimension of size {x.size(dim)}")
+    if k > MAX_TOP:
+        raise refuse(f"it keeps the top {k}, and the limit is {MAX_TOP}")
+    keys = _keys(trace, x, dim, largest)
+    top = trace.reduce("top", keys, _dims(x, dim), k) if k else keys.narrow(dim, 0, 0)
+    return _opened(trace, top, x.dtype, largest)
+
+
+def _best(
+    trace: Primitives, x: Tensor, dim: int, keepdim: bool, largest: bool
+) -> tuple[Tensor, Tensor]:
+    # NaN wins for `min` too, so floats are negated where `topk` would reverse their order.
+    negated = x.is_floating_point() and not largest
+    keys = _keys(trace, -x if negated else x, dim, largest or negated)
+    values, indices = _opened(trace, keys.amax(dim, keepdim), x.dtype, largest or negated)
+    return -values if negated else values, indices
+
+
+def _with_indices(largest: bool) -> Composite:
+    def rule(trace: Primitives, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return x.amax() if largest else x.amin()
+        return _best(trace, x, dim, keepdim, largest)
+
+    return rule
+
+
+def _index_of(largest: bool) -> Composite:
+    def rule(trace: Primitives, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        if dim is not None:
+            return _best(trace, x, dim, keepdim, largest)[1]
+        # One dimension at a time, since a key has no room for a position among all the elements.
+        best, flat = x, x.new_zeros((), dtype=torch.int64)
+        for each in reversed(range(x.dim())):
+            best, position = _best(trace, best, each, True, largest)
+            if each < x.dim() - 1:
+                flat = torch.where(trace.positions(x, each) == position, flat, 0).sum(each, True)
+            flat = flat + position * trace.count(x, range(each + 1, x.dim()))
+        return flat if keepdim else flat.reshape(())
+
+    return rule
+
+
+COMPOSITES |= {"max": _with_indices(True), "min": _with_indices(False)}
+COMPOSITES |= {"argmax": _index_of(True), "argmin": _index_of(False)}
+
+
+def _few(parts: range) -> range:
+    if len(parts) > MAX_PIECES:
+        raise too_many_pieces()
+    return parts
+
+
+@composite("split")
+def _split(trace: Primitives, x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+    total = x.size(dim)
+    return [
+        x.narrow(dim, at, min(size, total - at)) for at in _few(range(0, total or 1, size or 1))
+    ]
+
+
+@composite("split_with_sizes")
+def _split_with_sizes(
+    trace: Primitives, x: Tensor, sizes: Sequence[int], dim: int = 0
+) -> list[Tensor]:
+    if sum(sizes) != x.size(dim):
+        raise ValueError(f"the sizes {list(sizes)} do not add up to {x.size(dim)}")
+    starts = itertools.accumulate(sizes, initial=0)
+    return [x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@composite("unbind")
+def _unbind(trace: Primitives, x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, index) for index in _few(range(x.size(dim)))]
+
+
+@composite("stack")
+def _stack(trace: Primitives, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat([part.unsqueeze(dim) for part in parts], dim)
+
+
+@composite("slice_backward")
+def _slice_backward(
+    trace: Primitives, gradient: Tensor, shape: Sequence[int], *where: int | None
+) -> Tensor:
+    whole: Tensor = gradient.new_zeros(shape)
+    torch.ops.aten.slice(whole, *where).copy_(gradient)
+    return whole
+
+
+@composite("select_backward")
+def _select_backward(
+    trace: Primitives, gradient: Tensor, shape: Sequence[int], dim: int, index: int
+) -> Tensor:
+    whole = gradient.new_zeros(shape)
+    whole.select(dim, index).copy_(gradient)
+    return whole
+
+
+@composite("hardshrink_backward", "softshrink_backward")
+def _shrink_backward(trace: Primitives, gradient: Tensor, x: Tensor, width: float) -> Tensor:
+    return gradient.masked_fill(x.abs() <= width, 0)
+
+
+def scalar_like(x: Tensor, number: float) -> Tensor:
+    """The number as an fp32 scalar, so that arithmetic on it leaves it a run-time value."""
+    return x.new_full((), number, dtype=torch.float32)
+
+
+@composite("hardtanh")
+def _hardtanh(trace: Primitives, x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+    if x.is_floating_point():
+        return x.clamp(low, high)
+    if x.dtype == torch.bool or (x.dtype == torch.uint8 and min(low, high) < 0):
+        raise invalid(f"hardtanh cannot hold {x.dtype} between {low} and {high}")
+    return x.clamp(int(low), int(high))
+
+
+@composite("leaky_relu_backward")
+def _leaky_relu_backward(
+    trace: Primitives, gradient: Tensor, x: Tensor, slope: float, is_result: bool
+) -> Tensor:
+    if is_result and slope < 0:
+        raise ValueError("an in-place leaky_relu with a negative slope loses its input's sign")
+    return torch.where(x > 0, gradient, gradient * slope)
+
+
+@composite("celu")
+def _celu(trace: Primitives, x: Tensor, alpha: float = 1.0) -> Any:
+    if alpha == 0:
+        raise invalid("alpha cannot be 0 for CELU")
+    return torch.ops.aten.elu(x, alpha, 1, 1 / alpha)
+
+
+@composite("elu_backward")
+def _elu_backward(
+    trace: Primitives,
+    gradient: Tensor,
+    alpha: float,
+    scale: float,
+    input_scale: float,
+    is_result: bool,
+    x: Tensor,
+) -> Tensor:
+    if is_result and alpha < 0:
+        raise ValueError("an in-place elu with a negative alpha loses its input's sign")
+    wide, terms = x.float(), gradient.float()
+    depth = scalar_like(x, alpha) if scale == 1 else scalar_like(x, alpha) * scale
+    slopes = wide + depth if is_result else depth * (wide * input_scale).exp()
+    return torch.where(wide <= 0, terms * input_scale * slopes, terms * scale).to(gradient.dtype)
+
+
+@composite("logit")
+def _logit(trace: Primitives, x: Tensor, eps: float | None = None) -> Tensor:
+    share = x.float()
+    if eps is not None and eps >= 0:
+        low = scalar_like(x, eps)
+        share = torch.where(share < low, low, share.clamp(max=1 - low))
+    return (share / (1 - share)).log().to(x.dtype if x.is_floating_point() else torch.float32)
+
+
+@composite("logit_backward")
+def _logit_backward(
+    trace: Primitives, gradient: Tensor, x: Tensor, eps: float | None = None
+) -> Tensor:
+    share, clamps = x.float(), eps is not None and eps >= 0
+    low = scalar_like(x, eps if eps is not None and clamps else 0)
+    outside = (share < low) | (share > 1 - low)
+    slopes = gradient / (share * (1 - share))
+    return slopes.masked_fill(outside, 0 if clamps else math.nan).to(x.dtype)
+
+
+@composite("roll")
+def _roll(trace: Primitives, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return x.flatten().roll(shifts, 0).view_as(x)
+    for shift, dim in zip(shifts, dims, strict=True):
+        moved = shift % max(x.size(dim), 1)
+        x = torch.cat(x.split_with_sizes([x.size(dim) - moved, moved], dim)[::-1], dim)
+    return x
+
+
+@composite("glu")
+def _glu(trace: Primitives, x: Tensor, dim: int = -1) -> Tensor:
+    linear, gate = x.split_with_sizes([x.size(dim) // 2] * 2, dim)
+    return linear * gate.sigmoid()
+
+
+@composite("constant_pad_nd")
+def _pad(trace: Primitives, x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
+    for dim, before, after in zip(range(x.dim() - 1, -1, -1), pad[::2], pad[1::2], strict=False):
+        if before or after:
+            x = x.narrow(dim, max(-before, 0), x.size(dim) + min(before, 0) + min(after, 0))
+            edges = [
+                (*x.shape[:dim], max(size, 0), *x.shape[dim + 1 :]) for size in (before, after)
+            ]
+            x = torch.cat([x.new_full(edges[0], value), x, x.new_full(edges[1], value)], dim)
+    return x.clone()
+
+
+@composite("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d")
+def _interpolate(*_: Any, **__: Any) -> Tensor:
+    # PyTorch's decompositions subtract neighbours, and so turn an infinity into NaN.
+    raise refuse("it interpolates between elements. Do that before the call, or to its result")
+
+
+@composite("tril")
+def _tril(trace: Primitives, x: Tensor, diagonal: int = 0) -> Tensor:
+    return x.masked_fill(trace.positions(x, -1) - trace.positions(x, -2) > diagonal, 0)
+
+
+@composite("triu")
+def _triu(trace: Primitives, x: Tensor, diagonal: int = 0) -> Tensor:
+    return x.masked_fill(trace.positions(x, -1) - trace.positions(x, -2) < diagonal, 0)
+
+
+def _draw(trace: Primitives, like: Tensor, generator: Any = None) -> Tensor:
+    if generator is not None:
+        raise refuse("it draws from its own generator. Use PyTorch's default one")
+    return trace.uniform(like)
+
+
+@composite("rand_like")
+def _rand_like(
+    trace: Primitives, x: Tensor, dtype: Any = None, generator: Any = None, **_: Any
+) -> Tensor:
+    drawn, dtype = _draw(trace, x, generator), dtype or x.dtype
+    if compute_dtype(dtype) == dtype:
+        return drawn
+    return drawn.clamp(max=1 - torch.finfo(dtype).eps / 2).to(dtype)  # rounding must not reach 1
+
+
+@composite("randn_like")
+def _randn_like(
+    trace: Primitives, x: Tensor, dtype: Any = None, generator: Any = None, **_: Any
+) -> Tensor:
+    centred = _draw(trace, x, generator) * 2 - (1 - 2**-24)
+    return (centred.erfinv() * math.sqrt(2)).to(dtype or x.dtype)
+
+
+@composite("bernoulli")
+def _bernoulli(trace: Primitives, x: Tensor, p: Any = None, generator: Any = None) -> Tensor:
+    return (_draw(trace, x, generator) < (x if p is None else p)).to(x.dtype)
+
+
+@composite("native_dropout")
+def _dropout(trace: Primitives, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = _draw(trace, x) < 1 - p
+    return x * kept * (1 / (1 - p) if p < 1 else 0), kept

@@ -1,0 +1,46 @@
+"""What a Program says of the tensors that enter and leave it."""
+
+from typing import Any
+
+import torch
+
+from epifuse.errors import refuse
+from epifuse.ir.graph import Dims, Piece, Program, Result, is_axis
+from epifuse.lowering.aten import Lowering
+from epifuse.lowering.steps import Script, step_name
+from epifuse.lowering.subclass_results import to_be_swizzled, unstored
+from epifuse.lowering.values.value import Value, pieces, settled_roles
+
+
+def result_of(value: Value, script: Script) -> Result:
+    roles = settled_roles(value, script.rows)
+    parts = tuple(Piece(*piece) for piece in pieces(value, roles))
+    return Result(_dims(roles, value.shape), value.dtype, parts)
+
+
+def returned(lowering: Lowering, step: int) -> Result:
+    outcome, script = lowering.outcomes[step], lowering.script
+    if not isinstance(outcome, torch.Tensor):
+        raise refuse("it returns something other than a tensor")
+    if script.steps[step][0] is unstored:
+        value = lowering.value(outcome)
+        return Result(_dims(settled_roles(value, script.rows), value.shape), value.dtype, ())
+    contiguous = step_name(script.steps[step]) == "contiguous"
+    channels_last = contiguous and ("memory_format", torch.channels_last) in script.steps[step][2]
+    swizzled = script.steps[step][0] is to_be_swizzled
+    result = result_of(lowering.value(outcome), script)
+    return result._replace(contiguous=contiguous, swizzled=swizzled, channels_last=channels_last)
+
+
+def tensor_dims(program: Program, script: Script) -> tuple[Dims, ...]:
+    # A tensor that only lends its shape most likely follows the axes that have its sizes.
+    alike = {size: axis - len(script.rows) - 1 for axis, size in enumerate(script.rows) if size > 1}
+    found = []
+    for source, (shape, _) in enumerate(script.tensors):
+        reads = [node.axes for _, node in program.find("input") if node.source == source]
+        found.append(_dims(reads[0] if reads else tuple(map(alike.get, shape)), shape))
+    return tuple(found)
+
+
+def _dims(roles: tuple[Any, ...], shape: tuple[int, ...]) -> Dims:
+    return tuple(role if is_axis(role) else size for role, size in zip(roles, shape, strict=True))

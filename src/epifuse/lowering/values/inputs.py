@@ -1,0 +1,126 @@
+"""Values that come from outside the epilogue: products, tensors, positions and random numbers."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from epifuse.errors import StepError, refuse
+from epifuse.ir.column_map import Columns, ravel
+from epifuse.ir.graph import COLUMNS, LOOKUP, Builder, Node, TensorType, is_axis
+from epifuse.lowering.values.value import Building, Index, Lookup, Roles, Shape, Value
+
+SEED_WORDS = 2
+
+
+def _flat_columns(index: Index, shape: Shape) -> tuple[Columns, int]:
+    """The columns that an index asks for, and how many there are to choose from."""
+    pairs = [pair for pair in zip(index, shape, strict=True) if isinstance(pair[0], Columns)]
+    sizes = [size for _, size in pairs]
+    return ravel([entry for entry, _ in pairs if isinstance(entry, Columns)], sizes), math.prod(
+        sizes
+    )
+
+
+def product(builder: Builder, source: int, shape: Shape) -> Value:
+    def build(index: Index) -> int:
+        if index[:-1] != value.roles[:-1] or not isinstance(index[-1], Columns | None):
+            raise refuse("it moves the product's elements between rows. Do that to the result")
+        columns, _ = _flat_columns(index, shape)
+        return builder.add(Node.reading("acc", torch.float32, columns, source=source))
+
+    value = Value(shape, torch.float32, build, tuple(range(-len(shape), 0)))
+    value.from_product = value.has_elements = True
+    return value
+
+
+def tensor(builder: Builder, source: int, stored: TensorType, dtype: torch.dtype) -> Value:
+    def build(index: Index) -> int:
+        kinds = {Columns: COLUMNS, Lookup: LOOKUP}
+        node = Node.reading(
+            "input",
+            stored.dtype,
+            _flat_columns(index, stored.shape)[0],
+            operands=tuple(entry.node for entry in index if isinstance(entry, Lookup)),
+            source=source,
+            axes=tuple(kinds.get(type(entry), entry) for entry in index),
+        )
+        return builder.cast(builder.add(node), dtype)
+
+    return Value(stored.shape, dtype, build)
+
+
+def positions(builder: Builder, count: int) -> Value:
+    """`arange(count)`, in int32."""
+
+    def build(index: Index) -> int:
+        (entry,) = index
+        if isinstance(entry, Lookup):
+            return builder.cast(entry.node, torch.int32)
+        if isinstance(entry, int):
+            return builder.cast(builder.add(Node("row", torch.int64, axes=(entry,))), torch.int32)
+        if entry is None or not entry.modes:
+            return builder.constant(entry.offset if entry else 0, torch.int32)
+        return builder.add(Node.reading("column", torch.int32, entry))
+
+    if count >= 2**31:
+        raise refuse(f"it counts to {count:,}, and the limit is 2^31")
+    return Value((count,), torch.int32, build)
+
+
+def element_count(builder: Builder, value: Value, dims: Sequence[int]) -> Value:
+    """How many elements those dimensions hold, in int64."""
+    axes = tuple(value.roles[dim] for dim in dims if is_axis(value.roles[dim]))
+    columns = math.prod(value.shape[dim] for dim in dims if not is_axis(value.roles[dim]))
+    node = builder.constant(columns, torch.int64)
+    if axes:
+        rows = builder.add(Node("size", torch.int64, axes=axes))
+        node = builder.apply("mul", torch.int64, rows, node)
+    return Value((), torch.int64, lambda index: node)
+
+
+def uniform(builder: Builder, seed_source: int, stream: int, shape: Shape, roles: Roles) -> Value:
+    """Numbers in [0, 1) that depend only on the seed, the stream and the element's position."""
+
+    def seed(word: int) -> int:
+        return builder.add(
+            Node("input", torch.int64, source=seed_source, axes=(COLUMNS,), columns=Columns(word))
+        )
+
+    def wide(op: str, *operands: int) -> int:
+        return builder.apply(op, torch.int64, *operands)
+
+    def build(index: Index) -> int:
+        if any(isinstance(entry, Lookup) for entry in index):
+            raise refuse("it indexes random numbers. Draw them in the shape that you need")
+        columns, count = _flat_columns(index, shape)
+        axes = tuple(entry for entry in index if isinstance(entry, int))
+        row = builder.add(Node("row", torch.int64, axes=axes))
+        start = wide("add", seed(0), wide("mul", row, builder.constant(count, torch.int64)))
+        column = builder.cast(
+            builder.add(Node.reading("column", torch.int32, columns)), torch.int64
+        )
+        key = wide("add", seed(1), builder.constant(stream, torch.int64))
+        return builder.apply("philox", torch.float32, wide("add", start, column), key)
+
+    return Value(shape, torch.float32, build, roles)
+
+
+def looked_up(table: Value, shape: Shape, roles: Roles, sources: Sequence[int | Value]) -> Value:
+    """Each of the table's dimensions follows one of the result's, or a value that is in range."""
+    indices = [source for source in sources if isinstance(source, Value)]
+    if any(
+        isinstance(s, Value) and size == 0 for s, size in zip(sources, table.shape, strict=True)
+    ):
+        raise StepError(f"it indexes an empty dimension of shape {table.shape}", ValueError)
+
+    def build(index: Index) -> Building:
+        entries = []
+        for source in sources:
+            if isinstance(source, Value):
+                entries.append(Lookup((yield source, index)))
+            else:
+                entries.append(index[source] or Columns())  # type: ignore[arg-type]
+        return (yield table, tuple(entries))
+
+    return Value(shape, table.dtype, build, roles, indices)

@@ -1,0 +1,162 @@
+"""Values that combine another value's elements. Columns are combined first, and then rows."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Generator, Sequence
+
+import numpy as np
+
+from epifuse.errors import StepError, refuse
+from epifuse.ir.column_map import Columns, Split, check_listable, ravel, unravel
+from epifuse.ir.graph import COLUMNS, Builder, Node, is_axis
+from epifuse.ir.op_table import identity
+from epifuse.lowering.values.value import (
+    MAX_PIECES,
+    Building,
+    Index,
+    Lookup,
+    Shape,
+    Value,
+    too_many_pieces,
+)
+from epifuse.lowering.values.views import taken_as_rows
+
+# The row of the op table that joins two partial results.
+_JOINS = {
+    "sum": "add",
+    "prod": "mul",
+    "amax": "maximum",
+    "amin": "minimum",
+    "logsumexp": "logaddexp",
+}
+
+
+def reduced(
+    builder: Builder, op: str, value: Value, dims: Sequence[int], keep: int, rows: Shape
+) -> Value:
+    """`value` is fp32, int32 or int64. Each of `dims` stays, with size `keep`."""
+    plain = _reduced(builder, op, value, dims, keep)
+    # Unlike columns, rows need not be listed, and there may be any number of them.
+    guess = value if op == "top" else taken_as_rows(value, dims, rows)
+
+    def build(index: Index) -> Building:
+        if guess.roles != value.roles:
+            with contextlib.suppress(StepError):
+                return (yield _reduced(builder, op, guess, dims, keep), index)
+        return (yield plain, index)
+
+    result = Value(plain.shape, plain.dtype, build, plain.roles, [value])
+    result.has_elements, result.has_reduction = False, True
+    return result
+
+
+def _reduced(builder: Builder, op: str, value: Value, dims: Sequence[int], keep: int) -> Value:
+    axes = [dim for dim in dims if is_axis(value.roles[dim])]
+    columns = [dim for dim in dims if dim not in axes and value.shape[dim] != 1]
+    if op == "top" and axes:
+        raise refuse("it ranks rows against each other, and only columns can be ranked")
+    for chosen in (columns, axes):
+        if chosen:
+            value = _Reduction(builder, op, value, chosen, keep).result
+    return value
+
+
+class _Reduction:
+    """Over dimensions that are all columns, or all leading axes."""
+
+    def __init__(self, builder: Builder, op: str, value: Value, dims: list[int], keep: int) -> None:
+        self.builder, self.op, self.value, self.dims, self.keep = builder, op, value, dims, keep
+        self.axes = tuple(value.roles[dim] for dim in dims if is_axis(value.roles[dim]))
+        self.member_dims = [] if self.axes else dims
+        shape = tuple(keep if dim in dims else size for dim, size in enumerate(value.shape))
+        # What is left must not be taken for an axis that is gone, even if it has that one's size.
+        gone = self._sizes(dims) if self.axes else []
+        roles = tuple(
+            COLUMNS if dim in dims or (role is None and shape[dim] in gone) else role
+            for dim, role in enumerate(value.roles)
+        )
+        self.result = Value(shape, value.dtype, self._build, roles, [value])
+
+    def _sizes(self, dims: Sequence[int]) -> list[int]:
+        return [self.value.shape[dim] for dim in dims]
+
+    def _build(self, index: Index) -> Building:
+        if 0 in self._sizes(self.member_dims):
+            return self.builder.constant(identity(self.op, self.value.dtype), self.value.dtype)
+        if any(entry in self.axes for entry in index):
+            raise refuse("it pairs a reduction's columns with rows. Do that to the result")
+        rank = index[self.dims[0]] or Columns()
+        if not isinstance(rank, Columns) or any(isinstance(entry, Lookup) for entry in index):
+            raise refuse("it indexes a reduction of an argument. Reduce it before the call")
+        group_dims = [
+            dim
+            for dim, entry in enumerate(index)
+            if isinstance(entry, Columns) and dim not in self.dims
+        ]
+        wanted = ravel([index[dim] for dim in group_dims], self._sizes(group_dims))  # type: ignore[misc]
+        # Many columns may ask for one group, which is reduced once.
+        groups, order = np.unique(wanted.array(), return_inverse=True)
+        picked = Columns.fit(order * self.keep + rank.array())
+        try:
+            reductions = yield from self._reduce(index, group_dims, groups)
+        except Split as split:
+            raise Split(split.mask[order]) from None
+        join = functools.partial(self.builder.apply, _JOINS.get(self.op, ""), self.value.dtype)
+        return functools.reduce(join, (self._pick(index, picked) for index in reductions))
+
+    def _pick(self, reduction: int, columns: Columns) -> int:
+        """Columns that are all the same, such as padding, need no reduction."""
+        builder, node = self.builder, self.builder.nodes[reduction]
+        (operand,) = node.operands
+        if node.axes or builder.nodes[operand].width > 1 or node.op not in ("sum", "amax", "amin"):
+            return builder.pick(reduction, columns)
+        if node.op != "sum" or node.group == 1:
+            return operand
+        return builder.apply("mul", node.dtype, operand, builder.constant(node.group, node.dtype))
+
+    def _reduce(
+        self, index: Index, group_dims: list[int], groups: np.ndarray
+    ) -> Generator[tuple[Value, Index], int, list[int]]:
+        """A node for each piece of the groups. Raises `Split` if the groups differ in pieces."""
+        group_size, dims = math.prod(self._sizes(self.member_dims)), group_dims + self.member_dims
+        entries = [
+            self.value.roles[dim] if dim in self.dims else entry for dim, entry in enumerate(index)
+        ]
+        nodes: list[int] = []
+        pending: list[np.ndarray | None] = [None]  # the members of each piece; None for them all
+        while pending:
+            members = pending.pop()
+            try:
+                if members is None and len(groups) == 1:
+                    flat = Columns.run(group_size, int(groups[0]) * group_size)
+                else:
+                    check_listable(len(groups) * group_size)
+                    within = np.arange(group_size) if members is None else members
+                    flat = Columns.fit((groups[:, None] * group_size + within).ravel())
+                parts = dict(zip(dims, unravel(flat, self._sizes(dims)), strict=True))
+                operand = yield self.value, tuple(parts.get(d, e) for d, e in enumerate(entries))
+            except Split as split:
+                masks = split.mask.reshape(len(groups), -1)
+                if (masks != masks[0]).any():
+                    raise Split((masks == masks[0]).all(1)) from None
+                if self.op == "top":
+                    raise refuse(
+                        "it ranks columns that were joined. Join the weights instead"
+                    ) from None
+                if len(nodes) + len(pending) >= MAX_PIECES:
+                    raise too_many_pieces() from None
+                within = np.arange(group_size) if members is None else members
+                pending += [within[~masks[0]], within[masks[0]]]
+                continue
+            node = Node(
+                self.op,
+                self.value.dtype,
+                (operand,),
+                len(groups) * self.keep,
+                axes=self.axes,
+                group=flat.width // len(groups),
+                keep=self.keep,
+            )
+            nodes.append(self.builder.add(node))
+        return nodes

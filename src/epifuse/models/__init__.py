@@ -1,1 +1,0 @@
-"""`ef.accelerate`: fused layers for the models of Hugging Face transformers."""

@@ -1,1 +1,0 @@
-"""The public calls: argument checks, the eager fast path and `torch.compile`."""

@@ -1,0 +1,226 @@
+"""A partition's tasks, grouped into what one tile does. None of this depends on the tile's size.
+
+A section is a range of tiles that run the same code, such as Q's, K's or V's. Its columns come in
+units, such as a head, or a gate column and its partner, that need nothing from each other. A pass
+visits a tile's columns once, and a reduction that feeds back starts a new one.
+"""
+
+import enum
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from epifuse.ir.analysis import issue_slots
+from epifuse.ir.graph import Node, ancestors
+from epifuse.plan.epilogue.partition import Partition, Reach, Task, leaves
+from epifuse.plan.problem.addressing import Access
+
+# A function of the column's position alone is computed in place, if it is no dearer than this.
+_CHEAP_SLOTS = 6
+_MAX_VECTORS = 24
+
+
+class Varies(enum.Flag):
+    """How a value changes across one tile."""
+
+    NEVER = 0
+    BY_ROW = 1
+    BY_COLUMN = 2
+    BY_ELEMENT = 3
+
+
+@dataclass(frozen=True)
+class Pass:
+    width: int
+    run: int
+    spread: bool
+    tasks: tuple[Task, ...]
+    nodes: tuple[int, ...]  # computed for each element
+    hoisted: tuple[int, ...]  # read from those computed once a tile, a row or a column
+    carried: tuple[int, ...]  # read from an earlier pass's registers
+    cost: int  # issue slots for each element
+
+    @property
+    def geometry(self) -> tuple[int, int, bool]:
+        return self.width, self.run, self.spread
+
+
+@dataclass(frozen=True)
+class Section:
+    units: int
+    passes: tuple[Pass, ...]
+
+    def tasks(self, *reaches: Reach) -> list[Task]:
+        return [task for each in self.passes for task in each.tasks if task.reach in reaches]
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    partition: Partition
+    accesses: tuple[Access, ...]  # for each view, the spills' too
+    row_axis: int
+    approximated: frozenset[int]
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return self.partition.nodes
+
+    @cached_property
+    def variation(self) -> tuple[Varies, ...]:
+        found: list[Varies] = []
+        for node in self.nodes:
+            varies = Varies((self.row_axis in node.axes) + 2 * (node.width > 1))
+            for operand in node.operands:
+                varies |= found[operand]
+            found.append(Varies.BY_ELEMENT if node.op == "acc" else varies)
+        return tuple(found)
+
+    @cached_property
+    def sections(self) -> tuple[Section, ...]:
+        groups: list[list[Task]] = []
+        for task in self.partition.tasks:
+            met = [group for group in groups if any(self._meet(task, other) for other in group)]
+            groups = [group for group in groups if group not in met]
+            groups.append(
+                sorted([task, *(t for group in met for t in group)], key=self.partition.tasks.index)
+            )
+        return tuple(Section(self._units(group), self._passes(group)) for group in groups)
+
+    @cached_property
+    def _leaves(self) -> dict[int, list[Node]]:
+        return {
+            task.node: [
+                self.nodes[i] for op in ("acc", "pick") for i in leaves(self.nodes, task.node, op)
+            ]
+            for task in self.partition.tasks
+        }
+
+    def _meet(self, task: Task, earlier: Task) -> bool:
+        """Whether one needs the other, or both walk through the same columns at the same pace."""
+        own, others = self._leaves[task.node], self._leaves[earlier.node]
+        return any(leaf.operands == (earlier.reduction,) for leaf in own) or any(
+            one.op == other.op == "acc" and one.source == other.source and _in_step(one, other)
+            for one in own
+            for other in others
+        )
+
+    def _units(self, tasks: list[Task]) -> int:
+        counts = []
+        for task in (task for task in tasks if task.spread):
+            counts.append(
+                self.nodes[task.reduction].groups if task.reach is Reach.GROUPS else task.width
+            )
+            for leaf in (leaf for leaf in self._leaves[task.node] if leaf.columns.modes):
+                size, stride = leaf.columns.modes[-1]
+                even = stride > 0
+                if leaf.op == "pick":
+                    whole = size * stride == self.nodes[leaf.operands[0]].width
+                    even = (
+                        even
+                        and whole
+                        and leaf.columns.last < size * stride
+                        and leaf.columns.first >= 0
+                    )
+                counts.append(size if even else 1)
+        return math.gcd(*counts)
+
+    def _passes(self, tasks: list[Task]) -> tuple[Pass, ...]:
+        levels: dict[int, int] = {}
+        grouped: dict[tuple[int, int, int, bool], list[Task]] = {}
+        for task in tasks:
+            picks = (leaf for leaf in self._leaves[task.node] if leaf.op == "pick")
+            level = levels[task.reduction] = max(
+                (levels[leaf.operands[0]] + 1 for leaf in picks), default=0
+            )
+            grouped.setdefault((level, task.width, task.run, task.spread), []).append(task)
+
+        picks_at = {index for index, node in enumerate(self.nodes) if node.op == "pick"}
+        at_hand: dict[tuple[int, int, bool], set[int]] = {}
+        passes = []
+        for key in sorted(grouped, key=lambda key: (key[0], -key[1])):
+            _, width, run, spread = key
+            earlier = at_hand.setdefault(key[1:], set())
+            roots = [self.value_of(task) for task in grouped[key]]
+            hoistable = self._hoistable(roots, run, picks_at)
+            needed = ancestors(self.nodes, roots, hoistable | picks_at | earlier)
+            computed = tuple(i for i in needed if i not in hoistable and i not in earlier)
+            hoisted, carried = (
+                tuple(i for i in needed if i in kind) for kind in (hoistable, earlier)
+            )
+            own = [index for index in computed if index in self._per_element]
+            earlier.update(index for index in own if self.nodes[index].op != "acc")
+            cost = self._slots(own) + sum(map(self._reduction_slots, grouped[key]))
+            passes.append(
+                Pass(width, run, spread, tuple(grouped[key]), computed, hoisted, carried, cost)
+            )
+        return tuple(passes)
+
+    @property
+    def reduces_along_rows(self) -> bool:
+        return any(section.tasks(Reach.ROW, Reach.ROW_PART) for section in self.sections)
+
+    def feeds(self, task: Task) -> bool:
+        """Whether its result goes to a second product, rather than to memory."""
+        return task.store is not None and self.accesses[task.store.view].fed
+
+    def value_of(self, task: Task) -> int:
+        """A stored node before its last cast, which the sink makes on two elements at once."""
+        node = self.nodes[task.node]
+        return node.operands[0] if task.store and node.op == "cast" else task.node
+
+    def _hoistable(self, roots: list[int], run: int, picks: set[int]) -> set[int]:
+        needed = ancestors(self.nodes, roots, picks)
+        kinds = (Varies.BY_ROW, Varies.BY_COLUMN) if run else (Varies.BY_ROW,)
+        vectors = {
+            i for i in needed if self.variation[i] in kinds and not self._is_cheap_position(i)
+        }
+        read = {
+            old for index in needed if index not in vectors for old in self.nodes[index].operands
+        }
+        if len(vectors & read) > _MAX_VECTORS:
+            vectors = {index for index in vectors if self.nodes[index].op == "input"}
+        return vectors | {index for index in needed if self.variation[index] is Varies.NEVER}
+
+    def _is_cheap_position(self, index: int) -> bool:
+        if self.variation[index] is not Varies.BY_COLUMN:
+            return False
+        behind = [i for i in ancestors(self.nodes, [index]) if self.nodes[i].width > 1]
+        return (
+            all(self.nodes[i].op != "input" for i in behind) and self._slots(behind) <= _CHEAP_SLOTS
+        )
+
+    @cached_property
+    def _per_element(self) -> set[int]:
+        """The nodes that differ between neighbours. The compiler computes the others only once."""
+        found: set[int] = set()
+        for index, node in enumerate(self.nodes):
+            leaf = node.op in ("acc", "input") and self.variation[index] is Varies.BY_ELEMENT
+            if node.op != "pick" and (
+                leaf or not found.isdisjoint(node.operands) or self._mixes(node)
+            ):
+                found.add(index)
+        return found
+
+    def _mixes(self, node: Node) -> bool:
+        kinds = {self.variation[operand] for operand in node.operands}
+        return Varies.BY_COLUMN in kinds and not kinds <= {Varies.BY_COLUMN, Varies.NEVER}
+
+    def _slots(self, indices: Iterable[int]) -> int:
+        return sum(issue_slots(self.nodes[index], index in self.approximated) for index in indices)
+
+    def _reduction_slots(self, task: Task) -> int:
+        if task.reach is None:
+            return 0
+        node = self.nodes[task.reduction]
+        across_lanes = 2 if task.reach is Reach.COLUMN_PART else 32 // max(node.group, 8)
+        words = node.dtype.itemsize // 4
+        return across_lanes + {"top": 2 * words * node.keep, "logsumexp": 10}.get(node.op, words)
+
+
+def _in_step(one: Node, other: Node) -> bool:
+    (size, stride), (other_size, other_stride) = (
+        (read.columns.modes or ((1, 1),))[-1] for read in (one, other)
+    )
+    near = abs(one.columns.offset - other.columns.offset) < max(stride, other_stride, 1)
+    return near and size * stride == other_size * other_stride

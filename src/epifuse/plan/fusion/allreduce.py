@@ -1,0 +1,114 @@
+"""The kernel of a matmul whose K is split between GPUs. See `kernels/gemm/allreduce.cuh`.
+
+The ranks trade registers, so they all need the same tiles, without asking each other on every
+call. The plan therefore ignores what may differ between them: K, and how the operands lie.
+"""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from epifuse.arch import Gpu
+from epifuse.plan.config import Config
+from epifuse.plan.gemm.smem import SharedLayout
+from epifuse.plan.gemm.spec import Demand, GemmSpec
+from epifuse.plan.gemm.traits import without_sizes
+from epifuse.plan.problem.layout import View, ceil_div
+from epifuse.plan.problem.problem import Problem, Product
+from epifuse.plan.search.fitting import covers_of
+from epifuse.plan.search.planner import Choice, gemm_cycles, plan_gemm
+from epifuse.plan.tile.scheduler import Ranks
+
+MAX_RANKS = 8
+SEAT_BYTES = 256 + 2 * 128 * 1024  # its flags, and two trays for all of a consumer's registers
+SEATS_PER_SM = 3
+_NOMINAL_DEPTH = 2048
+_ENDLESS_BLOCK = 2**30
+# Assumed of NVLink on an H100, and not measured.
+_LINK_BYTES_PER_US, _ROUND_US = 350_000, 4
+
+
+@dataclass(frozen=True)
+class CommonGpu(Gpu):
+    """What every rank's GPU has. Cards of one model differ in how their SMs are grouped."""
+
+    rooms: tuple[int, ...] = ()  # how many clusters of 1, 2 and so on run at once, a CTA to an SM
+
+    def resident_clusters(self, size: int, max_sms: int | None = None, per_sm: int = 1) -> int:
+        usual = super().resident_clusters(size, max_sms, per_sm)
+        return min(usual, self.rooms[size - 1] * per_sm) if size <= len(self.rooms) else usual
+
+
+def prefers_two_shots(ranks: int, sum_bytes: int) -> bool:
+    """Whether the bytes that a second round spares take longer than the round."""
+    spared_bytes = sum_bytes * (ranks - 1) * (ranks - 2) / ranks
+    return spared_bytes / _LINK_BYTES_PER_US > _ROUND_US
+
+
+def with_scales_in_main_loop(problem: Problem) -> Problem:
+    """Each rank has its own, so they cannot wait for the epilogue, even if K is one block."""
+
+    def blocked(view: View) -> View:
+        if view.coding is None or view.coding.scale is None:
+            return view
+        rows, cols = view.coding.block
+        return replace(view, coding=view.coding._replace(block=(rows, cols or _ENDLESS_BLOCK)))
+
+    return _with_operands(problem, blocked, blocked)
+
+
+def plan_for_ranks(problem: Problem, config: Config, gpu: Gpu, ranks: Ranks) -> Choice:
+    nominal = _with_operands(problem, _nominal, _nominal)
+    spec, grid = _with_fixed_owners(nominal, config, gpu)
+    own_demand = without_sizes(_with_operands(problem, _k_major, lambda b: b), config)[-1]
+    spec = _suited(spec, own_demand, grid.slices)
+    spec = replace(spec, schedule=spec.schedule._replace(ranks=ranks))
+    depths = (problem.extent.depths[phase.sources[0]] for phase in spec.demand.phases)
+    # A slice that gets no step sums zeros.
+    steps = (ceil_div(max(k, 1), own.step) for k, own in zip(depths, spec.shapes, strict=True))
+    return Choice(spec, grid._replace(phase_steps=tuple(steps)))
+
+
+def _with_operands(
+    problem: Problem, change_a: Callable[[View], View], change_b: Callable[[View], View]
+) -> Problem:
+    products = (Product(change_a(a), change_b(b)) for a, b in problem.products)
+    return replace(problem, products=tuple(products))
+
+
+def _k_major(operand: View) -> View:
+    return replace(operand, strides=(*operand.batch_strides, _NOMINAL_DEPTH, 1))
+
+
+def _nominal(operand: View) -> View:
+    """Its kernel takes any real one: scales are read one at a time, and the rest may be copied."""
+    unaligned = operand.mapped(lambda view: replace(view, base_aligned=False))
+    return replace(_k_major(unaligned), cols=_NOMINAL_DEPTH)
+
+
+def _with_fixed_owners(problem: Problem, config: Config, gpu: Gpu) -> Choice:
+    """Only a cluster splits K so that the same CTA finishes a tile on every rank."""
+    spec, grid = choice = plan_gemm(problem, config, gpu)
+    if spec.schedule.split in (None, "cluster"):
+        return choice
+    whole, in_clusters = replace(config, split_k=1), replace(config, split_k_mode="cluster")
+    if (config.split_k or 1) > 1:
+        return plan_gemm(problem, in_clusters, gpu)
+    if grid.slices > 1 and grid.tiles <= grid.room:
+        with contextlib.suppress(ValueError):  # the Config may leave no room for a cluster
+            if gemm_cycles(problem, in_clusters, gpu) < gemm_cycles(problem, whole, gpu):
+                return plan_gemm(problem, in_clusters, gpu)
+    return plan_gemm(problem, whole, gpu)
+
+
+def _suited(spec: GemmSpec, demand: Demand, slices: int) -> GemmSpec:
+    """For this rank's own B and scales, if every sum then stays in the same register."""
+    covers = [section.cover for section in spec.sections]
+    same_phases = [own.sources for own in demand.phases] == [p.sources for p in spec.demand.phases]
+    if not same_phases or covers_of(demand, spec.epilogue, spec.tiling) != covers:
+        return spec
+    for stages in range(spec.stages, 1, -1):
+        own = replace(spec, demand=demand, stages=stages)
+        if SharedLayout(own).fits and own.received_bytes(slices) <= stages * own.stage_bytes:
+            return own
+    return spec

@@ -1,0 +1,105 @@
+"""How long a back-to-back kernel will take, in the cycles of `cost.py`.
+
+`tools/fit_pair_model.py` fits the rates to the timings in `tools/timings/`, and scores the picks.
+"""
+
+import math
+from typing import NamedTuple
+
+from epifuse.arch import Gpu
+from epifuse.plan.fusion.b2b import PairSpec
+from epifuse.plan.gemm.spec import GemmSpec
+from epifuse.plan.problem.layout import ceil_div
+from epifuse.plan.search.cost_features import L2_BYTES
+from epifuse.plan.search.cost_model import slowest
+from epifuse.plan.tile.grid import Grid
+from epifuse.plan.tile.tile_shape import BLOCK_ROWS, PANEL, SLAB_ROWS, WARPGROUP_THREADS
+
+
+class PairRates(NamedTuple):
+    """In cycles, unless the name says otherwise."""
+
+    launch: float = 2830
+    overlap_norm: float = 2.65
+    per_tensor_cycle: float = 0.929  # these three add up over the consumers
+    per_issue_slot: float = 0.858
+    per_block: float = 137
+    per_first_tile: float = 72.2  # and these hold up only one
+    per_lone_block: float = 201
+    per_lone_slot: float = 1.56
+    load_latency: float = 713
+    load_bytes_per_cycle: float = 361  # into one SM
+    l2_bytes_per_cycle: float = 5790  # out of L2, to all the SMs
+    memory_cycles_per_ns: float = 1.75
+    clock_droop: float = 0.0523  # in a kernel that runs for many waves
+
+
+PAIR_RATES = PairRates()
+
+
+class _EpilogueLoad(NamedTuple):
+    issue_slots: float  # of a thread
+    blocks: float  # that a warp stages
+    row_bytes: float  # that it reads and writes
+
+
+def pair_cycles(spec: PairSpec, grid: Grid, gpu: Gpu, rates: PairRates = PAIR_RATES) -> float:
+    first, second = spec.first, spec.second
+    first_steps = first.section_ends[-1] * spec.steps
+    second_steps = ceil_div(spec.hidden, spec.fed_cols) * spec.fed_cols // PANEL
+    tensor_cycles = 2 * (first_steps * first.tiling.n + second_steps * second.tiling.n)
+    one, other = _epilogue_load(first), _epilogue_load(second)
+    issue_slots = one.issue_slots + other.issue_slots / grid.across
+    blocks = one.blocks + other.blocks / grid.across
+    together = second.tiling.consumers * (
+        rates.per_tensor_cycle * tensor_cycles
+        + rates.per_issue_slot * issue_slots
+        + rates.per_block * blocks
+    )
+    alone = (
+        tensor_cycles
+        + rates.per_first_tile * first.section_ends[-1]
+        + rates.per_lone_block * blocks
+        + rates.per_lone_slot * issue_slots
+    )
+
+    (a_stages, a_bytes), (b_stages, first_bytes), (_, second_bytes) = spec.rings
+    weight_bytes = first_steps * first_bytes + second_steps * second_bytes
+    loaded_bytes = a_bytes * (spec.steps if spec.holds_a else first_steps)
+    loaded_bytes += weight_bytes * (not spec.resident)
+    stages = a_stages if spec.resident else b_stages if spec.holds_a else min(a_stages, b_stages)
+    latency = rates.load_latency * (spec.steps if spec.resident else first_steps) / (stages - 1)
+
+    matrices = math.prod(grid.batch)
+    row_bytes = spec.steps * a_bytes / second.tiling.m + one.row_bytes + other.row_bytes
+    memory_bytes = matrices * (grid.rows * row_bytes + weight_bytes * (not spec.same_weights))
+    memory_ns = memory_bytes * (memory_bytes > L2_BYTES) / gpu.memory_bytes_per_ns
+
+    waves = ceil_div(grid.units, grid.room)
+    periods = waves + rates.clock_droop * (waves - 1)
+    busy: float = slowest(
+        rates.overlap_norm,
+        periods * together,
+        periods * alone,
+        periods * latency,
+        periods * loaded_bytes / rates.load_bytes_per_cycle,
+        grid.units * loaded_bytes / rates.l2_bytes_per_cycle,
+        memory_ns * rates.memory_cycles_per_ns,
+    )
+    return rates.launch + weight_bytes * spec.resident / rates.load_bytes_per_cycle + busy
+
+
+def _epilogue_load(spec: GemmSpec) -> _EpilogueLoad:
+    """For a consumer's rows, over all the product's tiles."""
+    staged = [
+        (section.cover.tiles * blocks.across, item)
+        for section in spec.sections
+        for blocks in section.blocks
+        for item in (*blocks.sources, *blocks.sinks)
+    ]
+    slots_per_row = sum(section.cover.tiles * section.slots_per_row for section in spec.sections)
+    return _EpilogueLoad(
+        slots_per_row * SLAB_ROWS / WARPGROUP_THREADS,
+        sum(count for count, _ in staged),
+        sum(count * item.size_bytes for count, item in staged) / BLOCK_ROWS,
+    )

@@ -1,0 +1,98 @@
+"""How many registers a Hopper kernel will need."""
+
+import math
+
+from epifuse.ir.analysis import state_bytes
+from epifuse.ir.graph import Node
+from epifuse.plan.epilogue.partition import Reach
+from epifuse.plan.epilogue.sections import Pass, Varies
+from epifuse.plan.epilogue.subtiles import Blocks
+from epifuse.plan.gemm.spec import GemmSpec, TiledSection
+from epifuse.plan.problem.layout import ceil_div
+from epifuse.plan.tile.operand_specs import piece_cols
+from epifuse.plan.tile.tile_shape import SLAB_ROWS, WARPGROUP_THREADS
+
+_ISOLATION_REGISTERS = 28  # that `kernels/sm90/conv_isolation.cuh` takes to compute a sum again
+
+
+def estimate_registers(spec: GemmSpec) -> int:
+    """Of one consumer. The build tests hold it against ptxas."""
+    held = sum(
+        ceil_div(section.vector_length(index, spec.tiling), WARPGROUP_THREADS)
+        for section in spec.sections
+        for index in section.fetched
+    )
+    working = max(_working_registers(s, *pair) for s in spec.sections for pair in s.passes)
+    addressing = 16 + 2 * spec.demand.batch_axes + 2 * len(spec.sections)
+    if spec.schedule.split in ("cluster", "stream"):
+        # ptxas overlaps a rolled loop's long chains until no register is left for a join.
+        rolled = (each for own in spec.sections if not own.unrolled for each in own.blocks)
+        addressing += 4 + max((each.cols**2 // 24 for each in rolled), default=0)
+    phases = range(len(spec.demand.phases))
+    in_epilogue = spec.tiling.accumulator_registers * len(phases) + working
+    sums = math.prod(spec.tiling.wgmma_shape) // 2 * len(phases)
+    in_main_loop = sums + max(_loop_registers(spec, index) for index in phases)
+    return max(in_epilogue, in_main_loop) + addressing + held
+
+
+def _loop_registers(spec: GemmSpec, index: int) -> int:
+    """What a main loop holds besides its sums."""
+    phase, (slabs, cols) = spec.demand.phases[index], spec.tiling.wgmma_shape
+    left, right = (phase.b, phase.a) if spec.tiling.swapped else (phase.a, phase.b)
+    step = spec.shapes[index].step
+    # Each row has an address, and its words: in use, held and ahead.
+    by_row = 2 * slabs * sum(2 + 3 * grid.words(step) for grid in left.grids.values())
+    if phase.decoded:
+        return by_row + 26 * max(slabs, 1 + (step > SLAB_ROWS))
+    if not phase.promotes:
+        return _ISOLATION_REGISTERS if spec.demand.mixes_groups else 0
+    granules = ceil_div(cols, spec.granule(index)) if right.scale else 0
+    held = ceil_div(granules, 8 if granules <= 32 else 32)
+    return piece_cols(spec.tiling) // 2 + by_row + 4 * held + min(granules, 8)
+
+
+def _is_position(node: Node) -> bool:
+    """Whether it differs in every block, unlike a column's place within its byte."""
+    return node.op == "column" and node.columns.last >= node.width - 1
+
+
+def _working_registers(section: TiledSection, each: Pass, blocks: Blocks) -> int:
+    """Beside the accumulator, whose registers come free as an unrolled loop reads them."""
+    nodes, variation = section.epilogue.nodes, section.epilogue.variation
+    values = blocks.cols // 2 if each.run else 2 * blocks.cols
+    columns = sum(variation[index] is Varies.BY_COLUMN for index in each.hoisted)
+    rows = sum(variation[index] is Varies.BY_ROW for index in each.hoisted)
+    # A result takes the place of a fragment of the accumulator.
+    freed = max(sum(nodes[index].op == "acc" for index in each.nodes), 1) if each.run == 2 else 1
+    # Bytes are not packed until they are stored, so they take more room than their size.
+    staged = (
+        item.dtype.itemsize for item in (*blocks.sources, *blocks.sinks[freed:]) for _ in item.nodes
+    )
+    in_staging = {index for item in blocks.sources for index in item.nodes}
+    direct = [nodes[i] for i in each.nodes if nodes[i].op == "input" and i not in in_staging]
+    # The first value that is carried takes the place of the accumulator, if the loop is unrolled.
+    carried = sum(max(nodes[index].dtype.itemsize // 4, 1) for index in each.carried)
+    carried -= section.unrolled and all(nodes[index].op != "acc" for index in each.nodes)
+    states = sum(
+        state_bytes(nodes[task.reduction])
+        // 2
+        * (own.chunk_cols // nodes[task.reduction].group or 1)
+        for other, own in section.passes
+        for task in other.tasks
+        if task.reach and task.reach is not Reach.COLUMN_PART
+    )
+    terms = [nodes[task.node].dtype.itemsize // 4 for task in each.tasks if task.reach]
+    return sum(
+        [
+            values * sum(2 if size == 2 else max(size, 4) for size in staged) // 4,
+            sum(2 * values if node.operands else values // 2 + 12 for node in direct),
+            max(columns - 1, 0) * (values // 2 + 4),
+            2 * rows,
+            max(carried, 0) * blocks.chunk_cols // 2,
+            2 * states,
+            values * max(sum(terms) - 1, 0),
+            max(values, 24) * any(_is_position(nodes[index]) for index in each.nodes),
+            values * (1 - freed if section.unrolled else 1),
+            16 * (each.run != 2 or section.exchanges or any(not s.order for s in blocks.sinks)),
+        ]
+    )

@@ -1,0 +1,137 @@
+"""Where everything lies in a CTA's shared memory.
+
+The stages come first. Then each warp has its staging buffers, and each consumer its vectors. A
+warp is in one section at a time, so the sections all use the same memory for these.
+"""
+
+import itertools
+from collections.abc import Hashable, Sequence
+
+from epifuse.ir.analysis import state_bytes
+from epifuse.plan.epilogue.partition import Reach
+from epifuse.plan.epilogue.subtiles import Staged
+from epifuse.plan.gemm.spec import GemmSpec
+from epifuse.plan.problem.layout import round_up
+from epifuse.plan.tile.tile_shape import (
+    BLOCK_ROWS,
+    LINE_BYTES,
+    PATCH_ROWS,
+    SLAB_ROWS,
+    SWIZZLE_REPEAT_BYTES,
+    WARPGROUP_THREADS,
+    WARPGROUP_WARPS,
+)
+
+SHARED_LIMIT_BYTES = 227 * 1024
+_RESERVED_BYTES = 1024  # that the driver takes for each CTA
+BARRIER_BYTES = 8
+_PATCH_BYTES = PATCH_ROWS * 68 * 4  # a Transposer's
+_MAILBOX_WORDS = 6  # five barriers, and one word for its two letters
+
+
+class SharedLayout:
+    """`offsets` is keyed by (section, pass, Staged), or by (section, node)."""
+
+    def __init__(self, spec: GemmSpec, start: int | None = None) -> None:
+        """It begins at `start`, if what lies before that is not just the spec's own stages."""
+        self._spec = spec
+        self.offsets: dict[Hashable, int] = {}
+        self.load_slot_bytes: dict[tuple[int, int], int] = {}
+        self.load_barriers: dict[tuple[int, int], int] = {}
+        tiling = spec.tiling
+        warps = tiling.consumers * WARPGROUP_WARPS
+
+        stages_bytes = spec.stages * spec.stage_bytes if start is None else start
+        start = round_up(stages_bytes, SWIZZLE_REPEAT_BYTES)
+        self.warp_bytes = self._place_staging(start)
+        start += warps * self.warp_bytes
+        self.consumer_bytes = max(
+            self._place_vectors(index, start) for index in range(len(spec.sections))
+        )
+        self.exchange = start + tiling.consumers * self.consumer_bytes
+        nodes = spec.epilogue.nodes
+        exchanged = [
+            task for s in spec.sections if s.exchanges for task in s.section.tasks(Reach.ROW)
+        ]
+        self.exchange_state_bytes = round_up(
+            max((state_bytes(nodes[t.reduction]) for t in exchanged), default=0), 8
+        )
+
+        self.transposer = (
+            self.exchange + 2 * warps * tiling.cluster_n * BLOCK_ROWS * self.exchange_state_bytes
+        )
+        patches = tiling.consumers * (tiling.swapped + tiling.by_columns)
+        self.total_bytes = self.transposer + patches * _PATCH_BYTES
+        # A swapped tile's last slab may read past the last stage, for sums that nobody uses.
+        overrun_bytes = -tiling.n % SLAB_ROWS * LINE_BYTES * tiling.swapped
+        self.total_bytes = max(self.total_bytes, stages_bytes + overrun_bytes)
+        self.groups = self.total_bytes
+        self.total_bytes += spec.demand.groups.size_bytes if spec.demand.groups else 0
+        self.ring_barriers = self._barriers(2 * spec.stages)
+        self.turn_barriers = self._barriers(2)
+        self.mailbox = self._barriers(_MAILBOX_WORDS * (spec.schedule.scheduler == "dynamic"))
+        self.join_barriers = self._barriers((1 + warps) * (spec.schedule.split == "cluster"))
+        self.exchange_barriers = self._barriers(2 * warps * bool(exchanged))
+        for section, number in self.load_slot_bytes:
+            slots = spec.load_slots(spec.sections[section].blocks[number])
+            self.load_barriers[section, number] = self._barriers(warps * slots)
+
+    @property
+    def fits(self) -> bool:
+        return self._spare_bytes >= 0
+
+    @property
+    def _spare_bytes(self) -> int:
+        share_bytes = (SHARED_LIMIT_BYTES + _RESERVED_BYTES) // self._spec.resident
+        return share_bytes - _RESERVED_BYTES - self.total_bytes
+
+    @property
+    def spare_stages(self) -> int:
+        each_bytes = self._spec.stage_bytes + 2 * BARRIER_BYTES
+        return self._spare_bytes // each_bytes
+
+    def _barriers(self, count: int) -> int:
+        self.total_bytes += count * BARRIER_BYTES
+        return self.total_bytes - count * BARRIER_BYTES
+
+    def _place_staging(self, start: int) -> int:
+        spec = self._spec
+        passes = [
+            ((index, number), blocks)
+            for index, section in enumerate(spec.sections)
+            for number, blocks in enumerate(section.blocks)
+        ]
+        sizes = (
+            item.size_bytes for _, blocks in passes for item in (*blocks.sources, *blocks.sinks)
+        )
+        alignment = min(SWIZZLE_REPEAT_BYTES, max(sizes, default=1))
+
+        def slot(key: tuple[int, int], items: Sequence[Staged], offset: int) -> int:
+            # The sizes are powers of two, so the largest go first and leave the rest aligned.
+            ordered = sorted(items, key=lambda item: -item.size_bytes)
+            ends = list(itertools.accumulate((item.size_bytes for item in ordered), initial=0))
+            self.offsets |= {
+                (*key, item): offset + end for item, end in zip(ordered, ends, strict=False)
+            }
+            return round_up(ends[-1], alignment)
+
+        self.store_slot_bytes = max(slot(key, blocks.sinks, start) for key, blocks in passes)
+        ends = [spec.staging.store_slots * self.store_slot_bytes] * len(spec.sections)
+        for key, blocks in passes:
+            if blocks.sources:
+                self.load_slot_bytes[key] = slot(key, blocks.sources, start + ends[key[0]])
+                ends[key[0]] += spec.load_slots(blocks) * self.load_slot_bytes[key]
+        return max(ends)
+
+    def _place_vectors(self, index: int, start: int) -> int:
+        section, end = self._spec.sections[index], 0
+        nodes = section.epilogue.nodes
+        for node in section.vectors:
+            self.offsets[index, node] = start + end
+            length = round_up(section.vector_length(node, self._spec.tiling), WARPGROUP_THREADS)
+            end += length * nodes[node].dtype.itemsize
+        for each, blocks in section.passes:
+            for task in (task for task in each.tasks if task.reach is Reach.COLUMN_PART):
+                self.offsets[index, task.reduction] = start + end
+                end += WARPGROUP_WARPS * blocks.tile_cols * state_bytes(nodes[task.reduction])
+        return end

@@ -1,0 +1,75 @@
+"""From a narrow operand's Layout to its Coding, and what memory its codes cover."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS
+from epifuse.formats.numerics.packing import row_bytes, swizzled_length
+from epifuse.formats.numerics.recipes import recipe_of
+from epifuse.formats.numerics.scale_blocks import grid_shape, turned, turned_shape
+from epifuse.formats.numerics.sparse import kept_count
+from epifuse.plan.problem.layout import Coding, Layout, View
+
+
+def part_layouts(operand: Layout, layouts: Sequence[Layout]) -> dict[str, tuple[int, Layout]]:
+    """Each part's slot, and its layout as a batch of matrices that is turned as the operand is."""
+    if operand.packing is None:
+        return {}
+    (_, block, swizzled, transposed), found = operand.packing.outline, {}
+    for name, slot in operand.packing.parts:
+        shape, strides = layouts[slot].shape, layouts[slot].strides
+        if not shape:
+            shape, strides = (1, 1), (0, 0)
+        elif name == "perm":
+            shape, strides = (*shape[:-1], 1, shape[-1]), (*strides[:-1], 0, strides[-1])
+        elif name == "scale" and swizzled:
+            shape = grid_shape(turned_shape(operand.shape, transposed), block)
+            strides = (*strides[:-1], swizzled_length(1, shape[-1]), swizzled_length(1, 1))
+        shape, strides = (turned_shape(own, transposed) for own in (shape, strides))
+        found[name] = slot, layouts[slot]._replace(shape=shape, strides=strides)
+    return found
+
+
+def _coding(operand: Layout, is_b: bool) -> Coding:
+    """Without its parts. The block is the outline's, in the View's orientation."""
+    if operand.packing is None:
+        return Coding(ELEMENTS[operand.dtype])
+    format, block, swizzled, transposed = operand.packing.outline
+    recipe, names = recipe_of(format), dict(operand.packing.parts)
+    has_axis = recipe.encoding.bits < 8 or swizzled or "perm" in names
+    sizes = (turned(block) if transposed != is_b else block) or (0, 0)
+    return Coding(recipe.element, sizes, swizzled, has_axis and transposed != is_b)
+
+
+def needs_own_rows(a: Layout) -> bool:
+    """Whether a row of A needs its place in its own matrix, so that no batch can count as rows."""
+    if a.packing is None:
+        return False
+    coding = _coding(a, is_b=False)
+    irregular = coding.swizzled or coding.across or "perm" in dict(a.packing.parts)
+    return irregular or 1 < coding.block[0] < a.shape[-2]
+
+
+def coded(view: View, operand: Layout, parts: Mapping[str, View], is_b: bool) -> View:
+    if not operand.is_narrow:
+        return view
+    coding, rows = _coding(operand, is_b), operand.shape[-1 if is_b else -2]
+    if scale := parts.get("scale"):
+        (block_rows, block_cols), grids = coding.block, [scale, parts.get("zero", scale)]
+        if not any(grid.strides[-2] for grid in grids):
+            block_rows = 0
+        elif not 0 < block_rows < rows:
+            block_rows = 1  # each of the View's rows is a matrix of its own
+        coding = coding._replace(block=(block_rows, block_cols * (scale.cols > 1)))
+    named: dict[str, Any] = dict(parts)
+    return replace(view, coding=coding._replace(**named))
+
+
+def codes_of(view: View) -> View:
+    """The memory of an operand that is packed along its columns, if at all."""
+    if view.coding is None:
+        return view
+    count = kept_count(view.cols) if view.coding.positions else view.cols
+    cols = row_bytes(count, ENCODINGS[view.coding.element].bits) // view.dtype.itemsize
+    return replace(view, cols=cols, coding=None)

@@ -1,0 +1,74 @@
+"""Memory that a call takes besides its results: padded copies, and values between kernels."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+
+from epifuse.plan.problem.addressing import load_obstacle
+from epifuse.plan.problem.layout import Layout, View, dense_strides, round_up
+
+CACHE_LINE_BYTES = 128
+
+
+class Copy(NamedTuple):
+    source: View
+    shape: tuple[int, ...]
+    reason: str
+
+
+class Workspace(NamedTuple):
+    layout: Layout
+    copy: Copy | None = None  # what fills it before the first kernel
+
+
+class Workspaces:
+    """Hands out the slots that follow the call's own tensors."""
+
+    def __init__(self, first_slot: int) -> None:
+        self.first_slot = first_slot
+        self.taken: list[Workspace] = []
+        self._copies: dict[View, View] = {}
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(workspace.layout.span_bytes for workspace in self.taken)
+
+    def take(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        sizes: Sequence[int],
+        axes: Collection[int],
+        cols: int,
+        padded: bool = False,
+    ) -> View:
+        """It changes only along `axes`. Padded rows are fit for TMA."""
+        pitch = (
+            round_up(cols, CACHE_LINE_BYTES // dtype.itemsize if cols > 64 else 16)
+            if padded
+            else cols
+        )
+        shape = (*(size if axis in axes else 1 for axis, size in enumerate(sizes)), pitch)
+        layout = Layout(dtype, shape, dense_strides(shape))
+        self.taken.append(Workspace(layout))
+        strides = tuple(
+            step if size > 1 else 0 for size, step in zip(shape, layout.strides, strict=True)
+        )
+        return View(name, self.first_slot + len(self.taken) - 1, dtype, sizes[-1], cols, strides)
+
+    def addressable(self, view: View, batch: Sequence[int]) -> View:
+        """The view itself if TMA can read it row by row, or else a copy."""
+        obstacle = load_obstacle(view)
+        if obstacle is None:
+            return view
+        if view not in self._copies:
+            # With K = 0, one column of zeros gives the empty sum.
+            sizes, axes = (*batch, view.rows), {*view.axes, len(batch)}
+            copy = self.take(view.name, view.dtype, sizes, axes, max(view.cols, 1), padded=True)
+            layout = self.taken[-1].layout
+            self.taken[-1] = Workspace(
+                layout, Copy(view, (*layout.shape[:-1], view.cols), obstacle)
+            )
+            self._copies[view] = copy
+        return self._copies[view]

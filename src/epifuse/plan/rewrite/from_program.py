@@ -1,0 +1,291 @@
+"""From a Program and the layouts of a call to a Problem, over as few leading axes as possible."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from epifuse.formats.numerics.packing import is_padded
+from epifuse.ir.column_map import Columns, Split
+from epifuse.ir.graph import COLUMNS, LOOKUP, REDUCTIONS, ROWS, Node, Program, Window, is_axis
+from epifuse.ir.passes.grouping import scattered_results
+from epifuse.plan.problem.layout import NO_MEMORY, Layout, View, dense_strides
+from epifuse.plan.problem.problem import MAX_EXTENT, Groups, Problem, Product, Rewriter, Store
+from epifuse.plan.problem.quant_layout import coded, needs_own_rows, part_layouts
+from epifuse.plan.tile.im2col import as_matrices
+
+Roles = Sequence[int | None]
+_Uses = dict[object, tuple[Layout, Roles]]
+
+
+_OWN_ROWS = "a row's place in its matrix"
+
+
+class _Operand(NamedTuple):
+    slot: int
+    part: str  # empty for the operand itself
+
+
+class Bound(NamedTuple):
+    """A Program, and what a plan may assume of a call to it."""
+
+    program: Program
+    layouts: Sequence[Layout]  # of every tensor of the call
+    a_sources: Sequence[int]  # each product's first use of its A
+
+
+def describe(
+    program: Program, rows: tuple[int, ...], layouts: Sequence[Layout], a_sources: Sequence[int]
+) -> Problem:
+    call = Bound(program, layouts, a_sources)
+    if program.grouping is None:
+        return describe_together([call], rows)[0]
+    # The groups are the one batch axis, which is never merged with the rows.
+    rows = (_index_layout(call, 0)[1].shape[0], rows[-1])
+    uses = _uses(call, rows)
+    leading = {key: _leading_strides(*use, len(rows)) for key, use in uses.items()}
+    return _over_axes(call, uses, leading, rows, [_Axis(size, at) for at, size in enumerate(rows)])
+
+
+def _index_layout(call: Bound, index: int) -> tuple[int, Layout]:
+    slot = 2 * len(call.program.widths) + len(call.program.tensors) + index
+    return slot, call.layouts[slot]
+
+
+def _index_view(call: Bound, index: int, name: str, choices: int) -> View:
+    slot, layout = _index_layout(call, index)
+    return View(name, slot, layout.dtype, layout.shape[0], choices, (0, layout.strides[0], 0))
+
+
+def describe_together(calls: Sequence[Bound], rows: tuple[int, ...]) -> list[Problem]:
+    """Over the same axes, so that one kernel can run them all."""
+    calls = [
+        call._replace(layouts=as_matrices(window, rows, call.layouts))
+        if (window := call.program.window)
+        else call
+        for call in calls
+    ]
+    uses = [_uses(call, rows) for call in calls]
+    leading = [{key: _leading_strides(*use, len(rows)) for key, use in own.items()} for own in uses]
+    axes = _merged_axes(rows, [strides for own in leading for strides in own.values()])
+    b_strides = (
+        strides
+        for own in leading
+        for key, strides in own.items()
+        if isinstance(key, _Operand) and key.slot % 2
+    )
+    one_row = rows[-1] == 1 and any(_OWN_ROWS in own for own in uses)
+    if not axes or one_row or any(strides[axes[-1].inner] for strides in b_strides):
+        axes.append(_Axis(1, 0))  # the last axis cannot serve as rows, so each matrix has one
+    if len(axes) == 1:
+        axes.insert(0, _Axis(1, 0))
+    return [_over_axes(*own, rows, axes) for own in zip(calls, uses, leading, strict=True)]
+
+
+def _uses(call: Bound, rows: tuple[int, ...]) -> _Uses:
+    """What is read or written, with the role of each of its dimensions.
+
+    A position, a count and the range of a reduction are tensors too, as far as merging axes goes.
+    """
+    program, layouts, _ = call
+    first_tensor = 2 * len(program.widths)
+    first_output = len(layouts) - len(program.results)
+    uses: _Uses = {}
+    for slot in range(first_tensor):
+        last = (LOOKUP, COLUMNS) if slot % 2 else (-2, COLUMNS)
+        parts = {"": (slot, layouts[slot]), **part_layouts(layouts[slot], layouts)}
+        for part, (_, layout) in parts.items():
+            uses[_Operand(slot, part)] = layout, (*range(-len(layout.shape), -2), *last)
+        if slot % 2 == 0 and needs_own_rows(layouts[slot]):
+            uses[_OWN_ROWS] = Layout(torch.int64, rows[-1:], (1,)), (-2,)
+    for index, result in enumerate(program.results):
+        uses[first_output + index] = (
+            layouts[first_output + index],
+            [min(d, COLUMNS) for d in result.dims],
+        )
+        if result.swizzled:
+            uses[_OWN_ROWS] = Layout(torch.int64, rows[-1:], (1,)), (-2,)
+    per_group = program.grouping.per_group if program.grouping else ()
+    for node in program.nodes:
+        if node.op == "input":
+            groups = (ROWS - 1,) * (node.source in per_group)
+            uses[node] = layouts[first_tensor + node.source], groups + node.axes
+        elif node.op == "row" or node.op in REDUCTIONS:
+            shape = tuple(rows[axis + 1] for axis in node.axes if axis)
+            uses[node] = Layout(torch.int64, shape, dense_strides(shape)), node.axes
+    return uses
+
+
+def _over_axes(
+    call: Bound,
+    uses: _Uses,
+    leading: dict[object, list[int]],
+    rows: tuple[int, ...],
+    axes: Sequence["_Axis"],
+) -> Problem:
+    program, layouts, a_sources = call
+    first_tensor = 2 * len(program.widths)
+    first_output = len(layouts) - len(program.results)
+
+    grouping, scattered_slots = program.grouping, scattered_results(program, rows[-1])
+
+    def viewed(key: object, name: str, slot: int, columns: Columns) -> tuple[View, Columns]:
+        layout, roles = uses[key]
+        cols, col_stride, columns, scattered = _column_strides(name, layout, roles, columns)
+        strides = (*(leading[key][axis.inner] if axis.size > 1 else 0 for axis in axes), col_stride)
+        lookups = tuple(
+            step for step, role in zip(layout.strides, roles, strict=True) if role == LOOKUP
+        )
+        shared = (layout.aligned, 0, layout.by_value, lookups, scattered)
+        return View(name, slot, layout.dtype, axes[-1].size, cols, strides, *shared), columns
+
+    def with_own_rows(view: View, layout: Layout, dim: int, index: View) -> View:
+        """Its rows are those in memory, which may be fewer or more than the product's."""
+        count, stride = index.cols, layout.strides[dim] * (layout.shape[dim] > 1)
+        strides = (*view.batch_strides, stride, view.strides[-1])
+        return replace(view, rows=count, strides=strides, index=index)
+
+    def target(number: int, columns: Columns) -> tuple[View, Columns]:
+        layout = layouts[slot := first_output + number]
+        view, columns = viewed(slot, f"result {number}", slot, columns)
+        if grouping and number in scattered_slots:
+            index = _index_view(call, grouping.scatter, "scatter", layout.shape[0])
+            # Even a lone row of memory is one that the product's rows may choose between.
+            apart = layout._replace(shape=(2,), strides=(layout.strides[0] or 1,))
+            view = replace(with_own_rows(view, apart, 0, index), cleared=True)
+        if layout.swizzled:
+            cleared = view.cleared or is_padded(*layout.shape[-2:])
+            view = replace(view, swizzled_axis=len(axes) - 1, cleared=cleared)
+        return view, columns
+
+    made = Rewriter()
+    for index, node in enumerate(program.nodes):
+        made.moved[index] = _bound(made, node, rows, len(axes), first_tensor, viewed)
+    stores = [
+        Store(made.moved[node], *made.placed(*target(number, columns)))
+        for number, result in enumerate(program.results)
+        for node, columns in result.pieces
+    ]
+
+    def gather(slot: int) -> View | None:
+        if grouping is None or slot % 2 or not grouping.gathers[slot // 2]:
+            return None
+        return _index_view(call, grouping.gathers[slot // 2], "gather", layouts[slot].shape[-2])
+
+    def matrix(key: _Operand, name: str, slot: int) -> View:
+        view, _ = viewed(key, name, slot, Columns())
+        if key.slot % 2 == 0:
+            index = gather(key.slot)
+            return with_own_rows(view, uses[key][0], -2, index) if index else view
+        depth = uses[key][0].shape[-2]
+        strides = (*view.batch_strides, view.strides[-1], view.lookup_strides[0] * (depth > 1))
+        view = replace(view, rows=view.cols, cols=depth, strides=strides, lookup_strides=())
+        return replace(view, block_stride=uses[key][0].block_stride * (depth > 0))
+
+    def operand(name: str, slot: int) -> View:
+        parts = {
+            part: matrix(_Operand(slot, part), f"the {part} of {name}", own)
+            for part, (own, _) in part_layouts(layouts[slot], layouts).items()
+        }
+        whole = replace(matrix(_Operand(slot, ""), name, slot), unfolding=layouts[slot].unfolding)
+        return coded(whole, layouts[slot], parts, slot % 2 == 1)
+
+    a_name, b_name = _operand_names(program.window)
+    products = [
+        Product(
+            operand(f"a[{first}]" if any(a_sources) else a_name, 2 * first),
+            operand(f"b[{source}]" if len(a_sources) > 1 else b_name, 2 * source + 1),
+        )
+        for source, first in enumerate(a_sources)
+    ]
+    groups = None
+    if grouping:
+        length = products[0].a.cols if grouping.along_k else rows[-1]
+        groups = Groups(_index_view(call, 0, "offsets", length), grouping.along_k)
+    return made.problem(stores, tuple(axis.size for axis in axes), products, groups)
+
+
+def _operand_names(window: Window | None) -> tuple[str, str]:
+    return ("x", "grad_output" if window.along_k else "weight") if window else ("a", "b")
+
+
+def _bound(
+    made: Rewriter,
+    node: Node,
+    rows: tuple[int, ...],
+    axis_count: int,
+    first_tensor: int,
+    viewed: Callable[[object, str, int, Columns], tuple[View, Columns]],
+) -> int:
+    if node.op == "input":
+        name, slot = f"the epilogue's tensor {node.source}", first_tensor + node.source
+        return made.read(
+            *viewed(node, name, slot, node.columns), [made.moved[i] for i in node.operands]
+        )
+    if node.op == "size":
+        count = int(np.prod([rows[axis + 1] for axis in node.axes if axis]))
+        return made.size(str(node.axes), count, axis_count + 1)
+    if node.op == "row" or node.op in REDUCTIONS:
+        view, _ = viewed(node, "", NO_MEMORY, Columns())
+        return (
+            made.read(view, Columns())
+            if node.op == "row"
+            else made.copy(node._replace(axes=view.axes))
+        )
+    return made.copy(node)
+
+
+def _leading_strides(layout: Layout, roles: Roles, rank: int) -> list[int]:
+    """The stride on each leading axis, which is 0 where the tensor is broadcast."""
+    strides = [0] * rank
+    for role, size, stride in zip(roles, layout.shape, layout.strides, strict=True):
+        if role and is_axis(role) and size != 1:
+            strides[role + 1] += stride
+    return strides
+
+
+def _column_strides(
+    name: str, layout: Layout, roles: Roles, columns: Columns
+) -> tuple[int, int, Columns, bool]:
+    """How many columns the tensor has, their stride, `columns` in those, and `View.scattered`."""
+    dims = [
+        (size, stride)
+        for role, size, stride in zip(roles, layout.shape, layout.strides, strict=True)
+        if role == COLUMNS and size != 1
+    ]
+    if all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(dims)):
+        return int(np.prod([size for size, _ in dims])), dims[-1][1] if dims else 0, columns, False
+    # No one stride reaches them all, so count in elements.
+    elements = Columns(0, tuple(reversed(dims)))
+    try:
+        return elements.last + 1, 1, Columns.fit(elements.at(columns.array())), True
+    except Split:
+        raise ValueError(
+            f"The epilogue slices {name} across dimensions whose strides, {layout.strides}, do not "
+            "follow on from each other. Pass it with those dimensions last, and contiguous."
+        ) from None
+
+
+class _Axis(NamedTuple):
+    size: int
+    inner: int  # the innermost of the original axes that it covers, whose stride it has
+
+
+def _merged_axes(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> list[_Axis]:
+    """Join neighbouring axes that every tensor steps through evenly, so a batch can become rows."""
+    axes: list[_Axis] = []
+    for dim, size in enumerate(sizes):
+        if size == 1:
+            continue
+        if (
+            axes
+            and axes[-1].size * size <= MAX_EXTENT
+            and all(own[axes[-1].inner] == own[dim] * size for own in strides)
+        ):
+            axes[-1] = _Axis(axes[-1].size * size, dim)
+        else:
+            axes.append(_Axis(size, dim))
+    return axes

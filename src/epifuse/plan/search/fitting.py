@@ -1,0 +1,188 @@
+"""Fit an epilogue to each design: its boxes, its blocks, and its share of shared memory."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from epifuse.ir.analysis import approximated_nodes
+from epifuse.plan.config import Config
+from epifuse.plan.epilogue.b_boxes import Cover, cover
+from epifuse.plan.epilogue.partition import Graph, Reach, partition
+from epifuse.plan.epilogue.sections import Epilogue
+from epifuse.plan.epilogue.subtiles import blocks_of
+from epifuse.plan.gemm.registers import estimate_registers
+from epifuse.plan.gemm.smem import SHARED_LIMIT_BYTES, SharedLayout
+from epifuse.plan.gemm.spec import Demand, GemmSpec, Staging, TiledSection
+from epifuse.plan.problem.addressing import Access
+from epifuse.plan.search.tile_candidates import USUAL, Design, allowed_designs, designs_for
+from epifuse.plan.tile.scheduler import Schedule
+from epifuse.plan.tile.tile_shape import PANEL, Tiling
+
+MAX_SECTIONS = 8
+_USEFUL_STAGES = 16
+# In order of preference, each with the fewest stages that it is worth. A block costs some 350
+# cycles whatever its width, which matters more than a fifth stage.
+_STAGINGS = (
+    *((Staging(cols, 2, 1), stages) for stages in (4, 3, 2) for cols in (64, 32)),
+    (Staging(16, 2, 1), 2),
+    (Staging(16, 1, 1), 2),
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def fitted_specs(
+    graph: Graph,
+    accesses: tuple[Access, ...],
+    demand: Demand,
+    config: Config,
+    usual: tuple[Design, ...],
+    partial_sums: bool,
+) -> list[GemmSpec]:
+    """The kernels that fuse as much as any can. Those that would spill are a last resort.
+
+    `partial_sums` says that the graph only stores slices of the products for a second kernel.
+    """
+    for epilogue in epilogues_of(graph, accesses):
+        if len(epilogue.sections) > MAX_SECTIONS:
+            continue
+        designs = allowed_designs(config, designs_for(epilogue, usual, demand))
+        designs = [design for design in designs if (design.split == "global") == partial_sums]
+        if demand.groups:
+            designs = [design for design in designs if design.split != "stream"]
+        if not designs:
+            break
+        if demand.batch_invariant:
+            designs = _of_one_width(demand, epilogue, designs)
+        specs = [spec for design in designs if (spec := _fit(demand, epilogue, design, config))]
+        if specs:
+            return [s for s in specs if not _spills(s)] or [min(specs, key=_excess_registers)]
+    return []
+
+
+def epilogues_of(graph: Graph, accesses: tuple[Access, ...]) -> Iterator[Epilogue]:
+    """From the one that fuses the most to the one that only stores the products."""
+    approximated = approximated_nodes(graph.nodes, tuple(store.node for store in graph.stores))
+    reason = "the columns that it combines, or its buffers, do not fit in a tile"
+    everything = {index: reason for index, node in enumerate(graph.nodes) if node.op == "acc"}
+    for whole_rows, seeds in ((True, {}), (False, {}), (False, everything)):
+        made = partition(graph, whole_rows, seeds)
+        yield Epilogue(
+            made, accesses + (Access(),) * len(made.spills), graph.row_axis, approximated
+        )
+
+
+def _of_one_width(demand: Demand, epilogue: Epilogue, designs: list[Design]) -> list[Design]:
+    """A row's reduction is ordered by the tiles' widths, so only the columns may decide those."""
+    if not epilogue.reduces_along_rows:
+        return designs
+    feasible = [design for design in designs if covers_of(demand, epilogue, design.tiling)]
+
+    def width(design: Design) -> tuple[int, ...]:
+        tiling = design.tiling
+        return abs(tiling.n - 128), tiling.n, *tiling.team
+
+    chosen = min(map(width, feasible), default=None)
+    return [design for design in feasible if width(design) == chosen]
+
+
+def _excess_registers(spec: GemmSpec) -> int:
+    return estimate_registers(spec) - spec.register_limit
+
+
+def _spills(spec: GemmSpec) -> bool:
+    return _excess_registers(spec) > 0
+
+
+def covers_of(demand: Demand, epilogue: Epilogue, tiling: Tiling) -> list[Cover] | None:
+    if not tiling.has_room_for(len(demand.phases)):
+        return None
+    covers = []
+    for section in epilogue.sections:
+        found = cover(epilogue, section, demand.phases, tiling)
+        reach_tiles = tiling.cluster_n if tiling.cluster_m == 1 else 1
+        if found is None or (section.tasks(Reach.ROW) and found.tiles > reach_tiles):
+            return None
+        covers.append(found)
+    return covers
+
+
+def tiled_sections(
+    epilogue: Epilogue, covers: list[Cover], block_cols: int
+) -> tuple[TiledSection, ...]:
+    pairs = zip(epilogue.sections, covers, strict=True)
+    return tuple(
+        TiledSection(epilogue, *pair, blocks_of(epilogue, *pair, block_cols)) for pair in pairs
+    )
+
+
+def _fit(demand: Demand, epilogue: Epilogue, design: Design, config: Config) -> GemmSpec | None:
+    """Share out shared memory: the operands' stages first, then the epilogue's buffers."""
+    tiling, schedule = design.tiling, Schedule.of(*design, config, demand.groups_rows)
+    tiling = tiling.sharing_columns() if demand.swapped else tiling
+    covers = covers_of(demand, epilogue, tiling)
+    if covers is None or _splits_a_panel(demand, tiling) or _mixes_bundles(demand, tiling, covers):
+        return None
+
+    @functools.cache
+    def tiled(cols: int) -> tuple[TiledSection, ...]:
+        return tiled_sections(epilogue, covers, cols)
+
+    for staging, fewest_stages in _STAGINGS:
+        stages = config.stages or fewest_stages
+        spec = GemmSpec(demand, tiling, schedule, stages, staging, tiled(staging.block_cols))
+        if spec.exchanges and design.split == "stream":
+            return None  # the parts of a row might end up in different clusters
+        if (staging.block_cols == 16 or not _spills(spec)) and (shared := SharedLayout(spec)).fits:
+            stages = config.stages or min(stages + shared.spare_stages, _USEFUL_STAGES)
+            return _with_spare_buffers(replace(spec, stages=stages))
+    return None
+
+
+def _with_spare_buffers(spec: GemmSpec) -> GemmSpec:
+    for loads, stores in ((8, 4), (4, 4), (4, 2), (3, 2), (2, 2)):
+        roomier = replace(spec, staging=Staging(spec.staging.block_cols, loads, stores))
+        if SharedLayout(roomier).fits:
+            return roomier
+    return spec
+
+
+def _mixes_bundles(demand: Demand, tiling: Tiling, covers: list[Cover]) -> bool:
+    """Whether some columns that share a tile's A need different channels of it."""
+    cols = demand.bundle_cols
+    return bool(cols) and (
+        tiling.cluster_n > 1 or not all(_keeps_to_bundles(own, cols) for own in covers)
+    )
+
+
+def _keeps_to_bundles(cover: Cover, bundle_cols: int) -> bool:
+    box, *others = cover.boxes
+    starts = (box.start + tile * box.step for tile in range(cover.tiles))
+    return not others and all(
+        start // bundle_cols == (min(start + box.width, box.end) - 1) // bundle_cols
+        for start in starts
+    )
+
+
+def _splits_a_panel(demand: Demand, tiling: Tiling) -> bool:
+    if demand.unfolds and not demand.phases[0].a_k_major and tiling.m % PANEL:
+        return True  # each panel has a tap of its own
+    in_panels = not all(phase.a_k_major for phase in demand.phases)
+    in_panels &= not tiling.by_columns
+    return in_panels and tiling.consumers_per_tile > 1 and tiling.consumer_rows % PANEL > 0
+
+
+def misfit_reason(demand: Demand, config: Config) -> str:
+    """Why no design fits."""
+    if all(_splits_a_panel(demand, own.tiling) for own in allowed_designs(config, USUAL)):
+        return (
+            f"A is MN-major, so each consumer that shares a tile needs a multiple of {PANEL} rows"
+        )
+    if demand.bundle_cols and (config.tile or config.cluster):
+        return (
+            f"each {demand.bundle_cols} columns read their own groups' channels, so a tile's width "
+            "must divide that, and no CTAs can share A"
+        )
+    return (
+        f"its stages need more than the {SHARED_LIMIT_BYTES:,} bytes of shared memory that a CTA "
+        "has, or its accumulators more than its registers. Use a smaller tile or fewer stages"
+    )

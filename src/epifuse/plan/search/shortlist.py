@@ -1,0 +1,81 @@
+"""The few kernels that serve one layer at every M, so that a changing M seldom compiles."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from epifuse.arch import Gpu
+from epifuse.plan.config import Config
+from epifuse.plan.gemm.spec import GemmSpec
+from epifuse.plan.problem.problem import Extent
+from epifuse.plan.search.cost_features import loads_of
+from epifuse.plan.search.cost_model import estimate_cycles
+from epifuse.plan.search.split_k import slicings
+from epifuse.plan.tile.tile_shape import SLAB_ROWS, Tiling
+
+_SUMMING_KERNELS = 2  # that follow a "global" split: for few slices, and for many
+_AVERSION = 3  # one M that loses much is worse than several that lose a little
+_LEAST_GAIN = 0.03
+_MOST_WAVES = 3
+_TILE_TO_GROUP_ROWS, _LOWEST_TILE_ROWS = 4, 16
+_SMALL_TILE_ELEMENTS = 128 * 96
+
+
+def shortlist(
+    specs: Sequence[GemmSpec],
+    samples: Sequence[Extent],
+    compilations: int,
+    config: Config,
+    gpu: Gpu,
+    kept: Sequence[GemmSpec] = (),
+) -> list[GemmSpec]:
+    """Add whichever kernel helps the samples most, while there is room for it."""
+    summed = np.array([spec.schedule.split == "global" for spec in specs])
+    if len(specs) + _SUMMING_KERNELS * summed.any() <= compilations:
+        return list(specs)
+    cycles = _cycles(specs, samples, config, gpu)
+    cycles = cycles[:, np.isfinite(cycles).any(0)]
+    losses = np.minimum(cycles / cycles.min(0), 4) ** _AVERSION
+    designs = {(spec.tiling, spec.schedule) for spec in kept}
+    chosen = [i for i, spec in enumerate(specs) if (spec.tiling, spec.schedule) in designs]
+    while True:
+        now = losses[chosen].min(0, initial=5**_AVERSION)
+        costs = 1 + _SUMMING_KERNELS * (summed & ~summed[chosen].any())
+        room = compilations - len(chosen) - _SUMMING_KERNELS * summed[chosen].any()
+        gains = (now - np.minimum(now, losses)).sum(1) * (costs <= room)
+        if gains.max() < _LEAST_GAIN:
+            return [specs[index] for index in sorted(chosen)] or list(specs)
+        chosen.append(int((gains / costs).argmax()))
+
+
+def _cycles(
+    specs: Sequence[GemmSpec], samples: Sequence[Extent], config: Config, gpu: Gpu
+) -> np.ndarray:
+    """By kernel and sample, each with its best way to slice K."""
+    loads, rows, cols = [], [], []
+    for row, spec in enumerate(specs):
+        launches = [
+            (extent, grid)
+            for extent in samples
+            if _suits(spec.tiling, extent, gpu) and suits_groups(spec.tiling, extent)
+            for grid in slicings(extent, spec, config, gpu)
+        ]
+        loads += loads_of(spec, launches, gpu)
+        rows += [row] * len(launches)
+        cols += [samples.index(extent) for extent, _ in launches]
+    cycles = np.full((len(specs), len(samples)), np.inf)
+    np.minimum.at(cycles, (np.array(rows, int), np.array(cols, int)), estimate_cycles(loads))
+    return cycles
+
+
+def _suits(tiling: Tiling, extent: Extent, gpu: Gpu) -> bool:
+    """Whether it is worth an estimate: neither far too tall, nor small and in many waves."""
+    least_elements = min(_SMALL_TILE_ELEMENTS, extent.elements / gpu.sm_count / _MOST_WAVES)
+    too_small = extent.m > tiling.m and tiling.m * tiling.n < least_elements
+    return not too_small and tiling.m * tiling.cluster_m <= max(1.6 * extent.m, SLAB_ROWS)
+
+
+def suits_groups(tiling: Tiling, extent: Extent) -> bool:
+    """Where memory bounds every tile, the estimates are too close to tell that low ones win."""
+    tallest = max(_TILE_TO_GROUP_ROWS * extent.m, _LOWEST_TILE_ROWS)
+    return not extent.grouped_rows or tiling.m <= tallest

@@ -1,0 +1,186 @@
+"""What the routes that have a Hopper kernel share: what runs around it, and their account of it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from epifuse.arch import Gpu
+from epifuse.codegen.kernel_source import KernelSource, Param, operand_name, part_name
+from epifuse.ir.graph import REDUCTIONS
+from epifuse.plan.config import Config
+from epifuse.plan.epilogue.partition import Reach, leaves
+from epifuse.plan.gemm.spec import GemmSpec
+from epifuse.plan.problem.addressing import MAP_BATCH_AXES, along_memory, store_obstacle
+from epifuse.plan.problem.groups import Labelling
+from epifuse.plan.problem.layout import View
+from epifuse.plan.problem.problem import Problem, Product
+from epifuse.plan.problem.workspace import Workspaces
+from epifuse.plan.rewrite.dequantize import Expansion
+from epifuse.plan.rewrite.pre_post_kernels import Handover
+from epifuse.plan.standalone.planner import Sweep
+from epifuse.plan.tile.grid import Grid
+from epifuse.routes.bind.params import (
+    argument,
+    expansion_step,
+    group_check_steps,
+    labelling_step,
+    named_views,
+    sweep_step,
+)
+from epifuse.routes.bind.report import Plan, Runner
+from epifuse.routes.bind.steps import (
+    KernelStep,
+    Start,
+    Step,
+    plan_steps,
+    runner,
+    slots_of,
+    sources_of,
+)
+from epifuse.routes.bind.tma_descriptors import Mapped
+from epifuse.runtime.arguments import Argument
+
+
+@dataclass(frozen=True)
+class Part:
+    """One product of the kernel, and the fields that it fills."""
+
+    spec: GemmSpec
+    params: Sequence[Param]
+    handover: Handover
+    maps: Mapping[str, Mapped]
+    products: Sequence[Product] = ()  # if the main loop may read them or their parts directly
+    group_views: Mapping[str, View] = field(default_factory=dict)
+
+    def arguments(
+        self, grid: Grid, outer_index: tuple[int, ...], schedule: Mapping[str, Argument]
+    ) -> dict[str, Argument]:
+        named = named_views(self.handover.views, self.handover.partials) | {**self.group_views}
+        for source, product in enumerate(self.products):
+            for side, operand in zip("ab", product, strict=True):
+                named[operand_name(side, source)] = operand
+                named |= {part_name(side, source, n): own for n, own in operand.parts.items()}
+        views = {key: view.at_outer_index(outer_index) for key, view in named.items()}
+        batch = (views["offsets"].rows,) if self.group_views else grid.batch
+        return {
+            param.name: self.maps[param.name].argument(batch, outer_index)
+            if param.name in self.maps
+            else argument(param, views, schedule)
+            for param in self.params
+        }
+
+    @property
+    def written_views(self) -> list[View]:
+        stores = (task.store for task in self.spec.epilogue.partition.tasks if task.store)
+        stored = [self.handover.views[store.view] for store in stores]
+        return [*stored, *self.handover.partials.values()]
+
+    def notes(self) -> Iterator[str]:
+        nodes, late_stores = self.spec.epilogue.nodes, self.spec.epilogue.partition.late_stores
+        for section in self.spec.sections:
+            for sink in (
+                sink for blocks in section.blocks for sink in blocks.sinks if not sink.order
+            ):
+                view = self.handover.views[sink.view]
+                obstacle = (
+                    store_obstacle(along_memory(view)) or "its columns are written in short runs"
+                )
+                yield f"{view.name} is written without TMA, which is slower, because {obstacle}."
+            if section.section.tasks(Reach.ROW_PART):
+                yield "A row is wider than a cluster, so one more kernel finishes its reduction."
+            if section.section.tasks(Reach.COLUMN_PART, Reach.TOTAL_PART):
+                yield "A reduction over rows spans tiles, so one more kernel joins their parts."
+        if any(
+            not leaves(nodes, store.node, "acc") + leaves(nodes, store.node, "pick")
+            for store in late_stores
+            if not self.handover.views[store.view].asserts
+        ):
+            yield "Results that do not depend on the product are written by a later kernel."
+        for reason in self.spec.epilogue.partition.reasons:
+            yield f"Part of the epilogue runs in a later kernel, because {reason}."
+
+
+class KernelRoute:
+    """A subclass plans the kernel, and sets these."""
+
+    gpu: Gpu
+    workspaces: Workspaces
+    source: KernelSource
+    grid: Grid
+    problems: Sequence[Problem]
+    parts: Sequence[Part]
+    schedule: Mapping[str, Argument]
+    outer: tuple[int, ...]  # the batch axes that the host loops over
+    scratch_views: Sequence[View] = ()  # that the GEMM kernel writes and then reads itself
+    expansions: Sequence[Expansion] = ()
+    labellings: Sequence[Labelling] = ()
+    before: list[Sweep]
+    after: list[Sweep]
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        kernels = [
+            *group_check_steps(self.problems[0], self.gpu),
+            *map(expansion_step, self.expansions),
+            *(labelling_step(labelling, self.gpu) for labelling in self.labellings),
+            *(sweep_step(sweep, self.gpu) for sweep in self.before),
+            self._gemm_step(),
+            *(sweep_step(sweep, self.gpu) for sweep in self.after),
+        ]
+        return plan_steps(kernels, self.workspaces, self._views)
+
+    @property
+    def sources(self) -> list[KernelSource]:
+        return sources_of(self.steps)
+
+    def _summary(self) -> str:
+        """What `explain` says of the GEMM kernel."""
+        raise NotImplementedError
+
+    def _gemm_step(self) -> KernelStep:
+        cluster_ctas = self.source.cluster * self.grid.teams_per_cluster
+        starts = [
+            Start(self.source, self.grid.clusters, self._arguments(index), cluster_ctas)
+            for index in itertools.product(*map(range, self.outer))
+        ]
+        written = [view for part in self.parts for view in part.written_views]
+        summary = f"{self._summary()}, {self.source.shared_bytes:,} bytes of shared memory"
+        return KernelStep(summary, starts, slots_of([*written, *self.scratch_views]))
+
+    def _plan(self, config: Config) -> Plan:
+        copies = [copy for _, copy in self.workspaces.taken if copy]
+        copied = (f"{copy.source.name} is copied first, because {copy.reason}." for copy in copies)
+        every_note = tuple(dict.fromkeys([*copied, *self._notes()]))
+        kernels = tuple(step.kernel for step in self.steps)
+        return Plan("hopper", kernels, config, self.workspaces.total_bytes, every_note)
+
+    def _notes(self) -> Iterator[str]:
+        for own in self.expansions:
+            yield f"The product cannot take {own.name} as it is, so a kernel expands it first."
+        if any(node.op in REDUCTIONS for own in self.before for node in own.problem.nodes):
+            yield "A reduction of an argument alone runs in a kernel before the product."
+        for part in self.parts:
+            yield from part.notes()
+        if self.outer:
+            yield (
+                f"The kernel is launched {math.prod(self.outer)} times, because more than "
+                f"{MAP_BATCH_AXES} batch axes cannot be merged."
+            )
+
+    def bind(self, device: torch.device) -> Runner:
+        return runner(self.steps, self.workspaces, self._views, device)
+
+    @property
+    def _views(self) -> list[View]:
+        return [view for problem in self.problems for view in problem.views]
+
+    def _arguments(self, outer_index: tuple[int, ...]) -> dict[str, Argument]:
+        return {
+            name: value
+            for part in self.parts
+            for name, value in part.arguments(self.grid, outer_index, self.schedule).items()
+        }

@@ -1,0 +1,139 @@
+"""One fused kernel, with whatever copies and sweeps the epilogue needs around it."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from epifuse.arch import Gpu
+from epifuse.codegen.gemm.kernel import generate_gemm
+from epifuse.formats.numerics.dtypes import dtype_name
+from epifuse.plan.config import Config
+from epifuse.plan.fusion.hazards import conflicts, gemm_touches, sweep_touches
+from epifuse.plan.problem.addressing import MAP_BATCH_AXES
+from epifuse.plan.problem.groups import RowLabels
+from epifuse.plan.problem.problem import Problem
+from epifuse.plan.problem.workspace import Workspaces
+from epifuse.plan.rewrite.merge_conv_groups import bundled
+from epifuse.plan.rewrite.pre_post_kernels import (
+    after_partial_products,
+    ahead_of_product,
+    hand_over,
+    partial_products,
+)
+from epifuse.plan.rewrite.quantized_operands import lowered
+from epifuse.plan.search.planner import Choice, plan_gemm, rivals
+from epifuse.plan.standalone.planner import Sweep, plan_sweeps
+from epifuse.plan.tile.im2col import grouped_layout_words, unfolding_words
+from epifuse.plan.tile.operand_specs import PROMOTED_STEP
+from epifuse.routes.bind.fused_base import KernelRoute, Part
+from epifuse.routes.bind.params import view_slot
+from epifuse.routes.bind.report import Plan
+from epifuse.routes.bind.tma_descriptors import group_views, tensor_maps
+from epifuse.runtime.arguments import Argument, Counters
+
+
+class HopperRoute(KernelRoute):
+    def __init__(self, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int) -> None:
+        self.gpu, self.workspaces = gpu, Workspaces(first_free_slot)
+        self.config = config
+        problem, self.expansions = lowered(problem, self.workspaces, config)
+        problem, spreading, keeping = self._bundled = bundled(problem, self.workspaces)
+        first, self.problem = ahead_of_product(problem, self.workspaces)
+        labels = RowLabels(self.problem, self.workspaces)
+        self.before = self._sweeps(*spreading, labels.ungrouped(first))
+        self.spec, self.grid = self.choice = self._choose()
+        self.source = generate_gemm(self.spec)
+        self.gemm, rest = self.problem, None
+        if self.spec.schedule.split == "global":
+            self.gemm = partial_products(self.problem, self.grid.slices, self.workspaces)
+            rest = after_partial_products(self.problem, self.gemm)
+        self.handover = hand_over(self.gemm, self.spec, self.workspaces)
+        rest = labels.ungrouped(rest or self.handover.rest)
+        self.after, self.labellings = self._sweeps(rest, *keeping), labels.planned
+        self.outer = self.gemm.batch[:-MAP_BATCH_AXES]
+        self.meetings = self.grid.meetings * self.spec.tiling.cluster
+        self.meetings *= self.spec.tiling.consumers_per_tile
+        counts = self.meetings or self.spec.schedule.scheduler == "dynamic"
+        self.schedule = {
+            "grid": self.grid.words(),
+            "counters": Counters(1 + self.meetings if counts else 0),
+            "partials": self._partials(),
+            "unfolding": unfolding_words(self.gemm.products[0].a),
+            "grouped_layout": grouped_layout_words(*self.gemm.products[0]),
+        }
+        params = self.source.params.params
+        maps = tensor_maps(params, self.gemm, self.spec, self.handover.views, self.workspaces)
+        self.problems = [self.problem, *keeping]
+        indexed = group_views(self.gemm, self.spec, self.workspaces)
+        self.parts = [Part(self.spec, params, self.handover, maps, self.gemm.products, indexed)]
+
+    @property
+    def conflicts(self) -> frozenset[tuple[int, int]]:
+        touches = [*gemm_touches(0, self.spec, self.handover.views)]
+        for kernel, sweep in enumerate(self.after, 1):
+            touches += sweep_touches(kernel, sweep)
+        return conflicts(touches)
+
+    def rivals(self) -> list[Config]:
+        """Whole configs that the caller's allows and that are worth timing, this plan's first."""
+        return rivals(self.problem, self.config, self.gpu)
+
+    def _choose(self) -> Choice:
+        return plan_gemm(self.problem, self.config, self.gpu)
+
+    def _sweeps(self, *problems: Problem) -> list[Sweep]:
+        return [own for part in problems for own in plan_sweeps(part, self.workspaces, self.config)]
+
+    def _partials(self) -> Argument:
+        """Where the first consumer to reach each meeting leaves its sums."""
+        if not self.meetings:
+            return 0
+        count = self.meetings * self.spec.sum_bytes // torch.float32.itemsize
+        self.scratch_views = [self.workspaces.take("partial sums", torch.float32, [1], (), count)]
+        return view_slot(self.scratch_views[0])
+
+    def plan(self) -> Plan:
+        return self._plan(self.choice.config(self.config, self.gpu))
+
+    def _summary(self) -> str:
+        problem, spec = self.problem, self.spec
+        matrices, phase = math.prod(problem.batch), spec.demand.phases[0]
+        sizes = " and ".join(f"{problem.m} x {b.rows} x {b.cols}" for _, b in problem.products)
+        a_major, b_major = (
+            "K-major" if k_major else "MN-major" for k_major in (phase.a_k_major, phase.b_k_major)
+        )
+        b_major = "K-blocked" if spec.demand.block_lines[0] else b_major
+        if phase.a.bits < 16 or phase.b.bits < 16 or phase.b.sparse:
+            a_major, b_major = (
+                f"{'2:4 ' * feed.sparse}{feed.element} {major}"
+                for feed, major in ((phase.a, a_major), (phase.b, b_major))
+            )
+        a_major += " and gathered" * spec.demand.gathers
+        a_major += " and unfolded by TMA" * spec.demand.unfolds
+        if problem.groups:
+            sizes += f" in {matrices} groups" + " along K" * problem.groups.along_k
+        elif matrices > 1:
+            sizes = f"{matrices} of {sizes}"
+        return f"{sizes}, A {a_major}, B {b_major}, {self._work()}"
+
+    def _work(self) -> str:
+        grid, team, split = self.grid, self.spec.tiling.cluster, self.spec.schedule.split
+        tiles = grid.tiles * team // (grid.slices if split == "global" else 1)
+        sliced = f", the last {grid.tail_tiles * team}" * bool(grid.tail_tiles)
+        sliced += f" in {grid.slices} slices of K" * (grid.slices > 1)
+        ctas = grid.clusters * grid.teams_per_cluster * team
+        return f"{'about ' * self.problem.groups_rows}{tiles:,} tiles{sliced}, on {ctas:,} CTAs"
+
+    def _notes(self) -> Iterator[str]:
+        if self.spec.demand.dtype is torch.float32:
+            yield "The operands are rounded to TF32, as PyTorch's precision setting allows."
+        for phase in self.spec.demand.phases:
+            if feed := phase.decoded:
+                yield f"{feed.element} is decoded in registers, to {dtype_name(phase.dtype)}."
+            if phase.promotes:
+                yield f"The sum of every {PROMOTED_STEP} along K is added to the rest in fp32."
+        if self.spec.schedule.split == "global":
+            yield "A second kernel sums the slices of K, and runs the epilogue."
+        yield from self._bundled.notes()
+        yield from super()._notes()

@@ -1,0 +1,60 @@
+"""The Hopper kernel, with the sums of several GPUs joined ahead of its epilogue."""
+
+import hashlib
+from typing import NamedTuple
+
+from epifuse.arch import Gpu
+from epifuse.plan.config import Config
+from epifuse.plan.fusion.allreduce import plan_for_ranks, with_scales_in_main_loop
+from epifuse.plan.problem.problem import Problem
+from epifuse.plan.problem.workspace import Workspaces
+from epifuse.plan.rewrite.quantized_operands import lowered
+from epifuse.plan.search.planner import Choice
+from epifuse.plan.tile.scheduler import Ranks
+from epifuse.routes.fused import HopperRoute
+
+
+class Peers(NamedTuple):
+    """The group, as one rank's kernel reaches it."""
+
+    gpu: Gpu
+    rank: int
+    seats: tuple[int, ...]  # the address of each rank's, which were zeros at first
+    faults: int  # the address of an int32 for each rank, in pinned memory
+
+
+def digest(*facts: object) -> bytes:
+    """The same in every process."""
+    return hashlib.blake2b(repr(facts).encode(), digest_size=8).digest()
+
+
+class RankRoute(HopperRoute):
+    def __init__(
+        self,
+        problem: Problem,
+        config: Config,
+        first_free_slot: int,
+        peers: Peers,
+        two_shot: bool,
+        timeout_s: float,
+    ) -> None:
+        problem, self._ranks = with_scales_in_main_loop(problem), Ranks(len(peers.seats), two_shot)
+        plain, _ = lowered(problem, Workspaces(first_free_slot), config)
+        assert len(plain.views) == len(problem.views), "A rank's scale would apply to every sum."
+        super().__init__(problem, peers.gpu, config, first_free_slot)
+        rank_and_call = peers.rank | int.from_bytes(self.agreement[:4]) << 32
+        words = *peers.seats, peers.faults, round(timeout_s * 1e9), rank_and_call
+        self.schedule = {**self.schedule, "peers": words}
+
+    def _choose(self) -> Choice:
+        return plan_for_ranks(self.problem, self.config, self.gpu, self._ranks)
+
+    @property
+    def agreement(self) -> bytes:
+        """Of all that decides which sum a register holds, and what becomes of it."""
+        spec, (problem,) = self.spec, self.problems
+        return digest(
+            *(problem.nodes, problem.stores, problem.sizes, problem.extent.n),
+            *(spec.tiling, spec.schedule, self.grid.slices, self.grid.clusters),
+            *((section.cover, section.blocks) for section in spec.sections),
+        )

@@ -1,0 +1,114 @@
+"""One kernel for two products, whose intermediate never reaches memory."""
+
+import math
+from collections.abc import Sequence
+
+from epifuse.arch import Gpu
+from epifuse.codegen.gemm.b2b import generate_pair
+from epifuse.plan.config import Config
+from epifuse.plan.fusion.b2b import Declined
+from epifuse.plan.fusion.b2b_planner import may_win, pair_choices, wins
+from epifuse.plan.problem.addressing import MAP_BATCH_AXES
+from epifuse.plan.problem.workspace import Workspaces
+from epifuse.plan.rewrite.from_program import Bound, describe, describe_together
+from epifuse.plan.rewrite.index_checks import with_index_checks
+from epifuse.plan.rewrite.pre_post_kernels import ahead_of_product, hand_over
+from epifuse.plan.standalone.planner import plan_sweeps
+from epifuse.plan.tile.im2col import unfolding_words, window_obstacle
+from epifuse.routes.bind.fused_base import KernelRoute, Part
+from epifuse.routes.bind.report import Plan
+from epifuse.routes.bind.tma_descriptors import tensor_maps
+from epifuse.runtime.arguments import Argument, Counters
+
+
+def pair_route(
+    first: Bound, second: Bound, rows: Sequence[tuple[int, ...]], gpu: Gpu, config: Config
+) -> "PairRoute | None":
+    """`rows` has each call's leading sizes. None means that separate kernels should run."""
+    if 0 in (*rows[0], *rows[1], *first.program.widths, *second.program.widths):
+        return None
+    if not (config.back_to_back or may_win(second.program.widths, config)):
+        return None
+    try:
+        _check_windows(first, second)
+        if rows[0] != rows[1]:
+            raise Declined("the second stage has batch axes that the first does not")
+        route = PairRoute(first, second, rows[0], gpu, config)
+    except Declined as reason:
+        if config.back_to_back:
+            raise ValueError(
+                f"{config} is impossible with these stages: {reason}. Leave `back_to_back` out to "
+                "run them as separate kernels."
+            ) from None
+        return None
+    if config.back_to_back:
+        return route
+    separate = [describe(own.program, rows[0], *own[1:]) for own in (first, second)]
+    alone = not (route.before or route.after)
+    return route if alone and wins(route.choice, separate, config, gpu) else None
+
+
+def _check_windows(first: Bound, second: Bound) -> None:
+    if second.program.window:
+        raise Declined("the second convolution must be 1x1, with no stride, padding or groups")
+    if window := first.program.window:
+        if window.groups > 1:
+            raise Declined("the first convolution has groups, which read different channels")
+        if obstacle := window_obstacle(window, first.layouts[0]):
+            raise Declined(obstacle)
+
+
+class PairRoute(KernelRoute):
+    """Its runner takes the first call's tensors, then the second's, and likewise their numbers.
+
+    Of the first call's numbers, it takes only `first_numbers`.
+    """
+
+    conflicts: frozenset[tuple[int, int]] = frozenset()  # its results are always new
+
+    def __init__(
+        self, first: Bound, second: Bound, rows: tuple[int, ...], gpu: Gpu, config: Config
+    ) -> None:
+        self.gpu, self.config = gpu, config
+        self.workspaces = Workspaces(len(first.layouts) + len(second.layouts))
+        numbers = (node.source + 1 for _, node in first.program.find("number"))
+        self.first_numbers = max(numbers, default=0)
+        one, other = describe_together([first, second], rows)
+        self.before, problems = [], []
+        for whole in (
+            one.shifted(0, 0, "the first stage"),
+            other.shifted(len(first.layouts), self.first_numbers, "the second stage"),
+        ):
+            ahead, problem = ahead_of_product(with_index_checks(whole, config), self.workspaces)
+            self.before += plan_sweeps(ahead, self.workspaces, config)
+            problems.append(problem)
+
+        self.fed_slot = len(first.layouts) - len(first.program.results)
+        self.choice = pair_choices(problems[0], problems[1], self.fed_slot, config, gpu)[0]
+        self.spec, self.grid, _ = self.choice
+        self.source, params = generate_pair(self.spec)
+        self.outer = one.batch[:-MAP_BATCH_AXES]
+        self.schedule: dict[str, Argument] = {"grid": self.grid.words(), "counters": Counters(1)}
+        self.schedule["first_unfolding"] = unfolding_words(one.products[0].a)
+        self.after, parts = [], []
+        specs = self.spec.first, self.spec.second
+        for problem, spec, own in zip(problems, specs, params, strict=True):
+            handover = hand_over(problem, spec, self.workspaces)
+            self.after += plan_sweeps(handover.rest, self.workspaces, config)
+            maps = tensor_maps(own.params, problem, spec, handover.views, self.workspaces)
+            parts.append(Part(spec, own.params, handover, maps))
+        self.problems, self.parts = problems, parts
+
+    def plan(self) -> Plan:
+        return self._plan(self.choice.config(self.config, self.gpu))
+
+    def _summary(self) -> str:
+        (first, second), spec = self.problems, self.spec
+        matrices, (k, *_) = math.prod(first.batch), first.extent.depths
+        return (
+            f"{f'{matrices} of ' * (matrices > 1)}{first.m} rows, "
+            f"{k} to {spec.hidden} to {second.extent.n}, "
+            f"{spec.fed_cols} columns of the intermediate at a time, "
+            f"weights {'resident' if spec.resident else 'streamed'}, "
+            f"{self.grid.tiles:,} tiles, on {self.grid.clusters:,} CTAs"
+        )

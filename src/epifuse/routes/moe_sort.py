@@ -1,0 +1,79 @@
+"""Sort tokens' choices of experts: with kernels, or elsewhere with PyTorch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from epifuse.arch import Gpu
+from epifuse.codegen.standalone.moe_sort import RESULTS, generate_sort
+from epifuse.plan.problem.layout import Layout, round_up
+from epifuse.plan.standalone.moe_sort import plan_sort
+from epifuse.routes.moe_rows import compiled_gpu
+from epifuse.runtime.arguments import Argument, Slot
+
+Sorter = Callable[[Tensor], list[Tensor]]
+_BINS_STEP = 256  # so that a few kernels serve every number of experts
+
+
+def result_shapes(tokens: int, choices: int, expert_count: int) -> list[tuple[int, ...]]:
+    return [(expert_count,), (tokens * choices,), (tokens, choices), (tokens * choices,)]
+
+
+def bind_sort(layout: Layout, expert_count: int, device: torch.device) -> Sorter:
+    gpu = compiled_gpu(device)
+    if gpu and 0 not in layout.shape:
+        return _kernels(layout, expert_count, device, gpu)
+    return partial(_in_pytorch, expert_count)
+
+
+def _kernels(layout: Layout, expert_count: int, device: torch.device, gpu: Gpu) -> Sorter:
+    from epifuse.runtime.launch import Launch  # cuda-bindings is absent where CUDA is
+
+    tokens, choices = layout.shape
+    plan, shapes = (
+        plan_sort(tokens, choices, expert_count),
+        result_shapes(tokens, choices, expert_count),
+    )
+    arguments: dict[str, Argument] = {"extents": tuple(plan), "experts_strides": layout.strides}
+    arguments |= {name: Slot(at) for at, name in enumerate(("experts", *RESULTS, "cta_counts"))}
+    if plan.ctas > 1:
+        shapes.append((plan.ctas, plan.bins))
+    else:
+        arguments["cta_counts"] = 0
+    sources = (
+        generate_sort(places, layout.dtype, round_up(plan.bins, _BINS_STEP), gpu)
+        for places in ((False, True) if plan.ctas > 1 else (True,))
+    )
+    launches = [Launch(source, device.index, plan.ctas, 0, arguments) for source in sources]
+    make = partial(torch.empty, dtype=torch.int32, device=device)
+
+    def run(experts: Tensor) -> list[Tensor]:
+        made = [*map(make, shapes)]
+        addresses = [experts.data_ptr(), *map(Tensor.data_ptr, made)]
+        for launch in launches:
+            launch(addresses)
+        return made[: len(RESULTS)]
+
+    return run
+
+
+def _in_pytorch(expert_count: int, experts: Tensor) -> list[Tensor]:
+    valid = (experts >= -1) & (experts <= expert_count)
+    if not experts.is_cpu:
+        torch._assert_async(valid.all(), "epifuse: a choice is outside -1 to `num_experts`")
+    elif not valid.all():
+        raise IndexError(
+            f"`experts` holds {experts[~valid][0].item()}, but there are {expert_count:,} experts. "
+            f"Each must be from 0 to {expert_count - 1:,}, or be -1 or {expert_count:,}, which "
+            "drop the choice."
+        )
+    kept = (experts >= 0) & (experts < expert_count)
+    bins, order = experts.where(kept, expert_count).flatten().sort(stable=True)
+    each_expert = torch.arange(expert_count, dtype=bins.dtype, device=bins.device)
+    offsets = torch.searchsorted(bins, each_expert, right=True)
+    slots = order.argsort().view(experts.shape).where(kept, -1)
+    order = order.where(bins < expert_count, -1)
+    results = offsets, order // max(experts.shape[1], 1), slots, order
+    return [own.int().contiguous() for own in results]

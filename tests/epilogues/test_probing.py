@@ -1,0 +1,45 @@
+"""Finding which numbers are run-time values takes few lowerings, however many numbers there are."""
+
+import pytest
+import torch
+
+from epifuse.api.explain import unbound_call
+from epifuse.frontend import trace
+
+
+@pytest.fixture
+def lowerings(monkeypatch):
+    seen, replay = [], trace.replay
+    monkeypatch.setattr(trace, "replay", lambda *args: seen.append(args) or replay(*args))
+    return seen
+
+
+def powers(acc, count, scale):
+    """Its exponents are constants, and its scales are run-time values."""
+    total = acc
+    for term in range(count):
+        total = total + acc.cos() ** float(term % 3 + 1) * (scale / count)
+    return total
+
+
+def test_the_lowerings_do_not_grow_with_the_constants(cpu, lowerings):
+    counts = []
+    for count in (20, 100):
+        lowerings.clear()
+        cpu.check(*cpu.operands(8, 8), powers, count, 0.5)
+        counts.append(len(lowerings))
+    assert counts[0] == counts[1] <= 16
+    lowerings.clear()
+    cpu.check(*cpu.operands(8, 8), powers, 100, 0.25)
+    assert lowerings == []
+
+
+def test_one_constant_among_its_like_leaves_the_others_run_time_values(cpu):
+    def epilogue(acc):
+        for term in range(40):
+            # An integer tensor takes a float only as a constant.
+            acc = (acc.int() if term == 25 else acc).masked_fill(acc > 1, 1.0).float()
+        return acc
+
+    program = unbound_call(*cpu.operands(), epilogue).route.program
+    assert sum(node.dtype == torch.float32 for _, node in program.find("number")) == 40 + 39

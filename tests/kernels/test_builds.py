@@ -1,0 +1,99 @@
+"""Every kernel family builds without a GPU, with no spills and no serialised wgmma."""
+
+import low_precision
+import pytest
+import torch
+from builds import assert_all_clean, assert_clean, meta, route_of
+from epilogues import ARITHMETIC
+from families import BY_REQUEST, EPILOGUES, PLANNED, SPLIT, label, operands, takes_transposed_a
+from helpers import Target
+from structures import CASES
+
+import epifuse as ef
+from epifuse.api.explain import recorded_grouped
+from epifuse.codegen.gemm.kernel import generate_gemm
+from epifuse.plan.search import planner
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_whatever_the_planner_may_pick(name):
+    epilogue, shapes = EPILOGUES[name]
+    route = route_of(
+        *operands(meta, 4096, 4096, 4096, "KK"), epilogue, *(meta(*s) for s in shapes(4096, 4096))
+    )
+    for spec in planner.candidates(route.problem, ef.Config(), route.gpu):
+        assert_clean(generate_gemm(spec))
+
+
+@pytest.mark.parametrize("choice", PLANNED + BY_REQUEST + SPLIT, ids=label)
+def test_transposed_fp16_batches_with_direct_stores(choice):
+    a, b = (
+        meta(2, 1, 3, 576, 512, dtype=torch.float16).mT,
+        meta(1, 2, 1, 576, 512, dtype=torch.float16),
+    )
+    a = a if takes_transposed_a(choice) else a.contiguous()
+    assert_all_clean(route_of(a, b[..., :509], **choice))
+
+
+@pytest.mark.parametrize("host", ["loader", "own_warp"])
+@pytest.mark.parametrize("choice", [PLANNED[-1], SPLIT[2]], ids=label)
+def test_dynamic_schedulers(choice, host):
+    assert_all_clean(route_of(*operands(meta, 512, 512, 512, "KK"), **choice, scheduler_host=host))
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_every_op_on_both_routes(name):
+    call = (meta(70, 40), meta(40, 88), ARITHMETIC[name], meta(70, 88))
+    assert_all_clean(route_of(*call))
+    assert_all_clean(route_of(*call, arch="sm_80"))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
+def test_the_library_route_on_other_gpus(arch):
+    scale = meta(88, dtype=torch.float8_e4m3fn)
+    route = route_of(
+        meta(70, 40), meta(40, 88), lambda acc, s: (acc * s).to(torch.float8_e5m2), scale, arch=arch
+    )
+    assert_all_clean(route)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_structured_epilogues_on_large_tiles(name):
+    assert_all_clean(route_of(*CASES[name].call(Target("hopper", "meta"), (4, 8192), k=2048)))
+
+
+@pytest.mark.parametrize("name", ["columns", "layer_norm", "router", "rope_by_position"])
+def test_structured_epilogues_on_the_library_route(name):
+    assert_all_clean(route_of(*CASES[name].call(Target("library", "meta")), arch="sm_80"))
+
+
+@low_precision.pairings(
+    [
+        *low_precision.LOOPS,
+        low_precision.NATIVE[4],
+        *low_precision.DECODED[1:6:4],
+        *low_precision.EXPANDED[2::6],
+    ]
+)
+@pytest.mark.parametrize("m", [16, 4096])
+def test_narrow_operands(kinds, m):
+    call = low_precision.operands(Target("hopper", "meta"), *kinds, m, 4096, 4096)
+    assert_all_clean(route_of(*call, EPILOGUES["bias_gelu"][0], meta(4096)))
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [(low_precision.BF16,) * 2, (low_precision.BF16, "mxfp4"), low_precision.BLOCK_FP8],
+    ids=str,
+)
+@pytest.mark.parametrize("rows", [64, 32768])
+@pytest.mark.parametrize("gathers", [False, True])
+def test_grouped_products(kinds, rows, gathers):
+    target, offsets = Target("hopper", "meta"), meta(32, dtype=torch.int32)
+    a, b = (
+        low_precision.operand(target, (rows, 3072), kinds[0]),
+        low_precision.operand(target, (32, 3072, 3072), kinds[1]),
+    )
+    options = {"gather": meta(rows, dtype=torch.int32)} if gathers else {}
+    call = a, b.mT, offsets, EPILOGUES["bias_gelu"][0], ef.per_group(meta(32, 3072))
+    assert_all_clean(recorded_grouped(*call, config=ef.Config(arch="sm_90"), **options).call.route)

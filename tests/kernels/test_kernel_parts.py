@@ -1,0 +1,134 @@
+"""One ragged call for each part of the kernels.
+
+`make quick` runs these, and `make stress` runs them under compute-sanitizer.
+"""
+
+import groups
+import low_precision
+import pytest
+import torch
+from convolution_chains import CHAINS, chain_of, check_block, check_images
+from convolutions import GEOMETRIES
+from families import SPLIT, check_epilogue, options
+from gradients import leaves_of
+from helpers import assert_rounded, assert_same_quantized, in_float64
+from rank_kernels import SEATS, fused
+from structures import CASES
+
+import epifuse as ef
+from epifuse.arch import gpu_of
+from epifuse.plan.fusion.allreduce import SEAT_BYTES
+from epifuse.routes.fused_allreduce import Peers
+
+SCHEDULES = {
+    "pingpong": options(128, 176, "pingpong", (2, 2)),
+    "cooperative": options(192, 160, "cooperative", (1, 2), scheduler="per_tile"),
+    "swapped": options(48, 192, "cooperative", swap_operands=True, scheduler="dynamic", max_sms=3),
+    "own warp": options(64, 64, "pingpong", scheduler_host="own_warp", max_sms=2),
+    "cluster": SPLIT[1],
+    "global": SPLIT[5],
+    "stream": SPLIT[8],
+}
+STRUCTURES = ["rows_over_tiles", "everything", "softmax_in_a_cluster", "wide_router", "odd_halves"]
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_schedules(hopper, name):
+    check_epilogue(hopper, SCHEDULES[name], "everything", [(333, 200, 264), (131, 77, 203)])
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_reductions_and_sweeps(target, name):
+    target.check(*CASES[name].call(target, (2, 75)))
+
+
+@low_precision.pairings(
+    [*low_precision.LOOPS, low_precision.EXPANDED[2], low_precision.EXPANDED[8]]
+)
+def test_main_loops(hopper, kinds):
+    hopper.check(*low_precision.operands(hopper, *kinds, 71, 203, 288), out_dtype=torch.float32)
+
+
+@low_precision.pairings([low_precision.DECODED[3], (torch.bfloat16, "mxfp4")])
+def test_few_rows_beside_codes(hopper, kinds):
+    hopper.check(*low_precision.operands(hopper, *kinds, 7, 203, 1184), out_dtype=torch.float32)
+
+
+@pytest.mark.parametrize("m", [7, 71])
+def test_scales_too_large_for_the_fastest_decoder(hopper, m):
+    a, b = low_precision.operands(hopper, torch.bfloat16, low_precision.INT4, m, 203, 2200)
+    b.scale[9:] *= 2.0**20
+    a[:, : 9 * 128] *= 2.0**20
+    hopper.check(a, b, out_dtype=torch.float32)
+
+
+def test_other_operands(hopper):
+    a, b = hopper.operands(71, 203, 88)
+    hopper.check(a.T.contiguous().T, b.contiguous())
+    assert_rounded(ef.matmul(a, ef.block_k(b.T).T), in_float64(a, b))
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        hopper.check(a.float(), b.float())
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+def test_quantising(hopper):
+    a, b = hopper.operands(131, 96, 40)
+    expected = ef.quantize((a.float() @ b.float()).cpu(), "mxfp4", swizzle=True)
+    found = ef.matmul(
+        a, b, lambda acc: ef.quantize(acc, "mxfp4", swizzle=True), out_dtype=torch.float32
+    )
+    assert_same_quantized(found, expected)
+
+
+def test_groups(hopper):
+    a, b, offsets = groups.operands(hopper)
+    indices = {"gather": groups.gather_of(hopper, len(a), len(a))}
+    indices |= {"scatter": groups.scatter_of(hopper, len(a), 300), "out_rows": 300}
+    groups.check(hopper, a, b, offsets, lambda acc: acc.softmax(-1), **indices)
+
+
+def test_experts_and_the_loss_with_their_gradients(hopper):
+    moe, outcomes = ef.nn.MoE(72, 40, 5, 5, bias=True, dtype=torch.float16), []
+    x, head = hopper.normal(67, 72, dtype=torch.float16), hopper.grid(333, 72, dtype=torch.float16)
+    for device in ("cuda", "cpu"):
+        (rows, weight), leaves = leaves_of(x.to(device), head.to(device))
+        loss = ef.linear_cross_entropy(
+            moe.to(device)(rows), weight, torch.arange(67, device=device)
+        )
+        gradients = torch.autograd.grad(loss, [*leaves, *moe.parameters()])
+        outcomes.append(torch.cat([own.flatten().float().cpu() for own in gradients]))
+    assert (outcomes[0] - outcomes[1]).norm() < 2**-8 * outcomes[1].norm()
+
+
+@pytest.mark.parametrize("name", ["stride", "odd groups"])
+def test_convolutions_with_their_gradients(hopper, name):
+    check_block(hopper, GEOMETRIES[name])
+
+
+def test_an_infinity_in_a_depthwise_convolution(hopper):
+    geometry = GEOMETRIES["depthwise"]
+    x, weight = geometry.operands(hopper.grid)
+    x[-1, -1, -1, -1] = torch.inf
+    y = ef.conv2d(x, weight, **geometry.options)
+    assert_rounded(y[:, :-1], ef.conv2d(x.nan_to_num(0, 0), weight, **geometry.options)[:, :-1])
+    assert not y[-1, -1, -2:, -2:].isfinite().any()
+
+
+def test_sorting_in_several_ctas(hopper):
+    experts = torch.randint(-1, 6, (3001, 3))
+    routings = (ef.moe.sort(experts.to(device), 5) for device in ("cuda", "cpu"))
+    assert all(torch.equal(got.cpu(), want) for got, want in zip(*routings, strict=True))
+
+
+def test_back_to_back(hopper):
+    check_images(*chain_of(hopper, *CHAINS["3x3, 1x1"], back_to_back=True), roundings=2)
+
+
+@pytest.mark.parametrize("two_shot", [False, True])
+def test_a_lone_rank(hopper, two_shot):
+    seats = torch.zeros(SEATS * SEAT_BYTES, dtype=torch.uint8, device="cuda")
+    faults, call = torch.zeros(1, dtype=torch.int32, device="cuda"), hopper.operands(333, 200, 264)
+    peers = Peers(gpu_of(seats.device), 0, (seats.data_ptr(),), faults.data_ptr())
+    assert_rounded(fused(call, peers, two_shot)([*call], [])[0], in_float64(*call))

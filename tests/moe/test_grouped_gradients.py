@@ -1,0 +1,265 @@
+"""Gradients of grouped products and of chains with grouped stages, against a loop in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gradients import assert_gradients, check_gradients, leaves_of, watched_calls
+from groups import COUNTS, SPARE, by_loop, clamped_swiglu, gather_of, operands, scatter_of
+from low_precision import BLOCK_FP8, INT4, operand
+
+import epifuse as ef
+from epifuse.dispatch.autograd import operand_grads, stage_launches
+
+G, LIVE = len(COUNTS), sum(COUNTS)
+ROWS = LIVE + SPARE
+
+
+def check_grouped(target, call, epilogue, per_group, others, grad=None, **indices):
+    """The epilogue takes the per-group arguments first."""
+    a, b, offsets = call
+
+    def run(function, **options):
+        return lambda a, b, per_group, others: function(
+            a, b, offsets, epilogue, *map(ef.per_group, per_group), *others, **indices, **options
+        )
+
+    ours = run(ef.grouped_matmul, grad=grad, config=target.config())
+    check_gradients(ours, run(by_loop), a, b, per_group, others, roundings=3)
+
+
+def indices_of(target, names, rows=ROWS):
+    makers = {"gather": gather_of, "scatter": scatter_of}
+    return {name: makers[name](target, rows, rows) for name in names}
+
+
+every_index = pytest.mark.parametrize(
+    "names", [(), ("gather",), ("scatter",), ("gather", "scatter")], ids=str
+)
+
+# The epilogue, and the shapes of its per-group arguments' slices and of its other arguments.
+EPILOGUES = {
+    "plain": (None, [], []),
+    "bias_and_residual": (lambda acc, t, x: acc + t + x, [(96,)], [(ROWS, 96)]),
+    "swiglu": (
+        lambda acc, t, s, w: clamped_swiglu(acc, t, s.abs() + 1.03, w),
+        [(96,), ()],
+        [(ROWS, 1)],
+    ),
+    "shared_times_own": (lambda acc, t, s, c: acc * c + t.exp() * s, [(1, 96)], [(96,), ()]),
+    "two_results": (lambda acc, t: (acc.tanh(), (acc * t.repeat(2)).sum(1)), [(48,)], []),
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+@every_index
+def test_epilogues(target, name, names):
+    epilogue, slices, shapes = EPILOGUES[name]
+    per_group, others = (
+        [target.grid(G, *own) for own in slices],
+        [target.grid(*own) for own in shapes],
+    )
+    call = operands(target, n=96)
+    check_grouped(target, call, epilogue, per_group, others, **indices_of(target, names))
+
+
+@pytest.mark.parametrize(
+    ("counts", "spare"),
+    [((1, 63, 7), 0), ((0, 0), 30), ((0, 1), 0), ((0, 0), 1), ((0, 0), 0), ((200,), 1)],
+    ids=str,
+)
+@pytest.mark.parametrize("names", [(), ("gather", "scatter")], ids=str)
+def test_any_counts(target, counts, spare, names):
+    call, rows = operands(target, counts, spare=spare), sum(counts) + spare
+    args = [target.grid(len(counts), 88)], [target.grid(88)]
+    indices = indices_of(target, names, rows)
+    check_grouped(target, call, lambda acc, t, s: F.gelu(acc * s + t), *args, **indices)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_other_dtypes_and_layouts(target, dtype):
+    if target.route == "hopper" and dtype is torch.float32:
+        pytest.skip("float32 groups take the library route")
+    a, b, offsets = operands(target, n=77, k=13, dtype=dtype)
+    call = a.T.contiguous().T, b.contiguous(), offsets
+    check_grouped(target, call, F.silu, [], [], **indices_of(target, ["gather"]))
+
+
+@every_index
+def test_recomputing(target, names):
+    args, grad = ([target.grid(G, 88)], []), ef.Grad(recompute=True)
+    indices = indices_of(target, names)
+    check_grouped(target, operands(target), lambda acc, t: F.gelu(acc + t), *args, grad, **indices)
+
+
+@every_index
+def test_nan_stays_in_its_group_and_empty_ones_get_zeros(target, names):
+    a, b, offsets = operands(target)
+    bias, incoming = target.grid(G, 88), target.grid(ROWS, 88)
+    # The fifth group, and the spare rows.
+    for tensor in (a, incoming):
+        tensor[135:199] = tensor[LIVE:] = torch.nan
+    indices = dict.fromkeys(names, torch.arange(ROWS, device=target.device))
+    (a, b, bias), leaves = leaves_of(a, b, bias)
+    y = ef.grouped_matmul(
+        a, b, offsets, torch.mul, ef.per_group(bias), **indices, config=target.config()
+    )
+    target.poison_free_memory(tuple(leaves))
+    of_a, *others = torch.autograd.grad(y, leaves, incoming)
+    assert not of_a[LIVE:].any()
+    for gradient in others:
+        assert gradient.flatten(1).isnan().any(1).tolist() == [group == 4 for group in range(G)]
+        assert gradient.flatten(1).any(1).tolist() == [count > 0 for count in COUNTS]
+
+
+def test_a_buffer_takes_the_weights_gradient(target):
+    (a, b, offsets), gather = operands(target), gather_of(target, ROWS, ROWS)
+    buffer, incoming = torch.ones(G, 88, 72, device=target.device).mT, target.grid(ROWS, 88)
+    options = {"gather": gather, "grad": ef.Grad(b_into=buffer), "config": target.config()}
+    for _ in range(2):
+        ef.grouped_matmul(a, b.requires_grad_(), offsets, **options).backward(incoming)
+    wide = b.detach().double().requires_grad_()
+    by_loop(a, wide, offsets, gather=gather).backward(incoming.double())
+    assert b.grad is None
+    assert torch.equal(buffer.double(), 1 + 2 * wide.grad)
+
+
+@pytest.mark.parametrize("buffered", [False, True])
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_a_large_gathered_a_is_copied_in_parts(target, monkeypatch, by_columns, buffered):
+    monkeypatch.setattr(stage_launches, "_LARGE_COPY_BYTES", 0)
+    widths, take = [], operand_grads.taken_rows
+    monkeypatch.setattr(
+        operand_grads, "taken_rows", lambda x, index: widths.append(x.shape[1]) or take(x, index)
+    )
+    (a, b, offsets), gather = operands(target, k=2120), gather_of(target, ROWS, ROWS)
+    b = (b.mT.contiguous().mT if by_columns else b.contiguous()).requires_grad_()
+    for _ in range(2):  # the second pass repeats the first one's notes
+        incoming, buffer = target.grid(ROWS, 88), torch.ones_like(b, dtype=torch.float32)
+        grad = ef.Grad(b_into=buffer if buffered else None)
+        b.grad, wide = None, b.detach().double().requires_grad_()
+        y = ef.grouped_matmul(a, b, offsets, gather=gather, grad=grad, config=target.config())
+        y.backward(incoming)
+        by_loop(a, wide, offsets, gather=gather).backward(incoming.double())
+        actual = buffer - 1 if buffered else b.grad
+        assert torch.equal(actual, wide.grad.to(actual.dtype))
+    assert widths == [1024, 1024, 72] * 2
+
+
+@pytest.mark.parametrize("kind", [INT4, "mxfp4", BLOCK_FP8[1]], ids=str)
+def test_through_frozen_narrow_experts(target, kind):
+    (a, _, offsets), b = operands(target, k=128), operand(target, (G, 88, 128), kind).mT
+    gather = gather_of(target, ROWS, ROWS)
+    check_gradients(
+        lambda a: ef.grouped_matmul(a, b, offsets, F.relu, gather=gather, config=target.config()),
+        lambda a: by_loop(a, b, offsets, F.relu, gather=gather),
+        a,
+        roundings=2,
+    )
+
+
+def test_a_quantised_a_gives_the_weights_their_gradient(target):
+    (_, b, offsets), a = operands(target, k=128), operand(target, (ROWS, 128), BLOCK_FP8[0])
+    check_gradients(
+        lambda b: ef.grouped_matmul(a, b, offsets, config=target.config()),
+        lambda b: by_loop(a, b, offsets),
+        b,
+    )
+
+
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean])
+def test_a_reduction_over_rows_has_a_gradient(target, reduce):
+    a, b, offsets = operands(target)
+    check_gradients(
+        lambda a, b: ef.grouped_matmul(
+            a, b, offsets, lambda z: reduce(z.square(), 0), config=target.config()
+        ),
+        lambda a, b: reduce(by_loop(a, b, offsets)[:LIVE].square(), 0),
+        a,
+        b,
+        roundings=3,
+    )
+
+
+def test_the_winners_of_spare_rows_are_not_looked_up(target):
+    untied = torch.arange(88, device=target.device) / 2**14
+    check_grouped(target, operands(target), lambda z: (z + untied).topk(2).values, [], [])
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "options", "message"),
+    [
+        (lambda acc, t: acc - (acc + t).mean(0), {}, "reduction over rows"),
+        (lambda acc, t: (acc + t).var(0), {}, "past the last group"),
+        (lambda acc, t: F.mse_loss(acc + t, acc * 2), {}, "past the last group"),
+        (torch.add, {"grad": ef.Grad(format="e4m3")}, "format"),
+    ],
+)
+def test_refusals(cpu, epilogue, options, message):
+    (a, b, offsets), bias = operands(cpu), ef.per_group(cpu.grid(G, 88).requires_grad_())
+    with pytest.raises(NotImplementedError, match=message):
+        ef.grouped_matmul(a, b, offsets, epilogue, bias, **options).sum().backward()
+    with pytest.raises(ValueError, match="autograd cannot follow"):
+        ef.grouped_matmul(a, b, offsets, torch.add, bias, out=cpu.grid(ROWS, 88))
+
+
+def gated(gate, up, bias):
+    return (gate + bias).relu() * up.clamp(-1, 1).round()
+
+
+def experts(target, offsets, later_offsets, gather, scatter, grad=None):
+    """Two grouped stages and a dense one, whose intermediates are exact."""
+
+    def ours(a, gate, up, bias, down, last):
+        return ef.chain(
+            a,
+            ef.Stage(
+                (gate, up), gated, ef.per_group(bias), offsets=offsets, gather=gather, grad=grad
+            ),
+            ef.Stage(down, offsets=later_offsets, scatter=scatter),
+            ef.Stage(last),
+            config=target.config(),
+        )
+
+    def reference(a, gate, up, bias, down, last):
+        hidden = by_loop(a, (gate, up), offsets, gated, ef.per_group(bias), gather=gather)
+        y = by_loop(hidden, down, later_offsets, scatter=scatter)
+        return (y + (y.bfloat16() - y).detach()) @ last
+
+    return ours, reference
+
+
+def expert_tensors(target):
+    shapes = (50, 16), (G, 16, 64), (G, 16, 64), (G, 64), (G, 64, 40), (40, 24)
+    return [target.grid(*own) for own in shapes]
+
+
+@pytest.mark.parametrize("same_groups", [True, False])
+@pytest.mark.parametrize("how", ["eager", "recomputed", "compiled"])
+def test_chains(target, same_groups, how):
+    offsets, indices = (
+        operands(target)[2],
+        (gather_of(target, ROWS, 50), scatter_of(target, ROWS, ROWS)),
+    )
+    later = offsets if same_groups else offsets // 2
+    ours, reference = experts(
+        target, offsets, later, *indices, ef.Grad(recompute=how == "recomputed")
+    )
+    torch._dynamo.reset()
+    run = torch.compile(ours, fullgraph=True, backend="aot_eager") if how == "compiled" else ours
+    for _ in range(2):  # the second call repeats what the first has noted
+        check_gradients(run, reference, *expert_tensors(target), roundings=4)
+
+
+def test_the_activation_s_gradient_is_the_epilogue_of_the_next_product(cpu):
+    a, b, offsets = operands(cpu)
+    (a, b, down), leaves = leaves_of(a, b, cpu.grid(G, 88, 40))
+    scatter, incoming = scatter_of(cpu, ROWS, ROWS), cpu.grid(ROWS, 40)
+    stages = ef.Stage(b, F.silu, offsets=offsets), ef.Stage(down, offsets=offsets, scatter=scatter)
+    y = ef.chain(a, *stages)
+    with watched_calls(lambda call: call.program.grouping) as groupings:
+        actual = torch.autograd.grad(y, leaves, incoming)
+    kinds = [own.along_k for own in groupings]
+    assert kinds == [True, False, True, False]
+    (a, b, down), leaves = leaves_of(a, b, down, widened=True)
+    y = by_loop(by_loop(a, b, offsets, F.silu), down, offsets, scatter=scatter)
+    assert_gradients(actual, torch.autograd.grad(y, leaves, incoming.double()), torch.bfloat16, 3)

@@ -1,0 +1,43 @@
+"""The layers in `tests/data` that other libraries' quantizers wrote."""
+
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+import epifuse as ef
+
+Q = ef.QTensor
+
+from_gptq = partial(Q.from_gptq, checkpoint_format="gptq")
+
+ROOT = Path(__file__).parents[2]
+
+
+def cases_of(*sources):
+    cases = {}
+    for source in sources:
+        tensors = safetensors.torch.load_file(ROOT / "tests" / "data" / f"{source}.safetensors")
+        for key, tensor in tensors.items():
+            case, name = key.split(".")
+            cases.setdefault(case, {})[name] = tensor
+    return cases
+
+
+GPTQ = cases_of("auto-gptq-0.7.1", "gptqmodel-7.7.0")
+
+AWQ = cases_of("autoawq-0.2.9")
+
+COMPRESSED = cases_of("compressed-tensors-0.13.0", "compressed-tensors-0.21.0")
+
+
+def layer_of(case, **changes):
+    return {
+        name: own for name, own in case.items() if name not in ("values", "qzeros_v2")
+    } | changes
+
+
+def assert_reads(q, values):
+    assert q.dtype == values.dtype
+    torch.testing.assert_close(q.dequantize(), values, rtol=0, atol=0)

@@ -1,0 +1,98 @@
+"""Kernel families: the tilings, layouts and kinds of epilogue that are built and run."""
+
+import torch
+import torch.nn.functional as F
+
+from epifuse.plan.search.tile_candidates import RIVALS, USUAL
+
+
+def options(m, n, consumers, cluster=(1, 1), **others):
+    return {"tile": (m, n), "consumers": consumers, "cluster": cluster, "split_k": 1, **others}
+
+
+def options_of(design):
+    tiling, split = design
+    consumers = "pingpong" if tiling.pingpong else "cooperative"
+    sliced = {"split_k_mode": split, "split_k": 2 if split else 1}
+    return options(*tiling[:2], consumers, tiling.team, swap_operands=tiling.swapped, **sliced)
+
+
+EVERY_DESIGN = [options_of(design) for design in USUAL + RIVALS]
+# The first tiling of each height, kind of consumer and cluster that the planner may pick.
+PLANNED = list(
+    {(t.m, *t[2:]): options_of((t, None)) for t, _ in reversed(USUAL) if t.n > 32}.values()
+)
+BY_REQUEST = [
+    options(64, 16, "cooperative", stages=2),
+    options(64, 256, "pingpong", (1, 2)),
+    options(64, 96, "pingpong", (4, 1), stages=3),
+    options(128, 176, "pingpong", (2, 2)),
+    options(128, 48, "cooperative", (1, 4)),
+    options(192, 160, "cooperative", (1, 2)),
+    options(256, 112, "cooperative", (2, 1)),
+    options(16, 256, "pingpong", (2, 2), swap_operands=True),
+    options(48, 192, "cooperative", (1, 2), swap_operands=True),
+    options(128, 128, "cooperative", (2, 1), swap_operands=True),
+    options(144, 80, "pingpong", swap_operands=True),
+]
+SPLIT = [
+    options(16, 64, "cooperative", split_k_mode="cluster", split_k=8),
+    options(64, 96, "cooperative", (2, 1), split_k_mode="cluster", split_k=3),
+    options(128, 128, "cooperative", (1, 2), split_k_mode="cluster", split_k=2),
+    options(160, 112, "cooperative", split_k_mode="stream", split_k=2),
+    options(192, 64, "cooperative", split_k_mode="cluster", split_k=2),
+    options(128, 192, "pingpong", (2, 1), split_k_mode="global", split_k=3),
+    options(32, 64, "cooperative", split_k_mode="global", split_k=8),
+    options(128, 256, "cooperative", (2, 1), split_k_mode="stream", split_k=2),
+    options(128, 128, "pingpong", (1, 2), split_k_mode="stream", split_k=3),
+    options(32, 128, "cooperative", split_k_mode="stream", split_k=7),
+]
+
+# The epilogue, and the shapes of its arguments for an M by N product.
+EPILOGUES = {
+    "plain": (None, lambda m, n: []),
+    "bias_gelu": (lambda acc, bias: F.gelu(acc + bias, approximate="tanh"), lambda m, n: [(n,)]),
+    "residual": (lambda acc, bias, residual: acc + bias + residual, lambda m, n: [(n,), (m, n)]),
+    "everything": (
+        lambda acc, s, row, col, full: (
+            (z := acc * s * row + col),
+            F.silu(z) * full,
+            z.float(),
+            z > 0,
+        ),
+        lambda m, n: [(), (m, 1), (n,), (m, n)],
+    ),
+    "heavy": (lambda acc: torch.erf(acc) * F.softplus(acc), lambda m, n: []),
+}
+
+
+def check_epilogue(hopper, choice, name, sizes):
+    epilogue, shapes = EPILOGUES[name]
+    for m, n, k in sizes:
+        args = [hopper.grid(*shape) for shape in shapes(m, n)]
+        a, b = hopper.operands(m, n, k)
+        hopper.check(a / 4, b, epilogue, *args, config=hopper.config(**choice))
+
+
+def label(choice):
+    name = "{}x{}-{}-{}x{}".format(*choice["tile"], choice["consumers"], *choice["cluster"])
+    split = f"-{choice.get('split_k_mode')}{choice['split_k']}" * (choice["split_k"] > 1)
+    return name + "-swapped" * bool(choice.get("swap_operands")) + split
+
+
+def takes_transposed_a(choice):
+    shared = choice["consumers"] == "cooperative" and choice["tile"][0] > 64
+    return not (shared and choice["tile"][0] % 64)
+
+
+def operands(make, m, n, k, majors):
+    a = make(m, k) if majors[0] == "K" else make(k, m).T
+    return a, make(n, k).T if majors[1] == "K" else make(k, n)
+
+
+SCHEDULERS = {
+    "per_tile": {"scheduler": "per_tile"},
+    "static": {"scheduler": "static"},
+    "loader": {"scheduler": "dynamic", "scheduler_host": "loader"},
+    "own_warp": {"scheduler": "dynamic", "scheduler_host": "own_warp"},
+}

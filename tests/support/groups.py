@@ -1,0 +1,75 @@
+"""Grouped products, and what a loop over the groups gives for them in float64."""
+
+import itertools
+
+import torch
+import torch._dynamo.testing
+import torch.nn.functional as F
+from helpers import as_tuple, assert_rounded
+
+import epifuse as ef
+from epifuse.ir.passes.grouping import PerGroup
+
+COUNTS = (0, 5, 0, 130, 64, 1, 77, 0)
+SPARE = 9  # rows past the last group
+
+
+def offsets_of(target, counts, dtype=torch.int32):
+    return torch.tensor([*itertools.accumulate(counts)], dtype=dtype).to(target.device)
+
+
+def operands(target, counts=COUNTS, n=88, k=72, spare=SPARE, dtype=torch.bfloat16):
+    a = target.grid(sum(counts) + spare, k, dtype=dtype)
+    return a, target.grid(len(counts), n, k, dtype=dtype).mT, offsets_of(target, counts)
+
+
+def gather_of(target, rows, tokens, dtype=torch.int32):
+    """With repeats, and some rows that read nothing."""
+    return torch.randint(-1, tokens, (rows,), dtype=dtype).to(target.device)
+
+
+def scatter_of(target, rows, out_rows, dtype=torch.int32):
+    places = torch.randperm(max(rows, out_rows), dtype=dtype)[:rows]
+    return places.masked_fill((places >= out_rows) | (torch.rand(rows) < 0.1), -1).to(target.device)
+
+
+def _wide(item):
+    if not torch.is_tensor(item):
+        return item
+    return item.double() if item.is_floating_point() else item
+
+
+def by_loop(a, b, offsets, epilogue=None, *args, gather=None, scatter=None, out_rows=None):
+    """For results that have rows. Each group's epilogue sees all the rows, and keeps its own."""
+    lefts = [own.double() for own in (a if isinstance(a, tuple) else (a,) * len(as_tuple(b)))]
+    if gather is not None:
+        lefts = [torch.cat([own, own.new_zeros(1, own.shape[1])])[gather.long()] for own in lefts]
+    rights, pieces = [own.double() for own in as_tuple(b)], []
+    for group, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+        seen = (_wide(own.tensor)[group] if type(own) is PerGroup else _wide(own) for own in args)
+        products = [x @ w[group] for x, w in zip(lefts, rights, strict=True)]
+        outcome = epilogue(*products, *seen) if epilogue else products[0]
+        pieces.append([own[start:end] for own in as_tuple(outcome)])
+    results = []
+    for parts in zip(*pieces, strict=True):
+        live = torch.cat(parts)
+        places = (
+            torch.arange(len(live)).to(live.device) if scatter is None else scatter[: len(live)]
+        )
+        whole = live.new_zeros(len(lefts[0]) if out_rows is None else out_rows, *live.shape[1:])
+        results.append(whole.index_put((places[places >= 0].long(),), live[places >= 0]))
+    return tuple(results) if isinstance(outcome, tuple) else results[0]
+
+
+def check(target, *call, config=None, out=None, out_dtype=None, **indices):
+    expected = by_loop(*call, **indices)
+    target.poison_free_memory(expected)
+    options = {"config": config or target.config(), "out": out, "out_dtype": out_dtype}
+    actual = ef.grouped_matmul(*call, **indices, **options)
+    assert_rounded(actual, expected)
+    return actual
+
+
+def clamped_swiglu(acc, bias, limit, weight):
+    gate, up = (acc + bias).chunk(2, -1)
+    return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit) * weight

@@ -1,0 +1,13 @@
+"""How near a module's results must be to PyTorch's, by dtype."""
+
+import torch
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+# Of a whole tensor. The kernels' own tests check each element.
+TOLERANCE = {BF16: 2 * 2**-7, FP16: 2 * 2**-10, FP32: 32 * 2**-23}
+
+
+def assert_near(actual, expected, dtype):
+    assert actual.shape == expected.shape
+    assert (actual - expected).norm() <= TOLERANCE[dtype] * expected.norm()

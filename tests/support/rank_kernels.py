@@ -1,0 +1,18 @@
+"""The fused all-reduce kernels of several ranks, planned for one GPU."""
+
+from helpers import Target
+
+import epifuse as ef
+from epifuse.api.explain import recorded
+from epifuse.arch import HOPPER, Gpu
+from epifuse.distributed.fused import FusedCall
+from epifuse.plan.fusion.allreduce import SEATS_PER_SM
+
+META, H100 = Target("hopper", "meta"), Gpu(HOPPER)
+
+SEATS = H100.sm_count * SEATS_PER_SM
+
+
+def fused(call, peers, two_shot, **choice):
+    found = recorded(*call, config=ef.Config(route="reference"))
+    return FusedCall(found.call.program, found.tensors, ef.Config(**choice), peers, two_shot, 60)
