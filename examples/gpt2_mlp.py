@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoTokenizer, GPT2Config
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 import epifuse as ef
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 MODEL = "openai-community/gpt2"
 DTYPE = torch.float16
@@ -97,7 +97,7 @@ def main(
             "the model's module": lambda: mlp(x),
             "F.linear and F.gelu": lambda: plain_mlp(mlp, x),
         }
-        times = Race(contestants).sustained()
+        times = Benchmark(contestants).sustained()
         print(f"On {torch.cuda.get_device_name()}, sustained:")
         for name, time_us in times.items():
             print(f"  {name:<21}{time_us:7.1f} us  {time_us / times['epifuse']:.2f}x")

@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 import epifuse as ef
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 Model = enum.StrEnum("Model", {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"})
 DTYPE = torch.float16
@@ -107,7 +107,9 @@ def main(
         batch = images[torch.arange(TIMED_IMAGES) % len(images)]
         plain = original.to(DTYPE, memory_format=torch.channels_last)
         torch.backends.cudnn.benchmark = True
-        times = Race({"epifuse": lambda: fused(batch), "timm": lambda: plain(batch)}).sustained()
+        times = Benchmark(
+            {"epifuse": lambda: fused(batch), "timm": lambda: plain(batch)}
+        ).sustained()
         print(f"{TIMED_IMAGES} images on {torch.cuda.get_device_name()}, sustained:")
         for name, time_us in times.items():
             print(f"  {name:<8}{time_us / 1e3:6.2f} ms  {time_us / times['epifuse']:.2f}x")

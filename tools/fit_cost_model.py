@@ -32,7 +32,7 @@ from epifuse.plan.search import planner
 from epifuse.plan.search.cost_features import Load, loads_of, stacked
 from epifuse.plan.search.cost_model import RATES, Rates, cycles_of
 from epifuse.runtime import nvrtc
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 app = typer.Typer(add_completion=False)
 TIMED_PER_CASE = 18
@@ -144,7 +144,7 @@ def measure(path: Path, seed: int = 0) -> None:
             calls["cuBLAS"] = in_turn(torch.matmul, a, weights)
             # Only a long replay on a hot card shows what a kernel's power costs it.
             replay_ms, heat_s = (3, 0.3) if case.m > 512 else (1, 0.02)
-            times = Race(calls, replay_ms).sustained(rounds=5, heat_s=heat_s)
+            times = Benchmark(calls, replay_ms).sustained(rounds=5, heat_s=heat_s)
             rounded = {name: round(time_us, 1) for name, time_us in times.items()}
             print(json.dumps([case, rounded], separators=(",", ":")), file=lines, flush=True)
 

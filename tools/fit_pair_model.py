@@ -28,14 +28,14 @@ from epifuse.api.explain import recorded
 from epifuse.arch import HOPPER, Gpu, gpu_of
 from epifuse.bench.gemm.dense import bias_residual
 from epifuse.bench.products import bias_gelu
-from epifuse.codegen.gemm.b2b import generate_pair
-from epifuse.dispatch.run.b2b_call import pair_call
-from epifuse.plan.fusion.b2b_cost import PAIR_RATES, PairRates, pair_cycles
-from epifuse.plan.fusion.b2b_planner import PairChoice, pair_choices, wins
+from epifuse.codegen.gemm.b2b import generate_b2b
+from epifuse.dispatch.run.b2b_call import b2b_call
+from epifuse.plan.fusion.b2b_cost import B2B_RATES, B2bRates, b2b_cycles
+from epifuse.plan.fusion.b2b_planner import B2bChoice, b2b_choices, wins
 from epifuse.plan.problem.problem import Problem
 from epifuse.routes.fused import HopperRoute
 from epifuse.runtime import nvrtc
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 app = typer.Typer(add_completion=False)
 _CYCLES_PER_US = 1750  # as in the estimates of separate kernels
@@ -74,18 +74,18 @@ class Case(NamedTuple):
         first = stage(self.first, self.k, self.hidden)
         return make(self.m, self.k), first, stage(self.second, self.hidden, self.n)
 
-    def planned(self, gpu: Gpu) -> tuple[list[PairChoice], list[Problem]]:
+    def planned(self, gpu: Gpu) -> tuple[list[B2bChoice], list[Problem]]:
         """The back-to-back kernels, likeliest first, and the separate kernels' problems."""
         (a, first, second), config = self.arguments("meta"), ef.Config(arch=gpu.arch)
         one = recorded(a, *first, config=config)
         other = recorded(a.new_empty(self.m, self.hidden), *second, config=config)
         forced = dataclasses.replace(config, back_to_back=True)
-        call = pair_call(one.call.program, other.call.program, one.tensors, other.tensors, forced)
-        choices = pair_choices(*call.route.problems, call.route.fed_slot, config, gpu)
+        call = b2b_call(one.call.program, other.call.program, one.tensors, other.tensors, forced)
+        choices = b2b_choices(*call.route.problems, call.route.fed_slot, config, gpu)
         return choices, [one.call.route.problem, other.call.route.problem]
 
 
-def name_of(choice: PairChoice) -> str:
+def name_of(choice: B2bChoice) -> str:
     first, second = choice.spec.first.tiling, choice.spec.second.tiling
     return f"{first.m}x{first.n}x{second.n}"
 
@@ -107,7 +107,7 @@ def build(seed: int = 0, bytes_per_ns: int = Gpu.memory_bytes_per_ns) -> None:
     """Fill the kernel cache for `measure`, in parallel. This needs no GPU."""
     gpu, sources = Gpu(HOPPER, memory_bytes_per_ns=bytes_per_ns), []
     for choices, problems in (case.planned(gpu) for case in cases(seed)):
-        sources += [generate_pair(choice.spec).source for choice in choices]
+        sources += [generate_b2b(choice.spec).source for choice in choices]
         sources += [s for own in problems for s in HopperRoute(own, gpu, ef.Config(), 99).sources]
     nvrtc.build_all(sources)
 
@@ -124,7 +124,9 @@ def measure(path: Path, seed: int = 0) -> None:
             configs["separate"] = ef.Config(back_to_back=False)
             chain = partial(ef.chain, a, ef.Stage(*first), ef.Stage(*second))
             calls = {name: partial(chain, config=config) for name, config in configs.items()}
-            times = Race(calls, 0.6).sustained(rounds=5, heat_s=0.08 if case.m > 80_000 else 0.01)
+            times = Benchmark(calls, 0.6).sustained(
+                rounds=5, heat_s=0.08 if case.m > 80_000 else 0.01
+            )
             rounded = {name: round(time_us, 1) for name, time_us in times.items()}
             print(json.dumps([case, rounded], separators=(",", ":")), file=lines, flush=True)
 
@@ -145,12 +147,12 @@ def fit(paths: list[Path]) -> None:
                 gains[taken].append(times["separate"] / time_us)
 
     def errors(logs: np.ndarray) -> np.ndarray:
-        rates = PairRates(*np.exp(logs))
-        ratios = [pair_cycles(*own[:2], gpu, rates) / us / _CYCLES_PER_US for own, gpu, us in timed]
-        return np.concatenate([np.log(ratios), 0.02 * (logs - np.log(PAIR_RATES))])
+        rates = B2bRates(*np.exp(logs))
+        ratios = [b2b_cycles(*own[:2], gpu, rates) / us / _CYCLES_PER_US for own, gpu, us in timed]
+        return np.concatenate([np.log(ratios), 0.02 * (logs - np.log(B2B_RATES))])
 
-    found = least_squares(errors, np.log(PAIR_RATES), max_nfev=40)
-    print(PairRates(*(float(f"{rate:.3g}") for rate in np.exp(found.x))))
+    found = least_squares(errors, np.log(B2B_RATES), max_nfev=40)
+    print(B2bRates(*(float(f"{rate:.3g}") for rate in np.exp(found.x))))
     print("With the rates in plan/fusion/b2b_cost.py, its speed relative to separate kernels is")
     for taken, own in gains.items():
         print(

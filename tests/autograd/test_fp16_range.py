@@ -190,7 +190,9 @@ def test_products_of_different_sizes_and_a_buffer(cpu):
 @pytest.mark.parametrize("in_parts", [False, True])
 def test_grouped(target, in_parts, monkeypatch):
     if in_parts:
-        monkeypatch.setattr(stage_launches.GroupedPass, "_copies_in_parts", lambda *_: True)
+        monkeypatch.setattr(
+            stage_launches.GroupedStageBackward, "_copies_in_parts", lambda *_: True
+        )
     offsets = torch.tensor([30, 30, 64], dtype=torch.int32, device=target.device)
     gather = torch.randperm(70, device=target.device).int()
 

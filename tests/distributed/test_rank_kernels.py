@@ -92,7 +92,7 @@ def test_a_row_major_b_is_not_copied():
 def test_every_consumer_has_a_seat_and_fixed_tiles(m, n):
     route = route_of(meta(m, 65536), meta(n, 65536).T)
     assert route.spec.schedule.split in (None, "cluster")
-    ctas = route.grid.clusters * route.grid.teams_per_cluster * route.spec.tiling.cluster
+    ctas = route.grid.clusters * route.grid.multicast_groups_per_cluster * route.spec.tiling.cluster
     assert ctas * route.spec.tiling.consumers <= SEATS
 
 

@@ -250,7 +250,7 @@ def test_a_beta_of_zero_ignores_c(target):
     assert target.matmul(a, b, fs.linear_combination, 1.0, c.new_zeros(8), c).isnan().all()
     hopper = ef.Config(arch="sm_90")
     reads = [
-        "TmaSource"
+        "TmaLoad"
         in ef.explain(ef.matmul, a, b, fs.linear_combination, 1.0, beta, c, config=hopper).source
         for beta in (0.0, 1.0)
     ]

@@ -83,7 +83,11 @@ def test_planning_for_few_sms(monkeypatch, sm_count):
     ]
     for function, *args in calls:
         route = RECORDERS[function](*args, config=ef.Config(arch="sm_90")).call.route
-        ctas = route.grid.clusters * route.grid.teams_per_cluster * route.spec.tiling.cluster
+        ctas = (
+            route.grid.clusters
+            * route.grid.multicast_groups_per_cluster
+            * route.spec.tiling.cluster
+        )
         assert 0 < ctas <= sm_count
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from families import (
-    EVERY_DESIGN,
+    EVERY_TILE_CANDIDATE,
     SPLIT,
     check_epilogue,
     label,
@@ -25,7 +25,7 @@ def test_epilogues_on_split_sums(hopper, choice, name):
     check_epilogue(hopper, choice, name, [(5, 24, 520), (1500, 2056, 1096), (2500, 2896, 584)])
 
 
-@pytest.mark.parametrize("choice", EVERY_DESIGN, ids=label)
+@pytest.mark.parametrize("choice", EVERY_TILE_CANDIDATE, ids=label)
 def test_every_design_that_the_planner_or_the_tuner_may_pick(hopper, choice):
     a, b = hopper.operands(700, 1000, 328)
     hopper.check(a, b, torch.add, hopper.grid(1000), config=hopper.config(**choice))

@@ -13,7 +13,7 @@ from unittest import mock
 import low_precision
 import pytest
 import torch
-from families import BY_REQUEST, EVERY_DESIGN, SPLIT
+from families import BY_REQUEST, EVERY_TILE_CANDIDATE, SPLIT
 from helpers import Target, assert_rounded, guarded, in_float64
 from random_calls import PAIRINGS, SCHEDULERS, poisoned_allocations, possible_program
 from random_epilogues import random_program, random_view
@@ -55,7 +55,7 @@ def _operands(target, rng):
 
 def _schedule(rng):
     """Some are impossible with the operands that were drawn."""
-    choices = rng.choice([{}, rng.choice(EVERY_DESIGN), rng.choice(BY_REQUEST + SPLIT)])
+    choices = rng.choice([{}, rng.choice(EVERY_TILE_CANDIDATE), rng.choice(BY_REQUEST + SPLIT)])
     choices = choices | rng.choice([{}, {"max_sms": rng.choice([8, 19])}, rng.choice(SCHEDULERS)])
     return choices | rng.choice([{}, {"raster": rng.choice(get_args(Raster))}])
 

@@ -121,13 +121,13 @@ def test_the_least_recently_used_kernels_go_first():
 
 @pytest.mark.usefixtures("_one_megabyte")
 def test_tuned_configs_go_only_when_they_alone_exceed_the_limit():
-    write_in_turn("xy", disk_cache.WINNER)
+    write_in_turn("xy", disk_cache.TUNED_CONFIG)
     write_in_turn("abc")
     assert kept("abc") == "c"
     write_in_turn("d", content=THREE_FIT * 4)
-    assert (kept("cd"), len(disk_cache.entries(disk_cache.WINNER))) == ("d", 2)
-    write_in_turn("zw", disk_cache.WINNER)
-    assert (kept("d"), kept("xyzw", disk_cache.WINNER)) == ("", "yzw")
+    assert (kept("cd"), len(disk_cache.entries(disk_cache.TUNED_CONFIG))) == ("d", 2)
+    write_in_turn("zw", disk_cache.TUNED_CONFIG)
+    assert (kept("d"), kept("xyzw", disk_cache.TUNED_CONFIG)) == ("", "yzw")
 
 
 @pytest.mark.usefixtures("_one_megabyte")

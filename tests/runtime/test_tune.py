@@ -60,7 +60,7 @@ def card(monkeypatch):
         default = route.plan().config
         return [default, *(ef.Config(route="hopper", tile=tile) for tile in (SLOW, FAST))]
 
-    class Race:
+    class Benchmark:
         def __init__(self, contestants):
             self.tiles = {}
             for name, contestant in contestants.items():
@@ -77,7 +77,7 @@ def card(monkeypatch):
     monkeypatch.setattr(prepared_call.Call, "_runner", property(runner))
     monkeypatch.setattr(HopperRoute, "rivals", rivals)
     monkeypatch.setattr(nvrtc, "build", card.built.append)
-    monkeypatch.setattr(pick, "Race", Race)
+    monkeypatch.setattr(pick, "Race", Benchmark)
     return card
 
 
@@ -252,11 +252,11 @@ def test_a_damaged_or_impossible_entry_is_ignored(cpu, card, entry):
     operands = cpu.operands()
     default = ef.explain(ef.matmul, *operands)
     ef.tune(ef.matmul, *operands)
-    (path,) = disk_cache.entries(disk_cache.WINNER)
+    (path,) = disk_cache.entries(disk_cache.TUNED_CONFIG)
     if entry is None:
         path.write_bytes(path.read_bytes().replace(b"128", b"192"))
     else:
-        disk_cache.write([unbound_call(*operands).winner_key], disk_cache.WINNER, entry)
+        disk_cache.write([unbound_call(*operands).tuned_config_key], disk_cache.TUNED_CONFIG, entry)
     assert ef.explain(ef.matmul, *operands) == default
 
 
@@ -276,7 +276,7 @@ def test_other_routes_have_nothing_to_tune(cpu):
     assert ef.tune(ef.matmul, *cpu.operands()) == ef.explain(ef.matmul, *cpu.operands())
     with pytest.raises(ValueError, match=r"Only ef\.explain"):
         ef.tune(ef.matmul, *cpu.operands(), config=ef.Config(arch="sm_90"))
-    assert not disk_cache.entries(disk_cache.WINNER)
+    assert not disk_cache.entries(disk_cache.TUNED_CONFIG)
 
 
 def many_kinds(acc, bias):

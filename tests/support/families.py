@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from epifuse.plan.search.tile_candidates import RIVALS, USUAL
+from epifuse.plan.search.tile_candidates import TUNING_CANDIDATES, USUAL
 
 
 def options(m, n, consumers, cluster=(1, 1), **others):
@@ -17,7 +17,7 @@ def options_of(design):
     return options(*tiling[:2], consumers, tiling.team, swap_operands=tiling.swapped, **sliced)
 
 
-EVERY_DESIGN = [options_of(design) for design in USUAL + RIVALS]
+EVERY_TILE_CANDIDATE = [options_of(design) for design in USUAL + TUNING_CANDIDATES]
 # The first tiling of each height, kind of consumer and cluster that the planner may pick.
 PLANNED = list(
     {(t.m, *t[2:]): options_of((t, None)) for t, _ in reversed(USUAL) if t.n > 32}.values()

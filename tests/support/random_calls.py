@@ -15,7 +15,7 @@ import groups
 import low_precision
 import torch
 from convolutions import channels_last
-from families import BY_REQUEST, EVERY_DESIGN, SPLIT
+from families import BY_REQUEST, EVERY_TILE_CANDIDATE, SPLIT
 from random_epilogues import ending, random_view, step
 
 import epifuse as ef
@@ -117,7 +117,7 @@ class RandomProgram:
     def schedule(self):
         """Fields of a Config. Some are impossible with the operands that were drawn."""
         rng = self._rng
-        choices = rng.choice([{}, rng.choice(EVERY_DESIGN), rng.choice(BY_REQUEST + SPLIT)])
+        choices = rng.choice([{}, rng.choice(EVERY_TILE_CANDIDATE), rng.choice(BY_REQUEST + SPLIT)])
         return choices | rng.choice([{}, {"max_sms": rng.choice([8, 19])}, rng.choice(SCHEDULERS)])
 
     def draw(self, number):

@@ -20,9 +20,9 @@ from epifuse.dispatch.run.chain_forward import joined_plan, plan_links
 from epifuse.dispatch.run.prepared_call import Call
 from epifuse.dispatch.run.trace_call import identity, outs_of, record
 from epifuse.dispatch.run.transposed_gemm import turned_if_fit
-from epifuse.dispatch.trace_chain import Linked, linked, linked_alone
+from epifuse.dispatch.trace_chain import TracedChain, linked, linked_alone
 from epifuse.formats.qtensor import QTensor
-from epifuse.lowering.subclass_results import Assembly
+from epifuse.lowering.subclass_results import FlattenSpec
 from epifuse.plan.config import Config
 from epifuse.routes.bind.report import Kernel, Plan
 
@@ -37,7 +37,7 @@ class Recorded(NamedTuple):
     numbers: list[Any]
     outs: tuple[torch.Tensor | None, ...]
     draws: bool  # random numbers, from a seed that follows the tensors
-    assemblies: tuple[Assembly, ...]
+    assemblies: tuple[FlattenSpec, ...]
     is_turned: bool  # it runs as `b.mT @ a.mT`
 
     def plan(self) -> Plan:
@@ -76,7 +76,7 @@ def _chain_plan(
         return joined_plan(_stage_plans(found, config or Config()), len(stages), config or Config())
 
 
-def _stage_plans(found: Linked, config: Config) -> list[Plan]:
+def _stage_plans(found: TracedChain, config: Config) -> list[Plan]:
     (a, *others), earlier = found.tensors, []
     if found.before and isinstance(a, QTensor):
         a = a._mapped(lambda part: part.new_empty(part.shape))
@@ -88,7 +88,7 @@ def _stage_plans(found: Linked, config: Config) -> list[Plan]:
     return [*earlier, *plans, _with_later_steps(last, assemblies)]
 
 
-def _with_later_steps(plan: Plan, assemblies: Sequence[Assembly]) -> Plan:
+def _with_later_steps(plan: Plan, assemblies: Sequence[FlattenSpec]) -> Plan:
     steps = (own.build.later_step for own in assemblies)
     later = tuple(Kernel("ef.quantize", step) for step in steps if step)
     return dataclasses.replace(plan, kernels=plan.kernels + later)

@@ -9,7 +9,7 @@ from epifuse.dispatch.args.checks import check_tensor
 from epifuse.formats.numerics.dtypes import dtype_name, dtype_names
 from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS, Float, Integer
 from epifuse.formats.numerics.packing import unpack
-from epifuse.formats.numerics.parts import Outline, Parts, check_sparsable
+from epifuse.formats.numerics.parts import Parts, QuantSpec, check_sparsable
 from epifuse.formats.numerics.pieces import Piece, bytes_of, needs_pieces, piece_shape, whole_piece
 from epifuse.formats.numerics.recipes import recipe_of
 from epifuse.formats.numerics.scaling import check_rank
@@ -71,7 +71,7 @@ def _sparse(prune: bool, w: Tensor) -> QTensor:
     if not isinstance(w, QTensor):
         parts = Parts(w, w.new_ones((), dtype=torch.float32))
         dtype = w.dtype if w.element_size() == 2 else torch.bfloat16
-        w = QTensor(parts, Outline(ELEMENTS[w.dtype], None), w.shape, dtype)
+        w = QTensor(parts, QuantSpec(ELEMENTS[w.dtype], None), w.shape, dtype)
     if w.positions is not None:
         return w.clone()  # type: ignore[return-value]
     encoding = recipe_of(w.format).encoding

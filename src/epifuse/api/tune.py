@@ -58,7 +58,7 @@ def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
             return own.plan()
         with torch.cuda.device_of(own.tensors[0]):
             winner = _search(own, own.call.route.rivals())
-        remember(own.call.winner_key, winner)
+        remember(own.call.tuned_config_key, winner)
         CallMemo.forget_all()
         return recorded(*args, **kwargs).plan()
 

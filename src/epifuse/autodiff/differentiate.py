@@ -24,7 +24,7 @@ from epifuse.ir.joint_graph import (
     RESULT,
     TORCH,
     Deferred,
-    Derivative,
+    JointGraph,
 )
 from epifuse.lowering.aten import Lowering, replay
 from epifuse.lowering.results import result_of, returned, tensor_dims
@@ -43,10 +43,10 @@ def differentiate(
     stand_ins: Mapping[int, float],
     results: tuple[int, ...],
     wanted: tuple[bool, ...],
-) -> Derivative:
+) -> JointGraph:
     """Some operators turn out not to fit only once their results are asked for."""
 
-    def attempt(defers_all: bool) -> Derivative:
+    def attempt(defers_all: bool) -> JointGraph:
         lowering = _Differentiation(script, stand_ins, (True,) * len(script.widths) + wanted)
         return replay(lowering, lambda replayed: replayed.derivative(results, defers_all))
 
@@ -114,7 +114,7 @@ class _Differentiation(Lowering):
         self._counted_rows |= any(is_axis(self.value(x).roles[dim]) for dim in dims)
         return super().count(x, dims)
 
-    def derivative(self, results: tuple[int, ...], defers_all: bool) -> Derivative:
+    def derivative(self, results: tuple[int, ...], defers_all: bool) -> JointGraph:
         script = self.script
         self._results = [returned(self, step) for step in results]
         cotangent_dims = [result.dims for result in self._results]
@@ -128,7 +128,7 @@ class _Differentiation(Lowering):
         program = Program((), (), script.widths).holding(self.builder, self._results)
         dims = (*tensor_dims(program, script), (inputs.SEED_WORDS,), *cotangent_dims)
         wanted = self._flags[len(script.widths) :]
-        return Derivative(
+        return JointGraph(
             *(replace(program, tensors=dims), reaches, gradients, wanted),
             (*self._calls,),
             self._fixes_rows,

@@ -20,7 +20,7 @@ from epifuse.ir.graph import (
     ancestors,
     descendants,
 )
-from epifuse.ir.joint_graph import RESULT, Derivative
+from epifuse.ir.joint_graph import RESULT, JointGraph
 from epifuse.ir.passes.align_splits import cut_results
 
 _MAX_MASKS = 4
@@ -43,7 +43,7 @@ class Passes(NamedTuple):
 
 
 def split_passes(
-    derivative: Derivative,
+    derivative: JointGraph,
     plain: Program,
     needed: Sequence[bool],
     rank: int,
@@ -77,7 +77,7 @@ def split_passes(
 
 
 class _Saver:
-    def __init__(self, derivative: Derivative, roots: list[int], rank: int) -> None:
+    def __init__(self, derivative: JointGraph, roots: list[int], rank: int) -> None:
         self.nodes, self.roots = derivative.program.nodes, roots
         self.axes = tuple(range(-rank - 1, -1))
         self.forward = Builder(self.nodes)

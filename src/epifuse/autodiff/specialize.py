@@ -9,7 +9,16 @@ import torch
 
 from epifuse.autodiff.fp16_range import scaled_as_a_whole
 from epifuse.ir.column_map import Columns
-from epifuse.ir.graph import COLUMNS, FED, Builder, Node, Piece, Program, Result, descendants
+from epifuse.ir.graph import (
+    COLUMNS,
+    UPSTREAM_MATMUL,
+    Builder,
+    Node,
+    Piece,
+    Program,
+    Result,
+    descendants,
+)
 from epifuse.ir.passes.align_splits import cut_results
 from epifuse.ir.passes.grouping import with_terms_by_row
 
@@ -156,7 +165,9 @@ def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:
         if node.op == "input" and node.source in sources:
             terms = []
             if node.source == first and fed_width is not None:
-                fed = builder.add(Node.reading("acc", node.dtype, node.columns, source=FED))
+                fed = builder.add(
+                    Node.reading("acc", node.dtype, node.columns, source=UPSTREAM_MATMUL)
+                )
                 terms.append(
                     _times_scale(builder, fed, len(program.tensors)) if fed_is_scaled else fed
                 )

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich import filesize
 
-from epifuse.runtime.disk_cache import KERNEL, WINNER, cache_dir, files, limit_bytes
+from epifuse.runtime.disk_cache import KERNEL, TUNED_CONFIG, cache_dir, files, limit_bytes
 
 
 def cache(
@@ -20,7 +20,7 @@ def cache(
     cache_files = files()
     kinds = [file.kind for file in cache_files]
     size = filesize.decimal(sum(file.size for file in cache_files))
-    summary = f"{kinds.count(KERNEL)} kernels, {kinds.count(WINNER)} tuned configs, {size}"
+    summary = f"{kinds.count(KERNEL)} kernels, {kinds.count(TUNED_CONFIG)} tuned configs, {size}"
     if clear:
         for file in cache_files:
             Path(file.path).unlink(missing_ok=True)

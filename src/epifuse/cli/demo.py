@@ -9,7 +9,7 @@ import typer
 
 import epifuse as ef
 from epifuse.bench.products import bias_gelu
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 
 def demo(
@@ -43,7 +43,7 @@ def demo(
     ours, theirs = ((result - exact).abs().max() for result in (ef.matmul(*call), in_pytorch()))
     typer.echo(f"Largest error against float64: epifuse {ours:.4f}, PyTorch {theirs:.4f}")
     if on_gpu:
-        times = Race(
+        times = Benchmark(
             {
                 "epifuse": lambda: ef.matmul(*call),
                 "cuBLAS, product only": lambda: x @ weight.T,

@@ -29,7 +29,7 @@ from epifuse.dispatch.args.operands import (
     under_autocast,
 )
 from epifuse.dispatch.args.shapes import empty_results
-from epifuse.dispatch.args.stage import Grad, Stage, WindowedStage, backward_options, buffers_of
+from epifuse.dispatch.args.stage import Grad, Stage, StageWithConv, backward_options, buffers_of
 from epifuse.dispatch.eager import (
     run_chain_eagerly,
     run_eagerly,
@@ -39,13 +39,13 @@ from epifuse.dispatch.eager import (
 from epifuse.dispatch.run.matmul_op import copied_out, traced_with_symbols
 from epifuse.dispatch.run.standalone_quantize import quantize_eagerly
 from epifuse.dispatch.run.trace_call import Epilogue, identity, record, stored
-from epifuse.dispatch.run.traced_stage import Link, Share
+from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage
 from epifuse.dispatch.run.transposed_gemm import turned_if_fit
 from epifuse.dispatch.trace_chain import linked, requires_grad
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.numerics.dtypes import compute_dtype
 from epifuse.frontend.proxy import Proxy
-from epifuse.ir.graph import Window
+from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.grouping import PerGroup
 from epifuse.lowering.subclass_results import assembled
 from epifuse.plan.config import Config
@@ -66,10 +66,12 @@ def _like_a_result(tensor: torch.Tensor, sources: Iterable[Any]) -> torch.Tensor
     return tensor
 
 
-def _window(fields: Any) -> Window | None:
+def _window(fields: Any) -> ConvParams | None:
     """A graph holds it as plain sequences."""
     return (
-        Window._make(tuple(own) if is_several(own) else own for own in fields) if fields else None
+        ConvParams._make(tuple(own) if is_several(own) else own for own in fields)
+        if fields
+        else None
     )
 
 
@@ -120,9 +122,11 @@ def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> 
         operands, tape, epilogue = turned_if_fit(operands, tape, replay, (), None)
     found = traced_with_symbols(operands, tape, epilogue, ())
     program = stored(found, result_dtype(operands, found), None, dtypes)
-    link = Link(program, None, (*range(len(program.widths)),), 0, (), False, None, window=window)
+    link = TracedStage(
+        program, None, (*range(len(program.widths)),), 0, (), False, None, window=window
+    )
     # The seed, which may follow the tensors, has no bearing on any shape.
-    share = Share(
+    share = StageArgs(
         [], operands[1::2], (tape.tensors + operands)[: len(program.tensors)], [], indices
     )
     program, operands, others = link.bound(program, operands[::2], share)
@@ -192,7 +196,7 @@ class _FusedMatmul(BaseHOP):
             groups = Indices(*indices).options() if indices else {}
             replay = _Replay(start, inputs)
             stages.append(
-                WindowedStage(_window(window), operands[1::2], replay, grad=grad, **groups)
+                StageWithConv(_window(window), operands[1::2], replay, grad=grad, **groups)
             )
         a = [inputs[own] for own in starts[0].args[0][::2]]
         dtypes = [ends[-1].args[0][0], *(own for end in ends for own in end.args[0][1:])]

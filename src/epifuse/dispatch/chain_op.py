@@ -22,7 +22,7 @@ from epifuse.dispatch.interop.dispatch_modes import Matmul, program_matmuls, reg
 from epifuse.dispatch.run.chain_forward import run_links, run_stages
 from epifuse.dispatch.run.matmul_op import LIBRARY, joined_numbers, split_numbers
 from epifuse.dispatch.run.traced_stage import (
-    Link,
+    TracedStage,
     links_from_text,
     links_text,
     numbers_of,
@@ -39,7 +39,10 @@ LIBRARY.define(
 
 
 def run_as_op(
-    links: Sequence[Link], tensors: list[torch.Tensor], numbers: Sequence[Any], config: Config
+    links: Sequence[TracedStage],
+    tensors: list[torch.Tensor],
+    numbers: Sequence[Any],
+    config: Config,
 ) -> list[torch.Tensor]:
     tensors, numbers = with_device_scalars(tensors, numbers)
     texts = links_text(links), config_text(config)
@@ -48,7 +51,7 @@ def run_as_op(
 
 def _parsed(
     tensors: list[torch.Tensor], fixed: list[float], live: Sequence[Any], links: str, config: str
-) -> tuple[Sequence[Link], list[torch.Tensor], list[Any], Config]:
+) -> tuple[Sequence[TracedStage], list[torch.Tensor], list[Any], Config]:
     return links_from_text(links), tensors, joined_numbers(fixed, live), config_from_text(config)
 
 
@@ -63,8 +66,8 @@ def _run(
 
 
 def _reading_device_numbers(
-    links: Sequence[Link], tensors: list[torch.Tensor], numbers: Sequence[Any]
-) -> tuple[list[Link], list[torch.Tensor]]:
+    links: Sequence[TracedStage], tensors: list[torch.Tensor], numbers: Sequence[Any]
+) -> tuple[list[TracedStage], list[torch.Tensor]]:
     """The forward pass of a chain, with each number that is a tensor among its stage's tensors."""
     new_links, new_tensors = [], [*tensors]
     places = shares_of(links, range(len(tensors)))
@@ -77,7 +80,7 @@ def _reading_device_numbers(
 
 
 @functools.lru_cache(maxsize=1024)
-def _with_program(link: Link, program: Program) -> Link:
+def _with_program(link: TracedStage, program: Program) -> TracedStage:
     """Cached, because a chain's launches are remembered by the identity of its Links."""
     return replace(link, program=program, derivative=None)
 

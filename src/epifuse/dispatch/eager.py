@@ -9,7 +9,7 @@ from torch._C import _len_torch_dispatch_stack
 
 from epifuse.dispatch.args import checks
 from epifuse.dispatch.args.operands import paired, result_dtype, under_autocast
-from epifuse.dispatch.args.stage import Grad, Stage, WindowedStage, buffers_of
+from epifuse.dispatch.args.stage import Grad, Stage, StageWithConv, buffers_of
 from epifuse.dispatch.args.subclass_operands import unwrapped
 from epifuse.dispatch.run.matmul_op import copied_out
 from epifuse.dispatch.run.prepared_call import Call, CallMemo, shares_a, signature
@@ -29,7 +29,7 @@ from epifuse.dispatch.run.transposed_gemm import turned_if_fit
 from epifuse.dispatch.trace_chain import linked, linked_alone, requires_grad, run_alone
 from epifuse.frontend.recorder import ALONE, Surroundings, Tape
 from epifuse.frontend.trace import Trace
-from epifuse.ir.graph import Window
+from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.conv import windowed
 from epifuse.plan.config import Config
 from epifuse.routes.select import allows_tf32
@@ -56,7 +56,7 @@ def run_eagerly(
     out_dtype: Any,
     grad: Grad | None,
     config: Config | None,
-    window: Window | None = None,
+    window: ConvParams | None = None,
 ) -> Any:
     if not (type(epilogue) is FunctionType and grad is None and config is None):  # usually valid
         checks.check_options(epilogue, args, grad, config)
@@ -81,7 +81,7 @@ def run_eagerly(
     symbolic = bool(_len_torch_dispatch_stack()) or type(operands[0]) in checks.TRACING_TYPES
     if differentiates or symbolic:
         check_invariance(tape, config)
-        stage = WindowedStage(window, b, epilogue, *args, grad=grad)
+        stage = StageWithConv(window, b, epilogue, *args, grad=grad)
         return run_alone(operands, tape, stage, out, out_dtype, config, symbolic)
     try:
         key: Any = (
@@ -146,7 +146,7 @@ def prepare(
     out: Any,
     out_dtype: Any,
     config: Config | None,
-    window: Window | None,
+    window: ConvParams | None,
 ) -> Prepared:
     check_invariance(tape, config)
     outs = outs_of(tape, out)

@@ -39,7 +39,7 @@ from epifuse.dispatch.run.trace_call import (
     stored,
     traced,
 )
-from epifuse.dispatch.run.traced_stage import Link, Share, shares_of
+from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage, shares_of
 from epifuse.dispatch.run.transposed_gemm import turned_if_fit
 from epifuse.formats.qtensor import QTensor
 from epifuse.frontend.recorder import Surroundings, Tape
@@ -47,7 +47,7 @@ from epifuse.frontend.symbolic_sizes import example
 from epifuse.frontend.trace import Trace
 from epifuse.ir.graph import Program
 from epifuse.ir.passes.grouping import check_differentiable, check_groupable
-from epifuse.lowering.subclass_results import Assembly, assembled
+from epifuse.lowering.subclass_results import FlattenSpec, assembled
 from epifuse.plan.config import Config
 
 DEFAULT_CONFIG = Config()
@@ -64,7 +64,7 @@ class _Place(NamedTuple):
 
 
 class _Found(NamedTuple):
-    link: Link
+    link: TracedStage
     draws: bool
     stand_in: torch.Tensor | None  # for the next stage's A
     constant_slots: tuple[int, ...]  # the numbers whose values are part of the Link
@@ -73,21 +73,25 @@ class _Found(NamedTuple):
 _found: Memo[_Found] = Memo(4096)
 
 
-class Linked:
+class TracedChain:
     """A chain's stages so far, with all their tensors and numbers.
 
     A chain is split after a quantised intermediate. Each piece then has the one `before` it.
     """
 
     def __init__(
-        self, out_dtype: Any, symbolic: bool, draws: bool = True, before: "Linked | None" = None
+        self,
+        out_dtype: Any,
+        symbolic: bool,
+        draws: bool = True,
+        before: "TracedChain | None" = None,
     ) -> None:
         self.out_dtype = tuple(out_dtype) if type(out_dtype) is list else out_dtype
         self.symbolic, self.draws, self.before = symbolic, draws, before
-        self.links: list[Link] = []
+        self.links: list[TracedStage] = []
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
-        self.assemblies: list[tuple[Assembly, ...]] = []
+        self.assemblies: list[tuple[FlattenSpec, ...]] = []
         self.others: int = before.others if before else 0
         self.differentiates: bool = before.differentiates if before else False
         self.single = True
@@ -193,10 +197,10 @@ def linked(
     config: Config | None,
     symbolic: bool = False,
     draws: bool = True,
-) -> Linked:
+) -> TracedChain:
     """Unless it `draws` its seeds, the chain can only be planned."""
     checks.check_stages(stages)
-    found = Linked(out_dtype, symbolic or is_traced(paired(a, stages[0].b)[:1]), draws)
+    found = TracedChain(out_dtype, symbolic or is_traced(paired(a, stages[0].b)[:1]), draws)
     tape = None
     for position, stage in enumerate(stages, 1):
         checks.check_options(stage.f, stage.args, stage.grad, config)
@@ -217,7 +221,7 @@ def linked(
         feeds = intermediate_dtype(operands, stages[position].b) if stages[position:] else None
         a = found.add(operands, tape, stage, feeds, indices)
         if isinstance(a, QTensor):
-            found = Linked(out_dtype, found.symbolic, draws, before=found)
+            found = TracedChain(out_dtype, found.symbolic, draws, before=found)
     if isinstance(out_dtype, tuple | list):
         checks.for_each_result("out_dtype", out_dtype, found.others + 1)
     return found
@@ -225,7 +229,7 @@ def linked(
 
 def linked_alone(
     a: Any, stage: Stage, out: Any, out_dtype: Any, config: Config | None, draws: bool = True
-) -> Linked:
+) -> TracedChain:
     """A chain of one stage, whose results have the dtypes of any `out`."""
     if out is not None:
         with torch.no_grad():
@@ -254,7 +258,7 @@ def run_alone(
         plain = traced_with_symbols(operands, tape, _epilogue(stage), stage.args)
         program = stored(plain, result_dtype(operands, plain), out, out_dtype)
         out_dtype = program.result_dtypes[: tape.visible]
-    found = Linked(out_dtype, symbolic)
+    found = TracedChain(out_dtype, symbolic)
     found.add(operands, tape, stage, feeds=None)
     results = copied_out(found.run(config), out)
     return results[0] if tape.single else tuple(results)
@@ -342,7 +346,7 @@ def _find(
     dtype = result_dtype(operands, plain)
     floating = [own.is_floating_point for own in plain.result_dtypes(dtype)]
     dtypes = checks.stage_dtypes(place.out_dtype, floating, place.others_before, place.feeds)
-    link = Link(
+    link = TracedStage(
         stored(plain, dtype, None, dtypes),
         joint.derivative,
         _a_places(operands),
@@ -357,7 +361,7 @@ def _find(
     if indices:
         _check_grouped(link, example(indices.row_count(operands[0])), indices.scatter is not None)
     tensors = tape.tensors + [blank_seed(operands[0].device)] * plain.draws
-    share = Share([], operands[1::2], tensors, [], indices)
+    share = StageArgs([], operands[1::2], tensors, [], indices)
     lefts = [*{id(a): a for a in operands[::2]}.values()]
     stand_in = link.stand_in(lefts, share) if place.feeds else None
     if stand_in is not None and tape.assemblies and tape.assemblies[0].place == 0:
@@ -365,7 +369,7 @@ def _find(
     return _Found(link, plain.draws, stand_in, plain.constant_slots + joint.constant_slots)
 
 
-def _check_grouped(link: Link, rows: int, scatters: bool) -> None:
+def _check_grouped(link: TracedStage, rows: int, scatters: bool) -> None:
     check_groupable(link.program, link.per_group, rows, scatters)
     if link.derivative is None:
         return

@@ -13,7 +13,7 @@ from torch import Tensor
 from epifuse.autodiff.specialize import product_program
 from epifuse.dispatch.args.operands import product_sizes
 from epifuse.dispatch.run.matmul_op import run_program
-from epifuse.dispatch.run.standalone_quantize import phantom_operands
+from epifuse.dispatch.run.standalone_quantize import empty_operands
 from epifuse.ir.graph import COLUMNS, Builder, Node, Program
 from epifuse.plan.config import Config
 from epifuse.routes.fused_allreduce import digest
@@ -45,7 +45,7 @@ def run_collectively(
         product = product_program(len(product_sizes(pair)[0]), widths[source], torch.float32, False)
         (part,) = run_program(product, pair, [], [], config)
         sums.append(_summed(part, group, in_order).expand(*rows, -1))
-    a = phantom_operands(rows, 0, device)[0]
+    a = empty_operands(rows, 0, device)[0]
     phantoms = [own for width in widths for own in (a, a.new_empty(0, width))]
     return run_program(epilogue, phantoms, tensors + sums, numbers, config)
 

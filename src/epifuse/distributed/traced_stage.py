@@ -19,7 +19,7 @@ from epifuse.dispatch.args.operands import product_sizes
 from epifuse.dispatch.run.launch_replay import Launcher, launched
 from epifuse.dispatch.run.matmul_op import sized
 from epifuse.dispatch.run.prepared_call import CallMemo, signature
-from epifuse.dispatch.run.traced_stage import Link, Share
+from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage
 from epifuse.distributed.collective import run_collectively
 from epifuse.distributed.fused import FusedCall, are_raw_int8, fused_obstacle
 from epifuse.distributed.group_state import Node
@@ -104,7 +104,7 @@ def _refuse_whole_sums(program: Program, operands: list[Tensor]) -> None:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class RankLink(Link):
+class TracedRankStage(TracedStage):
     exchange: Exchange
     draws: bool  # random numbers, from a seed that is its last tensor
 
@@ -112,7 +112,7 @@ class RankLink(Link):
         self,
         program: Program,
         lefts: Sequence[Tensor],
-        share: Share,
+        share: StageArgs,
         numbers: Sequence[Any],
         config: Config,
     ) -> list[Tensor]:
@@ -126,6 +126,6 @@ class RankLink(Link):
 
 
 @functools.lru_cache(maxsize=4096)
-def over_ranks(link: Link, exchange: Exchange) -> RankLink:
+def over_ranks(link: TracedStage, exchange: Exchange) -> TracedRankStage:
     own = {field.name: getattr(link, field.name) for field in fields(link)}
-    return RankLink(**own, exchange=exchange, draws=any(link.program.find("philox")))
+    return TracedRankStage(**own, exchange=exchange, draws=any(link.program.find("philox")))

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from epifuse.formats.numerics.packing import pack, row_bytes, unpack, unpack_at
-from epifuse.formats.numerics.parts import Outline, Parts, checked_parts, plain_tensor
+from epifuse.formats.numerics.parts import Parts, QuantSpec, checked_parts, plain_tensor
 from epifuse.formats.numerics.pieces import Piece, block_regions
 from epifuse.formats.numerics.recipes import E8M0, RECIPES, SCALE_DTYPES, VALUE_DTYPES
 from epifuse.formats.numerics.scale_blocks import WHOLE, Block, grid_shape, parsed_block
 
-Imported = tuple[Parts, Outline, tuple[int, ...]]
+Imported = tuple[Parts, QuantSpec, tuple[int, ...]]
 # Gives the packed bytes of some whole rows of a weight, from the slices of its leading axes.
 RowReader = Callable[[Piece], Tensor]
 

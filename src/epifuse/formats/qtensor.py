@@ -8,7 +8,7 @@ from torch import Tensor
 
 from epifuse.formats import importers
 from epifuse.formats.numerics.packing import unpack, unswizzled
-from epifuse.formats.numerics.parts import Outline, Parts, checked_parts
+from epifuse.formats.numerics.parts import Parts, QuantSpec, checked_parts
 from epifuse.formats.numerics.pieces import needs_pieces, pieces, whole_piece
 from epifuse.formats.numerics.piecewise import Reader, transposed_reader, values_reader
 from epifuse.formats.numerics.recipes import E8M0, VALUE_DTYPES, recipe_of
@@ -40,16 +40,16 @@ class QTensor(Wrapper):
 
     _codes: Tensor
     _scale: Tensor
-    _outline: Outline
+    _outline: QuantSpec
     _is_slice = False  # it views only some of the matrices that its global scale applies to
 
     def __new__(
-        cls, parts: Parts, outline: Outline, shape: Sequence[int], dtype: torch.dtype
+        cls, parts: Parts, outline: QuantSpec, shape: Sequence[int], dtype: torch.dtype
     ) -> "QTensor":
         return cls._around(parts.codes, shape, dtype)
 
     def __init__(
-        self, parts: Parts, outline: Outline, shape: Sequence[int], dtype: torch.dtype
+        self, parts: Parts, outline: QuantSpec, shape: Sequence[int], dtype: torch.dtype
     ) -> None:
         self._codes, self._scale, self._zero, self._global_scale, self._perm = parts[:-1]
         self._positions = parts.positions
@@ -334,7 +334,7 @@ class QTensor(Wrapper):
         inner: dict[str, Tensor], context: Any, shape: Sequence[int], strides: Any
     ) -> "QTensor":
         parts = Parts(**{name[1:]: own for name, own in inner.items()})
-        return QTensor(parts, Outline(*context[0]), shape, context[1])
+        return QTensor(parts, QuantSpec(*context[0]), shape, context[1])
 
     def _stable_hash_for_caching(self) -> str:
         """Names it in the keys of `torch.compile`'s disk cache."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from epifuse.formats.numerics.dtypes import dtype_name
-from epifuse.formats.numerics.parts import Outline, Parts, checked_parts
+from epifuse.formats.numerics.parts import Parts, QuantSpec, checked_parts
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.numerics.scale_blocks import parsed_block, turned_shape
 
@@ -29,7 +29,7 @@ _FP8 = {name: getattr(torch, name) for name in ("float8_e4m3fn", "float8_e5m2", 
 
 
 def described(
-    parts: Parts, outline: Outline, shape: Sequence[int], dtype: torch.dtype
+    parts: Parts, outline: QuantSpec, shape: Sequence[int], dtype: torch.dtype
 ) -> dict[str, Any]:
     """In JSON's types. `shape` is the QTensor's, and that in the description follows the parts."""
     return {
@@ -45,7 +45,7 @@ def described(
 
 def restored(
     description: Any, stored: dict[str, Tensor], *, plain_scale: bool = False
-) -> tuple[Parts, Outline, tuple[int, ...], torch.dtype]:
+) -> tuple[Parts, QuantSpec, tuple[int, ...], torch.dtype]:
     """The arguments of a QTensor. With `plain_scale`, neither `stored` nor it is swizzled."""
     check_fields(description, _FIELDS)
     _check_parts(description["parts"], stored)

@@ -43,7 +43,7 @@ def refuse_changed_tensor() -> None:
     )
 
 
-class Watcher(TorchFunctionMode):
+class RecordingFunctionMode(TorchFunctionMode):
     def __init__(self, tape: Any) -> None:
         self._tape = tape
         self.records_arange = False

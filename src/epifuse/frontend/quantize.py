@@ -11,7 +11,7 @@ from torch import Tensor
 
 from epifuse.formats.numerics.options import Request
 from epifuse.formats.numerics.packing import pack, row_bytes, swizzled, swizzled_length
-from epifuse.formats.numerics.parts import Outline, Parts
+from epifuse.formats.numerics.parts import Parts, QuantSpec
 from epifuse.formats.numerics.scale_blocks import WHOLE, Block, grid_shape, turned, turned_shape
 from epifuse.formats.numerics.scaling import (
     Scaling,
@@ -21,7 +21,7 @@ from epifuse.formats.numerics.scaling import (
     global_scale_for,
     quantized,
 )
-from epifuse.formats.straight_through import standing_for
+from epifuse.formats.straight_through import make_qtensor
 from epifuse.frontend.proxy import Proxy, refuse_here
 from epifuse.ir.graph import ROWS
 from epifuse.lowering.decompositions import COARSE
@@ -124,7 +124,7 @@ def _crosses_rows(x: Proxy, request: Request) -> bool:
 
 class _Builder(NamedTuple):
     scaling: Scaling
-    outline: Outline
+    outline: QuantSpec
     names: tuple[str, ...]  # of what is stored
     later: Convert | None  # if that is the values, and not yet the codes
     swizzles: bool  # the scales, which were stored plainly
@@ -143,7 +143,7 @@ class _Builder(NamedTuple):
         else:
             parts = Parts(**found)
             parts = parts._replace(scale=swizzled(parts.scale)) if self.swizzles else parts
-        return standing_for(outer, parts, self.outline)
+        return make_qtensor(outer, parts, self.outline)
 
     def stand_in(self, outer: Tensor) -> Tensor:
         def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -160,7 +160,7 @@ class _Builder(NamedTuple):
             blank(grid, torch.uint8) if scaling.has_zero else None,
             blank((), torch.float32) if "global_scale" in self.names else None,
         )
-        return standing_for(outer, parts, self.outline)
+        return make_qtensor(outer, parts, self.outline)
 
 
 # The steps. Errors quote their names.

@@ -20,7 +20,12 @@ from epifuse.caching import Memo
 from epifuse.errors import StepError, UnsupportedEpilogue
 from epifuse.formats.numerics.dtypes import compute_dtype, without_fp64
 from epifuse.frontend.arange import Positions
-from epifuse.frontend.function_mode import Watcher, code_of, refuse_changed_tensor, write_free_code
+from epifuse.frontend.function_mode import (
+    RecordingFunctionMode,
+    code_of,
+    refuse_changed_tensor,
+    write_free_code,
+)
 from epifuse.frontend.proxy import FINISHED, Pool, Proxy, refuse_here
 from epifuse.frontend.scalars import REWRITES, VALUES_FROM, is_run_time
 from epifuse.frontend.shape_queries import Description, describe, requires_grad
@@ -39,7 +44,7 @@ from epifuse.lowering.steps import (
     set_grad_mode,
     step_name,
 )
-from epifuse.lowering.subclass_results import Assembly, assembled, taken_apart
+from epifuse.lowering.subclass_results import FlattenSpec, assembled, taken_apart
 
 Sizes = tuple[tuple[Any, ...], tuple[Any, ...]]  # of the leading axes, and the products' widths
 
@@ -100,7 +105,7 @@ class Tape:
     results: tuple[int, ...]  # the steps whose values were returned
     single: bool  # the epilogue returned a tensor, not a tuple
     visible: int  # how many of the results the caller sees. The others are parts of those
-    assemblies: tuple[Assembly, ...]
+    assemblies: tuple[FlattenSpec, ...]
 
     def __init__(
         self,
@@ -121,7 +126,7 @@ class Tape:
         self.numbers: list[Any] = []
         self._captured: dict[int, tuple[int]] = {}  # references to steps, by the tensor's id
         self._versions: list[tuple[Tensor, int]] = []  # of the tensors, when they were first seen
-        self._watcher: Watcher | None = None
+        self._watcher: RecordingFunctionMode | None = None
         self._positions: Positions | None = None
         self._grad_mode = self._grad_mode_of_call = is_grad_enabled()
         self.crosses_rows = False  # it quantises in blocks that only the transposed product holds
@@ -167,7 +172,7 @@ class Tape:
 
     def _run_watched(self, epilogue: Callable[..., Any], inputs: list[Any]) -> Any:
         """Call an epilogue whose code has not yet been seen to run without a write."""
-        watcher = self._watcher = Watcher(self)
+        watcher = self._watcher = RecordingFunctionMode(self)
         outcome, code = epilogue(*inputs), code_of(epilogue)
         if not watcher.saw_write:
             write_free_code.put(id(code), code)
@@ -332,7 +337,7 @@ class Tape:
         return self._captured[id(tensor)]
 
     def watch(self) -> None:
-        self._watcher = self._watcher or Watcher(self)
+        self._watcher = self._watcher or RecordingFunctionMode(self)
         self._watcher.records_arange = True
 
     @property

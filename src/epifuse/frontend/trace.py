@@ -14,7 +14,7 @@ from epifuse.errors import StepError, refuse
 from epifuse.frontend.one_row import with_many_rows, with_rowless_marked
 from epifuse.frontend.scalar_probing import probe_values, run_time_slots
 from epifuse.ir.graph import Program, TensorType
-from epifuse.ir.joint_graph import Derivative
+from epifuse.ir.joint_graph import JointGraph
 from epifuse.ir.passes.align_splits import cut_results
 from epifuse.ir.passes.topk_values_only import without_unread_keys
 from epifuse.lowering.aten import Lowering, replay
@@ -33,7 +33,7 @@ class Trace:
     program: Program
     own_dtypes: tuple[bool, ...] = ()  # whether each result keeps the dtype it was traced in
     draws: bool = False  # the Program's last tensor is a seed, which the caller must draw
-    derivative: Derivative | None = None  # if that is what the Program is
+    derivative: JointGraph | None = None  # if that is what the Program is
     constant_slots: tuple[int, ...] = ()  # the numbers whose values are part of the Program
     any_rows: bool = False  # the Program holds for any sizes of the leading axes
     visible: int | None = None  # if the results after so many are parts of those

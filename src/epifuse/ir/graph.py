@@ -20,7 +20,7 @@ from epifuse.ir.column_map import Columns
 ROWS = -2
 COLUMNS = -1  # stands for a dimension that is part of the columns
 LOOKUP = 0  # stands for a dimension that is indexed by a computed value
-FED = -1  # as a source: the product that gives a backward Program's first cotangent
+UPSTREAM_MATMUL = -1  # as a source: the product that gives a backward Program's first cotangent
 
 # A shape, in which a negative entry is the size of that leading axis.
 Dims = tuple[int, ...]
@@ -119,7 +119,7 @@ class Grouping(NamedTuple):
     along_k: bool = False  # the groups divide K, and each has a matrix of the result
 
 
-class Window(NamedTuple):
+class ConvParams(NamedTuple):
     """How a convolution's weight slides over its input.
 
     A is then (N, H, W, C), B is (R, S, C / groups, O), and the rows are the result's pixels.
@@ -162,7 +162,7 @@ class Program:
     tensors: tuple[Dims, ...] = ()
     resizable: bool = False  # it treats all columns alike, so `resized` gives it any other N
     grouping: Grouping | None = None
-    window: Window | None = None
+    window: ConvParams | None = None
 
     @cached_property
     def text(self) -> str:
@@ -182,7 +182,7 @@ class Program:
             Result(dims, getattr(torch, kind), tuple(Piece(n, Columns(*c)) for n, c in own), *flags)
             for dims, kind, own, *flags in outputs
         )
-        forms = grouping and Grouping(*grouping), window and Window(*window)
+        forms = grouping and Grouping(*grouping), window and ConvParams(*window)
         return cls(tuple(nodes), tuple(results), widths, tensors, resizable, *forms)
 
     def __hash__(self) -> int:

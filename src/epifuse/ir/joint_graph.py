@@ -31,7 +31,7 @@ class Deferred(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Derivative:
+class JointGraph:
     """The Program's first results are the epilogue's.
 
     Its tensors are the epilogue's, a seed, and a cotangent for each of those results, in fp32.
@@ -57,7 +57,7 @@ class Derivative:
         return json.dumps([*fields, self.fixes_rows], separators=(",", ":"))
 
     @classmethod
-    def from_text(cls, text: str) -> "Derivative":
+    def from_text(cls, text: str) -> "JointGraph":
         program, reaches, gradients, wanted, deferred, fixes_rows = frozen(json.loads(text))
         calls = tuple(Deferred(*call) for call in deferred)
         # A program that release 0.1.0 exported says only whether each result has a gradient.

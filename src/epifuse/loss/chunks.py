@@ -9,7 +9,7 @@ from torch import Tensor
 
 from epifuse.api.matmul import matmul
 from epifuse.dispatch.autograd.function import for_backward
-from epifuse.dispatch.run.standalone_quantize import phantom_operands
+from epifuse.dispatch.run.standalone_quantize import empty_operands
 from epifuse.loss import epilogues
 from epifuse.loss.epilogues import GROUP, Classes, Labels
 from epifuse.plan.config import Config
@@ -53,7 +53,7 @@ def empty_gradients(inputs: Sequence[Tensor | None], wanted: Sequence[bool]) -> 
 def elementwise(epilogue: Callable[..., Tensor], *args: Any, out: Tensor, config: Config) -> None:
     """One pass over memory: an epilogue that ignores its product, whose K is 0."""
     rows, columns = out.shape
-    a, b = phantom_operands([rows], columns, out.device)
+    a, b = empty_operands([rows], columns, out.device)
     matmul(a, b, epilogue, *args, out=out, config=config)
 
 

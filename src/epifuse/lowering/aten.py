@@ -33,7 +33,7 @@ from epifuse.lowering import (
     indexing,  # noqa: F401 (it adds decompositions)
     losses,
 )
-from epifuse.lowering.decompositions import COARSE, COMPOSITES
+from epifuse.lowering.decompositions import COARSE, DECOMPOSITIONS
 from epifuse.lowering.diagnosis import FailedCall
 from epifuse.lowering.steps import ACCUMULATOR, ARGUMENT, CAPTURE, Script, Step, decode, step_name
 from epifuse.lowering.values import inputs, views
@@ -48,7 +48,7 @@ from epifuse.lowering.values.pointwise import (
 from epifuse.lowering.values.pointwise_rules import RULES
 from epifuse.lowering.values.reductions import reduced
 from epifuse.lowering.values.value import Value, broadcast
-from epifuse.lowering.values.view_ops import LENSES
+from epifuse.lowering.values.view_ops import VIEW_OPS
 
 aten = torch.ops.aten
 Outcome = TypeVar("Outcome")
@@ -212,16 +212,16 @@ class Lowering(TorchDispatchMode):
             return self._in_place(getattr(aten, name[:-1]), args, kwargs)
         if any(argument.is_out for argument in func._schema.arguments):
             raise refuse("it writes to `out`. Use the value that it returns")
-        if name in LENSES and func.namespace == "aten" and func is not aten.view.dtype:
+        if name in VIEW_OPS and func.namespace == "aten" and func is not aten.view.dtype:
             view = func(*args, **kwargs)
-            lens = LENSES[name](tuple(view.shape), *args, **kwargs)
-            return self._hold(view, Alias(self._holder(args[0]), lens))
+            view_op = VIEW_OPS[name](tuple(view.shape), *args, **kwargs)
+            return self._hold(view, Alias(self._holder(args[0]), view_op))
         if (value := self._new_value(func, name, args, kwargs)) is not None:
             self._receive([*args, *kwargs.values()], value.dtype)
             return self._track(value)
         with self:
-            if name in COMPOSITES and func.namespace == "aten":
-                return COMPOSITES[name](self, *args, **kwargs)
+            if name in DECOMPOSITIONS and func.namespace == "aten":
+                return DECOMPOSITIONS[name](self, *args, **kwargs)
             outcome = decomposition_table.get(func, func.decompose)(*args, **kwargs)
         if outcome is NotImplemented:
             raise refuse(

@@ -41,12 +41,12 @@ class Primitives(Protocol):
 
 
 Composite = Callable[..., Any]
-COMPOSITES: dict[str, Composite] = {}
+DECOMPOSITIONS: dict[str, Composite] = {}
 
 
-def composite(*names: str) -> Callable[[Composite], Composite]:
+def decomposition(*names: str) -> Callable[[Composite], Composite]:
     def register(function: Composite) -> Composite:
-        COMPOSITES.update(dict.fromkeys(names, function))
+        DECOMPOSITIONS.update(dict.fromkeys(names, function))
         return function
 
     return register
@@ -110,15 +110,15 @@ def _quantifier(op: str) -> Composite:
     return rule
 
 
-COMPOSITES |= {op: _accumulation(op) for op in ("sum", "prod", "logsumexp")}
-COMPOSITES |= {op: _extreme(op) for op in ("amax", "amin")}
-COMPOSITES |= {"any": _quantifier("amax"), "all": _quantifier("amin")}
-COMPOSITES["aminmax"] = lambda trace, x, dim=None, keepdim=False: tuple(
+DECOMPOSITIONS |= {op: _accumulation(op) for op in ("sum", "prod", "logsumexp")}
+DECOMPOSITIONS |= {op: _extreme(op) for op in ("amax", "amin")}
+DECOMPOSITIONS |= {"any": _quantifier("amax"), "all": _quantifier("amin")}
+DECOMPOSITIONS["aminmax"] = lambda trace, x, dim=None, keepdim=False: tuple(
     _reduce(trace, op, x, dim, keepdim) for op in ("amin", "amax")
 )
 
 
-@composite("mean")
+@decomposition("mean")
 def _mean(
     trace: Primitives, x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
@@ -130,7 +130,7 @@ def _mean(
     )
 
 
-@composite("var_mean")
+@decomposition("var_mean")
 def _var_mean(
     trace: Primitives,
     x: Tensor,
@@ -146,17 +146,17 @@ def _var_mean(
     return variance.to(x.dtype), (centre if keepdim else centre.squeeze(dims)).to(x.dtype)
 
 
-@composite("std_mean")
+@decomposition("std_mean")
 def _std_mean(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     variance, mean = _var_mean(*args, **kwargs)
     return variance.sqrt(), mean
 
 
-COMPOSITES["var"] = lambda *args, **kwargs: _var_mean(*args, **kwargs)[0]
-COMPOSITES["std"] = lambda *args, **kwargs: _std_mean(*args, **kwargs)[0]
+DECOMPOSITIONS["var"] = lambda *args, **kwargs: _var_mean(*args, **kwargs)[0]
+DECOMPOSITIONS["std"] = lambda *args, **kwargs: _std_mean(*args, **kwargs)[0]
 
 
-@composite("linalg_vector_norm")
+@decomposition("linalg_vector_norm")
 def _norm(
     trace: Primitives,
     x: Tensor,
@@ -179,7 +179,7 @@ def _shifted(trace: Primitives, x: Tensor, dim: int) -> Tensor:
     return x.float() - trace.reduce("amax", x.float(), _dims(x, dim))
 
 
-@composite("_softmax")
+@decomposition("_softmax")
 def _softmax(trace: Primitives, x: Tensor, dim: int, to_float: bool) -> Tensor:
     weights = _shifted(trace, x, dim).exp()
     return (weights * weights.sum(dim, True).reciprocal()).to(
@@ -187,13 +187,13 @@ def _softmax(trace: Primitives, x: Tensor, dim: int, to_float: bool) -> Tensor:
     )
 
 
-@composite("_log_softmax")
+@decomposition("_log_softmax")
 def _log_softmax(trace: Primitives, x: Tensor, dim: int, to_float: bool) -> Tensor:
     shifted = _shifted(trace, x, dim)
     return (shifted - shifted.exp().sum(dim, True).log()).to(torch.float32 if to_float else x.dtype)
 
 
-@composite("native_layer_norm")
+@decomposition("native_layer_norm")
 def _layer_norm(
     trace: Primitives,
     x: Tensor,
@@ -213,7 +213,7 @@ def _layer_norm(
     return (y if bias is None else y + bias).to(x.dtype), mean, scale
 
 
-@composite("native_group_norm")
+@decomposition("native_group_norm")
 def _group_norm(
     trace: Primitives, x: Tensor, weight: Tensor | None, bias: Tensor | None, *numbers: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -241,7 +241,7 @@ def _opened(
     return values.to(dtype), (~keys.int()).long()
 
 
-@composite("topk")
+@decomposition("topk")
 def _topk(
     trace: Primitives, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, Tensor]:
@@ -289,8 +289,8 @@ def _index_of(largest: bool) -> Composite:
     return rule
 
 
-COMPOSITES |= {"max": _with_indices(True), "min": _with_indices(False)}
-COMPOSITES |= {"argmax": _index_of(True), "argmin": _index_of(False)}
+DECOMPOSITIONS |= {"max": _with_indices(True), "min": _with_indices(False)}
+DECOMPOSITIONS |= {"argmax": _index_of(True), "argmin": _index_of(False)}
 
 
 def _few(parts: range) -> range:
@@ -299,7 +299,7 @@ def _few(parts: range) -> range:
     return parts
 
 
-@composite("split")
+@decomposition("split")
 def _split(trace: Primitives, x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
     total = x.size(dim)
     return [
@@ -307,7 +307,7 @@ def _split(trace: Primitives, x: Tensor, size: int, dim: int = 0) -> list[Tensor
     ]
 
 
-@composite("split_with_sizes")
+@decomposition("split_with_sizes")
 def _split_with_sizes(
     trace: Primitives, x: Tensor, sizes: Sequence[int], dim: int = 0
 ) -> list[Tensor]:
@@ -317,17 +317,17 @@ def _split_with_sizes(
     return [x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-@composite("unbind")
+@decomposition("unbind")
 def _unbind(trace: Primitives, x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, index) for index in _few(range(x.size(dim)))]
 
 
-@composite("stack")
+@decomposition("stack")
 def _stack(trace: Primitives, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     return torch.cat([part.unsqueeze(dim) for part in parts], dim)
 
 
-@composite("slice_backward")
+@decomposition("slice_backward")
 def _slice_backward(
     trace: Primitives, gradient: Tensor, shape: Sequence[int], *where: int | None
 ) -> Tensor:
@@ -336,7 +336,7 @@ def _slice_backward(
     return whole
 
 
-@composite("select_backward")
+@decomposition("select_backward")
 def _select_backward(
     trace: Primitives, gradient: Tensor, shape: Sequence[int], dim: int, index: int
 ) -> Tensor:
@@ -345,7 +345,7 @@ def _select_backward(
     return whole
 
 
-@composite("hardshrink_backward", "softshrink_backward")
+@decomposition("hardshrink_backward", "softshrink_backward")
 def _shrink_backward(trace: Primitives, gradient: Tensor, x: Tensor, width: float) -> Tensor:
     return gradient.masked_fill(x.abs() <= width, 0)
 
@@ -355,7 +355,7 @@ def scalar_like(x: Tensor, number: float) -> Tensor:
     return x.new_full((), number, dtype=torch.float32)
 
 
-@composite("hardtanh")
+@decomposition("hardtanh")
 def _hardtanh(trace: Primitives, x: Tensor, low: float = -1, high: float = 1) -> Tensor:
     if x.is_floating_point():
         return x.clamp(low, high)
@@ -364,7 +364,7 @@ def _hardtanh(trace: Primitives, x: Tensor, low: float = -1, high: float = 1) ->
     return x.clamp(int(low), int(high))
 
 
-@composite("leaky_relu_backward")
+@decomposition("leaky_relu_backward")
 def _leaky_relu_backward(
     trace: Primitives, gradient: Tensor, x: Tensor, slope: float, is_result: bool
 ) -> Tensor:
@@ -373,14 +373,14 @@ def _leaky_relu_backward(
     return torch.where(x > 0, gradient, gradient * slope)
 
 
-@composite("celu")
+@decomposition("celu")
 def _celu(trace: Primitives, x: Tensor, alpha: float = 1.0) -> Any:
     if alpha == 0:
         raise invalid("alpha cannot be 0 for CELU")
     return torch.ops.aten.elu(x, alpha, 1, 1 / alpha)
 
 
-@composite("elu_backward")
+@decomposition("elu_backward")
 def _elu_backward(
     trace: Primitives,
     gradient: Tensor,
@@ -398,7 +398,7 @@ def _elu_backward(
     return torch.where(wide <= 0, terms * input_scale * slopes, terms * scale).to(gradient.dtype)
 
 
-@composite("logit")
+@decomposition("logit")
 def _logit(trace: Primitives, x: Tensor, eps: float | None = None) -> Tensor:
     share = x.float()
     if eps is not None and eps >= 0:
@@ -407,7 +407,7 @@ def _logit(trace: Primitives, x: Tensor, eps: float | None = None) -> Tensor:
     return (share / (1 - share)).log().to(x.dtype if x.is_floating_point() else torch.float32)
 
 
-@composite("logit_backward")
+@decomposition("logit_backward")
 def _logit_backward(
     trace: Primitives, gradient: Tensor, x: Tensor, eps: float | None = None
 ) -> Tensor:
@@ -418,7 +418,7 @@ def _logit_backward(
     return slopes.masked_fill(outside, 0 if clamps else math.nan).to(x.dtype)
 
 
-@composite("roll")
+@decomposition("roll")
 def _roll(trace: Primitives, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     if not dims:
         return x.flatten().roll(shifts, 0).view_as(x)
@@ -428,13 +428,13 @@ def _roll(trace: Primitives, x: Tensor, shifts: Sequence[int], dims: Sequence[in
     return x
 
 
-@composite("glu")
+@decomposition("glu")
 def _glu(trace: Primitives, x: Tensor, dim: int = -1) -> Tensor:
     linear, gate = x.split_with_sizes([x.size(dim) // 2] * 2, dim)
     return linear * gate.sigmoid()
 
 
-@composite("constant_pad_nd")
+@decomposition("constant_pad_nd")
 def _pad(trace: Primitives, x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
     for dim, before, after in zip(range(x.dim() - 1, -1, -1), pad[::2], pad[1::2], strict=False):
         if before or after:
@@ -446,18 +446,20 @@ def _pad(trace: Primitives, x: Tensor, pad: Sequence[int], value: float = 0) -> 
     return x.clone()
 
 
-@composite("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d")
+@decomposition(
+    "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"
+)
 def _interpolate(*_: Any, **__: Any) -> Tensor:
     # PyTorch's decompositions subtract neighbours, and so turn an infinity into NaN.
     raise refuse("it interpolates between elements. Do that before the call, or to its result")
 
 
-@composite("tril")
+@decomposition("tril")
 def _tril(trace: Primitives, x: Tensor, diagonal: int = 0) -> Tensor:
     return x.masked_fill(trace.positions(x, -1) - trace.positions(x, -2) > diagonal, 0)
 
 
-@composite("triu")
+@decomposition("triu")
 def _triu(trace: Primitives, x: Tensor, diagonal: int = 0) -> Tensor:
     return x.masked_fill(trace.positions(x, -1) - trace.positions(x, -2) < diagonal, 0)
 
@@ -468,7 +470,7 @@ def _draw(trace: Primitives, like: Tensor, generator: Any = None) -> Tensor:
     return trace.uniform(like)
 
 
-@composite("rand_like")
+@decomposition("rand_like")
 def _rand_like(
     trace: Primitives, x: Tensor, dtype: Any = None, generator: Any = None, **_: Any
 ) -> Tensor:
@@ -478,7 +480,7 @@ def _rand_like(
     return drawn.clamp(max=1 - torch.finfo(dtype).eps / 2).to(dtype)  # rounding must not reach 1
 
 
-@composite("randn_like")
+@decomposition("randn_like")
 def _randn_like(
     trace: Primitives, x: Tensor, dtype: Any = None, generator: Any = None, **_: Any
 ) -> Tensor:
@@ -486,12 +488,12 @@ def _randn_like(
     return (centred.erfinv() * math.sqrt(2)).to(dtype or x.dtype)
 
 
-@composite("bernoulli")
+@decomposition("bernoulli")
 def _bernoulli(trace: Primitives, x: Tensor, p: Any = None, generator: Any = None) -> Tensor:
     return (_draw(trace, x, generator) < (x if p is None else p)).to(x.dtype)
 
 
-@composite("native_dropout")
+@decomposition("native_dropout")
 def _dropout(trace: Primitives, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)

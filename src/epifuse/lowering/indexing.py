@@ -14,7 +14,7 @@ from torch import Tensor
 from epifuse.errors import refuse
 from epifuse.ir.graph import is_axis
 from epifuse.ir.op_table import identity
-from epifuse.lowering.decompositions import MAX_TOP, Primitives, composite, widened
+from epifuse.lowering.decompositions import MAX_TOP, Primitives, decomposition, widened
 
 
 def _checked(trace: Primitives, index: Tensor, size: int, wraps: bool = False) -> Tensor:
@@ -62,7 +62,7 @@ def _cropped(x: Tensor, dim: int | None, index: Tensor) -> Tensor:
     return x
 
 
-@composite("gather")
+@decomposition("gather")
 def _gather(
     trace: Primitives, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False
 ) -> Tensor:
@@ -95,11 +95,11 @@ def _scatter(join: Callable[[Tensor, Any], Any]) -> Callable[..., Tensor]:
     return rule
 
 
-composite("scatter")(_scatter(lambda old, new: new))
-composite("scatter_add")(_scatter(torch.add))
+decomposition("scatter")(_scatter(lambda old, new: new))
+decomposition("scatter_add")(_scatter(torch.add))
 
 
-@composite("index")
+@decomposition("index")
 def _index(
     trace: Primitives, x: Tensor, indices: Sequence[Tensor | None], wraps: bool = True
 ) -> Tensor:
@@ -132,7 +132,7 @@ def _index(
     return x.gather(first, flat.expand(*x.shape[:first], -1, *x.shape[last + 1 :])).reshape(shape)
 
 
-@composite("index_put")
+@decomposition("index_put")
 def _index_put(
     trace: Primitives, x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False
 ) -> Tensor:
@@ -142,17 +142,17 @@ def _index_put(
     return torch.where(mask, value.to(x.dtype), x)
 
 
-@composite("index_select")
+@decomposition("index_select")
 def _index_select(trace: Primitives, x: Tensor, dim: int, index: Tensor) -> Any:
     return _index(trace, x, [*[None] * (dim % x.dim()), index.reshape(-1)], wraps=False)
 
 
-@composite("embedding")
+@decomposition("embedding")
 def _embedding(trace: Primitives, table: Tensor, index: Tensor, *_: Any) -> Any:
     return _index(trace, table, [index], wraps=False)
 
 
-@composite("nll_loss_forward")
+@decomposition("nll_loss_forward")
 def _nll_loss(
     trace: Primitives,
     x: Tensor,

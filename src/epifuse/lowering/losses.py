@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse.errors import invalid
-from epifuse.lowering.decompositions import Primitives, composite, scalar_like
+from epifuse.lowering.decompositions import Primitives, decomposition, scalar_like
 
 # ATen's codes for `reduction`.
 _NONE, _MEAN = 0, 1
@@ -27,7 +27,7 @@ def _reduce_losses(losses: Tensor, reduction: int) -> Tensor:
     return losses.mean() if reduction == _MEAN else losses.sum()
 
 
-@composite("huber_loss")
+@decomposition("huber_loss")
 def _huber_loss(
     trace: Primitives, x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1.0
 ) -> Tensor:
@@ -38,7 +38,7 @@ def _huber_loss(
     return _reduce_losses(losses, reduction).to(torch.result_type(x, target))
 
 
-@composite("huber_loss_backward")
+@decomposition("huber_loss_backward")
 def _huber_loss_backward(
     trace: Primitives, gradient: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float
 ) -> Tensor:
@@ -48,7 +48,7 @@ def _huber_loss_backward(
     return (slopes * (gradient.float() * share)).to(x.dtype)
 
 
-@composite("smooth_l1_loss")
+@decomposition("smooth_l1_loss")
 def _smooth_l1_loss(
     trace: Primitives, x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1.0
 ) -> Tensor:
@@ -64,7 +64,7 @@ def _hinge(margins: Tensor, counted: Tensor) -> Tensor:
     return torch.where(counted & (margins > 0), margins, 0)
 
 
-@composite("multi_margin_loss")
+@decomposition("multi_margin_loss")
 def _multi_margin_loss(
     trace: Primitives,
     x: Tensor,
@@ -90,7 +90,7 @@ def _multi_margin_loss(
     return _reduce_losses(losses if target.dim() else losses.squeeze(0), reduction)
 
 
-@composite("multilabel_margin_loss_forward")
+@decomposition("multilabel_margin_loss_forward")
 def _multilabel_margin_loss(
     trace: Primitives, x: Tensor, target: Tensor, reduction: int
 ) -> tuple[Any, Any]:

@@ -29,7 +29,7 @@ class Compound:
         raise NotImplementedError
 
 
-class Assembly(NamedTuple):
+class FlattenSpec(NamedTuple):
     place: int
     parts: slice
     build: Builder
@@ -45,17 +45,17 @@ def to_be_swizzled(x: Tensor) -> Tensor:
     return x.clone()
 
 
-def taken_apart(results: Sequence[Any]) -> tuple[list[Any], tuple[Assembly, ...]]:
+def taken_apart(results: Sequence[Any]) -> tuple[list[Any], tuple[FlattenSpec, ...]]:
     flat, assemblies = list(results), []
     for place, result in enumerate(results):
         if isinstance(result, Compound):
             flat[place], parts, build = result.taken_apart()
-            assemblies.append(Assembly(place, slice(len(flat), len(flat) + len(parts)), build))
+            assemblies.append(FlattenSpec(place, slice(len(flat), len(flat) + len(parts)), build))
             flat += parts
     return flat, tuple(assemblies)
 
 
-def assembled(flat: Sequence[Any], assemblies: Sequence[Assembly]) -> list[Any]:
+def assembled(flat: Sequence[Any], assemblies: Sequence[FlattenSpec]) -> list[Any]:
     results = list(flat[: assemblies[0].parts.start] if assemblies else flat)
     for place, parts, build in assemblies:
         results[place] = build(flat[place], *flat[parts])

@@ -9,7 +9,7 @@ from epifuse.arch import Gpu
 from epifuse.codegen.gemm.kernel import generate_gemm
 from epifuse.formats.numerics.dtypes import dtype_name
 from epifuse.plan.config import Config
-from epifuse.plan.fusion.hazards import conflicts, gemm_touches, sweep_touches
+from epifuse.plan.fusion.hazards import conflicts, gemm_touches, standalone_touches
 from epifuse.plan.problem.addressing import MAP_BATCH_AXES
 from epifuse.plan.problem.groups import RowLabels
 from epifuse.plan.problem.problem import Problem
@@ -23,14 +23,14 @@ from epifuse.plan.rewrite.pre_post_kernels import (
 )
 from epifuse.plan.rewrite.quantized_operands import lowered
 from epifuse.plan.search.planner import Choice, plan_gemm, rivals
-from epifuse.plan.standalone.planner import Sweep, plan_sweeps
-from epifuse.plan.tile.im2col import grouped_layout_words, unfolding_words
+from epifuse.plan.standalone.planner import StandaloneKernel, plan_standalone_kernels
+from epifuse.plan.tile.im2col import grouped_layout_words, im2col_words
 from epifuse.plan.tile.operand_specs import PROMOTED_STEP
 from epifuse.routes.bind.fused_base import KernelRoute, Part
 from epifuse.routes.bind.params import view_slot
 from epifuse.routes.bind.report import Plan
 from epifuse.routes.bind.tma_descriptors import group_views, tensor_maps
-from epifuse.runtime.arguments import Argument, Counters
+from epifuse.runtime.arguments import Argument, Semaphores
 
 
 class HopperRoute(KernelRoute):
@@ -57,9 +57,9 @@ class HopperRoute(KernelRoute):
         counts = self.meetings or self.spec.schedule.scheduler == "dynamic"
         self.schedule = {
             "grid": self.grid.words(),
-            "counters": Counters(1 + self.meetings if counts else 0),
+            "counters": Semaphores(1 + self.meetings if counts else 0),
             "partials": self._partials(),
-            "unfolding": unfolding_words(self.gemm.products[0].a),
+            "unfolding": im2col_words(self.gemm.products[0].a),
             "grouped_layout": grouped_layout_words(*self.gemm.products[0]),
         }
         params = self.source.params.params
@@ -72,7 +72,7 @@ class HopperRoute(KernelRoute):
     def conflicts(self) -> frozenset[tuple[int, int]]:
         touches = [*gemm_touches(0, self.spec, self.handover.views)]
         for kernel, sweep in enumerate(self.after, 1):
-            touches += sweep_touches(kernel, sweep)
+            touches += standalone_touches(kernel, sweep)
         return conflicts(touches)
 
     def rivals(self) -> list[Config]:
@@ -82,8 +82,12 @@ class HopperRoute(KernelRoute):
     def _choose(self) -> Choice:
         return plan_gemm(self.problem, self.config, self.gpu)
 
-    def _sweeps(self, *problems: Problem) -> list[Sweep]:
-        return [own for part in problems for own in plan_sweeps(part, self.workspaces, self.config)]
+    def _sweeps(self, *problems: Problem) -> list[StandaloneKernel]:
+        return [
+            own
+            for part in problems
+            for own in plan_standalone_kernels(part, self.workspaces, self.config)
+        ]
 
     def _partials(self) -> Argument:
         """Where the first consumer to reach each meeting leaves its sums."""
@@ -98,19 +102,19 @@ class HopperRoute(KernelRoute):
 
     def _summary(self) -> str:
         problem, spec = self.problem, self.spec
-        matrices, phase = math.prod(problem.batch), spec.demand.phases[0]
+        matrices, phase = math.prod(problem.batch), spec.traits.phases[0]
         sizes = " and ".join(f"{problem.m} x {b.rows} x {b.cols}" for _, b in problem.products)
         a_major, b_major = (
             "K-major" if k_major else "MN-major" for k_major in (phase.a_k_major, phase.b_k_major)
         )
-        b_major = "K-blocked" if spec.demand.block_lines[0] else b_major
+        b_major = "K-blocked" if spec.traits.block_lines[0] else b_major
         if phase.a.bits < 16 or phase.b.bits < 16 or phase.b.sparse:
             a_major, b_major = (
                 f"{'2:4 ' * feed.sparse}{feed.element} {major}"
                 for feed, major in ((phase.a, a_major), (phase.b, b_major))
             )
-        a_major += " and gathered" * spec.demand.gathers
-        a_major += " and unfolded by TMA" * spec.demand.unfolds
+        a_major += " and gathered" * spec.traits.gathers
+        a_major += " and unfolded by TMA" * spec.traits.unfolds
         if problem.groups:
             sizes += f" in {matrices} groups" + " along K" * problem.groups.along_k
         elif matrices > 1:
@@ -122,13 +126,13 @@ class HopperRoute(KernelRoute):
         tiles = grid.tiles * team // (grid.slices if split == "global" else 1)
         sliced = f", the last {grid.tail_tiles * team}" * bool(grid.tail_tiles)
         sliced += f" in {grid.slices} slices of K" * (grid.slices > 1)
-        ctas = grid.clusters * grid.teams_per_cluster * team
+        ctas = grid.clusters * grid.multicast_groups_per_cluster * team
         return f"{'about ' * self.problem.groups_rows}{tiles:,} tiles{sliced}, on {ctas:,} CTAs"
 
     def _notes(self) -> Iterator[str]:
-        if self.spec.demand.dtype is torch.float32:
+        if self.spec.traits.dtype is torch.float32:
             yield "The operands are rounded to TF32, as PyTorch's precision setting allows."
-        for phase in self.spec.demand.phases:
+        for phase in self.spec.traits.phases:
             if feed := phase.decoded:
                 yield f"{feed.element} is decoded in registers, to {dtype_name(phase.dtype)}."
             if phase.promotes:

@@ -4,26 +4,26 @@ import math
 from collections.abc import Sequence
 
 from epifuse.arch import Gpu
-from epifuse.codegen.gemm.b2b import generate_pair
+from epifuse.codegen.gemm.b2b import generate_b2b
 from epifuse.plan.config import Config
 from epifuse.plan.fusion.b2b import Declined
-from epifuse.plan.fusion.b2b_planner import may_win, pair_choices, wins
+from epifuse.plan.fusion.b2b_planner import b2b_choices, may_win, wins
 from epifuse.plan.problem.addressing import MAP_BATCH_AXES
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.rewrite.from_program import Bound, describe, describe_together
 from epifuse.plan.rewrite.index_checks import with_index_checks
 from epifuse.plan.rewrite.pre_post_kernels import ahead_of_product, hand_over
-from epifuse.plan.standalone.planner import plan_sweeps
-from epifuse.plan.tile.im2col import unfolding_words, window_obstacle
+from epifuse.plan.standalone.planner import plan_standalone_kernels
+from epifuse.plan.tile.im2col import im2col_words, window_obstacle
 from epifuse.routes.bind.fused_base import KernelRoute, Part
 from epifuse.routes.bind.report import Plan
 from epifuse.routes.bind.tma_descriptors import tensor_maps
-from epifuse.runtime.arguments import Argument, Counters
+from epifuse.runtime.arguments import Argument, Semaphores
 
 
-def pair_route(
+def b2b_route(
     first: Bound, second: Bound, rows: Sequence[tuple[int, ...]], gpu: Gpu, config: Config
-) -> "PairRoute | None":
+) -> "B2bRoute | None":
     """`rows` has each call's leading sizes. None means that separate kernels should run."""
     if 0 in (*rows[0], *rows[1], *first.program.widths, *second.program.widths):
         return None
@@ -33,7 +33,7 @@ def pair_route(
         _check_windows(first, second)
         if rows[0] != rows[1]:
             raise Declined("the second stage has batch axes that the first does not")
-        route = PairRoute(first, second, rows[0], gpu, config)
+        route = B2bRoute(first, second, rows[0], gpu, config)
     except Declined as reason:
         if config.back_to_back:
             raise ValueError(
@@ -58,7 +58,7 @@ def _check_windows(first: Bound, second: Bound) -> None:
             raise Declined(obstacle)
 
 
-class PairRoute(KernelRoute):
+class B2bRoute(KernelRoute):
     """Its runner takes the first call's tensors, then the second's, and likewise their numbers.
 
     Of the first call's numbers, it takes only `first_numbers`.
@@ -80,21 +80,21 @@ class PairRoute(KernelRoute):
             other.shifted(len(first.layouts), self.first_numbers, "the second stage"),
         ):
             ahead, problem = ahead_of_product(with_index_checks(whole, config), self.workspaces)
-            self.before += plan_sweeps(ahead, self.workspaces, config)
+            self.before += plan_standalone_kernels(ahead, self.workspaces, config)
             problems.append(problem)
 
         self.fed_slot = len(first.layouts) - len(first.program.results)
-        self.choice = pair_choices(problems[0], problems[1], self.fed_slot, config, gpu)[0]
+        self.choice = b2b_choices(problems[0], problems[1], self.fed_slot, config, gpu)[0]
         self.spec, self.grid, _ = self.choice
-        self.source, params = generate_pair(self.spec)
+        self.source, params = generate_b2b(self.spec)
         self.outer = one.batch[:-MAP_BATCH_AXES]
-        self.schedule: dict[str, Argument] = {"grid": self.grid.words(), "counters": Counters(1)}
-        self.schedule["first_unfolding"] = unfolding_words(one.products[0].a)
+        self.schedule: dict[str, Argument] = {"grid": self.grid.words(), "counters": Semaphores(1)}
+        self.schedule["first_unfolding"] = im2col_words(one.products[0].a)
         self.after, parts = [], []
         specs = self.spec.first, self.spec.second
         for problem, spec, own in zip(problems, specs, params, strict=True):
             handover = hand_over(problem, spec, self.workspaces)
-            self.after += plan_sweeps(handover.rest, self.workspaces, config)
+            self.after += plan_standalone_kernels(handover.rest, self.workspaces, config)
             maps = tensor_maps(own.params, problem, spec, handover.views, self.workspaces)
             parts.append(Part(spec, own.params, handover, maps))
         self.problems, self.parts = problems, parts

@@ -12,14 +12,14 @@ from epifuse.codegen.kernel_source import KernelSource
 from epifuse.ir.graph import Program
 from epifuse.ir.passes.int32_accumulate import whole_sources
 from epifuse.plan.config import Config
-from epifuse.plan.fusion.hazards import conflicts, sweep_touches
+from epifuse.plan.fusion.hazards import conflicts, standalone_touches
 from epifuse.plan.problem.groups import RowLabels
 from epifuse.plan.problem.layout import Layout, View, dense_strides
 from epifuse.plan.problem.problem import Problem
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.rewrite.pre_post_kernels import after_products
-from epifuse.plan.standalone.planner import plan_sweeps
-from epifuse.routes.bind.params import group_check_steps, labelling_step, sweep_step
+from epifuse.plan.standalone.planner import plan_standalone_kernels
+from epifuse.routes.bind.params import group_check_steps, labelling_step, standalone_step
 from epifuse.routes.bind.report import Kernel, Plan, Runner
 from epifuse.routes.bind.steps import plan_steps, runner, sources_of
 from epifuse.routes.reference import without_autocast
@@ -58,11 +58,11 @@ class LibraryRoute:
         self.workspaces = Workspaces(first_free_slot + len(self.used))
         labels = RowLabels(problem, self.workspaces)
         self.problem = labels.ungrouped(after_products(problem, self.products))
-        self.sweeps = plan_sweeps(self.problem, self.workspaces, config)
+        self.sweeps = plan_standalone_kernels(self.problem, self.workspaces, config)
         kernels = [
             *group_check_steps(problem, gpu),
             *(labelling_step(labelling, gpu) for labelling in labels.planned),
-            *(sweep_step(sweep, gpu) for sweep in self.sweeps),
+            *(standalone_step(sweep, gpu) for sweep in self.sweeps),
         ]
         self.steps = plan_steps(kernels, self.workspaces, self.problem.views)
 
@@ -72,7 +72,7 @@ class LibraryRoute:
             [
                 touch
                 for kernel, sweep in enumerate(self.sweeps)
-                for touch in sweep_touches(kernel, sweep)
+                for touch in standalone_touches(kernel, sweep)
             ]
         )
 

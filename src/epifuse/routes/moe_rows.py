@@ -10,7 +10,7 @@ from epifuse.arch import OLDEST_COMPILED, Gpu, gpu_of
 from epifuse.codegen.standalone.moe_rows import generate_rows
 from epifuse.plan.problem.layout import Layout
 from epifuse.plan.standalone.moe_rows import BAD_SLOT, Work, plan_rows
-from epifuse.runtime.arguments import Argument, Counters, Slot
+from epifuse.runtime.arguments import Argument, Semaphores, Slot
 
 # Takes the source, the index, and the factor if there is one.
 RowRunner = Callable[..., Tensor]
@@ -64,7 +64,7 @@ def _kernel(
         strides |= {"index": (1,), "ends": (1,)}
     arguments: dict[str, Argument] = {
         "extents": plan.extents,
-        "counters": Counters(plan.counters),
+        "counters": Semaphores(plan.counters),
         "parts": 0,
         **{f"{name}_strides": (*own, 0)[:2] for name, own in strides.items()},
     }

@@ -19,7 +19,7 @@ from epifuse.routes.bind.report import Route
 from epifuse.routes.fused import HopperRoute
 from epifuse.routes.library import LibraryRoute
 from epifuse.routes.reference import ReferenceRoute
-from epifuse.routes.tuned_configs import tuned_route, winner_key
+from epifuse.routes.tuned_configs import tuned_config_key, tuned_route
 
 
 def allows_tf32() -> bool:
@@ -94,7 +94,7 @@ def select_route(
         return ReferenceRoute(program, rows, layouts, reference, notes)
     if name == "hopper" and any(program.find("acc")):
         if gpu is gpu_of(device):
-            key = winner_key(program, layouts, a_sources, device, config)
+            key = tuned_config_key(program, layouts, a_sources, device, config)
             if tuned := tuned_route(key, problem, gpu, config, len(layouts)):
                 return tuned
         return HopperRoute(problem, gpu, config, len(layouts))

@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from epifuse.ir.graph import Window
+from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.conv import result_pixels
 
 
-def convolved(a: Tensor, b: Tensor, window: Window, by_image: bool) -> Tensor:
+def convolved(a: Tensor, b: Tensor, window: ConvParams, by_image: bool) -> Tensor:
     """The contiguous fp32 product. PyTorch has no wider result, so the operands are widened.
 
     PyTorch picks its kernel by the batch's size, unless it goes `by_image`.
@@ -43,7 +43,7 @@ def _widened(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, dtype=torch.float32, memory_format=layout).copy_(tensor)
 
 
-def _padded(x: Tensor, window: Window) -> Tensor:
+def _padded(x: Tensor, window: ConvParams) -> Tensor:
     """Negative padding crops, and may crop more than there was before the other side's."""
     sides = (window.before[1], window.after[1], window.before[0], window.after[0])
     return F.pad(F.pad(x, [max(own, 0) for own in sides]), [min(own, 0) for own in sides])

@@ -19,7 +19,7 @@ from epifuse.runtime import disk_cache
 _unwritten: dict[str, bytes] = {}  # for this process, where the cache folder cannot be written
 
 
-def winner_key(
+def tuned_config_key(
     program: Program,
     layouts: Sequence[Layout],
     a_sources: Sequence[int],
@@ -45,14 +45,14 @@ def winner_key(
 def remember(key: str, winner: Config) -> None:
     entry = json.dumps(dataclasses.asdict(winner)).encode()
     _unwritten.pop(key, None)
-    if not disk_cache.write([key], disk_cache.WINNER, entry):
+    if not disk_cache.write([key], disk_cache.TUNED_CONFIG, entry):
         _unwritten[key] = entry
 
 
 def tuned_route(
     key: str, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int
 ) -> HopperRoute | None:
-    entry = _unwritten.get(key) or disk_cache.read([key], disk_cache.WINNER)
+    entry = _unwritten.get(key) or disk_cache.read([key], disk_cache.TUNED_CONFIG)
     if entry is None:
         return None
     try:

@@ -31,10 +31,10 @@ class Map(NamedTuple):
     im2col: Im2col | None = None  # with this, the box's rows are successive windows
 
 
-class Counters(NamedTuple):
+class Semaphores(NamedTuple):
     """So many of them, which the kernel finds and leaves at zero."""
 
     length: int
 
 
-Argument = Slot | Map | Counters | int | tuple[int, ...]
+Argument = Slot | Map | Semaphores | int | tuple[int, ...]

@@ -22,12 +22,12 @@ import torch.hub
 
 # The kinds of entry, which are their files' suffixes.
 KERNEL = ".kernel"
-WINNER = ".tuned"
+TUNED_CONFIG = ".tuned"
 DRAFT = ".partial"  # of an entry that is being written, or whose writer was killed
 DEFAULT_LIMIT_MB = 2000
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # The folder may be one that holds other files too, and those must never be deleted.
-_FILE_NAME = re.compile(rf"[0-9a-f]{{64}}(?:\.[0-9a-f]{{32}})?(\{KERNEL}|\{WINNER}|\{DRAFT})")
+_FILE_NAME = re.compile(rf"[0-9a-f]{{64}}(?:\.[0-9a-f]{{32}})?(\{KERNEL}|\{TUNED_CONFIG}|\{DRAFT})")
 _ABANDONED_AFTER_SECONDS = 24 * 60 * 60
 
 
@@ -125,7 +125,7 @@ def _trim(limit: int, newest: Path) -> None:
         file for file in cache_files if file.kind == DRAFT and file.last_used < abandoned_before
     ]
     room = limit
-    for kind in (WINNER, KERNEL):
+    for kind in (TUNED_CONFIG, KERNEL):
         of_kind = [file for file in cache_files if file.kind == kind]
         size = sum(file.size for file in of_kind)
         for file in of_kind:

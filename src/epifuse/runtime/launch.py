@@ -9,7 +9,7 @@ import torch
 from cuda.bindings import driver
 
 from epifuse.codegen.kernel_source import TENSOR_MAP_BYTES, KernelSource
-from epifuse.runtime.arguments import Argument, Counters, Map, Slot
+from epifuse.runtime.arguments import Argument, Map, Semaphores, Slot
 from epifuse.runtime.driver import (
     checked,
     current_device_index,
@@ -19,7 +19,7 @@ from epifuse.runtime.driver import (
     primary_context,
     resident_clusters,
 )
-from epifuse.runtime.semaphores import zeroed_counters
+from epifuse.runtime.semaphores import zeroed_semaphores
 from epifuse.runtime.tensor_map import TensorMap
 
 
@@ -62,7 +62,7 @@ class Launch:
                 )
             elif isinstance(argument, Slot):
                 self._slots.append((param.name, *argument))
-            elif isinstance(argument, Counters):
+            elif isinstance(argument, Semaphores):
                 self._counters += [(param.name, argument.length)] * bool(argument.length)
             else:
                 setattr(self._params, param.name, argument)
@@ -82,7 +82,7 @@ class Launch:
                 # Adding 0 would turn -0.0 into 0.0.
                 setattr(self._params, name, values[slot] + offset if offset else values[slot])
             for name, count in self._counters:
-                address = zeroed_counters(self._device_index, context, stream, count)
+                address = zeroed_semaphores(self._device_index, context, stream, count)
                 setattr(self._params, name, address)
             if stream != self._stream:
                 self._config.hStream = self._stream = stream

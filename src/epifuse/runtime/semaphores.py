@@ -31,7 +31,7 @@ _blocks: dict[tuple[int, int, int], _Block] = {}  # by context, stream and captu
 _unused: dict[int, _Block] = {}  # by device
 
 
-def zeroed_counters(device_index: int, context: int, stream: int, count: int) -> int:
+def zeroed_semaphores(device_index: int, context: int, stream: int, count: int) -> int:
     """The address of `count` counters for a launch on `stream`, in the current `context`.
 
     The context tells streams apart, since each green context has its own default stream.

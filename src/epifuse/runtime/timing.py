@@ -13,7 +13,7 @@ Name = TypeVar("Name", bound=Hashable)
 _MAX_CALLS_PER_REPLAY = 200
 
 
-class Race(Generic[Name]):
+class Benchmark(Generic[Name]):
     """Times are in microseconds a call."""
 
     def __init__(

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Mapping
 
-from epifuse.runtime.timing import Name, Race
+from epifuse.runtime.timing import Benchmark, Name
 
 _FINALISTS = 3
 _MIN_SPEEDUP = 1.01
@@ -15,7 +15,7 @@ def fastest(contestants: Mapping[Name, Callable[[], object]]) -> Name:
     default, *rivals = contestants
     if not rivals:
         return default
-    race = Race(contestants)
+    race = Benchmark(contestants)
     race.laps(list(contestants), seconds=0.5, at_least=1)  # the card settles at its power limit
     heats = race.laps(rivals, seconds=0.5, at_least=3)
     rivals.sort(key=lambda name: statistics.median(lap[name] for lap in heats))

@@ -17,7 +17,7 @@ _LARGEST_CODE = 15
 # fp8 tensor cores keep about 14 bits of a sum of 128 products, and every format holds 0 to 4.
 _LARGEST_NARROW_CODE = 4
 _LEAST_EXPONENT = -6  # of a normal e4m3
-_FEW_ROWS = 256
+_SMALL_M = 256
 _MAX_COPIES = 64  # a timed replay must have enough calls to visit them all
 
 
@@ -108,7 +108,7 @@ def rotated_operands(
 ) -> list[list[torch.Tensor]]:
     """Operands to take in turn. A model reads a few-rows product's weights from memory, not L2."""
     count = min(ceil_div(2 * l2_bytes, max(weight_bytes, 1)), _MAX_COPIES)
-    turns = [list(operands) for _ in range(count if rows_per_b <= _FEW_ROWS else 1)]
+    turns = [list(operands) for _ in range(count if rows_per_b <= _SMALL_M else 1)]
     for turn in turns[1:]:
         turn[1::2] = [_each_part(_copy, b) for b in operands[1::2]]
     return turns

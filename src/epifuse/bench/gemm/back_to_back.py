@@ -8,7 +8,7 @@ import torch
 import epifuse as ef
 from epifuse.bench.products import bias_gelu, end_rows, normal
 from epifuse.bench.report import Measurement, Options
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = "Speed of a chain relative to the peer, sustained. Rows, and the width of each layer"
 SUMMARISED = False
@@ -56,7 +56,7 @@ def _measure(sizes: Sizes, options: Options) -> list[Measurement]:
         torch.compiler.reset()
         peers["compile"] = partial(torch.compile(_in_pytorch, dynamic=False), a, *weights)
 
-    times = Race({"chain": ours, **peers}).sustained()
+    times = Benchmark({"chain": ours, **peers}).sustained()
     case = f"{m:,}: {k} to {hidden} to {n}"
     return [Measurement(case, f"chain / {peer}", times["chain"], times[peer]) for peer in peers]
 

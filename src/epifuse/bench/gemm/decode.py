@@ -17,7 +17,7 @@ from epifuse.bench.products import (
     streamer,
 )
 from epifuse.bench.report import Measurement, Options, Shape
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = "Speed relative to the peer, sustained, with weights rotated out of L2. M x N x K"
 SUMMARISED = True
@@ -42,7 +42,7 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
         checked_epilogue(a, weights[0], *call)
         ours[name] = in_turn(ef.matmul, a, weights, *call)
     peers = {"cuBLAS": in_turn(torch.mm, a, weights), "stream": streamer()}
-    times = Race(ours | peers).sustained()
+    times = Benchmark(ours | peers).sustained()
     stream_us = times["stream"] * weights[0].nbytes / STREAM_BYTES
     return [
         *(

@@ -8,7 +8,7 @@ import torch
 import epifuse as ef
 from epifuse.bench.products import bias_gelu, by_columns, label
 from epifuse.bench.report import Measurement, Options, Shape
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = "Speed relative to the peer, sustained (burst). M x N x K"
 SUMMARISED = True
@@ -75,7 +75,7 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
         for name, mode in (("compile", "default"), ("max-autotune", "max-autotune-no-cudagraphs")):
             peers[name] = partial(torch.compile(_in_pytorch, mode=mode, dynamic=False), a, b, bias)
 
-    race = Race({**ours, **peers})
+    race = Benchmark({**ours, **peers})
     sustained = race.sustained()
     burst = {name: race.burst(name) for name in sustained}
     return [

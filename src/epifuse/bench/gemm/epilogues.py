@@ -12,7 +12,7 @@ import epifuse as ef
 from epifuse import fusions
 from epifuse.bench.products import STREAM_BYTES, label, streamer
 from epifuse.bench.report import Measurement, Options, Shape
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = "Speed relative to the peer, sustained. M x N x K"
 SUMMARISED = False
@@ -137,7 +137,7 @@ def _transformer(shape: Shape, options: Options) -> list[Measurement]:
             contestants[name, "compile"] = partial(
                 torch.compile(_in_pytorch, dynamic=False), a, b, epilogue, *args
             )
-    times = Race(contestants).sustained()
+    times = Benchmark(contestants).sustained()
     return [
         Measurement(f"{name} / {peer}", label(shape), times[name], times[key])
         for name in calls
@@ -155,7 +155,7 @@ def _catalogue(shape: Shape, options: Options) -> list[Measurement]:
     make, a, b = _operands(shape, options)
     calls = dict(catalogue_calls(make, *shape[:2]))
     ours = {name: checked_epilogue(a, b, *call) for name, call in calls.items()}
-    times = Race({**ours, "plain": partial(ef.matmul, a, b), "stream": streamer()}).sustained()
+    times = Benchmark({**ours, "plain": partial(ef.matmul, a, b), "stream": streamer()}).sustained()
 
     def floor_us(call: tuple[Any, ...]) -> float:
         extra_bytes = sum(x.nbytes for x in call if isinstance(x, Tensor))
@@ -169,7 +169,7 @@ def _catalogue(shape: Shape, options: Options) -> list[Measurement]:
 
 def _router(options: Options) -> list[Measurement]:
     _, a, b = _operands(ROUTER_SHAPE, options)
-    times = Race({"ours": checked_epilogue(a, b, router), "stream": streamer()}).sustained()
+    times = Benchmark({"ours": checked_epilogue(a, b, router), "stream": streamer()}).sustained()
     floor_us = times["stream"] * (a.nbytes + b.nbytes) / STREAM_BYTES
     return [
         Measurement(

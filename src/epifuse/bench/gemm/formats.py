@@ -14,7 +14,7 @@ from epifuse.bench import optional_peers, torch_peers
 from epifuse.bench.gemm.epilogues import swiglu
 from epifuse.bench.products import Call, end_rows, label, normal, rotated_copies
 from epifuse.bench.report import Measurement, Options, Shape
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = (
     "Speed relative to the peer, sustained. PyTorch is _scaled_mm, _int_mm or its semi-structured "
@@ -172,7 +172,7 @@ def measure(title: str, work: Work, shape: Shape, options: Options) -> list[Meas
     calls = {**peers, "ours": ours}
     for name, call in calls.items():
         work.check(name, call(), a, w)
-    times = Race(calls).sustained()
+    times = Benchmark(calls).sustained()
     case = f"{title}, {label(shape)}{', out of L2' if rotated else ''}"
     return [Measurement(case, f"ours / {peer}", times["ours"], times[peer]) for peer in peers]
 

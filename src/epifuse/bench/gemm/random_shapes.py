@@ -11,7 +11,7 @@ from epifuse.api.explain import unbound_call
 from epifuse.bench.products import checked, label, normal
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.routes.fused import HopperRoute
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = "Speed relative to the peer, sustained. M x N x K"
 SUMMARISED = True
@@ -36,7 +36,7 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
     a, b = normal(options, m, k), normal(options, n, k, fan_in=k).T
     peers = {"cuBLAS": partial(torch.mm, a, b)}
     rival = {"tuned": checked(a, [b], _best_rival(a, b))} if options.tune else {}
-    times = Race({"ours": checked(a, [b]), **peers, **rival}).sustained(rounds=11, heat_s=0.3)
+    times = Benchmark({"ours": checked(a, [b]), **peers, **rival}).sustained(rounds=11, heat_s=0.3)
     # Tuning keeps the default if its best rival turns out slower.
     best = {"tuned": min(times["ours"], times["tuned"])} if rival else {}
     return [
@@ -56,5 +56,5 @@ def _best_rival(a: torch.Tensor, b: torch.Tensor) -> ef.Config | None:
     routes = (HopperRoute(route.problem, route.gpu, config, 0) for config in rivals)
     build_all(source for own in routes for source in own.sources)
     calls = {config: partial(ef.matmul, a, b, config=config) for config in rivals}
-    times = Race(calls, replay_ms=1).sustained(rounds=5, heat_s=0.1)
+    times = Benchmark(calls, replay_ms=1).sustained(rounds=5, heat_s=0.1)
     return min(rivals, key=times.__getitem__)

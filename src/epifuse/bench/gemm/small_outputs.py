@@ -7,7 +7,7 @@ import torch
 
 from epifuse.bench.products import checked, label, normal
 from epifuse.bench.report import Measurement, Options, Shape
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = "Speed relative to the peer, sustained. M x N x K"
 SUMMARISED = False
@@ -35,5 +35,5 @@ def _batch(count: int, shape: Shape, options: Options) -> list[Measurement]:
 
 
 def _measure(case: str, a: torch.Tensor, b: torch.Tensor) -> list[Measurement]:
-    times = Race({"ours": checked(a, [b]), "cuBLAS": partial(torch.matmul, a, b)}).sustained()
+    times = Benchmark({"ours": checked(a, [b]), "cuBLAS": partial(torch.matmul, a, b)}).sustained()
     return [Measurement(case, "plain / cuBLAS", times["ours"], times["cuBLAS"])]

@@ -12,7 +12,7 @@ from torch import Tensor
 import epifuse as ef
 from epifuse.bench.products import normal
 from epifuse.bench.report import Measurement, Options
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = "Speed relative to the peer, sustained. 64 images, channels-last. Window, channels, image"
 SUMMARISED = True
@@ -109,5 +109,5 @@ def measure(layer: Layer, options: Options) -> list[Measurement]:
         "cuDNN, no epilogue": partial(F.conv2d, x, weight, **layer.sliding),
     }
     with searching_cudnn():
-        times = Race({"ours": ours, **peers}).sustained()
+        times = Benchmark({"ours": ours, **peers}).sustained()
     return [Measurement(str(layer), f"/ {peer}", times["ours"], times[peer]) for peer in peers]

@@ -83,7 +83,7 @@ def _has_nccl() -> bool:
 
 
 def _race(contestants: Mapping[str, Call]) -> dict[str, float]:
-    """The slowest rank's median, in microseconds. Unlike in a `Race`, every rank runs one order."""
+    """The slowest rank's median, in microseconds. Every rank times the calls in one order."""
     replays = {name: _repeated(call) for name, call in contestants.items()}
     laps: dict[str, list[float]] = {name: [] for name in replays}
     for _ in range(_ROUNDS if _has_nccl() else 1):

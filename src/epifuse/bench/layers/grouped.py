@@ -15,7 +15,7 @@ from epifuse.bench.gemm.epilogues import swiglu
 from epifuse.bench.layers.training import check_rows, compared
 from epifuse.bench.products import STREAM_BYTES, label, normal, streamer
 from epifuse.bench.report import Measurement, Options, Shape
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = (
     "Speed relative to the peer, sustained. PyTorch is torch._grouped_mm with compiled glue. "
@@ -85,7 +85,7 @@ def gate_up(layer: Layer, options: Options) -> list[Measurement]:
     }
     case = f"Gather + gate/up + SwiGLU, {_MANY_TOKENS}, {label(layer)}"
     check_rows(case, [calls["ours"]()], [calls["PyTorch"]()])
-    ours_us, *others = Race(calls).sustained().values()
+    ours_us, *others = Benchmark(calls).sustained().values()
     pairs = zip([*calls][1:], others, strict=True)
     return [Measurement(case, f"gate/up / {name}", ours_us, peer_us) for name, peer_us in pairs]
 
@@ -139,7 +139,7 @@ def few_tokens(layer: Layer, options: Options) -> list[Measurement]:
             setattr(module.experts, name, weights[name])
         each_bytes = sum(map(_stored_bytes, weights.values())) / layer.experts
         calls = {"ours": lambda: [*map(module, batches)], "stream": streamer()}
-        times = Race(calls).sustained()
+        times = Benchmark(calls).sustained()
         stream_us = times["stream"] * touched * each_bytes / STREAM_BYTES
         case = f"Layer, forward, {_FEW_TOKENS}, {label(layer)}"
         comparison = f"{format or '16-bit'} / streaming"
@@ -164,5 +164,5 @@ def block_fp8(shape: Shape, options: Options) -> list[Measurement]:
     ours = partial(ef.grouped_matmul, a, w.mT, offsets)
     case = f"Block fp8, {_FP8_GROUPS} groups of {label(shape)}"
     check_rows(case, [ours()], [peer()])
-    times = Race({"ours": ours, "peer": peer}).sustained()
+    times = Benchmark({"ours": ours, "peer": peer}).sustained()
     return [Measurement(case, "fp8 / DeepGEMM", times["ours"], times["peer"])]

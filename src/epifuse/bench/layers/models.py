@@ -14,7 +14,7 @@ from torch import Tensor
 import epifuse as ef
 from epifuse.bench.report import Measurement, Options
 from epifuse.bench.timing import in_a_new_process
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = "Speed relative to the model as it was, sustained, and peak memory"
 SUMMARISED = False
@@ -164,7 +164,7 @@ def decoding(options: Options) -> list[Measurement]:
     steps = {name: _decoder(own, tokens) for name, own in every.items()}
     for name in ("int4", "16 bits"):
         _check(f"A token's logits in {name}", steps[name](), steps["peer"](), 2**-3)
-    times = Race(steps).sustained()
+    times = Benchmark(steps).sustained()
     return [
         Measurement(f"Llama-3-8B, one token, {name}", "eager", times[name], times["peer"])
         for name in ("int4", "16 bits")

@@ -10,7 +10,7 @@ import epifuse as ef
 from epifuse.bench.layers import convolutions
 from epifuse.bench.layers.convolutions import Layer, block_end, fused, in_pytorch, searching_cudnn
 from epifuse.bench.report import Measurement, Options
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = convolutions.TITLE
 SUMMARISED = False
@@ -80,5 +80,5 @@ def _raced(
         actual, expected = ours().float(), peers["torch.compile"]().float()
         if not (actual - expected).norm() <= 2**-4 * expected.norm():
             raise AssertionError(f"{case} differs from torch.compile's.")
-        times = Race({"ours": ours, **peers}).sustained()
+        times = Benchmark({"ours": ours, **peers}).sustained()
     return [Measurement(case, f"/ {peer}", times["ours"], times[peer]) for peer in peers]

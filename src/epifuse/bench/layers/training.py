@@ -11,7 +11,7 @@ from torch import Tensor
 import epifuse as ef
 from epifuse.bench.products import label, normal
 from epifuse.bench.report import Measurement, Options, Shape
-from epifuse.runtime.timing import Race
+from epifuse.runtime.timing import Benchmark
 
 TITLE = (
     "Forward + backward, sustained, and peak memory beyond inputs and gradients. "
@@ -88,7 +88,7 @@ def compared(
     ours, peer = partial(step, fused), partial(step, torch.compile(plain, dynamic=False))
     check_rows(name, ours(), peer())
     ours_bytes, peer_bytes = _peak_bytes(ours), _peak_bytes(peer)
-    times = Race({"ours": ours, "peer": peer}).sustained()
+    times = Benchmark({"ours": ours, "peer": peer}).sustained()
     return [
         Measurement(
             name,

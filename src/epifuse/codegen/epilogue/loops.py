@@ -22,7 +22,7 @@ from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES
 _CONTEXT = "work, thread, block"
 
 
-class PassWriter:
+class LoopWriter:
     def __init__(
         self,
         spec: GemmSpec,
@@ -58,8 +58,8 @@ class PassWriter:
 
     def _sink_kind(self, sink: Staged) -> str:
         if sink.order is None or self.expressions.accesses[sink.view].index_dtype:
-            return "DirectSink"
-        return "GroupSink" if self.spec.demand.groups_rows else "TmaSink"
+            return "DirectStore"
+        return "GroupStore" if self.spec.traits.groups_rows else "TmaStore"
 
     def _target(self, view: int, dtype: torch.dtype) -> str:
         return ", ".join([*self.params.tensor(view, dtype), self.expressions.places(view)])
@@ -96,12 +96,12 @@ class PassWriter:
         for name, item in self._sources():
             mask = bin(self.section.epilogue.accesses[item.view].batch_mask)
             types[name] = template(
-                "TmaSource", *staging(item, shared.load_slot_bytes[self.key]), mask
+                "TmaLoad", *staging(item, shared.load_slot_bytes[self.key]), mask
             )
         for name, item in self._sinks():
             kind = self._sink_kind(item)
-            own = staging(item, shared.store_slot_bytes, ordered=kind == "TmaSink")
-            if kind == "DirectSink" and item.order:  # only its index keeps TMA from it
+            own = staging(item, shared.store_slot_bytes, ordered=kind == "TmaStore")
+            if kind == "DirectStore" and item.order:  # only its index keeps TMA from it
                 own.append(named("Run", TMA_ALIGNMENT_BYTES // item.dtype.itemsize))
             types[name] = template(kind, *own)
         for task in self.reductions:
@@ -111,7 +111,7 @@ class PassWriter:
                 kind = template("ColumnReduction", self.name, reducer_type(node), *place)
             else:
                 # Only this reducer's bits depend on how many values it takes at a time.
-                steady = node.op == "logsumexp" and self.spec.demand.batch_invariant
+                steady = node.op == "logsumexp" and self.spec.traits.batch_invariant
                 kind = template(
                     "RowReduction",
                     self.name,
@@ -388,7 +388,7 @@ class PassWriter:
         for number, (node, *_, store, _, _) in enumerate(self.replicated):
             assert store
             sink = template(
-                "ReplicatedSink",
+                "ReplicatedStore",
                 self.name,
                 self.expressions.type(node),
                 columns_type(store.columns),
@@ -418,9 +418,9 @@ class PassWriter:
         for name, item in self._sinks():
             kind = self._sink_kind(item)
             target = (
-                self._target(item.view, item.dtype) if kind == "DirectSink" else self._map(item)
+                self._target(item.view, item.dtype) if kind == "DirectStore" else self._map(item)
             )
-            if kind == "GroupSink":
+            if kind == "GroupStore":
                 target = ", ".join([target, *self.params.tensor(item.view, item.dtype)])
             width = "2 * " * (len(item.nodes) == 2) + self.width
             lines.append(f"{name}::send({target}, {width}, {_CONTEXT}, slot);")

@@ -5,7 +5,7 @@ element. `prefetch` is called before the main loop, and `run` after it.
 """
 
 from epifuse.codegen.cuda_text import aliases, braced, paragraphs, template, unrolled
-from epifuse.codegen.epilogue.loops import PassWriter
+from epifuse.codegen.epilogue.loops import LoopWriter
 from epifuse.codegen.expression import Expressions, Where, column_at
 from epifuse.plan.epilogue.partition import Reach
 from epifuse.plan.epilogue.sections import Varies
@@ -24,7 +24,7 @@ class SectionWriter:
         self.spec, self.shared, self.expressions, self.index = spec, shared, expressions, index
         self.section = spec.sections[index]
         self.passes = [
-            PassWriter(spec, shared, expressions, index, n) for n in range(len(self.section.blocks))
+            LoopWriter(spec, shared, expressions, index, n) for n in range(len(self.section.blocks))
         ]
         # The hoisted nodes, by the vector that they lie along. None is for those that never change.
         self.along: dict[str | None, list[int]] = {None: []}

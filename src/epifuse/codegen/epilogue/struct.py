@@ -26,7 +26,7 @@ def _clearings(spec: GemmSpec, params: ParamsStruct) -> Iterator[str]:
     epilogue = spec.epilogue
     first_spill = len(epilogue.accesses) - len(epilogue.partition.spills)
     stores = (task.store for task in epilogue.partition.tasks if task.store)
-    for number, (node, view, columns) in enumerate(stores if spec.demand.groups_rows else ()):
+    for number, (node, view, columns) in enumerate(stores if spec.traits.groups_rows else ()):
         if view < first_spill and not epilogue.accesses[view].index_dtype:
             tensor = ", ".join(params.tensor(view, epilogue.nodes[node].dtype))
             width = params.integer(f"cleared_width{number}", columns.width)

@@ -16,22 +16,22 @@ from epifuse.codegen.gemm.mainloop import loop_headers
 from epifuse.codegen.gemm.producer import a_box, b_boxes, loading, map_prefetches, operand_tile
 from epifuse.codegen.gemm.wgmma import mma_struct
 from epifuse.codegen.kernel_source import KernelSource, ParamsStruct, preamble
-from epifuse.plan.fusion.b2b import PairSpec
+from epifuse.plan.fusion.b2b import B2bSpec
 from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec
 
 _LOAD = "DEV void load_{}({}::Position& position, const Tile::Work& work, StepRange steps) const"
 
 
-class PairSource(NamedTuple):
+class B2bSource(NamedTuple):
     source: KernelSource
     params: tuple[ParamsStruct, ParamsStruct]  # the fields that each product fills
 
 
 @functools.lru_cache(maxsize=1024)
-def generate_pair(spec: PairSpec) -> PairSource:
-    tiling, demand, shared = spec.second.tiling, spec.first.demand, spec.shared
-    first, second = ParamsStruct(demand.batch_axes, "first_"), grid_params(spec.second)
+def generate_b2b(spec: B2bSpec) -> B2bSource:
+    tiling, traits, shared = spec.second.tiling, spec.first.traits, spec.shared
+    first, second = ParamsStruct(traits.batch_axes, "first_"), grid_params(spec.second)
     name = f"epifuse_back_to_back_{tiling.m}x{tiling.n}"
     definitions = [
         _product("first", spec.first, shared.first, first),
@@ -40,25 +40,25 @@ def generate_pair(spec: PairSpec) -> PairSource:
         "\n".join(aliases(_parts(spec))),
         entry(spec.second, shared.second, second, name),
     ]
-    params = ParamsStruct(demand.batch_axes)
+    params = ParamsStruct(traits.batch_axes)
     params.include(first)
     params.include(second)
     (text,) = paragraphs(
-        [*preamble("sm90/b2b.cuh", demand.batch_invariant), *loop_headers(spec.first)],
+        [*preamble("sm90/b2b.cuh", traits.batch_invariant), *loop_headers(spec.first)],
         aliases(grid_types(spec.second) | _types(spec)),
         [params.declaration()],
         *([definition] for definition in definitions),
     )
     source = kernel_source(spec.second, name, text, params, shared.total_bytes)
-    return PairSource(source, (first, second))
+    return B2bSource(source, (first, second))
 
 
-def _types(spec: PairSpec) -> dict[str, str]:
-    shared, demand = spec.shared, spec.first.demand
+def _types(spec: B2bSpec) -> dict[str, str]:
+    shared, traits = spec.shared, spec.first.traits
     a, *weights = (
-        template("StageRing", "Tile", named("Stages", stages), size, barriers, offset)
+        template("StagePipeline", "Tile", named("Stages", stages), size, barriers, offset)
         for (stages, size), barriers, offset in zip(
-            spec.rings, shared.ring_barriers, shared.ring_offsets, strict=True
+            spec.rings, shared.pipeline_barriers, shared.pipeline_offsets, strict=True
         )
     )
     kept = "Resident" if spec.resident else "Streamed"
@@ -73,16 +73,16 @@ def _types(spec: PairSpec) -> dict[str, str]:
         "ARing": a,
         "FirstRing": template(kept, weights[0]),
         "SecondRing": template(kept, weights[1]),
-        "Ring": template(
-            "PairRings", "ARing", "FirstRing", "SecondRing", named("HoldsA", spec.holds_a)
+        "Pipeline": template(
+            "B2bPipelines", "ARing", "FirstRing", "SecondRing", named("HoldsA", spec.holds_a)
         ),
-        "Shape": template("PairShape", *(named(*item) for item in shape.items())),
-        "Hidden": template("Intermediate", CUDA_TYPES[demand.dtype], spec.fed_cols),
+        "Shape": template("B2bShape", *(named(*item) for item in shape.items())),
+        "Hidden": template("Intermediate", CUDA_TYPES[traits.dtype], spec.fed_cols),
     }
 
 
 def _product(name: str, spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
-    (phase,) = spec.demand.phases
+    (phase,) = spec.traits.phases
     members = {"Sums": "Accumulators", "B": operand_tile(spec.tiling.n, spec.shapes[0].b)}
     mma = mma_struct("Mma", spec.tiling, phase, fed=not spec.feeds)
     (body,) = paragraphs(
@@ -93,10 +93,11 @@ def _product(name: str, spec: GemmSpec, shared: SharedLayout, params: ParamsStru
     return f"namespace {name} {{\n\n{body}\n\n}}  // namespace {name}"
 
 
-def _boxes(spec: PairSpec, first: ParamsStruct, second: ParamsStruct) -> str:
+def _boxes(spec: B2bSpec, first: ParamsStruct, second: ParamsStruct) -> str:
     methods = [
         braced(
-            _LOAD.format("a", "Ring::A"), loading("Ring::A", "steps", a_box(spec.first, first, 0))
+            _LOAD.format("a", "Pipeline::A"),
+            loading("Pipeline::A", "steps", a_box(spec.first, first, 0)),
         ),
         *_weight_loads("first", spec.first, first),
         *_weight_loads("second", spec.second, second),
@@ -110,7 +111,7 @@ def _boxes(spec: PairSpec, first: ParamsStruct, second: ParamsStruct) -> str:
 
 
 def _weight_loads(name: str, spec: GemmSpec, params: ParamsStruct) -> list[str]:
-    ring = f"Ring::{name.capitalize()}"
+    ring = f"Pipeline::{name.capitalize()}"
     sections = [
         braced(
             _LOAD.format(f"{name}{index}", ring),
@@ -122,11 +123,11 @@ def _weight_loads(name: str, spec: GemmSpec, params: ParamsStruct) -> list[str]:
     return [*sections, braced(_LOAD.format(name, ring), calls)]
 
 
-def _parts(spec: PairSpec) -> dict[str, str]:
+def _parts(spec: B2bSpec) -> dict[str, str]:
     a = operand_tile("Tile::M", spec.first.shapes[0].a)
     products = "first::Product", "second::Product", "Hidden", "first::Epilogue"
     return {
-        "Loader": template("PairLoader", "Tile", "Ring", "Shape", "Boxes"),
-        "MainLoop": template("PairMainLoop", "Tile", "Ring", "Shape", a, *products),
+        "Loader": template("B2bProducer", "Tile", "Pipeline", "Shape", "Boxes"),
+        "MainLoop": template("B2bMainLoop", "Tile", "Pipeline", "Shape", a, *products),
         "Epilogue": "second::Epilogue",
     }

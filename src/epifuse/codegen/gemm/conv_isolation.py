@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from epifuse.codegen.cuda_text import CUDA_TYPES, braced, named, paragraphs, template
 from epifuse.codegen.epilogue.struct import by_section
-from epifuse.codegen.gemm.producer import unfolding_field
+from epifuse.codegen.gemm.producer import im2col_field
 from epifuse.codegen.kernel_source import Need, ParamsStruct, operand_name
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.tile.im2col import GROUPED_LAYOUT_WORDS
@@ -45,12 +45,12 @@ def _column_in_boxes(spec: GemmSpec, params: ParamsStruct, section: int) -> Iter
 
 def isolating_statements(spec: GemmSpec, params: ParamsStruct, sums: str) -> list[str]:
     """The statements that mend the NaNs in `sums`, which follow the main loop."""
-    element = CUDA_TYPES[spec.demand.dtype]
+    element = CUDA_TYPES[spec.traits.dtype]
     names = (operand_name(side, 0) for side in "ab")
     fields = [
         *(params.add(name, f"{element}*", ctypes.c_uint64, Need.ADDRESS, name) for name in names),
         params.schedule("grouped_layout", "GroupedLayout", ctypes.c_int64, GROUPED_LAYOUT_WORDS),
-        unfolding_field(params),
+        im2col_field(params),
     ]
     kind = template("GroupIsolation", "Tile", element, named("Swapped", spec.tiling.swapped))
     return [

@@ -6,7 +6,7 @@ import functools
 from epifuse.codegen.cuda_text import aliases, braced, named, paragraphs, template
 from epifuse.codegen.epilogue.struct import epilogue_structs
 from epifuse.codegen.gemm.mainloop import loop_headers, main_loop_structs
-from epifuse.codegen.gemm.producer import loader_struct
+from epifuse.codegen.gemm.producer import producer_struct
 from epifuse.codegen.gemm.wgmma import mma_struct
 from epifuse.codegen.groups import table_type, table_value
 from epifuse.codegen.kernel_source import KernelSource, Need, ParamsStruct, entry_head, preamble
@@ -18,25 +18,25 @@ from epifuse.plan.tile.grid import Grid
 
 @functools.lru_cache(maxsize=1024)
 def generate_gemm(spec: GemmSpec) -> KernelSource:
-    tiling, demand, shared = spec.tiling, spec.demand, SharedLayout(spec)
+    tiling, traits, shared = spec.tiling, spec.traits, SharedLayout(spec)
     params = grid_params(spec)
     consumers = "pingpong" if tiling.pingpong else "cooperative"
     name = f"epifuse_{'swapped_' * tiling.swapped}{consumers}_{tiling.m}x{tiling.n}"
-    name += "_grouped" * bool(demand.groups) + "_convolution" * demand.unfolds
+    name += "_grouped" * bool(traits.groups) + "_convolution" * traits.unfolds
     if ranks := spec.schedule.ranks:
         name += f"_{'two' if ranks.two_shot else 'one'}_shot"
-    headers = loop_headers(spec) + ['#include "sm90/producer_gather.cuh"'] * demand.gathers
+    headers = loop_headers(spec) + ['#include "sm90/producer_gather.cuh"'] * traits.gathers
     headers += ['#include "gemm/allreduce.cuh"'] * bool(ranks)
-    by_wgmma = (pair for pair in enumerate(demand.phases) if not spec.reorders(pair[0]))
+    by_wgmma = (pair for pair in enumerate(traits.phases) if not spec.reorders(pair[0]))
     definitions = [
-        loader_struct(spec, params),
+        producer_struct(spec, params),
         *main_loop_structs(spec, shared, params),
         *epilogue_structs(spec, shared, params),
         entry(spec, shared, params, name),
     ]
     (text,) = paragraphs(
-        [*preamble("sm90/kernel.cuh", demand.batch_invariant), *headers],
-        tables(feed.element for phase in demand.phases for feed in (phase.a, phase.b)),
+        [*preamble("sm90/kernel.cuh", traits.batch_invariant), *headers],
+        tables(feed.element for phase in traits.phases for feed in (phase.a, phase.b)),
         *([mma_struct(f"Mma{index}", tiling, phase)] for index, phase in by_wgmma),
         _types(spec, shared),
         [params.declaration()],
@@ -46,8 +46,8 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
 
 
 def grid_params(spec: GemmSpec) -> ParamsStruct:
-    params = ParamsStruct(spec.demand.batch_axes)
-    words = Grid.word_count(spec.demand.batch_axes, len(spec.demand.phases))
+    params = ParamsStruct(spec.traits.batch_axes)
+    words = Grid.word_count(spec.traits.batch_axes, len(spec.traits.phases))
     params.schedule("grid", "Grid", ctypes.c_uint32, words)
     return params
 
@@ -63,23 +63,23 @@ def kernel_source(
 
 
 def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:
-    ring = named("Stages", spec.stages), spec.stage_bytes, shared.ring_barriers
-    types = grid_types(spec) | {"Ring": template("StageRing", "Tile", *ring)}
-    if table := spec.demand.groups:
+    ring = named("Stages", spec.stages), spec.stage_bytes, shared.pipeline_barriers
+    types = grid_types(spec) | {"Pipeline": template("StagePipeline", "Tile", *ring)}
+    if table := spec.traits.groups:
         granule = spec.shapes[0].step if table.along_k else spec.tiling.m * spec.tiling.cluster_m
         types = {"Groups": table_type(table, granule, shared.groups)} | types
     return aliases(types | accumulator_types(spec))
 
 
 def grid_types(spec: GemmSpec) -> dict[str, str]:
-    tiling, demand, schedule = spec.tiling, spec.demand, spec.schedule
+    tiling, traits, schedule = spec.tiling, spec.traits, spec.schedule
     tile = (
         *(tiling.m, tiling.n),
         *(named("Consumers", tiling.consumers), named("Pingpong", tiling.pingpong), "Team"),
-        *(named("BatchAxes", demand.batch_axes), named("Phases", len(demand.phases))),
-        *[named("ByColumns", tiling.by_columns)] * bool(tiling.by_columns or demand.groups),
-        *["Groups"] * bool(demand.groups),
-        *[named("GatherWarps", spec.gather_warps)] * demand.gathers,
+        *(named("BatchAxes", traits.batch_axes), named("Phases", len(traits.phases))),
+        *[named("ByColumns", tiling.by_columns)] * bool(tiling.by_columns or traits.groups),
+        *["Groups"] * bool(traits.groups),
+        *[named("GatherWarps", spec.gather_warps)] * traits.gathers,
     )
     raster = template(
         "Raster", named("AlongM", schedule.along_m), named("Width", schedule.band_width)
@@ -94,8 +94,8 @@ def grid_types(spec: GemmSpec) -> dict[str, str]:
 
 def accumulator_types(spec: GemmSpec) -> dict[str, str]:
     return {
-        "Accumulator": template("WgmmaAccumulator", spec.tiling.slabs, spec.tiling.n),
-        "Accumulators": template("Array", "Accumulator", len(spec.demand.phases)),
+        "Accumulator": template("WgmmaAccumulator", spec.tiling.mma_tiles, spec.tiling.n),
+        "Accumulators": template("Array", "Accumulator", len(spec.traits.phases)),
     }
 
 
@@ -116,16 +116,16 @@ def _scheduler(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> st
 def _join(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
     if spec.schedule.split == "stream":
         partials = params.add("partials", "float4*", ctypes.c_uint64, Need.SCHEDULE)
-        return f"StreamJoin<Tile> join{{params.grid.slices, {partials}, {_counters(params)} + 1}};"
-    local = "NoJoin"
+        return f"StreamK<Tile> join{{params.grid.slices, {partials}, {_counters(params)} + 1}};"
+    local = "NoSplitK"
     if spec.schedule.split == "cluster":
-        local = template("ClusterJoin", "Tile", shared.join_barriers)
+        local = template("ClusterSplitK", "Tile", shared.join_barriers)
     if (ranks := spec.schedule.ranks) is None:
         return f"{local} join;"
     peers = params.schedule("peers", f"Peers<{ranks.size}>", ctypes.c_uint64, ranks.size + 3)
     transposed = named("Transposed", spec.tiling.swapped and not spec.tiling.by_columns)
     options = named("Ranks", ranks.size), named("TwoShot", ranks.two_shot), transposed
-    return f"{template('RankJoin', 'Tile', local, *options)} join{{{peers}}};"
+    return f"{template('AllReduce', 'Tile', local, *options)} join{{{peers}}};"
 
 
 def entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str) -> str:
@@ -134,10 +134,10 @@ def entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str)
     trades = tiling.consumers * spec.resident > 1
     registers = named("ConsumerRegisters", spec.register_limit * trades)
     sharing = named("Resident", spec.resident), named("Limited", spec.schedule.limited)
-    turns = template("Turns", shared.turn_barriers)
-    parts = "Tile", "Ring", turns, "Loader", "MainLoop", "Epilogue"
+    turns = template("PingPongBarrier", shared.pingpong_barriers)
+    parts = "Tile", "Pipeline", turns, "Loader", "MainLoop", "Epilogue"
     run = template("run_gemm", *parts, registers, *sharing)
-    groups = f",\n    {table_value(table, params)}" if (table := spec.demand.groups) else ""
+    groups = f",\n    {table_value(table, params)}" if (table := spec.traits.groups) else ""
     return braced(
         entry_head(name, tiling.threads, spec.resident),
         [

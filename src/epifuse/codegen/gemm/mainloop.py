@@ -15,12 +15,12 @@ from epifuse.codegen.quant_types import element_type, part_type
 from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.tile.operand_specs import Phase, piece_cols
-from epifuse.plan.tile.tile_shape import SLAB_ROWS
+from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS
 
 
 def loop_headers(spec: GemmSpec) -> list[str]:
     """Those that the kernel needs besides `sm90/kernel.cuh`."""
-    phases = spec.demand.phases
+    phases = spec.traits.phases
     reordered = [spec.reorders(index) for index, phase in enumerate(phases) if phase.decoded]
     needed = {
         "sm90/mainloop_mixed_input.cuh": not all(reordered),
@@ -28,13 +28,13 @@ def loop_headers(spec: GemmSpec) -> list[str]:
         "sm90/mainloop_promoted.cuh": any(phase.promotes for phase in phases),
         "sm90/mainloop_sparse.cuh": any(phase.b.sparse for phase in phases),
         "sm90/im2col.cuh": phases[0].a.unfolded,
-        "sm90/conv_isolation.cuh": spec.demand.mixes_groups,
+        "sm90/conv_isolation.cuh": spec.traits.mixes_groups,
     }
     return [f'#include "{header}"' for header, wanted in needed.items() if wanted]
 
 
 def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> list[str]:
-    phases = spec.demand.phases
+    phases = spec.traits.phases
     types = {"PhaseSums": template("WgmmaAccumulator", *spec.tiling.wgmma_shape)}
     each_phase, by_columns = template("Array", "PhaseSums", len(phases)), spec.tiling.by_columns
     types["Sums"], sums = ("Accumulators", "own") if by_columns else (each_phase, "sums")
@@ -52,20 +52,20 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
                 arguments.append("Absent{}")
         arguments += ["work.row_end - work.row"] * spec.reorders(index)
         call = f"Phase{index}::run({', '.join(arguments)});"
-        if spec.skips_slab:
+        if spec.skips_mma_tile:
             short = call.replace(arguments[0], f"{arguments[0]}.without_last_slab()", 1)
-            rows = (spec.tiling.slabs - 1) * SLAB_ROWS
+            rows = (spec.tiling.mma_tiles - 1) * MMA_TILE_ROWS
             test = f"if (work.row_end - work.row - thread.first_row() <= {rows})"
             call = f"{test}\n  {short}\nelse\n  {call}"
         calls.append(call)
-    if spec.demand.mixes_groups:
+    if spec.traits.mixes_groups:
         structs.append(tile_columns_struct(spec, params))
         calls += isolating_statements(spec, params, f"{sums}[0]")
     if by_columns:  # a join deals with each consumer's rows apart, so they must have them by then
         calls += _transposed(spec, shared, "own", "sums")
     run = (
         "template <class Callback>\n"
-        "DEV void run(Sums& sums, Ring::Position& position, const Tile::Work& work,\n"
+        "DEV void run(Sums& sums, Pipeline::Position& position, const Tile::Work& work,\n"
         "             Tile::Thread thread, Callback on_issued) const"
     )
     members = paragraphs(
@@ -86,7 +86,7 @@ def _parts_taken(phase: Phase, swapped: bool) -> list[tuple[str, str]]:
 
 
 def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
-    tiling, phase = spec.tiling, spec.demand.phases[index]
+    tiling, phase = spec.tiling, spec.traits.phases[index]
     shape, swapped = spec.shapes[index], named("Swapped", tiling.swapped)
     sides = operand_tile("Tile::M", shape.a), operand_tile("Tile::N", shape.b)
     mma, stage, loop = f"Mma{index}", f"Stage{index}", f"Phase{index}"
@@ -96,21 +96,23 @@ def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
             for part in ("scale", "zero")
         )
         element, decode = element_type(str(feed.element)), f"Decode{index}"
-        types = {decode: template("Decoder", element, CUDA_TYPES[phase.dtype], *parts)}
+        types = {decode: template("Dequantizer", element, CUDA_TYPES[phase.dtype], *parts)}
         if spec.reorders(index):
-            return types | {loop: template("FewRowsMainLoop", "Ring", *sides, decode)}
-        return types | {loop: template("DecodingMainLoop", "Ring", *sides, decode, mma, swapped)}
+            return types | {loop: template("SmallMMainLoop", "Pipeline", *sides, decode)}
+        return types | {
+            loop: template("MixedInputMainLoop", "Pipeline", *sides, decode, mma, swapped)
+        }
 
     integer = phase.dtype is torch.int8
     if phase.b.sparse:
-        types = {stage: template("SparseStage", *sides, mma, "PhaseSums::SLABS", phase.b.bits)}
-        types[loop] = template("SparseMainLoop", "Ring", stage)
+        types = {stage: template("SparseStage", *sides, mma, "PhaseSums::MMA_TILES", phase.b.bits)}
+        types[loop] = template("SparseMainLoop", "Pipeline", stage)
     else:
         types = {stage: template("DenseStage", *sides, mma, swapped)}
-        types[loop] = template("WgmmaMainLoop", "Tile", "Ring", stage)
+        types[loop] = template("WgmmaMainLoop", "Tile", "Pipeline", stage)
     if phase.promotes:
         piece = template("WgmmaAccumulator", 1, piece_cols(tiling), "i32" if integer else "float")
-        types[loop] = template("PromotingMainLoop", "Ring", stage, piece, swapped)
+        types[loop] = template("PromotedMainLoop", "Pipeline", stage, piece, swapped)
     elif integer:
         types[loop] = template("IntegerMainLoop", types[loop], named("Whole", phase.whole))
     return types
@@ -127,5 +129,5 @@ def _arranged(spec: GemmSpec, shared: SharedLayout) -> str:
 def _transposed(spec: GemmSpec, shared: SharedLayout, source: str, target: str) -> list[str]:
     return [
         f"Transposer<Tile, {shared.transposer}>::run({source}[{index}], {target}[{index}], thread);"
-        for index in range(len(spec.demand.phases))
+        for index in range(len(spec.traits.phases))
     ]

@@ -8,11 +8,11 @@ from epifuse.codegen.groups import gather_index
 from epifuse.codegen.kernel_source import Need, ParamsStruct, gathered_name
 from epifuse.plan.epilogue.b_boxes import PositionBox
 from epifuse.plan.gemm.spec import GemmSpec
-from epifuse.plan.tile.im2col import UNFOLDING_WORDS
+from epifuse.plan.tile.im2col import IM2COL_WORDS
 from epifuse.plan.tile.operand_specs import POSITION_LINE_BYTES, Side
 from epifuse.plan.tile.tile_shape import LINE_BYTES
 
-_HEAD = "DEV void {}(Ring::Position& position, const Tile::Work& work) const"
+_HEAD = "DEV void {}(Pipeline::Position& position, const Tile::Work& work) const"
 
 
 def operand_tile(extent: object, side: Side) -> str:
@@ -21,7 +21,7 @@ def operand_tile(extent: object, side: Side) -> str:
     return template("OperandTile", extent, major, *(side.line_bytes, side.layers) * unusual)
 
 
-def loader_struct(spec: GemmSpec, params: ParamsStruct) -> str:
+def producer_struct(spec: GemmSpec, params: ParamsStruct) -> str:
     loads = [
         braced(_HEAD.format(f"load{index}"), _section_loads(spec, params, index))
         for index in range(len(spec.sections))
@@ -31,7 +31,7 @@ def loader_struct(spec: GemmSpec, params: ParamsStruct) -> str:
         braced("DEV void prefetch_maps() const", map_prefetches(params)),
         *loads,
         braced(_HEAD.format("load"), dispatch),
-        *([_gather(spec, params)] if spec.demand.gathers else []),
+        *([_gather(spec, params)] if spec.traits.gathers else []),
     ]
     return braced(
         "struct Loader", paragraphs(["const Params& params;"], *([text] for text in methods)), ";"
@@ -51,13 +51,13 @@ def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[s
     for index, shape in enumerate(spec.shapes):
         a_bytes = shape.a.size_bytes(spec.tiling.m)
         boxes = a_box(spec, params, index, section) | b_boxes(spec, params, section, index, a_bytes)
-        lines += loading("Ring", f"work.k[{index}]", boxes)
+        lines += loading("Pipeline", f"work.k[{index}]", boxes)
     return lines
 
 
 def _gather(spec: GemmSpec, params: ParamsStruct) -> str:
     lines = []
-    for index, (phase, shape) in enumerate(zip(spec.demand.phases, spec.shapes, strict=True)):
+    for index, (phase, shape) in enumerate(zip(spec.traits.phases, spec.shapes, strict=True)):
         arguments, dtype = ["position", f"work.k[{index}]"], phase.a.index_dtype
         if dtype:
             name, size = gathered_name(index), phase.a.dtype.itemsize
@@ -70,7 +70,7 @@ def _gather(spec: GemmSpec, params: ParamsStruct) -> str:
                 f"    {width}, work, work.k[{index}].begin}};"
             )
             arguments.append(name)
-        lines.append(f"gather_stages<Ring>({', '.join(arguments)});")
+        lines.append(f"gather_stages<Pipeline>({', '.join(arguments)});")
     return braced(_HEAD.format("gather"), lines)
 
 
@@ -82,32 +82,32 @@ def loading(ring: str, steps: str, boxes: dict[str, str]) -> list[str]:
 
 def a_box(spec: GemmSpec, params: ParamsStruct, index: int, section: int = 0) -> dict[str, str]:
     """Its map's key is the phase's index."""
-    phase, name = spec.demand.phases[index], f"a{index}"
-    mask = spec.demand.batch_masks[phase.sources[0]][0]
+    phase, name = spec.traits.phases[index], f"a{index}"
+    mask = spec.traits.batch_masks[phase.sources[0]][0]
     side, end = spec.shapes[index].a, "work.row_end"
     if phase.a.index_dtype:
         return {name: f"const NoBox {name};"}
     if phase.a.unfolded:
         return {name: _image_box(spec, params, name, section)}
     kind = _box_type("Tile::M", side, phase.a.dtype.itemsize, "ACROSS", mask, 0)
-    if spec.demand.groups_rows:
+    if spec.traits.groups_rows:
         end = f"decltype({name})::with_whole_shares(work.row, {end})"
-    maps = _maps(params, name, index, phase.a_k_major and not spec.demand.groups_rows)
+    maps = _maps(params, name, index, phase.a_k_major and not spec.traits.groups_rows)
     return {name: _declared(_layered(kind, "Tile::M", side), name, *maps, "work.row", end)}
 
 
-def unfolding_field(params: ParamsStruct) -> str:
-    return params.schedule("unfolding", "Unfolding", ctypes.c_uint32, UNFOLDING_WORDS)
+def im2col_field(params: ParamsStruct) -> str:
+    return params.schedule("unfolding", "Im2colParams", ctypes.c_uint32, IM2COL_WORDS)
 
 
 def _image_box(spec: GemmSpec, params: ParamsStruct, name: str, section: int) -> str:
     kind = template("ImageBox", "Tile", operand_tile("Tile::M", spec.shapes[0].a), "Team::ACROSS")
     image, unfolding, channel = (
         params.tensor_map(name, Need.OPERAND_MAP, 0),
-        unfolding_field(params),
+        im2col_field(params),
         "0",
     )
-    if spec.demand.bundle_cols:
+    if spec.traits.merged_cols:
         (box,) = spec.sections[section].cover.boxes
         start = params.integer(f"b{section}_start", box.start)
         channel = f"{unfolding}.first_channel({start} + work.col * {box.step})"
@@ -118,21 +118,21 @@ def b_boxes(
     spec: GemmSpec, params: ParamsStruct, section: int, phase: int, offset: int
 ) -> dict[str, str]:
     """They start at `offset` in the stage. A map's key is the Box."""
-    found, own = {}, spec.demand.phases[phase]
+    found, own = {}, spec.traits.phases[phase]
     shape, cols = spec.shapes[phase], spec.tiling.n
     for number, box in enumerate(spec.sections[section].cover.boxes):
         if box.phase != phase:
             continue
-        name, (_, mask, position_mask) = f"b{section}_{number}", spec.demand.batch_masks[box.source]
+        name, (_, mask, position_mask) = f"b{section}_{number}", spec.traits.batch_masks[box.source]
         span = [f"work.col * {box.step}", params.integer(f"{name}_end", box.end - box.start)]
-        if block_lines := spec.demand.block_lines[box.source]:
+        if block_lines := spec.traits.block_lines[box.source]:
             span.append(params.integer(f"{name}_block_lines", block_lines))
         place = offset + box.position * shape.b.line_bytes
         kind = _box_type(box.width, shape.b, own.b.dtype.itemsize, "DOWN", mask, place)
         maps = _maps(params, name, box, own.b_k_major)
         if own.b.unfolded:
             kind = _box_type(box.width, shape.b, own.b.dtype.itemsize, "DOWN", 0b11, place, "Taps")
-            fields = f"{{{', '.join((*maps, *span))}}}", unfolding_field(params)
+            fields = f"{{{', '.join((*maps, *span))}}}", im2col_field(params)
             found[name] = _declared(template("TapBox", kind), name, *fields)
         else:
             found[name] = _declared(_layered(kind, cols, shape.b), name, *maps, *span)

@@ -19,8 +19,8 @@ class PartSource:
         self, spec: GemmSpec, params: ParamsStruct, phase: int, side: str, part: str
     ) -> None:
         self.spec, self.params, self.phase, self.side, self.part = spec, params, phase, side, part
-        self.grid: BlockGrid = getattr(spec.demand.phases[phase], side).grids[part]
-        self.first_source = spec.demand.phases[phase].sources[0]
+        self.grid: BlockGrid = getattr(spec.traits.phases[phase], side).grids[part]
+        self.first_source = spec.traits.phases[phase].sources[0]
         self.name, self.kind = (
             f"{side.upper()}{part.capitalize()}s{phase}",
             part_type(part, self.grid),
@@ -55,7 +55,7 @@ class PartSource:
 
     def _a_rows(self) -> list[str]:
         row = "min(work.row + position, int(params.grid.rows) - 1)"
-        if dtype := self.spec.demand.phases[self.phase].a.index_dtype:
+        if dtype := self.spec.traits.phases[self.phase].a.index_dtype:
             row = f"max({gather_index(self.params, self.phase, dtype)}.at({row}), 0)"
         return [braced(self._head(), [self._returned(self.first_source, row)])]
 

@@ -9,17 +9,17 @@ from epifuse.codegen.expression import reducer_type
 from epifuse.codegen.kernel_source import Need, ParamsStruct
 from epifuse.codegen.standalone.elements import ElementWriter, Run, axis_mask
 from epifuse.plan.problem.elements import computed
-from epifuse.plan.standalone.col_reduce import Meeting, StripSpec, Walk
+from epifuse.plan.standalone.col_reduce import ColReduceSpec, CrossCtaReduction, Walk
 
 
 def parts_name(meeting: int) -> str:
     return f"parts{meeting}"
 
 
-class StripWriter(ElementWriter):
+class ColReduceWriter(ElementWriter):
     HEADER = "standalone/col_reduce.cuh"
 
-    def __init__(self, spec: StripSpec, params: ParamsStruct) -> None:
+    def __init__(self, spec: ColReduceSpec, params: ParamsStruct) -> None:
         super().__init__(spec.elements, params)
         self.spec, self.reads, self.widths = spec, dict(spec.reads), itertools.count()
         self.states = {
@@ -31,7 +31,7 @@ class StripWriter(ElementWriter):
     def start(self) -> list[str]:
         spec, axes = self.spec, self.spec.elements.axis_count
         extents = self.params.schedule(
-            "extents", f"StripExtents<{axes - 1}>", ctypes.c_int64, axes + 2
+            "extents", f"ColReduceExtents<{axes - 1}>", ctypes.c_int64, axes + 2
         )
         shape = {"Run": spec.run, "Lanes": spec.lanes, "Down": spec.down, "Batch": spec.batch}
         strip = template(
@@ -48,7 +48,7 @@ class StripWriter(ElementWriter):
         width_text = self.params.integer(f"width{next(self.widths)}", width)
         return Run(length, self.spec.whole, width, width_text)
 
-    def _declared(self, number: int, meeting: Meeting) -> list[str]:
+    def _declared(self, number: int, meeting: CrossCtaReduction) -> list[str]:
         # The widest go first, so that nothing is padded but the end.
         ordered = sorted(meeting.reductions, key=lambda index: -self.nodes[index].dtype.itemsize)
         count, name = 1 if meeting.across else self.spec.run, f"States{number}"
@@ -87,7 +87,7 @@ class StripWriter(ElementWriter):
         ]
         return [run.guarded("strip.col", body)]
 
-    def _meeting(self, number: int, meeting: Meeting) -> list[str]:
+    def _meeting(self, number: int, meeting: CrossCtaReduction) -> list[str]:
         length, first = (1, "0") if meeting.across else (self.spec.run, "strip.col")
         results = {index: f"{self.states[index]}.result(0)" for index in meeting.reductions}
         picks = {

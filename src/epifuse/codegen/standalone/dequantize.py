@@ -16,15 +16,15 @@ from epifuse.codegen.kernel_source import (
 )
 from epifuse.codegen.quant_types import element_type, grid_type, part_type, tables
 from epifuse.plan.problem.elements import CTA_THREADS
-from epifuse.plan.rewrite.dequantize import BATCH, RUN, ExpansionSpec
+from epifuse.plan.rewrite.dequantize import BATCH, RUN, DequantizeSpec
 
 _NAME = "epifuse_expand"
 
 
 @functools.lru_cache(maxsize=1024)
-def generate_expansion(spec: ExpansionSpec) -> KernelSource:
+def generate_dequantize(spec: DequantizeSpec) -> KernelSource:
     params, feed, axes = ParamsStruct(spec.batch_axes), spec.feed, spec.batch_axes
-    extents = params.schedule("extents", f"ExpansionExtents<{axes}>", ctypes.c_int64, axes + 3)
+    extents = params.schedule("extents", f"DequantizeExtents<{axes}>", ctypes.c_int64, axes + 3)
     width = params.add("width", "u32", ctypes.c_uint32, Need.COLUMNS, "target")
     rows = [_row(params, "codes", feed.dtype), _row(params, "target", spec.dtype)]
     if spec.has_global_scale:
@@ -39,7 +39,7 @@ def generate_expansion(spec: ExpansionSpec) -> KernelSource:
     if spec.scatters:
         line = f"if (first + i < {width}) target[{_in_perm('(first + i)')}] = values[i];"
         store = unrolled("i", str(RUN), [line])
-    kind = template("Expansion", CUDA_TYPES[spec.dtype], axes, spec.lanes, BATCH)
+    kind = template("DequantizeKernel", CUDA_TYPES[spec.dtype], axes, spec.lanes, BATCH)
     body = paragraphs(
         [f"const {kind} expansion({extents});", "const auto& place = expansion.place;", *rows],
         EARLY_START,
@@ -69,7 +69,7 @@ def _in_perm(col: str) -> str:
     return f"perm[{col} * params.perm_strides.col]"
 
 
-def _value(spec: ExpansionSpec) -> list[str]:
+def _value(spec: DequantizeSpec) -> list[str]:
     feed, stride = spec.feed, "1" if spec.adjacent else "params.codes_strides.col"
     value = f"cast<float>(codes[col * i64({stride})])"
     if feed.bits < 8:

@@ -11,18 +11,22 @@ from epifuse.codegen.kernel_source import (
     entry_head,
     preamble,
 )
-from epifuse.codegen.standalone.col_reduce import StripWriter
-from epifuse.codegen.standalone.row_reduce import TeamWriter
-from epifuse.plan.standalone.planner import SweepSpec
-from epifuse.plan.standalone.row_reduce import TeamSpec
+from epifuse.codegen.standalone.col_reduce import ColReduceWriter
+from epifuse.codegen.standalone.row_reduce import RowReduceWriter
+from epifuse.plan.standalone.planner import StandaloneSpec
+from epifuse.plan.standalone.row_reduce import RowReduceSpec
 
 _NAME = "epifuse_sweep"
 
 
 @functools.lru_cache(maxsize=1024)
-def generate_sweep(spec: SweepSpec, gpu: Gpu) -> KernelSource:
+def generate_standalone(spec: StandaloneSpec, gpu: Gpu) -> KernelSource:
     params, early = ParamsStruct(spec.elements.axis_count - 1), gpu.capability == HOPPER
-    writer = TeamWriter(spec, params) if isinstance(spec, TeamSpec) else StripWriter(spec, params)
+    writer = (
+        RowReduceWriter(spec, params)
+        if isinstance(spec, RowReduceSpec)
+        else ColReduceWriter(spec, params)
+    )
     body = paragraphs([*writer.start(), *EARLY_START * early], *writer.steps())
     (text,) = paragraphs(
         preamble(writer.HEADER, spec.elements.batch_invariant),

@@ -7,16 +7,16 @@ from epifuse.codegen.cuda_text import CUDA_TYPES, braced, named, template
 from epifuse.codegen.expression import reducer_type
 from epifuse.codegen.kernel_source import ParamsStruct, reduction_name
 from epifuse.codegen.standalone.elements import ElementWriter, Run, axis_mask
-from epifuse.plan.standalone.row_reduce import Step, TeamSpec
+from epifuse.plan.standalone.row_reduce import RowReduceSpec, Step
 
 _FIRST = "[[maybe_unused]] const int col = first;"
 _USE = "[&](int first, const auto& loaded)"
 
 
-class TeamWriter(ElementWriter):
+class RowReduceWriter(ElementWriter):
     HEADER = "standalone/row_reduce.cuh"
 
-    def __init__(self, spec: TeamSpec, params: ParamsStruct) -> None:
+    def __init__(self, spec: RowReduceSpec, params: ParamsStruct) -> None:
         super().__init__(spec.elements, params)
         self.spec = spec
 

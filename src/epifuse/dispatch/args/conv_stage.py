@@ -9,9 +9,9 @@ import numpy as np
 from torch import SymInt, Tensor
 
 from epifuse.dispatch.args import checks
-from epifuse.dispatch.args.stage import Grad, Stage, WindowedStage
+from epifuse.dispatch.args.stage import Grad, Stage, StageWithConv
 from epifuse.formats.qtensor import QTensor
-from epifuse.ir.graph import Pair, Window
+from epifuse.ir.graph import ConvParams, Pair
 from epifuse.ir.passes.conv import result_pixels
 
 Sizes = int | Sequence[int]
@@ -66,7 +66,7 @@ def as_products(x: Any, stages: Sequence[Any]) -> tuple[Any, Sequence[Stage]]:
         sliding = own.stride, own.padding, own.dilation, own.groups
         window = _window(own.weight.shape[2:], *sliding, channels_last, along_k=False)
         taps = own.weight.permute(_TO_TAPS)
-        made.append(WindowedStage(window, taps, epilogue, *own.args, grad=_by_taps(own)))
+        made.append(StageWithConv(window, taps, epilogue, *own.args, grad=_by_taps(own)))
     return x.permute(_TO_PIXELS), made
 
 
@@ -95,7 +95,7 @@ def as_weight_gradient(
             f"`grad_output` has shape {tuple(grad_output.shape)}, but this convolution of "
             f"{tuple(x.shape)} gives ({images}, O, {height}, {width}). Pass its own options."
         )
-    return a, WindowedStage(
+    return a, StageWithConv(
         window, gradient.flatten(0, 2), _permuting(epilogue, _TO_WEIGHT, False), *args
     )
 
@@ -161,7 +161,7 @@ def _window(
     groups: Any,
     channels_last: bool,
     along_k: bool,
-) -> Window:
+) -> ConvParams:
     size, stride = _pair("the kernel's size", size, 1), _pair("`stride`", stride, 1)
     dilation = _pair("`dilation`", dilation, 1)
     if not isinstance(padding, str):
@@ -176,7 +176,7 @@ def _window(
         )
     if not isinstance(groups, _WHOLE) or groups < 1:
         raise ValueError(f"`groups` is {groups!r}, and must be an int, 1 or more.")
-    return Window(
+    return ConvParams(
         size, stride, dilation, before, after, operator.index(groups), channels_last, along_k
     )
 

@@ -12,7 +12,7 @@ from epifuse.formats.numerics.recipes import VALUE_DTYPES, recipe_of
 from epifuse.formats.qtensor import QTensor
 from epifuse.frontend.recorder import Sizes
 from epifuse.frontend.trace import Trace
-from epifuse.ir.graph import Window
+from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.conv import result_pixels
 from epifuse.ir.passes.int32_accumulate import are_whole
 
@@ -152,12 +152,12 @@ def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, 
 
 
 @functools.lru_cache(maxsize=1024)
-def sizes_under(window: Window | None) -> Callable[[Sequence[Any]], Sizes]:
+def sizes_under(window: ConvParams | None) -> Callable[[Sequence[Any]], Sizes]:
     """`product_sizes`, or its like for a convolution. One window always gives one function."""
     return product_sizes if window is None else functools.partial(_convolution_sizes, window)
 
 
-def _convolution_sizes(window: Window, operands: Sequence[Any]) -> Sizes:
+def _convolution_sizes(window: ConvParams, operands: Sequence[Any]) -> Sizes:
     (a, b), groups = operands, window.groups
     name = "`grad_output`" if window.along_k else "`weight`"
     if a.dtype != b.dtype or a.dtype not in VALUE_DTYPES:

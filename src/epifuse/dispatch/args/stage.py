@@ -8,7 +8,7 @@ import torch
 
 from epifuse.formats.numerics.recipes import settled
 from epifuse.formats.numerics.scale_blocks import Block, parsed_block
-from epifuse.ir.graph import Window
+from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.grouping import PerGroup
 
 _GRADIENT_FORMATS = ("e4m3", "e5m2", "mxfp8")
@@ -72,7 +72,7 @@ class Stage:
     With `offsets`, they are those of `ef.grouped_matmul`.
     """
 
-    window: Window | None = None
+    window: ConvParams | None = None
 
     def __init__(
         self,
@@ -89,10 +89,10 @@ class Stage:
         self.offsets, self.gather, self.scatter, self.out_rows = offsets, gather, scatter, out_rows
 
 
-class WindowedStage(Stage):
+class StageWithConv(Stage):
     """What an `ef.ConvStage` becomes. With no `window`, it is a plain Stage."""
 
-    def __init__(self, window: Window | None, *args: Any, **options: Any) -> None:
+    def __init__(self, window: ConvParams | None, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.window = window
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from epifuse.formats.k_blocked import KBlocked, blocks_along
-from epifuse.formats.numerics.parts import Outline, Parts
+from epifuse.formats.numerics.parts import Parts, QuantSpec
 from epifuse.formats.numerics.recipes import recipe_of
 from epifuse.formats.numerics.scale_blocks import turned_shape
 from epifuse.formats.numerics.sparse import GROUP, KEPT
@@ -24,7 +24,7 @@ class Wrapping(NamedTuple):
     """What `unwrapped` drops of an operand. It holds no size, so a graph's may be symbols."""
 
     slot: int
-    outline: Outline | None = None  # None for a K-blocked weight
+    outline: QuantSpec | None = None  # None for a K-blocked weight
     parts: tuple[str, ...] = ()  # besides the codes
     spare_columns: int = 0  # that a row of the codes has room for
     first_slot: int = 0  # in which this very operand stands
@@ -51,12 +51,12 @@ def wrappings_text(operands: Sequence[Any]) -> str:
 @functools.lru_cache(maxsize=1024)
 def wrappings_from_text(text: str) -> tuple[Wrapping, ...]:
     return tuple(
-        Wrapping(slot, outline and Outline(*outline), *rest)
+        Wrapping(slot, outline and QuantSpec(*outline), *rest)
         for slot, outline, *rest in frozen(json.loads(text))
     )
 
 
-def _room(parts: Parts, outline: Outline) -> int:
+def _room(parts: Parts, outline: QuantSpec) -> int:
     """How many columns a row of the codes could stand for."""
     if parts.positions is not None:
         return parts.codes.shape[-1] * (GROUP // KEPT)

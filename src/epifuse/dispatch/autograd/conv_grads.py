@@ -11,7 +11,7 @@ from torch import Tensor
 from epifuse.autodiff.specialize import product_program
 from epifuse.dispatch.run.launch_replay import launched
 from epifuse.dispatch.run.matmul_op import run_program
-from epifuse.ir.graph import Program, Window
+from epifuse.ir.graph import ConvParams, Program
 from epifuse.ir.passes.conv import lattices, windowed
 from epifuse.plan.config import Config
 
@@ -26,7 +26,7 @@ def turned_taps(b: Tensor, groups: int) -> Tensor:
 def input_gradient(
     gradient: Tensor,
     taps: Tensor,
-    window: Window,
+    window: ConvParams,
     shape: Sequence[Any],
     dtype: torch.dtype,
     config: Config,
@@ -38,7 +38,7 @@ def input_gradient(
 
 
 def _by_lattices(
-    window: Window,
+    window: ConvParams,
     shape: Sequence[Any],
     dtype: torch.dtype,
     config: Config,
@@ -62,7 +62,7 @@ def _by_lattices(
 
 
 def weight_gradient(
-    a: Tensor, gradient: Tensor, window: Window, config: Config, into: Tensor | None
+    a: Tensor, gradient: Tensor, window: ConvParams, config: Config, into: Tensor | None
 ) -> Tensor:
     """As (R, S, C / groups, O). It is added to `into`, or else it is a channels-last weight."""
     addends = [] if into is None else [into.permute(3, 2, 0, 1)]
@@ -73,7 +73,7 @@ def weight_gradient(
 
 
 @functools.lru_cache(maxsize=1024)
-def _weight_program(window: Window, width: int, dtype: torch.dtype, adds: bool) -> Program:
+def _weight_program(window: ConvParams, width: int, dtype: torch.dtype, adds: bool) -> Program:
     """Its result and its addend are (O, C / groups, R, S)."""
 
     def as_weight(dims: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -16,12 +16,12 @@ from epifuse.dispatch.autograd.stage import Held, Kept, Needs, run_saving
 from epifuse.dispatch.run.chain_forward import run_stages
 from epifuse.dispatch.run.launch_replay import Tensors, repeated
 from epifuse.dispatch.run.matmul_op import is_traced, plain_numbers
-from epifuse.dispatch.run.traced_stage import Link, numbers_of, shares_of
+from epifuse.dispatch.run.traced_stage import TracedStage, numbers_of, shares_of
 from epifuse.plan.config import Config
 
 
 class _Chain(NamedTuple):
-    links: Sequence[Link]
+    links: Sequence[TracedStage]
     numbers: Sequence[Any]
     config: Config
 
@@ -262,6 +262,9 @@ def _gradients(
 
 
 def run_with_grad(
-    links: Sequence[Link], tensors: Sequence[torch.Tensor], numbers: Sequence[Any], config: Config
+    links: Sequence[TracedStage],
+    tensors: Sequence[torch.Tensor],
+    numbers: Sequence[Any],
+    config: Config,
 ) -> list[torch.Tensor]:
     return list(FusedMatmul.apply(_Chain(links, numbers, config), *tensors))  # type: ignore[no-untyped-call]

@@ -17,11 +17,11 @@ from epifuse.dispatch.run.matmul_op import run_program
 from epifuse.dispatch.run.moe_rows import summed_by_index, summed_rows, taken_rows
 from epifuse.dispatch.run.standalone_quantize import quantize_eagerly
 from epifuse.formats.k_blocked import KBlocked
-from epifuse.formats.numerics.parts import Outline
+from epifuse.formats.numerics.parts import QuantSpec
 from epifuse.formats.numerics.recipes import recipe_of
 from epifuse.formats.numerics.scale_blocks import turned_shape
 from epifuse.formats.qtensor import QTensor
-from epifuse.ir.graph import Window
+from epifuse.ir.graph import ConvParams
 from epifuse.plan.config import Config
 
 Factors = tuple[torch.Tensor, torch.Tensor]
@@ -68,7 +68,7 @@ class Products(NamedTuple):
     terms: list[Term]
     indices: Indices | None = None  # of a grouped stage
     keeps_groups: bool = False  # as in its Link
-    window: Window | None = None  # of a convolution that is not a plain product
+    window: ConvParams | None = None  # of a convolution that is not a plain product
 
     def total(self, form: Form, config: Config) -> torch.Tensor:
         if self.window:
@@ -98,7 +98,7 @@ class Products(NamedTuple):
 
 
 def _scaled_input_gradient(
-    window: Window, form: Form, config: Config, tensors: list[torch.Tensor], *_: Any
+    window: ConvParams, form: Form, config: Config, tensors: list[torch.Tensor], *_: Any
 ) -> list[torch.Tensor]:
     """`input_gradient` of a Gradient that has a scale. A Launcher."""
     values, taps, scale = tensors
@@ -107,7 +107,7 @@ def _scaled_input_gradient(
 
 
 def scaled_weight_gradient(
-    window: Window,
+    window: ConvParams,
     config: Config,
     tensors: list[torch.Tensor],
     _numbers: Sequence[Any],
@@ -173,7 +173,7 @@ def transposed(operand: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return operand.dequantize(dtype).mT
     # A recipe's name promises blocks along K. Its element's has the same values without that.
     format, block, swizzled, was_transposed = operand._outline
-    outline = Outline(recipe_of(format).element, block, swizzled, not was_transposed)
+    outline = QuantSpec(recipe_of(format).element, block, swizzled, not was_transposed)
     return QTensor(operand._held, outline, turned_shape(operand.shape), operand.dtype)
 
 

@@ -13,11 +13,15 @@ from epifuse.autodiff.partition import Passes, split_passes
 from epifuse.autodiff.specialize import Cotangents, backward_step, can_be_fed
 from epifuse.dispatch.args.operands import sizes_under, working_dtype
 from epifuse.dispatch.autograd.operand_grads import Form, Gradient, Products, Term
-from epifuse.dispatch.autograd.stage_launches import ConvolutionPass, GroupedPass, Pass
-from epifuse.dispatch.run.traced_stage import Link, Share
+from epifuse.dispatch.autograd.stage_launches import (
+    ConvStageBackward,
+    GroupedStageBackward,
+    StageBackward,
+)
+from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage
 from epifuse.formats.numerics.dtypes import without_fp64
-from epifuse.ir.graph import FED
-from epifuse.ir.joint_graph import RESULT, Derivative
+from epifuse.ir.graph import UPSTREAM_MATMUL
+from epifuse.ir.joint_graph import RESULT, JointGraph
 from epifuse.plan.config import Config
 
 # The operands, the Derivative's tensors and what was saved, or None for each. Then a grouped stage
@@ -33,19 +37,19 @@ class Needs(NamedTuple):
     tensors: tuple[bool, ...]
 
     @classmethod
-    def of(cls, link: Link, lefts: Sequence[bool], flags: Share) -> "Needs":
+    def of(cls, link: TracedStage, lefts: Sequence[bool], flags: StageArgs) -> "Needs":
         return cls(tuple(lefts[at] for at in link.a_places), (*flags.rights,), (*flags.tensors,))
 
     def any(self) -> bool:
         return True in self.lefts + self.rights + self.tensors
 
-    def are_traced(self, link: Link) -> bool:
+    def are_traced(self, link: TracedStage) -> bool:
         if link.derivative is None:
             return not self.any()
         pairs = zip(self.tensors, link.derivative.wanted, strict=False)
         return all(traced or not need for need, traced in pairs)
 
-    def gradients(self, derivative: Derivative) -> tuple[bool, ...]:
+    def gradients(self, derivative: JointGraph) -> tuple[bool, ...]:
         products = (a or b for a, b in zip(self.lefts, self.rights, strict=True))
         return (*products, *self.tensors[: len(derivative.wanted)])
 
@@ -58,7 +62,7 @@ class _Saving(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _saving(link: Link, needs: Needs, rank: int, dtype: torch.dtype) -> _Saving:
+def _saving(link: TracedStage, needs: Needs, rank: int, dtype: torch.dtype) -> _Saving:
     derivative = link.derivative
     if derivative is None or not needs.are_traced(link):
         raise NotImplementedError(
@@ -92,7 +96,7 @@ class Pulled(NamedTuple):
 class Kept:
     """All but the tensors, which autograd must hold, so that hooks and checkpoints see them."""
 
-    link: Link
+    link: TracedStage
     saving: _Saving
     rows: tuple[Any, ...]
     forms: list[Form]  # of the operands
@@ -117,9 +121,9 @@ class Kept:
             self.link.indices(held.pop() for _ in itertools.count()),
         )
         context = self.link, self.rows, self.first_result, self.dtype, self.device, config
-        stage = GroupedPass(*context, indices) if indices else Pass(*context)
+        stage = GroupedStageBackward(*context, indices) if indices else StageBackward(*context)
         if self.link.window:
-            stage = ConvolutionPass(*context, self.link.window, upstream.window)
+            stage = ConvStageBackward(*context, self.link.window, upstream.window)
         gradients, of_tensors = self._through_epilogue(
             stage, held, cotangents, upstream, needs, numbers
         )
@@ -146,7 +150,7 @@ class Kept:
 
     def _through_epilogue(
         self,
-        stage: Pass,
+        stage: StageBackward,
         held: Held,
         cotangents: list[torch.Tensor | None],
         upstream: Products,
@@ -195,7 +199,11 @@ class Kept:
         everything[given.first : given.first + len(cotangents)] = cotangents
         operands: list[Any] = []
         for source in step.products:
-            operands += fed.factors if fed and source == FED else held[2 * source : 2 * source + 2]
+            operands += (
+                fed.factors
+                if fed and source == UPSTREAM_MATMUL
+                else held[2 * source : 2 * source + 2]
+            )
         stored = stage.run(step, operands, [everything[source] for source in step.tensors], numbers)
         scales = dict(zip(places, stored[len(passes.outputs) :], strict=True))
         results = dict(zip(passes.outputs, stored, strict=False))
@@ -239,7 +247,7 @@ class Kept:
 
 @functools.lru_cache(maxsize=1024)
 def _result_dtypes(
-    derivative: Derivative,
+    derivative: JointGraph,
     passes: Passes,
     needed: tuple[bool, ...],
     targets: tuple[torch.dtype, ...],
@@ -254,9 +262,9 @@ def _result_dtypes(
 
 
 def run_saving(
-    link: Link,
+    link: TracedStage,
     lefts: Sequence[torch.Tensor],
-    share: Share,
+    share: StageArgs,
     numbers: Sequence[Any],
     needs: Needs,
     config: Config,

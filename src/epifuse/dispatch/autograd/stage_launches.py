@@ -29,10 +29,10 @@ from epifuse.dispatch.autograd.operand_grads import (
 from epifuse.dispatch.run.launch_replay import launched
 from epifuse.dispatch.run.matmul_op import is_traced, run_program
 from epifuse.dispatch.run.moe_rows import summed_segments, taken_rows
-from epifuse.dispatch.run.standalone_quantize import phantom_operands
-from epifuse.dispatch.run.traced_stage import Link
+from epifuse.dispatch.run.standalone_quantize import empty_operands
+from epifuse.dispatch.run.traced_stage import TracedStage
 from epifuse.formats.qtensor import QTensor
-from epifuse.ir.graph import FED, Program, Window
+from epifuse.ir.graph import UPSTREAM_MATMUL, ConvParams, Program
 from epifuse.ir.joint_graph import RESULT
 from epifuse.ir.passes.conv import POINTWISE, lattices, windowed
 from epifuse.ir.passes.grouping import has_rows, needs_rows_axis
@@ -42,8 +42,8 @@ _LARGE_COPY_BYTES = 64 * 2**20
 
 
 @dataclass
-class Pass:
-    link: Link
+class StageBackward:
+    link: TracedStage
     rows: tuple[Any, ...]
     first_result: Form
     dtype: torch.dtype  # of the products' gradients
@@ -71,7 +71,7 @@ class Pass:
     ) -> list[Any]:
         """The gradients that the step has places for."""
         if step.program:
-            operands = operands or phantom_operands(self.rows, 1, self.device)
+            operands = operands or empty_operands(self.rows, 1, self.device)
             if product_sizes(operands)[0] != self.rows:  # a product that is not read had the batch
                 operands[0] = _with_batch(operands[0], self.rows[:-1])
             values = values + run_program(step.program, operands, values, numbers, self.config)
@@ -93,7 +93,7 @@ class Pass:
 
 
 @dataclass
-class GroupedPass(Pass):
+class GroupedStageBackward(StageBackward):
     indices: Indices
     # An A, and its rows in the product's order, of which each B's gradient sums a run.
     _taken: tuple[Tensor, Tensor] | None = None
@@ -125,12 +125,12 @@ class GroupedPass(Pass):
         if step.program:
             program, tensors = grouped(
                 *(step.program, values, offsets, gather),
-                [own != FED for own in step.products] or [False],
+                [own != UPSTREAM_MATMUL for own in step.products] or [False],
                 per_group=tuple(
                     i for i, own in enumerate(step.tensors) if own in self.link.per_group
                 ),
             )
-            operands = operands or phantom_operands(self.rows, 1, self.device)
+            operands = operands or empty_operands(self.rows, 1, self.device)
             values = values + run_program(program, operands, tensors, numbers, self.config)
         return [
             None if place is None else _ByRow(values[place]) if by_row else values[place]
@@ -185,9 +185,9 @@ class GroupedPass(Pass):
 
 
 @dataclass
-class ConvolutionPass(Pass):
-    window: Window
-    later: Window | None  # of the stage whose products give the first cotangent
+class ConvStageBackward(StageBackward):
+    window: ConvParams
+    later: ConvParams | None  # of the stage whose products give the first cotangent
 
     def products(self) -> Products:
         return Products([], window=None if self.window.is_pointwise else self.window)
@@ -204,13 +204,15 @@ class ConvolutionPass(Pass):
     ) -> list[Any]:
         if step.program:
             assert self.link.derivative
-            window = self.window if any(own != FED for own in step.products) else POINTWISE
-            if self.later and FED in step.products:
+            window = (
+                self.window if any(own != UPSTREAM_MATMUL for own in step.products) else POINTWISE
+            )
+            if self.later and UPSTREAM_MATMUL in step.products:
                 window = lattices(self.later, self.first_result.shape)[0].window
             # Only what PyTorch goes on to view must be contiguous.
             program = step.program if self.link.derivative.deferred else _in_any_order(step.program)
             program = windowed(program, window._replace(channels_last=self.window.channels_last))
-            operands = operands or phantom_operands(self.rows, 1, self.device)
+            operands = operands or empty_operands(self.rows, 1, self.device)
             values = values + run_program(program, operands, values, numbers, self.config)
         return [None if place is None else values[place] for place in step.places]
 

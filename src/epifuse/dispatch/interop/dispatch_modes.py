@@ -21,7 +21,7 @@ from torch.utils.checkpoint import (
 
 from epifuse.dispatch.args.shapes import call_sizes
 from epifuse.dispatch.interop.after_import import after_import
-from epifuse.ir.graph import Program, Window
+from epifuse.ir.graph import ConvParams, Program
 from epifuse.ir.passes.conv import POINTWISE, result_pixels
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ class Matmul(NamedTuple):
     width: Any
     adds: bool = False  # something is added straight to the product, as a bias is
     offsets: Tensor | None = None  # of a grouped product
-    window: Window | None = None  # of a convolution
+    window: ConvParams | None = None  # of a convolution
     is_gradient: bool = False  # unfused code leaves it to the backward pass, so no policy sees it
 
 

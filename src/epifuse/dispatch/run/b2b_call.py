@@ -13,12 +13,12 @@ from epifuse.ir.graph import Program
 from epifuse.plan.config import Config
 from epifuse.plan.rewrite.from_program import Bound
 from epifuse.routes.bind.report import Runner
-from epifuse.routes.fused_b2b import PairRoute, pair_route
+from epifuse.routes.fused_b2b import B2bRoute, b2b_route
 from epifuse.routes.select import route_for
 
 
-class PairCall:
-    def __init__(self, route: PairRoute, first: Footprint, second: Footprint) -> None:
+class B2bCall:
+    def __init__(self, route: B2bRoute, first: Footprint, second: Footprint) -> None:
         self.route, self.device = route, first.device
         self._first_makers, self._second_makers = first.makers[1:], second.makers
 
@@ -44,13 +44,13 @@ class PairCall:
         return first, second
 
 
-def pair_call(
+def b2b_call(
     first: Program,
     second: Program,
     first_tensors: Sequence[torch.Tensor],
     second_tensors: Sequence[torch.Tensor],
     config: Config,
-) -> PairCall | None:
+) -> B2bCall | None:
     """None if the two should run as separate kernels.
 
     The first's first result is the A of all the second's products. In those slots,
@@ -68,11 +68,11 @@ def pair_call(
     other = Footprint(second, second_tensors, [None] * len(second.results))
     layouts, products = other.layouts.copy(), len(second.widths)
     layouts[: 2 * products : 2] = [one.layouts[len(first_tensors)]] * products
-    route = pair_route(
+    route = b2b_route(
         Bound(first, one.layouts, one.a_sources),
         Bound(second, layouts, (0,) * products),
         (one.rows, other.rows),
         gpu,
         config,
     )
-    return PairCall(route, one, other) if route else None
+    return B2bCall(route, one, other) if route else None

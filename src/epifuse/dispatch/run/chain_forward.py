@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from epifuse.dispatch.args.subclass_operands import unwrapped
-from epifuse.dispatch.run.b2b_call import PairCall, pair_call
+from epifuse.dispatch.run.b2b_call import B2bCall, b2b_call
 from epifuse.dispatch.run.launch_replay import launched, repeated
 from epifuse.dispatch.run.matmul_op import is_traced, plain_numbers, sized
 from epifuse.dispatch.run.prepared_call import Call, CallMemo, signature
-from epifuse.dispatch.run.traced_stage import Link, Share, numbers_of, shares_of
+from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage, numbers_of, shares_of
 from epifuse.ir.passes.conv import windowed
 from epifuse.plan.config import Config
 from epifuse.routes.bind.report import Plan
@@ -19,16 +19,16 @@ from epifuse.routes.select import allows_tf32
 
 Tensors = list[torch.Tensor]
 
-_pairs: CallMemo[list[PairCall | None]] = CallMemo()
+_pairs: CallMemo[list[B2bCall | None]] = CallMemo()
 
 
-def _tensors(link: Link, lefts: Tensors, share: Share) -> Tensors:
+def _tensors(link: TracedStage, lefts: Tensors, share: StageArgs) -> Tensors:
     return link.operands(lefts, share.rights) + share.tensors
 
 
 def _pair(
-    links: Sequence[Link], shares: Sequence[Share], lefts: Tensors, config: Config
-) -> tuple[PairCall, Tensors, Tensors] | None:
+    links: Sequence[TracedStage], shares: Sequence[StageArgs], lefts: Tensors, config: Config
+) -> tuple[B2bCall, Tensors, Tensors] | None:
     """One kernel for the first two of these stages, if that is chosen, and the tensors of each."""
     if len(links) < 2 or config.back_to_back is False:
         return None
@@ -45,12 +45,16 @@ def _pair(
             sized(windowed(link.program, link.window), own)
             for link, own in zip(links, (first, second), strict=False)
         )
-        known = _pairs.put(key, [pair_call(one, other, first, second, config)])
+        known = _pairs.put(key, [b2b_call(one, other, first, second, config)])
     return (known[0], first, second) if known[0] else None
 
 
 def _run_pair(
-    call: PairCall, first: Tensors, second: Tensors, numbers: Sequence[Any], links: Sequence[Link]
+    call: B2bCall,
+    first: Tensors,
+    second: Tensors,
+    numbers: Sequence[Any],
+    links: Sequence[TracedStage],
 ) -> Tensors:
     """The second stage's first result, and then the other ones of both."""
     count, skipped = len(first), links[0].number_count
@@ -65,7 +69,7 @@ def _run_pair(
 
 
 def run_links(
-    links: Sequence[Link], tensors: Tensors, numbers: Sequence[Any], config: Config
+    links: Sequence[TracedStage], tensors: Tensors, numbers: Sequence[Any], config: Config
 ) -> Tensors:
     """The last stage's first result, and then every stage's other ones."""
     if is_traced(tensors):
@@ -80,7 +84,11 @@ def run_links(
 
 
 def run_stages(
-    links: Sequence[Link], tensors: Tensors, numbers: Sequence[Any], config: Config, pairs: bool
+    links: Sequence[TracedStage],
+    tensors: Tensors,
+    numbers: Sequence[Any],
+    config: Config,
+    pairs: bool,
 ) -> Tensors:
     shares, each_numbers = list(shares_of(links, tensors)), numbers_of(links, numbers)
     lefts, others, at = shares[0].lefts, [], 0
@@ -108,7 +116,7 @@ def joined_plan(plans: Sequence[Plan], stage_count: int, config: Config) -> Plan
     )
 
 
-def plan_links(links: Sequence[Link], tensors: Tensors, config: Config) -> Iterator[Plan]:
+def plan_links(links: Sequence[TracedStage], tensors: Tensors, config: Config) -> Iterator[Plan]:
     """One for each stage, or for each pair that shares a kernel."""
     shares = list(shares_of(links, tensors))
     lefts, at = shares[0].lefts, 0

@@ -33,7 +33,7 @@ class _Step(NamedTuple):
     spent: list[int]  # the slots that nothing reads after it
 
 
-class _Routine(NamedTuple):
+class _LaunchList(NamedTuple):
     steps: list[_Step]
     results: list[_Source]
 
@@ -78,13 +78,13 @@ class _Notes:
         self.is_complete &= found is not None
         return found or 0, methodcaller("as_strided", tensor.shape, tensor.stride())
 
-    def routine(self, results: Tensors) -> _Routine | None:
+    def routine(self, results: Tensors) -> _LaunchList | None:
         sources = [*map(self.source, results)]
         read = {slot for slot, _ in sources}
         for step in reversed(self.steps):
             step.spent.extend({slot for slot, _ in step.tensors + step.outs} - read)
             read.update(step.spent)
-        return _Routine(self.steps, sources) if self.is_complete else None
+        return _LaunchList(self.steps, sources) if self.is_complete else None
 
 
 def _memory_of(tensor: torch.Tensor) -> Hashable:
@@ -93,7 +93,7 @@ def _memory_of(tensor: torch.Tensor) -> Hashable:
 
 
 _notes: ContextVar[_Notes | None] = ContextVar("notes", default=None)
-_routines: CallMemo[tuple[_Routine | None, Any]] = CallMemo()
+_routines: CallMemo[tuple[_LaunchList | None, Any]] = CallMemo()
 
 
 def launched(

@@ -26,7 +26,7 @@ from epifuse.routes.bind.report import Route, Runner
 from epifuse.routes.reference import ReferenceRoute
 from epifuse.routes.select import select_route
 from epifuse.routes.torch_matmul import is_capturing
-from epifuse.routes.tuned_configs import winner_key
+from epifuse.routes.tuned_configs import tuned_config_key
 
 Entry = TypeVar("Entry")
 
@@ -142,8 +142,10 @@ class Call(Footprint):
             self._aliases = AliasCheck(self.memory, operands, len(tensors), given, conflicts)
 
     @property
-    def winner_key(self) -> str:
-        return winner_key(self.program, self.layouts, self.a_sources, self.device, self.config)
+    def tuned_config_key(self) -> str:
+        return tuned_config_key(
+            self.program, self.layouts, self.a_sources, self.device, self.config
+        )
 
     def _unchecked_runner(self) -> Runner:
         warming, bind = Warming.current, partial(runner_of, self.route, self.device, self.config)

@@ -26,7 +26,7 @@ from epifuse.formats.numerics.scaling import (
     quantized,
 )
 from epifuse.formats.qtensor import QTensor, value_dtype
-from epifuse.formats.straight_through import standing_for
+from epifuse.formats.straight_through import make_qtensor
 from epifuse.frontend.proxy import Proxy
 from epifuse.frontend.quantize import Quantized, find_global_scale, quantize
 from epifuse.ir.graph import Program
@@ -39,7 +39,7 @@ _CONFIG = Config()
 _programs: Memo[list[Program | None]] = Memo(1024)
 
 
-def phantom_operands(rows: Sequence[Any], width: int, device: torch.device) -> list[Tensor]:
+def empty_operands(rows: Sequence[Any], width: int, device: torch.device) -> list[Tensor]:
     """A call needs a product for its sizes, even if nothing reads it. With K = 0 it is free."""
     shapes = (*rows, 0), (0, width)
     return [torch.empty(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
@@ -78,7 +78,7 @@ def parts_by_kernels(
         matrices = {name: part for name, part in banded.present().items() if part.dim()}
         return banded._replace(**{name: part.flatten(-3, -2) for name, part in matrices.items()})
 
-    operands = phantom_operands(values.shape[:-1], values.shape[-1], values.device)
+    operands = empty_operands(values.shape[:-1], values.shape[-1], values.device)
     arguments = values.resolve_neg(), scale, global_scale
     options = scaling, swizzles, _needs_turning(values)
     key = options, *(None if own is None else (own.shape, own.dtype) for own in arguments)
@@ -134,7 +134,7 @@ def quantize_eagerly(x: Tensor, *options: object) -> QTensor:
     value_dtype(x.dtype)
     check_rank(x)
     request = checked_request(x, *options)  # type: ignore[arg-type]
-    return standing_for(x, _parts(request, x.detach()), request.outline)  # type: ignore[return-value]
+    return make_qtensor(x, _parts(request, x.detach()), request.outline)  # type: ignore[return-value]
 
 
 def _parts(request: Request, x: Tensor) -> Parts:

@@ -14,8 +14,8 @@ from epifuse.dispatch.args.subclass_operands import unwrapped
 from epifuse.errors import StepError
 from epifuse.frontend.recorder import ALONE, Surroundings, Tape
 from epifuse.frontend.trace import Trace, trace
-from epifuse.ir.graph import Program, Window
-from epifuse.lowering.subclass_results import Assembly
+from epifuse.ir.graph import ConvParams, Program
+from epifuse.lowering.subclass_results import FlattenSpec
 from epifuse.lowering.values.inputs import SEED_WORDS
 from epifuse.plan.config import Config
 
@@ -31,7 +31,7 @@ def record(
     epilogue: Epilogue,
     args: tuple[Any, ...],
     rows: Any = None,
-    window: Window | None = None,
+    window: ConvParams | None = None,
     surroundings: Surroundings = ALONE,
 ) -> Tape:
     """A grouped product has its `rows` given."""
@@ -69,7 +69,9 @@ def outs_of(tape: Tape, out: Any) -> tuple[Any, ...]:
     return outs_for(out, tape.visible, len(tape.results), tape.assemblies)
 
 
-def outs_for(out: Any, visible: int, count: int, assemblies: Sequence[Assembly]) -> tuple[Any, ...]:
+def outs_for(
+    out: Any, visible: int, count: int, assemblies: Sequence[FlattenSpec]
+) -> tuple[Any, ...]:
     """One entry for each of a Program's `count` results, of which the caller sees the first."""
     outs = checks.for_each_result("out", out, visible)
     if any(outs[own.place] is not None for own in assemblies):

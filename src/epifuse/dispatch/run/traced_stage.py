@@ -14,8 +14,8 @@ from epifuse.dispatch.args.shapes import call_sizes, result_shapes
 from epifuse.dispatch.args.stage import Narrowing
 from epifuse.dispatch.run.matmul_op import run_program
 from epifuse.dispatch.run.moe_rows import summed_rows
-from epifuse.ir.graph import Program, Window, frozen
-from epifuse.ir.joint_graph import Derivative
+from epifuse.ir.graph import ConvParams, Program, frozen
+from epifuse.ir.joint_graph import JointGraph
 from epifuse.ir.passes.conv import windowed
 from epifuse.plan.config import Config
 
@@ -23,9 +23,9 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
+class TracedStage:
     program: Program
-    derivative: Derivative | None  # if anything up to this stage required grad
+    derivative: JointGraph | None  # if anything up to this stage required grad
     a_places: tuple[int, ...]  # for each product, which of the stage's distinct A's it has
     number_count: int
     accumulates: tuple[bool, ...]  # for each product, whether its B has a buffer for its gradient
@@ -34,14 +34,14 @@ class Link:
     has_indices: tuple[bool, ...] = ()  # for each of the Indices, if the stage is grouped
     per_group: tuple[int, ...] = ()
     keeps_groups: bool = False  # its rows are those of the stage before, in the same groups
-    window: Window | None = None
+    window: ConvParams | None = None
 
     def operands(self, lefts: Sequence[Item], rights: Sequence[Item]) -> list[Item]:
         pairs = zip(self.a_places, rights, strict=True)
         return [operand for place, b in pairs for operand in (lefts[place], b)]
 
     def bound(
-        self, program: Program, lefts: Sequence[torch.Tensor], share: "Share"
+        self, program: Program, lefts: Sequence[torch.Tensor], share: "StageArgs"
     ) -> tuple[Program, list[torch.Tensor], list[torch.Tensor]]:
         """What `run_program` takes, for the stage's own Program or one with more results."""
         operands, tensors = self.operands(lefts, share.rights), share.tensors
@@ -59,13 +59,13 @@ class Link:
         self,
         program: Program,
         lefts: Sequence[torch.Tensor],
-        share: "Share",
+        share: "StageArgs",
         numbers: Sequence[Any],
         config: Config,
     ) -> list[torch.Tensor]:
         return share.summed(run_program(*self.bound(program, lefts, share), numbers, config))
 
-    def stand_in(self, lefts: Sequence[torch.Tensor], share: "Share") -> torch.Tensor:
+    def stand_in(self, lefts: Sequence[torch.Tensor], share: "StageArgs") -> torch.Tensor:
         """Has the type and shape of the first result, for a stage that is planned before that."""
         program, operands, tensors = self.bound(self.program, lefts, share)
         every = operands + tensors
@@ -81,7 +81,7 @@ class Link:
         return Indices(*[next(items) if own else None for own in self.has_indices])
 
 
-class Share(NamedTuple):
+class StageArgs(NamedTuple):
     """A stage's part of a chain's tensors, or of anything that there is one of for each."""
 
     lefts: list[Any]  # the first stage's distinct A's
@@ -97,22 +97,22 @@ class Share(NamedTuple):
         return results
 
 
-def shares_of(links: Sequence[Link], items: Sequence[Any]) -> Iterator[Share]:
+def shares_of(links: Sequence[TracedStage], items: Sequence[Any]) -> Iterator[StageArgs]:
     rest = iter(items)
     for position, link in enumerate(links):
         counts = (max(link.a_places) + 1) * (position == 0), len(link.a_places)
         lefts, rights, tensors = ([*islice(rest, n)] for n in (*counts, len(link.program.tensors)))
         buffers = [next(rest) if own else None for own in link.accumulates]
-        yield Share(lefts, rights, tensors, buffers, link.indices(rest))
+        yield StageArgs(lefts, rights, tensors, buffers, link.indices(rest))
 
 
-def numbers_of(links: Sequence[Link], numbers: Sequence[Any]) -> list[list[Any]]:
+def numbers_of(links: Sequence[TracedStage], numbers: Sequence[Any]) -> list[list[Any]]:
     """Each stage's, followed by those of the later ones, which it never reads."""
     starts = accumulate((link.number_count for link in links[:-1]), initial=0)
     return [[*numbers[start:]] for start in starts]
 
 
-def links_text(links: Sequence[Link]) -> str:
+def links_text(links: Sequence[TracedStage]) -> str:
     return json.dumps(
         [
             [
@@ -127,10 +127,10 @@ def links_text(links: Sequence[Link]) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def links_from_text(text: str) -> tuple[Link, ...]:
+def links_from_text(text: str) -> tuple[TracedStage, ...]:
     links = []
     for program, derivative, *rest in frozen(json.loads(text)):
-        rest[-1] = rest[-1] and Window(*rest[-1])
-        programs = Program.from_text(program), derivative and Derivative.from_text(derivative)
-        links.append(Link(*programs, *rest))
+        rest[-1] = rest[-1] and ConvParams(*rest[-1])
+        programs = Program.from_text(program), derivative and JointGraph.from_text(derivative)
+        links.append(TracedStage(*programs, *rest))
     return tuple(links)

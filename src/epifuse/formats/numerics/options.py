@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from epifuse.formats.numerics.encodings import Float
-from epifuse.formats.numerics.parts import Outline, checked_global_scale, checked_scale
+from epifuse.formats.numerics.parts import QuantSpec, checked_global_scale, checked_scale
 from epifuse.formats.numerics.recipes import E8M0, check_format, check_swizzle, recipe_of, settled
 from epifuse.formats.numerics.scale_blocks import parsed_block, turned
 from epifuse.formats.numerics.scaling import ScaleRounding, Scaling
@@ -16,7 +16,7 @@ class Request(NamedTuple):
     """With the packed axis last."""
 
     scaling: Scaling
-    outline: Outline
+    outline: QuantSpec
     scale: Tensor | None
     global_scale: Tensor | None
 
@@ -64,7 +64,9 @@ def checked_request(
     scaling = Scaling(
         format, sizes, dtype, rounding, relative, computes_global_scale=computes_global_scale
     )
-    return Request(scaling, Outline(format, sizes, bool(swizzle), transposed), scale, global_scale)
+    return Request(
+        scaling, QuantSpec(format, sizes, bool(swizzle), transposed), scale, global_scale
+    )
 
 
 def _constant(scale: Any, x: Tensor) -> Any:

@@ -36,7 +36,7 @@ class Parts(NamedTuple):
         return {name: own for name, own in self._asdict().items() if own is not None}
 
 
-class Outline(NamedTuple):
+class QuantSpec(NamedTuple):
     """What else a QTensor needs, besides its shape and dtype. `block` follows the parts."""
 
     format: str
@@ -47,7 +47,7 @@ class Outline(NamedTuple):
 
 def checked_parts(
     given: dict[str, Any], format: str, block: Any, columns: int | None, swizzled: bool
-) -> tuple[Parts, Outline, tuple[int, ...]]:
+) -> tuple[Parts, QuantSpec, tuple[int, ...]]:
     """Also returns the shape. `given` has an entry for each part, and only `codes` must be set."""
     is_sparse = given["positions"] is not None
     check_format(format, is_sparse)
@@ -78,7 +78,7 @@ def checked_parts(
     )
     if is_sparse:
         check_sparsable(parts, block)
-    return parts, Outline(format, block, swizzled), shape
+    return parts, QuantSpec(format, block, swizzled), shape
 
 
 def check_sparsable(parts: Parts, block: Block) -> None:

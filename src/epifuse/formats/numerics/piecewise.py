@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epifuse.formats.numerics.packing import pack, row_bytes, unpack, unpack_at, unswizzled
-from epifuse.formats.numerics.parts import Outline, Parts
+from epifuse.formats.numerics.parts import Parts, QuantSpec
 from epifuse.formats.numerics.pieces import (
     BYTE_ALIGNED_COLUMNS,
     Piece,
@@ -98,7 +98,7 @@ def _from_byte_boundary(piece: Piece) -> tuple[Piece, int]:
     return (*piece[:-1], slice(columns.start - lead, columns.stop)), lead
 
 
-def values_reader(parts: Parts, outline: Outline, shape: Sequence[int]) -> Reader:
+def values_reader(parts: Parts, outline: QuantSpec, shape: Sequence[int]) -> Reader:
     """A function that dequantizes any piece of a QTensor to fp32."""
     encoding, block, scale = recipe_of(outline.format).encoding, outline.block, parts.scale
     if outline.swizzled:
@@ -124,7 +124,7 @@ def values_reader(parts: Parts, outline: Outline, shape: Sequence[int]) -> Reade
     return read
 
 
-def _decoded(parts: Parts, outline: Outline, piece: Piece) -> Tensor:
+def _decoded(parts: Parts, outline: QuantSpec, piece: Piece) -> Tensor:
     """The values of the codes of a piece that starts on a byte, before any scale."""
     encoding, columns = recipe_of(outline.format).encoding, piece_shape(piece)[-1]
     if parts.positions is None:

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from epifuse.ir.graph import COLUMNS, Program, Result, Window
+from epifuse.ir.graph import COLUMNS, ConvParams, Program, Result
 
 # The axes of an image (N, C, H, W) and of a weight (O, C, R, S), as a Program numbers them.
 _IMAGE_DIMS, _WEIGHT_DIMS = (-4, COLUMNS, -3, -2), (COLUMNS, -2, -4, -3)
-POINTWISE = Window((1, 1), (1, 1), (1, 1), (0, 0), (0, 0), 1, channels_last=True, along_k=False)
+POINTWISE = ConvParams((1, 1), (1, 1), (1, 1), (0, 0), (0, 0), 1, channels_last=True, along_k=False)
 
 
-def result_pixels(window: Window, image: Sequence[Any]) -> tuple[Any, ...]:
+def result_pixels(window: ConvParams, image: Sequence[Any]) -> tuple[Any, ...]:
     """The images, rows and columns of the result, for an `image` of shape (N, H, W, C)."""
     each = zip(image[1:3], window.before, window.after, window.reach, window.stride, strict=True)
     return image[0], *(
@@ -22,13 +22,13 @@ def result_pixels(window: Window, image: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
-def windowed(program: Program, window: Window | None) -> Program:
+def windowed(program: Program, window: ConvParams | None) -> Program:
     """A pointwise convolution stays the plain product that it is."""
     return program if window is None else _windowed(program, window)
 
 
 @functools.lru_cache(maxsize=1024)
-def _windowed(program: Program, window: Window) -> Program:
+def _windowed(program: Program, window: ConvParams) -> Program:
     dims = _WEIGHT_DIMS if window.along_k else _IMAGE_DIMS
     results = tuple(
         own._replace(channels_last=True) if window.channels_last and _has_dims(own, dims) else own
@@ -49,7 +49,7 @@ class Lattice(NamedTuple):
 
     pixels: tuple[slice, slice]
     taps: tuple[slice, slice]
-    window: Window  # that gives their gradient from the result's
+    window: ConvParams  # that gives their gradient from the result's
 
 
 class _Line(NamedTuple):
@@ -63,7 +63,7 @@ class _Line(NamedTuple):
     after: int
 
 
-def lattices(window: Window, image: Sequence[Any]) -> list[Lattice]:
+def lattices(window: ConvParams, image: Sequence[Any]) -> list[Lattice]:
     """Those that some tap reaches, of an `image` of shape (N, H, W, C)."""
     counts = result_pixels(window, image)[1:]
     down, across = ([*_lines(window, axis, image[1 + axis], counts[axis])] for axis in range(2))
@@ -76,7 +76,7 @@ def lattices(window: Window, image: Sequence[Any]) -> list[Lattice]:
     return found
 
 
-def _lines(window: Window, axis: int, inputs: Any, results: Any) -> Iterator[_Line]:
+def _lines(window: ConvParams, axis: int, inputs: Any, results: Any) -> Iterator[_Line]:
     stride, dilation, before = window.stride[axis], window.dilation[axis], window.before[axis]
     common = math.gcd(stride, dilation)
     for first in range(stride):

@@ -10,10 +10,10 @@ import torch
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.ir.column_map import Columns
 from epifuse.ir.graph import (
-    FED,
     LOOKUP,
     REDUCTIONS,
     ROWS,
+    UPSTREAM_MATMUL,
     Builder,
     Node,
     Piece,
@@ -22,7 +22,7 @@ from epifuse.ir.graph import (
     ancestors,
     descendants,
 )
-from epifuse.ir.joint_graph import RESULT, Derivative
+from epifuse.ir.joint_graph import RESULT, JointGraph
 from epifuse.ir.op_table import identity
 
 MAX_GROUPS = 1024
@@ -97,7 +97,7 @@ def check_groupable(program: Program, per_group: Sequence[int], rows: int, scatt
             )
 
 
-def check_differentiable(derivative: Derivative) -> None:
+def check_differentiable(derivative: JointGraph) -> None:
     """With per-group tensors, each sum of gradients over rows must come from a broadcast."""
     if derivative.deferred:
         raise NotImplementedError(
@@ -126,7 +126,7 @@ def with_terms_by_row(
     such a tensor. It also returns which results now have one term for each row.
     """
     nodes, builder = program.nodes, Builder(program.nodes)
-    sources = {"acc": [FED], "input": cotangents}
+    sources = {"acc": [UPSTREAM_MATMUL], "input": cotangents}
     backward = descendants(nodes, lambda node: node.source in sources.get(node.op, ()))
     results, changed = [], []
     for result, is_owned in zip(program.results, owned, strict=True):

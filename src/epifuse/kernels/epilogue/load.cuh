@@ -5,17 +5,17 @@
 
 // A full-size argument, copied block by block into the warp's staging buffers.
 template <class Pass, class T, Order Lines, class Map, class Buffers, u32 BatchMask>
-struct TmaSource : Staging<Pass, T, Lines, Map, Buffers> {
+struct TmaLoad : Staging<Pass, T, Lines, Map, Buffers> {
   using Work = typename Pass::Work;
   using Thread = typename Pass::Thread;
 
   static DEV void load(const TensorMap& map, const Work& work, Thread thread, int block, u32 slot,
                        Barrier full) {
-    tma_load(TmaSource::template box<BatchMask>(map, work, thread, block),
+    tma_load(TmaLoad::template box<BatchMask>(map, work, thread, block),
              Buffers::at(thread.warp, slot), full);
   }
   static DEV void prefetch_to_l2(const TensorMap& map, const Work& work, Thread thread, int block) {
-    tma_prefetch_to_l2(TmaSource::template box<BatchMask>(map, work, thread, block));
+    tma_prefetch_to_l2(TmaLoad::template box<BatchMask>(map, work, thread, block));
   }
 };
 
@@ -26,7 +26,7 @@ struct LoadQueue {
   using Work = typename Pass::Work;
   static_assert(Depth <= Pass::BLOCKS);
   const Sources sources;
-  RingPosition<Depth> position;
+  PipelinePosition<Depth> position;
 
   DEV Barrier full(u32 slot) const {
     return Barrier::at(BarrierOffset, sources.thread.warp * Depth + slot);
@@ -41,7 +41,7 @@ struct LoadQueue {
   // Blocks that have no buffer yet are brought as far as L2.
   DEV void start_tile(const Work& work) const {
     if (!elect_lane()) return;
-    RingPosition<Depth> ahead = position;
+    PipelinePosition<Depth> ahead = position;
 #pragma unroll 1
     for (int block = 0; block < Depth; ++block, ahead.advance()) request(work, block, ahead.slot);
 #pragma unroll 1

@@ -140,7 +140,7 @@ template <class Tile, int StateBytes, u32 Offset, u32 BarrierOffset> struct RowE
   using Team = typename Tile::Team;
   static constexpr int ROWS = 16, RANKS = Team::SIZE;
   const typename Tile::Thread thread;
-  RingPosition<2> position;
+  PipelinePosition<2> position;
 
   static DEV void init() {
     for (int index = 0; index < 2 * Tile::CONSUMER_WARPS; ++index)

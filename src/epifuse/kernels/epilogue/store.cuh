@@ -5,7 +5,7 @@
 
 // Rotates a warp's staging buffers. One slot holds the same block of all a pass's results.
 template <int Depth> struct StoreQueue {
-  RingPosition<Depth> position;
+  PipelinePosition<Depth> position;
 
   // Each block's arithmetic should hide the wait for the store before it.
   DEV u32 acquire() const {
@@ -23,7 +23,7 @@ template <int Depth> struct StoreQueue {
 };
 
 template <class Pass, class T, Order Lines, class Map, class Buffers>
-struct TmaSink : Staging<Pass, T, Lines, Map, Buffers> {
+struct TmaStore : Staging<Pass, T, Lines, Map, Buffers> {
   static constexpr u32 BATCH_MASK = Pass::Tile::GROUPS_ROWS ? 0 : ~0u;  // groups share one matrix
 
   static DEV void send(const TensorMap& map, int width, const typename Pass::Work& work,
@@ -31,7 +31,7 @@ struct TmaSink : Staging<Pass, T, Lines, Map, Buffers> {
     // Past a ragged consumer's end, the rows are another's.
     if (Pass::Tile::RAGGED && Pass::first_row(work, thread, block) >= work.row_end) return;
     if (Pass::first_col(work, block) < width && elect_lane())
-      tma_store(TmaSink::template box<BATCH_MASK>(map, work, thread, block),
+      tma_store(TmaStore::template box<BATCH_MASK>(map, work, thread, block),
                 Buffers::at(thread.warp, slot));
   }
 };
@@ -39,7 +39,7 @@ struct TmaSink : Staging<Pass, T, Lines, Map, Buffers> {
 // Predicated stores, for any strides and alignment, and for rows that an index places. Neighbouring
 // lanes take neighbouring columns, `Run` of them each.
 template <class Pass, class T, class Map, class Buffers, int Run = 1>
-struct DirectSink : Staging<Pass, T, Order::ROW_MAJOR, Map, Buffers> {
+struct DirectStore : Staging<Pass, T, Order::ROW_MAJOR, Map, Buffers> {
   template <class Layout, class Rows>
   static DEV void send(T* data, const Layout& strides, Rows places, int width,
                        const typename Pass::Work& work, typename Pass::Thread thread, int block,
@@ -58,7 +58,7 @@ struct DirectSink : Staging<Pass, T, Order::ROW_MAJOR, Map, Buffers> {
       for (int row = thread.lane / LANES_ACROSS; row < rows; row += WARP_THREADS / LANES_ACROSS)
         if (const int place = places.at(first_row + row); same_type<Rows, OwnRows> || place >= 0)
           reinterpret_cast<Bits&>(data[strides.at(work.batch, place, column)]) =
-              shared_at<Bits>(buffer + DirectSink::place(row, col));
+              shared_at<Bits>(buffer + DirectStore::place(row, col));
     }
     __syncwarp();
   }
@@ -66,22 +66,23 @@ struct DirectSink : Staging<Pass, T, Order::ROW_MAJOR, Map, Buffers> {
 
 // TMA knows only where the matrix ends, so a block in which a group ends is stored directly.
 template <class Pass, class T, class Map, class Buffers>
-struct GroupSink : TmaSink<Pass, T, Order::ROW_MAJOR, Map, Buffers> {
+struct GroupStore : TmaStore<Pass, T, Order::ROW_MAJOR, Map, Buffers> {
   template <class Layout>
   static DEV void send(const TensorMap& map, T* data, const Layout& strides, int width,
                        const typename Pass::Work& work, typename Pass::Thread thread, int block,
                        u32 slot) {
     const int rows = work.row_end - Pass::first_row(work, thread, block);
     if (rows >= Pass::ROWS)
-      TmaSink<Pass, T, Order::ROW_MAJOR, Map, Buffers>::send(map, width, work, thread, block, slot);
+      TmaStore<Pass, T, Order::ROW_MAJOR, Map, Buffers>::send(map, width, work, thread, block,
+                                                              slot);
     else if (rows > 0)
-      DirectSink<Pass, T, Map, Buffers, 16 / sizeof(T)>::send(data, strides, OwnRows{}, width, work,
-                                                              thread, block, slot);
+      DirectStore<Pass, T, Map, Buffers, 16 / sizeof(T)>::send(data, strides, OwnRows{}, width,
+                                                               work, thread, block, slot);
   }
 };
 
 // For a few columns that all the lanes of a row hold. Each lane stores every fourth.
-template <class Pass, class T, class Map> struct ReplicatedSink {
+template <class Pass, class T, class Map> struct ReplicatedStore {
   template <class Layout, class Rows, class From>
   static DEV void send(T* data, const Layout& strides, Rows places, int width,
                        const typename Pass::Work& work, typename Pass::Thread thread, int block,

@@ -18,7 +18,7 @@ struct Pass {
   static constexpr int RUN = Run ? Run : 1, LANES = Run ? Accumulator::ROW_LANES : 1;
   static constexpr int VALUES = 2 * Cols / LANES;
   static constexpr int PARTS = ChunkCols / Cols, ACROSS = TileCols / Cols;
-  static constexpr int BLOCKS = Accumulator::SLABS * ACROSS, CHUNKS = BLOCKS / PARTS;
+  static constexpr int BLOCKS = Accumulator::MMA_TILES * ACROSS, CHUNKS = BLOCKS / PARTS;
   static constexpr bool SPREAD = Spread;
 
   // A lane's values of one block, and of one chunk.
@@ -36,7 +36,7 @@ struct Pass {
 
   // Where a block starts, in the consumer's part of the tile and in the matrix.
   static DEV int local_row(Thread thread, int block) {
-    return block / ACROSS * Accumulator::SLAB_ROWS + thread.warp_in_group() * ROWS;
+    return block / ACROSS * Accumulator::MMA_TILE_ROWS + thread.warp_in_group() * ROWS;
   }
   static DEV int local_col(int block) { return block % ACROSS * COLS; }
   static DEV int first_row(const Work& work, Thread thread, int block) {

@@ -50,17 +50,17 @@ template <class Tile, u32 Offset> struct Transposer {
   }
 
   template <class Acc> static DEV void read(Acc& acc, int sender, int row, int col, Thread thread) {
-    const int own_row = thread.warp_in_group() * Acc::WARP_ROWS - row % Acc::SLAB_ROWS;
+    const int own_row = thread.warp_in_group() * Acc::WARP_ROWS - row % Acc::MMA_TILE_ROWS;
     if (own_row < 0 || own_row >= min(ROWS, Tile::CONSUMER_ROWS - row)) return;
     const int first = (sender * SENDER_COLS + col) / 2;
 #pragma unroll
     for (int i = 0; i < COLS / 2; i += 2)
-      if (first + i < Acc::SLAB_VALUES) {
+      if (first + i < Acc::MMA_TILE_VALUES) {
         const int down = own_row + Acc::row(thread.lane, Acc::half(i));
         const auto pair = reinterpret_cast<const Pair<float>&>(
             at(thread.consumer(), sender, down, Acc::col(thread.lane, i)));
-        acc.values[row / Acc::SLAB_ROWS][first + i] = pair.first;
-        acc.values[row / Acc::SLAB_ROWS][first + i + 1] = pair.second;
+        acc.values[row / Acc::MMA_TILE_ROWS][first + i] = pair.first;
+        acc.values[row / Acc::MMA_TILE_ROWS][first + i + 1] = pair.second;
       }
   }
 };

@@ -8,7 +8,8 @@
 #pragma once
 #include "gemm/split_k.cuh"
 
-// `plan/fusion/allreduce.py` has the sizes of these. They are the same in every kernel, as the trays need.
+// `plan/fusion/allreduce.py` has the sizes of these. They are the same in every kernel, as the
+// trays need.
 struct Seat {
   static constexpr int MAX_RANKS = 8, TRAY_QUADS = 64;
 
@@ -69,7 +70,7 @@ DEV void give_up(Fault* report, Fault fault) {
 
 // It follows the `Local` join, which must pick the same consumer to finish a tile on every rank.
 // The sums are `Transposed` if the operands are swapped, and the main loop has not turned them.
-template <class Tile, class Local, int Ranks, bool TwoShot, bool Transposed> struct RankJoin {
+template <class Tile, class Local, int Ranks, bool TwoShot, bool Transposed> struct AllReduce {
   using Work = typename Tile::Work;
   using Thread = typename Tile::Thread;
   static constexpr bool DECIDES_LATE = false;

@@ -165,7 +165,7 @@ template <const float* Values> DEV float value_of(CodeTable<Values>, u32 code) {
 
 // Gives `(code - zero) * scale`, rounded to `T` once. Where 16-bit arithmetic can do that, it takes
 // half the instructions.
-template <class Kind, class T, class Scale, class Zero> struct Decoder {
+template <class Kind, class T, class Scale, class Zero> struct Dequantizer {
   using Value = T;
   using Math = Halves<T>;
   static constexpr int BITS = Kind::BITS, EXCESS = Kind::template EXCESS<T>;
@@ -190,8 +190,8 @@ template <class Kind, class T, class Scale, class Zero> struct Decoder {
 
   template <class Sums> static DEV void grow(Sums& sums) {
 #pragma unroll
-    for (int i = 0; i < SHRINKS * Sums::SLABS * Sums::SLAB_VALUES; ++i)
-      sums.values[i / Sums::SLAB_VALUES][i % Sums::SLAB_VALUES] *= float(1 << SHRINKING);
+    for (int i = 0; i < SHRINKS * Sums::MMA_TILES * Sums::MMA_TILE_VALUES; ++i)
+      sums.values[i / Sums::MMA_TILE_VALUES][i % Sums::MMA_TILE_VALUES] *= float(1 << SHRINKING);
   }
 
   // Whether shrinking is exact for all the scales that a lane of the `BlockStream` holds. Counted

@@ -3,7 +3,7 @@
 #include "gemm/tile.cuh"
 
 // A running count of steps, kept as a slot and the parity of the lap.
-template <int Slots> struct RingPosition {
+template <int Slots> struct PipelinePosition {
   u32 slot = 0, parity = 0;
 
   DEV void advance() {
@@ -17,8 +17,8 @@ template <int Slots> struct RingPosition {
 };
 
 template <class Tile, int Stages, int StageBytes, u32 BarrierOffset, u32 Offset = 0>
-struct StageRing {
-  using Position = RingPosition<Stages>;
+struct StagePipeline {
+  using Position = PipelinePosition<Stages>;
   using Team = typename Tile::Team;
   static constexpr bool IS_GATHERED = Tile::GATHER_WARPS > 0;
 
@@ -94,7 +94,7 @@ struct StageRing {
 
 // Lets the two ping-pong consumers into the main loop in turn. That also keeps one from mistaking
 // an older lap of the ring for its own.
-template <u32 BarrierOffset> struct Turns {
+template <u32 BarrierOffset> struct PingPongBarrier {
   u32 taken = 0;
 
   static DEV void init() {

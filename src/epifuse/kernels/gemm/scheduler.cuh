@@ -26,7 +26,7 @@ template <class Grid, bool Persistent> struct StaticScheduler {
 template <class Tile, u32 Offset> struct Mailbox {
   using Team = typename Tile::Team;
   static constexpr int SLOTS = 2;
-  using Position = RingPosition<SLOTS>;
+  using Position = PipelinePosition<SLOTS>;
 
   static DEV u32 ctas() { return Team::SIZE * Team::slices(); }
   static DEV Barrier full(u32 slot) { return Barrier::at(Offset, slot); }

@@ -27,7 +27,7 @@ template <class Sums> struct Quads {
   }
 };
 
-struct NoJoin {
+struct NoSplitK {
   static constexpr bool DECIDES_LATE = false;
 
   static DEV void init() {}
@@ -38,7 +38,7 @@ struct NoJoin {
 
 // Through a cluster's shared memory. Each consumer's rows have an owner among the slices, and the
 // other slices write their sums over its stages.
-template <class Tile, u32 BarrierOffset> struct ClusterJoin {
+template <class Tile, u32 BarrierOffset> struct ClusterSplitK {
   using Team = typename Tile::Team;
   using Thread = typename Tile::Thread;
   static constexpr bool DECIDES_LATE = false;
@@ -109,7 +109,7 @@ template <class Tile, u32 BarrierOffset> struct ClusterJoin {
 // Through global memory. Slices meet in pairs, then pairs of pairs. The first to reach a meeting
 // leaves its sums there and moves on, and the second adds them. So nothing waits for a CTA that has
 // not started, and since x + y is y + x, the bits do not depend on who comes first.
-template <class Tile> struct StreamJoin {
+template <class Tile> struct StreamK {
   using Team = typename Tile::Team;
   using Thread = typename Tile::Thread;
   static constexpr bool DECIDES_LATE = true;

@@ -59,14 +59,15 @@ struct PixelRun {
   u16 tap_across, tap_down;
 };
 
-#define TMA_IM2COL(SUFFIX, AFTER, ...)                                                         \
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col"                         \
-               ".mbarrier::complete_tx::bytes" SUFFIX                                          \
-               " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}" AFTER ";"                       \
-               ::"r"(shared_address(offset)), "l"(&box.map), "r"(box.channel),                 \
-               "r"(box.first.across), "r"(box.first.down), "r"(box.first.image),               \
-               "r"(full.address), "h"(box.tap_across), "h"(box.tap_down), ##__VA_ARGS__        \
-               : "memory")
+#define TMA_IM2COL(SUFFIX, AFTER, ...)                                                             \
+  asm volatile(                                                                                    \
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col"                                      \
+      ".mbarrier::complete_tx::bytes" SUFFIX " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}" AFTER \
+      ";" ::"r"(shared_address(offset)),                                                           \
+      "l"(&box.map), "r"(box.channel), "r"(box.first.across), "r"(box.first.down),                 \
+      "r"(box.first.image), "r"(full.address), "h"(box.tap_across),                                \
+      "h"(box.tap_down), ##__VA_ARGS__                                                             \
+      : "memory")
 
 DEV void tma_load(const PixelRun& box, u32 offset, Barrier full) { TMA_IM2COL("", ""); }
 

@@ -49,7 +49,7 @@ template <class T, int Cols> struct Intermediate {
 
 // The first product has `Tiles` tiles of `Steps` along K. Those from `FirstFed` on give the
 // `Hidden` columns of the intermediate, `FedCols` each, and any others give only other results.
-template <int Steps, int Tiles, int FirstFed, int FedCols, int Hidden> struct PairShape {
+template <int Steps, int Tiles, int FirstFed, int FedCols, int Hidden> struct B2bShape {
   static constexpr int STEPS = Steps, TILES = Tiles, FED_STEPS = FedCols / 64;
   static constexpr int FIRST_FED = FirstFed, FED_END = FirstFed + (Hidden + FedCols - 1) / FedCols;
   static constexpr int EDGE_COLS = Hidden % FedCols;
@@ -62,20 +62,20 @@ template <int Steps, int Tiles, int FirstFed, int FedCols, int Hidden> struct Pa
 };
 
 // A ring that has a stage for every step of a weight, and stays as its first lap leaves it.
-template <class Ring> struct Resident : Ring {
-  using Position = typename Ring::Position;
+template <class Pipeline> struct Resident : Pipeline {
+  using Position = typename Pipeline::Position;
 
   static DEV bool needs_loading(Position position) { return position.parity == 0; }
-  static DEV void wait_until_full(Position position) { Ring::full(position.slot).wait(0); }
+  static DEV void wait_until_full(Position position) { Pipeline::full(position.slot).wait(0); }
   static DEV void release(u32 slot, int lane) {}
 };
 
-template <class Ring> struct Streamed : Ring {
-  static DEV bool needs_loading(typename Ring::Position) { return true; }
+template <class Pipeline> struct Streamed : Pipeline {
+  static DEV bool needs_loading(typename Pipeline::Position) { return true; }
 };
 
 // Each operand has a ring. If it `HoldsA`, A's steps stay for all the first product's tiles.
-template <class ARing, class FirstRing, class SecondRing, bool HoldsA> struct PairRings {
+template <class ARing, class FirstRing, class SecondRing, bool HoldsA> struct B2bPipelines {
   using A = ARing;
   using First = FirstRing;
   using Second = SecondRing;
@@ -91,7 +91,7 @@ template <class ARing, class FirstRing, class SecondRing, bool HoldsA> struct Pa
 };
 
 // Loads in the order of use, so that no ring waits for a stage that a later load would free.
-template <class Tile, class Rings, class Shape, class Boxes> struct PairLoader : Boxes {
+template <class Tile, class Rings, class Shape, class Boxes> struct B2bProducer : Boxes {
   DEV void load(typename Rings::Position& position, const typename Tile::Work& work) const {
     const bool weights = Rings::First::needs_loading(position.first);
     auto own = work;
@@ -111,7 +111,7 @@ template <class Tile, class Rings, class Shape, class Boxes> struct PairLoader :
 // `First` and `Second` each have a product's `Sums`, its `Mma`, and the layout of its `B`.
 template <class Tile, class Rings, class Shape, class A, class First, class Second, class Hidden,
           class FirstEpilogue>
-struct PairMainLoop {
+struct B2bMainLoop {
   using Sums = typename Second::Sums;
   using Position = typename Rings::Position;
   using Thread = typename Tile::Thread;
@@ -120,7 +120,7 @@ struct PairMainLoop {
 
   // Its stores need no draining: the second epilogue waits for all of the thread's.
   template <class Params>
-  DEV PairMainLoop(const Params& params, Thread thread) : epilogue{params, thread} {
+  DEV B2bMainLoop(const Params& params, Thread thread) : epilogue{params, thread} {
     epilogue.start();
   }
 

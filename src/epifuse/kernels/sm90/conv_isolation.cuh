@@ -21,16 +21,16 @@ template <class Tile, class T, bool Swapped> struct GroupIsolation {
   const T* image;
   const T* filters;
   const GroupedLayout& layout;
-  const Unfolding& unfolding;
+  const Im2colParams& unfolding;
   const int rows;
 
   // `column_at(position)` is the product's column at that position of the tile, or -1 for none.
   template <class Sums, class ColumnAt>
   DEV void recompute_nans(Sums& sums, const typename Tile::Work& work, typename Tile::Thread thread,
                           ColumnAt column_at) const {
-    constexpr int COUNT = Sums::SLABS * Sums::SLAB_VALUES, WORDS = (COUNT + 31) / 32;
+    constexpr int COUNT = Sums::MMA_TILES * Sums::MMA_TILE_VALUES, WORDS = (COUNT + 31) / 32;
     const auto sum = [&](int i) -> float& {
-      return sums.values[i / Sums::SLAB_VALUES][i % Sums::SLAB_VALUES];
+      return sums.values[i / Sums::MMA_TILE_VALUES][i % Sums::MMA_TILE_VALUES];
     };
     // A multiply-add passes on a NaN in either of two sums. A false alarm costs only time.
     float probes[4] = {};
@@ -44,8 +44,8 @@ template <class Tile, class T, bool Swapped> struct GroupIsolation {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) nan_bits[i / 32] |= u32(sum(i) != sum(i)) << i % 32;
     for (int index; (index = take_lowest(nan_bits)) >= 0;) {
-      const int slab = index / Sums::SLAB_VALUES, within = index % Sums::SLAB_VALUES;
-      const int down = Sums::first_row(thread) + Sums::down(2 * slab + Sums::half(within));
+      const int mma_tile = index / Sums::MMA_TILE_VALUES, within = index % Sums::MMA_TILE_VALUES;
+      const int down = Sums::first_row(thread) + Sums::down(2 * mma_tile + Sums::half(within));
       const int across = Sums::col(thread.lane, within);
       const int row = work.row + thread.a_start() + (Swapped ? across : down);
       const int col = column_at(Swapped ? thread.b_start() + down : across);
@@ -74,12 +74,12 @@ template <class Tile, class T, bool Swapped> struct GroupIsolation {
   DEV float own_group_sum(const typename Tile::Work& work, int row, int col) const {
     const Pixel corner = unfolding.window(unfolding.pixel_of(work, row));
     u32 col_in_bundle = col;
-    const int bundle_start = unfolding.bundle_cols.split(col_in_bundle) * unfolding.bundle_channels;
+    const int bundle_start = unfolding.merged_cols.split(col_in_bundle) * unfolding.merged_channels;
     const int group_start = col_in_bundle / u32(layout.group_cols) * u32(layout.group_channels);
     float total = 0;
 #pragma unroll 1
     for (int step = work.k[0].begin; step < work.k[0].end; ++step) {
-      const Unfolding::Run run = unfolding.run(step);
+      const Im2colParams::Run run = unfolding.run(step);
       const int y = corner.down + unfolding.down.tap_offset(run.down);
       const int x = corner.across + unfolding.across.tap_offset(run.across);
       const bool is_padding = u32(y) >= u32(layout.height) || u32(x) >= u32(layout.width);
@@ -88,7 +88,7 @@ template <class Tile, class T, bool Swapped> struct GroupIsolation {
       const T* tap =
           filters + run.down * to_filter[0] + run.across * to_filter[1] + col * to_filter[2];
       const int end =
-          min(run.channel + Unfolding::RUN_CHANNELS, group_start + int(layout.group_channels));
+          min(run.channel + Im2colParams::RUN_CHANNELS, group_start + int(layout.group_channels));
 #pragma unroll 1
       for (int channel = max(run.channel, group_start); channel < end; ++channel) {
         const float value = is_padding ? 0 : widen(pixel[(bundle_start + channel) * to_image[3]]);

@@ -5,7 +5,7 @@
 #include "sm90/producer_tma.cuh"
 
 // `plan/tile/im2col.py` fills it. A run is 64 channels at one tap: a step along K, or a panel.
-struct Unfolding {
+struct Im2colParams {
   static constexpr int RUN_CHANNELS = 64;
 
   struct Axis {
@@ -19,8 +19,8 @@ struct Unfolding {
     int channel, down, across;
   };
 
-  Divisor runs_per_tap, taps_across, pixels_across, pixels_down, bundle_cols;
-  int bundle_channels;
+  Divisor runs_per_tap, taps_across, pixels_across, pixels_down, merged_cols;
+  int merged_channels;
   Array<int, 3> batch_pixels;
   Axis down, across;
 
@@ -47,7 +47,7 @@ struct Unfolding {
   }
 
   // Of the groups that give that column of the product.
-  DEV int first_channel(u32 col) const { return bundle_cols.split(col) * bundle_channels; }
+  DEV int first_channel(u32 col) const { return merged_cols.split(col) * merged_channels; }
 
   DEV PixelRun pixels(const TensorMap& map, Pixel first, int first_channel, Run run) const {
     return {map, first_channel + run.channel, first, u16(across.tap_offset(run.across)),
@@ -63,11 +63,11 @@ template <class Tile, class Layout, int Sharers> struct ImageBox {
   static constexpr int SHARE_LINES = (K_MAJOR ? Layout::EXTENT : Layout::PANEL) / Sharers;
 
   const TensorMap& map;
-  const Unfolding& unfolding;
+  const Im2colParams& unfolding;
   const int first_row, rows, first_channel;
   Pixel first_window;
 
-  DEV ImageBox(const TensorMap& map, const Unfolding& unfolding, const typename Tile::Work& work,
+  DEV ImageBox(const TensorMap& map, const Im2colParams& unfolding, const typename Tile::Work& work,
                int first_channel)
       : map(map),
         unfolding(unfolding),
@@ -113,12 +113,12 @@ struct Taps {
 // A box of the weight, which has a matrix for each tap.
 template <class Box> struct TapBox {
   const Box box;
-  const Unfolding& unfolding;
+  const Im2colParams& unfolding;
 
   DEV u32 bytes() const { return box.bytes(); }
 
   template <class Batch, class... Rest> DEV void load(int step, Batch, Rest... rest) const {
-    const Unfolding::Run run = unfolding.run(step);
-    box.load(u32(run.channel) / Unfolding::RUN_CHANNELS, {run.down, run.across}, rest...);
+    const Im2colParams::Run run = unfolding.run(step);
+    box.load(u32(run.channel) / Im2colParams::RUN_CHANNELS, {run.down, run.across}, rest...);
   }
 };

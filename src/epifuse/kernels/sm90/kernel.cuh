@@ -16,9 +16,9 @@ template <int Consumers, int ConsumerRegisters, int Resident>
 constexpr int LOADER_REGISTERS =
     512 / Resident / (Consumers + 1) / 8 * 8 * (Consumers + 1) - Consumers * ConsumerRegisters;
 
-template <class Tile, class Ring, bool Limited, class Scheduler, class Loader, class Join>
+template <class Tile, class Pipeline, bool Limited, class Scheduler, class Loader, class Join>
 DEV void produce(Scheduler scheduler, const Loader& loader, Join join) {
-  typename Ring::Position position;
+  typename Pipeline::Position position;
   typename Tile::Work work;
   bool more = scheduler.template next<Role::LOADER>(work);
   // Find the first tile before the wait, not after.
@@ -30,12 +30,12 @@ DEV void produce(Scheduler scheduler, const Loader& loader, Join join) {
     loader.load(position, work);
     join.on_loaded();
   }
-  if constexpr (Tile::Team::SIZE > 1) Ring::drain(position);
+  if constexpr (Tile::Team::SIZE > 1) Pipeline::drain(position);
 }
 
-template <class Tile, class Ring, class Scheduler, class Loader, class Join>
+template <class Tile, class Pipeline, class Scheduler, class Loader, class Join>
 DEV void gather(Scheduler scheduler, const Loader& loader, Join join) {
-  typename Ring::Position position;
+  typename Pipeline::Position position;
   typename Tile::Work work;
   wait_for_previous_kernel();
   while (scheduler.template next<Role::CONSUMER>(work)) {
@@ -45,13 +45,13 @@ DEV void gather(Scheduler scheduler, const Loader& loader, Join join) {
   wait_for_copies();
 }
 
-template <class Tile, class Ring, class Turns, class Scheduler, class MainLoop, class Join,
-          class Epilogue>
+template <class Tile, class Pipeline, class PingPongBarrier, class Scheduler, class MainLoop,
+          class Join, class Epilogue>
 DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue epilogue,
                  typename Tile::Thread thread) {
-  typename Ring::Position position;
+  typename Pipeline::Position position;
   typename Tile::Work work;
-  Turns turns;
+  PingPongBarrier turns;
   const auto next = [&] { return scheduler.template next<Role::CONSUMER>(work); };
   const auto skip_partners_tile = [&] {
     if constexpr (Tile::PINGPONG)
@@ -65,10 +65,10 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue ep
   for (; more; more = next()) {
     if constexpr (Tile::RAGGED)
       work.row_end = min(work.row_end, work.row + thread.first_row() + Tile::CONSUMER_ROWS);
-    if constexpr (Tile::GROUPS_ROWS && same_type<Join, NoJoin> && !Tile::BY_COLUMNS)
+    if constexpr (Tile::GROUPS_ROWS && same_type<Join, NoSplitK> && !Tile::BY_COLUMNS)
       if (work.row + thread.first_row() >= work.row_end) {
         if constexpr (Tile::PINGPONG) turns.take(thread.consumer());
-        Ring::pass_by(position, work.steps(), thread.lane);
+        Pipeline::pass_by(position, work.steps(), thread.lane);
         if constexpr (Tile::PINGPONG) turns.pass(thread.consumer(), thread.lane);
         skip_partners_tile();
         continue;
@@ -79,7 +79,7 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue ep
     if constexpr (Tile::PINGPONG) turns.take(thread.consumer());
     if constexpr (Tile::GROUPS_DEPTH) {
       const auto start = [&](int step) { return Tile::Groups::step_start(work.batch[0], step); };
-      Ring::clear_lines(position, start(work.k[0].begin + 1) - start(work.k[0].begin), thread);
+      Pipeline::clear_lines(position, start(work.k[0].begin + 1) - start(work.k[0].begin), thread);
     }
     main_loop.run(sums, position, work, thread, [&] {
       if constexpr (Tile::PINGPONG) turns.pass(thread.consumer(), thread.lane);
@@ -96,9 +96,9 @@ DEV void consume(Scheduler scheduler, MainLoop main_loop, Join join, Epilogue ep
 // The loader's warpgroup hands registers to the consumers, unless `ConsumerRegisters` is 0. So many
 // CTAs are `Resident` in one SM. A kernel that is `Limited` to some SMs keeps the next one from
 // waiting on the others.
-template <class Tile, class Ring, class Turns, class Loader, class MainLoop, class Epilogue,
-          int ConsumerRegisters, int Resident, bool Limited, class Params, class Scheduler,
-          class Join>
+template <class Tile, class Pipeline, class PingPongBarrier, class Loader, class MainLoop,
+          class Epilogue, int ConsumerRegisters, int Resident, bool Limited, class Params,
+          class Scheduler, class Join>
 DEV void run_gemm(const Params& params, Scheduler scheduler, Join join,
                   typename Tile::Groups groups = {}) {
   // The shuffle tells the compiler that the value is the same across the warp.
@@ -107,8 +107,8 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Join join,
   const Loader loader{params};
 
   if (warp == 0 && elect_lane()) {
-    Ring::init();
-    if constexpr (Tile::PINGPONG) Turns::init();
+    Pipeline::init();
+    if constexpr (Tile::PINGPONG) PingPongBarrier::init();
     Scheduler::init();
     Join::init();
     Epilogue::init_barriers();
@@ -126,16 +126,16 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, Join join,
     if constexpr (ConsumerRegisters)
       shrink_registers<LOADER_REGISTERS<Tile::CONSUMERS, ConsumerRegisters, Resident>>();
     if (warp == 0) {
-      if (elect_lane()) produce<Tile, Ring, Limited>(scheduler, loader, join);
+      if (elect_lane()) produce<Tile, Pipeline, Limited>(scheduler, loader, join);
     } else if (warp >= WARPGROUP_WARPS - Tile::GATHER_WARPS) {
-      if constexpr (Tile::GATHER_WARPS) gather<Tile, Ring>(scheduler, loader, join);
+      if constexpr (Tile::GATHER_WARPS) gather<Tile, Pipeline>(scheduler, loader, join);
     } else if (warp == 1) {
       scheduler.run_own_warp();
     }
   } else {
     if constexpr (ConsumerRegisters) grow_registers<ConsumerRegisters>();
     const typename Tile::Thread thread{warp - WARPGROUP_WARPS, lane};
-    consume<Tile, Ring, Turns>(scheduler, MainLoop{params, thread}, join, Epilogue{params, thread},
-                               thread);
+    consume<Tile, Pipeline, PingPongBarrier>(scheduler, MainLoop{params, thread}, join,
+                                             Epilogue{params, thread}, thread);
   }
 }

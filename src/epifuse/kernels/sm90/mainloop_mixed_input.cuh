@@ -34,29 +34,29 @@ template <class Layout, int Bits> struct CodeReader {
 };
 
 // The codes are B's if the operands are `Swapped`, and else A's.
-template <class Ring, class A, class B, class Decode, class Mma, bool Swapped>
-struct DecodingMainLoop {
+template <class Pipeline, class A, class B, class Decode, class Mma, bool Swapped>
+struct MixedInputMainLoop {
   using Coded = Either<Swapped, B, A>;
   using Wide = Either<Swapped, A, B>;
   static constexpr int PART_K = 16, STEP = 64 * Wide::LAYERS;
 
   // A group of instructions runs while the next one's registers are filled. Each takes four pairs:
   // of two rows, and then of the same rows further along K.
-  template <int Slabs> struct Group {
-    static constexpr int PARTS = Slabs == 1 && Wide::LAYERS > 1 ? 4 : 2,
+  template <int MmaTiles> struct Group {
+    static constexpr int PARTS = MmaTiles == 1 && Wide::LAYERS > 1 ? 4 : 2,
                          COUNT = STEP / PART_K / PARTS;
-    static constexpr int WORDS = PARTS * Slabs * 4;
+    static constexpr int WORDS = PARTS * MmaTiles * 4;
     u32 words[WORDS];
 
-    static DEV int row(int i) { return i / 4 % Slabs * 2 + i % 2; }
+    static DEV int row(int i) { return i / 4 % MmaTiles * 2 + i % 2; }
     static DEV int k(int group, int i) {
-      return (group * PARTS + i / 4 / Slabs) * PART_K + i / 2 % 2 * 8;
+      return (group * PARTS + i / 4 / MmaTiles) * PART_K + i / 2 % 2 * 8;
     }
   };
 
   template <class Sums, class Thread, class Callback, class Scales, class Zeros>
-  static DEV void run(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
-                      Callback on_issued, const Scales& scales, const Zeros& zeros) {
+  static DEV void run(Sums& sums, typename Pipeline::Position& position, StepRange steps,
+                      Thread thread, Callback on_issued, const Scales& scales, const Zeros& zeros) {
     sums = {};
     steps.begin = add<Decode::SHRINKS>(sums, position, steps, thread, on_issued, scales, zeros);
     Decode::grow(sums);
@@ -66,13 +66,14 @@ struct DecodingMainLoop {
 
   // Returns the step at which it stopped: the end, or one near a scale that cannot be `Shrunk`.
   template <bool Shrunk, class Sums, class Thread, class Callback, class Scales, class Zeros>
-  static DEV int add(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
-                     Callback on_issued, const Scales& scales, const Zeros& zeros) {
-    using Words = Group<Sums::SLABS>;
+  static DEV int add(Sums& sums, typename Pipeline::Position& position, StepRange steps,
+                     Thread thread, Callback on_issued, const Scales& scales, const Zeros& zeros) {
+    using Words = Group<Sums::MMA_TILES>;
     const int first = Sums::first_row(thread) + (Swapped ? thread.b_start() : thread.a_start());
     const auto row = [&](int index) { return first + Sums::down(index); };
-    BlockStream<Scales, STEP, 2 * Sums::SLABS> scale_stream(scales, steps.begin, thread.lane, row);
-    BlockStream<Zeros, STEP, 2 * Sums::SLABS> zero_stream(zeros, steps.begin, thread.lane, row);
+    BlockStream<Scales, STEP, 2 * Sums::MMA_TILES> scale_stream(scales, steps.begin, thread.lane,
+                                                                row);
+    BlockStream<Zeros, STEP, 2 * Sums::MMA_TILES> zero_stream(zeros, steps.begin, thread.lane, row);
     const CodeReader<Coded, Decode::BITS> reader(first, thread.lane);
     const Decode decoder{};
     u32 previous = 0;
@@ -88,7 +89,7 @@ struct DecodingMainLoop {
 
 #pragma unroll 1
     for (; step < end; ++step, position.advance()) {
-      const u32 stage = Ring::offset(position.slot);
+      const u32 stage = Pipeline::offset(position.slot);
       const u64 wide = Swapped ? A::descriptor(stage) + A::distance(thread.a_start(), 0)
                                : B::descriptor(stage + A::BYTES);
       const auto read = [&](int group) {
@@ -102,7 +103,7 @@ struct DecodingMainLoop {
       const auto scale = scale_stream.own(step);
       const auto zero = zero_stream.own(step);
       // A proxy fence waits for loads in flight, so the streams fetch after it.
-      Ring::wait_for_wgmma_operands(position);
+      Pipeline::wait_for_wgmma_operands(position);
       scale_stream.finish(step, [&] { check_scales_from(step + 1); });
       zero_stream.finish(step);
       Words ahead = read(0);
@@ -124,14 +125,14 @@ struct DecodingMainLoop {
                                   wide + Wide::distance(0, Words::k(group, i) / PART_K));
         wgmma_commit();
         wgmma_wait<1>();
-        if (group == 0 && step > steps.begin) Ring::release(previous, thread.lane);
+        if (group == 0 && step > steps.begin) Pipeline::release(previous, thread.lane);
       }
       previous = position.slot;
     }
     if (step >= steps.end) on_issued();
     wgmma_wait<0>();
     sums.pin();
-    if (step > steps.begin) Ring::release(previous, thread.lane);
+    if (step > steps.begin) Pipeline::release(previous, thread.lane);
     return step;
   }
 };

@@ -32,60 +32,61 @@ template <class Source, int Step, int Cols> struct ColumnScales {
 };
 
 // `Piece` is an accumulator of one slab, which is all that the registers have room for.
-template <class Ring, class Stage, class Piece, bool Swapped> struct PromotingMainLoop {
+template <class Pipeline, class Stage, class Piece, bool Swapped> struct PromotedMainLoop {
   static constexpr int STEP = 128;
 
   // `left` has the scales of wgmma's rows, and `right` those of its columns.
   template <class Sums, class Thread, class Callback, class Left, class Right>
-  static DEV void run(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
-                      Callback on_issued, const Left& left, const Right& right) {
-    constexpr int PIECES = Sums::SLABS * Sums::COLS / Piece::COLS;
+  static DEV void run(Sums& sums, typename Pipeline::Position& position, StepRange steps,
+                      Thread thread, Callback on_issued, const Left& left, const Right& right) {
+    constexpr int PIECES = Sums::MMA_TILES * Sums::COLS / Piece::COLS;
     const int first_row = Sums::first_row(thread) + (Swapped ? thread.b_start() : thread.a_start());
-    BlockStream<Left, STEP, 2 * Sums::SLABS> rows(
+    BlockStream<Left, STEP, 2 * Sums::MMA_TILES> rows(
         left, steps.begin, thread.lane, [&](int index) { return first_row + Sums::down(index); });
     ColumnScales<Right, STEP, Sums::COLS> columns(right, steps.begin, thread.lane,
                                                   Swapped ? thread.a_start() : 0);
     sums = {};
-    Ring::wait_for_wgmma_operands(position);
+    Pipeline::wait_for_wgmma_operands(position);
 
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step) {
       const u32 slot = position.slot;
-      const Stage stage(Ring::offset(slot), step, thread);
+      const Stage stage(Pipeline::offset(slot), step, thread);
       const auto own_rows = rows.own(step);
       columns.start(step);
 #pragma unroll
       for (int index = 0; index < PIECES; ++index) {
-        const int slab = index * Piece::COLS / Sums::COLS, col = index * Piece::COLS % Sums::COLS;
+        const int mma_tile = index * Piece::COLS / Sums::COLS,
+                  col = index * Piece::COLS % Sums::COLS;
         Piece piece;
         wgmma_fence();
 #pragma unroll
         for (int part = 0; part < Stage::PARTS; ++part)
-          stage.multiply(piece.values[0], part > 0, slab, col, part);
+          stage.multiply(piece.values[0], part > 0, mma_tile, col, part);
         wgmma_commit();
         // The other consumer's turn only just covers the additions, so the rest is done here.
         const auto fetch_scales = [&] {
           rows.finish(step);
           if (columns.FEW) columns.stream.finish(step);
         };
-        if (index == 0 && !Ring::IS_GATHERED) fetch_scales();
+        if (index == 0 && !Pipeline::IS_GATHERED) fetch_scales();
         if (index + 1 == PIECES) {
           position.advance();
-          if (step + 1 < steps.end) Ring::wait_for_wgmma_operands(position);
-          if (Ring::IS_GATHERED) fetch_scales();  // whose loads the proxy fence would wait for
+          if (step + 1 < steps.end) Pipeline::wait_for_wgmma_operands(position);
+          if (Pipeline::IS_GATHERED) fetch_scales();  // whose loads the proxy fence would wait for
         }
         wgmma_wait<0>();
         piece.pin();
-        if (index + 1 == PIECES) Ring::release(slot, thread.lane);
+        if (index + 1 == PIECES) Pipeline::release(slot, thread.lane);
 #pragma unroll
-        for (int i = 0; i < Piece::SLAB_VALUES; i += 4)
+        for (int i = 0; i < Piece::MMA_TILE_VALUES; i += 4)
 #pragma unroll
           for (int odd = 0; odd < 2; ++odd) {
             const float scale = columns.at(step, col + 2 * i, Piece::col(thread.lane, odd));
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-              float& sum = sums.values[slab][col / 2 + i + 2 * half + odd];
-              const float both = value_or(own_rows.at(2 * slab + half, 0), 1) * scale;
+              float& sum = sums.values[mma_tile][col / 2 + i + 2 * half + odd];
+              const float both = value_or(own_rows.at(2 * mma_tile + half, 0), 1) * scale;
               sum = fmaf(piece.values[0][i + 2 * half + odd], both, sum);
               pin(sum);  // or it might be put off, and hold the piece's registers
             }

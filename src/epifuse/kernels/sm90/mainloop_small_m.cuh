@@ -20,15 +20,16 @@ template <class T> DEV void warp_mma(float* sums, Array<u32, 4> left, Array<u32,
 }
 
 // Each of a row's four lanes takes one of A's layers, and the quarter of B's line that meets it.
-template <class Ring, class A, class B, class Decode> struct FewRowsMainLoop {
+template <class Pipeline, class A, class B, class Decode> struct SmallMMainLoop {
   static constexpr int LANE_K = 64, STEP = LANE_K * A::LAYERS, WORD_K = 8, MMA_COLS = 8;
   static constexpr int LOAD_WORDS = 2, LOAD_K = LOAD_WORDS * WORD_K;
   static_assert(Decode::BITS == 4 && A::LAYERS == 4 && A::ORDER == Major::K);
 
   // Of A's tile, only so many `rows` are ever stored.
   template <class Sums, class Thread, class Callback, class Scales, class Zeros>
-  static DEV void run(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
-                      Callback on_issued, const Scales& scales, const Zeros& zeros, int rows) {
+  static DEV void run(Sums& sums, typename Pipeline::Position& position, StepRange steps,
+                      Thread thread, Callback on_issued, const Scales& scales, const Zeros& zeros,
+                      int rows) {
     sums = {};
     constexpr bool SHRUNK = Decode::SHRINKS;
     steps.begin = rows <= Sums::COLS / 2
@@ -42,9 +43,9 @@ template <class Ring, class A, class B, class Decode> struct FewRowsMainLoop {
 
   // Returns the step at which it stopped: the end, or one near a scale that cannot be `Shrunk`.
   template <bool Shrunk, int Cols, class Sums, class Thread, class Scales, class Zeros>
-  static DEV int add(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
-                     const Scales& scales, const Zeros& zeros) {
-    constexpr int ROWS = 2 * Sums::SLABS, SPARE = (Sums::COLS - Cols) / 2;
+  static DEV int add(Sums& sums, typename Pipeline::Position& position, StepRange steps,
+                     Thread thread, const Scales& scales, const Zeros& zeros) {
+    constexpr int ROWS = 2 * Sums::MMA_TILES, SPARE = (Sums::COLS - Cols) / 2;
     const int first = Sums::first_row(thread);
     const auto row = [&](int index) { return first + Sums::down(index); };
     BlockStream<Scales, STEP, ROWS> scale_stream(scales, steps.begin, thread.lane, row);
@@ -68,12 +69,12 @@ template <class Ring, class A, class B, class Decode> struct FewRowsMainLoop {
 
 #pragma unroll 1
     for (; step < end; ++step, position.advance()) {
-      const u32 stage = Ring::offset(position.slot);
+      const u32 stage = Pipeline::offset(position.slot);
       const auto scale = scale_stream.own(step);
       const auto zero = zero_stream.own(step);
       scale_stream.finish(step, [&] { check_scales_from(step + 1); });
       zero_stream.finish(step);
-      Ring::wait_until_full(position);
+      Pipeline::wait_until_full(position);
 #pragma unroll
       for (int k = 0; k < LANE_K; k += LOAD_K) {
         const auto lines = &shared_at<uint2>(stage + (b_start ^ k / 2));
@@ -95,12 +96,12 @@ template <class Ring, class A, class B, class Decode> struct FewRowsMainLoop {
       // instructions that use the loads.
       sums.pin();
       keep_order();
-      Ring::release(position.slot, thread.lane);
+      Pipeline::release(position.slot, thread.lane);
     }
 #pragma unroll
-    for (auto& slab : sums.values)
+    for (auto& mma_tile : sums.values)
 #pragma unroll
-      for (int i = 0; i < SPARE; ++i) slab[i] += slab[SPARE + i];
+      for (int i = 0; i < SPARE; ++i) mma_tile[i] += mma_tile[SPARE + i];
     return step;
   }
 
@@ -111,16 +112,16 @@ template <class Ring, class A, class B, class Decode> struct FewRowsMainLoop {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
 #pragma unroll
-      for (int slab = 0; slab < Sums::SLABS; ++slab) {
+      for (int mma_tile = 0; mma_tile < Sums::MMA_TILES; ++mma_tile) {
         Array<u32, 4> left;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) left[i] = pair(2 * slab + i % 2, 2 * half + i / 2);
+        for (int i = 0; i < 4; ++i) left[i] = pair(2 * mma_tile + i % 2, 2 * half + i / 2);
 #pragma unroll
         for (int col = 0; col < Cols; col += MMA_COLS) {
           const uint4 eight = a[col * A::LINE_BYTES / 16];
           const u32 low = half ? eight.y : eight.x, high = half ? eight.w : eight.z;
           warp_mma<typename Decode::Value>(
-              sums.values[slab] + (col + half * (Sums::COLS - Cols)) / 2, left,
+              sums.values[mma_tile] + (col + half * (Sums::COLS - Cols)) / 2, left,
               {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)});
         }
       }

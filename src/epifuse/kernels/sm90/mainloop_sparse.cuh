@@ -2,40 +2,40 @@
 #pragma once
 #include "sm90/mainloop_wgmma.cuh"
 
-template <class A, class B, class Mma, int Slabs, int ElementBits> struct SparseStage {
+template <class A, class B, class Mma, int MmaTiles, int ElementBits> struct SparseStage {
   static constexpr int PARTS = 2, POSITION_BYTES = 16;  // in a row, which TMA can make no shorter
   static constexpr bool WIDE = ElementBits == 16;
   const u64 a, b;
   // With 16-bit values, two of a row's four lanes serve each part, and a line lasts two steps.
-  u32 positions[Slabs][WIDE ? 1 : PARTS];
+  u32 positions[MmaTiles][WIDE ? 1 : PARTS];
 
   template <class Thread>
   DEV SparseStage(u32 stage, int step, Thread thread)
       : a(A::descriptor(stage) + A::distance(thread.a_start(), 0)),
         b(B::descriptor(stage + A::BYTES) + B::distance(thread.b_start(), 0)) {
-    using Rows = WgmmaAccumulator<Slabs, 8>;
+    using Rows = WgmmaAccumulator<MmaTiles, 8>;
     const u32 first = thread.b_start() + Rows::first_row(thread);
     const u32 own = stage + A::BYTES + B::BYTES + first * POSITION_BYTES;
     const auto line = [&](int row) { return own + Rows::down(row) * POSITION_BYTES; };
     const u32 lane = thread.lane % 4;
 #pragma unroll
-    for (int slab = 0; slab < Slabs; ++slab)
+    for (int mma_tile = 0; mma_tile < MmaTiles; ++mma_tile)
 #pragma unroll
       for (int part = 0; part < (WIDE ? 1 : PARTS); ++part) {
         const u32 within = WIDE ? step % 2 * 8 + lane * 2 : part * 8 + lane / 2 * 4;
-        u32 word = WIDE ? shared_at<u16>(line(2 * slab) + within) |
-                              shared_at<u16>(line(2 * slab + 1) + within) << 16
-                        : shared_at<u32>(line(2 * slab + lane % 2) + within);
+        u32 word = WIDE ? shared_at<u16>(line(2 * mma_tile) + within) |
+                              shared_at<u16>(line(2 * mma_tile + 1) + within) << 16
+                        : shared_at<u32>(line(2 * mma_tile + lane % 2) + within);
         // The zeros past the end of K would name one position twice, which is undefined.
-        positions[slab][part] = word | (~(word | word >> 1) & 0x44444444);
-        pin(positions[slab][part]);
+        positions[mma_tile][part] = word | (~(word | word >> 1) & 0x44444444);
+        pin(positions[mma_tile][part]);
       }
   }
 
   template <class Values>
-  DEV void multiply(Values& values, bool accumulate, int slab, int col, int part) const {
-    const u64 left = b + B::distance(slab * 64, part), right = a + A::distance(col, 2 * part);
-    const u32 word = positions[slab][WIDE ? 0 : part];
+  DEV void multiply(Values& values, bool accumulate, int mma_tile, int col, int part) const {
+    const u64 left = b + B::distance(mma_tile * 64, part), right = a + A::distance(col, 2 * part);
+    const u32 word = positions[mma_tile][WIDE ? 0 : part];
     if (WIDE && part) Mma::template run<true, WIDE>(values, left, right, word);
     else if (accumulate) Mma::template run<true, 0>(values, left, right, word);
     else Mma::template run<false, 0>(values, left, right, word);
@@ -43,23 +43,24 @@ template <class A, class B, class Mma, int Slabs, int ElementBits> struct Sparse
 };
 
 // It finishes each step before the next, whose positions take the same registers.
-template <class Ring, class Stage> struct SparseMainLoop {
+template <class Pipeline, class Stage> struct SparseMainLoop {
   template <class Sums, class Thread, class Callback>
-  static DEV void run(Sums& sums, typename Ring::Position& position, StepRange steps, Thread thread,
-                      Callback on_issued) {
+  static DEV void run(Sums& sums, typename Pipeline::Position& position, StepRange steps,
+                      Thread thread, Callback on_issued) {
     sums = {};
     sums.pin();
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, position.advance()) {
-      Ring::wait_for_wgmma_operands(position);
-      const Stage stage(Ring::offset(position.slot), step, thread);
+      Pipeline::wait_for_wgmma_operands(position);
+      const Stage stage(Pipeline::offset(position.slot), step, thread);
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < Stage::PARTS * Sums::SLABS; ++i)
-        stage.multiply(sums.values[i % Sums::SLABS], true, i % Sums::SLABS, 0, i / Sums::SLABS);
+      for (int i = 0; i < Stage::PARTS * Sums::MMA_TILES; ++i)
+        stage.multiply(sums.values[i % Sums::MMA_TILES], true, i % Sums::MMA_TILES, 0,
+                       i / Sums::MMA_TILES);
       wgmma_commit();
       wgmma_wait<0>();
-      Ring::release(position.slot, thread.lane);
+      Pipeline::release(position.slot, thread.lane);
     }
     on_issued();
     sums.pin();

@@ -71,13 +71,13 @@ template <class Tile, class Layout, class Index, int ElementBytes> struct Gather
 };
 
 // Every gathering thread arrives at every stage, even in a phase with no box to gather.
-template <class Ring, class... Box>
-DEV void gather_stages(typename Ring::Position& position, StepRange steps, Box&... box) {
+template <class Pipeline, class... Box>
+DEV void gather_stages(typename Pipeline::Position& position, StepRange steps, Box&... box) {
 #pragma unroll 1
   for (int left = steps.count(); left > 0; --left, position.advance()) {
-    Ring::wait_until_empty(position);
-    (box.load(Ring::offset(position.slot)), ...);
-    Ring::full(position.slot).arrive_after_copies();
+    Pipeline::wait_until_empty(position);
+    (box.load(Pipeline::offset(position.slot)), ...);
+    Pipeline::full(position.slot).arrive_after_copies();
   }
 }
 

@@ -104,8 +104,8 @@ template <class Box> struct Twice : Box {
 };
 
 // Fills a stage for each step along K, with a box of A and the boxes of B that share the tile.
-template <class Tile, class Ring, class A, class... B>
-DEV void load_stages(typename Ring::Position& position, const typename Tile::Work& work,
+template <class Tile, class Pipeline, class A, class... B>
+DEV void load_stages(typename Pipeline::Position& position, const typename Tile::Work& work,
                      StepRange steps, const A& a, const B&... b) {
   using Team = typename Tile::Team;
   // Ranks count down the team first. CTAs side by side share A; those in a column share B.
@@ -115,9 +115,9 @@ DEV void load_stages(typename Ring::Position& position, const typename Tile::Wor
   const u32 stage_bytes = (a.bytes() + ... + b.bytes());
 #pragma unroll 1
   for (int step = steps.begin; step < steps.end; ++step, position.advance()) {
-    Ring::acquire(position, stage_bytes);
-    const u32 stage = Ring::offset(position.slot);
-    const Barrier full = Ring::full(position.slot);
+    Pipeline::acquire(position, stage_bytes);
+    const u32 stage = Pipeline::offset(position.slot);
+    const Barrier full = Pipeline::full(position.slot);
     a.load(step, work.batch, across, FIRST_ROW << (first + down), stage, full);
     (b.load(step, work.batch, down, FIRST_COLUMN << (first + across * Team::DOWN), stage, full),
      ...);

@@ -4,8 +4,8 @@
 #include "common/reducers.cuh"
 #include "common/sync.cuh"
 
-template <int BatchAxes> struct StripExtents {
-  i64 slabs, strips, sizes[BatchAxes + 1];
+template <int BatchAxes> struct ColReduceExtents {
+  i64 col_chunks, strips, sizes[BatchAxes + 1];
 };
 
 template <class Reducer, int Count>
@@ -82,14 +82,14 @@ template <int Lanes, int Down> struct Lattice {
 template <int BatchAxes, u32 Outer, int Run, int Lanes, int Down, int Batch> struct Strip {
   using Place = ::Place<BatchAxes>;
   using Threads = Lattice<Lanes, Down>;
-  const StripExtents<BatchAxes>& extents;
-  const u32 slabs = extents.slabs, strips = extents.strips;
-  const u32 slab = blockIdx.x % slabs, strip = blockIdx.x / slabs % strips;
-  const int col = (slab * Lanes + Threads::lane()) * Run;
+  const ColReduceExtents<BatchAxes>& extents;
+  const u32 col_chunks = extents.col_chunks, strips = extents.strips;
+  const u32 col_chunk = blockIdx.x % col_chunks, strip = blockIdx.x / col_chunks % strips;
+  const int col = (col_chunk * Lanes + Threads::lane()) * Run;
   Place place{};
 
-  DEV Strip(const StripExtents<BatchAxes>& extents) : extents(extents) {
-    place.template move_to<Outer>(blockIdx.x / slabs / strips, extents.sizes);
+  DEV Strip(const ColReduceExtents<BatchAxes>& extents) : extents(extents) {
+    place.template move_to<Outer>(blockIdx.x / col_chunks / strips, extents.sizes);
   }
 
   // Along the `Axes`. `load(place)` returns what `use(place, loaded)` takes.
@@ -122,10 +122,10 @@ template <int BatchAxes, u32 Outer, int Run, int Lanes, int Down, int Batch> str
     u32 members = Place::template count<Joined>(extents.sizes) * strips;
     u64 group = place.template position<Outer & ~Joined>(extents.sizes);
     if constexpr (Across) {
-      member = member * slabs + slab;
-      members *= slabs;
+      member = member * col_chunks + col_chunk;
+      members *= col_chunks;
     } else {
-      group = group * slabs + slab;
+      group = group * col_chunks + col_chunk;
     }
     constexpr int LANES = Across ? 1 : Lanes;
     return Lattice<LANES, Lanes * Down / LANES>::meet(

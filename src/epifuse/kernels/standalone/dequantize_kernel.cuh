@@ -3,8 +3,8 @@
 #include "gemm/dequantize.cuh"
 #include "standalone/indexing.cuh"
 
-template <int BatchAxes> struct ExpansionExtents {
-  i64 slabs, rows, sizes[BatchAxes + 1];
+template <int BatchAxes> struct DequantizeExtents {
+  i64 col_chunks, rows, sizes[BatchAxes + 1];
 };
 
 // The code of one column of a packed row, whose bytes are `stride` apart.
@@ -15,16 +15,16 @@ template <int Bits> DEV u32 code_at(const u8* row, i64 stride, u32 col) {
 }
 
 // `Lanes` threads share a slab of a row, and each takes `Batch` runs of it.
-template <class T, int BatchAxes, int Lanes, int Batch> struct Expansion {
+template <class T, int BatchAxes, int Lanes, int Batch> struct DequantizeKernel {
   static constexpr int RUN = 8;
   Place<BatchAxes> place{};
   u32 first_run;
   bool live;
 
-  DEV Expansion(const ExpansionExtents<BatchAxes>& extents) {
-    const u32 slabs = extents.slabs;
-    const i64 row = i64(blockIdx.x / slabs) * (blockDim.x / Lanes) + threadIdx.x / Lanes;
-    first_run = blockIdx.x % slabs * Lanes * Batch + threadIdx.x % Lanes;
+  DEV DequantizeKernel(const DequantizeExtents<BatchAxes>& extents) {
+    const u32 col_chunks = extents.col_chunks;
+    const i64 row = i64(blockIdx.x / col_chunks) * (blockDim.x / Lanes) + threadIdx.x / Lanes;
+    first_run = blockIdx.x % col_chunks * Lanes * Batch + threadIdx.x % Lanes;
     live = row < extents.rows;
     place.template move_to<(2u << BatchAxes) - 1, u64>(row, extents.sizes);
   }

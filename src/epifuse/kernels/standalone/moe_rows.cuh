@@ -20,7 +20,7 @@ template <class T> struct Matrix {
 };
 
 struct RowExtents {
-  i64 out_rows, source_rows, width, choices, positions, slabs, strips;
+  i64 out_rows, source_rows, width, choices, positions, col_chunks, strips;
 
   DEV bool has(i64 source_row) const { return u64(source_row) < u64(source_rows); }
 };
@@ -57,12 +57,14 @@ template <int Run, int Runs, int Batch, int Lanes, int Down> struct RowSum {
   static constexpr u32 TRIP = Batch * Down, LEAST_TRIPS_PER_STRIP = 4;
   using Totals = RowTotals<Runs * Run>;
   const RowExtents& extents;
-  const u32 slabs = extents.slabs, strips = Down > 1 ? extents.strips : 1;
-  const u32 slab = blockIdx.x % slabs, strip = blockIdx.x / slabs % strips;
-  const u32 row = Down > 1 ? blockIdx.x / slabs / strips
-                           : blockIdx.x / slabs * (blockDim.x / Lanes) + threadIdx.x / Lanes;
+  const u32 col_chunks = extents.col_chunks, strips = Down > 1 ? extents.strips : 1;
+  const u32 col_chunk = blockIdx.x % col_chunks, strip = blockIdx.x / col_chunks % strips;
+  const u32 row = Down > 1 ? blockIdx.x / col_chunks / strips
+                           : blockIdx.x / col_chunks * (blockDim.x / Lanes) + threadIdx.x / Lanes;
 
-  DEV u32 col(int run) const { return ((slab * Runs + run) * Lanes + threadIdx.x % Lanes) * Run; }
+  DEV u32 col(int run) const {
+    return ((col_chunk * Runs + run) * Lanes + threadIdx.x % Lanes) * Run;
+  }
 
   // `term_at(position)` is called only within `span_of()`, and that only if `row` exists.
   template <class In, class Out, class SpanOf, class TermAt>
@@ -84,7 +86,7 @@ template <int Run, int Runs, int Batch, int Lanes, int Down> struct RowSum {
       add_batch(totals, source, first, span.end, term_at);
 
     if constexpr (Down > 1) {
-      const u64 group = u64(row) * slabs + slab;
+      const u64 group = u64(row) * col_chunks + col_chunk;
       Totals* own_parts = static_cast<Totals*>(parts) + group * strips * Lanes;
       if (!Lattice<Lanes, Down>::meet(totals, strip, members, own_parts, counters + group)) return;
     }

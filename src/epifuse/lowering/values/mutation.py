@@ -8,7 +8,7 @@ from epifuse.errors import refuse
 from epifuse.lowering.values.value import Value
 
 
-class Lens(NamedTuple):
+class ViewOp(NamedTuple):
     """How a view follows from its base, and the base from a changed view."""
 
     read: Callable[[Value], Value]
@@ -33,10 +33,10 @@ class Storage:
 
 
 class Alias:
-    def __init__(self, base: "Storage | Alias", lens: Lens) -> None:
-        self._base, self._lens = base, lens
+    def __init__(self, base: "Storage | Alias", view_op: ViewOp) -> None:
+        self._base, self._lens = base, view_op
         self._seen = base.read()
-        self._held = lens.read(self._seen)
+        self._held = view_op.read(self._seen)
 
     def read(self) -> Value:
         if (current := self._base.read()) is not self._seen:

@@ -7,24 +7,24 @@ from typing import Any
 import torch
 
 from epifuse.lowering.values import views
-from epifuse.lowering.values.mutation import Lens
+from epifuse.lowering.values.mutation import ViewOp
 from epifuse.lowering.values.value import Shape
 
 
-def _reshape(shape: Shape, x: torch.Tensor, *_: Any) -> Lens:
-    return Lens(
+def _reshape(shape: Shape, x: torch.Tensor, *_: Any) -> ViewOp:
+    return ViewOp(
         lambda base: views.reshaped(base, shape), lambda base, new: views.reshaped(new, base.shape)
     )
 
 
-def _permute(shape: Shape, x: torch.Tensor, dims: Sequence[int]) -> Lens:
+def _permute(shape: Shape, x: torch.Tensor, dims: Sequence[int]) -> ViewOp:
     inverse = sorted(range(x.dim()), key=lambda dim: dims[dim] % x.dim())
-    return Lens(
+    return ViewOp(
         lambda base: views.permuted(base, dims), lambda _, new: views.permuted(new, inverse)
     )
 
 
-def _transpose(shape: Shape, x: torch.Tensor, first: int = 0, second: int = -1) -> Lens:
+def _transpose(shape: Shape, x: torch.Tensor, first: int = 0, second: int = -1) -> ViewOp:
     dims = list(range(x.dim()))
     if dims:
         dims[first], dims[second] = dims[second], dims[first]
@@ -38,27 +38,27 @@ def _slice(
     start: int | None = None,
     end: int | None = sys.maxsize,
     step: int = 1,
-) -> Lens:
+) -> ViewOp:
     dim %= x.dim()
     kept = range(x.shape[dim])[start:end:step]
     sliced_shape = (*x.shape[:dim], len(kept), *x.shape[dim + 1 :])
-    return Lens(
+    return ViewOp(
         lambda base: views.reshaped(views.sliced(base, dim, kept), shape),
         lambda base, new: views.overwritten(base, dim, kept, views.reshaped(new, sliced_shape)),
     )
 
 
-def _select(shape: Shape, x: torch.Tensor, dim: int, index: int) -> Lens:
+def _select(shape: Shape, x: torch.Tensor, dim: int, index: int) -> ViewOp:
     return _slice(shape, x, dim, index, index + 1 or None)
 
 
-def _expand(shape: Shape, x: torch.Tensor, *_: Any, implicit: bool = False) -> Lens:
+def _expand(shape: Shape, x: torch.Tensor, *_: Any, implicit: bool = False) -> ViewOp:
     if shape == x.shape:
         return _reshape(shape, x)
-    return Lens(lambda base: views.expanded(base, shape), None)
+    return ViewOp(lambda base: views.expanded(base, shape), None)
 
 
-LENSES: dict[str, Callable[..., Lens]] = dict.fromkeys(
+VIEW_OPS: dict[str, Callable[..., ViewOp]] = dict.fromkeys(
     ("view", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze", "alias", "detach"), _reshape
 ) | {
     "permute": _permute,

@@ -31,7 +31,7 @@ class Varies(enum.Flag):
 
 
 @dataclass(frozen=True)
-class Pass:
+class EpilogueLoop:
     width: int
     run: int
     spread: bool
@@ -49,7 +49,7 @@ class Pass:
 @dataclass(frozen=True)
 class Section:
     units: int
-    passes: tuple[Pass, ...]
+    passes: tuple[EpilogueLoop, ...]
 
     def tasks(self, *reaches: Reach) -> list[Task]:
         return [task for each in self.passes for task in each.tasks if task.reach in reaches]
@@ -125,7 +125,7 @@ class Epilogue:
                 counts.append(size if even else 1)
         return math.gcd(*counts)
 
-    def _passes(self, tasks: list[Task]) -> tuple[Pass, ...]:
+    def _passes(self, tasks: list[Task]) -> tuple[EpilogueLoop, ...]:
         levels: dict[int, int] = {}
         grouped: dict[tuple[int, int, int, bool], list[Task]] = {}
         for task in tasks:
@@ -152,7 +152,9 @@ class Epilogue:
             earlier.update(index for index in own if self.nodes[index].op != "acc")
             cost = self._slots(own) + sum(map(self._reduction_slots, grouped[key]))
             passes.append(
-                Pass(width, run, spread, tuple(grouped[key]), computed, hoisted, carried, cost)
+                EpilogueLoop(
+                    width, run, spread, tuple(grouped[key]), computed, hoisted, carried, cost
+                )
             )
         return tuple(passes)
 

@@ -12,7 +12,7 @@ import torch
 from epifuse.ir.column_map import Columns
 from epifuse.plan.epilogue.b_boxes import CELL, Cover, least_units
 from epifuse.plan.epilogue.partition import Reach
-from epifuse.plan.epilogue.sections import Epilogue, Pass, Section, Varies
+from epifuse.plan.epilogue.sections import Epilogue, EpilogueLoop, Section, Varies
 from epifuse.plan.problem.addressing import Order
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES
 from epifuse.plan.tile.tile_shape import BLOCK_ROWS, LINE_BYTES
@@ -82,7 +82,7 @@ def blocks_of(
     return tuple(found)
 
 
-def _block_cols(epilogue: Epilogue, each: Pass, tile_cols: int, widest: int) -> int:
+def _block_cols(epilogue: Epilogue, each: EpilogueLoop, tile_cols: int, widest: int) -> int:
     staged = (*_sources(epilogue, each, CELL), *_sinks(epilogue, each, CELL))
     groups = [
         epilogue.nodes[task.reduction].group for task in each.tasks if task.reach is Reach.GROUPS
@@ -123,7 +123,7 @@ def _suits_tma(item: Staged) -> bool:
     return bool(item.order) and stride == 1 and aligned and (not outer or size % item.cols == 0)
 
 
-def _sources(epilogue: Epilogue, each: Pass, cols: int) -> tuple[Staged, ...]:
+def _sources(epilogue: Epilogue, each: EpilogueLoop, cols: int) -> tuple[Staged, ...]:
     found: dict[tuple[int, Columns], Staged] = {}
     for index in each.nodes:
         node = epilogue.nodes[index]
@@ -143,7 +143,7 @@ def _sources(epilogue: Epilogue, each: Pass, cols: int) -> tuple[Staged, ...]:
     return tuple(found.values())
 
 
-def _sinks(epilogue: Epilogue, each: Pass, cols: int) -> tuple[Staged, ...]:
+def _sinks(epilogue: Epilogue, each: EpilogueLoop, cols: int) -> tuple[Staged, ...]:
     tasks = (task for task in each.tasks if not epilogue.feeds(task))
     stores = {(task.store.view, task.store.columns): task for task in tasks if task.store}
     sinks = []

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from epifuse.arch import Gpu
 from epifuse.plan.config import Config
 from epifuse.plan.gemm.smem import SharedLayout
-from epifuse.plan.gemm.spec import Demand, GemmSpec
+from epifuse.plan.gemm.spec import GemmSpec, GemmTraits
 from epifuse.plan.gemm.traits import without_sizes
 from epifuse.plan.problem.layout import View, ceil_div
 from epifuse.plan.problem.problem import Problem, Product
@@ -63,7 +63,7 @@ def plan_for_ranks(problem: Problem, config: Config, gpu: Gpu, ranks: Ranks) -> 
     own_demand = without_sizes(_with_operands(problem, _k_major, lambda b: b), config)[-1]
     spec = _suited(spec, own_demand, grid.slices)
     spec = replace(spec, schedule=spec.schedule._replace(ranks=ranks))
-    depths = (problem.extent.depths[phase.sources[0]] for phase in spec.demand.phases)
+    depths = (problem.extent.depths[phase.sources[0]] for phase in spec.traits.phases)
     # A slice that gets no step sums zeros.
     steps = (ceil_div(max(k, 1), own.step) for k, own in zip(depths, spec.shapes, strict=True))
     return Choice(spec, grid._replace(phase_steps=tuple(steps)))
@@ -101,14 +101,14 @@ def _with_fixed_owners(problem: Problem, config: Config, gpu: Gpu) -> Choice:
     return plan_gemm(problem, whole, gpu)
 
 
-def _suited(spec: GemmSpec, demand: Demand, slices: int) -> GemmSpec:
+def _suited(spec: GemmSpec, traits: GemmTraits, slices: int) -> GemmSpec:
     """For this rank's own B and scales, if every sum then stays in the same register."""
     covers = [section.cover for section in spec.sections]
-    same_phases = [own.sources for own in demand.phases] == [p.sources for p in spec.demand.phases]
-    if not same_phases or covers_of(demand, spec.epilogue, spec.tiling) != covers:
+    same_phases = [own.sources for own in traits.phases] == [p.sources for p in spec.traits.phases]
+    if not same_phases or covers_of(traits, spec.epilogue, spec.tiling) != covers:
         return spec
     for stages in range(spec.stages, 1, -1):
-        own = replace(spec, demand=demand, stages=stages)
+        own = replace(spec, traits=traits, stages=stages)
         if SharedLayout(own).fits and own.received_bytes(slices) <= stages * own.stage_bytes:
             return own
     return spec

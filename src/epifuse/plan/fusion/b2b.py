@@ -17,7 +17,7 @@ from epifuse.plan.gemm.traits import Sizeless
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.search.fitting import MAX_SECTIONS, covers_of, epilogues_of, tiled_sections
 from epifuse.plan.tile.scheduler import Schedule
-from epifuse.plan.tile.tile_shape import PANEL, SLAB_ROWS, Tiling, step_elements, tile_bytes
+from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, PANEL, Tiling, step_elements, tile_bytes
 
 TILE_ROWS = (64, 128, 192)  # a slab for each consumer
 _FIRST_WIDTHS = (128, 64, 192, 256)  # in order of preference, like the rest
@@ -32,7 +32,7 @@ class Declined(Exception):
     """Says why no kernel runs the two back to back."""
 
 
-class Pairing(NamedTuple):
+class B2bTraits(NamedTuple):
     """What two problems ask of one kernel."""
 
     first: Sizeless  # with the intermediate's view marked as fed
@@ -43,7 +43,7 @@ class Pairing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PairSpec:
+class B2bSpec:
     """Each product's `stages` are those of its B."""
 
     first: GemmSpec
@@ -67,16 +67,16 @@ class PairSpec:
     @property
     def rings(self) -> tuple[tuple[int, int], ...]:
         """The stages of A and of each B, and the bytes of one."""
-        a_bytes = tile_bytes(self.first.demand.phases[0].a_k_major, self.first.tiling.m)
+        a_bytes = tile_bytes(self.first.traits.phases[0].a_k_major, self.first.tiling.m)
         weights = (
-            (own.stages, tile_bytes(own.demand.phases[0].b_k_major, own.tiling.n))
+            (own.stages, tile_bytes(own.traits.phases[0].b_k_major, own.tiling.n))
             for own in (self.first, self.second)
         )
         return (self.a_stages, a_bytes), *weights
 
     @cached_property
-    def shared(self) -> "PairLayout":
-        return PairLayout(self)
+    def shared(self) -> "B2bLayout":
+        return B2bLayout(self)
 
     @property
     def excess_registers(self) -> int:
@@ -94,17 +94,21 @@ class PairSpec:
         return most + lasting - second.register_limit
 
 
-class PairLayout:
+class B2bLayout:
     """The three rings, and then each epilogue's own memory."""
 
-    def __init__(self, spec: PairSpec) -> None:
-        *self.ring_offsets, start = itertools.accumulate(
+    def __init__(self, spec: B2bSpec) -> None:
+        *self.pipeline_offsets, start = itertools.accumulate(
             (stages * size for stages, size in spec.rings), initial=0
         )
         self.first = SharedLayout(spec.first, start)
         self.second = SharedLayout(spec.second, self.first.total_bytes)
         a_barriers = self.second.total_bytes
-        self.ring_barriers = a_barriers, self.first.ring_barriers, self.second.ring_barriers
+        self.pipeline_barriers = (
+            a_barriers,
+            self.first.pipeline_barriers,
+            self.second.pipeline_barriers,
+        )
         self.total_bytes = a_barriers + 2 * spec.a_stages * BARRIER_BYTES
 
 
@@ -121,13 +125,13 @@ class _Cut(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def pair_specs(pairing: Pairing, config: Config) -> list[PairSpec]:
+def b2b_specs(pairing: B2bTraits, config: Config) -> list[B2bSpec]:
     """At most one for each height of tile. One that would spill is a last resort."""
     _check_config(config)
-    for name, (_, _, demand) in (("first", pairing.first), ("second", pairing.second)):
-        if demand.dtype.itemsize != 2:
+    for name, (_, _, traits) in (("first", pairing.first), ("second", pairing.second)):
+        if traits.dtype.itemsize != 2:
             raise Declined("the operands are float32, and the kernel takes bfloat16 and float16")
-        if len(demand.phases) > 1:
+        if len(traits.phases) > 1:
             raise Declined(f"the {name} stage's products differ in their `a`, or in `b`'s layout")
     firsts, seconds = _first_cuts(pairing.first, config), _second_cuts(pairing.second, config)
 
@@ -164,7 +168,7 @@ def _check_config(config: Config) -> None:
 
 def _cuts(stage: Sizeless, epilogue: Epilogue, widths: Sequence[int]) -> Iterator[_Cut]:
     for cols in widths if len(epilogue.sections) <= MAX_SECTIONS else ():
-        if covers := covers_of(stage[-1], epilogue, Tiling(SLAB_ROWS, cols, False)):
+        if covers := covers_of(stage[-1], epilogue, Tiling(MMA_TILE_ROWS, cols, False)):
             yield _Cut(epilogue, cols, covers)
 
 
@@ -213,8 +217,8 @@ def _second_cuts(stage: Sizeless, config: Config) -> list[_Cut]:
 
 
 def _fitting(
-    pairing: Pairing, firsts: list[_Cut], seconds: list[_Cut], rows: int, config: Config
-) -> Iterator[PairSpec]:
+    pairing: B2bTraits, firsts: list[_Cut], seconds: list[_Cut], rows: int, config: Config
+) -> Iterator[B2bSpec]:
     """Those that fit shared memory, best first."""
 
     def product(stage: Sizeless, cut: _Cut) -> list[GemmSpec]:
@@ -238,10 +242,10 @@ def _fitting(
 
 
 def _ring_choices(
-    pairing: Pairing, first: GemmSpec, second: GemmSpec, resident: bool
-) -> Iterator[PairSpec]:
+    pairing: B2bTraits, first: GemmSpec, second: GemmSpec, resident: bool
+) -> Iterator[B2bSpec]:
     """Each with the fewest stages of A that it is worth."""
-    steps, tiles, step = pairing.steps, first.section_ends[-1], step_elements(first.demand.dtype)
+    steps, tiles, step = pairing.steps, first.section_ends[-1], step_elements(first.traits.dtype)
     fed_cols = first.fed_cols
     if resident:
         stages = [(tiles * steps, ceil_div(pairing.hidden, fed_cols) * fed_cols // step)]
@@ -251,12 +255,12 @@ def _ring_choices(
         for own, other in stages:
             fewest = steps + 1 if holds_a else min(steps + 1, 4) if resident else own
             pair = replace(first, stages=own), replace(second, stages=other)
-            yield PairSpec(
+            yield B2bSpec(
                 *pair, steps, pairing.hidden, pairing.same_weights, fewest, holds_a, resident
             )
 
 
-def _filled(spec: PairSpec, config: Config) -> PairSpec | None:
+def _filled(spec: B2bSpec, config: Config) -> B2bSpec | None:
     """With the memory that is left given to A, if it fits at all."""
     spare_bytes = SHARED_LIMIT_BYTES - spec.shared.total_bytes
     most = spec.a_stages + spare_bytes // (spec.rings[0][1] + 2 * BARRIER_BYTES)

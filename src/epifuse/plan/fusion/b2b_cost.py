@@ -7,16 +7,16 @@ import math
 from typing import NamedTuple
 
 from epifuse.arch import Gpu
-from epifuse.plan.fusion.b2b import PairSpec
+from epifuse.plan.fusion.b2b import B2bSpec
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.search.cost_features import L2_BYTES
 from epifuse.plan.search.cost_model import slowest
 from epifuse.plan.tile.grid import Grid
-from epifuse.plan.tile.tile_shape import BLOCK_ROWS, PANEL, SLAB_ROWS, WARPGROUP_THREADS
+from epifuse.plan.tile.tile_shape import BLOCK_ROWS, MMA_TILE_ROWS, PANEL, WARPGROUP_THREADS
 
 
-class PairRates(NamedTuple):
+class B2bRates(NamedTuple):
     """In cycles, unless the name says otherwise."""
 
     launch: float = 2830
@@ -34,7 +34,7 @@ class PairRates(NamedTuple):
     clock_droop: float = 0.0523  # in a kernel that runs for many waves
 
 
-PAIR_RATES = PairRates()
+B2B_RATES = B2bRates()
 
 
 class _EpilogueLoad(NamedTuple):
@@ -43,7 +43,7 @@ class _EpilogueLoad(NamedTuple):
     row_bytes: float  # that it reads and writes
 
 
-def pair_cycles(spec: PairSpec, grid: Grid, gpu: Gpu, rates: PairRates = PAIR_RATES) -> float:
+def b2b_cycles(spec: B2bSpec, grid: Grid, gpu: Gpu, rates: B2bRates = B2B_RATES) -> float:
     first, second = spec.first, spec.second
     first_steps = first.section_ends[-1] * spec.steps
     second_steps = ceil_div(spec.hidden, spec.fed_cols) * spec.fed_cols // PANEL
@@ -99,7 +99,7 @@ def _epilogue_load(spec: GemmSpec) -> _EpilogueLoad:
     ]
     slots_per_row = sum(section.cover.tiles * section.slots_per_row for section in spec.sections)
     return _EpilogueLoad(
-        slots_per_row * SLAB_ROWS / WARPGROUP_THREADS,
+        slots_per_row * MMA_TILE_ROWS / WARPGROUP_THREADS,
         sum(count for count, _ in staged),
         sum(count * item.size_bytes for count, item in staged) / BLOCK_ROWS,
     )

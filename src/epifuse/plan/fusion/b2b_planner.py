@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from epifuse.arch import Gpu
 from epifuse.plan.config import Config
-from epifuse.plan.fusion.b2b import Declined, Pairing, PairSpec, pair_specs
-from epifuse.plan.fusion.b2b_cost import pair_cycles
+from epifuse.plan.fusion.b2b import B2bSpec, B2bTraits, Declined, b2b_specs
+from epifuse.plan.fusion.b2b_cost import b2b_cycles
 from epifuse.plan.gemm.traits import without_sizes
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.problem.problem import Problem
@@ -20,8 +20,8 @@ _MARGIN = 1.2
 _HIDDEN_LAUNCH_CYCLES = 1700  # of each separate kernel's estimate, behind the kernel before it
 
 
-class PairChoice(NamedTuple):
-    spec: PairSpec
+class B2bChoice(NamedTuple):
+    spec: B2bSpec
     grid: Grid
     cycles: float
 
@@ -31,14 +31,14 @@ class PairChoice(NamedTuple):
         return replace(whole, stages=self.spec.a_stages, back_to_back=True)
 
 
-def pair_choices(
+def b2b_choices(
     first: Problem, second: Problem, fed_slot: int, config: Config, gpu: Gpu
-) -> list[PairChoice]:
+) -> list[B2bChoice]:
     """Fastest first. `fed_slot` is the first's result that is the second's A. Raises `Declined`."""
     choices = []
-    for spec in pair_specs(_pairing(first, second, fed_slot, config), config):
+    for spec in b2b_specs(_pairing(first, second, fed_slot, config), config):
         (grid,) = slicings(second.extent, spec.second, config, gpu)
-        choices.append(PairChoice(spec, grid, pair_cycles(spec, grid, gpu)))
+        choices.append(B2bChoice(spec, grid, b2b_cycles(spec, grid, gpu)))
     return sorted(choices, key=lambda choice: choice.cycles)
 
 
@@ -47,7 +47,7 @@ def may_win(widths: Sequence[int], config: Config) -> bool:
     return sum(widths) <= MAX_TILE_N and not config.batch_invariant
 
 
-def wins(choice: PairChoice, separate: Sequence[Problem], config: Config, gpu: Gpu) -> bool:
+def wins(choice: B2bChoice, separate: Sequence[Problem], config: Config, gpu: Gpu) -> bool:
     """Whether it is faster than a kernel for each problem, by more than the estimates' errors."""
     if choice.spec.excess_registers > 0:
         return False
@@ -62,18 +62,18 @@ def _check_order(first: Problem, second: Problem, fed_slot: int) -> None:
         raise Declined("the intermediate's rows are not the first product's, as after a transpose")
 
 
-def _pairing(first: Problem, second: Problem, fed_slot: int, config: Config) -> Pairing:
+def _pairing(first: Problem, second: Problem, fed_slot: int, config: Config) -> B2bTraits:
     _check_order(first, second, fed_slot)
-    graph, accesses, demand = without_sizes(first, config)
+    graph, accesses, traits = without_sizes(first, config)
     marked = tuple(
         access._replace(fed=view.slot == fed_slot)
         for access, view in zip(accesses, first.views, strict=True)
     )
     weights = (b for problem in (first, second) for _, b in problem.products)
-    return Pairing(
-        (graph, marked, demand),
+    return B2bTraits(
+        (graph, marked, traits),
         without_sizes(second, config),
-        ceil_div(max(first.products[0].a.cols, 1), step_elements(demand.dtype)),
+        ceil_div(max(first.products[0].a.cols, 1), step_elements(traits.dtype)),
         second.products[0].a.cols,
         not any(any(b.batch_strides) for b in weights),
     )

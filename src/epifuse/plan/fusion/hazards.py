@@ -10,8 +10,8 @@ from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.elements import computed
 from epifuse.plan.problem.layout import View
 from epifuse.plan.problem.problem import Store
-from epifuse.plan.standalone.planner import Sweep
-from epifuse.plan.standalone.row_reduce import TeamSweep
+from epifuse.plan.standalone.planner import StandaloneKernel
+from epifuse.plan.standalone.row_reduce import RowReduceKernel
 
 
 class Touch(NamedTuple):
@@ -48,10 +48,10 @@ def gemm_touches(kernel: int, spec: GemmSpec, views: Sequence[View]) -> Iterator
                 )
 
 
-def sweep_touches(kernel: int, sweep: Sweep) -> Iterator[Touch]:
+def standalone_touches(kernel: int, sweep: StandaloneKernel) -> Iterator[Touch]:
     nodes, views = sweep.problem.nodes, sweep.problem.views
     work: list[tuple[int, Sequence[int], Sequence[Store]]]  # each with its strand
-    if isinstance(sweep, TeamSweep):
+    if isinstance(sweep, RowReduceKernel):
         work = [
             (0, [s.node for s in step.stores] or nodes[step.reduction].operands, step.stores)
             for step in sweep.spec.steps

@@ -5,12 +5,12 @@ import math
 from epifuse.ir.analysis import state_bytes
 from epifuse.ir.graph import Node
 from epifuse.plan.epilogue.partition import Reach
-from epifuse.plan.epilogue.sections import Pass, Varies
+from epifuse.plan.epilogue.sections import EpilogueLoop, Varies
 from epifuse.plan.epilogue.subtiles import Blocks
 from epifuse.plan.gemm.spec import GemmSpec, TiledSection
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.tile.operand_specs import piece_cols
-from epifuse.plan.tile.tile_shape import SLAB_ROWS, WARPGROUP_THREADS
+from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, WARPGROUP_THREADS
 
 _ISOLATION_REGISTERS = 28  # that `kernels/sm90/conv_isolation.cuh` takes to compute a sum again
 
@@ -23,12 +23,12 @@ def estimate_registers(spec: GemmSpec) -> int:
         for index in section.fetched
     )
     working = max(_working_registers(s, *pair) for s in spec.sections for pair in s.passes)
-    addressing = 16 + 2 * spec.demand.batch_axes + 2 * len(spec.sections)
+    addressing = 16 + 2 * spec.traits.batch_axes + 2 * len(spec.sections)
     if spec.schedule.split in ("cluster", "stream"):
         # ptxas overlaps a rolled loop's long chains until no register is left for a join.
         rolled = (each for own in spec.sections if not own.unrolled for each in own.blocks)
         addressing += 4 + max((each.cols**2 // 24 for each in rolled), default=0)
-    phases = range(len(spec.demand.phases))
+    phases = range(len(spec.traits.phases))
     in_epilogue = spec.tiling.accumulator_registers * len(phases) + working
     sums = math.prod(spec.tiling.wgmma_shape) // 2 * len(phases)
     in_main_loop = sums + max(_loop_registers(spec, index) for index in phases)
@@ -37,15 +37,15 @@ def estimate_registers(spec: GemmSpec) -> int:
 
 def _loop_registers(spec: GemmSpec, index: int) -> int:
     """What a main loop holds besides its sums."""
-    phase, (slabs, cols) = spec.demand.phases[index], spec.tiling.wgmma_shape
+    phase, (mma_tiles, cols) = spec.traits.phases[index], spec.tiling.wgmma_shape
     left, right = (phase.b, phase.a) if spec.tiling.swapped else (phase.a, phase.b)
     step = spec.shapes[index].step
     # Each row has an address, and its words: in use, held and ahead.
-    by_row = 2 * slabs * sum(2 + 3 * grid.words(step) for grid in left.grids.values())
+    by_row = 2 * mma_tiles * sum(2 + 3 * grid.words(step) for grid in left.grids.values())
     if phase.decoded:
-        return by_row + 26 * max(slabs, 1 + (step > SLAB_ROWS))
+        return by_row + 26 * max(mma_tiles, 1 + (step > MMA_TILE_ROWS))
     if not phase.promotes:
-        return _ISOLATION_REGISTERS if spec.demand.mixes_groups else 0
+        return _ISOLATION_REGISTERS if spec.traits.mixes_groups else 0
     granules = ceil_div(cols, spec.granule(index)) if right.scale else 0
     held = ceil_div(granules, 8 if granules <= 32 else 32)
     return piece_cols(spec.tiling) // 2 + by_row + 4 * held + min(granules, 8)
@@ -56,7 +56,7 @@ def _is_position(node: Node) -> bool:
     return node.op == "column" and node.columns.last >= node.width - 1
 
 
-def _working_registers(section: TiledSection, each: Pass, blocks: Blocks) -> int:
+def _working_registers(section: TiledSection, each: EpilogueLoop, blocks: Blocks) -> int:
     """Beside the accumulator, whose registers come free as an unrolled loop reads them."""
     nodes, variation = section.epilogue.nodes, section.epilogue.variation
     values = blocks.cols // 2 if each.run else 2 * blocks.cols

@@ -15,8 +15,8 @@ from epifuse.plan.problem.layout import round_up
 from epifuse.plan.tile.tile_shape import (
     BLOCK_ROWS,
     LINE_BYTES,
+    MMA_TILE_ROWS,
     PATCH_ROWS,
-    SLAB_ROWS,
     SWIZZLE_REPEAT_BYTES,
     WARPGROUP_THREADS,
     WARPGROUP_WARPS,
@@ -63,12 +63,12 @@ class SharedLayout:
         patches = tiling.consumers * (tiling.swapped + tiling.by_columns)
         self.total_bytes = self.transposer + patches * _PATCH_BYTES
         # A swapped tile's last slab may read past the last stage, for sums that nobody uses.
-        overrun_bytes = -tiling.n % SLAB_ROWS * LINE_BYTES * tiling.swapped
+        overrun_bytes = -tiling.n % MMA_TILE_ROWS * LINE_BYTES * tiling.swapped
         self.total_bytes = max(self.total_bytes, stages_bytes + overrun_bytes)
         self.groups = self.total_bytes
-        self.total_bytes += spec.demand.groups.size_bytes if spec.demand.groups else 0
-        self.ring_barriers = self._barriers(2 * spec.stages)
-        self.turn_barriers = self._barriers(2)
+        self.total_bytes += spec.traits.groups.size_bytes if spec.traits.groups else 0
+        self.pipeline_barriers = self._barriers(2 * spec.stages)
+        self.pingpong_barriers = self._barriers(2)
         self.mailbox = self._barriers(_MAILBOX_WORDS * (spec.schedule.scheduler == "dynamic"))
         self.join_barriers = self._barriers((1 + warps) * (spec.schedule.split == "cluster"))
         self.exchange_barriers = self._barriers(2 * warps * bool(exchanged))

@@ -11,15 +11,15 @@ import torch
 from epifuse.ir.graph import ancestors
 from epifuse.plan.epilogue.b_boxes import Cover
 from epifuse.plan.epilogue.partition import ROW_LANES, Reach
-from epifuse.plan.epilogue.sections import Epilogue, Pass, Section, Varies
+from epifuse.plan.epilogue.sections import Epilogue, EpilogueLoop, Section, Varies
 from epifuse.plan.epilogue.subtiles import Blocks
 from epifuse.plan.problem.groups import Table
 from epifuse.plan.problem.layout import ceil_div, round_up
-from epifuse.plan.tile.operand_specs import FEW_ROWS_LAYERS, Phase, StageShape
+from epifuse.plan.tile.operand_specs import SMALL_M_LAYERS, Phase, StageShape
 from epifuse.plan.tile.scheduler import Schedule
 from epifuse.plan.tile.tile_shape import (
     MAX_TILE_N,
-    SLAB_ROWS,
+    MMA_TILE_ROWS,
     SWIZZLE_REPEAT_BYTES,
     Tiling,
 )
@@ -30,11 +30,11 @@ MAX_UNROLLED_COST = 26
 _SHARING_REGISTERS = 232  # what a consumer has, and leaves its loader 24, with half an SM
 # What a loader needs beyond its usual 24: to find groups, or to gather, besides the addresses.
 _GROUPING_REGISTERS, _GATHERING_REGISTERS = 16, 10
-_FEW_ROWS = 16  # with more, `mma` loses more to wgmma than whole words save
+_SMALL_M = 16  # with more, `mma` loses more to wgmma than whole words save
 
 
 @dataclass(frozen=True)
-class Demand:
+class GemmTraits:
     """What a problem asks of a kernel, whatever its leading sizes and the tiling."""
 
     phases: tuple[Phase, ...]
@@ -43,7 +43,7 @@ class Demand:
     block_lines: tuple[int, ...]  # of each product's B: its columns if it is K-blocked, or else 0
     batch_invariant: bool
     groups: Table | None = None
-    bundle_cols: int = 0  # a tile's columns must lie within one run of so many, which share an A
+    merged_cols: int = 0  # a tile's columns must lie within one run of so many, which share an A
     mixes_groups: bool = False  # of a convolution, so that a NaN may be another group's
 
     @property
@@ -75,7 +75,7 @@ class TiledSection:
     blocks: tuple[Blocks, ...]
 
     @property
-    def passes(self) -> Iterator[tuple[Pass, Blocks]]:
+    def passes(self) -> Iterator[tuple[EpilogueLoop, Blocks]]:
         return zip(self.section.passes, self.blocks, strict=True)
 
     @property
@@ -143,7 +143,7 @@ class Staging(NamedTuple):
 
 @dataclass(frozen=True)
 class GemmSpec:
-    demand: Demand
+    traits: GemmTraits
     tiling: Tiling
     schedule: Schedule
     stages: int
@@ -157,7 +157,7 @@ class GemmSpec:
     @cached_property
     def shapes(self) -> tuple[StageShape, ...]:
         """Of each phase's stages."""
-        return tuple(phase.stage(self.tiling) for phase in self.demand.phases)
+        return tuple(phase.stage(self.tiling) for phase in self.traits.phases)
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -168,20 +168,20 @@ class GemmSpec:
     def resident(self) -> int:
         """CTAs in one SM. A lone consumer that decodes for a few rows leaves most of it idle."""
         tiling = self.tiling
-        decodes = tiling.swapped and any(phase.decoded for phase in self.demand.phases)
-        return 1 + (decodes and tiling.consumers == 1 and tiling.n <= 2 * SLAB_ROWS)
+        decodes = tiling.swapped and any(phase.decoded for phase in self.traits.phases)
+        return 1 + (decodes and tiling.consumers == 1 and tiling.n <= 2 * MMA_TILE_ROWS)
 
     def reorders(self, index: int) -> bool:
         """Whether a phase decodes whole words, for which it takes K in an order of its own."""
-        phase, a = self.demand.phases[index], self.shapes[index].a
-        suits = phase.b.bits == 4 and a.k_major and a.layers == FEW_ROWS_LAYERS
-        return suits and self.tiling.m <= _FEW_ROWS and not self.demand.batch_invariant
+        phase, a = self.traits.phases[index], self.shapes[index].a
+        suits = phase.b.bits == 4 and a.k_major and a.layers == SMALL_M_LAYERS
+        return suits and self.tiling.m <= _SMALL_M and not self.traits.batch_invariant
 
     @property
     def register_limit(self) -> int:
         consumers = self.tiling.consumers
         limit = _SHARING_REGISTERS if self.resident > 1 else self.tiling.register_limit
-        if self.demand.groups and consumers * self.resident > 1:
+        if self.traits.groups and consumers * self.resident > 1:
             lines_at_once = self.gather_warps * 4
             addresses = ceil_div(self.tiling.m, lines_at_once) if lines_at_once else 0
             given = max(_GROUPING_REGISTERS, _GATHERING_REGISTERS + 2 * addresses)
@@ -191,28 +191,28 @@ class GemmSpec:
     @property
     def gather_warps(self) -> int:
         """All that the loader's warpgroup has to spare."""
-        return self.demand.gathers * (2 if self.schedule.host == "own_warp" else 3)
+        return self.traits.gathers * (2 if self.schedule.host == "own_warp" else 3)
 
     @property
-    def skips_slab(self) -> bool:
+    def skips_mma_tile(self) -> bool:
         """Whether a consumer leaves out its last slab, if its group ends before that."""
-        return self.demand.groups_rows and self.tiling.slabs > 1 and not self.tiling.swapped
+        return self.traits.groups_rows and self.tiling.mma_tiles > 1 and not self.tiling.swapped
 
     @property
     def row_granule(self) -> int:
         """The rows by which the time of a group's last tiles goes up, roughly."""
         tiling = self.tiling
-        spared = tiling.m // 2 if self.skips_slab else tiling.m // 4 * (tiling.consumers > 1)
+        spared = tiling.m // 2 if self.skips_mma_tile else tiling.m // 4 * (tiling.consumers > 1)
         return tiling.m * tiling.cluster_m - spared * (not tiling.swapped)
 
     def granule(self, phase: int) -> int:
         """How many of wgmma's neighbouring columns surely share a scale, as a power of two."""
-        own, tiling = self.demand.phases[phase], self.tiling
+        own, tiling = self.traits.phases[phase], self.tiling
         grid = (own.a if tiling.swapped else own.b).scale
         if grid is None or (grid.rows == 0 and (tiling.swapped or len(own.sources) == 1)):
             return MAX_TILE_N
         if tiling.swapped:
-            if self.demand.groups:  # a tile may start at any row
+            if self.traits.groups:  # a tile may start at any row
                 return 1
             return math.gcd(MAX_TILE_N, grid.rows, tiling.wgmma_shape[1])
         boxes = (box for each in self.sections for box in each.cover.boxes if box.phase == phase)
@@ -223,8 +223,8 @@ class GemmSpec:
     def sum_bytes(self) -> int:
         """Of what one consumer's main loop hands on."""
         tiling = self.tiling
-        shape = (tiling.slabs, tiling.n) if tiling.by_columns else tiling.wgmma_shape
-        return 4 * SLAB_ROWS * math.prod(shape) * len(self.demand.phases)
+        shape = (tiling.mma_tiles, tiling.n) if tiling.by_columns else tiling.wgmma_shape
+        return 4 * MMA_TILE_ROWS * math.prod(shape) * len(self.traits.phases)
 
     def received_bytes(self, slices: int) -> int:
         """The most that one CTA is sent, if a cluster splits K into so many slices."""
@@ -256,7 +256,7 @@ class GemmSpec:
 
     def block_count(self, blocks: Blocks) -> int:
         """How many a warp has in each tile."""
-        return self.tiling.slabs * blocks.across
+        return self.tiling.mma_tiles * blocks.across
 
     def load_slots(self, blocks: Blocks) -> int:
         return min(self.staging.load_slots, self.block_count(blocks)) if blocks.sources else 0

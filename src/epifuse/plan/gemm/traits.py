@@ -8,16 +8,16 @@ from epifuse.formats.numerics.dtypes import FP8
 from epifuse.ir.passes.int32_accumulate import whole_sources
 from epifuse.plan.config import Config
 from epifuse.plan.epilogue.partition import Graph
-from epifuse.plan.gemm.spec import Demand
+from epifuse.plan.gemm.spec import GemmTraits
 from epifuse.plan.problem.addressing import MAP_BATCH_AXES, Access, Order, access_of
 from epifuse.plan.problem.groups import Table
 from epifuse.plan.problem.layout import View
 from epifuse.plan.problem.problem import Problem, Product
-from epifuse.plan.tile.im2col import bundle_cols, in_memory, mixes_groups
-from epifuse.plan.tile.operand_specs import Phase, feed_of
+from epifuse.plan.tile.im2col import in_memory, merged_cols, mixes_groups
+from epifuse.plan.tile.operand_specs import Phase, operand_spec_of
 from epifuse.plan.tile.tile_shape import is_k_major, step_elements
 
-Sizeless = tuple[Graph, tuple[Access, ...], Demand]
+Sizeless = tuple[Graph, tuple[Access, ...], GemmTraits]
 
 _INT8_DEPTH = 2**17  # from which a sum of int8 products could overflow int32
 
@@ -46,7 +46,7 @@ def without_sizes(problem: Problem, config: Config) -> Sizeless:
         return access_of(view, batch).batch_mask
 
     widths = tuple(b.rows for _, b in problem.products)
-    demand = Demand(
+    traits = GemmTraits(
         tuple(phases.values()),
         tuple(
             (batch_mask(a), batch_mask(b), batch_mask(b.parts.get("positions", b)))
@@ -56,12 +56,12 @@ def without_sizes(problem: Problem, config: Config) -> Sizeless:
         tuple(b.block_stride // step_elements(b.dtype) for _, b in problem.products),
         bool(config.batch_invariant),
         Table.of(problem),
-        bundle_cols(problem.products[0].a),
+        merged_cols(problem.products[0].a),
         mixes_groups(problem.products[0].a),
     )
     assertions = frozenset(index for index, view in enumerate(problem.views) if view.asserts)
     shape = widths, len(batch), len(accesses), problem.groups_rows, assertions
-    return Graph(problem.nodes, problem.stores, *shape), accesses, demand
+    return Graph(problem.nodes, problem.stores, *shape), accesses, traits
 
 
 def _phase(product: Product, batch: tuple[int, ...], whole: bool, config: Config) -> Phase:
@@ -74,7 +74,14 @@ def _phase(product: Product, batch: tuple[int, ...], whole: bool, config: Config
         a_k_major = not image.window.along_k
     if product.b.unfolding:
         b_k_major = is_k_major(access_of(in_memory(product.b), (1, 1)))
-    phase = Phase((), a_k_major, b_k_major, feed_of(product.a), feed_of(product.b), whole=whole)
+    phase = Phase(
+        (),
+        a_k_major,
+        b_k_major,
+        operand_spec_of(product.a),
+        operand_spec_of(product.b),
+        whole=whole,
+    )
     if phase.dtype in FP8:
         needs_care = not config.fast_accumulate
     elif phase.dtype is torch.int8:
@@ -90,21 +97,21 @@ def _grid_steps(b: View) -> tuple[tuple[int, int], ...]:
     return tuple((grid.cols, grid.strides[-1]) for grid in grids if grid)
 
 
-def within_demand(config: Config, demand: Demand) -> Config:
+def within_traits(config: Config, traits: GemmTraits) -> Config:
     """With the choices that the operands leave no room in."""
-    if demand.swapped is not None:
-        if config.swap_operands is (not demand.swapped):
+    if traits.swapped is not None:
+        if config.swap_operands is (not traits.swapped):
             raise ValueError(
                 f"{config} is impossible with these operands: a decoded or 2:4 one must be wgmma's "
                 f"left side. Leave `swap_operands` out."
             )
-        config = replace(config, swap_operands=demand.swapped)
-    if demand.groups and config.split_k_mode in ("global", "stream"):
+        config = replace(config, swap_operands=traits.swapped)
+    if traits.groups and config.split_k_mode in ("global", "stream"):
         raise ValueError(
             f"{config} is impossible with groups: only the GPU knows how many tiles they have. "
             "Use split_k_mode='cluster'."
         )
-    if any(phase.whole for phase in demand.phases):
+    if any(phase.whole for phase in traits.phases):
         if (config.split_k or 1) > 1 or (config.split_k_mode and not config.split_k):
             raise ValueError(
                 f"{config} is impossible with these operands: slices of K meet in fp32, which "

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from epifuse.formats.numerics.parts import Outline
-from epifuse.ir.graph import Window
+from epifuse.formats.numerics.parts import QuantSpec
+from epifuse.ir.graph import ConvParams
 
 TMA_ALIGNMENT_BYTES = 16
 NO_MEMORY = -1  # the slot of a view whose element is its own address
@@ -29,14 +29,14 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 class Packing(NamedTuple):
     """How a QTensor operand is held. Its own slot has the codes."""
 
-    outline: Outline
+    outline: QuantSpec
     parts: tuple[tuple[str, int], ...]  # the name and the slot of each other part
 
 
-class Unfolding(NamedTuple):
+class Im2colParams(NamedTuple):
     """The tensor behind a convolution's operand, whose channels are its last axis."""
 
-    window: Window
+    window: ConvParams
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     bundle: int  # so many groups are multiplied as one
@@ -54,7 +54,7 @@ class Layout(NamedTuple):
     block_stride: int = 0  # of a K-blocked B: elements from one 128-byte block of K to the next
     packing: Packing | None = None  # with this, the dtype and the strides are the codes'
     swizzled: bool = False  # a result whose last two strides are those of tiles of 128 x 4
-    unfolding: Unfolding | None = None  # with this, the shape and the strides are not in memory
+    unfolding: Im2colParams | None = None  # with this, the shape and the strides are not in memory
 
     @classmethod
     def of(cls, tensor: torch.Tensor, by_value: bool = False) -> "Layout":
@@ -75,7 +75,7 @@ class Layout(NamedTuple):
         return (last + 1) * self.dtype.itemsize
 
 
-class Coding(NamedTuple):
+class QuantLayout(NamedTuple):
     """What a narrow operand's View stands for. Its parts have the same orientation."""
 
     element: str
@@ -110,12 +110,12 @@ class View:
     scattered: bool = False  # its columns are counted in elements, and most are other rows'
     block_stride: int = 0  # as in a Layout
     slices: tuple[int, ...] = ()  # if each element is a sum: how many terms, and their stride
-    coding: Coding | None = None  # with this, the dtype and the strides are the codes'
+    coding: QuantLayout | None = None  # with this, the dtype and the strides are the codes'
     swizzled_axis: int | None = None  # it and the columns have the strides of tiles of 128 x 4
     # It says which row in memory each of the product's is, and has a column for each there.
     index: "View | None" = None
     cleared: bool = False  # before the kernels, which do not write all of it
-    unfolding: Unfolding | None = None  # as in a Layout
+    unfolding: Im2colParams | None = None  # as in a Layout
     asserts: bool = False  # it has no memory, and storing True to it stops the kernel
 
     @property

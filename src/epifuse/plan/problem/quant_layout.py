@@ -9,7 +9,7 @@ from epifuse.formats.numerics.packing import row_bytes, swizzled_length
 from epifuse.formats.numerics.recipes import recipe_of
 from epifuse.formats.numerics.scale_blocks import grid_shape, turned, turned_shape
 from epifuse.formats.numerics.sparse import kept_count
-from epifuse.plan.problem.layout import Coding, Layout, View
+from epifuse.plan.problem.layout import Layout, QuantLayout, View
 
 
 def part_layouts(operand: Layout, layouts: Sequence[Layout]) -> dict[str, tuple[int, Layout]]:
@@ -31,15 +31,15 @@ def part_layouts(operand: Layout, layouts: Sequence[Layout]) -> dict[str, tuple[
     return found
 
 
-def _coding(operand: Layout, is_b: bool) -> Coding:
+def _coding(operand: Layout, is_b: bool) -> QuantLayout:
     """Without its parts. The block is the outline's, in the View's orientation."""
     if operand.packing is None:
-        return Coding(ELEMENTS[operand.dtype])
+        return QuantLayout(ELEMENTS[operand.dtype])
     format, block, swizzled, transposed = operand.packing.outline
     recipe, names = recipe_of(format), dict(operand.packing.parts)
     has_axis = recipe.encoding.bits < 8 or swizzled or "perm" in names
     sizes = (turned(block) if transposed != is_b else block) or (0, 0)
-    return Coding(recipe.element, sizes, swizzled, has_axis and transposed != is_b)
+    return QuantLayout(recipe.element, sizes, swizzled, has_axis and transposed != is_b)
 
 
 def needs_own_rows(a: Layout) -> bool:

@@ -10,16 +10,16 @@ import torch
 from epifuse.formats.numerics.encodings import ELEMENTS
 from epifuse.formats.numerics.sparse import GROUP, KEPT, kept_count
 from epifuse.plan.problem.elements import CTA_THREADS, power_of_two
-from epifuse.plan.problem.layout import Coding, View, ceil_div
+from epifuse.plan.problem.layout import QuantLayout, View, ceil_div
 from epifuse.plan.problem.workspace import Workspaces
-from epifuse.plan.tile.operand_specs import Feed, feed_of
+from epifuse.plan.tile.operand_specs import OperandSpec, operand_spec_of
 
 RUN = 8  # the columns that a thread writes at once
 BATCH = 2  # and so many times
 
 
-class ExpansionSpec(NamedTuple):
-    feed: Feed
+class DequantizeSpec(NamedTuple):
+    feed: OperandSpec
     dtype: torch.dtype
     batch_axes: int
     lanes: int  # the threads that share a row
@@ -29,29 +29,29 @@ class ExpansionSpec(NamedTuple):
     scatters: bool  # the other way round
 
 
-class Expansion(NamedTuple):
-    spec: ExpansionSpec
+class DequantizeKernel(NamedTuple):
+    spec: DequantizeSpec
     name: str  # of the operand
     views: dict[str, View]
     sizes: tuple[int, ...]  # of the batch axes and the rows
     width: int
 
     @property
-    def slabs(self) -> int:
+    def col_chunks(self) -> int:
         return ceil_div(self.width, self.spec.lanes * BATCH * RUN)
 
     @property
     def ctas(self) -> int:
-        return self.slabs * ceil_div(math.prod(self.sizes), CTA_THREADS // self.spec.lanes)
+        return self.col_chunks * ceil_div(math.prod(self.sizes), CTA_THREADS // self.spec.lanes)
 
 
-class Expansions:
+class DequantizeKernels:
     """Plans each one once."""
 
     def __init__(self, batch: Sequence[int], workspaces: Workspaces) -> None:
         self._batch, self._workspaces = batch, workspaces
         self._made: dict[object, View] = {}
-        self.planned: list[Expansion] = []
+        self.planned: list[DequantizeKernel] = []
 
     def of(self, view: View, dtype: torch.dtype, order: View | None = None) -> View:
         """The operand's values, with their columns in `order`. A 2:4 one stays so."""
@@ -63,7 +63,7 @@ class Expansions:
         return self._made[key]
 
     def _expanded(self, view: View, dtype: torch.dtype, order: View | None) -> View:
-        coding = view.coding or Coding(ELEMENTS[view.dtype])
+        coding = view.coding or QuantLayout(ELEMENTS[view.dtype])
         rows, cols = coding.block
         if coding.across:
             turned = replace(view, coding=coding._replace(block=(cols, rows), across=False))
@@ -71,15 +71,15 @@ class Expansions:
         if coding.positions:
             dense = coding._replace(block=(rows, cols // GROUP * KEPT), positions=None)
             kept = replace(view, cols=kept_count(view.cols), coding=dense)
-            sparse = Coding(ELEMENTS[dtype], positions=coding.positions)
+            sparse = QuantLayout(ELEMENTS[dtype], positions=coding.positions)
             return replace(self._expanded(kept, dtype, order), cols=view.cols, coding=sparse)
 
         views = {"codes": view, **coding.parts, **({"perm": order} if order else {})}
         axes = {len(self._batch), *(axis for own in views.values() for axis in own.axes)}
         sizes = [size if axis in axes else 1 for axis, size in enumerate((*self._batch, view.rows))]
         target = self._workspaces.take(view.name, dtype, sizes, axes, view.cols, padded=True)
-        spec = ExpansionSpec(
-            feed_of(view),
+        spec = DequantizeSpec(
+            operand_spec_of(view),
             dtype,
             len(self._batch),
             power_of_two(view.cols / RUN / BATCH, CTA_THREADS // 4),
@@ -89,5 +89,5 @@ class Expansions:
             scatters=coding.perm is not None,
         )
         views["target"] = target
-        self.planned.append(Expansion(spec, view.name, views, tuple(sizes), view.cols))
+        self.planned.append(DequantizeKernel(spec, view.name, views, tuple(sizes), view.cols))
         return target

@@ -10,7 +10,7 @@ import torch
 
 from epifuse.formats.numerics.packing import is_padded
 from epifuse.ir.column_map import Columns, Split
-from epifuse.ir.graph import COLUMNS, LOOKUP, REDUCTIONS, ROWS, Node, Program, Window, is_axis
+from epifuse.ir.graph import COLUMNS, LOOKUP, REDUCTIONS, ROWS, ConvParams, Node, Program, is_axis
 from epifuse.ir.passes.grouping import scattered_results
 from epifuse.plan.problem.layout import NO_MEMORY, Layout, View, dense_strides
 from epifuse.plan.problem.problem import MAX_EXTENT, Groups, Problem, Product, Rewriter, Store
@@ -208,7 +208,7 @@ def _over_axes(
     return made.problem(stores, tuple(axis.size for axis in axes), products, groups)
 
 
-def _operand_names(window: Window | None) -> tuple[str, str]:
+def _operand_names(window: ConvParams | None) -> tuple[str, str]:
     return ("x", "grad_output" if window.along_k else "weight") if window else ("a", "b")
 
 

@@ -17,11 +17,11 @@ from epifuse.ir.graph import Node
 from epifuse.plan.problem.layout import NO_MEMORY, View, round_up
 from epifuse.plan.problem.problem import Problem, Product, Rewriter, Store
 from epifuse.plan.problem.workspace import Workspaces
-from epifuse.plan.tile.im2col import bundle_channels, in_memory
+from epifuse.plan.tile.im2col import in_memory, merged_channels
 from epifuse.plan.tile.tile_shape import PANEL
 
 
-class Bundled(NamedTuple):
+class MergedGroups(NamedTuple):
     gemm: Problem
     before: tuple[Problem, ...] = ()
     after: tuple[Problem, ...] = ()
@@ -37,16 +37,18 @@ class Bundled(NamedTuple):
             yield "A later kernel runs the epilogue, since the taps do not lie as the tiles do."
 
 
-def bundled(problem: Problem, workspaces: Workspaces) -> Bundled:
+def bundled(problem: Problem, workspaces: Workspaces) -> MergedGroups:
     image = problem.products[0].a.unfolding
     if image is None:
-        return Bundled(problem)
+        return MergedGroups(problem)
     if not image.window.along_k:
-        return _with_spread_weights(problem, workspaces) if image.bundle > 1 else Bundled(problem)
-    sizes = (1, math.prod(image.window.size) * round_up(bundle_channels(image), PANEL))
+        return (
+            _with_spread_weights(problem, workspaces) if image.bundle > 1 else MergedGroups(problem)
+        )
+    sizes = (1, math.prod(image.window.size) * round_up(merged_channels(image), PANEL))
     # The kernel's rows are all the taps' padded channels, which the epilogue's may be too.
     if problem.sizes == sizes:
-        return Bundled(problem)
+        return MergedGroups(problem)
     return _with_kept_diagonal(problem, sizes, workspaces)
 
 
@@ -60,11 +62,11 @@ def _place_in_bundle(made: Rewriter, col: int, a: View) -> int:
     )
 
 
-def _with_spread_weights(problem: Problem, workspaces: Workspaces) -> Bundled:
+def _with_spread_weights(problem: Problem, workspaces: Workspaces) -> MergedGroups:
     ((a, b),) = problem.products
     assert a.unfolding
     assert b.unfolding
-    filters, sizes, channels = in_memory(b), b.unfolding.shape[:3], bundle_channels(a.unfolding)
+    filters, sizes, channels = in_memory(b), b.unfolding.shape[:3], merged_channels(a.unfolding)
     spread = workspaces.take("the spread weights", b.dtype, sizes, range(3), channels, padded=True)
 
     made = Rewriter()
@@ -79,12 +81,12 @@ def _with_spread_weights(problem: Problem, workspaces: Workspaces) -> Bundled:
 
     unfolding = b.unfolding._replace(shape=(*sizes, channels), strides=spread.strides)
     b = replace(b, slot=spread.slot, base_aligned=True, unfolding=unfolding)
-    return Bundled(replace(problem, products=(Product(a, b),)), before=(spreading,))
+    return MergedGroups(replace(problem, products=(Product(a, b),)), before=(spreading,))
 
 
 def _with_kept_diagonal(
     problem: Problem, sizes: tuple[int, int], workspaces: Workspaces
-) -> Bundled:
+) -> MergedGroups:
     ((a, b),) = problem.products
     assert a.unfolding
     whole, channels = Columns.run(b.rows), a.unfolding.shape[-1] // a.unfolding.window.groups
@@ -112,4 +114,4 @@ def _with_kept_diagonal(
         else:
             made.moved[index] = made.copy(node)
     stores = [store._replace(node=made.moved[store.node]) for store in problem.stores]
-    return Bundled(gemm, after=(made.problem(stores, problem.sizes),))
+    return MergedGroups(gemm, after=(made.problem(stores, problem.sizes),))

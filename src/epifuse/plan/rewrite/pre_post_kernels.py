@@ -93,13 +93,13 @@ def _spill_view(
 
 
 @dataclass(frozen=True)
-class Handover:
+class PrePostKernels:
     views: tuple[View, ...]  # the problem's, and then the spills'
     partials: dict[int, View]  # by reduction
     rest: Problem
 
 
-def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> Handover:
+def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> PrePostKernels:
     partition = spec.epilogue.partition
     nodes, every_axis = partition.nodes, problem.stored_axes
     spilled = {
@@ -181,6 +181,6 @@ def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> Hando
         else:
             made.moved[index] = made.copy(node)
     stores = [store._replace(node=made.moved[store.node]) for store in partition.late_stores]
-    return Handover(
+    return PrePostKernels(
         (*problem.views, *spilled.values()), partials, made.problem(stores, tuple(sizes))
     )

@@ -14,10 +14,10 @@ from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS
 from epifuse.ir.graph import Node
 from epifuse.plan.config import Config
 from epifuse.plan.problem.groups import read_gathered
-from epifuse.plan.problem.layout import Coding, View
+from epifuse.plan.problem.layout import QuantLayout, View
 from epifuse.plan.problem.problem import Problem, Product, Rewriter
 from epifuse.plan.problem.workspace import Workspaces
-from epifuse.plan.rewrite.dequantize import Expansion, Expansions
+from epifuse.plan.rewrite.dequantize import DequantizeKernel, DequantizeKernels
 from epifuse.plan.tile.operand_specs import LONGEST_STEP, PROMOTED_STEP, WGMMA_DEPTH
 
 _PAIRS = ({"e4m3", "e5m2"}, {"int8"})  # within each, the tensor cores take any two
@@ -25,11 +25,11 @@ _PAIRS = ({"e4m3", "e5m2"}, {"int8"})  # within each, the tensor cores take any 
 
 def lowered(
     problem: Problem, workspaces: Workspaces, config: Config
-) -> tuple[Problem, list[Expansion]]:
+) -> tuple[Problem, list[DequantizeKernel]]:
     if not any(view.coding for product in problem.products for view in product):
         return problem, []
     split = [(_factored(a, b), _factored(b, a)) for a, b in problem.products]
-    expansions = Expansions(problem.batch, workspaces)
+    expansions = DequantizeKernels(problem.batch, workspaces)
     products = [_with_b_settled(a, b, expansions, problem.groups_rows) for (a, _), (b, _) in split]
     swaps = any(b.coding and (b.coding.positions or not a.coding) for a, b in products)
     for index, (a, b) in enumerate(products):
@@ -71,7 +71,7 @@ def _factored(view: View, other: View) -> tuple[View, list[View]]:
     return replace(view, coding=coding._replace(scale=scale, global_scale=overall)), factors
 
 
-def _fits_fp16(coding: Coding) -> bool:
+def _fits_fp16(coding: QuantLayout) -> bool:
     """Whether a code times its block's scale surely does, as NVFP4's do."""
     in_e4m3 = coding.scale is not None and coding.scale.dtype is ENCODINGS["e4m3"].dtype
     largest = ENCODINGS[coding.element].largest * ENCODINGS["e4m3"].largest
@@ -95,19 +95,19 @@ def _scaled(made: Rewriter, acc: Node, index: int, sides: Sequence[Sequence[View
     return reduce(product, (reduce(product, map(read, side)) for side in sides if side), index)
 
 
-def _multiplies(coding: Coding) -> bool:
+def _multiplies(coding: QuantLayout) -> bool:
     """Whether the tensor cores can take its codes, and the main loop its scales."""
     scale_fits = not coding.scale or coding.block[1] % PROMOTED_STEP == 0
     return scale_fits and not (coding.zero or coding.perm or coding.across)
 
 
-def _decodes(coding: Coding) -> bool:
+def _decodes(coding: QuantLayout) -> bool:
     cols = coding.block[1] if coding.scale or coding.zero else 0
     fits = cols % LONGEST_STEP == 0 or (cols >= WGMMA_DEPTH and LONGEST_STEP % cols == 0)
     return fits and not (coding.across or coding.global_scale)
 
 
-def _with_b_settled(a: View, b: View, expansions: Expansions, grouped: bool) -> Product:
+def _with_b_settled(a: View, b: View, expansions: DequantizeKernels, grouped: bool) -> Product:
     if a.cols == 0:  # each is replaced by a column of zeros, of any type
         return Product(*(replace(view, dtype=torch.bfloat16) for view in (a, b)))
     if b.coding is None:

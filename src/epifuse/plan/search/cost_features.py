@@ -16,8 +16,8 @@ from epifuse.plan.tile.grid import LEAVING_STEPS, Grid
 from epifuse.plan.tile.operand_specs import piece_cols
 from epifuse.plan.tile.tile_shape import (
     BLOCK_ROWS,
+    MMA_TILE_ROWS,
     PATCH_ROWS,
-    SLAB_ROWS,
     WARPGROUP_THREADS,
 )
 
@@ -104,36 +104,38 @@ def loads_of(spec: GemmSpec, launches: Sequence[tuple[Extent, Grid]], gpu: Gpu) 
 
 
 def _tile_load(spec: GemmSpec) -> TileLoad:
-    tiling, (slabs, cols) = spec.tiling, spec.tiling.wgmma_shape
+    tiling, (mma_tiles, cols) = spec.tiling, spec.tiling.wgmma_shape
     sections = zip(*(_section_load(spec, section) for section in spec.sections), strict=True)
     weights = [section.cover.tiles for section in spec.sections]
     tensor_cycles, serial_cycles = _step_cycles(spec)
-    gather_cycles = spec.demand.gathers * tiling.m * _GATHERED_LINE_CYCLES[tiling.pingpong]
+    gather_cycles = spec.traits.gathers * tiling.m * _GATHERED_LINE_CYCLES[tiling.pingpong]
     return TileLoad(
         tensor_cycles + gather_cycles,
         serial_cycles,
         spec.stages,
         tiling.pingpong and spec.schedule.scheduler != "per_tile",
         spec.schedule.split == "stream",
-        slabs * ceil_div(cols, PATCH_ROWS) * tiling.swapped,
+        mma_tiles * ceil_div(cols, PATCH_ROWS) * tiling.swapped,
         *(statistics.fmean(values, weights) for values in sections),
     )
 
 
 def _step_cycles(spec: GemmSpec) -> tuple[float, float]:
     """Of the SM's busiest unit, and of one consumer alone."""
-    phase, tiling = spec.demand.phases[0], spec.tiling
-    (slabs, cols), consumers = tiling.wgmma_shape, tiling.consumers_per_tile
+    phase, tiling = spec.traits.phases[0], spec.tiling
+    (mma_tiles, cols), consumers = tiling.wgmma_shape, tiling.consumers_per_tile
     if feed := phase.decoded:
-        layers = spec.shapes[0].step / SLAB_ROWS
+        layers = spec.shapes[0].step / MMA_TILE_ROWS
         loop = _BY_WORDS if spec.reorders(0) else _BY_PAIRS
         each = loop.cycles * (1 if feed.bits == 4 else 1.4) + loop.column_cycles * cols
-        loss = loop.one_slab_loss if spec.demand.groups_rows and tiling.n == SLAB_ROWS else 1
-        return layers * consumers * slabs * each * loss, layers * slabs * (each + loop.wait_cycles)
+        loss = loop.one_slab_loss if spec.traits.groups_rows and tiling.n == MMA_TILE_ROWS else 1
+        return layers * consumers * mma_tiles * each * loss, layers * mma_tiles * (
+            each + loop.wait_cycles
+        )
     piece = piece_cols(tiling) if phase.promotes else cols
-    pieces = slabs * cols // piece
+    pieces = mma_tiles * cols // piece
     # wgmma waits for shared memory unless its right side is wide.
-    each = piece + SLAB_ROWS / 2 if phase.b.sparse else max(2 * piece, SLAB_ROWS + piece)
+    each = piece + MMA_TILE_ROWS / 2 if phase.b.sparse else max(2 * piece, MMA_TILE_ROWS + piece)
     if phase.promotes:
         return consumers * pieces * each, pieces * (each + _DRAIN_CYCLES + piece * 3 / 4)
     return consumers * pieces * each, (pieces * each + _DRAIN_CYCLES) * phase.b.sparse
@@ -147,12 +149,12 @@ def _section_load(spec: GemmSpec, section: TiledSection) -> tuple[float, ...]:
         for item in (*blocks.sources, *blocks.sinks)
     )
     # Consumers that share a tile hide each other's latency, but share the issue slots.
-    own_rows = tiling.slabs * SLAB_ROWS / WARPGROUP_THREADS
+    own_rows = tiling.mma_tiles * MMA_TILE_ROWS / WARPGROUP_THREADS
     all_rows = own_rows * tiling.consumers_per_tile
     return (
         sum(spec.block_count(own) for own in section.blocks if own.sources or own.sinks),
         sum(spec.block_count(own) for own in section.blocks if own.sources),
-        len(section.section.tasks(Reach.ROW)) * section.exchanges * tiling.slabs,
+        len(section.section.tasks(Reach.ROW)) * section.exchanges * tiling.mma_tiles,
         sum(blocks.tile_cols for blocks in section.blocks) * own_rows,
         section.slots_per_row * all_rows,
         moved_bytes * all_rows,
@@ -168,8 +170,8 @@ def _launch_load(
     # A team at the edge may be half empty.
     team_a_bytes = a_bytes * min(tiling.cluster_m, ceil_div(m, tiling.m))
     team_b_bytes = b_bytes * min(tiling.cluster_n, ceil_div(n, tiling.n))
-    team_a_bytes *= tiling.cluster_n if spec.demand.gathers else 1  # which is not multicast
-    k_steps, teams_per_cluster = grid.k_steps, grid.teams_per_cluster
+    team_a_bytes *= tiling.cluster_n if spec.traits.gathers else 1  # which is not multicast
+    k_steps, multicast_groups_per_cluster = grid.k_steps, grid.multicast_groups_per_cluster
     l2_lines, l2_columns = (  # how many of A's rows, or of B's columns, it holds
         L2_BYTES / (k_steps * side.line_bytes * side.layers) for side in (stage.a, stage.b)
     )
@@ -181,7 +183,7 @@ def _launch_load(
     tile_result_bytes *= extent.elements * _RESULT_BYTES > L2_BYTES
 
     def wave(repeats: int, clusters: int, steps: float, slices_apart: int = 1) -> Wave:
-        teams = clusters * teams_per_cluster
+        teams = clusters * multicast_groups_per_cluster
         ctas, a_all, b_all = teams * tiling.cluster, teams * team_a_bytes, teams * team_b_bytes
         down, across = _patch(grid, clusters / slices_apart)
         a_readers = (grid.across if a_stays else across) * extent.overlap
@@ -205,8 +207,8 @@ def _launch_load(
     launch = LaunchLoad(
         gpu.memory_bytes_per_ns,
         min(m * n / (m + n) / _BALANCED_ROWS, 1),
-        a_bytes * (1 + _UNFOLDING_LOSS * spec.demand.unfolds / tiling.cluster_n) + b_bytes,
-        spec.received_bytes(teams_per_cluster),
+        a_bytes * (1 + _UNFOLDING_LOSS * spec.traits.unfolds / tiling.cluster_n) + b_bytes,
+        spec.received_bytes(multicast_groups_per_cluster),
         (grid.slices - 1).bit_length() if grid.tail_tiles else 0,
         cta_bytes,
         (grid.units if summed else grid.meetings) * tiling.cluster * cta_bytes,

@@ -12,9 +12,14 @@ from epifuse.plan.epilogue.sections import Epilogue
 from epifuse.plan.epilogue.subtiles import blocks_of
 from epifuse.plan.gemm.registers import estimate_registers
 from epifuse.plan.gemm.smem import SHARED_LIMIT_BYTES, SharedLayout
-from epifuse.plan.gemm.spec import Demand, GemmSpec, Staging, TiledSection
+from epifuse.plan.gemm.spec import GemmSpec, GemmTraits, Staging, TiledSection
 from epifuse.plan.problem.addressing import Access
-from epifuse.plan.search.tile_candidates import USUAL, Design, allowed_designs, designs_for
+from epifuse.plan.search.tile_candidates import (
+    USUAL,
+    TileCandidate,
+    allowed_candidates,
+    tile_candidates_for,
+)
 from epifuse.plan.tile.scheduler import Schedule
 from epifuse.plan.tile.tile_shape import PANEL, Tiling
 
@@ -33,9 +38,9 @@ _STAGINGS = (
 def fitted_specs(
     graph: Graph,
     accesses: tuple[Access, ...],
-    demand: Demand,
+    traits: GemmTraits,
     config: Config,
-    usual: tuple[Design, ...],
+    usual: tuple[TileCandidate, ...],
     partial_sums: bool,
 ) -> list[GemmSpec]:
     """The kernels that fuse as much as any can. Those that would spill are a last resort.
@@ -45,15 +50,15 @@ def fitted_specs(
     for epilogue in epilogues_of(graph, accesses):
         if len(epilogue.sections) > MAX_SECTIONS:
             continue
-        designs = allowed_designs(config, designs_for(epilogue, usual, demand))
+        designs = allowed_candidates(config, tile_candidates_for(epilogue, usual, traits))
         designs = [design for design in designs if (design.split == "global") == partial_sums]
-        if demand.groups:
+        if traits.groups:
             designs = [design for design in designs if design.split != "stream"]
         if not designs:
             break
-        if demand.batch_invariant:
-            designs = _of_one_width(demand, epilogue, designs)
-        specs = [spec for design in designs if (spec := _fit(demand, epilogue, design, config))]
+        if traits.batch_invariant:
+            designs = _of_one_width(traits, epilogue, designs)
+        specs = [spec for design in designs if (spec := _fit(traits, epilogue, design, config))]
         if specs:
             return [s for s in specs if not _spills(s)] or [min(specs, key=_excess_registers)]
     return []
@@ -71,13 +76,15 @@ def epilogues_of(graph: Graph, accesses: tuple[Access, ...]) -> Iterator[Epilogu
         )
 
 
-def _of_one_width(demand: Demand, epilogue: Epilogue, designs: list[Design]) -> list[Design]:
+def _of_one_width(
+    traits: GemmTraits, epilogue: Epilogue, designs: list[TileCandidate]
+) -> list[TileCandidate]:
     """A row's reduction is ordered by the tiles' widths, so only the columns may decide those."""
     if not epilogue.reduces_along_rows:
         return designs
-    feasible = [design for design in designs if covers_of(demand, epilogue, design.tiling)]
+    feasible = [design for design in designs if covers_of(traits, epilogue, design.tiling)]
 
-    def width(design: Design) -> tuple[int, ...]:
+    def width(design: TileCandidate) -> tuple[int, ...]:
         tiling = design.tiling
         return abs(tiling.n - 128), tiling.n, *tiling.team
 
@@ -93,12 +100,12 @@ def _spills(spec: GemmSpec) -> bool:
     return _excess_registers(spec) > 0
 
 
-def covers_of(demand: Demand, epilogue: Epilogue, tiling: Tiling) -> list[Cover] | None:
-    if not tiling.has_room_for(len(demand.phases)):
+def covers_of(traits: GemmTraits, epilogue: Epilogue, tiling: Tiling) -> list[Cover] | None:
+    if not tiling.has_room_for(len(traits.phases)):
         return None
     covers = []
     for section in epilogue.sections:
-        found = cover(epilogue, section, demand.phases, tiling)
+        found = cover(epilogue, section, traits.phases, tiling)
         reach_tiles = tiling.cluster_n if tiling.cluster_m == 1 else 1
         if found is None or (section.tasks(Reach.ROW) and found.tiles > reach_tiles):
             return None
@@ -115,12 +122,14 @@ def tiled_sections(
     )
 
 
-def _fit(demand: Demand, epilogue: Epilogue, design: Design, config: Config) -> GemmSpec | None:
+def _fit(
+    traits: GemmTraits, epilogue: Epilogue, design: TileCandidate, config: Config
+) -> GemmSpec | None:
     """Share out shared memory: the operands' stages first, then the epilogue's buffers."""
-    tiling, schedule = design.tiling, Schedule.of(*design, config, demand.groups_rows)
-    tiling = tiling.sharing_columns() if demand.swapped else tiling
-    covers = covers_of(demand, epilogue, tiling)
-    if covers is None or _splits_a_panel(demand, tiling) or _mixes_bundles(demand, tiling, covers):
+    tiling, schedule = design.tiling, Schedule.of(*design, config, traits.groups_rows)
+    tiling = tiling.sharing_columns() if traits.swapped else tiling
+    covers = covers_of(traits, epilogue, tiling)
+    if covers is None or _splits_a_panel(traits, tiling) or _mixes_bundles(traits, tiling, covers):
         return None
 
     @functools.cache
@@ -129,7 +138,7 @@ def _fit(demand: Demand, epilogue: Epilogue, design: Design, config: Config) -> 
 
     for staging, fewest_stages in _STAGINGS:
         stages = config.stages or fewest_stages
-        spec = GemmSpec(demand, tiling, schedule, stages, staging, tiled(staging.block_cols))
+        spec = GemmSpec(traits, tiling, schedule, stages, staging, tiled(staging.block_cols))
         if spec.exchanges and design.split == "stream":
             return None  # the parts of a row might end up in different clusters
         if (staging.block_cols == 16 or not _spills(spec)) and (shared := SharedLayout(spec)).fits:
@@ -146,40 +155,40 @@ def _with_spare_buffers(spec: GemmSpec) -> GemmSpec:
     return spec
 
 
-def _mixes_bundles(demand: Demand, tiling: Tiling, covers: list[Cover]) -> bool:
+def _mixes_bundles(traits: GemmTraits, tiling: Tiling, covers: list[Cover]) -> bool:
     """Whether some columns that share a tile's A need different channels of it."""
-    cols = demand.bundle_cols
+    cols = traits.merged_cols
     return bool(cols) and (
         tiling.cluster_n > 1 or not all(_keeps_to_bundles(own, cols) for own in covers)
     )
 
 
-def _keeps_to_bundles(cover: Cover, bundle_cols: int) -> bool:
+def _keeps_to_bundles(cover: Cover, merged_cols: int) -> bool:
     box, *others = cover.boxes
     starts = (box.start + tile * box.step for tile in range(cover.tiles))
     return not others and all(
-        start // bundle_cols == (min(start + box.width, box.end) - 1) // bundle_cols
+        start // merged_cols == (min(start + box.width, box.end) - 1) // merged_cols
         for start in starts
     )
 
 
-def _splits_a_panel(demand: Demand, tiling: Tiling) -> bool:
-    if demand.unfolds and not demand.phases[0].a_k_major and tiling.m % PANEL:
+def _splits_a_panel(traits: GemmTraits, tiling: Tiling) -> bool:
+    if traits.unfolds and not traits.phases[0].a_k_major and tiling.m % PANEL:
         return True  # each panel has a tap of its own
-    in_panels = not all(phase.a_k_major for phase in demand.phases)
+    in_panels = not all(phase.a_k_major for phase in traits.phases)
     in_panels &= not tiling.by_columns
     return in_panels and tiling.consumers_per_tile > 1 and tiling.consumer_rows % PANEL > 0
 
 
-def misfit_reason(demand: Demand, config: Config) -> str:
+def misfit_reason(traits: GemmTraits, config: Config) -> str:
     """Why no design fits."""
-    if all(_splits_a_panel(demand, own.tiling) for own in allowed_designs(config, USUAL)):
+    if all(_splits_a_panel(traits, own.tiling) for own in allowed_candidates(config, USUAL)):
         return (
             f"A is MN-major, so each consumer that shares a tile needs a multiple of {PANEL} rows"
         )
-    if demand.bundle_cols and (config.tile or config.cluster):
+    if traits.merged_cols and (config.tile or config.cluster):
         return (
-            f"each {demand.bundle_cols} columns read their own groups' channels, so a tile's width "
+            f"each {traits.merged_cols} columns read their own groups' channels, so a tile's width "
             "must divide that, and no CTAs can share A"
         )
     return (

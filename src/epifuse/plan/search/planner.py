@@ -9,7 +9,7 @@ from typing import NamedTuple
 from epifuse.arch import Gpu
 from epifuse.plan.config import Config
 from epifuse.plan.gemm.spec import GemmSpec
-from epifuse.plan.gemm.traits import Sizeless, within_demand, without_sizes
+from epifuse.plan.gemm.traits import Sizeless, within_traits, without_sizes
 from epifuse.plan.problem.problem import Extent, Problem
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.rewrite.pre_post_kernels import partial_products
@@ -18,7 +18,7 @@ from epifuse.plan.search.cost_model import estimate_cycles
 from epifuse.plan.search.fitting import fitted_specs, misfit_reason
 from epifuse.plan.search.shortlist import shortlist, suits_groups
 from epifuse.plan.search.split_k import slicing_obstacle, slicings
-from epifuse.plan.search.tile_candidates import Design, Menu, menu_for
+from epifuse.plan.search.tile_candidates import CandidateSet, TileCandidate, candidate_set_for
 from epifuse.plan.tile.grid import Grid
 from epifuse.plan.tile.tile_shape import MAX_CLUSTER
 
@@ -42,10 +42,10 @@ class _Layer(NamedTuple):
     config: Config
 
     @property
-    def menu(self) -> Menu:
-        return menu_for(self.fused[-1])
+    def menu(self) -> CandidateSet:
+        return candidate_set_for(self.fused[-1])
 
-    def specs(self, usual: tuple[Design, ...]) -> list[GemmSpec]:
+    def specs(self, usual: tuple[TileCandidate, ...]) -> list[GemmSpec]:
         fused = fitted_specs(*self.fused, self.config, usual, partial_sums=False)
         if self.sliced is None:
             return fused
@@ -197,4 +197,4 @@ def _layer(problem: Problem, config: Config, gpu: Gpu) -> _Layer:
     fused, sliced = without_sizes(problem, config), None
     if problem.groups is None:
         sliced = without_sizes(partial_products(problem, 2, Workspaces(0)), config)
-    return _Layer(fused, sliced, within_demand(config, fused[-1]))
+    return _Layer(fused, sliced, within_traits(config, fused[-1]))

@@ -11,7 +11,7 @@ from epifuse.plan.problem.problem import Extent
 from epifuse.plan.search.cost_features import loads_of
 from epifuse.plan.search.cost_model import estimate_cycles
 from epifuse.plan.search.split_k import slicings
-from epifuse.plan.tile.tile_shape import SLAB_ROWS, Tiling
+from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, Tiling
 
 _SUMMING_KERNELS = 2  # that follow a "global" split: for few slices, and for many
 _AVERSION = 3  # one M that loses much is worse than several that lose a little
@@ -72,7 +72,7 @@ def _suits(tiling: Tiling, extent: Extent, gpu: Gpu) -> bool:
     """Whether it is worth an estimate: neither far too tall, nor small and in many waves."""
     least_elements = min(_SMALL_TILE_ELEMENTS, extent.elements / gpu.sm_count / _MOST_WAVES)
     too_small = extent.m > tiling.m and tiling.m * tiling.n < least_elements
-    return not too_small and tiling.m * tiling.cluster_m <= max(1.6 * extent.m, SLAB_ROWS)
+    return not too_small and tiling.m * tiling.cluster_m <= max(1.6 * extent.m, MMA_TILE_ROWS)
 
 
 def suits_groups(tiling: Tiling, extent: Extent) -> bool:

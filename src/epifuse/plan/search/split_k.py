@@ -50,9 +50,9 @@ def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterat
 
 def _for_groups(even: Grid, extent: Extent, spec: GemmSpec) -> Grid:
     """Groups end anywhere, so each wastes half of the fewest rows that can be left out."""
-    assert spec.demand.groups
+    assert spec.traits.groups
     rows, height = extent.grouped_rows, spec.tiling.m * spec.tiling.cluster_m
-    most = min(rows // height + spec.demand.groups.capacity, rows)
+    most = min(rows // height + spec.traits.groups.capacity, rows)
     down = max((extent.m + spec.row_granule / 2) / height, 1)
     return even._replace(down=down, rows=rows, most_units=most * even.across)
 
@@ -60,7 +60,7 @@ def _for_groups(even: Grid, extent: Extent, spec: GemmSpec) -> Grid:
 def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
     return tuple(
         ceil_div(max(extent.depths[phase.sources[0]], 1), shape.step)
-        for phase, shape in zip(spec.demand.phases, spec.shapes, strict=True)
+        for phase, shape in zip(spec.traits.phases, spec.shapes, strict=True)
     )
 
 

@@ -9,12 +9,18 @@ from typing import NamedTuple, get_args
 from epifuse.plan.config import Config, SplitMode
 from epifuse.plan.epilogue.partition import Reach
 from epifuse.plan.epilogue.sections import Epilogue
-from epifuse.plan.gemm.spec import Demand
+from epifuse.plan.gemm.spec import GemmTraits
 from epifuse.plan.problem.layout import ceil_div, round_up
-from epifuse.plan.tile.tile_shape import CLUSTER_SIZES, MAX_CLUSTER, MAX_TILE_N, SLAB_ROWS, Tiling
+from epifuse.plan.tile.tile_shape import (
+    CLUSTER_SIZES,
+    MAX_CLUSTER,
+    MAX_TILE_N,
+    MMA_TILE_ROWS,
+    Tiling,
+)
 
 
-class Design(NamedTuple):
+class TileCandidate(NamedTuple):
     tiling: Tiling
     split: SplitMode | None = None
 
@@ -25,9 +31,9 @@ def _family(
     team: tuple[int, int] = (1, 1),
     split: SplitMode | None = None,
     pingpong: bool = False,
-) -> list[Design]:
-    swapped = rows % SLAB_ROWS > 0
-    return [Design(Tiling(rows, n, pingpong, *team, swapped=swapped), split) for n in widths]
+) -> list[TileCandidate]:
+    swapped = rows % MMA_TILE_ROWS > 0
+    return [TileCandidate(Tiling(rows, n, pingpong, *team, swapped=swapped), split) for n in widths]
 
 
 # For a product of several waves: spread so that one fills the last.
@@ -65,7 +71,7 @@ USUAL = FOR_MANY_WAVES + FOR_FEW_WAVES
 # Under an epilogue this is 3% slower than 128 x 192, so it serves only where that would be ragged.
 _TALL = _family(192, (128,), (1, 2), pingpong=True)
 # What `ef.tune` tries besides.
-RIVALS = (
+TUNING_CANDIDATES = (
     *_TALL,
     *_family(96, (64,), split="cluster"),
     *_family(128, (160,), (2, 1), "stream", pingpong=True),
@@ -76,19 +82,19 @@ RIVALS = (
 )
 
 
-class Menu(NamedTuple):
-    many_waves: tuple[Design, ...]
-    few_waves: tuple[Design, ...]
-    rivals: tuple[Design, ...]
+class CandidateSet(NamedTuple):
+    many_waves: tuple[TileCandidate, ...]
+    few_waves: tuple[TileCandidate, ...]
+    rivals: tuple[TileCandidate, ...]
 
     @property
-    def usual(self) -> tuple[Design, ...]:
+    def usual(self) -> tuple[TileCandidate, ...]:
         return self.many_waves + self.few_waves
 
 
-_DENSE = Menu(FOR_MANY_WAVES, FOR_FEW_WAVES, RIVALS)
+_DENSE = CandidateSet(FOR_MANY_WAVES, FOR_FEW_WAVES, TUNING_CANDIDATES)
 # A consumer that promotes leaves the tensor cores to another, so they must share a tile.
-_PROMOTING = Menu(
+_PROMOTING = CandidateSet(
     (
         *_family(128, (256,), (2, 1)),
         *_family(128, (128,), (2, 1), "stream"),
@@ -102,7 +108,7 @@ _PROMOTING = Menu(
     ),
 )
 # For a B that is decoded or sparse, and so must be wgmma's left side.
-_SWAPPED = Menu(
+_SWAPPED = CandidateSet(
     tuple(own for rows in (256, 192, 128) for own in _family(rows, (128,), (1, 2), "stream")),
     (
         *(own for rows in (16, 32, 64) for own in _family(rows, (64, 128), split="cluster")),
@@ -124,7 +130,7 @@ _FEW_GROUP_ROWS = (
     *_family(64, (64, 128), split="cluster"),
     *_family(128, (64, 128), split="cluster"),
 )
-_GROUPED = Menu(
+_GROUPED = CandidateSet(
     (
         *_family(128, (192, 160, 128), (1, 2), pingpong=True),
         *_family(128, (192,), pingpong=True),
@@ -133,42 +139,42 @@ _GROUPED = Menu(
     (*_FEW_GROUP_ROWS, *_family(16, (128,), pingpong=True), *_family(64, (128,), pingpong=True)),
     (*_family(128, (192, 128), (2, 1), pingpong=True), *_family(64, (192, 256))),
 )
-_GROUPED_PROMOTING = Menu(
+_GROUPED_PROMOTING = CandidateSet(
     (*_family(128, (256,), (1, 2)),), _FEW_GROUP_ROWS, (*_family(128, (256,), (2, 1)),)
 )
 _MAX_GATHERED_ROWS = 192  # the addresses of more would take registers that a consumer needs
 
 
-def _sharing_no_b(designs: Sequence[Design]) -> tuple[Design, ...]:
-    alone = (Design(tiling._replace(cluster_m=1), split) for tiling, split in designs)
+def _sharing_no_b(designs: Sequence[TileCandidate]) -> tuple[TileCandidate, ...]:
+    alone = (TileCandidate(tiling._replace(cluster_m=1), split) for tiling, split in designs)
     return tuple(dict.fromkeys(alone))
 
 
 # TMA is slow to unfold an image. CTAs that share B gain nothing, and wait for each other's A.
-_UNFOLDED = Menu(*map(_sharing_no_b, _DENSE))
+_UNFOLDED = CandidateSet(*map(_sharing_no_b, _DENSE))
 
 
-def menu_for(demand: Demand) -> Menu:
-    if demand.unfolds:
+def candidate_set_for(traits: GemmTraits) -> CandidateSet:
+    if traits.unfolds:
         return _UNFOLDED
-    phases, groups_rows = demand.phases, demand.groups_rows
+    phases, groups_rows = traits.phases, traits.groups_rows
     if any(phase.swapped for phase in phases):
         menu = _SWAPPED
     elif any(phase.promotes or phase.decoded for phase in phases):
         menu = _GROUPED_PROMOTING if groups_rows else _PROMOTING
     else:
         menu = _GROUPED if groups_rows else _DENSE
-    if demand.groups is None:
+    if traits.groups is None:
         return menu
-    return Menu(*(tuple(dict.fromkeys(_for_groups(own, demand.gathers))) for own in menu))
+    return CandidateSet(*(tuple(dict.fromkeys(_for_groups(own, traits.gathers))) for own in menu))
 
 
-def _for_groups(designs: Sequence[Design], gathers: bool) -> Iterator[Design]:
+def _for_groups(designs: Sequence[TileCandidate], gathers: bool) -> Iterator[TileCandidate]:
     """Their tiles are counted on the GPU, so only a cluster can split K."""
     for tiling, split in designs:
         if not (gathers and tiling.m > _MAX_GATHERED_ROWS):
             own = tiling._replace(cluster_n=1) if gathers else tiling  # it cannot be multicast
-            yield Design(own, split if split == "cluster" else None)
+            yield TileCandidate(own, split if split == "cluster" else None)
 
 
 # For units, such as heads of 128 or 256 columns, that leave the usual wide tiles half empty.
@@ -183,19 +189,21 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _ROW_SHAPES = ((128, True), (128, False), (64, True), (64, False))
 
 
-def designs_for(epilogue: Epilogue, usual: Sequence[Design], demand: Demand) -> list[Design]:
+def tile_candidates_for(
+    epilogue: Epilogue, usual: Sequence[TileCandidate], traits: GemmTraits
+) -> list[TileCandidate]:
     sections = epilogue.sections
     wide_units = any(each.width >= 64 * own.units > 64 for own in sections for each in own.passes)
     ragged = wide_units or any(each.width % 192 for own in sections for each in own.passes)
-    more = [*_TALL * (ragged and not demand.gathers), *_FOR_WIDE_UNITS * wide_units]
-    more = [*_for_groups(more, demand.gathers)] if demand.groups else more
+    more = [*_TALL * (ragged and not traits.gathers), *_FOR_WIDE_UNITS * wide_units]
+    more = [*_for_groups(more, traits.gathers)] if traits.groups else more
     narrow = all(each.width <= 96 for own in sections for each in own.passes)
-    if demand.bundle_cols or (narrow and menu_for(demand) in (_DENSE, _UNFOLDED)):
+    if traits.merged_cols or (narrow and candidate_set_for(traits) in (_DENSE, _UNFOLDED)):
         more += _NARROW
     return [*usual, *more, *_for_whole_rows(epilogue)]
 
 
-def _for_whole_rows(epilogue: Epilogue) -> Iterator[Design]:
+def _for_whole_rows(epilogue: Epilogue) -> Iterator[TileCandidate]:
     for section in (section for section in epilogue.sections if section.tasks(Reach.ROW)):
         nodes = epilogue.nodes
         reads = {i for each in section.passes for i in each.nodes if nodes[i].op == "acc"}
@@ -209,12 +217,12 @@ def _for_whole_rows(epilogue: Epilogue) -> Iterator[Design]:
             cols = round_up(ceil_div(width, across), granule)
             if cols <= MAX_TILE_N and (across == 1 or cols >= 64):
                 for rows, pingpong in _ROW_SHAPES:
-                    splits = rows == SLAB_ROWS and not pingpong and across < MAX_CLUSTER
+                    splits = rows == MMA_TILE_ROWS and not pingpong and across < MAX_CLUSTER
                     tiling = Tiling(rows, cols, pingpong, 1, across)
-                    yield Design(tiling, "cluster" if splits else None)
+                    yield TileCandidate(tiling, "cluster" if splits else None)
 
 
-def allowed_designs(config: Config, usual: Sequence[Design]) -> list[Design]:
+def allowed_candidates(config: Config, usual: Sequence[TileCandidate]) -> list[TileCandidate]:
     """The usual designs, with whatever the caller has fixed."""
     return [own for own in dict.fromkeys(_with_choices(config, usual)) if not _flaw(own, config)]
 
@@ -223,7 +231,7 @@ def allowed_designs(config: Config, usual: Sequence[Design]) -> list[Design]:
 def check_possible(config: Config) -> None:
     """As far as that is known without the operands."""
     reason = _contradiction(config)
-    if reason is None and not allowed_designs(config, USUAL):
+    if reason is None and not allowed_candidates(config, USUAL):
         reason = statistics.mode(_flaw(own, config) for own in _with_choices(config, USUAL))
     if reason:
         raise ValueError(f"{config} is impossible: {reason}.")
@@ -248,8 +256,8 @@ def _contradiction(config: Config) -> str | None:
     return None
 
 
-def _with_choices(config: Config, usual: Sequence[Design]) -> Iterator[Design]:
-    designs: Iterable[Design] = usual
+def _with_choices(config: Config, usual: Sequence[TileCandidate]) -> Iterator[TileCandidate]:
+    designs: Iterable[TileCandidate] = usual
     any_split = (None, *get_args(SplitMode))
     if config.tile:
         (m, n), teams = config.tile, [*_CLUSTERS, *(design.tiling.team for design in usual)]
@@ -263,18 +271,18 @@ def _with_choices(config: Config, usual: Sequence[Design]) -> Iterator[Design]:
         if config.swap_operands is not None:
             tiling = tiling._replace(swapped=config.swap_operands)
         if config.split_k_mode:
-            yield Design(tiling, config.split_k_mode)
+            yield TileCandidate(tiling, config.split_k_mode)
         elif config.batch_invariant or config.split_k == 1:
-            yield Design(tiling)
+            yield TileCandidate(tiling)
         elif config.split_k:
-            yield from (Design(tiling, split) for split in get_args(SplitMode))
+            yield from (TileCandidate(tiling, split) for split in get_args(SplitMode))
         else:
-            yield Design(tiling, usual_split)
-            if _flaw(Design(tiling, usual_split), config):
-                yield Design(tiling)
+            yield TileCandidate(tiling, usual_split)
+            if _flaw(TileCandidate(tiling, usual_split), config):
+                yield TileCandidate(tiling)
 
 
-def _flaw(design: Design, config: Config) -> str | None:
+def _flaw(design: TileCandidate, config: Config) -> str | None:
     tiling = design.tiling
     ctas = tiling.cluster * (_fewest_slices(config) if design.split == "cluster" else 1)
     if flaw := tiling.flaw():

@@ -55,7 +55,7 @@ class Walk(NamedTuple):
         return [*(nodes[i].operands[0] for i in self.reductions), *(s.node for s in self.stores)]
 
 
-class Meeting(NamedTuple):
+class CrossCtaReduction(NamedTuple):
     """Of the CTAs that hold parts of the same results."""
 
     axes: Axes  # the outer ones that it joins, besides the strips
@@ -73,15 +73,15 @@ class Meeting(NamedTuple):
         ]
 
 
-Work = TypeVar("Work", Walk, Meeting)
+Work = TypeVar("Work", Walk, CrossCtaReduction)
 
 
 @dataclass(frozen=True)
-class StripSpec:
+class ColReduceSpec:
     elements: Elements
     outer: Axes
     walks: tuple[Walk, ...]
-    meetings: tuple[Meeting, ...]
+    meetings: tuple[CrossCtaReduction, ...]
     run: int
     lanes: int  # threads across a slab
     down: int  # and down a strip
@@ -95,14 +95,14 @@ class StripSpec:
     def threads(self) -> int:
         return self.lanes * self.down
 
-    def states_layout(self, meeting: Meeting) -> tuple[int, int]:
+    def states_layout(self, meeting: CrossCtaReduction) -> tuple[int, int]:
         """The size and alignment in bytes of what a thread brings to the meeting."""
         size = sum(state_bytes(self.elements.nodes[index]) for index in meeting.reductions)
         size *= 1 if meeting.across else self.run
         alignment = power_of_two(size, ACCESS_BYTES)
         return round_up(size, alignment), alignment
 
-    def part_bytes(self, meeting: Meeting) -> int:
+    def part_bytes(self, meeting: CrossCtaReduction) -> int:
         """What a CTA brings."""
         return self.states_layout(meeting)[0] * (1 if meeting.across else self.lanes)
 
@@ -115,11 +115,11 @@ class StripSpec:
         return max((count * size for count, size in sizes if count > 1), default=0)
 
 
-class StripSweep(NamedTuple):
-    spec: StripSpec
+class ColReduceKernel(NamedTuple):
+    spec: ColReduceSpec
     problem: Problem
     reductions: dict[int, View]
-    slabs: int
+    col_chunks: int
     strips: int
     ctas: int
     parts: tuple[View | None, ...]  # for each meeting of more than one CTA
@@ -128,17 +128,17 @@ class StripSweep(NamedTuple):
     @property
     def written_views(self) -> list[View]:
         spec = self.spec
-        work: list[Walk | Meeting] = [*spec.walks, *spec.meetings]
+        work: list[Walk | CrossCtaReduction] = [*spec.walks, *spec.meetings]
         stored = [self.problem.views[store.view] for item in work for store in item.stores]
         saved = [self.reductions[index] for index in spec.saved]
         return [*stored, *saved, *filter(None, self.parts)]
 
 
 @dataclass
-class StripDraft:
+class ColReduceDraft:
     outer: Axes
     walks: dict[tuple[Axes, int], Walk] = field(default_factory=dict)
-    meetings: dict[tuple[Axes, bool], Meeting] = field(default_factory=dict)
+    meetings: dict[tuple[Axes, bool], CrossCtaReduction] = field(default_factory=dict)
 
     @property
     def reductions(self) -> list[int]:
@@ -150,7 +150,7 @@ class StripDraft:
         self.walks[key] = _with(self.walks.get(key, Walk(*key)), item)
 
     def add_to_meeting(self, key: tuple[Axes, bool], item: int | Store) -> None:
-        self.meetings[key] = _with(self.meetings.get(key, Meeting(*key)), item)
+        self.meetings[key] = _with(self.meetings.get(key, CrossCtaReduction(*key)), item)
 
     def covers(self, axes: Axes, width: int) -> bool:
         return self.outer <= axes and (axes - self.outer, width) in self.walks
@@ -197,13 +197,13 @@ def _lattice(runs: int, run: int, depth: int, reduces: bool) -> tuple[int, int]:
     return lanes, CTA_THREADS // lanes
 
 
-def strip_sweep(
-    draft: StripDraft,
+def col_reduce_kernel(
+    draft: ColReduceDraft,
     problem: Problem,
     results: dict[int, View],
     workspaces: Workspaces,
     config: Config,
-) -> StripSweep:
+) -> ColReduceKernel:
     elements, own = Elements.of(problem, config), frozenset(draft.reductions)
     walks, meetings = tuple(draft.walks.values()), tuple(draft.meetings.values())
     every = [*walks, *(walk for meeting in meetings for walk in meeting.walks)]
@@ -217,7 +217,7 @@ def strip_sweep(
     states_bytes = sum(state_bytes(problem.nodes[index]) for index in own)
     run = longest_run(width, streams, MAX_STATE_BYTES // max(states_bytes, 1))
     moved = [each for walk in every for each in traffic[walk]]
-    spec = StripSpec(
+    spec = ColReduceSpec(
         elements,
         draft.outer,
         walks,
@@ -231,22 +231,24 @@ def strip_sweep(
         own.intersection(results),
     )
 
-    slabs, jobs = ceil_div(width, spec.lanes * run), place_count(problem, draft.outer)
-    strips = _strips(spec, depth, slabs * (1 if config.batch_invariant else jobs))
-    ctas = jobs * slabs * strips
+    col_chunks, jobs = ceil_div(width, spec.lanes * run), place_count(problem, draft.outer)
+    strips = _strips(spec, depth, col_chunks * (1 if config.batch_invariant else jobs))
+    ctas = jobs * col_chunks * strips
     parts: list[View | None] = []
     counters = 0
     for meeting in meetings:
-        members = place_count(problem, meeting.axes) * strips * (slabs if meeting.across else 1)
+        members = (
+            place_count(problem, meeting.axes) * strips * (col_chunks if meeting.across else 1)
+        )
         if members == 1:
             parts.append(None)
             continue
         parts.append(workspaces.take("parts", torch.uint8, [ctas], [0], spec.part_bytes(meeting)))
         counters = max(counters, ctas // members * len(meetings))
-    return StripSweep(spec, problem, results, slabs, strips, ctas, tuple(parts), counters)
+    return ColReduceKernel(spec, problem, results, col_chunks, strips, ctas, tuple(parts), counters)
 
 
-def _strips(spec: StripSpec, depth: int, ctas_per_strip: int) -> int:
+def _strips(spec: ColReduceSpec, depth: int, ctas_per_strip: int) -> int:
     """They take equal numbers of batches, as nearly as they can."""
     batches = ceil_div(depth, spec.down * spec.batch)
     one_wave = ceil_div(batches, ceil_div(_WAVE_CTAS, ctas_per_strip))

@@ -57,7 +57,7 @@ class RowPlan(NamedTuple):
     width: int
     choices: int
     positions: int  # of terms, over all the sums
-    slabs: int = 1
+    col_chunks: int = 1
     strips: int = 1
 
     @property
@@ -66,7 +66,7 @@ class RowPlan(NamedTuple):
 
     @property
     def counters(self) -> int:
-        return self.out_rows * self.slabs * (self.strips > 1)
+        return self.out_rows * self.col_chunks * (self.strips > 1)
 
     @property
     def parts_bytes(self) -> int:
@@ -98,21 +98,21 @@ def plan_rows(
             power_of_two(terms, _LOADS_IN_FLIGHT),
         )
         runs = power_of_two(row_runs // lanes, max(_SHORT_SUM_LOADS // batch, 1))
-        slabs = ceil_div(row_runs, lanes * runs)
+        col_chunks = ceil_div(row_runs, lanes * runs)
         spec = RowSpec(work, *dtypes, run, runs, batch, lanes)
-        return RowPlan(spec, ceil_div(out_rows * lanes, THREADS) * slabs, *sizes, slabs)
+        return RowPlan(spec, ceil_div(out_rows * lanes, THREADS) * col_chunks, *sizes, col_chunks)
 
     least_lanes = _LONG_SUM_LANES if run > 1 else WARP_THREADS
     down = power_of_two(terms // _LOADS_IN_FLIGHT, THREADS // least_lanes)
     lanes = power_of_two(row_runs, THREADS // down)
     spec = RowSpec(work, *dtypes, run, 1, _LOADS_IN_FLIGHT, lanes, THREADS // lanes)
-    slabs = ceil_div(row_runs, lanes)
+    col_chunks = ceil_div(row_runs, lanes)
     strips = min(
-        ceil_div(_STRIP_CTAS_PER_SM * gpu.sm_count, slabs),
+        ceil_div(_STRIP_CTAS_PER_SM * gpu.sm_count, col_chunks),
         ceil_div(positions, spec.batch * spec.down),
-        max(_MOST_STRIP_CTAS // (out_rows * slabs), 1),
+        max(_MOST_STRIP_CTAS // (out_rows * col_chunks), 1),
     )
-    return RowPlan(spec, out_rows * slabs * strips, *sizes, slabs, strips)
+    return RowPlan(spec, out_rows * col_chunks * strips, *sizes, col_chunks, strips)
 
 
 def _longest_run(matrix: Layout) -> int:

@@ -17,20 +17,28 @@ from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.standalone.col_reduce import (
     MAX_STATE_BYTES,
     Axes,
-    StripDraft,
-    StripSpec,
-    StripSweep,
+    ColReduceDraft,
+    ColReduceKernel,
+    ColReduceSpec,
+    col_reduce_kernel,
     place_count,
-    strip_sweep,
 )
-from epifuse.plan.standalone.row_reduce import Step, TeamDraft, TeamSpec, TeamSweep, team_sweep
+from epifuse.plan.standalone.row_reduce import (
+    RowReduceDraft,
+    RowReduceKernel,
+    RowReduceSpec,
+    Step,
+    row_reduce_kernel,
+)
 
-Sweep = TeamSweep | StripSweep
-SweepSpec = TeamSpec | StripSpec
-_Draft = TeamDraft | StripDraft
+StandaloneKernel = RowReduceKernel | ColReduceKernel
+StandaloneSpec = RowReduceSpec | ColReduceSpec
+_Draft = RowReduceDraft | ColReduceDraft
 
 
-def plan_sweeps(problem: Problem, workspaces: Workspaces, config: Config) -> list[Sweep]:
+def plan_standalone_kernels(
+    problem: Problem, workspaces: Workspaces, config: Config
+) -> list[StandaloneKernel]:
     problem = _with_totals(problem)
     placer = _Placer(problem)
     for index in _reductions_in_order(problem):
@@ -42,9 +50,9 @@ def plan_sweeps(problem: Problem, workspaces: Workspaces, config: Config) -> lis
         node, axes = problem.nodes[index], problem.spans[index]
         results[index] = workspaces.take("a reduction", node.dtype, problem.sizes, axes, node.width)
     return [
-        team_sweep(draft, problem, results, config)
-        if isinstance(draft, TeamDraft)
-        else strip_sweep(draft, problem, results, workspaces, config)
+        row_reduce_kernel(draft, problem, results, config)
+        if isinstance(draft, RowReduceDraft)
+        else col_reduce_kernel(draft, problem, results, workspaces, config)
         for draft in placer.drafts
     ]
 
@@ -106,14 +114,14 @@ class _Placer:
         axes, width = Axes(axis or 0 for axis in node.axes), node.groups * node.group
 
         def in_team(draft: _Draft, _: bool) -> bool:
-            if not isinstance(draft, TeamDraft) or draft.outer != kept:
+            if not isinstance(draft, RowReduceDraft) or draft.outer != kept:
                 return False
             draft.steps.append(Step(node.width, index))
             self.saved.add(index)
             return True
 
         def in_strips(draft: _Draft, is_home: bool) -> bool:
-            if is_home or not isinstance(draft, StripDraft) or not kept <= draft.outer:
+            if is_home or not isinstance(draft, ColReduceDraft) or not kept <= draft.outer:
                 return False
             joined = draft.outer - kept
             # One CTA joins the outer axes, so they must be the shorter ones.
@@ -130,14 +138,14 @@ class _Placer:
             return True
 
         while (home := self._offer(node.operands[0], in_strips if axes else in_team)) is None:
-            self.drafts.append(StripDraft(kept) if axes else TeamDraft(kept))
+            self.drafts.append(ColReduceDraft(kept) if axes else RowReduceDraft(kept))
         self.homes[index] = home
 
     def place_store(self, store: Store) -> None:
         axes, width = Axes(self.problem.views[store.view].axes), store.columns.width
 
         def in_a_walk(draft: _Draft, is_home: bool) -> bool:
-            if is_home or not isinstance(draft, StripDraft):
+            if is_home or not isinstance(draft, ColReduceDraft):
                 return False
             maps = not draft.meetings and all(own == axes for own, _ in draft.walks)
             if not (maps or (draft.meetings and draft.covers(axes, width))):
@@ -146,7 +154,7 @@ class _Placer:
             return True
 
         def after_reductions(draft: _Draft, _: bool) -> bool:
-            if isinstance(draft, TeamDraft):
+            if isinstance(draft, RowReduceDraft):
                 if draft.outer == axes:
                     draft.add_store(store)
                 return draft.outer == axes
@@ -165,9 +173,9 @@ class _Placer:
             return False
 
         def beside_reductions(draft: _Draft, is_home: bool) -> bool:
-            reduces = isinstance(draft, StripDraft) and bool(draft.meetings)
+            reduces = isinstance(draft, ColReduceDraft) and bool(draft.meetings)
             return reduces and in_a_walk(draft, is_home)
 
         ways = beside_reductions, after_reductions, in_a_walk
         while all(self._offer(store.node, way) is None for way in ways):
-            self.drafts.append(StripDraft(Axes()))
+            self.drafts.append(ColReduceDraft(Axes()))

@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TeamSpec:
+class RowReduceSpec:
     elements: Elements
     steps: tuple[Step, ...]
     outer: tuple[int, ...]  # the axes along which the jobs lie
@@ -51,8 +51,8 @@ class TeamSpec:
         return self.threads * max(states) * (self.team > WARP_THREADS)
 
 
-class TeamSweep(NamedTuple):
-    spec: TeamSpec
+class RowReduceKernel(NamedTuple):
+    spec: RowReduceSpec
     problem: Problem
     reductions: dict[int, View]
 
@@ -72,7 +72,7 @@ class TeamSweep(NamedTuple):
 
 
 @dataclass
-class TeamDraft:
+class RowReduceDraft:
     outer: frozenset[int]
     steps: list[Step] = field(default_factory=list)
 
@@ -90,9 +90,9 @@ def _row_team(width: int, most_threads: int) -> int:
     )
 
 
-def team_sweep(
-    draft: TeamDraft, problem: Problem, results: dict[int, View], config: Config
-) -> TeamSweep:
+def row_reduce_kernel(
+    draft: RowReduceDraft, problem: Problem, results: dict[int, View], config: Config
+) -> RowReduceKernel:
     nodes = problem.nodes
     reductions = [nodes[step.reduction] for step in draft.steps if not step.stores]
     widest = max(
@@ -128,5 +128,7 @@ def team_sweep(
         )
 
     steps = tuple(map(laid_out, draft.steps))
-    spec = TeamSpec(Elements.of(problem, config), steps, tuple(sorted(draft.outer)), team, batch)
-    return TeamSweep(spec, problem, results)
+    spec = RowReduceSpec(
+        Elements.of(problem, config), steps, tuple(sorted(draft.outer)), team, batch
+    )
+    return RowReduceKernel(spec, problem, results)

@@ -49,7 +49,7 @@ class Grid(NamedTuple):
         return units if self.schedule.scheduler == "per_tile" else min(units, self.room)
 
     @property
-    def teams_per_cluster(self) -> int:
+    def multicast_groups_per_cluster(self) -> int:
         return self.slices if self.schedule.split == "cluster" else 1
 
     @property

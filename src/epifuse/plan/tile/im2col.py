@@ -8,21 +8,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from epifuse.ir.graph import Window
+from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.conv import result_pixels
-from epifuse.plan.problem.layout import Layout, Unfolding, View, dense_strides, round_up
+from epifuse.plan.problem.layout import Im2colParams, Layout, View, dense_strides, round_up
 from epifuse.plan.problem.problem import MAX_EXTENT
 from epifuse.plan.tile.grid import divisor
 from epifuse.plan.tile.tile_shape import PANEL
 
-UNFOLDING_WORDS = 27
+IM2COL_WORDS = 27
 GROUPED_LAYOUT_WORDS = 12
 _CHANNEL_GRANULE = 8  # TMA cannot start in the middle of 16 bytes
 # What an im2col map of four axes can hold.
 _MAX_STRIDE, _CORNERS, _MAX_REACH = 8, range(-128, 128), 256
 
 
-def as_matrices(window: Window, rows: Sequence[int], layouts: Sequence[Layout]) -> list[Layout]:
+def as_matrices(window: ConvParams, rows: Sequence[int], layouts: Sequence[Layout]) -> list[Layout]:
     """The strides of A's leading axes count its rows, so that the loader can number them."""
     image, other, *rest = layouts
     channels, width = image.shape[-1] // window.groups, other.shape[-1]
@@ -30,7 +30,7 @@ def as_matrices(window: Window, rows: Sequence[int], layouts: Sequence[Layout]) 
 
     def unfolded(tensor: Layout, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
         steps = tuple(step * (n > 1) for n, step in zip(tensor.shape, tensor.strides, strict=True))
-        unfolding = Unfolding(window, tensor.shape, steps, bundle, width)
+        unfolding = Im2colParams(window, tensor.shape, steps, bundle, width)
         return tensor._replace(shape=shape, strides=strides, unfolding=unfolding)
 
     padded = (*window.size, round_up(bundle * channels, PANEL))
@@ -63,7 +63,7 @@ def in_memory(operand: View) -> View:
     return replace(operand, rows=rows, cols=cols, strides=strides, unfolding=None)
 
 
-def bundle_cols(a: View) -> int:
+def merged_cols(a: View) -> int:
     """Of the product, that read the same channels. 0 if they all do."""
     own = a.unfolding
     if own is None or own.bundle == own.window.groups:
@@ -71,7 +71,7 @@ def bundle_cols(a: View) -> int:
     return own.width // own.window.groups * own.bundle
 
 
-def bundle_channels(image: Unfolding) -> int:
+def merged_channels(image: Im2colParams) -> int:
     return image.shape[-1] // image.window.groups * image.bundle
 
 
@@ -80,7 +80,7 @@ def mixes_groups(a: View) -> bool:
     image = a.unfolding
     if image is None or image.window.groups == 1 or image.window.along_k:
         return False
-    return image.bundle > 1 or bundle_channels(image) % PANEL > 0
+    return image.bundle > 1 or merged_channels(image) % PANEL > 0
 
 
 def grouped_layout_words(a: View, b: View) -> tuple[int, ...]:
@@ -92,13 +92,13 @@ def grouped_layout_words(a: View, b: View) -> tuple[int, ...]:
     return *a.unfolding.strides, *b.unfolding.strides, *sizes
 
 
-def corners(window: Window) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def corners(window: ConvParams) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """How far from the image's first and last pixels a window's own first pixel may lie."""
     last = zip(window.after, window.reach, strict=True)
     return tuple(-own for own in window.before), tuple(after - reach + 1 for after, reach in last)
 
 
-def window_obstacle(window: Window, image: Layout) -> str | None:
+def window_obstacle(window: ConvParams, image: Layout) -> str | None:
     """Why TMA cannot unfold the image, if it cannot."""
     if image.dtype.itemsize != 2:
         return "the operands are float32, and its convolutions take 16 bits"
@@ -112,16 +112,16 @@ def window_obstacle(window: Window, image: Layout) -> str | None:
     return None
 
 
-def is_stem(window: Window, image: Layout) -> bool:
+def is_stem(window: ConvParams, image: Layout) -> bool:
     """Whether TMA would spend so many steps on so few channels that cuDNN in fp32 is faster."""
     return image.shape[-1] <= 4 and math.prod(window.size) > 25 and not window.along_k
 
 
-def unfolding_words(a: View) -> tuple[int, ...]:
-    """The fields of `Unfolding` in `kernels/sm90/im2col.cuh`, if A is a convolution's."""
+def im2col_words(a: View) -> tuple[int, ...]:
+    """The fields of `Im2colParams` in `kernels/sm90/im2col.cuh`, if A is a convolution's."""
     if a.unfolding is None:
         return ()
-    window, channels = a.unfolding.window, bundle_channels(a.unfolding)
+    window, channels = a.unfolding.window, merged_channels(a.unfolding)
     _, down, across = result_pixels(window, a.unfolding.shape)
     axes = zip(window.stride, corners(window)[0], window.dilation, window.reach, strict=True)
     return (
@@ -129,7 +129,7 @@ def unfolding_words(a: View) -> tuple[int, ...]:
         *divisor(window.size[1]),
         *divisor(across),
         *divisor(down),
-        *divisor(bundle_cols(a) or a.unfolding.width),
+        *divisor(merged_cols(a) or a.unfolding.width),
         channels,
         *(*a.batch_strides, 0, 0)[:3],
         *(

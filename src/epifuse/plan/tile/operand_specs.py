@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS
-from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, Coding, View
+from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, QuantLayout, View
 from epifuse.plan.tile.tile_shape import LINE_BYTES, Tiling, step_elements, tile_bytes
 
 WGMMA_DEPTH = 16  # along K, for 16-bit operands
@@ -14,7 +14,7 @@ PROMOTED_STEP = 128
 LONGEST_STEP = 256
 POSITION_LINE_BYTES = TMA_ALIGNMENT_BYTES
 MAX_PIECE_COLS = 128
-FEW_ROWS_LAYERS = 4  # of 16-bit lines, which a whole line of 4-bit codes meets
+SMALL_M_LAYERS = 4  # of 16-bit lines, which a whole line of 4-bit codes meets
 _MAX_SCALE_WORDS = 4  # that a thread holds of one row, for one step
 
 
@@ -33,7 +33,7 @@ class BlockGrid(NamedTuple):
         return max(blocks // self.run, 1)
 
 
-class Feed(NamedTuple):
+class OperandSpec(NamedTuple):
     element: str | None  # None for fp32, which is multiplied as TF32
     scale: BlockGrid | None = None
     zero: BlockGrid | None = None
@@ -54,17 +54,17 @@ class Feed(NamedTuple):
         return {name: own for name, own in (("scale", self.scale), ("zero", self.zero)) if own}
 
 
-def feed_of(operand: View) -> Feed:
+def operand_spec_of(operand: View) -> OperandSpec:
     coding, index_dtype = operand.coding, operand.index.dtype if operand.index else None
     if coding is None:
         unfolded = operand.unfolding is not None
-        return Feed(ELEMENTS.get(operand.dtype), index_dtype=index_dtype, unfolded=unfolded)
+        return OperandSpec(ELEMENTS.get(operand.dtype), index_dtype=index_dtype, unfolded=unfolded)
     scale = _grid(coding.scale, coding, coding.swizzled) if coding.scale else None
     zero = _grid(coding.zero, coding, swizzled=False) if coding.zero else None
-    return Feed(coding.element, scale, zero, coding.positions is not None, index_dtype)
+    return OperandSpec(coding.element, scale, zero, coding.positions is not None, index_dtype)
 
 
-def _grid(part: View, coding: Coding, swizzled: bool) -> BlockGrid:
+def _grid(part: View, coding: QuantLayout, swizzled: bool) -> BlockGrid:
     adjacent = part.aligned and (swizzled or part.strides[-1] == 1)
     run = math.gcd(4 // part.dtype.itemsize, part.cols, *part.strides[:-1]) if adjacent else 1
     return BlockGrid(part.dtype, *coding.block, swizzled, run)
@@ -76,8 +76,8 @@ class Phase(NamedTuple):
     sources: tuple[int, ...]
     a_k_major: bool
     b_k_major: bool
-    a: Feed
-    b: Feed
+    a: OperandSpec
+    b: OperandSpec
     promotes: bool = False  # each step's sum is added to the others in fp32
     whole: bool = False  # the accumulator has the bits of int32 sums
 
@@ -87,7 +87,7 @@ class Phase(NamedTuple):
         return max(self.a, self.b, key=lambda feed: feed.bits).dtype
 
     @property
-    def decoded(self) -> Feed | None:
+    def decoded(self) -> OperandSpec | None:
         """The operand that is decoded in registers, if one is."""
         narrower = min(self.a, self.b, key=lambda feed: feed.bits)
         return narrower if self.a.bits != self.b.bits else None
@@ -103,7 +103,7 @@ class Phase(NamedTuple):
         layers = self._layers(tiling)
         step = step_elements(self.dtype) * layers
 
-        def side(feed: Feed, k_major: bool) -> Side:
+        def side(feed: OperandSpec, k_major: bool) -> Side:
             if feed is self.decoded or feed.sparse:
                 return Side(True, step * feed.bits // (16 if feed.sparse else 8), 1)
             return Side(k_major, LINE_BYTES, layers)
@@ -116,7 +116,7 @@ class Phase(NamedTuple):
         if not (feed := self.decoded):
             return 1
         extent = tiling.m if self.swapped else tiling.n
-        layers = FEW_ROWS_LAYERS if extent <= 32 and feed.bits == 4 else 2 if extent <= 128 else 1
+        layers = SMALL_M_LAYERS if extent <= 32 and feed.bits == 4 else 2 if extent <= 128 else 1
         depth = step_elements(self.dtype)
         while layers > 1 and any(
             grid.words(layers * depth) > _MAX_SCALE_WORDS for grid in feed.grids.values()

@@ -8,7 +8,7 @@ from epifuse.plan.problem.addressing import Access, Order
 from epifuse.plan.problem.layout import ceil_div, round_up
 
 PANEL = 64  # an MN-major operand is loaded in panels of this many rows or columns
-SLAB_ROWS = 64  # of one wgmma
+MMA_TILE_ROWS = 64  # of one wgmma
 BLOCK_ROWS = 16  # a warp's share of a slab
 PATCH_ROWS = 32  # that a swapped tile transposes at a time
 LINE_BYTES = 128  # the widest swizzle
@@ -48,7 +48,7 @@ class Tiling(NamedTuple):
 
     @property
     def consumers(self) -> int:
-        if self.m <= SLAB_ROWS and not self.pingpong:
+        if self.m <= MMA_TILE_ROWS and not self.pingpong:
             return 1
         return 3 if self.m == 192 and not (self.pingpong or self.swapped) else 2
 
@@ -61,18 +61,18 @@ class Tiling(NamedTuple):
         return self.m // self.consumers_per_tile
 
     @property
-    def slabs(self) -> int:
+    def mma_tiles(self) -> int:
         """Of a consumer's rows, as the epilogue sees them."""
-        return ceil_div(self.consumer_rows, SLAB_ROWS)
+        return ceil_div(self.consumer_rows, MMA_TILE_ROWS)
 
     @property
     def wgmma_shape(self) -> tuple[int, int]:
         """A consumer's slabs in the main loop, and the width of each."""
         if self.by_columns:
-            return self.n // SLAB_ROWS // self.consumers, self.m
+            return self.n // MMA_TILE_ROWS // self.consumers, self.m
         if self.swapped:
-            return ceil_div(self.n, SLAB_ROWS), self.consumer_rows
-        return self.slabs, self.n
+            return ceil_div(self.n, MMA_TILE_ROWS), self.consumer_rows
+        return self.mma_tiles, self.n
 
     @property
     def team(self) -> tuple[int, int]:
@@ -92,11 +92,11 @@ class Tiling(NamedTuple):
 
     @property
     def accumulator_registers(self) -> int:
-        return self.slabs * SLAB_ROWS * self.n // WARPGROUP_THREADS
+        return self.mma_tiles * MMA_TILE_ROWS * self.n // WARPGROUP_THREADS
 
     def sharing_columns(self) -> "Tiling":
         """If it can, so that no column is decoded twice, and each wgmma covers all the rows."""
-        can = self.swapped and self.consumers_per_tile == 2 and self.n % (2 * SLAB_ROWS) == 0
+        can = self.swapped and self.consumers_per_tile == 2 and self.n % (2 * MMA_TILE_ROWS) == 0
         return self._replace(by_columns=can)
 
     def has_room_for(self, accumulators: int) -> bool:

@@ -19,22 +19,22 @@ from epifuse.plan.problem.groups import Labelling
 from epifuse.plan.problem.layout import View
 from epifuse.plan.problem.problem import Problem, Product
 from epifuse.plan.problem.workspace import Workspaces
-from epifuse.plan.rewrite.dequantize import Expansion
-from epifuse.plan.rewrite.pre_post_kernels import Handover
-from epifuse.plan.standalone.planner import Sweep
+from epifuse.plan.rewrite.dequantize import DequantizeKernel
+from epifuse.plan.rewrite.pre_post_kernels import PrePostKernels
+from epifuse.plan.standalone.planner import StandaloneKernel
 from epifuse.plan.tile.grid import Grid
 from epifuse.routes.bind.params import (
     argument,
-    expansion_step,
+    dequantize_step,
     group_check_steps,
     labelling_step,
     named_views,
-    sweep_step,
+    standalone_step,
 )
 from epifuse.routes.bind.report import Plan, Runner
 from epifuse.routes.bind.steps import (
     KernelStep,
-    Start,
+    LaunchSpec,
     Step,
     plan_steps,
     runner,
@@ -51,7 +51,7 @@ class Part:
 
     spec: GemmSpec
     params: Sequence[Param]
-    handover: Handover
+    handover: PrePostKernels
     maps: Mapping[str, Mapped]
     products: Sequence[Product] = ()  # if the main loop may read them or their parts directly
     group_views: Mapping[str, View] = field(default_factory=dict)
@@ -116,20 +116,20 @@ class KernelRoute:
     schedule: Mapping[str, Argument]
     outer: tuple[int, ...]  # the batch axes that the host loops over
     scratch_views: Sequence[View] = ()  # that the GEMM kernel writes and then reads itself
-    expansions: Sequence[Expansion] = ()
+    expansions: Sequence[DequantizeKernel] = ()
     labellings: Sequence[Labelling] = ()
-    before: list[Sweep]
-    after: list[Sweep]
+    before: list[StandaloneKernel]
+    after: list[StandaloneKernel]
 
     @cached_property
     def steps(self) -> list[Step]:
         kernels = [
             *group_check_steps(self.problems[0], self.gpu),
-            *map(expansion_step, self.expansions),
+            *map(dequantize_step, self.expansions),
             *(labelling_step(labelling, self.gpu) for labelling in self.labellings),
-            *(sweep_step(sweep, self.gpu) for sweep in self.before),
+            *(standalone_step(sweep, self.gpu) for sweep in self.before),
             self._gemm_step(),
-            *(sweep_step(sweep, self.gpu) for sweep in self.after),
+            *(standalone_step(sweep, self.gpu) for sweep in self.after),
         ]
         return plan_steps(kernels, self.workspaces, self._views)
 
@@ -142,9 +142,9 @@ class KernelRoute:
         raise NotImplementedError
 
     def _gemm_step(self) -> KernelStep:
-        cluster_ctas = self.source.cluster * self.grid.teams_per_cluster
+        cluster_ctas = self.source.cluster * self.grid.multicast_groups_per_cluster
         starts = [
-            Start(self.source, self.grid.clusters, self._arguments(index), cluster_ctas)
+            LaunchSpec(self.source, self.grid.clusters, self._arguments(index), cluster_ctas)
             for index in itertools.product(*map(range, self.outer))
         ]
         written = [view for part in self.parts for view in part.written_views]

@@ -8,18 +8,18 @@ from epifuse.arch import Gpu
 from epifuse.codegen.groups import generate_group_check, generate_labelling
 from epifuse.codegen.kernel_source import KernelSource, Need, Param, reduction_name
 from epifuse.codegen.standalone.col_reduce import parts_name
-from epifuse.codegen.standalone.dequantize import generate_expansion
-from epifuse.codegen.standalone.kernel import generate_sweep
+from epifuse.codegen.standalone.dequantize import generate_dequantize
+from epifuse.codegen.standalone.kernel import generate_standalone
 from epifuse.formats.numerics.dtypes import dtype_name
 from epifuse.plan.problem.groups import LABELS_PER_CTA, Labelling, scatter_of
 from epifuse.plan.problem.layout import View, ceil_div
 from epifuse.plan.problem.problem import Problem, Store
-from epifuse.plan.rewrite.dequantize import Expansion
+from epifuse.plan.rewrite.dequantize import DequantizeKernel
 from epifuse.plan.rewrite.index_checks import ROWS_PER_CHECKING_CTA, checked_group_indices
-from epifuse.plan.standalone.planner import Sweep
-from epifuse.plan.standalone.row_reduce import TeamSweep
-from epifuse.routes.bind.steps import KernelStep, Start, slots_of
-from epifuse.runtime.arguments import Argument, Counters, Slot
+from epifuse.plan.standalone.planner import StandaloneKernel
+from epifuse.plan.standalone.row_reduce import RowReduceKernel
+from epifuse.routes.bind.steps import KernelStep, LaunchSpec, slots_of
+from epifuse.runtime.arguments import Argument, Semaphores, Slot
 
 
 def view_slot(view: View) -> Slot:
@@ -61,33 +61,33 @@ def argument(param: Param, views: Mapping[Any, View], schedule: Mapping[str, Arg
 
 def _start(
     source: KernelSource, ctas: int, views: Mapping[Any, View], schedule: Mapping[str, Argument]
-) -> Start:
+) -> LaunchSpec:
     arguments = {param.name: argument(param, views, schedule) for param in source.params.params}
-    return Start(source, ctas, arguments)
+    return LaunchSpec(source, ctas, arguments)
 
 
-def sweep_step(sweep: Sweep, gpu: Gpu) -> KernelStep:
+def standalone_step(sweep: StandaloneKernel, gpu: Gpu) -> KernelStep:
     views = named_views(sweep.problem.views, sweep.reductions)
     schedule: dict[str, Argument] = {}
-    if isinstance(sweep, TeamSweep):
+    if isinstance(sweep, RowReduceKernel):
         schedule["extents"] = (sweep.jobs, *sweep.problem.sizes)
     else:
-        schedule["extents"] = (sweep.slabs, sweep.strips, *sweep.problem.sizes)
-        schedule["counters"] = Counters(sweep.counters)
+        schedule["extents"] = (sweep.col_chunks, sweep.strips, *sweep.problem.sizes)
+        schedule["counters"] = Semaphores(sweep.counters)
         for number, view in enumerate(sweep.parts):
             schedule[parts_name(number)] = view_slot(view) if view else 0
-    start = _start(generate_sweep(sweep.spec, gpu), sweep.ctas, views, schedule)
+    start = _start(generate_standalone(sweep.spec, gpu), sweep.ctas, views, schedule)
     return KernelStep(_sweep_summary(sweep), [start], slots_of(sweep.written_views))
 
 
-def _sweep_summary(sweep: Sweep) -> str:
+def _sweep_summary(sweep: StandaloneKernel) -> str:
     nodes, views = sweep.problem.nodes, sweep.problem.views
 
     def stored(stores: Sequence[Store]) -> list[str]:
         words = ("checks indices" if views[store.view].asserts else "stores" for store in stores)
         return list(dict.fromkeys(words))
 
-    if isinstance(sweep, TeamSweep):
+    if isinstance(sweep, RowReduceKernel):
         steps = (stored(step.stores) or [nodes[step.reduction].op] for step in sweep.spec.steps)
         return f"{', then '.join(map(' and '.join, steps))}, over memory"
     spec = sweep.spec
@@ -98,10 +98,10 @@ def _sweep_summary(sweep: Sweep) -> str:
     return f"{', then '.join([' and '.join(together), *afterwards])}, over memory{pace}"
 
 
-def expansion_step(expansion: Expansion) -> KernelStep:
+def dequantize_step(expansion: DequantizeKernel) -> KernelStep:
     spec, sizes = expansion.spec, expansion.sizes
-    schedule = {"extents": (expansion.slabs, math.prod(sizes), *sizes)}
-    start = _start(generate_expansion(spec), expansion.ctas, expansion.views, schedule)
+    schedule = {"extents": (expansion.col_chunks, math.prod(sizes), *sizes)}
+    start = _start(generate_dequantize(spec), expansion.ctas, expansion.views, schedule)
     order = ", with its columns in the order of b's" if spec.gathers else ""
     summary = f"{expansion.name}, to {dtype_name(spec.dtype)}{order}"
     return KernelStep(summary, [start], slots_of([expansion.views["target"]]))

@@ -18,7 +18,7 @@ from epifuse.routes.bind.report import Kernel, Runner
 from epifuse.runtime.arguments import Argument, Map, Slot
 
 
-class Start(NamedTuple):
+class LaunchSpec(NamedTuple):
     """One launch of a kernel."""
 
     source: KernelSource
@@ -32,7 +32,7 @@ class KernelStep:
     """A generated kernel, which is launched once for each batch index that the host loops over."""
 
     summary: str
-    starts: Sequence[Start]
+    starts: Sequence[LaunchSpec]
     writes: frozenset[int]
 
     @property

@@ -10,7 +10,7 @@ from epifuse.codegen.kernel_source import Need, Param, gathered_name
 from epifuse.plan.epilogue.b_boxes import Box, PositionBox
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.addressing import along_memory
-from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, Unfolding, View, ceil_div, round_up
+from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, Im2colParams, View, ceil_div, round_up
 from epifuse.plan.problem.problem import Problem
 from epifuse.plan.problem.quant_layout import codes_of
 from epifuse.plan.problem.workspace import Workspaces
@@ -26,7 +26,7 @@ class Mapped(NamedTuple):
     box: tuple[int, int]
     as_tf32: bool = False
     reads_ahead: bool = False
-    unfolding: Unfolding | None = None  # with this, the batch axes are its first two
+    unfolding: Im2colParams | None = None  # with this, the batch axes are its first two
     im2col: Im2col | None = None
 
     def argument(self, batch: Sequence[int], outer_index: Sequence[int]) -> Map:
@@ -71,7 +71,7 @@ def group_views(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> dic
     if problem.groups is None:
         return {}
     found = {"offsets": problem.groups.offsets}
-    for number, phase in enumerate(spec.demand.phases):
+    for number, phase in enumerate(spec.traits.phases):
         a, name = problem.products[phase.sources[0]].a, gathered_name(number)
         if a.index:
             found[name] = workspaces.addressable(codes_of(a), problem.batch)
@@ -98,7 +98,7 @@ def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
         start, count = box.start, box.end - box.start
         view = whole.transposed().narrowed(start if count else 0, count or 1).transposed()
     else:
-        phase = spec.demand.phases[key]
+        phase = spec.traits.phases[key]
         extent, sharers, pace, side = tiling.m, tiling.cluster_n, tiling.m, spec.shapes[key].a
         view, unfolding = codes_of(problem.products[phase.sources[0]].a), None
         if view.unfolding:
