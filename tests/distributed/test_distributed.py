@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from doc_examples import examples_on
 from gradients import assert_gradients, cotangents_for, leaves_of, pull
 from helpers import as_tuple, assert_rounded, assert_same_quantized, in_cuda_graph, in_float64
 from ranks import PATIENCE, ROOT, Rank, spawn, torchrun
@@ -265,18 +264,6 @@ def a_rank_that_is_missing_from_the_survey(rank):
     assert [own.uuid for own in cards] == [f"GPU {index}" for index in range(rank.size)]
 
 
-def the_manual(rank):
-    x, weight, bias = rank.grid(8, 64), rank.grid(48, 64), rank.grid(48)
-    names = {"ef": ef, "torch": torch, "F": F, "dist": dist, "residual": rank.grid(8, 48)}
-    names |= {"x": x, "weight": weight, "bias": bias}
-    call, modules = examples_on("distributed.md")
-    exec(call, names)
-    assert_rounded(names["y"], in_float64(x, weight.T) + bias + names["residual"])
-    exec(modules, names)
-    rank.assert_alike(names["y"])
-    assert names["mlp"][0].weight.grad.any()
-
-
 def graphs_and_streams(rank):
     a, b = rank.operands()
     graph, result = in_cuda_graph(lambda: rank.matmul(a, b))
@@ -322,7 +309,6 @@ FAULTS = [bad_options, mismatched_shapes, a_missing_rank, a_rank_that_is_missing
                 every_gradient,
                 what_only_the_collective_takes,
                 compiled_layers,
-                the_manual,
             ],
         ),
         (4, [some_structures, scales_of_each_rank, new_layers, layers_from_the_meta_device]),

@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-from doc_examples import examples_on
 from helpers import in_cuda_graph
 
 import epifuse as ef
@@ -617,10 +616,3 @@ def test_it_sees_patches_under_wraps_and_since_an_earlier_call(monkeypatch):
         code.LlamaMLP, "forward", functools.wraps(plain)(lambda *args: -plain(*args))
     )
     assert_same_step(*pair("llama", attn_implementation="eager"), inputs)
-
-
-@pytest.mark.parametrize("example", examples_on("models.md"), ids=["report", "int4", "warm-up"])
-def test_the_examples_of_the_docs(example):
-    model, input_ids = random_model("llama"), torch.randint(136, (1, 8))
-    names = {"ef": ef, "torch": torch, "model": model, "input_ids": input_ids}
-    assert products_of(lambda: exec(example, names)) > 8

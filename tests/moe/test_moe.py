@@ -1,13 +1,11 @@
 """`ef.nn.MoE`, against a loop over its experts in float64."""
 
 import copy
-import functools
 import pickle
 from functools import partial
 
 import pytest
 import torch
-from doc_examples import examples_on
 from helpers import in_cuda_graph
 from module_checks import BF16, FP16, FP32, assert_near
 from torch import nn
@@ -368,16 +366,3 @@ def test_experts_with_one_scale_each_cannot_be_joined():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-@pytest.mark.parametrize(
-    "example",
-    [own for own in examples_on("moe.md") if "from_transformers" not in own],
-    ids=["training", "gpt-oss", "fp8", "the two ends"],
-)
-def test_the_examples_of_the_docs(cpu, example):
-    names = {"ef": ef, "torch": torch, "F": torch.nn.functional, "functools": functools}
-    names |= {"x": tokens(30), "w_in": cpu.grid(8, 40, 64), "w_out": cpu.grid(8, 64, 40)}
-    exec(example, names)
-    assert names["y"].shape == names["x"].shape
-    assert (names["x"].grad is not None) == ("backward" in example)

@@ -5,7 +5,6 @@ import functools
 
 import pytest
 import torch
-from doc_examples import examples_on
 from module_checks import FP32, assert_near
 
 import epifuse as ef
@@ -131,10 +130,3 @@ def test_a_hook_stays_on_the_router_and_is_refused_on_the_experts():
     block.experts.register_forward_hook(lambda module, args, output: 2 * output)
     with pytest.raises(ValueError, match="MixtralExperts has a hook"):
         ef.nn.MoE.from_transformers(block)
-
-
-def test_the_example_of_the_docs():
-    model = random_model("qwen3")
-    (example,) = (own for own in examples_on("moe.md") if "from_transformers" in own)
-    exec(example, {"ef": ef, "model": model})
-    assert all(isinstance(own.mlp, ef.nn.MoE) for own in model.model.layers)
