@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from chains import fused, in_float64
-from gradients import check_gradients, check_matmul, leaves_of
+from cases.chains import chain_in_float64, fused_chain
+from gradients import check_gradients, check_matmul_gradients, leaves_of
 from torch.utils.flop_counter import FlopCounterMode
 
 import epifuse as ef
@@ -123,9 +123,9 @@ def test_a_buffer_for_its_gradient_makes_a_product_require_grad(cpu, prepare, as
 
 
 def test_requires_grad_is_not_replayed_for_new_rows(cpu, monkeypatch):
-    check_matmul(cpu, *cpu.operands(70), straight_through)
+    check_matmul_gradients(cpu, *cpu.operands(70), straight_through)
     monkeypatch.setattr(shape_queries, "values_requiring_grad", None)
-    check_matmul(cpu, *cpu.operands(33), straight_through)
+    check_matmul_gradients(cpu, *cpu.operands(33), straight_through)
 
 
 MODULE_HOOKS = ["register_full_backward_hook", "register_full_backward_pre_hook"]
@@ -178,7 +178,7 @@ def test_a_tensor_hook_is_refused(cpu, hook, prepare):
 
 def test_a_module_fuses_while_flops_are_counted(cpu):
     with FlopCounterMode(display=False):
-        check_matmul(cpu, *cpu.operands(), torch.nn.GELU())
+        check_matmul_gradients(cpu, *cpu.operands(), torch.nn.GELU())
 
 
 def assert_same_absences(call, reference, items, used=slice(None)):
@@ -223,7 +223,9 @@ def test_a_step_function_has_a_gradient_of_zeros(cpu, name):
 @eager_and_compiled
 def test_zeros_flow_through_a_chain(target, prepare):
     stages = [(target.grid(40, 88), torch.add, target.grid(88)), (target.grid(88, 48), torch.sign)]
-    assert_same_absences(prepare(fused(target)), in_float64, (target.grid(70, 40), stages))
+    assert_same_absences(
+        prepare(fused_chain(target)), chain_in_float64, (target.grid(70, 40), stages)
+    )
 
 
 def test_zeros_for_a_group_s_argument(target):

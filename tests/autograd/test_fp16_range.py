@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from chains import fused, in_float64
-from gradients import cotangents_for, leaves_of, pull, watched_calls, watched_saves
+from cases.chains import chain_in_float64, fused_chain
+from cases.structures import swiglu
+from gradients import backpropagate, cotangents_for, leaves_of, recorded_calls, recorded_saves
 from helpers import as_tuple
-from structures import swiglu
 
 import epifuse as ef
 from epifuse.dispatch.autograd import stage_launches
@@ -41,8 +41,10 @@ def check(call, reference, *items, roundings=2, cotangent_size=1.0):
         actual, expected = call(*narrow_items), reference(*wide_items)
         assert all(result.isfinite().all() for result in as_tuple(actual))
         cotangents = [cotangent * cotangent_size for cotangent in cotangents_for(expected)]
-        gradients = pull(actual, cotangents, narrow_leaves)
-        assert_close_to_largest(gradients, pull(expected, cotangents, wide_leaves), roundings)
+        gradients = backpropagate(actual, cotangents, narrow_leaves)
+        assert_close_to_largest(
+            gradients, backpropagate(expected, cotangents, wide_leaves), roundings
+        )
 
 
 def check_epilogue(target, size, epilogue, n=96, rows=(70,), **options):
@@ -159,12 +161,12 @@ def test_one_infinity_spoils_only_its_own_row(cpu):
 )
 def test_a_scaled_product_in_a_chain(target, activation, compiles):
     torch.compiler.reset()
-    call = fused(target)
+    call = fused_chain(target)
     call = torch.compile(call, fullgraph=True, backend="aot_eager") if compiles else call
     stages = [(grid(target, 2**11, 40, 64), activation), (grid(target, 2**13, 64, 96), rms_norm)]
     check(
         call,
-        lambda a, stages: in_float64(a, stages, F16),
+        lambda a, stages: chain_in_float64(a, stages, F16),
         *(grid(target, 1, 70, 40), stages),
         roundings=3,
         cotangent_size=2**5,
@@ -244,13 +246,13 @@ def test_convolution(cpu, taps, stride, compiles):
 )
 def test_only_what_can_leave_the_range_is_scaled(cpu, epilogue, bits, has_scale):
     (a, b), _ = leaves_of(*cpu.operands(64, 128, 40, dtype=F16))
-    with watched_calls() as calls, watched_saves(a, b) as saved:
+    with recorded_calls() as calls, recorded_saves(a, b) as saved:
         y = ef.matmul(a, b, epilogue)
     assert sum(tensor.nbytes for tensor in saved if tensor.dim() > 1) == 64 * 128 * bits / 8
     (call,), hopper = calls, ef.Config(arch="sm_90")
     route = select_route(call.program, call.rows, call.layouts, call.a_sources, a.device, hopper)
     assert len(route.plan().kernels) == 1
-    with watched_calls() as calls:
+    with recorded_calls() as calls:
         y.backward(torch.ones_like(y))
     assert bool(calls[-1].program.tensors) is has_scale
 

@@ -3,20 +3,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from epilogues import ACTIVATIONS, ARITHMETIC
+from cases.elementwise import ACTIVATIONS, ARITHMETIC
+from cases.structures import CASES, heads, rms, router, swiglu
 from gradients import (
     Rounded,
     assert_gradients,
-    check_matmul,
+    backpropagate,
+    check_matmul_gradients,
     cotangents_for,
     leaves_of,
-    pull,
-    watched_calls,
-    watched_saves,
+    recorded_calls,
+    recorded_saves,
     without_grad,
 )
 from helpers import Target
-from structures import CASES, heads, rms, router, swiglu
 
 import epifuse as ef
 from epifuse.bench.products import bias_gelu
@@ -39,19 +39,21 @@ def ends(request):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(ends, name):
     a, b = ends.operands()
-    check_matmul(ends, a, b, lambda acc, bias: ACTIVATIONS[name](acc + bias), ends.grid(88))
+    check_matmul_gradients(
+        ends, a, b, lambda acc, bias: ACTIVATIONS[name](acc + bias), ends.grid(88)
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in ARITHMETIC if name not in NO_DERIVATIVE])
 def test_arithmetic(cpu, name):
     # With K = 1, one element's infinite gradient does not hide all the others'.
     a, b, y = cpu.grid(3, 70, 1, 1, dtype=torch.float32)
-    check_matmul(cpu, 2 * a, 4 * b, ARITHMETIC[name], y)
+    check_matmul_gradients(cpu, 2 * a, 4 * b, ARITHMETIC[name], y)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_reductions_rankings_and_columns(ends, name):
-    check_matmul(ends, *CASES[name].call(ends))
+    check_matmul_gradients(ends, *CASES[name].call(ends))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,7 @@ def test_reductions_rankings_and_columns(ends, name):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_with_batch_axes_or_recomputed(target, name, recompute):
     call = CASES[name].call(target, rows=(3, 50))
-    check_matmul(target, *call, grad=ef.Grad(recompute=recompute))
+    check_matmul_gradients(target, *call, grad=ef.Grad(recompute=recompute))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -73,7 +75,7 @@ def test_every_kind_of_argument(target, dtype):
     a, b = target.grid(2, 70, 40, dtype=dtype), target.grid(88, 40, dtype=dtype).T
     arguments = (target.grid(*own, dtype=dtype) for own in shapes)
     config = ef.Config() if dtype == torch.float32 else None  # exact, so not on the hopper route
-    check_matmul(target, a, b, epilogue, *arguments, config=config)
+    check_matmul_gradients(target, a, b, epilogue, *arguments, config=config)
 
 
 @pytest.mark.parametrize(
@@ -96,17 +98,17 @@ def test_every_kind_of_argument(target, dtype):
 )
 def test_shapes(ends, a_shape, b_shape):
     a, b = ends.grid(*a_shape), ends.grid(*b_shape)
-    check_matmul(ends, a, b, bias_gelu, ends.grid(b_shape[-1]))
+    check_matmul_gradients(ends, a, b, bias_gelu, ends.grid(b_shape[-1]))
 
 
 def test_a_lora_tail(target):
     a, b = (target.grid(70, 40), target.grid(70, 8)), (target.grid(40, 88), target.grid(8, 88))
-    check_matmul(target, a, b, lambda base, tail: F.gelu(base + 0.5 * tail))
+    check_matmul_gradients(target, a, b, lambda base, tail: F.gelu(base + 0.5 * tail))
 
 
 def test_one_tensor_in_every_place(target):
     x = target.grid(48, 48)
-    check_matmul(target, x, x, lambda acc, own: acc.tanh() * own, x)
+    check_matmul_gradients(target, x, x, lambda acc, own: acc.tanh() * own, x)
 
 
 def test_captures_get_gradients(target):
@@ -116,8 +118,8 @@ def test_captures_get_gradients(target):
     actual = target.matmul(a, b, lambda acc: (acc * scale + bias.exp()).tanh())
     expected = ((a.float() @ b.float()) * scale + bias.exp()).tanh()
     cotangents = cotangents_for(expected)
-    wanted = [own.double() for own in pull(expected, cotangents, [bias, scale])]
-    assert_gradients(pull(actual, cotangents, [bias, scale]), wanted, a.dtype)
+    wanted = [own.double() for own in backpropagate(expected, cotangents, [bias, scale])]
+    assert_gradients(backpropagate(actual, cotangents, [bias, scale]), wanted, a.dtype)
 
 
 def in_place(acc):
@@ -138,15 +140,17 @@ def in_place(acc):
     ids=["straight_through", "detached_results", "no_grad", "in_place"],
 )
 def test_detaching_and_writing_in_place(ends, epilogue):
-    check_matmul(ends, *ends.operands(), epilogue)
+    check_matmul_gradients(ends, *ends.operands(), epilogue)
 
 
 def test_an_unused_result_adds_no_nan(target):
     (a, b), leaves = leaves_of(*target.operands())
     y, _ = target.matmul(a, b, lambda acc: (acc * 2, acc.sqrt()))
     cotangents = cotangents_for(y)
-    wanted = pull(2 * a.double() @ b.double(), cotangents, leaves)
-    assert_gradients(pull(y, cotangents, leaves), [own.double() for own in wanted], a.dtype)
+    wanted = backpropagate(2 * a.double() @ b.double(), cotangents, leaves)
+    assert_gradients(
+        backpropagate(y, cotangents, leaves), [own.double() for own in wanted], a.dtype
+    )
 
 
 def test_decisions_are_those_of_the_unrounded_product(ends):
@@ -160,7 +164,7 @@ def test_decisions_are_those_of_the_unrounded_product(ends):
         lambda acc: (acc * 2**12).floor() % 2 * acc,
         lambda acc: (acc.square() - (1 + 2**-8)).abs(),
     ):
-        check_matmul(ends, a, b, epilogue)
+        check_matmul_gradients(ends, a, b, epilogue)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -169,14 +173,14 @@ def test_a_large_offset_does_not_swallow_the_product(ends, dtype):
     mask = torch.zeros(70, 88, device=ends.device).index_fill(
         0, torch.tensor(3).to(a.device), -(2**17)
     )
-    check_matmul(ends, a, b, lambda acc: (acc + mask).softmax(-1))
-    check_matmul(ends, a, b, lambda acc: (acc + 500).sin())
+    check_matmul_gradients(ends, a, b, lambda acc: (acc + mask).softmax(-1))
+    check_matmul_gradients(ends, a, b, lambda acc: (acc + 500).sin())
 
 
 def test_recomputing_a_product_that_is_broadcast(ends):
     a, b = ends.grid(70, 40), (ends.grid(40, 88), ends.grid(3, 40, 88))
     options = ef.Grad(recompute=True)
-    check_matmul(ends, a, b, lambda x, y: (x.tanh() + y).sum(0), grad=options)
+    check_matmul_gradients(ends, a, b, lambda x, y: (x.tanh() + y).sum(0), grad=options)
 
 
 def test_sparse_cotangents_and_anomaly_detection(cpu):
@@ -193,14 +197,14 @@ def test_sparse_cotangents_and_anomaly_detection(cpu):
 
 def test_fp16_saves_what_is_scaled_into_its_range(ends):
     a = torch.full((4, 16), 128.0, dtype=torch.float16, device=ends.device)
-    check_matmul(ends, a, a.T * 0.5, lambda acc: (acc / 2**17).tanh() * 2**8)
+    check_matmul_gradients(ends, a, a.T * 0.5, lambda acc: (acc / 2**17).tanh() * 2**8)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_dropout_regenerates_its_mask(target, recompute):
     a = torch.eye(96, dtype=torch.bfloat16, device=target.device)
     b = (target.grid(96, 88).abs() + 1).requires_grad_()
-    with watched_saves(a, b) as saved:
+    with recorded_saves(a, b) as saved:
         y = target.matmul(a, b, lambda acc: F.dropout(acc, 0.5), grad=ef.Grad(recompute=recompute))
     assert sum(own.nbytes for own in saved) == 16  # the seed
     y.backward(torch.ones_like(y))
@@ -227,7 +231,7 @@ def test_dropout_regenerates_its_mask(target, recompute):
 def test_it_saves_the_least_it_can(cpu, epilogue, bits):
     (a, b, bias), _ = leaves_of(*cpu.operands(64, 128, 40), cpu.grid(128))
     for recompute in (False, True):
-        with watched_saves(a, b, bias) as saved:
+        with recorded_saves(a, b, bias) as saved:
             ef.matmul(a, b, epilogue, bias, grad=ef.Grad(recompute=recompute))
         kept_bytes = sum(own.nbytes for own in saved if own.dim() > 1)
         assert kept_bytes == (0 if recompute else 64 * 128 * bits // 8)
@@ -249,7 +253,7 @@ def test_gradients_that_nobody_needs_are_not_computed(target):
         tensors = [*target.operands(), target.grid(88)]
         leaves = [tensors[index].requires_grad_() for index in required]
         y = target.matmul(*tensors[:2], bias_gelu, tensors[2])
-        with watched_calls() as calls:
+        with recorded_calls() as calls:
             y.backward(torch.ones_like(y), inputs=asked and [leaves[index] for index in asked])
         return [len(call.program.results) for call in calls]
 
@@ -262,7 +266,7 @@ def test_gradients_that_nobody_needs_are_not_computed(target):
 def test_a_bias_and_a_residual_pass_the_cotangent_on(target):
     (a, b, residual), leaves = leaves_of(*target.operands(), target.grid(70, 88))
     y, cotangent = target.matmul(a, b, torch.add, residual), target.grid(70, 88)
-    with watched_calls() as calls:
+    with recorded_calls() as calls:
         gradients = torch.autograd.grad(y, leaves, cotangent)
     assert len(calls) == 2
     assert gradients[2].data_ptr() == cotangent.data_ptr()
@@ -324,7 +328,7 @@ def test_new_rows_and_numbers_trace_nothing(cpu, monkeypatch):
         def epilogue(acc, bias):
             return bias_gelu(alpha * acc, bias), acc.mean(), acc.mean(-2)
 
-        check_matmul(cpu, *cpu.operands(rows), epilogue, cpu.grid(88))
+        check_matmul_gradients(cpu, *cpu.operands(rows), epilogue, cpu.grid(88))
 
     step(70, 0.5)
     monkeypatch.setattr(trace, "differentiate", None)
@@ -333,7 +337,7 @@ def test_new_rows_and_numbers_trace_nothing(cpu, monkeypatch):
 
 def test_a_number_that_a_gradient_needs_constant_is_followed(cpu):
     for power in (2.0, 3.0, 2.0):
-        check_matmul(cpu, *cpu.operands(), lambda acc, power=power: acc**power)
+        check_matmul_gradients(cpu, *cpu.operands(), lambda acc, power=power: acc**power)
 
 
 def grad_of(a, b, **options):

@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from gradients import assert_gradients, watched_calls
+from cases.low_precision import operand
+from gradients import assert_gradients, recorded_calls
 from helpers import assert_rounded
-from low_precision import operand
 
 import epifuse as ef
 
@@ -63,7 +63,7 @@ def test_only_the_quantised_weight_is_saved_and_read(cpu):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = ef.matmul(x, weight.T)
     assert [own.codes.data_ptr() for own in saved] == [weight.codes.data_ptr()]
-    with watched_calls() as calls:
+    with recorded_calls() as calls:
         y.backward(cpu.grid(70, 64))
     assert [call.layouts[1].packing.outline.format for call in calls] == ["e2m1"]
 
@@ -134,7 +134,7 @@ def test_backward_products_in_fp8(target, format, block):
         leaves = [target.normal(*own).requires_grad_() for own in ((2, 96, 128), (256, 128))]
         incoming = target.normal(2, 96, 256)
         y = run(*leaves)
-        with watched_calls(lambda call: call.layouts[:2]) as calls:
+        with recorded_calls(lambda call: call.layouts[:2]) as calls:
             dx, dw = torch.autograd.grad(y, leaves, incoming)
         products = [pair for pair in calls if pair[0].shape[-1]]
         assert [(a.dtype.itemsize, b.dtype.itemsize) for a, b in products] == [(1, 1)] * 2

@@ -5,14 +5,14 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from chains import CHAINS, bias_gelu, fused
+from cases.chains import CHAINS, bias_gelu, fused_chain
 from gradients import (
     Rounded,
     assert_gradients,
+    backpropagate,
     cotangents_for,
     leaves_of,
-    pull,
-    watched_saves,
+    recorded_saves,
     without_grad,
 )
 from helpers import as_tuple
@@ -37,7 +37,7 @@ def stepped(function, *items):
     torch.manual_seed(1)
     results = function(*own)
     torch.manual_seed(2)
-    return *as_tuple(results), *pull(results, cotangents_for(results), leaves)
+    return *as_tuple(results), *backpropagate(results, cotangents_for(results), leaves)
 
 
 def assert_same_step(function, other, *items):
@@ -58,7 +58,7 @@ def mlp_tensors(make, rows=(2, 70), dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("name", ["one_stage", "relu", "two_weights_twice", "other_results"])
 def test_a_compiled_chain_has_the_same_bits(target, name):
-    call = fused(target)
+    call = fused_chain(target)
     assert_same_step(compiled(call), call, target.grid(2, 70, 40), CHAINS[name](target))
 
 
@@ -241,7 +241,7 @@ def test_checkpointing(target, selective):
     checkpointed = functools.partial(checkpoint, mlp, use_reentrant=False, **options)
     tensors, _ = leaves_of(*mlp_tensors(target))
     assert_same_step(checkpointed, mlp, *tensors)
-    with watched_saves(*tensors) as saved:
+    with recorded_saves(*tensors) as saved:
         checkpointed(*tensors)
     assert sum(own.nbytes for own in saved) == 0
 

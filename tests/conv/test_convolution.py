@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from convolutions import (
+from cases.convolutions import (
     GEOMETRIES,
     GROUPED,
     PLAIN,

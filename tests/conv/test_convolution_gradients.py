@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from convolution_chains import CHAINS, _after, chain_of, check, check_block, check_images
-from convolutions import (
+from cases.convolutions import (
+    CONV_CHAINS,
     GEOMETRIES,
     GROUPED,
     PLAIN,
@@ -14,7 +14,12 @@ from convolutions import (
     block_arguments,
     block_end,
     channels_last,
+    check_block_gradients,
+    check_conv_gradients,
+    check_image_gradients,
+    conv_chain,
     convolved,
+    geometry_after,
     per_channel,
     widened,
 )
@@ -28,24 +33,24 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_geometries(target, name):
-    check_block(target, GEOMETRIES[name])
+    check_block_gradients(target, GEOMETRIES[name])
 
 
 @pytest.mark.parametrize("name", ["3x3", "1x1", "stride", "narrow groups"])
 def test_contiguous_float16(target, name):
-    check_block(target, GEOMETRIES[name], torch.float16, torch.Tensor.contiguous)
+    check_block_gradients(target, GEOMETRIES[name], torch.float16, torch.Tensor.contiguous)
 
 
 @pytest.mark.parametrize("name", ["3x3", "1x1"])
 def test_recomputing(target, name):
-    check_block(target, GEOMETRIES[name], grad=ef.Grad(recompute=True))
+    check_block_gradients(target, GEOMETRIES[name], grad=ef.Grad(recompute=True))
 
 
 def test_batch_statistics(target):
     def statistics(acc):
         return acc, acc.mean((0, 2, 3)), acc.square().mean((0, 2, 3))
 
-    check(target, PLAIN, PLAIN.operands(target.grid), statistics)
+    check_conv_gradients(target, PLAIN, PLAIN.operands(target.grid), statistics)
 
 
 @pytest.mark.parametrize("name", ["whole steps", "1x1", "stride", "depthwise"])
@@ -138,19 +143,19 @@ def test_what_a_weights_gradient_refuses(cpu):
         ef.conv2d_weight_grad(x.requires_grad_(), cotangent, 3, padding=1)
 
 
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("name", CONV_CHAINS)
 def test_chains(target, name):
     for _ in range(2):
-        check_images(*chain_of(target, *CHAINS[name]), roundings=2)
+        check_image_gradients(*conv_chain(target, *CONV_CHAINS[name]), roundings=2)
 
 
-@pytest.mark.parametrize("name", [name for name in CHAINS if name.endswith("1x1")])
+@pytest.mark.parametrize("name", [name for name in CONV_CHAINS if name.endswith("1x1")])
 def test_back_to_back(hopper, name):
-    call, reference, *items = chain_of(hopper, *CHAINS[name], back_to_back=True)
+    call, reference, *items = conv_chain(hopper, *CONV_CHAINS[name], back_to_back=True)
     assert_rounded(call(*items), reference(*map(widened, items)))
     plain = [own.contiguous() for own in items]
     assert_rounded(call(*plain), reference(*map(widened, items)))
-    check_images(call, reference, *items, roundings=2)
+    check_image_gradients(call, reference, *items, roundings=2)
 
 
 def _plan(cpu, first, second):
@@ -160,19 +165,19 @@ def _plan(cpu, first, second):
 
 
 def test_back_to_back_is_one_kernel_or_says_why_not(cpu):
-    plan = _plan(cpu, *CHAINS["3x3, 1x1"])
+    plan = _plan(cpu, *CONV_CHAINS["3x3, 1x1"])
     assert (len(plan.kernels), plan.workspace_bytes) == (1, 0)
     with pytest.raises(ValueError, match="must be 1x1"):
-        _plan(cpu, *CHAINS["1x1, 3x3"])
+        _plan(cpu, *CONV_CHAINS["1x1, 3x3"])
     with pytest.raises(ValueError, match="has groups"):
-        _plan(cpu, GROUPED, _after(GROUPED))
+        _plan(cpu, GROUPED, geometry_after(GROUPED))
 
 
 def test_a_chain_returns_each_stages_other_results(target):
     def with_mean(acc):
         return acc.sign(), acc.mean((0, 2, 3))
 
-    (x, one), (_, other) = PLAIN.operands(target.grid), _after(PLAIN).operands(target.grid)
+    (x, one), (_, other) = PLAIN.operands(target.grid), geometry_after(PLAIN).operands(target.grid)
     stages = ef.ConvStage(one, with_mean), ef.ConvStage(other)
     hidden, mean = convolved(x.double(), one.double(), with_mean)
     expected = convolved(hidden, other.double()), mean
@@ -196,12 +201,12 @@ def compiled(target, **options):
 
 @pytest.mark.parametrize("name", ["3x3", "1x1", "stride", "narrow groups"])
 def test_compiled(target, name):
-    check_block(target, GEOMETRIES[name], wrap=compiled(target))
+    check_block_gradients(target, GEOMETRIES[name], wrap=compiled(target))
 
 
 def test_a_compiled_chain(target):
-    call, *rest = chain_of(target, *CHAINS["1x1, 3x3"])
-    check_images(compiled(target)(call), *rest, roundings=2)
+    call, *rest = conv_chain(target, *CONV_CHAINS["1x1, 3x3"])
+    check_image_gradients(compiled(target)(call), *rest, roundings=2)
 
 
 def test_a_compiled_weights_gradient(target):

@@ -5,15 +5,15 @@ import json
 import re
 from datetime import timedelta
 
-import low_precision
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from gradients import assert_gradients, cotangents_for, leaves_of, pull
+from cases import low_precision
+from cases.structures import CASES
+from gradients import assert_gradients, backpropagate, cotangents_for, leaves_of
 from helpers import as_tuple, assert_rounded, assert_same_quantized, in_cuda_graph, in_float64
-from ranks import PATIENCE, ROOT, Rank, spawn, torchrun
-from structures import CASES
+from ranks import ROOT, TIMEOUT, Rank, spawn, torchrun
 from torch.utils.flop_counter import FlopCounterMode
 
 import epifuse as ef
@@ -128,12 +128,12 @@ def gradients(rank):
     (a, b, *arguments), leaves = leaves_of(*items, widened=True)
     expected = gelu_and_residual(a @ b, *arguments)
     cotangents = cotangents_for(expected)
-    of_a, of_b, *others = pull(expected, cotangents, leaves)
+    of_a, of_b, *others = backpropagate(expected, cotangents, leaves)
     for _ in range(2):
         (a, b, *arguments), leaves = leaves_of(*rank.shards(*items[:2]), *items[2:])
         actual = rank.summed(a, b, gelu_and_residual, *arguments)
         assert_rounded(actual.detach(), expected.detach())
-        found = pull(actual, cotangents, leaves)
+        found = backpropagate(actual, cotangents, leaves)
         # A shard's rows are short, so the whole gradient's say how large an error may be.
         whole = [torch.cat(rank.gathered(own), dim) for own, dim in ((found[0], 1), (found[1], 0))]
         found = [own.to(rank.device) for own in (*whole, *found[2:])]
@@ -150,8 +150,8 @@ def every_gradient(rank):
         cotangents = cotangents_for(expected)
         if all(own is None for own in cotangents):
             continue
-        found = pull(rank.matmul(a, b, epilogue, *arguments), cotangents, leaves)
-        wanted, count = pull(expected, cotangents, leaves), 1 + len(as_tuple(b))
+        found = backpropagate(rank.matmul(a, b, epilogue, *arguments), cotangents, leaves)
+        wanted, count = backpropagate(expected, cotangents, leaves), 1 + len(as_tuple(b))
         for of_operand in (own for own in found[:count] if own is not None):
             dist.all_reduce(of_operand)  # each rank has zeros outside its shard
         torch.testing.assert_close(found, wanted, equal_nan=True)
@@ -160,7 +160,7 @@ def every_gradient(rank):
 def layers(rank, compiled=False):
     whole = torch.nn.Sequential(torch.nn.Linear(40, 90), torch.nn.GELU(), torch.nn.Linear(90, 48))
     whole.to(rank.device)
-    options = {"algorithm": rank.algorithm, "timeout": PATIENCE}
+    options = {"algorithm": rank.algorithm, "timeout": TIMEOUT}
     up = ColumnParallelLinear.from_linear(whole[0], activation=F.gelu, **options)
     down = RowParallelLinear.from_linear(whole[2], **options)
     model = torch.nn.Sequential(up, down)
@@ -170,12 +170,12 @@ def layers(rank, compiled=False):
     expected = exact(exact_x)
     with torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda):
         actual = model(x)
-    found = pull(actual, cotangents, [x, *model.parameters()])
+    found = backpropagate(actual, cotangents, [x, *model.parameters()])
     rank.assert_alike((actual, found[0], found[-1]))
     dims = None, 0, 0, 1, None
     pairs = zip(found, dims, strict=True)
     found = [own if dim is None else torch.cat(rank.gathered(own), dim) for own, dim in pairs]
-    wanted = pull(expected, cotangents, [exact_x, *exact.parameters()])
+    wanted = backpropagate(expected, cotangents, [exact_x, *exact.parameters()])
     found = [own.to(rank.device) for own in (actual, *found)]
     assert_gradients(found, [expected, *wanted], actual.dtype, roundings=4)
 
@@ -260,7 +260,7 @@ def a_rank_that_is_missing_from_the_survey(rank):
         with pytest.raises(RuntimeError, match=r"Ranks \[1.*\] did not reach"):
             survey(group, card, SHORT.total_seconds())
     dist.barrier()
-    cards = survey(group, card, PATIENCE.total_seconds()).cards
+    cards = survey(group, card, TIMEOUT.total_seconds()).cards
     assert [own.uuid for own in cards] == [f"GPU {index}" for index in range(rank.size)]
 
 

@@ -2,15 +2,15 @@
 
 from types import SimpleNamespace
 
-import low_precision
 import pytest
 import torch
 from builds import assert_all_clean, meta, nvrtc
-from families import EPILOGUES, options
+from cases import low_precision
+from cases.kernel_families import EPILOGUES, tile_options
+from cases.structures import CASES
 from helpers import Target, in_float64
-from rank_kernels import H100, META, SEATS, fused
+from rank_kernels import H100, META, SEATS, fused_all_reduce_call
 from ranks import spawn
-from structures import CASES
 from typer.testing import CliRunner
 
 import epifuse as ef
@@ -24,18 +24,18 @@ from epifuse.routes.fused_allreduce import Peers
 
 # One of each way in which sums lie in registers, or come to them.
 TILINGS = [
-    options(128, 192, "pingpong", (2, 1)),
-    options(128, 256, "cooperative", (1, 2)),
-    options(192, 128, "cooperative"),
-    options(160, 64, "cooperative"),
-    options(16, 64, "cooperative", split_k_mode="cluster", split_k=4),
-    options(128, 64, "cooperative", split_k_mode="cluster", split_k=2),
+    tile_options(128, 192, "pingpong", (2, 1)),
+    tile_options(128, 256, "cooperative", (1, 2)),
+    tile_options(192, 128, "cooperative"),
+    tile_options(160, 64, "cooperative"),
+    tile_options(16, 64, "cooperative", split_k_mode="cluster", split_k=4),
+    tile_options(128, 64, "cooperative", split_k_mode="cluster", split_k=2),
 ]
 GROUPS = [(2, False), (3, True), (8, False), (8, True)]
 
 
 def route_of(*call, ranks=4, two_shot=True, gpu=H100, **choice):
-    return fused(call, Peers(gpu, 0, (0,) * ranks, 0), two_shot, **choice).route
+    return fused_all_reduce_call(call, Peers(gpu, 0, (0,) * ranks, 0), two_shot, **choice).route
 
 
 @pytest.mark.parametrize(("ranks", "two_shot"), GROUPS)
@@ -47,7 +47,9 @@ def test_each_tiling_builds(choice, ranks, two_shot):
 
 @pytest.mark.parametrize("m", [16, 4096])
 @pytest.mark.parametrize(
-    "kinds", [low_precision.NATIVE[8], low_precision.BLOCK_FP8, low_precision.DECODED[0]], ids=str
+    "kinds",
+    [low_precision.NATIVE[8], low_precision.BLOCK_FP8, low_precision.MIXED_INPUT[0]],
+    ids=str,
 )
 def test_narrow_operands_build(kinds, m):
     assert_all_clean(
@@ -74,7 +76,9 @@ def test_ranks_agree_whatever_their_depths_and_layouts(name, m):
 
 
 @pytest.mark.parametrize(
-    "kinds", [low_precision.BLOCK_FP8, low_precision.DECODED[1], low_precision.DECODED[15]], ids=str
+    "kinds",
+    [low_precision.BLOCK_FP8, low_precision.MIXED_INPUT[1], low_precision.MIXED_INPUT[15]],
+    ids=str,
 )
 @pytest.mark.parametrize("m", [8, 3000])
 def test_ranks_agree_however_many_scales_they_have(kinds, m):
@@ -182,7 +186,9 @@ def race(size, two_shot, rounds):
         m, n = (5, 200) if choice["tile"][0] == 16 else (1100 + 30 * number, 1000)
         pairs = [hopper.operands(m, n, 8 + 200 * ((rank + number) % 3)) for rank in range(size)]
         calls = [
-            fused((*pair, lambda acc: acc.float()), own, two_shot, max_sms=112 // size, **choice)
+            fused_all_reduce_call(
+                (*pair, lambda acc: acc.float()), own, two_shot, max_sms=112 // size, **choice
+            )
             for pair, own in zip(pairs, peers, strict=True)
         ]
         expected = sum(in_float64(*pair) for pair in pairs).float()

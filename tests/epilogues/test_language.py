@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from epilogues import ACTIVATIONS, ARITHMETIC
+from cases.elementwise import ACTIVATIONS, ARITHMETIC
 from helpers import assert_rounded
 
 import epifuse as ef

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from cases.groups import grouped_operands
 from gradients import check_gradients
-from groups import operands
 from helpers import assert_rounded
 
 import epifuse as ef
@@ -107,7 +107,7 @@ def scattered_summaries(a, b, offsets, bias, scatter):
 
 
 def test_a_sum_over_a_lone_row_is_not_scattered(target):
-    a, b, offsets = operands(target, (0, 1), spare=0)
+    a, b, offsets = grouped_operands(target, (0, 1), spare=0)
     scatter, bias = torch.tensor([2], device=target.device), target.grid(88)
     options = {"scatter": scatter, "out_rows": 4, "config": target.config()}
     actual = ef.grouped_matmul(a, b, offsets, summaries, bias, **options)
@@ -122,5 +122,5 @@ def test_the_gradient_of_a_sum_over_a_lone_row(cpu):
     def reference(a, b, bias):
         return scattered_summaries(a, b, offsets, bias, scatter)
 
-    (a, b, offsets), scatter = operands(cpu, (0, 1), spare=0), torch.tensor([2])
+    (a, b, offsets), scatter = grouped_operands(cpu, (0, 1), spare=0), torch.tensor([2])
     check_gradients(call, reference, a, b, cpu.grid(88), roundings=3)

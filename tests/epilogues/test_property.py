@@ -8,7 +8,7 @@ import random
 from functools import partial
 
 import pytest
-from random_epilogues import random_program, random_view
+from cases.random_epilogues import random_program, random_view
 
 
 def random_call(target, seed):

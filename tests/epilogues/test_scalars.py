@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from gradients import check_matmul, watched_calls
+from gradients import check_matmul_gradients, recorded_calls
 from helpers import assert_rounded, in_float64
 
 import epifuse as ef
@@ -12,7 +12,7 @@ from epifuse.api.explain import unbound_call
 
 def watched_programs():
     """The Program of every fused call that runs. Equal Programs share their kernels."""
-    return watched_calls(lambda call: call.program)
+    return recorded_calls(lambda call: call.program)
 
 
 def assigned(acc, number):
@@ -58,7 +58,7 @@ def test_a_schedule_trains_with_the_kernels_of_its_first_step(cpu, epilogue, sch
     steps = []
     for number in schedule:
         with watched_programs() as programs:
-            check_matmul(cpu, a, b, epilogue, number)
+            check_matmul_gradients(cpu, a, b, epilogue, number)
         steps.append(programs)
     assert steps[0]
     assert steps == [steps[0]] * len(schedule)
@@ -80,7 +80,7 @@ def test_label_smoothing(cpu, reduction, weighted, soft):
     steps = []
     for smoothing in (0.1, 0.25, 0.0, 1.0):
         with watched_programs() as programs:
-            check_matmul(cpu, a, b, loss, labels, weight, smoothing)
+            check_matmul_gradients(cpu, a, b, loss, labels, weight, smoothing)
         steps.append(programs)
     assert steps[0] == steps[1]
 
@@ -143,7 +143,7 @@ def test_a_schedule_that_leaves_pytorchs_range_raises(cpu, epilogue, valid, inva
 @pytest.mark.parametrize("activation", [F.leaky_relu, F.elu])
 def test_a_negative_slope_has_no_gradient_in_place(cpu, activation):
     a, b = cpu.operands()
-    check_matmul(cpu, a, b, lambda acc, slope: activation(acc + 0.01, slope), -0.5)
+    check_matmul_gradients(cpu, a, b, lambda acc, slope: activation(acc + 0.01, slope), -0.5)
     y = ef.matmul(a.requires_grad_(), b, lambda acc: activation(acc, -0.5, inplace=True))
     with pytest.raises(RuntimeError, match="negative slope"):
         y.sum().backward()
@@ -170,7 +170,7 @@ def test_a_schedule_that_ends_in_dropping_none_or_all_draws_nothing(cpu, p):
     a, b = cpu.operands()
     ef.matmul(a, b, F.dropout, 0.5)
     state = torch.get_rng_state()
-    check_matmul(cpu, a, b, F.dropout, p)
+    check_matmul_gradients(cpu, a, b, F.dropout, p)
     torch.set_rng_state(state)
     ef.matmul(a, b, F.dropout, p)
     assert torch.equal(state, torch.get_rng_state())

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from cases.structures import CASES, add_and_norm, heads, rope_halves, swiglu
 from helpers import as_tuple, assert_rounded, guarded, in_float64
-from structures import CASES, add_and_norm, heads, rope_halves, swiglu
 
 import epifuse as ef
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from epilogues import ACTIVATIONS, ARITHMETIC
-from structures import CASES
+from cases.elementwise import ACTIVATIONS, ARITHMETIC
+from cases.structures import CASES
 
 import epifuse as ef
 from epifuse.api.explain import unbound_call

@@ -1,13 +1,21 @@
 """Every kernel family builds without a GPU, with no spills and no serialised wgmma."""
 
-import low_precision
 import pytest
 import torch
 from builds import assert_all_clean, assert_clean, meta, route_of
-from epilogues import ARITHMETIC
-from families import BY_REQUEST, EPILOGUES, PLANNED, SPLIT, label, operands, takes_transposed_a
+from cases import low_precision
+from cases.elementwise import ARITHMETIC
+from cases.kernel_families import (
+    BY_REQUEST,
+    EPILOGUES,
+    PLANNED,
+    SPLIT,
+    operands_with_majors,
+    takes_transposed_a,
+    tile_label,
+)
+from cases.structures import CASES
 from helpers import Target
-from structures import CASES
 
 import epifuse as ef
 from epifuse.api.explain import recorded_grouped
@@ -19,13 +27,15 @@ from epifuse.plan.search import planner
 def test_whatever_the_planner_may_pick(name):
     epilogue, shapes = EPILOGUES[name]
     route = route_of(
-        *operands(meta, 4096, 4096, 4096, "KK"), epilogue, *(meta(*s) for s in shapes(4096, 4096))
+        *operands_with_majors(meta, 4096, 4096, 4096, "KK"),
+        epilogue,
+        *(meta(*s) for s in shapes(4096, 4096)),
     )
     for spec in planner.candidates(route.problem, ef.Config(), route.gpu):
         assert_clean(generate_gemm(spec))
 
 
-@pytest.mark.parametrize("choice", PLANNED + BY_REQUEST + SPLIT, ids=label)
+@pytest.mark.parametrize("choice", PLANNED + BY_REQUEST + SPLIT, ids=tile_label)
 def test_transposed_fp16_batches_with_direct_stores(choice):
     a, b = (
         meta(2, 1, 3, 576, 512, dtype=torch.float16).mT,
@@ -36,9 +46,11 @@ def test_transposed_fp16_batches_with_direct_stores(choice):
 
 
 @pytest.mark.parametrize("host", ["loader", "own_warp"])
-@pytest.mark.parametrize("choice", [PLANNED[-1], SPLIT[2]], ids=label)
+@pytest.mark.parametrize("choice", [PLANNED[-1], SPLIT[2]], ids=tile_label)
 def test_dynamic_schedulers(choice, host):
-    assert_all_clean(route_of(*operands(meta, 512, 512, 512, "KK"), **choice, scheduler_host=host))
+    assert_all_clean(
+        route_of(*operands_with_majors(meta, 512, 512, 512, "KK"), **choice, scheduler_host=host)
+    )
 
 
 @pytest.mark.parametrize("name", ARITHMETIC)
@@ -67,12 +79,12 @@ def test_structured_epilogues_on_the_library_route(name):
     assert_all_clean(route_of(*CASES[name].call(Target("library", "meta")), arch="sm_80"))
 
 
-@low_precision.pairings(
+@low_precision.for_each_pairing(
     [
-        *low_precision.LOOPS,
+        *low_precision.MAIN_LOOPS,
         low_precision.NATIVE[4],
-        *low_precision.DECODED[1:6:4],
-        *low_precision.EXPANDED[2::6],
+        *low_precision.MIXED_INPUT[1:6:4],
+        *low_precision.DEQUANTIZED_FIRST[2::6],
     ]
 )
 @pytest.mark.parametrize("m", [16, 4096])

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 import torch
 from builds import meta, nvrtc, route_of
-from groups import by_loop, operands
+from cases.groups import grouped_in_float64, grouped_operands
 from helpers import assert_rounded
 
 import epifuse as ef
@@ -29,8 +29,8 @@ def green_context(sm_count=16):
 
 def test_a_green_context_orders_our_kernels_after_pytorchs(hopper):
     """The calls are prepared in the primary context, and work there again afterwards."""
-    (a, b), (x, w, offsets) = hopper.operands(2048, 2048, 512), operands(hopper)
-    expected = (a.float() @ b.float()).relu().bfloat16(), by_loop(x, w, offsets)
+    (a, b), (x, w, offsets) = hopper.operands(2048, 2048, 512), grouped_operands(hopper)
+    expected = (a.float() @ b.float()).relu().bfloat16(), grouped_in_float64(x, w, offsets)
     late_a, late_x = torch.empty_like(a), torch.empty_like(x)
 
     def check():

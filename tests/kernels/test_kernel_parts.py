@@ -3,17 +3,21 @@
 `make quick` runs these, and `make stress` runs them under compute-sanitizer.
 """
 
-import groups
-import low_precision
 import pytest
 import torch
-from convolution_chains import CHAINS, chain_of, check_block, check_images
-from convolutions import GEOMETRIES
-from families import SPLIT, check_epilogue, options
+from cases import groups, low_precision
+from cases.convolutions import (
+    CONV_CHAINS,
+    GEOMETRIES,
+    check_block_gradients,
+    check_image_gradients,
+    conv_chain,
+)
+from cases.kernel_families import SPLIT, check_epilogue, tile_options
+from cases.structures import CASES
 from gradients import leaves_of
 from helpers import assert_rounded, assert_same_quantized, in_float64
-from rank_kernels import SEATS, fused
-from structures import CASES
+from rank_kernels import SEATS, fused_all_reduce_call
 
 import epifuse as ef
 from epifuse.arch import gpu_of
@@ -21,10 +25,12 @@ from epifuse.plan.fusion.allreduce import SEAT_BYTES
 from epifuse.routes.fused_allreduce import Peers
 
 SCHEDULES = {
-    "pingpong": options(128, 176, "pingpong", (2, 2)),
-    "cooperative": options(192, 160, "cooperative", (1, 2), scheduler="per_tile"),
-    "swapped": options(48, 192, "cooperative", swap_operands=True, scheduler="dynamic", max_sms=3),
-    "own warp": options(64, 64, "pingpong", scheduler_host="own_warp", max_sms=2),
+    "pingpong": tile_options(128, 176, "pingpong", (2, 2)),
+    "cooperative": tile_options(192, 160, "cooperative", (1, 2), scheduler="per_tile"),
+    "swapped": tile_options(
+        48, 192, "cooperative", swap_operands=True, scheduler="dynamic", max_sms=3
+    ),
+    "own warp": tile_options(64, 64, "pingpong", scheduler_host="own_warp", max_sms=2),
     "cluster": SPLIT[1],
     "global": SPLIT[5],
     "stream": SPLIT[8],
@@ -42,14 +48,18 @@ def test_reductions_and_sweeps(target, name):
     target.check(*CASES[name].call(target, (2, 75)))
 
 
-@low_precision.pairings(
-    [*low_precision.LOOPS, low_precision.EXPANDED[2], low_precision.EXPANDED[8]]
+@low_precision.for_each_pairing(
+    [
+        *low_precision.MAIN_LOOPS,
+        low_precision.DEQUANTIZED_FIRST[2],
+        low_precision.DEQUANTIZED_FIRST[8],
+    ]
 )
 def test_main_loops(hopper, kinds):
     hopper.check(*low_precision.operands(hopper, *kinds, 71, 203, 288), out_dtype=torch.float32)
 
 
-@low_precision.pairings([low_precision.DECODED[3], (torch.bfloat16, "mxfp4")])
+@low_precision.for_each_pairing([low_precision.MIXED_INPUT[3], (torch.bfloat16, "mxfp4")])
 def test_few_rows_beside_codes(hopper, kinds):
     hopper.check(*low_precision.operands(hopper, *kinds, 7, 203, 1184), out_dtype=torch.float32)
 
@@ -83,10 +93,10 @@ def test_quantising(hopper):
 
 
 def test_groups(hopper):
-    a, b, offsets = groups.operands(hopper)
+    a, b, offsets = groups.grouped_operands(hopper)
     indices = {"gather": groups.gather_of(hopper, len(a), len(a))}
     indices |= {"scatter": groups.scatter_of(hopper, len(a), 300), "out_rows": 300}
-    groups.check(hopper, a, b, offsets, lambda acc: acc.softmax(-1), **indices)
+    groups.check_grouped(hopper, a, b, offsets, lambda acc: acc.softmax(-1), **indices)
 
 
 def test_experts_and_the_loss_with_their_gradients(hopper):
@@ -104,7 +114,7 @@ def test_experts_and_the_loss_with_their_gradients(hopper):
 
 @pytest.mark.parametrize("name", ["stride", "odd groups"])
 def test_convolutions_with_their_gradients(hopper, name):
-    check_block(hopper, GEOMETRIES[name])
+    check_block_gradients(hopper, GEOMETRIES[name])
 
 
 def test_an_infinity_in_a_depthwise_convolution(hopper):
@@ -123,7 +133,9 @@ def test_sorting_in_several_ctas(hopper):
 
 
 def test_back_to_back(hopper):
-    check_images(*chain_of(hopper, *CHAINS["3x3, 1x1"], back_to_back=True), roundings=2)
+    check_image_gradients(
+        *conv_chain(hopper, *CONV_CHAINS["3x3, 1x1"], back_to_back=True), roundings=2
+    )
 
 
 @pytest.mark.parametrize("two_shot", [False, True])
@@ -131,4 +143,4 @@ def test_a_lone_rank(hopper, two_shot):
     seats = torch.zeros(SEATS * SEAT_BYTES, dtype=torch.uint8, device="cuda")
     faults, call = torch.zeros(1, dtype=torch.int32, device="cuda"), hopper.operands(333, 200, 264)
     peers = Peers(gpu_of(seats.device), 0, (seats.data_ptr(),), faults.data_ptr())
-    assert_rounded(fused(call, peers, two_shot)([*call], [])[0], in_float64(*call))
+    assert_rounded(fused_all_reduce_call(call, peers, two_shot)([*call], [])[0], in_float64(*call))

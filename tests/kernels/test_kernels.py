@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from families import (
+from cases.kernel_families import (
     BY_REQUEST,
     EPILOGUES,
     PLANNED,
     check_epilogue,
-    label,
-    operands,
+    operands_with_majors,
     takes_transposed_a,
+    tile_label,
 )
 from helpers import assert_rounded, guarded, in_float64
 
@@ -20,16 +20,18 @@ import epifuse as ef
 
 
 @pytest.mark.parametrize("name", EPILOGUES)
-@pytest.mark.parametrize("choice", PLANNED + BY_REQUEST, ids=label)
+@pytest.mark.parametrize("choice", PLANNED + BY_REQUEST, ids=tile_label)
 def test_epilogues_on_every_tiling(hopper, choice, name):
     # One ragged tile; then several for each CTA, with a short K and with several laps of the ring.
     check_epilogue(hopper, choice, name, [(50, 16, 24), (3100, 3600, 64), (2500, 2896, 1096)])
 
 
 @pytest.mark.parametrize("majors", ["KM", "MK", "MM"])
-@pytest.mark.parametrize("choice", [*filter(takes_transposed_a, PLANNED + BY_REQUEST)], ids=label)
+@pytest.mark.parametrize(
+    "choice", [*filter(takes_transposed_a, PLANNED + BY_REQUEST)], ids=tile_label
+)
 def test_mn_major_operands_need_no_copy(hopper, choice, majors):
-    a, b = operands(hopper.grid, 2504, 2904, 328, majors)
+    a, b = operands_with_majors(hopper.grid, 2504, 2904, 328, majors)
     config = hopper.config(**choice)
     assert len(ef.explain(ef.matmul, a, b, config=config).kernels) == 1
     out, assert_intact = guarded((2504, 2904), torch.bfloat16, "cuda")
@@ -37,7 +39,7 @@ def test_mn_major_operands_need_no_copy(hopper, choice, majors):
     assert_intact()
 
 
-@pytest.mark.parametrize("choice", PLANNED, ids=label)
+@pytest.mark.parametrize("choice", PLANNED, ids=tile_label)
 def test_batches_and_direct_stores_on_every_tiling(hopper, choice):
     a, b, bias = hopper.grid(7, 1, 300, 72), hopper.grid(5, 333, 72).mT, hopper.grid(7, 1, 1, 333)
     hopper.check(a, b, torch.add, bias, config=hopper.config(**choice))

@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 import torch
-from families import SCHEDULERS, options
+from cases.kernel_families import SCHEDULERS, tile_options
 
 import epifuse as ef
 from epifuse.codegen.kernel_source import KernelSource, Need, ParamsStruct
@@ -16,12 +16,12 @@ from epifuse.plan.tile.scheduler import Schedule
 from epifuse.runtime.arguments import Slot
 
 KERNELS = {
-    "lone": options(64, 32, "cooperative"),
-    "pingpong": options(64, 64, "pingpong", (2, 1)),
-    "cluster": options(128, 32, "cooperative", (1, 2), split_k_mode="cluster", split_k=2),
-    "unsplit": options(16, 64, "cooperative", split_k_mode="cluster"),
-    "stream": options(64, 32, "pingpong", split_k_mode="stream", split_k=2),
-    "global": options(64, 32, "cooperative", split_k_mode="global", split_k=2),
+    "lone": tile_options(64, 32, "cooperative"),
+    "pingpong": tile_options(64, 64, "pingpong", (2, 1)),
+    "cluster": tile_options(128, 32, "cooperative", (1, 2), split_k_mode="cluster", split_k=2),
+    "unsplit": tile_options(16, 64, "cooperative", split_k_mode="cluster"),
+    "stream": tile_options(64, 32, "pingpong", split_k_mode="stream", split_k=2),
+    "global": tile_options(64, 32, "cooperative", split_k_mode="global", split_k=2),
 }
 
 

@@ -2,16 +2,16 @@
 
 import pytest
 import torch
-from families import (
+from cases.kernel_families import (
     EVERY_TILE_CANDIDATE,
     SPLIT,
     check_epilogue,
-    label,
-    operands,
+    operands_with_majors,
     takes_transposed_a,
+    tile_label,
 )
+from cases.structures import CASES
 from helpers import assert_rounded, faults_on_two_streams, guarded, in_float64
-from structures import CASES
 
 import epifuse as ef
 
@@ -19,21 +19,23 @@ MODES = ["cluster", "global", "stream"]
 
 
 @pytest.mark.parametrize("name", ["residual", "everything"])
-@pytest.mark.parametrize("choice", SPLIT, ids=label)
+@pytest.mark.parametrize("choice", SPLIT, ids=tile_label)
 def test_epilogues_on_split_sums(hopper, choice, name):
     # One ragged tile; a last wave that is over half full; and several tiles for each cluster.
     check_epilogue(hopper, choice, name, [(5, 24, 520), (1500, 2056, 1096), (2500, 2896, 584)])
 
 
-@pytest.mark.parametrize("choice", EVERY_TILE_CANDIDATE, ids=label)
+@pytest.mark.parametrize("choice", EVERY_TILE_CANDIDATE, ids=tile_label)
 def test_every_design_that_the_planner_or_the_tuner_may_pick(hopper, choice):
     a, b = hopper.operands(700, 1000, 328)
     hopper.check(a, b, torch.add, hopper.grid(1000), config=hopper.config(**choice))
 
 
-@pytest.mark.parametrize("choice", SPLIT, ids=label)
+@pytest.mark.parametrize("choice", SPLIT, ids=tile_label)
 def test_transposed_operands_and_guard_bands(hopper, choice):
-    a, b = operands(hopper.grid, 264, 328, 1001, "MM" if takes_transposed_a(choice) else "KM")
+    a, b = operands_with_majors(
+        hopper.grid, 264, 328, 1001, "MM" if takes_transposed_a(choice) else "KM"
+    )
     out, assert_intact = guarded((264, 328), torch.bfloat16, "cuda")
     hopper.check(a, b, out=out, config=hopper.config(**choice))
     assert_intact()

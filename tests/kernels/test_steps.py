@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
+from cases.random_calls import possible_program
 from helpers import Target
-from random_calls import possible_program
 
 import epifuse as ef
 from epifuse.api.explain import RECORDERS

@@ -10,13 +10,13 @@ from functools import partial
 from typing import get_args
 from unittest import mock
 
-import low_precision
 import pytest
 import torch
-from families import BY_REQUEST, EVERY_TILE_CANDIDATE, SPLIT
+from cases import low_precision
+from cases.kernel_families import BY_REQUEST, EVERY_TILE_CANDIDATE, SPLIT
+from cases.random_calls import PAIRINGS, SCHEDULERS, poisoned_allocations, possible_program
+from cases.random_epilogues import random_program, random_view
 from helpers import Target, assert_rounded, guarded, in_float64
-from random_calls import PAIRINGS, SCHEDULERS, poisoned_allocations, possible_program
-from random_epilogues import random_program, random_view
 
 import epifuse as ef
 from epifuse.plan.config import Raster

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 from builds import assert_all_clean
-from groups import gather_of, operands, scatter_of
+from cases.groups import gather_of, grouped_operands, scatter_of
 
 import epifuse as ef
 from epifuse.api.explain import recorded_grouped
@@ -60,7 +60,7 @@ def test_a_fault_stops_the_gpu_and_names_its_cause(name):
 
 
 def test_rows_past_the_last_group_may_hold_any_index(target):
-    a, b, offsets = operands(target, (3, 70), spare=5)
+    a, b, offsets = grouped_operands(target, (3, 70), spare=5)
     rows = torch.arange(78, device=target.device).masked_fill(
         torch.arange(78).to(a.device) > 72, 999
     )
@@ -102,7 +102,7 @@ def test_only_an_index_that_may_be_out_of_range_costs_a_kernel(cpu, epilogue, ne
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_the_checks_build(cpu, arch):
-    a, b, offsets = operands(cpu)
+    a, b, offsets = grouped_operands(cpu)
     indices = {"gather": gather_of(cpu, len(a), len(a)), "scatter": scatter_of(cpu, len(a), len(a))}
     call = a, b, offsets, lambda acc, table: table[acc.long()], cpu.grid(8)
     route = recorded_grouped(*call, **indices, config=ef.Config(arch=arch)).call.route

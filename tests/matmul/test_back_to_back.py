@@ -8,8 +8,8 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
+from cases.structures import CASES as STRUCTURES
 from helpers import SLACK, Target, as_tuple, assert_rounded, in_float64
-from structures import CASES as STRUCTURES
 
 import epifuse as ef
 

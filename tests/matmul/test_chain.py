@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from chains import CHAINS, fused, in_float64
-from gradients import check_gradients, leaves_of, watched_calls, watched_saves
+from cases.chains import CHAINS, chain_in_float64, fused_chain
+from gradients import check_gradients, leaves_of, recorded_calls, recorded_saves
 from helpers import as_tuple
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -32,8 +32,8 @@ def test_it_equals_its_stages_one_by_one(target, name):
 @pytest.mark.parametrize("name", CHAINS)
 def test_gradients(target, name, recompute):
     a, stages = target.grid(2, 70, 40), CHAINS[name](target)
-    call = fused(target, ef.Grad(recompute=recompute))
-    check_gradients(call, in_float64, a, stages, roundings=len(stages), forward=False)
+    call = fused_chain(target, ef.Grad(recompute=recompute))
+    check_gradients(call, chain_in_float64, a, stages, roundings=len(stages), forward=False)
 
 
 @pytest.mark.parametrize("name", CHAINS)
@@ -43,14 +43,16 @@ def test_in_fp32_nothing_but_the_order_of_sums_differs(cpu, name):
         lambda own: own.float() if own.is_floating_point() else own,
         (cpu.grid(2, 70, 40), CHAINS[name](cpu)),
     )
-    check_gradients(fused(cpu), partial(in_float64, dtype=a.dtype), a, stages)
+    check_gradients(fused_chain(cpu), partial(chain_in_float64, dtype=a.dtype), a, stages)
 
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_later_steps_follow_their_own_tensors(target, name):
     for _ in range(3):
         a, stages = target.grid(2, 70, 40), CHAINS[name](target)
-        check_gradients(fused(target), in_float64, a, stages, roundings=len(stages), forward=False)
+        check_gradients(
+            fused_chain(target), chain_in_float64, a, stages, roundings=len(stages), forward=False
+        )
         actual = ef.chain(
             a, *(ef.Stage(*own) for own in stages), config=target.config(back_to_back=False)
         )
@@ -73,14 +75,15 @@ def test_later_steps_follow_their_own_numbers_and_aliases(target):
             ]
 
         calls = (
-            lambda x, *rest, run=run: run(x, stages(*rest)) for run in (fused(target), in_float64)
+            lambda x, *rest, run=run: run(x, stages(*rest))
+            for run in (fused_chain(target), chain_in_float64)
         )
         check_gradients(*calls, x, w, second, residual, roundings=2, forward=False)
 
 
 def test_a_cotangent_of_zeros_that_has_no_memory(target):
     (a, stages), leaves = leaves_of(target.grid(70, 40), CHAINS["gelu"](target))
-    gradients = torch.autograd.grad(fused(target)(a, stages).sgn().sum(), leaves)
+    gradients = torch.autograd.grad(fused_chain(target)(a, stages).sgn().sum(), leaves)
     assert not any(own.any() for own in gradients)
 
 
@@ -88,11 +91,11 @@ def test_a_cotangent_of_zeros_that_has_no_memory(target):
 def test_the_backward_pass_frees_each_activation_when_it_is_done(cpu, repeats):
     for _ in range(repeats):
         (a, stages), leaves = leaves_of(cpu.grid(60 + repeats, 40), CHAINS["gelu"](cpu))
-        with watched_saves(*leaves) as saved:
-            y = fused(cpu)(a, stages)
+        with recorded_saves(*leaves) as saved:
+            y = fused_chain(cpu)(a, stages)
         storages = [StorageWeakRef(own.untyped_storage()) for own in saved]
         saved.clear()
-        with watched_calls(
+        with recorded_calls(
             lambda _, own=storages: sum(not each.expired() for each in own)
         ) as alive:
             y.sum().backward()
@@ -102,8 +105,8 @@ def test_the_backward_pass_frees_each_activation_when_it_is_done(cpu, repeats):
 @pytest.mark.parametrize(("name", "outputs"), [("gelu", 2), ("relu", 1), ("halves", 2)])
 def test_an_activation_s_gradient_is_the_next_product_s_epilogue(target, name, outputs):
     (a, stages), leaves = leaves_of(target.grid(70, 40), CHAINS[name](target))
-    y = fused(target)(a, stages)
-    with watched_calls() as calls:
+    y = fused_chain(target)(a, stages)
+    with recorded_calls() as calls:
         torch.autograd.grad(y, leaves, torch.ones_like(y))
     products = [call.program for call in calls if any(call.program.find("acc"))]
     assert [len(program.results) for program in products] == [1, outputs, 1, 1]
@@ -113,9 +116,9 @@ def test_an_activation_s_gradient_is_the_next_product_s_epilogue(target, name, o
 def test_the_backward_pass_stops_at_frozen_stages(target):
     a, stages = target.grid(70, 40), CHAINS["other_results"](target)
     last = stages[-1][0].requires_grad_()
-    y, *others = fused(target)(a, stages)
+    y, *others = fused_chain(target)(a, stages)
     assert [own.requires_grad for own in others] == [False, False, True]
-    with watched_calls() as calls:
+    with recorded_calls() as calls:
         y.sum().backward()
     assert sum(any(call.program.find("acc")) for call in calls) == 1
     assert last.grad.shape == last.shape
@@ -135,7 +138,7 @@ def test_only_an_earlier_stage_s_result_may_be_used(target):
         return lambda a, stages: call(a, stages)[1]
 
     a, stages = target.grid(70, 40), CHAINS["other_results"](target)
-    check_gradients(first_other(fused(target)), first_other(in_float64), a, stages)
+    check_gradients(first_other(fused_chain(target)), first_other(chain_in_float64), a, stages)
 
 
 def test_out_dtype_leaves_the_intermediate_alone(cpu):
@@ -146,7 +149,7 @@ def test_out_dtype_leaves_the_intermediate_alone(cpu):
         (half, [half, half, index, half]),
         ((single, None, torch.int32, half), [single, single, torch.int32, half]),
     ):
-        results = fused(cpu, out_dtype=asked)(a, stages)
+        results = fused_chain(cpu, out_dtype=asked)(a, stages)
         assert [own.dtype for own in results] == dtypes
     hidden = ef.matmul(a, *stages[0])[0]
     assert torch.equal(results[0], 2 * hidden.float() @ stages[1][0].float())
@@ -174,6 +177,6 @@ REFUSALS = {
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_refusals_come_before_any_launch(cpu, message):
-    with watched_calls() as calls, pytest.raises((TypeError, ValueError), match=message):
+    with recorded_calls() as calls, pytest.raises((TypeError, ValueError), match=message):
         REFUSALS[message](*cpu.operands())
     assert not calls

@@ -6,9 +6,9 @@ import gc
 import pytest
 import torch
 import torch._dynamo  # a custom op would import it, which leaves the frames of that call in a cycle
-from gradients import cotangents_for, leaves_of, pull
+from cases.structures import CASES
+from gradients import backpropagate, cotangents_for, leaves_of
 from helpers import as_tuple
-from structures import CASES
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import epifuse as ef
@@ -42,7 +42,9 @@ def test_a_product(cpu, name, trains):
             results = as_tuple(cpu.matmul(*call))
         cotangents = cotangents_for(results)
         gradients = (
-            pull(results, cotangents, leaves) if any(own.requires_grad for own in results) else ()
+            backpropagate(results, cotangents, leaves)
+            if any(own.requires_grad for own in results)
+            else ()
         )
         return *leaves, *results, *cotangents, *gradients
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
+from cases.views import VIEWS
 from helpers import guarded
-from views import VIEWS
 
 import epifuse as ef
 

@@ -4,15 +4,15 @@ import pytest
 import torch
 import torch._dynamo.testing
 import torch.nn.functional as F
-from groups import (
+from cases.groups import (
     COUNTS,
-    SPARE,
-    by_loop,
-    check,
+    SPARE_ROWS,
+    check_grouped,
     clamped_swiglu,
     gather_of,
+    grouped_in_float64,
+    grouped_operands,
     offsets_of,
-    operands,
     scatter_of,
 )
 from helpers import assert_rounded, guarded
@@ -20,7 +20,7 @@ from helpers import assert_rounded, guarded
 import epifuse as ef
 
 G, LIVE = len(COUNTS), sum(COUNTS)
-ROWS = LIVE + SPARE
+ROWS = LIVE + SPARE_ROWS
 HOPPER = ef.Config(arch="sm_90")
 
 
@@ -32,7 +32,7 @@ def swiglu_arguments(target, rows=ROWS, n=96, groups=G):
 @pytest.mark.parametrize(
     ("counts", "spare"),
     [
-        (COUNTS, SPARE),
+        (COUNTS, SPARE_ROWS),
         ((0, 5, 0, 130), 0),
         ((0, 0, 0), 40),
         ((300,), 0),
@@ -47,14 +47,14 @@ def swiglu_arguments(target, rows=ROWS, n=96, groups=G):
 def test_any_counts(target, counts, spare):
     rows = sum(counts) + spare
     args = swiglu_arguments(target, rows, groups=len(counts))
-    check(target, *operands(target, counts, 96, spare=spare), clamped_swiglu, *args)
+    check_grouped(target, *grouped_operands(target, counts, 96, spare=spare), clamped_swiglu, *args)
 
 
 @pytest.mark.parametrize("groups", [33, 1000, 1024])
 def test_many_groups(target, groups):
     counts = (torch.randint(0, 4, (groups,)) * torch.randint(0, 2, (groups,))).tolist()
     bias = ef.per_group(target.grid(groups, 24))
-    check(target, *operands(target, counts, 24, 16), torch.add, bias)
+    check_grouped(target, *grouped_operands(target, counts, 24, 16), torch.add, bias)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -62,7 +62,7 @@ def test_many_groups(target, groups):
 @pytest.mark.parametrize("gathers", [False, True])
 def test_any_widths(target, dtype, n, k, gathers):
     gather = gather_of(target, ROWS, ROWS) if gathers else None
-    check(target, *operands(target, n=n, k=k, dtype=dtype), gather=gather)
+    check_grouped(target, *grouped_operands(target, n=n, k=k, dtype=dtype), gather=gather)
 
 
 @pytest.mark.parametrize("gathers", [False, True])
@@ -72,36 +72,38 @@ def test_any_strides(target, gathers):
     gather = gather_of(target, 2 * ROWS, ROWS, torch.int64)[::2] if gathers else None
     residual = target.grid(77, ROWS + 2).T[:ROWS]
     out = torch.empty(77, ROWS + 2, dtype=a.dtype, device=a.device).T[:ROWS]
-    check(target, a, b, offsets, torch.add, residual, gather=gather, out=out)
-    check(
+    check_grouped(target, a, b, offsets, torch.add, residual, gather=gather, out=out)
+    check_grouped(
         target, target.grid(ROWS, 80)[:, :70], b[:1, :70].expand(G, -1, -1), offsets, gather=gather
     )
 
 
 def test_float32_operands(target):
     config = None if target.route == "hopper" else target.config()
-    call = operands(target, dtype=torch.float32)
-    assert_rounded(ef.grouped_matmul(*call, config=config), by_loop(*call))
+    call = grouped_operands(target, dtype=torch.float32)
+    assert_rounded(ef.grouped_matmul(*call, config=config), grouped_in_float64(*call))
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("out_rows", [None, 1, 100, 400])
 def test_gather_and_scatter(target, dtype, out_rows):
-    (_, b, offsets), a = operands(target, n=96), target.grid(50, 72)
+    (_, b, offsets), a = grouped_operands(target, n=96), target.grid(50, 72)
     indices = {
         "gather": gather_of(target, ROWS, 50, dtype),
         "scatter": scatter_of(target, ROWS, out_rows or ROWS, dtype),
     }
     args = swiglu_arguments(target)
-    check(target, a, b, offsets, clamped_swiglu, *args, **indices, out_rows=out_rows)
+    check_grouped(target, a, b, offsets, clamped_swiglu, *args, **indices, out_rows=out_rows)
 
 
 @pytest.mark.parametrize(("tokens", "place"), [(1, 0), (5, 3), (0, -1)])
 def test_a_lone_row(target, tokens, place):
-    (_, b, offsets), a = operands(target, (0, 1), spare=0), target.grid(tokens, 72)
+    (_, b, offsets), a = grouped_operands(target, (0, 1), spare=0), target.grid(tokens, 72)
     gather, scatter = (torch.tensor([own]).to(target.device) for own in (tokens - 1, place))
     bias = ef.per_group(target.grid(2, 88))
-    check(target, a, b, offsets, torch.add, bias, gather=gather, scatter=scatter, out_rows=4)
+    check_grouped(
+        target, a, b, offsets, torch.add, bias, gather=gather, scatter=scatter, out_rows=4
+    )
 
 
 EPILOGUES = {
@@ -130,30 +132,32 @@ def test_epilogues(target, name, scatters):
         for own in shapes
     ]
     scatter = scatter_of(target, ROWS, ROWS) if scatters else None
-    check(target, *operands(target, n=96), epilogue, *args, scatter=scatter)
+    check_grouped(target, *grouped_operands(target, n=96), epilogue, *args, scatter=scatter)
 
 
 def test_rows_wider_than_a_tile(target):
-    call = *operands(target, n=1200), lambda acc: (F.rms_norm(acc, [1200]), acc.sum(1))
-    check(target, *call, gather=gather_of(target, ROWS, ROWS))
-    check(target, *operands(target, n=3000), lambda acc: (acc, acc.amax(1)))
+    call = *grouped_operands(target, n=1200), lambda acc: (F.rms_norm(acc, [1200]), acc.sum(1))
+    check_grouped(target, *call, gather=gather_of(target, ROWS, ROWS))
+    check_grouped(target, *grouped_operands(target, n=3000), lambda acc: (acc, acc.amax(1)))
 
 
 def test_a_table_for_each_group(target):
     table, codes = target.grid(G, 5, 88), torch.randint(0, 5, (ROWS,), device=target.device)
-    check(target, *operands(target), lambda acc, t, i: acc + t[i], ef.per_group(table), codes)
+    check_grouped(
+        target, *grouped_operands(target), lambda acc, t, i: acc + t[i], ef.per_group(table), codes
+    )
 
 
 def test_several_products(target):
-    (a, gate, offsets), up = operands(target), target.grid(G, 72, 88)
+    (a, gate, offsets), up = grouped_operands(target), target.grid(G, 72, 88)
     low, tail = target.grid(ROWS, 16), target.grid(G, 16, 88)
     gather = gather_of(target, ROWS, ROWS)
-    check(target, a, (gate, up), offsets, lambda g, u: F.silu(g) * u, gather=gather)
-    check(target, (a, low), (gate, tail), offsets, torch.add, gather=gather)
+    check_grouped(target, a, (gate, up), offsets, lambda g, u: F.silu(g) * u, gather=gather)
+    check_grouped(target, (a, low), (gate, tail), offsets, torch.add, gather=gather)
 
 
 def test_reductions_over_rows_leave_out_the_spare_ones(target):
-    (a, b, offsets), bias = operands(target), ef.per_group(target.grid(G, 88))
+    (a, b, offsets), bias = grouped_operands(target), ef.per_group(target.grid(G, 88))
     a[LIVE:] = torch.nan
 
     def statistics(z):
@@ -162,7 +166,7 @@ def test_reductions_over_rows_leave_out_the_spare_ones(target):
     actual = ef.grouped_matmul(
         a, b, offsets, lambda acc, t: statistics(acc + t), bias, config=target.config()
     )
-    assert_rounded(actual, statistics(by_loop(a, b, offsets, torch.add, bias)[:LIVE]))
+    assert_rounded(actual, statistics(grouped_in_float64(a, b, offsets, torch.add, bias)[:LIVE]))
 
 
 def class_weights(z):
@@ -181,14 +185,14 @@ LOSSES = {
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses_do_not_count_the_spare_rows(target, name):
-    a, b, offsets = operands(target, (2, 4), n=16, k=8, spare=4)
+    a, b, offsets = grouped_operands(target, (2, 4), n=16, k=8, spare=4)
     p, bias = target.grid(10, 16).float().softmax(1), target.grid(16).float().requires_grad_()
 
     def loss(acc, bias, p):
         return LOSSES[name](acc + bias, p)
 
     actual = ef.grouped_matmul(a, b, offsets, loss, bias, p, config=target.config())
-    expected = loss(by_loop(a, b, offsets)[:6], bias.double(), p[:6].double())
+    expected = loss(grouped_in_float64(a, b, offsets)[:6], bias.double(), p[:6].double())
     torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-4)
     gradients = (torch.autograd.grad(own, bias) for own in (actual, expected))
     torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-2)
@@ -208,7 +212,7 @@ WITHOUT_ROWS = {
 @pytest.mark.parametrize("live", [0, 1])
 @pytest.mark.parametrize("scatters", [False, True])
 def test_one_row_gives_what_it_does_beside_a_spare_one(target, name, live, scatters):
-    a, b, offsets = operands(target, (0, live), n=16, k=8, spare=2 - live)
+    a, b, offsets = grouped_operands(target, (0, live), n=16, k=8, spare=2 - live)
     leaves = [own.requires_grad_() for own in (a, b, target.grid(16).float())]
 
     def outcome(rows):
@@ -226,7 +230,7 @@ def test_one_row_gives_what_it_does_beside_a_spare_one(target, name, live, scatt
 
 @pytest.mark.parametrize("live", [0, 1])
 def test_one_row_sums_a_per_group_argument(target, live):
-    a, b, offsets = operands(target, (0, live), n=16, k=8, spare=2 - live)
+    a, b, offsets = grouped_operands(target, (0, live), n=16, k=8, spare=2 - live)
     bias = target.grid(2, 1, 16).float().requires_grad_()
 
     def outcome(rows):
@@ -238,7 +242,7 @@ def test_one_row_sums_a_per_group_argument(target, live):
 
 
 def test_one_row_is_planned_for_a_kernel_unless_a_result_has_no_rows(cpu):
-    call = operands(cpu, (0, 1), spare=0)
+    call = grouped_operands(cpu, (0, 1), spare=0)
     for epilogue, route in ((F.relu, "hopper"), (lambda acc: acc.sum(0), "reference")):
         assert ef.explain(ef.grouped_matmul, *call, epilogue, config=HOPPER).route == route
     with pytest.raises(ef.UnsupportedEpilogue, match="single row"):
@@ -247,14 +251,14 @@ def test_one_row_is_planned_for_a_kernel_unless_a_result_has_no_rows(cpu):
 
 def test_a_scattered_result_may_replace_what_is_reduced_first(target):
     out, scatter = target.grid(ROWS, 88), scatter_of(target, ROWS, ROWS)
-    call = *operands(target), lambda acc, own: acc * own.amax(-1, keepdim=True), out
-    check(target, *call, out=out, scatter=scatter)
+    call = *grouped_operands(target), lambda acc, own: acc * own.amax(-1, keepdim=True), out
+    check_grouped(target, *call, out=out, scatter=scatter)
 
 
 def test_spare_rows_may_look_up_anything(target):
     table, picks = target.grid(5, 88), torch.randint(5, (ROWS,), device=target.device)
-    call = *operands(target), lambda acc, table, picks: acc + table[picks], table
-    expected = by_loop(*call[:3], torch.add, table[picks])
+    call = *grouped_operands(target), lambda acc, table, picks: acc + table[picks], table
+    expected = grouped_in_float64(*call[:3], torch.add, table[picks])
     picks[LIVE:] = 99
     assert_rounded(ef.grouped_matmul(*call, picks, config=target.config()), expected)
 
@@ -264,21 +268,26 @@ def test_in_place_and_within_bounds(target, scatters):
     out, assert_intact = guarded((ROWS, 88), torch.bfloat16, target.device)
     out.copy_(target.grid(ROWS, 88))
     scatter = scatter_of(target, ROWS, ROWS) if scatters else None
-    assert check(target, *operands(target), torch.add, out, out=out, scatter=scatter) is out
+    assert (
+        check_grouped(target, *grouped_operands(target), torch.add, out, out=out, scatter=scatter)
+        is out
+    )
     assert_intact()
 
 
 def test_result_dtypes(cpu):
-    call = *operands(cpu), lambda acc: (acc, acc + 1, acc.argmax(1))
+    call = *grouped_operands(cpu), lambda acc: (acc, acc + 1, acc.argmax(1))
     out = torch.empty(ROWS, 88, dtype=torch.float16)
     results = ef.grouped_matmul(*call, out=(out, None, None), out_dtype=torch.float32)
     assert [own.dtype for own in results] == [torch.float16, torch.float32, torch.int64]
     with torch.autocast("cpu", torch.bfloat16):
-        assert ef.grouped_matmul(*operands(cpu, dtype=torch.float32)).dtype == torch.bfloat16
+        assert (
+            ef.grouped_matmul(*grouped_operands(cpu, dtype=torch.float32)).dtype == torch.bfloat16
+        )
 
 
 def test_dropout_keeps_a_share_of_the_live_rows(target):
-    call = *operands(target), lambda acc: F.dropout(acc * 0 + 1, 0.5)
+    call = *grouped_operands(target), lambda acc: F.dropout(acc * 0 + 1, 0.5)
     kept = ef.grouped_matmul(*call, config=target.config()) != 0
     assert not kept[LIVE:].any()
     assert abs(kept[:LIVE].float().mean() - 0.5) < 0.02
@@ -293,7 +302,7 @@ def test_a_row_s_bits_do_not_depend_on_its_group_s_size(target):
 
 
 def test_it_is_one_kernel_with_no_workspace_after_its_check(cpu):
-    (_, b, offsets), gather = operands(cpu, n=96), gather_of(cpu, ROWS, 50)
+    (_, b, offsets), gather = grouped_operands(cpu, n=96), gather_of(cpu, ROWS, 50)
     call = cpu.grid(50, 72), b, offsets, clamped_swiglu, *swiglu_arguments(cpu)
     plan = ef.explain(ef.grouped_matmul, *call, gather=gather, config=HOPPER)
     assert (plan.route, len(plan.kernels), plan.workspace_bytes) == ("hopper", 2, 0)
@@ -333,17 +342,17 @@ BAD_VALUES = {
 
 @pytest.mark.parametrize("message", BAD_VALUES)
 def test_bad_values_raise_on_the_cpu_and_when_checked(target, message):
-    (a, b, offsets), (kind, given) = operands(target, (1, 2), spare=1), BAD_VALUES[message]
+    (a, b, offsets), (kind, given) = grouped_operands(target, (1, 2), spare=1), BAD_VALUES[message]
     given = {k: v.to(target.device) if torch.is_tensor(v) else v for k, v in given.items()}
     config = target.config(checked=True if target.device == "cuda" else None)
     with pytest.raises(kind, match=message):
         ef.grouped_matmul(a, b, **{"offsets": offsets, **given}, config=config)
-    check(target, a, b, offsets, config=config)
+    check_grouped(target, a, b, offsets, config=config)
 
 
 def test_the_indices_of_spare_rows_are_not_looked_at(cpu):
-    call, junk = operands(cpu, (1, 2), spare=1), index(0, 1, 2, 2**30)
-    assert_rounded(ef.grouped_matmul(*call, gather=junk, scatter=junk), by_loop(*call))
+    call, junk = grouped_operands(cpu, (1, 2), spare=1), index(0, 1, 2, 2**30)
+    assert_rounded(ef.grouped_matmul(*call, gather=junk, scatter=junk), grouped_in_float64(*call))
 
 
 def with_groups(epilogue, *args, **options):
@@ -385,7 +394,7 @@ REFUSALS = {
 @pytest.mark.parametrize("message", REFUSALS)
 def test_refusals(cpu, message):
     with pytest.raises((TypeError, ValueError, ef.UnsupportedEpilogue), match=message):
-        REFUSALS[message](*operands(cpu))
+        REFUSALS[message](*grouped_operands(cpu))
 
 
 def test_a_compiled_graph_takes_any_rows(target):
@@ -400,7 +409,7 @@ def test_a_compiled_graph_takes_any_rows(target):
     for extra in range(4):
         counts, rows, tokens = (*COUNTS[:-1], extra), ROWS + extra, 50 + extra
         (_, b, offsets), (bias, limit, weight) = (
-            operands(target, counts, 96),
+            grouped_operands(target, counts, 96),
             swiglu_arguments(target, rows),
         )
         indices = gather_of(target, rows, tokens), scatter_of(target, rows, tokens)

@@ -1,26 +1,35 @@
 """Grouped products of narrow operands, and with quantised results."""
 
-import low_precision
 import pytest
 import torch
-from groups import COUNTS, SPARE, by_loop, check, gather_of, offsets_of, operands, scatter_of
-from low_precision import BF16, BLOCK_FP8, INT4, NATIVE, operand
+from cases import low_precision
+from cases.groups import (
+    COUNTS,
+    SPARE_ROWS,
+    check_grouped,
+    gather_of,
+    grouped_in_float64,
+    grouped_operands,
+    offsets_of,
+    scatter_of,
+)
+from cases.low_precision import BF16, BLOCK_FP8, INT4, NATIVE, operand
 
 import epifuse as ef
 
-G, ROWS = len(COUNTS), sum(COUNTS) + SPARE
+G, ROWS = len(COUNTS), sum(COUNTS) + SPARE_ROWS
 KINDS = [
     *NATIVE[:5],
     NATIVE[6],
     NATIVE[8],
     (BF16, INT4),
     (BF16, "mxfp4"),
-    low_precision.DECODED[3],
-    low_precision.DECODED[16],
-    low_precision.DECODED[17],
+    low_precision.MIXED_INPUT[3],
+    low_precision.MIXED_INPUT[16],
+    low_precision.MIXED_INPUT[17],
     (INT4, BF16),
-    low_precision.EXPANDED[1],
-    low_precision.EXPANDED[8],
+    low_precision.DEQUANTIZED_FIRST[1],
+    low_precision.DEQUANTIZED_FIRST[8],
     low_precision.SPARSE[0],
     low_precision.SPARSE[4],
 ]
@@ -31,35 +40,35 @@ def narrow_call(target, kinds, counts=COUNTS, tokens=ROWS, n=200, k=640):
     return a, b.mT, offsets_of(target, counts)
 
 
-@low_precision.pairings(KINDS)
+@low_precision.for_each_pairing(KINDS)
 @pytest.mark.parametrize("gathers", [False, True])
 def test_every_kind_of_operand(target, kinds, gathers):
     gather = gather_of(target, ROWS, 150) if gathers else None
     call = narrow_call(target, kinds, tokens=150 if gathers else ROWS)
     bias = ef.per_group(target.grid(G, 200))
-    check(target, *call, torch.add, bias, gather=gather, out_dtype=torch.float32)
+    check_grouped(target, *call, torch.add, bias, gather=gather, out_dtype=torch.float32)
 
 
-@low_precision.pairings([NATIVE[2], BLOCK_FP8, NATIVE[4], (BF16, INT4), (BF16, "mxfp4")])
+@low_precision.for_each_pairing([NATIVE[2], BLOCK_FP8, NATIVE[4], (BF16, INT4), (BF16, "mxfp4")])
 @pytest.mark.parametrize("counts", [(1, 0, 3, 2), (900, 1100, 70, 2000)], ids=["few", "many"])
 def test_few_rows_and_many(hopper, kinds, counts):
     call, gather = (
         narrow_call(hopper, kinds, counts, 300, 1024),
         gather_of(hopper, sum(counts), 300),
     )
-    check(hopper, *call, lambda acc: torch.mul(*acc.chunk(2, 1)) / 64, gather=gather)
+    check_grouped(hopper, *call, lambda acc: torch.mul(*acc.chunk(2, 1)) / 64, gather=gather)
 
 
 def test_int8_sums_stay_whole(target):
     call = narrow_call(target, NATIVE[7])
     actual = ef.grouped_matmul(*call, config=target.config())
-    assert torch.equal(actual, by_loop(*call).int())
+    assert torch.equal(actual, grouped_in_float64(*call).int())
 
 
 def test_k_blocked_weights(target):
-    a, b, offsets = operands(target, k=200)
+    a, b, offsets = grouped_operands(target, k=200)
     actual = ef.grouped_matmul(a, ef.block_k(b.mT).mT, offsets, config=target.config())
-    assert torch.equal(actual, by_loop(a, b, offsets).bfloat16())
+    assert torch.equal(actual, grouped_in_float64(a, b, offsets).bfloat16())
 
 
 QUANTIZERS = {
@@ -80,7 +89,7 @@ def test_quantised_results(target, name, scatters):
     indices = {"gather": gather_of(target, ROWS, ROWS)}
     if scatters:
         indices["scatter"] = torch.randperm(ROWS).to(target.device)
-    expected = quantizer(by_loop(*call, gated, **indices))
+    expected = quantizer(grouped_in_float64(*call, gated, **indices))
     target.poison_free_memory(expected.codes)
     actual = ef.grouped_matmul(
         *call, lambda acc: quantizer(gated(acc)), **indices, config=target.config()
@@ -105,5 +114,7 @@ def test_a_quantised_result_feeds_a_grouped_stage(target):
         ef.Stage(second, offsets=offsets, scatter=scatter),
     )
     actual = ef.chain(a, *stages, out_dtype=torch.float32, config=target.config())
-    expected = by_loop(by_loop(a, first, offsets, bounded), second, offsets, scatter=scatter)
+    expected = grouped_in_float64(
+        grouped_in_float64(a, first, offsets, bounded), second, offsets, scatter=scatter
+    )
     assert torch.equal(actual.double(), expected)

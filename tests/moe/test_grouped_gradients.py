@@ -3,15 +3,23 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from gradients import assert_gradients, check_gradients, leaves_of, watched_calls
-from groups import COUNTS, SPARE, by_loop, clamped_swiglu, gather_of, operands, scatter_of
-from low_precision import BLOCK_FP8, INT4, operand
+from cases.groups import (
+    COUNTS,
+    SPARE_ROWS,
+    clamped_swiglu,
+    gather_of,
+    grouped_in_float64,
+    grouped_operands,
+    scatter_of,
+)
+from cases.low_precision import BLOCK_FP8, INT4, operand
+from gradients import assert_gradients, check_gradients, leaves_of, recorded_calls
 
 import epifuse as ef
 from epifuse.dispatch.autograd import operand_grads, stage_launches
 
 G, LIVE = len(COUNTS), sum(COUNTS)
-ROWS = LIVE + SPARE
+ROWS = LIVE + SPARE_ROWS
 
 
 def check_grouped(target, call, epilogue, per_group, others, grad=None, **indices):
@@ -24,7 +32,7 @@ def check_grouped(target, call, epilogue, per_group, others, grad=None, **indice
         )
 
     ours = run(ef.grouped_matmul, grad=grad, config=target.config())
-    check_gradients(ours, run(by_loop), a, b, per_group, others, roundings=3)
+    check_gradients(ours, run(grouped_in_float64), a, b, per_group, others, roundings=3)
 
 
 def indices_of(target, names, rows=ROWS):
@@ -58,7 +66,7 @@ def test_epilogues(target, name, names):
         [target.grid(G, *own) for own in slices],
         [target.grid(*own) for own in shapes],
     )
-    call = operands(target, n=96)
+    call = grouped_operands(target, n=96)
     check_grouped(target, call, epilogue, per_group, others, **indices_of(target, names))
 
 
@@ -69,7 +77,7 @@ def test_epilogues(target, name, names):
 )
 @pytest.mark.parametrize("names", [(), ("gather", "scatter")], ids=str)
 def test_any_counts(target, counts, spare, names):
-    call, rows = operands(target, counts, spare=spare), sum(counts) + spare
+    call, rows = grouped_operands(target, counts, spare=spare), sum(counts) + spare
     args = [target.grid(len(counts), 88)], [target.grid(88)]
     indices = indices_of(target, names, rows)
     check_grouped(target, call, lambda acc, t, s: F.gelu(acc * s + t), *args, **indices)
@@ -79,7 +87,7 @@ def test_any_counts(target, counts, spare, names):
 def test_other_dtypes_and_layouts(target, dtype):
     if target.route == "hopper" and dtype is torch.float32:
         pytest.skip("float32 groups take the library route")
-    a, b, offsets = operands(target, n=77, k=13, dtype=dtype)
+    a, b, offsets = grouped_operands(target, n=77, k=13, dtype=dtype)
     call = a.T.contiguous().T, b.contiguous(), offsets
     check_grouped(target, call, F.silu, [], [], **indices_of(target, ["gather"]))
 
@@ -88,12 +96,14 @@ def test_other_dtypes_and_layouts(target, dtype):
 def test_recomputing(target, names):
     args, grad = ([target.grid(G, 88)], []), ef.Grad(recompute=True)
     indices = indices_of(target, names)
-    check_grouped(target, operands(target), lambda acc, t: F.gelu(acc + t), *args, grad, **indices)
+    check_grouped(
+        target, grouped_operands(target), lambda acc, t: F.gelu(acc + t), *args, grad, **indices
+    )
 
 
 @every_index
 def test_nan_stays_in_its_group_and_empty_ones_get_zeros(target, names):
-    a, b, offsets = operands(target)
+    a, b, offsets = grouped_operands(target)
     bias, incoming = target.grid(G, 88), target.grid(ROWS, 88)
     # The fifth group, and the spare rows.
     for tensor in (a, incoming):
@@ -112,13 +122,13 @@ def test_nan_stays_in_its_group_and_empty_ones_get_zeros(target, names):
 
 
 def test_a_buffer_takes_the_weights_gradient(target):
-    (a, b, offsets), gather = operands(target), gather_of(target, ROWS, ROWS)
+    (a, b, offsets), gather = grouped_operands(target), gather_of(target, ROWS, ROWS)
     buffer, incoming = torch.ones(G, 88, 72, device=target.device).mT, target.grid(ROWS, 88)
     options = {"gather": gather, "grad": ef.Grad(b_into=buffer), "config": target.config()}
     for _ in range(2):
         ef.grouped_matmul(a, b.requires_grad_(), offsets, **options).backward(incoming)
     wide = b.detach().double().requires_grad_()
-    by_loop(a, wide, offsets, gather=gather).backward(incoming.double())
+    grouped_in_float64(a, wide, offsets, gather=gather).backward(incoming.double())
     assert b.grad is None
     assert torch.equal(buffer.double(), 1 + 2 * wide.grad)
 
@@ -131,7 +141,7 @@ def test_a_large_gathered_a_is_copied_in_parts(target, monkeypatch, by_columns, 
     monkeypatch.setattr(
         operand_grads, "taken_rows", lambda x, index: widths.append(x.shape[1]) or take(x, index)
     )
-    (a, b, offsets), gather = operands(target, k=2120), gather_of(target, ROWS, ROWS)
+    (a, b, offsets), gather = grouped_operands(target, k=2120), gather_of(target, ROWS, ROWS)
     b = (b.mT.contiguous().mT if by_columns else b.contiguous()).requires_grad_()
     for _ in range(2):  # the second pass repeats the first one's notes
         incoming, buffer = target.grid(ROWS, 88), torch.ones_like(b, dtype=torch.float32)
@@ -139,7 +149,7 @@ def test_a_large_gathered_a_is_copied_in_parts(target, monkeypatch, by_columns, 
         b.grad, wide = None, b.detach().double().requires_grad_()
         y = ef.grouped_matmul(a, b, offsets, gather=gather, grad=grad, config=target.config())
         y.backward(incoming)
-        by_loop(a, wide, offsets, gather=gather).backward(incoming.double())
+        grouped_in_float64(a, wide, offsets, gather=gather).backward(incoming.double())
         actual = buffer - 1 if buffered else b.grad
         assert torch.equal(actual, wide.grad.to(actual.dtype))
     assert widths == [1024, 1024, 72] * 2
@@ -147,33 +157,33 @@ def test_a_large_gathered_a_is_copied_in_parts(target, monkeypatch, by_columns, 
 
 @pytest.mark.parametrize("kind", [INT4, "mxfp4", BLOCK_FP8[1]], ids=str)
 def test_through_frozen_narrow_experts(target, kind):
-    (a, _, offsets), b = operands(target, k=128), operand(target, (G, 88, 128), kind).mT
+    (a, _, offsets), b = grouped_operands(target, k=128), operand(target, (G, 88, 128), kind).mT
     gather = gather_of(target, ROWS, ROWS)
     check_gradients(
         lambda a: ef.grouped_matmul(a, b, offsets, F.relu, gather=gather, config=target.config()),
-        lambda a: by_loop(a, b, offsets, F.relu, gather=gather),
+        lambda a: grouped_in_float64(a, b, offsets, F.relu, gather=gather),
         a,
         roundings=2,
     )
 
 
 def test_a_quantised_a_gives_the_weights_their_gradient(target):
-    (_, b, offsets), a = operands(target, k=128), operand(target, (ROWS, 128), BLOCK_FP8[0])
+    (_, b, offsets), a = grouped_operands(target, k=128), operand(target, (ROWS, 128), BLOCK_FP8[0])
     check_gradients(
         lambda b: ef.grouped_matmul(a, b, offsets, config=target.config()),
-        lambda b: by_loop(a, b, offsets),
+        lambda b: grouped_in_float64(a, b, offsets),
         b,
     )
 
 
 @pytest.mark.parametrize("reduce", [torch.sum, torch.mean])
 def test_a_reduction_over_rows_has_a_gradient(target, reduce):
-    a, b, offsets = operands(target)
+    a, b, offsets = grouped_operands(target)
     check_gradients(
         lambda a, b: ef.grouped_matmul(
             a, b, offsets, lambda z: reduce(z.square(), 0), config=target.config()
         ),
-        lambda a, b: reduce(by_loop(a, b, offsets)[:LIVE].square(), 0),
+        lambda a, b: reduce(grouped_in_float64(a, b, offsets)[:LIVE].square(), 0),
         a,
         b,
         roundings=3,
@@ -182,7 +192,7 @@ def test_a_reduction_over_rows_has_a_gradient(target, reduce):
 
 def test_the_winners_of_spare_rows_are_not_looked_up(target):
     untied = torch.arange(88, device=target.device) / 2**14
-    check_grouped(target, operands(target), lambda z: (z + untied).topk(2).values, [], [])
+    check_grouped(target, grouped_operands(target), lambda z: (z + untied).topk(2).values, [], [])
 
 
 @pytest.mark.parametrize(
@@ -195,7 +205,7 @@ def test_the_winners_of_spare_rows_are_not_looked_up(target):
     ],
 )
 def test_refusals(cpu, epilogue, options, message):
-    (a, b, offsets), bias = operands(cpu), ef.per_group(cpu.grid(G, 88).requires_grad_())
+    (a, b, offsets), bias = grouped_operands(cpu), ef.per_group(cpu.grid(G, 88).requires_grad_())
     with pytest.raises(NotImplementedError, match=message):
         ef.grouped_matmul(a, b, offsets, epilogue, bias, **options).sum().backward()
     with pytest.raises(ValueError, match="autograd cannot follow"):
@@ -221,8 +231,10 @@ def experts(target, offsets, later_offsets, gather, scatter, grad=None):
         )
 
     def reference(a, gate, up, bias, down, last):
-        hidden = by_loop(a, (gate, up), offsets, gated, ef.per_group(bias), gather=gather)
-        y = by_loop(hidden, down, later_offsets, scatter=scatter)
+        hidden = grouped_in_float64(
+            a, (gate, up), offsets, gated, ef.per_group(bias), gather=gather
+        )
+        y = grouped_in_float64(hidden, down, later_offsets, scatter=scatter)
         return (y + (y.bfloat16() - y).detach()) @ last
 
     return ours, reference
@@ -237,7 +249,7 @@ def expert_tensors(target):
 @pytest.mark.parametrize("how", ["eager", "recomputed", "compiled"])
 def test_chains(target, same_groups, how):
     offsets, indices = (
-        operands(target)[2],
+        grouped_operands(target)[2],
         (gather_of(target, ROWS, 50), scatter_of(target, ROWS, ROWS)),
     )
     later = offsets if same_groups else offsets // 2
@@ -251,15 +263,17 @@ def test_chains(target, same_groups, how):
 
 
 def test_the_activation_s_gradient_is_the_epilogue_of_the_next_product(cpu):
-    a, b, offsets = operands(cpu)
+    a, b, offsets = grouped_operands(cpu)
     (a, b, down), leaves = leaves_of(a, b, cpu.grid(G, 88, 40))
     scatter, incoming = scatter_of(cpu, ROWS, ROWS), cpu.grid(ROWS, 40)
     stages = ef.Stage(b, F.silu, offsets=offsets), ef.Stage(down, offsets=offsets, scatter=scatter)
     y = ef.chain(a, *stages)
-    with watched_calls(lambda call: call.program.grouping) as groupings:
+    with recorded_calls(lambda call: call.program.grouping) as groupings:
         actual = torch.autograd.grad(y, leaves, incoming)
     kinds = [own.along_k for own in groupings]
     assert kinds == [True, False, True, False]
     (a, b, down), leaves = leaves_of(a, b, down, widened=True)
-    y = by_loop(by_loop(a, b, offsets, F.silu), down, offsets, scatter=scatter)
+    y = grouped_in_float64(
+        grouped_in_float64(a, b, offsets, F.silu), down, offsets, scatter=scatter
+    )
     assert_gradients(actual, torch.autograd.grad(y, leaves, incoming.double()), torch.bfloat16, 3)

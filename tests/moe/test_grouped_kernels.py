@@ -5,8 +5,8 @@ from typing import get_args
 import pytest
 import torch
 import torch.nn.functional as F
-from families import BY_REQUEST, PLANNED, SCHEDULERS, SPLIT, label, options
-from groups import by_loop, check, gather_of, offsets_of, operands
+from cases.groups import check_grouped, gather_of, grouped_in_float64, grouped_operands, offsets_of
+from cases.kernel_families import BY_REQUEST, PLANNED, SCHEDULERS, SPLIT, tile_label, tile_options
 from helpers import assert_rounded, guarded, in_cuda_graph
 
 import epifuse as ef
@@ -19,14 +19,14 @@ CHOICES = PLANNED + BY_REQUEST + [own for own in SPLIT if own["split_k_mode"] ==
 
 
 def check_choice(hopper, choice, gathers):
-    call = operands(hopper, UNEVEN, 520, 584, spare=100)
+    call = grouped_operands(hopper, UNEVEN, 520, 584, spare=100)
     args = ef.per_group(hopper.grid(len(UNEVEN), 520)), hopper.grid(ROWS, 520)
     gather = gather_of(hopper, ROWS, ROWS) if gathers else None
     config = hopper.config(**choice)
-    check(hopper, *call, lambda acc, t, x: acc + t + x, *args, gather=gather, config=config)
+    check_grouped(hopper, *call, lambda acc, t, x: acc + t + x, *args, gather=gather, config=config)
 
 
-@pytest.mark.parametrize("choice", CHOICES, ids=label)
+@pytest.mark.parametrize("choice", CHOICES, ids=tile_label)
 @pytest.mark.parametrize("gathers", [False, True])
 def test_every_tile(hopper, choice, gathers):
     check_choice(hopper, choice, gathers)
@@ -34,32 +34,34 @@ def test_every_tile(hopper, choice, gathers):
 
 @pytest.mark.parametrize("raster", get_args(Raster))
 def test_every_order(hopper, raster):
-    check_choice(hopper, options(64, 32, "pingpong", (2, 1), raster=raster), gathers=False)
+    check_choice(hopper, tile_options(64, 32, "pingpong", (2, 1), raster=raster), gathers=False)
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-@pytest.mark.parametrize("choice", [options(128, 64, "pingpong", (2, 1)), SPLIT[2]], ids=label)
+@pytest.mark.parametrize(
+    "choice", [tile_options(128, 64, "pingpong", (2, 1)), SPLIT[2]], ids=tile_label
+)
 def test_every_scheduler(hopper, scheduler, choice):
     choice = choice | SCHEDULERS[scheduler]
     check_choice(hopper, choice, gathers=True)
     # With no live tile at all, and then again, so that a counter must have come back to zero.
-    a, b, offsets = operands(hopper, UNEVEN, 520, 584, spare=100)
+    a, b, offsets = grouped_operands(hopper, UNEVEN, 520, 584, spare=100)
     for ends in (offsets * 0, offsets.clamp(max=1), offsets):
-        check(hopper, a, b, ends, config=hopper.config(**choice))
+        check_grouped(hopper, a, b, ends, config=hopper.config(**choice))
 
 
 @pytest.mark.parametrize(
     "choice",
     [
-        options(128, 192, "pingpong", (2, 1)),
-        options(128, 256, "cooperative", (1, 2)),
-        options(64, 48, "cooperative", split_k_mode="cluster", split_k=3),
-        options(32, 128, "cooperative", scheduler="dynamic"),
+        tile_options(128, 192, "pingpong", (2, 1)),
+        tile_options(128, 256, "cooperative", (1, 2)),
+        tile_options(64, 48, "cooperative", split_k_mode="cluster", split_k=3),
+        tile_options(32, 128, "cooperative", scheduler="dynamic"),
     ],
-    ids=label,
+    ids=tile_label,
 )
 def test_groups_along_k(hopper, choice):
-    (x, _, offsets), y = operands(hopper, UNEVEN, k=264, spare=100), hopper.grid(ROWS, 392)
+    (x, _, offsets), y = grouped_operands(hopper, UNEVEN, k=264, spare=100), hopper.grid(ROWS, 392)
     x[sum(UNEVEN) :] = y[sum(UNEVEN) :] = torch.nan
     form = Form((len(UNEVEN), 264, 392), False, torch.float32)
     actual = group_sums(
@@ -74,7 +76,7 @@ def test_groups_along_k(hopper, choice):
 def test_unchecked_bad_values_stay_within_bounds(hopper, dtype, route):
     """Ends are clamped, a bad `gather` reads zeros, and a bad `scatter` drops the row."""
     vast = torch.iinfo(dtype).max - 2**20
-    a, b, _ = operands(hopper, (100, 100, 100, 0, 0), spare=0)
+    a, b, _ = grouped_operands(hopper, (100, 100, 100, 0, 0), spare=0)
     offsets, sound = (
         torch.tensor(own, dtype=dtype, device="cuda")
         for own in ([-5, 120, 30, vast, -vast], [0, 120, 120, 300, 300])
@@ -87,12 +89,12 @@ def test_unchecked_bad_values_stay_within_bounds(hopper, dtype, route):
     config = ef.Config(route=route, checked=False)
     ef.grouped_matmul(a, b, offsets, gather=gather, scatter=scatter, out=out, config=config)
     gather, scatter = rows.masked_fill(is_bad, -1)
-    assert_rounded(out, by_loop(a, b, sound, gather=gather, scatter=scatter))
+    assert_rounded(out, grouped_in_float64(a, b, sound, gather=gather, scatter=scatter))
     assert_intact()
 
 
 def test_the_host_never_waits(hopper):
-    a, b, offsets = operands(hopper, UNEVEN, spare=100)
+    a, b, offsets = grouped_operands(hopper, UNEVEN, spare=100)
     leaves = [own.requires_grad_() for own in (a, b, hopper.grid(len(UNEVEN), 88))]
     indices = {"gather": gather_of(hopper, ROWS, ROWS), "scatter": torch.randperm(ROWS).cuda()}
 
@@ -112,18 +114,21 @@ def test_the_host_never_waits(hopper):
 
 
 def test_a_graph_replays_with_new_counts(hopper):
-    (a, b, offsets), gather = operands(hopper, UNEVEN, spare=100), gather_of(hopper, ROWS, ROWS)
+    (a, b, offsets), gather = (
+        grouped_operands(hopper, UNEVEN, spare=100),
+        gather_of(hopper, ROWS, ROWS),
+    )
     graph, y = in_cuda_graph(lambda: ef.grouped_matmul(a, b, offsets, F.relu, gather=gather))
     for counts in (UNEVEN[::-1], [0] * len(UNEVEN), [ROWS, *[0] * (len(UNEVEN) - 1)]):
         offsets.copy_(offsets_of(hopper, counts))
         gather.copy_(gather_of(hopper, ROWS, ROWS))
         graph.replay()
-        assert_rounded(y, by_loop(a, b, offsets, F.relu, gather=gather))
+        assert_rounded(y, grouped_in_float64(a, b, offsets, F.relu, gather=gather))
 
 
 def _fp32_step(target):
     """A step whose products are all in fp32, its offsets, and what it should give for those."""
-    a, b, offsets = operands(target, UNEVEN, spare=100, dtype=torch.float32)
+    a, b, offsets = grouped_operands(target, UNEVEN, spare=100, dtype=torch.float32)
     leaves, gather = (a.requires_grad_(), b.requires_grad_()), gather_of(target, ROWS, ROWS)
     incoming = target.grid(ROWS, 88, dtype=torch.float32)
 
@@ -131,7 +136,7 @@ def _fp32_step(target):
         y = multiply(a, b, offsets, F.relu, gather=gather)
         return y.detach(), *torch.autograd.grad(y, leaves, incoming.to(y.dtype))
 
-    return step, offsets, lambda: step(by_loop)
+    return step, offsets, lambda: step(grouped_in_float64)
 
 
 NEW_COUNTS = (UNEVEN[::-1], [0] * len(UNEVEN), [ROWS, *[0] * (len(UNEVEN) - 1)], [239] * 11 + [1])
@@ -155,16 +160,16 @@ def test_the_products_that_a_capture_takes(cpu, monkeypatch):
 
 
 def test_checking_is_refused_in_a_graph(hopper):
-    call = operands(hopper)
+    call = grouped_operands(hopper)
     with pytest.raises(RuntimeError, match="being captured"):
         in_cuda_graph(lambda: ef.grouped_matmul(*call, config=ef.Config(checked=True)))
 
 
 def test_an_early_start_sees_the_new_counts(hopper):
     """The offsets come from a kernel of ours, which lets the next one start before it ends."""
-    a, b, _ = operands(hopper, (96, 0), spare=0)
+    a, b, _ = grouped_operands(hopper, (96, 0), spare=0)
     ends = [offsets_of(hopper, counts) for counts in ((96, 0), (0, 96))]
-    expected = [by_loop(a, b, own).bfloat16() for own in ends]
+    expected = [grouped_in_float64(a, b, own).bfloat16() for own in ends]
     ones, offsets = torch.ones(1, 8192, dtype=torch.bfloat16, device="cuda"), ends[0].clone()
     weights = [(own / 8192).bfloat16().expand(8192, 2).contiguous() for own in ends]
     results = []
@@ -188,8 +193,8 @@ def test_past_two_billion_elements(hopper):
 
 
 def test_tuning(hopper):
-    a, b, offsets = operands(hopper, UNEVEN, 256, 256, spare=100)
+    a, b, offsets = grouped_operands(hopper, UNEVEN, 256, 256, spare=100)
     options = {"gather": gather_of(hopper, ROWS, ROWS), "config": ef.Config(tile=(128, 64))}
     plan = ef.tune(ef.grouped_matmul, a, b, offsets, F.relu, **options)
     assert "ef.tune chose this config." in plan.notes
-    check(hopper, a, b, offsets, F.relu, **options)
+    check_grouped(hopper, a, b, offsets, F.relu, **options)

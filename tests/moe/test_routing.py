@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from chosen_rows import assert_exact, on_each_device, selection
 from helpers import in_cuda_graph
+from indexed_rows import assert_exact, on_each_device, selection
 
 from epifuse import moe
 from epifuse.arch import Gpu

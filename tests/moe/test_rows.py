@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 import torch
-from chosen_rows import assert_exact, on_each_device, selection, slots_into
 from helpers import in_cuda_graph
+from indexed_rows import assert_exact, on_each_device, selection, slots_into
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from epifuse.arch import Gpu

@@ -5,21 +5,20 @@ import re
 import pytest
 import safetensors.torch
 import torch
-from checkpoint_fixtures import (
+from cases.checkpoints import (
     AWQ,
     COMPRESSED,
     GPTQ,
     ROOT,
-    Q,
-    assert_reads,
-    cases_of,
+    assert_dequantizes_to,
     from_gptq,
-    layer_of,
+    layer_tensors,
+    load_layers,
 )
 
 import epifuse as ef
 
-TRANSFORMERS = cases_of("transformers-5.27.1")
+TRANSFORMERS = load_layers("transformers-5.27.1")
 
 
 def traits(q):
@@ -61,16 +60,16 @@ COMPRESSED_TRAITS = {
 @pytest.mark.parametrize("name", GPTQ)
 def test_gptq(name):
     case = GPTQ[name]
-    q = from_gptq(**layer_of(case))
+    q = from_gptq(**layer_tensors(case))
     assert traits(q) == GPTQ_TRAITS[name]
-    assert_reads(q, case["values"])
-    assert_reads(from_gptq(**layer_of(case), group_size=q.block[1]), case["values"])
+    assert_dequantizes_to(q, case["values"])
+    assert_dequantizes_to(from_gptq(**layer_tensors(case), group_size=q.block[1]), case["values"])
     if "qzeros_v2" in case:
-        layer = layer_of(case, qzeros=case["qzeros_v2"])
-        assert_reads(from_gptq(**layer, checkpoint_format="gptq_v2"), case["values"])
+        layer = layer_tensors(case, qzeros=case["qzeros_v2"])
+        assert_dequantizes_to(from_gptq(**layer, checkpoint_format="gptq_v2"), case["values"])
     if q.perm is None:
         for g_idx in (None, torch.empty(0, dtype=torch.int32)):
-            assert_reads(from_gptq(**layer_of(case, g_idx=g_idx)), case["values"])
+            assert_dequantizes_to(from_gptq(**layer_tensors(case, g_idx=g_idx)), case["values"])
 
 
 @pytest.mark.parametrize("name", GPTQ)
@@ -78,33 +77,35 @@ def test_gptqs_format_is_read_from_a_symmetric_layer_and_never_guessed(name):
     case = GPTQ[name]
     ones = 0x11111111 if name.startswith("4_bits") else 0x01010101
     for qzeros in (case["qzeros"], (case["qzeros"].long() + ones).int()):
-        layer = layer_of(case, qzeros=qzeros)
+        layer = layer_tensors(case, qzeros=qzeros)
         if "symmetric" in name:
-            assert_reads(Q.from_gptq(**layer), case["values"])
+            assert_dequantizes_to(ef.QTensor.from_gptq(**layer), case["values"])
         else:
             with pytest.raises(ValueError, match=r"asymmetric.*Pass the `checkpoint_format`"):
-                Q.from_gptq(**layer)
+                ef.QTensor.from_gptq(**layer)
 
 
 @pytest.mark.parametrize("name", AWQ)
 def test_awq(name):
-    q = Q.from_awq(**layer_of(AWQ[name]))
+    q = ef.QTensor.from_awq(**layer_tensors(AWQ[name]))
     assert traits(q) == ("uint4", (1, 8 if name == "groups" else -1), True, False)
-    assert_reads(q, AWQ[name]["values"])
+    assert_dequantizes_to(q, AWQ[name]["values"])
 
 
 @pytest.mark.parametrize("name", COMPRESSED)
 def test_compressed_tensors(name):
     case = COMPRESSED[name]
-    q = Q.from_compressed_tensors(**layer_of(case))
+    q = ef.QTensor.from_compressed_tensors(**layer_tensors(case))
     assert traits(q) == COMPRESSED_TRAITS[name]
-    assert_reads(q, case["values"])
-    assert_reads(Q.from_compressed_tensors(**layer_of(case), block=q.block), case["values"])
+    assert_dequantizes_to(q, case["values"])
+    assert_dequantizes_to(
+        ef.QTensor.from_compressed_tensors(**layer_tensors(case), block=q.block), case["values"]
+    )
 
 
 def test_compressed_tensors_as_other_writers_store_them():
     case = COMPRESSED["int4_group_zero"]
-    signed = Q.from_compressed_tensors(**layer_of(case)).zero.to(torch.int8) - 8
+    signed = ef.QTensor.from_compressed_tensors(**layer_tensors(case)).zero.to(torch.int8) - 8
     for name, changes in [
         ("int4_group_zero", {"weight_zero_point": signed}),
         ("int4_group", {"weight_zero_point": torch.zeros(4, 3, dtype=torch.int8)}),
@@ -113,13 +114,13 @@ def test_compressed_tensors_as_other_writers_store_them():
         ("e4m3_channel", {"weight_scale": COMPRESSED["e4m3_channel"]["weight_scale"][:, 0]}),
         ("int4_group_zero", {"weight_scale": torch.nn.Parameter(case["weight_scale"])}),
     ]:
-        q = Q.from_compressed_tensors(**layer_of(COMPRESSED[name], **changes))
+        q = ef.QTensor.from_compressed_tensors(**layer_tensors(COMPRESSED[name], **changes))
         assert traits(q) == COMPRESSED_TRAITS[name]
-        assert_reads(q, COMPRESSED[name]["values"])
+        assert_dequantizes_to(q, COMPRESSED[name]["values"])
 
 
 def test_an_odd_row_is_padded_with_zeros():
-    q = Q.from_compressed_tensors(**layer_of(COMPRESSED["int4_channel_odd"]))
+    q = ef.QTensor.from_compressed_tensors(**layer_tensors(COMPRESSED["int4_channel_odd"]))
     assert not (q.codes[:, -1] >> 4).any()
 
 
@@ -127,25 +128,27 @@ def test_mxfp4_shares_its_memory():
     blocks, scales, values = (
         TRANSFORMERS["mxfp4"][name] for name in ("blocks", "scales", "values")
     )
-    q = Q.from_mxfp4(blocks, scales)
+    q = ef.QTensor.from_mxfp4(blocks, scales)
     assert (q.format, q.codes.data_ptr()) == ("mxfp4", blocks.data_ptr())
-    assert_reads(q, values)
-    assert_reads(Q.from_mxfp4(blocks[1], scales[1]), values[1])
-    assert_reads(Q.from_mxfp4(blocks.flatten(-2), scales, dtype=torch.float32), values.float())
+    assert_dequantizes_to(q, values)
+    assert_dequantizes_to(ef.QTensor.from_mxfp4(blocks[1], scales[1]), values[1])
+    assert_dequantizes_to(
+        ef.QTensor.from_mxfp4(blocks.flatten(-2), scales, dtype=torch.float32), values.float()
+    )
 
 
 def test_block_fp8():
     case = TRANSFORMERS["block_fp8"]
-    q = Q.from_parts(case["weight"], "e4m3", (4, 16), scale=case["weight_scale_inv"])
-    assert_reads(q, case["values"])
+    q = ef.QTensor.from_parts(case["weight"], "e4m3", (4, 16), scale=case["weight_scale_inv"])
+    assert_dequantizes_to(q, case["values"])
 
 
 IMPORTS = {
     f"{source}-{name}": (method, case)
     for source, method, cases in [
         ("gptq", from_gptq, GPTQ),
-        ("awq", Q.from_awq, AWQ),
-        ("compressed", Q.from_compressed_tensors, COMPRESSED),
+        ("awq", ef.QTensor.from_awq, AWQ),
+        ("compressed", ef.QTensor.from_compressed_tensors, COMPRESSED),
     ]
     for name, case in cases.items()
 }
@@ -154,20 +157,20 @@ IMPORTS = {
 @pytest.mark.parametrize("name", IMPORTS)
 def test_stacked_experts(name):
     method, case = IMPORTS[name]
-    first = layer_of(case)
+    first = layer_tensors(case)
     second = {key: own.flip(-1) if "g_idx" in key else own for key, own in first.items()}
     scale = "scales" if "scales" in first else "weight_scale"
     second[scale] = (first[scale].float() / 2).to(first[scale].dtype)
     q = method(**{key: torch.stack([first[key], second[key]]) for key in first})
-    assert_reads(q, torch.stack([case["values"], method(**second).dequantize()]))
+    assert_dequantizes_to(q, torch.stack([case["values"], method(**second).dequantize()]))
 
 
 @pytest.mark.parametrize("name", IMPORTS)
 def test_an_import_changes_nothing_and_can_be_saved(name, tmp_path):
     method, case = IMPORTS[name]
-    layer = {key: own.clone() for key, own in layer_of(case).items()}
+    layer = {key: own.clone() for key, own in layer_tensors(case).items()}
     ef.save_file({"weight": method(**layer)}, tmp_path / "file")
-    assert_reads(ef.load_file(tmp_path / "file")["weight"], case["values"])
+    assert_dequantizes_to(ef.load_file(tmp_path / "file")["weight"], case["values"])
     assert all(torch.equal(own.double(), case[key].double()) for key, own in layer.items())
 
 
@@ -206,15 +209,15 @@ def test_the_examples_in_the_docs(tmp_path, monkeypatch):
     ):
         names = {"ef": ef, "fp8_weight": codes, "weight_scale_inv": scale}
         exec(example, names)
-        assert_reads(names["weight"], values)
+        assert_dequantizes_to(names["weight"], values)
 
 
 def gptq(**changes):
-    return from_gptq(**layer_of(GPTQ["4_bits"], **changes))
+    return from_gptq(**layer_tensors(GPTQ["4_bits"], **changes))
 
 
 def compressed(name, **changes):
-    return Q.from_compressed_tensors(**layer_of(COMPRESSED[name], **changes))
+    return ef.QTensor.from_compressed_tensors(**layer_tensors(COMPRESSED[name], **changes))
 
 
 def ints(*shape, dtype=torch.int32):
@@ -230,9 +233,13 @@ BYTES = torch.uint8
         (lambda: from_gptq(*blank_gptq(64, 2, bits=3)), ValueError, "has 3 bits.*ef.quantize"),
         (lambda: from_gptq(*blank_gptq(64, 2, bits=2)), ValueError, "has 2 bits"),
         (lambda: from_gptq(*blank_gptq(256, 3)), ValueError, "no usual size"),
-        (lambda: from_gptq(**layer_of(AWQ["groups"])), ValueError, "use from_awq"),
-        (lambda: Q.from_awq(*blank_gptq(64, 2)), ValueError, "use from_gptq"),
-        (lambda: Q.from_awq(ints(32, 16), ints(32, 1), torch.ones(32, 8)), ValueError, "'gemm'"),
+        (lambda: from_gptq(**layer_tensors(AWQ["groups"])), ValueError, "use from_awq"),
+        (lambda: ef.QTensor.from_awq(*blank_gptq(64, 2)), ValueError, "use from_gptq"),
+        (
+            lambda: ef.QTensor.from_awq(ints(32, 16), ints(32, 1), torch.ones(32, 8)),
+            ValueError,
+            "'gemm'",
+        ),
         (lambda: gptq(checkpoint_format="marlin"), ValueError, "'gptq' or 'gptq_v2'"),
         (lambda: gptq(qweight=torch.ones(4, 32)), TypeError, "`qweight` is torch.float32"),
         (lambda: gptq(qweight=ints(128)), ValueError, "must be a matrix"),
@@ -264,7 +271,7 @@ BYTES = torch.uint8
         (lambda: compressed("nvfp4", weight_global_scale=torch.zeros(1)), ValueError, "positive"),
         (lambda: compressed("mxfp4", weight_scale=ints(3, 4, dtype=BYTES)), ValueError, "each 16"),
         (
-            lambda: Q.from_mxfp4(ints(3, 2, 16, dtype=BYTES), ints(2, 3, dtype=BYTES)),
+            lambda: ef.QTensor.from_mxfp4(ints(3, 2, 16, dtype=BYTES), ints(2, 3, dtype=BYTES)),
             ValueError,
             r"`scales` is \(2, 3\)",
         ),

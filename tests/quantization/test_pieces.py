@@ -8,8 +8,8 @@ from functools import partial
 
 import pytest
 import torch
-from checkpoint_fixtures import AWQ, COMPRESSED, GPTQ, assert_reads, from_gptq, layer_of
-from low_precision import operand
+from cases.checkpoints import AWQ, COMPRESSED, GPTQ, assert_dequantizes_to, from_gptq, layer_tensors
+from cases.low_precision import operand
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -17,7 +17,6 @@ import epifuse as ef
 from epifuse.api.quantize import quantize_with
 from epifuse.formats.numerics import pieces
 
-Q = ef.QTensor
 BF16, F16, F32, U8 = torch.bfloat16, torch.float16, torch.float32, torch.uint8
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 ELEMENTS = ["e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "int8", "int4", "uint4", "nf4"]
@@ -36,7 +35,7 @@ def pieces_of(elements):
 
 
 def bits_of(tensor):
-    if isinstance(tensor, Q):
+    if isinstance(tensor, ef.QTensor):
         parts = {name: bits_of(part) for name, part in tensor._held.present().items()}
         return tensor._outline, tensor.shape, tensor.dtype, parts
     if tensor.is_floating_point():  # a NaN's sign and payload depend on the vector instructions
@@ -150,15 +149,15 @@ def test_faults_of_a_2_4_weight_are_found_in_any_piece(tmp_path):
     ("importer", "cases"),
     [
         (from_gptq, GPTQ),
-        (Q.from_awq, AWQ),
-        (Q.from_compressed_tensors, COMPRESSED),
+        (ef.QTensor.from_awq, AWQ),
+        (ef.QTensor.from_compressed_tensors, COMPRESSED),
     ],
     ids=["gptq", "awq", "compressed"],
 )
 def test_importing_in_pieces(importer, cases):
     with pieces_of(19):
         for case in cases.values():
-            assert_reads(importer(**layer_of(case)), case["values"])
+            assert_dequantizes_to(importer(**layer_tensors(case)), case["values"])
 
 
 def test_traced_work_is_not_cut():
@@ -194,7 +193,9 @@ class Allocations(TorchDispatchMode):
 
 def storages(tree):
     leaves = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
-    parts = (leaf._held.present().values() if isinstance(leaf, Q) else [leaf] for leaf in leaves)
+    parts = (
+        leaf._held.present().values() if isinstance(leaf, ef.QTensor) else [leaf] for leaf in leaves
+    )
     return [part.untyped_storage() for part in itertools.chain(*parts)]
 
 
@@ -244,9 +245,9 @@ def test_importing_takes_little_memory():
     for compute in (
         gptq,
         partial(gptq, g_idx),
-        partial(Q.from_awq, words.view(columns, -1), zeros, scales),
+        partial(ef.QTensor.from_awq, words.view(columns, -1), zeros, scales),
         partial(
-            Q.from_compressed_tensors,
+            ef.QTensor.from_compressed_tensors,
             weight_packed=words.view(rows, -1),
             weight_scale=scales.T,
             weight_shape=(rows, columns),

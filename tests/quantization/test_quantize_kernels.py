@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gradients import watched_calls
+from gradients import recorded_calls
 from helpers import assert_same_quantized
 
 import epifuse as ef
@@ -35,7 +35,7 @@ def device(request):
 
 def by_programs(x, format, **options):
     """On a CPU, the reference route runs what would be kernels."""
-    with pytest.MonkeyPatch.context() as patch, watched_calls() as calls:
+    with pytest.MonkeyPatch.context() as patch, recorded_calls() as calls:
         if x.is_cpu:
             patch.setattr(standalone_quantize, "has_kernels", lambda _: True)
         return ef.quantize(x, format, **options), calls

@@ -3,28 +3,28 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import as_tuple, assert_rounded, in_cuda_graph, in_float64
-from low_precision import (
+from cases.low_precision import (
     BF16,
     BLOCK_FP8,
-    DECODED,
+    DEQUANTIZED_FIRST,
     E4M3,
     E5M2,
-    EXPANDED,
     F16,
     F32,
     I8,
     INT4,
-    LOOPS,
+    MAIN_LOOPS,
+    MIXED_INPUT,
     NATIVE,
     ROW,
     SPARSE,
     TILE,
     U8,
+    for_each_pairing,
     operand,
     operands,
-    pairings,
 )
+from helpers import as_tuple, assert_rounded, in_cuda_graph, in_float64
 
 import epifuse as ef
 from epifuse.formats.numerics.encodings import ENCODINGS
@@ -37,13 +37,13 @@ def assert_exact(target, a, b, **options):
         torch.testing.assert_close(got.double(), want, rtol=0, atol=0)
 
 
-@pairings(NATIVE + DECODED + EXPANDED + SPARSE)
+@for_each_pairing(NATIVE + MIXED_INPUT + DEQUANTIZED_FIRST + SPARSE)
 @pytest.mark.parametrize("shape", [(5, 200, 1184), (300, 328, 613)], ids=str)
 def test_every_pairing_is_exact(target, kinds, shape):
     assert_exact(target, *operands(target, *kinds, *shape))
 
 
-@pairings([DECODED[0], DECODED[3], DECODED[6], *DECODED[15:19]])
+@for_each_pairing([MIXED_INPUT[0], MIXED_INPUT[3], MIXED_INPUT[6], *MIXED_INPUT[15:19]])
 @pytest.mark.parametrize(
     "options",
     [
@@ -71,7 +71,7 @@ def test_no_stage_is_refilled_while_it_is_read(hopper, m):
         assert torch.equal(hopper.matmul(a, b.clone(), out_dtype=F32), expected.float())
 
 
-@pairings(LOOPS)
+@for_each_pairing(MAIN_LOOPS)
 def test_a_product_of_many_tiles(hopper, kinds):
     assert_exact(hopper, *operands(hopper, *kinds, 2700, 3400, 384))
 
@@ -97,14 +97,14 @@ def three_parts(acc, bias):
     return q, k * 2, v[:, ::2] - v[:, 1::2], acc.amax(-1)
 
 
-@pairings(LOOPS)
+@for_each_pairing(MAIN_LOOPS)
 @pytest.mark.parametrize(("epilogue", "m"), [(gated, 9), (gated, 400), (three_parts, 70)])
 def test_scales_follow_the_columns_that_share_a_tile(target, kinds, epilogue, m):
     a, b = operands(target, *kinds, m, 400, 384)
     target.check(a, b, epilogue, target.grid(400), out_dtype=F32)
 
 
-@pairings(LOOPS)
+@for_each_pairing(MAIN_LOOPS)
 def test_two_weights_and_a_plain_tail_share_a_kernel(target, kinds):
     (a, gate), up = operands(target, *kinds, 70, 136, 256), operand(target, (136, 256), kinds[1])
     dtype = F16 if F16 in kinds else BF16
@@ -120,7 +120,7 @@ def test_weights_of_different_formats_share_an_a(target):
     assert_exact(target, operand(target, (20, 192), INT4), weights[::3])
 
 
-@pairings([*LOOPS, NATIVE[4], EXPANDED[2], EXPANDED[8]])
+@for_each_pairing([*MAIN_LOOPS, NATIVE[4], DEQUANTIZED_FIRST[2], DEQUANTIZED_FIRST[8]])
 @pytest.mark.parametrize(
     ("a_shape", "b_batch"), [((3, 150), ()), ((140, 1), ()), ((2, 1, 20), (3,))], ids=str
 )
@@ -132,7 +132,7 @@ def test_batches(target, kinds, a_shape, b_batch):
     assert_exact(target, a, b.mT)
 
 
-@pairings(
+@for_each_pairing(
     [
         (E4M3, E4M3),
         (("e4m3", TILE), ("e4m3", TILE)),
@@ -147,7 +147,7 @@ def test_operands_that_are_stored_the_other_way_round(target, kinds):
     assert_exact(target, a.mT, b)
 
 
-@pairings([(BF16, INT4), (BF16, ("2:4", BF16)), (INT4, BF16)])
+@for_each_pairing([(BF16, INT4), (BF16, ("2:4", BF16)), (INT4, BF16)])
 def test_the_wide_operand_may_be_mn_major_or_blocked(target, kinds):
     a, b = operands(target, *kinds, 72, 200, 328)
     if isinstance(b, ef.QTensor):
@@ -157,7 +157,7 @@ def test_the_wide_operand_may_be_mn_major_or_blocked(target, kinds):
         assert torch.equal(target.matmul(a, ef.block_k(b.T).T), target.matmul(a, b))
 
 
-@pairings([BLOCK_FP8, (BF16, ("uint4", 64, {"zero": U8}))])
+@for_each_pairing([BLOCK_FP8, (BF16, ("uint4", 64, {"zero": U8}))])
 def test_parts_may_have_any_strides(target, kinds):
     def strided(part):
         return part if part is None else F.pad(part.mT, (1, 2))[..., 1:-2].mT
@@ -171,13 +171,13 @@ def test_parts_may_have_any_strides(target, kinds):
     assert_exact(target, rebuilt(a) if isinstance(a, ef.QTensor) else a, rebuilt(b.T).T)
 
 
-@pairings(LOOPS)
+@for_each_pairing(MAIN_LOOPS)
 @pytest.mark.parametrize("shape", [(3, 5, 0), (0, 5, 8), (1, 1, 1), (2, 3, 7)], ids=str)
 def test_tiny_and_empty_products(target, kinds, shape):
     assert_exact(target, *operands(target, *kinds, *shape))
 
 
-@pairings(LOOPS)
+@for_each_pairing(MAIN_LOOPS)
 @pytest.mark.parametrize("mode", ["cluster", "global", "stream"])
 def test_each_way_to_split_k(hopper, kinds, mode):
     a, b = operands(hopper, *kinds, 40, 200, 1700)
@@ -209,7 +209,7 @@ def test_other_tiles(hopper, kinds, options):
     assert_exact(hopper, *operands(hopper, *kinds, 530, 392, 896), **options)
 
 
-@pairings([BLOCK_FP8, (("e4m3", ROW),) * 2, (BF16, INT4), SPARSE[0]])
+@for_each_pairing([BLOCK_FP8, (("e4m3", ROW),) * 2, (BF16, INT4), SPARSE[0]])
 def test_a_rows_bits_do_not_depend_on_its_batch(target, kinds):
     x, weight = target.normal(300, 1024), target.normal(264, 1024)
     sparse = "2:4" in kinds[1]
@@ -443,11 +443,11 @@ def test_a_config_that_the_operands_rule_out_is_refused(cpu, kinds, options, wor
         ef.explain(ef.matmul, *operands(cpu, *kinds), config=config)
 
 
-@pairings(NATIVE + DECODED + EXPANDED + SPARSE)
+@for_each_pairing(NATIVE + MIXED_INPUT + DEQUANTIZED_FIRST + SPARSE)
 def test_a_plan_has_only_our_kernels_and_can_be_passed_back(cpu, kinds):
     call = operands(cpu, *kinds, 40, 256, 1536)
     plan = ef.explain(ef.matmul, *call, config=ef.Config(arch="sm_90"))
-    expands = kinds in EXPANDED or kinds in SPARSE[-2:]
+    expands = kinds in DEQUANTIZED_FIRST or kinds in SPARSE[-2:]
     assert ("epifuse_expand" in [kernel.name for kernel in plan.kernels]) == expands
     assert all(kernel.source for kernel in plan.kernels)
     assert ef.explain(ef.matmul, *call, config=plan.config).source == plan.source

@@ -5,9 +5,16 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from gradients import assert_gradients, watched_saves
+from gradients import assert_gradients, recorded_saves
 from helpers import assert_same_quantized
-from quantize_oracles import BF16, E8M0, FP32, assert_same_value, by_cutlass_s_rule, exact
+from quantize_oracles import (
+    BF16,
+    E8M0,
+    FP32,
+    assert_same_value,
+    exact_matmul,
+    quantized_like_cutlass,
+)
 
 import epifuse as ef
 from epifuse.api.explain import unbound_call
@@ -55,9 +62,9 @@ def assert_as_good(actual, expected, values):
 @pytest.mark.parametrize("n", [256, 203])
 def test_as_on_a_tensor(target, name, n):
     a, b = target.operands(n=n)
-    actual, expected = target.matmul(a, b, quantizer(name)), quantizer(name)(exact(a, b))
+    actual, expected = target.matmul(a, b, quantizer(name)), quantizer(name)(exact_matmul(a, b))
     assert (type(actual), actual.dtype, actual.device) == (ef.QTensor, BF16, a.device)
-    assert_as_good(actual, expected, exact(a, b))
+    assert_as_good(actual, expected, exact_matmul(a, b))
     if target.route == "reference":
         assert_same_quantized(actual.float(), expected)
 
@@ -83,7 +90,7 @@ def test_its_parts_and_value_can_be_read(cpu, name):
         return q.dequantize(FP32), q.codes, q.scale
 
     a, b = cpu.operands(n=203)
-    expected = quantizer(name)(exact(a, b))
+    expected = quantizer(name)(exact_matmul(a, b))
     value, codes, scale = ef.matmul(a, b, epilogue)
     assert torch.equal(value, expected.dequantize())
     assert torch.equal(codes.float(), expected.codes.float())
@@ -98,7 +105,7 @@ def gated(acc, residual):
 
 def test_beside_other_results(target):
     a, b, residual = target.grid(2, 35, 40), target.grid(40, 256), target.grid(2, 35, 128)
-    expected = gated(exact(a, b), residual.cpu().float())
+    expected = gated(exact_matmul(a, b), residual.cpu().float())
     hidden, wide, peaks, narrow = target.matmul(
         a, b, gated, residual, out=(residual, None, None, None), out_dtype=torch.float16
     )
@@ -114,7 +121,7 @@ def test_each_head_in_blocks(cpu):
         return ef.quantize(acc.unflatten(-1, (4, 32)), "int8", (2, 16))
 
     a, b = cpu.operands(n=128)
-    assert_same_quantized(ef.matmul(a, b, epilogue, out_dtype=FP32), epilogue(exact(a, b)))
+    assert_same_quantized(ef.matmul(a, b, epilogue, out_dtype=FP32), epilogue(exact_matmul(a, b)))
 
 
 def test_scales_are_followed_and_not_shared(cpu):
@@ -130,7 +137,7 @@ def test_scales_are_followed_and_not_shared(cpu):
         ]
         for epilogue, *args in calls:
             actual = ef.matmul(a, b, epilogue, *args, out_dtype=FP32)
-            assert_same_quantized(actual, epilogue(exact(a, b), *args))
+            assert_same_quantized(actual, epilogue(exact_matmul(a, b), *args))
             assert not actual.scale.is_set_to(captured)
 
 
@@ -139,7 +146,7 @@ def test_scales_are_followed_and_not_shared(cpu):
 def test_any_number_of_rows(cpu, m, name):
     a, b = cpu.operands(m=m, n=64)
     actual = ef.matmul(a, b, quantizer(name), out_dtype=FP32)
-    assert_same_quantized(actual, quantizer(name)(exact(a, b)))
+    assert_same_quantized(actual, quantizer(name)(exact_matmul(a, b)))
 
 
 @pytest.mark.parametrize("factor", [0.0, 2.0**-120, 2.0**-12, 2.0**110])
@@ -153,7 +160,7 @@ def test_the_global_scale_follows_the_finite_values(target, way, factor):
     (a, b), faults = target.operands(m=80, n=128), torch.zeros(80, 128)
     faults[3, 5], faults[40, 40] = torch.nan, torch.inf
     actual = target.matmul(a, b, epilogue, factor, faults.to(a.device), out_dtype=FP32)
-    expected = epilogue(exact(a, b), factor, faults)
+    expected = epilogue(exact_matmul(a, b), factor, faults)
     assert actual.global_scale.cpu() == expected.global_scale
     assert actual.dequantize().isnan().sum() == 16
     torch.testing.assert_close(
@@ -177,7 +184,7 @@ def test_the_next_stage_reads_a_computed_global_scale(target):
     a, w1, w2 = target.grid(70, 8) * 2**-20, target.grid(8, 64), target.grid(64, 64)
     stages = ef.Stage(w1, quantizer("nvfp4")), ef.Stage(w2)
     actual = ef.chain(a, *stages, out_dtype=FP32, config=target.config())
-    expected = exact(ef.quantize(exact(a, w1), "nvfp4").dequantize(), w2)
+    expected = exact_matmul(ef.quantize(exact_matmul(a, w1), "nvfp4").dequantize(), w2)
     assert (actual.cpu() - expected).norm() <= 2**-8 * expected.norm()
 
 
@@ -190,8 +197,8 @@ def test_in_a_chain(target):
         out_dtype=FP32,
         config=target.config(),
     )
-    second = exact(exact(a, w1).relu(), w2)
-    assert_same_value(early, ef.quantize(exact(a, w1), "mxfp8"))
+    second = exact_matmul(exact_matmul(a, w1).relu(), w2)
+    assert_same_value(early, ef.quantize(exact_matmul(a, w1), "mxfp8"))
     assert_same_value(last, ef.quantize(second, "mxfp4"))
     assert torch.equal(peaks.cpu(), second.amax(-1))
 
@@ -213,7 +220,7 @@ def test_the_gradient_goes_straight_through(target, epilogue):
     leaves = [own.requires_grad_() for own in (*target.operands(n=64), target.grid(64))]
     a, b, bias = wide = [own.detach().double().requires_grad_() for own in leaves]
     incoming = target.grid(70, 64)
-    with watched_saves(*leaves) as saved:
+    with recorded_saves(*leaves) as saved:
         y = target.matmul(*leaves[:2], epilogue, leaves[2])
     assert [(own.shape, own.dtype) for own in saved] == [((70, 64), BF16)]
     y = y.dequantize() if epilogue is returned else y
@@ -245,7 +252,7 @@ def test_tuning(hopper):
     a, b = hopper.operands(n=256)
     assert ef.tune(ef.matmul, a, b, quantizer("mxfp8")).route == "hopper"
     actual = ef.matmul(a, b, quantizer("mxfp8"), out_dtype=FP32)
-    assert_same_value(actual, quantizer("mxfp8")(exact(a, b)))
+    assert_same_value(actual, quantizer("mxfp8")(exact_matmul(a, b)))
 
 
 BLOCK_SCALE_ENTRIES = {
@@ -266,12 +273,12 @@ def test_the_catalogue_s_block_scales(cpu, target, name):
     # A prime alpha keeps the values off the ties, which a rounded reciprocal could tip.
     (a, b), c = cpu.operands(n=128, k=1), cpu.grid(70, 128)
     bias = cpu.grid(*bias_shape) if bias_shape else None
-    z = 101 * exact(a, b) + c + (0 if bias is None else bias)
+    z = 101 * exact_matmul(a, b) + c + (0 if bias is None else bias)
     a, b, c, bias = (own if own is None else own.to(target.device) for own in (a, b, c, bias))
     options = {"format": format, "block": block, "scale_dtype": scale_dtype}
     epilogue = partial(ef.fusions.block_scaled_linear_combination, activation=activation, **options)
     actual = target.matmul(a, b, epilogue, 101.0, 1.0, c, bias, norm)
-    scale, values = by_cutlass_s_rule(activation(z), format, block, scale_dtype, norm)
+    scale, values = quantized_like_cutlass(activation(z), format, block, scale_dtype, norm)
     assert torch.equal(actual.scale.cpu().double(), scale)
     assert torch.equal(actual.dequantize(FP32).cpu().double(), values)
 
@@ -289,7 +296,7 @@ def test_the_catalogue_takes_its_block_from_a_format_s_name(cpu, name, rule):
     actual = cpu.matmul(
         a, b, partial(ef.fusions.block_scaled_linear_combination, format=name), 101.0
     )
-    _, values = by_cutlass_s_rule(101 * exact(a, b), *rule, 1.0)
+    _, values = quantized_like_cutlass(101 * exact_matmul(a, b), *rule, 1.0)
     assert torch.equal(actual.dequantize(FP32).double(), values)
 
 

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from cases.low_precision import operand
 from gradients import assert_gradients
 from helpers import assert_same_quantized
-from low_precision import operand
-from quantize_oracles import assert_same_value, by_cutlass_s_rule, exact
+from quantize_oracles import assert_same_value, exact_matmul, quantized_like_cutlass
 
 import epifuse as ef
 
@@ -82,7 +82,7 @@ def assert_all_same(actual, expected, same=assert_same_quantized):
 @every_case
 def test_as_on_a_tensor(target, epilogue):
     (a, b), bias = target.operands(m=160, n=128), target.grid(128)
-    expected = epilogue(exact(a, b), bias.cpu().float())
+    expected = epilogue(exact_matmul(a, b), bias.cpu().float())
     assert_all_same(target.matmul(a, b, epilogue, bias), expected, assert_same_value)
 
 
@@ -90,7 +90,7 @@ def test_as_on_a_tensor(target, epilogue):
 @pytest.mark.parametrize("rows", [(0,), (1,), (33,), (2, 75)], ids=str)
 def test_any_rows(cpu, epilogue, rows):
     a, b, bias = cpu.grid(*rows, 40), cpu.grid(40, 70), cpu.grid(70)
-    assert_all_same(ef.matmul(a, b, epilogue, bias), epilogue(exact(a, b), bias.float()))
+    assert_all_same(ef.matmul(a, b, epilogue, bias), epilogue(exact_matmul(a, b), bias.float()))
 
 
 @every_case
@@ -117,7 +117,7 @@ def swizzled_beside_sums(acc, bias):
 @pytest.mark.parametrize("shape", [(256, 256), (1, 32), (3, 1, 64), (2, 130, 200)], ids=str)
 def test_swizzled_scales_are_stored_with_their_padding(target, epilogue, shape):
     a, b, bias = target.grid(*shape[:-1], 40), target.grid(40, shape[-1]), target.grid(shape[-1])
-    expected = epilogue(exact(a, b), bias.cpu().float())
+    expected = epilogue(exact_matmul(a, b), bias.cpu().float())
     target.poison_free_memory(expected.scale)
     actual = target.matmul(a, b, epilogue, bias)
     assert torch.equal(actual.scale.cpu().view(torch.uint8), expected.scale.view(torch.uint8))
@@ -129,7 +129,7 @@ def test_several_products_are_transposed_together(target):
         return ef.quantize((gate + bias).relu() * up, "mxfp4", axis=-2)
 
     (a, gate), up, bias = target.operands(m=160, n=128), target.grid(40, 128), target.grid(128)
-    expected = epilogue(exact(a, gate), exact(a, up), bias.cpu().float())
+    expected = epilogue(exact_matmul(a, gate), exact_matmul(a, up), bias.cpu().float())
     assert_all_same(target.matmul(a, (gate, up), epilogue, bias), expected, assert_same_value)
     assert len(ef.explain(ef.matmul, a, (gate, up), epilogue, bias, config=HOPPER).kernels) == 1
 
@@ -137,7 +137,9 @@ def test_several_products_are_transposed_together(target):
 @pytest.mark.parametrize("kind", ["mxfp4", ("2:4", BF16), ("int4", 32, {"dtype": FP32})], ids=str)
 def test_with_a_narrow_weight(cpu, kind):
     a, b, bias = cpu.grid(70, 64), operand(cpu, (48, 64), kind).T, cpu.grid(48)
-    assert_all_same(ef.matmul(a, b, along_columns, bias), along_columns(exact(a, b), bias.float()))
+    assert_all_same(
+        ef.matmul(a, b, along_columns, bias), along_columns(exact_matmul(a, b), bias.float())
+    )
 
 
 def test_given_scales_and_a_value_that_changes_afterwards(cpu):
@@ -146,7 +148,7 @@ def test_given_scales_and_a_value_that_changes_afterwards(cpu):
         return q, acc.add_(1)
 
     (a, b), scale = cpu.operands(), torch.rand(9, 11) + 0.5
-    assert_all_same(ef.matmul(a, b, epilogue, scale), epilogue(exact(a, b), scale))
+    assert_all_same(ef.matmul(a, b, epilogue, scale), epilogue(exact_matmul(a, b), scale))
 
 
 def test_its_value_can_be_read(cpu):
@@ -154,7 +156,7 @@ def test_its_value_can_be_read(cpu):
         return ef.quantize(acc, "int4", 32, axis=-2).dequantize(FP32)
 
     a, b = cpu.operands()
-    assert torch.equal(ef.matmul(a, b, epilogue), epilogue(exact(a, b)))
+    assert torch.equal(ef.matmul(a, b, epilogue), epilogue(exact_matmul(a, b)))
 
 
 @pytest.mark.parametrize("block", [(32, 1), (32, 32)], ids=["turned", "later"])
@@ -181,7 +183,7 @@ def test_the_gradient_goes_straight_through(cpu, block, compiles):
 def test_it_feeds_the_next_stage(cpu):
     (a, b), bias, w = cpu.operands(n=64), cpu.grid(64), cpu.grid(64, 24)
     actual = ef.chain(a, ef.Stage(b, tiles, bias), ef.Stage(w), out_dtype=FP32)
-    assert torch.equal(actual, tiles(exact(a, b), bias.float()).dequantize() @ w.float())
+    assert torch.equal(actual, tiles(exact_matmul(a, b), bias.float()).dequantize() @ w.float())
 
 
 @pytest.mark.parametrize("later", [False, True])
@@ -190,10 +192,10 @@ def test_the_catalogue_s_column_major_block_scales(cpu, target, later):
     epilogue = partial(ef.fusions.block_scaled_linear_combination, **options)
     # A prime alpha keeps the values off the ties, which a rounded reciprocal could tip.
     (a, b), c, bias = cpu.operands(m=96, k=1), cpu.grid(96, 88), cpu.grid(88)
-    z = 101 * exact(a, b) + c + bias
+    z = 101 * exact_matmul(a, b) + c + bias
     a, b, c, bias = (own.to(target.device) for own in (a, b, c, bias))
     b = ef.block_k(b.T).T if later else b  # which cannot be `a`
     actual = target.matmul(a, b, epilogue, 101.0, 1.0, c, bias, 8.0)
-    scale, values = by_cutlass_s_rule(z.T, "e2m1", 16, torch.float8_e4m3fn, 8.0)
+    scale, values = quantized_like_cutlass(z.T, "e2m1", 16, torch.float8_e4m3fn, 8.0)
     assert torch.equal(actual.scale.cpu().double(), scale.T)
     assert torch.equal(actual.dequantize(FP32).cpu().double(), values.T)

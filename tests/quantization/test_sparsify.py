@@ -4,8 +4,8 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
+from cases.low_precision import operand
 from helpers import assert_same_quantized
-from low_precision import operand
 
 import epifuse as ef
 

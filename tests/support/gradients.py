@@ -23,7 +23,7 @@ def leaves_of(*items, widened=False):
     return tree_map_only(torch.Tensor, copied, items), list(copies.values())
 
 
-def products_in_float64(a, b):
+def matmuls_in_float64(a, b):
     count = len(b) if isinstance(b, tuple) else len(as_tuple(a))
     lefts, rights = (own if isinstance(own, tuple) else (own,) * count for own in (a, b))
     return [x @ y for x, y in zip(lefts, rights, strict=True)]
@@ -37,7 +37,7 @@ def cotangents_for(results):
     ]
 
 
-def pull(results, cotangents, leaves, **options):
+def backpropagate(results, cotangents, leaves, **options):
     pairs = zip(as_tuple(results), cotangents, strict=True)
     outputs, given = zip(*((y, g.to(y.dtype)) for y, g in pairs if g is not None), strict=True)
     return torch.autograd.grad(outputs, leaves, given, allow_unused=True, **options)
@@ -76,14 +76,14 @@ def check_gradients(call, reference, *items, roundings=1, forward=True, images=F
     ]
     cotangents = cotangents_for(expected)
     if any(own is not None for own in cotangents):
-        gradients = pull(actual, cotangents, own_leaves)
-        wanted = pull(expected, cotangents, wide_leaves)
+        gradients = backpropagate(actual, cotangents, own_leaves)
+        wanted = backpropagate(expected, cotangents, wide_leaves)
         assert_gradients(gradients, wanted, tree_leaves(items)[0].dtype, roundings, images)
 
 
-def check_matmul(target, a, b, epilogue, *args, **options):
+def check_matmul_gradients(target, a, b, epilogue, *args, **options):
     def reference(a, b, *args):
-        return epilogue(*products_in_float64(a, b), *args)
+        return epilogue(*matmuls_in_float64(a, b), *args)
 
     def call(a, b, *args):
         return target.matmul(a, b, epilogue, *args, **options)
@@ -92,7 +92,7 @@ def check_matmul(target, a, b, epilogue, *args, **options):
 
 
 @contextlib.contextmanager
-def watched_calls(note=lambda call: call):
+def recorded_calls(note=lambda call: call):
     """Every fused call that runs, on any thread."""
     calls, run = [], Call.__call__
 
@@ -105,7 +105,7 @@ def watched_calls(note=lambda call: call):
 
 
 @contextlib.contextmanager
-def watched_saves(*inputs):
+def recorded_saves(*inputs):
     """What autograd is given to keep, besides the inputs."""
     saved, known = [], {own.untyped_storage().data_ptr() for own in inputs}
 

@@ -7,7 +7,7 @@ import epifuse as ef
 BF16, FP32, E8M0 = torch.bfloat16, torch.float32, torch.float8_e8m0fnu
 
 
-def exact(a, b):
+def exact_matmul(a, b):
     return a.cpu().float() @ b.cpu().float()
 
 
@@ -18,7 +18,7 @@ def assert_same_value(actual, expected):
     assert torch.equal(actual.dequantize(FP32).cpu(), expected.dequantize(FP32))
 
 
-def by_cutlass_s_rule(x, format, block, scale_dtype, norm):
+def quantized_like_cutlass(x, format, block, scale_dtype, norm):
     """The scales and the values, in float64."""
     top = {"e4m3": 448, "e3m2": 28, "e2m1": 6}[format]
     blocks = x.double().unflatten(-1, (-1, block))

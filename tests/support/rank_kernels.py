@@ -13,6 +13,6 @@ META, H100 = Target("hopper", "meta"), Gpu(HOPPER)
 SEATS = H100.sm_count * SEATS_PER_SM
 
 
-def fused(call, peers, two_shot, **choice):
+def fused_all_reduce_call(call, peers, two_shot, **choice):
     found = recorded(*call, config=ef.Config(route="reference"))
     return FusedCall(found.call.program, found.tensors, ef.Config(**choice), peers, two_shot, 60)

@@ -18,7 +18,7 @@ import epifuse as ef
 from epifuse.distributed import matmul_all_reduce
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = timedelta(minutes=5)
+TIMEOUT = timedelta(minutes=5)
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -46,7 +46,7 @@ class Rank(Target):
 
     def summed(self, *call, **options):
         return matmul_all_reduce(
-            *call, **{"algorithm": self.algorithm, "timeout": PATIENCE, **options}
+            *call, **{"algorithm": self.algorithm, "timeout": TIMEOUT, **options}
         )
 
     def matmul(self, a, b, *rest, **options):
@@ -76,7 +76,7 @@ def _main(index, size, backend, folder, work, arguments):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     store = f"file://{folder}/store"
-    dist.init_process_group(backend, store, timeout=PATIENCE, world_size=size, rank=index)
+    dist.init_process_group(backend, store, timeout=TIMEOUT, world_size=size, rank=index)
     work(index, size, *arguments)
     dist.destroy_process_group()
 
@@ -84,7 +84,7 @@ def _main(index, size, backend, folder, work, arguments):
 def spawn(size, folder, work, *arguments, backend="gloo"):
     """Runs `work(rank, size, *arguments)` in each of so many processes, and raises as it does."""
     context = mp.spawn(_main, (size, backend, folder, work, arguments), size, join=False)
-    deadline = time.monotonic() + 2 * PATIENCE.total_seconds()
+    deadline = time.monotonic() + 2 * TIMEOUT.total_seconds()
     try:
         while not context.join(1):
             assert time.monotonic() < deadline, "The ranks hang."
@@ -102,7 +102,7 @@ def torchrun(size, *words):
         env={**os.environ, **ENVIRONMENT, "PYTHONPATH": str(ROOT / "src"), "COLUMNS": "160"},
         capture_output=True,
         text=True,
-        timeout=2 * PATIENCE.total_seconds(),
+        timeout=2 * TIMEOUT.total_seconds(),
     )
     assert outcome.returncode == 0, outcome.stderr
     return outcome.stdout

@@ -8,14 +8,12 @@ import torch
 
 import epifuse as ef
 
-Q = ef.QTensor
+from_gptq = partial(ef.QTensor.from_gptq, checkpoint_format="gptq")
 
-from_gptq = partial(Q.from_gptq, checkpoint_format="gptq")
-
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
-def cases_of(*sources):
+def load_layers(*sources):
     cases = {}
     for source in sources:
         tensors = safetensors.torch.load_file(ROOT / "tests" / "data" / f"{source}.safetensors")
@@ -25,19 +23,19 @@ def cases_of(*sources):
     return cases
 
 
-GPTQ = cases_of("auto-gptq-0.7.1", "gptqmodel-7.7.0")
+GPTQ = load_layers("auto-gptq-0.7.1", "gptqmodel-7.7.0")
 
-AWQ = cases_of("autoawq-0.2.9")
+AWQ = load_layers("autoawq-0.2.9")
 
-COMPRESSED = cases_of("compressed-tensors-0.13.0", "compressed-tensors-0.21.0")
+COMPRESSED = load_layers("compressed-tensors-0.13.0", "compressed-tensors-0.21.0")
 
 
-def layer_of(case, **changes):
+def layer_tensors(case, **changes):
     return {
         name: own for name, own in case.items() if name not in ("values", "qzeros_v2")
     } | changes
 
 
-def assert_reads(q, values):
+def assert_dequantizes_to(q, values):
     assert q.dtype == values.dtype
     torch.testing.assert_close(q.dequantize(), values, rtol=0, atol=0)

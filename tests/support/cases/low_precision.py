@@ -26,7 +26,7 @@ NATIVE = [
     (("int8", ROW), ("int8", ROW)),
     (("int8", 128), ("int8", TILE)),
 ]
-DECODED = [
+MIXED_INPUT = [
     (BF16, INT4),
     (BF16, ("int4", 32)),
     (F16, ("int4", 64)),
@@ -51,7 +51,7 @@ DECODED = [
     (("e4m3", TILE), F16),
     (("mxfp6", {"swizzle": True}), BF16),
 ]
-EXPANDED = [
+DEQUANTIZED_FIRST = [
     ("mxfp8", "mxfp8"),
     ("mxfp8", "mxfp4"),
     (("nvfp4", {"global_scale": 2.0, "swizzle": True}), ("nvfp4", {"global_scale": 0.25})),
@@ -75,15 +75,23 @@ SPARSE = [
     ("mxfp8", ("2:4", F16)),
 ]
 # One of each main loop.
-LOOPS = [NATIVE[2], BLOCK_FP8, NATIVE[8], DECODED[3], (BF16, "mxfp4"), (INT4, BF16), *SPARSE[:3:2]]
+MAIN_LOOPS = [
+    NATIVE[2],
+    BLOCK_FP8,
+    NATIVE[8],
+    MIXED_INPUT[3],
+    (BF16, "mxfp4"),
+    (INT4, BF16),
+    *SPARSE[:3:2],
+]
 
 
-def pairings(kinds):
+def for_each_pairing(kinds):
     names = [str(pair).replace("torch.", "").replace(" ", "").replace("'", "") for pair in kinds]
     return pytest.mark.parametrize("kinds", kinds, ids=names)
 
 
-def exact(target, shape, format, block=None, scale_dtype=None, *, zero=None, **options):
+def exact_qtensor(target, shape, format, block=None, scale_dtype=None, *, zero=None, **options):
     """Codes stand for small whole numbers, and scales are 1/2, 1 or 2. `zero` is its dtype."""
     encoding, device = recipe_of(format).encoding, target.device
     block, scale_dtype = settled(format, parsed_block(block), scale_dtype)
@@ -110,7 +118,7 @@ def operand(target, shape, kind):
     if isinstance(kind[0], torch.dtype):
         return torch.randint(-3, 4, shape, device=target.device).to(kind[0])
     *positional, options = kind if isinstance(kind[-1], dict) else (*kind, {})
-    return exact(target, shape, *positional, **options)
+    return exact_qtensor(target, shape, *positional, **options)
 
 
 def operands(target, a_kind, b_kind, m=70, n=200, k=640):

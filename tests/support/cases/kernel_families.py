@@ -6,46 +6,46 @@ import torch.nn.functional as F
 from epifuse.plan.search.tile_candidates import TUNING_CANDIDATES, USUAL
 
 
-def options(m, n, consumers, cluster=(1, 1), **others):
+def tile_options(m, n, consumers, cluster=(1, 1), **others):
     return {"tile": (m, n), "consumers": consumers, "cluster": cluster, "split_k": 1, **others}
 
 
-def options_of(design):
+def candidate_options(design):
     tiling, split = design
     consumers = "pingpong" if tiling.pingpong else "cooperative"
     sliced = {"split_k_mode": split, "split_k": 2 if split else 1}
-    return options(*tiling[:2], consumers, tiling.team, swap_operands=tiling.swapped, **sliced)
+    return tile_options(*tiling[:2], consumers, tiling.team, swap_operands=tiling.swapped, **sliced)
 
 
-EVERY_TILE_CANDIDATE = [options_of(design) for design in USUAL + TUNING_CANDIDATES]
+EVERY_TILE_CANDIDATE = [candidate_options(design) for design in USUAL + TUNING_CANDIDATES]
 # The first tiling of each height, kind of consumer and cluster that the planner may pick.
 PLANNED = list(
-    {(t.m, *t[2:]): options_of((t, None)) for t, _ in reversed(USUAL) if t.n > 32}.values()
+    {(t.m, *t[2:]): candidate_options((t, None)) for t, _ in reversed(USUAL) if t.n > 32}.values()
 )
 BY_REQUEST = [
-    options(64, 16, "cooperative", stages=2),
-    options(64, 256, "pingpong", (1, 2)),
-    options(64, 96, "pingpong", (4, 1), stages=3),
-    options(128, 176, "pingpong", (2, 2)),
-    options(128, 48, "cooperative", (1, 4)),
-    options(192, 160, "cooperative", (1, 2)),
-    options(256, 112, "cooperative", (2, 1)),
-    options(16, 256, "pingpong", (2, 2), swap_operands=True),
-    options(48, 192, "cooperative", (1, 2), swap_operands=True),
-    options(128, 128, "cooperative", (2, 1), swap_operands=True),
-    options(144, 80, "pingpong", swap_operands=True),
+    tile_options(64, 16, "cooperative", stages=2),
+    tile_options(64, 256, "pingpong", (1, 2)),
+    tile_options(64, 96, "pingpong", (4, 1), stages=3),
+    tile_options(128, 176, "pingpong", (2, 2)),
+    tile_options(128, 48, "cooperative", (1, 4)),
+    tile_options(192, 160, "cooperative", (1, 2)),
+    tile_options(256, 112, "cooperative", (2, 1)),
+    tile_options(16, 256, "pingpong", (2, 2), swap_operands=True),
+    tile_options(48, 192, "cooperative", (1, 2), swap_operands=True),
+    tile_options(128, 128, "cooperative", (2, 1), swap_operands=True),
+    tile_options(144, 80, "pingpong", swap_operands=True),
 ]
 SPLIT = [
-    options(16, 64, "cooperative", split_k_mode="cluster", split_k=8),
-    options(64, 96, "cooperative", (2, 1), split_k_mode="cluster", split_k=3),
-    options(128, 128, "cooperative", (1, 2), split_k_mode="cluster", split_k=2),
-    options(160, 112, "cooperative", split_k_mode="stream", split_k=2),
-    options(192, 64, "cooperative", split_k_mode="cluster", split_k=2),
-    options(128, 192, "pingpong", (2, 1), split_k_mode="global", split_k=3),
-    options(32, 64, "cooperative", split_k_mode="global", split_k=8),
-    options(128, 256, "cooperative", (2, 1), split_k_mode="stream", split_k=2),
-    options(128, 128, "pingpong", (1, 2), split_k_mode="stream", split_k=3),
-    options(32, 128, "cooperative", split_k_mode="stream", split_k=7),
+    tile_options(16, 64, "cooperative", split_k_mode="cluster", split_k=8),
+    tile_options(64, 96, "cooperative", (2, 1), split_k_mode="cluster", split_k=3),
+    tile_options(128, 128, "cooperative", (1, 2), split_k_mode="cluster", split_k=2),
+    tile_options(160, 112, "cooperative", split_k_mode="stream", split_k=2),
+    tile_options(192, 64, "cooperative", split_k_mode="cluster", split_k=2),
+    tile_options(128, 192, "pingpong", (2, 1), split_k_mode="global", split_k=3),
+    tile_options(32, 64, "cooperative", split_k_mode="global", split_k=8),
+    tile_options(128, 256, "cooperative", (2, 1), split_k_mode="stream", split_k=2),
+    tile_options(128, 128, "pingpong", (1, 2), split_k_mode="stream", split_k=3),
+    tile_options(32, 128, "cooperative", split_k_mode="stream", split_k=7),
 ]
 
 # The epilogue, and the shapes of its arguments for an M by N product.
@@ -74,7 +74,7 @@ def check_epilogue(hopper, choice, name, sizes):
         hopper.check(a / 4, b, epilogue, *args, config=hopper.config(**choice))
 
 
-def label(choice):
+def tile_label(choice):
     name = "{}x{}-{}-{}x{}".format(*choice["tile"], choice["consumers"], *choice["cluster"])
     split = f"-{choice.get('split_k_mode')}{choice['split_k']}" * (choice["split_k"] > 1)
     return name + "-swapped" * bool(choice.get("swap_operands")) + split
@@ -85,7 +85,7 @@ def takes_transposed_a(choice):
     return not (shared and choice["tile"][0] % 64)
 
 
-def operands(make, m, n, k, majors):
+def operands_with_majors(make, m, n, k, majors):
     a = make(m, k) if majors[0] == "K" else make(k, m).T
     return a, make(n, k).T if majors[1] == "K" else make(k, n)
 

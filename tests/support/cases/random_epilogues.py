@@ -4,10 +4,10 @@ import random
 from functools import partial
 
 import torch
-from epilogues import ACTIVATIONS, ARITHMETIC
-from structures import heads
-from views import VIEWS
 
+from cases.elementwise import ACTIVATIONS, ARITHMETIC
+from cases.structures import heads
+from cases.views import VIEWS
 from epifuse.ir.op_table import OPS
 
 EXACT_UNARY = ["neg", "abs", "sign", "floor", "ceil", "trunc", "round"]
@@ -21,7 +21,7 @@ def group_size(rng, width):
     return rng.choice([size for size in (2, 3, 8, 16, 24, 32, 64, width) if width % size == 0])
 
 
-def step(rng, x, other, argument):
+def random_step(rng, x, other, argument):
     """`other` is an earlier value of the same width, and `argument` makes a tensor of a width."""
     width, kind = x.shape[-1], rng.randrange(11)
     if kind == 0:
@@ -49,7 +49,7 @@ def step(rng, x, other, argument):
     return x + torch.arange(width, device=x.device) % 5
 
 
-def ending(rng, x, y):
+def random_ending(rng, x, y):
     """`y` is a tensor of multiples of 1/4."""
     kind, width = rng.randrange(7), x.shape[-1]
     if kind == 0:
@@ -86,11 +86,11 @@ def random_program(target, rng, seed, batch, m):
         for _ in range(choices.randint(1, 3)):
             x = values[-1]
             values.append(
-                step(
+                random_step(
                     choices, x, choices.choice([v for v in values if v.shape == x.shape]), argument
                 )
             )
         ends = [values[-1], *choices.sample(values, choices.randint(0, 2))]
-        return tuple(ending(choices, x, argument(x.shape[-1])) for x in ends)
+        return tuple(random_ending(choices, x, argument(x.shape[-1])) for x in ends)
 
     return epilogue, *arguments

@@ -11,14 +11,14 @@ import epifuse as ef
 from epifuse.ir.passes.grouping import PerGroup
 
 COUNTS = (0, 5, 0, 130, 64, 1, 77, 0)
-SPARE = 9  # rows past the last group
+SPARE_ROWS = 9  # rows past the last group
 
 
 def offsets_of(target, counts, dtype=torch.int32):
     return torch.tensor([*itertools.accumulate(counts)], dtype=dtype).to(target.device)
 
 
-def operands(target, counts=COUNTS, n=88, k=72, spare=SPARE, dtype=torch.bfloat16):
+def grouped_operands(target, counts=COUNTS, n=88, k=72, spare=SPARE_ROWS, dtype=torch.bfloat16):
     a = target.grid(sum(counts) + spare, k, dtype=dtype)
     return a, target.grid(len(counts), n, k, dtype=dtype).mT, offsets_of(target, counts)
 
@@ -39,7 +39,9 @@ def _wide(item):
     return item.double() if item.is_floating_point() else item
 
 
-def by_loop(a, b, offsets, epilogue=None, *args, gather=None, scatter=None, out_rows=None):
+def grouped_in_float64(
+    a, b, offsets, epilogue=None, *args, gather=None, scatter=None, out_rows=None
+):
     """For results that have rows. Each group's epilogue sees all the rows, and keeps its own."""
     lefts = [own.double() for own in (a if isinstance(a, tuple) else (a,) * len(as_tuple(b)))]
     if gather is not None:
@@ -61,8 +63,8 @@ def by_loop(a, b, offsets, epilogue=None, *args, gather=None, scatter=None, out_
     return tuple(results) if isinstance(outcome, tuple) else results[0]
 
 
-def check(target, *call, config=None, out=None, out_dtype=None, **indices):
-    expected = by_loop(*call, **indices)
+def check_grouped(target, *call, config=None, out=None, out_dtype=None, **indices):
+    expected = grouped_in_float64(*call, **indices)
     target.poison_free_memory(expected)
     options = {"config": config or target.config(), "out": out, "out_dtype": out_dtype}
     actual = ef.grouped_matmul(*call, **indices, **options)

@@ -1,9 +1,11 @@
 """Convolutions of every geometry, and their results in float64."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from gradients import check_gradients
 from helpers import assert_rounded
 
 import epifuse as ef
@@ -93,3 +95,68 @@ def check_conv(target, x, weight, epilogue=None, *args, config=None, out=None, *
     actual = ef.conv2d(x, weight, epilogue, *args, config=config, out=out, **options)
     assert_rounded(actual, expected)
     return actual
+
+
+check_image_gradients = partial(check_gradients, images=True)
+
+
+def check_conv_gradients(
+    target, geometry, operands, epilogue, *args, wrap=lambda call: call, **options
+):
+    def call(x, weight, *args):
+        config = target.config()
+        return ef.conv2d(x, weight, epilogue, *args, config=config, **geometry.options, **options)
+
+    def reference(x, weight, *args):
+        return convolved(x, weight, epilogue, *args, **geometry.options)
+
+    wrapped = wrap(call)
+    for _ in range(2):  # the second call repeats the first one's notes
+        check_image_gradients(wrapped, reference, *operands, *args)
+
+
+def check_block_gradients(target, geometry, dtype=torch.bfloat16, layout=channels_last, **options):
+    operands = geometry.operands(target.grid, dtype=dtype)
+    *vectors, residual = block_arguments(target, *operands, dtype, **geometry.options)
+    operands, residual = [*map(layout, operands)], layout(residual)
+    check_conv_gradients(target, geometry, operands, block_end, *vectors, residual, **options)
+
+
+def _hidden(acc, bias):
+    """Whole numbers, so that the next product is exact too."""
+    shifted = (acc + per_channel(bias)).clamp(-2.1, 2.1)
+    return shifted + (shifted.round() - shifted).detach()
+
+
+def conv_chain(target, first, second, **options):
+    """A call, its reference, and what they take."""
+
+    def call(x, one, bias, other, residual):
+        stages = (
+            ef.ConvStage(one, _hidden, bias, **first.options),
+            ef.ConvStage(other, torch.add, residual, **second.options),
+        )
+        return ef.chain(x, *stages, config=target.config(**options))
+
+    def reference(x, one, bias, other, residual):
+        hidden = convolved(x, one, _hidden, bias, **first.options)
+        return convolved(hidden, other, torch.add, residual, **second.options)
+
+    (x, one), (_, other) = first.operands(target.grid), second.operands(target.grid)
+    items = x, one, target.grid(len(one)), other
+    shape = reference(*(own.to("meta") for own in items), 0).shape
+    return call, reference, *items, channels_last(target.grid(*shape))
+
+
+def geometry_after(first, cols=72, size=1, **options):
+    return Geometry((1, first.weight[0], 1, 1), (cols, size, size), **options)
+
+
+CONV_CHAINS = {
+    "3x3, 1x1": (PLAIN, geometry_after(PLAIN)),
+    "1x1, 1x1": (GEOMETRIES["1x1"], geometry_after(PLAIN)),
+    "stride, 1x1": (GEOMETRIES["stride"], geometry_after(GEOMETRIES["stride"], 256)),
+    "1x1, 3x3": (GEOMETRIES["1x1"], geometry_after(PLAIN, size=3, padding=1)),
+    "3x3, stride": (PLAIN, geometry_after(PLAIN, size=3, stride=2)),
+    "groups, groups": (GROUPED, geometry_after(GROUPED, 64, 3, groups=16)),
+}

@@ -11,17 +11,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import groups
-import low_precision
 import torch
-from convolutions import channels_last
-from families import BY_REQUEST, EVERY_TILE_CANDIDATE, SPLIT
-from random_epilogues import ending, random_view, step
 
 import epifuse as ef
+from cases import groups, low_precision
+from cases.convolutions import channels_last
+from cases.kernel_families import BY_REQUEST, EVERY_TILE_CANDIDATE, SPLIT
+from cases.random_epilogues import random_ending, random_step, random_view
 
 PAIRINGS = (
-    low_precision.NATIVE + low_precision.DECODED + low_precision.EXPANDED + low_precision.SPARSE
+    low_precision.NATIVE
+    + low_precision.MIXED_INPUT
+    + low_precision.DEQUANTIZED_FIRST
+    + low_precision.SPARSE
 )
 SCHEDULERS = [{"scheduler": "per_tile"}, {"scheduler": "dynamic"}, {"scheduler_host": "own_warp"}]
 ARGUMENT_COLS = 2560  # more than any value has, so that the epilogue slices what it needs
@@ -91,9 +93,9 @@ def _epilogue(seed, product_count, is_image, *tensors):
         if rng.random() < 0.5 or grows_too_wide:
             values.append(_feature_step(rng, x, given))
         else:
-            values.append(step(rng, x, other, argument))
+            values.append(random_step(rng, x, other, argument))
     ends = [values[-1], *rng.sample(values, rng.randint(0, 2))]
-    results = [ending(rng, x, argument(x.shape[-1])) for x in ends]
+    results = [random_ending(rng, x, argument(x.shape[-1])) for x in ends]
     if not is_image and rng.random() < 0.1:
         results.append(ef.quantize(values[-1], *rng.choice([("e4m3", 32), ("mxfp4",)])))
     return tuple(results)
