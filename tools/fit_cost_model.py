@@ -7,7 +7,6 @@ python tools/fit_cost_model.py fit h100.json h200.json
 launch in each file. The shapes are random, so none of the benchmarks' is fitted.
 """
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -120,9 +119,9 @@ def cases(seed: int) -> Iterator[Case]:
 
 
 @app.command()
-def build(seed: int = 0, bytes_per_ns: int = Gpu.memory_bytes_per_ns) -> None:
+def build(seed: int = 0, bytes_per_ns: int = HOPPER.default_memory_bytes_per_ns) -> None:
     """Fill the kernel cache for `measure`, in parallel. This needs no GPU."""
-    gpu = Gpu(HOPPER, memory_bytes_per_ns=bytes_per_ns)
+    gpu = Gpu.of(HOPPER.capability, memory_bytes_per_ns=bytes_per_ns)
     routes = (case.route(own) for case in cases(seed) for own in case.likeliest(gpu).values())
     nvrtc.build_all(source for route in routes for source in route.sources)
 
@@ -132,7 +131,7 @@ def measure(path: Path, seed: int = 0) -> None:
     """Time the likeliest launches beside cuBLAS. Weights that would stay in L2 are rotated."""
     gpu = gpu_of(torch.device("cuda", 0))
     with path.open("w") as lines:
-        print(json.dumps(dataclasses.astuple(gpu)), file=lines)
+        print(json.dumps([gpu.capability, gpu.sm_count, gpu.memory_bytes_per_ns]), file=lines)
         for case in cases(seed):
             a, b, *rest = case.arguments("cuda")
             copies = min(_ROTATED_BYTES // b.nbytes, 32) if case.m <= 512 else 0
@@ -160,7 +159,7 @@ def read(path: Path) -> list[Timed]:
     card, *records = map(json.loads, path.read_text().splitlines())
     found = []
     for fields, times in records:
-        gpu, case = Gpu(*card), Case(*fields)
+        gpu, case = Gpu.of(*card), Case(*fields)
         known = {name: time_us for name, time_us in times.items() if name in case.launches(gpu)}
         found.append(Timed(gpu, case, times["cuBLAS"], known))
     return found

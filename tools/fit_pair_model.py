@@ -103,9 +103,9 @@ def cases(seed: int) -> Iterator[Case]:
 
 
 @app.command()
-def build(seed: int = 0, bytes_per_ns: int = Gpu.memory_bytes_per_ns) -> None:
+def build(seed: int = 0, bytes_per_ns: int = HOPPER.default_memory_bytes_per_ns) -> None:
     """Fill the kernel cache for `measure`, in parallel. This needs no GPU."""
-    gpu, sources = Gpu(HOPPER, memory_bytes_per_ns=bytes_per_ns), []
+    gpu, sources = Gpu.of(HOPPER.capability, memory_bytes_per_ns=bytes_per_ns), []
     for choices, problems in (case.planned(gpu) for case in cases(seed)):
         sources += [generate_b2b(choice.spec).source for choice in choices]
         sources += [s for own in problems for s in HopperRoute(own, gpu, ef.Config(), 99).sources]
@@ -117,7 +117,7 @@ def measure(path: Path, seed: int = 0) -> None:
     """Time each back-to-back kernel beside the separate ones."""
     gpu = gpu_of(torch.device("cuda", 0))
     with path.open("w") as lines:
-        print(json.dumps(dataclasses.astuple(gpu)), file=lines)
+        print(json.dumps([gpu.capability, gpu.sm_count, gpu.memory_bytes_per_ns]), file=lines)
         for case in cases(seed):
             a, first, second = case.arguments("cuda")
             configs = {name_of(own): own.config(ef.Config(), gpu) for own in case.planned(gpu)[0]}
@@ -138,7 +138,7 @@ def fit(paths: list[Path]) -> None:
     timed, gains = [], {True: [], False: []}
     for path in paths:
         card, *records = map(json.loads, path.read_text().splitlines())
-        gpu = Gpu(*card)
+        gpu = Gpu.of(*card)
         for fields, times in records:
             choices, problems = Case(*fields).planned(gpu)
             timed += [(own, gpu, times[name_of(own)]) for own in choices if name_of(own) in times]

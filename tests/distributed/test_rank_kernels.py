@@ -15,7 +15,6 @@ from typer.testing import CliRunner
 
 import epifuse as ef
 from epifuse.api.explain import recorded
-from epifuse.arch import HOPPER
 from epifuse.cli.main import app
 from epifuse.distributed.topology import Card, Topology
 from epifuse.distributed.traced_stage import Exchange
@@ -103,7 +102,7 @@ def test_every_consumer_has_a_seat_and_fixed_tiles(m, n):
 def cards(count, **changes):
     names = [f"GPU {index}" for index in range(count)]
     rooms = 132, 66, 40, 32, 22, 17, 16, 16
-    found = [Card("host", own, HOPPER, 3352, rooms, names, {*names} - {own}) for own in names]
+    found = [Card("host", own, 90, 3352, rooms, names, {*names} - {own}) for own in names]
     return Topology([*found[:-1], found[-1]._replace(**changes)])
 
 

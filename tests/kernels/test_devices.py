@@ -74,7 +74,7 @@ def test_a_launch_stays_on_a_green_contexts_sms():
 
 @pytest.mark.parametrize("sm_count", [1, 2, 3, 7, 8, 16])
 def test_planning_for_few_sms(monkeypatch, sm_count):
-    monkeypatch.setattr(Gpu, "named", lambda _: Gpu(90, sm_count))
+    monkeypatch.setattr(Gpu, "named", lambda _: Gpu.of(90, sm_count))
     calls = [
         (ef.matmul, meta(1, 4096), meta(4096, 4096)),
         (ef.matmul, meta(4096, 512), meta(512, 4096)),

@@ -71,7 +71,7 @@ def card(monkeypatch):
         def laps(self, names, seconds, at_least):
             return [{name: card.time(self.tiles[name]) for name in names} for _ in range(at_least)]
 
-    gpu = Gpu(90)
+    gpu = Gpu.of(90)
     monkeypatch.setattr(select, "gpu_of", lambda device: gpu)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(prepared_call.Call, "_runner", property(runner))

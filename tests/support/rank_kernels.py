@@ -8,7 +8,7 @@ from epifuse.arch import HOPPER, Gpu
 from epifuse.distributed.fused import FusedCall
 from epifuse.plan.fusion.allreduce import SEATS_PER_SM
 
-META, H100 = Target("hopper", "meta"), Gpu(HOPPER)
+META, H100 = Target("hopper", "meta"), Gpu.of(HOPPER.capability)
 
 SEATS = H100.sm_count * SEATS_PER_SM
 

@@ -10,6 +10,7 @@ import typer
 
 import epifuse as ef
 from epifuse.api.explain import unbound_call
+from epifuse.arch import HOPPER
 from epifuse.routes.fused import HopperRoute
 from epifuse.runtime.disk_cache import cache_dir
 
@@ -53,7 +54,7 @@ def _check_compiler() -> str:
     from epifuse.runtime import nvrtc
 
     x = torch.empty(64, 64, dtype=torch.bfloat16, device="meta")
-    route = unbound_call(x, x, config=ef.Config(arch="sm_90")).route
+    route = unbound_call(x, x, config=ef.Config(arch=HOPPER.nvrtc_target)).route
     assert isinstance(route, HopperRoute)
     nvrtc.build(route.source)
     return f"version {nvrtc.nvrtc_version()} builds Hopper kernels"

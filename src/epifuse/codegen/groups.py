@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from epifuse.arch import HOPPER, Gpu
+from epifuse.arch import Gpu
 from epifuse.codegen.cuda_text import CUDA_TYPES, aliases, braced, named, paragraphs, template
 from epifuse.codegen.kernel_source import (
     EARLY_START,
@@ -43,7 +43,8 @@ def gather_index(params: ParamsStruct, phase: int, dtype: torch.dtype) -> str:
 
 @functools.lru_cache(maxsize=256)
 def generate_labelling(table: Table, scatter_dtype: torch.dtype | None, gpu: Gpu) -> KernelSource:
-    params, early = ParamsStruct(1), gpu.capability == HOPPER
+    params = ParamsStruct(1)
+    early = gpu.architecture.has_dependent_launch
 
     def labels(name: str) -> str:
         return params.add(name, "i32*", ctypes.c_uint64, Need.ADDRESS, name)
@@ -66,7 +67,8 @@ def generate_labelling(table: Table, scatter_dtype: torch.dtype | None, gpu: Gpu
 @functools.lru_cache(maxsize=256)
 def generate_group_check(dtypes: tuple[tuple[str, torch.dtype], ...], gpu: Gpu) -> KernelSource:
     """The kernel that asserts that the offsets, and any gather or scatter, are in range."""
-    params, early = ParamsStruct(1), gpu.capability == HOPPER
+    params = ParamsStruct(1)
+    early = gpu.architecture.has_dependent_launch
     (_, offsets_dtype), *indices = dtypes
     data, strides = params.tensor("offsets", offsets_dtype)
     sizes = (params.extent("offsets", need) for need in (Need.ROWS, Need.COLUMNS))

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from epifuse.arch import HOPPER
 from epifuse.codegen.cuda_text import CUDA_TYPES, braced
 
-TENSOR_MAP_BYTES = 128
+TENSOR_MAP_BYTES = HOPPER.tma_descriptor_bytes
 EARLY_START = ["wait_for_previous_kernel();", "let_next_kernel_start();"]
 # Which products fuse with a sum depends on what was hoisted, and so on whether M is 1.
 CONTRACTION_OFF = "// Built with --fmad=false, so that a row's bits do not depend on its batch."

@@ -12,13 +12,12 @@ import torch.distributed as dist
 from epifuse.arch import HOPPER, gpu_of
 from epifuse.codegen.kernel_source import KernelSource, ParamsStruct
 from epifuse.plan.fusion.allreduce import MAX_RANKS, CommonGpu
-from epifuse.plan.gemm.smem import SHARED_LIMIT_BYTES
 from epifuse.plan.tile.tile_shape import MAX_CLUSTER, WARPGROUP_THREADS
 
 # It takes a whole SM, as a GEMM kernel does, and is never launched.
 _PROBE = KernelSource(
-    *("epifuse_probe", "sm_90a", 'extern "C" __global__ void epifuse_probe() {}\n'),
-    *(ParamsStruct(0), WARPGROUP_THREADS, SHARED_LIMIT_BYTES),
+    *("epifuse_probe", HOPPER.nvrtc_target, 'extern "C" __global__ void epifuse_probe() {}\n'),
+    *(ParamsStruct(0), WARPGROUP_THREADS, HOPPER.smem_bytes_per_cta()),
 )
 
 
@@ -45,8 +44,8 @@ class Topology(NamedTuple):
         if len(self.cards) > MAX_RANKS:
             return f"the group has {len(self.cards)} ranks, and the limit is {MAX_RANKS}"
         for rank, card in enumerate(self.cards):
-            if card.capability != HOPPER:
-                return f"rank {rank} has no sm_{HOPPER} GPU"
+            if card.capability != HOPPER.capability:
+                return f"rank {rank} has no sm_{HOPPER.capability} GPU"
             for other, peer in enumerate(self.cards):
                 if peer.host != card.host:
                     return f"ranks {rank} and {other} are on different machines"
@@ -64,7 +63,7 @@ class Topology(NamedTuple):
     def gpu(self) -> CommonGpu:
         rooms = tuple(map(min, zip(*(card.rooms for card in self.cards), strict=True)))
         bytes_per_ns = min(card.memory_bytes_per_ns for card in self.cards)
-        return CommonGpu(HOPPER, rooms[0], bytes_per_ns, rooms)
+        return CommonGpu(HOPPER, HOPPER.capability, rooms[0], bytes_per_ns, rooms)
 
 
 def survey(group: dist.ProcessGroup, own: Card, timeout_s: float) -> Topology:
@@ -88,7 +87,7 @@ def card_of(device: torch.device) -> Card:
     uuids = [
         str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())
     ]
-    if gpu is None or gpu.capability != HOPPER:
+    if gpu is None or gpu.architecture is not HOPPER:
         return Card(socket.gethostname(), uuids[own])
     from epifuse.runtime.driver import resident_clusters  # cuda-bindings is absent where CUDA is
 

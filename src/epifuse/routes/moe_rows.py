@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from epifuse.arch import OLDEST_COMPILED, Gpu, gpu_of
+from epifuse.arch import Gpu, gpu_of
 from epifuse.codegen.standalone.moe_rows import generate_rows
 from epifuse.plan.problem.layout import Layout
 from epifuse.plan.standalone.moe_rows import BAD_SLOT, Work, plan_rows
@@ -19,7 +19,7 @@ RowRunner = Callable[..., Tensor]
 def compiled_gpu(device: torch.device) -> Gpu | None:
     """None where our kernels do not run."""
     gpu = gpu_of(device)
-    return gpu if gpu and gpu.capability >= OLDEST_COMPILED else None
+    return gpu if gpu and gpu.runs_kernels else None
 
 
 def bind_rows(

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from epifuse.arch import HOPPER, OLDEST_COMPILED, Gpu, gpu_of
+from epifuse.arch import GENERIC, HOPPER, Gpu, gpu_of
 from epifuse.ir.graph import Program
 from epifuse.ir.passes.grouping import needs_rows_axis
 from epifuse.ir.passes.int32_accumulate import with_whole_sums
@@ -44,7 +44,7 @@ def route_for(
     if obstacles[name]:
         remedy = (
             "Or leave `route` out"
-            if gpu and gpu.capability == HOPPER
+            if gpu and gpu.architecture.has_wgmma
             else "Leave `route` out, or see the plan without a GPU through ef.explain and "
             "Config(arch='sm_90')"
         )
@@ -121,10 +121,10 @@ def _obstacles(
     hopper = library = None
     if gpu is None:
         hopper = library = f"the tensors are on {device}, not on an NVIDIA GPU"
-    elif gpu.capability != HOPPER:
-        hopper = f"the GPU is {gpu.arch}, not sm_{HOPPER}"
-        if gpu.capability < OLDEST_COMPILED:
-            library = f"the GPU is {gpu.arch}, older than sm_{OLDEST_COMPILED}"
+    elif not gpu.architecture.has_wgmma:
+        hopper = f"the GPU is {gpu.arch}, not sm_{HOPPER.capability}"
+        if not gpu.runs_kernels:
+            library = f"the GPU is {gpu.arch}, older than sm_{GENERIC.capability}"
     elif unfit:
         hopper = unfit
     elif dtype == torch.float32 and not allows_tf32():

@@ -59,7 +59,9 @@ def kernel_source(
     clustered = tiling.cluster > 1 or spec.schedule.split == "cluster"
     launch = tiling.threads, shared_bytes, tiling.cluster * clustered
     persistent = spec.schedule.scheduler != "per_tile"
-    return KernelSource(name, "sm_90a", text + "\n", params, *launch, persistent, starts_early=True)
+    architecture = spec.traits.architecture
+    target, early = architecture.nvrtc_target, architecture.has_dependent_launch
+    return KernelSource(name, target, text + "\n", params, *launch, persistent, starts_early=early)
 
 
 def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:

@@ -4,9 +4,10 @@ import textwrap
 
 import torch
 
+from epifuse.arch import HOPPER
 from epifuse.codegen.cuda_text import CUDA_TYPES, braced
 from epifuse.plan.tile.operand_specs import Phase, piece_cols
-from epifuse.plan.tile.tile_shape import Tiling, step_elements
+from epifuse.plan.tile.tile_shape import Tiling
 
 _PTX_TYPES = CUDA_TYPES | {torch.float32: "tf32", torch.int8: "s8"}
 
@@ -29,14 +30,15 @@ def mma_struct(name: str, tiling: Tiling, phase: Phase, fed: bool = False) -> st
     operands += ["1", "1"] * (not integer)  # neither side is negated
     operands += [str(int(not k_major)) for k_major in k_majors] * (phase.dtype.itemsize == 2)
 
-    depth = step_elements(phase.dtype) // (2 if sparse else 4)
+    depth = HOPPER.wgmma_k_bytes // phase.dtype.itemsize * (2 if sparse else 1)
+    shape = f"m{HOPPER.wgmma_m}n{cols}k{depth}"
     types = ".".join(["s32" if integer else "f32", *(_PTX_TYPES[own] for own in dtypes)])
     registers = textwrap.wrap(", ".join(f"%{index}" for index in range(count)), 88)
     constraint = "+r" if integer else "+f"
     outputs = textwrap.wrap(", ".join(f'"{constraint}"(acc[{i}])' for i in range(count)), 88)
     body = [
         "asm volatile(",
-        f'    "wgmma.mma_async{".sp" * sparse}.sync.aligned.m64n{cols}k{depth}.{types} {{"',
+        f'    "wgmma.mma_async{".sp" * sparse}.sync.aligned.{shape}.{types} {{"',
         *(f'    "{line}"' for line in registers),
         f'    "}}, {", ".join(operands)};"',
         f"    : {outputs[0]}",

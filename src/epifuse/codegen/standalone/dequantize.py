@@ -5,6 +5,7 @@ import functools
 
 import torch
 
+from epifuse.arch import HOPPER
 from epifuse.codegen.cuda_text import CUDA_TYPES, aliases, braced, paragraphs, template, unrolled
 from epifuse.codegen.kernel_source import (
     EARLY_START,
@@ -53,7 +54,9 @@ def generate_dequantize(spec: DequantizeSpec) -> KernelSource:
         [params.declaration()],
         [braced(entry_head(_NAME, CTA_THREADS), body)],
     )
-    return KernelSource(_NAME, "sm_90a", text + "\n", params, CTA_THREADS, starts_early=True)
+    # Only the hopper route launches this kernel.
+    target, early = HOPPER.nvrtc_target, HOPPER.has_dependent_launch
+    return KernelSource(_NAME, target, text + "\n", params, CTA_THREADS, starts_early=early)
 
 
 def _grid(part: str) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 
-from epifuse.arch import HOPPER, Gpu
+from epifuse.arch import Gpu
 from epifuse.codegen.cuda_text import braced, paragraphs
 from epifuse.codegen.kernel_source import (
     EARLY_START,
@@ -21,7 +21,8 @@ _NAME = "epifuse_sweep"
 
 @functools.lru_cache(maxsize=1024)
 def generate_standalone(spec: StandaloneSpec, gpu: Gpu) -> KernelSource:
-    params, early = ParamsStruct(spec.elements.axis_count - 1), gpu.capability == HOPPER
+    params = ParamsStruct(spec.elements.axis_count - 1)
+    early = gpu.architecture.has_dependent_launch
     writer = (
         RowReduceWriter(spec, params)
         if isinstance(spec, RowReduceSpec)

@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from epifuse.arch import HOPPER, Gpu
+from epifuse.arch import Gpu
 from epifuse.codegen.cuda_text import CUDA_TYPES, braced, named, paragraphs, template
 from epifuse.codegen.kernel_source import (
     EARLY_START,
@@ -22,7 +22,8 @@ _EXTENT_COUNT = 7
 
 @functools.lru_cache(maxsize=1024)
 def generate_rows(spec: RowSpec, gpu: Gpu) -> KernelSource:
-    name, params, early = f"epifuse_{spec.work.value}", ParamsStruct(0), gpu.capability == HOPPER
+    name, params = f"epifuse_{spec.work.value}", ParamsStruct(0)
+    early = gpu.architecture.has_dependent_launch
     extents = params.schedule("extents", "RowExtents", ctypes.c_int64, _EXTENT_COUNT)
     dtypes = {"source": spec.source, "index": spec.index_dtype, "factor": spec.factor}
     if spec.work is Work.INDEXED:

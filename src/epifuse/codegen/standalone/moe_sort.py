@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from epifuse.arch import HOPPER, Gpu
+from epifuse.arch import Gpu
 from epifuse.codegen.cuda_text import CUDA_TYPES, braced, named, paragraphs, template
 from epifuse.codegen.kernel_source import (
     EARLY_START,
@@ -24,7 +24,8 @@ RESULTS = ("offsets", "gather", "slots", "order")
 def generate_sort(places: bool, dtype: torch.dtype, bins: int, gpu: Gpu) -> KernelSource:
     """The kernel that `places` the choices, or the one that counts them for it."""
     name = "epifuse_place_choices" if places else "epifuse_count_choices"
-    params, early = ParamsStruct(0), gpu.capability == HOPPER
+    params = ParamsStruct(0)
+    early = gpu.architecture.has_dependent_launch
     extents = params.schedule("extents", "SortExtents", ctypes.c_int64, len(SortPlan._fields))
     counts = named("Warps", WARPS), named("MostCtas", MOST_CTAS)
     shared_rows = WARPS + 2 if places else 1

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epifuse.arch import HOPPER, gpu_of
+from epifuse.arch import gpu_of
 from epifuse.caching import Memo
 from epifuse.dispatch.run.matmul_op import is_traced, run_program
 from epifuse.dispatch.run.trace_call import is_transformed, record, traced
@@ -98,7 +98,7 @@ def _needs_turning(values: Tensor) -> bool:
     gpu, layout = gpu_of(values.device), Layout.of(values)
     across = layout.strides[-2] == 1 < min(layout.shape[-2:]) and layout.aligned
     lines_fit = layout.strides[-1] * values.element_size() % TMA_ALIGNMENT_BYTES == 0
-    return across and lines_fit and gpu is not None and gpu.capability == HOPPER
+    return across and lines_fit and gpu is not None and gpu.architecture.has_wgmma
 
 
 def _program(

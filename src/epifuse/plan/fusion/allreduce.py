@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from epifuse.arch import Gpu
+from epifuse.arch import HOPPER, Gpu
 from epifuse.plan.config import Config
 from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec, GemmTraits
@@ -24,8 +24,7 @@ SEAT_BYTES = 256 + 2 * 128 * 1024  # its flags, and two trays for all of a consu
 SEATS_PER_SM = 3
 _NOMINAL_DEPTH = 2048
 _ENDLESS_BLOCK = 2**30
-# Assumed of NVLink on an H100, and not measured.
-_LINK_BYTES_PER_US, _ROUND_US = 350_000, 4
+_ROUND_US = 4  # assumed of NVLink on an H100, and not measured
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class CommonGpu(Gpu):
 def prefers_two_shots(ranks: int, sum_bytes: int) -> bool:
     """Whether the bytes that a second round spares take longer than the round."""
     spared_bytes = sum_bytes * (ranks - 1) * (ranks - 2) / ranks
-    return spared_bytes / _LINK_BYTES_PER_US > _ROUND_US
+    return spared_bytes / HOPPER.nvlink_bytes_per_us > _ROUND_US
 
 
 def with_scales_in_main_loop(problem: Problem) -> Problem:
@@ -60,7 +59,8 @@ def with_scales_in_main_loop(problem: Problem) -> Problem:
 def plan_for_ranks(problem: Problem, config: Config, gpu: Gpu, ranks: Ranks) -> Choice:
     nominal = _with_operands(problem, _nominal, _nominal)
     spec, grid = _with_fixed_owners(nominal, config, gpu)
-    own_demand = without_sizes(_with_operands(problem, _k_major, lambda b: b), config)[-1]
+    with_k_major_a = _with_operands(problem, _k_major, lambda b: b)
+    own_demand = without_sizes(with_k_major_a, config, gpu.architecture)[-1]
     spec = _suited(spec, own_demand, grid.slices)
     spec = replace(spec, schedule=spec.schedule._replace(ranks=ranks))
     depths = (problem.extent.depths[phase.sources[0]] for phase in spec.traits.phases)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from epifuse.arch import MBARRIER_BYTES
 from epifuse.plan.config import Config
 from epifuse.plan.epilogue.b_boxes import Cover
 from epifuse.plan.epilogue.sections import Epilogue
 from epifuse.plan.gemm.registers import estimate_registers
-from epifuse.plan.gemm.smem import BARRIER_BYTES, SHARED_LIMIT_BYTES, SharedLayout
+from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec, Staging
 from epifuse.plan.gemm.traits import Sizeless
 from epifuse.plan.problem.layout import ceil_div
@@ -109,7 +110,7 @@ class B2bLayout:
             self.first.pipeline_barriers,
             self.second.pipeline_barriers,
         )
-        self.total_bytes = a_barriers + 2 * spec.a_stages * BARRIER_BYTES
+        self.total_bytes = a_barriers + 2 * spec.a_stages * MBARRIER_BYTES
 
 
 class _Cut(NamedTuple):
@@ -144,8 +145,9 @@ def b2b_specs(pairing: B2bTraits, config: Config) -> list[B2bSpec]:
                 break
         specs += sorted(fitting, key=lambda own: own.excess_registers)[:1]
     if not specs:
+        smem_bytes = pairing.first[-1].architecture.smem_bytes_per_cta()
         raise Declined(
-            f"its buffers need more than the {SHARED_LIMIT_BYTES:,} bytes of shared memory that a "
+            f"its buffers need more than the {smem_bytes:,} bytes of shared memory that a "
             "CTA has, or its accumulators more than its registers"
         )
     specs.sort(key=lambda own: max(own.excess_registers, 0))
@@ -262,7 +264,7 @@ def _ring_choices(
 
 def _filled(spec: B2bSpec, config: Config) -> B2bSpec | None:
     """With the memory that is left given to A, if it fits at all."""
-    spare_bytes = SHARED_LIMIT_BYTES - spec.shared.total_bytes
-    most = spec.a_stages + spare_bytes // (spec.rings[0][1] + 2 * BARRIER_BYTES)
+    spare_bytes = spec.first.traits.architecture.smem_bytes_per_cta() - spec.shared.total_bytes
+    most = spec.a_stages + spare_bytes // (spec.rings[0][1] + 2 * MBARRIER_BYTES)
     stages = config.stages or min(most, max(spec.a_stages, _USEFUL_STAGES))
     return replace(spec, a_stages=stages) if spec.a_stages <= stages <= most else None

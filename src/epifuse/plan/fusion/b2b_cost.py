@@ -10,7 +10,7 @@ from epifuse.arch import Gpu
 from epifuse.plan.fusion.b2b import B2bSpec
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.layout import ceil_div
-from epifuse.plan.search.cost_features import L2_BYTES
+from epifuse.plan.search.cost_features import wgmma_step_cycles
 from epifuse.plan.search.cost_model import slowest
 from epifuse.plan.tile.grid import Grid
 from epifuse.plan.tile.tile_shape import BLOCK_ROWS, MMA_TILE_ROWS, PANEL, WARPGROUP_THREADS
@@ -47,7 +47,8 @@ def b2b_cycles(spec: B2bSpec, grid: Grid, gpu: Gpu, rates: B2bRates = B2B_RATES)
     first, second = spec.first, spec.second
     first_steps = first.section_ends[-1] * spec.steps
     second_steps = ceil_div(spec.hidden, spec.fed_cols) * spec.fed_cols // PANEL
-    tensor_cycles = 2 * (first_steps * first.tiling.n + second_steps * second.tiling.n)
+    step_cols = first_steps * first.tiling.n + second_steps * second.tiling.n
+    tensor_cycles = wgmma_step_cycles(step_cols, gpu.architecture)
     one, other = _epilogue_load(first), _epilogue_load(second)
     issue_slots = one.issue_slots + other.issue_slots / grid.across
     blocks = one.blocks + other.blocks / grid.across
@@ -73,7 +74,8 @@ def b2b_cycles(spec: B2bSpec, grid: Grid, gpu: Gpu, rates: B2bRates = B2B_RATES)
     matrices = math.prod(grid.batch)
     row_bytes = spec.steps * a_bytes / second.tiling.m + one.row_bytes + other.row_bytes
     memory_bytes = matrices * (grid.rows * row_bytes + weight_bytes * (not spec.same_weights))
-    memory_ns = memory_bytes * (memory_bytes > L2_BYTES) / gpu.memory_bytes_per_ns
+    fits_l2 = memory_bytes <= gpu.architecture.effective_l2_bytes
+    memory_ns = 0 if fits_l2 else memory_bytes / gpu.memory_bytes_per_ns
 
     waves = ceil_div(grid.units, grid.room)
     periods = waves + rates.clock_droop * (waves - 1)

@@ -36,7 +36,7 @@ def b2b_choices(
 ) -> list[B2bChoice]:
     """Fastest first. `fed_slot` is the first's result that is the second's A. Raises `Declined`."""
     choices = []
-    for spec in b2b_specs(_pairing(first, second, fed_slot, config), config):
+    for spec in b2b_specs(_pairing(first, second, fed_slot, config, gpu), config):
         (grid,) = slicings(second.extent, spec.second, config, gpu)
         choices.append(B2bChoice(spec, grid, b2b_cycles(spec, grid, gpu)))
     return sorted(choices, key=lambda choice: choice.cycles)
@@ -62,9 +62,9 @@ def _check_order(first: Problem, second: Problem, fed_slot: int) -> None:
         raise Declined("the intermediate's rows are not the first product's, as after a transpose")
 
 
-def _pairing(first: Problem, second: Problem, fed_slot: int, config: Config) -> B2bTraits:
+def _pairing(first: Problem, second: Problem, fed_slot: int, config: Config, gpu: Gpu) -> B2bTraits:
     _check_order(first, second, fed_slot)
-    graph, accesses, traits = without_sizes(first, config)
+    graph, accesses, traits = without_sizes(first, config, gpu.architecture)
     marked = tuple(
         access._replace(fed=view.slot == fed_slot)
         for access, view in zip(accesses, first.views, strict=True)
@@ -72,7 +72,7 @@ def _pairing(first: Problem, second: Problem, fed_slot: int, config: Config) -> 
     weights = (b for problem in (first, second) for _, b in problem.products)
     return B2bTraits(
         (graph, marked, traits),
-        without_sizes(second, config),
+        without_sizes(second, config, gpu.architecture),
         ceil_div(max(first.products[0].a.cols, 1), step_elements(traits.dtype)),
         second.products[0].a.cols,
         not any(any(b.batch_strides) for b in weights),

@@ -7,6 +7,7 @@ warp is in one section at a time, so the sections all use the same memory for th
 import itertools
 from collections.abc import Hashable, Sequence
 
+from epifuse.arch import MBARRIER_BYTES
 from epifuse.ir.analysis import state_bytes
 from epifuse.plan.epilogue.partition import Reach
 from epifuse.plan.epilogue.subtiles import Staged
@@ -22,9 +23,6 @@ from epifuse.plan.tile.tile_shape import (
     WARPGROUP_WARPS,
 )
 
-SHARED_LIMIT_BYTES = 227 * 1024
-_RESERVED_BYTES = 1024  # that the driver takes for each CTA
-BARRIER_BYTES = 8
 _PATCH_BYTES = PATCH_ROWS * 68 * 4  # a Transposer's
 _MAILBOX_WORDS = 6  # five barriers, and one word for its two letters
 
@@ -82,17 +80,17 @@ class SharedLayout:
 
     @property
     def _spare_bytes(self) -> int:
-        share_bytes = (SHARED_LIMIT_BYTES + _RESERVED_BYTES) // self._spec.resident
-        return share_bytes - _RESERVED_BYTES - self.total_bytes
+        spec = self._spec
+        return spec.traits.architecture.smem_bytes_per_cta(spec.resident) - self.total_bytes
 
     @property
     def spare_stages(self) -> int:
-        each_bytes = self._spec.stage_bytes + 2 * BARRIER_BYTES
+        each_bytes = self._spec.stage_bytes + 2 * MBARRIER_BYTES
         return self._spare_bytes // each_bytes
 
     def _barriers(self, count: int) -> int:
-        self.total_bytes += count * BARRIER_BYTES
-        return self.total_bytes - count * BARRIER_BYTES
+        self.total_bytes += count * MBARRIER_BYTES
+        return self.total_bytes - count * MBARRIER_BYTES
 
     def _place_staging(self, start: int) -> int:
         spec = self._spec

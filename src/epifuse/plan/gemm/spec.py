@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from epifuse.arch import Architecture
 from epifuse.ir.graph import ancestors
 from epifuse.plan.epilogue.b_boxes import Cover
 from epifuse.plan.epilogue.partition import ROW_LANES, Reach
@@ -27,7 +28,6 @@ from epifuse.plan.tile.tile_shape import (
 # Past this many issue slots an element, unrolling over the whole tile costs seconds to compile
 # and overflows the instruction cache.
 MAX_UNROLLED_COST = 26
-_SHARING_REGISTERS = 232  # what a consumer has, and leaves its loader 24, with half an SM
 # What a loader needs beyond its usual 24: to find groups, or to gather, besides the addresses.
 _GROUPING_REGISTERS, _GATHERING_REGISTERS = 16, 10
 _SMALL_M = 16  # with more, `mma` loses more to wgmma than whole words save
@@ -37,6 +37,7 @@ _SMALL_M = 16  # with more, `mma` loses more to wgmma than whole words save
 class GemmTraits:
     """What a problem asks of a kernel, whatever its leading sizes and the tiling."""
 
+    architecture: Architecture
     phases: tuple[Phase, ...]
     batch_masks: tuple[tuple[int, int, int], ...]  # of each product's A, B, and B's positions
     batch_axes: int
@@ -179,13 +180,13 @@ class GemmSpec:
 
     @property
     def register_limit(self) -> int:
-        consumers = self.tiling.consumers
-        limit = _SHARING_REGISTERS if self.resident > 1 else self.tiling.register_limit
+        architecture, consumers = self.traits.architecture, self.tiling.consumers
+        limit = architecture.consumer_registers(consumers, self.resident)
         if self.traits.groups and consumers * self.resident > 1:
             lines_at_once = self.gather_warps * 4
             addresses = ceil_div(self.tiling.m, lines_at_once) if lines_at_once else 0
             given = max(_GROUPING_REGISTERS, _GATHERING_REGISTERS + 2 * addresses)
-            return limit - round_up(ceil_div(given, consumers), 8)
+            return limit - round_up(ceil_div(given, consumers), architecture.register_granule)
         return limit
 
     @property

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from epifuse.arch import Architecture
 from epifuse.formats.numerics.dtypes import FP8
 from epifuse.ir.passes.int32_accumulate import whole_sources
 from epifuse.plan.config import Config
@@ -22,7 +23,7 @@ Sizeless = tuple[Graph, tuple[Access, ...], GemmTraits]
 _INT8_DEPTH = 2**17  # from which a sum of int8 products could overflow int32
 
 
-def without_sizes(problem: Problem, config: Config) -> Sizeless:
+def without_sizes(problem: Problem, config: Config, architecture: Architecture) -> Sizeless:
     batch, written = problem.batch, {store.view for store in problem.stores}
     accesses = tuple(
         access_of(view, batch, index in written) for index, view in enumerate(problem.views)
@@ -47,6 +48,7 @@ def without_sizes(problem: Problem, config: Config) -> Sizeless:
 
     widths = tuple(b.rows for _, b in problem.products)
     traits = GemmTraits(
+        architecture,
         tuple(phases.values()),
         tuple(
             (batch_mask(a), batch_mask(b), batch_mask(b.parts.get("positions", b)))

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from epifuse.arch import HOPPER
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, View, round_up
 
-TMA_STRIDE_LIMIT_BYTES = 2**40
-MAP_BATCH_AXES = 3  # a tensor map has five axes at most; the host loops over any more
+# A tensor map also has rows and columns. The host loops over any more batch axes.
+MAP_BATCH_AXES = HOPPER.tma_max_axes - 2
 
 
 def load_obstacle(view: View) -> str | None:
@@ -24,7 +25,7 @@ def load_obstacle(view: View) -> str | None:
     if not view.aligned:
         return f"its address is not a multiple of {TMA_ALIGNMENT_BYTES} bytes"
     for stride in view.strides[:-1]:
-        if stride * size % TMA_ALIGNMENT_BYTES or stride * size >= TMA_STRIDE_LIMIT_BYTES:
+        if stride * size % TMA_ALIGNMENT_BYTES or stride * size >= HOPPER.tma_stride_limit_bytes:
             return (
                 f"it has a stride of {stride * size:,} bytes, and TMA needs a multiple of "
                 f"{TMA_ALIGNMENT_BYTES}. "

@@ -11,7 +11,6 @@ from epifuse.plan.problem.addressing import Access, plain_access
 from epifuse.plan.problem.layout import View
 from epifuse.plan.problem.problem import Problem
 
-WARP_THREADS = 32
 CTA_THREADS = 256
 LOADS_IN_FLIGHT = 36  # of one thread, in registers
 FEW_SLICES = 8  # so many of a split product's are summed without a loop

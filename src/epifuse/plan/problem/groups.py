@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from epifuse.arch import WARP_THREADS
 from epifuse.ir.column_map import Columns
 from epifuse.ir.passes.grouping import MAX_GROUPS, group_and_liveness, is_over_rows, over_live_rows
-from epifuse.plan.problem.elements import WARP_THREADS, power_of_two
+from epifuse.plan.problem.elements import power_of_two
 from epifuse.plan.problem.layout import View
 from epifuse.plan.problem.problem import Problem, Rewriter
 from epifuse.plan.problem.workspace import Workspaces

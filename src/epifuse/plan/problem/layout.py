@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from epifuse.arch import HOPPER
 from epifuse.formats.numerics.parts import QuantSpec
 from epifuse.ir.graph import ConvParams
 
-TMA_ALIGNMENT_BYTES = 16
+TMA_ALIGNMENT_BYTES = HOPPER.tma_alignment_bytes
 NO_MEMORY = -1  # the slot of a view whose element is its own address
 
 

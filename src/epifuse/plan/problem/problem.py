@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import torch
 
+from epifuse.arch import HOPPER
 from epifuse.ir.column_map import Columns
 from epifuse.ir.graph import REDUCTIONS, Builder, Node
 from epifuse.plan.problem.layout import NO_MEMORY, View, ceil_div
 
 # TMA's coordinates are signed 32-bit, and the last cluster's tiles reach past the matrix.
-MAX_EXTENT = 2**31 - 2**11
+MAX_EXTENT = HOPPER.tma_coordinate_limit - HOPPER.max_cluster_ctas * HOPPER.wgmma_max_n
 
 
 class Store(NamedTuple):

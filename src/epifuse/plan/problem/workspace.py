@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from epifuse.arch import CACHE_LINE_BYTES
 from epifuse.plan.problem.addressing import load_obstacle
 from epifuse.plan.problem.layout import Layout, View, dense_strides, round_up
-
-CACHE_LINE_BYTES = 128
 
 
 class Copy(NamedTuple):

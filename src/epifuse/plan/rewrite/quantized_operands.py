@@ -10,6 +10,7 @@ from functools import reduce
 
 import torch
 
+from epifuse.arch import HOPPER
 from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS
 from epifuse.ir.graph import Node
 from epifuse.plan.config import Config
@@ -19,8 +20,6 @@ from epifuse.plan.problem.problem import Problem, Product, Rewriter
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.rewrite.dequantize import DequantizeKernel, DequantizeKernels
 from epifuse.plan.tile.operand_specs import LONGEST_STEP, PROMOTED_STEP, WGMMA_DEPTH
-
-_PAIRS = ({"e4m3", "e5m2"}, {"int8"})  # within each, the tensor cores take any two
 
 
 def lowered(
@@ -113,7 +112,9 @@ def _with_b_settled(a: View, b: View, expansions: DequantizeKernels, grouped: bo
     if b.coding is None:
         return Product(a, b)
     if a.coding:
-        pairs = any({a.coding.element, b.coding.element} <= own for own in _PAIRS)
+        pairs = any(
+            {a.coding.element, b.coding.element} <= family for family in HOPPER.wgmma_8bit_families
+        )
         if pairs and _multiplies(a.coding) and _multiplies(b.coding):
             return Product(a, b)
 

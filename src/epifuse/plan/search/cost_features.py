@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from epifuse.arch import Gpu
+from epifuse.arch import Architecture, Gpu
 from epifuse.plan.epilogue.partition import Reach
 from epifuse.plan.gemm.spec import GemmSpec, TiledSection
 from epifuse.plan.problem.layout import ceil_div
@@ -16,15 +16,14 @@ from epifuse.plan.tile.grid import LEAVING_STEPS, Grid
 from epifuse.plan.tile.operand_specs import piece_cols
 from epifuse.plan.tile.tile_shape import (
     BLOCK_ROWS,
+    LINE_BYTES,
     MMA_TILE_ROWS,
     PATCH_ROWS,
     WARPGROUP_THREADS,
 )
 
-L2_BYTES = 25 * 2**20  # each half of the cache keeps its own copy of a line
 _BALANCED_ROWS = 256  # from which the tensor cores bound a product, not memory
 _RESULT_BYTES = 2
-_DRAIN_CYCLES = 110  # from a wgmma's last product until its warps go on
 _GATHERED_LINE_CYCLES = 0.2, 1.0  # that wgmma loses, without and with an epilogue beside it
 _UNFOLDING_LOSS = 1.5  # what TMA takes longer for a line of an image, in other lines
 
@@ -120,6 +119,14 @@ def _tile_load(spec: GemmSpec) -> TileLoad:
     )
 
 
+def wgmma_step_cycles(cols: int, architecture: Architecture) -> float:
+    """Return the tensor cores' time for one step along K of an MMA tile with `cols` columns.
+
+    A step has the same bytes in every type, and takes as long as it does for 16-bit operands.
+    """
+    return 2 * MMA_TILE_ROWS * cols * (LINE_BYTES // 2) / architecture.tensor_flops_per_cycle
+
+
 def _step_cycles(spec: GemmSpec) -> tuple[float, float]:
     """Of the SM's busiest unit, and of one consumer alone."""
     phase, tiling = spec.traits.phases[0], spec.tiling
@@ -134,11 +141,17 @@ def _step_cycles(spec: GemmSpec) -> tuple[float, float]:
         )
     piece = piece_cols(tiling) if phase.promotes else cols
     pieces = mma_tiles * cols // piece
+    architecture = spec.traits.architecture
+    drain_cycles = architecture.wgmma_drain_cycles
+    line_cycles = LINE_BYTES / architecture.smem_bytes_per_cycle
     # wgmma waits for shared memory unless its right side is wide.
-    each = piece + MMA_TILE_ROWS / 2 if phase.b.sparse else max(2 * piece, MMA_TILE_ROWS + piece)
+    if phase.b.sparse:
+        each = (piece + MMA_TILE_ROWS / 2) * line_cycles
+    else:
+        each = max(wgmma_step_cycles(piece, architecture), (MMA_TILE_ROWS + piece) * line_cycles)
     if phase.promotes:
-        return consumers * pieces * each, pieces * (each + _DRAIN_CYCLES + piece * 3 / 4)
-    return consumers * pieces * each, (pieces * each + _DRAIN_CYCLES) * phase.b.sparse
+        return consumers * pieces * each, pieces * (each + drain_cycles + piece * 3 / 4)
+    return consumers * pieces * each, (pieces * each + drain_cycles) * phase.b.sparse
 
 
 def _section_load(spec: GemmSpec, section: TiledSection) -> tuple[float, ...]:
@@ -172,15 +185,16 @@ def _launch_load(
     team_b_bytes = b_bytes * min(tiling.cluster_n, ceil_div(n, tiling.n))
     team_a_bytes *= tiling.cluster_n if spec.traits.gathers else 1  # which is not multicast
     k_steps, multicast_groups_per_cluster = grid.k_steps, grid.multicast_groups_per_cluster
+    l2_bytes = gpu.architecture.effective_l2_bytes
     l2_lines, l2_columns = (  # how many of A's rows, or of B's columns, it holds
-        L2_BYTES / (k_steps * side.line_bytes * side.layers) for side in (stage.a, stage.b)
+        l2_bytes / (k_steps * side.line_bytes * side.layers) for side in (stage.a, stage.b)
     )
     l2_lines *= extent.overlap
     band_rows = grid.schedule.band_width * tiling.m * tiling.cluster_m
     a_stays = (m if grid.schedule.along_m else min(m, band_rows)) < l2_lines
     a_is_there = extent.rows < l2_lines / 2  # from the kernel before
     tile_result_bytes = min(tiling.m, m) * tiling.n * _RESULT_BYTES
-    tile_result_bytes *= extent.elements * _RESULT_BYTES > L2_BYTES
+    tile_result_bytes *= extent.elements * _RESULT_BYTES > l2_bytes
 
     def wave(repeats: int, clusters: int, steps: float, slices_apart: int = 1) -> Wave:
         teams = clusters * multicast_groups_per_cluster

@@ -11,7 +11,7 @@ from epifuse.plan.epilogue.partition import Graph, Reach, partition
 from epifuse.plan.epilogue.sections import Epilogue
 from epifuse.plan.epilogue.subtiles import blocks_of
 from epifuse.plan.gemm.registers import estimate_registers
-from epifuse.plan.gemm.smem import SHARED_LIMIT_BYTES, SharedLayout
+from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec, GemmTraits, Staging, TiledSection
 from epifuse.plan.problem.addressing import Access
 from epifuse.plan.search.tile_candidates import (
@@ -47,11 +47,13 @@ def fitted_specs(
 
     `partial_sums` says that the graph only stores slices of the products for a second kernel.
     """
+    max_cluster_ctas = traits.architecture.max_cluster_ctas
     for epilogue in epilogues_of(graph, accesses):
         if len(epilogue.sections) > MAX_SECTIONS:
             continue
         designs = allowed_candidates(config, tile_candidates_for(epilogue, usual, traits))
         designs = [design for design in designs if (design.split == "global") == partial_sums]
+        designs = [design for design in designs if design.tiling.cluster <= max_cluster_ctas]
         if traits.groups:
             designs = [design for design in designs if design.split != "stream"]
         if not designs:
@@ -191,7 +193,8 @@ def misfit_reason(traits: GemmTraits, config: Config) -> str:
             f"each {traits.merged_cols} columns read their own groups' channels, so a tile's width "
             "must divide that, and no CTAs can share A"
         )
+    smem_bytes = traits.architecture.smem_bytes_per_cta()
     return (
-        f"its stages need more than the {SHARED_LIMIT_BYTES:,} bytes of shared memory that a CTA "
+        f"its stages need more than the {smem_bytes:,} bytes of shared memory that a CTA "
         "has, or its accumulators more than its registers. Use a smaller tile or fewer stages"
     )

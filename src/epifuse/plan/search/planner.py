@@ -20,7 +20,6 @@ from epifuse.plan.search.shortlist import shortlist, suits_groups
 from epifuse.plan.search.split_k import slicing_obstacle, slicings
 from epifuse.plan.search.tile_candidates import CandidateSet, TileCandidate, candidate_set_for
 from epifuse.plan.tile.grid import Grid
-from epifuse.plan.tile.tile_shape import MAX_CLUSTER
 
 _COMPILATIONS = 12  # for one layer
 _MANY_WAVES_COMPILATIONS = 4
@@ -191,10 +190,12 @@ def _reordered(chosen: Config, asked: Config) -> Iterator[Config]:
 
 
 def _layer(problem: Problem, config: Config, gpu: Gpu) -> _Layer:
-    if gpu.sm_count < MAX_CLUSTER and config.scheduler != "per_tile":
+    if gpu.sm_count < gpu.architecture.max_cluster_ctas and config.scheduler != "per_tile":
         # A limit on SMs rules out the designs whose clusters are larger than this GPU.
         config = replace(config, max_sms=min(config.max_sms or gpu.sm_count, gpu.sm_count))
-    fused, sliced = without_sizes(problem, config), None
+    fused, sliced = without_sizes(problem, config, gpu.architecture), None
     if problem.groups is None:
-        sliced = without_sizes(partial_products(problem, 2, Workspaces(0)), config)
+        sliced = without_sizes(
+            partial_products(problem, 2, Workspaces(0)), config, gpu.architecture
+        )
     return _Layer(fused, sliced, within_traits(config, fused[-1]))

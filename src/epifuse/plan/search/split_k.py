@@ -9,7 +9,6 @@ from epifuse.plan.problem.addressing import MAP_BATCH_AXES
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.problem.problem import Extent
 from epifuse.plan.tile.grid import LEAVING_STEPS, Grid
-from epifuse.plan.tile.tile_shape import MAX_CLUSTER
 
 MAX_SLICES = 256
 _USEFUL_STREAM_SLICES = 8  # each doubling adds a trip through L2
@@ -35,7 +34,7 @@ def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterat
         yield whole
     if split is None or config.split_k == 1:
         return
-    counts = [config.split_k] if config.split_k else _useful_counts(whole, tiling.cluster)
+    counts = [config.split_k] if config.split_k else _useful_counts(whole, tiling.cluster, gpu)
     counts = [count for count in counts if not slicing_obstacle(extent, spec, count)]
     if config.split_k_mode and not (counts or config.split_k or slicing_obstacle(extent, spec, 2)):
         counts = [2]
@@ -64,11 +63,11 @@ def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
     )
 
 
-def _useful_counts(whole: Grid, team_size: int) -> list[int]:
+def _useful_counts(whole: Grid, team_size: int, gpu: Gpu) -> list[int]:
     """Those that fill one wave, or come near it."""
     tiles, room, steps = whole.tiles, whole.room, max(whole.phase_steps)
     if whole.schedule.split == "cluster":
-        most = min(MAX_CLUSTER // team_size, room // tiles, steps)
+        most = min(gpu.architecture.max_cluster_ctas // team_size, room // tiles, steps)
         counts = {most, most - 1, most - 2, most // 2}
     elif whole.schedule.split == "global":
         most = min(room // tiles, steps)

@@ -12,13 +12,13 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from epifuse.arch import MAX_ACCESS_BYTES, WARP_THREADS
 from epifuse.ir.analysis import issue_slots, state_bytes
 from epifuse.ir.graph import Node
 from epifuse.plan.config import Config
 from epifuse.plan.problem.elements import (
     CTA_THREADS,
     LOADS_IN_FLIGHT,
-    WARP_THREADS,
     Elements,
     computed,
     power_of_two,
@@ -26,7 +26,7 @@ from epifuse.plan.problem.elements import (
 from epifuse.plan.problem.layout import View, ceil_div, round_up
 from epifuse.plan.problem.problem import MAX_EXTENT, Problem, Store
 from epifuse.plan.problem.workspace import Workspaces
-from epifuse.plan.standalone.vectorize import ACCESS_BYTES, Traffic, longest_run, traffic_of
+from epifuse.plan.standalone.vectorize import Traffic, longest_run, traffic_of
 
 MAX_STATE_BYTES = 128  # that a thread holds for all its reductions
 _MAX_BATCH = 8
@@ -99,7 +99,7 @@ class ColReduceSpec:
         """The size and alignment in bytes of what a thread brings to the meeting."""
         size = sum(state_bytes(self.elements.nodes[index]) for index in meeting.reductions)
         size *= 1 if meeting.across else self.run
-        alignment = power_of_two(size, ACCESS_BYTES)
+        alignment = power_of_two(size, MAX_ACCESS_BYTES)
         return round_up(size, alignment), alignment
 
     def part_bytes(self, meeting: CrossCtaReduction) -> int:

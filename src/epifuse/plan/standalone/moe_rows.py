@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from epifuse.arch import Gpu
-from epifuse.plan.problem.elements import WARP_THREADS, power_of_two
+from epifuse.arch import MAX_ACCESS_BYTES, WARP_THREADS, Gpu
+from epifuse.plan.problem.elements import power_of_two
 from epifuse.plan.problem.layout import Layout, ceil_div
 
 BAD_SLOT = "epifuse: a slot in `slots` is neither a row of `y` nor -1"
 THREADS = 256
-_RUN_BYTES = 16
 _LOADS_IN_FLIGHT = 8  # of one thread
 _SHORT_SUM_LOADS = 4  # short sums need few registers, so more threads are resident
 _LONG_SUM_TERMS = 32  # from here on, a whole CTA takes a sum
@@ -120,5 +119,5 @@ def _longest_run(matrix: Layout) -> int:
     (rows, width), (row_stride, col_stride) = matrix.shape, matrix.strides
     if col_stride != 1 or not matrix.aligned:
         return 1
-    multiples = width | row_stride * (rows > 1) | _RUN_BYTES // matrix.dtype.itemsize
+    multiples = width | row_stride * (rows > 1) | MAX_ACCESS_BYTES // matrix.dtype.itemsize
     return multiples & -multiples

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+from epifuse.arch import WARP_THREADS
 from epifuse.plan.problem.layout import ceil_div
 
 WARPS = 16
-THREADS = 32 * WARPS
+THREADS = WARP_THREADS * WARPS
 MOST_CTAS = 64  # each reads the counts of all the others
 _ROUNDS_IN_ONE_LAUNCH = 4  # more would take longer than a second launch
 

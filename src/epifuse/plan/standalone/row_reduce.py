@@ -8,15 +8,15 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from epifuse.arch import MAX_CTA_THREADS, WARP_THREADS
 from epifuse.ir.analysis import state_bytes
 from epifuse.plan.config import Config
-from epifuse.plan.problem.elements import CTA_THREADS, WARP_THREADS, Elements, power_of_two
+from epifuse.plan.problem.elements import CTA_THREADS, Elements, power_of_two
 from epifuse.plan.problem.layout import View, ceil_div
 from epifuse.plan.problem.problem import Problem, Store
 from epifuse.plan.standalone.vectorize import MAX_RUN, longest_run, traffic_of
 
 _BATCH = 4
-_MAX_THREADS = 1024
 _COLS_PER_THREAD = 32  # in a team of several warps, which must pay for its barriers
 
 
@@ -99,7 +99,7 @@ def row_reduce_kernel(
         [step.width for step in draft.steps] + [node.groups * node.group for node in reductions]
     )
     small_states = max(map(state_bytes, reductions)) <= 8
-    team, batch = _row_team(widest, _MAX_THREADS if small_states else CTA_THREADS), _BATCH
+    team, batch = _row_team(widest, MAX_CTA_THREADS if small_states else CTA_THREADS), _BATCH
     if widest <= CTA_THREADS and any(view.slices for view in problem.views):
         team, batch = power_of_two(widest, CTA_THREADS), 1  # a column is many loads already
 

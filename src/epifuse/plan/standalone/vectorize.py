@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from epifuse.arch import MAX_ACCESS_BYTES
 from epifuse.ir.column_map import Columns
 from epifuse.plan.problem.elements import computed, slices_at_once
 from epifuse.plan.problem.layout import View, ceil_div
 from epifuse.plan.problem.problem import Problem, Store
 
-ACCESS_BYTES = 16
 MAX_RUN = 8
 _RUNS = (MAX_RUN, 4, 2, 1)
 _MAX_ROW_REGISTERS = 64  # that one row's loads may take
@@ -35,7 +35,7 @@ class Traffic(NamedTuple):
         return (
             stride == view.strides[-1] == 1
             and view.base_aligned
-            and size < run * size <= ACCESS_BYTES
+            and size < run * size <= MAX_ACCESS_BYTES
             and all(step % run == 0 for step in steps)
         )
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from epifuse.arch import HOPPER
 from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.conv import result_pixels
 from epifuse.plan.problem.layout import Im2colParams, Layout, View, dense_strides, round_up
@@ -17,9 +18,7 @@ from epifuse.plan.tile.tile_shape import PANEL
 
 IM2COL_WORDS = 27
 GROUPED_LAYOUT_WORDS = 12
-_CHANNEL_GRANULE = 8  # TMA cannot start in the middle of 16 bytes
-# What an im2col map of four axes can hold.
-_MAX_STRIDE, _CORNERS, _MAX_REACH = 8, range(-128, 128), 256
+_CHANNEL_GRANULE = HOPPER.tma_alignment_bytes // 2  # TMA cannot start in the middle of 16 bytes
 
 
 def as_matrices(window: ConvParams, rows: Sequence[int], layouts: Sequence[Layout]) -> list[Layout]:
@@ -102,11 +101,13 @@ def window_obstacle(window: ConvParams, image: Layout) -> str | None:
     """Why TMA cannot unfold the image, if it cannot."""
     if image.dtype.itemsize != 2:
         return "the operands are float32, and its convolutions take 16 bits"
-    if max(window.stride) > _MAX_STRIDE:
-        return f"the stride is {window.stride}, and TMA takes at most {_MAX_STRIDE}"
+    max_stride, corner_range = HOPPER.im2col_max_stride_pixels, HOPPER.im2col_corner_pixels
+    if max(window.stride) > max_stride:
+        return f"the stride is {window.stride}, and TMA takes at most {max_stride}"
     offsets = (offset for corner in corners(window) for offset in corner)
-    if max(window.reach) > _MAX_REACH or any(offset not in _CORNERS for offset in offsets):
-        return f"the padding or the window reaches over {_CORNERS[-1]} pixels, which TMA cannot"
+    too_wide = max(window.reach) > HOPPER.im2col_max_filter_pixels
+    if too_wide or any(offset not in corner_range for offset in offsets):
+        return f"the padding or the window reaches over {corner_range[-1]} pixels, which TMA cannot"
     if (pixels := math.prod(result_pixels(window, image.shape))) > MAX_EXTENT:
         return f"the result has {pixels:,} pixels, and its loader counts to {MAX_EXTENT:,}"
     return None

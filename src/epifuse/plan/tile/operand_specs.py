@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 
+from epifuse.arch import HOPPER
 from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, QuantLayout, View
 from epifuse.plan.tile.tile_shape import LINE_BYTES, Tiling, step_elements, tile_bytes
 
-WGMMA_DEPTH = 16  # along K, for 16-bit operands
+WGMMA_DEPTH = HOPPER.wgmma_k_bytes // 2  # along K, for 16-bit operands
 PROMOTED_STEP = 128
 LONGEST_STEP = 256
 POSITION_LINE_BYTES = TMA_ALIGNMENT_BYTES

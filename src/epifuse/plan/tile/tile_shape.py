@@ -4,23 +4,24 @@ from typing import NamedTuple
 
 import torch
 
+from epifuse.arch import HOPPER, WARP_THREADS
 from epifuse.plan.problem.addressing import Access, Order
 from epifuse.plan.problem.layout import ceil_div, round_up
 
-PANEL = 64  # an MN-major operand is loaded in panels of this many rows or columns
-MMA_TILE_ROWS = 64  # of one wgmma
-BLOCK_ROWS = 16  # a warp's share of a slab
+# An MN-major operand is loaded in panels of this many 16-bit rows or columns.
+PANEL = HOPPER.max_swizzle_bytes // 2
+MMA_TILE_ROWS = HOPPER.wgmma_m  # of one wgmma
 PATCH_ROWS = 32  # that a swapped tile transposes at a time
-LINE_BYTES = 128  # the widest swizzle
-SWIZZLE_REPEAT_BYTES = 1024
-MAX_TILE_N = 256
-WARPGROUP_THREADS = 128
-WARPGROUP_WARPS = 4
-CLUSTER_SIZES = (1, 2, 4, 8)
-MAX_CLUSTER = max(CLUSTER_SIZES)
+LINE_BYTES = HOPPER.max_swizzle_bytes
+SWIZZLE_REPEAT_BYTES = HOPPER.swizzle_rows * LINE_BYTES
+MAX_TILE_N = HOPPER.wgmma_max_n
+WARPGROUP_THREADS = HOPPER.warpgroup_threads
+WARPGROUP_WARPS = WARPGROUP_THREADS // WARP_THREADS
+BLOCK_ROWS = MMA_TILE_ROWS // WARPGROUP_WARPS  # a warp's share of a slab
+MAX_CLUSTER = HOPPER.max_cluster_ctas
+CLUSTER_SIZES = tuple(2**power for power in range(MAX_CLUSTER.bit_length()))
 
-# By the number of consumers: the most that each may have and leave the loader 24.
-_CONSUMER_REGISTERS = {1: 255, 2: 240, 3: 160}
+_CONSUMER_REGISTERS = {consumers: HOPPER.consumer_registers(consumers) for consumers in (1, 2, 3)}
 
 
 def is_k_major(operand: Access) -> bool:
@@ -113,7 +114,7 @@ class Tiling(NamedTuple):
         if self.m % (step := BLOCK_ROWS * self.consumers_per_tile):
             return f"this tile's height must be a multiple of {step}, or 16 rows for each consumer"
         if self.n % 16 or self.n > MAX_TILE_N:
-            return "a tile's width is a multiple of 16, up to 256"
+            return f"a tile's width is a multiple of 16, up to {MAX_TILE_N}"
         if self.consumers == 3 and self.n > 192:
             return (
                 "ptxas must fit one wgmma in the 128 registers that 192 rows start with, "
