@@ -1,11 +1,13 @@
+"""Fixtures for every test: the routes to run on, a fixed seed and a fresh kernel cache."""
+
 import os
 
 import pytest
 import torch
 from helpers import Target
 
-# Inductor's search for vector instructions is slow. It remembers the outcome, so turning the search
-# off for one test alone would break the next.
+# Inductor's search for vector instructions is slow. Inductor caches the outcome, so turning the
+# search off for one test alone would break the next test.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -22,7 +24,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _fresh_cache(tmp_path_factory):
     """A fresh kernel cache, which the parallel workers of one run share."""
     base = tmp_path_factory.getbasetemp()
     run = base.parent if base.name.startswith("popen-") else base
@@ -45,14 +47,17 @@ def _seeded():
     ]
 )
 def target(request):
+    """Run a test on each route: `reference` on the CPU, and `library` and `hopper` on a GPU."""
     return request.param
 
 
 @pytest.fixture(params=[pytest.param(Target("hopper", "cuda"), id="hopper", marks=pytest.mark.gpu)])
 def hopper(request):
+    """Run a test on the `hopper` route alone."""
     return request.param
 
 
 @pytest.fixture
 def cpu():
+    """Run a test on the `reference` route alone."""
     return Target("reference", "cpu")

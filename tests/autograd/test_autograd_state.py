@@ -33,7 +33,7 @@ def straight_through(acc):
 
 
 def flags_of_derived_values(acc, bias, captured):
-    """A number whose bits are the `requires_grad` of many values."""
+    """Return an integer whose bits are the `requires_grad` flags of many derived values."""
     with torch.no_grad():
         constant = acc * 2
     overwritten = torch.zeros_like(acc)
@@ -85,7 +85,7 @@ def test_a_later_stage_inherits_requires_grad(cpu, prepare, detaches):
     assert (y == int(not detaches)).all()
 
 
-def test_each_product_and_result_has_its_own_flag(cpu):
+def test_each_accumulator_and_result_has_its_own_flag(cpu):
     (a, b), trained, seen = cpu.operands(), cpu.grid(40, 88).requires_grad_(), []
 
     def epilogue(*products):
@@ -97,7 +97,7 @@ def test_each_product_and_result_has_its_own_flag(cpu):
     assert [result.requires_grad for result in results] == [False, True]
 
 
-def test_a_compiled_product_has_its_own_flag(cpu):
+def test_a_compiled_accumulator_has_its_own_flag(cpu):
     def epilogue(frozen, trained):
         return trained * 0 + int(frozen.requires_grad) + 2 * int(trained.requires_grad)
 
@@ -107,7 +107,7 @@ def test_a_compiled_product_has_its_own_flag(cpu):
 
 @eager_and_compiled
 @pytest.mark.parametrize("as_chain", [False, True])
-def test_a_buffer_for_its_gradient_makes_a_product_require_grad(cpu, prepare, as_chain):
+def test_a_b_into_buffer_makes_the_accumulator_require_grad(cpu, prepare, as_chain):
     def epilogue(acc, bias):
         return straight_through(acc) + bias
 
@@ -141,7 +141,7 @@ def test_a_modules_backward_hook_is_refused(cpu, register, trains_operand, prepa
     a.requires_grad_(trains_operand)
     with pytest.raises(ef.UnsupportedEpilogue, match=r"backward hook.*call's result"):
         prepare(lambda: ef.matmul(a, b, module))()
-    with torch.no_grad():  # where PyTorch would not run the hook either
+    with torch.no_grad():  # PyTorch would not run the hook here either
         assert torch.equal(ef.matmul(a, b, module), module(a.float() @ b.float()).to(a))
 
 
@@ -181,8 +181,8 @@ def test_a_module_fuses_while_flops_are_counted(cpu):
         check_matmul_gradients(cpu, *cpu.operands(), torch.nn.GELU())
 
 
-def assert_same_absences(call, reference, items, used=slice(None)):
-    """The gradients of the sum of the `used` results are PyTorch's, Nones included."""
+def assert_same_gradients_or_none(call, reference, items, used=slice(None)):
+    """Assert that the sum of the `used` results has PyTorch's gradients, including any None."""
     outcomes = []
     for function, widened in ((call, False), (reference, True)):
         arguments, leaves = leaves_of(*items, widened=widened)
@@ -213,7 +213,7 @@ def test_a_step_function_has_a_gradient_of_zeros(cpu, name):
     def epilogue(acc, bias):
         return STEPS[name](acc + bias)
 
-    assert_same_absences(
+    assert_same_gradients_or_none(
         lambda a, b, bias: ef.matmul(a, b, epilogue, bias),
         lambda a, b, bias: epilogue(a @ b, bias),
         (*cpu.operands(), cpu.grid(88)),
@@ -223,12 +223,12 @@ def test_a_step_function_has_a_gradient_of_zeros(cpu, name):
 @eager_and_compiled
 def test_zeros_flow_through_a_chain(target, prepare):
     stages = [(target.grid(40, 88), torch.add, target.grid(88)), (target.grid(88, 48), torch.sign)]
-    assert_same_absences(
+    assert_same_gradients_or_none(
         prepare(fused_chain(target)), chain_in_float64, (target.grid(70, 40), stages)
     )
 
 
-def test_zeros_for_a_group_s_argument(target):
+def test_zeros_for_a_groups_argument(target):
     offsets = torch.tensor([30, 70], dtype=torch.int32, device=target.device)
     (a, b, bias), leaves = leaves_of(
         target.grid(70, 40), target.grid(2, 40, 88), target.grid(2, 88)
@@ -248,7 +248,7 @@ def test_only_what_the_loss_does_not_reach_has_no_gradient(cpu, used):
     def epilogue(acc, bias, table):
         return acc.round(), bias.floor(), table[index] * acc.detach()
 
-    assert_same_absences(
+    assert_same_gradients_or_none(
         lambda a, b, *args: ef.matmul(a, b, epilogue, *args),
         lambda a, b, *args: epilogue(a @ b, *args),
         (*cpu.operands(), cpu.grid(88), cpu.grid(70, 88)),

@@ -1,4 +1,4 @@
-"""fp16 training with products, and gradients of products, that fp16 cannot hold."""
+"""fp16 training when an accumulator, or its gradient, is outside the range of fp16."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from epifuse.dispatch.autograd import stage_launches
 from epifuse.routes.select import select_route
 
 F16 = torch.float16
-# Each operand is multiplied by this, so the products are near 2^26 or 2^-26.
+# Each operand is multiplied by `size`, so the accumulators are near 2^26 or 2^-26.
 sizes = pytest.mark.parametrize("size", [2.0**13, 2.0**-13], ids=["huge", "tiny"])
 
 
@@ -26,7 +26,7 @@ def grid(target, size, *shape):
 
 
 def assert_close_to_largest(actual, expected, roundings):
-    """Each rounding may cost an ulp of the largest element, however small that is."""
+    """Allow each rounding an ulp of the largest element, however small that element is."""
     for got, want in zip(actual, expected, strict=True):
         largest = want.abs().max()
         assert 2**-14 < largest < 2**15, "the test's own gradient must fit fp16"
@@ -34,14 +34,14 @@ def assert_close_to_largest(actual, expected, roundings):
 
 
 def check(call, reference, *items, roundings=2, cotangent_size=1.0):
-    """The second round repeats the launches that the first one recorded."""
+    """Check the gradients twice. The second round replays the launches that the first recorded."""
     for _ in range(2):
-        narrow_items, narrow_leaves = leaves_of(*items)
+        fp16_items, fp16_leaves = leaves_of(*items)
         wide_items, wide_leaves = leaves_of(*items, widened=True)
-        actual, expected = call(*narrow_items), reference(*wide_items)
+        actual, expected = call(*fp16_items), reference(*wide_items)
         assert all(result.isfinite().all() for result in as_tuple(actual))
         cotangents = [cotangent * cotangent_size for cotangent in cotangents_for(expected)]
-        gradients = backpropagate(actual, cotangents, narrow_leaves)
+        gradients = backpropagate(actual, cotangents, fp16_leaves)
         assert_close_to_largest(
             gradients, backpropagate(expected, cotangents, wide_leaves), roundings
         )
@@ -60,7 +60,7 @@ def test_rms_norm(target, size):
     check_epilogue(target, size, rms_norm)
 
 
-# Each takes the product and the reciprocal of its size.
+# Each epilogue takes the accumulator and the reciprocal of its magnitude.
 EPILOGUES = {
     "layer_norm": lambda acc, _: F.layer_norm(acc, acc.shape[-1:], eps=1e-30),
     "heads": lambda acc, _: F.normalize(acc.unflatten(-1, (-1, 32)), dim=-1, eps=1e-30),
@@ -107,7 +107,7 @@ def test_no_rows(cpu):
 
 
 def test_a_gate_that_shuts_off_a_huge_value(target):
-    """The gate's gradient is past 65,504, and so is the value that is saved for it."""
+    """The gate's gradient exceeds 65,504, and so does the value that is saved to compute it."""
     a, up = grid(target, 2**5, 70, 40), grid(target, 2**13, 40, 96)
     gate = grid(target, 2**-12, 40, 96)
 
@@ -137,7 +137,7 @@ def test_an_fp32_result_may_have_a_tiny_cotangent(cpu):
     )
 
 
-def test_a_number_that_becomes_tiny(cpu):
+def test_a_scalar_that_becomes_tiny(cpu):
     def epilogue(acc, alpha):
         return F.gelu(acc * alpha)
 
@@ -159,7 +159,7 @@ def test_one_infinity_spoils_only_its_own_row(cpu):
 @pytest.mark.parametrize(
     "activation", [torch.relu, lambda acc: acc.abs().square() / 2**13], ids=["fed", "scaled"]
 )
-def test_a_scaled_product_in_a_chain(target, activation, compiles):
+def test_a_scaled_matmul_in_a_chain(target, activation, compiles):
     torch.compiler.reset()
     call = fused_chain(target)
     call = torch.compile(call, fullgraph=True, backend="aot_eager") if compiles else call
@@ -173,7 +173,7 @@ def test_a_scaled_product_in_a_chain(target, activation, compiles):
     )
 
 
-def test_products_of_different_sizes_and_a_buffer(cpu):
+def test_matmuls_of_different_sizes_and_a_buffer(cpu):
     def epilogue(huge, tiny):
         return rms_norm(huge) + rms_norm(tiny)
 

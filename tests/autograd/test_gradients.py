@@ -1,4 +1,4 @@
-"""The backward pass of `ef.matmul`, as it is derived from the epilogue."""
+"""The backward pass of `ef.matmul`, which is derived from the epilogue."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ import epifuse as ef
 from epifuse.bench.products import bias_gelu
 from epifuse.frontend import trace
 
-NO_DERIVATIVE = ("rounded_division", "signs", "slopes")  # in PyTorch either
+NO_DERIVATIVE = ("rounded_division", "signs", "slopes")  # PyTorch has none for these either
 
 
 @pytest.fixture(
@@ -31,29 +31,33 @@ NO_DERIVATIVE = ("rounded_division", "signs", "slopes")  # in PyTorch either
         pytest.param(Target("hopper", "cuda"), id="hopper", marks=pytest.mark.gpu),
     ]
 )
-def ends(request):
-    """The `library` route's backward kernels are the `hopper` route's."""
+def backward_target(request):
+    """Run on `reference` and `hopper` only. `library` has the same backward kernels as `hopper`."""
     return request.param
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations(ends, name):
-    a, b = ends.operands()
+def test_activations(backward_target, name):
+    a, b = backward_target.operands()
     check_matmul_gradients(
-        ends, a, b, lambda acc, bias: ACTIVATIONS[name](acc + bias), ends.grid(88)
+        backward_target,
+        a,
+        b,
+        lambda acc, bias: ACTIVATIONS[name](acc + bias),
+        backward_target.grid(88),
     )
 
 
 @pytest.mark.parametrize("name", [name for name in ARITHMETIC if name not in NO_DERIVATIVE])
 def test_arithmetic(cpu, name):
-    # With K = 1, one element's infinite gradient does not hide all the others'.
+    # With K = 1, one element's infinite gradient does not hide the other elements' gradients.
     a, b, y = cpu.grid(3, 70, 1, 1, dtype=torch.float32)
     check_matmul_gradients(cpu, 2 * a, 4 * b, ARITHMETIC[name], y)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_reductions_rankings_and_columns(ends, name):
-    check_matmul_gradients(ends, *CASES[name].call(ends))
+def test_reductions_rankings_and_columns(backward_target, name):
+    check_matmul_gradients(backward_target, *CASES[name].call(backward_target))
 
 
 @pytest.mark.parametrize(
@@ -73,8 +77,8 @@ def test_every_kind_of_argument(target, dtype):
 
     shapes = [(), (88,), (2, 70, 1), (2, 70, 88), (2, 1, 88)]
     a, b = target.grid(2, 70, 40, dtype=dtype), target.grid(88, 40, dtype=dtype).T
-    arguments = (target.grid(*own, dtype=dtype) for own in shapes)
-    config = ef.Config() if dtype == torch.float32 else None  # exact, so not on the hopper route
+    arguments = (target.grid(*shape, dtype=dtype) for shape in shapes)
+    config = ef.Config() if dtype == torch.float32 else None  # the hopper route has no exact fp32
     check_matmul_gradients(target, a, b, epilogue, *arguments, config=config)
 
 
@@ -96,9 +100,9 @@ def test_every_kind_of_argument(target, dtype):
         ((20, 16), (16, 0)),
     ],
 )
-def test_shapes(ends, a_shape, b_shape):
-    a, b = ends.grid(*a_shape), ends.grid(*b_shape)
-    check_matmul_gradients(ends, a, b, bias_gelu, ends.grid(b_shape[-1]))
+def test_shapes(backward_target, a_shape, b_shape):
+    a, b = backward_target.grid(*a_shape), backward_target.grid(*b_shape)
+    check_matmul_gradients(backward_target, a, b, bias_gelu, backward_target.grid(b_shape[-1]))
 
 
 def test_a_lora_tail(target):
@@ -108,7 +112,7 @@ def test_a_lora_tail(target):
 
 def test_one_tensor_in_every_place(target):
     x = target.grid(48, 48)
-    check_matmul_gradients(target, x, x, lambda acc, own: acc.tanh() * own, x)
+    check_matmul_gradients(target, x, x, lambda acc, arg: acc.tanh() * arg, x)
 
 
 def test_captures_get_gradients(target):
@@ -118,7 +122,7 @@ def test_captures_get_gradients(target):
     actual = target.matmul(a, b, lambda acc: (acc * scale + bias.exp()).tanh())
     expected = ((a.float() @ b.float()) * scale + bias.exp()).tanh()
     cotangents = cotangents_for(expected)
-    wanted = [own.double() for own in backpropagate(expected, cotangents, [bias, scale])]
+    wanted = [gradient.double() for gradient in backpropagate(expected, cotangents, [bias, scale])]
     assert_gradients(backpropagate(actual, cotangents, [bias, scale]), wanted, a.dtype)
 
 
@@ -139,8 +143,8 @@ def in_place(acc):
     ],
     ids=["straight_through", "detached_results", "no_grad", "in_place"],
 )
-def test_detaching_and_writing_in_place(ends, epilogue):
-    check_matmul_gradients(ends, *ends.operands(), epilogue)
+def test_detaching_and_writing_in_place(backward_target, epilogue):
+    check_matmul_gradients(backward_target, *backward_target.operands(), epilogue)
 
 
 def test_an_unused_result_adds_no_nan(target):
@@ -149,13 +153,13 @@ def test_an_unused_result_adds_no_nan(target):
     cotangents = cotangents_for(y)
     wanted = backpropagate(2 * a.double() @ b.double(), cotangents, leaves)
     assert_gradients(
-        backpropagate(y, cotangents, leaves), [own.double() for own in wanted], a.dtype
+        backpropagate(y, cotangents, leaves), [gradient.double() for gradient in wanted], a.dtype
     )
 
 
-def test_decisions_are_those_of_the_unrounded_product(ends):
-    """Rounded to bf16, all these columns would tie, and all would pass the clamp."""
-    a = torch.ones(4, 2, dtype=torch.bfloat16, device=ends.device)
+def test_decisions_are_those_of_the_unrounded_accumulator(backward_target):
+    """If they were rounded to bf16, all these columns would tie, and all would pass the clamp."""
+    a = torch.ones(4, 2, dtype=torch.bfloat16, device=backward_target.device)
     b = torch.stack([torch.ones(16), torch.arange(16) / 2**12]).to(a)
     for epilogue in (
         lambda acc: acc.topk(2).values.square(),
@@ -164,23 +168,26 @@ def test_decisions_are_those_of_the_unrounded_product(ends):
         lambda acc: (acc * 2**12).floor() % 2 * acc,
         lambda acc: (acc.square() - (1 + 2**-8)).abs(),
     ):
-        check_matmul_gradients(ends, a, b, epilogue)
+        check_matmul_gradients(backward_target, a, b, epilogue)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_large_offset_does_not_swallow_the_product(ends, dtype):
-    a, b = ends.operands(dtype=dtype)
-    mask = torch.zeros(70, 88, device=ends.device).index_fill(
+def test_a_large_offset_does_not_swallow_the_accumulator(backward_target, dtype):
+    a, b = backward_target.operands(dtype=dtype)
+    mask = torch.zeros(70, 88, device=backward_target.device).index_fill(
         0, torch.tensor(3).to(a.device), -(2**17)
     )
-    check_matmul_gradients(ends, a, b, lambda acc: (acc + mask).softmax(-1))
-    check_matmul_gradients(ends, a, b, lambda acc: (acc + 500).sin())
+    check_matmul_gradients(backward_target, a, b, lambda acc: (acc + mask).softmax(-1))
+    check_matmul_gradients(backward_target, a, b, lambda acc: (acc + 500).sin())
 
 
-def test_recomputing_a_product_that_is_broadcast(ends):
-    a, b = ends.grid(70, 40), (ends.grid(40, 88), ends.grid(3, 40, 88))
+def test_recomputing_a_matmul_that_is_broadcast(backward_target):
+    a, b = (
+        backward_target.grid(70, 40),
+        (backward_target.grid(40, 88), backward_target.grid(3, 40, 88)),
+    )
     options = ef.Grad(recompute=True)
-    check_matmul_gradients(ends, a, b, lambda x, y: (x.tanh() + y).sum(0), grad=options)
+    check_matmul_gradients(backward_target, a, b, lambda x, y: (x.tanh() + y).sum(0), grad=options)
 
 
 def test_sparse_cotangents_and_anomaly_detection(cpu):
@@ -190,14 +197,14 @@ def test_sparse_cotangents_and_anomaly_detection(cpu):
         return torch.autograd.grad(F.embedding(torch.arange(3), table, sparse=sparse).sum(), leaves)
 
     with torch.autograd.set_detect_anomaly(True):
-        sparse = step(True)
+        sparse = step(sparse=True)
     torch.manual_seed(0)
-    assert all(map(torch.equal, sparse, step(False)))
+    assert all(map(torch.equal, sparse, step(sparse=False)))
 
 
-def test_fp16_saves_what_is_scaled_into_its_range(ends):
-    a = torch.full((4, 16), 128.0, dtype=torch.float16, device=ends.device)
-    check_matmul_gradients(ends, a, a.T * 0.5, lambda acc: (acc / 2**17).tanh() * 2**8)
+def test_fp16_saves_what_is_scaled_into_its_range(backward_target):
+    a = torch.full((4, 16), 128.0, dtype=torch.float16, device=backward_target.device)
+    check_matmul_gradients(backward_target, a, a.T * 0.5, lambda acc: (acc / 2**17).tanh() * 2**8)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -206,7 +213,7 @@ def test_dropout_regenerates_its_mask(target, recompute):
     b = (target.grid(96, 88).abs() + 1).requires_grad_()
     with recorded_saves(a, b) as saved:
         y = target.matmul(a, b, lambda acc: F.dropout(acc, 0.5), grad=ef.Grad(recompute=recompute))
-    assert sum(own.nbytes for own in saved) == 16  # the seed
+    assert sum(tensor.nbytes for tensor in saved) == 16  # the seed
     y.backward(torch.ones_like(y))
     assert 0.4 < (y == 0).float().mean() < 0.6
     assert torch.equal(b.grad, 2 * (y != 0).to(y))
@@ -228,12 +235,12 @@ def test_dropout_regenerates_its_mask(target, recompute):
         (router(2), 1),
     ],
 )
-def test_it_saves_the_least_it_can(cpu, epilogue, bits):
+def test_the_forward_pass_saves_the_least_it_can(cpu, epilogue, bits):
     (a, b, bias), _ = leaves_of(*cpu.operands(64, 128, 40), cpu.grid(128))
     for recompute in (False, True):
         with recorded_saves(a, b, bias) as saved:
             ef.matmul(a, b, epilogue, bias, grad=ef.Grad(recompute=recompute))
-        kept_bytes = sum(own.nbytes for own in saved if own.dim() > 1)
+        kept_bytes = sum(tensor.nbytes for tensor in saved if tensor.dim() > 1)
         assert kept_bytes == (0 if recompute else 64 * 128 * bits // 8)
 
 
@@ -242,14 +249,14 @@ def test_what_is_not_needed_is_not_kept(target):
     (a, residual), _ = leaves_of(a, target.grid(70, 88))
     x, shortcut = a * 1, residual * 1
     y = target.matmul(x, b, torch.add, shortcut)
-    x.zero_(), shortcut.zero_(), y.mul_(2)  # autograd would refuse, had it saved any of them
+    x.zero_(), shortcut.zero_(), y.mul_(2)  # autograd would raise if it had saved these
     y.sum().backward()
     assert torch.equal(a.grad, (2 * b.float().sum(1)).to(a).expand_as(a))
     assert (residual.grad == 2).all()
 
 
 def test_gradients_that_nobody_needs_are_not_computed(target):
-    def products_in_backward(required, asked=None):
+    def results_per_backward_call(required, asked=None):
         tensors = [*target.operands(), target.grid(88)]
         leaves = [tensors[index].requires_grad_() for index in required]
         y = target.matmul(*tensors[:2], bias_gelu, tensors[2])
@@ -257,10 +264,10 @@ def test_gradients_that_nobody_needs_are_not_computed(target):
             y.backward(torch.ones_like(y), inputs=asked and [leaves[index] for index in asked])
         return [len(call.program.results) for call in calls]
 
-    assert products_in_backward([0, 1, 2]) == [2, 1, 1]
-    assert products_in_backward([0]) == products_in_backward([1]) == [1, 1]
-    assert products_in_backward([2]) == [1]
-    assert products_in_backward([0, 1, 2], asked=[0]) == [1, 1]
+    assert results_per_backward_call([0, 1, 2]) == [2, 1, 1]
+    assert results_per_backward_call([0]) == results_per_backward_call([1]) == [1, 1]
+    assert results_per_backward_call([2]) == [1]
+    assert results_per_backward_call([0, 1, 2], asked=[0]) == [1, 1]
 
 
 def test_a_bias_and_a_residual_pass_the_cotangent_on(target):
@@ -275,9 +282,11 @@ def test_a_bias_and_a_residual_pass_the_cotangent_on(target):
 @pytest.mark.parametrize("by_columns", [False, True])
 def test_gradients_have_their_operands_strides(target, by_columns):
     a, b = target.grid(72, 40), target.grid(40, 88)
-    (a, b), leaves = leaves_of(*((own.T.contiguous().T if by_columns else own) for own in (a, b)))
+    (a, b), leaves = leaves_of(
+        *((operand.T.contiguous().T if by_columns else operand) for operand in (a, b))
+    )
     gradients = torch.autograd.grad(target.matmul(a, b).sum(), leaves)
-    assert [own.stride() for own in gradients] == [a.stride(), b.stride()]
+    assert [gradient.stride() for gradient in gradients] == [a.stride(), b.stride()]
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
@@ -306,8 +315,8 @@ def test_b_into_for_some_of_several(target):
 def test_a_blocked_weight_passes_the_gradient_on(target):
     a, weight = target.grid(70, 64).requires_grad_(), target.grid(88, 64)
     gradients = [
-        torch.autograd.grad(target.matmul(a, own.T, torch.relu).sum(), a)[0]
-        for own in (weight, ef.block_k(weight))
+        torch.autograd.grad(target.matmul(a, stored.T, torch.relu).sum(), a)[0]
+        for stored in (weight, ef.block_k(weight))
     ]
     assert torch.equal(*gradients)
 
@@ -323,7 +332,7 @@ def test_a_retained_graph_gives_the_same_bits(target):
         y.backward(cotangent)
 
 
-def test_new_rows_and_numbers_trace_nothing(cpu, monkeypatch):
+def test_new_rows_and_scalars_trace_nothing(cpu, monkeypatch):
     def step(rows, alpha):
         def epilogue(acc, bias):
             return bias_gelu(alpha * acc, bias), acc.mean(), acc.mean(-2)
@@ -335,7 +344,7 @@ def test_new_rows_and_numbers_trace_nothing(cpu, monkeypatch):
     step(88, 0.25)
 
 
-def test_a_number_that_a_gradient_needs_constant_is_followed(cpu):
+def test_a_scalar_that_a_gradient_needs_constant_is_followed(cpu):
     for power in (2.0, 3.0, 2.0):
         check_matmul_gradients(cpu, *cpu.operands(), lambda acc, power=power: acc**power)
 

@@ -32,10 +32,10 @@ def compiled(function, backend="aot_eager", **options):
 
 
 def stepped(function, *items):
-    """The results, and the gradient of every floating tensor."""
-    own, leaves = leaves_of(*items)
+    """Run a forward and a backward pass. Return the results and each floating tensor's gradient."""
+    copies, leaves = leaves_of(*items)
     torch.manual_seed(1)
-    results = function(*own)
+    results = function(*copies)
     torch.manual_seed(2)
     return *as_tuple(results), *backpropagate(results, cotangents_for(results), leaves)
 
@@ -82,7 +82,7 @@ def test_compiled_closures_tables_and_dropout(target, backend):
     assert_same_step(compiled(layer, backend), layer, *tensors)
 
 
-def test_one_graph_serves_every_batch_and_number(target):
+def test_one_graph_serves_every_batch_and_scalar(target):
     graphs = []
 
     def backend(graph, inputs):
@@ -107,8 +107,10 @@ def test_inductor(hopper):
         )
 
     tensors = mlp_tensors(hopper)
-    actual, expected = (stepped(own, *tensors) for own in (compiled(layer, "inductor"), layer))
-    assert_gradients(actual, [own.double() for own in expected], torch.bfloat16)
+    actual, expected = (
+        stepped(function, *tensors) for function in (compiled(layer, "inductor"), layer)
+    )
+    assert_gradients(actual, [tensor.double() for tensor in expected], torch.bfloat16)
 
 
 def test_b_into_under_compile(target):
@@ -169,8 +171,8 @@ def test_opcheck(target):
         module = Layer()
     graph = torch.export.export(module, (target.grid(70, 40),)).graph
     (node,) = graph.find_nodes(op="call_function", target=torch.ops.epifuse.chain.default)
-    examples = [own.meta["val"] for own in node.args[0]]
-    inputs = [target.grid(*own.shape).requires_grad_() for own in examples]
+    examples = [argument.meta["val"] for argument in node.args[0]]
+    inputs = [target.grid(*example.shape).requires_grad_() for example in examples]
     torch.library.opcheck(node.target, (inputs, *node.args[1:]))
 
 
@@ -202,9 +204,9 @@ def test_a_graph_exported_without_gradients_runs_and_says_so(cpu):
 
 def test_compiled_autograd(cpu):
     def step(*tensors):
-        own, leaves = leaves_of(*tensors)
+        copies, leaves = leaves_of(*tensors)
         torch.manual_seed(1)
-        loss = mlp(*own).sum()
+        loss = mlp(*copies).sum()
         return loss, leaves
 
     tensors = mlp_tensors(cpu)
@@ -213,11 +215,13 @@ def test_compiled_autograd(cpu):
         torch.compile(lambda: loss.backward(), backend="eager")()
     eager.backward()
     assert all(
-        torch.equal(own.grad, other.grad) for own, other in zip(leaves, expected, strict=True)
+        torch.equal(leaf.grad, other.grad) for leaf, other in zip(leaves, expected, strict=True)
     )
 
 
-@pytest.mark.parametrize("prepare", [lambda own: own, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "prepare", [lambda function: function, compiled], ids=["eager", "compiled"]
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_with_fp32_master_weights(target, dtype, prepare):
     def mixed(x, w1, b1, w2, b2):
@@ -229,7 +233,7 @@ def test_autocast_with_fp32_master_weights(target, dtype, prepare):
 
     tensors = mlp_tensors(target, dtype=torch.float32)
     assert_same_step(prepare(mixed), by_hand, *tensors)
-    assert [own.dtype for own in stepped(mixed, *tensors)] == [dtype] + [torch.float32] * 5
+    assert [tensor.dtype for tensor in stepped(mixed, *tensors)] == [dtype] + [torch.float32] * 5
 
 
 @pytest.mark.parametrize("selective", [False, True])
@@ -243,7 +247,7 @@ def test_checkpointing(target, selective):
     assert_same_step(checkpointed, mlp, *tensors)
     with recorded_saves(*tensors) as saved:
         checkpointed(*tensors)
-    assert sum(own.nbytes for own in saved) == 0
+    assert sum(tensor.nbytes for tensor in saved) == 0
 
 
 def test_inference_mode_between_training_steps(target):
@@ -266,7 +270,7 @@ def test_a_whole_step_in_a_cuda_graph(hopper):
             torch._foreach_sub_(weights, gradients, alpha=0.125)
 
     x, *weights = mlp_tensors(hopper, rows=(4096,))
-    eager, graphed = ([own.clone().requires_grad_() for own in weights] for _ in range(2))
+    eager, graphed = ([weight.clone().requires_grad_() for weight in weights] for _ in range(2))
     for _ in range(3):
         step(x, *eager)
     graph = torch.cuda.CUDAGraph()

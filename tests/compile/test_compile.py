@@ -80,9 +80,9 @@ def test_styles_of_closure(cpu, style, dynamic):
         assert_same(compiled, STYLES[style], *cpu.operands(m), cpu.normal(88))
 
 
-# A changing float costs Inductor a C++ kernel, and its one-off set-up for those takes a minute.
+# A changing float makes Inductor build a C++ kernel, and its one-off setup for C++ takes a minute.
 @torch._inductor.config.patch({"cpp_cache_precompile_headers": False, "compile_threads": 1})
-def test_inductor_with_changing_sizes_tensors_and_numbers(target):
+def test_inductor_with_changing_sizes_tensors_and_scalars(target):
     config = target.config()
 
     def layer(a, b, bias, alpha):
@@ -161,7 +161,7 @@ def test_a_tracer_of_real_tensors_sees_the_operator(cpu):
     assert graph.find_nodes(op="call_function", target=torch.ops.epifuse.matmul.default)
 
 
-def test_a_number_that_must_be_constant_is_guarded(cpu):
+def test_a_scalar_that_must_be_constant_is_guarded(cpu):
     def layer(a, b, power):
         return ef.matmul(a, b, lambda acc: acc**power)
 
@@ -226,7 +226,7 @@ def test_an_epilogue_that_dynamo_cannot_trace_runs_eagerly(cpu):
 
 
 def test_a_graph_that_the_first_release_exported_still_trains(cpu):
-    """The file has the arguments, after the tensors, of the operator in such a graph."""
+    """The stored file holds the operator's arguments in such a graph, apart from the tensors."""
     stored = json.loads(
         (Path(__file__).parents[1] / "data/version-1-exported-chain.json").read_text()
     )

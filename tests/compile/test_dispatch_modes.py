@@ -53,7 +53,7 @@ def gated(gate, up):
     return F.silu(gate) * up
 
 
-# Each has the fused layer, the same layer in PyTorch, and the shapes of their inputs.
+# Each entry has the fused layer, the same layer in PyTorch, and the shapes of their inputs.
 LAYERS = {
     "linear": (linear, lambda *args: F.gelu(F.linear(*args)), [(3, 4, 16), (24, 16), (24,)]),
     "batched": (ef.matmul, torch.matmul, [(3, 4, 16), (3, 16, 24)]),
@@ -109,11 +109,11 @@ def test_flops_equal_those_of_pytorch(cpu, name):
 def test_flops_of_convolution_groups(cpu):
     x, w = cpu.grid(2, 8, 7, 7).requires_grad_(), cpu.grid(16, 2, 3, 3).requires_grad_()
     ours, theirs = convolutions(groups=4)
-    # PyTorch's formula for the weight's gradient leaves the groups out.
+    # PyTorch's formula for the weight's gradient ignores the groups.
     assert flops(train, ours, x, w) == 3 * flops(theirs, x, w)
 
 
-def test_flops_include_a_product_that_the_backward_pass_repeats(cpu):
+def test_flops_include_a_matmul_that_the_backward_pass_repeats(cpu):
     ours, theirs = losses("none")
     inputs = inputs_of(cpu, "loss")
     assert flops(train, ours, *inputs) == 4 * flops(theirs, *inputs)
@@ -143,7 +143,7 @@ assert torch.ops.epifuse.matmul in FlopCounterMode().flop_registry
 
 def checkpointed(layer, policy):
     contexts = functools.partial(create_selective_checkpoint_contexts, policy)
-    # The result feeds an operation that saves it, so the backward pass needs every matmul.
+    # `sin` saves the layer's result, so the backward pass needs every matmul.
     return lambda *inputs: checkpoint(
         lambda *inputs: layer(*inputs).sin(), *inputs, use_reentrant=False, context_fn=contexts
     )

@@ -1,4 +1,4 @@
-"""Each replay of a CUDA graph from `torch.compile` sees the current numbers and CPU scalars."""
+"""Each replay of a CUDA graph from `torch.compile` sees the current Python and CPU scalars."""
 
 import functools
 
@@ -16,7 +16,7 @@ import epifuse as ef
 from epifuse.dispatch import chain_op
 from epifuse.dispatch.run import matmul_op
 
-# The first value is compiled as a constant. The next two warm a CUDA graph up and record it.
+# The first value is compiled as a constant. The next two warm up a CUDA graph and record it.
 VALUES = (0.5, 0.25, 2.0, -1.0, 0.75, 1.5)
 
 
@@ -37,7 +37,7 @@ def matmul(x, w, alpha, scale):
 
 
 def beside_pytorch(x, w, alpha, scale):
-    """PyTorch's own operations read the same scalars, and the epilogue captures them."""
+    """Capture the scalars in the epilogue, and read them in PyTorch's own operations too."""
     y = ef.matmul(x, w.T, lambda acc: scaled(acc, alpha, scale))
     return y.float() * alpha + scale
 
@@ -81,7 +81,7 @@ every_case = pytest.mark.parametrize(("layer", "trains"), CASES)
 
 
 def step(layer, tensors, value, *, trains):
-    """The result and any gradients, copied out of the CUDA graph's memory."""
+    """Return the result and any gradients, copied out of the CUDA graph's memory."""
     x, w = (tensor.detach().requires_grad_(trains) for tensor in tensors)
     y = layer(x, w, value, torch.tensor(value + 2))
     gradients = torch.autograd.grad(y, (x, w), torch.ones_like(y)) if trains else ()
@@ -102,7 +102,11 @@ def assert_was_replayed(graphs=2):
 
 
 def with_setting(backend, *, captures):
-    """`mode="reduce-overhead"` changes this setting for the backend alone, and not for Dynamo."""
+    """Wrap `backend` so that it runs with Inductor's CUDA graph setting equal to `captures`.
+
+    This imitates `mode="reduce-overhead"`, which changes the setting for the backend alone, and not
+    for Dynamo.
+    """
 
     def compile_graph(graph, inputs):
         with torch._inductor.config.patch({"triton.cudagraphs": captures}):
@@ -112,7 +116,7 @@ def with_setting(backend, *, captures):
 
 
 def scalar_devices(graph_modules):
-    """The kinds of device that hold the 0-d tensors which epifuse's operators take."""
+    """Return the device types of the 0-d tensors that epifuse's operators take."""
     nodes = [node for module in graph_modules for node in module.graph.nodes]
     inputs = [
         argument.meta["val"]
@@ -213,7 +217,7 @@ def test_the_scalars_of_an_exported_graph_leave_the_host_when_it_is_compiled():
 
 
 @every_case
-def test_a_number_read_from_memory_gives_the_same_bits(cpu, monkeypatch, layer, trains):
+def test_a_scalar_read_from_memory_gives_the_same_bits(cpu, monkeypatch, layer, trains):
     def has_tensors(numbers):
         return any(number is not None for number in numbers)
 

@@ -65,7 +65,7 @@ def test_random_geometries(target, seed):
 
 
 def _shifted(tensor):
-    """Its address is not a multiple of 16 bytes."""
+    """Return a copy of `tensor` whose address is not a multiple of 16 bytes."""
     memory = tensor.new_empty(tensor.numel() + 1)[1:]
     return memory.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
@@ -79,17 +79,17 @@ LAYOUTS = {
     "contiguous": torch.Tensor.contiguous,
     "a slice": _inside_nan,
     "misaligned": _shifted,
-    "rows for columns": lambda own: channels_last(own.mT).mT,
-    "channels first": lambda own: own.permute(1, 2, 3, 0).contiguous().permute(3, 0, 1, 2),
+    "rows for columns": lambda tensor: channels_last(tensor.mT).mT,
+    "channels first": lambda tensor: tensor.permute(1, 2, 3, 0).contiguous().permute(3, 0, 1, 2),
     **{
-        f"expanded along {dim}": lambda own, dim=dim: own.narrow(dim, 0, 1).expand_as(own)
+        f"expanded along {dim}": lambda tensor, dim=dim: tensor.narrow(dim, 0, 1).expand_as(tensor)
         for dim in range(4)
     },
 }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["3x3", "1x1", "narrow groups"])
+@pytest.mark.parametrize("name", ["3x3", "1x1", "small groups"])
 def test_layouts(target, name, layout):
     geometry, change = GEOMETRIES[name], LAYOUTS[layout]
     x, weight = geometry.operands(target.grid)
@@ -112,8 +112,8 @@ def test_strides_that_a_size_of_one_leaves_open(target):
 def test_results_have_pytorchs_layout(target, name, formats):
     geometry, kinds = GEOMETRIES[name], (torch.contiguous_format, torch.channels_last)
     x, weight = (
-        torch.empty_like(own, memory_format=kinds[formats >> bit & 1]).copy_(own)
-        for bit, own in enumerate(geometry.operands(target.grid))
+        torch.empty_like(operand, memory_format=kinds[formats >> bit & 1]).copy_(operand)
+        for bit, operand in enumerate(geometry.operands(target.grid))
     )
     y = check_conv(target, x, weight, torch.relu, **geometry.options)
     assert y.stride() == torch.empty_like(y, memory_format=kinds[formats > 0]).stride()
@@ -124,7 +124,10 @@ def test_an_epilogue_chooses_its_own_layouts(target):
         asked = acc.contiguous(memory_format=torch.channels_last)
         return acc.contiguous(), asked, acc.permute(0, 2, 3, 1)
 
-    for x, weight in (own := PLAIN.operands(target.grid), map(torch.Tensor.contiguous, own)):
+    for x, weight in (
+        operands := PLAIN.operands(target.grid),
+        map(torch.Tensor.contiguous, operands),
+    ):
         first, second, third = check_conv(target, x, weight, three)
         assert first.is_contiguous()
         assert second.is_contiguous(memory_format=torch.channels_last)
@@ -153,7 +156,7 @@ EPILOGUES = {
     "some channels": (lambda acc: acc[:, 5:77].relu(), None),
     "normalised": (_over_channels, None),
     "softmax": (lambda acc: acc.softmax(1), None),
-    "by image": (lambda acc, own: F.silu(acc + own), (0, 1)),
+    "by image": (lambda acc, by_image: F.silu(acc + by_image), (0, 1)),
     "by place": (torch.add, (1, 2, 3)),
     "by row": (torch.mul, (2,)),
 }
@@ -180,7 +183,7 @@ def test_nothing_is_written_around_out(target):
     assert_intact()
 
 
-def test_nan_reaches_only_the_windows_that_hold_it(target):
+def test_nan_reaches_only_the_outputs_that_read_it(target):
     x, weight = GEOMETRIES["part of a step"].operands(target.grid)
     x[1, 0, 0, 0] = weight[3, 0, 1, 1] = torch.nan
     expected = torch.zeros(2, 40, 7, 8, dtype=torch.bool)
@@ -189,28 +192,28 @@ def test_nan_reaches_only_the_windows_that_hold_it(target):
 
 
 def _with_infinities(tensor):
-    """A few of either sign, and a NaN."""
+    """Write a few infinities of either sign, and a NaN, into `tensor`."""
     for value in (torch.inf, -torch.inf, torch.inf, torch.nan):
         tensor[tuple(torch.randint(size, ()) for size in tensor.shape)] = value
     return tensor
 
 
 def _group_by_group(x, weight, groups, **options):
-    """In float64 on the CPU, and with no chance for a library to join groups."""
+    """Convolve each group separately in float64 on the CPU, so that no library merges groups."""
     pairs = zip(x.cpu().double().chunk(groups, 1), weight.cpu().double().chunk(groups), strict=True)
     return torch.cat([F.conv2d(*pair, **options) for pair in pairs], 1)
 
 
-NARROW_GROUPS = {
+SMALL_GROUPS = {
     **{name: GEOMETRIES[name] for name in ("depthwise", "odd groups", "few groups")},
     "part of a step": Geometry((2, 192, 7, 8), (128, 3, 2), (1, 2), (2, 0), (2, 1), groups=2),
 }
 
 
-@pytest.mark.parametrize("name", NARROW_GROUPS)
+@pytest.mark.parametrize("name", SMALL_GROUPS)
 @pytest.mark.parametrize("route", [pytest.param("hopper", marks=pytest.mark.gpu), "reference"])
 def test_an_infinity_stays_in_its_group(route, name):
-    geometry, target = NARROW_GROUPS[name], Target(route, "cuda" if route == "hopper" else "cpu")
+    geometry, target = SMALL_GROUPS[name], Target(route, "cuda" if route == "hopper" else "cpu")
     x, weight = geometry.operands(target.grid)
     x = _with_infinities(x).requires_grad_()
     y = ef.conv2d(x, weight, config=target.config(), **geometry.options)
@@ -234,7 +237,7 @@ def test_an_infinity_stays_in_its_group(route, name):
     ids=str,
 )
 def test_an_infinity_stays_in_its_group_in_any_kernel(hopper, choice):
-    """The epilogue tells the images apart, and joins the first columns with the last."""
+    """The epilogue depends on the image, and adds the first half of the channels to the second."""
     geometry = Geometry((3, 48, 13, 11), (48, 3, 3), padding=1, groups=12)
     (x, weight), by_image = geometry.operands(hopper.grid), hopper.grid(3, 1, 1, 1)
 
@@ -277,7 +280,7 @@ BEYOND_TMA = {
 
 
 @pytest.mark.parametrize("name", BEYOND_TMA)
-def test_what_tma_cannot_unfold(target, name):
+def test_what_tma_im2col_cannot_load(target, name):
     geometry = BEYOND_TMA[name]
     x, weight = geometry.operands(target.grid)
     check_conv(target, x, weight, config=ef.Config(), **geometry.options)

@@ -36,7 +36,7 @@ def test_geometries(target, name):
     check_block_gradients(target, GEOMETRIES[name])
 
 
-@pytest.mark.parametrize("name", ["3x3", "1x1", "stride", "narrow groups"])
+@pytest.mark.parametrize("name", ["3x3", "1x1", "stride", "small groups"])
 def test_contiguous_float16(target, name):
     check_block_gradients(target, GEOMETRIES[name], torch.float16, torch.Tensor.contiguous)
 
@@ -56,11 +56,11 @@ def test_batch_statistics(target):
 @pytest.mark.parametrize("name", ["whole steps", "1x1", "stride", "depthwise"])
 def test_gradients_are_channels_last_and_a_sum_has_them(target, name):
     geometry = GEOMETRIES[name]
-    leaves = [own.requires_grad_() for own in geometry.operands(target.grid)]
-    wide = [own.detach().double().requires_grad_() for own in leaves]
+    leaves = [operand.requires_grad_() for operand in geometry.operands(target.grid)]
+    wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
     y = ef.conv2d(*leaves, config=target.config(), **geometry.options)
     gradients = torch.autograd.grad(y.sum(), leaves)
-    assert all(own.is_contiguous(memory_format=torch.channels_last) for own in gradients)
+    assert all(gradient.is_contiguous(memory_format=torch.channels_last) for gradient in gradients)
     assert_rounded(gradients, torch.autograd.grad(convolved(*wide, **geometry.options).sum(), wide))
 
 
@@ -74,7 +74,7 @@ def test_a_residuals_gradient_is_channels_last(target):
     assert gradient.is_contiguous(memory_format=torch.channels_last)
 
 
-@pytest.mark.parametrize("name", ["whole steps", "3x3", "1x1", "narrow groups"])
+@pytest.mark.parametrize("name", ["whole steps", "3x3", "1x1", "small groups"])
 @pytest.mark.parametrize("layout", [channels_last, torch.Tensor.contiguous])
 def test_a_buffer_adds_up_the_weights_gradient(target, name, layout):
     geometry = GEOMETRIES[name]
@@ -95,7 +95,7 @@ def weight_gradient(target, geometry):
     return x, cotangent, torch.autograd.grad(y, wide, cotangent.double())[0]
 
 
-@pytest.mark.parametrize("name", ["whole steps", "1x1", "narrow groups", "odd groups", "depthwise"])
+@pytest.mark.parametrize("name", ["whole steps", "1x1", "small groups", "odd groups", "depthwise"])
 def test_a_linear_combination_of_a_weights_gradient(target, name):
     geometry = GEOMETRIES[name]
     x, cotangent, expected = weight_gradient(target, geometry)
@@ -106,7 +106,7 @@ def test_a_linear_combination_of_a_weights_gradient(target, name):
     assert_rounded(d, 0.5 * expected - 2 * c.double())
 
 
-@pytest.mark.parametrize("name", ["whole steps", "narrow groups"])
+@pytest.mark.parametrize("name", ["whole steps", "small groups"])
 def test_reductions_of_a_weights_gradient(target, name):
     def epilogue(acc):
         return acc[8:40], acc.abs().amax((1, 2, 3)), acc.sum()
@@ -114,8 +114,8 @@ def test_reductions_of_a_weights_gradient(target, name):
     geometry = GEOMETRIES[name]
     x, cotangent, expected = weight_gradient(target, geometry)
     args = x.contiguous(), cotangent.contiguous(), 3, epilogue
-    found = ef.conv2d_weight_grad(*args, config=target.config(), **geometry.options)
-    assert_rounded(found, epilogue(expected))
+    actual = ef.conv2d_weight_grad(*args, config=target.config(), **geometry.options)
+    assert_rounded(actual, epilogue(expected))
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_chains(target, name):
 def test_back_to_back(hopper, name):
     call, reference, *items = conv_chain(hopper, *CONV_CHAINS[name], back_to_back=True)
     assert_rounded(call(*items), reference(*map(widened, items)))
-    plain = [own.contiguous() for own in items]
+    plain = [tensor.contiguous() for tensor in items]
     assert_rounded(call(*plain), reference(*map(widened, items)))
     check_image_gradients(call, reference, *items, roundings=2)
 
@@ -199,7 +199,7 @@ def compiled(target, **options):
     return partial(torch.compile, fullgraph=True, backend=backend, **options)
 
 
-@pytest.mark.parametrize("name", ["3x3", "1x1", "stride", "narrow groups"])
+@pytest.mark.parametrize("name", ["3x3", "1x1", "stride", "small groups"])
 def test_compiled(target, name):
     check_block_gradients(target, GEOMETRIES[name], wrap=compiled(target))
 
@@ -231,4 +231,4 @@ def test_one_graph_serves_many_sizes(cpu):
         expected = F.conv2d(wide, weight.double(), bias.double(), 2, 1)
         assert_rounded(y, expected)
         pairs = ((y, x), (expected, wide))
-        assert_gradients(*(torch.autograd.grad(out.sum(), own) for out, own in pairs), x.dtype)
+        assert_gradients(*(torch.autograd.grad(out.sum(), leaf) for out, leaf in pairs), x.dtype)

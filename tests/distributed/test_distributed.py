@@ -1,4 +1,7 @@
-"""`ef.distributed` in several processes. They take long to start, so each runs many checks."""
+"""`ef.distributed` in several processes.
+
+The processes are slow to start, so each test runs many checks. A check is a function of a `Rank`.
+"""
 
 import copy
 import json
@@ -69,16 +72,16 @@ def same_bits_whatever_the_layouts(rank):
     def shifted(tensor):
         return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
 
-    def turned(tensor):
+    def transposed(tensor):
         return tensor.transpose(0, -1).contiguous().transpose(0, -1)
 
     a, b = rank.normal(2, 150, 1000) / 32, rank.normal(328, 1000).T
     arguments = rank.normal(328), rank.normal(2, 150, 328)
-    change = [torch.clone, turned, shifted, torch.Tensor.contiguous][rank.index]
-    own_a, own_b = rank.shards(a, b)
-    own_b = own_b.contiguous() if rank.index % 2 else shifted(own_b.T.contiguous()).T
+    change = [torch.clone, transposed, shifted, torch.Tensor.contiguous][rank.index]
+    local_a, local_b = rank.shards(a, b)
+    local_b = local_b.contiguous() if rank.index % 2 else shifted(local_b.T.contiguous()).T
     actual = rank.summed(
-        change(own_a), own_b, normed, *map(change, arguments), out_dtype=torch.float32
+        change(local_a), local_b, normed, *map(change, arguments), out_dtype=torch.float32
     )
     rank.assert_alike(actual)
     for got, want in zip(actual, in_float64(a, b, normed, *arguments), strict=True):
@@ -102,7 +105,7 @@ def one_mask_from_different_seeds(rank):
     assert_rounded(first, (first != 0) * 2 * (in_float64(a, b) + 64))
 
 
-def quantised_results(rank):
+def quantized_results(rank):
     a, b = rank.operands(128, 256)
     for block in ((1, 128), (128, 1)):
         call = a, b, lambda acc, block=block: ef.quantize(acc, "e4m3", block)
@@ -117,7 +120,7 @@ def scales_of_each_rank(rank):
         (low_precision.BF16, low_precision.INT4),
     ):
         every = [
-            low_precision.operands(rank, *kinds, k=128 * (1 + own)) for own in range(rank.size)
+            low_precision.operands(rank, *kinds, k=128 * (1 + index)) for index in range(rank.size)
         ]
         actual = rank.summed(*every[rank.index], out_dtype=torch.float32)
         assert torch.equal(actual.double(), sum(in_float64(*pair) for pair in every))
@@ -133,28 +136,33 @@ def gradients(rank):
         (a, b, *arguments), leaves = leaves_of(*rank.shards(*items[:2]), *items[2:])
         actual = rank.summed(a, b, gelu_and_residual, *arguments)
         assert_rounded(actual.detach(), expected.detach())
-        found = backpropagate(actual, cotangents, leaves)
-        # A shard's rows are short, so the whole gradient's say how large an error may be.
-        whole = [torch.cat(rank.gathered(own), dim) for own, dim in ((found[0], 1), (found[1], 0))]
-        found = [own.to(rank.device) for own in (*whole, *found[2:])]
-        assert_gradients(found, [of_a, of_b, *others], torch.bfloat16, roundings=3)
-        rank.assert_alike(tuple(found[2:]))
+        actual_gradients = backpropagate(actual, cotangents, leaves)
+        # A shard's rows are short, so the tolerance is taken from the rows of the whole gradient.
+        whole = [
+            torch.cat(rank.gathered(shard), dim)
+            for shard, dim in ((actual_gradients[0], 1), (actual_gradients[1], 0))
+        ]
+        actual_gradients = [
+            gradient.to(rank.device) for gradient in (*whole, *actual_gradients[2:])
+        ]
+        assert_gradients(actual_gradients, [of_a, of_b, *others], torch.bfloat16, roundings=3)
+        rank.assert_alike(tuple(actual_gradients[2:]))
 
 
 def every_gradient(rank):
-    """A backward pass that took anything from the product itself would see only a shard's."""
+    """A backward pass that read the local accumulator would see only one shard's partial sum."""
     for case in CASES.values():
         a, b, epilogue, *arguments = case.call(rank)
         (a, b, *arguments), leaves = leaves_of(a, b, *arguments)
         expected = ef.matmul(a, b, epilogue, *arguments)
         cotangents = cotangents_for(expected)
-        if all(own is None for own in cotangents):
+        if all(cotangent is None for cotangent in cotangents):
             continue
-        found = backpropagate(rank.matmul(a, b, epilogue, *arguments), cotangents, leaves)
+        actual = backpropagate(rank.matmul(a, b, epilogue, *arguments), cotangents, leaves)
         wanted, count = backpropagate(expected, cotangents, leaves), 1 + len(as_tuple(b))
-        for of_operand in (own for own in found[:count] if own is not None):
+        for of_operand in (gradient for gradient in actual[:count] if gradient is not None):
             dist.all_reduce(of_operand)  # each rank has zeros outside its shard
-        torch.testing.assert_close(found, wanted, equal_nan=True)
+        torch.testing.assert_close(actual, wanted, equal_nan=True)
 
 
 def layers(rank, compiled=False):
@@ -166,18 +174,21 @@ def layers(rank, compiled=False):
     model = torch.nn.Sequential(up, down)
     model = torch.compile(model, backend="aot_eager") if compiled else model
     x, cotangents = rank.normal(2, 35, 40, dtype=torch.float32), [rank.grid(2, 35, 48)]
-    (x, exact_x), exact = (own.requires_grad_() for own in (x, x.double())), whole.double()
+    (x, exact_x), exact = (tensor.requires_grad_() for tensor in (x, x.double())), whole.double()
     expected = exact(exact_x)
     with torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda):
         actual = model(x)
-    found = backpropagate(actual, cotangents, [x, *model.parameters()])
-    rank.assert_alike((actual, found[0], found[-1]))
+    tensors = backpropagate(actual, cotangents, [x, *model.parameters()])
+    rank.assert_alike((actual, tensors[0], tensors[-1]))
     dims = None, 0, 0, 1, None
-    pairs = zip(found, dims, strict=True)
-    found = [own if dim is None else torch.cat(rank.gathered(own), dim) for own, dim in pairs]
+    pairs = zip(tensors, dims, strict=True)
+    tensors = [
+        gradient if dim is None else torch.cat(rank.gathered(gradient), dim)
+        for gradient, dim in pairs
+    ]
     wanted = backpropagate(expected, cotangents, [exact_x, *exact.parameters()])
-    found = [own.to(rank.device) for own in (actual, *found)]
-    assert_gradients(found, [expected, *wanted], actual.dtype, roundings=4)
+    tensors = [tensor.to(rank.device) for tensor in (actual, *tensors)]
+    assert_gradients(tensors, [expected, *wanted], actual.dtype, roundings=4)
 
 
 def compiled_layers(rank):
@@ -189,8 +200,8 @@ def new_layers(rank):
         torch.manual_seed(rank.index)
         down = RowParallelLinear(90, 48, activation=torch.nn.ReLU())
     up = ColumnParallelLinear(40, 90, bias=False)
-    assert sum(len(own) for own in rank.gathered(up.weight)) == 90
-    assert not torch.equal(*(own[:8] for own in rank.gathered(up.weight)[:2]))
+    assert sum(len(shard) for shard in rank.gathered(up.weight)) == 90
+    assert not torch.equal(*(shard[:8] for shard in rank.gathered(up.weight)[:2]))
     assert 0.9 < down.weight.abs().max() * 90**0.5 <= 1
     x, seen = rank.normal(40, dtype=torch.float32), []
     down.activation.register_forward_hook(lambda *call: seen.append(call[-1]))
@@ -237,7 +248,7 @@ def bad_options(rank):
 
 
 def mismatched_shapes(rank):
-    for odd in ((88, 70), (71, 88)):  # the first has as many elements as the others'
+    for odd in ((88, 70), (71, 88)):  # (88, 70) has as many elements as the other ranks' results
         with pytest.raises(ValueError, match=rf"do not match.* Rank {rank.index} came for sums"):
             rank.summed(*rank.operands(*odd if rank.index == 1 else (70, 88)))
     with pytest.raises(ValueError, match="do not match"):
@@ -261,7 +272,7 @@ def a_rank_that_is_missing_from_the_survey(rank):
             survey(group, card, SHORT.total_seconds())
     dist.barrier()
     cards = survey(group, card, TIMEOUT.total_seconds()).cards
-    assert [own.uuid for own in cards] == [f"GPU {index}" for index in range(rank.size)]
+    assert [peer.uuid for peer in cards] == [f"GPU {index}" for index in range(rank.size)]
 
 
 def graphs_and_streams(rank):
@@ -282,20 +293,22 @@ def graphs_and_streams(rank):
 
 def both_shots_agree(rank):
     call = rank.normal(2100, 520), rank.normal(2200, 520).T
-    one, two = (rank.matmul(*call, algorithm=own, out_dtype=torch.float32) for own in FUSED)
+    one, two = (
+        rank.matmul(*call, algorithm=algorithm, out_dtype=torch.float32) for algorithm in FUSED
+    )
     assert torch.equal(one, two)
     torch.testing.assert_close(one.double(), in_float64(*call), rtol=0, atol=1e-3)
 
 
 def run_checks(index, size, device, checks):
-    for algorithm, each in checks.items():
-        for check in each:
+    for algorithm, algorithm_checks in checks.items():
+        for check in algorithm_checks:
             torch.manual_seed(0)
             check(Rank("", device, index, size, algorithm))
 
 
 ANYWHERE = [shapes, same_bits_whatever_the_layouts, gradients, layers]
-LANGUAGE = [rows_keep_their_bits, one_mask_from_different_seeds, quantised_results]
+LANGUAGE = [rows_keep_their_bits, one_mask_from_different_seeds, quantized_results]
 FAULTS = [bad_options, mismatched_shapes, a_missing_rank, a_rank_that_is_missing_from_the_survey]
 
 
@@ -324,7 +337,7 @@ def test_on_the_cpu(tmp_path, size, more):
 def test_two_ranks_on_one_gpu(tmp_path):
     checks = {
         "one_shot": [*ANYWHERE, *LANGUAGE, graphs_and_streams, compiled_layers],
-        "collective": [gradients, quantised_results, what_only_the_collective_takes],
+        "collective": [gradients, quantized_results, what_only_the_collective_takes],
     }
     spawn(2, tmp_path, run_checks, "cuda", checks)
 
@@ -342,9 +355,10 @@ def test_nccl_alone(tmp_path):
 
 
 def give_up(index, size):
-    """Rank 0 waits in vain. Then rank 1 finds its flags, which are for another shape.
+    """Rank 0 times out. Then rank 1 finds rank 0's flags, which are for another shape.
 
-    They take turns, since of two processes that trap together on one GPU, one hangs.
+    The ranks run one after the other, because if two processes trap together on one GPU, one of
+    them hangs.
     """
     rank = Rank("", "cuda", index, size, "one_shot")
     a, b = rank.operands()
@@ -364,7 +378,7 @@ def test_a_kernel_gives_up_and_says_why(tmp_path):
     spawn(2, tmp_path, give_up)
 
 
-def test_it_needs_a_process_group(cpu):
+def test_the_all_reduce_needs_a_process_group(cpu):
     with pytest.raises(RuntimeError, match="init_process_group"):
         matmul_all_reduce(*cpu.operands())
 
@@ -373,7 +387,7 @@ def test_the_example_learns_as_the_whole_model_does(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     printed = torchrun(2, ROOT / "examples" / "tensor_parallel.py")
     losses = re.findall(r"loss (\S+) in shards, (\S+) whole", printed)
-    ours, theirs = ([*map(float, each)] for each in zip(*losses, strict=True))
+    ours, theirs = ([*map(float, column)] for column in zip(*losses, strict=True))
     assert ours == pytest.approx(theirs, abs=2e-5)
     assert ours[-1] < ours[0] / 2
 

@@ -1,4 +1,4 @@
-"""The join of ranks: its plans and builds, and its protocol with streams in place of GPUs."""
+"""The fused all-reduce: its plans, its builds, and its protocol with streams in place of GPUs."""
 
 from types import SimpleNamespace
 
@@ -21,7 +21,7 @@ from epifuse.distributed.traced_stage import Exchange
 from epifuse.plan.fusion.allreduce import SEAT_BYTES
 from epifuse.routes.fused_allreduce import Peers
 
-# One of each way in which sums lie in registers, or come to them.
+# One tiling for each way in which the accumulators are laid out in registers, or reach them.
 TILINGS = [
     tile_options(128, 192, "pingpong", (2, 1)),
     tile_options(128, 256, "cooperative", (1, 2)),
@@ -38,7 +38,7 @@ def route_of(*call, ranks=4, two_shot=True, gpu=H100, **choice):
 
 
 @pytest.mark.parametrize(("ranks", "two_shot"), GROUPS)
-@pytest.mark.parametrize("choice", TILINGS, ids=lambda own: "{}x{}".format(*own["tile"]))
+@pytest.mark.parametrize("choice", TILINGS, ids=lambda choice: "{}x{}".format(*choice["tile"]))
 def test_each_tiling_builds(choice, ranks, two_shot):
     call = meta(4096, 512), meta(4096, 512).T, EPILOGUES["bias_gelu"][0], meta(4096)
     assert_all_clean(route_of(*call, ranks=ranks, two_shot=two_shot, **choice))
@@ -50,7 +50,7 @@ def test_each_tiling_builds(choice, ranks, two_shot):
     [low_precision.NATIVE[8], low_precision.BLOCK_FP8, low_precision.MIXED_INPUT[0]],
     ids=str,
 )
-def test_narrow_operands_build(kinds, m):
+def test_low_precision_operands_build(kinds, m):
     assert_all_clean(
         route_of(*low_precision.operands(META, *kinds, m, 4096, 1024), two_shot=m > 16)
     )
@@ -92,7 +92,7 @@ def test_a_row_major_b_is_not_copied():
 
 @pytest.mark.parametrize("n", [64, 1000, 4096])
 @pytest.mark.parametrize("m", [1, 64, 160, 1000, 4096])
-def test_every_consumer_has_a_seat_and_fixed_tiles(m, n):
+def test_every_consumer_has_a_flag_slot_and_fixed_tiles(m, n):
     route = route_of(meta(m, 65536), meta(n, 65536).T)
     assert route.spec.schedule.split in (None, "cluster")
     ctas = route.grid.clusters * route.grid.multicast_groups_per_cluster * route.spec.tiling.cluster
@@ -102,8 +102,8 @@ def test_every_consumer_has_a_seat_and_fixed_tiles(m, n):
 def cards(count, **changes):
     names = [f"GPU {index}" for index in range(count)]
     rooms = 132, 66, 40, 32, 22, 17, 16, 16
-    found = [Card("host", own, 90, 3352, rooms, names, {*names} - {own}) for own in names]
-    return Topology([*found[:-1], found[-1]._replace(**changes)])
+    all_cards = [Card("host", name, 90, 3352, rooms, names, {*names} - {name}) for name in names]
+    return Topology([*all_cards[:-1], all_cards[-1]._replace(**changes)])
 
 
 def test_topologies():
@@ -142,11 +142,11 @@ def test_the_grid_fits_the_rank_with_the_least_room():
     ],
 )
 def test_the_default_goes_by_size_and_topology(topology, m, choice, algorithm):
-    """A row of the sum has 1,000 bytes."""
+    """A row of the result has 1,000 bytes."""
     group = SimpleNamespace(size=lambda: len(topology.cards))
-    found, config = recorded(meta(m, 64), meta(64, 250)), ef.Config(arch="sm_90", **choice)
-    exchange = Exchange(lambda: group, topology, None, 60)
-    assert exchange.chosen(found.call.program, found.tensors, config) == algorithm
+    recording, config = recorded(meta(m, 64), meta(64, 250)), ef.Config(arch="sm_90", **choice)
+    exchange = Exchange(lambda: group, topology, algorithm=None, timeout_s=60)
+    assert exchange.chosen(recording.call.program, recording.tensors, config) == algorithm
 
 
 def test_the_benchmark_asks_for_torchrun():
@@ -156,15 +156,21 @@ def test_the_benchmark_asks_for_torchrun():
 
 
 def peers_in_one_process(size):
-    """With the tensors that they point to."""
+    """Return each rank's `Peers`, and the tensors that they point to, which must stay alive."""
     seats = torch.zeros(size, SEATS * SEAT_BYTES, dtype=torch.uint8, device="cuda")
     faults = torch.zeros(size, dtype=torch.int32, pin_memory=True)
-    addresses = tuple(own.data_ptr() for own in seats)
-    return [Peers(H100, own, addresses, faults.data_ptr()) for own in range(size)], (seats, faults)
+    addresses = tuple(row.data_ptr() for row in seats)
+    return [Peers(H100, rank, addresses, faults.data_ptr()) for rank in range(size)], (
+        seats,
+        faults,
+    )
 
 
 def graphs_of(size, run):
-    """Of `run(rank)`, each with a stream. No kernel can be loaded once the first rank waits."""
+    """Capture `run(rank)` for each rank, and return the graphs, each with its stream.
+
+    All the capturing comes first, because no kernel can be loaded once a rank is waiting.
+    """
     graphs = [(torch.cuda.CUDAGraph(), torch.cuda.Stream()) for _ in range(size)]
     torch.cuda.synchronize()
     for rank, (graph, stream) in enumerate(graphs):
@@ -177,18 +183,22 @@ def graphs_of(size, run):
     return graphs
 
 
-def race(size, two_shot, rounds):
-    """Each rank runs kernels of every tiling without a pause, on sums that keep changing."""
-    hopper, (peers, _held) = Target("hopper", "cuda"), peers_in_one_process(size)
+def run_concurrently(size, two_shot, rounds):
+    """Run kernels of every tiling on each rank without a pause, on sums that keep changing."""
+    hopper, (peers, _keep_alive) = Target("hopper", "cuda"), peers_in_one_process(size)
     steps = []
     for number, choice in enumerate(TILINGS):
         m, n = (5, 200) if choice["tile"][0] == 16 else (1100 + 30 * number, 1000)
         pairs = [hopper.operands(m, n, 8 + 200 * ((rank + number) % 3)) for rank in range(size)]
         calls = [
             fused_all_reduce_call(
-                (*pair, lambda acc: acc.float()), own, two_shot, max_sms=112 // size, **choice
+                (*pair, lambda acc: acc.float()),
+                rank_peers,
+                two_shot,
+                max_sms=112 // size,
+                **choice,
             )
-            for pair, own in zip(pairs, peers, strict=True)
+            for pair, rank_peers in zip(pairs, peers, strict=True)
         ]
         expected = sum(in_float64(*pair) for pair in pairs).float()
         steps += [(calls, pairs, expected), (calls, [(-a, b) for a, b in pairs], -expected)]
@@ -213,11 +223,12 @@ def race(size, two_shot, rounds):
     assert wrong.tolist() == [0] * size
 
 
-def races(_index, _size, groups, rounds):
+def run_each_group(_index, _size, groups, rounds):
     for size, two_shot in groups:
-        race(size, two_shot, rounds)
+        run_concurrently(size, two_shot, rounds)
 
 
 @pytest.mark.gpu
 def test_the_protocol_at_full_speed(tmp_path):
-    spawn(1, tmp_path, races, GROUPS, 100)  # a kernel that gave up would end this one's CUDA
+    # A kernel that timed out would destroy this process's CUDA context, so a child runs the check.
+    spawn(1, tmp_path, run_each_group, GROUPS, 100)

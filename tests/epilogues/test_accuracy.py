@@ -1,4 +1,4 @@
-"""Each fast form is within its bound in docs/accuracy.md, and is used only where that says."""
+"""Each fast approximation is within its documented bound, and is used only where documented."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ def slope(name, **options):
     return lambda x: getattr(torch.ops.aten, f"{name}_backward")(torch.ones_like(x), x, **options)
 
 
-# The function, and the most that its fast form may be off, given the argument and the result.
+# Each entry has the function, and the error bound of its approximation at argument x and result y.
 BOUNDS = {
     "div": (lambda x: 3 / x, lambda x, y: 2**-21 * y.abs()),
     "exp": (torch.exp, lambda x, y: (4 + x.abs()) * 2**-23 * y + TINY),
@@ -43,7 +43,7 @@ def test_fast_forms(target, name):
     x = torch.cat([dense, wide, -wide]).view(512, 512).to(target.device)
     exact = function(x.double())
     a, b = target.operands(512, 512, 8)
-    # Storing the difference keeps the 16-bit store, which permits the fast form, from hiding it.
+    # The 16-bit store permits the approximation but would hide its error, so store the difference.
     error = target.matmul(
         a * 0, b, lambda acc, x, nearest: function(acc + x) - nearest, x, exact.float()
     )

@@ -14,7 +14,7 @@ FLOATS = [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 def every_value(dtype):
-    """The type's values in rising order, from 0."""
+    """Return every finite value of `dtype` in rising order. For integers, this covers int8."""
     if not dtype.is_floating_point:
         return torch.arange(-128, 128).double()
     codes = torch.arange(2 ** (8 * dtype.itemsize - 1)).to(
@@ -26,7 +26,7 @@ def every_value(dtype):
 
 
 def by_search(x, dtype, rounding):
-    """Choose between the two neighbours in the list of all values."""
+    """Round `x` by finding its two neighbours in the list of all values, and choosing one."""
     values = every_value(dtype)
     x = x.double().clamp(values[0], values[-1])
     above = torch.searchsorted(values, x)

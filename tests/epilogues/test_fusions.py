@@ -1,4 +1,4 @@
-"""Each upstream name in docs/fusions.md, against its formula in float64."""
+"""Each upstream name that `ef.fusions` covers, against its formula in float64."""
 
 import math
 import re
@@ -60,7 +60,7 @@ with_f = partial(fs.linear_combination, activation=fs.silu)
 scaled_f = partial(fs.scaled_linear_combination, activation=fs.silu, dtype=E4M3)
 SCALES = (2.0, 4.0, 0.25, 16.0, 0.5)
 
-# The call's epilogue and arguments, and then the formula.
+# Each entry has the call's epilogue and arguments, and then the formula.
 OPERATIONS = {
     "ScaledAcc": (lambda t: (fs.linear_combination, t.alpha), lambda t: t.alpha * t.acc),
     "LinearCombination": (lambda t: (fs.linear_combination, t.alpha, t.beta, t.c), linear),
@@ -157,7 +157,7 @@ def along(axis):
 
 OPERATIONS |= along("Row") | along("Col")
 
-# Functions of the product and a full-size tensor, and then their formulas.
+# Each entry has a function of the accumulator and a full-size tensor, and then its formula.
 ACTIVATIONS = {
     "Identity": (lambda x, y: fs.identity(x), lambda x, y: x),
     "Scale": (lambda x, y: fs.scaled(x, 1.5), lambda x, y: 1.5 * x),
@@ -215,7 +215,7 @@ ACTIVATIONS |= {
 def test_operations(target, name):
     call, formula = OPERATIONS[name]
     a, b = target.operands(M, N)
-    given = {
+    tensors = {
         "alpha": torch.tensor(0.5, device=target.device),
         "beta": torch.tensor(-2.0, device=target.device),
         "c": target.grid(M, N),
@@ -223,8 +223,8 @@ def test_operations(target, name):
         "Row": target.grid(3, M, 1),
         "Col": target.grid(3, N),
     }
-    exact = SimpleNamespace(acc=in_float64(a, b), **{key: t.double() for key, t in given.items()})
-    assert_rounded(target.matmul(a, b, *call(SimpleNamespace(**given))), formula(exact))
+    exact = SimpleNamespace(acc=in_float64(a, b), **{key: t.double() for key, t in tensors.items()})
+    assert_rounded(target.matmul(a, b, *call(SimpleNamespace(**tensors))), formula(exact))
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

@@ -83,7 +83,7 @@ def test_many_arguments_and_results(target):
     )
 
 
-def test_a_result_that_ignores_the_product(target):
+def test_a_result_that_ignores_the_accumulator(target):
     bias, full = target.grid(88), target.grid(70, 88)
     target.check(
         *target.operands(),
@@ -134,7 +134,7 @@ def test_captures_are_followed_when_they_change(target):
         )
 
 
-def test_numbers_of_every_kind(target):
+def test_scalars_of_every_kind(target):
     a, b = target.operands()
     for number in (
         0.75,
@@ -149,7 +149,7 @@ def test_numbers_of_every_kind(target):
         target.check(a, b, lambda acc, alpha: alpha * acc, number)
 
 
-def test_numbers_that_an_op_needs_constant_are_followed(target):
+def test_scalars_that_an_op_needs_constant_are_followed(target):
     a, b = target.operands()
     for power, alpha in [(2.0, 1.0), (3.0, 1.0), (2.0, 0.5), (2.0, 1.0)]:
         target.check(
@@ -233,7 +233,7 @@ def test_the_order_of_dtype_rules(target):
 
 @pytest.mark.parametrize("n", [96, 93])
 @pytest.mark.parametrize("dtype", STORABLE, ids=str)
-def test_stores_round_to_nearest_and_narrow_ones_saturate(target, dtype, n):
+def test_stores_round_to_nearest_and_fp8_and_integers_saturate(target, dtype, n):
     edges = [
         0.5,
         1.5,

@@ -27,7 +27,7 @@ def test_any_and_all_of_nothing(cpu):
 
 
 def padded_labels(rows, classes, device):
-    """From no labels in a row to all of them. What follows the first -1 does not count."""
+    """Return rows with no labels up to all the labels. Entries after the first -1 are ignored."""
     labels = torch.rand(rows, classes).argsort(-1)
     return labels.masked_fill(torch.arange(classes) == torch.arange(rows)[:, None], -1).to(device)
 
@@ -93,7 +93,7 @@ def test_results_that_the_recorder_does_not_know_to_be_several(cpu):
 
 
 def summaries(acc, bias):
-    """The first three keep the product's rows, and the others reduce them."""
+    """Return six results. The first three keep the accumulator's rows; the others reduce them."""
     heads = (acc + bias).view(acc.shape[0], 11, 8)
     total = acc.sum(0, keepdim=True)
     by_row = acc.sum(1, keepdim=True), torch.stack([acc]).sum(0), total.expand_as(acc)

@@ -1,4 +1,4 @@
-"""Finding which numbers are run-time values takes few lowerings, however many numbers there are."""
+"""Finding which scalars are run-time values takes few lowerings, however many scalars there are."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ def lowerings(monkeypatch):
 
 
 def powers(acc, count, scale):
-    """Its exponents are constants, and its scales are run-time values."""
+    """Sum `count` terms whose exponents must be constants and whose scales are run-time values."""
     total = acc
     for term in range(count):
         total = total + acc.cos() ** float(term % 3 + 1) * (scale / count)

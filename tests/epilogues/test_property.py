@@ -1,7 +1,7 @@
-"""Random programs over ragged shapes and views, on every route.
+"""Random epilogues over ragged shapes and views, on every route.
 
-A step either keeps its values exact in fp32 or ends the program, so that the only difference from
-float64 is the last rounding, and a comparison or a rank cannot flip.
+A step either keeps its values exact in fp32 or ends the epilogue. The only difference from float64
+is therefore the last rounding, and no comparison or top-k can flip.
 """
 
 import random

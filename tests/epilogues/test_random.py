@@ -10,7 +10,7 @@ from epifuse.ir.bit_ops import philox
 
 
 def test_the_generator_is_philox():
-    # The first words of Random123's known answers for philox2x32 with 10 rounds.
+    # The expected values are the first words of Random123's known answers for philox2x32-10.
     counters = torch.tensor([0, -1, (0x85A308D3 << 32 | 0x243F6A88) - 2**64])
     drawn = philox(counters, torch.tensor([0, 0xFFFFFFFF, 0x13198A2E]))
     assert (drawn * 2**24).tolist() == [0xFF1DAE, 0x2C3F62, 0xDD7CE0]

@@ -1,4 +1,4 @@
-"""Numbers that change on a schedule give the right values, and all share one kernel."""
+"""A scalar that changes from call to call gives the right values without a new kernel."""
 
 import pytest
 import torch
@@ -10,8 +10,8 @@ import epifuse as ef
 from epifuse.api.explain import unbound_call
 
 
-def watched_programs():
-    """The Program of every fused call that runs. Equal Programs share their kernels."""
+def recorded_programs():
+    """Collect the Program of every fused call that runs. Equal Programs share their kernels."""
     return recorded_calls(lambda call: call.program)
 
 
@@ -23,7 +23,7 @@ def assigned(acc, number):
 
 FRACTIONS, INTEGERS = (0.15, 0.3, 0.85), (1, 2, 7)
 
-# The product is a multiple of 1/16, and the offsets keep it clear of every threshold.
+# The accumulator holds multiples of 1/16, and the offsets keep it clear of every threshold.
 TAKE_EITHER = {
     "clamp": lambda acc, n: (acc + 0.01).clamp(-n, n),
     "clamp_by_keyword": lambda acc, n: torch.clip(acc + 0.01, min=0, max=n),
@@ -57,7 +57,7 @@ def test_a_schedule_trains_with_the_kernels_of_its_first_step(cpu, epilogue, sch
     a, b = cpu.operands(dtype=torch.float32)
     steps = []
     for number in schedule:
-        with watched_programs() as programs:
+        with recorded_programs() as programs:
             check_matmul_gradients(cpu, a, b, epilogue, number)
         steps.append(programs)
     assert steps[0]
@@ -79,7 +79,7 @@ def test_label_smoothing(cpu, reduction, weighted, soft):
 
     steps = []
     for smoothing in (0.1, 0.25, 0.0, 1.0):
-        with watched_programs() as programs:
+        with recorded_programs() as programs:
             check_matmul_gradients(cpu, a, b, loss, labels, weight, smoothing)
         steps.append(programs)
     assert steps[0] == steps[1]
@@ -97,7 +97,7 @@ def test_integers_stay_exact(target):
         )
 
     a, b = target.operands()
-    with watched_programs() as programs:
+    with recorded_programs() as programs:
         for bound in (3, 2**24 + 1, 2**31 - 1):
             target.check(a, b, epilogue, bound)
     assert len(set(programs)) == 1
@@ -108,7 +108,7 @@ def test_a_fill_that_no_run_time_value_holds_is_exact_too(cpu, number):
     cpu.check(*cpu.operands(), lambda acc: acc.long().masked_fill(acc > 0, number))
 
 
-def test_a_number_that_pytorch_rounds_or_tests_keeps_its_meaning(cpu):
+def test_a_scalar_that_pytorch_rounds_or_tests_keeps_its_meaning(cpu):
     def epilogue(acc, nans, number):
         outer = torch.addr(nans, acc.sum(1), nans.new_ones(88), beta=number - 1)
         return F.hardtanh((acc * 4).int(), -number, number), outer
@@ -154,7 +154,7 @@ def test_a_dropout_schedule_forward_and_backward(target):
     shift = torch.full((300, 400), 100.0, device=target.device, requires_grad=True)
     steps = []
     for p in (0.1, 0.35, 0.999):
-        with watched_programs() as programs:
+        with recorded_programs() as programs:
             dropped = target.matmul(a, b, lambda acc, x, p: F.dropout(acc + x, p), shift, p)
             (gradient,) = torch.autograd.grad(dropped.sum(), shift)
         kept = dropped != 0
@@ -207,7 +207,7 @@ def test_each_kind_of_dropout_has_pytorchs_values_and_shares_its_draws_alike(cpu
         return [bool((y != y.narrow(dim, 0, 1)).any()) for dim in range(y.dim())]
 
     a, b = cpu.operands(dtype=torch.float32)
-    with watched_programs() as programs:
+    with recorded_programs() as programs:
         for p in (0.3, 0.6):
             actual, expected = ef.matmul(a, b, epilogue, p), epilogue(a @ b, p)
             torch.testing.assert_close(actual.unique(), expected.unique())
@@ -239,7 +239,7 @@ def test_a_compiled_schedule_keeps_its_kernels(cpu, epilogue, schedule):
     a.requires_grad_()
     compiled, steps = torch.compile(layer, fullgraph=True, backend="aot_eager"), []
     for number in schedule:
-        with watched_programs() as programs:
+        with recorded_programs() as programs:
             actual = step(compiled, number)
         torch.testing.assert_close(actual, step(layer, number), rtol=0, atol=0)
         steps.append(programs)

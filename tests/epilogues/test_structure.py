@@ -1,4 +1,4 @@
-"""Reductions, ranking, column structure and indexing, on every route."""
+"""Reductions, top-k, column structure and indexing, on every route."""
 
 import math
 from functools import partial
@@ -32,7 +32,8 @@ def test_how_many_kernels_each_takes(cpu, name):
     assert ("kernel" in " ".join(plan.notes)) == (len(generated) > 1)
 
 
-# One of each way through the kernel, at sizes that take large tiles and several for each CTA.
+# One case for each path through the kernel. They run at sizes that give each CTA several large
+# tiles.
 AT_SCALE = [
     *("rows_over_tiles", "columns", "amax_beside_the_result", "residual_and_squares"),
     *(
@@ -189,7 +190,7 @@ def test_one_out_dtype_leaves_indices_alone(cpu):
     assert torch.equal(indices, (a.float() @ b.float()).argmax(-1))
 
 
-def test_views_keep_a_narrowing_cast(cpu):
+def test_views_keep_a_cast_to_lower_precision(cpu):
     def epilogue(x):
         blocks = x.unflatten(-1, (-1, 8)).to(torch.float8_e4m3fn)
         return blocks.flatten(-2), x.half().chunk(2, -1)[0], x.float()[:, :8], x.mT
@@ -206,7 +207,7 @@ def test_a_result_is_contiguous_if_it_asks_to_be(target):
 
 
 @pytest.mark.parametrize(
-    "made",
+    "from_positions",
     [
         lambda count: (count(70, dtype=torch.float64)[:, None] * 1e6 / 3).cos(),
         lambda count: (count(70).double()[:, None] * 1e6 / 3).cos(),
@@ -218,8 +219,10 @@ def test_a_result_is_contiguous_if_it_asks_to_be(target):
         lambda count: count(88).add_(2) * 3,
     ],
 )
-def test_work_on_positions_alone_is_ordinary_pytorch(target, made):
-    target.check(*target.operands(), lambda x: x * made(partial(torch.arange, device=x.device)))
+def test_work_on_positions_alone_is_ordinary_pytorch(target, from_positions):
+    target.check(
+        *target.operands(), lambda x: x * from_positions(partial(torch.arange, device=x.device))
+    )
 
 
 @pytest.mark.parametrize("m", [1, 5])
@@ -246,7 +249,7 @@ def test_a_lora_tail_has_its_own_k(target, majors):
     assert len(ef.explain(ef.matmul, *call, config=ef.Config(arch="sm_90")).kernels) == 1
 
 
-def test_several_products_with_no_epilogue_and_different_batches(target):
+def test_several_matmuls_with_no_epilogue_and_different_batches(target):
     target.check(
         target.grid(70, 40),
         (target.grid(3, 40, 24), target.grid(56, 40).T),

@@ -1,4 +1,4 @@
-"""What is and is not part of a Program."""
+"""What is part of a traced Program, and which changes to a call do not need a new trace."""
 
 import subprocess
 import sys
@@ -41,7 +41,7 @@ def replays(monkeypatch):
         lambda acc, x: acc**2.0 * x,
     ],
 )
-def test_a_new_number_is_not_traced_again(cpu, replays, epilogue):
+def test_a_new_scalar_is_not_traced_again(cpu, replays, epilogue):
     a, b = cpu.operands()
     cpu.check(a, b, epilogue, 1.0)
     replays.clear()

@@ -1,4 +1,4 @@
-"""Every kernel family builds without a GPU, with no spills and no serialised wgmma."""
+"""Every kernel family builds without a GPU, with no spills and no serialized wgmma."""
 
 import pytest
 import torch
@@ -88,7 +88,7 @@ def test_structured_epilogues_on_the_library_route(name):
     ]
 )
 @pytest.mark.parametrize("m", [16, 4096])
-def test_narrow_operands(kinds, m):
+def test_low_precision_operands(kinds, m):
     call = low_precision.operands(Target("hopper", "meta"), *kinds, m, 4096, 4096)
     assert_all_clean(route_of(*call, EPILOGUES["bias_gelu"][0], meta(4096)))
 
@@ -100,7 +100,7 @@ def test_narrow_operands(kinds, m):
 )
 @pytest.mark.parametrize("rows", [64, 32768])
 @pytest.mark.parametrize("gathers", [False, True])
-def test_grouped_products(kinds, rows, gathers):
+def test_grouped_matmuls(kinds, rows, gathers):
     target, offsets = Target("hopper", "meta"), meta(32, dtype=torch.int32)
     a, b = (
         low_precision.operand(target, (rows, 3072), kinds[0]),

@@ -44,7 +44,7 @@ def test_schedules(hopper, name):
 
 
 @pytest.mark.parametrize("name", STRUCTURES)
-def test_reductions_and_sweeps(target, name):
+def test_reductions_and_standalone_kernels(target, name):
     target.check(*CASES[name].call(target, (2, 75)))
 
 
@@ -60,12 +60,12 @@ def test_main_loops(hopper, kinds):
 
 
 @low_precision.for_each_pairing([low_precision.MIXED_INPUT[3], (torch.bfloat16, "mxfp4")])
-def test_few_rows_beside_codes(hopper, kinds):
+def test_the_small_m_main_loop(hopper, kinds):
     hopper.check(*low_precision.operands(hopper, *kinds, 7, 203, 1184), out_dtype=torch.float32)
 
 
 @pytest.mark.parametrize("m", [7, 71])
-def test_scales_too_large_for_the_fastest_decoder(hopper, m):
+def test_scales_too_large_for_the_fastest_dequantizer(hopper, m):
     a, b = low_precision.operands(hopper, torch.bfloat16, low_precision.INT4, m, 203, 2200)
     b.scale[9:] *= 2.0**20
     a[:, : 9 * 128] *= 2.0**20
@@ -83,13 +83,13 @@ def test_other_operands(hopper):
         torch.backends.cuda.matmul.fp32_precision = "none"
 
 
-def test_quantising(hopper):
+def test_quantizing(hopper):
     a, b = hopper.operands(131, 96, 40)
     expected = ef.quantize((a.float() @ b.float()).cpu(), "mxfp4", swizzle=True)
-    found = ef.matmul(
+    actual = ef.matmul(
         a, b, lambda acc: ef.quantize(acc, "mxfp4", swizzle=True), out_dtype=torch.float32
     )
-    assert_same_quantized(found, expected)
+    assert_same_quantized(actual, expected)
 
 
 def test_groups(hopper):
@@ -108,7 +108,7 @@ def test_experts_and_the_loss_with_their_gradients(hopper):
             moe.to(device)(rows), weight, torch.arange(67, device=device)
         )
         gradients = torch.autograd.grad(loss, [*leaves, *moe.parameters()])
-        outcomes.append(torch.cat([own.flatten().float().cpu() for own in gradients]))
+        outcomes.append(torch.cat([gradient.flatten().float().cpu() for gradient in gradients]))
     assert (outcomes[0] - outcomes[1]).norm() < 2**-8 * outcomes[1].norm()
 
 

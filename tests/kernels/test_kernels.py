@@ -22,7 +22,8 @@ import epifuse as ef
 @pytest.mark.parametrize("name", EPILOGUES)
 @pytest.mark.parametrize("choice", PLANNED + BY_REQUEST, ids=tile_label)
 def test_epilogues_on_every_tiling(hopper, choice, name):
-    # One ragged tile; then several for each CTA, with a short K and with several laps of the ring.
+    # The sizes give one ragged tile, then several tiles per CTA with a short K, and then with a K
+    # that wraps around the pipeline several times.
     check_epilogue(hopper, choice, name, [(50, 16, 24), (3100, 3600, 64), (2500, 2896, 1096)])
 
 
@@ -90,13 +91,14 @@ def test_the_current_stream_is_used(hopper):
     assert_rounded(out, expected)
 
 
-def test_an_early_start_never_reads_too_soon(hopper):
+def test_an_early_launch_never_reads_too_soon(hopper):
     identity = torch.eye(256, dtype=torch.float16, device="cuda")
     state, step = torch.zeros_like(identity), torch.zeros_like(identity)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(250):
-            # Each call takes the last one's result as its operand, or as arguments of each kind.
+            # Each call takes the previous call's result as its operand, or as each kind of
+            # argument.
             hopper.matmul(state, identity, lambda acc: acc + 1, out=step)
             args = (step[0, 0], step[-1], step[:, :1], step)
             hopper.matmul(

@@ -36,37 +36,37 @@ def plan(a, b, *rest, **options):
     ],
 )
 def test_the_default_route(arch, dtype, route):
-    made = plan(meta(8, 8, dtype=dtype), meta(8, 8, dtype=dtype), arch=arch)
-    assert made.route == route
-    assert ("Not on the hopper route" in str(made)) == (route != "hopper")
+    explained = plan(meta(8, 8, dtype=dtype), meta(8, 8, dtype=dtype), arch=arch)
+    assert explained.route == route
+    assert ("Not on the hopper route" in str(explained)) == (route != "hopper")
 
 
 def test_a_plan_shows_its_kernel():
-    made = plan(
+    explained = plan(
         meta(4, 1024, 512), meta(512, 2048), lambda acc, bias: F.gelu(acc + bias), meta(2048)
     )
-    assert len(made.kernels) == 1
-    assert made.workspace_bytes == 0
-    assert "4096 x 2048 x 512, A K-major, B MN-major" in str(made)
-    assert "wgmma.mma_async" in made.source
-    assert "fast::gelu(" in made.source
+    assert len(explained.kernels) == 1
+    assert explained.workspace_bytes == 0
+    assert "4096 x 2048 x 512, A K-major, B MN-major" in str(explained)
+    assert "wgmma.mma_async" in explained.source
+    assert "fast::gelu(" in explained.source
 
 
 @pytest.mark.parametrize("shape", shapes(seed=5, count=20), ids=str)
 def test_a_plans_config_gives_the_same_plan(shape):
     m, n, k = shape
     a, b = meta(m, k), meta(k, n)
-    made = plan(a, b)
-    assert ef.explain(ef.matmul, a, b, config=made.config) == made
+    explained = plan(a, b)
+    assert ef.explain(ef.matmul, a, b, config=explained.config) == explained
 
 
 def test_slower_ways_are_explained():
-    made = plan(meta(64, 1001), meta(77, 1008)[:, :1001].T)
-    assert [kernel.name for kernel in made.kernels][:-1] == ["copy"]
-    assert "a is copied first, because it has a stride of 2,002 bytes" in str(made)
-    assert "Pad it to 1,008" in str(made)
-    assert "result 0 is written without TMA" in str(made)
-    assert made.workspace_bytes >= 64 * 1001 * 2
+    explained = plan(meta(64, 1001), meta(77, 1008)[:, :1001].T)
+    assert [kernel.name for kernel in explained.kernels][:-1] == ["copy"]
+    assert "a is copied first, because it has a stride of 2,002 bytes" in str(explained)
+    assert "Pad it to 1,008" in str(explained)
+    assert "result 0 is written without TMA" in str(explained)
+    assert explained.workspace_bytes >= 64 * 1001 * 2
 
 
 def test_every_option_changes_the_kernel():
@@ -87,22 +87,24 @@ def test_every_option_changes_the_kernel():
         *({"raster": raster} for raster in get_args(Raster)[1:]),
     ]
     plans = [plan(meta(512, 512), meta(512, 512), **base | change) for change in changes]
-    assert len({made.source for made in plans}) == len(changes)
-    for made, change in zip(plans, changes, strict=True):
-        assert made.config == ef.Config(route="hopper", arch="sm_90", **base | change)
+    assert len({explained.source for explained in plans}) == len(changes)
+    for explained, change in zip(plans, changes, strict=True):
+        assert explained.config == ef.Config(route="hopper", arch="sm_90", **base | change)
 
 
 @pytest.mark.parametrize("mode", get_args(SplitMode))
-def test_one_kernel_serves_every_count_of_slices(mode):
+def test_one_kernel_serves_every_split_k(mode):
     a, b = meta(16, 4096), meta(4096, 256)
     kernel = {"tile": (16, 64), "cluster": (1, 1), "consumers": "cooperative", "split_k_mode": mode}
     plans = {s: plan(a, b, **kernel, split_k=s) for s in (2, 3, 8)}
-    assert len({made.source for made in plans.values()}) == 1
-    assert all(f"in {s} slices of K, on {4 * s} CTAs" in str(made) for s, made in plans.items())
+    assert len({explained.source for explained in plans.values()}) == 1
+    assert all(
+        f"in {s} slices of K, on {4 * s} CTAs" in str(explained) for s, explained in plans.items()
+    )
     assert plan(a, b, split_k_mode=mode).config.split_k > 1
 
 
-def test_a_mode_alone_finds_slices_that_fit():
+def test_a_mode_alone_finds_a_split_k_that_fits():
     a, b = meta(64, 4096), meta(4096, 2048)
     assert plan(a, b[:, :256], tile=(64, 256), stages=3, split_k_mode="cluster").config.split_k == 2
     config = plan(a, b, torch.softmax, -1, split_k_mode="cluster").config
@@ -159,11 +161,11 @@ def test_tiles_grow_with_the_problem():
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (512, 16384), (768, 3072), (28672, 4096)])
 @pytest.mark.parametrize("residual", [False, True])
-def test_sweeping_m_needs_few_kernels(n, k, residual):
+def test_varying_m_needs_few_kernels(n, k, residual):
     sources = set()
     for m in {round(8192 ** (step / 80)) for step in range(81)}:
-        made = plan(meta(m, k), meta(n, k).T, *(torch.add, meta(m, n)) * residual)
-        sources |= {kernel.source for kernel in made.kernels}
+        explained = plan(meta(m, k), meta(n, k).T, *((torch.add, meta(m, n)) if residual else ()))
+        sources |= {kernel.source for kernel in explained.kernels}
     assert len(sources) <= 12
 
 

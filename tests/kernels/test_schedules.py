@@ -26,7 +26,7 @@ KERNELS = {
 
 
 def assert_each_tile_once(hopper, rng, **choice):
-    """In place, a tile that is visited twice is added twice."""
+    """Accumulate in place, so that a tile that is visited twice is added twice."""
     for _ in range(8):
         batch, m, n = rng.choice([1, 1, 3]), rng.randint(2, 1500), 8 * rng.randint(1, 300)
         a, b, total = (
@@ -51,7 +51,7 @@ def test_each_order_visits_every_tile_once(hopper, raster):
 
 
 def expected_order(raster, down, across):
-    """(m, n) of each tile in turn."""
+    """Return the (m, n) position of each tile, in the order that `raster` names."""
     if "_n" in raster:
         return [place[::-1] for place in expected_order(raster.replace("_n", "_m"), across, down)]
     width = 1 if raster == "along_m" else int(raster.removeprefix("zigzag_m"))
@@ -79,7 +79,10 @@ extern "C" __global__ void probe(const __grid_constant__ Params params) {
 def test_each_order_is_the_one_it_names(raster):
     from epifuse.runtime.launch import Launch
 
-    schedule, params = Schedule(None, raster, "per_tile", None), ParamsStruct(1)
+    schedule, params = (
+        Schedule(split=None, raster=raster, scheduler="per_tile", host=None),
+        ParamsStruct(1),
+    )
     params.schedule("grid", "Grid", ctypes.c_uint32, Grid.word_count(1, 1))
     params.add("places", "int2*", ctypes.c_uint64, Need.ADDRESS)
     text = PROBE % (schedule.along_m, schedule.band_width, params.declaration())

@@ -1,4 +1,4 @@
-"""Few rows and split-K: every epilogue, however the sum over K is shared out."""
+"""Small M and split-K: every epilogue, however the sum over K is divided between CTAs."""
 
 import pytest
 import torch
@@ -21,12 +21,13 @@ MODES = ["cluster", "global", "stream"]
 @pytest.mark.parametrize("name", ["residual", "everything"])
 @pytest.mark.parametrize("choice", SPLIT, ids=tile_label)
 def test_epilogues_on_split_sums(hopper, choice, name):
-    # One ragged tile; a last wave that is over half full; and several tiles for each cluster.
+    # The sizes give one ragged tile, a last wave that is over half full, and several tiles per
+    # cluster.
     check_epilogue(hopper, choice, name, [(5, 24, 520), (1500, 2056, 1096), (2500, 2896, 584)])
 
 
 @pytest.mark.parametrize("choice", EVERY_TILE_CANDIDATE, ids=tile_label)
-def test_every_design_that_the_planner_or_the_tuner_may_pick(hopper, choice):
+def test_every_tile_candidate_that_the_planner_or_the_tuner_may_pick(hopper, choice):
     a, b = hopper.operands(700, 1000, 328)
     hopper.check(a, b, torch.add, hopper.grid(1000), config=hopper.config(**choice))
 
@@ -50,17 +51,17 @@ def test_batches_and_updates_in_place(hopper, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_short_tail_has_fewer_steps_than_slices(hopper, mode):
+def test_a_short_tail_has_fewer_k_steps_than_splits(hopper, mode):
     (a, b), (down, up) = hopper.operands(20, 200, 1000), hopper.operands(20, 200, 16)
     hopper.check((a, down), (b, up), torch.add, config=hopper.config(split_k=4, split_k_mode=mode))
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_every_count_of_slices_at_tiny_m(hopper, mode):
+def test_every_split_k_at_tiny_m(hopper, mode):
     for k in (4096, 8192, 8256):
         a, b = (torch.ones(rows, k, dtype=torch.bfloat16, device="cuda") for rows in (5, 2048))
-        for slices in range(2, 9):
-            config = hopper.config(tile=(16, 64), split_k=slices, split_k_mode=mode)
+        for split_k in range(2, 9):
+            config = hopper.config(tile=(16, 64), split_k=split_k, split_k_mode=mode)
             assert (ef.matmul(a, b.T, out_dtype=torch.float32, config=config) == k).all()
 
 
@@ -81,7 +82,7 @@ def test_structured_epilogues_with_swapped_operands(hopper, name):
 
 @pytest.mark.parametrize("tile", [(48, 128), (160, 128), (224, 64)], ids=str)
 @pytest.mark.parametrize("name", ["rows_over_tiles", "columns", "everything", "causal_mask"])
-def test_rows_that_do_not_fill_a_slab_stay_out_of_reductions(hopper, name, tile):
+def test_rows_that_do_not_fill_an_mma_tile_stay_out_of_reductions(hopper, name, tile):
     hopper.check(*CASES[name].call(hopper, (2, 500)), config=hopper.config(tile=tile, split_k=1))
 
 
@@ -116,7 +117,7 @@ def test_blocked_weights_in_two_phases_over_many_waves(hopper, mode, host):
     (a, b), (down, up) = hopper.operands(900, 1000, 1000), hopper.operands(900, 1000, 16)
     kernel = {"tile": (96, 64), "cluster": (2, 1), "scheduler_host": host, "max_sms": 18}
     config = hopper.config(**kernel, split_k=3, split_k_mode=mode)
-    weights = tuple(ef.block_k(own.T).T for own in (b, up))
+    weights = tuple(ef.block_k(weight.T).T for weight in (b, up))
     actual = ef.matmul((a, down), weights, torch.add, config=config)
     assert_rounded(actual, in_float64((a, down), (b, up), torch.add))
 
@@ -129,7 +130,7 @@ def test_a_cluster_both_splits_k_and_shares_a_row(hopper, host):
 
 
 @pytest.mark.parametrize("resident", [131, 125, 92])
-def test_unequal_slices_on_fewer_sms_than_planned(hopper, monkeypatch, resident):
+def test_unequal_splits_on_fewer_sms_than_planned(hopper, monkeypatch, resident):
     monkeypatch.setattr("epifuse.runtime.launch.resident_clusters", lambda *_: resident)
     a, b = hopper.operands(128 * 22 + resident - 32, 1280, 4096)
     kernel = {"tile": (128, 128), "cluster": (1, 1), "consumers": "cooperative"}

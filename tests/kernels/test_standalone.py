@@ -1,4 +1,4 @@
-"""Kernels over memory: stores and reductions over rows in one launch, several columns at a time."""
+"""Standalone kernels, which store and reduce over rows in one launch, with vectorized accesses."""
 
 import pytest
 import torch
@@ -26,11 +26,11 @@ def every_gradient(acc, s):
     return dz, dz.sum((0, 1)), dz.sum(1, keepdim=True), dz.amax((0, 1)), (dz * s).sum()
 
 
-def without_product(make, m, n):
+def empty_operands(make, m, n):
     return make.grid(m, 0), make.grid(0, n)
 
 
-def sweeps_of(*call, **options):
+def standalone_kernels_of(*call, **options):
     plan = ef.explain(ef.matmul, *call, config=ef.Config(arch="sm_90", route="library"), **options)
     return [kernel for kernel in plan.kernels if kernel.source]
 
@@ -44,13 +44,13 @@ def gpu(request):
     "size", [(3, 776), (50, 1001), (70, 1), (700, 6), (5001, 776), (70_001, 24)], ids=str
 )
 def test_a_store_and_its_column_sums(target, size):
-    target.check(*without_product(target, *size), scaled, target.grid(*size), target.grid(*size))
+    target.check(*empty_operands(target, *size), scaled, target.grid(*size), target.grid(*size))
 
 
 @pytest.mark.parametrize("n", [77, 200])
 def test_the_pieces_of_a_gated_gradient(target, n):
     arguments = target.grid(900, n), target.grid(900, 2 * n)
-    target.check(*without_product(target, 900, 2 * n), gated, *arguments)
+    target.check(*empty_operands(target, 900, 2 * n), gated, *arguments)
 
 
 @pytest.mark.parametrize("rows", [(3, 5), (3, 700), (40, 60), (300, 2)], ids=str)
@@ -72,7 +72,7 @@ def test_a_ragged_end_is_updated_in_place_and_the_padding_stays(target, n, dtype
 
     padded, assert_intact = guarded((700, n + -n % 8), dtype, target.device)
     x = padded[:, :n].copy_(target.grid(700, n))
-    call = (*without_product(target, 700, n), epilogue, x, target.grid(700, 1), target.grid(n))
+    call = (*empty_operands(target, 700, n), epilogue, x, target.grid(700, 1), target.grid(n))
     target.check(*call, out=(x, None, None))
     assert_intact()
     assert padded[:, n:].isnan().all()
@@ -90,13 +90,13 @@ VIEWS = {
 @pytest.mark.parametrize("name", VIEWS)
 def test_views(target, name):
     target.check(
-        *without_product(target, 600, 96), scaled, VIEWS[name](target), target.grid(600, 96)
+        *empty_operands(target, 600, 96), scaled, VIEWS[name](target), target.grid(600, 96)
     )
 
 
-def test_a_sum_may_replace_an_argument_that_every_strip_reads(target):
+def test_a_sum_may_replace_an_argument_that_every_cta_reads(target):
     weight = target.grid(96, dtype=torch.float32)
-    call = (*without_product(target, 5000, 96), lambda acc, g, w: w + (g * w).sum(0))
+    call = (*empty_operands(target, 5000, 96), lambda acc, g, w: w + (g * w).sum(0))
     target.check(*call, target.grid(5000, 96), weight, out=weight)
 
 
@@ -110,12 +110,12 @@ def test_a_mask_of_bits(target, n):
 
 
 def test_graphs_on_two_streams_give_the_same_bits(gpu):
-    call = (*without_product(gpu, 9000, 776), scaled, gpu.normal(9000, 776), gpu.normal(9000, 776))
+    call = (*empty_operands(gpu, 9000, 776), scaled, gpu.normal(9000, 776), gpu.normal(9000, 776))
     _, expected = gpu.matmul(*call)
     torch.testing.assert_close(expected.double(), in_float64(*call)[1], rtol=0, atol=1e-3)
 
     def run():
-        gpu.matmul(*call[:-1], call[-2])  # the workspace then holds other sums than the wanted ones
+        gpu.matmul(*call[:-1], call[-2])  # leaves different sums in the workspace
         return gpu.matmul(*call)[1]
 
     def meanwhile():
@@ -125,21 +125,21 @@ def test_graphs_on_two_streams_give_the_same_bits(gpu):
 
 
 def test_a_gradient_takes_one_kernel_that_reads_each_argument_once():
-    full, stand_ins = META.grid(4096, 768), without_product(META, 4096, 768)
+    full, no_matmul = META.grid(4096, 768), empty_operands(META, 4096, 768)
     batched = META.grid(8, 512, 16), META.grid(16, 768), every_gradient, META.grid(8, 512, 768)
     for call, reads in [
-        ((*stand_ins, scaled, full, META.grid(4096, 768)), 2),
-        ((*stand_ins, gated, META.grid(4096, 384), full), 3),
+        ((*no_matmul, scaled, full, META.grid(4096, 768)), 2),
+        ((*no_matmul, gated, META.grid(4096, 384), full), 3),
         (batched, 2),
     ]:
-        (kernel,) = sweeps_of(*call)
+        (kernel,) = standalone_kernels_of(*call)
         assert kernel.source.count("load_run<") == reads
 
 
 def test_a_padded_buffer_is_updated_in_place_16_bytes_at_a_time():
     x = META.grid(2048, 50304)[:, :50257]
-    call = (*without_product(META, *x.shape), lambda acc, x, s: x * s, x, META.grid(2048, 1))
-    (kernel,) = sweeps_of(*call, out=x)
+    call = (*empty_operands(META, *x.shape), lambda acc, x, s: x * s, x, META.grid(2048, 1))
+    (kernel,) = standalone_kernels_of(*call, out=x)
     assert "8 columns at a time" in kernel.summary
     x_slot, out_slot = 2, 4
     route = unbound_call(*call, out=x, config=ef.Config(arch="sm_90")).route
@@ -150,12 +150,15 @@ def test_a_new_m_seldom_needs_a_new_kernel():
     sources = set()
     for m in {round(2 * 40_000 ** (step / 40)) for step in range(41)}:
         arguments = META.grid(m, 768), META.grid(m, 768)
-        sources |= {k.source for k in sweeps_of(*without_product(META, m, 768), scaled, *arguments)}
+        sources |= {
+            k.source
+            for k in standalone_kernels_of(*empty_operands(META, m, 768), scaled, *arguments)
+        }
     assert len(sources) <= 3
 
 
 @pytest.mark.parametrize("m", [1, 16])
-def test_slices_of_k_are_summed_16_bytes_at_a_time(m):
+def test_split_k_partials_are_summed_16_bytes_at_a_time(m):
     config = ef.Config(arch="sm_90", split_k=4, split_k_mode="global")
     plan = ef.explain(ef.matmul, *META.operands(m, 4096, 4096), config=config)
     assert "4 columns at a time" in plan.kernels[-1].summary

@@ -13,7 +13,7 @@ from epifuse.routes.bind.steps import FillStep, in_dependency_order
 
 
 def assert_sound(steps, route, call):
-    """Follows the slots as the steps run: each is whole before it is read, and stays so."""
+    """Assert that every slot is written before it is read, and is never written after a read."""
     first_result = len(call.layouts) - len(call.program.results)
     unwritten = {*range(first_result, len(call.layouts))}
     workspaces = route.workspaces
@@ -59,5 +59,5 @@ def test_the_copy_of_a_reduction_follows_its_kernel(cpu):
 @pytest.mark.parametrize("n", [5, 8, 10, 16, 1003])
 def test_banned_tokens_of_an_odd_vocabulary(target, n):
     a, b = target.operands(10, n)
-    for _ in range(3):  # a stale workspace would hold the last call's mask
+    for _ in range(3):  # a stale workspace would hold the previous call's mask
         target.check(a, b, banned, torch.randint(2 * n, (10, n), device=target.device))

@@ -1,4 +1,4 @@
-"""Everything at once, and for long. `--stress` runs each at its full size."""
+"""Random combinations of features, and long runs. `--stress` runs each test at its full size."""
 
 import gc
 import random
@@ -31,7 +31,7 @@ def pytest_generate_tests(metafunc):
 
 
 def _size(rng, most):
-    """Often beside the edge of a tile."""
+    """Draw a size that is often tiny or a multiple of 64, where the edges of tiles lie."""
     return rng.choice([rng.randint(1, 20), rng.randint(1, most), 64 * rng.randint(1, most // 64)])
 
 
@@ -54,14 +54,14 @@ def _operands(target, rng):
 
 
 def _schedule(rng):
-    """Some are impossible with the operands that were drawn."""
+    """Draw fields of an `ef.Config`. Some draws are impossible with the call's operands."""
     choices = rng.choice([{}, rng.choice(EVERY_TILE_CANDIDATE), rng.choice(BY_REQUEST + SPLIT)])
     choices = choices | rng.choice([{}, {"max_sms": rng.choice([8, 19])}, rng.choice(SCHEDULERS)])
     return choices | rng.choice([{}, {"raster": rng.choice(get_args(Raster))}])
 
 
 def _poisoned_out(rng, expected):
-    """Within bands of NaN, which leave it aligned or not."""
+    """Return an output inside a border of NaN, aligned or not, and a check of that border."""
     if not (expected.is_floating_point() and expected.dim()):
         return None, lambda: None
     dtype = rng.choice([low_precision.BF16, low_precision.F16, low_precision.F32])
@@ -71,8 +71,8 @@ def _poisoned_out(rng, expected):
 def _check_one(target, rng, a, b):
     call = a, b, *random_program(target, rng, rng.random(), a.shape[:-2], a.shape[-2])
     expected = in_float64(*call)
-    outs, checks = zip(*(_poisoned_out(rng, own) for own in expected), strict=True)
-    dtypes = [low_precision.F32 if own.is_floating_point() else None for own in expected]
+    outs, checks = zip(*(_poisoned_out(rng, result) for result in expected), strict=True)
+    dtypes = [low_precision.F32 if result.is_floating_point() else None for result in expected]
     target.poison_free_memory(expected)
     config = target.config(**_schedule(rng))
     assert_rounded(ef.matmul(*call, out=outs, out_dtype=dtypes, config=config), expected)
@@ -93,7 +93,7 @@ def test_random_combinations(hopper, seed):
 
 
 def _assert_same_but_for_ties(actual, expected, call):
-    """The scales are equal, and every code is as near to its value as the reference's code.
+    """Assert equal scales, and that every code is as near to its value as the reference's code.
 
     A kernel multiplies by a fast reciprocal of the scale, so a tie may round the other way.
     """
@@ -106,12 +106,12 @@ def _assert_same_but_for_ties(actual, expected, call):
 
 @pytest.mark.gpu
 def test_combined_features_on_poisoned_workspaces(program_seed, request):
-    """Against the reference route, with 25 draws of each program under `--stress`."""
+    """Compare with the reference route. `--stress` makes 25 draws of each program."""
     target = Target("library" if program_seed % 10 == 9 else "hopper", "cuda")
     program, config = possible_program(target, program_seed)
     for number in range(25 if request.config.getoption("stress") else 2):
         call = program.draw(number)
-        # cuDNN may use a transform, which is not exact.
+        # cuDNN may use an inexact algorithm such as Winograd's.
         with torch.backends.cudnn.flags(enabled=False):
             expected = call.run(out_dtype=torch.float32, config=ef.Config(route="reference"))
             with poisoned_allocations():
@@ -135,7 +135,7 @@ def test_threads_and_streams_at_once(hopper, request):
         with torch.cuda.stream(torch.cuda.Stream()):
             (a, b), faults = hopper.operands(300, 264, 512), 0
             expected = (a.double() @ b.double() * number).relu().float()
-            start.wait()  # so they all meet the same calls for the first time together
+            start.wait()  # so that the threads make each first call at the same time
             for turn in range(rounds):
                 config = hopper.config(**choices[turn % len(choices)])
                 y = ef.matmul(a, b, lambda acc: (acc * number).relu().float(), config=config)
@@ -147,21 +147,24 @@ def test_threads_and_streams_at_once(hopper, request):
 
 
 def _host_blocks():
-    """Less those that only Python's attribute cache holds. PyTorch looks attributes up by fresh
-    strings, and the cache keeps up to thousands of them, as their addresses happen to fall."""
+    """Count Python's allocated blocks, without those that only its attribute cache holds.
+
+    PyTorch looks attributes up by fresh strings. The cache keeps up to thousands of those strings,
+    depending on their addresses.
+    """
     clear = sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache
     gc.collect()
     clear()
     return sys.getallocatedblocks()
 
 
-def test_fresh_lambdas_and_changing_rows_hold_no_more_and_more(target, request, record_property):
+def test_fresh_lambdas_and_changing_rows_leak_no_memory(target, request, record_property):
     stress = request.config.getoption("stress")
     warming, calls, most_rows = (4000, 100_000, 2000) if stress else (1500, 1500, 60)
     (a, b), bias = target.operands(most_rows, 88, 40), target.grid(88)
 
     def held_after(count):
-        """The last call has all the rows."""
+        """Make `count` calls, the last with all the rows, and return the memory in use."""
         for turn in range(count):
             rows, scale = turn % most_rows + 1, turn / count
             y = target.matmul(a[:rows], b, lambda acc: (acc * scale + bias).relu())  # noqa: B023

@@ -1,6 +1,7 @@
 """Device-side assertions on offsets and indices.
 
-One that trips ends its process's use of the GPU, so each of those runs in a process of its own.
+A failed assertion destroys its process's CUDA context, so each failing call runs in a process of
+its own.
 """
 
 import os
@@ -75,7 +76,7 @@ def test_rows_past_the_last_group_may_hold_any_index(target):
 
 
 def test_values_past_the_edge_of_a_tile_are_not_checked(target):
-    """Shared memory holds anything there, and so do the sums."""
+    """Past the edge, shared memory and the accumulators may hold any value."""
     target.matmul(*(operand * 1000 for operand in target.operands(256, 256)))
     a, b = target.operands(67, 9)
     target.check(a, b, lambda acc, table: table[acc.abs().long()], target.grid(32))

@@ -17,7 +17,7 @@ META = Target("hopper", "meta")
 
 
 def shifted_relu(acc, bias):
-    """Exact on the tests' inputs, and not zero at zero, so that a padded column would show."""
+    """This is exact on the tests' inputs, and nonzero at zero, so that a padded column shows."""
     return torch.relu(acc + bias) + 0.5
 
 
@@ -44,12 +44,12 @@ def everything(acc, alpha, scale, by_column, by_row, full):
 
 
 def weight(t, *shape, **options):
-    """K-major, as in a Linear."""
+    """Return a K-major weight of shape (..., K, N), as `torch.nn.Linear` stores it."""
     *batch, k, n = shape
     return t.grid(*batch, n, k, **options).mT
 
 
-# Each makes a stage with `n` columns for an input of `rows` by `k`: b, epilogue and arguments.
+# Each entry makes a stage (`b`, epilogue, arguments) with `n` columns, for a `rows` x `k` input.
 STAGES: dict[str, Callable] = {
     "plain": lambda t, rows, k, n: (weight(t, k, n), None),
     "bias": lambda t, rows, k, n: (weight(t, k, n), shifted_relu, t.grid(n)),
@@ -88,7 +88,7 @@ class Case(NamedTuple):
     options: tuple = ()
 
     def __str__(self):
-        sizes, rows = ("x".join(map(str, own)) for own in (self.sizes, self.rows))
+        sizes, rows = ("x".join(map(str, shape)) for shape in (self.sizes, self.rows))
         return "-".join([self.first, self.second, sizes, rows, *(str(v) for _, v in self.options)])
 
     def call(self, t):
@@ -101,7 +101,7 @@ def tile(rows, cols, **options):
     return tuple({"tile": (rows, cols), **options}.items())
 
 
-MANY = (60_001,)  # so that each CTA takes several tiles, and its rings go round
+MANY = (60_001,)  # each CTA takes several tiles, and its pipelines wrap around
 EITHER_STAGE = [name for name in STAGES if not name.startswith("batch")]
 SHAPES = [
     *((64, 256, 64), (128, 128, 128), (8, 8, 8), (1, 1, 1), (37, 75, 29), (72, 200, 40)),
@@ -241,7 +241,7 @@ def test_a_norm_after_a_residual(hopper):
 
 def test_a_row_is_independent_of_its_batch(hopper):
     a, bias = hopper.normal(40_000, 72), hopper.normal(200)
-    first = hopper.normal(200, 72).T, lambda acc, own: F.gelu(acc + own), bias
+    first = hopper.normal(200, 72).T, lambda acc, bias: F.gelu(acc + bias), bias
     second = hopper.normal(40, 200).T, lambda acc: F.rms_norm(acc, (40,))
     (whole,) = run(a, first, second, batch_invariant=True)
     for rows in (1, 70, 9000):
@@ -257,19 +257,19 @@ def test_the_intermediate_takes_no_memory(hopper):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.rows != (5,)][::2], ids=str)
-def test_it_builds_without_spills(case):
+def test_the_kernel_builds_without_spills(case):
     nvrtc = pytest.importorskip("epifuse.runtime.nvrtc", reason="needs cuda-bindings")
     from epifuse.codegen.kernel_source import KernelSource, ParamsStruct
 
     plan = planned(*case.call(META), **dict(case.options))
-    (kernel,) = (own for own in plan.kernels if "back_to_back" in own.name)
+    (kernel,) = (kernel for kernel in plan.kernels if "back_to_back" in kernel.name)
     log = nvrtc.build(KernelSource(kernel.name, "sm_90a", kernel.source, ParamsStruct(1), 0)).log
     assert re.findall(r"(\d+) bytes spill stores", log)[0] == "0"
     assert not re.search("warning|serialized|Performance Loss|ignored", log)
 
 
 @pytest.mark.parametrize("sizes", SHAPES, ids=str)
-def test_a_plan_s_config_gives_the_same_plan(sizes):
+def test_a_plans_config_gives_the_same_plan(sizes):
     call = Case("halves", "arguments", sizes, MANY).call(META)
     plan = planned(*call)
     assert planned(*call, **dataclasses.asdict(plan.config)) == plan
@@ -286,7 +286,7 @@ def test_a_plan_s_config_gives_the_same_plan(sizes):
     ],
     ids=str,
 )
-def test_the_planner_takes_it_only_where_it_wins(sizes, rows, fused):
+def test_the_planner_fuses_only_where_it_is_faster(sizes, rows, fused):
     call = Case("bias", "bias", sizes, (rows,)).call(META)
     assert is_fused(planned(*call, back_to_back=None)) == fused
     assert is_fused(planned(*call))
@@ -311,7 +311,7 @@ def test_the_batch_invariant_choice_ignores_the_rows():
     ],
     ids=str,
 )
-def test_a_config_that_it_cannot_follow(options, reason):
+def test_a_config_that_the_kernel_cannot_follow(options, reason):
     call = Case("bias", "bias", (128, 128, 64), (2**20,)).call(META)
     with pytest.raises(ValueError, match=f"impossible with these stages: .*{reason}"):
         planned(*call, **options)
@@ -328,7 +328,7 @@ def test_a_config_that_it_cannot_follow(options, reason):
         (torch.relu, (3, 1024, 64), "batch axes"),
     ],
 )
-def test_stages_that_it_cannot_run(first, b_shape, reason):
+def test_stages_that_the_kernel_cannot_run(first, b_shape, reason):
     call = META.grid(2**16, 64), (weight(META, 64, 1024), first), (META.grid(*b_shape), None)
     with pytest.raises(ValueError, match=reason):
         planned(*call)
@@ -343,7 +343,7 @@ TRANSPOSES = {
 
 
 def transposing(t, name):
-    """The intermediate has the product's shape, so only its order gives it away."""
+    """Return a call whose intermediate has the accumulator's shape, but with axes swapped."""
     rows, epilogue = TRANSPOSES[name]
     return t.grid(*rows, 64), (weight(t, 64, 128), epilogue), (weight(t, 128, 64), None)
 
@@ -368,6 +368,6 @@ def test_float32_is_declined(monkeypatch):
         planned(a, (b, torch.relu), (b, None))
 
 
-def test_other_routes_ignore_it(cpu):
+def test_other_routes_ignore_back_to_back(cpu):
     call = Case("bias", "bias", (37, 75, 29)).call(cpu)
     assert_rounded(run(*call), expected(*call))

@@ -1,4 +1,4 @@
-"""`ef.chain`, forward and backward. `test_back_to_back.py` has its kernel for two stages."""
+"""`ef.chain`, forward and backward. `test_back_to_back.py` covers two stages in one kernel."""
 
 from functools import partial
 
@@ -21,7 +21,7 @@ def one_by_one(target, a, stages):
 
 
 @pytest.mark.parametrize("name", CHAINS)
-def test_it_equals_its_stages_one_by_one(target, name):
+def test_a_chain_equals_its_stages_one_by_one(target, name):
     a, stages = target.grid(2, 70, 40), CHAINS[name](target)
     config = target.config(back_to_back=False)
     actual = ef.chain(a, *(ef.Stage(*stage) for stage in stages), config=config)
@@ -40,7 +40,7 @@ def test_gradients(target, name, recompute):
 def test_in_fp32_nothing_but_the_order_of_sums_differs(cpu, name):
     a, stages = torch.utils._pytree.tree_map_only(
         torch.Tensor,
-        lambda own: own.float() if own.is_floating_point() else own,
+        lambda tensor: tensor.float() if tensor.is_floating_point() else tensor,
         (cpu.grid(2, 70, 40), CHAINS[name](cpu)),
     )
     check_gradients(fused_chain(cpu), partial(chain_in_float64, dtype=a.dtype), a, stages)
@@ -54,12 +54,12 @@ def test_later_steps_follow_their_own_tensors(target, name):
             fused_chain(target), chain_in_float64, a, stages, roundings=len(stages), forward=False
         )
         actual = ef.chain(
-            a, *(ef.Stage(*own) for own in stages), config=target.config(back_to_back=False)
+            a, *(ef.Stage(*stage) for stage in stages), config=target.config(back_to_back=False)
         )
         torch.testing.assert_close(actual, one_by_one(target, a, stages), rtol=0, atol=0)
 
 
-def test_later_steps_follow_their_own_numbers_and_aliases(target):
+def test_later_steps_follow_their_own_scalars_and_aliases(target):
     x, w, other = target.grid(3, 48, 48)
     for alpha, beta, second, residual in (
         (1.0, 2.0, w, x),
@@ -71,7 +71,7 @@ def test_later_steps_follow_their_own_numbers_and_aliases(target):
         def stages(w, second, residual, alpha=alpha, beta=beta):
             return [
                 (w, lambda acc: (alpha * acc).tanh()),
-                (second, lambda acc, own: beta * acc * own, residual),
+                (second, lambda acc, residual: beta * acc * residual, residual),
             ]
 
         calls = (
@@ -84,7 +84,7 @@ def test_later_steps_follow_their_own_numbers_and_aliases(target):
 def test_a_cotangent_of_zeros_that_has_no_memory(target):
     (a, stages), leaves = leaves_of(target.grid(70, 40), CHAINS["gelu"](target))
     gradients = torch.autograd.grad(fused_chain(target)(a, stages).sgn().sum(), leaves)
-    assert not any(own.any() for own in gradients)
+    assert not any(gradient.any() for gradient in gradients)
 
 
 @pytest.mark.parametrize("repeats", [1, 2])
@@ -93,31 +93,31 @@ def test_the_backward_pass_frees_each_activation_when_it_is_done(cpu, repeats):
         (a, stages), leaves = leaves_of(cpu.grid(60 + repeats, 40), CHAINS["gelu"](cpu))
         with recorded_saves(*leaves) as saved:
             y = fused_chain(cpu)(a, stages)
-        storages = [StorageWeakRef(own.untyped_storage()) for own in saved]
+        storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in saved]
         saved.clear()
         with recorded_calls(
-            lambda _, own=storages: sum(not each.expired() for each in own)
+            lambda _, storages=storages: sum(not storage.expired() for storage in storages)
         ) as alive:
             y.sum().backward()
     assert alive == [2, 2, 1, 0, 0]
 
 
 @pytest.mark.parametrize(("name", "outputs"), [("gelu", 2), ("relu", 1), ("halves", 2)])
-def test_an_activation_s_gradient_is_the_next_product_s_epilogue(target, name, outputs):
+def test_an_activations_gradient_is_the_next_matmuls_epilogue(target, name, outputs):
     (a, stages), leaves = leaves_of(target.grid(70, 40), CHAINS[name](target))
     y = fused_chain(target)(a, stages)
     with recorded_calls() as calls:
         torch.autograd.grad(y, leaves, torch.ones_like(y))
     products = [call.program for call in calls if any(call.program.find("acc"))]
     assert [len(program.results) for program in products] == [1, outputs, 1, 1]
-    assert len(calls) == 4 + (name == "gelu")  # which sums the cotangent for the last bias
+    assert len(calls) == 4 + (name == "gelu")  # one more sums the last bias's gradient
 
 
 def test_the_backward_pass_stops_at_frozen_stages(target):
     a, stages = target.grid(70, 40), CHAINS["other_results"](target)
     last = stages[-1][0].requires_grad_()
     y, *others = fused_chain(target)(a, stages)
-    assert [own.requires_grad for own in others] == [False, False, True]
+    assert [result.requires_grad for result in others] == [False, False, True]
     with recorded_calls() as calls:
         y.sum().backward()
     assert sum(any(call.program.find("acc")) for call in calls) == 1
@@ -133,7 +133,7 @@ def test_b_into_starts_the_backward_pass_at_a_frozen_stage(target):
     assert torch.equal(total.to(a), first[0].grad)
 
 
-def test_only_an_earlier_stage_s_result_may_be_used(target):
+def test_only_an_earlier_stages_result_may_be_used(target):
     def first_other(call):
         return lambda a, stages: call(a, stages)[1]
 
@@ -150,7 +150,7 @@ def test_out_dtype_leaves_the_intermediate_alone(cpu):
         ((single, None, torch.int32, half), [single, single, torch.int32, half]),
     ):
         results = fused_chain(cpu, out_dtype=asked)(a, stages)
-        assert [own.dtype for own in results] == dtypes
+        assert [result.dtype for result in results] == dtypes
     hidden = ef.matmul(a, *stages[0])[0]
     assert torch.equal(results[0], 2 * hidden.float() @ stages[1][0].float())
 

@@ -199,7 +199,7 @@ BAD_CALLS = {
     ),
     "tile": (lambda a, b: ef.matmul(a, b, config=ef.Config(tile=(100, 64))), ValueError, "rows"),
     "func.grad": (
-        lambda a, b: torch.func.grad(lambda own: ef.matmul(own, b).sum())(a),
+        lambda a, b: torch.func.grad(lambda a: ef.matmul(a, b).sum())(a),
         NotImplementedError,
         "torch.func",
     ),

@@ -27,7 +27,7 @@ def swiglu(acc, bias, c):
     return F.silu(gate) * up
 
 
-# Each has its N and K. The widest rows have a shorter K, which keeps the CPU's time down.
+# Each entry has an epilogue, N and K. The widest rows have a shorter K, to save time on the CPU.
 CASES = {
     "plain": (lambda acc, bias, c: acc, 328, K),
     "bias_gelu": (lambda acc, bias, c: F.gelu(acc + bias, approximate="tanh"), 77, K),
@@ -50,9 +50,9 @@ def invariant(target, a, b, epilogue=None, *args):
 
 
 def batches(target):
-    """Each M, with the places that the row takes in it."""
+    """Return each M to test, with the positions at which the row is placed in that batch."""
     small = [(7, [0, 3, 6]), (301, [0, 77, 130, 300])]
-    return small + [(5000, [1, 2501, 4999])] * (target.device == "cuda")
+    return [*small, (5000, [1, 2501, 4999])] if target.device == "cuda" else small
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -66,8 +66,8 @@ def test_a_row_alone_and_among_larger_ones(target, name):
     for m, places in batches(target):
         a, c = target.normal(m, k) * 100, target.normal(m, n)
         a[places], c[places] = row, c_row
-        for among, own in zip(invariant(target, a, b, epilogue, bias, c), alone, strict=True):
-            assert torch.equal(among[places], own.expand_as(among[places])), f"M = {m}"
+        for among, single in zip(invariant(target, a, b, epilogue, bias, c), alone, strict=True):
+            assert torch.equal(among[places], single.expand_as(among[places])), f"M = {m}"
 
 
 def test_batch_axes_do_not_matter(target):

@@ -24,18 +24,20 @@ def without_collections():
 
 
 def assert_freed(step):
-    """`step` returns the tensors that it made. Its first run traces, and the second does not."""
-    # On a GPU, autograd's own thread may still hold the gradients when it has returned them.
+    """Assert that the tensors that `step` returns are freed, both when it traces and after."""
+    # On a GPU, autograd's thread may still hold the gradients after it has returned them.
     with without_collections(), torch.autograd.set_multithreading_enabled(False):
         for _ in range(2):
-            storages = [StorageWeakRef(own.untyped_storage()) for own in step() if own is not None]
+            storages = [
+                StorageWeakRef(tensor.untyped_storage()) for tensor in step() if tensor is not None
+            ]
             assert storages
-            assert all(own.expired() for own in storages)
+            assert all(storage.expired() for storage in storages)
 
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("trains", [False, True])
-def test_a_product(cpu, name, trains):
+def test_a_matmul(cpu, name, trains):
     def step():
         call, leaves = leaves_of(*CASES[name].call(cpu, rows=(23,)))
         with torch.set_grad_enabled(trains):
@@ -43,7 +45,7 @@ def test_a_product(cpu, name, trains):
         cotangents = cotangents_for(results)
         gradients = (
             backpropagate(results, cotangents, leaves)
-            if any(own.requires_grad for own in results)
+            if any(result.requires_grad for result in results)
             else ()
         )
         return *leaves, *results, *cotangents, *gradients

@@ -36,7 +36,7 @@ def test_overlaps_are_refused_and_nothing_is_written(target):
     a, b, c = (target.grid(64, 64) for _ in range(3))
     tall = target.grid(72, 64)
     before = [tensor.clone() for tensor in (a, b, c, tall)]
-    # A good call first, so that the bad ones find a prepared launch.
+    # Make a valid call first, so that the invalid calls find a prepared launch.
     target.check(a, b, torch.add, c, out=torch.empty_like(c))
     for epilogue, argument, out in [
         (torch.add, c, a),

@@ -1,4 +1,4 @@
-"""The product itself: sizes, batches, views and dtypes, on every route."""
+"""The matmul itself: sizes, batches, views and dtypes, on every route."""
 
 import random
 
@@ -106,7 +106,7 @@ def test_float32_operands_are_multiplied_in_float32(target):
     )
 
 
-def test_autocast_does_not_round_the_product(target):
+def test_autocast_does_not_round_the_accumulator(target):
     a, b = target.operands(k=512)
     with torch.autocast(target.device, torch.bfloat16):
         target.check(a, b, lambda acc: acc.exp2().log2() * 1.25, out_dtype=torch.float32)

@@ -45,7 +45,7 @@ def test_the_setting_for_all_backends(planned):
     assert planned().route == "hopper"
 
 
-def test_the_note_and_the_refusal_say_how_to_allow_it(planned):
+def test_the_note_and_the_refusal_say_how_to_allow_tf32(planned):
     assert "set_float32_matmul_precision('high')" in planned().notes[0]
     with pytest.raises(ValueError, match=r"impossible.*set_float32_matmul_precision\('high'\)"):
         planned(route="hopper")
@@ -94,7 +94,7 @@ def in_order(matrix, k_major, k_dim):
 @pytest.mark.parametrize("b_k_major", [True, False])
 @pytest.mark.parametrize(("m", "n", "k"), [(200, 136, 300), (4, 520, 1028), (77, 51, 33)])
 def test_major_orders_and_ragged_k(hopper, a_k_major, b_k_major, m, n, k):
-    allow(True)
+    allow(on=True)
     a = in_order(hopper.grid(m, k, dtype=torch.float32), a_k_major, 1)
     b = in_order(hopper.grid(k, n, dtype=torch.float32), b_k_major, 0)
     hopper.check(a, b, torch.add, hopper.grid(n))
@@ -103,8 +103,8 @@ def test_major_orders_and_ragged_k(hopper, a_k_major, b_k_major, m, n, k):
 @pytest.mark.parametrize("a_k_major", [True, False])
 @pytest.mark.parametrize("b_k_major", [True, False])
 def test_operands_are_rounded_to_nearest(hopper, a_k_major, b_k_major):
-    allow(True)
-    step = 2.0**-10  # between TF32 numbers near 1
+    allow(on=True)
+    step = 2.0**-10  # the spacing of TF32 values near 1
     values = torch.tensor([1 + 0.75 * step, 1 + 0.25 * step, -1 - 0.75 * step, 1], device="cuda")
     rounded = torch.tensor([1 + step, 1, -1 - step, 1], device="cuda").repeat(64, 16)
     matrix, eye = values.repeat(64, 16), torch.eye(64, device="cuda")
@@ -115,6 +115,6 @@ def test_operands_are_rounded_to_nearest(hopper, a_k_major, b_k_major):
 
 @pytest.mark.parametrize("k", [32, 100])
 def test_blocked_weights(target, k):
-    allow(True)
+    allow(on=True)
     a, weight = (target.grid(rows, k, dtype=torch.float32) for rows in (70, 88))
     assert torch.equal(target.matmul(a, ef.block_k(weight).T), a @ weight.T)

@@ -1,4 +1,4 @@
-"""`ef.accelerate`, against the small random models of transformers that it changes."""
+"""`ef.accelerate` on small random models of transformers, against the unchanged models."""
 
 import copy
 import functools
@@ -53,13 +53,13 @@ def random_model(name, **options):
     config = getattr(transformers, f"{family}Config")(**sizes | options)
     model = getattr(transformers, family + head)(config)
     for parameter in model.parameters():
-        if parameter.dim() == 1:  # so that biases and norms count
+        if parameter.dim() == 1:  # so that biases and norms affect the result
             parameter.data += torch.randn_like(parameter) / 8
     return model
 
 
-def pair(name, dtype=torch.float32, device="cpu", **options):
-    """An accelerated model, and the same one as it was."""
+def accelerated_and_original(name, dtype=torch.float32, device="cpu", **options):
+    """Return an accelerated model and an unchanged copy."""
     ours = random_model(name, **options).to(device, dtype)
     theirs = copy.deepcopy(ours)
     ef.accelerate(ours)
@@ -79,7 +79,10 @@ def batch(name, device="cpu", tokens=9):
 
 
 def logits_of(model, inputs):
-    """A padding token attends to nothing, for which PyTorch's kernels have different answers."""
+    """Return the logits of the unpadded tokens.
+
+    A padding token attends to nothing, and PyTorch's attention kernels disagree on that case.
+    """
     logits = model.eval()(**inputs).logits
     return logits[inputs["attention_mask"].bool()] if "attention_mask" in inputs else logits
 
@@ -92,7 +95,7 @@ def step(model, inputs):
     model.zero_grad()
     loss = model(**inputs).loss
     loss.backward()
-    return loss, torch.cat([own.grad.flatten() for own in model.parameters() if own.requires_grad])
+    return loss, torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
 
 
 def assert_same_step(ours, theirs, inputs):
@@ -100,8 +103,8 @@ def assert_same_step(ours, theirs, inputs):
         assert distance(actual, expected) < 1e-5
 
 
-def products_of(run):
-    """How many Programs it runs."""
+def fused_call_count(run):
+    """Return the number of fused calls that `run` makes."""
     with mock.patch.object(Call, "__call__", autospec=True, side_effect=Call.__call__) as counted:
         run()
     return counted.call_count
@@ -109,31 +112,33 @@ def products_of(run):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_loss_and_gradients_stay(name):
-    (ours, theirs), inputs = pair(name), batch(name)
+    (ours, theirs), inputs = accelerated_and_original(name), batch(name)
     assert_same_step(ours, theirs, inputs)
     with torch.no_grad():
-        actual, expected = (own.eval()(**inputs) for own in (ours, theirs))
+        actual, expected = (model.eval()(**inputs) for model in (ours, theirs))
     assert distance(actual.logits, expected.logits) < 1e-5
     assert distance(actual.loss, expected.loss) < 1e-5
 
 
 @pytest.mark.parametrize("name", DENSE)
-def test_a_layer_is_four_products(name):
+def test_a_layer_is_four_matmuls(name):
     inputs, counts = batch(name), []
     for layers in (1, 2):
-        ours, _ = pair(name, num_hidden_layers=layers)
+        ours, _ = accelerated_and_original(name, num_hidden_layers=layers)
         with torch.no_grad():
-            counts.append(products_of(lambda model=ours: model.eval()(**inputs)))
+            counts.append(fused_call_count(lambda model=ours: model.eval()(**inputs)))
     assert counts[1] - counts[0] == 4
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_in_16_bits_it_is_as_near_to_fp32_as_the_model_itself(hopper, name):
+def test_a_16_bit_model_is_as_near_to_fp32_as_the_original(hopper, name):
     # With every expert chosen, a near tie in a router cannot decide the outcome.
     options = {} if name in DENSE else {"num_experts_per_tok": 4}
-    ours, theirs = pair(name, torch.bfloat16, "cuda", **options)
+    ours, theirs = accelerated_and_original(name, torch.bfloat16, "cuda", **options)
     exact, inputs = copy.deepcopy(theirs).float(), batch(name, "cuda", tokens=70)
-    outcomes = [(step(own, inputs)[1], logits_of(own, inputs)) for own in (ours, theirs, exact)]
+    outcomes = [
+        (step(model, inputs)[1], logits_of(model, inputs)) for model in (ours, theirs, exact)
+    ]
     for actual, plain, expected in zip(*outcomes, strict=True):
         assert distance(actual, expected) < 1.2 * distance(plain, expected)
 
@@ -141,27 +146,32 @@ def test_in_16_bits_it_is_as_near_to_fp32_as_the_model_itself(hopper, name):
 @pytest.mark.parametrize("name", DECODERS)
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generation_stays(name, cache):
-    inputs = {key: own for key, own in batch(name).items() if key != "labels"}
+    inputs = {key: tensor for key, tensor in batch(name).items() if key != "labels"}
     options = {
         "max_new_tokens": 6,
         "do_sample": False,
         "cache_implementation": cache,
         "pad_token_id": 0,
     }
-    ours, theirs = (own.eval().generate(**inputs, **options) for own in pair(name))
+    ours, theirs = (
+        model.eval().generate(**inputs, **options) for model in accelerated_and_original(name)
+    )
     assert torch.equal(ours, theirs)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit"])
 def test_hidden_states_and_attentions_stay(name):
     asked = {**batch(name), "output_hidden_states": True, "output_attentions": True}
-    actual, expected = (own.eval()(**asked) for own in pair(name, attn_implementation="eager"))
+    actual, expected = (
+        model.eval()(**asked)
+        for model in accelerated_and_original(name, attn_implementation="eager")
+    )
     for key in ("hidden_states", "attentions"):
         assert distance(torch.stack(actual[key]), torch.stack(expected[key])) < 1e-5
 
 
 def test_the_loss_takes_a_trainers_options():
-    (ours, theirs), inputs = pair("llama"), batch("llama")
+    (ours, theirs), inputs = accelerated_and_original("llama"), batch("llama")
     assert ours(**inputs).logits is None
     assert_same_step(ours, theirs, {**inputs, "num_items_in_batch": torch.tensor(50)})
     assert_same_step(ours, theirs, {**inputs, "shift_labels": inputs["input_ids"].flip(1)})
@@ -171,17 +181,19 @@ def test_the_loss_takes_a_trainers_options():
 
 
 def test_the_routers_loss_stays():
-    assert_same_step(*pair("mixtral", output_router_logits=True), batch("mixtral"))
+    assert_same_step(
+        *accelerated_and_original("mixtral", output_router_logits=True), batch("mixtral")
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
 def test_checkpointing_and_autocast(name):
-    (ours, theirs), inputs = pair(name), batch(name)
+    (ours, theirs), inputs = accelerated_and_original(name), batch(name)
     ours.gradient_checkpointing_enable()
     assert_same_step(ours, theirs, inputs)
     expected = step(theirs, inputs)[1]
     with torch.autocast("cpu"):
-        errors = [distance(step(own, inputs)[1], expected) for own in (ours, theirs)]
+        errors = [distance(step(model, inputs)[1], expected) for model in (ours, theirs)]
         states = ours(**inputs, output_hidden_states=True).hidden_states
     assert errors[0] < 1.2 * errors[1]
     assert states[1].dtype == torch.float32
@@ -192,29 +204,29 @@ def test_checkpointing_and_autocast(name):
     [("gpt2", "resid_pdrop"), ("bert", "hidden_dropout_prob"), ("vit", "hidden_dropout_prob")],
 )
 def test_dropout_is_on_only_in_training(name, rate):
-    (ours, theirs), inputs = pair(name, **{rate: 1.0}), batch(name)
+    (ours, theirs), inputs = accelerated_and_original(name, **{rate: 1.0}), batch(name)
     for training in (True, False):
-        losses = [own.train(training)(**inputs).loss for own in (ours, theirs)]
+        losses = [model.train(training)(**inputs).loss for model in (ours, theirs)]
         assert distance(*losses) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "bert", "vit", "mixtral"])
 def test_compiled_as_one_graph(name):
     torch.compiler.reset()
-    (ours, theirs), inputs = pair(name, num_hidden_layers=1), batch(name)
+    (ours, theirs), inputs = accelerated_and_original(name, num_hidden_layers=1), batch(name)
     if name == "gpt2":
-        ours.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the graph
+        ours.loss_type = "ForCausalLM"  # otherwise a logged warning breaks the graph
     ours.compile(backend="aot_eager", fullgraph=True)
     assert_same_step(ours, theirs, inputs)
 
 
 def _compiled_masks(model):
-    """Compiles it, and returns a list that fills with whether each attention takes a mask."""
+    """Compile `model`, and return a list that collects whether each attention takes a mask."""
     masks = []
 
     def backend(graph, _):
-        nodes = (own for own in graph.graph.nodes if "scaled_dot_product" in str(own.target))
-        masks.extend(own.kwargs["attn_mask"] is not None for own in nodes)
+        nodes = (node for node in graph.graph.nodes if "scaled_dot_product" in str(node.target))
+        masks.extend(node.kwargs["attn_mask"] is not None for node in nodes)
         return graph
 
     torch.compiler.reset()
@@ -224,7 +236,7 @@ def _compiled_masks(model):
 
 
 @pytest.mark.parametrize(
-    ("name", "given", "is_masked"),
+    ("name", "extra_inputs", "is_masked"),
     [
         *[(name, {}, False) for name in ("llama", "qwen3", "gpt2", "mixtral")],
         ("llama", {"use_cache": True, "num_items_in_batch": torch.tensor(20)}, False),
@@ -233,25 +245,32 @@ def _compiled_masks(model):
         ("mistral", {}, True),
     ],
 )
-def test_compiled_it_masks_only_where_it_would_eagerly(name, given, is_masked):
-    (ours, theirs), ids = pair(name, num_hidden_layers=1), batch(name)["input_ids"]
+def test_a_compiled_model_masks_only_where_it_would_eagerly(name, extra_inputs, is_masked):
+    (ours, theirs), ids = (
+        accelerated_and_original(name, num_hidden_layers=1),
+        batch(name)["input_ids"],
+    )
     masks = _compiled_masks(ours)
-    assert_same_step(ours, theirs, {"input_ids": ids, "labels": ids, "use_cache": False} | given)
+    assert_same_step(
+        ours, theirs, {"input_ids": ids, "labels": ids, "use_cache": False} | extra_inputs
+    )
     assert masks == [is_masked]
 
 
-def test_compiled_with_no_mask_it_is_as_near_to_fp32_as_the_model_itself(hopper):
-    ours, theirs = pair("llama", torch.bfloat16, "cuda", num_hidden_layers=1)
+def test_a_compiled_model_with_no_mask_is_as_near_to_fp32_as_the_original(hopper):
+    ours, theirs = accelerated_and_original("llama", torch.bfloat16, "cuda", num_hidden_layers=1)
     exact, ids = copy.deepcopy(theirs).float(), batch("llama", "cuda", tokens=70)["input_ids"]
     masks, inputs = _compiled_masks(ours), {"input_ids": ids, "labels": ids, "use_cache": False}
-    actual, plain, expected = (step(own, inputs)[1] for own in (ours, theirs, exact))
+    actual, plain, expected = (step(model, inputs)[1] for model in (ours, theirs, exact))
     assert masks == [False]
     assert distance(actual, expected) < 1.2 * distance(plain, expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"attn_implementation": "eager"}, {"is_causal": False}])
-def test_compiled_it_goes_on_from_a_cache(options):
-    ours, theirs = (own.eval() for own in pair("llama", num_hidden_layers=1, **options))
+def test_a_compiled_model_continues_from_a_cache(options):
+    ours, theirs = (
+        model.eval() for model in accelerated_and_original("llama", num_hidden_layers=1, **options)
+    )
     ids, outcomes = batch("llama")["input_ids"], []
     _compiled_masks(ours)
     for model in (ours, theirs):
@@ -264,7 +283,7 @@ def test_compiled_it_goes_on_from_a_cache(options):
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "bert", "vit"])
 def test_a_later_hook_on_any_module_sees_and_changes_what_it_did(name):
-    (ours, theirs), inputs = pair(name, num_hidden_layers=1), batch(name)
+    (ours, theirs), inputs = accelerated_and_original(name, num_hidden_layers=1), batch(name)
 
     def doubled(module, inputs, output):
         first = output[0] if isinstance(output, tuple) else output
@@ -272,7 +291,9 @@ def test_a_later_hook_on_any_module_sees_and_changes_what_it_did(name):
             return (2 * first, *output[1:]) if isinstance(output, tuple) else 2 * first
 
     for path, _ in ours.named_modules():
-        hooks = [own.get_submodule(path).register_forward_hook(doubled) for own in (ours, theirs)]
+        hooks = [
+            model.get_submodule(path).register_forward_hook(doubled) for model in (ours, theirs)
+        ]
         assert distance(ours(**inputs).loss, theirs(**inputs).loss) < 1e-5, path
         for hook in hooks:
             hook.remove()
@@ -300,12 +321,12 @@ def _adapt(model):
 
 
 def test_adapters_may_come_later():
-    ours, theirs = pair("llama")
+    ours, theirs = accelerated_and_original("llama")
     _adapt(ours), _adapt(theirs)
     assert_same_step(ours, theirs, batch("llama"))
 
 
-def test_it_reports_what_it_left():
+def test_the_report_lists_what_was_left():
     model = random_model("llama")
     _adapt(model)
     first, second = model.model.layers
@@ -326,11 +347,11 @@ def test_it_reports_what_it_left():
 
 
 @pytest.mark.parametrize("name", DECODERS)
-def test_it_leaves_nothing_of_a_decoder(name):
+def test_nothing_of_a_decoder_is_left(name):
     assert ef.accelerate(random_model(name)).left == {}
 
 
-def test_it_leaves_code_that_was_patched(monkeypatch):
+def test_patched_code_is_left(monkeypatch):
     code = transformers.models.llama.modeling_llama
     monkeypatch.setattr(code, "rotate_half", lambda x: x.flip(-1))
     monkeypatch.setattr(code.LlamaMLP, "forward", lambda self, x: self.down_proj(self.up_proj(x)))
@@ -358,26 +379,26 @@ def _doubled(function):
         ("bert", "models.bert.modeling_bert.BertLayer.feed_forward_chunk", "its code is patched"),
     ],
 )
-def test_it_leaves_code_whose_helper_was_patched(name, path, reason, monkeypatch):
+def test_code_whose_helper_was_patched_is_left(name, path, reason, monkeypatch):
     ours, path = random_model(name), f"transformers.{path}"
     monkeypatch.setattr(path, _doubled(pkgutil.resolve_name(path)))
     theirs, report = copy.deepcopy(ours), ef.accelerate(ours)
-    assert any(own.startswith(reason) for own in report.left.values())
+    assert any(why.startswith(reason) for why in report.left.values())
     assert_same_step(ours, theirs, batch(name))
 
 
 def test_a_loss_that_wraps_the_usual_one_is_kept():
-    ours, theirs = pair("llama")
+    ours, theirs = accelerated_and_original("llama")
     ours.loss_function = theirs.loss_function = _doubled(ours.loss_function)
     assert_same_step(ours, theirs, batch("llama"))
 
 
 @pytest.mark.parametrize("registered", [False, True])
-def test_compiled_it_keeps_another_kind_of_mask(registered, monkeypatch):
+def test_a_compiled_model_keeps_another_kind_of_mask(registered, monkeypatch):
     masks, code = transformers.masking_utils, transformers.models.llama.modeling_llama
     if not registered:
         monkeypatch.setattr(code, "create_causal_mask", masks.create_sliding_window_causal_mask)
-    ours, theirs = pair("llama", num_hidden_layers=1, sliding_window=3)
+    ours, theirs = accelerated_and_original("llama", num_hidden_layers=1, sliding_window=3)
     if registered:
         window = torch.ones(3, 1, 9, 9, dtype=torch.bool).tril().triu(-2)
         monkeypatch.setitem(
@@ -390,10 +411,13 @@ def test_compiled_it_keeps_another_kind_of_mask(registered, monkeypatch):
 
 def test_an_mlp_takes_a_single_vector():
     x = torch.randn(128)
-    assert distance(*(own.model.layers[0].mlp(x) for own in pair("llama"))) < 1e-5
+    assert (
+        distance(*(model.model.layers[0].mlp(x) for model in accelerated_and_original("llama")))
+        < 1e-5
+    )
 
 
-def test_it_leaves_tensor_parallel_layers(tmp_path):
+def test_tensor_parallel_layers_are_left(tmp_path):
     from torch.distributed.tensor import parallel
 
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
@@ -402,7 +426,7 @@ def test_it_leaves_tensor_parallel_layers(tmp_path):
         mesh = torch.distributed.init_device_mesh("cpu", (1,))
         plan = {"gate_proj": parallel.ColwiseParallel(), "up_proj": parallel.ColwiseParallel()}
         plan["down_proj"] = parallel.RowwiseParallel()
-        (later, theirs), inputs = pair("llama"), batch("llama")
+        (later, theirs), inputs = accelerated_and_original("llama"), batch("llama")
         earlier = copy.deepcopy(theirs)
         for model in (earlier, later):
             parallel.parallelize_module(model.model.layers[0].mlp, mesh, plan)
@@ -420,7 +444,7 @@ def _saved(model, folder):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "qwen3-moe", "gpt-oss"])
 @pytest.mark.parametrize("weights", [None, "int4"])
-def test_it_saves_the_same_files_and_can_be_undone(name, weights, tmp_path):
+def test_an_accelerated_model_saves_the_same_files_and_can_be_undone(name, weights, tmp_path):
     model, inputs = random_model(name).bfloat16().eval(), batch(name)
     parameters, classes = dict(model.named_parameters()), [*map(type, model.modules())]
     keys, files, logits = (
@@ -432,12 +456,14 @@ def test_it_saves_the_same_files_and_can_be_undone(name, weights, tmp_path):
     report = ef.accelerate(model, weights=weights)
     assert list(model.state_dict()) == keys
     assert _saved(model, tmp_path / "b") == files
-    assert weights or all(own is parameters[key] for key, own in model.named_parameters())
+    assert weights or all(
+        parameter is parameters[key] for key, parameter in model.named_parameters()
+    )
     assert torch.equal(copy.deepcopy(model)(**inputs).logits, model(**inputs).logits)
 
     report.undo()
     assert [*map(type, model.modules())] == classes
-    assert all(own is parameters[key] for key, own in model.named_parameters())
+    assert all(parameter is parameters[key] for key, parameter in model.named_parameters())
     assert torch.equal(model(**inputs).logits, logits)
 
 
@@ -454,7 +480,7 @@ def test_a_pickle_holds_the_model_as_it_was(weights):
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "bert", "mixtral", "gpt-oss"])
 @pytest.mark.parametrize("weights", ["int4", "mxfp4", "fp8"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_quantised_weights_act_as_their_values(name, weights, device):
+def test_quantized_weights_act_as_their_values(name, weights, device):
     options = {} if name in DENSE else {"num_experts_per_tok": 4}
     ours, inputs = (
         random_model(name, **options).to(device, torch.bfloat16).eval(),
@@ -462,18 +488,22 @@ def test_quantised_weights_act_as_their_values(name, weights, device):
     )
     theirs = copy.deepcopy(ours).float()
     ef.accelerate(ours, weights=weights)
-    narrow = {key: own for key, own in ours.named_parameters() if isinstance(own, ef.QTensor)}
-    assert len(narrow) >= 8
-    assert not any("embed" in key or "lm_head" in key for key in narrow)
-    for key, own in narrow.items():
-        assert distance(own.dequantize(), theirs.get_parameter(key)) < 0.13
-        theirs.get_parameter(key).data = own.dequantize(torch.float32)
+    quantized = {
+        key: parameter
+        for key, parameter in ours.named_parameters()
+        if isinstance(parameter, ef.QTensor)
+    }
+    assert len(quantized) >= 8
+    assert not any("embed" in key or "lm_head" in key for key in quantized)
+    for key, parameter in quantized.items():
+        assert distance(parameter.dequantize(), theirs.get_parameter(key)) < 0.13
+        theirs.get_parameter(key).data = parameter.dequantize(torch.float32)
     with torch.inference_mode():
         assert distance(logits_of(ours, inputs), logits_of(theirs, inputs)) < 2**-5
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_loading_quantises_again(assign):
+def test_loading_quantizes_again(assign):
     first, second = (random_model("mixtral").bfloat16().eval() for _ in range(2))
     inputs, report = batch("mixtral"), ef.accelerate(first, weights="int4")
     logits = second(**inputs).logits
@@ -507,8 +537,8 @@ def test_a_report_says_that_it_is_not_the_model():
         report.generate()
 
 
-def _quantised(name="llama", **options):
-    """A model, its report, and the same one as it was."""
+def _quantized(name="llama", **options):
+    """Return a model with int4 weights, its report, and an unchanged copy."""
     model = random_model(name, **options).bfloat16().eval()
     theirs = copy.deepcopy(model)
     return model, ef.accelerate(model, weights="int4"), theirs
@@ -520,9 +550,11 @@ def _assert_same_state(ours, theirs):
 
 @pytest.mark.parametrize("copied", [None, "before", "after"])
 def test_a_checkpoint_that_is_loaded_in_place_counts(copied):
-    (ours, *_), (other, *_), inputs = _quantised("gpt-oss"), _quantised("gpt-oss"), batch("gpt-oss")
+    (ours, *_), (other, *_), inputs = _quantized("gpt-oss"), _quantized("gpt-oss"), batch("gpt-oss")
     ours = copy.deepcopy(ours) if copied == "before" else ours
-    for target, source in zip(*(own.state_dict().values() for own in (ours, other)), strict=True):
+    for target, source in zip(
+        *(model.state_dict().values() for model in (ours, other)), strict=True
+    ):
         target.copy_(source)
     ours = copy.deepcopy(ours) if copied == "after" else ours
     assert torch.equal(ours(**inputs).logits, other(**inputs).logits)
@@ -531,15 +563,16 @@ def test_a_checkpoint_that_is_loaded_in_place_counts(copied):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_loading_keeps_the_addresses_that_a_graph_would_hold(name, mode):
-    ours, (other, *_), inputs = random_model(name).bfloat16().eval(), _quantised(name), batch(name)
+    ours, (other, *_), inputs = random_model(name).bfloat16().eval(), _quantized(name), batch(name)
     with mode():
         ef.accelerate(ours, weights="int4")
-    held = [own for own in ours.parameters() if isinstance(own, ef.QTensor)]
+    before = [weight for weight in ours.parameters() if isinstance(weight, ef.QTensor)]
     ours.load_state_dict(other.state_dict())
-    loaded = [own for own in other.parameters() if isinstance(own, ef.QTensor)]
-    assert held
+    loaded = [weight for weight in other.parameters() if isinstance(weight, ef.QTensor)]
+    assert before
     assert all(
-        torch.equal(*(own.dequantize() for own in both)) for both in zip(held, loaded, strict=True)
+        torch.equal(*(weight.dequantize() for weight in both))
+        for both in zip(before, loaded, strict=True)
     )
     with mode():
         assert torch.equal(ours(**inputs).logits, other(**inputs).logits)
@@ -559,7 +592,7 @@ def test_a_captured_graph_follows_a_loaded_checkpoint():
 
 
 def test_a_weight_that_is_assigned_later_is_the_one_that_is_kept():
-    ours, report, theirs = _quantised()
+    ours, report, theirs = _quantized()
     weight = torch.nn.Parameter(torch.randn(128, 192).bfloat16())
     for model in (ours, theirs):
         model.model.layers[0].mlp.down_proj.weight = weight
@@ -569,8 +602,8 @@ def test_a_weight_that_is_assigned_later_is_the_one_that_is_kept():
     _assert_same_state(ours, theirs)
 
 
-def test_casts_and_sharing_keep_a_quantised_model_whole():
-    (ours, _, theirs), inputs = _quantised(), batch("llama")
+def test_casts_and_sharing_keep_a_quantized_model_whole():
+    (ours, _, theirs), inputs = _quantized(), batch("llama")
     _assert_same_state(ours.half().share_memory(), theirs.half())
     assert isinstance(ours.model.layers[0].mlp.up_proj.weight, ef.QTensor)
     with pytest.warns(UserWarning, match="takes its own back"):
@@ -579,15 +612,15 @@ def test_casts_and_sharing_keep_a_quantised_model_whole():
 
 
 def test_a_new_vocabulary_keeps_the_head_whole_and_the_loss_fused():
-    ours, _, theirs = _quantised("bert", tie_word_embeddings=False)
-    assert torch.equal(*(own.get_output_embeddings().weight for own in (ours, theirs)))
-    ours, _ = pair("qwen3")
+    ours, _, theirs = _quantized("bert", tie_word_embeddings=False)
+    assert torch.equal(*(model.get_output_embeddings().weight for model in (ours, theirs)))
+    ours, _ = accelerated_and_original("qwen3")
     ours.resize_token_embeddings(144, mean_resizing=False)
     assert ours(**batch("qwen3")).logits is None
 
 
 def test_a_copy_can_be_accelerated_anew_and_undone():
-    ours, _, theirs = _quantised()
+    ours, _, theirs = _quantized()
     other = copy.deepcopy(ours)
     ef.accelerate(other, weights="fp8").undo()
     assert [*map(type, other.modules())] == [*map(type, theirs.modules())]
@@ -603,9 +636,9 @@ def test_a_forward_that_was_kept_outlives_undo():
     assert torch.equal(ours(**inputs).logits, theirs(**inputs).logits)
 
 
-def test_it_sees_patches_under_wraps_and_since_an_earlier_call(monkeypatch):
+def test_patches_are_seen_under_wraps_and_after_an_earlier_call(monkeypatch):
     code, inputs = transformers.models.llama.modeling_llama, batch("llama")
-    pair("llama")
+    accelerated_and_original("llama")
     attend, plain = code.eager_attention_forward, code.LlamaMLP.forward
     monkeypatch.setattr(
         code,
@@ -615,4 +648,4 @@ def test_it_sees_patches_under_wraps_and_since_an_earlier_call(monkeypatch):
     monkeypatch.setattr(
         code.LlamaMLP, "forward", functools.wraps(plain)(lambda *args: -plain(*args))
     )
-    assert_same_step(*pair("llama", attn_implementation="eager"), inputs)
+    assert_same_step(*accelerated_and_original("llama", attn_implementation="eager"), inputs)

@@ -15,18 +15,19 @@ from epifuse.loss import chunks, op
 
 REDUCTIONS = ["mean", "sum", "none"]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-# Of a gradient's row, as a share of what its terms add up to. It covers one rounding each of the
-# logits' distances, their gradient, three chunks and the scaling.
+# The error allowed in a gradient's row, as a fraction of the sum of its terms' magnitudes. It
+# covers one rounding each of the shifted logits, their gradient, three chunks and the scaling.
 TOLERANCE = {BF16: 2**-7, FP16: 2**-9, FP32: 2**-18}
 
 
 @pytest.fixture
-def products(monkeypatch):
-    """The (M, K, N) of each product that runs."""
+def matmul_shapes(monkeypatch):
+    """Collect the (M, K, N) of each matmul that runs."""
     shapes = []
 
     def matmul(a, b, *args, **options):
-        shapes.extend([(*a.shape, b.shape[1])] * bool(a.shape[1]))
+        if a.shape[1]:
+            shapes.append((*a.shape, b.shape[1]))
         return ef.matmul(a, b, *args, **options)
 
     monkeypatch.setattr(chunks, "matmul", matmul)
@@ -40,7 +41,10 @@ def _small_chunks(monkeypatch):
 
 
 def problem(target, tokens=300, classes=209, k=40, dtype=BF16):
-    """By default three chunks, three groups of classes and a tail. The logits are exact."""
+    """Return inputs whose logits are exact.
+
+    The default sizes give three chunks of tokens, and three groups of classes plus a tail.
+    """
     x, weight = (target.grid(n, k, dtype=dtype).requires_grad_() for n in (tokens, classes))
     labels = torch.randint(classes, (tokens,), device=target.device)
     labels[3::7], labels[:1], labels[1:2] = -100, 0, classes - 1
@@ -67,14 +71,15 @@ def check(target, x, weight, labels, bias=None, run=ef.linear_cross_entropy, sca
     torch.testing.assert_close(loss, expected.float(), rtol=1e-5, atol=1e-5, equal_nan=True)
 
     incoming = scale * (torch.randn_like(loss) if loss.dim() else torch.ones_like(loss))
-    # The cap's slope has an absolute error, so a term's size is taken without it.
+    # The softcap's derivative has an absolute error, so the terms' magnitudes leave it out.
     d, size = torch.autograd.grad(expected, (logits, capped), incoming.double())
     d, size = d.view(-1, len(weight)), size.view(-1, len(weight)).abs()
     rows = x.detach().reshape(-1, x.shape[-1]).double()
     factors = [(x, d, size, weight.detach().double()), (weight, d.T, size.T, rows)]
-    factors += [(bias, d.T, size.T, torch.ones_like(rows[:, :1]))] * (bias is not None)
-    factors = [own for own in factors if own[0].requires_grad]
-    gradients = torch.autograd.grad(loss, [own[0] for own in factors], incoming)
+    if bias is not None:
+        factors.append((bias, d.T, size.T, torch.ones_like(rows[:, :1])))
+    factors = [factor for factor in factors if factor[0].requires_grad]
+    gradients = torch.autograd.grad(loss, [factor[0] for factor in factors], incoming)
     tolerance = TOLERANCE[getattr(run, "dtype", x.dtype)]
     floor = 2**-23 if x.dtype == FP16 else 2**-100  # results may be subnormal
     for actual, (leaf, a, size, b) in zip(gradients, factors, strict=True):
@@ -97,7 +102,7 @@ def test_options(target, reduction, names):
         "class_weight": 3 * torch.rand(len(weight), device=target.device),
         "ignore_index": 5,
     }
-    options = {key: own for key, own in options.items() if key in names or names == "all"}
+    options = {key: value for key, value in options.items() if key in names or names == "all"}
     labels[labels < 0] = options.get("ignore_index", -100)
     check(target, x, weight, labels, reduction=reduction, **options)
 
@@ -146,13 +151,13 @@ def test_no_token_counts(target, reduction, dtype, tokens):
     bias = target.grid(len(weight)).requires_grad_()
     options = {"reduction": reduction, "label_smoothing": 0.1}
     gradients = check(target, x, weight, labels.fill_(-100), bias, **options)
-    assert not any(own.any() for own in gradients)
+    assert not any(gradient.any() for gradient in gradients)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_huge_logits(target, reduction):
     x, weight, labels = problem(target)
-    x = (x.detach() * 2**17).requires_grad_()  # their distances overflow fp16
+    x = (x.detach() * 2**17).requires_grad_()  # logit differences overflow fp16
     tied = logits_of(x, weight).topk(2).values.diff()[:, 0] == 0
     check(target, x, weight, labels.masked_fill(tied, -100), reduction=reduction)
 
@@ -237,13 +242,13 @@ def test_the_loss_may_be_updated_in_place(cpu, reduction):
 def test_a_cotangent_need_not_be_in_memory(target, reduction):
     x, weight, labels = problem(target)
     loss = ef.linear_cross_entropy(x, weight, labels, reduction=reduction, config=target.config())
-    pull = partial(torch.autograd.grad, inputs=weight, retain_graph=True)
+    weight_gradient = partial(torch.autograd.grad, inputs=weight, retain_graph=True)
     ones = torch.ones_like(loss)
-    (expected,) = pull(loss, grad_outputs=ones)
-    assert torch.equal(pull(loss, grad_outputs=torch._neg_view(-ones))[0], expected)
-    assert not pull(loss.sgn().sum())[0].any()
+    (expected,) = weight_gradient(loss, grad_outputs=ones)
+    assert torch.equal(weight_gradient(loss, grad_outputs=torch._neg_view(-ones))[0], expected)
+    assert not weight_gradient(loss.sgn().sum())[0].any()
     with pytest.raises(NotImplementedError, match="is_grads_batched=False"):
-        pull(loss, grad_outputs=torch.stack([ones, ones]), is_grads_batched=True)
+        weight_gradient(loss, grad_outputs=torch.stack([ones, ones]), is_grads_batched=True)
 
 
 @pytest.mark.filterwarnings("error:Dynamo does not know")
@@ -278,22 +283,22 @@ def test_the_last_backward_pass_copies_no_gradient(target):
         ("x", "none", 3),
     ],
 )
-def test_only_the_products_that_are_needed_run(cpu, products, wanted, reduction, count):
+def test_only_the_matmuls_that_are_needed_run(cpu, matmul_shapes, wanted, reduction, count):
     x, weight, labels = problem(cpu, classes=192)
     leaves = {"x": x, "weight": weight, "bias": cpu.grid(192)}
     for name, leaf in leaves.items():
         leaf.requires_grad_(name in wanted)
     check(cpu, x, weight, labels, leaves["bias"], reduction=reduction)
-    assert sum(map(math.prod, products)) == count * 300 * 192 * 40
+    assert sum(map(math.prod, matmul_shapes)) == count * 300 * 192 * 40
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_evaluation_is_one_product(target, products, mode):
+def test_evaluation_is_one_matmul(target, matmul_shapes, mode):
     x, weight, labels = problem(target)
     with mode():
         loss = ef.linear_cross_entropy(x.clone(), weight, labels, config=target.config())
     torch.testing.assert_close(loss, loss_of(logits_of(x, weight), labels).float().detach())
-    assert products == [(300, 40, 209)]
+    assert matmul_shapes == [(300, 40, 209)]
 
 
 def test_training_shapes_need_no_copies_and_no_slow_stores(monkeypatch):
@@ -302,7 +307,8 @@ def test_training_shapes_need_no_copies_and_no_slow_stores(monkeypatch):
 
     def explained(a, b, *args, config, **options):
         plan = ef.explain(ef.matmul, a, b, *args, config=ef.Config(arch="sm_90"), **options)
-        plans.extend([plan] * (b.shape[1] > chunks.GROUP))
+        if b.shape[1] > chunks.GROUP:
+            plans.append(plan)
         return ef.matmul(a, b, *args, **options)
 
     monkeypatch.setattr(chunks, "matmul", explained)

@@ -1,4 +1,4 @@
-"""`ef.nn`, against the PyTorch modules that it stands in for."""
+"""`ef.nn`, against the PyTorch modules that it replaces."""
 
 import copy
 import pickle
@@ -55,7 +55,10 @@ def plain_mlp(activation, outputs=WIDTH, bias=True):
 
 PAIRS = {
     "linear": (partial(ef.nn.Linear, WIDTH, 24), partial(nn.Linear, WIDTH, 24)),
-    "no bias": (partial(ef.nn.Linear, WIDTH, 9, False), partial(nn.Linear, WIDTH, 9, False)),
+    "no bias": (
+        partial(ef.nn.Linear, WIDTH, 9, bias=False),
+        partial(nn.Linear, WIDTH, 9, bias=False),
+    ),
     "activated": (
         partial(ef.nn.Linear, WIDTH, 24, activation=nn.SiLU(inplace=True)),
         partial(Activated, WIDTH, 24),
@@ -63,12 +66,12 @@ PAIRS = {
     "mlp": (partial(ef.nn.MLP, WIDTH, HIDDEN), partial(plain_mlp, nn.GELU())),
     "narrowing": (
         partial(ef.nn.MLP, WIDTH, HIDDEN, 8, activation=torch.tanh, bias=False),
-        partial(plain_mlp, nn.Tanh(), 8, False),
+        partial(plain_mlp, nn.Tanh(), 8, bias=False),
     ),
     "gated": (partial(ef.nn.GatedMLP, WIDTH, HIDDEN), LlamaMLP),
     "geglu": (
         partial(ef.nn.GatedMLP, WIDTH, HIDDEN, activation=nn.GELU("tanh"), bias=True),
-        partial(LlamaMLP, True, nn.GELU("tanh")),
+        partial(LlamaMLP, bias=True, activation=nn.GELU("tanh")),
     ),
 }
 HEADS = (
@@ -79,14 +82,14 @@ EVERY_PAIR = {**PAIRS, "head": HEADS}
 
 
 class Model(nn.Module):
-    """Every module in turn, with the head tied to the embedding."""
+    """A model that runs each kind of module in turn, with the head tied to the embedding."""
 
     def __init__(self, fused, wrap=lambda layer, x: layer(x)):
         super().__init__()
         self.embedding, self.wrap = nn.Embedding(CLASSES, WIDTH), wrap
         linear = (ef.nn.Linear if fused else nn.Linear)(WIDTH, WIDTH)
         self.layers = nn.ModuleList(
-            [linear, *(PAIRS[own][not fused]() for own in ("mlp", "gated"))]
+            [linear, *(PAIRS[name][not fused]() for name in ("mlp", "gated"))]
         )
         self.head = HEADS[not fused]()
         self.head.weight = self.embedding.weight
@@ -100,7 +103,10 @@ class Model(nn.Module):
 
 
 def models(device, **options):
-    ours, theirs = Model(True, **options).to(device), Model(False).to(device, torch.float64)
+    ours, theirs = (
+        Model(fused=True, **options).to(device),
+        Model(fused=False).to(device, torch.float64),
+    )
     theirs.load_state_dict(ours.state_dict())
     return ours, theirs
 
@@ -110,8 +116,8 @@ def some_tokens(device, length=50):
 
 
 def assert_same_gradients(ours, theirs, dtype, scale=1):
-    for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
-        assert_near(own.grad / scale, other.grad, dtype)
+    for parameter, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_near(parameter.grad / scale, other.grad, dtype)
 
 
 def check_step(ours, theirs, tokens, dtype, run=None):
@@ -151,10 +157,10 @@ def test_one_seed_gives_the_same_state_dict(name):
 
 @pytest.mark.parametrize("name", EVERY_PAIR)
 def test_meta_construction_copies_and_pickles(name):
-    inputs = torch.randn(5, WIDTH), *[torch.arange(5)] * (name == "head")
+    inputs = torch.randn(5, WIDTH), *([torch.arange(5)] if name == "head" else [])
     with torch.device("meta"):
         module = EVERY_PAIR[name][0]()
-    shape = module(*(own.to("meta") for own in inputs)).shape
+    shape = module(*(tensor.to("meta") for tensor in inputs)).shape
     torch.manual_seed(1)
     for part in module.to_empty(device="cpu").modules():
         getattr(part, "reset_parameters", lambda: None)()
@@ -171,7 +177,8 @@ def test_an_mlp_loads_from_and_into_a_sequential():
 
     source, x = sequential(), torch.randn(5, WIDTH)
     usual, numbered = (
-        nn.Sequential(ef.nn.MLP(WIDTH, HIDDEN, **own)) for own in ({}, {"names": ("0", "2")})
+        nn.Sequential(ef.nn.MLP(WIDTH, HIDDEN, **options))
+        for options in ({}, {"names": ("0", "2")})
     )
     state = source.state_dict()
     usual.load_state_dict(state), numbered.load_state_dict(state)
@@ -193,11 +200,13 @@ def test_the_head_passes_its_options_on():
 
 @pytest.mark.parametrize("way", ["to_empty", "assign", "through meta", "a list"])
 def test_class_weights_outlast_the_meta_device(device, way):
-    make, given = partial(ef.nn.LinearCrossEntropy, WIDTH, CLASSES), torch.rand(CLASSES)
-    source = make(class_weight=given, device=device)
+    make, class_weight = partial(ef.nn.LinearCrossEntropy, WIDTH, CLASSES), torch.rand(CLASSES)
+    source = make(class_weight=class_weight, device=device)
     x, labels = torch.randn(5, WIDTH, device=device), torch.arange(5, device=device)
     with torch.device("cpu" if way == "through meta" else "meta"):
-        model = nn.Sequential(make(class_weight=given.tolist() if way == "a list" else given))
+        model = nn.Sequential(
+            make(class_weight=class_weight.tolist() if way == "a list" else class_weight)
+        )
     assert model.to("meta")[0](x.to("meta"), labels.to("meta")).is_meta
     if way != "assign":
         model.to_empty(device=device)
@@ -227,10 +236,10 @@ def test_a_layer_that_was_changed_is_called(change):
 
 
 @pytest.mark.parametrize("kind", [ef.nn.Linear, ef.nn.MLP, ef.nn.GatedMLP])
-def test_an_activation_s_hook_sees_real_tensors(kind):
+def test_an_activations_hook_sees_real_tensors(kind):
     module, x, seen = kind(WIDTH, HIDDEN, activation=nn.Tanh()), torch.randn(5, WIDTH), []
     fused = module(x)
-    module.activation.register_forward_hook(lambda _, given, y: seen.extend([*given, y]))
+    module.activation.register_forward_hook(lambda _, inputs, y: seen.extend([*inputs, y]))
     torch.testing.assert_close(module(x), fused)
     assert len(seen) == 2
     assert torch.equal(seen[0].tanh(), seen[1])
@@ -239,10 +248,10 @@ def test_an_activation_s_hook_sees_real_tensors(kind):
 @pytest.mark.parametrize(
     ("kind", "count"), [(ef.nn.Linear, 2), (ef.nn.MLP, 4), (ef.nn.GatedMLP, 5)]
 )
-def test_a_global_hook_sees_every_module_s_real_result(kind, count):
+def test_a_global_hook_sees_every_modules_real_result(kind, count):
     module, x, seen = kind(WIDTH, HIDDEN, activation=nn.Tanh()), torch.randn(5, WIDTH), []
     fused = module(x)
-    with nn.modules.module.register_module_forward_hook(lambda *own: seen.append(own[2].max())):
+    with nn.modules.module.register_module_forward_hook(lambda *call: seen.append(call[2].max())):
         torch.testing.assert_close(module(x), fused)
     assert torch.stack(seen).shape == (count,)
 
@@ -295,15 +304,15 @@ def sharded_steps(rank, ranks, device, folder):
         (ours, theirs), mesh = models(device), init_device_mesh(device, (ranks,))
         for part in (*ours.layers, ours):
             fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(BF16, FP32))
-        with pytest.raises(TypeError, match="to_local"):  # outside a call, it is still sharded
+        with pytest.raises(TypeError, match="to_local"):  # outside a call, the head is sharded
             ours.head(torch.ones(4, WIDTH, device=device), some_tokens(device)[:, 0])
-        optimisers = [torch.optim.SGD(own.parameters(), 0.5) for own in (ours, theirs)]
+        optimisers = [torch.optim.SGD(model.parameters(), 0.5) for model in (ours, theirs)]
         for _ in range(2):
             tokens = some_tokens(device)
             ours(tokens.chunk(ranks)[rank]).backward(), theirs(tokens).backward()
-            for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
-                assert own.grad.dtype == FP32
-                assert_near(own.grad.full_tensor(), other.grad, BF16)
+            for parameter, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+                assert parameter.grad.dtype == FP32
+                assert_near(parameter.grad.full_tensor(), other.grad, BF16)
             for optimiser in optimisers:
                 optimiser.step(), optimiser.zero_grad()
     finally:
@@ -329,7 +338,7 @@ def test_fsdp_on_a_gpu(tmp_path):
 
 @pytest.mark.gpu
 def test_a_whole_step_in_a_cuda_graph():
-    captured, tokens = Model(True).cuda(), some_tokens("cuda")
+    captured, tokens = Model(fused=True).cuda(), some_tokens("cuda")
     eager = copy.deepcopy(captured)
 
     def stepper(model):
@@ -373,7 +382,7 @@ def test_bad_arguments(act, error, message):
 
 
 @pytest.mark.parametrize("bases", [(ef.nn.Linear,), (ef.nn.Linear, nn.Linear)])
-def test_a_subclass_of_linear_initialises_itself(bases):
+def test_a_subclass_of_linear_initializes_itself(bases):
     class Ones(*bases):
         def reset_parameters(self):
             nn.init.ones_(self.weight)

@@ -99,7 +99,7 @@ def test_gather_and_scatter(target, dtype, out_rows):
 @pytest.mark.parametrize(("tokens", "place"), [(1, 0), (5, 3), (0, -1)])
 def test_a_lone_row(target, tokens, place):
     (_, b, offsets), a = grouped_operands(target, (0, 1), spare=0), target.grid(tokens, 72)
-    gather, scatter = (torch.tensor([own]).to(target.device) for own in (tokens - 1, place))
+    gather, scatter = (torch.tensor([row]).to(target.device) for row in (tokens - 1, place))
     bias = ef.per_group(target.grid(2, 88))
     check_grouped(
         target, a, b, offsets, torch.add, bias, gather=gather, scatter=scatter, out_rows=4
@@ -126,10 +126,10 @@ EPILOGUES = {
 def test_epilogues(target, name, scatters):
     epilogue, shapes = EPILOGUES[name]
     args = [
-        target.grid(*own)
-        if isinstance(own, tuple)
-        else ef.per_group(target.grid(G, *map(int, filter(None, own.split(",")))))
-        for own in shapes
+        target.grid(*shape)
+        if isinstance(shape, tuple)
+        else ef.per_group(target.grid(G, *map(int, filter(None, shape.split(",")))))
+        for shape in shapes
     ]
     scatter = scatter_of(target, ROWS, ROWS) if scatters else None
     check_grouped(target, *grouped_operands(target, n=96), epilogue, *args, scatter=scatter)
@@ -148,7 +148,7 @@ def test_a_table_for_each_group(target):
     )
 
 
-def test_several_products(target):
+def test_several_matmuls(target):
     (a, gate, offsets), up = grouped_operands(target), target.grid(G, 72, 88)
     low, tail = target.grid(ROWS, 16), target.grid(G, 16, 88)
     gather = gather_of(target, ROWS, ROWS)
@@ -194,7 +194,7 @@ def test_losses_do_not_count_the_spare_rows(target, name):
     actual = ef.grouped_matmul(a, b, offsets, loss, bias, p, config=target.config())
     expected = loss(grouped_in_float64(a, b, offsets)[:6], bias.double(), p[:6].double())
     torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-4)
-    gradients = (torch.autograd.grad(own, bias) for own in (actual, expected))
+    gradients = (torch.autograd.grad(result, bias) for result in (actual, expected))
     torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-2)
 
 
@@ -213,7 +213,7 @@ WITHOUT_ROWS = {
 @pytest.mark.parametrize("scatters", [False, True])
 def test_one_row_gives_what_it_does_beside_a_spare_one(target, name, live, scatters):
     a, b, offsets = grouped_operands(target, (0, live), n=16, k=8, spare=2 - live)
-    leaves = [own.requires_grad_() for own in (a, b, target.grid(16).float())]
+    leaves = [tensor.requires_grad_() for tensor in (a, b, target.grid(16).float())]
 
     def outcome(rows):
         places = torch.tensor([3, 0], device=target.device)[:rows]
@@ -251,7 +251,7 @@ def test_one_row_is_planned_for_a_kernel_unless_a_result_has_no_rows(cpu):
 
 def test_a_scattered_result_may_replace_what_is_reduced_first(target):
     out, scatter = target.grid(ROWS, 88), scatter_of(target, ROWS, ROWS)
-    call = *grouped_operands(target), lambda acc, own: acc * own.amax(-1, keepdim=True), out
+    call = *grouped_operands(target), lambda acc, arg: acc * arg.amax(-1, keepdim=True), out
     check_grouped(target, *call, out=out, scatter=scatter)
 
 
@@ -279,7 +279,7 @@ def test_result_dtypes(cpu):
     call = *grouped_operands(cpu), lambda acc: (acc, acc + 1, acc.argmax(1))
     out = torch.empty(ROWS, 88, dtype=torch.float16)
     results = ef.grouped_matmul(*call, out=(out, None, None), out_dtype=torch.float32)
-    assert [own.dtype for own in results] == [torch.float16, torch.float32, torch.int64]
+    assert [result.dtype for result in results] == [torch.float16, torch.float32, torch.int64]
     with torch.autocast("cpu", torch.bfloat16):
         assert (
             ef.grouped_matmul(*grouped_operands(cpu, dtype=torch.float32)).dtype == torch.bfloat16
@@ -293,7 +293,7 @@ def test_dropout_keeps_a_share_of_the_live_rows(target):
     assert abs(kept[:LIVE].float().mean() - 0.5) < 0.02
 
 
-def test_a_row_s_bits_do_not_depend_on_its_group_s_size(target):
+def test_a_rows_bits_do_not_depend_on_its_groups_size(target):
     a, b = target.normal(700, 512), target.normal(3, 200, 512).mT
     config = target.config(batch_invariant=True)
     among = ef.grouped_matmul(a, b, offsets_of(target, (77, 600, 23)), F.gelu, config=config)
@@ -301,7 +301,7 @@ def test_a_row_s_bits_do_not_depend_on_its_group_s_size(target):
     assert torch.equal(among[99:100], alone)
 
 
-def test_it_is_one_kernel_with_no_workspace_after_its_check(cpu):
+def test_a_call_is_one_kernel_with_no_workspace_after_its_check(cpu):
     (_, b, offsets), gather = grouped_operands(cpu, n=96), gather_of(cpu, ROWS, 50)
     call = cpu.grid(50, 72), b, offsets, clamped_swiglu, *swiglu_arguments(cpu)
     plan = ef.explain(ef.grouped_matmul, *call, gather=gather, config=HOPPER)
@@ -317,8 +317,8 @@ def test_it_is_one_kernel_with_no_workspace_after_its_check(cpu):
 @pytest.mark.parametrize(("rows", "swapped"), [(64, True), (65536, False)])
 def test_the_rows_of_a_group_choose_the_tokens_side(rows, swapped):
     a, b = (
-        torch.empty(own, dtype=torch.bfloat16, device="meta")
-        for own in ((rows, 4096), (32, 4096, 4096))
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in ((rows, 4096), (32, 4096, 4096))
     )
     offsets = torch.empty(32, dtype=torch.int32, device="meta")
     plan = ef.explain(ef.grouped_matmul, a, b.mT, offsets, config=HOPPER)
@@ -342,11 +342,14 @@ BAD_VALUES = {
 
 @pytest.mark.parametrize("message", BAD_VALUES)
 def test_bad_values_raise_on_the_cpu_and_when_checked(target, message):
-    (a, b, offsets), (kind, given) = grouped_operands(target, (1, 2), spare=1), BAD_VALUES[message]
-    given = {k: v.to(target.device) if torch.is_tensor(v) else v for k, v in given.items()}
+    (a, b, offsets), (kind, options) = (
+        grouped_operands(target, (1, 2), spare=1),
+        BAD_VALUES[message],
+    )
+    options = {k: v.to(target.device) if torch.is_tensor(v) else v for k, v in options.items()}
     config = target.config(checked=True if target.device == "cuda" else None)
     with pytest.raises(kind, match=message):
-        ef.grouped_matmul(a, b, **{"offsets": offsets, **given}, config=config)
+        ef.grouped_matmul(a, b, **{"offsets": offsets, **options}, config=config)
     check_grouped(target, a, b, offsets, config=config)
 
 

@@ -1,4 +1,4 @@
-"""Grouped products of narrow operands, and with quantised results."""
+"""Grouped matmuls with low-precision operands, and with quantized results."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ KINDS = [
 ]
 
 
-def narrow_call(target, kinds, counts=COUNTS, tokens=ROWS, n=200, k=640):
+def low_precision_call(target, kinds, counts=COUNTS, tokens=ROWS, n=200, k=640):
     a, b = operand(target, (tokens, k), kinds[0]), operand(target, (len(counts), n, k), kinds[1])
     return a, b.mT, offsets_of(target, counts)
 
@@ -44,23 +44,23 @@ def narrow_call(target, kinds, counts=COUNTS, tokens=ROWS, n=200, k=640):
 @pytest.mark.parametrize("gathers", [False, True])
 def test_every_kind_of_operand(target, kinds, gathers):
     gather = gather_of(target, ROWS, 150) if gathers else None
-    call = narrow_call(target, kinds, tokens=150 if gathers else ROWS)
+    call = low_precision_call(target, kinds, tokens=150 if gathers else ROWS)
     bias = ef.per_group(target.grid(G, 200))
     check_grouped(target, *call, torch.add, bias, gather=gather, out_dtype=torch.float32)
 
 
 @low_precision.for_each_pairing([NATIVE[2], BLOCK_FP8, NATIVE[4], (BF16, INT4), (BF16, "mxfp4")])
 @pytest.mark.parametrize("counts", [(1, 0, 3, 2), (900, 1100, 70, 2000)], ids=["few", "many"])
-def test_few_rows_and_many(hopper, kinds, counts):
+def test_small_and_large_groups(hopper, kinds, counts):
     call, gather = (
-        narrow_call(hopper, kinds, counts, 300, 1024),
+        low_precision_call(hopper, kinds, counts, 300, 1024),
         gather_of(hopper, sum(counts), 300),
     )
     check_grouped(hopper, *call, lambda acc: torch.mul(*acc.chunk(2, 1)) / 64, gather=gather)
 
 
 def test_int8_sums_stay_whole(target):
-    call = narrow_call(target, NATIVE[7])
+    call = low_precision_call(target, NATIVE[7])
     actual = ef.grouped_matmul(*call, config=target.config())
     assert torch.equal(actual, grouped_in_float64(*call).int())
 
@@ -81,11 +81,11 @@ QUANTIZERS = {
 
 @pytest.mark.parametrize("name", QUANTIZERS)
 @pytest.mark.parametrize("scatters", [False, True])
-def test_quantised_results(target, name, scatters):
+def test_quantized_results(target, name, scatters):
     def gated(acc):
         return torch.mul(*acc.chunk(2, 1)).float()
 
-    call, quantizer = narrow_call(target, BLOCK_FP8, n=512, k=128), QUANTIZERS[name]
+    call, quantizer = low_precision_call(target, BLOCK_FP8, n=512, k=128), QUANTIZERS[name]
     indices = {"gather": gather_of(target, ROWS, ROWS)}
     if scatters:
         indices["scatter"] = torch.randperm(ROWS).to(target.device)
@@ -98,9 +98,9 @@ def test_quantised_results(target, name, scatters):
     assert torch.equal(actual.dequantize(torch.float32), expected.dequantize())
 
 
-def test_a_quantised_result_feeds_a_grouped_stage(target):
-    a, first, offsets = narrow_call(target, BLOCK_FP8, n=256, k=128)
-    _, second, _ = narrow_call(target, BLOCK_FP8, n=64, k=256)
+def test_a_quantized_result_feeds_a_grouped_stage(target):
+    a, first, offsets = low_precision_call(target, BLOCK_FP8, n=256, k=128)
+    _, second, _ = low_precision_call(target, BLOCK_FP8, n=64, k=256)
     scatter = scatter_of(target, ROWS, ROWS)
 
     def bounded(acc):

@@ -1,4 +1,4 @@
-"""Gradients of grouped products and of chains with grouped stages, against a loop in float64."""
+"""Gradients of grouped matmuls and of chains with grouped stages, against a loop in float64."""
 
 import pytest
 import torch
@@ -22,8 +22,8 @@ G, LIVE = len(COUNTS), sum(COUNTS)
 ROWS = LIVE + SPARE_ROWS
 
 
-def check_grouped(target, call, epilogue, per_group, others, grad=None, **indices):
-    """The epilogue takes the per-group arguments first."""
+def check_grouped_gradients(target, call, epilogue, per_group, others, grad=None, **indices):
+    """Check a grouped matmul's gradients. The epilogue takes the per-group arguments first."""
     a, b, offsets = call
 
     def run(function, **options):
@@ -44,7 +44,7 @@ every_index = pytest.mark.parametrize(
     "names", [(), ("gather",), ("scatter",), ("gather", "scatter")], ids=str
 )
 
-# The epilogue, and the shapes of its per-group arguments' slices and of its other arguments.
+# Each entry has the epilogue, the shapes of one group's arguments, and the other arguments' shapes.
 EPILOGUES = {
     "plain": (None, [], []),
     "bias_and_residual": (lambda acc, t, x: acc + t + x, [(96,)], [(ROWS, 96)]),
@@ -63,11 +63,11 @@ EPILOGUES = {
 def test_epilogues(target, name, names):
     epilogue, slices, shapes = EPILOGUES[name]
     per_group, others = (
-        [target.grid(G, *own) for own in slices],
-        [target.grid(*own) for own in shapes],
+        [target.grid(G, *shape) for shape in slices],
+        [target.grid(*shape) for shape in shapes],
     )
     call = grouped_operands(target, n=96)
-    check_grouped(target, call, epilogue, per_group, others, **indices_of(target, names))
+    check_grouped_gradients(target, call, epilogue, per_group, others, **indices_of(target, names))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_any_counts(target, counts, spare, names):
     call, rows = grouped_operands(target, counts, spare=spare), sum(counts) + spare
     args = [target.grid(len(counts), 88)], [target.grid(88)]
     indices = indices_of(target, names, rows)
-    check_grouped(target, call, lambda acc, t, s: F.gelu(acc * s + t), *args, **indices)
+    check_grouped_gradients(target, call, lambda acc, t, s: F.gelu(acc * s + t), *args, **indices)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -89,14 +89,14 @@ def test_other_dtypes_and_layouts(target, dtype):
         pytest.skip("float32 groups take the library route")
     a, b, offsets = grouped_operands(target, n=77, k=13, dtype=dtype)
     call = a.T.contiguous().T, b.contiguous(), offsets
-    check_grouped(target, call, F.silu, [], [], **indices_of(target, ["gather"]))
+    check_grouped_gradients(target, call, F.silu, [], [], **indices_of(target, ["gather"]))
 
 
 @every_index
 def test_recomputing(target, names):
     args, grad = ([target.grid(G, 88)], []), ef.Grad(recompute=True)
     indices = indices_of(target, names)
-    check_grouped(
+    check_grouped_gradients(
         target, grouped_operands(target), lambda acc, t: F.gelu(acc + t), *args, grad, **indices
     )
 
@@ -105,7 +105,7 @@ def test_recomputing(target, names):
 def test_nan_stays_in_its_group_and_empty_ones_get_zeros(target, names):
     a, b, offsets = grouped_operands(target)
     bias, incoming = target.grid(G, 88), target.grid(ROWS, 88)
-    # The fifth group, and the spare rows.
+    # Fill the fifth group and the spare rows with NaN.
     for tensor in (a, incoming):
         tensor[135:199] = tensor[LIVE:] = torch.nan
     indices = dict.fromkeys(names, torch.arange(ROWS, device=target.device))
@@ -143,7 +143,7 @@ def test_a_large_gathered_a_is_copied_in_parts(target, monkeypatch, by_columns, 
     )
     (a, b, offsets), gather = grouped_operands(target, k=2120), gather_of(target, ROWS, ROWS)
     b = (b.mT.contiguous().mT if by_columns else b.contiguous()).requires_grad_()
-    for _ in range(2):  # the second pass repeats the first one's notes
+    for _ in range(2):  # the second pass replays the launches that the first recorded
         incoming, buffer = target.grid(ROWS, 88), torch.ones_like(b, dtype=torch.float32)
         grad = ef.Grad(b_into=buffer if buffered else None)
         b.grad, wide = None, b.detach().double().requires_grad_()
@@ -156,7 +156,7 @@ def test_a_large_gathered_a_is_copied_in_parts(target, monkeypatch, by_columns, 
 
 
 @pytest.mark.parametrize("kind", [INT4, "mxfp4", BLOCK_FP8[1]], ids=str)
-def test_through_frozen_narrow_experts(target, kind):
+def test_through_frozen_low_precision_experts(target, kind):
     (a, _, offsets), b = grouped_operands(target, k=128), operand(target, (G, 88, 128), kind).mT
     gather = gather_of(target, ROWS, ROWS)
     check_gradients(
@@ -167,7 +167,7 @@ def test_through_frozen_narrow_experts(target, kind):
     )
 
 
-def test_a_quantised_a_gives_the_weights_their_gradient(target):
+def test_a_quantized_a_gives_the_weights_their_gradient(target):
     (_, b, offsets), a = grouped_operands(target, k=128), operand(target, (ROWS, 128), BLOCK_FP8[0])
     check_gradients(
         lambda b: ef.grouped_matmul(a, b, offsets, config=target.config()),
@@ -190,9 +190,11 @@ def test_a_reduction_over_rows_has_a_gradient(target, reduce):
     )
 
 
-def test_the_winners_of_spare_rows_are_not_looked_up(target):
+def test_the_top_k_indices_of_spare_rows_are_not_looked_up(target):
     untied = torch.arange(88, device=target.device) / 2**14
-    check_grouped(target, grouped_operands(target), lambda z: (z + untied).topk(2).values, [], [])
+    check_grouped_gradients(
+        target, grouped_operands(target), lambda z: (z + untied).topk(2).values, [], []
+    )
 
 
 @pytest.mark.parametrize(
@@ -217,7 +219,10 @@ def gated(gate, up, bias):
 
 
 def experts(target, offsets, later_offsets, gather, scatter, grad=None):
-    """Two grouped stages and a dense one, whose intermediates are exact."""
+    """Return a chain of two grouped stages and a dense stage, and its reference.
+
+    The chain's intermediates are exact.
+    """
 
     def ours(a, gate, up, bias, down, last):
         return ef.chain(
@@ -242,7 +247,7 @@ def experts(target, offsets, later_offsets, gather, scatter, grad=None):
 
 def expert_tensors(target):
     shapes = (50, 16), (G, 16, 64), (G, 16, 64), (G, 64), (G, 64, 40), (40, 24)
-    return [target.grid(*own) for own in shapes]
+    return [target.grid(*shape) for shape in shapes]
 
 
 @pytest.mark.parametrize("same_groups", [True, False])
@@ -258,11 +263,11 @@ def test_chains(target, same_groups, how):
     )
     torch._dynamo.reset()
     run = torch.compile(ours, fullgraph=True, backend="aot_eager") if how == "compiled" else ours
-    for _ in range(2):  # the second call repeats what the first has noted
+    for _ in range(2):  # the second call replays the launches that the first recorded
         check_gradients(run, reference, *expert_tensors(target), roundings=4)
 
 
-def test_the_activation_s_gradient_is_the_epilogue_of_the_next_product(cpu):
+def test_the_activations_gradient_is_the_epilogue_of_the_next_matmul(cpu):
     a, b, offsets = grouped_operands(cpu)
     (a, b, down), leaves = leaves_of(a, b, cpu.grid(G, 88, 40))
     scatter, incoming = scatter_of(cpu, ROWS, ROWS), cpu.grid(ROWS, 40)
@@ -270,7 +275,7 @@ def test_the_activation_s_gradient_is_the_epilogue_of_the_next_product(cpu):
     y = ef.chain(a, *stages)
     with recorded_calls(lambda call: call.program.grouping) as groupings:
         actual = torch.autograd.grad(y, leaves, incoming)
-    kinds = [own.along_k for own in groupings]
+    kinds = [grouping.along_k for grouping in groupings]
     assert kinds == [True, False, True, False]
     (a, b, down), leaves = leaves_of(a, b, down, widened=True)
     y = grouped_in_float64(

@@ -15,7 +15,7 @@ from epifuse.plan.config import Raster
 
 UNEVEN = (0, 1, 700, 63, 64, 65, 0, 129, 1500, 17, 192, 0)
 ROWS = sum(UNEVEN) + 100
-CHOICES = PLANNED + BY_REQUEST + [own for own in SPLIT if own["split_k_mode"] == "cluster"]
+CHOICES = PLANNED + BY_REQUEST + [choice for choice in SPLIT if choice["split_k_mode"] == "cluster"]
 
 
 def check_choice(hopper, choice, gathers):
@@ -44,7 +44,7 @@ def test_every_order(hopper, raster):
 def test_every_scheduler(hopper, scheduler, choice):
     choice = choice | SCHEDULERS[scheduler]
     check_choice(hopper, choice, gathers=True)
-    # With no live tile at all, and then again, so that a counter must have come back to zero.
+    # Run with no live tile and then again, so that the scheduler's counter must have been reset.
     a, b, offsets = grouped_operands(hopper, UNEVEN, 520, 584, spare=100)
     for ends in (offsets * 0, offsets.clamp(max=1), offsets):
         check_grouped(hopper, a, b, ends, config=hopper.config(**choice))
@@ -63,23 +63,23 @@ def test_every_scheduler(hopper, scheduler, choice):
 def test_groups_along_k(hopper, choice):
     (x, _, offsets), y = grouped_operands(hopper, UNEVEN, k=264, spare=100), hopper.grid(ROWS, 392)
     x[sum(UNEVEN) :] = y[sum(UNEVEN) :] = torch.nan
-    form = Form((len(UNEVEN), 264, 392), False, torch.float32)
+    form = Form((len(UNEVEN), 264, 392), by_columns=False, dtype=torch.float32)
     actual = group_sums(
-        Term((x, y), scale=None), offsets, form, hopper.config(**choice), None, False
+        Term((x, y), scale=None), offsets, form, hopper.config(**choice), out=None, adds=False
     )
-    pieces = (own[: sum(UNEVEN)].double().split(UNEVEN) for own in (x, y))
+    pieces = (operand[: sum(UNEVEN)].double().split(UNEVEN) for operand in (x, y))
     assert_rounded(actual, torch.stack([p.T @ q for p, q in zip(*pieces, strict=True)]))
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("route", ["hopper", "library"])
 def test_unchecked_bad_values_stay_within_bounds(hopper, dtype, route):
-    """Ends are clamped, a bad `gather` reads zeros, and a bad `scatter` drops the row."""
+    """Offsets are clamped, a bad `gather` reads zeros, and a bad `scatter` drops the row."""
     vast = torch.iinfo(dtype).max - 2**20
     a, b, _ = grouped_operands(hopper, (100, 100, 100, 0, 0), spare=0)
     offsets, sound = (
-        torch.tensor(own, dtype=dtype, device="cuda")
-        for own in ([-5, 120, 30, vast, -vast], [0, 120, 120, 300, 300])
+        torch.tensor(ends, dtype=dtype, device="cuda")
+        for ends in ([-5, 120, 30, vast, -vast], [0, 120, 120, 300, 300])
     )
     rows = torch.randperm(300, dtype=dtype, device="cuda")
     bad = torch.tensor([300, -2, vast + 1, -vast], dtype=dtype, device="cuda").repeat(75)
@@ -95,7 +95,7 @@ def test_unchecked_bad_values_stay_within_bounds(hopper, dtype, route):
 
 def test_the_host_never_waits(hopper):
     a, b, offsets = grouped_operands(hopper, UNEVEN, spare=100)
-    leaves = [own.requires_grad_() for own in (a, b, hopper.grid(len(UNEVEN), 88))]
+    leaves = [tensor.requires_grad_() for tensor in (a, b, hopper.grid(len(UNEVEN), 88))]
     indices = {"gather": gather_of(hopper, ROWS, ROWS), "scatter": torch.randperm(ROWS).cuda()}
 
     def step():
@@ -127,7 +127,7 @@ def test_a_graph_replays_with_new_counts(hopper):
 
 
 def _fp32_step(target):
-    """A step whose products are all in fp32, its offsets, and what it should give for those."""
+    """Return a training step in fp32, its offsets, and a function for its expected results."""
     a, b, offsets = grouped_operands(target, UNEVEN, spare=100, dtype=torch.float32)
     leaves, gather = (a.requires_grad_(), b.requires_grad_()), gather_of(target, ROWS, ROWS)
     incoming = target.grid(ROWS, 88, dtype=torch.float32)
@@ -151,7 +151,7 @@ def test_a_graph_replays_fp32_with_new_counts(hopper):
         assert_rounded(results, expected())
 
 
-def test_the_products_that_a_capture_takes(cpu, monkeypatch):
+def test_the_matmuls_that_a_capture_takes(cpu, monkeypatch):
     monkeypatch.setattr("epifuse.routes.torch_matmul.is_capturing", lambda _: True)
     step, offsets, expected = _fp32_step(cpu)
     for counts in NEW_COUNTS:
@@ -165,13 +165,13 @@ def test_checking_is_refused_in_a_graph(hopper):
         in_cuda_graph(lambda: ef.grouped_matmul(*call, config=ef.Config(checked=True)))
 
 
-def test_an_early_start_sees_the_new_counts(hopper):
-    """The offsets come from a kernel of ours, which lets the next one start before it ends."""
+def test_an_early_launch_sees_the_new_counts(hopper):
+    """The offsets come from an epifuse kernel, which lets the next kernel start before it ends."""
     a, b, _ = grouped_operands(hopper, (96, 0), spare=0)
     ends = [offsets_of(hopper, counts) for counts in ((96, 0), (0, 96))]
-    expected = [grouped_in_float64(a, b, own).bfloat16() for own in ends]
+    expected = [grouped_in_float64(a, b, end_rows).bfloat16() for end_rows in ends]
     ones, offsets = torch.ones(1, 8192, dtype=torch.bfloat16, device="cuda"), ends[0].clone()
-    weights = [(own / 8192).bfloat16().expand(8192, 2).contiguous() for own in ends]
+    weights = [(end_rows / 8192).bfloat16().expand(8192, 2).contiguous() for end_rows in ends]
     results = []
     for turn in range(1000):
         ef.matmul(ones, weights[turn % 2], out=offsets[None])

@@ -35,7 +35,7 @@ def device(request):
 
 
 def layer(device="cpu", dtype=BF16, width=WIDTH, hidden=HIDDEN, **options):
-    """Its logits are exact and all differ, so that every precision makes the same choices."""
+    """Return a MoE whose logits are exact and distinct, so all precisions route alike."""
     options = {"num_experts": EXPERTS, "top_k": 2, **options}
     module = ef.nn.MoE(width, hidden, device=device, dtype=dtype, **options)
     with torch.no_grad():
@@ -66,7 +66,8 @@ def expert_loop(experts, x, chosen, weights):
     gate_up, down = wide(experts.gate_up_proj), wide(experts.down_proj)
 
     def linear(rows, weight, bias, expert, scale=1):
-        rows = rows * scale  # before any quantising, which its gradient then does not see
+        # Scale before quantizing, so that the scale's gradient does not see the rounding.
+        rows = rows * scale
         if experts.quantize:
             rows = rows + (wide(experts.quantize(rows.detach().float())) - rows.detach())
         product = rows @ (weight[expert] if is_gpt_oss else weight[expert].T)
@@ -91,20 +92,22 @@ def in_float64(module, x):
 
 def assert_same_step(actual, expected, leaves, dtype):
     assert_near(actual, expected, dtype)
-    leaves, incoming = [own for own in leaves if own.requires_grad], torch.randn_like(actual)
-    gradients = (torch.autograd.grad(own, leaves, incoming.to(own)) for own in (actual, expected))
+    leaves, incoming = [leaf for leaf in leaves if leaf.requires_grad], torch.randn_like(actual)
+    gradients = (
+        torch.autograd.grad(result, leaves, incoming.to(result)) for result in (actual, expected)
+    )
     for got, want in zip(*gradients, strict=True):
         assert_near(got.double(), want.double(), dtype)
 
 
 def check(module, x, run=None, dtype=None):
-    """With gradients and without, which take different launches."""
+    """Check a layer with gradients and without, since the two launch different kernels."""
     run, dtype = module if run is None else run, dtype or x.dtype
     expected, _ = in_float64(module, x)
     with torch.no_grad():
         results = [run(x)]
     results.append(run(x))
-    assert [own.dtype for own in results] == [dtype, dtype]
+    assert [result.dtype for result in results] == [dtype, dtype]
     assert_near(results[0], expected, dtype)
     assert_same_step(results[1], expected, [x, *module.parameters()], dtype)
 
@@ -128,8 +131,8 @@ def test_other_dtypes(device, dtype):
 @pytest.mark.parametrize("learner", ["x", "router", "experts.gate_up", "experts.down_proj_bias"])
 def test_only_a_part_learns(device, learner):
     module, x = layer(device, **GPT_OSS), tokens(50, device=device)
-    for name, own in [("x", x), *module.named_parameters()]:
-        own.requires_grad_(name.startswith(learner))
+    for name, tensor in [("x", x), *module.named_parameters()]:
+        tensor.requires_grad_(name.startswith(learner))
     check(module, x)
 
 
@@ -168,7 +171,7 @@ def test_the_logits_take_an_auxiliary_loss(device):
     assert logits.dtype == FP32
     assert torch.equal(logits, exact_logits)
     pairs = (y, logits), (expected, exact_logits)
-    both = (torch.cat([own.flatten(0, 1), of_router], 1) for own, of_router in pairs)
+    both = (torch.cat([output.flatten(0, 1), of_router], 1) for output, of_router in pairs)
     assert_same_step(*both, [x, *module.parameters()], BF16)
 
 
@@ -182,13 +185,13 @@ def test_the_experts_take_any_routing_and_drop_choices(device):
     leaves = [x, weights, *experts.parameters()]
     assert_same_step(experts(x, chosen, weights), expected, leaves, BF16)
     experts(x, chosen, weights).sum().backward()
-    assert not any(own.grad[3:].any() for own in experts.parameters())
+    assert not any(parameter.grad[3:].any() for parameter in experts.parameters())
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 def test_nothing_as_wide_as_a_token_is_saved_for_each_choice(device, kind):
     module, x, shapes = layer(device, **KINDS[kind]), tokens(50, device=device), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda own: shapes.append(own.shape), id):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: shapes.append(tensor.shape), id):
         module(x)
     assert (50, WIDTH) in shapes
     assert (100, WIDTH) not in shapes
@@ -204,17 +207,17 @@ def test_nothing_as_wide_as_a_token_is_saved_for_each_choice(device, kind):
     ids=["int4", "mxfp4", "fp8"],
 )
 @pytest.mark.parametrize("count", [16, 300])
-def test_quantised_experts(device, format, block, options, count):
+def test_quantized_experts(device, format, block, options, count):
     module = layer(device, width=256, hidden=128, **options)
     quantize_experts(module.experts, format, block)
     check(module, tokens(count, device=device, width=256))
 
 
 def quantize_experts(experts, format, block):
-    turned = (lambda own: own.mT) if experts.layout == "gpt_oss" else (lambda own: own)
+    k_major = (lambda weight: weight.mT) if experts.layout == "gpt_oss" else (lambda weight: weight)
     for name in ("gate_up_proj", "down_proj"):
-        weight = ef.quantize(turned(getattr(experts, name).detach()), format, block)
-        setattr(experts, name, nn.Parameter(turned(weight), requires_grad=False))
+        weight = ef.quantize(k_major(getattr(experts, name).detach()), format, block)
+        setattr(experts, name, nn.Parameter(k_major(weight), requires_grad=False))
 
 
 @pytest.mark.parametrize(("count", "compiles"), [(16, False), (300, False), (300, True)])
@@ -277,7 +280,7 @@ def test_meta_construction_copies_and_pickles():
 
 
 def by_expert(module, names, convert=lambda weight: {"weight": weight}):
-    """Its state dict as a checkpoint has it."""
+    """Return the module's state dict as a checkpoint stores it, with one tensor per expert."""
     state = {"gate.weight": module.gate.weight.detach()}
     layers = *module.experts.gate_up_proj.detach().chunk(2, 1), module.experts.down_proj.detach()
     for name, weights in zip(names, layers, strict=True):
@@ -292,7 +295,7 @@ QWEN_NAMES = ("gate_proj", "up_proj", "down_proj")
 @pytest.mark.parametrize("names", [QWEN_NAMES, ("w1", "w3", "w2")], ids=str)
 def test_loading_one_tensor_for_each_expert(names):
     source, model = layer(), nn.Sequential(layer())
-    state = {f"0.{key}": own for key, own in by_expert(source, names).items()}
+    state = {f"0.{key}": tensor for key, tensor in by_expert(source, names).items()}
     model.load_state_dict(state)
     assert len(state) == 1 + 3 * EXPERTS
     torch.testing.assert_close(model[0].state_dict(), source.state_dict(), rtol=0, atol=0)
@@ -308,7 +311,7 @@ def fp8_parts(weight, name="weight"):
 
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("checkpoint", ["fp8", "fused fp8", "uint4", "mxfp4"])
-def test_loading_quantised_checkpoints(checkpoint, assign):
+def test_loading_quantized_checkpoints(checkpoint, assign):
     options = GPT_OSS if checkpoint == "mxfp4" else {}
     source, module = (layer(width=256, hidden=128, **options) for _ in range(2))
     state, recipe = source.state_dict(), ("e4m3", (128, 128))
@@ -316,7 +319,9 @@ def test_loading_quantised_checkpoints(checkpoint, assign):
         state = by_expert(source, QWEN_NAMES, fp8_parts)
     elif checkpoint == "uint4":
         recipe = "uint4", 64
-        state = by_expert(source, QWEN_NAMES, lambda own: {"weight": ef.quantize(own, *recipe)})
+        state = by_expert(
+            source, QWEN_NAMES, lambda weight: {"weight": ef.quantize(weight, *recipe)}
+        )
     for key in ("experts.gate_up_proj", "experts.down_proj"):
         if checkpoint == "fused fp8":
             state |= fp8_parts(state[key], key)
@@ -344,7 +349,7 @@ def test_nvfp4_experts_keep_their_own_global_scales():
 
 
 def test_experts_with_one_scale_each_cannot_be_joined():
-    state = by_expert(layer(), QWEN_NAMES, lambda own: {"weight": ef.quantize(own, "e4m3")})
+    state = by_expert(layer(), QWEN_NAMES, lambda weight: {"weight": ef.quantize(weight, "e4m3")})
     with pytest.raises(ValueError, match="cannot be joined"):
         layer().load_state_dict(state)
 

@@ -27,15 +27,16 @@ def random_model(name):
     family, options = MODELS[name]
     config = getattr(transformers, f"{family}Config")(**SIZES, **options)
     model = getattr(transformers, f"{family}ForCausalLM")(config)
-    for own in model.model.layers:
-        for parameter in own.mlp.parameters():
-            torch.nn.init.normal_(parameter, std=0.2)  # so that biases count and the clamps bite
+    for layer in model.model.layers:
+        for parameter in layer.mlp.parameters():
+            torch.nn.init.normal_(parameter, std=0.2)  # so that biases and clamps matter
     return model
 
 
 def assert_same_gradients(ours, theirs):
     gradients = (
-        {name: own.grad for name, own in each.named_parameters()} for each in (ours, theirs)
+        {name: parameter.grad for name, parameter in module.named_parameters()}
+        for module in (ours, theirs)
     )
     actual, expected = gradients
     assert actual.keys() == expected.keys()
@@ -45,7 +46,7 @@ def assert_same_gradients(ours, theirs):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
-def test_a_block_s_results_and_gradients(name, compiles):
+def test_a_blocks_results_and_gradients(name, compiles):
     theirs = random_model(name).model.layers[0].mlp
     ours = ef.nn.MoE.from_transformers(copy.deepcopy(theirs))
     torch.compiler.reset()
@@ -64,7 +65,7 @@ def test_a_block_s_results_and_gradients(name, compiles):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_it_shares_the_parameters_and_the_state_dict(name):
+def test_the_module_shares_the_parameters_and_the_state_dict(name):
     block, x = random_model(name).model.layers[0].mlp.eval(), torch.randn(1, 9, 48)
     ours = ef.nn.MoE.from_transformers(block)
     assert {*map(id, ours.parameters())} == {*map(id, block.parameters())}
@@ -77,23 +78,25 @@ def test_it_shares_the_parameters_and_the_state_dict(name):
 def test_a_whole_model_keeps_its_auxiliary_loss(name):
     theirs, tokens = random_model(name), torch.randint(50, (2, 12))
     ours = copy.deepcopy(theirs)
-    for own in ours.model.layers:
-        own.mlp = ef.nn.MoE.from_transformers(own.mlp)
+    for output in ours.model.layers:
+        output.mlp = ef.nn.MoE.from_transformers(output.mlp)
     torch.testing.assert_close(ours(tokens).logits, theirs(tokens).logits)
-    outputs = [own(tokens, labels=tokens, output_router_logits=True) for own in (ours, theirs)]
-    torch.testing.assert_close(*(own.aux_loss for own in outputs))
-    for own in outputs:
-        own.loss.backward()
+    outputs = [model(tokens, labels=tokens, output_router_logits=True) for model in (ours, theirs)]
+    torch.testing.assert_close(*(output.aux_loss for output in outputs))
+    for output in outputs:
+        output.loss.backward()
     assert_same_gradients(ours.model.layers[1].mlp, theirs.model.layers[1].mlp)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mixtral", "gpt-oss"])
-def test_the_constructor_s_module_loads_a_saved_checkpoint(name, tmp_path):
+def test_the_constructors_module_loads_a_saved_checkpoint(name, tmp_path):
     model = random_model(name)
     model.save_pretrained(tmp_path)
     prefix = f"model.layers.0.{'block_sparse_moe' if name == 'mixtral' else 'mlp'}."
     saved = ef.load_file(tmp_path / "model.safetensors")
-    state = {key.removeprefix(prefix): own for key, own in saved.items() if key.startswith(prefix)}
+    state = {
+        key.removeprefix(prefix): tensor for key, tensor in saved.items() if key.startswith(prefix)
+    }
     block = model.model.layers[0].mlp
     options = {"bias": True, "layout": "gpt_oss"} if name == "gpt-oss" else {}
     ours = ef.nn.MoE(48, 24 if name == "qwen3" else 40, block.experts.num_experts, 3, **options)

@@ -28,7 +28,7 @@ def sorted_in_python(experts, count):
 
 def assert_sorted(routing, experts, count):
     assert routing.slots.shape == experts.shape
-    assert {(own.dtype, own.device) for own in routing} == {(torch.int32, experts.device)}
+    assert {(tensor.dtype, tensor.device) for tensor in routing} == {(torch.int32, experts.device)}
     for actual, expected in zip(routing, sorted_in_python(experts, count), strict=True):
         assert torch.equal(actual.flatten().cpu(), torch.tensor(expected, dtype=torch.int32))
 
@@ -86,12 +86,14 @@ def combination(on, tokens=21, rows=30):
 
 
 def check_combination(on, combine, y, slots, weights):
-    """Slots repeat, and some rows have none."""
-    leaves = [own for own in (y, weights) if own is not None and own.requires_grad]
+    """Check `combine` and its gradients. Slots repeat, and some rows are in no slot."""
+    leaves = [tensor for tensor in (y, weights) if tensor is not None and tensor.requires_grad]
     actual, expected = combine(y, slots, weights), selection(slots, len(y), weights) @ y.double()
     assert_exact(actual, expected, y.dtype)
     cotangent = on.grid(*actual.shape)
-    gradients = (torch.autograd.grad(own, leaves, cotangent.to(own)) for own in (actual, expected))
+    gradients = (
+        torch.autograd.grad(result, leaves, cotangent.to(result)) for result in (actual, expected)
+    )
     for got, want in zip(*gradients, strict=True):
         assert_exact(got, want, want.dtype)
 

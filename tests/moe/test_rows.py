@@ -81,7 +81,7 @@ def test_dtypes(on, source, out):
 def test_long_segments(on, width, ends):
     y, ends = on.grid(20000, width), torch.tensor(ends, device=on.device)
     y[int(ends.max()) :] = torch.nan
-    for _ in range(2):  # the second finds the counters as the first left them
+    for _ in range(2):  # the second call finds the semaphores as the first left them
         assert_exact(
             moe_rows.summed_segments(y, ends, torch.float32), by_slices(y, ends), torch.float32
         )
@@ -129,7 +129,7 @@ def test_zero_sizes(on, count, width, tokens):
 
 
 @on_each_device
-def test_a_routine_repeats_them(on):
+def test_a_recorded_launch_list_replays_the_row_kernels(on):
     runs = []
 
     def work(tensors):

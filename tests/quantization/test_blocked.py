@@ -1,4 +1,4 @@
-"""K-blocked weights: the layout, the tensor subclass, saved files, and products with them."""
+"""K-blocked weights: the layout, the tensor subclass, saved files, and matmuls."""
 
 import copy
 import io
@@ -56,7 +56,7 @@ def test_both_conversions_copy(cpu):
     ("m", "n", "k"),
     [(70, 88, 40), (1, 520, 1000), (300, 77, 129), (5, 1, 1), (5, 8, 0), (0, 8, 64), (5, 0, 64)],
 )
-def test_products(target, m, n, k, dtype):
+def test_matmuls(target, m, n, k, dtype):
     check(target, target.grid(m, k, dtype=dtype), target.grid(n, k, dtype=dtype))
 
 
@@ -120,7 +120,7 @@ def test_a_module_is_moved_converted_and_copied(target, mode):
         assert not layer(x).any()
 
 
-def test_it_can_be_a_frozen_parameter(cpu):
+def test_a_blocked_weight_can_be_a_frozen_parameter(cpu):
     weight, x = cpu.grid(88, 100), cpu.grid(70, 100, dtype=torch.half)
     holder = torch.nn.ParameterList([ef.block_k(weight)]).half()
     with pytest.raises(NotImplementedError, match="`b` requires grad"):
@@ -162,7 +162,7 @@ def test_the_stored_format_is_pinned():
         torch.save(item, file := io.BytesIO())
         return io.BytesIO(file.getvalue())
 
-    pinned, actual = (zipfile.ZipFile(saved(own)) for own in (AsSaved(), ef.block_k(weight).T))
+    pinned, actual = (zipfile.ZipFile(saved(item)) for item in (AsSaved(), ef.block_k(weight).T))
     for name in ("archive/data.pkl", "archive/data/0"):
         assert actual.read(name) == pinned.read(name)
     names = [word for _, word, _ in pickletools.genops(actual.read("archive/data.pkl"))]

@@ -1,4 +1,7 @@
-"""Other projects' checkpoints. tools/make_checkpoint_fixtures.py runs their own code for these."""
+"""Importing other projects' checkpoints.
+
+tools/make_checkpoint_fixtures.py makes the test data by running those projects' own code.
+"""
 
 import re
 
@@ -25,7 +28,7 @@ def traits(q):
     return q.format, q.block, q.zero is not None, q.perm is not None
 
 
-# The format and block, and whether there are zero points and a permutation.
+# Each entry has the format, the block, and whether there are zero points and a permutation.
 GPTQ_TRAITS = {
     "4_bits": ("uint4", (1, 8), True, False),
     "4_bits_symmetric_act_order": ("int4", (1, 8), False, True),
@@ -158,7 +161,7 @@ IMPORTS = {
 def test_stacked_experts(name):
     method, case = IMPORTS[name]
     first = layer_tensors(case)
-    second = {key: own.flip(-1) if "g_idx" in key else own for key, own in first.items()}
+    second = {key: tensor.flip(-1) if "g_idx" in key else tensor for key, tensor in first.items()}
     scale = "scales" if "scales" in first else "weight_scale"
     second[scale] = (first[scale].float() / 2).to(first[scale].dtype)
     q = method(**{key: torch.stack([first[key], second[key]]) for key in first})
@@ -168,10 +171,10 @@ def test_stacked_experts(name):
 @pytest.mark.parametrize("name", IMPORTS)
 def test_an_import_changes_nothing_and_can_be_saved(name, tmp_path):
     method, case = IMPORTS[name]
-    layer = {key: own.clone() for key, own in layer_tensors(case).items()}
+    layer = {key: tensor.clone() for key, tensor in layer_tensors(case).items()}
     ef.save_file({"weight": method(**layer)}, tmp_path / "file")
     assert_dequantizes_to(ef.load_file(tmp_path / "file")["weight"], case["values"])
-    assert all(torch.equal(own.double(), case[key].double()) for key, own in layer.items())
+    assert all(torch.equal(tensor.double(), case[key].double()) for key, tensor in layer.items())
 
 
 def blank_gptq(columns, groups, bits=4):
@@ -183,7 +186,7 @@ def blank_gptq(columns, groups, bits=4):
     ("columns", "groups", "size"), [(4096, 32, 128), (4544, 36, 128), (288, 3, 96), (96, 1, -1)]
 )
 def test_group_sizes_follow_from_shapes(columns, groups, size):
-    if size == 96:  # three groups of 128 would cover it too
+    if size == 96:  # three groups of 128 would also cover 288 columns
         with pytest.raises(ValueError, match=r"96 or 128\. Pass `group_size`"):
             from_gptq(*blank_gptq(columns, groups))
     else:
@@ -195,7 +198,7 @@ def test_the_examples_in_the_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cases = {"gptq": GPTQ["4_bits_act_order_partial"], "compressed": COMPRESSED["nvfp4"]}
     for file, case in cases.items():
-        tensors = {f"up_proj.{name}": own for name, own in case.items()}
+        tensors = {f"up_proj.{name}": tensor for name, tensor in case.items()}
         safetensors.torch.save_file(tensors, f"{file}.safetensors")
     codes, scale = torch.randn(192, 300).to(torch.float8_e4m3fn), torch.rand(2, 3)
     by_element = scale[torch.arange(192)[:, None] // 128, torch.arange(300) // 128]

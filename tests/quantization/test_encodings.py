@@ -1,4 +1,4 @@
-"""Codes, and the named recipes, against ml_dtypes and torchao."""
+"""The element encodings and the named recipes, against ml_dtypes and torchao."""
 
 import itertools
 
@@ -42,25 +42,25 @@ def assert_same_floats(actual, expected):
 
 
 @pytest.mark.parametrize("format", TYPES)
-def test_every_code_decodes(format):
+def test_every_code_dequantizes(format):
     bits, name = TYPES[format]
     codes = np.arange(2**bits, dtype=np.uint8)[None]
     expected = torch.from_numpy(codes.view(reference_type(name)).astype(np.float32))
-    made = ef.QTensor.from_parts(stream(codes, bits), format)
-    assert_same_floats(made.dequantize(torch.float32), expected)
+    quantized = ef.QTensor.from_parts(stream(codes, bits), format)
+    assert_same_floats(quantized.dequantize(torch.float32), expected)
 
 
-def test_every_power_of_two_scale_decodes():
+def test_every_power_of_two_scale_dequantizes():
     codes = np.arange(256, dtype=np.uint8)[:, None]
     expected = torch.from_numpy(codes.view(reference_type("float8_e8m0fnu")).astype(np.float32))
     ones = torch.ones(256, 1, dtype=torch.int8)
-    made = ef.QTensor.from_parts(ones, "int8", scale=torch.from_numpy(codes))
-    assert made.scale.dtype == E8M0
-    assert_same_floats(made.dequantize(torch.float32), expected)
+    quantized = ef.QTensor.from_parts(ones, "int8", scale=torch.from_numpy(codes))
+    assert quantized.scale.dtype == E8M0
+    assert_same_floats(quantized.dequantize(torch.float32), expected)
 
 
 def around_every_boundary(values):
-    """Each value, each tie between two, and the fp32 on either side of those."""
+    """Return each value, each midpoint between two values, and the fp32 neighbours of both."""
     points = np.concatenate([values, (values[1:] + values[:-1]) / 2])
     beside = (np.nextafter(points, np.float32(way)) for way in (-np.inf, np.inf))
     return np.concatenate([points, *beside, np.float32([-0.0, 1e-45, 3e38, -np.inf, np.inf])])
@@ -81,8 +81,8 @@ def test_floats_round_to_nearest_even_and_saturate(format):
 @pytest.mark.parametrize(("format", "low", "high"), [("int8", -128, 127), ("int4", -8, 7)])
 def test_integers_round_to_nearest_even_and_saturate(format, low, high):
     x = torch.from_numpy(around_every_boundary(np.arange(low - 2, high + 3, dtype=np.float32)))
-    made = ef.quantize(x[None], format, scale=1.0)
-    assert torch.equal(made.dequantize()[0], x.round().clamp(low, high))
+    quantized = ef.quantize(x[None], format, scale=1.0)
+    assert torch.equal(quantized.dequantize()[0], x.round().clamp(low, high))
 
 
 @pytest.mark.parametrize(
@@ -90,11 +90,11 @@ def test_integers_round_to_nearest_even_and_saturate(format, low, high):
     [("e4m3", torch.nan), ("e2m1", 6.0), ("e3m2", 28.0), ("int4", 0), ("nf4", 0)],
 )
 def test_nan_under_a_given_scale(format, value):
-    made = ef.quantize(torch.tensor([[torch.nan, -torch.nan]]), format, scale=1.0)
-    assert_same_floats(made.dequantize(), torch.full((1, 2), float(value)))
+    quantized = ef.quantize(torch.tensor([[torch.nan, -torch.nan]]), format, scale=1.0)
+    assert_same_floats(quantized.dequantize(), torch.full((1, 2), float(value)))
 
 
-def test_nf4_has_qlora_s_values_and_takes_the_nearest():
+def test_nf4_has_qloras_values_and_takes_the_nearest():
     theirs = pytest.importorskip("torchao.quantization").to_nf4(torch.randn(256, 64)).nf4
     codes = stream(np.arange(16)[None], 4)
     values = ef.QTensor.from_parts(codes, "nf4").dequantize(torch.float32)[0]
@@ -105,7 +105,10 @@ def test_nf4_has_qlora_s_values_and_takes_the_nearest():
 
 
 def wide_ranging(dtype, lowest=-100, highest=100):
-    """Rows of very different sizes. One block is zero, and others peak near a power of two."""
+    """Return rows of very different magnitudes.
+
+    One block is zero, and others peak near a power of two.
+    """
     x = torch.randn(130, 160) * torch.randint(lowest, highest, (130, 1)).float().exp2()
     x[:8] = torch.rand(8, 160) - 0.5
     x[:7, 0] = torch.tensor([1, 1.5, 1.75, 1.875, 1.9375, 1 + 2**-7, 2 - 2**-7])
@@ -164,7 +167,7 @@ def test_nvfp4_matches_torchao(dtype, two_levels):
 
 def test_swizzled_scales_lie_where_the_layout_says():
     x = torch.randn(2, 200, 6 * 32) * torch.randint(-20, 20, (2, 200, 1)).exp2()
-    plain, ours = (ef.quantize(x, "mxfp8", swizzle=own) for own in (False, True))
+    plain, ours = (ef.quantize(x, "mxfp8", swizzle=swizzle) for swizzle in (False, True))
     i, j = torch.arange(200)[:, None], torch.arange(6)
     offsets = 512 * (i // 128 * 2 + j // 4) + 16 * (i % 32) + 4 * (i % 128 // 32) + j % 4
     expected = torch.zeros(2, 256 * 8, dtype=torch.uint8)

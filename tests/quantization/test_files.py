@@ -22,17 +22,22 @@ FORMATS = ["e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "int8", "int4", "uint4", "nf4
 
 
 def version_1():
-    """What tests/data/version-1.* hold. Users have such files, so never write those again."""
+    """Return the contents of tests/data/version-1.*.
+
+    Users have such files, so never regenerate them.
+    """
     codes = torch.tensor([[0x21, 0x43, 0x05], [0xEF, 0xCD, 0x0B]], dtype=torch.uint8)
-    scale, made = torch.tensor([[1.0, 2.0], [0.5, 4.0]]), ef.QTensor.from_parts
+    scale, from_parts = torch.tensor([[1.0, 2.0], [0.5, 4.0]]), ef.QTensor.from_parts
     zero, perm = torch.tensor([[1, 2], [8, 0]], dtype=torch.uint8), torch.tensor([4, 0, 3, 1, 2])
     swizzled = torch.zeros(512, dtype=torch.uint8)
     swizzled[0], swizzled[16] = 128, 126
     plain = torch.tensor([1.0, 2.0])
     return {
-        "grouped": made(codes, "uint4", 4, scale=scale.half(), zero=zero, perm=perm, columns=5),
-        "turned": made(codes, "mxfp4", scale=swizzled, swizzle=True, dtype=torch.float16).T,
-        "whole": made(scale.to(torch.float8_e4m3fn)[None], "e4m3", scale=3, global_scale=0.5),
+        "grouped": from_parts(
+            codes, "uint4", 4, scale=scale.half(), zero=zero, perm=perm, columns=5
+        ),
+        "turned": from_parts(codes, "mxfp4", scale=swizzled, swizzle=True, dtype=torch.float16).T,
+        "whole": from_parts(scale.to(torch.float8_e4m3fn)[None], "e4m3", scale=3, global_scale=0.5),
         "plain": plain,
         "tied": plain,
     }
@@ -49,13 +54,16 @@ VERSION_1_VALUES = {
 
 def samples():
     x = torch.randn(2, 5, 37, dtype=torch.bfloat16)
-    found = {name: ef.quantize(x, name, (2, 16)) for name in FORMATS}
+    tensors = {name: ef.quantize(x, name, (2, 16)) for name in FORMATS}
     for name in ("mxfp8", "mxfp6", "mxfp4", "nvfp4"):
-        found[name] = ef.quantize(x.half(), name)
-        found[f"{name}.swizzled"] = ef.quantize(x.float(), name, axis=-2, swizzle=True)
-    found["expert"], found["turned"] = found["uint4"][1], found["int4"].mT
-    found["empty"], found["by_row"] = ef.quantize(x[:, :0], "int4"), ef.quantize(x, "int8", (1, -1))
-    return found | {f"old.{name}": own for name, own in version_1().items()}
+        tensors[name] = ef.quantize(x.half(), name)
+        tensors[f"{name}.swizzled"] = ef.quantize(x.float(), name, axis=-2, swizzle=True)
+    tensors["expert"], tensors["turned"] = tensors["uint4"][1], tensors["int4"].mT
+    tensors["empty"], tensors["by_row"] = (
+        ef.quantize(x[:, :0], "int4"),
+        ef.quantize(x, "int8", (1, -1)),
+    )
+    return tensors | {f"old.{name}": tensor for name, tensor in version_1().items()}
 
 
 def assert_same(actual, expected):
@@ -97,7 +105,7 @@ def test_a_round_trip(path):
     ef.save_file(tensors, path, {"format": "pt"})
     assert_all_same(ef.load_file(str(path), torch.device("cpu")), tensors)
     assert metadata_of(path)["format"] == "pt"
-    assert all(own.is_meta for own in ef.load_file(path, "meta").values())
+    assert all(tensor.is_meta for tensor in ef.load_file(path, "meta").values())
 
 
 def test_ordinary_files_stay_ordinary(path):
@@ -135,11 +143,13 @@ def test_tied_tensors_are_stored_once_and_views_apart(path):
 
 
 def model():
-    made = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(4)))
-    made[1].weight = made[0].weight
-    made[2].weight = torch.nn.Parameter(ef.quantize(made[2].weight.detach(), "uint4", 16), False)
-    made[3].register_buffer("blocked", ef.block_k(made[3].weight))
-    return made
+    layers = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(4)))
+    layers[1].weight = layers[0].weight
+    layers[2].weight = torch.nn.Parameter(
+        ef.quantize(layers[2].weight.detach(), "uint4", 16), requires_grad=False
+    )
+    layers[3].register_buffer("blocked", ef.block_k(layers[3].weight))
+    return layers
 
 
 @pytest.mark.parametrize("keep_vars", [False, True])
@@ -163,11 +173,12 @@ def test_saving_over_the_file_that_tensors_came_from(path):
 def test_loaded_tensors_outlive_their_files_content(path):
     ef.save_file(tensors := samples() | {"plain": torch.randn(5000)}, path)
     loaded = ef.load_file(path)
-    with path.open("r+b") as file:  # not truncated, so that a mapped tensor fails without SIGBUS
+    # Overwrite without truncating, so that a mapped tensor fails without SIGBUS.
+    with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert_all_same(loaded, tensors)
     torch.save(loaded, path)
-    with path.open("rb") as file:  # given its name, PyTorch would expect safetensors
+    with path.open("rb") as file:  # given the file's name, PyTorch would expect safetensors
         assert_all_same(torch.load(file), tensors)
 
 
@@ -314,8 +325,8 @@ def as_int64(tensors, layout):
             with_part("scale", torch.Tensor.bfloat16),
             "`scale` is bfloat16, but was saved as float16",
         ),
-        (with_part("scale", lambda own: own[:1]), r"`scale` has shape \(1, 2\)"),
-        (with_part("zero", lambda own: own[0, 0]), r"`zero` is uint8 of shape \(\)"),
+        (with_part("scale", lambda scale: scale[:1]), r"`scale` has shape \(1, 2\)"),
+        (with_part("zero", lambda zero: zero[0, 0]), r"`zero` is uint8 of shape \(\)"),
         (with_part("perm", torch.zeros_like), "each of 0 to 4 once"),
         (as_int64, "must be int32"),
         (with_field(format="int3"), "format='int3' must be one of"),
@@ -369,7 +380,7 @@ def test_damaged_metadata(path, text, words):
 @pytest.mark.parametrize(("suffix", "load"), [("safetensors", ef.load_file), ("pt", torch.load)])
 def test_version_1_still_loads(suffix, load):
     loaded = load(ROOT / "tests" / "data" / f"version-1.{suffix}")
-    assert {name: own.double().tolist() for name, own in loaded.items()} == VERSION_1_VALUES
+    assert {name: tensor.double().tolist() for name, tensor in loaded.items()} == VERSION_1_VALUES
     assert_all_same(loaded, version_1())
 
 
@@ -403,11 +414,11 @@ def test_pickles(copied):
 
 def test_map_location_moves_every_part():
     q = through_torch(version_1()["grouped"], map_location="meta")
-    assert all(own.is_meta for own in (q, q.codes, q.scale, q.zero, q.perm))
+    assert all(tensor.is_meta for tensor in (q, q.codes, q.scale, q.zero, q.perm))
 
 
 def test_a_pickle_holds_one_name_of_ours():
-    torch.save(torch.nn.Parameter(W, False), file := io.BytesIO())
+    torch.save(torch.nn.Parameter(W, requires_grad=False), file := io.BytesIO())
     code = zipfile.ZipFile(file).read("archive/data.pkl")
     words = [word for _, word, _ in pickletools.genops(code) if isinstance(word, str)]
     ours = [word for word in words if "epifuse" in word or word.startswith("_")]

@@ -1,4 +1,7 @@
-"""Large tensors are quantized, decoded, pruned and imported in pieces: same bits, little memory."""
+"""Large tensors are quantized, dequantized, pruned and imported in pieces.
+
+Working in pieces must give the same bits, and take little memory.
+"""
 
 import itertools
 import math
@@ -22,7 +25,7 @@ E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 ELEMENTS = ["e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "int8", "int4", "uint4", "nf4"]
 NAMED = ["mxfp8", "mxfp6", "mxfp4", "nvfp4"]
 BLOCKS = [None, (-1, -1), (1, -1), (-1, 1), 1, 7, 33, (4, 16), (3, 1), (-1, 5), (2, -1), (64, 64)]
-# These cut a (2, 7, 45) tensor within a row and off its bytes, between rows, and between matrices.
+# These cut a (2, 7, 45) tensor within a row (and within a byte), between rows and between matrices.
 PIECE_SIZES = [19, 100, 400]
 
 
@@ -173,7 +176,7 @@ def test_traced_work_is_not_cut():
 
 
 class Allocations(TorchDispatchMode):
-    """Counts the bytes that operators allocate: in all, and the most that are alive at once."""
+    """Counts the bytes that operators allocate, in total and at their peak."""
 
     def __init__(self):
         super().__init__()
@@ -181,9 +184,9 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         outcome = func(*args, **kwargs or {})
-        given = {id(storage) for storage in storages((args, kwargs))}
+        input_ids = {id(storage) for storage in storages((args, kwargs))}
         for storage in storages(outcome):
-            if id(storage) not in given:
+            if id(storage) not in input_ids:
                 self.alive[id(storage)] = storage.nbytes()
                 self.total += storage.nbytes()
                 weakref.finalize(storage, self.alive.pop, id(storage), None)
@@ -200,7 +203,7 @@ def storages(tree):
 
 
 def assert_little_memory(compute, elements):
-    """Beside its result, `compute` holds under a quarter byte for each element, and linear work."""
+    """Assert that `compute` needs under 1/4 byte of scratch per element, and does linear work."""
     with pieces_of(elements // 256), Allocations() as allocations:
         result = compute()
     result_bytes = sum(storage.nbytes() for storage in storages(result))
@@ -221,7 +224,7 @@ def assert_little_memory(compute, elements):
     ],
     ids=str,
 )
-def test_quantizing_and_decoding_take_little_memory(shape, format, block, axis):
+def test_quantizing_and_dequantizing_take_little_memory(shape, format, block, axis):
     x = varied(*shape)
     quantize = partial(ef.quantize, x, format, block, axis=axis)
     assert_little_memory(quantize, math.prod(shape))

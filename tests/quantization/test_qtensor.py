@@ -1,4 +1,4 @@
-"""`ef.quantize` on tensors, and `QTensor` as a citizen of PyTorch."""
+"""`ef.quantize` on ordinary tensors, and how a `QTensor` behaves in the rest of PyTorch."""
 
 import copy
 import itertools
@@ -9,7 +9,7 @@ from helpers import assert_same_quantized
 
 import epifuse as ef
 
-# The most that an element may be off, as a share of its block's largest, and its bits.
+# Each entry has the largest error, as a fraction of the block's largest element, and the bit width.
 ELEMENTS = {
     "e4m3": (1 / 28, 8),
     "e5m2": (1 / 14, 8),
@@ -32,7 +32,7 @@ def uneven(*shape, dtype=FP32):
 
 
 def blocks_of(shape, block):
-    """The index of each block's scale, and that of its elements."""
+    """Yield the index of each block's scale, and the index of that block's elements."""
     if block is None:
         yield (), ...
         return
@@ -107,12 +107,12 @@ def test_e4m3_scales_are_as_good_at_any_magnitude(format, deviation):
         relative_error(ef.quantize(values, format, 16, scale_dtype=torch.float8_e4m3fn), values)
         for values in (x, x * deviation)
     ]
-    # Values this near fp32's subnormals meet the least global scale, and cannot fill 8 bits.
+    # Values this near fp32's subnormals reach the smallest global scale, and cannot fill 8 bits.
     assert errors[1] < (0.1 if deviation == 1e-37 else 1.001 * errors[0])
     assert errors[0] < 0.1
 
 
-def test_nvfp4_holds_the_largest_number():
+def test_nvfp4_holds_the_largest_float():
     x = torch.full((1, 16), torch.finfo(FP32).max)
     torch.testing.assert_close(ef.quantize(x, "nvfp4").dequantize(), x, rtol=2**-23, atol=0)
 
@@ -154,8 +154,8 @@ def test_zeros_nan_and_empty_tensors(format):
     assert not values[0].any()
     assert values[1, :16].isnan().all()
     assert not values[1:, 32:].isnan().any()
-    for shape, own in itertools.product([(0, 64), (3, 0), (0, 2, 5)], (None, block)):
-        assert ef.quantize(torch.ones(shape), format, own).dequantize().shape == shape
+    for shape, scale_block in itertools.product([(0, 64), (3, 0), (0, 2, 5)], (None, block)):
+        assert ef.quantize(torch.ones(shape), format, scale_block).dequantize().shape == shape
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16, FP32])
@@ -186,12 +186,12 @@ def test_from_its_own_parts(format):
     named = format not in ELEMENTS
     q = ef.quantize(uneven(2, 5, 71), format, None if named else 16, swizzle=named, global_scale=2)
     names = {name: getattr(q, name) for name in ("scale", "zero", "global_scale")}
-    made = ef.QTensor.from_parts(
+    rebuilt = ef.QTensor.from_parts(
         q.codes, format, q.block, **names, columns=71, swizzle=named, dtype=FP32
     )
-    assert_same_quantized(made, q)
-    assert made.codes.data_ptr() == q.codes.data_ptr()
-    assert torch.equal(made.dequantize(), q.dequantize())
+    assert_same_quantized(rebuilt, q)
+    assert rebuilt.codes.data_ptr() == q.codes.data_ptr()
+    assert torch.equal(rebuilt.dequantize(), q.dequantize())
 
 
 def permuted():
@@ -236,7 +236,7 @@ def test_other_operations_read_the_value():
 
 @pytest.mark.parametrize("batch", [(), (2,)], ids=str)
 @pytest.mark.parametrize("shape", [(32,), (32, 32), (2, 32, 32), (3, 1, 32, 32)], ids=str)
-def test_the_product_operator_takes_any_batch_axes(batch, shape):
+def test_the_matmul_operator_takes_any_batch_axes(batch, shape):
     q, x = ef.quantize(torch.randn(*batch, 32, 32), "e4m3", (1, -1)), torch.randn(shape)
     assert torch.equal(q @ x, q.dequantize() @ x)
     assert torch.equal(x @ q, x @ q.dequantize())
@@ -328,7 +328,7 @@ def test_partial_blocks_under_inductor(format, block):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_gpu_gives_the_same_bits(format):
     x, block = uneven(2, 13, 70, dtype=torch.bfloat16), (2, 16) if format in ELEMENTS else None
-    ours, theirs = (ef.quantize(own, format, block) for own in (x.cuda(), x))
+    ours, theirs = (ef.quantize(tensor, format, block) for tensor in (x.cuda(), x))
     assert_same_quantized(ours, theirs)
     assert torch.equal(ours.dequantize().cpu(), theirs.dequantize())
     assert torch.equal(theirs.cuda().dequantize(), ours.dequantize())

@@ -10,7 +10,7 @@ from epifuse.dispatch.run import standalone_quantize
 from epifuse.ir.analysis import approximated_nodes
 from epifuse.routes.select import select_route
 
-# The format, its options, and how many kernels it takes.
+# Each entry has the format, its options, and the number of kernels that it takes.
 CASES = {
     "fp8_blocks": ("e4m3", {"block": 128}, 1),
     "fp8_rows": ("e4m3", {"block": (1, -1)}, 1),
@@ -34,7 +34,10 @@ def device(request):
 
 
 def by_programs(x, format, **options):
-    """On a CPU, the reference route runs what would be kernels."""
+    """Quantize through the epilogue compiler, and return the result and the fused calls.
+
+    On a CPU, the reference route runs the Programs that would be kernels on a GPU.
+    """
     with pytest.MonkeyPatch.context() as patch, recorded_calls() as calls:
         if x.is_cpu:
             patch.setattr(standalone_quantize, "has_kernels", lambda _: True)
@@ -48,7 +51,7 @@ def awkward(*shape):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_bits_are_pytorch_s(device, name):
+def test_the_bits_are_pytorchs(device, name):
     (format, options, _), x = CASES[name], awkward(2, 96, 331)
     actual, calls = by_programs(x.to(device), format, **options)
     assert len(calls) == 1
@@ -65,14 +68,14 @@ def hopper_route(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_kernels_that_it_takes(name):
+def test_the_number_of_kernels(name):
     program, route = hopper_route(name)
     assert [bool(kernel.source) for kernel in route.plan().kernels] == [True] * CASES[name][2]
     stored = tuple(piece.node for result in program.results for piece in result.pieces)
     assert not approximated_nodes(program.nodes, stored)
 
 
-def test_they_build_without_spills():
+def test_the_kernels_build_without_spills():
     nvrtc = pytest.importorskip("epifuse.runtime.nvrtc", reason="needs cuda-bindings")
     for name in ("fp8_blocks", "fp8_tiles", "fp8_columns", "mxfp6", "nvfp4", "uint4"):
         for source in hopper_route(name)[1].sources:

@@ -1,4 +1,4 @@
-"""Narrow operands in chains, routines, compiled graphs and exported ones."""
+"""Low-precision operands in chains, replayed launches, and compiled and exported graphs."""
 
 from functools import partial
 
@@ -43,7 +43,7 @@ def compiled(function, backend="aot_eager", **options):
 
 
 def biased(x, weight, bias):
-    return ef.matmul(x, weight.T, lambda acc, own: (acc + own).relu(), bias)
+    return ef.matmul(x, weight.T, lambda acc, bias: (acc + bias).relu(), bias)
 
 
 @pytest.mark.parametrize("name", PAIRS)
@@ -60,7 +60,7 @@ def test_a_compiled_graph_reads_the_parts_in_place(cpu):
     assert torch.equal(compiled(lambda a, b: ef.matmul(a, b), backend)(a, b), ef.matmul(a, b))
     (graph,) = (module.graph for module in backend.fw_graphs)
     (fused,) = graph.find_nodes(op="call_function", target=torch.ops.epifuse.matmul.default)
-    assert [own.op for own in fused.args[0] + fused.args[1]] == ["placeholder"] * 4
+    assert [node.op for node in fused.args[0] + fused.args[1]] == ["placeholder"] * 4
 
 
 class Layer(torch.nn.Module):
@@ -101,9 +101,14 @@ def test_export(cpu, strict, kind, quantizes):
 
 
 def test_an_exported_graph_keeps_the_straight_through_gradient(cpu):
-    layer, x = Layer(operand(cpu, (88, 256), INT4), True), cpu.grid(9, 256).requires_grad_()
+    layer, x = (
+        Layer(operand(cpu, (88, 256), INT4), quantizes=True),
+        cpu.grid(9, 256).requires_grad_(),
+    )
     exported = torch.export.export(layer, (x,)).module()
-    assert torch.equal(*(torch.autograd.grad(own(x).sum(), x)[0] for own in (exported, layer)))
+    assert torch.equal(
+        *(torch.autograd.grad(module(x).sum(), x)[0] for module in (exported, layer))
+    )
 
 
 def test_opcheck(cpu):
@@ -116,9 +121,9 @@ def test_opcheck(cpu):
     calls, (a, b), bias = [], operands(cpu, *PAIRS["gptq"], k=131), cpu.grid(200)
     with Operators():
         biased(a, b.T, bias)
-    ((given, tensors, *rest, _),) = calls
-    plain = unwrapped([*given, *tensors])
-    arguments = plain[:2], plain[2:], *rest, wrappings_text(given)
+    ((matmul_operands, tensors, *rest, _),) = calls
+    plain = unwrapped([*matmul_operands, *tensors])
+    arguments = plain[:2], plain[2:], *rest, wrappings_text(matmul_operands)
     outcome = torch.library.opcheck(torch.ops.epifuse.matmul.default, arguments)
     assert set(outcome.values()) == {"SUCCESS"}
 
@@ -127,11 +132,11 @@ def test_opcheck(cpu):
 @pytest.mark.parametrize("kind", ["mxfp6", INT4, ("2:4", "e4m3", ROW)], ids=str)
 def test_an_operand_is_rebuilt_from_its_parts(cpu, kind, k):
     a, b = operands(cpu, "mxfp4", kind, 5, 8, k)
-    given = [a, b, a, b.clone()]
-    rebuilt = wrapped(unwrapped(given), wrappings_from_text(wrappings_text(given)))
+    originals = [a, b, a, b.clone()]
+    rebuilt = wrapped(unwrapped(originals), wrappings_from_text(wrappings_text(originals)))
     assert rebuilt[2] is rebuilt[0]
-    for own, original in zip(rebuilt, given, strict=True):
-        assert_same_quantized(own, original)
+    for tensor, original in zip(rebuilt, originals, strict=True):
+        assert_same_quantized(tensor, original)
 
 
 def bounded(acc):
@@ -152,7 +157,7 @@ def test_chains(target, kinds, dtype):
     def layers(a, b, w):
         return ef.chain(a, ef.Stage(b, bounded), ef.Stage(w.T), config=target.config())
 
-    # The later calls repeat the first one's routine, on other tensors.
+    # The later calls replay the first call's launches on other tensors.
     for run in (layers, layers, compiled(layers)):
         a, b = operands(target, *kinds[:2], 70, 128, 256)
         w = operand(target, (40, 128), kinds[2])
@@ -161,7 +166,7 @@ def test_chains(target, kinds, dtype):
 
 
 def scaled_int8(target, *shape, dtype=BF16):
-    """Codes of 1 under a scale of 1/64, so that short products lie between 0 and 1/2."""
+    """Return codes of 1 with a scale of 1/64, so that short dot products lie between 0 and 1/2."""
     codes = torch.ones(shape, dtype=I8, device=target.device)
     scale = torch.full((*shape[:-1], 1), 1 / 64, device=target.device)
     return ef.QTensor.from_parts(codes, "int8", ROW, scale=scale).to(dtype)
@@ -235,13 +240,13 @@ def test_a_lone_out_dtype_reaches_the_scaled_results_of_raw_int8():
     assert_all(second, 0.5, F16)
 
 
-def test_a_scaled_product_is_not_rounded_to_feed_raw_int8(cpu):
+def test_a_scaled_matmul_is_not_rounded_to_feed_raw_int8(cpu):
     raw = torch.ones(16, 16, dtype=I8)
     with pytest.raises(TypeError, match="`a` is bfloat16 and `b` is int8, which do not pair"):
         ef.chain(raw, ef.Stage(scaled_int8(cpu, 16, 16).T), ef.Stage(raw))
 
 
-def test_a_routine_tells_shared_scales_from_equal_ones(cpu):
+def test_replay_tells_shared_scales_from_equal_ones(cpu):
     x, (one, other) = cpu.grid(8, 32), (operand(cpu, (32, 32), ("int8", ROW)) for _ in range(2))
     tied = ef.QTensor.from_parts(other.codes, "int8", ROW, scale=one.scale)
     for second in (tied, other):
@@ -258,7 +263,7 @@ def through_fp8(x, w1, w2, w3, config=None):
     return ef.chain(x, *stages, ef.Stage(w3.T), config=config)
 
 
-def test_a_quantised_result_feeds_the_next_stage(target):
+def test_a_quantized_result_feeds_the_next_stage(target):
     w1, w3 = target.grid(256, 40), target.grid(24, 128)
     w2 = operand(target, (128, 256), ("e4m3", (128, 128)))
     graph = compiled(through_fp8)
@@ -281,17 +286,17 @@ def test_explain_shows_every_stage_of_a_split_chain(cpu):
 
 @pytest.mark.parametrize("kinds", [*PAIRS.values(), (BF16, ("nf4", 64))], ids=str)
 def test_the_operands_that_tune_tries(cpu, kinds):
-    given = operands(cpu, *kinds, 64, 64, 515)
-    before = [own.double() for own in given]
-    a, b = probes = exact_operands(given)
+    originals = operands(cpu, *kinds, 64, 64, 515)
+    before = [tensor.double() for tensor in originals]
+    a, b = probes = exact_operands(originals)
     exact = a.double() @ b.double()
     assert torch.equal((a.float() @ b.float()).double(), exact)
     assert exact.std() > 0.05
-    for own, original, values in zip(probes, given, before, strict=True):
+    for probe, original, values in zip(probes, originals, before, strict=True):
         assert torch.equal(original.double(), values)
-        assert torch.equal(own.double().bfloat16().double(), own.double())
+        assert torch.equal(probe.double().bfloat16().double(), probe.double())
 
-    turns = [unwrapped(turn[1:]) for turn in rotated_operands(given, 1000, 8, 1500)]
+    turns = [unwrapped(turn[1:]) for turn in rotated_operands(originals, 1000, 8, 1500)]
     assert len({part.data_ptr() for turn in turns for part in turn}) == 3 * len(turns[0])
     for part, original in zip(turns[2], turns[0], strict=True):
         assert part.stride() == original.stride()

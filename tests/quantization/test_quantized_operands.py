@@ -1,4 +1,4 @@
-"""Products of fp8, int8, quantised and 2:4 operands."""
+"""Matmuls of fp8, int8, quantized and 2:4 sparse operands."""
 
 import pytest
 import torch
@@ -53,17 +53,17 @@ def test_every_pairing_is_exact(target, kinds, shape):
     ],
     ids=["whole", "split", "pingpong"],
 )
-def test_few_rows_beside_whole_words_of_codes(hopper, kinds, options):
-    """A tile that is no more than half full has a loop of its own."""
+def test_small_m_beside_whole_words_of_codes(hopper, kinds, options):
+    """A tile that is at most half full has a main loop of its own."""
     for m in (8, 9, 16, 17, 57):
         a, b = operands(hopper, *kinds, m, 392, 2304)
         assert_exact(hopper, a, b, **options)
-    assert "FewRows" in ef.explain(ef.matmul, a, b, config=hopper.config(**options)).source
+    assert "SmallM" in ef.explain(ef.matmul, a, b, config=hopper.config(**options)).source
 
 
 @pytest.mark.parametrize("m", [1, 16])
-def test_no_stage_is_refilled_while_it_is_read(hopper, m):
-    """In fresh memory, loads of scales are slow, and so are those of a stage behind them."""
+def test_no_pipeline_stage_is_refilled_while_it_is_read(hopper, m):
+    """In fresh memory, loads of scales are slow, and delay the stage's loads behind them."""
     a, b = operands(hopper, BF16, INT4, m, 16384, 4096)
     (expected,) = as_tuple(in_float64(a, b))
     for _ in range(100):
@@ -72,11 +72,11 @@ def test_no_stage_is_refilled_while_it_is_read(hopper, m):
 
 
 @for_each_pairing(MAIN_LOOPS)
-def test_a_product_of_many_tiles(hopper, kinds):
+def test_a_matmul_of_many_tiles(hopper, kinds):
     assert_exact(hopper, *operands(hopper, *kinds, 2700, 3400, 384))
 
 
-def test_the_result_has_the_dtype_that_a_stands_for(cpu):
+def test_the_result_has_the_logical_dtype_of_a(cpu):
     for a_kind, b_kind, dtype in [
         (E4M3, E5M2, BF16),
         (I8, I8, torch.int32),
@@ -148,7 +148,7 @@ def test_operands_that_are_stored_the_other_way_round(target, kinds):
 
 
 @for_each_pairing([(BF16, INT4), (BF16, ("2:4", BF16)), (INT4, BF16)])
-def test_the_wide_operand_may_be_mn_major_or_blocked(target, kinds):
+def test_the_16_bit_operand_may_be_mn_major_or_blocked(target, kinds):
     a, b = operands(target, *kinds, 72, 200, 328)
     if isinstance(b, ef.QTensor):
         assert_exact(target, a.T.contiguous().T, b)
@@ -173,7 +173,7 @@ def test_parts_may_have_any_strides(target, kinds):
 
 @for_each_pairing(MAIN_LOOPS)
 @pytest.mark.parametrize("shape", [(3, 5, 0), (0, 5, 8), (1, 1, 1), (2, 3, 7)], ids=str)
-def test_tiny_and_empty_products(target, kinds, shape):
+def test_tiny_and_empty_matmuls(target, kinds, shape):
     assert_exact(target, *operands(target, *kinds, *shape))
 
 
@@ -223,7 +223,7 @@ def test_a_rows_bits_do_not_depend_on_its_batch(target, kinds):
 
 
 @pytest.mark.parametrize("epilogue", [gated, lambda acc, bias: acc[:, 3:]], ids=["gated", "sliced"])
-def test_an_expanded_operand_may_need_a_copy_too(target, epilogue):
+def test_a_dequantized_operand_may_need_a_copy_too(target, epilogue):
     a, b = operand(target, (64, 256), BF16), operand(target, (256, 200), ("int4", (128, 1)))
     target.check(a, b, epilogue, target.grid(200), out_dtype=F32)
     assert_exact(target, a[:, :1], operand(target, (1, 512), ("int4", 64)))
@@ -238,7 +238,7 @@ def test_fp16_need_not_hold_a_value_before_its_global_scale(target, format):
     assert_exact(target, operand(target, (5, 64), F16), weight.T)
 
 
-def test_a_narrow_a_keeps_its_range_beside_sparse_fp16(target):
+def test_a_low_precision_a_keeps_its_range_beside_sparse_fp16(target):
     a = ef.quantize(operand(target, (5, 64), BF16) * 2**20, "mxfp8")
     assert_exact(target, a, operand(target, (8, 64), ("2:4", F16)).T)
 
@@ -249,7 +249,7 @@ def test_swizzled_scales_may_come_with_any_stride(target):
     assert_exact(target, a, ef.QTensor.from_parts(b.T.codes, "mxfp4", scale=spaced, swizzle=True).T)
 
 
-def test_raw_int8_can_be_quantised_again(target):
+def test_raw_int8_can_be_quantized_again(target):
     def to_int8(acc):
         return ef.quantize(acc, "int8", ROW, scale_rounding="ceil")
 
@@ -261,15 +261,21 @@ def test_raw_int8_can_be_quantised_again(target):
     assert torch.equal(ef.chain(a, *stages, config=target.config()), target.matmul(hidden, second))
 
 
-@pytest.mark.parametrize("format", [name for name, own in ENCODINGS.items() if own.bits <= 8])
+@pytest.mark.parametrize(
+    "format", [name for name, encoding in ENCODINGS.items() if encoding.bits <= 8]
+)
 @pytest.mark.parametrize(
     ("dtype", "scale_dtype"), [(BF16, BF16), (F16, F16), (F16, F32), (BF16, F32)], ids=str
 )
 @pytest.mark.parametrize(
-    ("block", "rows"), [(32, 256), (64, 16), (24, 256)], ids=["decoded", "few rows", "expanded"]
+    ("block", "rows"),
+    [(32, 256), (64, 16), (24, 256)],
+    ids=["mixed input", "small m", "dequantized"],
 )
-def test_every_code_is_decoded_as_dequantize_does(hopper, format, dtype, scale_dtype, block, rows):
-    """Each row of the weight has one code, at a place of its own, and `a` picks it out."""
+def test_every_code_gives_the_value_that_dequantize_does(
+    hopper, format, dtype, scale_dtype, block, rows
+):
+    """Each row of the weight has one code, in a column of its own, and `a` selects that code."""
     encoding, device, count = ENCODINGS[format], hopper.device, 256
     places = torch.arange(count, device=device)
     codes = (places + places // 16 * (encoding.bits == 4)).remainder(2**encoding.bits).int().diag()
@@ -279,13 +285,13 @@ def test_every_code_is_decoded_as_dequantize_does(hopper, format, dtype, scale_d
     parts = torch.eye(count, device=device, dtype=dtype).split(rows)
     actual = torch.cat([hopper.matmul(a, weight.T) for a in parts]).diagonal()
     expected = weight.dequantize(dtype).diagonal()
-    # An fp32 scale beside bf16 is held in two terms, so a near tie may round the other way.
+    # An fp32 scale is split into two bf16 terms, so a near tie may round the other way.
     rtol = torch.finfo(BF16).eps * ((dtype, scale_dtype) == (BF16, F32) and block != 24)
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=0, equal_nan=True)
 
 
 def _with_scale_exponents(target, kind, exponents):
-    """An exact weight, each of whose blocks has two to the power of its exponent for a scale."""
+    """Return an exact weight whose scales are two to the power of `exponents`."""
     (n, blocks), (format, block, scale_dtype, *options) = exponents.shape, kind
     weight = operand(target, (n, blocks * block), (format, block, scale_dtype, *options))
     if scale_dtype is torch.float8_e8m0fnu:
@@ -307,7 +313,7 @@ SCALED = [
 @pytest.mark.parametrize("kind", SCALED, ids=str)
 @pytest.mark.parametrize("m", [8, 16, 200])
 def test_weights_of_any_size(target, kind, m):
-    """Each column has a size of its own, and then all of them have one."""
+    """First each column has its own magnitude, and then all the columns share one."""
     a, blocks = operand(target, (m, 2048), BF16), 2048 // kind[1]
     by_column = torch.arange(-126, 110, device=target.device)[:, None].expand(-1, blocks)
     for exponents in (by_column, *(by_column * 0 + size for size in (-70, -56, -48, 8, 9, 64))):
@@ -317,7 +323,7 @@ def test_weights_of_any_size(target, kind, m):
 @pytest.mark.parametrize("kind", SCALED[:3], ids=str)
 @pytest.mark.parametrize("m", [16, 200])
 def test_a_few_extreme_scales_among_usual_ones(target, kind, m):
-    """A row of `a` picks out one weight of each column, or sums the usual blocks."""
+    """A row of `a` either selects one weight of each column, or sums the ordinary blocks."""
     exponents = torch.zeros(264, 4096 // kind[1], dtype=torch.int64, device=target.device)
     places = torch.tensor([[3, 2100], [70, 4095], [70, 1100], [200, 1500]], device=target.device)
     columns, blocks = places[:, 0], places[:, 1] // kind[1]
@@ -357,8 +363,10 @@ def test_fp8_sums_are_accurate_unless_fast_ones_are_asked_for(hopper):
     row[0, 0] = 256
     a = row.to(E4M3)
     accurate, fast = (
-        hopper.matmul(a, a.T, out_dtype=F32, config=hopper.config(fast_accumulate=own)).item()
-        for own in (None, True)
+        hopper.matmul(
+            a, a.T, out_dtype=F32, config=hopper.config(fast_accumulate=fast_accumulate)
+        ).item()
+        for fast_accumulate in (None, True)
     )
     assert abs(accurate - 73_727) <= 128 < abs(fast - 73_727)
 
@@ -447,7 +455,7 @@ def test_a_config_that_the_operands_rule_out_is_refused(cpu, kinds, options, wor
 def test_a_plan_has_only_our_kernels_and_can_be_passed_back(cpu, kinds):
     call = operands(cpu, *kinds, 40, 256, 1536)
     plan = ef.explain(ef.matmul, *call, config=ef.Config(arch="sm_90"))
-    expands = kinds in DEQUANTIZED_FIRST or kinds in SPARSE[-2:]
-    assert ("epifuse_expand" in [kernel.name for kernel in plan.kernels]) == expands
+    dequantizes_first = kinds in DEQUANTIZED_FIRST or kinds in SPARSE[-2:]
+    assert ("epifuse_expand" in [kernel.name for kernel in plan.kernels]) == dequantizes_first
     assert all(kernel.source for kernel in plan.kernels)
     assert ef.explain(ef.matmul, *call, config=plan.config).source == plan.source

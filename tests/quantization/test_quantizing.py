@@ -20,7 +20,7 @@ import epifuse as ef
 from epifuse.api.explain import unbound_call
 from epifuse.ir.analysis import approximated_nodes
 
-# The format, its options, and how many kernels it takes on Hopper.
+# Each entry has the format, its options, and the number of kernels that it takes on Hopper.
 CASES = {
     "fp8_blocks": ("e4m3", {"block": 128}, 1),
     "fp8_powers": ("e5m2", {"block": 64, "scale_rounding": "rceil"}, 1),
@@ -46,7 +46,7 @@ def quantizer(name):
 
 
 def assert_as_good(actual, expected, values):
-    """A fast division may send a tie the other way, but no further from the value."""
+    """A fast division may round a tie the other way, but never further from the value."""
     assert (actual.shape, actual.block, actual.axis) == (
         values.shape,
         expected.block,
@@ -54,7 +54,9 @@ def assert_as_good(actual, expected, values):
     )
     assert (actual.codes.dtype, actual.scale.dtype) == (expected.codes.dtype, expected.scale.dtype)
     assert torch.equal(actual.scale.cpu().float(), expected.scale.float())
-    ours, theirs = ((own.dequantize(FP32).cpu() - values).abs() for own in (actual, expected))
+    ours, theirs = (
+        (quantized.dequantize(FP32).cpu() - values).abs() for quantized in (actual, expected)
+    )
     assert (ours <= theirs + 2**-19 * values.abs()).all()
 
 
@@ -70,21 +72,21 @@ def test_as_on_a_tensor(target, name, n):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_kernels_that_it_takes(name):
+def test_the_number_of_kernels(name):
     a, b = (torch.empty(shape, dtype=BF16, device="meta") for shape in ((4000, 512), (512, 512)))
     plan = ef.explain(ef.matmul, a, b, quantizer(name), config=ef.Config(arch="sm_90"))
     assert len(plan.kernels) == CASES[name][2]
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "nvfp4_one_level", "nvfp4_global", "int8"])
-def test_a_narrow_scale_is_stored_as_exactly_as_it_is_used(cpu, name):
+def test_a_low_precision_scale_is_stored_as_exactly_as_it_is_used(cpu, name):
     program = unbound_call(*cpu.operands(n=256), quantizer(name)).program
     stored = tuple(piece.node for result in program.results for piece in result.pieces)
     assert not approximated_nodes(program.nodes, stored)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_its_parts_and_value_can_be_read(cpu, name):
+def test_the_parts_and_the_value_can_be_read(cpu, name):
     def epilogue(acc):
         q = quantizer(name)(acc)
         return q.dequantize(FP32), q.codes, q.scale
@@ -106,14 +108,14 @@ def gated(acc, residual):
 def test_beside_other_results(target):
     a, b, residual = target.grid(2, 35, 40), target.grid(40, 256), target.grid(2, 35, 128)
     expected = gated(exact_matmul(a, b), residual.cpu().float())
-    hidden, wide, peaks, narrow = target.matmul(
+    hidden, fp8_result, peaks, fp4_result = target.matmul(
         a, b, gated, residual, out=(residual, None, None, None), out_dtype=torch.float16
     )
     assert hidden is residual
     assert torch.equal(hidden.cpu(), expected[0].bfloat16())
     assert torch.equal(peaks.cpu(), expected[2].half())
-    assert_same_value(wide, expected[1].half())
-    assert_same_value(narrow, expected[3].half())
+    assert_same_value(fp8_result, expected[1].half())
+    assert_same_value(fp4_result, expected[3].half())
 
 
 def test_each_head_in_blocks(cpu):
@@ -130,10 +132,10 @@ def test_scales_are_followed_and_not_shared(cpu):
     for number in (0.5, 0.25):
         captured.mul_(number)
         calls = [
-            (lambda acc, own: ef.quantize(acc, "e4m3", scale=own), number),
-            (lambda acc, own: ef.quantize(acc, "e4m3", scale=own), captured),
+            (lambda acc, scale: ef.quantize(acc, "e4m3", scale=scale), number),
+            (lambda acc, scale: ef.quantize(acc, "e4m3", scale=scale), captured),
             (lambda acc: ef.quantize(acc, "e4m3", scale=captured),),
-            (lambda acc, own: ef.quantize(acc, "nvfp4", global_scale=own), captured[0, 0]),
+            (lambda acc, scale: ef.quantize(acc, "nvfp4", global_scale=scale), captured[0, 0]),
         ]
         for epilogue, *args in calls:
             actual = ef.matmul(a, b, epilogue, *args, out_dtype=FP32)
@@ -217,12 +219,12 @@ def simulated_nvfp4(acc, bias):
 
 @pytest.mark.parametrize("epilogue", [returned, simulated, simulated_nvfp4])
 def test_the_gradient_goes_straight_through(target, epilogue):
-    leaves = [own.requires_grad_() for own in (*target.operands(n=64), target.grid(64))]
-    a, b, bias = wide = [own.detach().double().requires_grad_() for own in leaves]
+    leaves = [tensor.requires_grad_() for tensor in (*target.operands(n=64), target.grid(64))]
+    a, b, bias = wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
     incoming = target.grid(70, 64)
     with recorded_saves(*leaves) as saved:
         y = target.matmul(*leaves[:2], epilogue, leaves[2])
-    assert [(own.shape, own.dtype) for own in saved] == [((70, 64), BF16)]
+    assert [(tensor.shape, tensor.dtype) for tensor in saved] == [((70, 64), BF16)]
     y = y.dequantize() if epilogue is returned else y
     expected = torch.autograd.grad(F.silu(a @ b + bias), wide, incoming.double())
     assert_gradients(torch.autograd.grad(y, leaves, incoming), expected, BF16)
@@ -238,7 +240,7 @@ def test_compiled(cpu, epilogue, trains):
     torch._dynamo.reset()
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     for m in (70, 30, 20):
-        leaves = [own.requires_grad_(trains) for own in (*cpu.operands(m, 64), cpu.grid(64))]
+        leaves = [tensor.requires_grad_(trains) for tensor in (*cpu.operands(m, 64), cpu.grid(64))]
         (actual, ours), (expected, theirs) = compiled(*leaves), step(*leaves)
         assert torch.equal(actual, expected)
         assert type(ours) is type(theirs)
@@ -267,14 +269,16 @@ RULES = [("e4m3", 32, E8M0, 1.0), ("e3m2", 64, E8M0, 4.0), ("e2m1", 16, torch.fl
 
 
 @pytest.mark.parametrize("name", BLOCK_SCALE_ENTRIES)
-def test_the_catalogue_s_block_scales(cpu, target, name):
+def test_the_catalogues_block_scales(cpu, target, name):
     bias_shape, activation = BLOCK_SCALE_ENTRIES[name]
     format, block, scale_dtype, norm = RULES[list(BLOCK_SCALE_ENTRIES).index(name) % len(RULES)]
-    # A prime alpha keeps the values off the ties, which a rounded reciprocal could tip.
+    # A prime alpha keeps the values away from ties, which a rounded reciprocal could tip.
     (a, b), c = cpu.operands(n=128, k=1), cpu.grid(70, 128)
     bias = cpu.grid(*bias_shape) if bias_shape else None
     z = 101 * exact_matmul(a, b) + c + (0 if bias is None else bias)
-    a, b, c, bias = (own if own is None else own.to(target.device) for own in (a, b, c, bias))
+    a, b, c, bias = (
+        tensor if tensor is None else tensor.to(target.device) for tensor in (a, b, c, bias)
+    )
     options = {"format": format, "block": block, "scale_dtype": scale_dtype}
     epilogue = partial(ef.fusions.block_scaled_linear_combination, activation=activation, **options)
     actual = target.matmul(a, b, epilogue, 101.0, 1.0, c, bias, norm)
@@ -291,7 +295,7 @@ def test_the_catalogue_s_block_scales(cpu, target, name):
         ("e3m2", ("e3m2", 32, E8M0)),
     ],
 )
-def test_the_catalogue_takes_its_block_from_a_format_s_name(cpu, name, rule):
+def test_the_catalogue_takes_its_block_from_a_formats_name(cpu, name, rule):
     a, b = cpu.operands(n=128, k=1)
     actual = cpu.matmul(
         a, b, partial(ef.fusions.block_scaled_linear_combination, format=name), 101.0
@@ -314,13 +318,13 @@ def test_refusals_quote_the_line(cpu, epilogue, kind, words):
         ef.matmul(*cpu.operands(m=64), epilogue)
 
 
-def test_where_a_quantised_result_cannot_go(cpu):
+def test_where_a_quantized_result_cannot_go(cpu):
     a, b = cpu.operands(n=40)
     with pytest.raises(TypeError, match="None in its place"):
         ef.matmul(a, b, quantizer("mxfp8"), out=torch.empty(70, 40))
 
 
-def test_a_quantised_value_takes_the_fast_form_unless_it_is_also_kept_in_fp32(target):
+def test_a_quantized_value_takes_the_fast_form_unless_it_is_also_kept_in_fp32(target):
     def alone(acc):
         return ef.quantize(F.silu(acc), "e4m3", 32)
 

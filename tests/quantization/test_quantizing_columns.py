@@ -53,7 +53,8 @@ def swizzled_heads(acc, bias):
     return ef.quantize((acc + bias).unflatten(-1, (2, -1)), "mxfp8", swizzle=True)
 
 
-# Whether the product is transposed, and a word of each step after its kernel.
+# For each epilogue: whether the matmul is transposed, and a word from the summary of each later
+# step.
 CASES = {
     along_columns: (True, []),
     beside_its_values: (True, []),
@@ -65,12 +66,14 @@ CASES = {
     swizzled_columns: (True, []),
     swizzled_heads: (False, ["swizzles"]),
 }
-every_case = pytest.mark.parametrize("epilogue", CASES, ids=lambda own: own.__name__)
+every_case = pytest.mark.parametrize("epilogue", CASES, ids=lambda epilogue: epilogue.__name__)
 
 
 def assert_all_same(actual, expected, same=assert_same_quantized):
-    each = (own if isinstance(own, tuple) else (own,) for own in (actual, expected))
-    for got, want in zip(*each, strict=True):
+    tuples = (
+        results if isinstance(results, tuple) else (results,) for results in (actual, expected)
+    )
+    for got, want in zip(*tuples, strict=True):
         if isinstance(want, ef.QTensor):
             assert (got.axis, got.block, got.swizzled) == (want.axis, want.block, want.swizzled)
             same(got, want.bfloat16())
@@ -95,9 +98,9 @@ def test_any_rows(cpu, epilogue, rows):
 
 @every_case
 def test_explain_says_how(cpu, epilogue):
-    (a, b), (is_turned, words) = cpu.operands(4096, 512, 512), CASES[epilogue]
+    (a, b), (is_transposed, words) = cpu.operands(4096, 512, 512), CASES[epilogue]
     plan = ef.explain(ef.matmul, a, b, epilogue, cpu.grid(512), config=HOPPER)
-    assert any("b.mT @ a.mT" in note for note in plan.notes) == is_turned
+    assert any("b.mT @ a.mT" in note for note in plan.notes) == is_transposed
     for kernel, word in zip(plan.kernels[1:], words, strict=True):
         assert (kernel.name, word in kernel.summary) == ("ef.quantize", True)
 
@@ -124,7 +127,7 @@ def test_swizzled_scales_are_stored_with_their_padding(target, epilogue, shape):
     assert_all_same(actual, expected, assert_same_value)
 
 
-def test_several_products_are_transposed_together(target):
+def test_several_matmuls_are_transposed_together(target):
     def epilogue(gate, up, bias):
         return ef.quantize((gate + bias).relu() * up, "mxfp4", axis=-2)
 
@@ -135,7 +138,7 @@ def test_several_products_are_transposed_together(target):
 
 
 @pytest.mark.parametrize("kind", ["mxfp4", ("2:4", BF16), ("int4", 32, {"dtype": FP32})], ids=str)
-def test_with_a_narrow_weight(cpu, kind):
+def test_with_a_low_precision_weight(cpu, kind):
     a, b, bias = cpu.grid(70, 64), operand(cpu, (48, 64), kind).T, cpu.grid(48)
     assert_all_same(
         ef.matmul(a, b, along_columns, bias), along_columns(exact_matmul(a, b), bias.float())
@@ -151,7 +154,7 @@ def test_given_scales_and_a_value_that_changes_afterwards(cpu):
     assert_all_same(ef.matmul(a, b, epilogue, scale), epilogue(exact_matmul(a, b), scale))
 
 
-def test_its_value_can_be_read(cpu):
+def test_the_value_can_be_read(cpu):
     def epilogue(acc):
         return ef.quantize(acc, "int4", 32, axis=-2).dequantize(FP32)
 
@@ -159,7 +162,7 @@ def test_its_value_can_be_read(cpu):
     assert torch.equal(ef.matmul(a, b, epilogue), epilogue(exact_matmul(a, b)))
 
 
-@pytest.mark.parametrize("block", [(32, 1), (32, 32)], ids=["turned", "later"])
+@pytest.mark.parametrize("block", [(32, 1), (32, 32)], ids=["transposed", "later"])
 @pytest.mark.parametrize("compiles", [False, True])
 def test_the_gradient_goes_straight_through(cpu, block, compiles):
     def epilogue(acc, bias):
@@ -171,8 +174,8 @@ def test_the_gradient_goes_straight_through(cpu, block, compiles):
     torch._dynamo.reset()
     run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiles else layer
     for m in (70, 100, 40):
-        leaves = [own.requires_grad_() for own in (*cpu.operands(m, 64), cpu.grid(64))]
-        a, b, bias = wide = [own.detach().double().requires_grad_() for own in leaves]
+        leaves = [tensor.requires_grad_() for tensor in (*cpu.operands(m, 64), cpu.grid(64))]
+        a, b, bias = wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
         y, incoming = run(*leaves), cpu.grid(m, 64)
         with torch.no_grad():
             assert torch.equal(y, layer(*leaves))
@@ -180,21 +183,21 @@ def test_the_gradient_goes_straight_through(cpu, block, compiles):
         assert_gradients(torch.autograd.grad(y, leaves, incoming), expected, BF16)
 
 
-def test_it_feeds_the_next_stage(cpu):
+def test_the_result_feeds_the_next_stage(cpu):
     (a, b), bias, w = cpu.operands(n=64), cpu.grid(64), cpu.grid(64, 24)
     actual = ef.chain(a, ef.Stage(b, tiles, bias), ef.Stage(w), out_dtype=FP32)
     assert torch.equal(actual, tiles(exact_matmul(a, b), bias.float()).dequantize() @ w.float())
 
 
 @pytest.mark.parametrize("later", [False, True])
-def test_the_catalogue_s_column_major_block_scales(cpu, target, later):
+def test_the_catalogues_column_major_block_scales(cpu, target, later):
     options = {"format": "e2m1", "block": 16, "scale_dtype": torch.float8_e4m3fn, "axis": -2}
     epilogue = partial(ef.fusions.block_scaled_linear_combination, **options)
-    # A prime alpha keeps the values off the ties, which a rounded reciprocal could tip.
+    # A prime alpha keeps the values away from ties, which a rounded reciprocal could tip.
     (a, b), c, bias = cpu.operands(m=96, k=1), cpu.grid(96, 88), cpu.grid(88)
     z = 101 * exact_matmul(a, b) + c + bias
-    a, b, c, bias = (own.to(target.device) for own in (a, b, c, bias))
-    b = ef.block_k(b.T).T if later else b  # which cannot be `a`
+    a, b, c, bias = (tensor.to(target.device) for tensor in (a, b, c, bias))
+    b = ef.block_k(b.T).T if later else b  # a blocked `b` rules out the transposed matmul
     actual = target.matmul(a, b, epilogue, 101.0, 1.0, c, bias, 8.0)
     scale, values = quantized_like_cutlass(z.T, "e2m1", 16, torch.float8_e4m3fn, 8.0)
     assert torch.equal(actual.scale.cpu().double(), scale.T)

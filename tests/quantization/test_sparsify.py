@@ -1,3 +1,5 @@
+"""`ef.sparsify`: 2:4 pruning, the layout of its result, and saved files."""
+
 import json
 import pickle
 
@@ -16,11 +18,11 @@ KINDS = [
 
 
 def pruned(values):
-    """Independently: an element stays if fewer than two of its four outrank it."""
+    """Prune independently of epifuse: an element stays if fewer than two of its four outrank it."""
     columns = values.shape[-1]
     sizes = torch.nn.functional.pad(values.abs(), (0, -columns % 4)).unflatten(-1, (-1, 4))
-    own, other = sizes[..., :, None], sizes[..., None, :]
-    ahead = (other > own) | ((other == own) & torch.ones(4, 4, dtype=torch.bool).tril(-1))
+    size, other = sizes[..., :, None], sizes[..., None, :]
+    ahead = (other > size) | ((other == size) & torch.ones(4, 4, dtype=torch.bool).tril(-1))
     return values * (ahead.sum(-1) < 2).flatten(-2)[..., :columns]
 
 
@@ -61,7 +63,7 @@ def test_a_denser_weight_is_refused_and_nan_is_not_a_zero():
         (("e4m3", 6), ValueError, "multiple of 4"),
     ],
 )
-def test_what_no_sparse_product_takes_is_refused(cpu, kind, error, words):
+def test_what_no_sparse_matmul_takes_is_refused(cpu, kind, error, words):
     with pytest.raises(error, match=words):
         ef.sparsify(operand(cpu, (4, 64), kind), prune=True)
 
@@ -74,7 +76,7 @@ def test_no_dense_qtensor_has_16_bit_codes():
 
 
 @pytest.mark.parametrize("kind", [torch.bfloat16, "mxfp4"], ids=str)
-def test_it_is_saved_and_loaded(cpu, tmp_path, kind):
+def test_a_sparse_weight_is_saved_and_loaded(cpu, tmp_path, kind):
     sparse, path = ef.sparsify(operand(cpu, (6, 70), kind), prune=True).T, tmp_path / "w"
     ef.save_file({"w": sparse}, path)
     for loaded in (ef.load_file(path)["w"], pickle.loads(pickle.dumps(sparse))):
@@ -83,7 +85,7 @@ def test_it_is_saved_and_loaded(cpu, tmp_path, kind):
 
 
 def test_the_stored_bytes_of_a_sparse_weight(tmp_path):
-    """Users have such files, so these may never change."""
+    """Users have such files, so these bytes must never change."""
     dense = torch.tensor([[0, 1, 0, 2, 3, 0, -4, 0, 0, 5]], dtype=torch.int8)
     parts = {
         "w:codes": torch.tensor([[1, 2, 3, -4, 0, 5]], dtype=torch.int8),
@@ -112,7 +114,7 @@ def test_positions_that_are_out_of_order_do_not_load(cpu, tmp_path):
         ef.load_file(tmp_path / "w.safetensors")
 
 
-def test_it_breaks_a_compiled_graph_and_still_works(cpu):
+def test_sparsify_breaks_a_compiled_graph_and_still_works(cpu):
     def layer(x, w):
         return ef.matmul(x, ef.sparsify(w, prune=True).T, torch.relu)
 

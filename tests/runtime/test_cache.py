@@ -1,4 +1,4 @@
-"""The kernel cache across processes, damage, its size limit and a folder that cannot be written."""
+"""The kernel cache: concurrent processes, damage, the size limit and unwritable folders."""
 
 import dataclasses
 import errno
@@ -91,7 +91,7 @@ def test_a_full_disk_warns_and_leaves_no_part_of_an_entry(monkeypatch):
     assert len([*disk_cache.cache_dir().iterdir()]) == 1
 
 
-THREE_FIT = bytes(300_000)  # in a limit of 1 MB
+THREE_FIT = bytes(300_000)  # three entries of this size fit a limit of 1 MB
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def _one_megabyte(monkeypatch):
 
 
 def write_in_turn(keys, kind=disk_cache.KERNEL, content=THREE_FIT):
-    """Each write makes all the entries a minute older, so that no two have the same time."""
+    """Write each key, and then age all the entries by a minute, so that no two times tie."""
     for key in keys:
         assert disk_cache.write([key], kind, content)
         for file in disk_cache.files():
@@ -178,7 +178,7 @@ def test_processes_trim_one_folder_at_once():
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "2GB", "1.5"])
-def test_a_limit_that_is_no_size_is_refused(monkeypatch, text):
+def test_a_limit_that_is_not_a_size_is_refused(monkeypatch, text):
     monkeypatch.setenv("EPIFUSE_CACHE_MB", text)
     with pytest.raises(ValueError, match=r"EPIFUSE_CACHE_MB=.* whole number of megabytes"):
         disk_cache.fetch(["key"], lambda: b"content")

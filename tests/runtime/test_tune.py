@@ -27,7 +27,7 @@ FAST, SLOW = (128, 128), (128, 192)  # tiles that the planner would not take for
 
 
 @pytest.fixture(autouse=True)
-def _no_winners(tmp_path, monkeypatch):
+def _no_tuned_configs(tmp_path, monkeypatch):
     monkeypatch.setenv("EPIFUSE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(tuned_configs, "_unwritten", {})
     torch._dynamo.reset()
@@ -38,7 +38,7 @@ def _no_winners(tmp_path, monkeypatch):
 
 @pytest.fixture
 def card(monkeypatch):
-    """Makes the CPU pass for a Hopper. `launches` has each one's tile and tensors."""
+    """Simulate a Hopper GPU on the CPU. `launches` collects each launch's tile and tensors."""
     nvrtc = pytest.importorskip("epifuse.runtime.nvrtc", reason="needs cuda-bindings")
     card = SimpleNamespace(name="H100", multi_processor_count=132, L2_cache_size=20_000)
     card.launches, card.built, card.faults = [], [], {}
@@ -50,7 +50,7 @@ def card(monkeypatch):
 
         def run(tensors, numbers):
             card.launches.append((tile, tensors))
-            card.faults.get(tile, lambda run, *call: run(*prepared_call))(
+            card.faults.get(tile, lambda run, *call: run(*call))(
                 sound.bind(self.device), tensors, numbers
             )
 
@@ -77,7 +77,7 @@ def card(monkeypatch):
     monkeypatch.setattr(prepared_call.Call, "_runner", property(runner))
     monkeypatch.setattr(HopperRoute, "rivals", rivals)
     monkeypatch.setattr(nvrtc, "build", card.built.append)
-    monkeypatch.setattr(pick, "Race", Benchmark)
+    monkeypatch.setattr(pick, "Benchmark", Benchmark)
     return card
 
 
@@ -89,7 +89,7 @@ def is_tuned(*args, **options):
     return any("ef.tune" in note for note in ef.explain(ef.matmul, *args, **options).notes)
 
 
-def test_later_calls_take_the_winner(cpu, card, capsys):
+def test_later_calls_take_the_tuned_config(cpu, card, capsys):
     args = *cpu.operands(), bias_gelu, cpu.grid(88)
     compiled = torch.compile(lambda: ef.matmul(*args), fullgraph=True, backend="aot_eager")
     ways = lambda: ef.matmul(*args), compiled, lambda: ef.matmul(*args, 0.25)
@@ -109,7 +109,7 @@ def test_later_calls_take_the_winner(cpu, card, capsys):
 
 
 @pytest.mark.parametrize("m", [1, 70])
-def test_a_dynamic_graph_finds_the_winner(cpu, card, m):
+def test_a_dynamic_graph_finds_the_tuned_config(cpu, card, m):
     def update(run, a, b, residual):
         return run(a, b, lambda acc: (acc * 0.5 + residual).softmax(-1), out=residual)
 
@@ -120,7 +120,7 @@ def test_a_dynamic_graph_finds_the_winner(cpu, card, m):
     assert [tile for tile, _ in card.launches] == [FAST]
 
 
-def test_a_winner_serves_only_its_own_problem(cpu, card):
+def test_a_tuned_config_serves_only_its_own_problem(cpu, card):
     a, b = cpu.operands()
     ef.tune(ef.matmul, a, b, torch.relu)
     assert is_tuned(a.clone(), b, lambda acc: acc.relu())
@@ -199,7 +199,7 @@ def test_the_callers_tensors_and_random_state_are_left_alone(cpu, card):
 
 
 @pytest.mark.parametrize(("m", "copies"), [(8, 6), (300, 1)])
-def test_only_the_weights_of_few_rows_rotate(cpu, card, m, copies):
+def test_weights_rotate_only_for_small_m(cpu, card, m, copies):
     a, b = cpu.operands(m)
     ef.tune(ef.matmul, a, b)
     timed = [tensors[1] for _, tensors in card.launches if tensors[0] is a]
@@ -238,7 +238,7 @@ def test_what_counts_as_agreement(cpu):
     def masked(acc):
         return acc.masked_fill(torch.arange(200) % 4 == 0, -1e9)
 
-    assert not verdict(torch.log, lambda x: x.mul_(1 + 2**-8))  # half of it is NaN
+    assert not verdict(torch.log, lambda x: x.mul_(1 + 2**-8))  # half of the values are NaN
     assert not verdict(lambda acc: acc.to(torch.float8_e4m3fn), lambda x: x.mul_(1.04))
     assert not verdict(lambda acc: acc.exp() > 1, lambda x: x[:5].neg_().add_(1))
     assert verdict(lambda acc: acc.exp() > 1, lambda x: x[:200].neg_().add_(1))
@@ -260,13 +260,13 @@ def test_a_damaged_or_impossible_entry_is_ignored(cpu, card, entry):
     assert ef.explain(ef.matmul, *operands) == default
 
 
-def test_an_unwritable_folder_keeps_the_winner_for_this_process(cpu, card):
+def test_an_unwritable_folder_keeps_the_tuned_config_for_this_process(cpu, card):
     disk_cache.cache_dir().write_text("a file is in the way")
     with pytest.warns(UserWarning, match="EPIFUSE_CACHE_DIR"):
         assert ef.tune(ef.matmul, *cpu.operands()).config.tile == FAST
 
 
-def test_the_command_counts_and_clears_winners(cpu, card):
+def test_the_command_counts_and_clears_tuned_configs(cpu, card):
     ef.tune(ef.matmul, *cpu.operands())
     assert "deleted 0 kernels, 1 tuned" in CliRunner().invoke(app, ["cache", "--clear"]).output
     assert not is_tuned(*cpu.operands())
@@ -289,7 +289,7 @@ def many_kinds(acc, bias):
 @pytest.mark.parametrize(
     ("m", "k", "epilogue"), [(8, 4096, bias_gelu), (600, 520, bias_gelu), (70, 2048, many_kinds)]
 )
-def test_every_real_candidate_passes_and_the_winner_runs(hopper, m, k, epilogue):
+def test_every_real_candidate_passes_and_the_tuned_config_runs(hopper, m, k, epilogue):
     args = *hopper.operands(m, 256, k), epilogue, hopper.grid(256)
     plan = ef.tune(ef.matmul, *args)
     assert is_tuned(*args)

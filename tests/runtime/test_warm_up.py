@@ -26,7 +26,7 @@ def test_calls_stay_right_while_their_kernels_compile(cpu, tmp_path, monkeypatch
     assert len(disk_cache.entries()) == 2
     assert "Compiling" in capsys.readouterr().err
     with pytest.raises(ValueError, match="does not match the tensors' device"):
-        ef.matmul(a, b, torch.relu, config=config)  # nothing of the stand-in is left
+        ef.matmul(a, b, torch.relu, config=config)  # the fallback is no longer in use
 
 
 def test_a_call_that_outlives_the_block_runs_its_own_route(cpu):
@@ -40,7 +40,7 @@ def test_a_call_that_outlives_the_block_runs_its_own_route(cpu):
         call([a, b], [])
 
 
-def test_an_unchecked_stand_in_gives_what_the_kernels_give(target):
+def test_an_unchecked_fallback_gives_what_the_kernels_give(target):
     def epilogue(acc, i, table):
         zeros = torch.zeros_like(acc)
         guarded = torch.where(i < 8, table[i], 0)
@@ -57,7 +57,7 @@ def test_an_unchecked_stand_in_gives_what_the_kernels_give(target):
     assert placed.sum(1).tolist() == [1, 0, 0]
 
 
-def test_an_error_ends_it(cpu):
+def test_an_error_ends_the_warm_up(cpu):
     with pytest.raises(ZeroDivisionError), ef.warm_up():
         ef.matmul(*cpu.operands(), lambda acc: 1 / 0)
     with pytest.raises(ValueError, match="does not match the tensors' device"):
@@ -65,7 +65,7 @@ def test_an_error_ends_it(cpu):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_graph_cannot_capture_the_stand_in(hopper):
+def test_a_graph_cannot_capture_the_fallback(hopper):
     a, b = hopper.operands()
     with pytest.raises(RuntimeError, match="after the block"), ef.warm_up():
         in_cuda_graph(lambda: ef.matmul(a, b))
@@ -91,7 +91,7 @@ print(loss.item())
 
 
 @pytest.mark.gpu
-def test_a_copy_of_its_cache_serves_another_process_without_a_write(tmp_path):
+def test_a_copy_of_the_cache_serves_another_process_without_a_write(tmp_path):
     def run(role, folder):
         environment = {
             "EPIFUSE_CACHE_DIR": str(folder),

@@ -1,4 +1,4 @@
-"""Gradients checked against PyTorch's autograd in float64."""
+"""Check gradients against PyTorch's autograd in float64."""
 
 import contextlib
 from unittest import mock
@@ -11,40 +11,45 @@ from epifuse.dispatch.run.prepared_call import Call
 
 
 def leaves_of(*items, widened=False):
-    """Fresh copies in which every floating tensor requires grad, and those tensors."""
+    """Return copies of `items` whose floating tensors require grad, and a list of those tensors."""
     copies = {}
 
     def copied(tensor):
         if not tensor.is_floating_point():
             return tensor
-        own = tensor.detach().double() if widened else tensor.detach()
-        return copies.setdefault(id(tensor), own.requires_grad_())
+        leaf = tensor.detach().double() if widened else tensor.detach()
+        return copies.setdefault(id(tensor), leaf.requires_grad_())
 
     return tree_map_only(torch.Tensor, copied, items), list(copies.values())
 
 
 def matmuls_in_float64(a, b):
     count = len(b) if isinstance(b, tuple) else len(as_tuple(a))
-    lefts, rights = (own if isinstance(own, tuple) else (own,) * count for own in (a, b))
+    lefts, rights = (side if isinstance(side, tuple) else (side,) * count for side in (a, b))
     return [x @ y for x, y in zip(lefts, rights, strict=True)]
 
 
 def cotangents_for(results):
-    """Multiples of 1/4, for the results that have a gradient."""
+    """Return a random gradient of multiples of 1/4 for each differentiable result, else None."""
     return [
-        (torch.randint(-3, 4, own.shape, device=own.device) / 4) if own.requires_grad else None
-        for own in as_tuple(results)
+        (torch.randint(-3, 4, result.shape, device=result.device) / 4)
+        if result.requires_grad
+        else None
+        for result in as_tuple(results)
     ]
 
 
 def backpropagate(results, cotangents, leaves, **options):
+    """Return the gradients of `leaves`, skipping the results whose cotangent is None."""
     pairs = zip(as_tuple(results), cotangents, strict=True)
-    outputs, given = zip(*((y, g.to(y.dtype)) for y, g in pairs if g is not None), strict=True)
-    return torch.autograd.grad(outputs, leaves, given, allow_unused=True, **options)
+    outputs, output_gradients = zip(
+        *((y, g.to(y.dtype)) for y, g in pairs if g is not None), strict=True
+    )
+    return torch.autograd.grad(outputs, leaves, output_gradients, allow_unused=True, **options)
 
 
 def assert_gradients(actual, expected, dtype, roundings=1, images=False):
-    """Each rounding of a gradient's terms may cost an ulp of the largest in its row or column."""
+    """Allow each rounding of a gradient an ulp of the largest element in its row or column."""
     eps = max(torch.finfo(dtype).eps, 2**-17) * roundings
     for got, want in zip(actual, expected, strict=True):
         if got is None or want is None:
@@ -53,7 +58,7 @@ def assert_gradients(actual, expected, dtype, roundings=1, images=False):
             continue
         assert got.shape == want.shape
         if images and want.dim() == 4:  # the channels are a convolution's columns
-            got, want = (own.movedim(1, -1).flatten(0, 2) for own in (got, want))
+            got, want = (gradient.movedim(1, -1).flatten(0, 2) for gradient in (got, want))
         sizes = want.abs().nan_to_num(0, 0, 0)
         if sizes.numel() and sizes.dim() > 1:
             sizes = torch.maximum(sizes.amax(-1, True), sizes.amax(-2, True))
@@ -65,7 +70,10 @@ def assert_gradients(actual, expected, dtype, roundings=1, images=False):
 
 
 def check_gradients(call, reference, *items, roundings=1, forward=True, images=False):
-    """Both take `items`, in which every floating tensor gets a gradient."""
+    """Compare the results and gradients of `call` with those of `reference` in float64.
+
+    Both functions take `items`, in which every floating tensor gets a gradient.
+    """
     own_items, own_leaves = leaves_of(*items)
     wide_items, wide_leaves = leaves_of(*items, widened=True)
     actual, expected = call(*own_items), reference(*wide_items)
@@ -75,7 +83,7 @@ def check_gradients(call, reference, *items, roundings=1, forward=True, images=F
         y.requires_grad for y in as_tuple(expected)
     ]
     cotangents = cotangents_for(expected)
-    if any(own is not None for own in cotangents):
+    if any(cotangent is not None for cotangent in cotangents):
         gradients = backpropagate(actual, cotangents, own_leaves)
         wanted = backpropagate(expected, cotangents, wide_leaves)
         assert_gradients(gradients, wanted, tree_leaves(items)[0].dtype, roundings, images)
@@ -93,7 +101,7 @@ def check_matmul_gradients(target, a, b, epilogue, *args, **options):
 
 @contextlib.contextmanager
 def recorded_calls(note=lambda call: call):
-    """Every fused call that runs, on any thread."""
+    """Yield a list that collects `note(call)` for every fused call that runs, on any thread."""
     calls, run = [], Call.__call__
 
     def watched(call, *args):
@@ -106,8 +114,8 @@ def recorded_calls(note=lambda call: call):
 
 @contextlib.contextmanager
 def recorded_saves(*inputs):
-    """What autograd is given to keep, besides the inputs."""
-    saved, known = [], {own.untyped_storage().data_ptr() for own in inputs}
+    """Yield a list that collects the tensors that autograd saves, other than `inputs`."""
+    saved, known = [], {tensor.untyped_storage().data_ptr() for tensor in inputs}
 
     def pack(tensor):
         if tensor.untyped_storage().data_ptr() not in known:

@@ -1,4 +1,4 @@
-"""Inputs whose product is exact, and an element-by-element check against float64."""
+"""Inputs whose matmul is exact, and an element-by-element check against float64."""
 
 from dataclasses import dataclass
 
@@ -6,13 +6,15 @@ import torch
 
 import epifuse as ef
 
-# What fp32 arithmetic and the fast forms may add to one unit in the last place, for values of the
-# size that the tests use. test_accuracy.py holds each fast form to its own bound.
+# The absolute error that fp32 arithmetic and the fast approximations may add to one ulp, for values
+# of the size that the tests use. test_accuracy.py holds each approximation to its own bound.
 SLACK = {torch.float32: 4e-6, torch.bfloat16: 1e-4, torch.float16: 1e-4}
 
 
 @dataclass(frozen=True)
 class Target:
+    """A route and the device that it runs on, with methods that make inputs and check calls."""
+
     route: str
     device: str
 
@@ -20,7 +22,7 @@ class Target:
         return ef.Config(route=self.route, **options)
 
     def grid(self, *shape, dtype=torch.bfloat16):
-        """Multiples of 1/4. Their products sum exactly in fp32, in any order."""
+        """Return random multiples of 1/4, whose dot products are exact in fp32 in any order."""
         return (torch.randint(-3, 4, shape, device=self.device) / 4).to(dtype)
 
     def normal(self, *shape, dtype=torch.bfloat16):
@@ -33,6 +35,7 @@ class Target:
         return ef.matmul(a, b, epilogue, *args, config=config or self.config(), **options)
 
     def check(self, a, b, epilogue=None, *args, **options):
+        """Run a matmul, compare every element with float64, and return the result."""
         expected = in_float64(a, b, epilogue, *args)
         self.poison_free_memory(expected)
         actual = self.matmul(a, b, epilogue, *args, **options)
@@ -40,7 +43,7 @@ class Target:
         return actual
 
     def poison_free_memory(self, expected):
-        """So that an element which is never written cannot hold an earlier test's answer."""
+        """Overwrite cached blocks, so an unwritten element cannot hold an earlier test's answer."""
         for result in as_tuple(expected):
             for size in (1, 2, 4):
                 torch.full((result.numel() * size,), 0xFF, dtype=torch.uint8, device=self.device)
@@ -51,6 +54,8 @@ def as_tuple(value):
 
 
 def in_float64(a, b, epilogue=None, *args):
+    """Return the reference result: the matmul and its epilogue, run eagerly in float64."""
+
     def widened(item):
         if not torch.is_tensor(item):
             return item
@@ -64,6 +69,7 @@ def in_float64(a, b, epilogue=None, *args):
 
 
 def assert_rounded(actual, expected):
+    """Assert that `actual` is `expected` to within the rounding of its dtype and `SLACK`."""
     assert isinstance(actual, tuple) == isinstance(expected, tuple)
     for got, want in zip(as_tuple(actual), as_tuple(expected), strict=True):
         if not got.is_floating_point():
@@ -86,7 +92,7 @@ def assert_same_quantized(actual, expected):
 
 
 def in_cuda_graph(step):
-    """A graph of `step`, which first runs once to warm up, and the results that it refills."""
+    """Run `step` once to warm up, then capture it. Return the graph and its output tensors."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -96,7 +102,7 @@ def in_cuda_graph(step):
 
 
 def guarded(shape, dtype, device, margin=16):
-    """A tensor in the middle of a larger one, and a check that nothing around it was written."""
+    """Return a tensor inside a border of NaN, and a function that asserts the border is intact."""
     whole = torch.full([size + 2 * margin for size in shape], torch.nan, dtype=dtype, device=device)
     inside = tuple(slice(margin, margin + size) for size in shape)
 
@@ -109,11 +115,11 @@ def guarded(shape, dtype, device, margin=16):
 
 
 def faults_on_two_streams(run, expected, rounds, meanwhile):
-    """For each of two graphs of `run`, replayed side by side, how many elements came out wrong."""
+    """Replay two graphs of `run` concurrently, and count the wrong elements of each graph."""
     replays = []
     for _ in range(2):
         graph, faults = torch.cuda.CUDAGraph(), torch.zeros((), dtype=torch.int64, device="cuda")
-        with torch.cuda.graph(graph):  # both are captured on one stream
+        with torch.cuda.graph(graph):  # both graphs are captured on one stream
             out = run()
             faults += (out != expected).sum()
             out.fill_(torch.nan)

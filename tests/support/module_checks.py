@@ -1,10 +1,10 @@
-"""How near a module's results must be to PyTorch's, by dtype."""
+"""Tolerances for comparing a module's results with PyTorch's."""
 
 import torch
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
-# Of a whole tensor. The kernels' own tests check each element.
+# These bound the relative error of a whole tensor. The kernels' own tests check each element.
 TOLERANCE = {BF16: 2 * 2**-7, FP16: 2 * 2**-10, FP32: 32 * 2**-23}
 
 

@@ -1,4 +1,4 @@
-"""What a quantizing epilogue is compared with."""
+"""Reference results for epilogues that quantize."""
 
 import torch
 
@@ -12,14 +12,14 @@ def exact_matmul(a, b):
 
 
 def assert_same_value(actual, expected):
-    """The codes may differ in the sign of a zero."""
+    """Assert equal scales and values. The codes may differ in the sign of a zero."""
     assert (actual.format, actual.dtype) == (expected.format, expected.dtype)
     assert torch.equal(actual.scale.cpu().float(), expected.scale.float())
     assert torch.equal(actual.dequantize(FP32).cpu(), expected.dequantize(FP32))
 
 
 def quantized_like_cutlass(x, format, block, scale_dtype, norm):
-    """The scales and the values, in float64."""
+    """Quantize `x` by CUTLASS's block-scale rule, and return the scales and values in float64."""
     top = {"e4m3": 448, "e3m2": 28, "e2m1": 6}[format]
     blocks = x.double().unflatten(-1, (-1, block))
     ideal = blocks.abs().amax(-1, True) * norm / top

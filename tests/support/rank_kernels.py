@@ -1,4 +1,4 @@
-"""The fused all-reduce kernels of several ranks, planned for one GPU."""
+"""Plan the fused all-reduce kernels of several ranks for a single GPU."""
 
 from helpers import Target
 
@@ -14,5 +14,7 @@ SEATS = H100.sm_count * SEATS_PER_SM
 
 
 def fused_all_reduce_call(call, peers, two_shot, **choice):
-    found = recorded(*call, config=ef.Config(route="reference"))
-    return FusedCall(found.call.program, found.tensors, ef.Config(**choice), peers, two_shot, 60)
+    recording = recorded(*call, config=ef.Config(route="reference"))
+    return FusedCall(
+        recording.call.program, recording.tensors, ef.Config(**choice), peers, two_shot, 60
+    )

@@ -1,4 +1,7 @@
-"""Processes that stand for ranks, on loopback. Each has the whole problem, and takes its shard."""
+"""Start one process per rank, over loopback.
+
+Every rank builds the whole problem from the same seed, and takes its shard.
+"""
 
 import os
 import subprocess
@@ -23,25 +26,31 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
-    "CUDA_DEVICE_MAX_CONNECTIONS": "32",  # or one stream's kernel may queue behind another's
+    "CUDA_DEVICE_MAX_CONNECTIONS": "32",  # otherwise one stream's kernel may queue behind another's
 }
 
 
 @dataclass(frozen=True)
 class Rank(Target):
+    """One process of a group: a `Target` whose matmuls are sharded along K and all-reduced."""
+
     index: int
     size: int
     algorithm: str | None
 
     def span(self, k):
-        """Shards differ in length, and few of them are aligned."""
+        """Return this rank's slice of K. The shards differ in length, and few are aligned."""
         ends = [k * rank * (rank + 2) // (self.size * (self.size + 2)) for rank in range(self.size)]
         return slice(ends[self.index], [*ends, k][self.index + 1])
 
     def shards(self, a, b):
         return (
-            tree_map_only(torch.Tensor, lambda own: own[..., self.span(own.shape[-1])], a),
-            tree_map_only(torch.Tensor, lambda own: own[..., self.span(own.shape[-2]), :], b),
+            tree_map_only(
+                torch.Tensor, lambda operand: operand[..., self.span(operand.shape[-1])], a
+            ),
+            tree_map_only(
+                torch.Tensor, lambda operand: operand[..., self.span(operand.shape[-2]), :], b
+            ),
         )
 
     def summed(self, *call, **options):
@@ -53,7 +62,7 @@ class Rank(Target):
         return self.summed(*self.shards(a, b), *rest, **options)
 
     def check(self, a, b, *rest, **options):
-        for _ in range(2):  # the second call repeats the notes of the first
+        for _ in range(2):  # the second call replays the launches that the first recorded
             actual = self.matmul(a, b, *rest, **options)
             assert_rounded(actual, in_float64(a, b, *rest))
         self.assert_alike(actual)
@@ -64,11 +73,12 @@ class Rank(Target):
         return every
 
     def assert_alike(self, results):
+        """Assert that every rank has the same bits in `results`."""
         for result in as_tuple(results):
             parts = (result.codes, result.scale) if isinstance(result, ef.QTensor) else [result]
             for part in parts:
                 first, *others = self.gathered(part.flatten().contiguous().view(torch.uint8))
-                assert all(torch.equal(first, own) for own in others)
+                assert all(torch.equal(first, other) for other in others)
 
 
 def _main(index, size, backend, folder, work, arguments):
@@ -82,7 +92,7 @@ def _main(index, size, backend, folder, work, arguments):
 
 
 def spawn(size, folder, work, *arguments, backend="gloo"):
-    """Runs `work(rank, size, *arguments)` in each of so many processes, and raises as it does."""
+    """Run `work(rank, size, *arguments)` in `size` processes, and raise if any of them fails."""
     context = mp.spawn(_main, (size, backend, folder, work, arguments), size, join=False)
     deadline = time.monotonic() + 2 * TIMEOUT.total_seconds()
     try:
@@ -94,7 +104,7 @@ def spawn(size, folder, work, *arguments, backend="gloo"):
 
 
 def torchrun(size, *words):
-    """What the ranks print."""
+    """Run a command under torchrun with `size` ranks, and return what the ranks print."""
     loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     command = sys.executable, "-m", "torch.distributed.run", *loopback, f"--nproc-per-node={size}"
     outcome = subprocess.run(

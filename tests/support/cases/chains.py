@@ -1,4 +1,4 @@
-"""Chains of matmuls, run fused and in float64."""
+"""Chains of matmuls, with functions that run a chain fused and in float64."""
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ def transposed_weight(make, n, k):
     return (make.grid(n, k) / 2).T
 
 
-# Each stage is its b, its epilogue and that one's arguments. The input has 40 columns.
+# A stage is a tuple of `b`, the epilogue and the epilogue's arguments. The input has 40 columns.
 CHAINS = {
     "one_stage": lambda t: [(transposed_weight(t, 88, 40), bias_gelu, t.grid(88))],
     "gelu": lambda t: [
@@ -80,13 +80,14 @@ CHAINS = {
 
 def fused_chain(target, grad=None, **options):
     def call(a, stages):
-        each = (ef.Stage(*stage, grad=grad) for stage in stages)
-        return ef.chain(a, *each, config=target.config(), **options)
+        chain_stages = (ef.Stage(*stage, grad=grad) for stage in stages)
+        return ef.chain(a, *chain_stages, config=target.config(), **options)
 
     return call
 
 
 def chain_in_float64(a, stages, dtype=torch.bfloat16):
+    """Run a chain on float64 tensors, rounding each intermediate to `dtype` as the kernels do."""
     others = []
     for position, (b, epilogue, *args) in enumerate(stages):
         a = a + (a.to(dtype) - a).detach() if position else a

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[3]
 
 
 def load_layers(*sources):
+    """Read files of `tests/data` into a dictionary of tensors for each layer."""
     cases = {}
     for source in sources:
         tensors = safetensors.torch.load_file(ROOT / "tests" / "data" / f"{source}.safetensors")
@@ -31,8 +32,9 @@ COMPRESSED = load_layers("compressed-tensors-0.13.0", "compressed-tensors-0.21.0
 
 
 def layer_tensors(case, **changes):
+    """Return a layer's stored tensors without the expected values, with `changes` applied."""
     return {
-        name: own for name, own in case.items() if name not in ("values", "qzeros_v2")
+        name: tensor for name, tensor in case.items() if name not in ("values", "qzeros_v2")
     } | changes
 
 

@@ -1,4 +1,4 @@
-"""Convolutions of every geometry, and their results in float64."""
+"""Convolution geometries and chains, with float64 references for results and gradients."""
 
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +12,8 @@ import epifuse as ef
 
 
 class Geometry(NamedTuple):
+    """The shapes and options of one convolution."""
+
     image: tuple  # N, C, H, W
     weight: tuple  # O, R, S
     stride: object = 1
@@ -49,13 +51,13 @@ GEOMETRIES = {
     "one column": Geometry((2, 16, 40, 1), (24, 3, 1), padding="valid"),
     "channels as the height": Geometry((8, 8, 8, 8), (8, 3, 3), padding=1),
     "wide groups": Geometry((2, 128, 7, 8), (256, 3, 3), padding=1, groups=2),
-    "narrow groups": Geometry((2, 128, 7, 8), (128, 3, 3), padding=1, groups=32),
+    "small groups": Geometry((2, 128, 7, 8), (128, 3, 3), padding=1, groups=32),
     "odd groups": Geometry((2, 50, 7, 8), (240, 3, 2), stride=2, padding=1, groups=10),
     "few groups": Geometry((2, 24, 7, 8), (36, 1, 1), groups=3),
     "depthwise": Geometry((2, 160, 9, 8), (160, 3, 3), padding=1, groups=160),
     "depthwise twice": Geometry((2, 72, 9, 8), (144, 5, 5), stride=2, padding=2, groups=72),
 }
-PLAIN, GROUPED = GEOMETRIES["3x3"], GEOMETRIES["narrow groups"]
+PLAIN, GROUPED = GEOMETRIES["3x3"], GEOMETRIES["small groups"]
 
 
 def channels_last(tensor):
@@ -67,6 +69,7 @@ def per_channel(vector):
 
 
 def block_end(acc, scale, bias, residual):
+    """Apply the end of a ResNet block: a per-channel scale and bias, a residual, and ReLU."""
     return (acc * per_channel(scale) + per_channel(bias) + residual).relu()
 
 
@@ -77,8 +80,12 @@ def block_arguments(target, x, weight, dtype=torch.bfloat16, **options):
 
 
 def convolved(x, weight, epilogue=None, *args, **options):
-    """In the operands' own dtype, and rounded to a grid, since cuDNN may use a transform."""
-    x, weight = (own.clone(memory_format=torch.contiguous_format) for own in (x, weight))
+    """Convolve in the operands' dtype, and apply the epilogue.
+
+    The accumulator is rounded to multiples of 1/4096, because cuDNN may use an inexact algorithm
+    such as Winograd's.
+    """
+    x, weight = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, weight))
     acc = F.conv2d(x, weight, **options)
     acc = acc + ((acc * 4096).round() / 4096 - acc).detach()
     return acc if epilogue is None else epilogue(acc, *args)
@@ -111,7 +118,7 @@ def check_conv_gradients(
         return convolved(x, weight, epilogue, *args, **geometry.options)
 
     wrapped = wrap(call)
-    for _ in range(2):  # the second call repeats the first one's notes
+    for _ in range(2):  # the second call replays the launches that the first recorded
         check_image_gradients(wrapped, reference, *operands, *args)
 
 
@@ -123,13 +130,13 @@ def check_block_gradients(target, geometry, dtype=torch.bfloat16, layout=channel
 
 
 def _hidden(acc, bias):
-    """Whole numbers, so that the next product is exact too."""
+    """Round the biased accumulator to integers, so that the next convolution is exact too."""
     shifted = (acc + per_channel(bias)).clamp(-2.1, 2.1)
     return shifted + (shifted.round() - shifted).detach()
 
 
 def conv_chain(target, first, second, **options):
-    """A call, its reference, and what they take."""
+    """Return a chain of two convolutions, its reference, and then their arguments."""
 
     def call(x, one, bias, other, residual):
         stages = (
@@ -144,11 +151,12 @@ def conv_chain(target, first, second, **options):
 
     (x, one), (_, other) = first.operands(target.grid), second.operands(target.grid)
     items = x, one, target.grid(len(one)), other
-    shape = reference(*(own.to("meta") for own in items), 0).shape
+    shape = reference(*(tensor.to("meta") for tensor in items), 0).shape
     return call, reference, *items, channels_last(target.grid(*shape))
 
 
 def geometry_after(first, cols=72, size=1, **options):
+    """Return the geometry of a convolution that takes the output channels of `first`."""
     return Geometry((1, first.weight[0], 1, 1), (cols, size, size), **options)
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-# Of the accumulator alone. Its values are multiples of 1/16, within about 6 of zero.
+# Functions of the accumulator alone. Its values are multiples of 1/16, within about 6 of zero.
 ACTIVATIONS = {
     "relu": F.relu,
     "relu6": F.relu6,
@@ -37,7 +37,7 @@ ACTIVATIONS = {
     ),
 }
 
-# Of the accumulator and a full-size tensor of multiples of 1/4.
+# Functions of the accumulator and a full-size tensor that holds multiples of 1/4.
 ARITHMETIC = {
     "operators": lambda x, y: (x + y, x - y, x * y, -x, +x, abs(x), 2 - x, 1.5 * x + 1),
     "division": lambda x, y: (x / y, 3 / x, x / 3, x.reciprocal()),

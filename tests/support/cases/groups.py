@@ -1,4 +1,4 @@
-"""Grouped products, and what a loop over the groups gives for them in float64."""
+"""Inputs for grouped matmuls, and a float64 reference that loops over the groups."""
 
 import itertools
 
@@ -24,11 +24,12 @@ def grouped_operands(target, counts=COUNTS, n=88, k=72, spare=SPARE_ROWS, dtype=
 
 
 def gather_of(target, rows, tokens, dtype=torch.int32):
-    """With repeats, and some rows that read nothing."""
+    """Return random gather indices. Some repeat, and some are -1, which reads a row of zeros."""
     return torch.randint(-1, tokens, (rows,), dtype=dtype).to(target.device)
 
 
 def scatter_of(target, rows, out_rows, dtype=torch.int32):
+    """Return distinct random scatter indices. Some are -1, which drops the row."""
     places = torch.randperm(max(rows, out_rows), dtype=dtype)[:rows]
     return places.masked_fill((places >= out_rows) | (torch.rand(rows) < 0.1), -1).to(target.device)
 
@@ -42,16 +43,21 @@ def _wide(item):
 def grouped_in_float64(
     a, b, offsets, epilogue=None, *args, gather=None, scatter=None, out_rows=None
 ):
-    """For results that have rows. Each group's epilogue sees all the rows, and keeps its own."""
-    lefts = [own.double() for own in (a if isinstance(a, tuple) else (a,) * len(as_tuple(b)))]
+    """Compute a grouped matmul in float64, for epilogues whose results keep their rows.
+
+    Each group's epilogue runs on all the rows, and only that group's rows are kept.
+    """
+    lefts = [left.double() for left in (a if isinstance(a, tuple) else (a,) * len(as_tuple(b)))]
     if gather is not None:
-        lefts = [torch.cat([own, own.new_zeros(1, own.shape[1])])[gather.long()] for own in lefts]
-    rights, pieces = [own.double() for own in as_tuple(b)], []
+        lefts = [
+            torch.cat([left, left.new_zeros(1, left.shape[1])])[gather.long()] for left in lefts
+        ]
+    rights, pieces = [right.double() for right in as_tuple(b)], []
     for group, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
-        seen = (_wide(own.tensor)[group] if type(own) is PerGroup else _wide(own) for own in args)
+        seen = (_wide(arg.tensor)[group] if type(arg) is PerGroup else _wide(arg) for arg in args)
         products = [x @ w[group] for x, w in zip(lefts, rights, strict=True)]
         outcome = epilogue(*products, *seen) if epilogue else products[0]
-        pieces.append([own[start:end] for own in as_tuple(outcome)])
+        pieces.append([result[start:end] for result in as_tuple(outcome)])
     results = []
     for parts in zip(*pieces, strict=True):
         live = torch.cat(parts)
@@ -64,6 +70,7 @@ def grouped_in_float64(
 
 
 def check_grouped(target, *call, config=None, out=None, out_dtype=None, **indices):
+    """Run `ef.grouped_matmul`, compare every element with float64, and return the result."""
     expected = grouped_in_float64(*call, **indices)
     target.poison_free_memory(expected)
     options = {"config": config or target.config(), "out": out, "out_dtype": out_dtype}

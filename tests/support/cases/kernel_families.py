@@ -1,4 +1,4 @@
-"""Kernel families: the tilings, layouts and kinds of epilogue that are built and run."""
+"""The tile shapes, layouts, schedulers and kinds of epilogue that the kernel tests cover."""
 
 import torch
 import torch.nn.functional as F
@@ -7,18 +7,21 @@ from epifuse.plan.search.tile_candidates import TUNING_CANDIDATES, USUAL
 
 
 def tile_options(m, n, consumers, cluster=(1, 1), **others):
+    """Return the `ef.Config` fields that select one tiling."""
     return {"tile": (m, n), "consumers": consumers, "cluster": cluster, "split_k": 1, **others}
 
 
-def candidate_options(design):
-    tiling, split = design
+def candidate_options(candidate):
+    tiling, split = candidate
     consumers = "pingpong" if tiling.pingpong else "cooperative"
-    sliced = {"split_k_mode": split, "split_k": 2 if split else 1}
-    return tile_options(*tiling[:2], consumers, tiling.team, swap_operands=tiling.swapped, **sliced)
+    split_options = {"split_k_mode": split, "split_k": 2 if split else 1}
+    return tile_options(
+        *tiling[:2], consumers, tiling.team, swap_operands=tiling.swapped, **split_options
+    )
 
 
-EVERY_TILE_CANDIDATE = [candidate_options(design) for design in USUAL + TUNING_CANDIDATES]
-# The first tiling of each height, kind of consumer and cluster that the planner may pick.
+EVERY_TILE_CANDIDATE = [candidate_options(candidate) for candidate in USUAL + TUNING_CANDIDATES]
+# The first tiling that the planner may pick for each height, kind of consumer and cluster.
 PLANNED = list(
     {(t.m, *t[2:]): candidate_options((t, None)) for t, _ in reversed(USUAL) if t.n > 32}.values()
 )
@@ -48,7 +51,7 @@ SPLIT = [
     tile_options(32, 128, "cooperative", split_k_mode="stream", split_k=7),
 ]
 
-# The epilogue, and the shapes of its arguments for an M by N product.
+# Each entry has an epilogue, and the shapes of its arguments for an M x N accumulator.
 EPILOGUES = {
     "plain": (None, lambda m, n: []),
     "bias_gelu": (lambda acc, bias: F.gelu(acc + bias, approximate="tanh"), lambda m, n: [(n,)]),
@@ -76,8 +79,8 @@ def check_epilogue(hopper, choice, name, sizes):
 
 def tile_label(choice):
     name = "{}x{}-{}-{}x{}".format(*choice["tile"], choice["consumers"], *choice["cluster"])
-    split = f"-{choice.get('split_k_mode')}{choice['split_k']}" * (choice["split_k"] > 1)
-    return name + "-swapped" * bool(choice.get("swap_operands")) + split
+    split = f"-{choice.get('split_k_mode')}{choice['split_k']}" if choice["split_k"] > 1 else ""
+    return name + ("-swapped" if choice.get("swap_operands") else "") + split
 
 
 def takes_transposed_a(choice):
@@ -86,6 +89,7 @@ def takes_transposed_a(choice):
 
 
 def operands_with_majors(make, m, n, k, majors):
+    """Return A and B, each K-major or MN-major as its letter in `majors` is "K" or "M"."""
     a = make(m, k) if majors[0] == "K" else make(k, m).T
     return a, make(n, k).T if majors[1] == "K" else make(k, n)
 

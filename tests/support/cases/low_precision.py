@@ -1,4 +1,9 @@
-"""Narrow operands whose values, and whose products' sums, are exact in every kernel."""
+"""Quantized and sparse operands whose values and dot products are exact in every kernel.
+
+A "kind" describes one operand (see `operand`), and a "pairing" holds the kinds of A and B. The
+tensor cores multiply `NATIVE` pairings directly. `MIXED_INPUT` pairings are dequantized in
+registers, and `DEQUANTIZED_FIRST` pairings by a separate kernel.
+"""
 
 import pytest
 import torch
@@ -74,7 +79,7 @@ SPARSE = [
     (BF16, ("2:4", "mxfp4")),
     ("mxfp8", ("2:4", F16)),
 ]
-# One of each main loop.
+# One pairing for each main loop.
 MAIN_LOOPS = [
     NATIVE[2],
     BLOCK_FP8,
@@ -92,7 +97,10 @@ def for_each_pairing(kinds):
 
 
 def exact_qtensor(target, shape, format, block=None, scale_dtype=None, *, zero=None, **options):
-    """Codes stand for small whole numbers, and scales are 1/2, 1 or 2. `zero` is its dtype."""
+    """Return a random `QTensor` of small integers, with scales of 1/2, 1 or 2.
+
+    `zero` is the dtype of the zero points, or None for no zero points.
+    """
     encoding, device = recipe_of(format).encoding, target.device
     block, scale_dtype = settled(format, parsed_block(block), scale_dtype)
     values = torch.randint(-4, 5, shape, device=device).float()
@@ -111,7 +119,10 @@ def exact_qtensor(target, shape, format, block=None, scale_dtype=None, *, zero=N
 
 
 def operand(target, shape, kind):
-    """`kind` is a dtype, or the arguments of `exact`. A leading "2:4" prunes it."""
+    """Return a random operand of the given kind.
+
+    `kind` is a dtype, or the arguments of `exact_qtensor`. A leading "2:4" prunes the operand.
+    """
     kind = kind if isinstance(kind, tuple) else (kind,)
     if kind[0] == "2:4":
         return ef.sparsify(operand(target, shape, kind[1:]), prune=True)

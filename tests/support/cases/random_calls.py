@@ -1,8 +1,8 @@
-"""Random calls that combine the forms of a product, its operands and the epilogue's features.
+"""Random calls that combine the forms of a matmul, operand formats and epilogue features.
 
 A seed fixes a `RandomProgram`: the form, the formats, the widths and the epilogue. Each `draw` then
 has its own rows, data and indices. Every step keeps its values exact in fp32, so that no comparison
-or rank can differ between routes.
+or top-k can differ between routes.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ PAIRINGS = (
     + low_precision.SPARSE
 )
 SCHEDULERS = [{"scheduler": "per_tile"}, {"scheduler": "dynamic"}, {"scheduler_host": "own_warp"}]
-ARGUMENT_COLS = 2560  # more than any value has, so that the epilogue slices what it needs
+ARGUMENT_COLS = 2560  # wider than any value, so the epilogue slices what it needs
 TABLE_ROWS = 7
 
 
@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """The epilogue's tensors. Those for each row have the product's leading axes."""
+    """The epilogue's tensors. Per-row tensors have the accumulator's leading axes."""
 
     by_element: torch.Tensor
     by_column: torch.Tensor
@@ -53,36 +53,36 @@ class Arguments(NamedTuple):
     table: torch.Tensor
 
 
-def _feature_step(rng, x, given):
-    """A step that reduces an argument, looks one up, or picks from the product."""
+def _feature_step(rng, x, arguments):
+    """Apply a random step that reduces an argument, looks one up, or indexes the accumulator."""
     width, kind = x.shape[-1], rng.randrange(8)
     columns = torch.arange(width, device=x.device)
     if kind == 0:  # a mask of banned tokens
-        return torch.where((columns == given.tokens.unsqueeze(-1)).any(-2), 0, x)
+        return torch.where((columns == arguments.tokens.unsqueeze(-1)).any(-2), 0, x)
     if kind == 1:
-        pairs = given.by_element[..., : 2 * width].unflatten(-1, (width, 2))
+        pairs = arguments.by_element[..., : 2 * width].unflatten(-1, (width, 2))
         return x + rng.choice([torch.sum, torch.amax])(pairs, -1)
     if kind == 2:
-        return x - given.by_element[..., :width].amax(rng.choice([0, -1, -2]), keepdim=True)
+        return x - arguments.by_element[..., :width].amax(rng.choice([0, -1, -2]), keepdim=True)
     if kind == 3:
-        return x + given.table[:, :width].sum(0)
+        return x + arguments.table[:, :width].sum(0)
     if kind == 4:
-        return x + given.table[given.tokens[..., 0] % TABLE_ROWS][..., :width]
+        return x + arguments.table[arguments.tokens[..., 0] % TABLE_ROWS][..., :width]
     if kind == 5:
-        return x - x.gather(-1, given.tokens[..., :1] % width)
+        return x - x.gather(-1, arguments.tokens[..., :1] % width)
     if kind == 6:
-        return x + given.table[0][x.abs().clamp(max=30).long()]
+        return x + arguments.table[0][x.abs().clamp(max=30).long()]
     return x.scatter(-1, x.argmax(-1, keepdim=True), 2.0)
 
 
 def _epilogue(seed, product_count, is_image, *tensors):
     rng = random.Random(seed)
-    values, given = list(tensors[:product_count]), Arguments(*tensors[product_count:])
+    values, arguments = list(tensors[:product_count]), Arguments(*tensors[product_count:])
     if is_image:
         values = [values[0].permute(0, 2, 3, 1)]
 
     def argument(width):
-        return rng.choice(given[:4])[..., :width]
+        return rng.choice(arguments[:4])[..., :width]
 
     if product_count > 1:
         values.append(torch.maximum(*values))
@@ -91,7 +91,7 @@ def _epilogue(seed, product_count, is_image, *tensors):
         other = rng.choice([value for value in values if value.shape == x.shape])
         grows_too_wide = x.shape[-1] > ARGUMENT_COLS // 4
         if rng.random() < 0.5 or grows_too_wide:
-            values.append(_feature_step(rng, x, given))
+            values.append(_feature_step(rng, x, arguments))
         else:
             values.append(random_step(rng, x, other, argument))
     ends = [values[-1], *rng.sample(values, rng.randint(0, 2))]
@@ -117,13 +117,16 @@ class RandomProgram:
         self.most_rows = rng.choice([16, 130, 600])
 
     def schedule(self):
-        """Fields of a Config. Some are impossible with the operands that were drawn."""
+        """Draw fields of an `ef.Config`. Some draws are impossible with this program's operands."""
         rng = self._rng
         choices = rng.choice([{}, rng.choice(EVERY_TILE_CANDIDATE), rng.choice(BY_REQUEST + SPLIT)])
         return choices | rng.choice([{}, {"max_sms": rng.choice([8, 19])}, rng.choice(SCHEDULERS)])
 
     def draw(self, number):
-        """The layouts depend on the seed alone, so that most draws share their kernels."""
+        """Return the call with the given draw number.
+
+        The layouts depend on the seed alone, so that most draws share their kernels.
+        """
         rng, layouts = random.Random(f"{self.seed} {number}"), random.Random(self.seed)
         torch.manual_seed(rng.getrandbits(32))
         rows = rng.randint(max(self.most_rows // 2, 2), self.most_rows)
@@ -168,7 +171,7 @@ class RandomProgram:
         target, count = self.target, layouts.choice([1, 3, 8])
         dtype, options, sources = layouts.choice([torch.int32, torch.int64]), {}, rows
         ends = sorted(rng.choice([0, rows, *rng.choices(range(rows), k=4)]) for _ in range(count))
-        ends[-1] = max(ends[-1], 1)  # a reduction over no rows has no position
+        ends[-1] = max(ends[-1], 1)  # argmin over no rows is undefined
         offsets = torch.tensor(ends, dtype=dtype, device=target.device)
         if layouts.random() < 0.5:
             sources = rng.randint(2, 90)
@@ -197,7 +200,7 @@ class RandomProgram:
 
 
 def possible_program(target, seed, arch=None):
-    """A program that can be fused, and a Config that suits its first draw."""
+    """Return a random program that can be fused, and a Config that suits its first draw."""
     for attempt in range(100):
         program = RandomProgram(target, 100 * seed + attempt * 1_000_003 + seed % 16)
         call = program.draw(0)
@@ -217,7 +220,7 @@ def possible_program(target, seed, arch=None):
 
 @contextlib.contextmanager
 def poisoned_allocations():
-    """Makes PyTorch fill each new workspace and result with NaN, or with the largest integer."""
+    """Make PyTorch fill each new workspace and result with NaN, or with the largest integer."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The steps and endings from which random epilogues are drawn."""
+"""Seeded random epilogues, built from exact steps and one final inexact operation."""
 
 import random
 from functools import partial
@@ -22,7 +22,11 @@ def group_size(rng, width):
 
 
 def random_step(rng, x, other, argument):
-    """`other` is an earlier value of the same width, and `argument` makes a tensor of a width."""
+    """Apply a random operation that is exact in fp32 to `x`.
+
+    `other` is an earlier value of the same width, and `argument(width)` returns an epilogue
+    argument of that width.
+    """
     width, kind = x.shape[-1], rng.randrange(11)
     if kind == 0:
         return OPS[rng.choice(EXACT_UNARY)].evaluate(x)
@@ -50,7 +54,7 @@ def random_step(rng, x, other, argument):
 
 
 def random_ending(rng, x, y):
-    """`y` is a tensor of multiples of 1/4."""
+    """Apply a random final operation, which may round. `y` holds multiples of 1/4."""
     kind, width = rng.randrange(7), x.shape[-1]
     if kind == 0:
         return rng.choice(list(ACTIVATIONS.values()))(x.clamp(-6, 6))
@@ -72,7 +76,10 @@ def random_view(rng, make, rows, cols):
 
 
 def random_program(target, rng, seed, batch, m):
-    """An epilogue and its arguments, which are wider than any value. It slices what it needs."""
+    """Return a random epilogue and its arguments.
+
+    The arguments are wider than any value, and the epilogue slices the columns that it needs.
+    """
     view = partial(random_view, rng, target.grid)
     arguments = [view(m, 4096), view(1, 4096), view(m, 1), target.grid(*batch, 1, 4096)]
 

@@ -1,4 +1,4 @@
-"""Epilogues that reduce, rank, index or rearrange columns, each with the kernels that it takes."""
+"""Epilogues that reduce, select, index or rearrange columns, with their kernel counts."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,11 @@ import epifuse as ef
 
 
 class Case(NamedTuple):
-    """`arguments` takes a maker of tensors and the leading shape. `kernels` is on Hopper."""
+    """An epilogue for weights with `n` columns.
+
+    `arguments` builds the epilogue's arguments from a `Target` and the leading shape. `kernels` is
+    the number of generated kernels that the call takes on Hopper.
+    """
 
     n: int | tuple[int, ...]
     epilogue: Callable
@@ -34,7 +38,7 @@ def full(*widths):
 
 
 def untied(n):
-    """A bias that makes a row's values differ, and keeps them exact in fp32."""
+    """Make a bias that breaks every tie within a row, and keeps the values exact in fp32."""
     return lambda make, rows: [torch.randperm(n, device=make.device) / 2**15]
 
 
@@ -105,7 +109,7 @@ def dense_router(acc, bias):
 
 
 def grouped_router(acc, bias):
-    """The best experts within the best groups, weighted by their scores without the bias."""
+    """Pick the best experts of the best groups, weighted by their scores without the bias."""
     choice = heads(acc + bias, 32)
     groups = choice.topk(2).values.sum(-1)
     allowed = torch.zeros_like(groups).scatter(-1, groups.topk(3).indices, 1.0)
