@@ -1,4 +1,4 @@
-"""A bounded table for results that are looked up on every call."""
+"""A bounded in-memory cache for results that are looked up on every call."""
 
 import threading
 from collections.abc import Hashable
@@ -8,7 +8,11 @@ Result = TypeVar("Result")
 
 
 class Memo(Generic[Result]):
-    """Forgets its oldest entry when full. Unlike `lru_cache`, the key is not the arguments."""
+    """A thread-safe cache that evicts its oldest entry when full.
+
+    Unlike with `functools.lru_cache`, the caller builds the key, which need not be a function's
+    arguments. `get` is the dictionary's own method, so a lookup takes no lock and runs no Python.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -17,6 +21,7 @@ class Memo(Generic[Result]):
         self.get = self._entries.get
 
     def put(self, key: Hashable, result: Result) -> Result:
+        """Store `result` under `key`, and return `result`."""
         with self._lock:
             self._entries[key] = result
             if len(self._entries) > self._capacity:

@@ -1,4 +1,4 @@
-"""The exception that users see, and those that carry a failure from lowering to the recorder."""
+"""Exceptions: `UnsupportedEpilogue` for users, and internal errors raised during lowering."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,11 @@ class UnsupportedEpilogue(NotImplementedError):
 
 @dataclass
 class StepError(Exception):
-    """A step cannot be compiled. The recorder turns this into an error at the user's line."""
+    """A step (one recorded PyTorch call) of an epilogue cannot be compiled.
+
+    The frontend catches this error and raises `kind` instead, pointing at the user's line of code.
+    `reason` is a clause of that message, and `step` is the step's index, or -1 until it is known.
+    """
 
     reason: str
     kind: type[Exception]
@@ -17,6 +21,7 @@ class StepError(Exception):
 
 
 def refuse(reason: str) -> StepError:
+    """Return the error for a step that is valid PyTorch, but that epifuse does not support."""
     return StepError(reason, UnsupportedEpilogue)
 
 
@@ -25,4 +30,5 @@ class InvalidCall(StepError):
 
 
 def invalid(complaint: object) -> InvalidCall:
+    """Return the error for a step that PyTorch itself rejects, quoting PyTorch's `complaint`."""
     return InvalidCall(f"PyTorch says: {complaint}", ValueError)

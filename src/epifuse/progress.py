@@ -1,4 +1,4 @@
-"""A bar on standard error, for what takes seconds."""
+"""A progress bar for work that takes seconds, such as tuning and warming up."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -7,7 +7,8 @@ Item = TypeVar("Item")
 
 
 def shown(label: str, items: Iterable[Item], count: int) -> Iterable[Item]:
-    from rich.console import Console  # importing these would slow `import epifuse`
+    """Iterate over `count` items while a progress bar on standard error follows along."""
+    from rich.console import Console  # importing Rich at the top would slow `import epifuse`
     from rich.progress import track
 
     return track(items, label, count, console=Console(stderr=True))

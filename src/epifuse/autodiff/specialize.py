@@ -1,4 +1,9 @@
-"""The Programs that one backward pass runs, once it is known which cotangents have come."""
+"""Specialize a backward Program for one call: the cotangents that came, and the gradients wanted.
+
+In a chain, a stage's first cotangent comes from the next stage's dgrad matmul, here called the
+*upstream* matmul. The backward Program can be fused into that matmul as its epilogue, so that the
+cotangent never goes to memory.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -24,38 +29,43 @@ from epifuse.ir.passes.grouping import with_terms_by_row
 
 
 class Cotangents(NamedTuple):
-    first: int  # their place among the Program's tensors
-    dtypes: tuple[torch.dtype | None, ...]  # None for one that has not come
-    fed_width: int | None = None  # if a product of this width is added to the first
-    fed_is_scaled: bool = False  # that product has a scale, which follows the Program's tensors
+    """Which cotangents one backward call received, and in what form."""
+
+    first: int  # the index of the first cotangent among the Program's tensors
+    dtypes: tuple[torch.dtype | None, ...]  # for each cotangent. None if it did not arrive
+    # N of the upstream matmul, if that is added to the first cotangent.
+    upstream_width: int | None = None
+    # That matmul has a scale, which is passed after the Program's tensors.
+    fed_is_scaled: bool = False
 
 
 class Grouped(NamedTuple):
-    """What a grouped stage's backward Program depends on besides."""
+    """What else the backward Program of a grouped matmul depends on."""
 
-    per_group: tuple[int, ...]  # the tensors
-    owned: tuple[bool, ...]  # for each result, whether it is the gradient of one of those
-    of_products: tuple[bool, ...]  # and whether it is a product's
-    one_row: bool
+    per_group: tuple[int, ...]  # the indices of the per-group tensors
+    of_per_group: tuple[bool, ...]  # for each result, whether it is a per-group tensor's gradient
+    of_matmuls: tuple[bool, ...]  # for each result, whether it is an accumulator's gradient
+    one_row: bool  # there is a single row, which the Program need not tell from a broadcast
 
 
 class Step(NamedTuple):
-    """A Program that reads only the `products` and `tensors` that it needs, if one is needed."""
+    """A specialized backward Program, with the inputs to pass it and where its gradients end up."""
 
-    program: Program | None
-    products: tuple[int, ...]
-    tensors: tuple[int, ...]
-    # For each gradient, its place among those tensors followed by the results, if it is wanted.
+    program: Program | None  # None if there is nothing to compute
+    products: tuple[int, ...]  # for each of its matmuls, the source in the original Program
+    tensors: tuple[int, ...]  # and likewise for each of its tensors
+    # For each gradient, its index in the list of `tensors` followed by the results, or None if the
+    # gradient is not wanted.
     places: tuple[int | None, ...]
     by_row: tuple[bool, ...]  # for each gradient, whether its rows are still to be summed
 
 
 def can_be_fed(program: Program, source: int, rank: int) -> bool:
-    """Whether a product can take the place of that tensor."""
+    """Whether an accumulator with `rank` leading axes can replace the tensor `source`."""
     whole = (*range(-rank - 1, -1), COLUMNS)
     return all(
         len(node.axes) == len(whole)
-        and all(axis in (own, None) for axis, own in zip(node.axes, whole, strict=True))
+        and all(axis in (expected, None) for axis, expected in zip(node.axes, whole, strict=True))
         for _, node in program.find("input")
         if node.source == source
     )
@@ -66,22 +76,26 @@ def backward_step(
     program: Program,
     cotangents: Cotangents,
     dtypes: tuple[torch.dtype | None, ...],
-    shares: bool,
+    may_alias: bool,
     grouped: Grouped | None = None,
     scaled: tuple[int, ...] = (),
 ) -> Step:
-    """`dtypes` has one for each result that is wanted.
+    """Specialize the backward `program` for `cotangents`, and drop the inputs that it does not
+    read.
 
-    If it `shares`, a gradient may be a cotangent or another gradient. The results that are `scaled`
-    are each divided by a power of two, and those scales follow the gradients.
+    `dtypes` has the dtype of each result, or None if the result is not wanted. With `may_alias`, a
+    gradient may be the same tensor as a cotangent or another gradient, which saves a copy. The
+    results whose indices are in `scaled` are each divided by a power of two, and those scales
+    follow the gradients.
     """
     program = _with_cotangents(program, cotangents)
-    by_row, copies = (False,) * len(dtypes), [shares] * len(dtypes)
+    by_row, copies = (False,) * len(dtypes), [may_alias] * len(dtypes)
     if grouped:
         program, by_row, dtypes = _for_groups(program, cotangents, dtypes, grouped)
-        # A cotangent's rows past the last group are not zeros, so it serves only unread there.
-        unread = zip(grouped.of_products, by_row, strict=True)
-        copies = [shares and any(flags) for flags in unread]
+        # A cotangent's rows past the last group are not zeros. It can therefore serve as a gradient
+        # only if those rows will not be read.
+        unread = zip(grouped.of_matmuls, by_row, strict=True)
+        copies = [may_alias and any(flags) for flags in unread]
     if scaled:
         # Terms that are still to be summed have no scale, so they need fp32's range.
         pairs = zip(dtypes, by_row, strict=True)
@@ -90,34 +104,38 @@ def backward_step(
         dtypes += (torch.float32,) * len(scaled)
         by_row += (False,) * len(scaled)
         copies += [False] * len(scaled)
-    program = program.stored_as([own or torch.float32 for own in dtypes])
-    sources: list[int | Result | None] = []
+    program = program.stored_as([dtype or torch.float32 for dtype in dtypes])
+    origins: list[int | Result | None] = []
     for result, dtype, may_copy in zip(program.results, dtypes, copies, strict=True):
         if not dtype:
-            sources.append(None)
+            origins.append(None)
         else:
             copied = _copied_tensor(program, result) if may_copy else None
-            sources.append(result if copied is None else copied)
-    results = [own for own in sources if isinstance(own, Result)]
-    results = list(dict.fromkeys(results)) if shares else results
+            origins.append(result if copied is None else copied)
+    results = [origin for origin in origins if isinstance(origin, Result)]
+    results = list(dict.fromkeys(results)) if may_alias else results
 
     builder = Builder(program.nodes)
     program = program.holding(builder, cut_results(builder, results))
     products = sorted({node.source for _, node in program.find("acc")})
     read = {node.source for _, node in program.find("input")}
-    tensors = sorted(read.union(own for own in sources if isinstance(own, int)))
-    fresh = iter(range(len(results)))
+    tensors = sorted(read.union(origin for origin in origins if isinstance(origin, int)))
+    result_indices = iter(range(len(results)))
     places = (
-        tensors.index(own)
-        if isinstance(own, int)
-        else own and len(tensors) + (results.index(own) if shares else next(fresh))
-        for own in sources
+        tensors.index(origin)
+        if isinstance(origin, int)
+        else origin
+        and len(tensors) + (results.index(origin) if may_alias else next(result_indices))
+        for origin in origins
     )
-    compact = _renumbered(program, products, tensors, cotangents.fed_width) if results else None
+    compact = (
+        _renumbered(program, products, tensors, cotangents.upstream_width) if results else None
+    )
     return Step(compact, tuple(products), tuple(tensors), tuple(places), by_row)
 
 
 def _with_scales(program: Program, scaled: Sequence[int]) -> Program:
+    """Divide each result in `scaled` by a power of two, and append those scales as results."""
     builder, results = Builder(program.nodes), list(program.results)
     for place in scaled:
         results[place], scale = scaled_as_a_whole(builder, results[place])
@@ -125,10 +143,10 @@ def _with_scales(program: Program, scaled: Sequence[int]) -> Program:
     return program.holding(builder, results)
 
 
-def _times_scale(builder: Builder, product: int, source: int) -> int:
-    """The product times the fp32 tensor `source`, which has no dimensions."""
+def _times_scale(builder: Builder, accumulator: int, source: int) -> int:
+    """Add `accumulator` times the 0-d fp32 tensor `source`."""
     scale = builder.add(Node("input", torch.float32, source=source))
-    return builder.apply("mul", torch.float32, product, scale)
+    return builder.apply("mul", torch.float32, accumulator, scale)
 
 
 def _for_groups(
@@ -137,24 +155,34 @@ def _for_groups(
     dtypes: tuple[torch.dtype | None, ...],
     grouped: Grouped,
 ) -> tuple[Program, tuple[bool, ...], tuple[torch.dtype | None, ...]]:
-    """Wide terms are rounded as their sum is, so that a bias's are the product's own gradient."""
+    """Apply `with_terms_by_row`, and choose the dtypes of the per-row terms.
+
+    Terms of a single column are kept in fp32. Wider terms are rounded to the dtype of their sum, so
+    that the terms of a bias's gradient are the same tensor as the accumulator's gradient.
+    """
     sources = range(cotangents.first, cotangents.first + len(cotangents.dtypes))
     program, by_row = with_terms_by_row(
-        program, grouped.per_group, grouped.owned, sources, grouped.one_row
+        program, grouped.per_group, grouped.of_per_group, sources, grouped.one_row
     )
-    narrow = (
-        flag and max(own.dims) <= 1 for own, flag in zip(program.results, by_row, strict=True)
+    one_column = (
+        flag and max(result.dims) <= 1 for result, flag in zip(program.results, by_row, strict=True)
     )
-    pairs = zip(dtypes, narrow, strict=True)
-    return program, by_row, tuple(torch.float32 if own and flag else own for own, flag in pairs)
+    pairs = zip(dtypes, one_column, strict=True)
+    return (
+        program,
+        by_row,
+        tuple(torch.float32 if dtype and flag else dtype for dtype, flag in pairs),
+    )
 
 
 def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:
-    first, dtypes, fed_width, fed_is_scaled = cotangents
+    """Read each cotangent in its actual dtype, or as 0 if absent, and add the upstream matmul."""
+    first, dtypes, upstream_width, fed_is_scaled = cotangents
     sources = range(first, first + len(dtypes))
     present = {source for source, dtype in zip(sources, dtypes, strict=True) if dtype}
-    present |= set() if fed_width is None else {first}
-    # A backward pass is linear in its cotangents. Multiplying by a zero could make NaN instead.
+    present |= set() if upstream_width is None else {first}
+    # A backward pass is linear in its cotangents, so a node that depends only on absent cotangents
+    # is zero. Multiplying by a zero cotangent could give NaN instead.
     zeros = descendants(program.nodes, lambda node: node.op == "input" and node.source in sources)
     zeros -= descendants(program.nodes, lambda node: node.op == "input" and node.source in present)
 
@@ -164,12 +192,14 @@ def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:
             return builder.cast(builder.constant(0, wide), node.dtype)
         if node.op == "input" and node.source in sources:
             terms = []
-            if node.source == first and fed_width is not None:
-                fed = builder.add(
+            if node.source == first and upstream_width is not None:
+                upstream = builder.add(
                     Node.reading("acc", node.dtype, node.columns, source=UPSTREAM_MATMUL)
                 )
                 terms.append(
-                    _times_scale(builder, fed, len(program.tensors)) if fed_is_scaled else fed
+                    _times_scale(builder, upstream, len(program.tensors))
+                    if fed_is_scaled
+                    else upstream
                 )
             if dtype := dtypes[node.source - first]:
                 terms.append(builder.cast(builder.add(node._replace(dtype=dtype)), node.dtype))
@@ -185,7 +215,7 @@ def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:
 
 
 def _uncast(program: Program, index: int) -> Node:
-    """The node, without casts that change nothing."""
+    """Return node `index`, looking through casts that together change nothing."""
     node = program.nodes[index]
     inner = node
     while inner.op == "cast" and inner.dtype in (node.dtype, torch.float32):
@@ -194,7 +224,7 @@ def _uncast(program: Program, index: int) -> Node:
 
 
 def _copied_tensor(program: Program, result: Result) -> int | None:
-    """The tensor that the result only copies, if any."""
+    """Return the source of the tensor that `result` merely copies, if there is one."""
     if len(result.pieces) != 1:
         return None
     (piece,) = result.pieces
@@ -206,14 +236,16 @@ def _copied_tensor(program: Program, result: Result) -> int | None:
 
 
 def _renumbered(
-    program: Program, products: Sequence[int], tensors: Sequence[int], fed_width: int | None
+    program: Program, matmuls: Sequence[int], tensors: Sequence[int], upstream_width: int | None
 ) -> Program:
+    """Return `program` with only the listed `matmuls` and `tensors`, numbered in that order."""
+
     def rewrite(builder: Builder, index: int, node: Node) -> int:
-        kept = {"acc": products, "input": tensors}.get(node.op)
+        kept = {"acc": matmuls, "input": tensors}.get(node.op)
         return builder.add(node._replace(source=kept.index(node.source)) if kept else node)
 
-    # A call needs a product for its rows, even if nothing reads it.
-    widths = [(*program.widths, fed_width or 0)[source] for source in products] or [1]
+    # A call needs a matmul to give it its rows, even if nothing reads the accumulator.
+    widths = [(*program.widths, upstream_width or 0)[source] for source in matmuls] or [1]
     dims = tuple(program.tensors[source] for source in tensors)
     return replace(program.rewritten(rewrite), widths=tuple(widths), tensors=dims)
 
@@ -222,9 +254,10 @@ def _renumbered(
 def product_program(
     rank: int, width: int, dtype: torch.dtype, adds: bool, scales: bool = False
 ) -> Program:
-    """A product with `rank` leading axes, which perhaps `adds` an fp32 tensor of its shape.
+    """Return the Program of a plain matmul with `rank` leading axes and N = `width`.
 
-    If it `scales`, the product is first multiplied by its last tensor, an fp32 scalar.
+    With `scales`, the accumulator is first multiplied by the last tensor, a 0-d fp32 scale. With
+    `adds`, the first tensor, which is fp32 and has the output's shape, is then added.
     """
     builder, whole, axes = Builder(), Columns.run(width), tuple(range(-rank - 1, -1))
     node = builder.add(Node.reading("acc", torch.float32, whole, source=0))
@@ -233,6 +266,7 @@ def product_program(
     if adds:
         addend = Node.reading("input", torch.float32, whole, source=0, axes=(*axes, COLUMNS))
         node = builder.apply("add", torch.float32, node, builder.add(addend))
-    result = Result((*axes, width), dtype, (Piece(builder.cast(node, dtype), whole),) * (width > 0))
+    pieces = (Piece(builder.cast(node, dtype), whole),) if width > 0 else ()
+    result = Result((*axes, width), dtype, pieces)
     tensors = ([result.dims] if adds else []) + ([()] if scales else [])
     return Program((), (), (width,), tuple(tensors)).holding(builder, [result])

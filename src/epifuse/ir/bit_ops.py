@@ -1,4 +1,4 @@
-"""The meaning of the op table's rows that PyTorch has no operator for."""
+"""PyTorch implementations of the ops in the op table that have no ATen operator."""
 
 import torch
 from torch import Tensor
@@ -7,26 +7,35 @@ _WORD = 0xFFFFFFFF
 
 
 def ordered_float(order: Tensor) -> Tensor:
+    """Return the float that `float_order` mapped to the int32 `order`."""
     return (order ^ (order >> 31 & 0x7FFFFFFF)).view(torch.float32)
 
 
 def float_order(x: Tensor) -> Tensor:
-    """An int32 that sorts as the float does, with NaN on top and both zeros equal."""
+    """Map fp32 to an int32 that sorts the same way, with NaN largest and both zeros equal."""
     bits = (x + 0.0).view(torch.int32)
     return ordered_float(bits).view(torch.int32).masked_fill(x.isnan(), 0x7FFFFFFF)
 
 
 def key(order: Tensor, position: Tensor) -> Tensor:
+    """Pack a value's `order` and its `position` into an int64 sort key, for top-k and argmax.
+
+    The position is inverted, so that among equal values the first has the largest key.
+    """
     return order.long() << 32 | (~position.long() & _WORD)
 
 
 def in_range_unchecked(index: Tensor, size: Tensor) -> Tensor:
-    """The index, or -1."""
+    """Return `index` as int32 where it lies in [0, size), and -1 elsewhere."""
     return torch.where((index >= 0) & (index < size), index, -1).int()
 
 
 def in_range(index: Tensor, size: Tensor) -> Tensor:
-    """The index, with an assertion. Only a CPU can raise instead without waiting for its device."""
+    """Return `index` as int32, and check that it lies in [0, size).
+
+    On a CPU a bad index raises IndexError. On a GPU that would need a synchronization, so the check
+    is a device-side assertion.
+    """
     position = in_range_unchecked(index, size)
     inside = position >= 0
     if index.is_cpu and not inside.all():
@@ -39,9 +48,9 @@ def in_range(index: Tensor, size: Tensor) -> Tensor:
 
 
 def philox(counter: Tensor, seed: Tensor) -> Tensor:
-    """Philox2x32-10 (Salmon et al., 2011), as a multiple of 2^-24 below 1."""
+    """Return a uniform multiple of 2^-24 in [0, 1), by Philox2x32-10 (Salmon et al., 2011)."""
     low, high = counter & _WORD, counter >> 32 & _WORD
-    for lap in range(10):
+    for step in range(10):
         product = low * 0xD256D193
-        low, high = (product >> 32 ^ high ^ (seed + lap * 0x9E3779B9)) & _WORD, product & _WORD
+        low, high = (product >> 32 ^ high ^ (seed + step * 0x9E3779B9)) & _WORD, product & _WORD
     return (low >> 8).float() * 2**-24

@@ -1,4 +1,4 @@
-"""Which column of one tensor each column of another comes from."""
+"""Strided maps from the columns of a node to the columns of the tensor that it reads or fills."""
 
 import math
 from collections.abc import Sequence
@@ -8,34 +8,49 @@ import numpy as np
 
 from epifuse.errors import refuse
 
-MAX_LISTED = 2**22
+MAX_LISTED = 2**22  # the most columns that may be enumerated in an array
 
 Positions = TypeVar("Positions", bound=Any)  # an integer, or an array or tensor of them
 
 
 class Split(Exception):
-    """The columns asked for must be handled in two parts. `mask` marks one of them."""
+    """Raised when no single `Columns` can describe a list of columns.
+
+    The caller must handle the list in two parts. `mask` is true for the columns of one part.
+    """
 
     def __init__(self, mask: np.ndarray) -> None:
         self.mask = mask
 
 
 class Columns(NamedTuple):
-    """A strided sequence of columns. With no modes it is one column, repeated as often as needed.
+    """A strided sequence of column indices, like a CuTe layout with an offset.
 
-    Slices, heads, even and odd pairs and broadcasts are all of this form.
+    Element i is found by splitting i into one coordinate per mode, and adding each coordinate times
+    its stride to `offset`. Slices, attention heads, even and odd columns, and broadcasts all have
+    this form:
+
+        Columns(4, ((4, 1),))          4, 5, 6, 7
+        Columns(1, ((3, 2),))          1, 3, 5
+        Columns(0, ((2, 0), (3, 1)))   0, 0, 1, 1, 2, 2
+
+    With no modes, the sequence is the single column `offset`, which broadcasts to any width.
     """
 
     offset: int = 0
-    modes: tuple[tuple[int, int], ...] = ()  # sizes and strides, innermost first
+    modes: tuple[tuple[int, int], ...] = ()  # (size, stride) pairs, innermost first
 
     @classmethod
     def run(cls, count: int, offset: int = 0, stride: int = 1) -> "Columns":
+        """Return `count` columns that start at `offset` and lie `stride` apart."""
         return cls(offset, ((count, stride),) if count > 1 else ())
 
     @classmethod
     def fit(cls, positions: np.ndarray) -> "Columns":
-        """Raises `Split` if only the first of the positions are strided."""
+        """Return the Columns that enumerates `positions`.
+
+        Raises `Split` if only a prefix of the positions is strided.
+        """
         modes, inner, rest = [], 1, positions - positions[0]
         while len(rest) > 1:
             stride = int(rest[1])
@@ -50,6 +65,7 @@ class Columns(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The length of the sequence."""
         return math.prod(size for size, _ in self.modes)
 
     @property
@@ -63,28 +79,31 @@ class Columns(NamedTuple):
         return self.offset + sum((size - 1) * max(stride, 0) for size, stride in self.modes)
 
     def at(self, index: Positions) -> Positions:
-        """Past the end, the outermost mode carries on."""
+        """Return the column at `index`. Past the end, the outermost mode keeps its stride."""
         column = index * 0 + self.offset
         for size, stride in self.modes[:-1]:
             index, column = index // size, column + index % size * stride
         return column + index * self.modes[-1][1] if self.modes else column  # type: ignore[no-any-return]
 
     def array(self) -> np.ndarray:
+        """Return every column of the sequence, in order."""
         check_listable(self.width)
         return self.at(np.arange(self.width))
 
     def scaled(self, factor: int, shift: int = 0) -> "Columns":
+        """Return the sequence in which each column c becomes `c * factor + shift`."""
         modes = tuple((size, stride * factor) for size, stride in self.modes)
         return Columns(self.offset * factor + shift, modes if factor else ())
 
 
 def check_listable(count: int) -> None:
+    """Refuse an epilogue that would need more than `MAX_LISTED` columns to be enumerated."""
     if count > MAX_LISTED:
         raise refuse(f"it rearranges {count:,} columns, and the limit is {MAX_LISTED:,}")
 
 
 def ravel(parts: Sequence[Columns], sizes: Sequence[int]) -> Columns:
-    """Join positions along several dimensions into positions in their row-major flattening."""
+    """Combine indices along dimensions of `sizes` into indices in their row-major flattening."""
     if len(parts) == 1:
         return parts[0]
     flat = np.zeros(1, np.int64)
@@ -94,6 +113,7 @@ def ravel(parts: Sequence[Columns], sizes: Sequence[int]) -> Columns:
 
 
 def unravel(flat: Columns, sizes: Sequence[int]) -> list[Columns]:
+    """Split flat indices into indices along each dimension of `sizes`. The inverse of `ravel`."""
     if len(sizes) <= 1:
         return [flat] * len(sizes)
     return [Columns.fit(part) for part in np.unravel_index(flat.array(), sizes)]

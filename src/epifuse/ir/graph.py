@@ -1,7 +1,35 @@
-"""The Program, and the builder that keeps it canonical.
+"""`Program`, the graph that describes an epilogue, and the `Builder` that keeps it canonical.
 
-A Program sees every tensor as rows by columns. The rows are the product's leading axes, whose
-sizes it does not know. The columns are all the other dimensions, flattened.
+A Program is a list of `Node`s, which compute values, and a list of `Result`s, which say where
+values are stored. It is immutable and hashable, so it serves as a cache key.
+
+**Rows and axes.** A Program sees every value as a matrix of rows by columns. The rows are the
+leading axes of the matmul's output: M, and any batch axes. An axis is named by its negative index
+in that output, so M is -2 (`ROWS`) and the batch axes are -3, -4 and so on. A Program does not know
+their sizes, so one Program serves every M and batch size.
+
+**Columns.** All other dimensions of a value are flattened into its columns, whose count (`width`)
+is a constant. There are no nodes for views. Lowering folds slices, reshapes and broadcasts into the
+nodes that read data, as a `Columns`: a strided list of the columns to read. Elementwise nodes then
+combine column i of one operand with column i of the other.
+
+**Sources.** A call has three lists of inputs: its matmuls (several when it has several B operands),
+the epilogue's tensor arguments, and its run-time Python scalars. A node that reads an input has a
+`source`, which is an index into the list that the node's op selects.
+
+For example, take a bf16 matmul with N = 8, a `bias` of 4 elements, and the epilogue `silu(acc[:,
+:4]) * acc[:, 4:] + bias`. Its Program has these nodes, each 4 columns wide:
+
+    0  acc    source=0, columns 0..3
+    1  silu   operands=(0,)
+    2  acc    source=0, columns 4..7
+    3  mul    operands=(1, 2)
+    4  input  source=0, columns 0..3, axes=(COLUMNS,)
+    5  cast   operands=(4,), to fp32
+    6  add    operands=(3, 5)
+    7  cast   operands=(6,), to bf16
+
+Its one Result has `dims=(ROWS, 4)`, and a single `Piece` that stores node 7 in columns 0..3.
 """
 
 import json
@@ -16,44 +44,55 @@ import torch
 from epifuse.formats.numerics.dtypes import INTEGERS, dtype_name
 from epifuse.ir.column_map import Columns
 
-# A leading axis is numbered as in the product: -2 for M, and -3 onwards for the batch.
+# The entries of `Node.axes`. A leading axis has its negative index in the matmul's output: -2 for
+# M, and -3 onwards for the batch axes.
 ROWS = -2
-COLUMNS = -1  # stands for a dimension that is part of the columns
-LOOKUP = 0  # stands for a dimension that is indexed by a computed value
-UPSTREAM_MATMUL = -1  # as a source: the product that gives a backward Program's first cotangent
+COLUMNS = -1  # a dimension that is flattened into the columns
+LOOKUP = 0  # a dimension that is indexed by a computed value, as in `table[ids]`
 
-# A shape, in which a negative entry is the size of that leading axis.
+# A special `source` of an "acc" node in a backward Program: the next stage's dgrad matmul, whose
+# accumulator is this stage's first cotangent.
+UPSTREAM_MATMUL = -1
+
+# A shape in which a negative entry names a leading axis, and stands for that axis's run-time size.
+# For example, (ROWS, 64) is M x 64.
 Dims = tuple[int, ...]
-Pair = tuple[int, int]  # down and across an image
+Pair = tuple[int, int]  # a value for an image's height, and a value for its width
 
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "logsumexp", "top"})
 
 
 class Node(NamedTuple):
-    """A value for each row and each of `width` columns. A width of 1 broadcasts.
+    """One operation of a Program. It has a value for each row and each of `width` columns.
 
-    `op` is a row of the op table, or one of:
-      acc       the `columns` of product number `source`
-      input     the `columns` of the call's tensor `source`. `axes` says what each dimension is, or
-                has None where its size is 1. The operands index the LOOKUP dimensions
-      number    the call's Python number `source`, which may change from call to call
-      constant  `literal`
-      column    the positions in `columns` themselves
-      row       the position in the row-major flattening of `axes`
-      size      the product of the sizes of `axes`
+    `op` is either an elementwise op from `op_table.OPS`, or one of these:
+
+      acc       the `columns` of the accumulator of matmul `source`
+      input     the `columns` of the tensor argument `source`
+      number    the Python scalar `source`, which may change from call to call
+      constant  the value of `literal`
+      column    the column indices in `columns` themselves, as `arange` gives them
+      row       the row's index in the row-major flattening of `axes`
+      size      the number of rows along `axes`: their sizes multiplied together
       cast      the operand converted as PyTorch does, except that fp8 saturates
-      saturate  the operand rounded to the nearest integer that the type holds
+      saturate  the operand rounded to the nearest integer that `dtype` holds
       sum, prod, amax, amin, logsumexp
-                over each `group` neighbouring columns of the operand, or else over `axes`
-      top       the `keep` largest of each `group` neighbouring columns, in falling order
-      pick      the `columns` of a reduction, which nothing else may read
+                a reduction over the leading `axes` if there are any, and otherwise over each
+                `group` adjacent columns of the operand
+      top       the `keep` largest of each `group` adjacent columns, in descending order
+      pick      the `columns` of a reduction's output. Only a pick may read a reduction
+
+    For an "input", `axes` has an entry for each dimension of the tensor: the leading axis that the
+    dimension follows, `COLUMNS`, `LOOKUP`, or None where its size is 1. So a bias has (COLUMNS,), a
+    residual (ROWS, COLUMNS), and a per-row scale (ROWS, None). The operands of an "input" are the
+    indices for its `LOOKUP` dimensions.
     """
 
     op: str
     dtype: torch.dtype
-    operands: tuple[int, ...] = ()
-    width: int = 1
-    source: int = -1
+    operands: tuple[int, ...] = ()  # indices of earlier nodes
+    width: int = 1  # the number of columns. A width of 1 broadcasts
+    source: int = -1  # which matmul, tensor or scalar the node reads
     axes: tuple[int | None, ...] = ()
     columns: Columns = Columns()
     group: int = 1
@@ -62,10 +101,12 @@ class Node(NamedTuple):
 
     @classmethod
     def reading(cls, op: str, dtype: torch.dtype, columns: Columns, **fields: Any) -> "Node":
+        """Return a node that reads `columns`, and so has their width."""
         return cls(op, dtype, width=columns.width, columns=columns, **fields)
 
     @property
     def value(self) -> float | int:
+        """The value of a "constant" node."""
         return float(self.literal) if self.dtype.is_floating_point else int(self.literal)
 
     @property
@@ -74,28 +115,41 @@ class Node(NamedTuple):
 
     @property
     def groups(self) -> int:
+        """The number of column groups that a reduction reduces separately."""
         return self.width // self.keep
 
 
 class Piece(NamedTuple):
-    """A node, and the columns of a result that it fills."""
+    """A node, by index, and the columns of a result that the node fills."""
 
     node: int
     columns: Columns
 
 
 class Result(NamedTuple):
+    """One output tensor of a Program: its shape, its layout, and the nodes that fill it.
+
+    The non-negative entries of `dims`, flattened in order, are the result's columns. Most results
+    have one piece that fills all the columns; `torch.cat` gives a piece for each part.
+    """
+
     dims: Dims
     dtype: torch.dtype
-    pieces: tuple[Piece, ...]  # with none, nothing is stored, and its strides are 0
-    contiguous: bool = False  # at any price
-    swizzled: bool = False  # each matrix is stored as one row, in tiles of 128 x 4
+    pieces: tuple[Piece, ...]  # if empty, nothing is stored, and the tensor's strides are 0
+    contiguous: bool = False  # the tensor must be contiguous, even if that makes its stores slower
+    swizzled: bool = False  # each matrix of scales is stored as one row, in tiles of 128 x 4
     channels_last: bool = False
-    rowless: bool = False  # a grouped product has one row, and no dimension of this is that row
+    # Set when a grouped matmul was traced with a single row, and no dimension of this result is
+    # that row. `dims` alone cannot tell a single row from a broadcast.
+    rowless: bool = False
 
     @property
     def memory_order(self) -> list[int]:
-        """Its dimensions from the outermost: contiguous, unless that would part its columns."""
+        """The result's dimensions in memory, from the outermost to the innermost.
+
+        The order is contiguous, unless a leading axis lies between two column dimensions. The
+        leading axes then move outermost, so that each row's columns stay together.
+        """
         if self.channels_last:
             return [0, 2, 3, 1]
         columns = [dim for dim, size in enumerate(self.dims) if size > 1]
@@ -106,84 +160,100 @@ class Result(NamedTuple):
 
 
 class Grouping(NamedTuple):
-    """How a Program's rows, or the steps of its sum, fall into groups that each have their own B.
+    """How a grouped matmul divides its rows, or K, into groups that each have their own B.
 
-    A call's *indices* follow the Program's tensors. The first has the groups' ends, so 0 is free to
-    mean that there is no index.
+    A grouped call passes *index tensors* after the Program's tensors, and `gathers` and `scatter`
+    are positions among those. Position 0 always holds the groups' end offsets, so 0 is free to mean
+    that there is no such index tensor.
     """
 
-    gathers: tuple[int, ...]  # for each product, the index that picks its A's rows
-    per_group: tuple[int, ...] = ()  # the tensors that have one more axis, for the groups
-    scatter: int = 0  # the index that places the results' rows. The next is as long as those are
-    scattered: int = 0  # so many results are placed by it, if they have rows
-    along_k: bool = False  # the groups divide K, and each has a matrix of the result
+    gathers: tuple[int, ...]  # for each matmul, the index tensor that gathers the rows of A
+    per_group: tuple[int, ...] = ()  # the tensor arguments with an extra first axis, for the groups
+    # The index tensor that scatters the results' rows. The length of the index tensor after it is
+    # the number of rows in a scattered result.
+    scatter: int = 0
+    scattered: int = 0  # the number of leading results that are scattered, if they have rows
+    along_k: bool = False  # the groups divide K, and each gives a matrix of the result (wgrad)
 
 
 class ConvParams(NamedTuple):
-    """How a convolution's weight slides over its input.
+    """The geometry of a 2-D convolution that runs as an implicit GEMM.
 
-    A is then (N, H, W, C), B is (R, S, C / groups, O), and the rows are the result's pixels.
+    A is then the input, (N, H, W, C), and B is the filter, (R, S, C / groups, O). The Program's
+    rows are the output's pixels. A *tap* is one of the filter's R x S positions.
     """
 
-    size: Pair
+    size: Pair  # of the filter: (R, S)
     stride: Pair
     dilation: Pair
-    before: Pair  # padding, which crops if it is negative
-    after: Pair
+    before: Pair  # padding at the top and left. Negative padding crops
+    after: Pair  # padding at the bottom and right
     groups: int
-    channels_last: bool  # for results that have the product's axes
-    # For a weight's gradient. B is the result's, (pixels, O), and the rows are (R, S, C / groups).
+    # The layout of results that have the dimensions of the convolution's output.
+    channels_last: bool
+    # Set for the weight's gradient (wgrad), where the pixels lie along K. B is then the output's
+    # gradient, (pixels, O), and the rows are (R, S, C / groups).
     along_k: bool
-    flipped: bool = False  # the last tap comes first
+    flipped: bool = False  # the taps are in reverse order, as for the input's gradient (dgrad)
 
     @property
     def reach(self) -> tuple[int, ...]:
-        """The pixels from its first tap to its last."""
+        """The dilated filter's height and width: the pixels from its first tap to its last."""
         return tuple((n - 1) * step + 1 for n, step in zip(self.size, self.dilation, strict=True))
 
     @property
     def overlap(self) -> float:
-        """How many windows hold each pixel that is read."""
+        """How many output pixels read each input pixel, on average over those that are read."""
         return max(math.prod(self.size) / math.prod(self.stride), 1)
 
     @property
     def is_pointwise(self) -> bool:
+        """Whether the convolution is 1 x 1 and equal to a plain matmul over the pixels."""
         plain = self.size == self.stride == (1, 1) and self.before == self.after == (0, 0)
         return plain and self.groups == 1 and not self.along_k
 
 
 @dataclass(frozen=True)
 class Program:
-    """Nodes in an order that puts operands first."""
+    """An epilogue as a dataflow graph, from the accumulators and arguments to the results.
 
-    nodes: tuple[Node, ...]
+    The module's docstring explains rows, columns and sources, and has an example.
+    """
+
+    nodes: tuple[Node, ...]  # in topological order: a node's operands come before it
     results: tuple[Result, ...]
-    widths: tuple[int, ...]  # of the products
-    tensors: tuple[Dims, ...] = ()
-    resizable: bool = False  # it treats all columns alike, so `resized` gives it any other N
-    grouping: Grouping | None = None
-    window: ConvParams | None = None
+    widths: tuple[int, ...]  # N, for each matmul
+    tensors: tuple[Dims, ...] = ()  # the shape of each tensor argument
+    resizable: bool = False  # all columns are treated alike, so `resized` can give any other N
+    grouping: Grouping | None = None  # set for a grouped matmul
+    window: ConvParams | None = None  # set for a convolution
 
     @cached_property
     def text(self) -> str:
-        """The canonical form, which stands for the Program inside compiled graphs."""
+        """The Program as canonical JSON, which represents it in compiled and exported graphs.
+
+        Fields are stored by position, so their order in this module is part of a stored format.
+        """
         fields: list[Any] = [self.nodes, self.results, self.widths, self.tensors, self.resizable]
         fields += [self.grouping, self.window]
         return json.dumps(fields, separators=(",", ":"), default=dtype_name)
 
     @classmethod
     def from_text(cls, text: str) -> "Program":
+        """Parse the JSON that `text` gives."""
         rows, outputs, widths, tensors, resizable, grouping, window = frozen(json.loads(text))
         nodes = (
             node._replace(dtype=getattr(torch, str(node.dtype)), columns=Columns(*node.columns))
             for node in (Node(*row) for row in rows)
         )
         results = (
-            Result(dims, getattr(torch, kind), tuple(Piece(n, Columns(*c)) for n, c in own), *flags)
-            for dims, kind, own, *flags in outputs
+            Result(
+                dims, getattr(torch, kind), tuple(Piece(n, Columns(*c)) for n, c in parts), *flags
+            )
+            for dims, kind, parts, *flags in outputs
         )
-        forms = grouping and Grouping(*grouping), window and ConvParams(*window)
-        return cls(tuple(nodes), tuple(results), widths, tensors, resizable, *forms)
+        variants = grouping and Grouping(*grouping), window and ConvParams(*window)
+        return cls(tuple(nodes), tuple(results), widths, tensors, resizable, *variants)
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -193,18 +263,19 @@ class Program:
         return tuple(result.dtype for result in self.results)
 
     def find(self, op: str) -> Iterator[tuple[int, Node]]:
+        """Yield the index and the node of every node that has this `op`."""
         return ((index, node) for index, node in enumerate(self.nodes) if node.op == op)
 
     def shape(self, dims: Dims, rows: Sequence[Any], widths: Sequence[Any]) -> tuple[Any, ...]:
-        """The sizes that `dims` stands for, given those of the leading axes and the products."""
+        """Return the actual shape for `dims`, given the leading axes' sizes and each matmul's N."""
         resized = {self.widths[0]: widths[0]} if self.resizable else {}
         return tuple(rows[dim + 1] if dim < 0 else resized.get(dim, dim) for dim in dims)
 
     def resized(self, width: int) -> "Program":
-        """With `width` wherever the first product's width stands."""
+        """Return this resizable Program for N = `width`, which replaces every use of the old N."""
 
-        def size(own: int) -> int:
-            return width if own == self.widths[0] else own
+        def size(old_size: int) -> int:
+            return width if old_size == self.widths[0] else old_size
 
         def stretched(columns: Columns) -> Columns:
             return columns._replace(modes=tuple((size(n), step) for n, step in columns.modes))
@@ -216,11 +287,11 @@ class Program:
             for node in self.nodes
         )
         results = (
-            own._replace(
-                dims=tuple(map(size, own.dims)),
-                pieces=tuple(Piece(n, stretched(c)) for n, c in own.pieces),
+            result._replace(
+                dims=tuple(map(size, result.dims)),
+                pieces=tuple(Piece(n, stretched(c)) for n, c in result.pieces),
             )
-            for own in self.results
+            for result in self.results
         )
         tensors = tuple(tuple(map(size, dims)) for dims in self.tensors)
         return replace(
@@ -228,29 +299,36 @@ class Program:
         )
 
     def stored_as(self, dtypes: Sequence[torch.dtype]) -> "Program":
-        """The same Program with each result rounded to the dtype that it is stored in."""
+        """Return this Program with each result converted to the corresponding one of `dtypes`."""
         builder = Builder(self.nodes)
         results = [
-            own._replace(
-                dtype=dtype, pieces=tuple(Piece(builder.store(n, dtype), c) for n, c in own.pieces)
+            result._replace(
+                dtype=dtype,
+                pieces=tuple(Piece(builder.store(n, dtype), c) for n, c in result.pieces),
             )
-            for own, dtype in zip(self.results, dtypes, strict=True)
+            for result, dtype in zip(self.results, dtypes, strict=True)
         ]
         return self.holding(builder, results)
 
     def rewritten(self, rewrite: Callable[["Builder", int, Node], int]) -> "Program":
-        """`rewrite` gets each node's index, and the node over the new operands. It adds one."""
+        """Return a new Program, built by passing every node in order through `rewrite`.
+
+        `rewrite(builder, index, node)` receives the node's index in this Program, and the node with
+        its operands already renumbered for `builder`. It adds the replacement to `builder`, and
+        returns the replacement's index. Nodes that no result needs are dropped afterwards.
+        """
         builder, moved = Builder(), list[int]()
         for index, node in enumerate(self.nodes):
             operands = tuple(moved[operand] for operand in node.operands)
             moved.append(rewrite(builder, index, node._replace(operands=operands)))
         results = [
-            own._replace(pieces=tuple(Piece(moved[n], c) for n, c in own.pieces))
-            for own in self.results
+            result._replace(pieces=tuple(Piece(moved[n], c) for n, c in result.pieces))
+            for result in self.results
         ]
         return self.holding(builder, results)
 
     def holding(self, builder: "Builder", results: Sequence[Result]) -> "Program":
+        """Return this Program with new `results`, and the nodes of `builder` that they need."""
         nodes, moved = builder.finish(piece.node for result in results for piece in result.pieces)
         renumbered = (
             result._replace(pieces=tuple(Piece(moved[n], c) for n, c in result.pieces))
@@ -260,38 +338,48 @@ class Program:
 
 
 def frozen(item: Any) -> Any:
-    """JSON's lists as tuples."""
+    """Convert the lists in parsed JSON to tuples, recursively, so that the value is hashable."""
     return tuple(map(frozen, item)) if type(item) is list else item
 
 
 def ancestors(nodes: Sequence[Node], roots: Iterable[int], stop: Any = ()) -> list[int]:
-    """The roots and all that they need, in order, without looking behind the nodes in `stop`."""
-    found, pending = set(), list(roots)
+    """Return the sorted indices of `roots` and of every node that they depend on.
+
+    A node in `stop` is included when it is reached, but its operands are not followed.
+    """
+    reached, pending = set(), list(roots)
     while pending:
-        if (index := pending.pop()) not in found:
-            found.add(index)
+        if (index := pending.pop()) not in reached:
+            reached.add(index)
             if index not in stop:
                 pending += nodes[index].operands
-    return sorted(found)
+    return sorted(reached)
 
 
 def descendants(nodes: Sequence[Node], is_root: Callable[[Node], bool], stop: Any = ()) -> set[int]:
-    """The roots and all that needs them, without passing the nodes in `stop`."""
-    found: set[int] = set()
+    """Return the indices of the nodes that satisfy `is_root`, and of all that depend on them.
+
+    A node in `stop` is left out, and dependence does not pass through it.
+    """
+    reached: set[int] = set()
     for index, node in enumerate(nodes):
-        if index not in stop and (is_root(node) or not found.isdisjoint(node.operands)):
-            found.add(index)
-    return found
+        if index not in stop and (is_root(node) or not reached.isdisjoint(node.operands)):
+            reached.add(index)
+    return reached
 
 
 class Builder:
-    """Interns nodes, so that a repeated subexpression is computed once."""
+    """A growing list of nodes. Its methods take and return nodes by index.
+
+    Equal nodes are interned, so a repeated subexpression is computed once.
+    """
 
     def __init__(self, nodes: Sequence[Node] = ()) -> None:
         self.nodes = list(nodes)
         self._indices = {node: index for index, node in enumerate(nodes)}
 
     def add(self, node: Node) -> int:
+        """Add `node` unless an equal node exists. An elementwise node's width is inferred."""
         if node.operands and node.op != "pick" and node.op not in REDUCTIONS:
             widths = (self.nodes[operand].width for operand in node.operands)
             node = node._replace(width=max(node.columns.width, *widths))
@@ -301,45 +389,49 @@ class Builder:
         return index
 
     def apply(self, op: str, dtype: torch.dtype, *operands: int) -> int:
+        """Add the elementwise `op` of `operands`, whose result has `dtype`."""
         return self.add(Node(op, dtype, operands))
 
     def pick(self, reduction: int, columns: Columns) -> int:
+        """Add a node that reads `columns` of a reduction's output."""
         dtype = self.nodes[reduction].dtype
         return self.add(Node.reading("pick", dtype, columns, operands=(reduction,)))
 
     def constant(self, value: float, dtype: torch.dtype) -> int:
-        """`dtype` is fp32, an integer type or bool."""
+        """Add `value`, rounded to `dtype`, which must be fp32, an integer type or bool."""
         wide = torch.float64 if type(value) is float else torch.int64
-        held = torch.tensor(value, dtype=wide, device="cpu").to(dtype).item()
-        literal = repr(held if dtype.is_floating_point else int(held))
+        rounded = torch.tensor(value, dtype=wide, device="cpu").to(dtype).item()
+        literal = repr(rounded if dtype.is_floating_point else int(rounded))
         return self.add(Node("constant", dtype, literal=literal))
 
     def cast(self, operand: int, dtype: torch.dtype) -> int:
-        source = self.nodes[operand].dtype
-        if source == dtype:
+        """Add the conversion of `operand` to `dtype`, if it needs any."""
+        from_dtype = self.nodes[operand].dtype
+        if from_dtype == dtype:
             return operand
         # Every float type converts through fp32, so each needs only those two conversions.
-        if torch.float32 not in (source, dtype) and (
-            source.is_floating_point or dtype.is_floating_point
+        if torch.float32 not in (from_dtype, dtype) and (
+            from_dtype.is_floating_point or dtype.is_floating_point
         ):
             operand = self.cast(operand, torch.float32)
         return self.apply("cast", dtype, operand)
 
     def masked(self, kept: int, operand: int, fill: float = 0) -> int:
-        """The operand where `kept` is true."""
+        """Add a node that equals `operand` where the node `kept` is true, and `fill` elsewhere."""
         dtype = self.nodes[operand].dtype
         other = self.constant(fill, torch.float32 if dtype.is_floating_point else dtype)
         return self.apply("where", dtype, kept, operand, self.cast(other, dtype))
 
     def store(self, operand: int, dtype: torch.dtype) -> int:
-        source = self.nodes[operand].dtype
-        if dtype not in INTEGERS or source in (dtype, torch.bool):
+        """Convert `operand` for storing. Unlike `cast`, this rounds and saturates to integers."""
+        from_dtype = self.nodes[operand].dtype
+        if dtype not in INTEGERS or from_dtype in (dtype, torch.bool):
             return self.cast(operand, dtype)
-        widened = self.cast(operand, torch.float32 if source.is_floating_point else torch.int64)
+        widened = self.cast(operand, torch.float32 if from_dtype.is_floating_point else torch.int64)
         return self.apply("saturate", dtype, widened)
 
     def finish(self, roots: Iterable[int]) -> tuple[tuple[Node, ...], dict[int, int]]:
-        """The nodes that the roots need, and the new number of each."""
+        """Return only the nodes that `roots` need, and a map from their old indices to the new."""
         moved = {old: new for new, old in enumerate(ancestors(self.nodes, roots))}
         nodes = (
             node._replace(operands=tuple(moved[operand] for operand in node.operands))
@@ -349,9 +441,12 @@ class Builder:
 
 
 def is_axis(entry: Any) -> bool:
+    """Whether an entry of `Node.axes` or of `Dims` names a leading axis."""
     return type(entry) is int and entry <= ROWS
 
 
 class TensorType(NamedTuple):
+    """A tensor's shape and dtype, which are all that tracing knows of the tensor."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype

@@ -1,4 +1,8 @@
-"""Run a Program with PyTorch. This defines what every kernel must compute."""
+"""Run a Program with PyTorch. This interpreter defines what every kernel must compute.
+
+Each node's value is a tensor with all the leading axes (of size 1 where the value is broadcast),
+followed by one dimension for the columns.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,26 +20,26 @@ from epifuse.ir.op_table import OPS, identity
 
 def interpret(
     program: Program,
-    products: Sequence[Tensor],
+    accumulators: Sequence[Tensor],
     tensors: Sequence[Tensor],
-    numbers: Sequence[float],
+    scalars: Sequence[float],
     outputs: Sequence[Tensor],
     by_row: bool = False,
     checked: bool = True,
 ) -> None:
-    """Every value has the leading axes, with size 1 where it is broadcast, and then its columns.
+    """Evaluate `program` on its three kinds of source, and write the results into `outputs`.
 
-    `by_row` makes a row's bits independent of the other rows, and is much slower. Unless it is
-    `checked`, an index that is out of range becomes -1, as in a kernel.
+    `by_row` makes each row's bits independent of the other rows, and is much slower. With
+    `checked=False`, an index that is out of range becomes -1, as in a kernel, instead of failing.
     """
-    rows, device = products[0].shape[:-1], products[0].device
+    rows, device = accumulators[0].shape[:-1], accumulators[0].device
     stored = {piece.node for result in program.results for piece in result.pieces}
     last_use = {old: index for index, node in enumerate(program.nodes) for old in node.operands}
     values: dict[int, Tensor] = {}
     for index, node in enumerate(program.nodes):
         operands = [values[operand] for operand in node.operands]
         if node.op == "acc":
-            value = _picked(products[node.source], node.columns)
+            value = _picked(accumulators[node.source], node.columns)
         elif node.op == "input":
             value = _read(tensors[node.source].to(device), node, operands, len(rows))
             # An argument that is returned as it is might be overwritten by an earlier result.
@@ -51,7 +55,7 @@ def interpret(
         elif operands:
             value = _computed(node, operands)
         else:
-            value = _generated(node, numbers, rows, device)
+            value = _generated(node, scalars, rows, device)
         values[index] = value[(None,) * (len(rows) + 1 - value.dim())]
         for operand in set(node.operands) - stored:
             if last_use[operand] == index:
@@ -62,7 +66,11 @@ def interpret(
 
 
 def _row_by_row(function: Callable[..., Tensor], operands: list[Tensor]) -> Tensor:
-    """PyTorch computes a tensor's last elements by other code, and splits sums by their number."""
+    """Apply `function` to each row separately, so that no row's bits depend on the others.
+
+    On a whole tensor, PyTorch computes the last elements with different code from the vectorized
+    body, and chooses how to split a sum by the number of sums.
+    """
     leading = torch.broadcast_shapes(*(operand.shape[:-1] for operand in operands))
     matrices = [operand.expand(*leading, -1).flatten(0, -2).contiguous() for operand in operands]
     rows = [function(*row) for row in zip(*matrices, strict=True)]
@@ -70,6 +78,7 @@ def _row_by_row(function: Callable[..., Tensor], operands: list[Tensor]) -> Tens
 
 
 def _computed(node: Node, operands: list[Tensor]) -> Tensor:
+    """Evaluate a node that has operands, and is neither an input nor a reduction."""
     if node.op == "pick":
         return _picked(operands[0], node.columns)
     if node.op == "cast":
@@ -80,8 +89,9 @@ def _computed(node: Node, operands: list[Tensor]) -> Tensor:
 
 
 def _generated(
-    node: Node, numbers: Sequence[float], rows: torch.Size, device: torch.device
+    node: Node, scalars: Sequence[float], rows: torch.Size, device: torch.device
 ) -> Tensor:
+    """Evaluate a node that reads no tensor: "column", "row", "size", "number" or "constant"."""
     if node.op == "column":
         return _positions(node.columns, device).to(node.dtype)
     sizes = [rows[axis + 1] for axis in node.axes if axis]
@@ -92,13 +102,13 @@ def _generated(
     value = (
         math.prod(sizes)
         if node.op == "size"
-        else numbers[node.source]
+        else scalars[node.source]
         if node.op == "number"
         else node.value
     )
     # Rounding on the host turns a float beyond fp32 into infinity, where `full` would refuse it.
-    held = torch.tensor(value, dtype=node.dtype, device="cpu").item()
-    return torch.full((), held, dtype=node.dtype, device=device)
+    rounded = torch.tensor(value, dtype=node.dtype, device="cpu").item()
+    return torch.full((), rounded, dtype=node.dtype, device=device)
 
 
 def _positions(columns: Columns, device: torch.device) -> Tensor:
@@ -106,6 +116,7 @@ def _positions(columns: Columns, device: torch.device) -> Tensor:
 
 
 def _picked(value: Tensor, columns: Columns) -> Tensor:
+    """Select `columns` from the last dimension of `value`, as a view if they are adjacent."""
     if columns == Columns.run(columns.width, columns.offset):
         return value.narrow(-1, columns.offset, columns.width)
     bits = value.view(RAW_BITS[value.element_size()])
@@ -113,7 +124,10 @@ def _picked(value: Tensor, columns: Columns) -> Tensor:
 
 
 def _aligned(tensor: Tensor, axes: Sequence[int | None], rank: int) -> Tensor:
-    """The tensor as leading axes by everything else, with its LOOKUP dimensions outermost."""
+    """Reshape `tensor` to `rank` leading axes and one last dimension that flattens the rest.
+
+    Within that last dimension, the `LOOKUP` dimensions are outermost.
+    """
     order = sorted(
         range(len(axes)),
         key=lambda dim: {LOOKUP: -1, COLUMNS: 0, None: 0}.get(axes[dim], axes[dim] or 0),
@@ -128,6 +142,7 @@ def _aligned(tensor: Tensor, axes: Sequence[int | None], rank: int) -> Tensor:
 
 
 def _read(tensor: Tensor, node: Node, indices: list[Tensor], rank: int) -> Tensor:
+    """Evaluate an "input" node. `indices` has a value for each of its `LOOKUP` dimensions."""
     table = _aligned(tensor, node.axes, rank)
     if not indices:
         return _picked(table, node.columns)
@@ -140,6 +155,7 @@ def _read(tensor: Tensor, node: Node, indices: list[Tensor], rank: int) -> Tenso
 
 
 def _reduced(value: Tensor, node: Node, rows: torch.Size) -> Tensor:
+    """Evaluate the reduction `node` of `value`. `rows` has the sizes of the leading axes."""
     dims = [axis + len(rows) + 1 for axis in node.axes if axis]
     leading = (rows[dim] if dim in dims else -1 for dim in range(len(rows)))
     value = value.expand(*leading, node.groups * node.group).unflatten(
@@ -156,6 +172,7 @@ def _reduced(value: Tensor, node: Node, rows: torch.Size) -> Tensor:
 
 
 def _store(result: Result, values: dict[int, Tensor], output: Tensor, rows: torch.Size) -> None:
+    """Assemble the pieces of `result` from the nodes' `values`, and copy them into `output`."""
     axes = [dim if dim < 0 else COLUMNS for dim in result.dims]
     order = sorted(range(len(axes)), key=axes.__getitem__)
     target = output.permute(order)

@@ -1,4 +1,8 @@
-"""An epilogue together with its gradients, as one Program."""
+"""The joint graph: an epilogue and its gradients in one Program, as in AOTAutograd.
+
+`autodiff` builds the joint graph and partitions it into a forward and a backward Program. A
+*cotangent* is the gradient that autograd passes in for one of the epilogue's results.
+"""
 
 import json
 from collections.abc import Sequence
@@ -11,18 +15,22 @@ import torch
 
 from epifuse.ir.graph import Program, frozen
 
-# An argument of a Deferred call is a number, a string, None, or one of these tags and what follows.
-RESULT = "result"  # its index among the Program's results
-DEFERRED = "deferred"  # the index of an earlier call, and of one of that call's results
-LIST = "list"  # the items
-TORCH = "torch"  # the name of a dtype, a layout or a memory format
-DEVICE = "device"
+# An argument of a Deferred call is a scalar, a string, None or a Reference. A Reference is a tuple
+# that starts with one of these tags.
+RESULT = "result"  # followed by an index among the Program's results
+DEFERRED = "deferred"  # followed by the index of an earlier call, and of one of its results
+LIST = "list"  # followed by the list's items
+TORCH = "torch"  # followed by the name of a dtype, a layout or a memory format
+DEVICE = "device"  # the device that the backward pass runs on
 
 Reference = tuple[Any, ...]
 
 
 class Deferred(NamedTuple):
-    """An ATen call that no kernel can hold, such as the scatter into a table's gradient."""
+    """An ATen call of the backward pass that cannot be fused, so PyTorch runs it after the kernel.
+
+    An example is the scatter-add into the gradient of an embedding table.
+    """
 
     name: str
     overload: str
@@ -32,32 +40,38 @@ class Deferred(NamedTuple):
 
 @dataclass(frozen=True)
 class JointGraph:
-    """The Program's first results are the epilogue's.
+    """A Program that computes an epilogue's results and gradients, and how to find the gradients.
 
-    Its tensors are the epilogue's, a seed, and a cotangent for each of those results, in fp32.
+    The Program's results are the epilogue's results, followed by those that the gradients need. Its
+    tensors are the epilogue's tensors, a random seed, and an fp32 cotangent for each of the
+    epilogue's results.
     """
 
     program: Program
-    # For each of the epilogue's results, the places in `gradients` that autograd reaches from it.
-    # The Program cannot tell, since a gradient of zeros reads no cotangent.
+    # For each of the epilogue's results, the indices in `gradients` that autograd reaches from that
+    # result. The Program cannot tell, since a gradient of zeros reads no cotangent.
     reaches: tuple[tuple[int, ...], ...]
-    # For each product, then each tensor. None if no result depends on it, or it was not wanted.
+    # Where to find the gradient of each accumulator, and then of each tensor. An entry is None if
+    # no result depends on that input, or its gradient was not wanted.
     gradients: tuple[Reference | None, ...]
-    wanted: tuple[bool, ...]  # for each tensor
-    deferred: tuple[Deferred, ...]
+    wanted: tuple[bool, ...]  # for each of the epilogue's tensors, whether it requires grad
+    deferred: tuple[Deferred, ...]  # in the order in which they must run
     fixes_rows: bool  # whether some gradient holds the number of rows as a constant
 
     @property
     def first_cotangent(self) -> int:
+        """The index of the first cotangent among the Program's tensors."""
         return len(self.wanted) + 1
 
     @cached_property
     def text(self) -> str:
+        """The canonical JSON that represents this object in compiled and exported graphs."""
         fields = [self.program.text, self.reaches, self.gradients, self.wanted, self.deferred]
         return json.dumps([*fields, self.fixes_rows], separators=(",", ":"))
 
     @classmethod
     def from_text(cls, text: str) -> "JointGraph":
+        """Parse the JSON that `text` gives."""
         program, reaches, gradients, wanted, deferred, fixes_rows = frozen(json.loads(text))
         calls = tuple(Deferred(*call) for call in deferred)
         # A program that release 0.1.0 exported says only whether each result has a gradient.
@@ -69,25 +83,28 @@ class JointGraph:
         return hash(self.text)
 
     def among_reached(self, needed: Sequence[bool], arrived: Sequence[bool]) -> tuple[bool, ...]:
-        """`needed`, without the gradients that none of the cotangents that `arrived` leads to."""
+        """Return `needed`, cleared for each gradient that no cotangent that `arrived` leads to."""
         reached = {place for places in compress(self.reaches, arrived) for place in places}
         return tuple(need and place in reached for place, need in enumerate(needed))
 
     def results_behind(self, needed: Sequence[bool]) -> list[int]:
-        """The results from which the needed gradients follow."""
-        wanted = [own for own, need in zip(self.gradients, needed, strict=True) if own and need]
+        """Return the indices of the Program's results that the `needed` gradients come from."""
+        wanted = [ref for ref, need in zip(self.gradients, needed, strict=True) if ref and need]
         if self.defers(needed):
             for call in self.deferred:
                 wanted += _references((LIST, *call.arguments, *dict(call.keywords).values()))
-        return sorted({own[1] for own in wanted if own[0] == RESULT})
+        return sorted({ref[1] for ref in wanted if ref[0] == RESULT})
 
     def finished(
         self, results: dict[int, torch.Tensor], needed: Sequence[bool], device: torch.device
     ) -> list[torch.Tensor | None]:
-        """The needed gradients, given the results behind them."""
+        """Run the deferred calls, and return each gradient that is `needed`, or else None.
+
+        `results` maps the indices from `results_behind` to the tensors that the kernel stored.
+        """
         outcomes: list[Sequence[torch.Tensor]] = []
         decoded = partial(_decoded, results, outcomes, device)
-        wanted = [own if need else None for own, need in zip(self.gradients, needed, strict=True)]
+        wanted = [ref if need else None for ref, need in zip(self.gradients, needed, strict=True)]
         for call in self.deferred if self.defers(needed) else ():
             op = getattr(getattr(torch.ops.aten, call.name), call.overload)
             keywords = {name: decoded(item) for name, item in call.keywords}
@@ -96,8 +113,9 @@ class JointGraph:
         return [*map(decoded, wanted)]
 
     def defers(self, needed: Sequence[bool]) -> bool:
+        """Whether any of the `needed` gradients comes from a deferred call."""
         pairs = zip(self.gradients, needed, strict=True)
-        return any(own and need and own[0] == DEFERRED for own, need in pairs)
+        return any(ref and need and ref[0] == DEFERRED for ref, need in pairs)
 
 
 def _decoded(
@@ -106,7 +124,11 @@ def _decoded(
     device: torch.device,
     item: Any,
 ) -> Any:
-    """Not a closure: one that calls itself is a cycle, which would keep the gradients alive."""
+    """Return the value of an argument or Reference. `outcomes` has the earlier calls' results.
+
+    This function is not a closure in `finished`, because a recursive closure is a reference cycle,
+    which would keep the gradients alive.
+    """
     if type(item) is not tuple:
         return item
     tag, *rest = item
@@ -115,11 +137,14 @@ def _decoded(
     if tag == DEFERRED:
         return outcomes[rest[0]][rest[1]]
     if tag == LIST:
-        return [_decoded(results, outcomes, device, own) for own in rest]
+        return [_decoded(results, outcomes, device, element) for element in rest]
     return getattr(torch, rest[0]) if tag == TORCH else device
 
 
 def _references(item: Any) -> list[Reference]:
+    """Return the References in an argument, with lists flattened."""
     if type(item) is not tuple:
         return []
-    return [own for each in item[1:] for own in _references(each)] if item[0] == LIST else [item]
+    return (
+        [ref for element in item[1:] for ref in _references(element)] if item[0] == LIST else [item]
+    )

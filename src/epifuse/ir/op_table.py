@@ -1,7 +1,17 @@
-"""The op table: what each elementwise operation means in PyTorch and how CUDA computes it.
+"""The op table: what each elementwise op means in PyTorch, and how CUDA computes it.
 
-A row whose name is that of an ATen operator is all that the operator needs. Anything that PyTorch
-can decompose into these rows needs nothing.
+An activation that PyTorch can decompose into existing ops needs no entry. To add an op:
+
+- Add an `Op` to `OPS`, with a PyTorch function, a CUDA expression and a cost. If the key is the
+  name of an ATen operator with the same operands, lowering finds the entry by itself. Otherwise,
+  add a rule that emits the op to `lowering/values/pointwise_rules.py`.
+- Define any CUDA function that the expression calls in `kernels/common/math.cuh`.
+- If the op has a fast approximation, give its error bound in `tests/epilogues/test_accuracy.py` and
+  in the documentation.
+- Use the op in a test epilogue. `tests/epilogues/test_tracing.py` checks that every op is covered.
+
+No gradient is needed, because autodiff traces PyTorch's own backward formula. An activation's
+derivative may still have an entry, named `<activation>_slope`, to give it a fast form.
 """
 
 import math
@@ -17,30 +27,40 @@ from epifuse.ir import bit_ops
 
 @dataclass(frozen=True)
 class Op:
-    """Operands share one dtype: fp32, an integer type or bool. `where` starts with a bool."""
+    """One elementwise op.
 
-    evaluate: Callable[..., torch.Tensor]
-    cuda: str  # a format string over the operands; `kernels/common/math.cuh` has the helpers
-    cost: int = 1  # issue slots per element, roughly
-    fast_cuda: str = ""  # an approximation, whose bound is in docs/accuracy.md
-    fast_cost: int = 0
-    tolerant: bool = False  # a small error in an operand stays small in the result
-    result: torch.dtype | None = None  # where it is not the operands' dtype
+    All operands have one dtype, which is fp32, an integer type or bool. The exception is "where",
+    whose first operand is a bool.
+    """
+
+    evaluate: Callable[..., torch.Tensor]  # the op in PyTorch, which defines its meaning
+    cuda: str  # a CUDA expression, with {0}, {1}, ... for the operands
+    cost: int = 1  # roughly the instruction issue slots per element, for the cost model
+    fast_cuda: str = ""  # a faster approximation, used where `analysis.approximated_nodes` allows
+    fast_cost: int = 0  # the issue slots of `fast_cuda`
+    # A small error in an operand stays small in the result, so the operands may be approximated.
+    tolerant: bool = False
+    result: torch.dtype | None = None  # the result's dtype, if it differs from the operands'
 
 
 def _library(evaluate: Callable[..., torch.Tensor], cost: int) -> Op:
-    """A function of one operand that CUDA's maths library has under the same name."""
+    """Return the entry for a unary function that CUDA's math library has under the same name."""
     return Op(evaluate, evaluate.__name__ + "f({0})", cost)
 
 
 def _approximated(
     evaluate: Callable[..., torch.Tensor], name: str, cost: int, fast_cost: int
 ) -> Op:
+    """Return the entry for a function that `math.cuh` defines as both `name` and `fast::name`."""
     return Op(evaluate, name + "({0})", cost, "fast::" + name + "({0})", fast_cost, tolerant=True)
 
 
 def _slope(backward: Callable[..., torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
-    """An activation's derivative. Its fast form shares most of its work with the activation's."""
+    """Return an activation's derivative, given its ATen backward operator.
+
+    A derivative is an op of its own because its fast form shares most of its work with the
+    activation's fast form.
+    """
     return lambda x: backward(torch.ones_like(x), x)
 
 
@@ -118,8 +138,10 @@ OPS: dict[str, Op] = {
     "gelu_tanh_slope": _approximated(
         _slope(partial(torch.ops.aten.gelu_backward, approximate="tanh")), "gelu_tanh_slope", 32, 8
     ),
-    # Its operand is about to be quantised, so the fast forms will do for that.
+    # The identity. It marks a value that is about to be quantized, so that fast approximations may
+    # compute the value.
     "coarse": Op(torch.clone, "{0}", 0),
+    # Bit casts, and the building blocks of top-k, indexing and random numbers (see `bit_ops`).
     "float_bits": Op(lambda x: x.view(torch.int32), "__float_as_int({0})", 0, result=torch.int32),
     "bits_float": Op(
         lambda x: x.view(torch.float32), "__int_as_float({0})", 0, result=torch.float32
@@ -133,6 +155,7 @@ OPS: dict[str, Op] = {
 
 
 def identity(op: str, dtype: torch.dtype) -> float:
+    """Return the identity element of the reduction `op`: the value that leaves it unchanged."""
     if op in ("sum", "prod"):
         return int(op == "prod")
     if dtype.is_floating_point:

@@ -8,11 +8,13 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 STORABLE = (torch.float32, *NARROW_FLOATS, *INTEGERS, torch.bool)
 READABLE = (*STORABLE, torch.float64)
-# By size in bytes. PyTorch can neither pad nor index fp8, so it is moved as these.
+# An integer dtype for each size in bytes. PyTorch can neither pad nor index fp8, so data is moved
+# as these types.
 RAW_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return the dtype's name without the "torch." prefix."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -21,10 +23,10 @@ def dtype_names(dtypes: tuple[torch.dtype, ...]) -> str:
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type in which arithmetic on `dtype` is done."""
+    """Return the dtype in which an epilogue does arithmetic on values of `dtype`."""
     return torch.float32 if dtype.is_floating_point else dtype
 
 
 def without_fp64(dtype: torch.dtype) -> torch.dtype:
-    """fp64 arises only as PyTorch's default dtype, and the epilogue computes in fp32."""
+    """Replace fp64, which arises only as PyTorch's default dtype, with the epilogue's fp32."""
     return torch.float32 if dtype == torch.float64 else dtype

@@ -1,6 +1,19 @@
-"""How one element is coded. A new narrow type is a row of `ENCODINGS`.
+"""Element types: how one value is converted to a code, and back.
 
-Encoding is written in the epilogue language, so it rounds alike on every device.
+To add an element type, add an entry to `ENCODINGS`. Its key becomes a format name for
+`ef.quantize`. The entry gives the code's bits (4, 6 or 8), the largest value, the storage dtype,
+and the fields of its class:
+
+- `Float`: the mantissa bits and the exponent bias. An 8-bit float must be a PyTorch dtype.
+- `Integer`: the least value. A least value of 0 gives the format a zero point.
+- `Table`: the 16 values of a 4-bit code, in ascending order.
+
+For these classes, `codegen/quant_types.py` derives the CUDA type that dequantizes in a kernel. It
+handles floats, 4-bit integers, int8 and tables. Anything else needs a subclass of `Encoding`, a
+case there, and a CUDA type.
+
+`encode` may use only operations that an epilogue supports. The same code then runs eagerly and is
+traced into kernels, so it rounds alike on every device.
 """
 
 import math
@@ -16,59 +29,66 @@ FP32_BIAS = 127
 
 
 def exponent_field(x: Tensor) -> Tensor:
-    """Of an fp32 that is not negative."""
+    """Return the biased exponent of the non-negative fp32 `x`, as int32."""
     return x.view(torch.int32) >> FP32_MANTISSA_BITS & 0xFF
 
 
 def power_of_two(field: Tensor) -> Tensor:
+    """Return the fp32 power of two whose biased exponent is the int32 `field`."""
     return (field << FP32_MANTISSA_BITS).view(torch.float32)
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Codes are held in `dtype`. Those of under 8 bits are int32 until they are packed."""
+    """An element type. Codes of fewer than 8 bits are int32 until they are packed into bytes."""
 
-    bits: int
-    largest: float
-    dtype: torch.dtype
+    bits: int  # in one code
+    largest: float  # the largest finite value
+    dtype: torch.dtype  # of the tensor that stores the codes
 
     def encode(self, x: Tensor) -> Tensor:
-        """From fp32, to the nearest value, saturating."""
+        """Return the code of the value nearest to the fp32 `x`, saturating at the range's ends."""
         raise NotImplementedError
 
     def decode(self, codes: Tensor) -> Tensor:
+        """Return the fp32 values of unpacked `codes`, before any scale or zero point."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Float(Encoding):
+    """A sign, an exponent and a mantissa. Below 8 bits, there is no NaN or infinity."""
+
     mantissa_bits: int
     bias: int
 
     def encode(self, x: Tensor) -> Tensor:
         if self.bits == 8:
             return x.clamp(-self.largest, self.largest).to(self.dtype)
-        size = torch.where(x.abs() < self.largest, x.abs(), self.largest)  # NaN has no code
+        magnitude = torch.where(x.abs() < self.largest, x.abs(), self.largest)  # NaN has no code
         lowest = FP32_BIAS + 1 - self.bias
-        field = exponent_field(size).clamp(min=lowest)
-        # An ulp of this is one step of the narrow type, so the sum rounds to a count of steps.
+        field = exponent_field(magnitude).clamp(min=lowest)
+        # One ulp of `anchor` is one step of this type, so the fp32 addition rounds the magnitude to
+        # a count of steps, which is left in the sum's low bits.
         anchor = power_of_two(field + (FP32_MANTISSA_BITS - self.mantissa_bits))
-        steps = (size + anchor).view(torch.int32) & 0xFF
+        steps = (magnitude + anchor).view(torch.int32) & 0xFF
         sign = (x.signbit() & ~x.isnan()).int() << self.bits - 1
         return sign | ((field - lowest) << self.mantissa_bits) + steps
 
     def decode(self, codes: Tensor) -> Tensor:
         if self.bits == 8:
             return codes.float()
-        size = codes & (1 << self.bits - 1) - 1
-        doublings = ((size >> self.mantissa_bits) - 1).clamp(min=0)
-        steps = size - (doublings << self.mantissa_bits) << doublings
+        magnitude = codes & (1 << self.bits - 1) - 1
+        doublings = ((magnitude >> self.mantissa_bits) - 1).clamp(min=0)
+        steps = magnitude - (doublings << self.mantissa_bits) << doublings
         value = steps.float() * math.ldexp(1, 1 - self.bias - self.mantissa_bits)
-        return torch.where(codes == size, value, -value)
+        return torch.where(codes == magnitude, value, -value)
 
 
 @dataclass(frozen=True)
 class Integer(Encoding):
+    """An integer from `least` to `largest`, in two's complement if signed. NaN encodes as 0."""
+
     least: int
 
     def encode(self, x: Tensor) -> Tensor:
@@ -82,8 +102,8 @@ class Integer(Encoding):
 
 
 @dataclass(frozen=True)
-class Wide(Encoding):
-    """The kept values of a 2:4 weight that is not quantised."""
+class Unquantized(Encoding):
+    """A 16-bit float, for the kept values of a 2:4 weight that is not quantized."""
 
     def decode(self, codes: Tensor) -> Tensor:
         return codes.float()
@@ -91,7 +111,9 @@ class Wide(Encoding):
 
 @dataclass(frozen=True)
 class Table(Encoding):
-    values: tuple[float, ...]  # rising
+    """A codebook: each code is an index into `values`. NaN encodes as 0.0 does."""
+
+    values: tuple[float, ...]  # in ascending order
 
     def encode(self, x: Tensor) -> Tensor:
         x = torch.where(x.isnan(), 0.0, x)
@@ -105,11 +127,14 @@ class Table(Encoding):
 
 
 def _looked_up(values: Sequence[float], codes: Tensor) -> Tensor:
-    """A table in a tensor would be copied from the host, which a CUDA graph cannot capture."""
-    found = torch.full_like(codes, values[0], dtype=torch.float32)
+    """Return `values[codes]`, without making a tensor of `values`.
+
+    Such a tensor would be copied from the host, which a CUDA graph cannot capture.
+    """
+    decoded = torch.full_like(codes, values[0], dtype=torch.float32)
     for code, value in enumerate(values[1:], 1):
-        found = found.masked_fill(codes == code, value)
-    return found
+        decoded = decoded.masked_fill(codes == code, value)
+    return decoded
 
 
 # The quantiles of a normal distribution, as Dettmers et al. (2023) give them for QLoRA.
@@ -130,8 +155,8 @@ ENCODINGS: dict[str, Encoding] = {
     "int4": Integer(4, 7.0, torch.uint8, least=-8),
     "uint4": Integer(4, 15.0, torch.uint8, least=0),
     "nf4": Table(4, 1.0, torch.uint8, _NORMAL_FLOATS),
-    "bfloat16": Wide(16, torch.finfo(torch.bfloat16).max, torch.bfloat16),
-    "float16": Wide(16, torch.finfo(torch.float16).max, torch.float16),
+    "bfloat16": Unquantized(16, torch.finfo(torch.bfloat16).max, torch.bfloat16),
+    "float16": Unquantized(16, torch.finfo(torch.float16).max, torch.float16),
 }
-# The element of each dtype that holds one code.
-ELEMENTS = {own.dtype: name for name, own in ENCODINGS.items() if own.bits >= 8}
+# The name of the element type for each dtype that holds exactly one code.
+ELEMENTS = {encoding.dtype: name for name, encoding in ENCODINGS.items() if encoding.bits >= 8}

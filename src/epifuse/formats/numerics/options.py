@@ -1,4 +1,4 @@
-"""The options of `ef.quantize`, checked."""
+"""Validate the arguments of `ef.quantize`, and fill in their defaults."""
 
 from typing import Any, NamedTuple, get_args
 
@@ -13,12 +13,12 @@ from epifuse.formats.numerics.scaling import ScaleRounding, Scaling
 
 
 class Request(NamedTuple):
-    """With the packed axis last."""
+    """The validated options of one `ef.quantize` call, oriented with the packed axis last."""
 
     scaling: Scaling
     outline: QuantSpec
-    scale: Tensor | None
-    global_scale: Tensor | None
+    scale: Tensor | None  # the caller's, if any
+    global_scale: Tensor | None  # the caller's, if any
 
 
 def checked_request(
@@ -33,7 +33,11 @@ def checked_request(
     swizzle: bool = False,
     relative: bool = False,
 ) -> Request:
-    """It asks nothing of `x` unless it must, which in an epilogue takes time."""
+    """Validate the options for quantizing `x`. See `ef.quantize`, and `Scaling` for `relative`.
+
+    The shape of `x` is queried only where necessary, since inside an epilogue each query takes
+    time.
+    """
     if axis not in (-1, -2) and axis not in (x.dim() - 1, x.dim() - 2):
         raise ValueError(f"axis={axis!r} must be one of the last two, -1 or -2.")
     transposed = axis == -2 or (axis != -1 and axis == x.dim() - 2)
@@ -42,11 +46,11 @@ def checked_request(
     sizes = turned(sizes) if transposed and type(block) is not int else sizes
     sizes, dtype = settled(format, sizes, scale_dtype)
     if relative:
-        scale = _constant(scale, x)
+        scale = _as_constant(scale, x)
     elif scale is not None:
         if rounding is not None:
             raise ValueError("`scale` is given, so it is not computed. Leave `scale_rounding` out.")
-        scale, shape = _constant(scale, x), (x.mT if transposed else x).shape
+        scale, shape = _as_constant(scale, x), (x.mT if transposed else x).shape
         scale = scale.mT if transposed and isinstance(scale, Tensor) and scale.dim() > 1 else scale
         scale, sizes = checked_scale(scale, recipe_of(format).element, sizes, shape, x.device)
         dtype = dtype or scale.dtype
@@ -57,7 +61,7 @@ def checked_request(
     if needs_global_scale and type(global_scale) in (int, float) and global_scale == 1:
         global_scale = None  # storing a factor of 1 would cost an epilogue one more kernel
     if global_scale is not None:
-        global_scale = checked_global_scale(_constant(global_scale, x), x.device)
+        global_scale = checked_global_scale(_as_constant(global_scale, x), x.device)
     if swizzle:
         check_swizzle(sizes, dtype)
     rounding = _checked_rounding(rounding, format, dtype)
@@ -69,8 +73,12 @@ def checked_request(
     )
 
 
-def _constant(scale: Any, x: Tensor) -> Any:
-    """One that was computed from `x` needs no gradient. A leaf that asks for one is refused."""
+def _as_constant(scale: Any, x: Tensor) -> Any:
+    """Return a caller's scale as a tensor that needs no gradient.
+
+    A computed scale, such as one derived from `x`, is detached. A leaf that requires grad is
+    returned as it is, for `plain_tensor` to refuse.
+    """
     if isinstance(scale, (int, float, torch.SymFloat)):
         return x.new_ones((), dtype=torch.float32) * scale  # type: ignore[operator]
     computed = isinstance(scale, Tensor) and scale.requires_grad and not scale.is_leaf
@@ -78,11 +86,12 @@ def _constant(scale: Any, x: Tensor) -> Any:
 
 
 def _checked_rounding(rounding: Any, format: str, dtype: torch.dtype) -> ScaleRounding:
+    """Validate the scales' `rounding` mode. The default is the first mode that is allowed."""
     is_float = isinstance(recipe_of(format).encoding, Float)
     allowed: list[ScaleRounding] = [
-        own
-        for own in get_args(ScaleRounding)
-        if (own != "nearest" or dtype != E8M0) and (own != "even" or is_float)
+        mode
+        for mode in get_args(ScaleRounding)
+        if (mode != "nearest" or dtype != E8M0) and (mode != "even" or is_float)
     ]
     if rounding is not None and rounding not in allowed:
         raise ValueError(

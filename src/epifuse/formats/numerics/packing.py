@@ -1,4 +1,8 @@
-"""Where a code's bits, and a swizzled scale's byte, lie in memory."""
+"""Memory layouts: codes packed into bytes, and scales in the swizzled layout.
+
+The swizzled layout is the one that cuBLAS uses for block scales. A matrix of one-byte scales is cut
+into tiles of 128 x 4, and each tile interleaves its four bands of 32 rows.
+"""
 
 import math
 
@@ -7,29 +11,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _SWIZZLE_ROWS, _SWIZZLE_COLS = 128, 4
-_SWIZZLE_BANDS = 4  # of rows, which one tile interleaves
+_SWIZZLE_BANDS = 4  # the bands of rows that one tile interleaves
 
 
 def row_bytes(columns: int, bits: int) -> int:
+    """Return the bytes in a packed row of `columns` codes that have `bits` bits each."""
     return (columns * bits + 7) // 8
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """Each row becomes a little-endian stream of bits, padded with zeros to a whole byte."""
+    """Pack each row of `codes` into a little-endian bit stream, zero-padded to a whole byte."""
     if bits >= 8:
         return codes
     return _recut(codes, bits, 8, row_bytes(codes.shape[-1], bits)).byte()
 
 
 def unpack(packed: Tensor, bits: int, columns: int) -> Tensor:
+    """Return the first `columns` codes of each packed row. The inverse of `pack`."""
     return packed if bits >= 8 else _recut(packed.int(), 8, bits, columns)
 
 
 def unpack_at(packed: Tensor, bits: int, columns: Tensor) -> Tensor:
-    """The codes at `columns`, whose leading axes broadcast against those of `packed`."""
+    """Return the codes at the indices `columns`, whose leading axes broadcast against `packed`."""
 
-    def bytes_at(places: Tensor) -> Tensor:
-        return packed.view(torch.uint8).gather(-1, places.expand(*packed.shape[:-1], -1))
+    def bytes_at(byte_indices: Tensor) -> Tensor:
+        return packed.view(torch.uint8).gather(-1, byte_indices.expand(*packed.shape[:-1], -1))
 
     if bits == 8:
         return bytes_at(columns).view(packed.dtype)
@@ -41,7 +47,10 @@ def unpack_at(packed: Tensor, bits: int, columns: Tensor) -> Tensor:
 
 
 def _recut(fields: Tensor, old_bits: int, new_bits: int, count: int) -> Tensor:
-    """The first `count` fields of `new_bits` in the same stream, in int32."""
+    """Read fields of `old_bits` as a bit stream, and return its first `count` fields of `new_bits`.
+
+    The fields are int32, both before and after.
+    """
     word_bits = math.lcm(old_bits, new_bits)
     per_word = word_bits // old_bits
     padded = F.pad(fields, (0, -fields.shape[-1] % per_word))
@@ -57,16 +66,18 @@ def _tile_counts(rows: int, cols: int) -> tuple[int, int]:
 
 
 def swizzled_length(rows: int, cols: int) -> int:
+    """Return the bytes in a swizzled matrix of `rows` x `cols` scales, including its padding."""
     down, across = _tile_counts(rows, cols)
     return down * across * _SWIZZLE_ROWS * _SWIZZLE_COLS
 
 
 def is_padded(rows: int, cols: int) -> bool:
+    """Whether swizzling a matrix of `rows` x `cols` scales adds padding."""
     return swizzled_length(rows, cols) > rows * cols
 
 
 def swizzled(scale: Tensor) -> Tensor:
-    """Each matrix of one-byte scales as one row, in tiles of 128 x 4 that are padded with zeros."""
+    """Flatten each matrix of one-byte scales into one row of zero-padded 128 x 4 tiles."""
     *batch, rows, cols = scale.shape
     down, across = _tile_counts(rows, cols)
     padded = F.pad(scale.view(torch.uint8), (0, -cols % _SWIZZLE_COLS, 0, -rows % _SWIZZLE_ROWS))
@@ -76,6 +87,7 @@ def swizzled(scale: Tensor) -> Tensor:
 
 
 def unswizzled(scale: Tensor, rows: int, cols: int) -> Tensor:
+    """Return the `rows` x `cols` matrices of scales that `swizzled` flattened."""
     down, across = _tile_counts(rows, cols)
     band_rows = _SWIZZLE_ROWS // _SWIZZLE_BANDS
     sizes = down, across, band_rows, _SWIZZLE_BANDS, _SWIZZLE_COLS

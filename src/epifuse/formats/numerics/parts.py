@@ -1,4 +1,4 @@
-"""The plain tensors of a QTensor, and the checks that make them one."""
+"""The plain tensors (parts) and metadata of a QTensor, and the checks that they agree."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,35 +23,41 @@ _ZERO_DTYPES = (torch.uint8, torch.int8, *VALUE_DTYPES)
 
 
 class Parts(NamedTuple):
-    """As they lie in memory, with the packed axis last."""
+    """The tensors of a QTensor as they lie in memory, with the packed axis last."""
 
-    codes: Tensor
-    scale: Tensor
-    zero: Tensor | None = None
-    global_scale: Tensor | None = None
-    perm: Tensor | None = None
-    positions: Tensor | None = None  # of the codes, if they are 2:4
+    codes: Tensor  # packed
+    scale: Tensor  # one for each block
+    zero: Tensor | None = None  # a zero point for each block
+    global_scale: Tensor | None = None  # one fp32 factor for the whole tensor
+    perm: Tensor | None = None  # for each stored column, its index in the dequantized tensor
+    positions: Tensor | None = None  # of a 2:4 weight's kept codes: see `sparse`
 
     def present(self) -> dict[str, Tensor]:
-        return {name: own for name, own in self._asdict().items() if own is not None}
+        """Return the parts that are not None, by name."""
+        return {name: part for name, part in self._asdict().items() if part is not None}
 
 
 class QuantSpec(NamedTuple):
-    """What else a QTensor needs, besides its shape and dtype. `block` follows the parts."""
+    """The metadata of a QTensor, apart from its shape and dtype."""
 
     format: str
-    block: Block
-    swizzled: bool = False
-    transposed: bool = False
+    block: Block  # oriented as the parts are, with the packed axis last
+    swizzled: bool = False  # the scales are in the layout of `packing.swizzled`
+    transposed: bool = False  # the QTensor is the `.mT` of its parts, so its packed axis is -2
 
 
 def checked_parts(
-    given: dict[str, Any], format: str, block: Any, columns: int | None, swizzled: bool
+    raw_parts: dict[str, Any], format: str, block: Any, columns: int | None, swizzled: bool
 ) -> tuple[Parts, QuantSpec, tuple[int, ...]]:
-    """Also returns the shape. `given` has an entry for each part, and only `codes` must be set."""
-    is_sparse = given["positions"] is not None
+    """Validate a caller's parts, and return them with their QuantSpec and the unpacked shape.
+
+    `raw_parts` has an entry for each field of `Parts`, and all but "codes" may be None. If
+    `columns` is None, it is inferred from the bytes in a row of codes.
+    """
+    is_sparse = raw_parts["positions"] is not None
     check_format(format, is_sparse)
-    encoding, codes = recipe_of(format).encoding, plain_tensor("codes", given["codes"], None)
+    encoding = recipe_of(format).encoding
+    codes = plain_tensor("codes", raw_parts["codes"], device=None)
     if codes.dim() < 2 or codes.dtype not in _code_dtypes(format):
         raise ValueError(
             f"`codes` is {codes.dtype} of shape {tuple(codes.shape)}, but {format} needs "
@@ -59,22 +65,22 @@ def checked_parts(
         )
     if columns is None:
         columns = codes.shape[-1] * 8 // encoding.bits
-    held = kept_count(columns) if is_sparse else columns
-    held_bytes = codes.shape[-1] * codes.element_size()
-    if columns < 0 or row_bytes(held, encoding.bits) != held_bytes:
+    code_count = kept_count(columns) if is_sparse else columns
+    stored_bytes = codes.shape[-1] * codes.element_size()
+    if columns < 0 or row_bytes(code_count, encoding.bits) != stored_bytes:
         raise ValueError(
-            f"`codes` has {held_bytes:,} bytes in a row, which cannot be {columns:,} columns "
+            f"`codes` has {stored_bytes:,} bytes in a row, which cannot be {columns:,} columns "
             f"of {format}. Those take {encoding.bits} bits each."
         )
     shape, device = (*codes.shape[:-1], columns), codes.device
-    scale, block = checked_scale(given["scale"], format, block, shape, device, swizzled)
+    scale, block = checked_scale(raw_parts["scale"], format, block, shape, device, swizzled)
     parts = Parts(
         codes.view(encoding.dtype),
         scale,
-        _checked_zero(given["zero"], format, grid_shape(shape, block), device),
-        checked_global_scale(given["global_scale"], device),
-        _checked_perm(given["perm"], shape, device),
-        _checked_positions(given["positions"], shape, device),
+        _checked_zero(raw_parts["zero"], format, grid_shape(shape, block), device),
+        checked_global_scale(raw_parts["global_scale"], device),
+        _checked_perm(raw_parts["perm"], shape, device),
+        _checked_positions(raw_parts["positions"], shape, device),
     )
     if is_sparse:
         check_sparsable(parts, block)
@@ -82,6 +88,7 @@ def checked_parts(
 
 
 def check_sparsable(parts: Parts, block: Block) -> None:
+    """Raise ValueError unless a weight with these parts and this block can be stored as 2:4."""
     if parts.zero is not None or parts.perm is not None:
         raise ValueError(
             "A 2:4 weight can have neither a zero point nor a `perm`. Quantise it symmetrically, "
@@ -95,40 +102,51 @@ def check_sparsable(parts: Parts, block: Block) -> None:
 
 
 def _code_dtypes(format: str) -> list[torch.dtype]:
-    """Bytes will do for any float."""
+    """Return the dtypes accepted for the codes of `format`. Any float may come as raw bytes."""
     recipe = recipe_of(format)
-    found = [recipe.encoding.dtype] + [torch.uint8] * isinstance(recipe.encoding, Float)
-    return found + [torch.float4_e2m1fn_x2] * (recipe.element == "e2m1")
+    dtypes = [recipe.encoding.dtype]
+    if isinstance(recipe.encoding, Float):
+        dtypes.append(torch.uint8)
+    if recipe.element == "e2m1":
+        dtypes.append(torch.float4_e2m1fn_x2)
+    return dtypes
 
 
-def plain_tensor(name: str, given: Any, device: torch.device | None) -> Tensor:
-    """A number becomes an fp32 scalar, if there is a `device` to put it on."""
-    if device is not None and isinstance(given, (int, float)):
-        return torch.full((), given, dtype=torch.float32, device=device)
-    if not isinstance(given, Tensor):
-        raise TypeError(f"`{name}` is a {type(given).__name__}, and must be a torch.Tensor.")
-    if given.requires_grad and torch.is_grad_enabled():
+def plain_tensor(name: str, argument: Any, device: torch.device | None) -> Tensor:
+    """Validate the argument called `name`, and return it as a detached tensor.
+
+    If there is a `device`, the tensor must be on it. A Python scalar or a 0-d CPU tensor is put
+    there, the former as fp32.
+    """
+    if device is not None and isinstance(argument, (int, float)):
+        return torch.full((), argument, dtype=torch.float32, device=device)
+    if not isinstance(argument, Tensor):
+        raise TypeError(f"`{name}` is a {type(argument).__name__}, and must be a torch.Tensor.")
+    if argument.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(f"`{name}` requires grad, but it gets none. Detach it.")
-    if device is not None and given.device != device:
-        if given.dim() or not given.is_cpu:
+    if device is not None and argument.device != device:
+        if argument.dim() or not argument.is_cpu:
             raise ValueError(
-                f"`{name}` is on {given.device} and the values on {device}. Move it there."
+                f"`{name}` is on {argument.device} and the values on {device}. Move it there."
             )
-        given = given.to(device)
-    plain: Tensor = given.detach()
+        argument = argument.to(device)
+    plain: Tensor = argument.detach()
     return plain
 
 
 def checked_scale(
-    given: Any,
+    argument: Any,
     format: str,
     block: Any,
     shape: Sequence[int],
     device: torch.device,
     swizzled: bool = False,
 ) -> tuple[Tensor, Block]:
-    """A scale for each row, or for each column, needs no `block`."""
-    scale = plain_tensor("scale", 1.0 if given is None else given, device)
+    """Validate a caller's scale for a tensor of `shape`, and return the scale and its block.
+
+    The default scale is 1. A per-row or per-column scale needs no `block`: its shape implies one.
+    """
+    scale = plain_tensor("scale", 1.0 if argument is None else argument, device)
     scale = scale.view(E8M0) if scale.dtype == torch.uint8 else scale
     block, _ = settled(format, parsed_block(block), scale.dtype)
     if swizzled:
@@ -136,10 +154,12 @@ def checked_scale(
         *batch, rows, cols = grid_shape(shape, block)
         if scale.dim() == len(shape) and scale.shape[:-2] == tuple(batch):
             scale = scale.flatten(-2)
-        scale = scale.contiguous()  # the layout is one of bytes in memory
+        scale = scale.contiguous()  # swizzling defines the order of the bytes in memory
         return _of_shape("scale", scale, (*batch, swizzled_length(rows, cols)), block), block
     if block is None and scale.numel() != 1:
-        lines = [own for own in ((1, WHOLE), (WHOLE, 1)) if grid_shape(shape, own) == scale.shape]
+        lines = [
+            line for line in ((1, WHOLE), (WHOLE, 1)) if grid_shape(shape, line) == scale.shape
+        ]
         block = lines[0] if lines else None
     return _of_shape("scale", scale, grid_shape(shape, block), block), block
 
@@ -156,13 +176,14 @@ def _of_shape(name: str, tensor: Tensor, shape: tuple[int, ...], block: Any) -> 
 
 
 def _checked_zero(
-    given: Any, format: str, grid: tuple[int, ...], device: torch.device
+    argument: Any, format: str, grid: tuple[int, ...], device: torch.device
 ) -> Tensor | None:
-    if given is None:
+    """Validate the zero points, and return them in the shape `grid` of the scales."""
+    if argument is None:
         return None
     if not isinstance(recipe_of(format).encoding, Integer):
         raise ValueError(f"{format} has no zero point. Leave `zero` out, or use an integer format.")
-    zero = plain_tensor("zero", given, device)
+    zero = plain_tensor("zero", argument, device)
     if zero.dtype not in _ZERO_DTYPES:
         raise TypeError(f"`zero` is {zero.dtype}. Convert it to one of {_ZERO_DTYPES}.")
     if zero.dim() == 0:
@@ -175,10 +196,11 @@ def _checked_zero(
     return zero.reshape(grid)
 
 
-def checked_global_scale(given: Any, device: torch.device) -> Tensor | None:
-    if given is None:
+def checked_global_scale(argument: Any, device: torch.device) -> Tensor | None:
+    """Validate a caller's global scale, and return it as a 0-d fp32 tensor."""
+    if argument is None:
         return None
-    scale = plain_tensor("global_scale", given, device)
+    scale = plain_tensor("global_scale", argument, device)
     if scale.numel() != 1 or not scale.is_floating_point():
         raise ValueError(
             f"`global_scale` is {scale.dtype} of shape {tuple(scale.shape)}, and must be one float."
@@ -186,33 +208,37 @@ def checked_global_scale(given: Any, device: torch.device) -> Tensor | None:
     return scale.reshape(()).float()
 
 
-def _checked_perm(given: Any, shape: tuple[int, ...], device: torch.device) -> Tensor | None:
-    if given is None:
+def _checked_perm(argument: Any, shape: tuple[int, ...], device: torch.device) -> Tensor | None:
+    """Validate a permutation of the columns, and return it as int32."""
+    if argument is None:
         return None
-    perm, wanted = plain_tensor("perm", given, device), (*shape[:-2], shape[-1])
+    perm, wanted = plain_tensor("perm", argument, device), (*shape[:-2], shape[-1])
     if perm.shape != wanted or perm.dtype not in (torch.int32, torch.int64):
         raise ValueError(
             f"`perm` is {perm.dtype} of shape {tuple(perm.shape)}, and must be int32 or int64 of "
             f"shape {wanted}: the place of each column that is stored."
         )
-    # A kernel will gather by it, so this is worth a synchronisation.
+    # A kernel will gather by `perm`, so this check is worth a synchronization.
     places = torch.arange(shape[-1], device=device)
     if not perm.is_meta and not (perm.sort().values == places).all():
         raise ValueError(f"`perm` must hold each of 0 to {shape[-1] - 1:,} once.")
     return perm.int()
 
 
-def _checked_positions(given: Any, shape: tuple[int, ...], device: torch.device) -> Tensor | None:
-    if given is None:
+def _checked_positions(
+    argument: Any, shape: tuple[int, ...], device: torch.device
+) -> Tensor | None:
+    """Validate the positions of a 2:4 weight whose dense shape is `shape`."""
+    if argument is None:
         return None
-    positions = plain_tensor("positions", given, device)
+    positions = plain_tensor("positions", argument, device)
     wanted = (*shape[:-1], position_bytes(shape[-1]))
     if positions.shape != wanted or positions.dtype != torch.uint8:
         raise ValueError(
             f"`positions` is {positions.dtype} of shape {tuple(positions.shape)}, and must be "
             f"uint8 of shape {wanted}: half a byte for every {GROUP} columns."
         )
-    # The tensor cores' result is undefined for any others.
+    # The tensor cores' result is undefined for positions that are not in ascending order.
     if not positions.is_meta and not are_ordered(positions, shape[-1]):
         raise ValueError(f"`positions` must name 2 of every {GROUP} columns, in rising order.")
     return positions

@@ -1,7 +1,7 @@
-"""Cutting a large tensor into pieces, so that work on it needs only small temporaries.
+"""Cut a large tensor into pieces, so that work on it needs only small temporaries.
 
-Rounding or decoding one element takes tens of bytes of temporaries. For a whole weight, those would
-be many times the size of the weight.
+Quantizing or dequantizing one element takes tens of bytes of temporaries. For a whole weight at
+once, the temporaries would be many times the size of the weight.
 """
 
 import itertools
@@ -44,12 +44,15 @@ def piece_shape(piece: Piece) -> tuple[int, ...]:
 
 
 def pieces(region: Piece, device: torch.device) -> Iterator[Piece]:
-    """Small pieces that cover `region`, in row-major order."""
+    """Yield pieces that cover `region` in row-major order, each small enough for `device`."""
     return _cut(region, _piece_lengths(piece_shape(region), device))
 
 
 def block_regions(shape: Sequence[int], block: Block, device: torch.device) -> Iterator[Piece]:
-    """Regions of whole blocks that cover `shape`, each as near to one piece as its blocks allow."""
+    """Yield regions of whole scale blocks that cover `shape`.
+
+    Each region is as near to the size of one piece as its blocks allow.
+    """
     block_lengths = (WHOLE,) * len(shape) if block is None else (*[1] * (len(shape) - 2), *block)
     lengths = []
     for length, piece_length, block_length in zip(
@@ -63,7 +66,7 @@ def block_regions(shape: Sequence[int], block: Block, device: torch.device) -> I
 
 
 def blocks_of(piece: Piece, block: Block) -> Piece:
-    """The piece of the grid of scales whose blocks overlap `piece`."""
+    """Return the piece of the grid of scales whose blocks overlap `piece`."""
     if block is None:
         return ()
     spans = (
@@ -74,7 +77,7 @@ def blocks_of(piece: Piece, block: Block) -> Piece:
 
 
 def bytes_of(piece: Piece, bits: int) -> Piece:
-    """The piece of the packed bytes that hold `piece`, whose elements each have `bits`."""
+    """Return the piece of the packed bytes that holds `piece`, at `bits` bits per element."""
     columns = piece[-1]
     return *piece[:-1], slice(columns.start * bits // 8, -(-columns.stop * bits // 8))
 
@@ -84,7 +87,7 @@ def _piece_elements(device: torch.device) -> int:
 
 
 def _piece_lengths(shape: Sequence[int], device: torch.device) -> list[int]:
-    """A piece takes as much as fits of the last axis, then of the axis before, and so on."""
+    """Return a piece's shape: as much as fits of each axis, starting from the last."""
     lengths: list[int] = []
     for length in reversed(shape):
         lengths.insert(0, max(min(length, _piece_elements(device) // math.prod(lengths)), 1))

@@ -1,4 +1,4 @@
-"""Quantizing and dequantizing a large tensor piece by piece, with the same bits as at once.
+"""Quantize and dequantize a large tensor piece by piece, with the same bits as all at once.
 
 Every shape and piece here has the packed axis last.
 """
@@ -38,12 +38,12 @@ Reader = Callable[[Piece], Tensor]  # gives the values of one piece of a tensor
 
 
 def transposed_reader(read: Reader) -> Reader:
-    """A reader of the `.mT` of the tensor that `read` gives."""
+    """Return a reader of the `.mT` of the tensor that `read` gives."""
     return lambda piece: read((*piece[:-2], piece[-1], piece[-2])).mT
 
 
 def finite_amax_in_pieces(read: Reader, shape: Sequence[int], device: torch.device) -> Tensor:
-    """The largest finite magnitude of the tensor that `read` gives."""
+    """Return the largest finite magnitude in the tensor that `read` gives."""
     maxima = (finite_amax(read(piece)) for piece in pieces(whole_piece(shape), device))
     return functools.reduce(torch.maximum, maxima)
 
@@ -56,7 +56,7 @@ def quantized_in_pieces(
     given_scale: Tensor | None,
     global_scale: Tensor | None,
 ) -> Parts:
-    """The packed codes, the scales and the zero points of the tensor that `read` gives."""
+    """Quantize the tensor that `read` gives into packed codes, scales and zero points."""
     encoding, grid = scaling.encoding, grid_shape(shape, scaling.block)
     codes_shape = *shape[:-1], row_bytes(shape[-1], encoding.bits)
     codes = torch.zeros(codes_shape, dtype=torch.uint8, device=device)
@@ -66,11 +66,11 @@ def quantized_in_pieces(
         blocks, region_scale, extents = blocks_of(region, scaling.block), given_scale, None
         if given_scale is not None and given_scale.dim():
             region_scale = given_scale.expand(grid)[blocks]
-        # A region of several pieces has blocks that span them, so a first pass measures those.
+        # Blocks span the pieces of such a region, so a first pass measures the whole blocks.
         region_pieces = [*pieces(region, device)]
         if len(region_pieces) > 1:
-            each = (block_extents(read(piece).float(), scaling) for piece in region_pieces)
-            extents = functools.reduce(Extents.merged, each)
+            piece_extents = (block_extents(read(piece).float(), scaling) for piece in region_pieces)
+            extents = functools.reduce(Extents.merged, piece_extents)
         for piece in region_pieces:
             unpacked, scale, zero = quantized(
                 read(piece), scaling, region_scale, global_scale, extents
@@ -92,18 +92,18 @@ def _store_codes(packed: Tensor, codes: Tensor, piece: Piece, bits: int) -> None
 
 
 def _from_byte_boundary(piece: Piece) -> tuple[Piece, int]:
-    """`piece` widened to start on a byte, and the number of columns that this adds."""
+    """Return `piece` widened to start on a byte, and the number of columns that this adds."""
     columns = piece[-1]
     lead = columns.start % BYTE_ALIGNED_COLUMNS
     return (*piece[:-1], slice(columns.start - lead, columns.stop)), lead
 
 
 def values_reader(parts: Parts, outline: QuantSpec, shape: Sequence[int]) -> Reader:
-    """A function that dequantizes any piece of a QTensor to fp32."""
+    """Return a function that dequantizes any piece of a QTensor to fp32."""
     encoding, block, scale = recipe_of(outline.format).encoding, outline.block, parts.scale
     if outline.swizzled:
         scale = unswizzled(scale, *grid_shape(shape, block)[-2:])
-    # For each column of the value, this is the column that stores it.
+    # For each column of the dequantized tensor, this is the stored column that holds it.
     stored_at = None if parts.perm is None else parts.perm.argsort().unsqueeze(-2)
 
     def read(piece: Piece) -> Tensor:
@@ -125,7 +125,7 @@ def values_reader(parts: Parts, outline: QuantSpec, shape: Sequence[int]) -> Rea
 
 
 def _decoded(parts: Parts, outline: QuantSpec, piece: Piece) -> Tensor:
-    """The values of the codes of a piece that starts on a byte, before any scale."""
+    """Return the unscaled values of the codes in `piece`, which must start on a byte."""
     encoding, columns = recipe_of(outline.format).encoding, piece_shape(piece)[-1]
     if parts.positions is None:
         packed = parts.codes[bytes_of(piece, encoding.bits)]
@@ -136,15 +136,17 @@ def _decoded(parts: Parts, outline: QuantSpec, piece: Piece) -> Tensor:
 
 
 def _per_element(grid: Tensor, block: Block, piece: Piece, columns: Tensor) -> Tensor:
-    """`grid` has a value for each block that overlaps `piece`. Repeat it for the piece's rows, and
-    for those of its `columns` that are listed. An axis that lies in one block is left to broadcast.
+    """Expand `grid`, which has a value for each block that overlaps `piece`, to one per element.
+
+    The result covers the piece's rows and the listed `columns`. An axis that lies within one block
+    is left to broadcast.
     """
     if block is None:
         return grid
     (block_rows, block_columns), (row_span, column_span) = block, piece[-2:]
     if grid.shape[-1] > 1:
-        places = columns // block_columns - column_span.start // block_columns
-        grid = grid.gather(-1, places.expand(*grid.shape[:-1], -1))
+        block_indices = columns // block_columns - column_span.start // block_columns
+        grid = grid.gather(-1, block_indices.expand(*grid.shape[:-1], -1))
     if grid.shape[-2] > 1 and block_rows > 1:
         rows = torch.arange(row_span.start, row_span.stop, device=grid.device)
         grid = grid.index_select(-2, rows // block_rows - row_span.start // block_rows)

@@ -1,4 +1,8 @@
-"""From values to codes and scales, and back. The way there is in the epilogue language."""
+"""Compute block scales, and convert values to codes and back.
+
+Quantizing uses only operations that an epilogue supports, so the same code runs eagerly and is
+traced into kernels.
+"""
 
 import math
 from typing import Literal, NamedTuple
@@ -18,23 +22,29 @@ from epifuse.formats.numerics.encodings import (
 from epifuse.formats.numerics.recipes import E8M0, recipe_of
 from epifuse.formats.numerics.scale_blocks import Block, block_maxima, spread
 
+# How a computed scale is rounded. "nearest" rounds amax / largest to the scale's dtype, and the
+# other modes give a power of two. "rceil" rounds amax / largest up. "floor", "ceil" and "even"
+# round amax to a power of two, and divide by the element type's largest power of two.
 ScaleRounding = Literal["nearest", "floor", "ceil", "even", "rceil"]
 
 _E8M0_NAN = 255
 _MANTISSA = (1 << FP32_MANTISSA_BITS) - 1
 # fp16's normal range is too short for the scales of small weights.
 _LEAST_SCALES = {torch.float16: 2.0**-24, E8M0: 2.0**-FP32_BIAS}
-# Times e4m3's least scale, 2^-6, this global scale still has a reciprocal that fp32 holds.
+# The least global scale. Multiplied by e4m3's least scale, 2^-6, it still has a reciprocal that
+# fp32 holds.
 _LEAST_GLOBAL_SCALE = 2.0**-121
 
 
 class Scaling(NamedTuple):
+    """How to quantize a tensor: the format, the block, and how the scales are found and stored."""
+
     format: str
     block: Block
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the scales
     rounding: ScaleRounding
-    relative: bool = False  # the given scale is a ratio, which each block's amax is multiplied by
-    exact: bool = False  # a kernel must divide as PyTorch does
+    relative: bool = False  # the caller's scale is a ratio, to be multiplied by each block's amax
+    exact: bool = False  # a kernel must divide exactly as PyTorch does, with no approximation
     computes_global_scale: bool = False  # from the whole tensor, before any block's scale
 
     @property
@@ -43,45 +53,47 @@ class Scaling(NamedTuple):
 
     @property
     def stored_dtype(self) -> torch.dtype:
+        """The dtype in which scales are written. e8m0 is written as raw bytes."""
         return torch.uint8 if self.dtype == E8M0 else self.dtype
 
     @property
     def has_zero(self) -> bool:
+        """Whether each block has a zero point, as it does for unsigned integers."""
         return isinstance(self.encoding, Integer) and self.encoding.least == 0
 
 
 class Extents(NamedTuple):
-    """How far each block's values reach from 0."""
+    """How far each block's values extend from 0."""
 
-    reach: Tensor  # the largest magnitude, or with a zero point the largest value above 0
+    extent: Tensor  # the largest magnitude, or with a zero point the largest value above 0
     below: Tensor | None  # with a zero point, the largest magnitude below 0
 
     def merged(self, other: "Extents") -> "Extents":
-        """The extents of blocks that have elements in both `self` and `other`."""
-        reach = torch.maximum(self.reach, other.reach)
+        """Return the extents of blocks that have elements in both `self` and `other`."""
+        extent = torch.maximum(self.extent, other.extent)
         if self.below is None or other.below is None:
-            return Extents(reach, None)
-        return Extents(reach, torch.maximum(self.below, other.below))
+            return Extents(extent, None)
+        return Extents(extent, torch.maximum(self.below, other.below))
 
 
 def block_extents(x: Tensor, scaling: Scaling) -> Extents:
-    """Of fp32 values."""
+    """Return the extents of each block of the fp32 tensor `x`."""
     below = block_maxima((-x).clamp(min=0), scaling.block) if scaling.has_zero else None
-    sizes = x.abs() if below is None or scaling.relative else x.clamp(min=0)
-    return Extents(block_maxima(sizes, scaling.block), below)
+    magnitudes = x.abs() if below is None or scaling.relative else x.clamp(min=0)
+    return Extents(block_maxima(magnitudes, scaling.block), below)
 
 
 def finite_amax(x: Tensor) -> Tensor:
-    """The largest finite magnitude in fp32, or 0 if there is none.
+    """Return the largest finite magnitude in `x` as fp32, or 0 if there is none.
 
-    A global scale follows this, so that a NaN or an infinity spoils only its own block.
+    A global scale is computed from this value, so a NaN or an infinity spoils only its own block.
     """
-    sizes = x.float().abs()
-    return block_maxima(torch.where(sizes < math.inf, sizes, 0.0), block=None)
+    magnitudes = x.float().abs()
+    return block_maxima(torch.where(magnitudes < math.inf, magnitudes, 0.0), block=None)
 
 
 def global_scale_for(amax: Tensor, scaling: Scaling) -> Tensor:
-    """The global scale under which a block that holds `amax` takes the largest scale of its type.
+    """Return the global scale that gives a block holding `amax` the largest scale of its dtype.
 
     A tensor of zeros gets 1.
     """
@@ -106,22 +118,24 @@ def quantized(
     global_scale: Tensor | None,
     extents: Extents | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The codes, not yet packed, the scales and the zero points. e8m0 may come back as uint8.
+    """Quantize `x`, and return the codes (not yet packed), the scales and the zero points.
 
-    If `x` holds only a part of each of its blocks, `extents` has those of the whole blocks.
+    Scales are computed if `scale` is None. e8m0 scales may come back as uint8. If `x` holds only a
+    part of each of its blocks, `extents` must have the extents of the whole blocks.
     """
     x, encoding, block = x.float(), scaling.encoding, scaling.block
     computed, below = scale is None, None
     if computed or scaling.relative or scaling.has_zero:
-        reach, below = extents or block_extents(x, scaling)
+        extent, below = extents or block_extents(x, scaling)
     if scaling.relative and scale is not None:
-        scale = reach * scale
+        scale = extent * scale
     if scale is None:
-        scale = _scale_for(reach if below is None else reach + below, scaling, global_scale)
+        scale = _scale_for(extent if below is None else extent + below, scaling, global_scale)
     elif scale.dtype != scaling.dtype:
         scale = _stored(scale_values(scale), scaling.dtype)
 
-    # Codes follow the scale as it is stored. torchao's rules divide by 2^-127 as by 2^-126.
+    # Codes are computed from the scale as it is stored. torchao's rounding modes treat a scale of
+    # 2^-127 as 2^-126 when they divide.
     divisor = scale_values(scale)
     if computed and scaling.dtype == E8M0 and scaling.rounding != "rceil":
         divisor = divisor.clamp(min=torch.finfo(torch.float32).tiny)
@@ -137,7 +151,7 @@ def quantized(
 
 
 def dequantized(values: Tensor, scale: Tensor, zero: Tensor | None, block: Block) -> Tensor:
-    """Of the codes' own values, in fp32, and without the global scale."""
+    """Apply the zero points and block scales, but no global scale, to decoded fp32 `values`."""
     shape = values.shape
     if zero is not None:
         values = values - spread(zero.float(), block, shape)
@@ -145,6 +159,7 @@ def dequantized(values: Tensor, scale: Tensor, zero: Tensor | None, block: Block
 
 
 def scale_values(scale: Tensor) -> Tensor:
+    """Return `scale` as fp32. A uint8 tensor is read as e8m0."""
     if scale.dtype not in (torch.uint8, E8M0):
         return scale.float()
     field = (scale.view(torch.uint8) if scale.dtype == E8M0 else scale).int()
@@ -153,19 +168,22 @@ def scale_values(scale: Tensor) -> Tensor:
     )
 
 
-def _scale_for(reach: Tensor, scaling: Scaling, global_scale: Tensor | None) -> Tensor:
-    """`reach` is what the largest code must stand for."""
+def _scale_for(extent: Tensor, scaling: Scaling, global_scale: Tensor | None) -> Tensor:
+    """Return the stored scale under which the largest code represents each block's `extent`."""
     encoding, dtype = scaling.encoding, scaling.dtype
-    # On a GPU, PyTorch would multiply by a number's reciprocal instead.
-    ideal = reach / torch.full_like(reach, encoding.largest)
+    # The divisor is a tensor because, on a GPU, PyTorch would multiply by a scalar's reciprocal
+    # instead.
+    ideal = extent / torch.full_like(extent, encoding.largest)
     if global_scale is not None:
-        ideal, reach = ideal / global_scale, reach / global_scale
+        ideal, extent = ideal / global_scale, extent / global_scale
     if scaling.rounding != "nearest":
-        byte = _power_for(reach, ideal, scaling)
+        byte = _power_for(extent, ideal, scaling)
         if dtype == E8M0:
             return byte
         ideal = scale_values(byte)
-    elif dtype != torch.float32:  # or at a tie, the stored scale might not be the one that is used
+    # Without an exact value, the scale that is stored might differ at a tie from the scale that is
+    # used.
+    elif dtype != torch.float32:
         ideal = _exactly(ideal)
         if dtype == torch.float16:
             # A subnormal scale rounds up, since the nearest could clip a third off the values.
@@ -176,11 +194,15 @@ def _scale_for(reach: Tensor, scaling: Scaling, global_scale: Tensor | None) -> 
 
 
 def _exactly(x: Tensor) -> Tensor:
-    """The same value, which a kernel then finds without the fast form of any operation."""
+    """Return `x` unchanged, but make a kernel compute it without any fast approximation.
+
+    This works because "copysign" is not marked `tolerant` in the op table.
+    """
     return x.copysign(x)
 
 
-def _power_for(reach: Tensor, ideal: Tensor, scaling: Scaling) -> Tensor:
+def _power_for(extent: Tensor, ideal: Tensor, scaling: Scaling) -> Tensor:
+    """Return the e8m0 byte of a power-of-two scale, by the rounding mode of `scaling`."""
     encoding, rounding = scaling.encoding, scaling.rounding
     if rounding == "rceil":
         return _stored(ideal, E8M0)
@@ -188,17 +210,23 @@ def _power_for(reach: Tensor, ideal: Tensor, scaling: Scaling) -> Tensor:
     if rounding == "even":
         assert isinstance(encoding, Float)
         carry = 1 << FP32_MANTISSA_BITS - encoding.mantissa_bits - 1
-    return _e8m0(reach, carry, math.floor(math.log2(encoding.largest)))
+    return _e8m0(extent, carry, math.floor(math.log2(encoding.largest)))
 
 
 def _stored(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Saturating. e8m0 rounds up, and its lowest step lies among fp32's subnormals."""
+    """Convert an fp32 `scale` to `dtype`, saturating.
+
+    e8m0 rounds up. Its least value lies among fp32's subnormals, and so is a special case.
+    """
     if dtype == E8M0:
         return _e8m0(scale.masked_fill(scale <= _LEAST_SCALES[E8M0], 0.0), _MANTISSA, 0)
     return scale.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
 
 
-def _e8m0(size: Tensor, carry: int, less: int) -> Tensor:
-    """The exponent of `size`, once `carry` is added to its mantissa."""
-    field = exponent_field((size.view(torch.int32) + carry).view(torch.float32)) - less
-    return field.clamp(0, _E8M0_NAN - 1).masked_fill(size.isnan(), _E8M0_NAN).byte()
+def _e8m0(magnitude: Tensor, carry: int, shift: int) -> Tensor:
+    """Return the biased exponent of `magnitude`, minus `shift`, as an e8m0 byte.
+
+    `carry` is first added to the mantissa, and so decides when the exponent rounds up.
+    """
+    field = exponent_field((magnitude.view(torch.int32) + carry).view(torch.float32)) - shift
+    return field.clamp(0, _E8M0_NAN - 1).masked_fill(magnitude.isnan(), _E8M0_NAN).byte()

@@ -1,7 +1,8 @@
-"""Cut results where other work cuts the product, so that both can share one tile.
+"""Split results where other nodes split the accumulator, so that both can use one tile.
 
-A gated activation reads the two halves of the product side by side. If the whole product is also
-stored, it has to be stored as those two halves, or else be computed twice.
+A gated activation reads the two halves of the accumulator side by side, so each tile holds columns
+from both halves. If the whole accumulator is also stored, it has to be stored as those two halves,
+or else be computed twice.
 """
 
 import contextlib
@@ -12,10 +13,14 @@ import numpy as np
 from epifuse.ir.column_map import Columns, Split
 from epifuse.ir.graph import Builder, Piece, Result, ancestors
 
-_ALIGNMENT = 8  # a finer cut would cost the result its fast stores
+_ALIGNMENT = 8  # in columns. A finer cut would cost the result its fast stores
 
 
 def cut_results(builder: Builder, results: Sequence[Result]) -> list[Result]:
+    """Return `results` with their pieces cut wherever a read of an accumulator starts or ends.
+
+    The nodes of the new pieces are added to `builder`.
+    """
     nodes = builder.nodes
     live = ancestors(nodes, (piece.node for result in results for piece in result.pieces))
     cuts: dict[int, set[int]] = {}
@@ -34,10 +39,11 @@ def cut_results(builder: Builder, results: Sequence[Result]) -> list[Result]:
 
 
 def _cut(builder: Builder, piece: Piece, cuts: dict[int, set[int]]) -> Iterator[Piece]:
+    """Cut one piece, if possible. `cuts` has the columns to cut at, for each matmul."""
     picks = {index for index, node in enumerate(builder.nodes) if node.op == "pick"}
     needed = ancestors(builder.nodes, [piece.node], picks)
     if any(builder.nodes[index].columns.modes for index in picks.intersection(needed)):
-        return iter([piece])  # it must stay in step with the groups that it reduces
+        return iter([piece])  # the piece must stay aligned with the column groups that it reduces
     width = piece.columns.width
     inside = {
         cut - read.columns.offset
@@ -55,6 +61,7 @@ def _cut(builder: Builder, piece: Piece, cuts: dict[int, set[int]]) -> Iterator[
 
 
 def _part(builder: Builder, piece: Piece, needed: list[int], span: np.ndarray) -> Piece:
+    """Return the columns `span` of `piece`, by copying its `needed` nodes for those columns."""
     moved: dict[int, int] = {}
     for index in needed:
         node = builder.nodes[index]

@@ -1,4 +1,4 @@
-"""A Program whose product is a convolution, and the convolutions that give its gradients."""
+"""Programs whose matmul is a convolution, and the convolutions that give the input's gradient."""
 
 import functools
 import itertools
@@ -9,21 +9,27 @@ from typing import Any, NamedTuple
 
 from epifuse.ir.graph import COLUMNS, ConvParams, Program, Result
 
-# The axes of an image (N, C, H, W) and of a weight (O, C, R, S), as a Program numbers them.
+# The axis of a Program that each dimension follows, for an image (N, C, H, W) and for a weight (O,
+# C, R, S).
 _IMAGE_DIMS, _WEIGHT_DIMS = (-4, COLUMNS, -3, -2), (COLUMNS, -2, -4, -3)
 POINTWISE = ConvParams((1, 1), (1, 1), (1, 1), (0, 0), (0, 0), 1, channels_last=True, along_k=False)
 
 
 def result_pixels(window: ConvParams, image: Sequence[Any]) -> tuple[Any, ...]:
-    """The images, rows and columns of the result, for an `image` of shape (N, H, W, C)."""
-    each = zip(image[1:3], window.before, window.after, window.reach, window.stride, strict=True)
+    """Return the output's batch size, height and width, for an `image` of shape (N, H, W, C)."""
+    per_axis = zip(
+        image[1:3], window.before, window.after, window.reach, window.stride, strict=True
+    )
     return image[0], *(
-        (size + low + high - reach) // step + 1 for size, low, high, reach, step in each
+        (size + low + high - reach) // step + 1 for size, low, high, reach, step in per_axis
     )
 
 
 def windowed(program: Program, window: ConvParams | None) -> Program:
-    """A pointwise convolution stays the plain product that it is."""
+    """Return `program` as the epilogue of a convolution, or unchanged if `window` is None.
+
+    A pointwise convolution remains a plain matmul, and affects only the results' layout.
+    """
     return program if window is None else _windowed(program, window)
 
 
@@ -31,29 +37,35 @@ def windowed(program: Program, window: ConvParams | None) -> Program:
 def _windowed(program: Program, window: ConvParams) -> Program:
     dims = _WEIGHT_DIMS if window.along_k else _IMAGE_DIMS
     results = tuple(
-        own._replace(channels_last=True) if window.channels_last and _has_dims(own, dims) else own
-        for own in program.results
+        result._replace(channels_last=True)
+        if window.channels_last and _has_dims(result, dims)
+        else result
+        for result in program.results
     )
     return replace(program, results=results, window=None if window.is_pointwise else window)
 
 
 def _has_dims(result: Result, dims: Sequence[int]) -> bool:
+    """Whether `result` follows the axes `dims`, and has no layout of its own to keep."""
     if result.contiguous or result.swizzled or len(result.dims) != len(dims):
         return False
     pairs = zip(result.dims, dims, strict=True)
-    return all(own == 1 or (COLUMNS if own >= 0 else own) == dim for own, dim in pairs)
+    return all(size == 1 or (COLUMNS if size >= 0 else size) == dim for size, dim in pairs)
 
 
-class Lattice(NamedTuple):
-    """Pixels of the input that lie a stride apart, so that the same taps reach them all."""
+class StridePhase(NamedTuple):
+    """A set of input pixels that lie a stride apart, so that the same filter taps reach them all.
+
+    The input gradient of a strided convolution is a separate stride-1 convolution for each phase.
+    """
 
     pixels: tuple[slice, slice]
     taps: tuple[slice, slice]
-    window: ConvParams  # that gives their gradient from the result's
+    window: ConvParams  # the convolution from the output's gradient to these pixels' gradient
 
 
-class _Line(NamedTuple):
-    """A Lattice along one axis."""
+class _AxisPhase(NamedTuple):
+    """A StridePhase along the height alone, or the width alone."""
 
     pixels: slice
     taps: slice
@@ -63,31 +75,37 @@ class _Line(NamedTuple):
     after: int
 
 
-def lattices(window: ConvParams, image: Sequence[Any]) -> list[Lattice]:
-    """Those that some tap reaches, of an `image` of shape (N, H, W, C)."""
+def lattices(window: ConvParams, image: Sequence[Any]) -> list[StridePhase]:
+    """Return the stride phases of an `image` of shape (N, H, W, C) that some tap reaches."""
     counts = result_pixels(window, image)[1:]
-    down, across = ([*_lines(window, axis, image[1 + axis], counts[axis])] for axis in range(2))
-    found = []
+    down, across = (
+        [*_axis_phases(window, axis, image[1 + axis], counts[axis])] for axis in range(2)
+    )
+    phases = []
     for row, column in itertools.product(down, across):
         pairs: list[Any] = [*zip(row, column, strict=True)]
         pixels, taps, size, dilation, before, after = pairs
-        turned = window._replace(size=size, stride=(1, 1), dilation=dilation, flipped=True)
-        found.append(Lattice(pixels, taps, turned._replace(before=before, after=after)))
-    return found
+        dgrad = window._replace(size=size, stride=(1, 1), dilation=dilation, flipped=True)
+        phases.append(StridePhase(pixels, taps, dgrad._replace(before=before, after=after)))
+    return phases
 
 
-def _lines(window: ConvParams, axis: int, inputs: Any, results: Any) -> Iterator[_Line]:
+def _axis_phases(
+    window: ConvParams, axis: int, input_length: Any, output_length: Any
+) -> Iterator[_AxisPhase]:
+    """Yield the phases along `axis`, which is 0 for the height and 1 for the width."""
     stride, dilation, before = window.stride[axis], window.dilation[axis], window.before[axis]
     common = math.gcd(stride, dilation)
     for first in range(stride):
         taps = [
             n for n in range(window.size[axis]) if (first + before - n * dilation) % stride == 0
         ]
-        if taps and first < inputs:
-            # The first pixel meets each tap at one of these results, or beyond the edge.
+        if taps and first < input_length:
+            # Each tap links the phase's first pixel to an output pixel in this range, which may
+            # extend beyond the output's edge.
             highest, lowest = (
                 (first + before - n * dilation) // stride for n in (taps[0], taps[-1])
             )
-            after = int((inputs - first + stride - 1) // stride - results) + highest
-            places = slice(first, None, stride), slice(taps[0], None, stride // common)
-            yield _Line(*places, len(taps), dilation // common, -lowest, after)
+            after = int((input_length - first + stride - 1) // stride - output_length) + highest
+            slices = slice(first, None, stride), slice(taps[0], None, stride // common)
+            yield _AxisPhase(*slices, len(taps), dilation // common, -lowest, after)

@@ -1,4 +1,7 @@
-"""Products of int8 operands that go straight to integers, and so are never rounded to fp32."""
+"""Keep an int8 matmul's accumulator in int32 when the epilogue converts it to an integer.
+
+An accumulator is normally read as fp32, which would round sums beyond 2^24.
+"""
 
 from collections.abc import Collection
 
@@ -7,45 +10,48 @@ import torch
 from epifuse.ir.graph import Builder, Node, Program, Result
 
 _ROUNDING_OPS = frozenset({"round", "floor", "ceil", "trunc", "sign"})
-# These give whole numbers of about their operands' size. A product or a long sum is left out,
-# because it soon outgrows int32.
-_WHOLE_PRESERVING_OPS = frozenset(
+# From integers, these ops give integers of about the same size. Multiplication and long sums are
+# left out, because they soon outgrow int32.
+_INTEGRAL_OPS = frozenset(
     {"acc", "cast", "add", "sub", "neg", "abs", "maximum", "minimum", "where"}
     | {"amax", "amin", "top", "pick"}
 )
 
 
 def are_whole(program: Program, results: Collection[Result]) -> bool:
-    """Whether `results` hold only whole numbers, given that the products of `program` do.
+    """Whether `results` hold only integers, given that the accumulators of `program` do.
 
-    A float tensor or a run-time number may hold a fraction in some call, so neither is whole.
+    A float tensor or a run-time scalar may hold a fraction in some call, so neither counts.
     """
-    whole: list[bool] = []
+    integral: list[bool] = []
     for node in program.nodes:
         if not node.dtype.is_floating_point or node.op in _ROUNDING_OPS:
-            whole.append(True)
+            integral.append(True)
         elif node.op == "constant":
-            whole.append(float(node.value).is_integer())
+            integral.append(float(node.value).is_integer())
         else:
-            whole.append(
-                node.op in _WHOLE_PRESERVING_OPS and all(whole[index] for index in node.operands)
+            integral.append(
+                node.op in _INTEGRAL_OPS and all(integral[index] for index in node.operands)
             )
-    return all(whole[piece.node] for result in results for piece in result.pieces)
+    return all(integral[piece.node] for result in results for piece in result.pieces)
 
 
 def with_whole_sums(program: Program, sources: Collection[int]) -> Program:
-    """`sources` are the int8 products. If one is taken as an integer, they all become int32."""
+    """Read the int8 matmuls in `sources` as int32, if any is converted to int32 or int64.
 
-    def is_sum(index: int) -> bool:
+    Those conversions then skip fp32. Otherwise, `program` itself is returned.
+    """
+
+    def is_accumulator(index: int) -> bool:
         return program.nodes[index].op == "acc" and program.nodes[index].source in sources
 
     def converts(index: int) -> bool:
         node = program.nodes[index]
         wide = node.dtype in (torch.int32, torch.int64)
-        return node.op in ("cast", "saturate") and wide and is_sum(node.operands[0])
+        return node.op in ("cast", "saturate") and wide and is_accumulator(node.operands[0])
 
     def rewrite(builder: Builder, index: int, node: Node) -> int:
-        if is_sum(index):
+        if is_accumulator(index):
             return builder.cast(builder.add(node._replace(dtype=torch.int32)), torch.float32)
         if converts(index):
             return builder.cast(builder.nodes[node.operands[0]].operands[0], node.dtype)
@@ -56,4 +62,5 @@ def with_whole_sums(program: Program, sources: Collection[int]) -> Program:
 
 
 def whole_sources(nodes: Collection[Node]) -> set[int]:
+    """Return the indices of the matmuls whose accumulators `nodes` read as int32."""
     return {node.source for node in nodes if node.op == "acc" and node.dtype == torch.int32}
