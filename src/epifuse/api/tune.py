@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from epifuse.api.explain import RECORDERS, Recorded, check_function
 from epifuse.dispatch.args.subclass_operands import unwrapped
@@ -22,6 +21,7 @@ from epifuse.routes.async_compile import Warming
 from epifuse.routes.bind.report import Plan
 from epifuse.routes.fused import HopperRoute
 from epifuse.routes.tuned_configs import remember
+from epifuse.torch_compat import tree_leaves
 from epifuse.tuning.pick import fastest
 from epifuse.tuning.trial_tensors import exact_operands, memory_of, rotated_operands, twin
 from epifuse.tuning.verify import disagreement

@@ -12,9 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.autograd.grad_mode import _force_original_view_tracking
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from epifuse.errors import StepError, refuse
 from epifuse.ir.graph import Program, Result, TensorType, is_axis
@@ -33,6 +30,14 @@ from epifuse.lowering.steps import Script, Step, set_grad_mode
 from epifuse.lowering.values import inputs
 from epifuse.lowering.values.pointwise import converted
 from epifuse.lowering.values.value import Value, settled_roles
+from epifuse.torch_compat import (
+    OpOverload,
+    force_view_replay,
+    overload_name_of,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 
 # These operators cannot be deferred. Their meaning depends on strides, which the traced tensors
 # need not share with the real tensors.
@@ -104,7 +109,7 @@ class _Differentiation(Lowering):
         # Autograd saves immutable Values instead of tensors, so an epilogue may overwrite a tensor
         # that the backward pass needs.
         hooks = torch.autograd.graph.saved_tensors_hooks(self.value, self._track)
-        with hooks, _force_original_view_tracking(True):
+        with hooks, force_view_replay(True):
             super().run()
 
     def _enter(self, tensor: Tensor) -> Tensor:
@@ -215,7 +220,7 @@ class _Differentiation(Lowering):
         # shape, as a constant.
         if self._counted_rows:
             self._fixes_rows |= any(getattr(tensor, "requires_grad", False) for tensor in args)
-        if func.is_view or func._schema.is_mutable:
+        if func.is_view or schema_of(func).is_mutable:
             return outcome
         # Autograd gives each result a history, so no result may be a tensor that already has a
         # history.
@@ -224,12 +229,12 @@ class _Differentiation(Lowering):
     def _defer(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record a call for PyTorch to run after the kernel, and mark its results as deferred."""
         name = func.overloadpacket.__name__
-        writes_traced = func._schema.is_mutable and id(args[0]) not in self._deferred
+        writes_traced = schema_of(func).is_mutable and id(args[0]) not in self._deferred
         if writes_traced or name in _STRIDED or func.namespace != "aten":
             raise refuse(f"its gradient needs {func}, which epifuse cannot fuse")
         keywords = tuple((key, self._encoded(item)) for key, item in kwargs.items())
         self._calls.append(
-            Deferred(name, func._overloadname, tuple(map(self._encoded, args)), keywords)
+            Deferred(name, overload_name_of(func), tuple(map(self._encoded, args)), keywords)
         )
         outcome = func(*args, **kwargs)
         for index, tensor in enumerate(outcome if isinstance(outcome, tuple | list) else [outcome]):

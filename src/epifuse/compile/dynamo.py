@@ -1,4 +1,4 @@
-"""Calls under `torch.compile`. All use of Dynamo's private interfaces is in this file.
+"""Calls under `torch.compile`. Everything that depends on how Dynamo works is in this file.
 
 Dynamo traces the epilogues as the body of a higher-order operator, which lifts the tensors and
 numbers that they captured into inputs. When the operator is called, it replays that body through
@@ -10,12 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch._dynamo.utils import get_current_node
-from torch._dynamo.variables.higher_order_ops import BaseHOPVariable, _hop_name_to_variable_class
-from torch._higher_order_ops.base_hop import BaseHOP
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map_only
 
 from epifuse.dispatch.args import checks
 from epifuse.dispatch.args.config_json import CONFIG_FIELDS
@@ -49,12 +44,18 @@ from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.grouping import PerGroup
 from epifuse.lowering.subclass_results import assembled
 from epifuse.plan.config import Config
+from epifuse.torch_compat import tree_map_only
+from epifuse.torch_compat.dynamo import (
+    BaseHOP,
+    BaseHOPVariable,
+    get_current_node,
+    hop_variable_classes,
+    never_compile,
+)
 
 # If Dynamo gives up on a call and runs it eagerly, it must not go on to compile the recorder.
 for _function in (run_eagerly, run_chain_eagerly, run_grouped_eagerly):
-    set_code_exec_strategy(
-        _function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-    )
+    never_compile(_function.__code__)
 
 # Markers stand in the traced body, for each stage in turn. They run only to tell Dynamo of
 # shapes and dtypes, and of what requires grad.
@@ -235,7 +236,7 @@ def _floats_read_in_root_graph(output: Any) -> Iterator[None]:
 
 
 _fused_matmul = _FusedMatmul()
-_hop_name_to_variable_class[_fused_matmul.__name__] = _FusedMatmulVariable
+hop_variable_classes[_fused_matmul.__name__] = _FusedMatmulVariable
 
 
 def run_in_dynamo(

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from epifuse.dispatch.args.config_json import config_from_text, config_text
 from epifuse.dispatch.args.shapes import empty_results
@@ -30,6 +29,13 @@ from epifuse.dispatch.run.traced_stage import (
 )
 from epifuse.ir.graph import Program
 from epifuse.plan.config import Config
+from epifuse.torch_compat import (
+    AFTER_AUTOGRAD_KEYS,
+    FunctionalTensor,
+    base_of,
+    dispatch_below_autograd,
+    get_fx_proxies,
+)
 
 LIBRARY.define(
     "chain(Tensor[] tensors, float[] numbers, Tensor?[] live_numbers, str links, str config) "
@@ -95,8 +101,8 @@ def _run_with_grad(
         for share in shares_of(chain[0], tensors):
             _allow_changes(own for own in share.buffers if isinstance(own, FunctionalTensor))
         return run_with_grad(*chain)
-    with torch._C._AutoDispatchBelowAutograd():
-        below = keys & torch._C._after_autograd_keyset
+    with dispatch_below_autograd():
+        below = keys & AFTER_AUTOGRAD_KEYS
         return torch.ops.epifuse.chain.default.redispatch(
             below, tensors, fixed, live_numbers, *texts
         )
@@ -105,10 +111,8 @@ def _run_with_grad(
 def _allow_changes(buffers: Iterable[torch.Tensor]) -> None:
     """Other backward passes may add to a buffer first, which a compiled graph would refuse."""
     for buffer in buffers:
-        from torch.fx.experimental.proxy_tensor import _get_proxies  # a tracer has imported it
-
-        for own in (buffer, buffer._base):
-            for proxy in () if own is None else _get_proxies(own):
+        for own in (buffer, base_of(buffer)):
+            for proxy in () if own is None else get_fx_proxies(own):
                 proxy.node.meta["saved_tensor_with_no_vc_check"] = True
 
 

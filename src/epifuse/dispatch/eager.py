@@ -5,7 +5,6 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import _len_torch_dispatch_stack
 
 from epifuse.dispatch.args import checks
 from epifuse.dispatch.args.operands import paired, result_dtype, under_autocast
@@ -20,7 +19,6 @@ from epifuse.dispatch.run.trace_call import (
     checked_trace,
     draw_seed,
     identity,
-    is_transformed,
     outs_of,
     record,
     stored,
@@ -33,6 +31,7 @@ from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.conv import windowed
 from epifuse.plan.config import Config
 from epifuse.routes.select import allows_tf32
+from epifuse.torch_compat import dispatch_mode_count, is_transformed
 
 
 class Prepared(NamedTuple):
@@ -78,7 +77,7 @@ def run_eagerly(
     if differentiates and any(own is not None for own in outs):
         checks.refuse_out_with_grad()
     # A tracer or another dispatch mode would not see a bare launch.
-    symbolic = bool(_len_torch_dispatch_stack()) or type(operands[0]) in checks.TRACING_TYPES
+    symbolic = bool(dispatch_mode_count()) or type(operands[0]) in checks.TRACING_TYPES
     if differentiates or symbolic:
         check_invariance(tape, config)
         stage = StageWithConv(window, b, epilogue, *args, grad=grad)

@@ -33,7 +33,6 @@ from epifuse.dispatch.run.trace_call import (
     checked_trace,
     draw_seed,
     identity,
-    is_transformed,
     outs_for,
     record,
     stored,
@@ -49,6 +48,7 @@ from epifuse.ir.graph import Program
 from epifuse.ir.passes.grouping import check_differentiable, check_groupable
 from epifuse.lowering.subclass_results import FlattenSpec, assembled
 from epifuse.plan.config import Config
+from epifuse.torch_compat import is_transformed
 
 DEFAULT_CONFIG = Config()
 

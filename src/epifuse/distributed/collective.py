@@ -17,6 +17,7 @@ from epifuse.dispatch.run.standalone_quantize import empty_operands
 from epifuse.ir.graph import COLUMNS, Builder, Node, Program
 from epifuse.plan.config import Config
 from epifuse.routes.fused_allreduce import digest
+from epifuse.torch_compat import assert_async
 
 _MISMATCH = (
     "The ranks' calls of matmul_all_reduce do not match. Only K may differ between them, and "
@@ -69,7 +70,7 @@ def _check_in(need: str, group: dist.ProcessGroup, device: torch.device, timeout
             "Every rank of the group must make the same calls, in the same order."
         ) from error
     if device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group):
-        torch._assert_async((highest == own).all(), _MISMATCH)  # the host need not wait
+        assert_async((highest == own).all(), _MISMATCH)  # the host need not wait
     elif not torch.equal(highest, own):
         raise ValueError(f"{_MISMATCH} Rank {group.rank()} came for {need}.")
 

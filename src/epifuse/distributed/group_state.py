@@ -11,6 +11,7 @@ import torch.distributed as dist
 from epifuse.distributed.topology import card_of, survey
 from epifuse.plan.fusion.allreduce import SEAT_BYTES, SEATS_PER_SM
 from epifuse.routes.fused_allreduce import Peers
+from epifuse.torch_compat import current_raw_stream, symmetric_empty, symmetric_rendezvous
 
 # By the value of a `Fault`.
 _FAULTS = {
@@ -57,13 +58,11 @@ class Node:
 
     def peers(self, group: dist.ProcessGroup, timeout_s: float) -> Peers:
         if self._peers is None:
-            from torch.distributed import _symmetric_memory  # not every build has it
-
             _refuse_capture()
             gpu = self.topology.gpu
             size_bytes = gpu.sm_count * SEATS_PER_SM * SEAT_BYTES
-            memory = _symmetric_memory.empty(size_bytes, dtype=torch.uint8, device=self.device)
-            handle = _symmetric_memory.rendezvous(memory, group)
+            memory = symmetric_empty(size_bytes, dtype=torch.uint8, device=self.device)
+            handle = symmetric_rendezvous(memory, group)
             memory.zero_()
             handle.barrier(timeout_ms=round(timeout_s * 1e3))  # or the zeros might erase a flag
             torch.cuda.current_stream(self.device).synchronize()
@@ -80,7 +79,7 @@ class Node:
         A group's calls share its seats, and two groups' kernels could each hold one rank's SMs.
         """
         before = _last_streams[self.device]
-        if torch._C._cuda_getCurrentRawStream(self.device.index) == before.cuda_stream:
+        if current_raw_stream(self.device.index) == before.cuda_stream:
             return
         if not torch.cuda.is_current_stream_capturing():
             now = _last_streams[self.device] = torch.cuda.current_stream(self.device)

@@ -23,6 +23,7 @@ from epifuse.distributed.api import (
 from epifuse.distributed.traced_stage import Algorithm
 from epifuse.fusions import Activation
 from epifuse.nn.linear import activation_repr, checked_activation, run_layer
+from epifuse.torch_compat import parameters_of
 
 
 class _ParallelLinear(torch.nn.Module):
@@ -91,7 +92,7 @@ class _ParallelLinear(torch.nn.Module):
         }
 
     def _take_shard(self, whole: torch.nn.Linear) -> None:
-        self._parameters.update(weight=None, bias=None)
+        parameters_of(self).update(weight=None, bias=None)
         for name, shard in self._shards(whole).items():
             dense = shard.detach().clone(memory_format=torch.contiguous_format)
             setattr(self, name, torch.nn.Parameter(dense, getattr(whole, name).requires_grad))

@@ -4,7 +4,7 @@ import json
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from epifuse.arch import HOPPER, gpu_of
 from epifuse.codegen.kernel_source import KernelSource, ParamsStruct
 from epifuse.plan.fusion.allreduce import MAX_RANKS, CommonGpu
 from epifuse.plan.tile.tile_shape import MAX_CLUSTER, WARPGROUP_THREADS
+from epifuse.torch_compat import nvlink_counts
 
 # It takes a whole SM, as a GEMM kernel does, and is never launched.
 _PROBE = KernelSource(
@@ -92,17 +93,10 @@ def card_of(device: torch.device) -> Card:
     from epifuse.runtime.driver import resident_clusters  # cuda-bindings is absent where CUDA is
 
     peers = [i for i in range(len(uuids)) if i != own and torch.cuda.can_device_access_peer(own, i)]
-    links = _nvlinks()[own] if peers else []
+    links = nvlink_counts()[own] if peers else []
     return Card(
         *(socket.gethostname(), uuids[own], gpu.capability, gpu.memory_bytes_per_ns),
         rooms=[resident_clusters(_PROBE, own, size) for size in range(1, MAX_CLUSTER + 1)],
         reaches=[uuids[index] for index in (own, *peers)],
         linked=[uuids[index] for index in peers if links[index]],
     )
-
-
-def _nvlinks() -> Any:
-    """How many join each pair of visible GPUs, directly or through switches."""
-    native: Any = torch._C
-    detect = native._distributed_c10d._detect_dma_connectivity
-    return detect(native._autograd.DeviceType.CUDA, "nvlink").matrix

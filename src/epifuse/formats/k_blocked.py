@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.subclass import VIEW_RULES, Rules, Wrapper, aten, tracking_versions
+from epifuse.torch_compat import aten_to_copy
 
 BLOCK_BYTES = 128
 
@@ -152,9 +153,9 @@ def _holding(blocks: torch.Tensor, like: KBlocked) -> KBlocked:
 def _converted(weight: KBlocked, dtype: torch.dtype | None = None, **options: Any) -> KBlocked:
     options["memory_format"] = torch.contiguous_format
     if dtype in (None, weight.dtype):
-        return _holding(aten._to_copy(weight.blocks, **options), weight)
+        return _holding(aten_to_copy(weight.blocks, **options), weight)
     # The length of a block depends on the dtype.
-    plain = aten._to_copy(unblock(weight.blocks, weight.k), dtype=dtype)
+    plain = aten_to_copy(unblock(weight.blocks, weight.k), dtype=dtype)
     return _converted(_holding(block_k(plain).blocks, weight), **options)
 
 
@@ -175,7 +176,7 @@ def _empty_like(weight: KBlocked, **options: Any) -> KBlocked:
 _RULES: Rules = VIEW_RULES | {
     aten.detach.default: tracking_versions(lambda weight: _holding(weight.blocks.detach(), weight)),
     aten.clone.default: lambda weight, **_: _holding(weight.blocks.clone(), weight),
-    aten._to_copy.default: _converted,
+    aten_to_copy: _converted,
     aten.copy_.default: tracking_versions(_copy),
     aten.empty_like.default: _empty_like,
 }

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.numerics.sparse import FIRST_TWO
 from epifuse.formats.subclass import VIEW_RULES, Rules, aten, tracking_versions
+from epifuse.torch_compat import aten_to_copy, schema_of, tree_map_only
 
 if TYPE_CHECKING:
     from epifuse.formats.qtensor import QTensor
@@ -25,7 +25,7 @@ def dispatch(
     outcome = func.decompose(*args, **kwargs)
     if outcome is not NotImplemented:
         return outcome
-    for place, formal in enumerate(func._schema.arguments):
+    for place, formal in enumerate(schema_of(func).arguments):
         actual = args[place] if place < len(args) else kwargs.get(formal.name)
         each = actual if isinstance(actual, list | tuple) else [actual]
         if formal.alias_info and any(isinstance(own, kind) for own in each):
@@ -45,12 +45,10 @@ def _dense(tensor: "QTensor") -> Tensor:
 
 def _converted(tensor: "QTensor", dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     if dtype not in (None, *VALUE_DTYPES):
-        converted: Tensor = aten._to_copy(
-            tensor._dequantized(torch.float32), dtype=dtype, **options
-        )
+        converted: Tensor = aten_to_copy(tensor._dequantized(torch.float32), dtype=dtype, **options)
         return converted
     options["memory_format"] = torch.contiguous_format
-    return tensor._mapped(lambda part: aten._to_copy(part, **options), dtype)
+    return tensor._mapped(lambda part: aten_to_copy(part, **options), dtype)
 
 
 def _detach(tensor: "QTensor") -> Tensor:
@@ -113,7 +111,7 @@ def _empty_like(tensor: "QTensor", **options: Any) -> Tensor:
 _RULES: Rules = VIEW_RULES | {
     aten.detach.default: tracking_versions(_detach),
     aten.clone.default: lambda tensor, **_: tensor._mapped(Tensor.clone),
-    aten._to_copy.default: _converted,
+    aten_to_copy: _converted,
     aten.copy_.default: tracking_versions(_copy),
     aten.empty_like.default: _empty_like,
 }

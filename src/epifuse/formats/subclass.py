@@ -5,18 +5,21 @@ from typing import Any, NoReturn, Self
 
 import torch
 
+from epifuse.torch_compat import disabled_torch_function, make_wrapper_subclass, track_versions
+
 aten = torch.ops.aten
 Rules = dict[Any, Callable[..., torch.Tensor]]
 
 
 class Wrapper(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @classmethod
     def _around(cls, inner: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> Self:
         # A view shares its base's version counter, which an inference tensor could not take.
         with torch.inference_mode(inner.is_inference()):
-            return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=inner.device)
+            wrapper: Self = make_wrapper_subclass(cls, shape, dtype=dtype, device=inner.device)
+        return wrapper
 
     @property
     def data(self) -> torch.Tensor:
@@ -53,7 +56,7 @@ def tracking_versions(rule: Callable[..., torch.Tensor]) -> Callable[..., torch.
     """
 
     def tracked(*args: Any, **kwargs: Any) -> torch.Tensor:
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        with track_versions():
             return rule(*args, **kwargs)
 
     return tracked

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from epifuse.frontend.proxy import BINARY, COMPARISONS, Proxy
+from epifuse.torch_compat import disable_torch_function, tree_leaves, tree_map_only
 
 _CHEAP = frozenset(
     [
@@ -50,7 +50,7 @@ class Positions:
     def _made(self, call: Call) -> Any:
         function, *rest = call
         args, kwargs = tree_map_only(Proxy, lambda p: self._made(self._recipes[p.reference]), rest)
-        with torch._C.DisableTorchFunction():
+        with disable_torch_function():
             return function(*args, **kwargs)
 
 

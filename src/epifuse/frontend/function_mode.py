@@ -15,12 +15,12 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 
 from epifuse.caching import Memo
 from epifuse.formats.subclass import Wrapper
 from epifuse.frontend.proxy import Proxy, refuse_here
+from epifuse.torch_compat import is_alias_of, pop_function_mode, push_function_mode, tree_leaves
 
 # The code of the epilogues that ran without a write, by id. Hashing a code object is slow.
 write_free_code: Memo[Any] = Memo(4096)
@@ -48,13 +48,13 @@ class RecordingFunctionMode(TorchFunctionMode):
         self._tape = tape
         self.records_arange = False
         self.saw_write = False  # to any real tensor, even one that the kernel does not read
-        _push_mode(self)
+        push_function_mode(self)
 
     def stop(self) -> None:
         """It may have been pushed while another mode had stepped aside, and so lie under that."""
-        above = list(iter(_pop_mode, self))
+        above = list(iter(pop_function_mode, self))
         for mode in reversed(above):
-            _push_mode(mode)
+            push_function_mode(mode)
 
     def __torch_function__(
         self,
@@ -86,7 +86,7 @@ class RecordingFunctionMode(TorchFunctionMode):
         for target in _plain_tensors(tree_leaves(written)):
             self.saw_write = True
             for tensor in _plain_tensors(self._tape.tensors_read()):
-                if torch._C._is_alias_of(target, tensor):  # type: ignore[attr-defined]
+                if is_alias_of(target, tensor):
                     refuse_changed_tensor()
 
 
@@ -97,7 +97,7 @@ def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if by_name or name == "__setitem__" or kwargs.get("inplace"):
         # `torch.nn.init` passes its tensor by keyword.
         return args[0] if args else kwargs.get("tensor")
-    if name == "__set__" and func.__self__ is torch._C.TensorBase.data:
+    if name == "__set__" and func.__self__ is torch.Tensor.data:
         return args[0]
     return kwargs.get("out")
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from epifuse.errors import UnsupportedEpilogue
+from epifuse.torch_compat import MODULE_TRACKERS, make_wrapper_subclass, tree_leaves
 
 BINARY = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
@@ -35,9 +35,6 @@ _DATA_READS = (
     "__array__",
 )
 _HOOK_METHODS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")
-# These modules of PyTorch, one of which `FlopCounterMode` uses, hook whatever requires grad only to
-# learn which module's backward pass is running. A fused module has no backward pass of its own.
-_MODULE_TRACKERS = ("torch.utils.module_tracker", "torch.distributed._tools.mod_tracker")
 _QUERIES = frozenset({torch.numel, torch.is_floating_point, torch.is_complex})
 _LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
@@ -68,7 +65,7 @@ class Pool:
         self.proxies: list[Proxy] = []
 
     def grow(self) -> "Proxy":
-        proxy: Proxy = torch.Tensor._make_wrapper_subclass(Proxy, (), device="meta")  # type: ignore[arg-type]
+        proxy: Proxy = make_wrapper_subclass(Proxy, (), device="meta")
         proxy.pool, proxy.reference = self, (len(self.proxies),)
         self.proxies.append(proxy)
         return proxy
@@ -148,7 +145,7 @@ def _new_tensor(self: Proxy, data: Any, dtype: Any = None, device: Any = None) -
 
 
 def _requires_grad(self: Proxy) -> bool:
-    if sys._getframe(1).f_globals.get("__name__") in _MODULE_TRACKERS:
+    if sys._getframe(1).f_globals.get("__name__") in MODULE_TRACKERS:
         return False
     return self.pool.tape.requires_grad(self.reference[0])  # type: ignore[no-any-return]
 

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_torch_function_enabled
-from torch.utils._pytree import tree_map_only
 
 from epifuse.caching import Memo
 from epifuse.errors import StepError, UnsupportedEpilogue
@@ -45,6 +43,13 @@ from epifuse.lowering.steps import (
     step_name,
 )
 from epifuse.lowering.subclass_results import FlattenSpec, assembled, taken_apart
+from epifuse.torch_compat import (
+    enable_torch_function,
+    is_forward_grad_enabled,
+    is_torch_function_enabled,
+    tree_map_only,
+    version_of,
+)
 
 Sizes = tuple[tuple[Any, ...], tuple[Any, ...]]  # of the leading axes, and the products' widths
 
@@ -133,8 +138,8 @@ class Tape:
         self.computes_global_scale = False  # it quantises by the largest value of all the rows
 
     def run(self, epilogue: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        if not _is_torch_function_enabled():  # as within a tensor subclass's own handler
-            with torch._C._EnableTorchFunction():
+        if not is_torch_function_enabled():  # as within a tensor subclass's own handler
+            with enable_torch_function():
                 return self.run(epilogue, args)
         try:
             pool = _idle_pools.pop()
@@ -167,7 +172,7 @@ class Tape:
         for tensor in self.tensors_read():
             # An operand that is not a tensor is refused later, with a better message.
             if isinstance(tensor, Tensor) and not tensor.is_inference():
-                self._versions.append((tensor, tensor._version))
+                self._versions.append((tensor, version_of(tensor)))
         return inputs
 
     def _run_watched(self, epilogue: Callable[..., Any], inputs: list[Any]) -> Any:
@@ -202,7 +207,7 @@ class Tape:
                 )
             self.results = tuple(self._encode(result)[0] for result in results)
         for tensor, version in self._versions:
-            if tensor._version != version:
+            if version_of(tensor) != version:
                 refuse_changed_tensor()
 
     def outcome(self, results: list[torch.Tensor]) -> Any:
@@ -277,7 +282,7 @@ class Tape:
     def _note_grad_mode(self) -> None:
         self._grad_mode = not self._grad_mode
         # Unlike `no_grad`, an `autograd.Function` turns forward mode off too.
-        custom = not (self._grad_mode or torch._C._is_fwd_grad_enabled())
+        custom = not (self._grad_mode or is_forward_grad_enabled())
         self.append((set_grad_mode, ((bool, self._grad_mode), (bool, custom)), ()))
 
     def _unpacked(self, proxy: Proxy, pack: Callable[[list[Proxy]], Any]) -> Any:
@@ -331,7 +336,7 @@ class Tape:
             if tensor.is_inference():
                 self.watch()
             else:
-                self._versions.append((tensor, tensor._version))
+                self._versions.append((tensor, version_of(tensor)))
             self.tensors.append(tensor)
             self._captured[id(tensor)] = self.append(CAPTURE).reference
         return self._captured[id(tensor)]

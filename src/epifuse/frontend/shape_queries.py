@@ -4,7 +4,6 @@ import contextlib
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from epifuse.autodiff.differentiate import values_requiring_grad
 from epifuse.caching import Memo
@@ -12,6 +11,7 @@ from epifuse.errors import StepError
 from epifuse.ir.graph import Dims, TensorType, is_axis
 from epifuse.lowering.aten import Lowering, replay
 from epifuse.lowering.steps import Script, may_clamp_or_wrap, vast_rows
+from epifuse.torch_compat import tree_map_only
 
 
 class Description(NamedTuple):

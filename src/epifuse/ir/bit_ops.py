@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from epifuse.torch_compat import assert_async
+
 _WORD = 0xFFFFFFFF
 
 
@@ -43,7 +45,7 @@ def in_range(index: Tensor, size: Tensor) -> Tensor:
             f"The epilogue has index {index.expand_as(inside)[~inside][0].item()} for a dimension "
             f"of size {size.item()}. Clamp the index first."
         )
-    torch._assert_async(inside.all(), "epifuse: an index in the epilogue is out of range")
+    assert_async(inside.all(), "epifuse: an index in the epilogue is out of range")
     return position
 
 

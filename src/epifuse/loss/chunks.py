@@ -14,6 +14,7 @@ from epifuse.loss import epilogues
 from epifuse.loss.epilogues import GROUP, Classes, Labels
 from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import ceil_div, round_up
+from epifuse.torch_compat import assert_async
 
 # Each chunk rounds the weight's gradient once more, so their number does not grow with the tokens.
 _CHUNKS = 6
@@ -98,7 +99,7 @@ class Head:
         if options.config.checked is False:
             weights.masked_fill_(nearest != target, torch.nan)
         else:
-            torch._assert_async(((nearest == target) | self._ignored).all(), _BAD_TARGET)
+            assert_async(((nearest == target) | self._ignored).all(), _BAD_TARGET)
         weights.masked_fill_(self._ignored, 0)
         self._divisor = weights.sum() if options.reduction == "mean" else weights.new_ones(())
         self._on_target = weights * (1 - options.label_smoothing) if share else weights

@@ -12,6 +12,7 @@ from epifuse.dispatch.interop.dispatch_modes import Matmul, register_matmuls
 from epifuse.loss.chunks import Head, Options, elementwise, empty_gradients
 from epifuse.plan.config import Config
 from epifuse.routes.reference import without_autocast
+from epifuse.torch_compat import backward_keeps_graph
 
 _INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight"
 _OPTIONS = (
@@ -128,7 +129,7 @@ def _scaled(gradient: Tensor, factor: Tensor, config: Config) -> Tensor:
     """In place if this is its last use, since a weight's gradient can take gigabytes."""
     if type(gradient) is not Tensor:  # it is being traced, and the compiler plans the memory
         return gradient.float() * factor
-    again = torch._C._autograd._get_current_graph_task_keep_graph()
+    again = backward_keeps_graph()
     out = torch.empty_like(gradient) if again else gradient
     # `mul_` would first round the factor to the gradient's dtype.
     matrix, out_matrix = torch.atleast_2d(gradient, out)

@@ -14,10 +14,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from epifuse.errors import InvalidCall, StepError, refuse
 from epifuse.formats.numerics.dtypes import (
@@ -49,6 +45,13 @@ from epifuse.lowering.values.pointwise_rules import RULES
 from epifuse.lowering.values.reductions import reduced
 from epifuse.lowering.values.value import Value, broadcast
 from epifuse.lowering.values.view_ops import VIEW_OPS
+from epifuse.torch_compat import (
+    OpOverload,
+    TorchDispatchMode,
+    get_decomposition,
+    no_dispatch,
+    schema_of,
+)
 
 aten = torch.ops.aten
 Outcome = TypeVar("Outcome")
@@ -207,10 +210,10 @@ class Lowering(TorchDispatchMode):
             and torch.Tag.inplace_view not in func.tags
         ):
             # An omitted default could select another overload, as `bernoulli_(0.5)` would.
-            omitted = (own for own in func._schema.arguments[len(args) :] if not own.kwarg_only)
+            omitted = (own for own in schema_of(func).arguments[len(args) :] if not own.kwarg_only)
             args += tuple(own.default_value for own in omitted if own.name not in kwargs)
             return self._in_place(getattr(aten, name[:-1]), args, kwargs)
-        if any(argument.is_out for argument in func._schema.arguments):
+        if any(argument.is_out for argument in schema_of(func).arguments):
             raise refuse("it writes to `out`. Use the value that it returns")
         if name in VIEW_OPS and func.namespace == "aten" and func is not aten.view.dtype:
             view = func(*args, **kwargs)
@@ -222,7 +225,7 @@ class Lowering(TorchDispatchMode):
         with self:
             if name in DECOMPOSITIONS and func.namespace == "aten":
                 return DECOMPOSITIONS[name](self, *args, **kwargs)
-            outcome = decomposition_table.get(func, func.decompose)(*args, **kwargs)
+            outcome = get_decomposition(func, func.decompose)(*args, **kwargs)
         if outcome is NotImplemented:
             raise refuse(
                 f"it needs {func}, which epifuse cannot fuse. Apply it before the call, or to the "

@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from epifuse.errors import StepError, refuse
+from epifuse.torch_compat import tree_map_only
 
 Call = tuple[Callable[..., Any], list[Any], dict[str, Any]]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as every_module
 from torch.types import Device
 
 from epifuse.api.matmul import matmul
 from epifuse.fusions import Activation
+from epifuse.torch_compat import has_own_hooks
 
 
 class Linear(torch.nn.Module):
@@ -105,15 +105,6 @@ def has_hooks(module: Any) -> bool:
     """A hook expects real tensors, and inside a kernel there are none."""
     return isinstance(module, torch.nn.Module) and (
         has_own_hooks(module) or any(has_hooks(child) for child in module.children())
-    )
-
-
-def has_own_hooks(module: torch.nn.Module) -> bool:
-    return (
-        bool(module._forward_pre_hooks or module._forward_hooks)
-        or bool(module._backward_pre_hooks or module._backward_hooks)
-        or bool(every_module._global_forward_pre_hooks or every_module._global_forward_hooks)
-        or bool(every_module._global_backward_pre_hooks or every_module._global_backward_hooks)
     )
 
 

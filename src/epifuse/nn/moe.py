@@ -13,8 +13,9 @@ from epifuse.fusions import swiglu
 from epifuse.ir.passes.grouping import MAX_GROUPS
 from epifuse.lowering.decompositions import MAX_TOP
 from epifuse.nn.experts import Experts, Glu, Quantizer, WeightLayout, gated
-from epifuse.nn.linear import as_rows, biased, has_hooks, has_own_hooks
+from epifuse.nn.linear import as_rows, biased, has_hooks
 from epifuse.nn.patch_detection import is_unpatched
+from epifuse.torch_compat import has_own_hooks, order_children_like
 
 _ROUTER_NAMES = {"mixtral": "gate", "gpt_oss": "router"}
 # The classes of transformers that it matches: each block's, its router's and its experts'.
@@ -101,7 +102,7 @@ class MoE(torch.nn.Module):
         for name, parameter in experts.named_parameters(recurse=False, remove_duplicate=False):
             module.experts.register_parameter(name, parameter)
         # An optimiser's saved state follows the order of the parameters.
-        module._modules = {name: module._modules[name] for name in block._modules}
+        order_children_like(module, block)
         return module.train(block.training)
 
     def forward(self, x: Tensor, *, return_logits: bool = False) -> Any:

@@ -11,6 +11,7 @@ from epifuse.codegen.standalone.moe_rows import generate_rows
 from epifuse.plan.problem.layout import Layout
 from epifuse.plan.standalone.moe_rows import BAD_SLOT, Work, plan_rows
 from epifuse.runtime.arguments import Argument, Semaphores, Slot
+from epifuse.torch_compat import assert_async
 
 # Takes the source, the index, and the factor if there is one.
 RowRunner = Callable[..., Tensor]
@@ -43,7 +44,7 @@ def bind_rows(
 def _check_slots(slots: Tensor, rows: int) -> None:
     valid = (slots >= -1) & (slots < rows)
     if not slots.is_cpu:
-        torch._assert_async(valid.all(), BAD_SLOT)
+        assert_async(valid.all(), BAD_SLOT)
     elif not valid.all():
         raise IndexError(
             f"`slots` holds {slots[~valid][0].item()}, but `y` has {rows:,} rows. Use -1 for a "

@@ -12,6 +12,7 @@ from epifuse.plan.problem.layout import Layout, round_up
 from epifuse.plan.standalone.moe_sort import plan_sort
 from epifuse.routes.moe_rows import compiled_gpu
 from epifuse.runtime.arguments import Argument, Slot
+from epifuse.torch_compat import assert_async
 
 Sorter = Callable[[Tensor], list[Tensor]]
 _BINS_STEP = 256  # so that a few kernels serve every number of experts
@@ -62,7 +63,7 @@ def _kernels(layout: Layout, expert_count: int, device: torch.device, gpu: Gpu) 
 def _in_pytorch(expert_count: int, experts: Tensor) -> list[Tensor]:
     valid = (experts >= -1) & (experts <= expert_count)
     if not experts.is_cpu:
-        torch._assert_async(valid.all(), "epifuse: a choice is outside -1 to `num_experts`")
+        assert_async(valid.all(), "epifuse: a choice is outside -1 to `num_experts`")
     elif not valid.all():
         raise IndexError(
             f"`experts` holds {experts[~valid][0].item()}, but there are {expert_count:,} experts. "

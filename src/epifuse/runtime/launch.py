@@ -5,7 +5,6 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from cuda.bindings import driver
 
 from epifuse.codegen.kernel_source import TENSOR_MAP_BYTES, KernelSource
@@ -21,6 +20,7 @@ from epifuse.runtime.driver import (
 )
 from epifuse.runtime.semaphores import zeroed_semaphores
 from epifuse.runtime.tensor_map import TensorMap
+from epifuse.torch_compat import current_raw_stream
 
 
 class Launch:
@@ -73,7 +73,7 @@ class Launch:
         if context != self._primary_context and current_device_index() != self._device_index:
             with entered(self._device_index):
                 return self(values)
-        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        stream = current_raw_stream(self._device_index)
         with self._lock:
             for tensor_map in self._maps:
                 if values[tensor_map.slot] != tensor_map.address:

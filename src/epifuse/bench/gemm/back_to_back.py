@@ -9,6 +9,7 @@ import epifuse as ef
 from epifuse.bench.products import bias_gelu, end_rows, normal
 from epifuse.bench.report import Measurement, Options
 from epifuse.runtime.timing import Benchmark
+from epifuse.torch_compat import addmm_activation
 
 TITLE = "Speed of a chain relative to the peer, sustained. Rows, and the width of each layer"
 SUMMARISED = False
@@ -49,7 +50,7 @@ def _measure(sizes: Sizes, options: Options) -> list[Measurement]:
     peers: dict[str, Callable[[], object]] = {
         "separate": partial(ours, config=ef.Config(back_to_back=False)),
         "cuBLASLt + cuBLAS": lambda: torch.addmm(
-            down_bias, torch._addmm_activation(up_bias, a, up, use_gelu=True), down
+            down_bias, addmm_activation(up_bias, a, up, use_gelu=True), down
         ),
     }
     if options.torch_compile:

@@ -9,6 +9,7 @@ import epifuse as ef
 from epifuse.bench.products import bias_gelu, by_columns, label
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.timing import Benchmark
+from epifuse.torch_compat import addmm_activation
 
 TITLE = "Speed relative to the peer, sustained (burst). M x N x K"
 SUMMARISED = True
@@ -67,7 +68,7 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
 
     peers: dict[str, Callable[[], object]] = {
         "cuBLAS": lambda: torch.mm(a, b, out=out),
-        "cuBLASLt": lambda: torch._addmm_activation(bias, a, b, use_gelu=True, out=out),
+        "cuBLASLt": lambda: addmm_activation(bias, a, b, use_gelu=True, out=out),
         "addmm_": lambda: residual.addmm_(a, b),
     }
     if options.torch_compile:

@@ -16,6 +16,7 @@ from epifuse.bench.layers.training import check_rows, compared
 from epifuse.bench.products import STREAM_BYTES, label, normal, streamer
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.timing import Benchmark
+from epifuse.torch_compat import grouped_mm
 
 TITLE = (
     "Speed relative to the peer, sustained. PyTorch is torch._grouped_mm with compiled glue. "
@@ -69,7 +70,7 @@ def _experts(module: Any, x: Tensor) -> Tensor:
 
 
 def _gate_up(x: Tensor, weights: Tensor, offsets: Tensor, gather: Tensor) -> Tensor:
-    return swiglu(torch._grouped_mm(x[gather], weights.mT, offsets))
+    return swiglu(grouped_mm(x[gather], weights.mT, offsets))
 
 
 @torch.no_grad()
@@ -99,7 +100,7 @@ def _plain_layer(module: Any, x: Tensor) -> Tensor:
     offsets = torch.searchsorted(in_order, every, out_int32=True, right=True)
     slots = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
     hidden = _gate_up(x, module.experts.gate_up_proj, offsets, order // module.top_k)
-    y = torch._grouped_mm(hidden, module.experts.down_proj.mT, offsets)
+    y = grouped_mm(hidden, module.experts.down_proj.mT, offsets)
     combined: Tensor = (y[slots.view_as(experts)] * top.softmax(-1)[..., None]).sum(1)
     return combined.to(x.dtype)
 

@@ -15,6 +15,7 @@ import epifuse as ef
 from epifuse.bench.report import Measurement, Options
 from epifuse.bench.timing import in_a_new_process
 from epifuse.runtime.timing import Benchmark
+from epifuse.torch_compat import foreach_sub_
 
 TITLE = "Speed relative to the model as it was, sustained, and peak memory"
 SUMMARISED = False
@@ -147,7 +148,7 @@ def _decoder(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
 
     def decode() -> Tensor:
         logits: Tensor = model(tokens[:, -1:], past_key_values=cache).logits
-        torch._foreach_sub_(lengths, 1)
+        foreach_sub_(lengths, 1)
         return logits
 
     return decode

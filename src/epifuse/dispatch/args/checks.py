@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from epifuse.dispatch.args.stage import Grad, Stage
 from epifuse.formats.k_blocked import KBlocked
@@ -13,6 +11,7 @@ from epifuse.formats.numerics.dtypes import STORABLE, dtype_names
 from epifuse.formats.qtensor import QTensor
 from epifuse.plan.config import Config
 from epifuse.plan.problem.problem import MAX_EXTENT
+from epifuse.torch_compat import FakeTensor, FunctionalTensor, is_functorch_wrapped_tensor
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
@@ -55,7 +54,7 @@ def check_memory(tensor: torch.Tensor) -> None:
     name = f"A tensor of shape {tuple(tensor.shape)}"
     if tensor.is_neg():
         raise TypeError(f"{name} is a lazily negated view. Pass its `resolve_neg()`.")
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if is_functorch_wrapped_tensor(tensor):
         raise NotImplementedError(
             f"{name} is inside a torch.func transform, which epifuse does not support."
         )

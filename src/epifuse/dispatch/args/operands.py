@@ -15,6 +15,7 @@ from epifuse.frontend.trace import Trace
 from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.conv import result_pixels
 from epifuse.ir.passes.int32_accumulate import are_whole
+from epifuse.torch_compat import is_any_autocast_enabled
 
 OPERAND_DTYPES = (*VALUE_DTYPES, *FP8, torch.int8)
 _PAIRINGS = (
@@ -101,7 +102,7 @@ def _autocast_dtype(first: Any) -> torch.dtype | None:
 
 def under_autocast(operands: list[Any]) -> list[Any]:
     """Converted as those of `torch.matmul` would be. One that stands twice still does."""
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return operands
     dtype = _autocast_dtype(operands[0])
     if dtype is None:

@@ -7,7 +7,6 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 
 from epifuse.autodiff.fp16_range import is_moderate
 from epifuse.dispatch.args.subclass_operands import WRAPPER_TYPES, unwrapped
@@ -18,6 +17,13 @@ from epifuse.dispatch.run.launch_replay import Tensors, repeated
 from epifuse.dispatch.run.matmul_op import is_traced, plain_numbers
 from epifuse.dispatch.run.traced_stage import TracedStage, numbers_of, shares_of
 from epifuse.plan.config import Config
+from epifuse.torch_compat import (
+    is_functorch_wrapped_tensor,
+    is_legacy_batched_tensor,
+    is_zero_tensor,
+    top_saved_tensors_hooks,
+    will_engine_execute_node,
+)
 
 
 class _Chain(NamedTuple):
@@ -121,7 +127,7 @@ def parts_to_check(to_save: Tensors) -> Tensors:
     Each part has a version counter of its own, and autograd checks only those of saved tensors.
     Under saved-tensor hooks it checks none, and the hooks would copy each part a second time.
     """
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if top_saved_tensors_hooks(True) is not None:
         return []
     parts = unwrapped([tensor for tensor in to_save if type(tensor) in WRAPPER_TYPES])
     return [part for part in parts if not part.is_inference()]
@@ -191,11 +197,11 @@ def readable(cotangent: torch.Tensor | None) -> torch.Tensor | None:
     """With its values in memory, which autograd does not promise."""
     if cotangent is None:
         return None
-    if is_legacy_batchedtensor(cotangent) or is_functorch_wrapped_tensor(cotangent):
+    if is_legacy_batched_tensor(cotangent) or is_functorch_wrapped_tensor(cotangent):
         raise NotImplementedError(
             "epifuse's backward pass cannot be vectorised. Use is_grads_batched=False, and a loop."
         )
-    if cotangent._is_zerotensor():  # the gradient of `sgn`, for one
+    if is_zero_tensor(cotangent):  # the gradient of `sgn`, for one
         return cotangent.new_zeros(cotangent.shape)
     # In PyTorch 2.11, `to_dense` of a tensor that is being traced loses the tracer's wrapper.
     return (cotangent if cotangent.layout is torch.strided else cotangent.to_dense()).resolve_neg()
@@ -204,7 +210,7 @@ def readable(cotangent: torch.Tensor | None) -> torch.Tensor | None:
 def _is_awaited(node: Any) -> bool:
     """`backward(inputs=...)` and `autograd.grad` may want only some of the gradients."""
     try:
-        return torch._C._will_engine_execute_node(node)
+        return will_engine_execute_node(node)
     except RuntimeError:  # for a leaf whose gradient `autograd.grad` is to return
         return True
 

@@ -7,7 +7,6 @@ of the CUDA graph. Every other graph keeps its scalars on the host, which saves 
 """
 
 import functools
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from epifuse.dispatch.args.checks import is_host_scalar
 from epifuse.formats.numerics.dtypes import without_fp64
 from epifuse.ir.graph import Builder, Node, Program
+from epifuse.torch_compat import get_fx_proxies, is_tracing_for_cuda_graph
 
 
 def with_device_scalars(
@@ -28,7 +28,7 @@ def with_device_scalars(
 
     The first of `tensors` is an operand, which gives the device.
     """
-    if not _is_tracing_for_cuda_graph():
+    if not is_tracing_for_cuda_graph():
         return tensors, numbers
     device = tensors[0].device
     tensors = [
@@ -42,16 +42,6 @@ def with_device_scalars(
         for number in numbers
     ]
     return tensors, numbers
-
-
-def _is_tracing_for_cuda_graph() -> bool:
-    inductor_config = sys.modules.get("torch._inductor.config")  # importing it would be slow
-    return (
-        inductor_config is not None
-        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-        and inductor_config.triton.cudagraphs
-        and not torch.compiler.is_exporting()
-    )
 
 
 class _CopyToDevice(torch.autograd.Function):
@@ -72,12 +62,10 @@ class _CopyToDevice(torch.autograd.Function):
 
 
 def _copy_to_device(scalar: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    from torch.fx.experimental.proxy_tensor import _get_proxies  # the tracer has imported it
-
     copy: Tensor = _CopyToDevice.apply(scalar, dtype, device)  # type: ignore[no-untyped-call]
     # Checkpointing would save the CPU tensor instead, and repeat the copy in the backward pass.
     # PyTorch 2.11 then passes that pass a tensor on the device where it expects one on the CPU.
-    for proxy in _get_proxies(copy):
+    for proxy in get_fx_proxies(copy):
         proxy.node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return copy
 

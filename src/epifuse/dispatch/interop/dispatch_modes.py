@@ -1,7 +1,7 @@
 """Tell PyTorch's FLOP counter and its selective checkpointing which matmuls an operator holds.
 
 Both know only ATen's operators. Each of epifuse's operators therefore describes its work as a list
-of `Matmul`s. All use of selective checkpointing's private interfaces is in this file.
+of `Matmul`s. Everything that depends on how selective checkpointing works is in this file.
 """
 
 import copy
@@ -13,16 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import (
-    CheckpointPolicy,
-    _CachedTorchDispatchMode,
-    _CachingTorchDispatchMode,
-)
+from torch.utils.checkpoint import CheckpointPolicy
 
 from epifuse.dispatch.args.shapes import call_sizes
 from epifuse.dispatch.interop.after_import import after_import
 from epifuse.ir.graph import ConvParams, Program
 from epifuse.ir.passes.conv import POINTWISE, result_pixels
+from epifuse.torch_compat import SELECTIVE_CHECKPOINT_MODES, OpOverload, aten_grouped_mm
 
 aten = torch.ops.aten
 
@@ -65,7 +62,7 @@ def program_matmuls(program: Program, tensors: Sequence[Tensor]) -> list[Matmul]
     return matmuls
 
 
-def register_matmuls(op: torch._ops.OpOverload, describe: Describe) -> None:
+def register_matmuls(op: OpOverload, describe: Describe) -> None:
     """Have `op` counted, and saved by a checkpoint, as the matmuls that `describe` lists."""
 
     def count_flops(*args: Any, out_val: Any = None) -> Any:
@@ -76,7 +73,7 @@ def register_matmuls(op: torch._ops.OpOverload, describe: Describe) -> None:
 
     # That module imports Triton, which is slow, and a counter copies the formulas when it is made.
     after_import("torch.utils.flop_counter", register_formula)
-    for mode in (_CachingTorchDispatchMode, _CachedTorchDispatchMode):
+    for mode in SELECTIVE_CHECKPOINT_MODES:
         torch.library.register_torch_dispatch(op, mode, functools.partial(_checkpointed, describe))
 
 
@@ -141,7 +138,7 @@ def _counterparts(matmul: Matmul) -> Iterator[tuple[Any, tuple[Any, ...], tuple[
         return
     left, right = placeholder(rows, depth), placeholder(depth, width)
     if offsets is not None:
-        yield aten._grouped_mm.default, (left, placeholder(*b.shape), offsets), (rows, width)
+        yield aten_grouped_mm, (left, placeholder(*b.shape), offsets), (rows, width)
     yield aten.mm.default, (left, right), (rows, width)
     if adds:
         yield aten.addmm.default, (placeholder(width), left, right), (rows, width)

@@ -34,6 +34,7 @@ from epifuse.frontend.trace import Trace, fits
 from epifuse.ir.graph import Program
 from epifuse.plan.config import Config
 from epifuse.routes.select import allows_tf32
+from epifuse.torch_compat import check_symbolic, dispatch_mode_count
 
 # Not `custom_op`, whose wrappers would double the host time of a call.
 LIBRARY = torch.library.Library("epifuse", "DEF")
@@ -51,7 +52,7 @@ _parse_program = functools.lru_cache(maxsize=1024)(Program.from_text)
 def is_traced(tensors: Sequence[Any]) -> bool:
     """Whether a tracer, a dispatch mode or a tensor subclass must see the call as an operator."""
     plain = _UNTRACED_TYPES.issuperset(map(type, tensors))
-    return not plain or bool(torch._C._len_torch_dispatch_stack())
+    return not plain or bool(dispatch_mode_count())
 
 
 def run_program(
@@ -228,7 +229,7 @@ def traced_with_symbols(
     for size in (*(() if found.any_rows else rows), *(() if program.resizable else widths)):
         int(size)
     for dims, shape in zip(program.tensors, tape.shapes, strict=False):
-        torch._check(len(shape) == len(dims))
+        check_symbolic(len(shape) == len(dims))
         for size, expected in zip(shape, program.shape(dims, rows, widths), strict=True):
-            torch._check(size == expected)
+            check_symbolic(size == expected)
     return found

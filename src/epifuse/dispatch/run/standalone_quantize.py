@@ -9,7 +9,7 @@ from torch import Tensor
 from epifuse.arch import gpu_of
 from epifuse.caching import Memo
 from epifuse.dispatch.run.matmul_op import is_traced, run_program
-from epifuse.dispatch.run.trace_call import is_transformed, record, traced
+from epifuse.dispatch.run.trace_call import record, traced
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.numerics.dtypes import READABLE
 from epifuse.formats.numerics.options import Request, checked_request
@@ -34,6 +34,7 @@ from epifuse.lowering.subclass_results import to_be_swizzled
 from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, Layout
 from epifuse.plan.problem.problem import MAX_EXTENT
+from epifuse.torch_compat import is_transformed
 
 _CONFIG = Config()
 _programs: Memo[list[Program | None]] = Memo(1024)

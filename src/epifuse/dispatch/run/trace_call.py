@@ -5,8 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing
-from torch.autograd import forward_ad
 
 from epifuse.dispatch.args import checks
 from epifuse.dispatch.args.operands import sizes_under
@@ -18,6 +16,7 @@ from epifuse.ir.graph import ConvParams, Program
 from epifuse.lowering.subclass_results import FlattenSpec
 from epifuse.lowering.values.inputs import SEED_WORDS
 from epifuse.plan.config import Config
+from epifuse.torch_compat import is_jit_tracing
 
 Epilogue = Callable[..., Any]
 
@@ -79,16 +78,11 @@ def outs_for(
     return outs + (None,) * (count - visible)
 
 
-def is_transformed() -> bool:
-    """Tangents and transforms do not show in a signature, so then every call is checked."""
-    return forward_ad._current_level >= 0 or _are_functorch_transforms_active() or _is_tracing()
-
-
 def checked_trace(
     operands: list[torch.Tensor], tape: Tape, epilogue: Epilogue, args: tuple[Any, ...]
 ) -> Trace:
     """For tensors that are real."""
-    if _is_tracing():
+    if is_jit_tracing():
         raise NotImplementedError("torch.jit.trace cannot record ef.matmul. Use torch.export.")
     tape.sizes  # noqa: B018 (it checks the operands)
     checks.check_epilogue_tensors(tape.tensors, operands[0].device)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from epifuse.formats.numerics.scale_blocks import WHOLE, Block
+from epifuse.torch_compat import are_functorch_transforms_active, is_jit_tracing
 
 # A slice of each axis, with a start and a stop that lie within the axis.
 Piece = tuple[slice, ...]
@@ -30,7 +31,7 @@ def needs_pieces(tensor: Tensor, shape: Sequence[int]) -> bool:
     """
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
         return False
-    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+    if is_jit_tracing() or are_functorch_transforms_active():
         return False
     return math.prod(shape) > _piece_elements(tensor.device)
 

@@ -10,6 +10,7 @@ from epifuse.hf.modules.deferred_matmul import Pending, deferred, dropped, proje
 from epifuse.hf.modules.mlps import activation_obstacle
 from epifuse.hf.patching.swapping import Fused, StandIn, is_unwatched
 from epifuse.nn.patch_detection import unfamiliar
+from epifuse.torch_compat import children_of
 
 
 class Layer(Fused):
@@ -18,7 +19,7 @@ class Layer(Fused):
     summary = "both residuals in the products before them"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        replaced = {name: deferred(child) for name, child in self._modules.items()}
+        replaced = {name: deferred(child) for name, child in children_of(self).items()}
         if "dropout" in replaced:
             replaced["dropout"] = partial(dropped, self.dropout)
         return self.own_class.forward(StandIn(self, replaced), *args, **kwargs)

@@ -15,6 +15,7 @@ from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.qtensor_ops import part_layouts
 from epifuse.hf.patching.swapping import Fused
+from epifuse.torch_compat import parameters_of, version_of
 
 FORMATS: dict[str, Callable[[Tensor], Any]] = {
     "int4": lambda weight: quantize(weight, "uint4", 128, scale_dtype=weight.dtype),
@@ -44,7 +45,7 @@ def quantizable_weights(model: torch.nn.Module) -> set[int]:
 
 
 def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+    return None if tensor.is_inference() else version_of(tensor)
 
 
 class _Source(NamedTuple):
@@ -81,7 +82,7 @@ class Quantizable(Fused):
             with torch.inference_mode():  # in place, since a CUDA graph may have its address
                 now.copy_(codes)
         else:
-            self._parameters[name] = Parameter(codes, requires_grad=False)
+            parameters_of(self)[name] = Parameter(codes, requires_grad=False)
         original.data = original.data.to("cpu", now.dtype)
         source = _Source(original, _version(original), getattr(self, name), format)
         self.__dict__.setdefault(_SOURCES, {})[name] = source
@@ -89,15 +90,15 @@ class Quantizable(Fused):
     def _sources(self) -> dict[str, _Source]:
         """But for the weights that have been replaced since."""
         every = self.__dict__.get(_SOURCES, {}).items()
-        return {name: own for name, own in every if self._parameters.get(name) is own.quantized}
+        return {name: own for name, own in every if parameters_of(self).get(name) is own.quantized}
 
     def _with_originals(self) -> dict[str, Any]:
-        return self._parameters | {name: own.original for name, own in self._sources().items()}
+        return parameters_of(self) | {name: own.original for name, own in self._sources().items()}
 
     def _restore_weights(self) -> None:
         for name, (original, _, quantized, _) in self._sources().items():
             original.data = original.data.to(quantized.device)
-            self._parameters[name] = original
+            parameters_of(self)[name] = original
         self.__dict__.pop(_SOURCES, None)
 
     def unswap(self) -> None:
@@ -137,11 +138,11 @@ class Quantizable(Fused):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         sources = self._sources()
-        self._parameters.update(self._with_originals())
+        parameters_of(self).update(self._with_originals())
         try:
             super()._load_from_state_dict(state, prefix, *rest)
         finally:
             for name, source in sources.items():
-                loaded, self._parameters[name] = getattr(self, name), source.quantized
+                loaded, parameters_of(self)[name] = getattr(self, name), source.quantized
                 if prefix + name in state:
                     self.quantize_weight(name, loaded, source.format)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from epifuse.nn.linear import has_own_hooks
+from epifuse.torch_compat import has_own_hooks, is_compiled_in_place
 
 
 class Fused(torch.nn.Module):
@@ -77,7 +77,7 @@ def unswap_all(model: torch.nn.Module) -> None:
 
 def is_unwatched(module: Any) -> bool:
     """Whether nothing would notice if it were not called."""
-    is_wrapped = "forward" in module.__dict__ or module._compiled_call_impl is not None
+    is_wrapped = "forward" in module.__dict__ or is_compiled_in_place(module)
     return not (is_wrapped or has_own_hooks(module))
 
 

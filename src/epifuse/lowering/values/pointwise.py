@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from epifuse.errors import invalid, refuse
 from epifuse.formats.numerics.dtypes import (
@@ -19,6 +18,7 @@ from epifuse.ir.graph import Builder, Node
 from epifuse.ir.op_table import OPS
 from epifuse.lowering.values.pointwise_rules import COMPARISONS, RULES, Operand, Term
 from epifuse.lowering.values.value import Building, Index, Value, broadcast
+from epifuse.torch_compat import OpOverload
 
 
 @dataclass(frozen=True)
