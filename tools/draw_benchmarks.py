@@ -1,7 +1,7 @@
-"""Draw docs/benchmarks.svg from the files that `epifuse bench --json` writes.
+"""Draw docs/reference/benchmarks.svg from the files that `epifuse bench --json` writes.
 
 With the `examples` extra:
-python tools/draw_benchmarks.py docs/benchmarks.json
+python tools/draw_benchmarks.py docs/reference/benchmarks.json
 """
 
 import json
@@ -12,10 +12,10 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import typer
 
-CHART = Path(__file__).parents[1] / "docs" / "benchmarks.svg"
+CHART = Path(__file__).parents[1] / "docs" / "reference" / "benchmarks.svg"
 # Each row's family, its comparison, and a pattern in the names of its cases.
 ROWS = {
-    "Plain product / cuBLAS": ("dense", "plain / cuBLAS", ""),
+    "Plain matmul / cuBLAS": ("dense", "plain / cuBLAS", ""),
     "Bias + GELU / cuBLASLt": ("dense", "GELU / cuBLASLt", ""),
     "Bias + residual / addmm_": ("dense", "residual / addmm_", ""),
     "ResNet-50's layers / torch.compile": ("convolutions", "/ torch.compile", ""),
@@ -31,35 +31,50 @@ ROWS = {
         "/ torch.compile",
         "backward",
     ),
-    "Few rows, int4 / Humming": ("formats", "ours / Humming", r"int4, .*L2"),
-    "Few rows, MXFP4 / Humming": ("formats", "ours / Humming", "MXFP4"),
+    "Small M, MXFP4 / Humming with PDL": ("formats", "ours / Humming, PDL", "MXFP4"),
+    "Small M, int4, bf16 scales / Humming with PDL": ("formats", "ours / Humming, PDL", "int4.*L2"),
     "Llama-3.2-1B training / eager": ("models", "eager", "a step of"),
-    "Llama-3.2-1B training, both compiled": ("models", "both compiled", ""),
-    "The same, with a padding mask": ("models", "both compiled, padded", ""),
+    # Without padding, only the peer builds an attention mask, so that case does not measure fusion.
+    "Llama-3.2-1B training / torch.compile, same attention": (
+        "models",
+        "both compiled, padded",
+        "",
+    ),
     "BERT-base inference / eager": ("models", "eager", "BERT"),
-    "Llama-3-8B decoding, int4 / bf16": ("models", "eager", "int4"),
+    "Llama-3-8B decoding in a CUDA graph, int4 / bf16": ("models", "eager", "int4"),
 }
+# Speeds from docs/reference/benchmarks.md that `epifuse bench` does not measure. The command times
+# int4 only with bf16 scales, which would overstate what the default arguments give.
+SEPARATE_ROWS = {"H200: small M, int4, default scales / Humming with PDL": 0.70}
 
 
 def main(files: list[Path]) -> None:
+    """Draw a bar for each row of the chart, from the results in `files`."""
     runs = [json.loads(path.read_text("utf-8")) for path in files]
     families = {name: items for run in runs for name, items in run["families"].items()}
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "epifuse"}
     figure, axes = plt.subplots(figsize=(9, 5.5), layout="constrained")
+
+    def draw_bar(label: str, speed: float) -> None:
+        color = "tab:blue" if speed >= 1 else "tab:red"
+        axes.barh(label, speed - 1, left=1, color=color, alpha=0.6)
+
     for label, (family, comparison, pattern) in ROWS.items():
-        cases = (own for own in families.get(family, ()) if own["comparison"] == comparison)
-        chosen = (own for own in cases if re.search(pattern, own["case"]))
-        if ratios := [own["peer_us"] / own["ours_us"] for own in chosen]:
-            mean = statistics.geometric_mean(ratios)
-            axes.barh(
-                label, mean - 1, left=1, color="tab:blue" if mean >= 1 else "tab:red", alpha=0.6
-            )
+        ratios = [
+            timing["peer_us"] / timing["ours_us"]
+            for timing in families.get(family, ())
+            if timing["comparison"] == comparison and re.search(pattern, timing["case"])
+        ]
+        if ratios:
+            draw_bar(label, statistics.geometric_mean(ratios))
             axes.plot(ratios, [label] * len(ratios), "k.", markersize=4)
+    for label, speed in SEPARATE_ROWS.items():
+        draw_bar(label, speed)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.use_sticky_edges = False
     axes.set_xlabel("Speed relative to the peer.\nA dot is a case, and a bar their geometric mean.")
-    axes.set_title(", ".join(sorted({run["gpu"] for run in runs})) + ", sustained")
+    axes.set_title(", ".join(sorted({run["gpu"] for run in runs})) + ", sustained, unless noted")
     figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 

@@ -235,7 +235,7 @@ def test_activations(target, name):
 
 
 def test_the_docs_list_every_name():
-    page = (Path(__file__).parents[2] / "docs" / "fusions.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "fusions.md").read_text()
     assert set(re.findall(r"\w+", page)) >= {*OPERATIONS, *ACTIVATIONS}
 
 

@@ -6,7 +6,6 @@ tools/make_checkpoint_fixtures.py makes the test data by running those projects'
 import re
 
 import pytest
-import safetensors.torch
 import torch
 from cases.checkpoints import (
     AWQ,
@@ -194,25 +193,18 @@ def test_group_sizes_follow_from_shapes(columns, groups, size):
     assert from_gptq(*blank_gptq(columns, groups), group_size=size).block == (1, size)
 
 
-def test_the_examples_in_the_docs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    cases = {"gptq": GPTQ["4_bits_act_order_partial"], "compressed": COMPRESSED["nvfp4"]}
-    for file, case in cases.items():
-        tensors = {f"up_proj.{name}": tensor for name, tensor in case.items()}
-        safetensors.torch.save_file(tensors, f"{file}.safetensors")
+def test_the_examples_in_the_docs():
+    """Each example's `read_layer` reads a layer whose values are known."""
     codes, scale = torch.randn(192, 300).to(torch.float8_e4m3fn), torch.rand(2, 3)
     by_element = scale[torch.arange(192)[:, None] // 128, torch.arange(300) // 128]
-    expected = [
-        *(case["values"] for case in cases.values()),
-        (codes.float() * by_element).bfloat16(),
-    ]
-    text = (ROOT / "docs" / "checkpoints.md").read_text("utf-8")
-    for example, values in zip(
-        re.findall(r"```python\n(.*?)```", text, re.S), expected, strict=True
-    ):
-        names = {"ef": ef, "fp8_weight": codes, "weight_scale_inv": scale}
-        exec(example, names)
-        assert_dequantizes_to(names["weight"], values)
+    values = (codes.float() * by_element).bfloat16()
+    block_fp8 = {"weight": codes, "weight_scale_inv": scale, "values": values}
+    cases = GPTQ["4_bits_act_order_partial"], COMPRESSED["nvfp4"], block_fp8
+    text = (ROOT / "docs" / "reference" / "files.md").read_text("utf-8")
+    for example, case in zip(re.findall(r"```python\n(.*?)```", text, re.S), cases, strict=True):
+        exec(example, namespace := {})
+        tensors = {f"up_proj.{name}": tensor for name, tensor in case.items()}
+        assert_dequantizes_to(namespace["read_layer"](tensors, "up_proj."), case["values"])
 
 
 def gptq(**changes):

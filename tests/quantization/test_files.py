@@ -394,7 +394,7 @@ def test_version_1_is_still_written(path):
 def test_the_layout_in_the_docs(path):
     w = ef.quantize(torch.randn(64, 256, dtype=torch.bfloat16), "uint4", 128)
     ef.save_file({"w": w, "embedding": X, "head": X}, path)
-    text = (ROOT / "docs" / "checkpoints.md").read_text("utf-8")
+    text = (ROOT / "docs" / "reference" / "files.md").read_text("utf-8")
     documented = re.search(r"```json\n(.*?)```", text, re.S)[1]
     assert json.loads(metadata_of(path)["epifuse"]) == json.loads(documented)
 
