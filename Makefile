@@ -3,7 +3,7 @@ PYTHON ?= python3
 PINS ?= torch==2.13.0 "nvidia-cuda-nvrtc==13.0.*; sys_platform != 'darwin'"
 BIN := .venv/bin
 
-.PHONY: demo test quick stress lint
+.PHONY: demo test quick stress lint docs
 
 demo: .venv/ready
 	$(BIN)/epifuse demo
@@ -27,6 +27,10 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Builds the manual into site/, and fails on a broken link or anchor.
+docs: .venv/ready
+	PATH="$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

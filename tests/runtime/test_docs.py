@@ -1,9 +1,12 @@
 """Every example in the README and the manual runs when pasted, and does what its page says."""
 
+import re
+
 import pytest
 import torch
-from doc_examples import EXAMPLES
+from doc_examples import EXAMPLES, ROOT, example_with
 from ranks import torchrun
+from torch.utils.flop_counter import FlopCounterMode
 
 import epifuse as ef
 
@@ -30,6 +33,33 @@ def test_an_example_runs_alone(example, device, tmp_path):
         torchrun(2, example.write(tmp_path, device))
     else:
         example.run(tmp_path, device)
+
+
+def test_the_api_page_lists_every_public_name():
+    page = (ROOT / "docs" / "reference" / "api.md").read_text("utf-8")
+    assert set(re.findall(r"^::: epifuse\.(\w+)$", page, re.MULTILINE)) == set(ef.__all__)
+
+
+def test_the_links_of_the_readme_lead_to_files():
+    """MkDocs checks the links of the other pages, but the README is not part of its site."""
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / "README.md").read_text("utf-8"))
+    assert links
+    assert [link for link in links if not (ROOT / link).exists()] == []
+
+
+def test_the_example_of_a_quantized_model_fuses_every_layer(tmp_path, capsys):
+    pytest.importorskip("transformers", minversion="5.0")
+    example_with("guides/models.md", "int4").run(tmp_path)
+    printed = capsys.readouterr().out
+    assert "Left nothing." in printed
+    assert "in int4" in printed
+
+
+def test_the_example_of_selective_checkpointing_does_not_repeat_its_matmul(tmp_path):
+    names = example_with("reference/calls.md", "MATMUL_OPS").run(tmp_path)
+    with FlopCounterMode(display=False) as counter:
+        names["y"].sum().backward()
+    assert counter.get_total_flops() == 2 * len(names["x"]) * names["weight"].numel()
 
 
 def by_head(x):

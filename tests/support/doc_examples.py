@@ -1,13 +1,12 @@
 """Finds and runs the Python examples of the README and the manual."""
 
 import re
-import runpy
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*/*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PYTHON_BLOCK = re.compile(r"^( *)```(?:python|py)\b[^\n]*\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
 
 
@@ -40,7 +39,9 @@ class Example:
 
     def run(self, folder, device="cpu"):
         """Run the example in an empty namespace, and return the names that it defined."""
-        return runpy.run_path(str(self.write(folder, device)), run_name="__main__")
+        script, names = self.write(folder, device), {"__name__": "__main__"}
+        exec(compile(script.read_text("utf-8"), script, "exec"), names)
+        return names
 
 
 def examples_on(page):
