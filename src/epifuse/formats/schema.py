@@ -1,6 +1,6 @@
 """What a saved QTensor says of itself, in a file or in a pickle.
 
-Users keep these, so every version must stay readable. docs/checkpoints.md is the specification.
+Users keep these, so every version must stay readable. docs/reference/files.md specifies them.
 """
 
 from collections.abc import Sequence
