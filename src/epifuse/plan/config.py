@@ -1,4 +1,4 @@
-"""The caller's say in how a product runs."""
+"""`Config`: the caller's overrides of how a matmul runs."""
 
 import re
 from dataclasses import dataclass
@@ -35,38 +35,55 @@ _CHOICES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Overrides for the planner, which chooses whatever is left as None.
+    """Overrides for the planner, which chooses every option that is left as None.
+
+    Pass a Config as the `config` argument of a call. The options from `fast_accumulate` on shape
+    the kernel of the "hopper" route, and have no effect on the other routes.
 
     Attributes:
-        route: "hopper", "library" or "reference".
-        arch: The GPU to plan for, such as "sm_90", so that `explain` works without one. A call
-            that runs checks it against the tensors' device.
-        batch_invariant: Make a row's bits independent of the other rows, and of their number.
+        route: How the call runs. "hopper" generates a fused GEMM kernel for an H100 or H200.
+            "library" runs PyTorch's matmul and then generated kernels for the epilogue. "reference"
+            runs plain PyTorch operators.
+        arch: The GPU architecture to plan for, such as "sm_90", so that `explain` works without a
+            GPU. A call that runs checks `arch` against the tensors' device.
+        batch_invariant: Make each output row's bits independent of the other rows, and of how many
+            rows there are. A batch-invariant kernel does not split K.
         checked: How a GPU checks a grouped call's offsets and indices, and the epilogue's indices.
-            By default a bad one trips a device-side assertion. With True, a grouped call waits for
-            the GPU and raises instead. False skips the checks. The CPU always raises.
-        fast_accumulate: Leave all of an fp8 product's sum to the tensor cores, which keep some 14
-            bits of it, unless its scales change along K.
-        tile: Rows and columns of the output that one CTA computes at a time.
-        cluster: CTAs along M and along N that share operand tiles by multicast.
-        stages: Operand tiles in flight in shared memory.
-        consumers: "cooperative" warpgroups share a tile's rows. "pingpong" ones take alternate
-            tiles, which hides the epilogue.
-        swap_operands: Compute the transpose, so that a tile may have as few as 16 rows.
-        split_k: The slices of K that different CTAs sum for one tile.
-        split_k_mode: Where the slices meet: in the shared memory of a "cluster", or in "global"
-            memory, for a second kernel. "stream" splits only the last wave, within the kernel.
-        scheduler: One CTA "per_tile", or persistent CTAs that take a "static" share of the tiles
-            or draw them from a "dynamic" counter.
-        scheduler_host: Whether a dynamic scheduler draws on its "own_warp" or on the "loader".
-        raster: The order of the tiles: "along_m", "along_n", or a zig-zag such as "zigzag_m4",
-            which runs along M in bands that are 2, 4, 8 or 32 tiles wide.
-        max_sms: The most SMs that the GEMM kernel occupies, so that other work can run beside it.
+            By default, an index that is out of range trips a device-side assertion. With True, a
+            grouped call waits for the GPU and raises an exception instead. False skips the checks.
+            On the CPU, a bad index always raises.
+        fast_accumulate: Accumulate an fp8 matmul entirely on the tensor cores, which keep about 14
+            bits of the sum, instead of adding partial sums in fp32. This has no effect when the
+            operands' scales change along K.
+        tile: The rows and columns of the output that one CTA (thread block) computes at a time.
+        cluster: The number of CTAs along M and along N that share operand tiles by TMA multicast.
+        stages: The number of pipeline stages, which is how many operand tiles are in flight in
+            shared memory. The minimum is 2.
+        consumers: How the warpgroups that multiply divide the work. "cooperative" warpgroups share
+            the rows of one tile. "pingpong" warpgroups take alternate tiles, so that one runs its
+            epilogue while the other multiplies.
+        swap_operands: Compute the transposed matmul inside the kernel, so that a tile may have as
+            few as 16 rows. The result's layout does not change.
+        split_k: The number of slices into which K is divided. Different CTAs sum the slices of one
+            tile.
+        split_k_mode: Where the slices' partial sums are added. "cluster" adds them in a cluster's
+            shared memory. "global" writes them to global memory, for a second kernel to add.
+            "stream" (stream-K) splits only the tiles of the last wave, and adds them within the
+            GEMM kernel.
+        scheduler: How CTAs get their tiles. "per_tile" launches one CTA for each tile. The others
+            launch persistent CTAs, which take a fixed share of the tiles ("static") or fetch each
+            tile from an atomic counter ("dynamic").
+        scheduler_host: Which warp fetches tiles for the dynamic scheduler: a dedicated warp
+            ("own_warp"), or the producer warp that also loads the operands ("loader").
+        raster: The order in which tiles are computed, which decides what stays in the L2 cache:
+            "along_m", "along_n", or a zigzag. "zigzag_m4" runs back and forth along M in bands that
+            are 4 tiles wide. A zigzag runs along "m" or "n", in bands of 2, 4, 8 or 32 tiles.
+        max_sms: The most SMs that the GEMM kernel may occupy, so that other work can run beside it.
         back_to_back: Whether two stages of `ef.chain` run as one kernel, whose intermediate never
-            reaches memory. Left out, they do where that is faster.
+            reaches memory. By default they do so where the planner estimates that to be faster.
 
-    Those from `fast_accumulate` on shape the `hopper` route's kernel, and have no effect on the
-    other routes.
+    Raises:
+        ValueError: An option has the wrong type, or is not one of its allowed values.
     """
 
     route: Route | None = None
@@ -97,13 +114,16 @@ class Config:
         self._require("arch", bool(re.fullmatch(r"sm_\d{2,3}a?", str(self.arch))), "like 'sm_90'")
         for name in ("tile", "cluster"):
             pair = getattr(self, name)
-            sound = isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_positive, pair))
-            self._require(name, sound, "two positive integers, for M and N")
-            if sound:
+            is_valid = (
+                isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_positive, pair))
+            )
+            self._require(name, is_valid, "two positive integers, for M and N")
+            if is_valid:
                 object.__setattr__(self, name, tuple(pair))
 
-    def _require(self, name: str, sound: bool, rule: str) -> None:
-        if not sound and getattr(self, name) is not None:
+    def _require(self, name: str, is_valid: bool, rule: str) -> None:
+        """Raise a ValueError that states `rule`, if the option `name` is set and is not valid."""
+        if not is_valid and getattr(self, name) is not None:
             raise ValueError(f"Config {name}={getattr(self, name)!r} must be {rule}.")
 
     def __repr__(self) -> str:

@@ -1,4 +1,8 @@
-"""Which ranges of B share a section's tile, and where each column of the product lands in it."""
+"""Which ranges of B's columns a section's tile loads, and where they land in the accumulator.
+
+An epilogue such as SwiGLU combines columns that lie far apart in B. A tile therefore loads B as a
+few TMA boxes, which bring those columns into the same thread's registers.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,30 +17,33 @@ from epifuse.plan.problem.layout import ceil_div, round_up
 from epifuse.plan.tile.operand_specs import Phase
 from epifuse.plan.tile.tile_shape import PANEL, Tiling
 
-CELL = 8  # the columns in which the four lanes of a row have one pair each
+CELL = 8  # a cell is the 8 columns in which each of a row's four lanes holds one pair
 MAX_BOXES = 4
 
 
 class Box(NamedTuple):
-    """Tile `t` loads `width` columns of a B, from `start + t * step`, to `position` in the tile."""
+    """One TMA load of B's columns.
+
+    Tile `t` loads `width` columns, from `start + t * step`, to `position` in the tile.
+    """
 
     phase: int
-    source: int
+    source: int  # the index of the matmul whose B is loaded
     start: int
     step: int
     width: int
     position: int
-    end: int  # no tile needs a column from here on
+    end: int  # no tile needs this column or any later one
 
 
 class PositionBox(NamedTuple):
-    """The positions of a 2:4 box."""
+    """The box that loads the 2:4 positions that belong to a box of values."""
 
     values: Box
 
 
-class Held(NamedTuple):
-    """Where an `acc` node is in the registers."""
+class AccPlacement(NamedTuple):
+    """Which columns of which phase's accumulator hold the values of an `acc` node."""
 
     node: int
     phase: int
@@ -45,105 +52,114 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True)
 class Cover:
-    units: int  # in each tile
-    tiles: int
+    """How tiles of one width cover a section's columns."""
+
+    units: int  # the section's units in each tile
+    tiles: int  # along N
     boxes: tuple[Box, ...]
-    held: tuple[Held, ...]
+    held: tuple[AccPlacement, ...]
 
 
 class _Read(NamedTuple):
+    """The columns of a matmul that one `acc` node reads."""
+
     node: int
     source: int
     columns: Columns
-    span: int  # of one unit, in the pass that reads it
+    span: int  # the columns of one unit, in the loop that reads the node
 
     @property
     def base(self) -> int:
-        """An odd column is the second of its lane's pair."""
+        """The first column, rounded down to the start of its lane's pair if the stride is 2."""
         return self.columns.offset - self.columns.offset % 2 * (self.columns.modes[0][1] == 2)
 
     @property
     def unit_step(self) -> int:
+        """How many of the matmul's columns lie between the starts of two consecutive units."""
         return self.columns.at(self.span) - self.columns.offset
 
     @property
     def pace(self) -> tuple[int, int, int]:
+        """What two reads must have in common to share boxes."""
         return self.source, self.unit_step, self.base % CELL
 
 
 def least_units(section: Section) -> int:
-    """The fewest units that fill whole cells in every pass."""
-    spans = (each.width // section.units for each in section.passes if each.run)
+    """Return the fewest units that fill whole cells in every loop of the section."""
+    spans = (loop.width // section.units for loop in section.passes if loop.run)
     return math.lcm(*(CELL // math.gcd(CELL, span) for span in spans))
 
 
 def cover(
     epilogue: Epilogue, section: Section, phases: Sequence[Phase], tiling: Tiling
 ) -> Cover | None:
-    """With as many units in a tile as fit, if one does."""
+    """Return the Cover with the most units in each tile, or None if no unit fits in a tile."""
     reads = {
         _Read(
             index,
             node.source,
             node.columns._replace(modes=node.columns.modes or ((1, 1),)),
-            each.width // section.units,
+            loop.width // section.units,
         )
-        for each in section.passes
-        for index in each.nodes
+        for loop in section.passes
+        for index in loop.nodes
         if (node := epilogue.nodes[index]).op == "acc"
     }
-    windows = _windows(sorted(reads, key=lambda read: (read.source, read.base)))
+    read_groups = _read_groups(sorted(reads, key=lambda read: (read.source, read.base)))
     least = least_units(section)
     for units in range(tiling.n // least * least, 0, -least):
-        if found := _cover(windows, units, ceil_div(section.units, units), phases, tiling):
-            return found
+        if fitted := _cover(read_groups, units, ceil_div(section.units, units), phases, tiling):
+            return fitted
     return None
 
 
-def _windows(reads: list[_Read]) -> list[list[_Read]]:
-    """Reads share boxes if the columns of their first units lie within one step."""
-    windows: list[list[_Read]] = []
+def _read_groups(reads: list[_Read]) -> list[list[_Read]]:
+    """Group the reads that share boxes: those whose first units lie within one `unit_step`."""
+    read_groups: list[list[_Read]] = []
     for read in reads:
         reach = int(read.columns.at(np.arange(min(read.span, 4096))).max())
-        for window in windows:
-            first = window[0]
+        for read_group in read_groups:
+            first = read_group[0]
             if first.pace == read.pace and reach < first.base + first.unit_step:
-                window.append(read)
+                read_group.append(read)
                 break
         else:
-            windows.append([read])
-    return windows
+            read_groups.append([read])
+    return read_groups
 
 
 def _cover(
-    windows: list[list[_Read]], units: int, tiles: int, phases: Sequence[Phase], tiling: Tiling
+    read_groups: list[list[_Read]], units: int, tiles: int, phases: Sequence[Phase], tiling: Tiling
 ) -> Cover | None:
+    """Return the Cover that has `units` units in each tile, or None if they do not fit."""
     boxes: list[Box] = []
     held, filled = [], [0] * len(phases)
-    for window in windows:
-        first = window[0]
-        if units * max(read.span for read in window) > MAX_BOXES * tiling.n:
+    for read_group in read_groups:
+        first = read_group[0]
+        if units * max(read.span for read in read_group) > MAX_BOXES * tiling.n:
             return None
-        phase = next(index for index, own in enumerate(phases) if first.source in own.sources)
-        needed = [read.columns.at(np.arange(units * read.span)) - first.base for read in window]
+        phase = next(
+            index for index, candidate in enumerate(phases) if first.source in candidate.sources
+        )
+        needed = [read.columns.at(np.arange(units * read.span)) - first.base for read in read_group]
         # `np.unique` would import `numpy.ma`, which takes as long as the rest of a first plan.
         cells = np.array(sorted(set((np.concatenate(needed) // CELL).tolist())))
-        step, end = units * first.unit_step, max(read.columns.last for read in window) + 1
+        step, end = units * first.unit_step, max(read.columns.last for read in read_group) + 1
         positions: list[int] = []
-        for run in np.split(cells, np.flatnonzero(np.diff(cells) > 1) + 1):
+        for adjacent in np.split(cells, np.flatnonzero(np.diff(cells) > 1) + 1):
             # Each CTA that shares a K-major box loads whole swizzle atoms of it.
-            width = round_up(len(run) * CELL, CELL * tiling.cluster_m)
+            width = round_up(len(adjacent) * CELL, CELL * tiling.cluster_m)
             position = filled[phase] if phases[phase].b_k_major else round_up(filled[phase], PANEL)
-            start, filled[phase] = first.base + int(run[0]) * CELL, position + width
+            start, filled[phase] = first.base + int(adjacent[0]) * CELL, position + width
             if filled[phase] > tiling.n or len(boxes) == MAX_BOXES or 0 < step < width:
                 return None
             last = min(end, start + (tiles - 1) * step + width)
             boxes.append(Box(phase, first.source, start, step, width, position, max(last, start)))
-            positions += range(position, position + len(run) * CELL, CELL)
-        for read, columns in zip(window, needed, strict=True):
+            positions += range(position, position + len(adjacent) * CELL, CELL)
+        for read, columns in zip(read_group, needed, strict=True):
             local = np.array(positions)[np.searchsorted(cells, columns // CELL)] + columns % CELL
             try:
-                held.append(Held(read.node, phase, Columns.fit(local)))
+                held.append(AccPlacement(read.node, phase, Columns.fit(local)))
             except Split:
                 return None
     return Cover(units, tiles, tuple(boxes), tuple(held))

@@ -1,7 +1,8 @@
-"""Which of an epilogue's work the GEMM kernel can do, and what it must leave to later kernels.
+"""Decides which of an epilogue's work the GEMM kernel does, and which it leaves to later kernels.
 
-The four lanes that share a row hold neighbouring pairs of its columns. Work stays in the kernel
-if every element that it combines is in one lane, or is reduced across them.
+In the accumulator, the four lanes that share a row hold adjacent pairs of its columns. Work stays
+in the GEMM kernel if all the elements that it combines are in one lane, or if it is a reduction
+across the lanes. The remaining work is called *late*.
 """
 
 import enum
@@ -14,12 +15,12 @@ from epifuse.ir.graph import REDUCTIONS, Builder, Node, ancestors
 from epifuse.plan.problem.problem import Store
 
 ROW_LANES = 4
-MAX_GROUP = 256
-MAX_REPLICATED = 32
+MAX_GROUP = 256  # the most columns in one group of a reduction within a tile
+MAX_REPLICATED = 32  # the most columns of a result that every lane computes in full
 
 
 class Reach(enum.Enum):
-    """How far the kernel takes a reduction."""
+    """How much of a reduction the GEMM kernel completes."""
 
     GROUPS = enum.auto()  # groups of columns, each inside one tile
     ROW = enum.auto()  # a whole row, which one tile or cluster holds
@@ -29,6 +30,7 @@ class Reach(enum.Enum):
 
     @property
     def partial(self) -> bool:
+        """Whether a later kernel must finish the reduction."""
         return self not in (Reach.GROUPS, Reach.ROW)
 
 
@@ -37,42 +39,53 @@ class Task(NamedTuple):
 
     node: int
     width: int
-    run: int  # how many neighbouring columns a lane has: 2, 1, or 0 if every lane has them all
-    spread: bool  # over the tiles. If not, it follows from whole rows, and each tile has it all
+    lane_cols: int  # the adjacent columns that a lane holds: 2, 1, or 0 if every lane has them all
+    # The columns are divided between tiles. If not, the value follows from whole rows, and each
+    # tile has all of it.
+    spread: bool
     store: Store | None = None
-    reduction: int = -1
+    reduction: int = -1  # the index of the node that reduces the value, or -1 for a store
     reach: Reach | None = None
 
 
 @dataclass(frozen=True)
 class Partition:
-    nodes: tuple[Node, ...]  # the problem's, and a few that are only spilled
+    """An epilogue's work, divided between the GEMM kernel (`tasks`) and later kernels."""
+
+    nodes: tuple[Node, ...]  # the problem's nodes, and a few more that are only spilled
     tasks: tuple[Task, ...]
-    late: frozenset[int]  # the nodes that the kernel does not compute
+    late: frozenset[int]  # the nodes that the GEMM kernel does not compute
     late_stores: tuple[Store, ...]
-    spills: tuple[int, ...]  # the nodes that it stores for later kernels, in the next views
-    reasons: tuple[str, ...]
+    spills: tuple[int, ...]  # the nodes stored for later kernels, to views after the problem's
+    reasons: tuple[str, ...]  # why work was left for later, as `explain` reports it
 
 
 class _Late(Exception):
+    """Restarts the partitioning with `node` left to later kernels."""
+
     def __init__(self, node: int, reason: str) -> None:
         self.node, self.reason = node, reason
 
 
 class Graph(NamedTuple):
-    """A Problem without its leading sizes."""
+    """A Problem's epilogue without the leading sizes, so that it can key a cache."""
 
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
-    widths: tuple[int, ...]  # of the products
+    widths: tuple[int, ...]  # each matmul's N
     row_axis: int
     view_count: int
     groups_rows: bool = False
-    assertions: frozenset[int] = frozenset()  # the views that assert, which only a later kernel can
+    # The views that assert, which only a later kernel can store to.
+    assertions: frozenset[int] = frozenset()
 
 
 def partition(graph: Graph, whole_rows: bool, seeds: dict[int, str]) -> Partition:
-    """`seeds` are nodes that must be left for later, with the reasons."""
+    """Divide the epilogue's work between the GEMM kernel and later kernels.
+
+    With `whole_rows`, one tile or cluster is assumed to hold each row that is reduced. `seeds` maps
+    the nodes that must be left for later to the reasons why.
+    """
     try:
         return _Partitioner(graph, whole_rows, seeds).finish()
     except _Late as late:
@@ -80,21 +93,24 @@ def partition(graph: Graph, whole_rows: bool, seeds: dict[int, str]) -> Partitio
 
 
 def leaves(nodes: tuple[Node, ...] | list[Node], root: int, op: str) -> list[int]:
-    """The `acc` or `pick` nodes that a node reads, not counting those behind a reduction."""
+    """Return the nodes of kind `op` ("acc" or "pick") that `root` reads, stopping at reductions."""
     picks = {index for index, node in enumerate(nodes) if node.op == "pick"}
     return [index for index in ancestors(nodes, [root], picks) if nodes[index].op == op]
 
 
-def repeats(columns: Columns, run: int) -> bool:
-    """Whether all the lanes of a row, taking `run` columns each, find the same column here."""
+def repeats(columns: Columns, lane_cols: int) -> bool:
+    """Whether all the lanes of a row, taking `lane_cols` columns each, read the same column."""
     if not columns.modes:
         return True
     size, stride = columns.modes[0]
-    return stride == 0 and size % (run * ROW_LANES) == 0
+    return stride == 0 and size % (lane_cols * ROW_LANES) == 0
 
 
-def _run_of(columns: Columns, width: int) -> int | None:
-    """The run with which each lane finds these columns of the product in its own registers."""
+def _lane_cols_of(columns: Columns, width: int) -> int | None:
+    """Return the `lane_cols` with which each lane has these accumulator columns in its registers.
+
+    Returns None if the columns belong to other lanes.
+    """
     if not columns.modes:
         return 2 if width == 1 else None
     (size, stride), *outer = columns.modes
@@ -105,6 +121,8 @@ def _run_of(columns: Columns, width: int) -> int | None:
 
 
 class _Partitioner:
+    """One attempt at a Partition. It raises `_Late` at the first node that cannot stay."""
+
     def __init__(self, graph: Graph, whole_rows: bool, seeds: dict[int, str]) -> None:
         self.graph, self.whole_rows, self.seeds = graph, whole_rows, seeds
         self.builder = Builder(graph.nodes)
@@ -132,7 +150,7 @@ class _Partitioner:
             for store in self.graph.stores
             if store.node not in self.late
             and store.view not in self.graph.assertions
-            and self._needs_product(store.node)
+            and self._needs_accumulator(store.node)
         ]
         late_stores = tuple(store for store in self.graph.stores if store not in early)
         spills = self._spills(late_stores)
@@ -147,11 +165,11 @@ class _Partitioner:
             tuple(self.nodes), tasks, frozenset(self.late), late_stores, spills, reasons
         )
 
-    def _needs_product(self, index: int) -> bool:
+    def _needs_accumulator(self, index: int) -> bool:
         return bool(leaves(self.nodes, index, "acc") or leaves(self.nodes, index, "pick"))
 
     def _spills(self, late_stores: tuple[Store, ...]) -> tuple[int, ...]:
-        """What later kernels cannot compute again: the product's values, and whole reductions."""
+        """Return what later kernels cannot recompute: accumulator values and whole reductions."""
         spills, seen, pending = [], set(), [store.node for store in late_stores]
         while pending:
             if (index := pending.pop()) in seen:
@@ -171,13 +189,14 @@ class _Partitioner:
         return tuple(sorted(set(spills)))
 
     def _task(self, root: int, width: int) -> Task:
-        runs = {
-            read: _run_of(self.nodes[read].columns, width)
+        """Return the Task that computes `width` columns of `root`, or raise `_Late`."""
+        lane_cols_by_read = {
+            read: _lane_cols_of(self.nodes[read].columns, width)
             for read in leaves(self.nodes, root, "acc")
         }
-        run = max(filter(None, runs.values()), default=0)
-        for read, own in runs.items():
-            if own != run:
+        lane_cols = max(filter(None, lane_cols_by_read.values()), default=0)
+        for read, needed in lane_cols_by_read.items():
+            if needed != lane_cols:
                 raise _Late(read, "it combines columns of the product that different threads hold")
 
         picks = leaves(self.nodes, root, "pick")
@@ -186,20 +205,24 @@ class _Partitioner:
         for pick in local:
             if pick not in varied:
                 raise _Late(pick, "it gives one group's reduction to columns in other tiles")
-        if not runs:
+        if not lane_cols_by_read:
             if not local and width <= MAX_REPLICATED:
                 return Task(root, width, 0, spread=False)
-            run = 2 if all(repeats(self.nodes[pick].columns, 2) for pick in varied) else 0
+            lane_cols = 2 if all(repeats(self.nodes[pick].columns, 2) for pick in varied) else 0
         for pick in varied:
-            if pick not in local or (run and not repeats(self.nodes[pick].columns, run)):
+            if pick not in local or (
+                lane_cols and not repeats(self.nodes[pick].columns, lane_cols)
+            ):
                 raise _Late(pick, "it deals a reduction's results out among the columns")
-        return Task(root, width, run, spread=True)
+        return Task(root, width, lane_cols, spread=True)
 
     def _is_spread(self, reduction: int) -> bool:
+        """Whether the reduction's results are divided between tiles."""
         task = self.reductions[reduction]
         return task.spread and task.reach is Reach.GROUPS
 
     def _reduction(self, index: int) -> Task:
+        """Return the Task for the reduction node `index`, with its reach, or raise `_Late`."""
         node = self.nodes[index]
         task = self._task(node.operands[0], node.groups * node.group)
         if node.axes:
@@ -211,20 +234,21 @@ class _Partitioner:
         elif not task.spread:
             reach = Reach.GROUPS
         elif node.groups > 1:
-            if node.group > MAX_GROUP or node.group % max(task.run * ROW_LANES, 1):
+            if node.group > MAX_GROUP or node.group % max(task.lane_cols * ROW_LANES, 1):
                 raise _Late(
                     index,
                     f"it reduces groups of {node.group} columns, and a tile holds only multiples "
-                    f"of {task.run * ROW_LANES}, up to {MAX_GROUP}",
+                    f"of {task.lane_cols * ROW_LANES}, up to {MAX_GROUP}",
                 )
             reach = Reach.GROUPS
-        elif task.run and not self.graph.groups_rows and self._only_feeds_a_total(index):
+        elif task.lane_cols and not self.graph.groups_rows and self._only_read_by_a_total(index):
             reach = Reach.TOTAL_PART
         else:
             reach = Reach.ROW if self.whole_rows else Reach.ROW_PART
         return task._replace(reduction=index, reach=reach)
 
-    def _only_feeds_a_total(self, index: int) -> bool:
+    def _only_read_by_a_total(self, index: int) -> bool:
+        """Whether only the same reduction over the rows reads this reduction along each row."""
         return any(
             node.op == self.nodes[index].op
             and self.graph.row_axis in node.axes

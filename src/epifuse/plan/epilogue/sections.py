@@ -1,8 +1,9 @@
-"""A partition's tasks, grouped into what one tile does. None of this depends on the tile's size.
+"""Groups a partition's tasks into the work of one tile. Nothing here depends on the tile's size.
 
-A section is a range of tiles that run the same code, such as Q's, K's or V's. Its columns come in
-units, such as a head, or a gate column and its partner, that need nothing from each other. A pass
-visits a tile's columns once, and a reduction that feeds back starts a new one.
+A *section* is a range of tiles that run the same code, such as the Q, K or V columns of a fused
+projection. Its columns come in *units* that need nothing from each other, such as an attention
+head, or a gate column and its partner. An `EpilogueLoop` visits a tile's columns once. Work that
+reads a reduction's result goes in a later loop.
 """
 
 import enum
@@ -16,9 +17,9 @@ from epifuse.ir.graph import Node, ancestors
 from epifuse.plan.epilogue.partition import Partition, Reach, Task, leaves
 from epifuse.plan.problem.addressing import Access
 
-# A function of the column's position alone is computed in place, if it is no dearer than this.
+# A function of the column index alone is not hoisted if it takes at most this many issue slots.
 _CHEAP_SLOTS = 6
-_MAX_VECTORS = 24
+_MAX_VECTORS = 24  # if a loop would read more hoisted vectors than this, only inputs are hoisted
 
 
 class Varies(enum.Flag):
@@ -32,13 +33,16 @@ class Varies(enum.Flag):
 
 @dataclass(frozen=True)
 class EpilogueLoop:
+    """One loop over a tile's columns. `width`, `lane_cols` and `spread` are those of its tasks."""
+
     width: int
     run: int
     spread: bool
     tasks: tuple[Task, ...]
     nodes: tuple[int, ...]  # computed for each element
-    hoisted: tuple[int, ...]  # read from those computed once a tile, a row or a column
-    carried: tuple[int, ...]  # read from an earlier pass's registers
+    # Read from the values that are computed once for each tile, row or column.
+    hoisted: tuple[int, ...]
+    carried: tuple[int, ...]  # read from an earlier loop's registers
     cost: int  # issue slots for each element
 
     @property
@@ -48,19 +52,24 @@ class EpilogueLoop:
 
 @dataclass(frozen=True)
 class Section:
+    """The loops that a range of tiles runs, over columns that divide into `units` equal units."""
+
     units: int
     passes: tuple[EpilogueLoop, ...]
 
     def tasks(self, *reaches: Reach) -> list[Task]:
-        return [task for each in self.passes for task in each.tasks if task.reach in reaches]
+        """Return the section's reductions that have one of `reaches`."""
+        return [task for loop in self.passes for task in loop.tasks if task.reach in reaches]
 
 
 @dataclass(frozen=True)
 class Epilogue:
+    """The part of an epilogue that the GEMM kernel runs."""
+
     partition: Partition
-    accesses: tuple[Access, ...]  # for each view, the spills' too
+    accesses: tuple[Access, ...]  # one for each view, including the spills' views
     row_axis: int
-    approximated: frozenset[int]
+    approximated: frozenset[int]  # the nodes that may use fast approximate instructions
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -68,27 +77,36 @@ class Epilogue:
 
     @cached_property
     def variation(self) -> tuple[Varies, ...]:
-        found: list[Varies] = []
+        """For each node, how its value changes across one tile."""
+        variation: list[Varies] = []
         for node in self.nodes:
             varies = Varies((self.row_axis in node.axes) + 2 * (node.width > 1))
             for operand in node.operands:
-                varies |= found[operand]
-            found.append(Varies.BY_ELEMENT if node.op == "acc" else varies)
-        return tuple(found)
+                varies |= variation[operand]
+            variation.append(Varies.BY_ELEMENT if node.op == "acc" else varies)
+        return tuple(variation)
 
     @cached_property
     def sections(self) -> tuple[Section, ...]:
+        """The sections, each with the tasks that must share a tile."""
         groups: list[list[Task]] = []
         for task in self.partition.tasks:
-            met = [group for group in groups if any(self._meet(task, other) for other in group)]
-            groups = [group for group in groups if group not in met]
+            related = [
+                group
+                for group in groups
+                if any(self._must_share_tiles(task, other) for other in group)
+            ]
+            groups = [group for group in groups if group not in related]
             groups.append(
-                sorted([task, *(t for group in met for t in group)], key=self.partition.tasks.index)
+                sorted(
+                    [task, *(t for group in related for t in group)], key=self.partition.tasks.index
+                )
             )
-        return tuple(Section(self._units(group), self._passes(group)) for group in groups)
+        return tuple(Section(self._units(group), self._loops(group)) for group in groups)
 
     @cached_property
     def _leaves(self) -> dict[int, list[Node]]:
+        """For each task's node, the `acc` and `pick` nodes that it reads."""
         return {
             task.node: [
                 self.nodes[i] for op in ("acc", "pick") for i in leaves(self.nodes, task.node, op)
@@ -96,16 +114,17 @@ class Epilogue:
             for task in self.partition.tasks
         }
 
-    def _meet(self, task: Task, earlier: Task) -> bool:
-        """Whether one needs the other, or both walk through the same columns at the same pace."""
-        own, others = self._leaves[task.node], self._leaves[earlier.node]
-        return any(leaf.operands == (earlier.reduction,) for leaf in own) or any(
+    def _must_share_tiles(self, task: Task, earlier: Task) -> bool:
+        """Whether `task` needs `earlier`'s result, or both step through the same columns."""
+        task_leaves, earlier_leaves = self._leaves[task.node], self._leaves[earlier.node]
+        return any(leaf.operands == (earlier.reduction,) for leaf in task_leaves) or any(
             one.op == other.op == "acc" and one.source == other.source and _in_step(one, other)
-            for one in own
-            for other in others
+            for one in task_leaves
+            for other in earlier_leaves
         )
 
     def _units(self, tasks: list[Task]) -> int:
+        """Return the most independent units into which the tasks' columns divide."""
         counts = []
         for task in (task for task in tasks if task.spread):
             counts.append(
@@ -125,7 +144,8 @@ class Epilogue:
                 counts.append(size if even else 1)
         return math.gcd(*counts)
 
-    def _passes(self, tasks: list[Task]) -> tuple[EpilogueLoop, ...]:
+    def _loops(self, tasks: list[Task]) -> tuple[EpilogueLoop, ...]:
+        """Group tasks into loops by their geometry and by how many reductions they wait for."""
         levels: dict[int, int] = {}
         grouped: dict[tuple[int, int, int, bool], list[Task]] = {}
         for task in tasks:
@@ -133,27 +153,27 @@ class Epilogue:
             level = levels[task.reduction] = max(
                 (levels[leaf.operands[0]] + 1 for leaf in picks), default=0
             )
-            grouped.setdefault((level, task.width, task.run, task.spread), []).append(task)
+            grouped.setdefault((level, task.width, task.lane_cols, task.spread), []).append(task)
 
         picks_at = {index for index, node in enumerate(self.nodes) if node.op == "pick"}
         at_hand: dict[tuple[int, int, bool], set[int]] = {}
         passes = []
         for key in sorted(grouped, key=lambda key: (key[0], -key[1])):
-            _, width, run, spread = key
+            _, width, lane_cols, spread = key
             earlier = at_hand.setdefault(key[1:], set())
             roots = [self.value_of(task) for task in grouped[key]]
-            hoistable = self._hoistable(roots, run, picks_at)
+            hoistable = self._hoistable(roots, lane_cols, picks_at)
             needed = ancestors(self.nodes, roots, hoistable | picks_at | earlier)
             computed = tuple(i for i in needed if i not in hoistable and i not in earlier)
             hoisted, carried = (
                 tuple(i for i in needed if i in kind) for kind in (hoistable, earlier)
             )
-            own = [index for index in computed if index in self._per_element]
-            earlier.update(index for index in own if self.nodes[index].op != "acc")
-            cost = self._slots(own) + sum(map(self._reduction_slots, grouped[key]))
+            per_element = [index for index in computed if index in self._per_element]
+            earlier.update(index for index in per_element if self.nodes[index].op != "acc")
+            cost = self._slots(per_element) + sum(map(self._reduction_slots, grouped[key]))
             passes.append(
                 EpilogueLoop(
-                    width, run, spread, tuple(grouped[key]), computed, hoisted, carried, cost
+                    width, lane_cols, spread, tuple(grouped[key]), computed, hoisted, carried, cost
                 )
             )
         return tuple(passes)
@@ -163,17 +183,21 @@ class Epilogue:
         return any(section.tasks(Reach.ROW, Reach.ROW_PART) for section in self.sections)
 
     def feeds(self, task: Task) -> bool:
-        """Whether its result goes to a second product, rather than to memory."""
-        return task.store is not None and self.accesses[task.store.view].fed
+        """Whether the task's result goes to a second matmul in registers, instead of to memory."""
+        return task.store is not None and self.accesses[task.store.view].is_intermediate
 
     def value_of(self, task: Task) -> int:
-        """A stored node before its last cast, which the sink makes on two elements at once."""
+        """Return the node that a loop computes for `task`.
+
+        A final cast is left to the epilogue store, which converts two elements at once.
+        """
         node = self.nodes[task.node]
         return node.operands[0] if task.store and node.op == "cast" else task.node
 
-    def _hoistable(self, roots: list[int], run: int, picks: set[int]) -> set[int]:
+    def _hoistable(self, roots: list[int], lane_cols: int, picks: set[int]) -> set[int]:
+        """Return the nodes behind `roots` that are computed once for each tile, row or column."""
         needed = ancestors(self.nodes, roots, picks)
-        kinds = (Varies.BY_ROW, Varies.BY_COLUMN) if run else (Varies.BY_ROW,)
+        kinds = (Varies.BY_ROW, Varies.BY_COLUMN) if lane_cols else (Varies.BY_ROW,)
         vectors = {
             i for i in needed if self.variation[i] in kinds and not self._is_cheap_position(i)
         }
@@ -185,6 +209,7 @@ class Epilogue:
         return vectors | {index for index in needed if self.variation[index] is Varies.NEVER}
 
     def _is_cheap_position(self, index: int) -> bool:
+        """Whether the node depends only on the column index, and is cheap to recompute."""
         if self.variation[index] is not Varies.BY_COLUMN:
             return False
         behind = [i for i in ancestors(self.nodes, [index]) if self.nodes[i].width > 1]
@@ -194,17 +219,21 @@ class Epilogue:
 
     @cached_property
     def _per_element(self) -> set[int]:
-        """The nodes that differ between neighbours. The compiler computes the others only once."""
-        found: set[int] = set()
+        """The nodes that differ between adjacent elements.
+
+        The compiler computes the others once.
+        """
+        per_element: set[int] = set()
         for index, node in enumerate(self.nodes):
             leaf = node.op in ("acc", "input") and self.variation[index] is Varies.BY_ELEMENT
             if node.op != "pick" and (
-                leaf or not found.isdisjoint(node.operands) or self._mixes(node)
+                leaf or not per_element.isdisjoint(node.operands) or self._mixes(node)
             ):
-                found.add(index)
-        return found
+                per_element.add(index)
+        return per_element
 
     def _mixes(self, node: Node) -> bool:
+        """Whether the node combines a per-column value with a value that changes by row."""
         kinds = {self.variation[operand] for operand in node.operands}
         return Varies.BY_COLUMN in kinds and not kinds <= {Varies.BY_COLUMN, Varies.NEVER}
 
@@ -212,6 +241,7 @@ class Epilogue:
         return sum(issue_slots(self.nodes[index], index in self.approximated) for index in indices)
 
     def _reduction_slots(self, task: Task) -> int:
+        """Return the issue slots for each element that the task's reduction adds, if it has one."""
         if task.reach is None:
             return 0
         node = self.nodes[task.reduction]
@@ -221,6 +251,7 @@ class Epilogue:
 
 
 def _in_step(one: Node, other: Node) -> bool:
+    """Whether two `acc` nodes start near each other and advance over the same range of columns."""
     (size, stride), (other_size, other_stride) = (
         (read.columns.modes or ((1, 1),))[-1] for read in (one, other)
     )

@@ -1,7 +1,7 @@
-"""How a warp steps through its share of a tile, and what passes through shared memory on the way.
+"""How a warp steps through its share of a tile, and what it stages in shared memory on the way.
 
-A chunk is the few units that go through all the passes together. Within it, a pass takes one block
-of 16 rows at a time.
+A *chunk* is the few units that go through all of a section's loops together. Within a chunk, a loop
+takes one *subtile* of 16 rows at a time.
 """
 
 from dataclasses import dataclass
@@ -17,17 +17,18 @@ from epifuse.plan.problem.addressing import Order
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES
 from epifuse.plan.tile.tile_shape import BLOCK_ROWS, LINE_BYTES
 
-BLOCK_WIDTHS = (64, 32, 16, 8)
+SUBTILE_WIDTHS = (64, 32, 16, 8)
 
 
 class Staged(NamedTuple):
-    """A block of a view in shared memory."""
+    """One subtile of an argument or a result, staged in shared memory."""
 
     view: int
     dtype: torch.dtype
     columns: Columns
-    order: Order | None  # None for a sink that TMA cannot write
-    nodes: tuple[int, ...]  # two for even and odd columns, with -1 for one that is not read
+    order: Order | None  # None for a result that TMA cannot write
+    # One node, or two for the even and odd columns, with -1 if one is not read.
+    nodes: tuple[int, ...]
     cols: int
 
     @property
@@ -37,26 +38,32 @@ class Staged(NamedTuple):
 
 @dataclass(frozen=True)
 class Blocks:
-    """Of one pass."""
+    """How one epilogue loop divides a tile's columns into subtiles, and what each one stages."""
 
     tile_cols: int
     chunk_cols: int
-    cols: int
+    cols: int  # of one subtile
     sources: tuple[Staged, ...] = ()
     sinks: tuple[Staged, ...] = ()
 
     @property
+    def has_loads(self) -> bool:
+        return bool(self.sources)
+
+    @property
     def across(self) -> int:
+        """The number of subtiles across the tile."""
         return self.tile_cols // self.cols
 
 
-def blocks_of(
+def subtiles_of(
     epilogue: Epilogue, section: Section, cover: Cover, widest: int
 ) -> tuple[Blocks, ...]:
-    spans = [each.width // section.units for each in section.passes]
+    """Return the Subtiles of each of the section's loops, at most `widest` columns wide."""
+    spans = [loop.width // section.units for loop in section.passes]
     wanted = [
-        _block_cols(epilogue, each, cover.units * span, widest) if each.run else 1
-        for each, span in zip(section.passes, spans, strict=True)
+        _subtile_cols(epilogue, loop, cover.units * span, widest) if loop.run else 1
+        for loop, span in zip(section.passes, spans, strict=True)
     ]
     least = cover.units if section.tasks(Reach.ROW) else least_units(section)
     chunk = next(
@@ -65,31 +72,36 @@ def blocks_of(
         if cover.units % units == 0
         and all(units * span % cols == 0 for span, cols in zip(spans, wanted, strict=True))
     )
-    found = []
-    for each, span, cols in zip(section.passes, spans, wanted, strict=True):
-        if each.run:
-            # An argument that TMA cannot bring is read where it is used.
-            sources = tuple(filter(_suits_tma, _sources(epilogue, each, cols)))
-            found.append(
+    per_loop = []
+    for loop, span, cols in zip(section.passes, spans, wanted, strict=True):
+        if loop.run:
+            # An argument that TMA cannot load is read from global memory where it is used.
+            sources = tuple(filter(_suits_tma, _staged_loads(epilogue, loop, cols)))
+            per_loop.append(
                 Blocks(
-                    cover.units * span, chunk * span, cols, sources, _sinks(epilogue, each, cols)
+                    cover.units * span,
+                    chunk * span,
+                    cols,
+                    sources,
+                    _staged_stores(epilogue, loop, cols),
                 )
             )
-        elif each.spread:
-            found.append(Blocks(cover.units * span, chunk * span, chunk * span))
+        elif loop.spread:
+            per_loop.append(Blocks(cover.units * span, chunk * span, chunk * span))
         else:
-            found.append(Blocks(each.width, each.width, each.width))
-    return tuple(found)
+            per_loop.append(Blocks(loop.width, loop.width, loop.width))
+    return tuple(per_loop)
 
 
-def _block_cols(epilogue: Epilogue, each: EpilogueLoop, tile_cols: int, widest: int) -> int:
-    staged = (*_sources(epilogue, each, CELL), *_sinks(epilogue, each, CELL))
+def _subtile_cols(epilogue: Epilogue, loop: EpilogueLoop, tile_cols: int, widest: int) -> int:
+    """Return the widest subtile that suits the tile, the reductions and the staged views."""
+    staged = (*_staged_loads(epilogue, loop, CELL), *_staged_stores(epilogue, loop, CELL))
     groups = [
-        epilogue.nodes[task.reduction].group for task in each.tasks if task.reach is Reach.GROUPS
+        epilogue.nodes[task.reduction].group for task in loop.tasks if task.reach is Reach.GROUPS
     ]
     return next(
         cols
-        for cols in BLOCK_WIDTHS
+        for cols in SUBTILE_WIDTHS
         if cols == CELL
         or (
             cols <= widest
@@ -101,14 +113,17 @@ def _block_cols(epilogue: Epilogue, each: EpilogueLoop, tile_cols: int, widest: 
 
 
 def _holds(item: Staged, cols: int) -> bool:
-    """Whether a block of this width has short enough lines, and is not broken by a gap."""
+    """Whether a subtile of `cols` columns has short enough lines, and spans no gap in the view."""
     (size, stride), *outer = item.columns.modes or ((1, 1),)
     gaps = size if outer and stride == 1 else 0
     return cols * item.dtype.itemsize <= LINE_BYTES and (gaps % CELL != 0 or gaps % cols == 0)
 
 
 def _dense(columns: Columns, run: int) -> tuple[Columns, int] | None:
-    """For every other column: all the columns, and which of each pair these are."""
+    """If `columns` takes every other column, return all the columns and which half it takes.
+
+    The half is 0 for the even columns and 1 for the odd ones.
+    """
     if run != 1 or not columns.modes or columns.modes[0][1] != 2 or columns.offset > 1:
         return None
     return Columns(0, ((2 * columns.modes[0][0], 1), *columns.modes[1:])), columns.offset
@@ -123,9 +138,10 @@ def _suits_tma(item: Staged) -> bool:
     return bool(item.order) and stride == 1 and aligned and (not outer or size % item.cols == 0)
 
 
-def _sources(epilogue: Epilogue, each: EpilogueLoop, cols: int) -> tuple[Staged, ...]:
-    found: dict[tuple[int, Columns], Staged] = {}
-    for index in each.nodes:
+def _staged_loads(epilogue: Epilogue, loop: EpilogueLoop, cols: int) -> tuple[Staged, ...]:
+    """Return the loop's full-size arguments. A view's even and odd columns share one entry."""
+    staged: dict[tuple[int, Columns], Staged] = {}
+    for index in loop.nodes:
         node = epilogue.nodes[index]
         if (
             node.op != "input"
@@ -135,22 +151,26 @@ def _sources(epilogue: Epilogue, each: EpilogueLoop, cols: int) -> tuple[Staged,
             continue
         order = epilogue.accesses[node.source].order
         item = Staged(node.source, node.dtype, node.columns, order, (index,), cols)
-        if dense := _dense(node.columns, each.run):
-            pair = found.get((node.source, dense[0]), item._replace(nodes=(-1, -1))).nodes
+        if dense := _dense(node.columns, loop.run):
+            pair = staged.get((node.source, dense[0]), item._replace(nodes=(-1, -1))).nodes
             nodes = (index, pair[1]) if dense[1] == 0 else (pair[0], index)
             item = item._replace(columns=dense[0], nodes=nodes, cols=2 * cols)
-        found[node.source, item.columns] = item
-    return tuple(found.values())
+        staged[node.source, item.columns] = item
+    return tuple(staged.values())
 
 
-def _sinks(epilogue: Epilogue, each: EpilogueLoop, cols: int) -> tuple[Staged, ...]:
-    tasks = (task for task in each.tasks if not epilogue.feeds(task))
+def _staged_stores(epilogue: Epilogue, loop: EpilogueLoop, cols: int) -> tuple[Staged, ...]:
+    """Return the loop's results that go to memory.
+
+    A view's even and odd columns share one entry.
+    """
+    tasks = (task for task in loop.tasks if not epilogue.feeds(task))
     stores = {(task.store.view, task.store.columns): task for task in tasks if task.store}
     sinks = []
     for (view, columns), task in stores.items():
         order, dtype = epilogue.accesses[view].order, epilogue.nodes[task.node].dtype
         item = Staged(view, dtype, columns, order, (epilogue.value_of(task),), cols)
-        dense = _dense(columns, each.run)
+        dense = _dense(columns, loop.run)
         partner = dense and stores.get((view, columns._replace(offset=1 - dense[1])))
         if dense and partner:
             if dense[1] == 1:

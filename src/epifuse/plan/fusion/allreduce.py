@@ -1,7 +1,8 @@
-"""The kernel of a matmul whose K is split between GPUs. See `kernels/gemm/allreduce.cuh`.
+"""Plans the kernel of a matmul whose K is split between GPUs. See `kernels/gemm/allreduce.cuh`.
 
-The ranks trade registers, so they all need the same tiles, without asking each other on every
-call. The plan therefore ignores what may differ between them: K, and how the operands lie.
+The ranks exchange accumulator registers, so they must all choose the same tiles, without asking
+each other on every call. The plan therefore ignores what may differ between ranks: K, and the
+operands' layouts.
 """
 
 import contextlib
@@ -20,18 +21,20 @@ from epifuse.plan.search.planner import Choice, gemm_cycles, plan_gemm
 from epifuse.plan.tile.scheduler import Ranks
 
 MAX_RANKS = 8
-SEAT_BYTES = 256 + 2 * 128 * 1024  # its flags, and two trays for all of a consumer's registers
+# One consumer's exchange area: its flags, and two buffers that each hold all of its registers.
+SEAT_BYTES = 256 + 2 * 128 * 1024
 SEATS_PER_SM = 3
-_NOMINAL_DEPTH = 2048
-_ENDLESS_BLOCK = 2**30
-_ROUND_US = 4  # assumed of NVLink on an H100, and not measured
+_NOMINAL_DEPTH = 2048  # the K that every rank plans for
+_ENDLESS_BLOCK = 2**30  # the width of a scale block that spans any K
+_ROUND_US = 4  # the latency of one exchange over NVLink on an H100: assumed, not measured
 
 
 @dataclass(frozen=True)
 class CommonGpu(Gpu):
-    """What every rank's GPU has. Cards of one model differ in how their SMs are grouped."""
+    """The resources that every rank's GPU has. Cards of one model group their SMs differently."""
 
-    rooms: tuple[int, ...] = ()  # how many clusters of 1, 2 and so on run at once, a CTA to an SM
+    # How many clusters of 1, 2, ... CTAs run at once, with a CTA to an SM.
+    rooms: tuple[int, ...] = ()
 
     def resident_clusters(self, size: int, max_sms: int | None = None, per_sm: int = 1) -> int:
         usual = super().resident_clusters(size, max_sms, per_sm)
@@ -39,33 +42,37 @@ class CommonGpu(Gpu):
 
 
 def prefers_two_shots(ranks: int, sum_bytes: int) -> bool:
-    """Whether the bytes that a second round spares take longer than the round."""
+    """Whether a two-shot all-reduce saves more transfer time than its second round costs."""
     spared_bytes = sum_bytes * (ranks - 1) * (ranks - 2) / ranks
     return spared_bytes / HOPPER.nvlink_bytes_per_us > _ROUND_US
 
 
 def with_scales_in_main_loop(problem: Problem) -> Problem:
-    """Each rank has its own, so they cannot wait for the epilogue, even if K is one block."""
+    """Mark the operands' scales as changing along K, so that the main loop applies them.
+
+    Each rank has its own scales, so they cannot wait for the epilogue, even if K is one block.
+    """
 
     def blocked(view: View) -> View:
-        if view.coding is None or view.coding.scale is None:
+        if view.quant is None or view.quant.scale is None:
             return view
-        rows, cols = view.coding.block
-        return replace(view, coding=view.coding._replace(block=(rows, cols or _ENDLESS_BLOCK)))
+        rows, cols = view.quant.block
+        return replace(view, quant=view.quant._replace(block=(rows, cols or _ENDLESS_BLOCK)))
 
     return _with_operands(problem, blocked, blocked)
 
 
 def plan_for_ranks(problem: Problem, config: Config, gpu: Gpu, ranks: Ranks) -> Choice:
+    """Return this rank's kernel and grid, whose tiles are the same as every other rank's."""
     nominal = _with_operands(problem, _nominal, _nominal)
     spec, grid = _with_fixed_owners(nominal, config, gpu)
     with_k_major_a = _with_operands(problem, _k_major, lambda b: b)
-    own_demand = without_sizes(with_k_major_a, config, gpu.architecture)[-1]
-    spec = _suited(spec, own_demand, grid.slices)
+    rank_traits = without_sizes(with_k_major_a, config, gpu.architecture)[-1]
+    spec = _suited(spec, rank_traits, grid.slices)
     spec = replace(spec, schedule=spec.schedule._replace(ranks=ranks))
     depths = (problem.extent.depths[phase.sources[0]] for phase in spec.traits.phases)
     # A slice that gets no step sums zeros.
-    steps = (ceil_div(max(k, 1), own.step) for k, own in zip(depths, spec.shapes, strict=True))
+    steps = (ceil_div(max(k, 1), shape.step) for k, shape in zip(depths, spec.shapes, strict=True))
     return Choice(spec, grid._replace(phase_steps=tuple(steps)))
 
 
@@ -81,13 +88,20 @@ def _k_major(operand: View) -> View:
 
 
 def _nominal(operand: View) -> View:
-    """Its kernel takes any real one: scales are read one at a time, and the rest may be copied."""
+    """Return the operand that every rank plans for, in place of its real one.
+
+    The resulting kernel can take any real operand, because it reads scales one at a time and the
+    rest can be copied.
+    """
     unaligned = operand.mapped(lambda view: replace(view, base_aligned=False))
     return replace(_k_major(unaligned), cols=_NOMINAL_DEPTH)
 
 
 def _with_fixed_owners(problem: Problem, config: Config, gpu: Gpu) -> Choice:
-    """Only a cluster splits K so that the same CTA finishes a tile on every rank."""
+    """Plan the GEMM so that the same CTA finishes a given tile on every rank.
+
+    Of the ways to split K, only "cluster" guarantees that.
+    """
     spec, grid = choice = plan_gemm(problem, config, gpu)
     if spec.schedule.split in (None, "cluster"):
         return choice
@@ -102,13 +116,18 @@ def _with_fixed_owners(problem: Problem, config: Config, gpu: Gpu) -> Choice:
 
 
 def _suited(spec: GemmSpec, traits: GemmTraits, slices: int) -> GemmSpec:
-    """For this rank's own B and scales, if every sum then stays in the same register."""
+    """Adapt `spec` to this rank's real B and scales, if every sum stays in the same register."""
     covers = [section.cover for section in spec.sections]
-    same_phases = [own.sources for own in traits.phases] == [p.sources for p in spec.traits.phases]
+    same_phases = [phase.sources for phase in traits.phases] == [
+        p.sources for p in spec.traits.phases
+    ]
     if not same_phases or covers_of(traits, spec.epilogue, spec.tiling) != covers:
         return spec
     for stages in range(spec.stages, 1, -1):
-        own = replace(spec, traits=traits, stages=stages)
-        if SharedLayout(own).fits and own.received_bytes(slices) <= stages * own.stage_bytes:
-            return own
+        adapted = replace(spec, traits=traits, stages=stages)
+        if (
+            SharedLayout(adapted).fits
+            and adapted.received_bytes(slices) <= stages * adapted.stage_bytes
+        ):
+            return adapted
     return spec

@@ -1,4 +1,8 @@
-"""The kernels that could run two products back to back, whatever their leading sizes."""
+"""The kernels that could run two matmuls back to back, whatever their leading sizes.
+
+The first matmul's epilogue leaves its result, the *intermediate*, in registers, where the second
+matmul reads it as A. The kernel has three pipelines: for the first A, and for each B.
+"""
 
 import functools
 import itertools
@@ -20,32 +24,32 @@ from epifuse.plan.search.fitting import MAX_SECTIONS, covers_of, epilogues_of, t
 from epifuse.plan.tile.scheduler import Schedule
 from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, PANEL, Tiling, step_elements, tile_bytes
 
-TILE_ROWS = (64, 128, 192)  # a slab for each consumer
-_FIRST_WIDTHS = (128, 64, 192, 256)  # in order of preference, like the rest
+TILE_ROWS = (64, 128, 192)  # one MMA tile for each consumer
+_FIRST_WIDTHS = (128, 64, 192, 256)  # in order of preference, like the lists below
 _SECOND_WIDTHS = (16, 32, 64, 96, 128, 192, 256)
 _WIDTHS_OF_SEVERAL_TILES = (256, 128, 64)
 _STAGINGS = (Staging(64, 2, 2), Staging(64, 2, 1), Staging(32, 2, 1), Staging(16, 1, 1))
-_STREAM_DEPTHS = (6, 4, 3, 2)
+_STREAM_DEPTHS = (6, 4, 3, 2)  # pipeline stages, for weights that do not stay in shared memory
 _USEFUL_STAGES = 12
 
 
 class Declined(Exception):
-    """Says why no kernel runs the two back to back."""
+    """No kernel can run the two matmuls back to back. The message says why."""
 
 
 class B2bTraits(NamedTuple):
-    """What two problems ask of one kernel."""
+    """What two problems require of one back-to-back kernel."""
 
-    first: Sizeless  # with the intermediate's view marked as fed
+    first: Sizeless  # with the intermediate's Access marked
     second: Sizeless
-    steps: int  # along the first product's K
-    hidden: int
-    same_weights: bool  # for every matrix of the batch
+    steps: int  # along the first matmul's K
+    hidden: int  # the intermediate's columns, which are the second matmul's K
+    same_weights: bool  # every matrix of the batch has the same two B operands
 
 
 @dataclass(frozen=True)
 class B2bSpec:
-    """Each product's `stages` are those of its B."""
+    """One back-to-back kernel. The `stages` of `first` and `second` are those of their B."""
 
     first: GemmSpec
     second: GemmSpec
@@ -53,8 +57,8 @@ class B2bSpec:
     hidden: int
     same_weights: bool
     a_stages: int
-    holds_a: bool  # in its ring, for all the first product's tiles
-    resident: bool  # the weights are loaded once, and stay
+    holds_a: bool  # A stays in its pipeline for all of the first matmul's tiles along N
+    resident: bool  # the weights are loaded once, and stay in shared memory
 
     @property
     def fed_cols(self) -> int:
@@ -62,16 +66,17 @@ class B2bSpec:
 
     @property
     def first_fed_tile(self) -> int:
+        """The first tile along N of the first matmul that computes a part of the intermediate."""
         starts = zip((0, *self.first.section_ends), self.first.sections, strict=False)
         return next(start for start, section in starts if section.fed_cols)
 
     @property
     def rings(self) -> tuple[tuple[int, int], ...]:
-        """The stages of A and of each B, and the bytes of one."""
+        """The number of stages and the bytes of one stage, for A and then for each B."""
         a_bytes = tile_bytes(self.first.traits.phases[0].a_k_major, self.first.tiling.m)
         weights = (
-            (own.stages, tile_bytes(own.traits.phases[0].b_k_major, own.tiling.n))
-            for own in (self.first, self.second)
+            (gemm.stages, tile_bytes(gemm.traits.phases[0].b_k_major, gemm.tiling.n))
+            for gemm in (self.first, self.second)
         )
         return (self.a_stages, a_bytes), *weights
 
@@ -81,14 +86,18 @@ class B2bSpec:
 
     @property
     def excess_registers(self) -> int:
-        """By an estimate, which the build tests hold against ptxas."""
+        """By how many registers the estimate exceeds the limit.
+
+        The build tests check it with ptxas.
+        """
         first, second = self.first, self.second
         sums = second.tiling.accumulator_registers
-        # What either epilogue has fetched, or found from its lane alone, lasts through the other.
+        # Values that either epilogue has fetched, or derived from its lane, stay live in the other.
         lasting = sum(len(section.fetched) for section in second.sections) + 8
         lasting += 8 * (second.schedule.scheduler == "dynamic")
         lasting += sum(
-            24 * any(node.op == "column" for node in own.epilogue.nodes) for own in (first, second)
+            24 * any(node.op == "column" for node in gemm.epilogue.nodes)
+            for gemm in (first, second)
         )
         during_first = estimate_registers(first) + sums * (first.section_ends[-1] > 1)
         most = max(during_first, estimate_registers(second))
@@ -96,7 +105,7 @@ class B2bSpec:
 
 
 class B2bLayout:
-    """The three rings, and then each epilogue's own memory."""
+    """The kernel's shared memory: the three pipelines, and then each epilogue's own buffers."""
 
     def __init__(self, spec: B2bSpec) -> None:
         *self.pipeline_offsets, start = itertools.accumulate(
@@ -113,8 +122,8 @@ class B2bLayout:
         self.total_bytes = a_barriers + 2 * spec.a_stages * MBARRIER_BYTES
 
 
-class _Cut(NamedTuple):
-    """An epilogue, over tiles of one width."""
+class _TileFit(NamedTuple):
+    """An epilogue, fitted to tiles that are `cols` wide."""
 
     epilogue: Epilogue
     cols: int
@@ -126,35 +135,39 @@ class _Cut(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def b2b_specs(pairing: B2bTraits, config: Config) -> list[B2bSpec]:
-    """At most one for each height of tile. One that would spill is a last resort."""
+def b2b_specs(b2b_traits: B2bTraits, config: Config) -> list[B2bSpec]:
+    """Return at most one kernel for each tile height, or raise `Declined`.
+
+    A kernel that would spill registers is returned only as a last resort.
+    """
     _check_config(config)
-    for name, (_, _, traits) in (("first", pairing.first), ("second", pairing.second)):
+    for name, (_, _, traits) in (("first", b2b_traits.first), ("second", b2b_traits.second)):
         if traits.dtype.itemsize != 2:
             raise Declined("the operands are float32, and the kernel takes bfloat16 and float16")
         if len(traits.phases) > 1:
             raise Declined(f"the {name} stage's products differ in their `a`, or in `b`'s layout")
-    firsts, seconds = _first_cuts(pairing.first, config), _second_cuts(pairing.second, config)
+    firsts, seconds = _first_fits(b2b_traits.first, config), _second_fits(b2b_traits.second, config)
 
     specs = []
     for rows in config.tile[:1] if config.tile else TILE_ROWS:
         fitting = []
-        for spec in _fitting(pairing, firsts, seconds, rows, config):
+        for spec in _fitting(b2b_traits, firsts, seconds, rows, config):
             fitting.append(spec)
             if spec.excess_registers <= 0:
                 break
-        specs += sorted(fitting, key=lambda own: own.excess_registers)[:1]
+        specs += sorted(fitting, key=lambda spec: spec.excess_registers)[:1]
     if not specs:
-        smem_bytes = pairing.first[-1].architecture.smem_bytes_per_cta()
+        smem_bytes = b2b_traits.first[-1].architecture.smem_bytes_per_cta()
         raise Declined(
             f"its buffers need more than the {smem_bytes:,} bytes of shared memory that a "
             "CTA has, or its accumulators more than its registers"
         )
-    specs.sort(key=lambda own: max(own.excess_registers, 0))
+    specs.sort(key=lambda spec: max(spec.excess_registers, 0))
     return [spec for spec in specs if spec.excess_registers <= 0] or specs[:1]
 
 
 def _check_config(config: Config) -> None:
+    """Raise `Declined` if `config` asks for something that the back-to-back kernel lacks."""
     if config.tile and config.tile[0] not in TILE_ROWS:
         raise Declined(f"a back-to-back tile has one of {TILE_ROWS} rows")
     lacking = {
@@ -168,102 +181,117 @@ def _check_config(config: Config) -> None:
             raise Declined(f"the back-to-back kernel has no {name}")
 
 
-def _cuts(stage: Sizeless, epilogue: Epilogue, widths: Sequence[int]) -> Iterator[_Cut]:
+def _fits(stage: Sizeless, epilogue: Epilogue, widths: Sequence[int]) -> Iterator[_TileFit]:
+    """Yield the epilogue fitted to each of `widths` that can hold it."""
     for cols in widths if len(epilogue.sections) <= MAX_SECTIONS else ():
-        if covers := covers_of(stage[-1], epilogue, Tiling(MMA_TILE_ROWS, cols, False)):
-            yield _Cut(epilogue, cols, covers)
+        if covers := covers_of(stage[-1], epilogue, Tiling(MMA_TILE_ROWS, cols, pingpong=False)):
+            yield _TileFit(epilogue, cols, covers)
 
 
-def _steady(cuts: list[_Cut], config: Config) -> list[_Cut]:
-    """A row's reduction is ordered by the tiles' widths, so only the columns may decide those."""
-    return cuts[:1] if config.batch_invariant and cuts[0].epilogue.reduces_along_rows else cuts
+def _invariant_fits(fits: list[_TileFit], config: Config) -> list[_TileFit]:
+    """Keep only the first fit if batch invariance requires a single tile width.
+
+    The tiles' widths decide the order of a reduction along a row, so they must not depend on M.
+    """
+    return fits[:1] if config.batch_invariant and fits[0].epilogue.reduces_along_rows else fits
 
 
-def _first_cuts(stage: Sizeless, config: Config) -> list[_Cut]:
+def _first_fits(stage: Sizeless, config: Config) -> list[_TileFit]:
+    """Return the fits of the first epilogue that keep the intermediate in registers, best first."""
     graph, accesses, _ = stage
-    if sum(accesses[store.view].fed for store in graph.stores) != 1:
+    if sum(accesses[store.view].is_intermediate for store in graph.stores) != 1:
         raise Declined("the intermediate is joined from several pieces")
     for epilogue in epilogues_of(graph, accesses):
-        if not any(task.run and epilogue.feeds(task) for task in epilogue.partition.tasks):
+        if not any(task.lane_cols and epilogue.feeds(task) for task in epilogue.partition.tasks):
             continue
-        cuts = [cut for cut in _cuts(stage, epilogue, _FIRST_WIDTHS) if _fills_steps(cut)]
-        if cuts:
-            # The epilogue is paid for past the edge too.
-            least = min(cut.tiles * cut.cols for cut in cuts)
-            return _steady(sorted(cuts, key=lambda cut: cut.tiles * cut.cols > 1.2 * least), config)
+        fits = [fit for fit in _fits(stage, epilogue, _FIRST_WIDTHS) if _fills_steps(fit)]
+        if fits:
+            # The epilogue also runs on the columns past the edge, so prefer widths that waste few.
+            least = min(fit.tiles * fit.cols for fit in fits)
+            return _invariant_fits(
+                sorted(fits, key=lambda fit: fit.tiles * fit.cols > 1.2 * least), config
+            )
     raise Declined(
         "each column of the intermediate must follow from a few columns of the first product, or "
         "from a row that fits one tile"
     )
 
 
-def _fills_steps(cut: _Cut) -> bool:
-    """Whether a tile gives the second product whole steps along its K."""
-    sections = tiled_sections(cut.epilogue, cut.covers, _STAGINGS[0].block_cols)
+def _fills_steps(fit: _TileFit) -> bool:
+    """Whether each tile gives the second matmul whole steps along its K."""
+    sections = tiled_sections(fit.epilogue, fit.covers, _STAGINGS[0].subtile_cols)
     return sum(section.fed_cols for section in sections) % PANEL == 0
 
 
-def _second_cuts(stage: Sizeless, config: Config) -> list[_Cut]:
-    """The narrowest tile that holds the whole output, and then those that hold a part of it."""
+def _second_fits(stage: Sizeless, config: Config) -> list[_TileFit]:
+    """Return the narrowest fit that holds the whole output in a tile, and then narrower fits."""
     for epilogue in epilogues_of(*stage[:2]):
         if config.tile:
-            cuts = list(_cuts(stage, epilogue, config.tile[1:]))
+            fits = list(_fits(stage, epilogue, config.tile[1:]))
         else:
-            every = _cuts(stage, epilogue, _SECOND_WIDTHS)
-            whole = next((cut for cut in every if cut.tiles == len(cut.covers)), None)
+            every = _fits(stage, epilogue, _SECOND_WIDTHS)
+            whole = next((fit for fit in every if fit.tiles == len(fit.covers)), None)
             narrower = [n for n in _WIDTHS_OF_SEVERAL_TILES if not whole or n < whole.cols]
-            cuts = [*filter(None, [whole]), *_cuts(stage, epilogue, narrower)]
-        if cuts:
-            return _steady(cuts, config)
+            fits = [*filter(None, [whole]), *_fits(stage, epilogue, narrower)]
+        if fits:
+            return _invariant_fits(fits, config)
     raise Declined("the second epilogue does not read its product")
 
 
 def _fitting(
-    pairing: B2bTraits, firsts: list[_Cut], seconds: list[_Cut], rows: int, config: Config
+    b2b_traits: B2bTraits,
+    firsts: list[_TileFit],
+    seconds: list[_TileFit],
+    rows: int,
+    config: Config,
 ) -> Iterator[B2bSpec]:
-    """Those that fit shared memory, best first."""
+    """Yield the kernels with tiles of `rows` rows that fit in shared memory, best first."""
 
-    def product(stage: Sizeless, cut: _Cut) -> list[GemmSpec]:
-        tiling = Tiling(rows, cut.cols, False)
-        schedule = Schedule.of(tiling, None, replace(config, raster=config.raster or "along_n"))
+    def gemm_specs(stage: Sizeless, fit: _TileFit) -> list[GemmSpec]:
+        tiling = Tiling(rows, fit.cols, pingpong=False)
+        with_raster = replace(config, raster=config.raster or "along_n")
+        schedule = Schedule.of(tiling, split=None, config=with_raster)
         return [
             GemmSpec(stage[-1], tiling, schedule, 1, staging, sections)
             for staging in _STAGINGS
-            if not tiling.flaw()
-            and (sections := tiled_sections(cut.epilogue, cut.covers, staging.block_cols))
+            if not tiling.why_unsupported()
+            and (sections := tiled_sections(fit.epilogue, fit.covers, staging.subtile_cols))
         ]
 
-    stagings = [product(pairing.first, cut) for cut in firsts]
-    for cut in seconds:
-        second = product(pairing.second, cut)
-        may_stay = pairing.same_weights and cut.tiles == 1
-        for resident, first in itertools.product((True, False)[not may_stay :], stagings):
+    stagings = [gemm_specs(b2b_traits.first, fit) for fit in firsts]
+    for fit in seconds:
+        second = gemm_specs(b2b_traits.second, fit)
+        may_stay = b2b_traits.same_weights and fit.tiles == 1
+        residencies = (True, False) if may_stay else (False,)
+        for resident, first in itertools.product(residencies, stagings):
             for pair in zip(first, second, strict=False):
-                specs = (_filled(own, config) for own in _ring_choices(pairing, *pair, resident))
+                specs = (
+                    _filled(spec, config) for spec in _pipeline_choices(b2b_traits, *pair, resident)
+                )
                 yield from itertools.islice(filter(None, specs), 1)
 
 
-def _ring_choices(
-    pairing: B2bTraits, first: GemmSpec, second: GemmSpec, resident: bool
+def _pipeline_choices(
+    b2b_traits: B2bTraits, first: GemmSpec, second: GemmSpec, resident: bool
 ) -> Iterator[B2bSpec]:
-    """Each with the fewest stages of A that it is worth."""
-    steps, tiles, step = pairing.steps, first.section_ends[-1], step_elements(first.traits.dtype)
+    """Yield the ways to size the pipelines, each with the fewest worthwhile stages of A."""
+    steps, tiles, step = b2b_traits.steps, first.section_ends[-1], step_elements(first.traits.dtype)
     fed_cols = first.fed_cols
     if resident:
-        stages = [(tiles * steps, ceil_div(pairing.hidden, fed_cols) * fed_cols // step)]
+        stages = [(tiles * steps, ceil_div(b2b_traits.hidden, fed_cols) * fed_cols // step)]
     else:
         stages = [(depth, fed_cols // step * min(depth - 1, 2)) for depth in _STREAM_DEPTHS]
     for holds_a in (False,) if tiles == 1 else (True,) if resident else (True, False):
-        for own, other in stages:
-            fewest = steps + 1 if holds_a else min(steps + 1, 4) if resident else own
-            pair = replace(first, stages=own), replace(second, stages=other)
+        for first_stages, second_stages in stages:
+            fewest = steps + 1 if holds_a else min(steps + 1, 4) if resident else first_stages
+            pair = replace(first, stages=first_stages), replace(second, stages=second_stages)
             yield B2bSpec(
-                *pair, steps, pairing.hidden, pairing.same_weights, fewest, holds_a, resident
+                *pair, steps, b2b_traits.hidden, b2b_traits.same_weights, fewest, holds_a, resident
             )
 
 
 def _filled(spec: B2bSpec, config: Config) -> B2bSpec | None:
-    """With the memory that is left given to A, if it fits at all."""
+    """Return `spec` with its spare shared memory given to A, or None if it does not fit."""
     spare_bytes = spec.first.traits.architecture.smem_bytes_per_cta() - spec.shared.total_bytes
     most = spec.a_stages + spare_bytes // (spec.rings[0][1] + 2 * MBARRIER_BYTES)
     stages = config.stages or min(most, max(spec.a_stages, _USEFUL_STAGES))

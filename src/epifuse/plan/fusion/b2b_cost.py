@@ -1,4 +1,4 @@
-"""How long a back-to-back kernel will take, in the cycles of `cost.py`.
+"""Estimates how long a back-to-back kernel takes, in the cycles of `search/cost_model.py`.
 
 `tools/fit_pair_model.py` fits the rates to the timings in `tools/timings/`, and scores the picks.
 """
@@ -17,15 +17,15 @@ from epifuse.plan.tile.tile_shape import BLOCK_ROWS, MMA_TILE_ROWS, PANEL, WARPG
 
 
 class B2bRates(NamedTuple):
-    """In cycles, unless the name says otherwise."""
+    """The model's fitted parameters, in cycles unless the name says otherwise."""
 
     launch: float = 2830
     overlap_norm: float = 2.65
-    per_tensor_cycle: float = 0.929  # these three add up over the consumers
+    per_tensor_cycle: float = 0.929  # this rate and the next two add up over the consumers
     per_issue_slot: float = 0.858
-    per_block: float = 137
-    per_first_tile: float = 72.2  # and these hold up only one
-    per_lone_block: float = 201
+    per_subtile: float = 137
+    per_first_tile: float = 72.2  # this rate and the next two delay only one consumer
+    per_lone_subtile: float = 201
     per_lone_slot: float = 1.56
     load_latency: float = 713
     load_bytes_per_cycle: float = 361  # into one SM
@@ -37,30 +37,33 @@ class B2bRates(NamedTuple):
 B2B_RATES = B2bRates()
 
 
-class _EpilogueLoad(NamedTuple):
+class _EpilogueWork(NamedTuple):
+    """The work of one epilogue, for one consumer's rows."""
+
     issue_slots: float  # of a thread
-    blocks: float  # that a warp stages
-    row_bytes: float  # that it reads and writes
+    blocks: float  # that a warp stages in shared memory
+    row_bytes: float  # that the epilogue reads and writes for each row
 
 
 def b2b_cycles(spec: B2bSpec, grid: Grid, gpu: Gpu, rates: B2bRates = B2B_RATES) -> float:
+    """Return the estimated cycles of one launch."""
     first, second = spec.first, spec.second
     first_steps = first.section_ends[-1] * spec.steps
     second_steps = ceil_div(spec.hidden, spec.fed_cols) * spec.fed_cols // PANEL
     step_cols = first_steps * first.tiling.n + second_steps * second.tiling.n
     tensor_cycles = wgmma_step_cycles(step_cols, gpu.architecture)
-    one, other = _epilogue_load(first), _epilogue_load(second)
-    issue_slots = one.issue_slots + other.issue_slots / grid.across
-    blocks = one.blocks + other.blocks / grid.across
+    first_work, second_work = _epilogue_work(first), _epilogue_work(second)
+    issue_slots = first_work.issue_slots + second_work.issue_slots / grid.across
+    blocks = first_work.blocks + second_work.blocks / grid.across
     together = second.tiling.consumers * (
         rates.per_tensor_cycle * tensor_cycles
         + rates.per_issue_slot * issue_slots
-        + rates.per_block * blocks
+        + rates.per_subtile * blocks
     )
     alone = (
         tensor_cycles
         + rates.per_first_tile * first.section_ends[-1]
-        + rates.per_lone_block * blocks
+        + rates.per_lone_subtile * blocks
         + rates.per_lone_slot * issue_slots
     )
 
@@ -72,7 +75,9 @@ def b2b_cycles(spec: B2bSpec, grid: Grid, gpu: Gpu, rates: B2bRates = B2B_RATES)
     latency = rates.load_latency * (spec.steps if spec.resident else first_steps) / (stages - 1)
 
     matrices = math.prod(grid.batch)
-    row_bytes = spec.steps * a_bytes / second.tiling.m + one.row_bytes + other.row_bytes
+    row_bytes = (
+        spec.steps * a_bytes / second.tiling.m + first_work.row_bytes + second_work.row_bytes
+    )
     memory_bytes = matrices * (grid.rows * row_bytes + weight_bytes * (not spec.same_weights))
     fits_l2 = memory_bytes <= gpu.architecture.effective_l2_bytes
     memory_ns = 0 if fits_l2 else memory_bytes / gpu.memory_bytes_per_ns
@@ -91,8 +96,8 @@ def b2b_cycles(spec: B2bSpec, grid: Grid, gpu: Gpu, rates: B2bRates = B2B_RATES)
     return rates.launch + weight_bytes * spec.resident / rates.load_bytes_per_cycle + busy
 
 
-def _epilogue_load(spec: GemmSpec) -> _EpilogueLoad:
-    """For a consumer's rows, over all the product's tiles."""
+def _epilogue_work(spec: GemmSpec) -> _EpilogueWork:
+    """Return the epilogue's work for one consumer's rows, over all the tiles along N."""
     staged = [
         (section.cover.tiles * blocks.across, item)
         for section in spec.sections
@@ -100,7 +105,7 @@ def _epilogue_load(spec: GemmSpec) -> _EpilogueLoad:
         for item in (*blocks.sources, *blocks.sinks)
     ]
     slots_per_row = sum(section.cover.tiles * section.slots_per_row for section in spec.sections)
-    return _EpilogueLoad(
+    return _EpilogueWork(
         slots_per_row * MMA_TILE_ROWS / WARPGROUP_THREADS,
         sum(count for count, _ in staged),
         sum(count * item.size_bytes for count, item in staged) / BLOCK_ROWS,

@@ -1,4 +1,4 @@
-"""Which results may be written over which arguments."""
+"""Finds which results cannot be written in place over which arguments."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,10 +15,14 @@ from epifuse.plan.standalone.row_reduce import RowReduceKernel
 
 
 class Touch(NamedTuple):
-    """Within one `strand`, the same threads take the same elements through each `step` in turn."""
+    """One read or write of a view by one of a plan's kernels.
 
-    kernel: int
-    strand: object
+    Touches with equal `thread_mapping` give the same elements to the same threads, which go through
+    the `step`s in order.
+    """
+
+    kernel: int  # the kernel's position in the order of the launches
+    thread_mapping: object
     step: int
     view: View
     columns: Columns
@@ -33,40 +37,52 @@ def _reads(
 
 
 def gemm_touches(kernel: int, spec: GemmSpec, views: Sequence[View]) -> Iterator[Touch]:
-    for strand, section in enumerate(spec.sections):
+    """Yield the reads and writes of a GEMM kernel's epilogue."""
+    for section_index, section in enumerate(spec.sections):
         nodes = section.epilogue.nodes
-        yield from (Touch(kernel, None, 0, *read) for read in _reads(nodes, section.hoisted, views))
-        for step, each in enumerate(section.section.passes):
-            # Every tile reads what is not spread over them.
-            own = (strand, each.run) if each.spread else None
+        for view, columns in _reads(nodes, section.hoisted, views):
+            yield Touch(kernel, thread_mapping=None, step=0, view=view, columns=columns)
+        for step, loop in enumerate(section.section.passes):
+            # A loop that is not spread over the tiles reads the same elements in every tile.
+            mapping = (section_index, loop.run) if loop.spread else None
             yield from (
-                Touch(kernel, own, step, *read) for read in _reads(nodes, each.nodes, views)
+                Touch(kernel, mapping, step, *read) for read in _reads(nodes, loop.nodes, views)
             )
-            for store in (task.store for task in each.tasks if task.store):
+            for store in (task.store for task in loop.tasks if task.store):
                 yield Touch(
-                    kernel, (strand, each.run), step, views[store.view], store.columns, True
+                    kernel,
+                    (section_index, loop.run),
+                    step,
+                    views[store.view],
+                    store.columns,
+                    writes=True,
                 )
 
 
-def standalone_touches(kernel: int, sweep: StandaloneKernel) -> Iterator[Touch]:
-    nodes, views = sweep.problem.nodes, sweep.problem.views
-    work: list[tuple[int, Sequence[int], Sequence[Store]]]  # each with its strand
-    if isinstance(sweep, RowReduceKernel):
+def standalone_touches(kernel: int, standalone: StandaloneKernel) -> Iterator[Touch]:
+    """Yield the reads and writes of a standalone kernel."""
+    nodes, views = standalone.problem.nodes, standalone.problem.views
+    work: list[tuple[int, Sequence[int], Sequence[Store]]]  # (thread mapping, roots, stores)
+    if isinstance(standalone, RowReduceKernel):
         work = [
             (0, [s.node for s in step.stores] or nodes[step.reduction].operands, step.stores)
-            for step in sweep.spec.steps
+            for step in standalone.spec.steps
         ]
     else:
-        walks = [*sweep.spec.walks, *(walk for own in sweep.spec.meetings for walk in own.walks)]
-        work = [(strand, walk.roots(nodes), walk.stores) for strand, walk in enumerate(walks)]
-    for step, (strand, roots, stores) in enumerate(work):
+        walks = [
+            *standalone.spec.walks,
+            *(walk for cross_cta in standalone.spec.meetings for walk in cross_cta.walks),
+        ]
+        work = [(mapping, walk.roots(nodes), walk.stores) for mapping, walk in enumerate(walks)]
+    for step, (mapping, roots, stores) in enumerate(work):
         reads = _reads(nodes, computed(nodes, roots), views)
-        yield from (Touch(kernel, strand, step, *read) for read in reads)
-        yield from (Touch(kernel, strand, step, views[s.view], s.columns, True) for s in stores)
+        yield from (Touch(kernel, mapping, step, *read) for read in reads)
+        for store in stores:
+            yield Touch(kernel, mapping, step, views[store.view], store.columns, writes=True)
 
 
 def conflicts(touches: Sequence[Touch]) -> frozenset[tuple[int, int]]:
-    """The slots of each result and argument that cannot be one tensor."""
+    """Return the slots of each result and argument that cannot be the same tensor."""
     return frozenset(
         (write.view.slot, read.view.slot)
         for write in touches
@@ -76,6 +92,7 @@ def conflicts(touches: Sequence[Touch]) -> frozenset[tuple[int, int]]:
 
 
 def _is_safe(read: Touch, write: Touch) -> bool:
+    """Whether `read` still sees the old values if `write` goes to the same tensor."""
     if read.kernel != write.kernel:
         return read.kernel < write.kernel
     one, other = read.view, write.view
@@ -84,7 +101,7 @@ def _is_safe(read: Touch, write: Touch) -> bool:
     if replace(one, name=other.name, slot=other.slot, dtype=other.dtype) == other:
         return (
             read.columns == write.columns
-            and read.strand == write.strand
+            and read.thread_mapping == write.thread_mapping
             and read.step <= write.step
         )
     step = one.strides[-1]

@@ -1,0 +1,7 @@
+"""The description of one Hopper GEMM kernel, and the resources that the kernel uses.
+
+- `spec`: `GemmSpec`, which decides a kernel's source, and the `GemmTraits` within it.
+- `traits`: derives a Problem's GemmTraits, and the Config choices that they force.
+- `smem`: the layout of a CTA's shared memory.
+- `registers`: an estimate of a consumer thread's registers.
+"""

@@ -1,4 +1,4 @@
-"""How many registers a Hopper kernel will need."""
+"""Estimates a GEMM kernel's registers, so that the planner can avoid kernels that would spill."""
 
 import math
 
@@ -12,12 +12,15 @@ from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.tile.operand_specs import piece_cols
 from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, WARPGROUP_THREADS
 
-_ISOLATION_REGISTERS = 28  # that `kernels/sm90/conv_isolation.cuh` takes to compute a sum again
+_ISOLATION_REGISTERS = 28  # for `kernels/sm90/conv_isolation.cuh` to recompute a sum
 
 
 def estimate_registers(spec: GemmSpec) -> int:
-    """Of one consumer. The build tests hold it against ptxas."""
-    held = sum(
+    """Return the registers that one consumer thread needs.
+
+    The build tests compare this with ptxas.
+    """
+    prefetched = sum(
         ceil_div(section.vector_length(index, spec.tiling), WARPGROUP_THREADS)
         for section in spec.sections
         for index in section.fetched
@@ -25,63 +28,72 @@ def estimate_registers(spec: GemmSpec) -> int:
     working = max(_working_registers(s, *pair) for s in spec.sections for pair in s.passes)
     addressing = 16 + 2 * spec.traits.batch_axes + 2 * len(spec.sections)
     if spec.schedule.split in ("cluster", "stream"):
-        # ptxas overlaps a rolled loop's long chains until no register is left for a join.
-        rolled = (each for own in spec.sections if not own.unrolled for each in own.blocks)
-        addressing += 4 + max((each.cols**2 // 24 for each in rolled), default=0)
+        # ptxas overlaps a rolled loop's long dependency chains until no register is left for the
+        # split-K reduction.
+        rolled = (
+            blocks for section in spec.sections if not section.unrolled for blocks in section.blocks
+        )
+        addressing += 4 + max((blocks.cols**2 // 24 for blocks in rolled), default=0)
     phases = range(len(spec.traits.phases))
     in_epilogue = spec.tiling.accumulator_registers * len(phases) + working
     sums = math.prod(spec.tiling.wgmma_shape) // 2 * len(phases)
     in_main_loop = sums + max(_loop_registers(spec, index) for index in phases)
-    return max(in_epilogue, in_main_loop) + addressing + held
+    return max(in_epilogue, in_main_loop) + addressing + prefetched
 
 
 def _loop_registers(spec: GemmSpec, index: int) -> int:
-    """What a main loop holds besides its sums."""
+    """Return the registers that the main loop of phase `index` needs besides its accumulator."""
     phase, (mma_tiles, cols) = spec.traits.phases[index], spec.tiling.wgmma_shape
     left, right = (phase.b, phase.a) if spec.tiling.swapped else (phase.a, phase.b)
     step = spec.shapes[index].step
-    # Each row has an address, and its words: in use, held and ahead.
+    # Each row has an address, and three sets of scale words: in use, waiting and being loaded.
     by_row = 2 * mma_tiles * sum(2 + 3 * grid.words(step) for grid in left.grids.values())
     if phase.decoded:
         return by_row + 26 * max(mma_tiles, 1 + (step > MMA_TILE_ROWS))
     if not phase.promotes:
         return _ISOLATION_REGISTERS if spec.traits.mixes_groups else 0
     granules = ceil_div(cols, spec.granule(index)) if right.scale else 0
-    held = ceil_div(granules, 8 if granules <= 32 else 32)
-    return piece_cols(spec.tiling) // 2 + by_row + 4 * held + min(granules, 8)
+    column_scales = ceil_div(granules, 8 if granules <= 32 else 32)
+    return piece_cols(spec.tiling) // 2 + by_row + 4 * column_scales + min(granules, 8)
 
 
 def _is_position(node: Node) -> bool:
-    """Whether it differs in every block, unlike a column's place within its byte."""
+    """Whether the node is a column index that differs in every subtile.
+
+    A column's position within its byte, for example, repeats instead.
+    """
     return node.op == "column" and node.columns.last >= node.width - 1
 
 
-def _working_registers(section: TiledSection, each: EpilogueLoop, blocks: Blocks) -> int:
-    """Beside the accumulator, whose registers come free as an unrolled loop reads them."""
+def _working_registers(section: TiledSection, loop: EpilogueLoop, blocks: Blocks) -> int:
+    """Return the registers that one epilogue loop needs besides the accumulator.
+
+    The accumulator's registers come free as an unrolled loop reads them.
+    """
     nodes, variation = section.epilogue.nodes, section.epilogue.variation
-    values = blocks.cols // 2 if each.run else 2 * blocks.cols
-    columns = sum(variation[index] is Varies.BY_COLUMN for index in each.hoisted)
-    rows = sum(variation[index] is Varies.BY_ROW for index in each.hoisted)
+    values = blocks.cols // 2 if loop.run else 2 * blocks.cols
+    columns = sum(variation[index] is Varies.BY_COLUMN for index in loop.hoisted)
+    rows = sum(variation[index] is Varies.BY_ROW for index in loop.hoisted)
     # A result takes the place of a fragment of the accumulator.
-    freed = max(sum(nodes[index].op == "acc" for index in each.nodes), 1) if each.run == 2 else 1
+    freed = max(sum(nodes[index].op == "acc" for index in loop.nodes), 1) if loop.run == 2 else 1
     # Bytes are not packed until they are stored, so they take more room than their size.
     staged = (
         item.dtype.itemsize for item in (*blocks.sources, *blocks.sinks[freed:]) for _ in item.nodes
     )
     in_staging = {index for item in blocks.sources for index in item.nodes}
-    direct = [nodes[i] for i in each.nodes if nodes[i].op == "input" and i not in in_staging]
+    direct = [nodes[i] for i in loop.nodes if nodes[i].op == "input" and i not in in_staging]
     # The first value that is carried takes the place of the accumulator, if the loop is unrolled.
-    carried = sum(max(nodes[index].dtype.itemsize // 4, 1) for index in each.carried)
-    carried -= section.unrolled and all(nodes[index].op != "acc" for index in each.nodes)
+    carried = sum(max(nodes[index].dtype.itemsize // 4, 1) for index in loop.carried)
+    carried -= section.unrolled and all(nodes[index].op != "acc" for index in loop.nodes)
     states = sum(
         state_bytes(nodes[task.reduction])
         // 2
-        * (own.chunk_cols // nodes[task.reduction].group or 1)
-        for other, own in section.passes
+        * (other_subtiles.chunk_cols // nodes[task.reduction].group or 1)
+        for other, other_subtiles in section.passes
         for task in other.tasks
         if task.reach and task.reach is not Reach.COLUMN_PART
     )
-    terms = [nodes[task.node].dtype.itemsize // 4 for task in each.tasks if task.reach]
+    terms = [nodes[task.node].dtype.itemsize // 4 for task in loop.tasks if task.reach]
     return sum(
         [
             values * sum(2 if size == 2 else max(size, 4) for size in staged) // 4,
@@ -91,8 +103,8 @@ def _working_registers(section: TiledSection, each: EpilogueLoop, blocks: Blocks
             max(carried, 0) * blocks.chunk_cols // 2,
             2 * states,
             values * max(sum(terms) - 1, 0),
-            max(values, 24) * any(_is_position(nodes[index]) for index in each.nodes),
+            max(values, 24) * any(_is_position(nodes[index]) for index in loop.nodes),
             values * (1 - freed if section.unrolled else 1),
-            16 * (each.run != 2 or section.exchanges or any(not s.order for s in blocks.sinks)),
+            16 * (loop.run != 2 or section.exchanges or any(not s.order for s in blocks.sinks)),
         ]
     )

@@ -1,7 +1,8 @@
-"""Where everything lies in a CTA's shared memory.
+"""The layout of a GEMM CTA's shared memory.
 
-The stages come first. Then each warp has its staging buffers, and each consumer its vectors. A
-warp is in one section at a time, so the sections all use the same memory for these.
+The pipeline stages come first. Then each warp has its staging buffers, and each consumer its
+hoisted vectors. A warp is in one section at a time, so all the sections use the same memory for
+these. Scratch space and the barriers come last.
 """
 
 import itertools
@@ -23,15 +24,20 @@ from epifuse.plan.tile.tile_shape import (
     WARPGROUP_WARPS,
 )
 
-_PATCH_BYTES = PATCH_ROWS * 68 * 4  # a Transposer's
-_MAILBOX_WORDS = 6  # five barriers, and one word for its two letters
+_PATCH_BYTES = PATCH_ROWS * 68 * 4  # the buffer of one `Transposer`
+_MAILBOX_WORDS = 6  # the dynamic scheduler's five barriers, and one word for its two messages
 
 
 class SharedLayout:
-    """`offsets` is keyed by (section, pass, Staged), or by (section, node)."""
+    """The byte offset of each buffer and barrier in a kernel's shared memory.
+
+    `offsets` is keyed by (section, loop, Staged) for a staged subtile, and by (section, node) for a
+    hoisted vector or a column reduction. Each entry is for the first warp or consumer. The others
+    follow at intervals of `warp_bytes` or `consumer_bytes`.
+    """
 
     def __init__(self, spec: GemmSpec, start: int | None = None) -> None:
-        """It begins at `start`, if what lies before that is not just the spec's own stages."""
+        """`start` is where the epilogue's memory begins, if not right after the spec's stages."""
         self._spec = spec
         self.offsets: dict[Hashable, int] = {}
         self.load_slot_bytes: dict[tuple[int, int], int] = {}
@@ -60,7 +66,7 @@ class SharedLayout:
         )
         patches = tiling.consumers * (tiling.swapped + tiling.by_columns)
         self.total_bytes = self.transposer + patches * _PATCH_BYTES
-        # A swapped tile's last slab may read past the last stage, for sums that nobody uses.
+        # With swapped operands, the last MMA tile may read past the last stage, for unused sums.
         overrun_bytes = -tiling.n % MMA_TILE_ROWS * LINE_BYTES * tiling.swapped
         self.total_bytes = max(self.total_bytes, stages_bytes + overrun_bytes)
         self.groups = self.total_bytes
@@ -70,9 +76,9 @@ class SharedLayout:
         self.mailbox = self._barriers(_MAILBOX_WORDS * (spec.schedule.scheduler == "dynamic"))
         self.join_barriers = self._barriers((1 + warps) * (spec.schedule.split == "cluster"))
         self.exchange_barriers = self._barriers(2 * warps * bool(exchanged))
-        for section, number in self.load_slot_bytes:
-            slots = spec.load_slots(spec.sections[section].blocks[number])
-            self.load_barriers[section, number] = self._barriers(warps * slots)
+        for section, loop_index in self.load_slot_bytes:
+            slots = spec.load_slots(spec.sections[section].blocks[loop_index])
+            self.load_barriers[section, loop_index] = self._barriers(warps * slots)
 
     @property
     def fits(self) -> bool:
@@ -85,19 +91,22 @@ class SharedLayout:
 
     @property
     def spare_stages(self) -> int:
-        each_bytes = self._spec.stage_bytes + 2 * MBARRIER_BYTES
-        return self._spare_bytes // each_bytes
+        """How many more pipeline stages would fit."""
+        bytes_per_stage = self._spec.stage_bytes + 2 * MBARRIER_BYTES
+        return self._spare_bytes // bytes_per_stage
 
     def _barriers(self, count: int) -> int:
+        """Reserve `count` barriers at the end of the layout, and return the offset of the first."""
         self.total_bytes += count * MBARRIER_BYTES
         return self.total_bytes - count * MBARRIER_BYTES
 
     def _place_staging(self, start: int) -> int:
+        """Lay out one warp's store and load buffers from `start`, and return their size."""
         spec = self._spec
         passes = [
-            ((index, number), blocks)
+            ((index, loop_index), blocks)
             for index, section in enumerate(spec.sections)
-            for number, blocks in enumerate(section.blocks)
+            for loop_index, blocks in enumerate(section.blocks)
         ]
         sizes = (
             item.size_bytes for _, blocks in passes for item in (*blocks.sources, *blocks.sinks)
@@ -122,14 +131,15 @@ class SharedLayout:
         return max(ends)
 
     def _place_vectors(self, index: int, start: int) -> int:
+        """Lay out one consumer's vectors and column reductions for a section. Return their size."""
         section, end = self._spec.sections[index], 0
         nodes = section.epilogue.nodes
         for node in section.vectors:
             self.offsets[index, node] = start + end
             length = round_up(section.vector_length(node, self._spec.tiling), WARPGROUP_THREADS)
             end += length * nodes[node].dtype.itemsize
-        for each, blocks in section.passes:
-            for task in (task for task in each.tasks if task.reach is Reach.COLUMN_PART):
+        for loop, blocks in section.passes:
+            for task in (task for task in loop.tasks if task.reach is Reach.COLUMN_PART):
                 self.offsets[index, task.reduction] = start + end
                 end += WARPGROUP_WARPS * blocks.tile_cols * state_bytes(nodes[task.reduction])
         return end

@@ -1,4 +1,4 @@
-"""Everything that decides a Hopper kernel's text, and the resources that follow from it."""
+"""`GemmSpec`: everything that decides a Hopper GEMM kernel's source, and what follows from it."""
 
 import math
 from collections.abc import Iterator
@@ -25,27 +25,32 @@ from epifuse.plan.tile.tile_shape import (
     Tiling,
 )
 
-# Past this many issue slots an element, unrolling over the whole tile costs seconds to compile
-# and overflows the instruction cache.
+# Past this many issue slots for each element, unrolling over the whole tile takes seconds to
+# compile and overflows the instruction cache.
 MAX_UNROLLED_COST = 26
-# What a loader needs beyond its usual 24: to find groups, or to gather, besides the addresses.
+# The registers that the producer needs beyond its usual 24: to find groups, or to gather rows (not
+# counting the rows' addresses).
 _GROUPING_REGISTERS, _GATHERING_REGISTERS = 16, 10
-_SMALL_M = 16  # with more, `mma` loses more to wgmma than whole words save
+_SMALL_M = 16  # with more rows, `mma` loses more to wgmma than dequantizing whole words saves
 
 
 @dataclass(frozen=True)
 class GemmTraits:
-    """What a problem asks of a kernel, whatever its leading sizes and the tiling."""
+    """What a problem requires of a kernel, whatever its leading sizes and the tiling."""
 
     architecture: Architecture
     phases: tuple[Phase, ...]
-    batch_masks: tuple[tuple[int, int, int], ...]  # of each product's A, B, and B's positions
+    batch_masks: tuple[tuple[int, int, int], ...]  # for each matmul: of A, B, and B's 2:4 positions
     batch_axes: int
-    block_lines: tuple[int, ...]  # of each product's B: its columns if it is K-blocked, or else 0
+    block_lines: tuple[int, ...]  # for each matmul: B's columns if B is K-blocked, or else 0
     batch_invariant: bool
     groups: Table | None = None
-    merged_cols: int = 0  # a tile's columns must lie within one run of so many, which share an A
-    mixes_groups: bool = False  # of a convolution, so that a NaN may be another group's
+    # In a grouped convolution, each range of this many columns shares an A, so a tile must lie
+    # within one range.
+    merged_cols: int = 0
+    # A step multiplies other convolution groups' channels by zeros, so a NaN in a sum may come from
+    # another group.
+    mixes_groups: bool = False
 
     @property
     def groups_rows(self) -> bool:
@@ -65,15 +70,18 @@ class GemmTraits:
 
     @property
     def swapped(self) -> bool | None:
-        return next((own.swapped for own in self.phases if own.swapped is not None), None)
+        """Whether the operands must be swapped, or None if the planner may choose."""
+        return next((phase.swapped for phase in self.phases if phase.swapped is not None), None)
 
 
 @dataclass(frozen=True)
 class TiledSection:
+    """A section of the epilogue, fitted to tiles of one width."""
+
     epilogue: Epilogue
     section: Section
     cover: Cover
-    blocks: tuple[Blocks, ...]
+    blocks: tuple[Blocks, ...]  # one for each of the section's loops
 
     @property
     def passes(self) -> Iterator[tuple[EpilogueLoop, Blocks]]:
@@ -88,36 +96,40 @@ class TiledSection:
     def slots_per_row(self) -> int:
         """Issue slots for one row of a tile, summed over the lanes that hold it."""
         return sum(
-            each.cost * blocks.tile_cols * (1 if each.run else ROW_LANES)
-            for each, blocks in self.passes
+            loop.cost * blocks.tile_cols * (1 if loop.run else ROW_LANES)
+            for loop, blocks in self.passes
         )
 
     @cached_property
     def fed_cols(self) -> int:
-        """How many columns each tile gives to a second product."""
+        """How many columns each tile passes to a second matmul."""
         feeds = self.epilogue.feeds
-        return sum(blocks.tile_cols for each, blocks in self.passes if any(map(feeds, each.tasks)))
+        return sum(blocks.tile_cols for loop, blocks in self.passes if any(map(feeds, loop.tasks)))
 
     @property
     def cheap(self) -> bool:
+        """Whether the section's code is short enough to unroll over the whole tile."""
         return self.slots_per_row <= MAX_UNROLLED_COST * sum(box.width for box in self.cover.boxes)
 
     @property
     def unrolled(self) -> bool:
-        """It must be if it fills registers, which have no run-time index."""
+        """Whether the loops over a tile are unrolled.
+
+        They must be if they fill a second matmul's A, because registers have no run-time index.
+        """
         return self.cheap or self.fed_cols > 0
 
     @cached_property
     def hoisted(self) -> list[int]:
-        """The nodes that are computed once a tile, a row or a column."""
+        """The nodes that are computed once for each tile, row or column."""
         return ancestors(
-            self.epilogue.nodes, (i for each in self.section.passes for i in each.hoisted)
+            self.epilogue.nodes, (i for loop in self.section.passes for i in loop.hoisted)
         )
 
     @cached_property
     def vectors(self) -> list[int]:
-        """Those of them that the passes read through shared memory."""
-        read = {index for each in self.section.passes for index in each.hoisted}
+        """The hoisted nodes that the loops read through shared memory."""
+        read = {index for loop in self.section.passes for index in loop.hoisted}
         return sorted(index for index in read if self.epilogue.variation[index] is not Varies.NEVER)
 
     def vector_length(self, index: int, tiling: Tiling) -> int:
@@ -137,17 +149,21 @@ class TiledSection:
 
 
 class Staging(NamedTuple):
-    block_cols: int  # at most
-    load_slots: int  # blocks of each full-size argument that a warp has in flight
-    store_slots: int
+    """The epilogue's buffers in shared memory."""
+
+    subtile_cols: int  # the widest that a subtile may be
+    load_slots: int  # the subtiles of each full-size argument that a warp has in flight
+    store_slots: int  # the subtiles of results that a warp has in flight
 
 
 @dataclass(frozen=True)
 class GemmSpec:
+    """One GEMM kernel. Equal specs generate the same source."""
+
     traits: GemmTraits
     tiling: Tiling
     schedule: Schedule
-    stages: int
+    stages: int  # of the pipeline
     staging: Staging
     sections: tuple[TiledSection, ...]
 
@@ -157,78 +173,90 @@ class GemmSpec:
 
     @cached_property
     def shapes(self) -> tuple[StageShape, ...]:
-        """Of each phase's stages."""
+        """The layout of a pipeline stage in each phase."""
         return tuple(phase.stage(self.tiling) for phase in self.traits.phases)
 
     @cached_property
     def stage_bytes(self) -> int:
-        sizes = (sum(own.sizes_bytes(self.tiling.m, self.tiling.n)) for own in self.shapes)
+        sizes = (sum(shape.sizes_bytes(self.tiling.m, self.tiling.n)) for shape in self.shapes)
         return round_up(max(sizes), SWIZZLE_REPEAT_BYTES)
 
     @cached_property
     def resident(self) -> int:
-        """CTAs in one SM. A lone consumer that decodes for a few rows leaves most of it idle."""
+        """The number of CTAs in one SM.
+
+        A lone consumer that dequantizes B for a small M leaves most of an SM idle, so two such CTAs
+        share one.
+        """
         tiling = self.tiling
-        decodes = tiling.swapped and any(phase.decoded for phase in self.traits.phases)
-        return 1 + (decodes and tiling.consumers == 1 and tiling.n <= 2 * MMA_TILE_ROWS)
+        dequantizes = tiling.swapped and any(phase.decoded for phase in self.traits.phases)
+        return 1 + (dequantizes and tiling.consumers == 1 and tiling.n <= 2 * MMA_TILE_ROWS)
 
     def reorders(self, index: int) -> bool:
-        """Whether a phase decodes whole words, for which it takes K in an order of its own."""
+        """Whether phase `index` uses the small-M main loop.
+
+        That loop dequantizes whole words of codes, for which it takes K in a different order.
+        """
         phase, a = self.traits.phases[index], self.shapes[index].a
         suits = phase.b.bits == 4 and a.k_major and a.layers == SMALL_M_LAYERS
         return suits and self.tiling.m <= _SMALL_M and not self.traits.batch_invariant
 
     @property
     def register_limit(self) -> int:
+        """The registers of one consumer thread, less any that the producer needs for groups."""
         architecture, consumers = self.traits.architecture, self.tiling.consumers
         limit = architecture.consumer_registers(consumers, self.resident)
         if self.traits.groups and consumers * self.resident > 1:
             lines_at_once = self.gather_warps * 4
             addresses = ceil_div(self.tiling.m, lines_at_once) if lines_at_once else 0
-            given = max(_GROUPING_REGISTERS, _GATHERING_REGISTERS + 2 * addresses)
-            return limit - round_up(ceil_div(given, consumers), architecture.register_granule)
+            producer_extra = max(_GROUPING_REGISTERS, _GATHERING_REGISTERS + 2 * addresses)
+            return limit - round_up(
+                ceil_div(producer_extra, consumers), architecture.register_granule
+            )
         return limit
 
     @property
     def gather_warps(self) -> int:
-        """All that the loader's warpgroup has to spare."""
+        """The warps that gather rows of A: all that the producer's warpgroup has to spare."""
         return self.traits.gathers * (2 if self.schedule.host == "own_warp" else 3)
 
     @property
     def skips_mma_tile(self) -> bool:
-        """Whether a consumer leaves out its last slab, if its group ends before that."""
+        """Whether a consumer skips its last MMA tile if the group of rows ends before it."""
         return self.traits.groups_rows and self.tiling.mma_tiles > 1 and not self.tiling.swapped
 
     @property
     def row_granule(self) -> int:
-        """The rows by which the time of a group's last tiles goes up, roughly."""
+        """Roughly how many more rows it takes to make a group's last tiles cost more time."""
         tiling = self.tiling
         spared = tiling.m // 2 if self.skips_mma_tile else tiling.m // 4 * (tiling.consumers > 1)
         return tiling.m * tiling.cluster_m - spared * (not tiling.swapped)
 
     def granule(self, phase: int) -> int:
-        """How many of wgmma's neighbouring columns surely share a scale, as a power of two."""
-        own, tiling = self.traits.phases[phase], self.tiling
-        grid = (own.a if tiling.swapped else own.b).scale
-        if grid is None or (grid.rows == 0 and (tiling.swapped or len(own.sources) == 1)):
+        """Return how many adjacent wgmma columns are sure to share a scale, as a power of two."""
+        operands, tiling = self.traits.phases[phase], self.tiling
+        grid = (operands.a if tiling.swapped else operands.b).scale
+        if grid is None or (grid.rows == 0 and (tiling.swapped or len(operands.sources) == 1)):
             return MAX_TILE_N
         if tiling.swapped:
             if self.traits.groups:  # a tile may start at any row
                 return 1
             return math.gcd(MAX_TILE_N, grid.rows, tiling.wgmma_shape[1])
-        boxes = (box for each in self.sections for box in each.cover.boxes if box.phase == phase)
+        boxes = (
+            box for section in self.sections for box in section.cover.boxes if box.phase == phase
+        )
         bounds = (edge for box in boxes for edge in (box.start, box.step, box.position))
         return math.gcd(MAX_TILE_N, grid.rows, *bounds)
 
     @cached_property
     def sum_bytes(self) -> int:
-        """Of what one consumer's main loop hands on."""
+        """The size of the accumulators that one consumer's main loop produces."""
         tiling = self.tiling
         shape = (tiling.mma_tiles, tiling.n) if tiling.by_columns else tiling.wgmma_shape
         return 4 * MMA_TILE_ROWS * math.prod(shape) * len(self.traits.phases)
 
     def received_bytes(self, slices: int) -> int:
-        """The most that one CTA is sent, if a cluster splits K into so many slices."""
+        """Return the most bytes that one CTA receives when a cluster splits K into `slices`."""
         return ceil_div(self.tiling.consumers, slices) * (slices - 1) * self.sum_bytes
 
     @property
@@ -245,7 +273,10 @@ class GemmSpec:
 
     @cached_property
     def section_ends(self) -> tuple[int, ...]:
-        """In tiles along N. CTAs that exchange reductions must be in one section."""
+        """Where each section ends, in tiles along N.
+
+        The CTAs of a cluster that exchange row reductions must all be in one section.
+        """
         ends = [0]
         for section in self.sections:
             ends.append(
@@ -255,9 +286,10 @@ class GemmSpec:
             )
         return tuple(ends[1:])
 
-    def block_count(self, blocks: Blocks) -> int:
-        """How many a warp has in each tile."""
+    def subtile_count(self, blocks: Blocks) -> int:
+        """Return how many of these subtiles a warp has in each tile."""
         return self.tiling.mma_tiles * blocks.across
 
     def load_slots(self, blocks: Blocks) -> int:
-        return min(self.staging.load_slots, self.block_count(blocks)) if blocks.sources else 0
+        """Return how many load buffers a warp has for the loop that these subtiles belong to."""
+        return min(self.staging.load_slots, self.subtile_count(blocks)) if blocks.has_loads else 0

@@ -1,4 +1,4 @@
-"""A problem without its leading sizes, which is all that decides the kernels that are possible."""
+"""Strips a Problem of its leading sizes. What remains decides which kernels are possible."""
 
 from dataclasses import replace
 
@@ -18,28 +18,31 @@ from epifuse.plan.tile.im2col import in_memory, merged_cols, mixes_groups
 from epifuse.plan.tile.operand_specs import Phase, operand_spec_of
 from epifuse.plan.tile.tile_shape import is_k_major, step_elements
 
+# A problem's epilogue, the Access of each view, and its traits. The tuple is hashable.
 Sizeless = tuple[Graph, tuple[Access, ...], GemmTraits]
 
-_INT8_DEPTH = 2**17  # from which a sum of int8 products could overflow int32
+_INT8_DEPTH = 2**17  # from this K on, an int8 matmul's sum could overflow int32
 
 
 def without_sizes(problem: Problem, config: Config, architecture: Architecture) -> Sizeless:
+    """Return all of the problem that a GEMM kernel's source depends on."""
     batch, written = problem.batch, {store.view for store in problem.stores}
     accesses = tuple(
         access_of(view, batch, index in written) for index, view in enumerate(problem.views)
     )
-    if problem.groups_rows:  # TMA cannot start in the middle of 16 bytes, and a group may
+    if problem.groups_rows:  # a group may start at any row, and TMA only at multiples of 16 bytes
         accesses = tuple(
-            own._replace(order=None) if own.order is Order.COLUMN_MAJOR else own for own in accesses
+            access._replace(order=None) if access.order is Order.COLUMN_MAJOR else access
+            for access in accesses
         )
-    whole = whole_sources(problem.nodes)
+    int32_matmuls = whole_sources(problem.nodes)
     phases: dict[object, Phase] = {}
-    for source, product in enumerate(problem.products):
-        alone = _phase(product, batch, source in whole, config)
-        if problem.groups:  # for the same reason, the axis that they divide must be the outer one
+    for source, matmul in enumerate(problem.products):
+        alone = _phase(matmul, batch, source in int32_matmuls, config)
+        if problem.groups:  # for the same reason, the axis that groups divide must be the outer one
             along_k = problem.groups.along_k
             alone = alone._replace(a_k_major=not along_k, b_k_major=alone.b_k_major and not along_k)
-        key = product.a, alone, _grid_steps(product.b)
+        key = matmul.a, alone, _grid_steps(matmul.b)
         phase = phases.get(key, alone)
         phases[key] = phase._replace(sources=(*phase.sources, source))
 
@@ -66,41 +69,45 @@ def without_sizes(problem: Problem, config: Config, architecture: Architecture) 
     return Graph(problem.nodes, problem.stores, *shape), accesses, traits
 
 
-def _phase(product: Product, batch: tuple[int, ...], whole: bool, config: Config) -> Phase:
+def _phase(matmul: Product, batch: tuple[int, ...], whole: bool, config: Config) -> Phase:
+    """Return the Phase that would compute one matmul, with `sources` still empty."""
     # wgmma transposes only plain 16-bit operands, so the others are copied if they are not K-major.
     a_k_major, b_k_major = (
-        bool(view.coding) or view.dtype.itemsize != 2 or is_k_major(access_of(view, batch))
-        for view in product
+        bool(view.quant) or view.dtype.itemsize != 2 or is_k_major(access_of(view, batch))
+        for view in matmul
     )
-    if image := product.a.unfolding:
+    if image := matmul.a.unfolding:
         a_k_major = not image.window.along_k
-    if product.b.unfolding:
-        b_k_major = is_k_major(access_of(in_memory(product.b), (1, 1)))
+    if matmul.b.unfolding:
+        b_k_major = is_k_major(access_of(in_memory(matmul.b), (1, 1)))
     phase = Phase(
         (),
         a_k_major,
         b_k_major,
-        operand_spec_of(product.a),
-        operand_spec_of(product.b),
+        operand_spec_of(matmul.a),
+        operand_spec_of(matmul.b),
         whole=whole,
     )
     if phase.dtype in FP8:
-        needs_care = not config.fast_accumulate
+        needs_promotion = not config.fast_accumulate
     elif phase.dtype is torch.int8:
-        needs_care = product.a.cols >= _INT8_DEPTH and not whole
+        needs_promotion = matmul.a.cols >= _INT8_DEPTH and not whole
     else:
         return phase
-    return phase._replace(promotes=needs_care or bool(phase.a.scale or phase.b.scale))
+    return phase._replace(promotes=needs_promotion or bool(phase.a.scale or phase.b.scale))
 
 
 def _grid_steps(b: View) -> tuple[tuple[int, int], ...]:
-    """The B's of one phase step through their scales together."""
-    grids = (b.coding.scale, b.coding.zero) if b.coding else ()
+    """Return the count and stride along K of B's scales and zero points.
+
+    The B operands of one phase step through their scales together, so these must be equal.
+    """
+    grids = (b.quant.scale, b.quant.zero) if b.quant else ()
     return tuple((grid.cols, grid.strides[-1]) for grid in grids if grid)
 
 
 def within_traits(config: Config, traits: GemmTraits) -> Config:
-    """With the choices that the operands leave no room in."""
+    """Return `config` with the choices that the operands force. Raise ValueError on a conflict."""
     if traits.swapped is not None:
         if config.swap_operands is (not traits.swapped):
             raise ValueError(

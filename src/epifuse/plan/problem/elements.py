@@ -1,4 +1,4 @@
-"""What both kinds of sweep share: how one element is read and computed."""
+"""What row and column reduction kernels share: how one element is read and computed."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,17 +12,17 @@ from epifuse.plan.problem.layout import View
 from epifuse.plan.problem.problem import Problem
 
 CTA_THREADS = 256
-LOADS_IN_FLIGHT = 36  # of one thread, in registers
-FEW_SLICES = 8  # so many of a split product's are summed without a loop
+LOADS_IN_FLIGHT = 36  # the most loads that one thread holds in registers
+FEW_SLICES = 8  # up to this many split-K partial sums are added without a loop
 
 
 class Elements(NamedTuple):
-    """A Problem without its sizes, addresses and stores."""
+    """A standalone kernel's per-element work: a Problem without its sizes, addresses and stores."""
 
     nodes: tuple[Node, ...]
     axis_count: int
-    accesses: tuple[Access, ...]
-    approximated: frozenset[int]
+    accesses: tuple[Access, ...]  # one for each view
+    approximated: frozenset[int]  # the nodes that may use fast approximate instructions
     batch_invariant: bool
 
     @classmethod
@@ -40,16 +40,20 @@ class Elements(NamedTuple):
 
 
 def computed(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
-    """What an element of the roots needs, as far back as the results of reductions."""
+    """Return the nodes that one element of `roots` needs, stopping at the results of reductions."""
     return ancestors(nodes, roots, {index for index, node in enumerate(nodes) if node.op == "pick"})
 
 
 def slices_at_once(view: View) -> int:
-    """Only two sizes, so that a new count seldom needs a new kernel."""
+    """Return how many split-K partial sums of one element are loaded together, or 0 for none.
+
+    There are only two sizes, so that a new number of slices seldom needs a new kernel.
+    """
     if not view.slices:
         return 0
     return FEW_SLICES if view.slices[0] <= FEW_SLICES else LOADS_IN_FLIGHT
 
 
 def power_of_two(at_least: float, limit: int) -> int:
+    """Return the smallest power of two that is `at_least` or more, capped at `limit`."""
     return min(1 << max(math.ceil(at_least) - 1, 0).bit_length(), limit)

@@ -1,4 +1,8 @@
-"""A grouped problem as sweeps run it, which know a row's group only from a workspace."""
+"""A grouped matmul's offsets, and how standalone kernels learn which group a row is in.
+
+Only the GEMM kernel steps through the groups. For standalone kernels, a labelling kernel first
+writes each row's group to a workspace, and they look up per-group tensors with that.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,11 +22,11 @@ LABELS_PER_CTA = 1024
 
 
 class Table(NamedTuple):
-    """The groups' ends, as a kernel holds them in shared memory."""
+    """The table of group ends that a kernel holds in shared memory."""
 
-    capacity: int
+    capacity: int  # in groups, rounded up so that a new count seldom needs a new kernel
     offsets_dtype: torch.dtype
-    along_k: bool
+    along_k: bool  # the groups divide K instead of the rows
 
     @classmethod
     def of(cls, problem: Problem) -> "Table | None":
@@ -34,30 +38,31 @@ class Table(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        """A zero and then each group's end, in rows and in tiles."""
+        """The table's size: a zero and then each group's end, both in rows and in tiles."""
         return 8 * (self.capacity + 1)
 
 
 class Labelling(NamedTuple):
-    """The kernel that writes each row's group and its place in a scattered result, or -1."""
+    """The kernel that writes each row's group and its row in a scattered result, or -1 for none."""
 
     table: Table
     views: dict[str, View]
 
 
 def scatter_of(views: Sequence[View]) -> View | None:
-    """All the results that are scattered have one index."""
+    """Return the scatter index that all the scattered results among `views` share, if any."""
     return next((view.index for view in views if view.index), None)
 
 
 class RowLabels:
-    """Plans that kernel if a sweep needs it."""
+    """Rewrites grouped work for standalone kernels, and plans the labelling kernel if needed."""
 
     def __init__(self, problem: Problem, workspaces: Workspaces) -> None:
         self._whole, self._workspaces = problem, workspaces
         self.planned: list[Labelling] = []
 
     def _views(self) -> dict[str, View]:
+        """Return the labelling kernel's views by name, planning that kernel on the first call."""
         problem, table = self._whole, Table.of(self._whole)
         assert problem.groups
         assert table
@@ -76,39 +81,47 @@ class RowLabels:
         return self.planned[0].views
 
     def ungrouped(self, part: Problem) -> Problem:
-        """Some of the problem's work, with no batch axis of groups."""
+        """Rewrite `part`, which is some of the problem's work, to have no batch axis of groups.
+
+        Per-group inputs are looked up by each row's label. Rows that are in no group are masked.
+        """
         if not (self._whole.groups_rows and part.stores):
             return part
         labels = self._views()
-        made = Rewriter([replace(v, index=labels["places"]) if v.index else v for v in part.views])
-        group, live = group_and_liveness(made, made.read(labels["groups"], Columns()))
+        rewriter = Rewriter(
+            [replace(v, index=labels["places"]) if v.index else v for v in part.views]
+        )
+        group, live = group_and_liveness(rewriter, rewriter.read(labels["groups"], Columns()))
         for index, node in enumerate(part.nodes):
-            node = node._replace(operands=tuple(made.moved[old] for old in node.operands))
+            node = node._replace(operands=tuple(rewriter.moved[old] for old in node.operands))
             if node.op == "input" and 0 in node.axes:
                 view = _looked_up(part.views[node.source], 0)
-                made.moved[index] = made.read(view, node.columns, [*node.operands, group])
+                rewriter.moved[index] = rewriter.read(view, node.columns, [*node.operands, group])
             else:
-                own = over_live_rows(made, node, live) if is_over_rows(node) else node
-                made.moved[index] = made.add(own)
+                rewritten = over_live_rows(rewriter, node, live) if is_over_rows(node) else node
+                rewriter.moved[index] = rewriter.add(rewritten)
         stores = []
         for store in part.stores:
-            value, has_rows = made.moved[store.node], part.m == 1 or part.views[store.view].axes
-            stores.append(store._replace(node=made.masked(live, value) if has_rows else value))
-        return made.problem(stores, (1, part.m))
+            value, has_rows = rewriter.moved[store.node], part.m == 1 or part.views[store.view].axes
+            stores.append(store._replace(node=rewriter.masked(live, value) if has_rows else value))
+        return rewriter.problem(stores, (1, part.m))
 
 
 def _looked_up(view: View, axis: int) -> View:
-    """With a computed position in place of that leading axis."""
-    strides = tuple(0 if own == axis else stride for own, stride in enumerate(view.strides))
+    """Return `view` with its leading axis `axis` indexed by a computed position instead."""
+    strides = tuple(0 if other == axis else stride for other, stride in enumerate(view.strides))
     lookups = (*view.lookup_strides, view.strides[axis])
     return replace(view, strides=strides, lookup_strides=lookups, index=None)
 
 
-def read_gathered(made: Rewriter, view: View, columns: Columns) -> int:
-    """Of a part of A, through its index if it has one. A row that is out of range reads another."""
+def read_gathered(rewriter: Rewriter, view: View, columns: Columns) -> int:
+    """Add a read of `view`, a part of A such as its scales, through A's gather index if any.
+
+    An index that is out of range reads a valid row instead.
+    """
     if view.index is None or not view.strides[-2]:
-        return made.read(replace(view, index=None), columns)
-    given = made.cast(made.read(replace(view.index, cols=1), Columns()), torch.int64)
-    count = made.size(view.index.name, view.index.cols, len(view.strides))
-    row = made.apply("in_range", torch.int32, given, count)
-    return made.read(_looked_up(view, 1), columns, [group_and_liveness(made, row)[0]])
+        return rewriter.read(replace(view, index=None), columns)
+    raw_row = rewriter.cast(rewriter.read(replace(view.index, cols=1), Columns()), torch.int64)
+    count = rewriter.size(view.index.name, view.index.cols, len(view.strides))
+    row = rewriter.apply("in_range", torch.int32, raw_row, count)
+    return rewriter.read(_looked_up(view, 1), columns, [group_and_liveness(rewriter, row)[0]])

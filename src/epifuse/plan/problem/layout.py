@@ -1,4 +1,7 @@
-"""A tensor's sizes and strides: as PyTorch has them, and as a kernel sees them."""
+"""A tensor's sizes and strides: as PyTorch has them (`Layout`), and as a kernel does (`View`).
+
+A call's tensors form one list, and a tensor's position in that list is its slot.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +15,7 @@ from epifuse.formats.numerics.parts import QuantSpec
 from epifuse.ir.graph import ConvParams
 
 TMA_ALIGNMENT_BYTES = HOPPER.tma_alignment_bytes
-NO_MEMORY = -1  # the slot of a view whose element is its own address
+NO_MEMORY = -1  # the slot of a view with no tensor: each element's value is its own address
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -24,38 +27,40 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the strides of a contiguous tensor of this shape, in elements."""
     return tuple(math.prod(shape[dim + 1 :]) or 1 for dim in range(len(shape)))
 
 
 class Packing(NamedTuple):
-    """How a QTensor operand is held. Its own slot has the codes."""
+    """Where a QTensor operand's parts are. The operand's own slot holds the codes."""
 
     outline: QuantSpec
-    parts: tuple[tuple[str, int], ...]  # the name and the slot of each other part
+    parts: tuple[tuple[str, int], ...]  # the name and slot of each other part, such as the scales
 
 
 class Im2colParams(NamedTuple):
-    """The tensor behind a convolution's operand, whose channels are its last axis."""
+    """The channels-last tensor behind a convolution's operand, seen as an im2col matrix."""
 
     window: ConvParams
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    bundle: int  # so many groups are multiplied as one
-    width: int  # of the product
+    merged_groups: int  # how many of the convolution's groups are multiplied as one
+    width: int  # the matmul's N
 
 
 class Layout(NamedTuple):
-    """All that a plan may assume of a tensor."""
+    """Everything that a plan may assume about a tensor."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    aligned: bool = True  # to what TMA needs
-    by_value: bool = False  # a CPU scalar beside GPU operands
-    block_stride: int = 0  # of a K-blocked B: elements from one 128-byte block of K to the next
-    packing: Packing | None = None  # with this, the dtype and the strides are the codes'
+    aligned: bool = True  # the address is aligned as TMA requires
+    by_value: bool = False  # a CPU scalar beside GPU operands, passed as a kernel parameter
+    block_stride: int = 0  # for a K-blocked B: elements from one 128-byte block of K to the next
+    packing: Packing | None = None  # if set, `dtype` and `strides` describe the codes
     swizzled: bool = False  # a result whose last two strides are those of tiles of 128 x 4
-    unfolding: Im2colParams | None = None  # with this, the shape and the strides are not in memory
+    # If set, `shape` and `strides` describe a matrix that is not in memory.
+    unfolding: Im2colParams | None = None
 
     @classmethod
     def of(cls, tensor: torch.Tensor, by_value: bool = False) -> "Layout":
@@ -64,12 +69,12 @@ class Layout(NamedTuple):
 
     @property
     def is_narrow(self) -> bool:
-        """Of an operand."""
+        """Whether this operand is a QTensor or has an 8-bit dtype."""
         return self.packing is not None or self.dtype.itemsize == 1
 
     @property
     def span_bytes(self) -> int:
-        """From the first element to the end of the last."""
+        """The bytes from the start of the first element to the end of the last."""
         if 0 in self.shape:
             return 0
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
@@ -77,47 +82,52 @@ class Layout(NamedTuple):
 
 
 class QuantLayout(NamedTuple):
-    """What a narrow operand's View stands for. Its parts have the same orientation."""
+    """How to read a quantized operand's View. The parts have the same orientation as that View."""
 
-    element: str
-    block: tuple[int, int] = (0, 0)  # the rows and columns that share a scale, or 0 for them all
-    swizzled: bool = False
-    across: bool = False  # it is packed, permuted or swizzled along its rows, and not along K
+    element: str  # the name of the codes' encoding, such as "e4m3"
+    block: tuple[int, int] = (0, 0)  # the rows and columns that share a scale; 0 means all
+    swizzled: bool = False  # the scales are stored in tiles of 128 x 4
+    across: bool = False  # packed, permuted or swizzled along the rows instead of along K
     scale: "View | None" = None
     zero: "View | None" = None
     global_scale: "View | None" = None
-    perm: "View | None" = None
-    positions: "View | None" = None
+    perm: "View | None" = None  # the order in which the columns are stored
+    positions: "View | None" = None  # which elements a 2:4 sparse operand keeps
 
     @property
     def parts(self) -> dict[str, "View"]:
-        return {name: own for name, own in self._asdict().items() if isinstance(own, View)}
+        return {name: part for name, part in self._asdict().items() if isinstance(part, View)}
 
 
 @dataclass(frozen=True)
 class View:
     """A tensor, or some of its columns, as a batch of matrices. B is held as N by K."""
 
-    name: str  # as the user knows it
-    slot: int  # its place among the call's tensors
+    name: str  # as the user knows the tensor, for messages
+    slot: int  # the tensor's position among the call's tensors
     dtype: torch.dtype
     rows: int
     cols: int
-    strides: tuple[int, ...]  # the batch axes', a row's and a column's
-    base_aligned: bool = True
+    # In elements: one for each batch axis, then the rows' and the columns'.
+    strides: tuple[int, ...]
+    base_aligned: bool = True  # the tensor's address, before `offset`, is aligned as TMA requires
     offset: int = 0  # in elements
     by_value: bool = False
-    lookup_strides: tuple[int, ...] = ()
-    scattered: bool = False  # its columns are counted in elements, and most are other rows'
+    lookup_strides: tuple[int, ...] = ()  # of the dimensions that a computed position indexes
+    # No single stride reaches all the columns, so `cols` counts the elements that they span, most
+    # of which belong to other rows.
+    scattered: bool = False
     block_stride: int = 0  # as in a Layout
-    slices: tuple[int, ...] = ()  # if each element is a sum: how many terms, and their stride
-    coding: QuantLayout | None = None  # with this, the dtype and the strides are the codes'
-    swizzled_axis: int | None = None  # it and the columns have the strides of tiles of 128 x 4
-    # It says which row in memory each of the product's is, and has a column for each there.
+    # If each element is a sum of split-K slices: their count and stride.
+    slices: tuple[int, ...] = ()
+    quant: QuantLayout | None = None  # if set, `dtype` and `strides` describe the codes
+    swizzled_axis: int | None = None  # this axis and the columns have the strides of 128 x 4 tiles
+    # A gather or scatter index, which maps each of the matmul's rows to a row in memory. Its `cols`
+    # is the number of rows in memory.
     index: "View | None" = None
-    cleared: bool = False  # before the kernels, which do not write all of it
+    cleared: bool = False  # zeroed before the kernels run, because they do not write all of it
     unfolding: Im2colParams | None = None  # as in a Layout
-    asserts: bool = False  # it has no memory, and storing True to it stops the kernel
+    asserts: bool = False  # the view has no memory, and storing True to it trips an assertion
 
     @property
     def aligned(self) -> bool:
@@ -129,28 +139,29 @@ class View:
 
     @property
     def axes(self) -> tuple[int, ...]:
-        """The leading axes along which it is not broadcast."""
+        """The leading axes along which the view is not broadcast."""
         return tuple(axis for axis, stride in enumerate(self.strides[:-1]) if stride)
 
     @property
     def parts(self) -> dict[str, "View"]:
-        return self.coding.parts if self.coding else {}
+        return self.quant.parts if self.quant else {}
 
     def mapped(self, change: Callable[["View"], "View"]) -> "View":
-        """The same change to an operand and to each of its parts."""
-        if self.coding is None:
+        """Return this operand with `change` applied to it and to each of its quantization parts."""
+        if self.quant is None:
             return change(self)
-        parts: dict[str, Any] = {name: change(own) for name, own in self.coding.parts.items()}
-        return replace(change(self), coding=self.coding._replace(**parts))
+        parts: dict[str, Any] = {name: change(part) for name, part in self.quant.parts.items()}
+        return replace(change(self), quant=self.quant._replace(**parts))
 
     def transposed(self) -> "View":
         strides = (*self.batch_strides, self.strides[-1], self.strides[-2])
         return replace(self, rows=self.cols, cols=self.rows, strides=strides)
 
     def narrowed(self, first_col: int, cols: int) -> "View":
+        """Return the view of `cols` columns, starting at `first_col`."""
         return replace(self, cols=cols, offset=self.offset + first_col * self.strides[-1])
 
     def at_outer_index(self, index: Sequence[int]) -> "View":
-        """Without its first batch axes."""
+        """Return the view at `index` along the first batch axes, which are dropped."""
         offset = sum(i * stride for i, stride in zip(index, self.strides, strict=False))
         return replace(self, strides=self.strides[len(index) :], offset=self.offset + offset)

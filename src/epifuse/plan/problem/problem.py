@@ -1,4 +1,4 @@
-"""A Program bound to a call's sizes and strides."""
+"""The `Problem`: a Program bound to one call's sizes and strides."""
 
 import math
 from collections.abc import Sequence
@@ -18,21 +18,25 @@ MAX_EXTENT = HOPPER.tma_coordinate_limit - HOPPER.max_cluster_ctas * HOPPER.wgmm
 
 
 class Store(NamedTuple):
+    """Writes the values of `node` to `columns` of a view. Both are indices into the Problem."""
+
     node: int
     view: int
     columns: Columns
 
 
 class Product(NamedTuple):
+    """The two operands of one matmul: A as M by K, and B as N by K."""
+
     a: View
     b: View
 
 
 class Groups(NamedTuple):
-    """Their number is the size of the one batch axis."""
+    """A grouped matmul's groups. Their number is the size of the Problem's one batch axis."""
 
-    offsets: View  # with a row for each group, and a column for each row or step that they divide
-    along_k: bool
+    offsets: View  # a row for each group; `cols` is the length of the axis that the groups divide
+    along_k: bool  # the groups divide K, as in a weight gradient, instead of the rows
     checked: bool = False  # a kernel asserts that the offsets and the indices are in range
 
 
@@ -41,10 +45,10 @@ class Extent(NamedTuple):
 
     batch: tuple[int, ...]
     m: int
-    n: int  # of all the products
-    depths: tuple[int, ...]  # each product's K
-    grouped_rows: int = 0  # of all the groups. The batch and M are then what is to be expected
-    overlap: float = 1  # how many of a convolution's windows hold each pixel
+    n: int  # summed over the matmuls
+    depths: tuple[int, ...]  # each matmul's K
+    grouped_rows: int = 0  # summed over the groups. If nonzero, `batch` and `m` are expected values
+    overlap: float = 1  # how many positions of a convolution's filter cover each input pixel
 
     @property
     def rows(self) -> int:
@@ -57,17 +61,22 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """A call's tensors sit in one list: A and B of each product, the epilogue's, then the results.
+    """The matmuls and the epilogue of one call, over views of the call's tensors.
 
-    The nodes differ from a Program's in three ways. `axes` counts `sizes` from 0. An input's
-    `source` is one of `views`. And `row` stands for `size` too: it is an address in a view.
+    The tensors' slots run in this order: A and B of each matmul, the epilogue's tensors, and then
+    the results.
+
+    The nodes differ from a Program's in three ways:
+    - `axes` indexes `sizes`, counting from 0.
+    - An input's `source` indexes `views`.
+    - A `size` node becomes a `row` node, whose value is an address in a view that has no memory.
     """
 
     nodes: tuple[Node, ...]
     stores: tuple[Store, ...]
     views: tuple[View, ...]
     sizes: tuple[int, ...]  # of the batch axes, at least one, and then M
-    products: tuple[Product, ...] = ()
+    products: tuple[Product, ...] = ()  # empty for the work of standalone kernels
     groups: Groups | None = None
 
     @property
@@ -89,33 +98,43 @@ class Problem:
         (count,), length = self.batch, self.groups.offsets.cols
         if self.groups.along_k:
             return Extent(self.batch, self.m, n, (ceil_div(length, count),))
-        touched = max(round(count * (1 - (1 - 1 / count) ** length)), 1)  # by rows dealt at random
+        # The expected number of groups that get any row, if rows are dealt out at random.
+        touched = max(round(count * (1 - (1 - 1 / count) ** length)), 1)
         return Extent((touched,), ceil_div(length, touched), n, depths, length)
 
     @property
     def groups_rows(self) -> bool:
-        """Then each row is in one matrix of the batch, which only the GEMM kernel steps along."""
+        """Whether groups divide the rows.
+
+        Each row then belongs to one matrix of the batch, and only the GEMM kernel steps along the
+        batch axis.
+        """
         return self.groups is not None and not self.groups.along_k
 
     @property
     def stored_axes(self) -> range:
-        """Those that a copy of the product would have."""
+        """The leading axes that the matmul's output would have if it were stored."""
         return range(self.groups_rows, len(self.sizes))
 
     @cached_property
     def spans(self) -> tuple[frozenset[int], ...]:
-        """For each node, the leading axes along which it changes."""
+        """For each node, the leading axes along which its value changes."""
         every = frozenset(axis for axis, size in enumerate(self.sizes) if size > 1)
-        least = self.stored_axes.start  # what changes with the group changes with the row
-        found: list[frozenset[int]] = []
+        least = self.stored_axes.start  # a value that changes with the group changes with the row
+        spans: list[frozenset[int]] = []
         for node in self.nodes:
-            inherited = frozenset().union(*(found[operand] for operand in node.operands))
-            own = frozenset(max(i or 0, least) for i in (every if node.op == "acc" else node.axes))
-            found.append(inherited - own if node.op in REDUCTIONS else inherited | own)
-        return tuple(found)
+            inherited = frozenset().union(*(spans[operand] for operand in node.operands))
+            node_axes = frozenset(
+                max(i or 0, least) for i in (every if node.op == "acc" else node.axes)
+            )
+            spans.append(inherited - node_axes if node.op in REDUCTIONS else inherited | node_axes)
+        return tuple(spans)
 
-    def shifted(self, slots: int, numbers: int, owner: str) -> "Problem":
-        """As part of a call in which so many tensors and numbers come before its own."""
+    def shifted(self, slots: int, scalars: int, owner: str) -> "Problem":
+        """Return this Problem as part of a larger call, with `owner` added to its views' names.
+
+        In that call, `slots` tensors and `scalars` scalars come before this Problem's own.
+        """
 
         def moved(view: View) -> View:
             if view.slot == NO_MEMORY:
@@ -123,31 +142,35 @@ class Problem:
             return replace(view, slot=view.slot + slots, name=f"{view.name} of {owner}")
 
         nodes = (
-            node._replace(source=node.source + numbers) if node.op == "number" else node
+            node._replace(source=node.source + scalars) if node.op == "number" else node
             for node in self.nodes
         )
-        products = tuple(Product(*map(moved, product)) for product in self.products)
+        products = tuple(Product(*map(moved, matmul)) for matmul in self.products)
         return Problem(
             tuple(nodes), self.stores, tuple(map(moved, self.views)), self.sizes, products
         )
 
 
 class Rewriter(Builder):
-    """Builds a Problem out of another's nodes."""
+    """Builds a Problem from the nodes of a Program or of another Problem."""
 
     def __init__(self, views: Sequence[View] = ()) -> None:
         super().__init__()
         self.views = list(views)
-        self.moved: dict[int, int] = {}
+        self.moved: dict[int, int] = {}  # maps an old node's index to the new node's
 
     def view_index(self, view: View) -> int:
+        """Return the index of `view`, adding the view if it is new."""
         if view not in self.views:
             self.views.append(view)
         return self.views.index(view)
 
     def placed(self, view: View, columns: Columns) -> tuple[int, Columns]:
-        """Move the first column into the view, so that a kernel's text does not depend on it."""
-        if view.swizzled_axis is not None:  # no offset could stand for a column of it
+        """Return the index of a view that starts at the first of `columns`, and the columns in it.
+
+        The offset moves into the view, so that a kernel's source does not depend on it.
+        """
+        if view.swizzled_axis is not None:  # in a swizzled view, no offset selects a column
             return self.view_index(view), columns
         first = columns.first
         # The even and odd columns of one range share a view, so that one copy moves both.
@@ -157,17 +180,22 @@ class Rewriter(Builder):
         return self.view_index(view.narrowed(first, cols)), columns.scaled(1, -first)
 
     def read(self, view: View, columns: Columns, lookups: Sequence[int] = ()) -> int:
+        """Add a node that reads `columns` of `view`. `lookups` are nodes that give positions."""
         source, columns = self.placed(view, columns if view.strides[-1] else Columns())
         op = "row" if view.slot == NO_MEMORY else "input"
         fields = {"source": source, "axes": view.axes, "operands": tuple(lookups)}
         return self.add(Node.reading(op, view.dtype, columns, **fields))
 
     def size(self, name: str, count: int, rank: int) -> int:
-        """As a run-time value. `rank` is the number of a view's strides."""
+        """Add a node whose value is `count`, which is passed at run time.
+
+        `rank` is the number of strides that a view has in this Problem.
+        """
         view = View(name, NO_MEMORY, torch.int64, 1, 1, (0,) * rank, offset=count)
         return self.read(view, Columns())
 
     def copy(self, node: Node) -> int:
+        """Add an old node, with its operands replaced by their new nodes."""
         return self.add(node._replace(operands=tuple(self.moved[old] for old in node.operands)))
 
     def problem(
@@ -177,13 +205,21 @@ class Rewriter(Builder):
         products: Sequence[Product] = (),
         groups: Groups | None = None,
     ) -> Problem:
+        """Return the Problem that computes `stores`, dropping the nodes that they do not need.
+
+        Views with too few strides are broadcast along the missing leading axes.
+        """
         nodes, moved = self.finish(store.node for store in stores)
         kept = tuple(store._replace(node=moved[store.node]) for store in stores)
         padded = (
             replace(
-                v,
-                strides=(*v.strides[:-1], *[0] * (len(sizes) + 1 - len(v.strides)), v.strides[-1]),
+                view,
+                strides=(
+                    *view.strides[:-1],
+                    *[0] * (len(sizes) + 1 - len(view.strides)),
+                    view.strides[-1],
+                ),
             )
-            for v in self.views
+            for view in self.views
         )
         return Problem(nodes, kept, tuple(padded), sizes, tuple(products), groups)

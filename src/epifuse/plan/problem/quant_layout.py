@@ -1,4 +1,4 @@
-"""From a narrow operand's Layout to its Coding, and what memory its codes cover."""
+"""Derives a quantized operand's `QuantLayout` from its `Layout`, and the extent of its codes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,10 +13,13 @@ from epifuse.plan.problem.layout import Layout, QuantLayout, View
 
 
 def part_layouts(operand: Layout, layouts: Sequence[Layout]) -> dict[str, tuple[int, Layout]]:
-    """Each part's slot, and its layout as a batch of matrices that is turned as the operand is."""
+    """Return the slot and layout of each part of a QTensor operand, such as its scales.
+
+    Each layout is a batch of matrices, transposed if the operand is.
+    """
     if operand.packing is None:
         return {}
-    (_, block, swizzled, transposed), found = operand.packing.outline, {}
+    (_, block, swizzled, transposed), parts = operand.packing.outline, {}
     for name, slot in operand.packing.parts:
         shape, strides = layouts[slot].shape, layouts[slot].strides
         if not shape:
@@ -26,13 +29,16 @@ def part_layouts(operand: Layout, layouts: Sequence[Layout]) -> dict[str, tuple[
         elif name == "scale" and swizzled:
             shape = grid_shape(turned_shape(operand.shape, transposed), block)
             strides = (*strides[:-1], swizzled_length(1, shape[-1]), swizzled_length(1, 1))
-        shape, strides = (turned_shape(own, transposed) for own in (shape, strides))
-        found[name] = slot, layouts[slot]._replace(shape=shape, strides=strides)
-    return found
+        shape, strides = (turned_shape(dims, transposed) for dims in (shape, strides))
+        parts[name] = slot, layouts[slot]._replace(shape=shape, strides=strides)
+    return parts
 
 
-def _coding(operand: Layout, is_b: bool) -> QuantLayout:
-    """Without its parts. The block is the outline's, in the View's orientation."""
+def _quant_layout(operand: Layout, is_b: bool) -> QuantLayout:
+    """Return the operand's QuantLayout without its parts.
+
+    The block is in the View's orientation.
+    """
     if operand.packing is None:
         return QuantLayout(ELEMENTS[operand.dtype])
     format, block, swizzled, transposed = operand.packing.outline
@@ -43,33 +49,37 @@ def _coding(operand: Layout, is_b: bool) -> QuantLayout:
 
 
 def needs_own_rows(a: Layout) -> bool:
-    """Whether a row of A needs its place in its own matrix, so that no batch can count as rows."""
+    """Whether reading a row of A needs the row's position within its own matrix.
+
+    If so, no batch axis can be merged into the rows.
+    """
     if a.packing is None:
         return False
-    coding = _coding(a, is_b=False)
-    irregular = coding.swizzled or coding.across or "perm" in dict(a.packing.parts)
-    return irregular or 1 < coding.block[0] < a.shape[-2]
+    quant = _quant_layout(a, is_b=False)
+    irregular = quant.swizzled or quant.across or "perm" in dict(a.packing.parts)
+    return irregular or 1 < quant.block[0] < a.shape[-2]
 
 
-def coded(view: View, operand: Layout, parts: Mapping[str, View], is_b: bool) -> View:
+def with_quant_layout(view: View, operand: Layout, parts: Mapping[str, View], is_b: bool) -> View:
+    """Return `view` with the operand's QuantLayout and `parts` attached, if it is quantized."""
     if not operand.is_narrow:
         return view
-    coding, rows = _coding(operand, is_b), operand.shape[-1 if is_b else -2]
+    quant, rows = _quant_layout(operand, is_b), operand.shape[-1 if is_b else -2]
     if scale := parts.get("scale"):
-        (block_rows, block_cols), grids = coding.block, [scale, parts.get("zero", scale)]
+        (block_rows, block_cols), grids = quant.block, [scale, parts.get("zero", scale)]
         if not any(grid.strides[-2] for grid in grids):
             block_rows = 0
         elif not 0 < block_rows < rows:
             block_rows = 1  # each of the View's rows is a matrix of its own
-        coding = coding._replace(block=(block_rows, block_cols * (scale.cols > 1)))
+        quant = quant._replace(block=(block_rows, block_cols * (scale.cols > 1)))
     named: dict[str, Any] = dict(parts)
-    return replace(view, coding=coding._replace(**named))
+    return replace(view, quant=quant._replace(**named))
 
 
 def codes_of(view: View) -> View:
-    """The memory of an operand that is packed along its columns, if at all."""
-    if view.coding is None:
+    """Return the memory that holds an operand's codes. Any packing must be along the columns."""
+    if view.quant is None:
         return view
-    count = kept_count(view.cols) if view.coding.positions else view.cols
-    cols = row_bytes(count, ENCODINGS[view.coding.element].bits) // view.dtype.itemsize
-    return replace(view, cols=cols, coding=None)
+    count = kept_count(view.cols) if view.quant.positions else view.cols
+    cols = row_bytes(count, ENCODINGS[view.quant.element].bits) // view.dtype.itemsize
+    return replace(view, cols=cols, quant=None)

@@ -1,4 +1,4 @@
-"""Memory that a call takes besides its results: padded copies, and values between kernels."""
+"""Temporary memory of a call: padded copies of operands, and values passed between kernels."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -6,23 +6,30 @@ from typing import NamedTuple
 import torch
 
 from epifuse.arch import CACHE_LINE_BYTES
-from epifuse.plan.problem.addressing import load_obstacle
+from epifuse.plan.problem.addressing import why_not_loadable
 from epifuse.plan.problem.layout import Layout, View, dense_strides, round_up
 
 
 class Copy(NamedTuple):
+    """A copy of `source` into a workspace.
+
+    `reason` says why TMA cannot read the source directly.
+    """
+
     source: View
     shape: tuple[int, ...]
     reason: str
 
 
 class Workspace(NamedTuple):
+    """One temporary tensor."""
+
     layout: Layout
-    copy: Copy | None = None  # what fills it before the first kernel
+    copy: Copy | None = None  # fills the workspace before the kernels read it
 
 
 class Workspaces:
-    """Hands out the slots that follow the call's own tensors."""
+    """Collects a plan's workspaces, and gives them the slots that follow the call's own tensors."""
 
     def __init__(self, first_slot: int) -> None:
         self.first_slot = first_slot
@@ -42,7 +49,11 @@ class Workspaces:
         cols: int,
         padded: bool = False,
     ) -> View:
-        """It changes only along `axes`. Padded rows are fit for TMA."""
+        """Add a workspace with leading sizes `sizes` and `cols` columns, and return its view.
+
+        The view is broadcast along the leading axes that are not in `axes`. With `padded`, its rows
+        are padded so that TMA can address them.
+        """
         pitch = (
             round_up(cols, CACHE_LINE_BYTES // dtype.itemsize if cols > 64 else 16)
             if padded
@@ -57,17 +68,15 @@ class Workspaces:
         return View(name, self.first_slot + len(self.taken) - 1, dtype, sizes[-1], cols, strides)
 
     def addressable(self, view: View, batch: Sequence[int]) -> View:
-        """The view itself if TMA can read it row by row, or else a copy."""
-        obstacle = load_obstacle(view)
-        if obstacle is None:
+        """Return `view` if TMA can read it row by row, or else the view of a padded copy."""
+        reason = why_not_loadable(view)
+        if reason is None:
             return view
         if view not in self._copies:
             # With K = 0, one column of zeros gives the empty sum.
             sizes, axes = (*batch, view.rows), {*view.axes, len(batch)}
             copy = self.take(view.name, view.dtype, sizes, axes, max(view.cols, 1), padded=True)
             layout = self.taken[-1].layout
-            self.taken[-1] = Workspace(
-                layout, Copy(view, (*layout.shape[:-1], view.cols), obstacle)
-            )
+            self.taken[-1] = Workspace(layout, Copy(view, (*layout.shape[:-1], view.cols), reason))
             self._copies[view] = copy
         return self._copies[view]

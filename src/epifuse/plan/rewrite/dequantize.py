@@ -1,4 +1,4 @@
-"""The kernel that writes an operand out in 16 bits, before a product that cannot take it."""
+"""Plans the kernel that writes an operand to memory in 16 bits, for a GEMM that cannot read it."""
 
 import math
 from collections.abc import Sequence
@@ -15,10 +15,12 @@ from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.tile.operand_specs import OperandSpec, operand_spec_of
 
 RUN = 8  # the columns that a thread writes at once
-BATCH = 2  # and so many times
+BATCH = 2  # the vectors that each thread writes
 
 
 class DequantizeSpec(NamedTuple):
+    """Everything that decides the source of a dequantize kernel."""
+
     feed: OperandSpec
     dtype: torch.dtype
     batch_axes: int
@@ -26,10 +28,12 @@ class DequantizeSpec(NamedTuple):
     adjacent: bool  # the codes have a stride of 1
     has_global_scale: bool
     gathers: bool  # column j of the result is column `perm[j]` of the codes
-    scatters: bool  # the other way round
+    scatters: bool  # column j of the codes goes to column `perm[j]` of the result
 
 
 class DequantizeKernel(NamedTuple):
+    """A dequantize kernel with the views and sizes of one launch."""
+
     spec: DequantizeSpec
     name: str  # of the operand
     views: dict[str, View]
@@ -46,36 +50,40 @@ class DequantizeKernel(NamedTuple):
 
 
 class DequantizeKernels:
-    """Plans each one once."""
+    """Collects a plan's dequantize kernels, so that each operand is dequantized only once."""
 
     def __init__(self, batch: Sequence[int], workspaces: Workspaces) -> None:
         self._batch, self._workspaces = batch, workspaces
-        self._made: dict[object, View] = {}
+        self._outputs: dict[object, View] = {}
         self.planned: list[DequantizeKernel] = []
 
     def of(self, view: View, dtype: torch.dtype, order: View | None = None) -> View:
-        """The operand's values, with their columns in `order`. A 2:4 one stays so."""
-        if view.coding is None and order is None:
+        """Return a view of the operand's values in `dtype`, with the columns permuted by `order`.
+
+        A 2:4 sparse operand stays sparse. A plain operand with no `order` is returned as it is.
+        """
+        if view.quant is None and order is None:
             return view
         key = view, dtype, order
-        if key not in self._made:
-            self._made[key] = replace(self._expanded(view, dtype, order), index=view.index)
-        return self._made[key]
+        if key not in self._outputs:
+            self._outputs[key] = replace(self._dequantized(view, dtype, order), index=view.index)
+        return self._outputs[key]
 
-    def _expanded(self, view: View, dtype: torch.dtype, order: View | None) -> View:
-        coding = view.coding or QuantLayout(ELEMENTS[view.dtype])
-        rows, cols = coding.block
-        if coding.across:
-            turned = replace(view, coding=coding._replace(block=(cols, rows), across=False))
-            return self._expanded(turned.mapped(View.transposed), dtype, order).transposed()
-        if coding.positions:
-            dense = coding._replace(block=(rows, cols // GROUP * KEPT), positions=None)
-            kept = replace(view, cols=kept_count(view.cols), coding=dense)
-            sparse = QuantLayout(ELEMENTS[dtype], positions=coding.positions)
-            return replace(self._expanded(kept, dtype, order), cols=view.cols, coding=sparse)
+    def _dequantized(self, view: View, dtype: torch.dtype, order: View | None) -> View:
+        """Plan the kernel that dequantizes `view`, and return the view of its output."""
+        quant = view.quant or QuantLayout(ELEMENTS[view.dtype])
+        rows, cols = quant.block
+        if quant.across:
+            transposed = replace(view, quant=quant._replace(block=(cols, rows), across=False))
+            return self._dequantized(transposed.mapped(View.transposed), dtype, order).transposed()
+        if quant.positions:
+            dense = quant._replace(block=(rows, cols // GROUP * KEPT), positions=None)
+            kept = replace(view, cols=kept_count(view.cols), quant=dense)
+            sparse = QuantLayout(ELEMENTS[dtype], positions=quant.positions)
+            return replace(self._dequantized(kept, dtype, order), cols=view.cols, quant=sparse)
 
-        views = {"codes": view, **coding.parts, **({"perm": order} if order else {})}
-        axes = {len(self._batch), *(axis for own in views.values() for axis in own.axes)}
+        views = {"codes": view, **quant.parts, **({"perm": order} if order else {})}
+        axes = {len(self._batch), *(axis for part in views.values() for axis in part.axes)}
         sizes = [size if axis in axes else 1 for axis, size in enumerate((*self._batch, view.rows))]
         target = self._workspaces.take(view.name, dtype, sizes, axes, view.cols, padded=True)
         spec = DequantizeSpec(
@@ -84,9 +92,9 @@ class DequantizeKernels:
             len(self._batch),
             power_of_two(view.cols / RUN / BATCH, CTA_THREADS // 4),
             view.strides[-1] == 1,
-            has_global_scale=coding.global_scale is not None,
+            has_global_scale=quant.global_scale is not None,
             gathers=order is not None,
-            scatters=coding.perm is not None,
+            scatters=quant.perm is not None,
         )
         views["target"] = target
         self.planned.append(DequantizeKernel(spec, view.name, views, tuple(sizes), view.cols))

@@ -1,4 +1,4 @@
-"""From a Program and the layouts of a call to a Problem, over as few leading axes as possible."""
+"""Binds a Program to a call's layouts, giving a Problem with as few leading axes as possible."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -14,32 +14,37 @@ from epifuse.ir.graph import COLUMNS, LOOKUP, REDUCTIONS, ROWS, ConvParams, Node
 from epifuse.ir.passes.grouping import scattered_results
 from epifuse.plan.problem.layout import NO_MEMORY, Layout, View, dense_strides
 from epifuse.plan.problem.problem import MAX_EXTENT, Groups, Problem, Product, Rewriter, Store
-from epifuse.plan.problem.quant_layout import coded, needs_own_rows, part_layouts
+from epifuse.plan.problem.quant_layout import needs_own_rows, part_layouts, with_quant_layout
 from epifuse.plan.tile.im2col import as_matrices
 
+# For each dimension of a tensor: the leading axis that it follows, COLUMNS, LOOKUP or None.
 Roles = Sequence[int | None]
 _Uses = dict[object, tuple[Layout, Roles]]
 
 
+# The key of a use that keeps batch axes from being merged into the rows.
 _OWN_ROWS = "a row's place in its matrix"
 
 
 class _Operand(NamedTuple):
+    """The key of a use by a matmul's operand, or by a part of one such as its scales."""
+
     slot: int
     part: str  # empty for the operand itself
 
 
 class Bound(NamedTuple):
-    """A Program, and what a plan may assume of a call to it."""
+    """A Program, and what a plan may assume about one call of it."""
 
     program: Program
     layouts: Sequence[Layout]  # of every tensor of the call
-    a_sources: Sequence[int]  # each product's first use of its A
+    a_sources: Sequence[int]  # for each matmul, the first matmul that has the same A
 
 
 def describe(
     program: Program, rows: tuple[int, ...], layouts: Sequence[Layout], a_sources: Sequence[int]
 ) -> Problem:
+    """Return the Problem of one call. `rows` holds the sizes of the batch axes, and then M."""
     call = Bound(program, layouts, a_sources)
     if program.grouping is None:
         return describe_together([call], rows)[0]
@@ -51,17 +56,19 @@ def describe(
 
 
 def _index_layout(call: Bound, index: int) -> tuple[int, Layout]:
+    """Return the slot and layout of a grouped call's index tensor. Index 0 is the offsets."""
     slot = 2 * len(call.program.widths) + len(call.program.tensors) + index
     return slot, call.layouts[slot]
 
 
 def _index_view(call: Bound, index: int, name: str, choices: int) -> View:
+    """Return an index tensor as a view whose `cols` is `choices`, the size of the indexed axis."""
     slot, layout = _index_layout(call, index)
     return View(name, slot, layout.dtype, layout.shape[0], choices, (0, layout.strides[0], 0))
 
 
 def describe_together(calls: Sequence[Bound], rows: tuple[int, ...]) -> list[Problem]:
-    """Over the same axes, so that one kernel can run them all."""
+    """Return the calls' Problems over the same leading axes, so one kernel can run them all."""
     calls = [
         call._replace(layouts=as_matrices(window, rows, call.layouts))
         if (window := call.program.window)
@@ -69,26 +76,32 @@ def describe_together(calls: Sequence[Bound], rows: tuple[int, ...]) -> list[Pro
         for call in calls
     ]
     uses = [_uses(call, rows) for call in calls]
-    leading = [{key: _leading_strides(*use, len(rows)) for key, use in own.items()} for own in uses]
-    axes = _merged_axes(rows, [strides for own in leading for strides in own.values()])
+    leading = [
+        {key: _leading_strides(*use, len(rows)) for key, use in call_uses.items()}
+        for call_uses in uses
+    ]
+    axes = _merged_axes(
+        rows, [strides for call_strides in leading for strides in call_strides.values()]
+    )
     b_strides = (
         strides
-        for own in leading
-        for key, strides in own.items()
+        for call_strides in leading
+        for key, strides in call_strides.items()
         if isinstance(key, _Operand) and key.slot % 2
     )
-    one_row = rows[-1] == 1 and any(_OWN_ROWS in own for own in uses)
+    one_row = rows[-1] == 1 and any(_OWN_ROWS in call_uses for call_uses in uses)
     if not axes or one_row or any(strides[axes[-1].inner] for strides in b_strides):
         axes.append(_Axis(1, 0))  # the last axis cannot serve as rows, so each matrix has one
     if len(axes) == 1:
         axes.insert(0, _Axis(1, 0))
-    return [_over_axes(*own, rows, axes) for own in zip(calls, uses, leading, strict=True)]
+    return [_over_axes(*args, rows, axes) for args in zip(calls, uses, leading, strict=True)]
 
 
 def _uses(call: Bound, rows: tuple[int, ...]) -> _Uses:
-    """What is read or written, with the role of each of its dimensions.
+    """Return the layout of everything that is read or written, and the role of each dimension.
 
-    A position, a count and the range of a reduction are tensors too, as far as merging axes goes.
+    A row index and the range of a reduction count as tensors too, because they also limit which
+    axes can be merged.
     """
     program, layouts, _ = call
     first_tensor = 2 * len(program.widths)
@@ -111,7 +124,7 @@ def _uses(call: Bound, rows: tuple[int, ...]) -> _Uses:
     per_group = program.grouping.per_group if program.grouping else ()
     for node in program.nodes:
         if node.op == "input":
-            groups = (ROWS - 1,) * (node.source in per_group)
+            groups = (ROWS - 1,) if node.source in per_group else ()
             uses[node] = layouts[first_tensor + node.source], groups + node.axes
         elif node.op == "row" or node.op in REDUCTIONS:
             shape = tuple(rows[axis + 1] for axis in node.axes if axis)
@@ -126,6 +139,7 @@ def _over_axes(
     rows: tuple[int, ...],
     axes: Sequence["_Axis"],
 ) -> Problem:
+    """Build the call's Problem over `axes`. `leading` has each use's strides before merging."""
     program, layouts, a_sources = call
     first_tensor = 2 * len(program.widths)
     first_output = len(layouts) - len(program.results)
@@ -143,17 +157,17 @@ def _over_axes(
         return View(name, slot, layout.dtype, axes[-1].size, cols, strides, *shared), columns
 
     def with_own_rows(view: View, layout: Layout, dim: int, index: View) -> View:
-        """Its rows are those in memory, which may be fewer or more than the product's."""
+        """Give `view` the rows in memory, which may be fewer or more than the matmul's."""
         count, stride = index.cols, layout.strides[dim] * (layout.shape[dim] > 1)
         strides = (*view.batch_strides, stride, view.strides[-1])
         return replace(view, rows=count, strides=strides, index=index)
 
-    def target(number: int, columns: Columns) -> tuple[View, Columns]:
-        layout = layouts[slot := first_output + number]
-        view, columns = viewed(slot, f"result {number}", slot, columns)
-        if grouping and number in scattered_slots:
+    def target(result_index: int, columns: Columns) -> tuple[View, Columns]:
+        layout = layouts[slot := first_output + result_index]
+        view, columns = viewed(slot, f"result {result_index}", slot, columns)
+        if grouping and result_index in scattered_slots:
             index = _index_view(call, grouping.scatter, "scatter", layout.shape[0])
-            # Even a lone row of memory is one that the product's rows may choose between.
+            # Even a single row in memory needs a nonzero stride, because the index chooses rows.
             apart = layout._replace(shape=(2,), strides=(layout.strides[0] or 1,))
             view = replace(with_own_rows(view, apart, 0, index), cleared=True)
         if layout.swizzled:
@@ -161,12 +175,12 @@ def _over_axes(
             view = replace(view, swizzled_axis=len(axes) - 1, cleared=cleared)
         return view, columns
 
-    made = Rewriter()
+    rewriter = Rewriter()
     for index, node in enumerate(program.nodes):
-        made.moved[index] = _bound(made, node, rows, len(axes), first_tensor, viewed)
+        rewriter.moved[index] = _bound(rewriter, node, rows, len(axes), first_tensor, viewed)
     stores = [
-        Store(made.moved[node], *made.placed(*target(number, columns)))
-        for number, result in enumerate(program.results)
+        Store(rewriter.moved[node], *rewriter.placed(*target(result_index, columns)))
+        for result_index, result in enumerate(program.results)
         for node, columns in result.pieces
     ]
 
@@ -187,11 +201,11 @@ def _over_axes(
 
     def operand(name: str, slot: int) -> View:
         parts = {
-            part: matrix(_Operand(slot, part), f"the {part} of {name}", own)
-            for part, (own, _) in part_layouts(layouts[slot], layouts).items()
+            part: matrix(_Operand(slot, part), f"the {part} of {name}", part_slot)
+            for part, (part_slot, _) in part_layouts(layouts[slot], layouts).items()
         }
         whole = replace(matrix(_Operand(slot, ""), name, slot), unfolding=layouts[slot].unfolding)
-        return coded(whole, layouts[slot], parts, slot % 2 == 1)
+        return with_quant_layout(whole, layouts[slot], parts, is_b=slot % 2 == 1)
 
     a_name, b_name = _operand_names(program.window)
     products = [
@@ -205,41 +219,43 @@ def _over_axes(
     if grouping:
         length = products[0].a.cols if grouping.along_k else rows[-1]
         groups = Groups(_index_view(call, 0, "offsets", length), grouping.along_k)
-    return made.problem(stores, tuple(axis.size for axis in axes), products, groups)
+    return rewriter.problem(stores, tuple(axis.size for axis in axes), products, groups)
 
 
 def _operand_names(window: ConvParams | None) -> tuple[str, str]:
+    """Return the names by which messages refer to A and B."""
     return ("x", "grad_output" if window.along_k else "weight") if window else ("a", "b")
 
 
 def _bound(
-    made: Rewriter,
+    rewriter: Rewriter,
     node: Node,
     rows: tuple[int, ...],
     axis_count: int,
     first_tensor: int,
     viewed: Callable[[object, str, int, Columns], tuple[View, Columns]],
 ) -> int:
+    """Add the Problem's version of a Program's node, and return its index."""
     if node.op == "input":
         name, slot = f"the epilogue's tensor {node.source}", first_tensor + node.source
-        return made.read(
-            *viewed(node, name, slot, node.columns), [made.moved[i] for i in node.operands]
+        return rewriter.read(
+            *viewed(node, name, slot, node.columns), [rewriter.moved[i] for i in node.operands]
         )
     if node.op == "size":
         count = int(np.prod([rows[axis + 1] for axis in node.axes if axis]))
-        return made.size(str(node.axes), count, axis_count + 1)
+        return rewriter.size(str(node.axes), count, axis_count + 1)
     if node.op == "row" or node.op in REDUCTIONS:
         view, _ = viewed(node, "", NO_MEMORY, Columns())
         return (
-            made.read(view, Columns())
+            rewriter.read(view, Columns())
             if node.op == "row"
-            else made.copy(node._replace(axes=view.axes))
+            else rewriter.copy(node._replace(axes=view.axes))
         )
-    return made.copy(node)
+    return rewriter.copy(node)
 
 
 def _leading_strides(layout: Layout, roles: Roles, rank: int) -> list[int]:
-    """The stride on each leading axis, which is 0 where the tensor is broadcast."""
+    """Return the tensor's stride along each leading axis, which is 0 where it is broadcast."""
     strides = [0] * rank
     for role, size, stride in zip(roles, layout.shape, layout.strides, strict=True):
         if role and is_axis(role) and size != 1:
@@ -250,7 +266,7 @@ def _leading_strides(layout: Layout, roles: Roles, rank: int) -> list[int]:
 def _column_strides(
     name: str, layout: Layout, roles: Roles, columns: Columns
 ) -> tuple[int, int, Columns, bool]:
-    """How many columns the tensor has, their stride, `columns` in those, and `View.scattered`."""
+    """Return the column count and stride, `columns` in those terms, and `View.scattered`."""
     dims = [
         (size, stride)
         for role, size, stride in zip(roles, layout.shape, layout.strides, strict=True)
@@ -258,7 +274,7 @@ def _column_strides(
     ]
     if all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(dims)):
         return int(np.prod([size for size, _ in dims])), dims[-1][1] if dims else 0, columns, False
-    # No one stride reaches them all, so count in elements.
+    # No single stride reaches all the columns, so count them in elements.
     elements = Columns(0, tuple(reversed(dims)))
     try:
         return elements.last + 1, 1, Columns.fit(elements.at(columns.array())), True
@@ -270,12 +286,14 @@ def _column_strides(
 
 
 class _Axis(NamedTuple):
+    """A leading axis of the Problem, which covers one or more adjacent axes of the call."""
+
     size: int
-    inner: int  # the innermost of the original axes that it covers, whose stride it has
+    inner: int  # the innermost of those axes, whose stride the merged axis has
 
 
 def _merged_axes(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> list[_Axis]:
-    """Join neighbouring axes that every tensor steps through evenly, so a batch can become rows."""
+    """Merge adjacent axes that every tensor steps through evenly, so a batch can become rows."""
     axes: list[_Axis] = []
     for dim, size in enumerate(sizes):
         if size == 1:
@@ -283,7 +301,10 @@ def _merged_axes(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> list
         if (
             axes
             and axes[-1].size * size <= MAX_EXTENT
-            and all(own[axes[-1].inner] == own[dim] * size for own in strides)
+            and all(
+                tensor_strides[axes[-1].inner] == tensor_strides[dim] * size
+                for tensor_strides in strides
+            )
         ):
             axes[-1] = _Axis(axes[-1].size * size, dim)
         else:

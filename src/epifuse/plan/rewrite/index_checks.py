@@ -20,7 +20,7 @@ ROWS_PER_CHECKING_CTA = 1024
 
 
 def with_index_checks(problem: Problem, config: Config) -> Problem:
-    """The problem, with an assertion for each index that is not known to be in range.
+    """Return the problem with an assertion for each index that is not known to be in range.
 
     An assertion on one of the epilogue's indices is a store of "is out of range" to a view that
     `asserts`, so that it is planned like any other result.
@@ -36,32 +36,32 @@ def with_index_checks(problem: Problem, config: Config) -> Problem:
     ]
     if not doubtful:
         return problem
-    made = Rewriter(problem.views)
+    rewriter = Rewriter(problem.views)
     for index, node in enumerate(problem.nodes):
-        made.moved[index] = made.copy(node)
-    stores = [store._replace(node=made.moved[store.node]) for store in problem.stores]
-    from_product = descendants(problem.nodes, lambda node: node.op == "acc")
+        rewriter.moved[index] = rewriter.copy(node)
+    stores = [store._replace(node=rewriter.moved[store.node]) for store in problem.stores]
+    from_accumulator = descendants(problem.nodes, lambda node: node.op == "acc")
     for index in doubtful:
-        position, width = made.moved[index], problem.nodes[index].width
-        if index in from_product and width > 1:
-            # Only each row's lowest position leaves the GEMM kernel, since a bad one is -1.
-            lowest = made.add(Node("amin", torch.int32, (position,), group=width))
-            position, width = made.pick(lowest, Columns()), 1
-        is_bad = made.apply("lt", torch.bool, position, made.constant(0, torch.int32))
+        position, width = rewriter.moved[index], problem.nodes[index].width
+        if index in from_accumulator and width > 1:
+            # A bad position is -1, so only each row's lowest has to leave the GEMM kernel.
+            lowest = rewriter.add(Node("amin", torch.int32, (position,), group=width))
+            position, width = rewriter.pick(lowest, Columns()), 1
+        is_bad = rewriter.apply("lt", torch.bool, position, rewriter.constant(0, torch.int32))
         sizes = enumerate(problem.sizes)
         strides = (*(int(axis in problem.spans[index] and size > 1) for axis, size in sizes), 1)
         view = View("an index", NO_MEMORY, torch.bool, problem.m, width, strides, asserts=True)
-        stores.append(Store(is_bad, *made.placed(view, Columns.run(width))))
-    return made.problem(stores, problem.sizes, problem.products, problem.groups)
+        stores.append(Store(is_bad, *rewriter.placed(view, Columns.run(width))))
+    return rewriter.problem(stores, problem.sizes, problem.products, problem.groups)
 
 
 def checked_group_indices(problem: Problem) -> dict[str, View]:
-    """A grouped call's offsets, gather and scatter, by name. It is empty if none is checked."""
+    """Return a grouped call's offsets, gather and scatter by name, if they are checked."""
     if problem.groups is None or not problem.groups.checked:
         return {}
     views = {"offsets": problem.groups.offsets}
     if gathers := [a.index for a, _ in problem.products if a.index]:
-        # The products share one index, which must suit the A with the fewest rows.
+        # The matmuls share one index, which must suit the A with the fewest rows.
         views["gather"] = min(gathers, key=lambda index: index.cols)
     if scatter := scatter_of(problem.views):
         views["scatter"] = scatter
@@ -74,7 +74,10 @@ def _is_surely_in_range(problem: Problem, position: int, size: int) -> bool:
 
 
 def _values(problem: Problem, index: int) -> range | None:
-    """The values that an integer node can take, if it is an `arange`, an argmax or a constant."""
+    """Return the values that an integer node can take, or None if they are unknown.
+
+    They are known for an `arange`, an argmax and a constant.
+    """
     nodes = problem.nodes
     node, operands = nodes[index], nodes[index].operands
     match node.op:
@@ -89,15 +92,15 @@ def _values(problem: Problem, index: int) -> range | None:
         case "cast" if node.dtype in (torch.int32, torch.int64):
             values = _values(problem, operands[0])
             return values if values and -(2**31) <= values.start < values.stop <= 2**31 else None
-        case "in_range":  # which has an assertion of its own
+        case "in_range":  # this node has an assertion of its own
             sizes = _values(problem, operands[1])
             return sizes and range(sizes.stop - 1)
-        case "where" if nodes[operands[0]].op == "lt":  # which wraps a negative index around
+        case "where" if nodes[operands[0]].op == "lt":  # wraps a negative index around
             tested, bound = nodes[operands[0]].operands
             values = _values(problem, tested)
             never_wraps = nodes[bound].is_zero and values and values.start >= 0
             return values if never_wraps and tested == operands[2] else None
-        case "bitwise_not":  # which takes the position out of the key that a reduction has chosen
+        case "bitwise_not":  # extracts the position from the key that an argmax or top-k chose
             for ops in (("cast",), ("pick",), ("top", "amax"), ("key",)):
                 node = nodes[node.operands[0]]
                 if node.op not in ops or (node.op == "cast" and node.dtype is not torch.int32):

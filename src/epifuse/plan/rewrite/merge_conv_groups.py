@@ -1,7 +1,8 @@
-"""The work around the kernel of a convolution whose groups are narrower than a tile.
+"""Plans the extra kernels of a convolution whose groups are narrower than a tile.
 
-A *bundle* of groups is multiplied as one. So its weights are first spread along the diagonal of a
-matrix of zeros, and of a weight's gradient only the diagonal blocks are kept.
+Several groups are merged, and multiplied as one block-diagonal matrix. A kernel therefore first
+spreads their weights along the diagonal of a matrix of zeros. For a weight gradient, a later kernel
+keeps only the diagonal blocks.
 """
 
 import math
@@ -22,62 +23,72 @@ from epifuse.plan.tile.tile_shape import PANEL
 
 
 class MergedGroups(NamedTuple):
+    """The GEMM, and the work for standalone kernels before and after it."""
+
     gemm: Problem
     before: tuple[Problem, ...] = ()
     after: tuple[Problem, ...] = ()
 
     def notes(self) -> Iterator[str]:
+        """Yield the sentences with which `explain` accounts for the extra kernels."""
         image = self.gemm.products[0].a.unfolding
         if image is None:
             return
-        if image.bundle > 1:
+        if image.merged_groups > 1:
             work = "keeps the diagonal blocks" if self.after else "first pads their weights"
-            yield f"Each {image.bundle} groups are multiplied as one, so a kernel {work}."
+            yield f"Each {image.merged_groups} groups are multiplied as one, so a kernel {work}."
         elif self.after:
             yield "A later kernel runs the epilogue, since the taps do not lie as the tiles do."
 
 
 def bundled(problem: Problem, workspaces: Workspaces) -> MergedGroups:
+    """Split off the work that merged groups need. Any other problem is returned as the GEMM."""
     image = problem.products[0].a.unfolding
     if image is None:
         return MergedGroups(problem)
     if not image.window.along_k:
         return (
-            _with_spread_weights(problem, workspaces) if image.bundle > 1 else MergedGroups(problem)
+            _with_spread_weights(problem, workspaces)
+            if image.merged_groups > 1
+            else MergedGroups(problem)
         )
     sizes = (1, math.prod(image.window.size) * round_up(merged_channels(image), PANEL))
-    # The kernel's rows are all the taps' padded channels, which the epilogue's may be too.
+    # The GEMM's rows are the padded channels of every tap. If the epilogue has the same rows, it
+    # can stay in the GEMM kernel.
     if problem.sizes == sizes:
         return MergedGroups(problem)
     return _with_kept_diagonal(problem, sizes, workspaces)
 
 
-def _place_in_bundle(made: Rewriter, col: int, a: View) -> int:
-    """Of the group that has that column of the product."""
+def _index_in_merged_groups(rewriter: Rewriter, col: int, a: View) -> int:
+    """Add a node for which of its merged groups the matmul's column `col` belongs to."""
     assert a.unfolding
     cols = a.unfolding.width // a.unfolding.window.groups
-    group = made.apply("floor_divide", torch.int32, col, made.constant(cols, torch.int32))
-    return made.apply(
-        "remainder", torch.int32, group, made.constant(a.unfolding.bundle, torch.int32)
+    group = rewriter.apply("floor_divide", torch.int32, col, rewriter.constant(cols, torch.int32))
+    return rewriter.apply(
+        "remainder", torch.int32, group, rewriter.constant(a.unfolding.merged_groups, torch.int32)
     )
 
 
 def _with_spread_weights(problem: Problem, workspaces: Workspaces) -> MergedGroups:
+    """Add a kernel that writes the block-diagonal weights, and make the GEMM read those."""
     ((a, b),) = problem.products
     assert a.unfolding
     assert b.unfolding
     filters, sizes, channels = in_memory(b), b.unfolding.shape[:3], merged_channels(a.unfolding)
     spread = workspaces.take("the spread weights", b.dtype, sizes, range(3), channels, padded=True)
 
-    made = Rewriter()
-    col = made.read(View("", NO_MEMORY, torch.int64, b.rows, 1, (0, 0, 1, 0)), Columns())
-    places, own = map(Columns.fit, np.divmod(np.arange(channels), filters.cols))
-    kept = made.apply(
-        *("eq", torch.bool, made.add(Node.reading("column", torch.int32, places))),
-        _place_in_bundle(made, made.cast(col, torch.int32), a),
+    rewriter = Rewriter()
+    col = rewriter.read(View("", NO_MEMORY, torch.int64, b.rows, 1, (0, 0, 1, 0)), Columns())
+    places, group_channels = map(Columns.fit, np.divmod(np.arange(channels), filters.cols))
+    kept = rewriter.apply(
+        *("eq", torch.bool, rewriter.add(Node.reading("column", torch.int32, places))),
+        _index_in_merged_groups(rewriter, rewriter.cast(col, torch.int32), a),
     )
-    value = made.masked(kept, made.read(filters, own))
-    spreading = made.problem([Store(value, *made.placed(spread, Columns.run(channels)))], sizes)
+    value = rewriter.masked(kept, rewriter.read(filters, group_channels))
+    spreading = rewriter.problem(
+        [Store(value, *rewriter.placed(spread, Columns.run(channels)))], sizes
+    )
 
     unfolding = b.unfolding._replace(shape=(*sizes, channels), strides=spread.strides)
     b = replace(b, slot=spread.slot, base_aligned=True, unfolding=unfolding)
@@ -87,6 +98,7 @@ def _with_spread_weights(problem: Problem, workspaces: Workspaces) -> MergedGrou
 def _with_kept_diagonal(
     problem: Problem, sizes: tuple[int, int], workspaces: Workspaces
 ) -> MergedGroups:
+    """Make the GEMM store every sum, and run the epilogue afterwards on the diagonal blocks."""
     ((a, b),) = problem.products
     assert a.unfolding
     whole, channels = Columns.run(b.rows), a.unfolding.shape[-1] // a.unfolding.window.groups
@@ -104,14 +116,16 @@ def _with_kept_diagonal(
         ),
     )
 
-    pitch, made = sums.strides[-2], Rewriter(problem.views)
+    pitch, rewriter = sums.strides[-2], Rewriter(problem.views)
     strides = (*(step * pitch for step in a.strides[:-1]), sums.strides[-1])
     block = replace(sums, rows=problem.m, strides=strides, lookup_strides=(channels * pitch,))
     for index, node in enumerate(problem.nodes):
         if node.op == "acc":
-            col = made.add(Node.reading("column", torch.int32, node.columns))
-            made.moved[index] = made.read(block, node.columns, [_place_in_bundle(made, col, a)])
+            col = rewriter.add(Node.reading("column", torch.int32, node.columns))
+            rewriter.moved[index] = rewriter.read(
+                block, node.columns, [_index_in_merged_groups(rewriter, col, a)]
+            )
         else:
-            made.moved[index] = made.copy(node)
-    stores = [store._replace(node=made.moved[store.node]) for store in problem.stores]
-    return MergedGroups(gemm, after=(made.problem(stores, problem.sizes),))
+            rewriter.moved[index] = rewriter.copy(node)
+    stores = [store._replace(node=rewriter.moved[store.node]) for store in problem.stores]
+    return MergedGroups(gemm, after=(rewriter.problem(stores, problem.sizes),))

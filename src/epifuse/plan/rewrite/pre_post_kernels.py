@@ -1,4 +1,4 @@
-"""The work before and after the GEMM kernel, and the workspaces that connect them to it."""
+"""Moves epilogue work before or after the GEMM kernel, and plans the workspaces that carry it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,15 +16,18 @@ from epifuse.plan.tile.tile_shape import WARPGROUP_WARPS
 
 
 def ahead_of_product(problem: Problem, workspaces: Workspaces) -> tuple[Problem, Problem]:
-    """Split off the reductions of arguments alone, so that the GEMM kernel can read them."""
+    """Split off the reductions that read only arguments, so that they can run before the GEMM.
+
+    Returns the Problem that stores them to workspaces, and the Problem that reads them from there.
+    """
     before, after = Rewriter(problem.views), Rewriter(problem.views)
     stores: dict[int, tuple[Store, View]] = {}
-    from_product: set[int] = set()
+    from_accumulator: set[int] = set()
     for index, node in enumerate(problem.nodes):
-        if node.op == "acc" or not from_product.isdisjoint(node.operands):
-            from_product.add(index)
+        if node.op == "acc" or not from_accumulator.isdisjoint(node.operands):
+            from_accumulator.add(index)
         before.moved[index] = before.copy(node)
-        if node.op != "pick" or index in from_product:
+        if node.op != "pick" or index in from_accumulator:
             after.moved[index] = after.copy(node)
             continue
         (reduction,) = node.operands
@@ -44,19 +47,24 @@ def ahead_of_product(problem: Problem, workspaces: Workspaces) -> tuple[Problem,
 
 
 def after_products(problem: Problem, products: Mapping[int, View]) -> Problem:
-    """The whole epilogue, over products that are in memory."""
-    made = Rewriter(problem.views)
+    """Return the whole epilogue as a Problem that reads each matmul's output from memory."""
+    rewriter = Rewriter(problem.views)
     for index, node in enumerate(problem.nodes):
-        made.moved[index] = (
-            made.read(products[node.source], node.columns) if node.op == "acc" else made.copy(node)
+        rewriter.moved[index] = (
+            rewriter.read(products[node.source], node.columns)
+            if node.op == "acc"
+            else rewriter.copy(node)
         )
-    return made.problem(
-        [s._replace(node=made.moved[s.node]) for s in problem.stores], problem.sizes
+    return rewriter.problem(
+        [s._replace(node=rewriter.moved[s.node]) for s in problem.stores], problem.sizes
     )
 
 
 def partial_products(problem: Problem, slices: int, workspaces: Workspaces) -> Problem:
-    """A GEMM whose last batch axis is the slices of K."""
+    """Return the GEMM of a "global" split, which only stores fp32 partial sums.
+
+    Its last batch axis counts the slices of K.
+    """
     sizes = (*problem.batch, slices, problem.m)
     nodes, views = [], []
     for source in sorted({node.source for node in problem.nodes if node.op == "acc"}):
@@ -73,7 +81,7 @@ def partial_products(problem: Problem, slices: int, workspaces: Workspaces) -> P
 
 
 def after_partial_products(problem: Problem, partial: Problem) -> Problem:
-    """The whole epilogue, over the sums of the slices."""
+    """Return the whole epilogue, over the sum of the slices that the GEMM `partial` stores."""
 
     def summed(view: View) -> View:
         *batch_strides, slice_stride = view.batch_strides
@@ -87,19 +95,23 @@ def after_partial_products(problem: Problem, partial: Problem) -> Problem:
 def _spill_view(
     name: str, node: Node, sizes: tuple[int, ...], axes: range, workspaces: Workspaces
 ) -> View:
+    """Return the view of a new workspace to which the GEMM kernel stores `node` by TMA."""
     view = workspaces.take(name, node.dtype, sizes, axes, node.width, padded=True)
-    # TMA writes whole 16-byte units, and here the padding may take the rest.
+    # TMA writes whole 16-byte units. Here the excess can go to the workspace's padding.
     return replace(view, cols=round_up(view.cols, TMA_ALIGNMENT_BYTES))
 
 
 @dataclass(frozen=True)
 class PrePostKernels:
-    views: tuple[View, ...]  # the problem's, and then the spills'
-    partials: dict[int, View]  # by reduction
-    rest: Problem
+    """What the GEMM kernel writes for later kernels, and the work that is left for them."""
+
+    views: tuple[View, ...]  # the problem's views, and then the spills'
+    partials: dict[int, View]  # the workspace of each partial reduction, by node
+    rest: Problem  # the work for standalone kernels after the GEMM
 
 
 def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> PrePostKernels:
+    """Take workspaces for the spills and partial reductions of `spec`, and build the later work."""
     partition = spec.epilogue.partition
     nodes, every_axis = partition.nodes, problem.stored_axes
     spilled = {
@@ -107,32 +119,37 @@ def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> PrePo
         for index in partition.spills
     }
 
-    made, sizes = Rewriter(problem.views), list(problem.sizes)
+    rewriter, sizes = Rewriter(problem.views), list(problem.sizes)
     partials: dict[int, View] = {}
     row_axis = len(problem.batch)
 
     def parts_of(task: Task, tiles: int) -> int:
-        """Make the node that finishes a reduction, or for a total, the one that feeds that."""
+        """Add the node that finishes a partial reduction.
+
+        For a total, add only the read of the parts, which the reduction over rows finishes.
+        """
         node = nodes[task.reduction]
         if task.reach is Reach.ROW_PART:
             width = tiles * node.keep
             view = partials[task.reduction] = workspaces.take(
                 "parts", node.dtype, problem.sizes, every_axis, width
             )
-            return made.add(
-                node._replace(operands=(made.read(view, Columns.run(width)),), group=width)
+            return rewriter.add(
+                node._replace(operands=(rewriter.read(view, Columns.run(width)),), group=width)
             )
         # The parts lie along an axis of their own, which takes the place of the rows.
-        strips = ceil_div(problem.m, spec.tiling.consumer_rows)
+        row_chunks = ceil_div(problem.m, spec.tiling.consumer_rows)
         cols = task.width if task.reach is Reach.COLUMN_PART else tiles * WARPGROUP_WARPS
         view = partials[task.reduction] = workspaces.take(
-            "parts", node.dtype, (*problem.batch, strips), every_axis, cols
+            "parts", node.dtype, (*problem.batch, row_chunks), every_axis, cols
         )
-        width, count = (cols, strips) if task.reach is Reach.COLUMN_PART else (1, strips * cols)
+        width, count = (
+            (cols, row_chunks) if task.reach is Reach.COLUMN_PART else (1, row_chunks * cols)
+        )
         strides = (*view.batch_strides, *[0] * (len(sizes) - row_axis), width, 1)
         sizes.append(count)
         new_axis[task.reduction] = len(sizes) - 1
-        read = made.read(replace(view, cols=width, strides=strides), Columns.run(width))
+        read = rewriter.read(replace(view, cols=width, strides=strides), Columns.run(width))
         return (
             read
             if task.reach is Reach.TOTAL_PART
@@ -140,8 +157,9 @@ def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> PrePo
         )
 
     def over_parts(index: int, read: int, partial: int) -> int:
+        """Add reduction `index` of `read`, over `partial`'s parts instead of over the rows."""
         axes = tuple(new_axis[partial] if axis == row_axis else axis for axis in nodes[index].axes)
-        return made.add(nodes[index]._replace(operands=(read,), axes=axes))
+        return rewriter.add(nodes[index]._replace(operands=(read,), axes=axes))
 
     new_axis: dict[int, int] = {}
     tasks = {
@@ -153,7 +171,8 @@ def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> PrePo
     by_node = {nodes[index]: view for index, view in spilled.items()}
 
     def from_whole(node: Node, width: int) -> int:
-        return made.read(
+        """Add a read of the node's columns from the spill that holds all `width` columns."""
+        return rewriter.read(
             by_node[node._replace(width=width, columns=Columns.run(width))], node.columns
         )
 
@@ -165,22 +184,24 @@ def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> PrePo
         if index in tasks:
             task, tiles = tasks[index]
             if task.reach and task.reach.partial:
-                made.moved[index] = parts_of(task, tiles)
+                rewriter.moved[index] = parts_of(task, tiles)
         elif index in in_memory:
-            made.moved[index] = made.read(spilled[index], Columns.run(node.width))
+            rewriter.moved[index] = rewriter.read(spilled[index], Columns.run(node.width))
         elif node.op == "acc":
-            made.moved[index] = from_whole(node, problem.products[node.source].b.rows)
+            rewriter.moved[index] = from_whole(node, problem.products[node.source].b.rows)
         elif node.op == "pick" and node.operands[0] in totals:
-            made.moved[index] = made.moved[node.operands[0]]
-        elif node.op == "pick" and node.operands[0] not in made.moved:
-            made.moved[index] = from_whole(node, nodes[node.operands[0]].width)
+            rewriter.moved[index] = rewriter.moved[node.operands[0]]
+        elif node.op == "pick" and node.operands[0] not in rewriter.moved:
+            rewriter.moved[index] = from_whole(node, nodes[node.operands[0]].width)
         elif node.op in REDUCTIONS and (
             behind := totals.intersection(nodes[node.operands[0]].operands)
         ):
-            made.moved[index] = over_parts(index, made.moved[node.operands[0]], behind.pop())
+            rewriter.moved[index] = over_parts(
+                index, rewriter.moved[node.operands[0]], behind.pop()
+            )
         else:
-            made.moved[index] = made.copy(node)
-    stores = [store._replace(node=made.moved[store.node]) for store in partition.late_stores]
+            rewriter.moved[index] = rewriter.copy(node)
+    stores = [store._replace(node=rewriter.moved[store.node]) for store in partition.late_stores]
     return PrePostKernels(
-        (*problem.views, *spilled.values()), partials, made.problem(stores, tuple(sizes))
+        (*problem.views, *spilled.values()), partials, rewriter.problem(stores, tuple(sizes))
     )

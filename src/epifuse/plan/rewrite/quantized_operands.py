@@ -1,7 +1,8 @@
-"""Turn a problem's narrow operands into those that a main loop takes.
+"""Rewrites a problem's quantized operands into forms that a main loop can take.
 
-Scales that factor out of the sum become the epilogue's first nodes. Two 8-bit operands meet on the
-tensor cores. Otherwise one is decoded in registers, and what is left is expanded to 16 bits first.
+Scales that factor out of the sum become the epilogue's first nodes. Two 8-bit operands go to the
+tensor cores as they are. Otherwise one operand is dequantized in registers, and any that the main
+loop still cannot take is dequantized to 16 bits in memory by an earlier kernel.
 """
 
 from collections.abc import Sequence
@@ -25,107 +26,132 @@ from epifuse.plan.tile.operand_specs import LONGEST_STEP, PROMOTED_STEP, WGMMA_D
 def lowered(
     problem: Problem, workspaces: Workspaces, config: Config
 ) -> tuple[Problem, list[DequantizeKernel]]:
-    if not any(view.coding for product in problem.products for view in product):
+    """Return the rewritten problem, and the dequantize kernels that must run before it."""
+    if not any(view.quant for matmul in problem.products for view in matmul):
         return problem, []
     split = [(_factored(a, b), _factored(b, a)) for a, b in problem.products]
-    expansions = DequantizeKernels(problem.batch, workspaces)
-    products = [_with_b_settled(a, b, expansions, problem.groups_rows) for (a, _), (b, _) in split]
-    swaps = any(b.coding and (b.coding.positions or not a.coding) for a, b in products)
+    dequantize_kernels = DequantizeKernels(problem.batch, workspaces)
+    products = [
+        _with_supported_b(a, b, dequantize_kernels, problem.groups_rows) for (a, _), (b, _) in split
+    ]
+    swaps = any(b.quant and (b.quant.positions or not a.quant) for a, b in products)
     for index, (a, b) in enumerate(products):
-        # Only wgmma's left side can be decoded, and that may be taken.
-        taken = swaps or problem.groups  # the loaders of groups move whole lines of A
-        if a.coding and not b.coding and (taken or a.coding.perm or not _decodes(a.coding)):
-            products[index] = Product(expansions.of(a, b.dtype), b)
+        # Only wgmma's left operand can be dequantized in registers, and B may have taken that side.
+        taken = swaps or problem.groups  # a grouped kernel's producer moves whole lines of A
+        if (
+            a.quant
+            and not b.quant
+            and (taken or a.quant.perm or not _dequantizes_in_registers(a.quant))
+        ):
+            products[index] = Product(dequantize_kernels.of(a, b.dtype), b)
 
-    made = Rewriter(problem.views)
+    rewriter = Rewriter(problem.views)
     for index, node in enumerate(problem.nodes):
-        made.moved[index] = made.copy(node)
+        rewriter.moved[index] = rewriter.copy(node)
         if node.op == "acc":
             (_, by_row), (_, by_column) = split[node.source]
             sides = [by_row, [_along_columns(view, problem.m) for view in by_column]]
             varies = [any(any(view.strides[-2:]) for view in side) for side in sides]
-            # One product an element will do, but whether A's factors vary depends on M.
+            # Merging the two sides' factors leaves one multiplication for each element. But whether
+            # A's factors vary depends on M, so a batch-invariant kernel never merges them.
             if not (all(varies) or config.batch_invariant):
                 sides = [sides[0] + sides[1]]
-            made.moved[index] = _scaled(made, node, made.moved[index], sides)
-    stores = [store._replace(node=made.moved[store.node]) for store in problem.stores]
-    return made.problem(stores, problem.sizes, products, problem.groups), expansions.planned
+            rewriter.moved[index] = _scaled(rewriter, node, rewriter.moved[index], sides)
+    stores = [store._replace(node=rewriter.moved[store.node]) for store in problem.stores]
+    return rewriter.problem(
+        stores, problem.sizes, products, problem.groups
+    ), dequantize_kernels.planned
 
 
 def _factored(view: View, other: View) -> tuple[View, list[View]]:
-    """The operand without the scales that do not change along K, and those."""
-    coding = view.coding
-    if coding is None:
+    """Return the operand without the scales that are constant along K, and those scales.
+
+    `other` is the matmul's other operand.
+    """
+    quant = view.quant
+    if quant is None:
         return view, []
     if view.cols == 0:
-        return replace(view, coding=None), []
-    scale, overall, (rows, cols), factors = coding.scale, coding.global_scale, coding.block, []
-    # The epilogue has no e8m0, which is held as bytes.
-    plain = scale and scale.dtype.is_floating_point and not coding.swizzled
-    if scale and plain and rows <= 1 and not cols and not (coding.across and coding.perm):
+        return replace(view, quant=None), []
+    scale, overall, (rows, cols), factors = quant.scale, quant.global_scale, quant.block, []
+    # The epilogue cannot read e8m0 scales, which are stored as bytes.
+    plain = scale and scale.dtype.is_floating_point and not quant.swizzled
+    if scale and plain and rows <= 1 and not cols and not (quant.across and quant.perm):
         factors, scale = [scale], None
-    beside_fp16 = other.coding is None and other.dtype is torch.float16
-    if overall and not (scale and beside_fp16 and not _fits_fp16(coding)):
+    beside_fp16 = other.quant is None and other.dtype is torch.float16
+    if overall and not (scale and beside_fp16 and not _fits_fp16(quant)):
         factors, overall = [*factors, overall], None
-    return replace(view, coding=coding._replace(scale=scale, global_scale=overall)), factors
+    return replace(view, quant=quant._replace(scale=scale, global_scale=overall)), factors
 
 
-def _fits_fp16(coding: QuantLayout) -> bool:
-    """Whether a code times its block's scale surely does, as NVFP4's do."""
-    in_e4m3 = coding.scale is not None and coding.scale.dtype is ENCODINGS["e4m3"].dtype
-    largest = ENCODINGS[coding.element].largest * ENCODINGS["e4m3"].largest
+def _fits_fp16(quant: QuantLayout) -> bool:
+    """Whether every code times its block's scale is sure to fit in fp16, as in NVFP4."""
+    in_e4m3 = quant.scale is not None and quant.scale.dtype is ENCODINGS["e4m3"].dtype
+    largest = ENCODINGS[quant.element].largest * ENCODINGS["e4m3"].largest
     return in_e4m3 and largest <= ENCODINGS["float16"].largest
 
 
 def _along_columns(factor: View, rows: int) -> View:
+    """Return a factor of B, which has a row for each output column, as a row vector."""
     strides = (*factor.batch_strides, 0, factor.strides[-2])
     return replace(factor, rows=rows, cols=factor.rows, strides=strides)
 
 
-def _scaled(made: Rewriter, acc: Node, index: int, sides: Sequence[Sequence[View]]) -> int:
-    """Times the product of each side's factors."""
+def _scaled(rewriter: Rewriter, acc: Node, index: int, sides: Sequence[Sequence[View]]) -> int:
+    """Add the nodes that multiply the accumulator node `index` by each side's factors."""
 
     def read(factor: View) -> int:
-        return made.cast(read_gathered(made, factor, acc.columns), torch.float32)
+        return rewriter.cast(read_gathered(rewriter, factor, acc.columns), torch.float32)
 
-    def product(left: int, right: int) -> int:
-        return made.apply("mul", torch.float32, left, right)
+    def multiply(left: int, right: int) -> int:
+        return rewriter.apply("mul", torch.float32, left, right)
 
-    return reduce(product, (reduce(product, map(read, side)) for side in sides if side), index)
-
-
-def _multiplies(coding: QuantLayout) -> bool:
-    """Whether the tensor cores can take its codes, and the main loop its scales."""
-    scale_fits = not coding.scale or coding.block[1] % PROMOTED_STEP == 0
-    return scale_fits and not (coding.zero or coding.perm or coding.across)
+    return reduce(multiply, (reduce(multiply, map(read, side)) for side in sides if side), index)
 
 
-def _decodes(coding: QuantLayout) -> bool:
-    cols = coding.block[1] if coding.scale or coding.zero else 0
+def _multiplies_directly(quant: QuantLayout) -> bool:
+    """Whether the tensor cores can take the codes as they are, and the main loop the scales."""
+    scale_fits = not quant.scale or quant.block[1] % PROMOTED_STEP == 0
+    return scale_fits and not (quant.zero or quant.perm or quant.across)
+
+
+def _dequantizes_in_registers(quant: QuantLayout) -> bool:
+    """Whether the mixed-input main loop can dequantize this operand in registers."""
+    cols = quant.block[1] if quant.scale or quant.zero else 0
     fits = cols % LONGEST_STEP == 0 or (cols >= WGMMA_DEPTH and LONGEST_STEP % cols == 0)
-    return fits and not (coding.across or coding.global_scale)
+    return fits and not (quant.across or quant.global_scale)
 
 
-def _with_b_settled(a: View, b: View, expansions: DequantizeKernels, grouped: bool) -> Product:
-    if a.cols == 0:  # each is replaced by a column of zeros, of any type
+def _with_supported_b(
+    a: View, b: View, dequantize_kernels: DequantizeKernels, grouped: bool
+) -> Product:
+    """Return the operands with B in a form that a main loop takes.
+
+    Either operand may have to be dequantized for that.
+    """
+    if a.cols == 0:  # each operand is replaced by a column of zeros, whose dtype does not matter
         return Product(*(replace(view, dtype=torch.bfloat16) for view in (a, b)))
-    if b.coding is None:
+    if b.quant is None:
         return Product(a, b)
-    if a.coding:
-        pairs = any(
-            {a.coding.element, b.coding.element} <= family for family in HOPPER.wgmma_8bit_families
+    if a.quant:
+        same_family = any(
+            {a.quant.element, b.quant.element} <= family for family in HOPPER.wgmma_8bit_families
         )
-        if pairs and _multiplies(a.coding) and _multiplies(b.coding):
+        if same_family and _multiplies_directly(a.quant) and _multiplies_directly(b.quant):
             return Product(a, b)
 
-    dtype = torch.bfloat16 if a.coding else a.dtype
-    if b.coding.positions:
-        ready = b.coding.element == ELEMENTS[dtype] and not b.coding.scale
-        return Product(expansions.of(a, dtype), b if ready else expansions.of(b, dtype))
-    order = b.coding.perm
-    # A cannot follow an order for each group, short of a copy of all its rows for each.
-    is_fixed = grouped or (a.coding and (a.coding.perm or a.coding.across))
-    if not _decodes(b.coding) or (order and is_fixed):
-        return Product(a, expansions.of(b, dtype))
+    dtype = torch.bfloat16 if a.quant else a.dtype
+    if b.quant.positions:
+        ready = b.quant.element == ELEMENTS[dtype] and not b.quant.scale
+        return Product(
+            dequantize_kernels.of(a, dtype), b if ready else dequantize_kernels.of(b, dtype)
+        )
+    order = b.quant.perm
+    # A cannot follow a different column order for each group, short of a copy of A for each.
+    is_fixed = grouped or (a.quant and (a.quant.perm or a.quant.across))
+    if not _dequantizes_in_registers(b.quant) or (order and is_fixed):
+        return Product(a, dequantize_kernels.of(b, dtype))
     # B's columns stay in the order in which they are stored, and A's follow them.
-    return Product(expansions.of(a, dtype, order), replace(b, coding=b.coding._replace(perm=None)))
+    return Product(
+        dequantize_kernels.of(a, dtype, order), replace(b, quant=b.quant._replace(perm=None))
+    )

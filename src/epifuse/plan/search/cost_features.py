@@ -1,4 +1,4 @@
-"""What a launch asks of each part of the GPU. `cost.py` turns that into time."""
+"""The work that a launch gives to each part of the GPU. `cost_model.py` turns it into time."""
 
 import math
 import statistics
@@ -12,7 +12,7 @@ from epifuse.plan.epilogue.partition import Reach
 from epifuse.plan.gemm.spec import GemmSpec, TiledSection
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.problem.problem import Extent
-from epifuse.plan.tile.grid import LEAVING_STEPS, Grid
+from epifuse.plan.tile.grid import PARTIAL_STORE_STEPS, Grid
 from epifuse.plan.tile.operand_specs import piece_cols
 from epifuse.plan.tile.tile_shape import (
     BLOCK_ROWS,
@@ -22,93 +22,100 @@ from epifuse.plan.tile.tile_shape import (
     WARPGROUP_THREADS,
 )
 
-_BALANCED_ROWS = 256  # from which the tensor cores bound a product, not memory
+_BALANCED_ROWS = 256  # from about this many rows, the tensor cores bound a matmul, not memory
 _RESULT_BYTES = 2
-_GATHERED_LINE_CYCLES = 0.2, 1.0  # that wgmma loses, without and with an epilogue beside it
-_UNFOLDING_LOSS = 1.5  # what TMA takes longer for a line of an image, in other lines
+_GATHERED_LINE_CYCLES = 0.2, 1.0  # lost by wgmma for each gathered row: cooperative, then ping-pong
+_IM2COL_LOSS = 1.5  # TMA's extra time for an im2col line, in units of a plain line's time
 
 
-class _Decoding(NamedTuple):
-    """What a main loop takes for 64 by 64 four-bit codes."""
+class _DequantizeCost(NamedTuple):
+    """The cycles that a mixed-input main loop takes for 64 by 64 four-bit codes."""
 
     cycles: float
-    column_cycles: float  # more, for each row of the other operand
-    wait_cycles: float  # more, for a lone warp
-    one_slab_loss: float  # of a grouped kernel that decodes one slab at a time, not two
+    column_cycles: float  # added for each row of the other operand
+    wait_cycles: float  # added for a warp that has no other to hide its latency
+    # Slowdown of a grouped kernel that dequantizes one MMA tile at a time, not two.
+    one_mma_tile_loss: float
 
 
-_BY_PAIRS, _BY_WORDS = _Decoding(145, 1.55, 75, 1.09), _Decoding(65, 3.8, 45, 1.25)
+_BY_PAIRS, _BY_WORDS = _DequantizeCost(145, 1.55, 75, 1.09), _DequantizeCost(65, 3.8, 45, 1.25)
 
 
-class TileLoad(NamedTuple):
-    """What follows from the kernel alone."""
+class TileFeatures(NamedTuple):
+    """The features that follow from the kernel alone, whatever the launch."""
 
     tensor_cycles: float  # of one step
     serial_cycles: float  # of one step, for a consumer that waits for its own instructions
     stages: float
-    pingpong: float
-    streams: float
-    patches: float  # that one tile's epilogue transposes. The rest is that epilogue's too
-    blocks: float
-    loaded_blocks: float
-    exchanges: float
+    pingpong: float  # 1 if ping-pong consumers overlap their epilogues, or else 0
+    streams: float  # 1 if the kernel has a "stream" split, or else 0
+    # The remaining fields describe one tile's epilogue.
+    patches: float  # transposed, with swapped operands
+    blocks: float  # staged in shared memory
+    loaded_subtiles: float
+    exchanges: float  # of row reductions between the CTAs of a cluster
     elements: float
     issue_slots: float
     element_bytes: float
 
 
 class Wave(NamedTuple):
-    """Units that run side by side. The bytes are those of all of them, over one step."""
+    """The units that run side by side. Bytes are summed over all of them, for one step along K."""
 
-    repeats: float
+    repeats: float  # how many such waves there are
     steps: float
     busy_share: float  # of the SMs, which is over 1 if CTAs share them
-    pair_share: float  # the most of the bytes that one pair of SMs asks for
+    pair_share: float  # the largest share of the bytes that one pair of SMs asks for
     a_bytes: float  # asked of L2
-    a_readers: float  # of one line at once
-    a_memory_bytes: float
+    a_readers: float  # the clusters that read one line at once
+    a_memory_bytes: float  # the part of `a_bytes` that misses L2
     b_bytes: float
     b_readers: float
     b_memory_bytes: float
     written_bytes: float
 
 
-class LaunchLoad(NamedTuple):
+class LaunchFeatures(NamedTuple):
+    """The features of a launch as a whole."""
+
     memory_bytes_per_ns: float
-    intensity: float  # from 0 where memory bounds the product, to 1 where the tensor cores do
+    intensity: float  # from 0 where memory bounds the matmul, to 1 where the tensor cores do
     stage_bytes: float
-    cluster_bytes: float  # of sums that one CTA receives
-    meetings: float  # that the last unit goes to
-    meeting_bytes: float
+    cluster_bytes: float  # of partial sums that one CTA receives in a "cluster" split
+    meetings: float  # that the last unit takes part in
+    stream_k_bytes: float
     partial_bytes: float  # that all the CTAs write to global memory
     summed_elements: float  # by a second kernel
 
 
 class Load(NamedTuple):
-    tile: TileLoad
+    """All the inputs of the cost model, for one launch. `early` is each wave but the last."""
+
+    tile: TileFeatures
     early: Wave
     last: Wave
-    launch: LaunchLoad
+    launch: LaunchFeatures
 
 
-def stacked(loads: Sequence[Load]) -> Load:
-    """One Load, with an array in each field."""
-    parts = zip(*loads, strict=True)
-    return Load(*(type(own[0])(*np.array(own, dtype=float).T) for own in parts))
+def stacked(features: Sequence[Load]) -> Load:
+    """Return the features of many launches as one value, with an array in each field."""
+    parts = zip(*features, strict=True)
+    return Load(*(type(part[0])(*np.array(part, dtype=float).T) for part in parts))
 
 
 def loads_of(spec: GemmSpec, launches: Sequence[tuple[Extent, Grid]], gpu: Gpu) -> list[Load]:
-    tile = _tile_load(spec)
-    return [Load(tile, *_launch_load(spec, extent, grid, gpu)) for extent, grid in launches]
+    """Return the features of each of these launches of one kernel."""
+    tile = _tile_features(spec)
+    return [Load(tile, *_launch_features(spec, extent, grid, gpu)) for extent, grid in launches]
 
 
-def _tile_load(spec: GemmSpec) -> TileLoad:
+def _tile_features(spec: GemmSpec) -> TileFeatures:
     tiling, (mma_tiles, cols) = spec.tiling, spec.tiling.wgmma_shape
-    sections = zip(*(_section_load(spec, section) for section in spec.sections), strict=True)
+    sections = zip(*(_section_features(spec, section) for section in spec.sections), strict=True)
     weights = [section.cover.tiles for section in spec.sections]
     tensor_cycles, serial_cycles = _step_cycles(spec)
     gather_cycles = spec.traits.gathers * tiling.m * _GATHERED_LINE_CYCLES[tiling.pingpong]
-    return TileLoad(
+    return TileFeatures(
         tensor_cycles + gather_cycles,
         serial_cycles,
         spec.stages,
@@ -128,33 +135,36 @@ def wgmma_step_cycles(cols: int, architecture: Architecture) -> float:
 
 
 def _step_cycles(spec: GemmSpec) -> tuple[float, float]:
-    """Of the SM's busiest unit, and of one consumer alone."""
+    """Return the cycles of one step along K: for the SM's busiest unit, and for a lone consumer."""
     phase, tiling = spec.traits.phases[0], spec.tiling
     (mma_tiles, cols), consumers = tiling.wgmma_shape, tiling.consumers_per_tile
-    if feed := phase.decoded:
+    if operand := phase.decoded:
         layers = spec.shapes[0].step / MMA_TILE_ROWS
         loop = _BY_WORDS if spec.reorders(0) else _BY_PAIRS
-        each = loop.cycles * (1 if feed.bits == 4 else 1.4) + loop.column_cycles * cols
-        loss = loop.one_slab_loss if spec.traits.groups_rows and tiling.n == MMA_TILE_ROWS else 1
-        return layers * consumers * mma_tiles * each * loss, layers * mma_tiles * (
-            each + loop.wait_cycles
+        cycles = loop.cycles * (1 if operand.bits == 4 else 1.4) + loop.column_cycles * cols
+        loss = (
+            loop.one_mma_tile_loss if spec.traits.groups_rows and tiling.n == MMA_TILE_ROWS else 1
+        )
+        return layers * consumers * mma_tiles * cycles * loss, layers * mma_tiles * (
+            cycles + loop.wait_cycles
         )
     piece = piece_cols(tiling) if phase.promotes else cols
     pieces = mma_tiles * cols // piece
     architecture = spec.traits.architecture
     drain_cycles = architecture.wgmma_drain_cycles
     line_cycles = LINE_BYTES / architecture.smem_bytes_per_cycle
-    # wgmma waits for shared memory unless its right side is wide.
+    # wgmma waits for shared memory unless its right operand is wide.
     if phase.b.sparse:
-        each = (piece + MMA_TILE_ROWS / 2) * line_cycles
+        cycles = (piece + MMA_TILE_ROWS / 2) * line_cycles
     else:
-        each = max(wgmma_step_cycles(piece, architecture), (MMA_TILE_ROWS + piece) * line_cycles)
+        cycles = max(wgmma_step_cycles(piece, architecture), (MMA_TILE_ROWS + piece) * line_cycles)
     if phase.promotes:
-        return consumers * pieces * each, pieces * (each + drain_cycles + piece * 3 / 4)
-    return consumers * pieces * each, (pieces * each + drain_cycles) * phase.b.sparse
+        return consumers * pieces * cycles, pieces * (cycles + drain_cycles + piece * 3 / 4)
+    return consumers * pieces * cycles, (pieces * cycles + drain_cycles) * phase.b.sparse
 
 
-def _section_load(spec: GemmSpec, section: TiledSection) -> tuple[float, ...]:
+def _section_features(spec: GemmSpec, section: TiledSection) -> tuple[float, ...]:
+    """Return the fields of `TileFeatures` from `subtiles` on, for one section's tile."""
     tiling = spec.tiling
     moved_bytes = sum(
         item.size_bytes // BLOCK_ROWS * blocks.across
@@ -162,48 +172,53 @@ def _section_load(spec: GemmSpec, section: TiledSection) -> tuple[float, ...]:
         for item in (*blocks.sources, *blocks.sinks)
     )
     # Consumers that share a tile hide each other's latency, but share the issue slots.
-    own_rows = tiling.mma_tiles * MMA_TILE_ROWS / WARPGROUP_THREADS
-    all_rows = own_rows * tiling.consumers_per_tile
+    thread_rows = tiling.mma_tiles * MMA_TILE_ROWS / WARPGROUP_THREADS
+    all_rows = thread_rows * tiling.consumers_per_tile
     return (
-        sum(spec.block_count(own) for own in section.blocks if own.sources or own.sinks),
-        sum(spec.block_count(own) for own in section.blocks if own.sources),
+        sum(
+            spec.subtile_count(blocks)
+            for blocks in section.blocks
+            if blocks.sources or blocks.sinks
+        ),
+        sum(spec.subtile_count(blocks) for blocks in section.blocks if blocks.sources),
         len(section.section.tasks(Reach.ROW)) * section.exchanges * tiling.mma_tiles,
-        sum(blocks.tile_cols for blocks in section.blocks) * own_rows,
+        sum(blocks.tile_cols for blocks in section.blocks) * thread_rows,
         section.slots_per_row * all_rows,
         moved_bytes * all_rows,
     )
 
 
-def _launch_load(
+def _launch_features(
     spec: GemmSpec, extent: Extent, grid: Grid, gpu: Gpu
-) -> tuple[Wave, Wave, LaunchLoad]:
+) -> tuple[Wave, Wave, LaunchFeatures]:
+    """Return the features of the early waves, of the last wave, and of the whole launch."""
     tiling, stage, (_, m, n, *_) = spec.tiling, spec.shapes[0], extent
     loaded_rows = tiling.m if extent.grouped_rows else min(tiling.m, m)
     a_bytes, b_bytes = stage.sizes_bytes(loaded_rows, min(tiling.n, n))
-    # A team at the edge may be half empty.
-    team_a_bytes = a_bytes * min(tiling.cluster_m, ceil_div(m, tiling.m))
-    team_b_bytes = b_bytes * min(tiling.cluster_n, ceil_div(n, tiling.n))
-    team_a_bytes *= tiling.cluster_n if spec.traits.gathers else 1  # which is not multicast
+    # A multicast group at the matrix's edge may be half empty.
+    group_a_bytes = a_bytes * min(tiling.cluster_m, ceil_div(m, tiling.m))
+    group_b_bytes = b_bytes * min(tiling.cluster_n, ceil_div(n, tiling.n))
+    group_a_bytes *= tiling.cluster_n if spec.traits.gathers else 1  # gathers are not multicast
     k_steps, multicast_groups_per_cluster = grid.k_steps, grid.multicast_groups_per_cluster
     l2_bytes = gpu.architecture.effective_l2_bytes
-    l2_lines, l2_columns = (  # how many of A's rows, or of B's columns, it holds
+    l2_lines, l2_columns = (  # how many of A's rows, or of B's columns, L2 holds
         l2_bytes / (k_steps * side.line_bytes * side.layers) for side in (stage.a, stage.b)
     )
     l2_lines *= extent.overlap
     band_rows = grid.schedule.band_width * tiling.m * tiling.cluster_m
     a_stays = (m if grid.schedule.along_m else min(m, band_rows)) < l2_lines
-    a_is_there = extent.rows < l2_lines / 2  # from the kernel before
+    a_in_l2 = extent.rows < l2_lines / 2  # left there by the previous kernel
     tile_result_bytes = min(tiling.m, m) * tiling.n * _RESULT_BYTES
     tile_result_bytes *= extent.elements * _RESULT_BYTES > l2_bytes
 
     def wave(repeats: int, clusters: int, steps: float, slices_apart: int = 1) -> Wave:
-        teams = clusters * multicast_groups_per_cluster
-        ctas, a_all, b_all = teams * tiling.cluster, teams * team_a_bytes, teams * team_b_bytes
+        groups = clusters * multicast_groups_per_cluster
+        ctas, a_all, b_all = groups * tiling.cluster, groups * group_a_bytes, groups * group_b_bytes
         down, across = _patch(grid, clusters / slices_apart)
         a_readers = (grid.across if a_stays else across) * extent.overlap
         return Wave(
             *(repeats, steps, ctas / gpu.sm_count, ceil_div(2 * ctas, gpu.sm_count) / ctas),
-            *(a_all, across, 0 if a_is_there else a_all / a_readers),
+            *(a_all, across, 0 if a_in_l2 else a_all / a_readers),
             *(b_all, down, b_all / (grid.down if n < l2_columns else down)),
             ctas * tile_result_bytes / steps,
         )
@@ -218,10 +233,10 @@ def _launch_load(
 
     summed = grid.schedule.split == "global"
     cta_bytes = spec.sum_bytes * tiling.consumers_per_tile
-    launch = LaunchLoad(
+    launch = LaunchFeatures(
         gpu.memory_bytes_per_ns,
         min(m * n / (m + n) / _BALANCED_ROWS, 1),
-        a_bytes * (1 + _UNFOLDING_LOSS * spec.traits.unfolds / tiling.cluster_n) + b_bytes,
+        a_bytes * (1 + _IM2COL_LOSS * spec.traits.unfolds / tiling.cluster_n) + b_bytes,
         spec.received_bytes(multicast_groups_per_cluster),
         (grid.slices - 1).bit_length() if grid.tail_tiles else 0,
         cta_bytes,
@@ -232,7 +247,7 @@ def _launch_load(
 
 
 def _patch(grid: Grid, clusters: float) -> tuple[float, float]:
-    """How far down and across one matrix so many clusters reach."""
+    """Return how many tiles down and across one matrix a wave of `clusters` clusters spans."""
     length, breadth = grid.band
     along = min(length, max(clusters / min(grid.schedule.band_width, breadth), 1))
     sideways = min(breadth, max(clusters / along, 1))
@@ -240,8 +255,9 @@ def _patch(grid: Grid, clusters: float) -> tuple[float, float]:
 
 
 def _tail_steps(grid: Grid) -> float:
+    """Return the length of a "stream" split's last wave, in steps along K."""
     share = grid.k_steps / (grid.slices + grid.lead)
     if not grid.lead:
         return ceil_div(grid.tail_tiles * grid.slices, grid.room) * math.ceil(share)
     ends = ceil_div(grid.tail_tiles, grid.room - grid.tail_tiles)
-    return max(share * (grid.lead + 1), (share + LEAVING_STEPS) * ends - LEAVING_STEPS)
+    return max(share * (grid.lead + 1), (share + PARTIAL_STORE_STEPS) * ends - PARTIAL_STORE_STEPS)

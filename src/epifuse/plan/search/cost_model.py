@@ -1,7 +1,7 @@
-"""How long a launch will take, well enough to rank them.
+"""Estimates how long a GEMM launch takes, well enough to rank the candidates.
 
 `tools/fit_cost_model.py` fits the rates to the sustained timings in `tools/timings/`, and scores
-the picks on each card.
+the planner's picks on each card.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ _ENERGY_WEIGHT = 0.03  # where memory decides the time, prefer the kernel that m
 
 
 class Rates(NamedTuple):
-    """In cycles, unless the name says otherwise."""
+    """The model's fitted parameters, in cycles unless the name says otherwise."""
 
     launch: float = 3840
-    overlap_norm: float = 11.8
-    feed_norm: float = 6.77
-    step_floor: float = 183
+    overlap_norm: float = 11.8  # the norm with which `slowest` combines work that overlaps
+    load_norm: float = 6.77  # the same, for the limits on loading operands
+    step_floor: float = 183  # the least that a step along K takes
     load_bytes_per_cycle: float = 81.1  # into one SM
     l2_bytes_per_cycle: float = 6110  # out of L2, to all the SMs
     coalescing: float = 0.144  # a line that r clusters read at once costs L2 r^-this for each
@@ -37,16 +37,16 @@ class Rates(NamedTuple):
     per_element: float = 0.521
     per_issue_slot: float = 0.65
     per_element_byte: float = 3.41
-    per_block: float = 136
-    per_loaded_block: float = 192
+    per_subtile: float = 136
+    per_loaded_subtile: float = 192
     per_shared_slot: float = 1.79  # more, in a ping-pong epilogue that runs beside wgmma
-    per_turn: float = 1180  # for one ping-pong consumer to take over
-    load_leak: float = 0.556  # the part of a cooperative one for which loading stops
+    per_pingpong_switch: float = 1180  # for one ping-pong consumer to take over from the other
+    load_leak: float = 0.556  # the share of a cooperative epilogue during which loading stops
     per_patch: float = 279
-    cluster_join: float = 968
+    cluster_reduction: float = 968
     per_cluster_byte: float = 0.0552
-    meeting: float = 1310
-    per_meeting_byte: float = 0.0342
+    stream_k_reduction: float = 1310
+    per_stream_k_byte: float = 0.0342
     per_partial_byte: float = 0.00038
     second_kernel: float = 2380
     per_summed_element: float = 0.000402
@@ -55,39 +55,44 @@ class Rates(NamedTuple):
 RATES = Rates()
 
 
-def estimate_cycles(loads: Sequence[Load]) -> np.ndarray:
-    return cycles_of(stacked(loads), RATES) if loads else np.zeros(0)
+def estimate_cycles(features: Sequence[Load]) -> np.ndarray:
+    """Return the estimated cycles of each launch."""
+    return cycles_of(stacked(features), RATES) if features else np.zeros(0)
 
 
-def cycles_of(load: Load, rates: Rates) -> Any:
-    tile, launch = load.tile, load.launch
+def cycles_of(features: Load, rates: Rates) -> Any:
+    """Return the estimated cycles under `rates`. The fields of `features` may be arrays."""
+    tile, launch = features.tile, features.launch
     epilogue = (
         rates.per_stream_tile * tile.streams
         + rates.per_patch * tile.patches
-        + rates.per_block * tile.blocks
-        + rates.per_loaded_block * tile.loaded_blocks
+        + rates.per_subtile * tile.blocks
+        + rates.per_loaded_subtile * tile.loaded_subtiles
         + rates.load_latency * tile.exchanges
         + rates.per_element * tile.elements
         + rates.per_issue_slot * tile.issue_slots
         + rates.per_element_byte * tile.element_bytes
-        + rates.cluster_join * (launch.cluster_bytes > 0)
+        + rates.cluster_reduction * (launch.cluster_bytes > 0)
         + rates.per_cluster_byte * launch.cluster_bytes
     )
-    compute, feed = _main_loop_cycles(load, load.early, rates)
+    compute_cycles, load_cycles = _main_loop_cycles(features, features.early, rates)
     cooperative = 1 - tile.pingpong
-    beside_wgmma = epilogue + rates.per_shared_slot * tile.issue_slots + rates.per_turn
+    beside_wgmma = epilogue + rates.per_shared_slot * tile.issue_slots + rates.per_pingpong_switch
     period = slowest(
         rates.overlap_norm,
-        compute + epilogue * cooperative,
-        feed + epilogue * cooperative * rates.load_leak,
-        (slowest(rates.overlap_norm, compute, feed) + beside_wgmma) / 2 * tile.pingpong,
+        compute_cycles + epilogue * cooperative,
+        load_cycles + epilogue * cooperative * rates.load_leak,
+        (slowest(rates.overlap_norm, compute_cycles, load_cycles) + beside_wgmma)
+        / 2
+        * tile.pingpong,
     )
     return (
         rates.launch
-        + load.early.repeats * period
-        + slowest(rates.overlap_norm, *_main_loop_cycles(load, load.last, rates))
+        + features.early.repeats * period
+        + slowest(rates.overlap_norm, *_main_loop_cycles(features, features.last, rates))
         + epilogue
-        + launch.meetings * (rates.meeting + rates.per_meeting_byte * launch.meeting_bytes)
+        + launch.meetings
+        * (rates.stream_k_reduction + rates.per_stream_k_byte * launch.stream_k_bytes)
         + rates.per_partial_byte * launch.partial_bytes
         + rates.second_kernel * (launch.summed_elements > 0)
         + rates.per_summed_element * launch.summed_elements
@@ -95,13 +100,16 @@ def cycles_of(load: Load, rates: Rates) -> Any:
 
 
 def slowest(norm: float, *limits: Any) -> Any:
-    """Two limits that are close also hinder each other, the more so under a low norm."""
+    """Return a smooth maximum of `limits`: their p-norm, with p = `norm`.
+
+    Two limits that are close also hinder each other, and the more so under a low norm.
+    """
     return sum(limit**norm for limit in limits) ** (1 / norm)
 
 
-def _main_loop_cycles(load: Load, wave: Wave, rates: Rates) -> tuple[Any, Any]:
-    """What one unit would take if only its products, or only its loads, held it up."""
-    tile, launch, asked_bytes = load.tile, load.launch, wave.a_bytes + wave.b_bytes
+def _main_loop_cycles(features: Load, wave: Wave, rates: Rates) -> tuple[Any, Any]:
+    """Return one unit's cycles if only its multiplications, or only its loads, held it up."""
+    tile, launch, asked_bytes = features.tile, features.launch, wave.a_bytes + wave.b_bytes
     l2_bytes = (
         wave.a_bytes / wave.a_readers**rates.coalescing
         + wave.b_bytes / wave.b_readers**rates.coalescing
@@ -112,15 +120,15 @@ def _main_loop_cycles(load: Load, wave: Wave, rates: Rates) -> tuple[Any, Any]:
     )
     memory_bytes = wave.a_memory_bytes + wave.b_memory_bytes + wave.written_bytes
     shared_cycles = tile.tensor_cycles * np.ceil(wave.busy_share)
-    compute = (
+    compute_cycles = (
         slowest(rates.overlap_norm, shared_cycles, tile.serial_cycles, rates.step_floor)
         + rates.per_l2_byte * l2_bytes
         + rates.per_memory_byte * memory_bytes
     )
     clock = 1 / (1 + rates.clock_droop * launch.intensity)
     pair = rates.per_pair_byte * asked_bytes + rates.per_pair_miss_byte * missed_bytes * clock
-    feed = slowest(
-        rates.feed_norm,
+    load_cycles = slowest(
+        rates.load_norm,
         launch.stage_bytes / rates.load_bytes_per_cycle,
         pair * wave.pair_share,
         l2_bytes / rates.l2_bytes_per_cycle,
@@ -129,4 +137,4 @@ def _main_loop_cycles(load: Load, wave: Wave, rates: Rates) -> tuple[Any, Any]:
         / (tile.stages - 1),
     )
     energy = _ENERGY_WEIGHT * tile.tensor_cycles * wave.busy_share
-    return wave.steps * compute, wave.steps * (feed + energy)
+    return wave.steps * compute_cycles, wave.steps * (load_cycles + energy)

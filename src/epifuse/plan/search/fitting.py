@@ -1,4 +1,4 @@
-"""Fit an epilogue to each design: its boxes, its blocks, and its share of shared memory."""
+"""Fits an epilogue to each tile candidate: its boxes of B, its subtiles and its shared memory."""
 
 import functools
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from epifuse.plan.config import Config
 from epifuse.plan.epilogue.b_boxes import Cover, cover
 from epifuse.plan.epilogue.partition import Graph, Reach, partition
 from epifuse.plan.epilogue.sections import Epilogue
-from epifuse.plan.epilogue.subtiles import blocks_of
+from epifuse.plan.epilogue.subtiles import subtiles_of
 from epifuse.plan.gemm.registers import estimate_registers
 from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec, GemmTraits, Staging, TiledSection
@@ -25,8 +25,8 @@ from epifuse.plan.tile.tile_shape import PANEL, Tiling
 
 MAX_SECTIONS = 8
 _USEFUL_STAGES = 16
-# In order of preference, each with the fewest stages that it is worth. A block costs some 350
-# cycles whatever its width, which matters more than a fifth stage.
+# In order of preference, each with the fewest pipeline stages that make it worthwhile. A subtile
+# costs about 350 cycles whatever its width, which matters more than a fifth stage.
 _STAGINGS = (
     *((Staging(cols, 2, 1), stages) for stages in (4, 3, 2) for cols in (64, 32)),
     (Staging(16, 2, 1), 2),
@@ -43,55 +43,67 @@ def fitted_specs(
     usual: tuple[TileCandidate, ...],
     partial_sums: bool,
 ) -> list[GemmSpec]:
-    """The kernels that fuse as much as any can. Those that would spill are a last resort.
+    """Return a spec for each candidate that fits, with as much of the epilogue fused as any allows.
 
-    `partial_sums` says that the graph only stores slices of the products for a second kernel.
+    A kernel that would spill registers is returned only as a last resort. `partial_sums` says that
+    the graph only stores split-K partial sums, for a second kernel to add.
     """
     max_cluster_ctas = traits.architecture.max_cluster_ctas
     for epilogue in epilogues_of(graph, accesses):
         if len(epilogue.sections) > MAX_SECTIONS:
             continue
-        designs = allowed_candidates(config, tile_candidates_for(epilogue, usual, traits))
-        designs = [design for design in designs if (design.split == "global") == partial_sums]
-        designs = [design for design in designs if design.tiling.cluster <= max_cluster_ctas]
+        candidates = allowed_candidates(config, tile_candidates_for(epilogue, usual, traits))
+        candidates = [
+            candidate for candidate in candidates if (candidate.split == "global") == partial_sums
+        ]
+        candidates = [
+            candidate for candidate in candidates if candidate.tiling.cluster <= max_cluster_ctas
+        ]
         if traits.groups:
-            designs = [design for design in designs if design.split != "stream"]
-        if not designs:
+            candidates = [candidate for candidate in candidates if candidate.split != "stream"]
+        if not candidates:
             break
         if traits.batch_invariant:
-            designs = _of_one_width(traits, epilogue, designs)
-        specs = [spec for design in designs if (spec := _fit(traits, epilogue, design, config))]
+            candidates = _of_one_width(traits, epilogue, candidates)
+        specs = [
+            spec for candidate in candidates if (spec := _fit(traits, epilogue, candidate, config))
+        ]
         if specs:
             return [s for s in specs if not _spills(s)] or [min(specs, key=_excess_registers)]
     return []
 
 
 def epilogues_of(graph: Graph, accesses: tuple[Access, ...]) -> Iterator[Epilogue]:
-    """From the one that fuses the most to the one that only stores the products."""
+    """Yield the ways to partition the epilogue, from fusing the most to only storing the sums."""
     approximated = approximated_nodes(graph.nodes, tuple(store.node for store in graph.stores))
     reason = "the columns that it combines, or its buffers, do not fit in a tile"
     everything = {index: reason for index, node in enumerate(graph.nodes) if node.op == "acc"}
     for whole_rows, seeds in ((True, {}), (False, {}), (False, everything)):
-        made = partition(graph, whole_rows, seeds)
+        parts = partition(graph, whole_rows, seeds)
         yield Epilogue(
-            made, accesses + (Access(),) * len(made.spills), graph.row_axis, approximated
+            parts, accesses + (Access(),) * len(parts.spills), graph.row_axis, approximated
         )
 
 
 def _of_one_width(
-    traits: GemmTraits, epilogue: Epilogue, designs: list[TileCandidate]
+    traits: GemmTraits, epilogue: Epilogue, candidates: list[TileCandidate]
 ) -> list[TileCandidate]:
-    """A row's reduction is ordered by the tiles' widths, so only the columns may decide those."""
-    if not epilogue.reduces_along_rows:
-        return designs
-    feasible = [design for design in designs if covers_of(traits, epilogue, design.tiling)]
+    """Keep the candidates of a single tile width and cluster shape, for batch invariance.
 
-    def width(design: TileCandidate) -> tuple[int, ...]:
-        tiling = design.tiling
+    The tiles' widths decide the order of a reduction along a row, so they must not depend on M.
+    """
+    if not epilogue.reduces_along_rows:
+        return candidates
+    feasible = [
+        candidate for candidate in candidates if covers_of(traits, epilogue, candidate.tiling)
+    ]
+
+    def width(candidate: TileCandidate) -> tuple[int, ...]:
+        tiling = candidate.tiling
         return abs(tiling.n - 128), tiling.n, *tiling.team
 
     chosen = min(map(width, feasible), default=None)
-    return [design for design in feasible if width(design) == chosen]
+    return [candidate for candidate in feasible if width(candidate) == chosen]
 
 
 def _excess_registers(spec: GemmSpec) -> int:
@@ -103,35 +115,44 @@ def _spills(spec: GemmSpec) -> bool:
 
 
 def covers_of(traits: GemmTraits, epilogue: Epilogue, tiling: Tiling) -> list[Cover] | None:
+    """Return each section's Cover for this tiling, or None if any section does not fit."""
     if not tiling.has_room_for(len(traits.phases)):
         return None
     covers = []
     for section in epilogue.sections:
-        found = cover(epilogue, section, traits.phases, tiling)
+        fitted = cover(epilogue, section, traits.phases, tiling)
         reach_tiles = tiling.cluster_n if tiling.cluster_m == 1 else 1
-        if found is None or (section.tasks(Reach.ROW) and found.tiles > reach_tiles):
+        if fitted is None or (section.tasks(Reach.ROW) and fitted.tiles > reach_tiles):
             return None
-        covers.append(found)
+        covers.append(fitted)
     return covers
 
 
 def tiled_sections(
-    epilogue: Epilogue, covers: list[Cover], block_cols: int
+    epilogue: Epilogue, covers: list[Cover], subtile_cols: int
 ) -> tuple[TiledSection, ...]:
+    """Return the epilogue's sections, divided into subtiles of at most `subtile_cols` columns."""
     pairs = zip(epilogue.sections, covers, strict=True)
     return tuple(
-        TiledSection(epilogue, *pair, blocks_of(epilogue, *pair, block_cols)) for pair in pairs
+        TiledSection(epilogue, *pair, subtiles_of(epilogue, *pair, subtile_cols)) for pair in pairs
     )
 
 
 def _fit(
-    traits: GemmTraits, epilogue: Epilogue, design: TileCandidate, config: Config
+    traits: GemmTraits, epilogue: Epilogue, candidate: TileCandidate, config: Config
 ) -> GemmSpec | None:
-    """Share out shared memory: the operands' stages first, then the epilogue's buffers."""
-    tiling, schedule = design.tiling, Schedule.of(*design, config, traits.groups_rows)
+    """Return the candidate's spec, or None if it does not fit.
+
+    Shared memory goes to the pipeline stages first, and then to more buffers for the epilogue.
+    """
+    tiling, schedule = candidate.tiling, Schedule.of(*candidate, config, traits.groups_rows)
     tiling = tiling.sharing_columns() if traits.swapped else tiling
     covers = covers_of(traits, epilogue, tiling)
-    if covers is None or _splits_a_panel(traits, tiling) or _mixes_bundles(traits, tiling, covers):
+    if (
+        covers is None
+        or _splits_a_panel(traits, tiling)
+        or _straddles_merged_groups(traits, tiling, covers)
+    ):
         return None
 
     @functools.cache
@@ -140,32 +161,36 @@ def _fit(
 
     for staging, fewest_stages in _STAGINGS:
         stages = config.stages or fewest_stages
-        spec = GemmSpec(traits, tiling, schedule, stages, staging, tiled(staging.block_cols))
-        if spec.exchanges and design.split == "stream":
+        spec = GemmSpec(traits, tiling, schedule, stages, staging, tiled(staging.subtile_cols))
+        if spec.exchanges and candidate.split == "stream":
             return None  # the parts of a row might end up in different clusters
-        if (staging.block_cols == 16 or not _spills(spec)) and (shared := SharedLayout(spec)).fits:
+        if (staging.subtile_cols == 16 or not _spills(spec)) and (
+            shared := SharedLayout(spec)
+        ).fits:
             stages = config.stages or min(stages + shared.spare_stages, _USEFUL_STAGES)
             return _with_spare_buffers(replace(spec, stages=stages))
     return None
 
 
 def _with_spare_buffers(spec: GemmSpec) -> GemmSpec:
+    """Return `spec` with as many more epilogue buffers as its spare shared memory holds."""
     for loads, stores in ((8, 4), (4, 4), (4, 2), (3, 2), (2, 2)):
-        roomier = replace(spec, staging=Staging(spec.staging.block_cols, loads, stores))
+        roomier = replace(spec, staging=Staging(spec.staging.subtile_cols, loads, stores))
         if SharedLayout(roomier).fits:
             return roomier
     return spec
 
 
-def _mixes_bundles(traits: GemmTraits, tiling: Tiling, covers: list[Cover]) -> bool:
-    """Whether some columns that share a tile's A need different channels of it."""
+def _straddles_merged_groups(traits: GemmTraits, tiling: Tiling, covers: list[Cover]) -> bool:
+    """Whether some columns that would share a tile of A need different input channels."""
     cols = traits.merged_cols
     return bool(cols) and (
-        tiling.cluster_n > 1 or not all(_keeps_to_bundles(own, cols) for own in covers)
+        tiling.cluster_n > 1 or not all(_keeps_to_merged_groups(cover, cols) for cover in covers)
     )
 
 
-def _keeps_to_bundles(cover: Cover, merged_cols: int) -> bool:
+def _keeps_to_merged_groups(cover: Cover, merged_cols: int) -> bool:
+    """Whether each tile's columns lie within one set of merged convolution groups."""
     box, *others = cover.boxes
     starts = (box.start + tile * box.step for tile in range(cover.tiles))
     return not others and all(
@@ -175,6 +200,7 @@ def _keeps_to_bundles(cover: Cover, merged_cols: int) -> bool:
 
 
 def _splits_a_panel(traits: GemmTraits, tiling: Tiling) -> bool:
+    """Whether a tile or a consumer would start in the middle of a panel of an MN-major A."""
     if traits.unfolds and not traits.phases[0].a_k_major and tiling.m % PANEL:
         return True  # each panel has a tap of its own
     in_panels = not all(phase.a_k_major for phase in traits.phases)
@@ -183,8 +209,10 @@ def _splits_a_panel(traits: GemmTraits, tiling: Tiling) -> bool:
 
 
 def misfit_reason(traits: GemmTraits, config: Config) -> str:
-    """Why no design fits."""
-    if all(_splits_a_panel(traits, own.tiling) for own in allowed_candidates(config, USUAL)):
+    """Return why no tile candidate fits, for an error message."""
+    if all(
+        _splits_a_panel(traits, candidate.tiling) for candidate in allowed_candidates(config, USUAL)
+    ):
         return (
             f"A is MN-major, so each consumer that shares a tile needs a multiple of {PANEL} rows"
         )

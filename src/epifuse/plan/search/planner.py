@@ -1,4 +1,8 @@
-"""Pick a Hopper kernel for a problem, and how to launch it, with no tuning run."""
+"""Picks the Hopper GEMM kernel for a problem, and its grid, with no tuning run.
+
+A *layer* is a problem at any M, like a model's linear layer. Each layer gets a shortlist of
+kernels, and each call takes the one with the lowest estimated time.
+"""
 
 import functools
 import math
@@ -17,34 +21,36 @@ from epifuse.plan.search.cost_features import loads_of
 from epifuse.plan.search.cost_model import estimate_cycles
 from epifuse.plan.search.fitting import fitted_specs, misfit_reason
 from epifuse.plan.search.shortlist import shortlist, suits_groups
-from epifuse.plan.search.split_k import slicing_obstacle, slicings
+from epifuse.plan.search.split_k import launch_grids, why_split_unsupported
 from epifuse.plan.search.tile_candidates import CandidateSet, TileCandidate, candidate_set_for
 from epifuse.plan.tile.grid import Grid
 
-_COMPILATIONS = 12  # for one layer
-_MANY_WAVES_COMPILATIONS = 4
-_LATER_KERNELS = 2  # that finish an epilogue which the GEMM kernel cannot
-# The values of M that a layer's kernels are chosen for: closest where a tile's height matters most.
+_COMPILATIONS = 12  # the most kernels to compile for one layer
+_MANY_WAVES_COMPILATIONS = 4  # how many of those may be for large M
+_LATER_KERNELS = 2  # set aside for finishing an epilogue that the GEMM kernel cannot
+# The values of M that a layer's kernels are chosen for. They lie closest together where a tile's
+# height matters most.
 _FEW_WAVES_ROWS = (1, 4, 16, *range(32, 257, 32), 320, 384, 448, 576, 768, 1024, 1400, 2048)
 _MANY_WAVES_ROWS = (2500, 3300, 4096, 5800, 8192, 12000, 16384)
-_GROUP_ROWS = (2, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)  # on average
+_GROUP_ROWS = (2, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)  # in the average group
 _GROUP_COMPILATIONS = 8
 _LARGE_ELEMENTS = 2**23
-_RIVAL_COUNT = 24
+_TUNING_CANDIDATE_COUNT = 24
 
 
 class _Layer(NamedTuple):
-    """All that decides which kernels are possible."""
+    """Everything that decides which kernels are possible, apart from the sizes."""
 
     fused: Sizeless
     sliced: Sizeless | None  # the GEMM of a "global" split
     config: Config
 
     @property
-    def menu(self) -> CandidateSet:
+    def candidate_set(self) -> CandidateSet:
         return candidate_set_for(self.fused[-1])
 
     def specs(self, usual: tuple[TileCandidate, ...]) -> list[GemmSpec]:
+        """Return the kernels that fit, given the tile candidates `usual`."""
         fused = fitted_specs(*self.fused, self.config, usual, partial_sums=False)
         if self.sliced is None:
             return fused
@@ -52,11 +58,13 @@ class _Layer(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """A kernel, and the grid with which to launch it."""
+
     spec: GemmSpec
     grid: Grid
 
     def config(self, asked: Config, gpu: Gpu) -> Config:
-        """Every choice, so that the planner would have none left."""
+        """Return `asked` with every choice filled in, so that the planner would repeat this one."""
         tiling, schedule = self.spec.tiling, self.spec.schedule
         return replace(
             asked,
@@ -76,12 +84,13 @@ class Choice(NamedTuple):
 
 
 def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> Choice:
+    """Return the fastest choice on the layer's shortlist. Raise ValueError if none is possible."""
     layer = _layer(problem, config, gpu)
     specs = _candidates(layer, problem.extent, gpu)
     if choices := _ranked(problem.extent, specs, layer.config, gpu):
         return choices[0]
     if specs:
-        reason = slicing_obstacle(problem.extent, specs[0], config.split_k or 2)
+        reason = why_split_unsupported(problem.extent, specs[0], config.split_k or 2)
         reason = reason or f"one cluster takes more than the GPU's {gpu.sm_count} SMs"
     else:
         reason = misfit_reason(layer.fused[-1], layer.config)
@@ -89,17 +98,18 @@ def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> Choice:
 
 
 def gemm_cycles(problem: Problem, config: Config, gpu: Gpu) -> float:
-    """An estimate, for the kernel that `plan_gemm` picks."""
+    """Return the estimated cycles of the launch that `plan_gemm` picks."""
     spec, grid = plan_gemm(problem, config, gpu)
     return float(estimate_cycles(loads_of(spec, [(problem.extent, grid)], gpu))[0])
 
 
 def candidates(problem: Problem, config: Config, gpu: Gpu) -> list[GemmSpec]:
+    """Return the kernels between which `plan_gemm` chooses for this problem."""
     return _candidates(_layer(problem, config, gpu), problem.extent, gpu)
 
 
 def _candidates(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
-    """The layer's shortlist. A large product needs only the part that is quick to find."""
+    """Return the layer's shortlist. A large matmul needs only the part that is quick to find."""
     # The batch and K count only roughly, so that a new one seldom needs a new list.
     batch, depths = _roughly(math.prod(extent.batch), 8), (_roughly(k, 2) for k in extent.depths)
     any_rows = Extent((batch,), 0, extent.n, tuple(depths), overlap=extent.overlap)
@@ -108,8 +118,8 @@ def _candidates(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
         return [spec for spec in specs if suits_groups(spec.tiling, extent)] or specs
     if _is_large(extent) and not layer.config.batch_invariant:
         return _for_many_waves(layer, any_rows, gpu) or _for_any_rows(layer, any_rows, gpu)
-    if not layer.fused[-1].phases[0].a_k_major:  # as in a weight's gradient, whose M never changes
-        return layer.specs(layer.menu.usual)
+    if not layer.fused[-1].phases[0].a_k_major:  # as in a weight gradient, whose M never changes
+        return layer.specs(layer.candidate_set.usual)
     return _for_any_rows(layer, any_rows, gpu)
 
 
@@ -118,31 +128,37 @@ def _is_large(extent: Extent) -> bool:
 
 
 def _roughly(size: int, base: int) -> int:
+    """Round `size` to the nearest power of `base`."""
     return int(base ** round(math.log(max(size, 1), base)))
 
 
 @functools.lru_cache(maxsize=1024)
 def _for_many_waves(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
+    """Return the layer's shortlist for large M."""
     samples = [extent._replace(m=rows) for rows in _MANY_WAVES_ROWS]
-    specs = layer.specs(layer.menu.many_waves)
+    specs = layer.specs(layer.candidate_set.many_waves)
     return shortlist(specs, samples, _MANY_WAVES_COMPILATIONS, layer.config, gpu)
 
 
 @functools.lru_cache(maxsize=1024)
 def _for_any_rows(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
+    """Return the layer's shortlist for every M, which includes the shortlist for large M."""
     every = (extent._replace(m=rows) for rows in _FEW_WAVES_ROWS + _MANY_WAVES_ROWS)
     samples = [sample for sample in every if not _is_large(sample)]
     kept = _for_many_waves(layer, extent, gpu)
-    # Whatever varies by row does not at M = 1, which then takes a kernel of its own.
+    # A value that varies by row does not vary at M = 1, which therefore takes a kernel of its own.
     compilations = _COMPILATIONS - any(node.axes for node in layer.fused[0].nodes)
-    compilations -= _LATER_KERNELS * any(own.epilogue.partition.late_stores for own in kept)
-    return shortlist(layer.specs(layer.menu.usual), samples, compilations, layer.config, gpu, kept)
+    compilations -= _LATER_KERNELS * any(spec.epilogue.partition.late_stores for spec in kept)
+    return shortlist(
+        layer.specs(layer.candidate_set.usual), samples, compilations, layer.config, gpu, kept
+    )
 
 
 @functools.lru_cache(maxsize=1024)
 def _for_groups(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
-    specs = layer.specs(layer.menu.usual)
-    if not layer.fused[-1].groups_rows:  # a weight's gradient, whose M never changes
+    """Return the shortlist of a grouped layer."""
+    specs = layer.specs(layer.candidate_set.usual)
+    if not layer.fused[-1].groups_rows:  # a weight gradient, whose M never changes
         return specs
     (count,) = extent.batch
     shapes = [(touched, 1) for touched in (2, 8)] + [(count, rows) for rows in _GROUP_ROWS]
@@ -151,39 +167,48 @@ def _for_groups(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
 
 
 def every_choice(problem: Problem, config: Config, gpu: Gpu) -> list[Choice]:
-    """Fastest first, and with no regard for how many kernels that takes."""
+    """Return all the choices, fastest first, however many kernels they would take to compile."""
     layer = _layer(problem, config, gpu)
-    specs = layer.specs(layer.menu.usual + layer.menu.rivals)
+    specs = layer.specs(layer.candidate_set.usual + layer.candidate_set.tuning_only)
     return _ranked(problem.extent, specs, layer.config, gpu)
 
 
 def _ranked(extent: Extent, specs: list[GemmSpec], config: Config, gpu: Gpu) -> list[Choice]:
-    choices, loads = [], []
+    """Return every launch of the kernels `specs`, fastest first."""
+    choices, features = [], []
     for spec in specs:
-        grids = list(slicings(extent, spec, config, gpu))
+        grids = list(launch_grids(extent, spec, config, gpu))
         choices += [Choice(spec, grid) for grid in grids]
-        loads += loads_of(spec, [(extent, grid) for grid in grids], gpu)
-    return [choices[index] for index in estimate_cycles(loads).argsort(kind="stable")]
+        features += loads_of(spec, [(extent, grid) for grid in grids], gpu)
+    return [choices[index] for index in estimate_cycles(features).argsort(kind="stable")]
 
 
 def rivals(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
-    """The planner's own pick, the likeliest of many more kernels, and the best in other orders."""
+    """Return the Configs for `ef.tune` to time.
+
+    They are the planner's own pick, the most promising of many more kernels, and the planner's pick
+    with other tile orders.
+    """
     default = plan_gemm(problem, config, gpu)
     others = every_choice(problem, config, gpu)
     if config.batch_invariant:  # another width could order a row's reduction differently
-        others = [own for own in others if _same_reductions(own.spec, default.spec)]
-    found = [choice.config(config, gpu) for choice in [default, *others[:_RIVAL_COUNT]]]
+        others = [choice for choice in others if _same_reductions(choice.spec, default.spec)]
+    configs = [
+        choice.config(config, gpu) for choice in [default, *others[:_TUNING_CANDIDATE_COUNT]]
+    ]
     if default.grid.units > default.grid.clusters:
-        found += _reordered(found[0], config)
-    return list(dict.fromkeys(found))
+        configs += _reordered(configs[0], config)
+    return list(dict.fromkeys(configs))
 
 
 def _same_reductions(spec: GemmSpec, other: GemmSpec) -> bool:
+    """Whether the two kernels add up the terms of any reduction in the same order."""
     reduces = any(task.reach for task in spec.epilogue.partition.tasks)
     return not reduces or (spec.tiling.n, spec.tiling.team) == (other.tiling.n, other.tiling.team)
 
 
 def _reordered(chosen: Config, asked: Config) -> Iterator[Config]:
+    """Yield `chosen` with each of the usual tile orders, unless the caller has fixed the order."""
     if not asked.raster:
         for raster in ("zigzag_n4", "zigzag_n8", "zigzag_m4", "zigzag_m8"):
             yield replace(chosen, raster=raster)
@@ -191,7 +216,7 @@ def _reordered(chosen: Config, asked: Config) -> Iterator[Config]:
 
 def _layer(problem: Problem, config: Config, gpu: Gpu) -> _Layer:
     if gpu.sm_count < gpu.architecture.max_cluster_ctas and config.scheduler != "per_tile":
-        # A limit on SMs rules out the designs whose clusters are larger than this GPU.
+        # A limit on SMs rules out the candidates whose clusters are larger than this GPU.
         config = replace(config, max_sms=min(config.max_sms or gpu.sm_count, gpu.sm_count))
     fused, sliced = without_sizes(problem, config, gpu.architecture), None
     if problem.groups is None:

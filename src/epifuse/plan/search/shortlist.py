@@ -1,4 +1,4 @@
-"""The few kernels that serve one layer at every M, so that a changing M seldom compiles."""
+"""Selects the few kernels that serve one layer at every M, so that a new M seldom compiles."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,11 @@ from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.problem import Extent
 from epifuse.plan.search.cost_features import loads_of
 from epifuse.plan.search.cost_model import estimate_cycles
-from epifuse.plan.search.split_k import slicings
+from epifuse.plan.search.split_k import launch_grids
 from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, Tiling
 
-_SUMMING_KERNELS = 2  # that follow a "global" split: for few slices, and for many
-_AVERSION = 3  # one M that loses much is worse than several that lose a little
+_SUMMING_KERNELS = 2  # the kernels that add up a "global" split: for few slices, and for many
+_AVERSION = 3  # an exponent, since one M that loses much is worse than several that lose a little
 _LEAST_GAIN = 0.03
 _MOST_WAVES = 3
 _TILE_TO_GROUP_ROWS, _LOWEST_TILE_ROWS = 4, 16
@@ -29,20 +29,23 @@ def shortlist(
     gpu: Gpu,
     kept: Sequence[GemmSpec] = (),
 ) -> list[GemmSpec]:
-    """Add whichever kernel helps the samples most, while there is room for it."""
+    """Return the kernels that serve `samples` best, within a budget of `compilations`.
+
+    Starting from `kept`, this greedily adds the kernel that helps the samples most.
+    """
     summed = np.array([spec.schedule.split == "global" for spec in specs])
     if len(specs) + _SUMMING_KERNELS * summed.any() <= compilations:
         return list(specs)
     cycles = _cycles(specs, samples, config, gpu)
     cycles = cycles[:, np.isfinite(cycles).any(0)]
     losses = np.minimum(cycles / cycles.min(0), 4) ** _AVERSION
-    designs = {(spec.tiling, spec.schedule) for spec in kept}
-    chosen = [i for i, spec in enumerate(specs) if (spec.tiling, spec.schedule) in designs]
+    kept_keys = {(spec.tiling, spec.schedule) for spec in kept}
+    chosen = [i for i, spec in enumerate(specs) if (spec.tiling, spec.schedule) in kept_keys]
     while True:
         now = losses[chosen].min(0, initial=5**_AVERSION)
         costs = 1 + _SUMMING_KERNELS * (summed & ~summed[chosen].any())
-        room = compilations - len(chosen) - _SUMMING_KERNELS * summed[chosen].any()
-        gains = (now - np.minimum(now, losses)).sum(1) * (costs <= room)
+        budget_left = compilations - len(chosen) - _SUMMING_KERNELS * summed[chosen].any()
+        gains = (now - np.minimum(now, losses)).sum(1) * (costs <= budget_left)
         if gains.max() < _LEAST_GAIN:
             return [specs[index] for index in sorted(chosen)] or list(specs)
         chosen.append(int((gains / costs).argmax()))
@@ -51,31 +54,34 @@ def shortlist(
 def _cycles(
     specs: Sequence[GemmSpec], samples: Sequence[Extent], config: Config, gpu: Gpu
 ) -> np.ndarray:
-    """By kernel and sample, each with its best way to slice K."""
-    loads, rows, cols = [], [], []
+    """Return the estimated cycles by kernel and sample, each with its best split of K."""
+    features, rows, cols = [], [], []
     for row, spec in enumerate(specs):
         launches = [
             (extent, grid)
             for extent in samples
             if _suits(spec.tiling, extent, gpu) and suits_groups(spec.tiling, extent)
-            for grid in slicings(extent, spec, config, gpu)
+            for grid in launch_grids(extent, spec, config, gpu)
         ]
-        loads += loads_of(spec, launches, gpu)
+        features += loads_of(spec, launches, gpu)
         rows += [row] * len(launches)
         cols += [samples.index(extent) for extent, _ in launches]
     cycles = np.full((len(specs), len(samples)), np.inf)
-    np.minimum.at(cycles, (np.array(rows, int), np.array(cols, int)), estimate_cycles(loads))
+    np.minimum.at(cycles, (np.array(rows, int), np.array(cols, int)), estimate_cycles(features))
     return cycles
 
 
 def _suits(tiling: Tiling, extent: Extent, gpu: Gpu) -> bool:
-    """Whether it is worth an estimate: neither far too tall, nor small and in many waves."""
+    """Whether a tiling is worth an estimate: neither far too tall, nor small and in many waves."""
     least_elements = min(_SMALL_TILE_ELEMENTS, extent.elements / gpu.sm_count / _MOST_WAVES)
     too_small = extent.m > tiling.m and tiling.m * tiling.n < least_elements
     return not too_small and tiling.m * tiling.cluster_m <= max(1.6 * extent.m, MMA_TILE_ROWS)
 
 
 def suits_groups(tiling: Tiling, extent: Extent) -> bool:
-    """Where memory bounds every tile, the estimates are too close to tell that low ones win."""
+    """Whether the tile is low enough for the average group of rows, if there are groups.
+
+    Where memory bounds every tile, the estimates are too close to show that low tiles win.
+    """
     tallest = max(_TILE_TO_GROUP_ROWS * extent.m, _LOWEST_TILE_ROWS)
     return not extent.grouped_rows or tiling.m <= tallest

@@ -1,4 +1,4 @@
-"""The ways in which one kernel may be launched: with K whole, or in slices."""
+"""The grids with which one kernel may be launched: with K whole, or split into slices."""
 
 from collections.abc import Iterator
 
@@ -8,16 +8,17 @@ from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.addressing import MAP_BATCH_AXES
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.problem.problem import Extent
-from epifuse.plan.tile.grid import LEAVING_STEPS, Grid
+from epifuse.plan.tile.grid import PARTIAL_STORE_STEPS, Grid
 
 MAX_SLICES = 256
 _USEFUL_STREAM_SLICES = 8  # each doubling adds a trip through L2
 _USEFUL_STREAM_WAVES = 16
 
 
-def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterator[Grid]:
+def launch_grids(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterator[Grid]:
+    """Yield the grids that `config` allows and that are worth an estimate."""
     tiling, split = spec.tiling, spec.schedule.split
-    whole = Grid(
+    unsplit = Grid(
         spec.schedule,
         extent.batch[-MAP_BATCH_AXES:],
         extent.m,
@@ -26,29 +27,34 @@ def slicings(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterat
         ceil_div(spec.section_ends[-1], tiling.cluster_n),
         gpu.resident_clusters(tiling.cluster, config.max_sms, spec.resident),
     )
-    if not whole.room:  # the GPU has fewer SMs than one cluster takes
+    if not unsplit.room:  # the GPU has fewer SMs than one cluster takes
         return
     if extent.grouped_rows:
-        whole = _for_groups(whole, extent, spec)
+        unsplit = _for_groups(unsplit, extent, spec)
     if split != "global" and (config.split_k == 1 or not (config.split_k or config.split_k_mode)):
-        yield whole
+        yield unsplit
     if split is None or config.split_k == 1:
         return
-    counts = [config.split_k] if config.split_k else _useful_counts(whole, tiling.cluster, gpu)
-    counts = [count for count in counts if not slicing_obstacle(extent, spec, count)]
-    if config.split_k_mode and not (counts or config.split_k or slicing_obstacle(extent, spec, 2)):
+    counts = [config.split_k] if config.split_k else _useful_counts(unsplit, tiling.cluster, gpu)
+    counts = [count for count in counts if not why_split_unsupported(extent, spec, count)]
+    if config.split_k_mode and not (
+        counts or config.split_k or why_split_unsupported(extent, spec, 2)
+    ):
         counts = [2]
     for slices in counts:
         if split == "global":
-            yield whole._replace(slices=slices, batch=(*extent.batch, slices)[-MAP_BATCH_AXES:])
+            yield unsplit._replace(slices=slices, batch=(*extent.batch, slices)[-MAP_BATCH_AXES:])
         elif split == "stream":
-            yield _with_split_tail(whole, slices)
+            yield _with_split_tail(unsplit, slices)
         elif room := gpu.resident_clusters(tiling.cluster * slices, config.max_sms, spec.resident):
-            yield whole._replace(slices=slices, room=room)
+            yield unsplit._replace(slices=slices, room=room)
 
 
 def _for_groups(even: Grid, extent: Extent, spec: GemmSpec) -> Grid:
-    """Groups end anywhere, so each wastes half of the fewest rows that can be left out."""
+    """Return the grid for groups of rows, whose sizes only the GPU knows.
+
+    A group may end anywhere, so on average it wastes half of the spec's `row_granule`.
+    """
     assert spec.traits.groups
     rows, height = extent.grouped_rows, spec.tiling.m * spec.tiling.cluster_m
     most = min(rows // height + spec.traits.groups.capacity, rows)
@@ -63,37 +69,40 @@ def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
     )
 
 
-def _useful_counts(whole: Grid, team_size: int, gpu: Gpu) -> list[int]:
-    """Those that fill one wave, or come near it."""
-    tiles, room, steps = whole.tiles, whole.room, max(whole.phase_steps)
-    if whole.schedule.split == "cluster":
-        most = min(gpu.architecture.max_cluster_ctas // team_size, room // tiles, steps)
+def _useful_counts(unsplit: Grid, multicast_ctas: int, gpu: Gpu) -> list[int]:
+    """Return the numbers of slices that fill one wave, or come near to it."""
+    tiles, room, steps = unsplit.tiles, unsplit.room, max(unsplit.phase_steps)
+    if unsplit.schedule.split == "cluster":
+        most = min(gpu.architecture.max_cluster_ctas // multicast_ctas, room // tiles, steps)
         counts = {most, most - 1, most - 2, most // 2}
-    elif whole.schedule.split == "global":
+    elif unsplit.schedule.split == "global":
         most = min(room // tiles, steps)
         counts = {most, most // 2, most // 4}
     elif tiles % room and tiles < _USEFUL_STREAM_WAVES * room:
         most = min(max(room // (tiles % room), 2), _USEFUL_STREAM_SLICES, steps)
-        counts = {most, 1 << (most - 1).bit_length() >> 1}  # and the most with a meeting fewer
+        # And the most that take one reduction fewer.
+        counts = {most, 1 << (most - 1).bit_length() >> 1}
     else:
         counts = set()
     return sorted(count for count in counts if count > 1)
 
 
-def _with_split_tail(whole: Grid, slices: int) -> Grid:
-    tail = (whole.tiles - 1) % whole.room + 1
-    even = whole._replace(slices=slices, tail_tiles=tail)
+def _with_split_tail(unsplit: Grid, slices: int) -> Grid:
+    """Return the stream-K grid that divides each tile of the last wave into `slices` slices."""
+    tail = (unsplit.tiles - 1) % unsplit.room + 1
+    even = unsplit._replace(slices=slices, tail_tiles=tail)
     # If the last wave is over half full, each spare cluster takes the ends of several tiles.
-    spare = whole.room - tail
-    if slices == 2 and 0 < spare < tail and whole.schedule.scheduler != "per_tile":
-        ends, steps = ceil_div(tail, spare), max(whole.phase_steps)
-        end_steps = (steps - LEAVING_STEPS * ends) // (ends + 1)
+    spare = unsplit.room - tail
+    if slices == 2 and 0 < spare < tail and unsplit.schedule.scheduler != "per_tile":
+        ends, steps = ceil_div(tail, spare), max(unsplit.phase_steps)
+        end_steps = (steps - PARTIAL_STORE_STEPS * ends) // (ends + 1)
         if end_steps > 0:
             return even._replace(lead=ceil_div(steps, end_steps) - 2)
     return even
 
 
-def slicing_obstacle(extent: Extent, spec: GemmSpec, slices: int) -> str | None:
+def why_split_unsupported(extent: Extent, spec: GemmSpec, slices: int) -> str | None:
+    """Return why the kernel cannot split K into `slices` slices, or None if it can."""
     steps = max(_phase_steps(extent, spec))
     if slices > min(steps, MAX_SLICES):
         step = spec.shapes[0].step

@@ -1,4 +1,4 @@
-"""The kinds of kernel that the planner considers, and which of them a Config leaves."""
+"""The tile shapes and split-K modes that the planner considers, and which a Config allows."""
 
 import functools
 import itertools
@@ -21,6 +21,8 @@ from epifuse.plan.tile.tile_shape import (
 
 
 class TileCandidate(NamedTuple):
+    """A tiling, and the way in which its kernel can split K."""
+
     tiling: Tiling
     split: SplitMode | None = None
 
@@ -32,11 +34,12 @@ def _family(
     split: SplitMode | None = None,
     pingpong: bool = False,
 ) -> list[TileCandidate]:
+    """Return a candidate for each width. A height that is no multiple of 64 swaps the operands."""
     swapped = rows % MMA_TILE_ROWS > 0
     return [TileCandidate(Tiling(rows, n, pingpong, *team, swapped=swapped), split) for n in widths]
 
 
-# For a product of several waves: spread so that one fills the last.
+# For a matmul of several waves. The widths are spread so that one of them fills the last wave.
 FOR_MANY_WAVES = (
     *_family(128, (192, 176, 160, 128), (2, 1), pingpong=True),
     *_family(128, (192, 160, 128), (1, 2), pingpong=True),
@@ -44,7 +47,7 @@ FOR_MANY_WAVES = (
     *_family(128, (224,), (2, 1)),
     *_family(128, (128,), (2, 1), "stream"),
 )
-# A smaller product gains from tiles that suit its M and N.
+# A smaller matmul gains from tiles that suit its M and N.
 FOR_FEW_WAVES = (
     *_family(16, (64, 128), split="cluster"),
     *_family(32, (32, 48, 64, 96, 128), split="cluster"),
@@ -68,9 +71,9 @@ FOR_FEW_WAVES = (
     *_family(192, (192,), (1, 2), "global"),
 )
 USUAL = FOR_MANY_WAVES + FOR_FEW_WAVES
-# Under an epilogue this is 3% slower than 128 x 192, so it serves only where that would be ragged.
+# With an epilogue this is 3% slower than 128 x 192, so it serves only where 192 would be ragged.
 _TALL = _family(192, (128,), (1, 2), pingpong=True)
-# What `ef.tune` tries besides.
+# The further candidates that only `ef.tune` tries.
 TUNING_CANDIDATES = (
     *_TALL,
     *_family(96, (64,), split="cluster"),
@@ -83,9 +86,11 @@ TUNING_CANDIDATES = (
 
 
 class CandidateSet(NamedTuple):
+    """The tile candidates for one kind of main loop."""
+
     many_waves: tuple[TileCandidate, ...]
     few_waves: tuple[TileCandidate, ...]
-    rivals: tuple[TileCandidate, ...]
+    tuning_only: tuple[TileCandidate, ...]
 
     @property
     def usual(self) -> tuple[TileCandidate, ...]:
@@ -93,37 +98,49 @@ class CandidateSet(NamedTuple):
 
 
 _DENSE = CandidateSet(FOR_MANY_WAVES, FOR_FEW_WAVES, TUNING_CANDIDATES)
-# A consumer that promotes leaves the tensor cores to another, so they must share a tile.
+# A consumer that promotes its sums leaves the tensor cores to another, so they must share a tile.
 _PROMOTING = CandidateSet(
     (
         *_family(128, (256,), (2, 1)),
         *_family(128, (128,), (2, 1), "stream"),
         *_family(192, (128,), (1, 2)),
     ),
-    tuple(design for design in FOR_FEW_WAVES if not design.tiling.pingpong),
+    tuple(candidate for candidate in FOR_FEW_WAVES if not candidate.tiling.pingpong),
     (
         *_family(128, (256, 192, 128), (1, 2)),
         *_family(128, (256,), (2, 1), "stream"),
         *_family(256, (128,), (1, 2)),
     ),
 )
-# For a B that is decoded or sparse, and so must be wgmma's left side.
+# For a B that is dequantized in registers or sparse, and so must be wgmma's left operand.
 _SWAPPED = CandidateSet(
-    tuple(own for rows in (256, 192, 128) for own in _family(rows, (128,), (1, 2), "stream")),
+    tuple(
+        candidate
+        for rows in (256, 192, 128)
+        for candidate in _family(rows, (128,), (1, 2), "stream")
+    ),
     (
-        *(own for rows in (16, 32, 64) for own in _family(rows, (64, 128), split="cluster")),
-        *(own for rows in (96, 128, 192, 256) for own in _family(rows, (128,), split="cluster")),
+        *(
+            candidate
+            for rows in (16, 32, 64)
+            for candidate in _family(rows, (64, 128), split="cluster")
+        ),
+        *(
+            candidate
+            for rows in (96, 128, 192, 256)
+            for candidate in _family(rows, (128,), split="cluster")
+        ),
     ),
     (
         *_family(256, (128,), (2, 1)),
-        *(own for rows in (96, 128) for own in _family(rows, (256,), split="stream")),
-        *(own for rows in (16, 32) for own in _family(rows, (64, 128), split="stream")),
+        *(candidate for rows in (96, 128) for candidate in _family(rows, (256,), split="stream")),
+        *(candidate for rows in (16, 32) for candidate in _family(rows, (64, 128), split="stream")),
     ),
 )
 
 
-# For groups of rows. Each wastes a part of its last row of tiles, so those are low, and CTAs share
-# A rather than B.
+# For groups of rows. Each group wastes a part of its last row of tiles, so the tiles are low, and
+# CTAs share A rather than B.
 _FEW_GROUP_ROWS = (
     *_family(16, (64, 128), split="cluster"),
     *_family(32, (128,), split="cluster"),
@@ -142,39 +159,50 @@ _GROUPED = CandidateSet(
 _GROUPED_PROMOTING = CandidateSet(
     (*_family(128, (256,), (1, 2)),), _FEW_GROUP_ROWS, (*_family(128, (256,), (2, 1)),)
 )
-_MAX_GATHERED_ROWS = 192  # the addresses of more would take registers that a consumer needs
+_MAX_GATHERED_ROWS = 192  # more rows' addresses would take registers that a consumer needs
 
 
-def _sharing_no_b(designs: Sequence[TileCandidate]) -> tuple[TileCandidate, ...]:
-    alone = (TileCandidate(tiling._replace(cluster_m=1), split) for tiling, split in designs)
+def _sharing_no_b(candidates: Sequence[TileCandidate]) -> tuple[TileCandidate, ...]:
+    """Return the candidates without multicast of B."""
+    alone = (TileCandidate(tiling._replace(cluster_m=1), split) for tiling, split in candidates)
     return tuple(dict.fromkeys(alone))
 
 
-# TMA is slow to unfold an image. CTAs that share B gain nothing, and wait for each other's A.
-_UNFOLDED = CandidateSet(*map(_sharing_no_b, _DENSE))
+# TMA is slow in im2col mode. CTAs that share B gain nothing, and wait for each other's A.
+_IM2COL = CandidateSet(*map(_sharing_no_b, _DENSE))
 
 
 def candidate_set_for(traits: GemmTraits) -> CandidateSet:
+    """Return the candidates that suit the problem's main loop."""
     if traits.unfolds:
-        return _UNFOLDED
+        return _IM2COL
     phases, groups_rows = traits.phases, traits.groups_rows
     if any(phase.swapped for phase in phases):
-        menu = _SWAPPED
+        candidate_set = _SWAPPED
     elif any(phase.promotes or phase.decoded for phase in phases):
-        menu = _GROUPED_PROMOTING if groups_rows else _PROMOTING
+        candidate_set = _GROUPED_PROMOTING if groups_rows else _PROMOTING
     else:
-        menu = _GROUPED if groups_rows else _DENSE
+        candidate_set = _GROUPED if groups_rows else _DENSE
     if traits.groups is None:
-        return menu
-    return CandidateSet(*(tuple(dict.fromkeys(_for_groups(own, traits.gathers))) for own in menu))
+        return candidate_set
+    return CandidateSet(
+        *(
+            tuple(dict.fromkeys(_for_groups(candidates, traits.gathers)))
+            for candidates in candidate_set
+        )
+    )
 
 
-def _for_groups(designs: Sequence[TileCandidate], gathers: bool) -> Iterator[TileCandidate]:
-    """Their tiles are counted on the GPU, so only a cluster can split K."""
-    for tiling, split in designs:
+def _for_groups(candidates: Sequence[TileCandidate], gathers: bool) -> Iterator[TileCandidate]:
+    """Adapt candidates to groups.
+
+    Their tiles are counted on the GPU, so only a cluster can split K.
+    """
+    for tiling, split in candidates:
         if not (gathers and tiling.m > _MAX_GATHERED_ROWS):
-            own = tiling._replace(cluster_n=1) if gathers else tiling  # it cannot be multicast
-            yield TileCandidate(own, split if split == "cluster" else None)
+            # A gathered A cannot be multicast.
+            adapted = tiling._replace(cluster_n=1) if gathers else tiling
+            yield TileCandidate(adapted, split if split == "cluster" else None)
 
 
 # For units, such as heads of 128 or 256 columns, that leave the usual wide tiles half empty.
@@ -184,7 +212,7 @@ _FOR_WIDE_UNITS = (
     *_family(64, (256,), split="cluster"),
 )
 # For many rows and few columns, as a convolution often has.
-_NARROW = (*_family(128, (64,), pingpong=True), *_family(192, (64, 96), pingpong=True))
+_FOR_SMALL_N = (*_family(128, (64,), pingpong=True), *_family(192, (64, 96), pingpong=True))
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _ROW_SHAPES = ((128, True), (128, False), (64, True), (64, False))
 
@@ -192,27 +220,37 @@ _ROW_SHAPES = ((128, True), (128, False), (64, True), (64, False))
 def tile_candidates_for(
     epilogue: Epilogue, usual: Sequence[TileCandidate], traits: GemmTraits
 ) -> list[TileCandidate]:
+    """Return `usual`, and the further candidates that suit this epilogue's widths."""
     sections = epilogue.sections
-    wide_units = any(each.width >= 64 * own.units > 64 for own in sections for each in own.passes)
-    ragged = wide_units or any(each.width % 192 for own in sections for each in own.passes)
-    more = [*_TALL * (ragged and not traits.gathers), *_FOR_WIDE_UNITS * wide_units]
-    more = [*_for_groups(more, traits.gathers)] if traits.groups else more
-    narrow = all(each.width <= 96 for own in sections for each in own.passes)
-    if traits.merged_cols or (narrow and candidate_set_for(traits) in (_DENSE, _UNFOLDED)):
-        more += _NARROW
+    wide_units = any(
+        loop.width >= 64 * section.units > 64 for section in sections for loop in section.passes
+    )
+    widths = [loop.width for section in sections for loop in section.passes]
+    ragged = wide_units or any(width % 192 for width in widths)
+    more: list[TileCandidate] = []
+    if ragged and not traits.gathers:
+        more += _TALL
+    if wide_units:
+        more += _FOR_WIDE_UNITS
+    if traits.groups:
+        more = [*_for_groups(more, traits.gathers)]
+    small_n = all(width <= 96 for width in widths)
+    if traits.merged_cols or (small_n and candidate_set_for(traits) in (_DENSE, _IM2COL)):
+        more += _FOR_SMALL_N
     return [*usual, *more, *_for_whole_rows(epilogue)]
 
 
 def _for_whole_rows(epilogue: Epilogue) -> Iterator[TileCandidate]:
+    """Yield candidates whose tile, or cluster of tiles, holds a whole row that is reduced."""
     for section in (section for section in epilogue.sections if section.tasks(Reach.ROW)):
         nodes = epilogue.nodes
-        reads = {i for each in section.passes for i in each.nodes if nodes[i].op == "acc"}
+        reads = {i for loop in section.passes for i in loop.nodes if nodes[i].op == "acc"}
         # Spreading a row thinly is worth it only to spare its elements a trip through memory.
-        feeds_back = any(each.spread and each.run for each in section.passes[1:])
+        reads_reduction = any(loop.spread and loop.run for loop in section.passes[1:])
         # Reads that overlap share columns, so try both ends of what the row may take.
-        widths = {max(each.width for each in section.passes), sum(nodes[i].width for i in reads)}
+        widths = {max(loop.width for loop in section.passes), sum(nodes[i].width for i in reads)}
         for width, across, granule in itertools.product(
-            widths, CLUSTER_SIZES if feeds_back else (1, 2), (16, 64)
+            widths, CLUSTER_SIZES if reads_reduction else (1, 2), (16, 64)
         ):
             cols = round_up(ceil_div(width, across), granule)
             if cols <= MAX_TILE_N and (across == 1 or cols >= 64):
@@ -223,26 +261,33 @@ def _for_whole_rows(epilogue: Epilogue) -> Iterator[TileCandidate]:
 
 
 def allowed_candidates(config: Config, usual: Sequence[TileCandidate]) -> list[TileCandidate]:
-    """The usual designs, with whatever the caller has fixed."""
-    return [own for own in dict.fromkeys(_with_choices(config, usual)) if not _flaw(own, config)]
+    """Return the candidates of `usual` that remain possible with the caller's choices applied."""
+    return [
+        candidate
+        for candidate in dict.fromkeys(_with_choices(config, usual))
+        if not _why_unsupported(candidate, config)
+    ]
 
 
 @functools.lru_cache(maxsize=256)
 def check_possible(config: Config) -> None:
-    """As far as that is known without the operands."""
+    """Raise ValueError if no kernel could follow `config`, whatever the operands."""
     reason = _contradiction(config)
     if reason is None and not allowed_candidates(config, USUAL):
-        reason = statistics.mode(_flaw(own, config) for own in _with_choices(config, USUAL))
+        reason = statistics.mode(
+            _why_unsupported(candidate, config) for candidate in _with_choices(config, USUAL)
+        )
     if reason:
         raise ValueError(f"{config} is impossible: {reason}.")
 
 
 def _fewest_slices(config: Config) -> int:
-    """Asking for a mode is asking for a split."""
+    """Return the fewest slices of K that `config` allows. Asking for a mode asks for a split."""
     return config.split_k or 1 + bool(config.split_k_mode)
 
 
 def _contradiction(config: Config) -> str | None:
+    """Return why the options of `config` contradict each other, or None if they do not."""
     if config.stages == 1:
         return "the ring needs at least 2 stages"
     if config.scheduler_host and config.scheduler not in (None, "dynamic"):
@@ -257,13 +302,14 @@ def _contradiction(config: Config) -> str | None:
 
 
 def _with_choices(config: Config, usual: Sequence[TileCandidate]) -> Iterator[TileCandidate]:
-    designs: Iterable[TileCandidate] = usual
+    """Yield the candidates of `usual`, changed to follow each option that `config` sets."""
+    candidates: Iterable[TileCandidate] = usual
     any_split = (None, *get_args(SplitMode))
     if config.tile:
-        (m, n), teams = config.tile, [*_CLUSTERS, *(design.tiling.team for design in usual)]
-        kinds = itertools.product(any_split, (False, True), dict.fromkeys(teams))
-        designs = (_family(m, [n], team, split, pingpong)[0] for split, pingpong, team in kinds)
-    for tiling, usual_split in designs:
+        (m, n), shapes = config.tile, [*_CLUSTERS, *(candidate.tiling.team for candidate in usual)]
+        kinds = itertools.product(any_split, (False, True), dict.fromkeys(shapes))
+        candidates = (_family(m, [n], team, split, pingpong)[0] for split, pingpong, team in kinds)
+    for tiling, usual_split in candidates:
         if config.consumers:
             tiling = tiling._replace(pingpong=config.consumers == "pingpong")
         if config.cluster:
@@ -278,16 +324,17 @@ def _with_choices(config: Config, usual: Sequence[TileCandidate]) -> Iterator[Ti
             yield from (TileCandidate(tiling, split) for split in get_args(SplitMode))
         else:
             yield TileCandidate(tiling, usual_split)
-            if _flaw(TileCandidate(tiling, usual_split), config):
+            if _why_unsupported(TileCandidate(tiling, usual_split), config):
                 yield TileCandidate(tiling)
 
 
-def _flaw(design: TileCandidate, config: Config) -> str | None:
-    tiling = design.tiling
-    ctas = tiling.cluster * (_fewest_slices(config) if design.split == "cluster" else 1)
-    if flaw := tiling.flaw():
-        return flaw
-    if design.split == "cluster" and tiling.pingpong:
+def _why_unsupported(candidate: TileCandidate, config: Config) -> str | None:
+    """Return why no kernel can be built from this candidate, or None if one can."""
+    tiling = candidate.tiling
+    ctas = tiling.cluster * (_fewest_slices(config) if candidate.split == "cluster" else 1)
+    if reason := tiling.why_unsupported():
+        return reason
+    if candidate.split == "cluster" and tiling.pingpong:
         return "a cluster's slices meet in the ring's stages, which pingpong consumers never leave"
     if ctas > MAX_CLUSTER:
         return f"its slices need a cluster of {ctas} CTAs, and one has at most {MAX_CLUSTER}"

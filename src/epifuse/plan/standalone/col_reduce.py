@@ -1,8 +1,9 @@
-"""Sweeps that store elements and reduce them over rows.
+"""Plans the standalone kernels that store elements and reduce them over rows.
 
-A CTA takes one index along the outer axes, a slab of columns and a strip of rows, and each of its
-threads a run of neighbouring columns. After their walks the CTAs of a slab meet, and the last to
-arrive finishes the reductions and stores what follows from them.
+A CTA takes one index along the outer axes, a chunk of the columns and a chunk of the rows. Each
+thread takes one vector of adjacent columns, and walks down the rows. The CTAs of a column chunk
+then write out their partial results, and the last to arrive finishes the reductions and stores what
+follows from them.
 """
 
 import math
@@ -26,46 +27,47 @@ from epifuse.plan.problem.elements import (
 from epifuse.plan.problem.layout import View, ceil_div, round_up
 from epifuse.plan.problem.problem import MAX_EXTENT, Problem, Store
 from epifuse.plan.problem.workspace import Workspaces
-from epifuse.plan.standalone.vectorize import Traffic, longest_run, traffic_of
+from epifuse.plan.standalone.vectorize import Traffic, traffic_of, widest_vector
 
-MAX_STATE_BYTES = 128  # that a thread holds for all its reductions
+MAX_STATE_BYTES = 128  # the most that a thread may hold for all its reductions
 _MAX_BATCH = 8
-_MAX_BATCH_SLOTS = 1600  # beyond this, unrolling only lengthens the compilation
-_LEAST_ELEMENTS = 32  # of a thread that only stores, which must pay for finding its place
-_LEAST_ROWS = 8  # of a thread that reduces, which must pay for its CTA's meeting
-_MEETING_BATCHES = 3  # take about as long as a meeting
-_WAVE_CTAS = 256  # so many run at once, and can keep memory busy
-_WAVE_ROWS = 32  # of a thread. With more, many short CTAs end more evenly than one wave does
+_MAX_BATCH_SLOTS = 1600  # issue slots. Beyond this, unrolling only lengthens the compilation
+_LEAST_ELEMENTS = 32  # for a thread that only stores, to pay for computing its position
+_LEAST_ROWS = 8  # for a thread that reduces, to pay for the cross-CTA reduction
+_CROSS_CTA_BATCHES = 3  # this many batches of rows take about as long as a cross-CTA reduction
+_WAVE_CTAS = 256  # about this many CTAs run at once, and can keep memory busy
+_WAVE_ROWS = 32  # for each thread. With more, many short CTAs end more evenly than one wave
 _AMPLE_CTAS = 8192
-_STRIPS_PER_THREAD = 16  # at most, whose states a thread of the last CTA reads
-_DEEP_LANES = 8
+_ROW_CHUNKS_PER_THREAD = 16  # the most row chunks whose states one thread of the last CTA reads
+_DEEP_LANES = 8  # the threads across a column chunk when there are many rows, at least
 
 Axes = frozenset[int]
 
 
 class Walk(NamedTuple):
-    """Work on the same elements, which are read once for all of it."""
+    """One loop down a row chunk: reductions and stores that share a single read of the elements."""
 
-    axes: Axes  # that the strips divide
+    axes: Axes  # the leading axes that the row chunks divide
     width: int
     reductions: tuple[int, ...] = ()
     stores: tuple[Store, ...] = ()
 
     def roots(self, nodes: Sequence[Node]) -> list[int]:
+        """Return the nodes whose values the walk reduces or stores."""
         return [*(nodes[i].operands[0] for i in self.reductions), *(s.node for s in self.stores)]
 
 
 class CrossCtaReduction(NamedTuple):
-    """Of the CTAs that hold parts of the same results."""
+    """A reduction across the CTAs that hold parts of the same results, and the stores after it."""
 
-    axes: Axes  # the outer ones that it joins, besides the strips
-    across: bool  # it joins the columns too
+    axes: Axes  # the outer axes that are reduced, besides the row chunks
+    across: bool  # the columns are reduced too
     reductions: tuple[int, ...] = ()
     stores: tuple[Store, ...] = ()
 
     @property
     def walks(self) -> list[Walk]:
-        """What the last CTA stores."""
+        """The stores that the last CTA makes, as one Walk for each width."""
         widths = dict.fromkeys(store.columns.width for store in self.stores)
         return [
             Walk(Axes(), width, stores=tuple(s for s in self.stores if s.columns.width == width))
@@ -78,52 +80,59 @@ Work = TypeVar("Work", Walk, CrossCtaReduction)
 
 @dataclass(frozen=True)
 class ColReduceSpec:
+    """Everything that decides the source of a column reduction kernel."""
+
     elements: Elements
-    outer: Axes
+    outer: Axes  # a CTA takes one index along these axes
     walks: tuple[Walk, ...]
     meetings: tuple[CrossCtaReduction, ...]
     run: int
-    lanes: int  # threads across a slab
-    down: int  # and down a strip
+    lanes: int  # threads across a column chunk
+    down: int  # threads down a row chunk
     batch: int  # the rows that a thread loads before it uses any
-    long: bool  # its rows cannot be counted in 32 bits
+    long: bool  # the rows cannot be counted in 32 bits
     reads: tuple[tuple[int, Axes], ...]  # the nodes that can be loaded ahead, and their axes
-    whole: frozenset[int | Store]  # those of them, and the stores, that move a run at once
-    saved: frozenset[int]  # the reductions that later sweeps read
+    whole: frozenset[int | Store]  # the reads and stores that move a whole vector at once
+    saved: frozenset[int]  # the reductions that later kernels read
 
     @property
     def threads(self) -> int:
         return self.lanes * self.down
 
-    def states_layout(self, meeting: CrossCtaReduction) -> tuple[int, int]:
-        """The size and alignment in bytes of what a thread brings to the meeting."""
-        size = sum(state_bytes(self.elements.nodes[index]) for index in meeting.reductions)
-        size *= 1 if meeting.across else self.run
+    def states_layout(self, cross_cta: CrossCtaReduction) -> tuple[int, int]:
+        """Return the size and alignment, in bytes, of one thread's partial results."""
+        size = sum(state_bytes(self.elements.nodes[index]) for index in cross_cta.reductions)
+        size *= 1 if cross_cta.across else self.run
         alignment = power_of_two(size, MAX_ACCESS_BYTES)
         return round_up(size, alignment), alignment
 
-    def part_bytes(self, meeting: CrossCtaReduction) -> int:
-        """What a CTA brings."""
-        return self.states_layout(meeting)[0] * (1 if meeting.across else self.lanes)
+    def part_bytes(self, cross_cta: CrossCtaReduction) -> int:
+        """Return the size of one CTA's partial results."""
+        return self.states_layout(cross_cta)[0] * (1 if cross_cta.across else self.lanes)
 
     @property
     def shared_bytes(self) -> int:
-        """A part from each warp, or from each row of threads if that is several warps."""
+        """Room for partial results from each warp, or from each row of several warps."""
         warps = self.threads // WARP_THREADS
-        layers = (warps if own.across else min(warps, self.down) for own in self.meetings)
+        layers = (
+            warps if cross_cta.across else min(warps, self.down) for cross_cta in self.meetings
+        )
         sizes = zip(layers, map(self.part_bytes, self.meetings), strict=True)
         return max((count * size for count, size in sizes if count > 1), default=0)
 
 
 class ColReduceKernel(NamedTuple):
+    """A column reduction kernel with the sizes and workspaces of one launch."""
+
     spec: ColReduceSpec
     problem: Problem
-    reductions: dict[int, View]
+    reductions: dict[int, View]  # the workspace of each reduction that is saved, by node
     col_chunks: int
     strips: int
     ctas: int
-    parts: tuple[View | None, ...]  # for each meeting of more than one CTA
-    counters: int
+    # Each cross-CTA reduction's partial results; None for a lone CTA.
+    parts: tuple[View | None, ...]
+    counters: int  # how many words count the CTAs' arrivals
 
     @property
     def written_views(self) -> list[View]:
@@ -136,6 +145,8 @@ class ColReduceKernel(NamedTuple):
 
 @dataclass
 class ColReduceDraft:
+    """The work that the planner has given to one column reduction kernel so far."""
+
     outer: Axes
     walks: dict[tuple[Axes, int], Walk] = field(default_factory=dict)
     meetings: dict[tuple[Axes, bool], CrossCtaReduction] = field(default_factory=dict)
@@ -145,14 +156,15 @@ class ColReduceDraft:
         return [index for walk in self.walks.values() for index in walk.reductions]
 
     def add(self, axes: Axes, width: int, item: int | Store) -> None:
-        """A store, or a reduction, of elements along `axes` and the outer ones."""
+        """Add a store, or a reduction's node, over `width` columns and the leading axes `axes`."""
         key = axes - self.outer, width
         self.walks[key] = _with(self.walks.get(key, Walk(*key)), item)
 
-    def add_to_meeting(self, key: tuple[Axes, bool], item: int | Store) -> None:
+    def add_to_cross_cta(self, key: tuple[Axes, bool], item: int | Store) -> None:
         self.meetings[key] = _with(self.meetings.get(key, CrossCtaReduction(*key)), item)
 
     def covers(self, axes: Axes, width: int) -> bool:
+        """Whether one of the walks already visits these elements."""
         return self.outer <= axes and (axes - self.outer, width) in self.walks
 
 
@@ -163,16 +175,21 @@ def _with(work: Work, item: int | Store) -> Work:
 
 
 def place_count(problem: Problem, axes: Iterable[int]) -> int:
+    """Return the number of positions along `axes`."""
     return math.prod(problem.sizes[axis] for axis in axes)
 
 
 def _streams(traffic: Traffic, walk: Walk) -> bool:
-    """A read that serves many rows is made once, before the walk, and may be slow."""
+    """Whether `traffic` moves data for every row of the walk.
+
+    A read that serves many rows is made once, before the walk, and so may be slow.
+    """
     changes = not walk.axes or not walk.axes.isdisjoint(traffic.view.axes)
     return changes or isinstance(traffic.key, Store)
 
 
 def _batch(walk: Walk, stream: Collection[Traffic], run: int, elements: Elements) -> int:
+    """Return how many rows a thread loads ahead, within the limits on registers and code size."""
     nodes = elements.nodes
     needed = computed(nodes, walk.roots(nodes))
     slots = run * sum(issue_slots(nodes[i], i in elements.approximated) for i in needed)
@@ -181,19 +198,23 @@ def _batch(walk: Walk, stream: Collection[Traffic], run: int, elements: Elements
     return power_of_two((most + 1) / 2, _MAX_BATCH)
 
 
-def _lattice(runs: int, run: int, depth: int, reduces: bool) -> tuple[int, int]:
-    """Only three shapes for a reduction, so that a new M seldom needs a new kernel."""
+def _thread_layout(vectors: int, run: int, rows: int, reduces: bool) -> tuple[int, int]:
+    """Return a CTA's threads across and down, for `rows` rows of `vectors` vectors each.
+
+    A reduction has only three shapes, so that a new M seldom needs a new kernel.
+    """
     if not reduces:
-        # Wide slabs give a few rows few CTAs, each of which keeps the next kernel off an SM.
-        lanes = power_of_two(runs, CTA_THREADS)
-        while lanes > WARP_THREADS and -runs % lanes > runs // 8:
+        # With wide column chunks, a small M takes few CTAs. Each CTA keeps the next kernel off an
+        # SM.
+        lanes = power_of_two(vectors, CTA_THREADS)
+        while lanes > WARP_THREADS and -vectors % lanes > vectors // 8:
             lanes //= 2
-    elif depth <= 16:
-        return max(power_of_two(runs, CTA_THREADS // 2), WARP_THREADS), 1
+    elif rows <= 16:
+        return max(power_of_two(vectors, CTA_THREADS // 2), WARP_THREADS), 1
     else:
-        # Narrow slabs make for few strips, whose states one CTA must read.
+        # Narrow column chunks need few row chunks, all of whose states one CTA must read.
         deep = max(_DEEP_LANES, WARP_THREADS // run)
-        lanes = power_of_two(runs, deep if depth > 64 else WARP_THREADS)
+        lanes = power_of_two(vectors, deep if rows > 64 else WARP_THREADS)
     return lanes, CTA_THREADS // lanes
 
 
@@ -204,63 +225,65 @@ def col_reduce_kernel(
     workspaces: Workspaces,
     config: Config,
 ) -> ColReduceKernel:
-    elements, own = Elements.of(problem, config), frozenset(draft.reductions)
+    """Choose the thread layout and the grid for `draft`. `results` has the saved reductions."""
+    elements, reductions = Elements.of(problem, config), frozenset(draft.reductions)
     walks, meetings = tuple(draft.walks.values()), tuple(draft.meetings.values())
-    every = [*walks, *(walk for meeting in meetings for walk in meeting.walks)]
-    earlier = {index: view for index, view in results.items() if index not in own}
+    all_walks = [*walks, *(walk for cross_cta in meetings for walk in cross_cta.walks)]
+    earlier = {index: view for index, view in results.items() if index not in reductions}
     traffic = {
-        walk: traffic_of(walk.roots(problem.nodes), walk.stores, problem, earlier) for walk in every
+        walk: traffic_of(walk.roots(problem.nodes), walk.stores, problem, earlier)
+        for walk in all_walks
     }
-    streams = [[each for each in traffic[walk] if _streams(each, walk)] for walk in walks]
-    width = max(walk.width for walk in every)
-    depth = max(place_count(problem, walk.axes) for walk in walks)
-    states_bytes = sum(state_bytes(problem.nodes[index]) for index in own)
-    run = longest_run(width, streams, MAX_STATE_BYTES // max(states_bytes, 1))
-    moved = [each for walk in every for each in traffic[walk]]
+    streams = [[move for move in traffic[walk] if _streams(move, walk)] for walk in walks]
+    width = max(walk.width for walk in all_walks)
+    rows = max(place_count(problem, walk.axes) for walk in walks)
+    states_bytes = sum(state_bytes(problem.nodes[index]) for index in reductions)
+    run = widest_vector(width, streams, MAX_STATE_BYTES // max(states_bytes, 1))
+    moves = [move for walk in all_walks for move in traffic[walk]]
     spec = ColReduceSpec(
         elements,
         draft.outer,
         walks,
         meetings,
         run,
-        *_lattice(ceil_div(width, run), run, depth, bool(meetings)),
+        *_thread_layout(ceil_div(width, run), run, rows, bool(meetings)),
         min(_batch(*pair, run, elements) for pair in zip(walks, streams, strict=True)),
-        depth > MAX_EXTENT,
-        tuple((t.key, Axes(t.view.axes)) for t in moved if isinstance(t.key, int)),
-        frozenset(each.key for each in moved if each.is_whole(run)),
-        own.intersection(results),
+        rows > MAX_EXTENT,
+        tuple((t.key, Axes(t.view.axes)) for t in moves if isinstance(t.key, int)),
+        frozenset(move.key for move in moves if move.is_vectorized(run)),
+        reductions.intersection(results),
     )
 
     col_chunks, jobs = ceil_div(width, spec.lanes * run), place_count(problem, draft.outer)
-    strips = _strips(spec, depth, col_chunks * (1 if config.batch_invariant else jobs))
+    strips = _row_chunks(spec, rows, col_chunks * (1 if config.batch_invariant else jobs))
     ctas = jobs * col_chunks * strips
     parts: list[View | None] = []
     counters = 0
-    for meeting in meetings:
+    for cross_cta in meetings:
         members = (
-            place_count(problem, meeting.axes) * strips * (col_chunks if meeting.across else 1)
+            place_count(problem, cross_cta.axes) * strips * (col_chunks if cross_cta.across else 1)
         )
         if members == 1:
             parts.append(None)
             continue
-        parts.append(workspaces.take("parts", torch.uint8, [ctas], [0], spec.part_bytes(meeting)))
+        parts.append(workspaces.take("parts", torch.uint8, [ctas], [0], spec.part_bytes(cross_cta)))
         counters = max(counters, ctas // members * len(meetings))
     return ColReduceKernel(spec, problem, results, col_chunks, strips, ctas, tuple(parts), counters)
 
 
-def _strips(spec: ColReduceSpec, depth: int, ctas_per_strip: int) -> int:
-    """They take equal numbers of batches, as nearly as they can."""
-    batches = ceil_div(depth, spec.down * spec.batch)
-    one_wave = ceil_div(batches, ceil_div(_WAVE_CTAS, ctas_per_strip))
-    ample = ceil_div(batches, ceil_div(_AMPLE_CTAS, ctas_per_strip))
+def _row_chunks(spec: ColReduceSpec, rows: int, ctas_per_row_chunk: int) -> int:
+    """Return the number of row chunks, which take equal numbers of batches where possible."""
+    batches = ceil_div(rows, spec.down * spec.batch)
+    one_wave = ceil_div(batches, ceil_div(_WAVE_CTAS, ctas_per_row_chunk))
+    ample = ceil_div(batches, ceil_div(_AMPLE_CTAS, ctas_per_row_chunk))
     if not spec.meetings:
-        each = min(ample, ceil_div(_LEAST_ELEMENTS, spec.run * spec.batch))
-    elif batches <= _MEETING_BATCHES or spec.down == 1:
-        each = batches
+        per_chunk = min(ample, ceil_div(_LEAST_ELEMENTS, spec.run * spec.batch))
+    elif batches <= _CROSS_CTA_BATCHES or spec.down == 1:
+        per_chunk = batches
     else:
-        each = max(
+        per_chunk = max(
             one_wave if one_wave * spec.batch <= _WAVE_ROWS else ample,
-            ceil_div(batches, _STRIPS_PER_THREAD * spec.down),
+            ceil_div(batches, _ROW_CHUNKS_PER_THREAD * spec.down),
             ceil_div(_LEAST_ROWS, spec.batch),
         )
-    return ceil_div(batches, each)
+    return ceil_div(batches, per_chunk)

@@ -1,4 +1,4 @@
-"""How CTAs share the sorting of tokens' choices of experts."""
+"""Plans the counting sort that orders tokens' choices of experts by expert."""
 
 from typing import NamedTuple
 
@@ -7,17 +7,17 @@ from epifuse.plan.problem.layout import ceil_div
 
 WARPS = 16
 THREADS = WARP_THREADS * WARPS
-MOST_CTAS = 64  # each reads the counts of all the others
-_ROUNDS_IN_ONE_LAUNCH = 4  # more would take longer than a second launch
+MOST_CTAS = 64  # each CTA reads the counts of all the others
+_ROUNDS_IN_ONE_LAUNCH = 4  # more rounds in a single CTA would take longer than a second launch
 
 
 class SortPlan(NamedTuple):
-    """`kernels/standalone/moe_sort.cuh` explains the counts."""
+    """The sizes of one launch of `kernels/standalone/moe_sort.cuh`."""
 
-    positions: int
-    choices: int
+    positions: int  # tokens times choices
+    choices: int  # for each token
     experts: int
-    rounds: int
+    rounds: int  # the positions that each thread takes
 
     @property
     def ctas(self) -> int:
@@ -25,10 +25,12 @@ class SortPlan(NamedTuple):
 
     @property
     def bins(self) -> int:
+        """One bin for each expert, and one for the dropped choices."""
         return self.experts + 1
 
 
 def plan_sort(tokens: int, choices: int, experts: int) -> SortPlan:
+    """Use one CTA for a short input, and up to `MOST_CTAS` for a long one."""
     rounds = ceil_div(tokens * choices, THREADS)
     if rounds > _ROUNDS_IN_ONE_LAUNCH:
         rounds = ceil_div(rounds, MOST_CTAS)

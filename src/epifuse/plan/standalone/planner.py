@@ -1,6 +1,7 @@
-"""Kernels that run any epilogue over tensors in memory, and which of them does what.
+"""Divides an epilogue over tensors in memory between standalone kernels.
 
-Teams (`teams.py`) reduce along rows. Strips (`strips.py`) reduce over rows. Both can store.
+A row reduction kernel (`row_reduce.py`) reduces along each row. A column reduction kernel
+(`col_reduce.py`) reduces over the rows. Both can also store results.
 """
 
 from collections import Counter
@@ -39,6 +40,7 @@ _Draft = RowReduceDraft | ColReduceDraft
 def plan_standalone_kernels(
     problem: Problem, workspaces: Workspaces, config: Config
 ) -> list[StandaloneKernel]:
+    """Return the kernels that compute the problem's stores, in the order of their launches."""
     problem = _with_totals(problem)
     placer = _Placer(problem)
     for index in _reductions_in_order(problem):
@@ -58,8 +60,11 @@ def plan_standalone_kernels(
 
 
 def _with_totals(problem: Problem) -> Problem:
-    """A reduction along rows that only feeds one over them becomes part of it, as its `group`."""
-    nodes, made = problem.nodes, Rewriter(problem.views)
+    """Merge each reduction along rows into the same reduction over rows, if only that reads it.
+
+    The merged node takes the row's width as its `group`.
+    """
+    nodes, rewriter = problem.nodes, Rewriter(problem.views)
     users = Counter(operand for node in nodes for operand in node.operands)
     users.update(store.node for store in problem.stores)
     for index, node in enumerate(nodes):
@@ -69,86 +74,103 @@ def _with_totals(problem: Problem) -> Problem:
             alone = users[inner] == users[node.operands[0]] == 1
             if alone and row.op == node.op and not row.axes and row.width == node.width == 1:
                 node = node._replace(operands=row.operands, group=row.group)
-        made.moved[index] = made.copy(node)
-    return made.problem(
-        [store._replace(node=made.moved[store.node]) for store in problem.stores], problem.sizes
+        rewriter.moved[index] = rewriter.copy(node)
+    return rewriter.problem(
+        [store._replace(node=rewriter.moved[store.node]) for store in problem.stores], problem.sizes
     )
 
 
 def _reductions_in_order(problem: Problem) -> list[int]:
-    """Of those that could share a walk, the one that keeps the most axes lays it out."""
+    """Return the reductions, each after those that it depends on.
+
+    Of the reductions that could share a walk, the one that keeps the most axes comes first, and so
+    decides the kernel's outer axes.
+    """
     levels: list[int] = []
     for node in problem.nodes:
         levels.append(max((levels[i] for i in node.operands), default=0) + (node.op == "pick"))
-    found = (index for index, node in enumerate(problem.nodes) if node.op in REDUCTIONS)
-    return sorted(found, key=lambda index: (levels[index], -len(problem.spans[index])))
+    reductions = (index for index, node in enumerate(problem.nodes) if node.op in REDUCTIONS)
+    return sorted(reductions, key=lambda index: (levels[index], -len(problem.spans[index])))
 
 
 class _Placer:
-    """Gives each piece of work to the first sweep that can take it, if need be a new one."""
+    """Gives each reduction and store to the first kernel that can take it, or else to a new one."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.nodes = problem, problem.nodes
         self.drafts: list[_Draft] = []
-        self.homes: dict[int, int] = {}  # which draft has each reduction
+        self.homes: dict[int, int] = {}  # maps each reduction to the index of its draft
         self.saved: set[int] = set()  # the reductions that are read from a workspace
 
     def _picks(self, root: int) -> list[Node]:
         return [self.nodes[index] for index in leaves(self.nodes, root, "pick")]
 
     def _latest_home(self, root: int) -> int:
+        """Return the last draft that computes a reduction which `root` reads, or -1."""
         return max((self.homes[pick.operands[0]] for pick in self._picks(root)), default=-1)
 
     def _offer(self, root: int, takes: Callable[[_Draft, bool], bool]) -> int | None:
-        """`takes` learns whether the draft itself makes a reduction that `root` reads."""
+        """Return the index of the first draft that `takes` the work of computing `root`, if any.
+
+        `takes` adds the work to the draft if it can. Its second argument says whether that draft
+        itself computes a reduction that `root` reads.
+        """
         latest = self._latest_home(root)
-        for number in range(max(latest, 0), len(self.drafts)):
-            if takes(self.drafts[number], number == latest):
+        for draft_index in range(max(latest, 0), len(self.drafts)):
+            if takes(self.drafts[draft_index], draft_index == latest):
                 read = (pick.operands[0] for pick in self._picks(root))
-                self.saved.update(index for index in read if self.homes[index] != number)
-                return number
+                self.saved.update(index for index in read if self.homes[index] != draft_index)
+                return draft_index
         return None
 
     def place_reduction(self, index: int) -> None:
         node, kept = self.nodes[index], self.problem.spans[index]
         axes, width = Axes(axis or 0 for axis in node.axes), node.groups * node.group
 
-        def in_team(draft: _Draft, _: bool) -> bool:
+        def in_row_kernel(draft: _Draft, _: bool) -> bool:
             if not isinstance(draft, RowReduceDraft) or draft.outer != kept:
                 return False
             draft.steps.append(Step(node.width, index))
             self.saved.add(index)
             return True
 
-        def in_strips(draft: _Draft, is_home: bool) -> bool:
+        def in_col_kernel(draft: _Draft, is_home: bool) -> bool:
             if is_home or not isinstance(draft, ColReduceDraft) or not kept <= draft.outer:
                 return False
-            joined = draft.outer - kept
-            # One CTA joins the outer axes, so they must be the shorter ones.
-            if joined and not (
+            reduced_outer = draft.outer - kept
+            # A single CTA reduces over the outer axes, so they must be the shorter ones.
+            if reduced_outer and not (
                 draft.covers(kept | axes, width)
-                and place_count(self.problem, joined) <= place_count(self.problem, axes - joined)
+                and place_count(self.problem, reduced_outer)
+                <= place_count(self.problem, axes - reduced_outer)
             ):
                 return False
-            states = (state_bytes(self.nodes[own]) for own in (*draft.reductions, index))
+            states = (
+                state_bytes(self.nodes[reduction]) for reduction in (*draft.reductions, index)
+            )
             if sum(states) > MAX_STATE_BYTES:
                 return False
             draft.add(kept | axes, width, index)
-            draft.add_to_meeting((joined, node.group > 1), index)
+            draft.add_to_cross_cta((reduced_outer, node.group > 1), index)
             return True
 
-        while (home := self._offer(node.operands[0], in_strips if axes else in_team)) is None:
+        while (
+            home := self._offer(node.operands[0], in_col_kernel if axes else in_row_kernel)
+        ) is None:
             self.drafts.append(ColReduceDraft(kept) if axes else RowReduceDraft(kept))
         self.homes[index] = home
 
     def place_store(self, store: Store) -> None:
+        """Place a store: beside reductions that read the same elements, after them, or alone."""
         axes, width = Axes(self.problem.views[store.view].axes), store.columns.width
 
         def in_a_walk(draft: _Draft, is_home: bool) -> bool:
             if is_home or not isinstance(draft, ColReduceDraft):
                 return False
-            maps = not draft.meetings and all(own == axes for own, _ in draft.walks)
-            if not (maps or (draft.meetings and draft.covers(axes, width))):
+            only_stores = not draft.meetings and all(
+                walk_axes == axes for walk_axes, _ in draft.walks
+            )
+            if not (only_stores or (draft.meetings and draft.covers(axes, width))):
                 return False
             draft.add(axes, width, store)
             return True
@@ -158,17 +180,17 @@ class _Placer:
                 if draft.outer == axes:
                     draft.add_store(store)
                 return draft.outer == axes
-            # A thread has only its own columns of one meeting's results.
-            own = [p for p in self._picks(store.node) if p.operands[0] in draft.reductions]
-            for key, meeting in draft.meetings.items():
+            # A thread holds only its own columns, of only one cross-CTA reduction's results.
+            local_picks = [p for p in self._picks(store.node) if p.operands[0] in draft.reductions]
+            for key, cross_cta in draft.meetings.items():
                 if (
-                    draft.outer - meeting.axes == axes
-                    and (width == 1 or not meeting.across)
-                    and all(pick.operands[0] in meeting.reductions for pick in own)
-                    and all(pick.columns == Columns.run(width) for pick in own)
-                    and all(self.nodes[pick.operands[0]].width == width for pick in own)
+                    draft.outer - cross_cta.axes == axes
+                    and (width == 1 or not cross_cta.across)
+                    and all(pick.operands[0] in cross_cta.reductions for pick in local_picks)
+                    and all(pick.columns == Columns.run(width) for pick in local_picks)
+                    and all(self.nodes[pick.operands[0]].width == width for pick in local_picks)
                 ):
-                    draft.add_to_meeting(key, store)
+                    draft.add_to_cross_cta(key, store)
                     return True
             return False
 

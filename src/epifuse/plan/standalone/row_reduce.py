@@ -1,7 +1,8 @@
-"""Sweeps that reduce along rows.
+"""Plans the standalone kernels that reduce along rows.
 
-One gives each job, which is one index along its outer axes, to a team of threads. The team runs
-the steps in order. Every reduction goes to a workspace, where later steps and sweeps read it.
+A kernel gives each *job*, which is one index along its outer axes, to a group of `threads_per_row`
+threads. The group runs the steps in order. Every reduction goes to a workspace, where later steps
+and later kernels read it.
 """
 
 import math
@@ -14,10 +15,10 @@ from epifuse.plan.config import Config
 from epifuse.plan.problem.elements import CTA_THREADS, Elements, power_of_two
 from epifuse.plan.problem.layout import View, ceil_div
 from epifuse.plan.problem.problem import Problem, Store
-from epifuse.plan.standalone.vectorize import MAX_RUN, longest_run, traffic_of
+from epifuse.plan.standalone.vectorize import MAX_VECTOR_WIDTH, traffic_of, widest_vector
 
 _BATCH = 4
-_COLS_PER_THREAD = 32  # in a team of several warps, which must pay for its barriers
+_COLS_PER_THREAD = 32  # when several warps share a row, to pay for their barriers
 
 
 class Step(NamedTuple):
@@ -27,18 +28,21 @@ class Step(NamedTuple):
     reduction: int = -1
     stores: tuple[Store, ...] = ()
     lanes: int = 1  # the threads that share each of a reduction's results
-    run: int = 1  # the neighbouring columns that a thread takes at a time
+    run: int = 1  # the adjacent columns that a thread takes at a time
     reads: tuple[int, ...] = ()  # the nodes that can be loaded ahead
-    whole: frozenset[int | Store] = frozenset()  # those, and the stores, that move a run at once
+    # The reads and stores that move a whole vector at once.
+    whole: frozenset[int | Store] = frozenset()
 
 
 @dataclass(frozen=True)
 class RowReduceSpec:
+    """Everything that decides the source of a row reduction kernel."""
+
     elements: Elements
     steps: tuple[Step, ...]
     outer: tuple[int, ...]  # the axes along which the jobs lie
-    team: int  # threads
-    batch: int  # the runs that a thread loads before it uses any
+    team: int
+    batch: int  # the vectors that a thread loads before it uses any
 
     @property
     def threads(self) -> int:
@@ -46,15 +50,18 @@ class RowReduceSpec:
 
     @property
     def shared_bytes(self) -> int:
+        """Room for a reduction state from each thread, if several warps share a row."""
         nodes = self.elements.nodes
         states = [state_bytes(nodes[step.reduction]) for step in self.steps if not step.stores]
         return self.threads * max(states) * (self.team > WARP_THREADS)
 
 
 class RowReduceKernel(NamedTuple):
+    """A row reduction kernel with the sizes and workspaces of one launch."""
+
     spec: RowReduceSpec
     problem: Problem
-    reductions: dict[int, View]
+    reductions: dict[int, View]  # each reduction's workspace, by node
 
     @property
     def jobs(self) -> int:
@@ -73,17 +80,21 @@ class RowReduceKernel(NamedTuple):
 
 @dataclass
 class RowReduceDraft:
+    """The work that the planner has given to one row reduction kernel so far."""
+
     outer: frozenset[int]
     steps: list[Step] = field(default_factory=list)
 
     def add_store(self, store: Store) -> None:
+        """Add `store` to a last step, which takes over the earlier stores of the same width."""
         width = store.columns.width
         same = [step for step in self.steps if step.stores and step.width == width]
         self.steps = [step for step in self.steps if step not in same]
         self.steps.append(Step(width, stores=(*(s for step in same for s in step.stores), store)))
 
 
-def _row_team(width: int, most_threads: int) -> int:
+def _threads_for_row(width: int, most_threads: int) -> int:
+    """Return how many threads should share a row of `width` columns."""
     return max(
         power_of_two(width / (2 * _BATCH), WARP_THREADS),
         power_of_two(width / _COLS_PER_THREAD, most_threads),
@@ -93,13 +104,14 @@ def _row_team(width: int, most_threads: int) -> int:
 def row_reduce_kernel(
     draft: RowReduceDraft, problem: Problem, results: dict[int, View], config: Config
 ) -> RowReduceKernel:
+    """Choose the thread layout for `draft`. `results` has the reductions' workspaces."""
     nodes = problem.nodes
     reductions = [nodes[step.reduction] for step in draft.steps if not step.stores]
     widest = max(
         [step.width for step in draft.steps] + [node.groups * node.group for node in reductions]
     )
     small_states = max(map(state_bytes, reductions)) <= 8
-    team, batch = _row_team(widest, MAX_CTA_THREADS if small_states else CTA_THREADS), _BATCH
+    team, batch = _threads_for_row(widest, MAX_CTA_THREADS if small_states else CTA_THREADS), _BATCH
     if widest <= CTA_THREADS and any(view.slices for view in problem.views):
         team, batch = power_of_two(widest, CTA_THREADS), 1  # a column is many loads already
 
@@ -108,23 +120,26 @@ def row_reduce_kernel(
         roots = [store.node for store in step.stores] or node.operands
         traffic = traffic_of(roots, step.stores, problem, results)
         if step.stores:
-            lanes, run = 1, longest_run(step.width, [traffic * batch], step.width // team)
+            lanes, run = 1, widest_vector(step.width, [traffic * batch], step.width // team)
         else:
-            # Lanes and runs order the sum. The team depends on which steps share the sweep, and
-            # the run on how the rows are aligned.
+            # The lanes and the vector width decide the order of the sum. The threads for each row
+            # depend on which steps share the kernel, and the vector width on how the rows are
+            # aligned, so a batch-invariant kernel uses neither.
             width, invariant = node.groups * node.group, config.batch_invariant
             lanes = power_of_two(
-                node.group / batch, _row_team(width, CTA_THREADS) if invariant else team
+                node.group / batch, _threads_for_row(width, CTA_THREADS) if invariant else team
             )
-            most = math.gcd(node.group, power_of_two(node.group / lanes / 2, MAX_RUN))
+            most = math.gcd(node.group, power_of_two(node.group / lanes / 2, MAX_VECTOR_WIDTH))
             run = (
-                1 if invariant or not small_states else longest_run(width, [traffic * batch], most)
+                1
+                if invariant or not small_states
+                else widest_vector(width, [traffic * batch], most)
             )
         return step._replace(
             lanes=lanes,
             run=run,
-            reads=tuple(each.key for each in traffic if isinstance(each.key, int)),
-            whole=frozenset(each.key for each in traffic if each.is_whole(run)),
+            reads=tuple(move.key for move in traffic if isinstance(move.key, int)),
+            whole=frozenset(move.key for move in traffic if move.is_vectorized(run)),
         )
 
     steps = tuple(map(laid_out, draft.steps))

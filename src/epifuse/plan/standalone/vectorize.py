@@ -1,4 +1,4 @@
-"""How many neighbouring columns a sweep's thread moves with one instruction."""
+"""Chooses the vector width: the adjacent columns that a thread moves with one instruction."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,29 +9,31 @@ from epifuse.plan.problem.elements import computed, slices_at_once
 from epifuse.plan.problem.layout import View, ceil_div
 from epifuse.plan.problem.problem import Problem, Store
 
-MAX_RUN = 8
-_RUNS = (MAX_RUN, 4, 2, 1)
-_MAX_ROW_REGISTERS = 64  # that one row's loads may take
+MAX_VECTOR_WIDTH = 8
+_VECTOR_WIDTHS = (MAX_VECTOR_WIDTH, 4, 2, 1)
+_MAX_ROW_REGISTERS = 64  # the most registers that one row's loads may take
 
 
 def is_uniform(columns: Columns, run: int) -> bool:
-    """Whether all of a run's columns are the same one."""
+    """Whether all the elements of one vector come from the same column, as in a broadcast."""
     size, stride = columns.modes[0] if columns.modes else (run, 0)
     return run == 1 or (stride == 0 and size % run == 0)
 
 
 class Traffic(NamedTuple):
-    """A read or a store."""
+    """One read or store of global memory."""
 
-    key: int | Store
+    key: int | Store  # the node that reads, or the store
     view: View
     columns: Columns
 
-    def is_whole(self, run: int) -> bool:
+    def is_vectorized(self, run: int) -> bool:
+        """Whether one aligned instruction can move a whole vector of this width."""
         view, size = self.view, self.view.dtype.itemsize
         (inner, stride), *outer = self.columns.modes or ((1, 0),)
         steps = [view.offset + self.columns.offset, *view.strides[:-1], *view.slices[1:]]
-        steps += [inner, *(step for _, step in outer)] * bool(outer)
+        if outer:
+            steps += [inner, *(step for _, step in outer)]
         return (
             stride == view.strides[-1] == 1
             and view.base_aligned
@@ -40,41 +42,53 @@ class Traffic(NamedTuple):
         )
 
     def registers(self, run: int) -> int:
+        """Return the registers that hold one vector of this read, or 0 for a store."""
         if isinstance(self.key, Store):
             return 0
         count, size = 1 if is_uniform(self.columns, run) else run, self.view.dtype.itemsize
-        words = ceil_div(count * size, 4) if self.is_whole(run) else count * ceil_div(size, 4)
+        words = ceil_div(count * size, 4) if self.is_vectorized(run) else count * ceil_div(size, 4)
         return words * (slices_at_once(self.view) or 1)
 
 
 def traffic_of(
     roots: Iterable[int], stores: Iterable[Store], problem: Problem, results: Mapping[int, View]
 ) -> list[Traffic]:
-    """Without lookups, whose addresses must be computed first."""
-    found = []
+    """Return the reads behind `roots`, and then `stores`.
+
+    Lookups are left out, because their addresses must be computed first.
+    """
+    reads = []
     for index in computed(problem.nodes, roots):
         node = problem.nodes[index]
         if node.op == "pick" and node.operands[0] in results:
-            found.append(Traffic(index, results[node.operands[0]], node.columns))
+            reads.append(Traffic(index, results[node.operands[0]], node.columns))
         elif node.op == "input" and not (node.operands or problem.views[node.source].by_value):
-            found.append(Traffic(index, problem.views[node.source], node.columns))
-    return found + [Traffic(store, problem.views[store.view], store.columns) for store in stores]
+            reads.append(Traffic(index, problem.views[node.source], node.columns))
+    return reads + [Traffic(store, problem.views[store.view], store.columns) for store in stores]
 
 
-def longest_run(width: int, streams: Sequence[Sequence[Traffic]], most: int = MAX_RUN) -> int:
-    """A run that is moved piece by piece would spoil the coalescing that single columns have."""
+def widest_vector(
+    width: int, streams: Sequence[Sequence[Traffic]], most: int = MAX_VECTOR_WIDTH
+) -> int:
+    """Return the widest vector, up to `most`, that suits all the traffic of `streams`.
+
+    Every full-width access must move a vector at once. A vector that was moved piece by piece would
+    spoil the coalescing that single columns have.
+    """
 
     def suits(run: int) -> bool:
         return (
             run < 2 * width
             and run <= most
-            and all(sum(t.registers(run) for t in own) <= _MAX_ROW_REGISTERS for own in streams)
             and all(
-                traffic.is_whole(run) or is_uniform(traffic.columns, run)
-                for own in streams
-                for traffic in own
+                sum(t.registers(run) for t in stream) <= _MAX_ROW_REGISTERS for stream in streams
+            )
+            and all(
+                traffic.is_vectorized(run) or is_uniform(traffic.columns, run)
+                for stream in streams
+                for traffic in stream
                 if traffic.columns.width == width
             )
         )
 
-    return next(filter(suits, _RUNS), 1)
+    return next(filter(suits, _VECTOR_WIDTHS), 1)

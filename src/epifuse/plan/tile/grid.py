@@ -1,33 +1,42 @@
-"""How a launch shares out the tiles, and the slices of K. `kernels/gemm/grid.cuh` reads it."""
+"""How one launch divides its tiles, and the slices of K, between clusters.
+
+`kernels/gemm/grid.cuh` reads the result.
+"""
 
 import math
 from typing import NamedTuple
 
 from epifuse.plan.tile.scheduler import Schedule
 
-LEAVING_STEPS = 6  # what it takes to leave a slice's sums in global memory, in steps along K
+PARTIAL_STORE_STEPS = (
+    6  # the time to write a slice's partial sums to global memory, in steps along K
+)
 
 
 def divisor(value: int) -> tuple[int, int, int]:
-    """The value, multiplier and shift that divide any number below 2^31 by it."""
+    """Return `value`, and a multiplier and shift that divide any number below 2^31 by `value`."""
     shift = (value - 1).bit_length()
     return value, 2**32 * (2**shift - value) // value + 1, shift
 
 
 class Grid(NamedTuple):
-    """Counted in the tiles of whole teams."""
+    """The run-time part of a GEMM launch.
+
+    Here a tile is the output of a whole multicast group. A *unit* is the work that a cluster takes
+    at a time: one tile, over all of K or over a slice of K.
+    """
 
     schedule: Schedule
     batch: tuple[int, ...]  # under a "global" split, the last axis counts the slices
-    rows: int
-    phase_steps: tuple[int, ...]
-    down: float  # not whole only where it is an estimate
-    across: int
+    rows: int  # the matmul's M
+    phase_steps: tuple[int, ...]  # each phase's steps along K
+    down: float  # tiles along M; fractional only where it is an estimate
+    across: int  # tiles along N
     room: int  # the most clusters that run at once
-    slices: int = 1
-    tail_tiles: int = 0  # those that a "stream" split slices
-    lead: int = 0  # the first of two such slices is this many times the second longer
-    # The most units that groups of rows can have. The batch and `down` are then only estimates.
+    slices: int = 1  # of K
+    tail_tiles: int = 0  # the tiles of the last wave, which a "stream" split divides into slices
+    lead: int = 0  # of two such slices, the first is `lead + 1` times as long as the second
+    # With groups of rows, an upper bound on the units. `batch` and `down` are then only estimates.
     most_units: int = 0
 
     @property
@@ -40,11 +49,12 @@ class Grid(NamedTuple):
 
     @property
     def meetings(self) -> int:
-        """How often a "stream" split adds one team's sums to another's."""
+        """How many times a "stream" split adds one multicast group's partial sums to another's."""
         return self.tail_tiles * (self.slices - 1)
 
     @property
     def clusters(self) -> int:
+        """The number of clusters to launch."""
         units = self.most_units or self.units
         return units if self.schedule.scheduler == "per_tile" else min(units, self.room)
 
@@ -58,15 +68,16 @@ class Grid(NamedTuple):
 
     @property
     def band(self) -> tuple[float, float]:
-        """The length of the raster's bands, and the width of them all together."""
+        """The length of the raster's bands and their total width, both in tiles."""
         return (self.down, self.across) if self.schedule.along_m else (self.across, self.down)
 
     @staticmethod
     def word_count(batch_axes: int, phases: int) -> int:
+        """Return the length of `words()`."""
         return 7 + 3 * (4 + batch_axes + phases)
 
     def words(self) -> tuple[int, ...]:
-        """The fields of `TileGrid`."""
+        """Return the fields of the kernel's `TileGrid`, as 32-bit words."""
         down, width = 1 if self.most_units else int(self.down), self.schedule.band_width
         length, breadth = (down, self.across) if self.schedule.along_m else (self.across, down)
         shares = self.slices + self.lead

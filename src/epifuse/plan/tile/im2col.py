@@ -1,7 +1,8 @@
-"""A convolution's operands as the matrices that the kernel multiplies, which are never in memory.
+"""A convolution as an implicit GEMM: its operands seen as matrices that are never in memory.
 
-The image has a row for each pixel of the result, and a column for each tap and channel. Each tap's
-channels are padded to whole steps along K. A weight's gradient reads the transpose.
+The image's im2col matrix has a row for each output pixel, and a column for each filter tap and
+channel. Each tap's channels are padded to whole steps along K. A weight gradient reads the
+transpose of that matrix.
 """
 
 import math
@@ -22,32 +23,43 @@ _CHANNEL_GRANULE = HOPPER.tma_alignment_bytes // 2  # TMA cannot start in the mi
 
 
 def as_matrices(window: ConvParams, rows: Sequence[int], layouts: Sequence[Layout]) -> list[Layout]:
-    """The strides of A's leading axes count its rows, so that the loader can number them."""
+    """Return `layouts` with the convolution's operands replaced by their matrices.
+
+    The strides of A's leading axes count rows of the matrix, so that the producer can compute each
+    row's number.
+    """
     image, other, *rest = layouts
     channels, width = image.shape[-1] // window.groups, other.shape[-1]
-    bundle = _bundle(window.groups, channels, width // window.groups)
+    merged_groups = _groups_to_merge(window.groups, channels, width // window.groups)
 
-    def unfolded(tensor: Layout, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    def as_matrix(tensor: Layout, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
         steps = tuple(step * (n > 1) for n, step in zip(tensor.shape, tensor.strides, strict=True))
-        unfolding = Im2colParams(window, tensor.shape, steps, bundle, width)
+        unfolding = Im2colParams(window, tensor.shape, steps, merged_groups, width)
         return tensor._replace(shape=shape, strides=strides, unfolding=unfolding)
 
-    padded = (*window.size, round_up(bundle * channels, PANEL))
+    padded = (*window.size, round_up(merged_groups * channels, PANEL))
     if window.along_k:
-        return [unfolded(image, (*rows, other.shape[0]), (*dense_strides(padded), 0)), other, *rest]
+        return [
+            as_matrix(image, (*rows, other.shape[0]), (*dense_strides(padded), 0)),
+            other,
+            *rest,
+        ]
     depth = math.prod(padded)
-    a = unfolded(image, (*rows, depth), (*dense_strides(rows), 1))
+    a = as_matrix(image, (*rows, depth), (*dense_strides(rows), 1))
     # B is held as N by K.
     filters = other._replace(shape=_swapped(other.shape), strides=_swapped(other.strides))
-    return [a, unfolded(filters, (depth, width), (1, depth)), *rest]
+    return [a, as_matrix(filters, (depth, width), (1, depth)), *rest]
 
 
 def _swapped(items: tuple[int, ...]) -> tuple[int, ...]:
     return *items[:2], items[3], items[2]
 
 
-def _bundle(groups: int, channels: int, cols: int) -> int:
-    """The fewest groups that fill whole tiles, and so are multiplied as one."""
+def _groups_to_merge(groups: int, channels: int, cols: int) -> int:
+    """Return the fewest groups that together fill whole tiles, and so are multiplied as one.
+
+    `channels` and `cols` are one group's input and output channels.
+    """
     needs = (
         PANEL // math.gcd(PANEL, cols),
         _CHANNEL_GRANULE // math.gcd(_CHANNEL_GRANULE, channels),
@@ -56,34 +68,35 @@ def _bundle(groups: int, channels: int, cols: int) -> int:
 
 
 def in_memory(operand: View) -> View:
-    """The tensor behind a matrix, as a batch along its first two axes."""
+    """Return the tensor behind an im2col matrix, with its first two axes as the batch."""
     assert operand.unfolding
     (*_, rows, cols), strides = operand.unfolding.shape, operand.unfolding.strides
     return replace(operand, rows=rows, cols=cols, strides=strides, unfolding=None)
 
 
 def merged_cols(a: View) -> int:
-    """Of the product, that read the same channels. 0 if they all do."""
-    own = a.unfolding
-    if own is None or own.bundle == own.window.groups:
+    """Return how many of the matmul's columns read the same input channels, or 0 if all do."""
+    image = a.unfolding
+    if image is None or image.merged_groups == image.window.groups:
         return 0
-    return own.width // own.window.groups * own.bundle
+    return image.width // image.window.groups * image.merged_groups
 
 
 def merged_channels(image: Im2colParams) -> int:
-    return image.shape[-1] // image.window.groups * image.bundle
+    """Return the input channels of the groups that are multiplied as one."""
+    return image.shape[-1] // image.window.groups * image.merged_groups
 
 
 def mixes_groups(a: View) -> bool:
-    """Whether a step along K multiplies other groups' channels, by zeros."""
+    """Whether a step along K multiplies other groups' channels by zeros."""
     image = a.unfolding
     if image is None or image.window.groups == 1 or image.window.along_k:
         return False
-    return image.bundle > 1 or merged_channels(image) % PANEL > 0
+    return image.merged_groups > 1 or merged_channels(image) % PANEL > 0
 
 
 def grouped_layout_words(a: View, b: View) -> tuple[int, ...]:
-    """The fields of `GroupedLayout` in `sm90/conv_isolation.cuh`, if A is a convolution's."""
+    """Return the fields of `GroupedLayout` in `sm90/conv_isolation.cuh`, for a convolution."""
     if a.unfolding is None or b.unfolding is None:
         return ()
     (_, height, width, channels), groups = a.unfolding.shape, a.unfolding.window.groups
@@ -92,13 +105,18 @@ def grouped_layout_words(a: View, b: View) -> tuple[int, ...]:
 
 
 def corners(window: ConvParams) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """How far from the image's first and last pixels a window's own first pixel may lie."""
+    """Return the lower and upper corners of TMA's im2col bounding box.
+
+    They say how far from the image's first and last pixels the filter's first pixel may lie.
+    """
     last = zip(window.after, window.reach, strict=True)
-    return tuple(-own for own in window.before), tuple(after - reach + 1 for after, reach in last)
+    return tuple(-padding for padding in window.before), tuple(
+        after - reach + 1 for after, reach in last
+    )
 
 
 def window_obstacle(window: ConvParams, image: Layout) -> str | None:
-    """Why TMA cannot unfold the image, if it cannot."""
+    """Return why TMA's im2col mode cannot load the image, or None if it can."""
     if image.dtype.itemsize != 2:
         return "the operands are float32, and its convolutions take 16 bits"
     max_stride, corner_range = HOPPER.im2col_max_stride_pixels, HOPPER.im2col_corner_pixels
@@ -114,12 +132,15 @@ def window_obstacle(window: ConvParams, image: Layout) -> str | None:
 
 
 def is_stem(window: ConvParams, image: Layout) -> bool:
-    """Whether TMA would spend so many steps on so few channels that cuDNN in fp32 is faster."""
+    """Whether the convolution has a large filter over very few channels, like a network's stem.
+
+    TMA would spend a step on each tap's few channels, so that even cuDNN in fp32 is faster.
+    """
     return image.shape[-1] <= 4 and math.prod(window.size) > 25 and not window.along_k
 
 
 def im2col_words(a: View) -> tuple[int, ...]:
-    """The fields of `Im2colParams` in `kernels/sm90/im2col.cuh`, if A is a convolution's."""
+    """Return the fields of `Im2colParams` in `kernels/sm90/im2col.cuh`, for a convolution."""
     if a.unfolding is None:
         return ()
     window, channels = a.unfolding.window, merged_channels(a.unfolding)

@@ -1,4 +1,8 @@
-"""What a kernel's text depends on of its operands, and the shape of the stages that hold them."""
+"""Compile-time descriptions of the A and B operands, and their layout in a pipeline stage.
+
+Changing any field here generates a different kernel. In shared memory, a *line* is the contiguous
+bytes of one row or column of an operand's tile, and a *layer* is one line for each row or column.
+"""
 
 import math
 from typing import NamedTuple
@@ -11,36 +15,38 @@ from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, QuantLayout, View
 from epifuse.plan.tile.tile_shape import LINE_BYTES, Tiling, step_elements, tile_bytes
 
 WGMMA_DEPTH = HOPPER.wgmma_k_bytes // 2  # along K, for 16-bit operands
-PROMOTED_STEP = 128
-LONGEST_STEP = 256
-POSITION_LINE_BYTES = TMA_ALIGNMENT_BYTES
-MAX_PIECE_COLS = 128
-SMALL_M_LAYERS = 4  # of 16-bit lines, which a whole line of 4-bit codes meets
-_MAX_SCALE_WORDS = 4  # that a thread holds of one row, for one step
+PROMOTED_STEP = 128  # elements along K between two promotions of an 8-bit sum to fp32
+LONGEST_STEP = 256  # elements along K
+POSITION_LINE_BYTES = TMA_ALIGNMENT_BYTES  # of a 2:4 operand's positions, for one column and step
+MAX_PIECE_COLS = 128  # the most wgmma columns that are promoted at a time
+SMALL_M_LAYERS = 4  # the layers of 16-bit lines that span as much K as one full line of 4-bit codes
+_MAX_SCALE_WORDS = 4  # the registers in which a thread may hold one row's scales for one step
 
 
 class BlockGrid(NamedTuple):
-    """Scales or zero points."""
+    """An operand's scales or zero points, of which there is one for each block of elements."""
 
     dtype: torch.dtype
-    rows: int  # of one block, or 0 for them all
-    cols: int
+    rows: int  # the height of a block, or 0 for all the rows
+    cols: int  # the width of a block, or 0 for all of K
     swizzled: bool
-    run: int  # how many of a row's can be loaded as one word
+    run: int  # how many of a row's values can be loaded as one 32-bit word
 
     def words(self, step: int) -> int:
-        """The registers that hold a row's for one step."""
-        blocks = max(step // self.cols, 1) if self.cols else 1
-        return max(blocks // self.run, 1)
+        """Return how many registers hold one row's values for `step` elements along K."""
+        count = max(step // self.cols, 1) if self.cols else 1
+        return max(count // self.run, 1)
 
 
 class OperandSpec(NamedTuple):
+    """An operand's element type, scales and sparsity, and how its rows are found."""
+
     element: str | None  # None for fp32, which is multiplied as TF32
     scale: BlockGrid | None = None
     zero: BlockGrid | None = None
     sparse: bool = False
-    index_dtype: torch.dtype | None = None  # if it is gathered
-    unfolded: bool = False  # it is a convolution's
+    index_dtype: torch.dtype | None = None  # of the gather index, if the operand is gathered
+    unfolded: bool = False  # the operand belongs to a convolution
 
     @property
     def bits(self) -> int:
@@ -52,104 +58,121 @@ class OperandSpec(NamedTuple):
 
     @property
     def grids(self) -> dict[str, BlockGrid]:
-        return {name: own for name, own in (("scale", self.scale), ("zero", self.zero)) if own}
+        """The scales and zero points that the operand has, by name."""
+        return {name: grid for name, grid in (("scale", self.scale), ("zero", self.zero)) if grid}
 
 
 def operand_spec_of(operand: View) -> OperandSpec:
-    coding, index_dtype = operand.coding, operand.index.dtype if operand.index else None
-    if coding is None:
+    quant, index_dtype = operand.quant, operand.index.dtype if operand.index else None
+    if quant is None:
         unfolded = operand.unfolding is not None
         return OperandSpec(ELEMENTS.get(operand.dtype), index_dtype=index_dtype, unfolded=unfolded)
-    scale = _grid(coding.scale, coding, coding.swizzled) if coding.scale else None
-    zero = _grid(coding.zero, coding, swizzled=False) if coding.zero else None
-    return OperandSpec(coding.element, scale, zero, coding.positions is not None, index_dtype)
+    scale = _grid(quant.scale, quant, quant.swizzled) if quant.scale else None
+    zero = _grid(quant.zero, quant, swizzled=False) if quant.zero else None
+    return OperandSpec(quant.element, scale, zero, quant.positions is not None, index_dtype)
 
 
-def _grid(part: View, coding: QuantLayout, swizzled: bool) -> BlockGrid:
+def _grid(part: View, quant: QuantLayout, swizzled: bool) -> BlockGrid:
+    """Return the BlockGrid of `part`, which holds an operand's scales or zero points."""
     adjacent = part.aligned and (swizzled or part.strides[-1] == 1)
     run = math.gcd(4 // part.dtype.itemsize, part.cols, *part.strides[:-1]) if adjacent else 1
-    return BlockGrid(part.dtype, *coding.block, swizzled, run)
+    return BlockGrid(part.dtype, *quant.block, swizzled, run)
 
 
 class Phase(NamedTuple):
-    """Products that share A and a kind of B, so that one wgmma computes them side by side."""
+    """Matmuls that share A and have the same kind of B, so one wgmma computes them side by side.
 
-    sources: tuple[int, ...]
+    A kernel runs the main loop once for each phase, into that phase's accumulator.
+    """
+
+    sources: tuple[int, ...]  # the matmuls' indices, as in an `acc` node's `source`
     a_k_major: bool
     b_k_major: bool
     a: OperandSpec
     b: OperandSpec
-    promotes: bool = False  # each step's sum is added to the others in fp32
-    whole: bool = False  # the accumulator has the bits of int32 sums
+    # Each step's sum is added to an fp32 accumulator outside the tensor cores.
+    promotes: bool = False
+    whole: bool = False  # the accumulator holds the bits of int32 sums
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the operand that the tensor cores take as it is."""
-        return max(self.a, self.b, key=lambda feed: feed.bits).dtype
+        """The dtype of the wider operand, which the tensor cores take without conversion."""
+        return max(self.a, self.b, key=lambda operand: operand.bits).dtype
 
     @property
     def decoded(self) -> OperandSpec | None:
-        """The operand that is decoded in registers, if one is."""
-        narrower = min(self.a, self.b, key=lambda feed: feed.bits)
+        """The operand that is dequantized in registers, if the two differ in width."""
+        narrower = min(self.a, self.b, key=lambda operand: operand.bits)
         return narrower if self.a.bits != self.b.bits else None
 
     @property
     def swapped(self) -> bool | None:
-        """Only wgmma's left side can be decoded or sparse. None leaves the choice open."""
+        """Whether B must be wgmma's left operand, or None if either operand may be.
+
+        Only wgmma's left operand can be dequantized or sparse.
+        """
         if self.b.sparse or self.decoded:
             return self.b.sparse or self.b.bits < self.a.bits
         return None
 
     def stage(self, tiling: Tiling) -> "StageShape":
+        """Return the layout of one pipeline stage for this tiling."""
         layers = self._layers(tiling)
         step = step_elements(self.dtype) * layers
 
-        def side(feed: OperandSpec, k_major: bool) -> Side:
-            if feed is self.decoded or feed.sparse:
-                return Side(True, step * feed.bits // (16 if feed.sparse else 8), 1)
+        def side(operand: OperandSpec, k_major: bool) -> Side:
+            if operand is self.decoded or operand.sparse:
+                line_bytes = step * operand.bits // (16 if operand.sparse else 8)
+                return Side(k_major=True, line_bytes=line_bytes, layers=1)
             return Side(k_major, LINE_BYTES, layers)
 
         sides = side(self.a, self.a_k_major), side(self.b, self.b_k_major)
         return StageShape(step, *sides, POSITION_LINE_BYTES * self.b.sparse)
 
     def _layers(self, tiling: Tiling) -> int:
-        """Long lines of codes stream faster, if the other operand's leave room for them."""
-        if not (feed := self.decoded):
+        """Return how many layers of the wider operand a pipeline stage holds.
+
+        More layers make the lines of codes longer, and long lines load faster. But the wider
+        operand's tile must leave room for them, and the scales must fit in registers.
+        """
+        if not (operand := self.decoded):
             return 1
         extent = tiling.m if self.swapped else tiling.n
-        layers = SMALL_M_LAYERS if extent <= 32 and feed.bits == 4 else 2 if extent <= 128 else 1
+        layers = SMALL_M_LAYERS if extent <= 32 and operand.bits == 4 else 2 if extent <= 128 else 1
         depth = step_elements(self.dtype)
         while layers > 1 and any(
-            grid.words(layers * depth) > _MAX_SCALE_WORDS for grid in feed.grids.values()
+            grid.words(layers * depth) > _MAX_SCALE_WORDS for grid in operand.grids.values()
         ):
             layers //= 2
         return layers
 
 
 class Side(NamedTuple):
-    """How one operand lies in a stage."""
+    """How one operand is laid out in a pipeline stage."""
 
     k_major: bool
     line_bytes: int
     layers: int
 
     def size_bytes(self, extent: int) -> int:
+        """Return the bytes of a tile that has `extent` rows of A, or columns of B."""
         return tile_bytes(self.k_major, extent) // LINE_BYTES * self.line_bytes * self.layers
 
 
 class StageShape(NamedTuple):
-    """A comes first, then B, and then B's positions if it is 2:4."""
+    """The layout of a pipeline stage: A, then B, and then B's positions if B is 2:4 sparse."""
 
-    step: int  # how far it reaches along K
+    step: int  # elements along K
     a: Side
     b: Side
-    position_bytes: int  # for each column
+    position_bytes: int  # for each column of the tile
 
     def sizes_bytes(self, rows: int, cols: int) -> tuple[int, int]:
+        """Return the bytes of A, and the bytes of B with its positions."""
         return self.a.size_bytes(rows), self.b.size_bytes(cols) + cols * self.position_bytes
 
 
 def piece_cols(tiling: Tiling) -> int:
-    """How many of wgmma's columns are promoted at a time."""
+    """Return how many of wgmma's columns are promoted to fp32 at a time."""
     _, cols = tiling.wgmma_shape
-    return next(own for own in range(MAX_PIECE_COLS, 0, -16) if cols % own == 0)
+    return next(width for width in range(MAX_PIECE_COLS, 0, -16) if cols % width == 0)

@@ -1,4 +1,4 @@
-"""How a kernel's CTAs come by their work, as far as that is in its text."""
+"""The compile-time part of tile scheduling: how CTAs get their tiles, and in which order."""
 
 from typing import NamedTuple
 
@@ -7,27 +7,32 @@ from epifuse.plan.tile.tile_shape import Tiling
 
 
 class Ranks(NamedTuple):
-    """The GPUs that each sum a shard of K."""
+    """The GPUs of a fused all-reduce, each of which sums a shard of K."""
 
     size: int
-    two_shot: bool  # each adds up a share of every tile for the others, rather than all of it
+    two_shot: bool  # each rank reduces a share of every tile for the others, not the whole tile
 
 
 class Schedule(NamedTuple):
-    split: SplitMode | None  # how it can split K. Whether it does is decided at each launch
+    """The scheduling choices that a kernel's source depends on."""
+
+    split: SplitMode | None  # how the kernel can split K. Each launch decides whether it does
     raster: Raster
     scheduler: Scheduler
     host: SchedulerHost | None
-    limited: bool = False  # to some of the SMs, which a kernel that starts early would take
+    # `max_sms` is set, so a successor must not start early and take the spare SMs.
+    limited: bool = False
     ranks: Ranks | None = None
 
     @classmethod
     def of(
         cls, tiling: Tiling, split: SplitMode | None, config: Config, groups_rows: bool = False
     ) -> "Schedule":
-        """A group's last tiles take less time than the others, so those are drawn as they come.
+        """Return the Schedule that `config` asks for, with defaults for what it leaves open.
 
-        Its B is read from memory once for each band, so one band should span the group.
+        With groups of rows, a group's last tiles take less time than the others, so the default
+        scheduler is dynamic. A group's B is read from memory once for each band of the raster, so
+        the default band is wide enough to span a group.
         """
         scheduler = config.scheduler or (
             "dynamic" if config.scheduler_host or groups_rows else "static"
@@ -42,14 +47,16 @@ class Schedule(NamedTuple):
 
     @property
     def band_width(self) -> int:
+        """The width of the raster's bands, in tiles."""
         return 1 if self.raster.startswith("along") else int(self.raster[len("zigzag_m") :])
 
 
 def _usual_raster(tiling: Tiling) -> Raster:
-    """L2 serves a line faster when many SMs want it at once.
+    """Return the default tile order for a tiling.
 
-    So the tiles in flight should span few tiles of the operand that multicast does not cover: a low
-    band when that is A, and a tall one when it is B. A tall one of the tallest tiles would not fit.
+    L2 serves a line faster when many SMs want it at once. The tiles in flight should therefore span
+    few tiles of the operand that multicast does not cover: a low band when that operand is A, and a
+    tall band when it is B. A tall band of the tallest tiles would not fit in L2.
     """
     if tiling.cluster_m == tiling.cluster_n or (tiling.m > 192 and tiling.cluster_n > 1):
         return "zigzag_n8"

@@ -1,4 +1,4 @@
-"""A CTA's tile, its warpgroups and its cluster."""
+"""The shape of a CTA's tile, and how its consumer warpgroups and its cluster share the work."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,13 @@ from epifuse.plan.problem.layout import ceil_div, round_up
 # An MN-major operand is loaded in panels of this many 16-bit rows or columns.
 PANEL = HOPPER.max_swizzle_bytes // 2
 MMA_TILE_ROWS = HOPPER.wgmma_m  # of one wgmma
-PATCH_ROWS = 32  # that a swapped tile transposes at a time
+PATCH_ROWS = 32  # the rows that a tile with swapped operands transposes at a time
 LINE_BYTES = HOPPER.max_swizzle_bytes
 SWIZZLE_REPEAT_BYTES = HOPPER.swizzle_rows * LINE_BYTES
 MAX_TILE_N = HOPPER.wgmma_max_n
 WARPGROUP_THREADS = HOPPER.warpgroup_threads
 WARPGROUP_WARPS = WARPGROUP_THREADS // WARP_THREADS
-BLOCK_ROWS = MMA_TILE_ROWS // WARPGROUP_WARPS  # a warp's share of a slab
+BLOCK_ROWS = MMA_TILE_ROWS // WARPGROUP_WARPS  # a warp's share of an MMA tile
 MAX_CLUSTER = HOPPER.max_cluster_ctas
 CLUSTER_SIZES = tuple(2**power for power in range(MAX_CLUSTER.bit_length()))
 
@@ -25,30 +25,37 @@ _CONSUMER_REGISTERS = {consumers: HOPPER.consumer_registers(consumers) for consu
 
 
 def is_k_major(operand: Access) -> bool:
+    """Whether K is the operand's contiguous axis. Both A and B are viewed with K as the columns."""
     return operand.order is Order.ROW_MAJOR
 
 
 def step_elements(dtype: torch.dtype) -> int:
-    """How far one stage reaches along K."""
+    """Return how many elements along K one line of a pipeline stage holds."""
     return LINE_BYTES // dtype.itemsize
 
 
 def tile_bytes(k_major: bool, extent: int) -> int:
-    """Of one stage of `extent` rows of A, or columns of B."""
+    """Return the bytes of one layer of `extent` rows of A, or columns of B, in a pipeline stage."""
     return (extent if k_major else round_up(extent, PANEL)) * LINE_BYTES
 
 
 class Tiling(NamedTuple):
+    """A CTA's `m` by `n` output tile, its kind of consumers, and its multicast group's shape."""
+
     m: int
     n: int
     pingpong: bool
     cluster_m: int = 1
     cluster_n: int = 1
-    swapped: bool = False  # B's columns fill wgmma's slabs, and A's rows are its free width
-    by_columns: bool = False  # its two consumers share out those slabs, until the epilogue
+    # B is wgmma's left operand: its columns fill the MMA tiles, and A's rows are their width.
+    swapped: bool = False
+    # With `swapped`, the two consumers divide the tile's columns in the main loop, and its rows
+    # only in the epilogue.
+    by_columns: bool = False
 
     @property
     def consumers(self) -> int:
+        """The number of consumer warpgroups in a CTA."""
         if self.m <= MMA_TILE_ROWS and not self.pingpong:
             return 1
         return 3 if self.m == 192 and not (self.pingpong or self.swapped) else 2
@@ -63,12 +70,12 @@ class Tiling(NamedTuple):
 
     @property
     def mma_tiles(self) -> int:
-        """Of a consumer's rows, as the epilogue sees them."""
+        """The number of MMA tiles in one consumer's rows, as the epilogue sees them."""
         return ceil_div(self.consumer_rows, MMA_TILE_ROWS)
 
     @property
     def wgmma_shape(self) -> tuple[int, int]:
-        """A consumer's slabs in the main loop, and the width of each."""
+        """The number of one consumer's MMA tiles in the main loop, and the width of each."""
         if self.by_columns:
             return self.n // MMA_TILE_ROWS // self.consumers, self.m
         if self.swapped:
@@ -81,10 +88,12 @@ class Tiling(NamedTuple):
 
     @property
     def cluster(self) -> int:
+        """The number of CTAs in a multicast group."""
         return self.cluster_m * self.cluster_n
 
     @property
     def threads(self) -> int:
+        """The threads of a CTA: one producer warpgroup and the consumers."""
         return (1 + self.consumers) * WARPGROUP_THREADS
 
     @property
@@ -96,15 +105,19 @@ class Tiling(NamedTuple):
         return self.mma_tiles * MMA_TILE_ROWS * self.n // WARPGROUP_THREADS
 
     def sharing_columns(self) -> "Tiling":
-        """If it can, so that no column is decoded twice, and each wgmma covers all the rows."""
+        """Return this tiling with `by_columns` set, if its shape allows that.
+
+        No column is then dequantized twice, and each wgmma covers all of the tile's rows.
+        """
         can = self.swapped and self.consumers_per_tile == 2 and self.n % (2 * MMA_TILE_ROWS) == 0
         return self._replace(by_columns=can)
 
     def has_room_for(self, accumulators: int) -> bool:
+        """Whether a consumer's registers hold that many accumulators, with 32 to spare."""
         return accumulators * self.accumulator_registers <= self.register_limit - 32
 
-    def flaw(self) -> str | None:
-        """Why no kernel has this tiling, if none does."""
+    def why_unsupported(self) -> str | None:
+        """Return why no kernel can have this tiling, or None if one can."""
         heights = (64, 128, 192) if self.pingpong else (64, 128, 192, 256)
         if self.m > heights[-1] or not (self.swapped or self.m in heights):
             return (
