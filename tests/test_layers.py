@@ -1,7 +1,8 @@
-"""Imports point only downward through the layers, form no circle, and never reach a test module."""
+"""Imports and CUDA includes point only downward, form no circle, and never reach a test module."""
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 TESTS = Path(__file__).parent
@@ -81,3 +82,31 @@ def test_nothing_imports_a_test_module():
         if name.startswith("test_")
     ]
     assert not offenders
+
+
+# The folders of the CUDA headers, from the bottom up.
+HEADER_LAYERS = ["common", "ptx", "gemm", "epilogue", "sm90", "standalone"]
+KERNELS = SOURCE / "epifuse" / "kernels"
+INCLUDES = {
+    path.relative_to(KERNELS).as_posix(): re.findall(r'#include "(.+)"', path.read_text("utf-8"))
+    for path in KERNELS.rglob("*.cuh")
+}
+
+
+def header_height(header):
+    return HEADER_LAYERS.index(header.partition("/")[0])
+
+
+def test_includes_point_downward():
+    upward = [
+        (header, included)
+        for header, includes in INCLUDES.items()
+        for included in includes
+        if header_height(included) > header_height(header)
+    ]
+    assert INCLUDES
+    assert not upward
+
+
+def test_includes_exist_and_form_no_circle():
+    assert set(graphlib.TopologicalSorter(INCLUDES).static_order()) == INCLUDES.keys()

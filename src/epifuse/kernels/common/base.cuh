@@ -1,4 +1,5 @@
-// What every kernel needs. NVRTC has no standard library, so nothing else is included.
+// The integer types, type traits and small containers that every other header builds on. NVRTC has
+// no standard library, so they are defined here.
 #pragma once
 
 #define DEV __device__ __forceinline__
@@ -15,21 +16,25 @@ using u64 = unsigned long long;
 template <class A, class B> constexpr bool same_type = false;
 template <class A> constexpr bool same_type<A, A> = true;
 
-template <bool First, class A, class B> struct Choice {
+// `Conditional<First, A, B>` is `std::conditional_t`: A if `First` is true, and B otherwise.
+template <bool First, class A, class B> struct ConditionalType {
   using Type = A;
 };
-template <class A, class B> struct Choice<false, A, B> {
+template <class A, class B> struct ConditionalType<false, A, B> {
   using Type = B;
 };
-template <bool First, class A, class B> using Either = typename Choice<First, A, B>::Type;
+template <bool First, class A, class B>
+using Conditional = typename ConditionalType<First, A, B>::Type;
 
+// A fixed-size array that can be passed by value. It stays in registers as long as every index is
+// known at compile time.
 template <class T, int Size> struct Array {
   T items[Size];
   DEV T& operator[](int index) { return items[index]; }
   DEV const T& operator[](int index) const { return items[index]; }
 };
 
-// Two neighbours in a row, moved by one instruction.
+// Two adjacent elements of a row, aligned so that one instruction can move both.
 template <class T> struct alignas(2 * sizeof(T)) Pair {
   T first, second;
 };

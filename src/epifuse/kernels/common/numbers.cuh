@@ -1,5 +1,7 @@
-// Narrow floats and conversions. A narrow float is only bits: arithmetic on it happens in fp32.
+// The 16-bit and 8-bit float types, and conversions between all element types. These floats only
+// hold bits: a kernel widens them to fp32 to do arithmetic.
 #pragma once
+
 #include "common/base.cuh"
 
 struct bf16 {
@@ -20,7 +22,8 @@ struct e8m0 {
 
 constexpr u8 FP8_NAN = 0x7F;
 
-// Round to nearest even and saturate, in integer arithmetic: sm_80 has no fp8 conversion.
+// Converts to fp8, rounding to nearest even and saturating at `Largest`. It uses integer
+// arithmetic, because sm_80 has no fp8 conversion instruction.
 template <int MantissaBits, int Bias, int Largest> DEV u8 encode_fp8(float value) {
   if (value != value) return FP8_NAN;
   constexpr int DROPPED = 23 - MantissaBits;
@@ -35,6 +38,7 @@ template <int MantissaBits, int Bias, int Largest> DEV u8 encode_fp8(float value
   return code | (__float_as_uint(value) >> 24 & 0x80);
 }
 
+// Converts a low-precision float to fp32, exactly. Every other type passes through unchanged.
 template <class T> DEV T widen(T value) { return value; }
 DEV float widen(bf16 value) {
   float wide;  // a shift would take two instructions for the upper half of a register
@@ -48,7 +52,8 @@ DEV float widen(f16 value) {
 }
 DEV float widen(e5m2 value) { return widen(f16{u16(value.bits << 8)}); }
 DEV float widen(e8m0 value) {
-  // The lowest is a subnormal. The highest would be infinity, which the product makes NaN.
+  // The lowest code is a subnormal in fp32. The highest code means NaN: the shift gives infinity,
+  // and multiplying infinity by zero gives NaN.
   const float power = fmaxf(__uint_as_float(u32(value.bits) << 23), 0x1p-127f);
   return fmaf(power, 0.0f, power);
 }
@@ -59,12 +64,13 @@ DEV float widen(e4m3 value) {
   return widen(f16{u16(halves)});
 #else
   if ((value.bits & 0x7F) == FP8_NAN) return __uint_as_float(0x7FFFFFFF);
-  // The same exponent and mantissa in fp16, whose bias is 8 more.
+  // Puts the same exponent and mantissa bits in an fp16, and corrects for its bias, which is 8
+  // more.
   return widen(f16{u16((value.bits & 0x80) << 8 | (value.bits & 0x7F) << 7)}) * 256.0f;
 #endif
 }
 
-// PyTorch's `.to`, except that fp8 saturates.
+// Converts as PyTorch's `Tensor.to` does, except that fp8 saturates.
 template <class To, class From> DEV To cast(From value) {
   To result;
   if constexpr (same_type<To, From>) {
@@ -85,7 +91,7 @@ template <class To, class From> DEV To cast(From value) {
   return result;
 }
 
-// The nearest integer that `To` holds. NaN gives 0.
+// Rounds to the nearest integer that `To` can hold. NaN gives 0.
 template <class To, class From> DEV To saturate(From value) {
   if constexpr (same_type<To, i64>) {
     return same_type<From, float> ? (value == value ? __float2ll_rn(value) : 0) : i64(value);
@@ -96,3 +102,18 @@ template <class To, class From> DEV To saturate(From value) {
     else return min(max(value, From(LOWEST)), From(HIGHEST));
   }
 }
+
+// Converts two values to `T` and packs them, in one instruction where the hardware has one.
+template <class T, class From> DEV Pair<T> pack(From first, From second) {
+  return {cast<T>(first), cast<T>(second)};
+}
+#define PACK_IN_HARDWARE(T, INSTRUCTION, BITS, CONSTRAINT)                        \
+  template <> DEV Pair<T> pack<T, float>(float first, float second) {             \
+    BITS bits;                                                                    \
+    asm(INSTRUCTION " %0, %1, %2;" : CONSTRAINT(bits) : "f"(second), "f"(first)); \
+    return reinterpret_cast<const Pair<T>&>(bits);                                \
+  }
+PACK_IN_HARDWARE(bf16, "cvt.rn.bf16x2.f32", u32, "=r")
+PACK_IN_HARDWARE(f16, "cvt.rn.f16x2.f32", u32, "=r")
+PACK_IN_HARDWARE(e4m3, "cvt.rn.satfinite.e4m3x2.f32", u16, "=h")
+PACK_IN_HARDWARE(e5m2, "cvt.rn.satfinite.e5m2x2.f32", u16, "=h")

@@ -1,11 +1,14 @@
-// How the elements of a tensor in global memory are addressed.
+// Addressing of tensors in global memory: strides, row indices, column maps, and vectorized loads
+// and stores. Generated code builds every access to an epilogue argument from these pieces.
 #pragma once
+
 #include "common/base.cuh"
 
-// In elements. A stride of 0 broadcasts.
+// The strides of a batch of matrices, in elements. A stride of 0 broadcasts.
 template <int BatchAxes> struct Strides {
   i64 batch[BatchAxes], row, col;
 
+  // The offset of row `i` and column `j` in the matrix with those batch coordinates.
   template <class Index> DEV i64 at(const Array<Index, BatchAxes>& matrix, i64 i, i64 j) const {
     i64 offset = i * row + j * col;
 #pragma unroll
@@ -14,10 +17,12 @@ template <int BatchAxes> struct Strides {
   }
 };
 
-// One-byte scales in tiles of 128 rows by 4 columns. Those two strides are then the tiles'.
+// Swizzled scales are single bytes in tiles of 128 rows by 4 columns. This is the offset at which a
+// row starts within its tile.
 DEV u32 row_in_swizzled_tile(u32 row) { return row % 32 * 16 + row / 32 % 4 * 4; }
 
-// The rows lie along `Axis`, which counts the batch axes and then the row.
+// The strides of swizzled scales, whose row and column strides step from tile to tile. The swizzled
+// rows lie along `Axis`, which counts the batch axes first and then the row.
 template <int BatchAxes, int Axis> struct SwizzledStrides : Strides<BatchAxes> {
   template <class Index> DEV i64 at(Array<Index, BatchAxes> matrix, i64 i, i64 j) const {
     const u32 row = Axis < BatchAxes ? matrix[Axis % BatchAxes] : i;
@@ -27,23 +32,26 @@ template <int BatchAxes, int Axis> struct SwizzledStrides : Strides<BatchAxes> {
   }
 };
 
-// Which of `count` rows in memory each row is, or -1 if its index is out of range.
+// A gather or scatter index. `at(row)` is the row in memory that `row` maps to, or -1 if the index
+// is not within the `count` rows there.
 template <class Index> struct RowIndex {
   const Index* data;
   i64 stride;
   u32 count;
 
   DEV Index fetch(int row) const { return data[row * stride]; }
-  DEV int checked(Index given) const { return u64(i64(given)) < count ? int(given) : -1; }
+  DEV int checked(Index index) const { return u64(i64(index)) < count ? int(index) : -1; }
   DEV int at(int row) const { return checked(fetch(row)); }
 };
 
+// Takes the place of a `RowIndex` where every row maps to itself.
 struct OwnRows {
   DEV int at(int row) const { return row; }
 };
 
-// The column that an index stands for. After the offset come the innermost mode's stride and size,
-// and so on outwards. The outermost has no size, so that one kernel serves any number of heads.
+// A compile-time map from an index to a column, like a CuTe layout. After `Offset` come the stride
+// and size of the innermost mode, and so on outwards. The outermost mode has no size, so that one
+// kernel serves any number of attention heads.
 template <i64 Offset, i64 Stride, i64... Outer> struct Columns {
   template <class Index> static DEV Index at(Index index) { return Offset + index * Stride; }
 };
@@ -55,39 +63,41 @@ struct Columns<Offset, Stride, Size, Outer...> {
   }
 };
 
-// The type that one instruction moves.
-template <int Bytes> struct Unit;
-template <> struct Unit<1> {
+// The type with which one instruction loads or stores `Bytes` bytes.
+template <int Bytes> struct VectorBits;
+template <> struct VectorBits<1> {
   using Type = u8;
 };
-template <> struct Unit<2> {
+template <> struct VectorBits<2> {
   using Type = u16;
 };
-template <> struct Unit<4> {
+template <> struct VectorBits<4> {
   using Type = u32;
 };
-template <> struct Unit<8> {
+template <> struct VectorBits<8> {
   using Type = uint2;
 };
-template <> struct Unit<16> {
+template <> struct VectorBits<16> {
   using Type = uint4;
 };
 
-// Neighbouring elements, aligned to their joint size. A row's last run may reach past its end, but
-// never into another page.
-template <int Run, class T> DEV Array<T, Run> load_run(const T* first) {
-  using Bits = typename Unit<Run * sizeof(T)>::Type;
-  return bit_cast<Array<T, Run>>(Bits(*reinterpret_cast<const Bits*>(first)));
+// Loads `VectorWidth` adjacent elements, which must be aligned to their total size. The last vector
+// of a row may therefore reach past the row's end, but never into another page.
+template <int VectorWidth, class T> DEV Array<T, VectorWidth> load_run(const T* first) {
+  using Bits = typename VectorBits<VectorWidth * sizeof(T)>::Type;
+  return bit_cast<Array<T, VectorWidth>>(Bits(*reinterpret_cast<const Bits*>(first)));
 }
 
-// What lies past the first `count` is someone else's.
-template <int Run, class T> DEV void store_run(T* first, const Array<T, Run>& values, int count) {
-  using Bits = typename Unit<Run * sizeof(T)>::Type;
-  if (count >= Run) {
+// Stores the first `count` elements of a vector. The memory after them is left alone, because it
+// may belong to another row or tensor.
+template <int VectorWidth, class T>
+DEV void store_run(T* first, const Array<T, VectorWidth>& values, int count) {
+  using Bits = typename VectorBits<VectorWidth * sizeof(T)>::Type;
+  if (count >= VectorWidth) {
     *reinterpret_cast<Bits*>(first) = bit_cast<Bits>(values);
   } else {
 #pragma unroll
-    for (int i = 0; i < Run - 1; ++i)
+    for (int i = 0; i < VectorWidth - 1; ++i)
       if (i < count) first[i] = values[i];
   }
 }

@@ -1,61 +1,68 @@
-// Reductions over a tile. Everything is combined in a fixed order, so the bits repeat.
+// Epilogue reductions along the rows or the columns of a tile. Values are combined in a fixed
+// order, so results are reproducible bit for bit. A reduction that spans several tiles either
+// stores partial results for a later kernel, or exchanges them within a cluster.
 #pragma once
-#include "epilogue/subtile.cuh"
+
 #include "common/reducers.cuh"
+#include "epilogue/subtile.cuh"
 #include "gemm/pipeline.cuh"
 
-constexpr int common_divisor(int x, int y) { return x ? common_divisor(y % x, x) : y; }
+constexpr int gcd(int x, int y) { return x ? gcd(y % x, x) : y; }
 
-// Over each `Group` neighbouring columns of a chunk, or with 0, over all that are added. A
-// reducer's bits may depend on how many columns it takes at a time, which divides `Stride`.
-template <class Pass, class Reducer, int Group, int Stride = Pass::COLS> struct RowReduction {
+// Reduces along rows: over each `Group` adjacent columns of a chunk or, if `Group` is 0, over all
+// the columns that are added. A reducer's rounding may depend on how many columns it takes at a
+// time, so that number, `SEGMENT`, always divides `Stride`.
+template <class Loop, class Reducer, int Group, int Stride = Loop::COLS> struct RowReduction {
   using T = typename Reducer::Value;
-  using Work = typename Pass::Work;
-  using Thread = typename Pass::Thread;
-  static constexpr int GROUPS = Group ? Pass::PARTS * Pass::COLS / Group : 1;
-  static constexpr int SEGMENT = common_divisor(common_divisor(Group, Stride), Pass::COLS);
-  Reducer states[2][GROUPS];
+  using Work = typename Loop::Work;
+  using Thread = typename Loop::Thread;
+  static constexpr int GROUPS = Group ? Loop::PARTS * Loop::COLS / Group : 1;
+  static constexpr int SEGMENT = gcd(gcd(Group, Stride), Loop::COLS);
+  Reducer states[2][GROUPS];  // for each of the lane's two rows
 
-  DEV void add(int part, const Array<T, Pass::VALUES>& fragment) {
+  // Adds the subtile that is that `part` of its chunk.
+  DEV void add(int part, const Array<T, Loop::VALUES>& fragment) {
 #pragma unroll
-    for (int col = 0; col < Pass::COLS; col += SEGMENT)
+    for (int col = 0; col < Loop::COLS; col += SEGMENT)
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        Array<T, SEGMENT / Pass::LANES> values;
+        Array<T, SEGMENT / Loop::LANES> values;
 #pragma unroll
-        for (int j = 0; j < SEGMENT / Pass::LANES; ++j)
-          values[j] = fragment[Pass::value(half, col / Pass::LANES + j)];
-        states[half][Group ? (part * Pass::COLS + col) / max(Group, 1) : 0].add(values);
+        for (int j = 0; j < SEGMENT / Loop::LANES; ++j)
+          values[j] = fragment[Loop::value(half, col / Loop::LANES + j)];
+        states[half][Group ? (part * Loop::COLS + col) / max(Group, 1) : 0].add(values);
       }
   }
 
+  // Merges the states of the lanes that share a row, after which each of them can call `at`.
   DEV void finish() {
 #pragma unroll
-    for (int i = 0; i < 2 * GROUPS; ++i) merge_lanes<Pass::LANES, 1>(states[i % 2][i / 2]);
+    for (int i = 0; i < 2 * GROUPS; ++i) merge_lanes<Loop::LANES, 1>(states[i % 2][i / 2]);
   }
 
   DEV T at(int half, int col) const {
     return states[half][col / Reducer::KEEP].result(col % Reducer::KEEP);
   }
 
-  // Leaves the tile's part of each row of a slab for a later kernel, and starts afresh.
-  DEV void store_rows(T* parts, const Strides<Pass::Tile::BATCH_AXES>& strides, int tiles,
-                      const Work& work, Thread thread, int block) {
+  // Stores this tile's partial result of each row of an MMA tile for a later kernel, and resets the
+  // states. `tiles` is the number of tiles along N.
+  DEV void store_rows(T* partials, const Strides<Loop::Tile::BATCH_AXES>& strides, int tiles,
+                      const Work& work, Thread thread, int subtile) {
     finish();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = Pass::first_row(work, thread, block) +
-                      Pass::row_in_block(thread.lane, Pass::value(half, 0));
+      const int row = Loop::first_row(work, thread, subtile) +
+                      Loop::row_in_block(thread.lane, Loop::value(half, 0));
       if (row < work.row_end && work.col < tiles && thread.lane % 4 == 0)
 #pragma unroll
         for (int rank = 0; rank < Reducer::KEEP; ++rank)
-          parts[strides.at(work.batch, row, work.col * Reducer::KEEP + rank)] = at(half, rank);
+          partials[strides.at(work.batch, row, work.col * Reducer::KEEP + rank)] = at(half, rank);
       states[half][0] = Reducer();
     }
   }
 
-  // Leaves the warp's part of the total for a later kernel.
-  DEV void store_total(T* parts, const Strides<Pass::Tile::BATCH_AXES>& strides, int tiles,
+  // Stores the warp's partial result of a reduction over both axes, for a later kernel.
+  DEV void store_total(T* partials, const Strides<Loop::Tile::BATCH_AXES>& strides, int tiles,
                        const Work& work, Thread thread) {
     Reducer total = states[0][0];
     total.merge(states[1][0]);
@@ -63,30 +70,33 @@ template <class Pass, class Reducer, int Group, int Stride = Pass::COLS> struct 
     const int row = work.row + thread.first_row(),
               col = work.col * WARPGROUP_WARPS + thread.warp_in_group();
     if (row < work.row_end && work.col < tiles && thread.lane == 0)
-      parts[strides.at(work.batch, row / Pass::Tile::CONSUMER_ROWS, col)] = total.result(0);
+      partials[strides.at(work.batch, row / Loop::Tile::CONSUMER_ROWS, col)] = total.result(0);
   }
 };
 
-// Over a consumer's rows. The warps meet in shared memory, and a later kernel joins the consumers.
-template <class Pass, class Reducer, u32 Offset, u32 ConsumerBytes> struct ColumnReduction {
+// Reduces down the columns of a consumer's rows. Each warp keeps its states in shared memory at
+// `Offset`, `store` merges the warps, and a later kernel merges the consumers.
+template <class Loop, class Reducer, u32 Offset, u32 ConsumerBytes> struct ColumnReduction {
   using T = typename Reducer::Value;
-  using Thread = typename Pass::Thread;
-  static constexpr int COLS = Pass::VALUES / 2, DOWN = WARP_THREADS / Pass::LANES;
+  using Thread = typename Loop::Thread;
+  static constexpr int COLS = Loop::VALUES / 2, DOWN = WARP_THREADS / Loop::LANES;
 
   static DEV Reducer& at(Thread thread, int warp, int col) {
-    const u32 index = warp * Pass::TILE_COLS + col;
+    const u32 index = warp * Loop::TILE_COLS + col;
     return shared_at<Reducer>(Offset + thread.consumer() * ConsumerBytes + index * sizeof(Reducer));
   }
 
-  // Of a lane's two rows in a block, leaving out those after the block's first `rows`.
+  // Reduces the lane's two rows of a subtile. Unless the subtile is `Whole`, only its first `rows`
+  // count.
   template <bool Whole>
-  static DEV auto paired(Thread thread, int rows, const Array<T, Pass::VALUES>& fragment) {
+  static DEV auto reduce_lane_rows(Thread thread, int rows,
+                                   const Array<T, Loop::VALUES>& fragment) {
     Array<Reducer, COLS> states;
 #pragma unroll
     for (int j = 0; j < COLS; ++j) {
       const auto term = [&](int half) {
-        const int i = Pass::value(half, j);
-        return Whole || Pass::row_in_block(thread.lane, i) < rows ? fragment[i]
+        const int i = Loop::value(half, j);
+        return Whole || Loop::row_in_block(thread.lane, i) < rows ? fragment[i]
                                                                   : Reducer::padding();
       };
       // The compiler would keep an addition to 0, since that changes -0.
@@ -96,49 +106,50 @@ template <class Pass, class Reducer, u32 Offset, u32 ConsumerBytes> struct Colum
     return states;
   }
 
-  static DEV void add(const typename Pass::Work& work, Thread thread, int block,
-                      const Array<T, Pass::VALUES>& fragment) {
-    const int rows = work.row_end - Pass::first_row(work, thread, block);
+  static DEV void add(const typename Loop::Work& work, Thread thread, int subtile,
+                      const Array<T, Loop::VALUES>& fragment) {
+    const int rows = work.row_end - Loop::first_row(work, thread, subtile);
     Array<Reducer, COLS> states;
-    if (rows >= Pass::ROWS) {
-      states = paired<true>(thread, rows, fragment);
+    if (rows >= Loop::ROWS) {
+      states = reduce_lane_rows<true>(thread, rows, fragment);
     } else {
-      keep_order();  // so that this stays a branch, and whole blocks pay for no selects
-      states = paired<false>(thread, rows, fragment);
+      keep_order();  // so that this stays a branch, and whole subtiles pay for no selects
+      states = reduce_lane_rows<false>(thread, rows, fragment);
     }
-    auto dealt = merge_and_deal<DOWN, Pass::LANES>(thread.lane, states);
-    const int share = thread.lane / Pass::LANES * COLS;
+    auto scattered = reduce_scatter_lanes<DOWN, Loop::LANES>(thread.lane, states);
+    const int share = thread.lane / Loop::LANES * COLS;
     if (share % DOWN && COLS < DOWN) return;
 #pragma unroll
     for (int j = 0; j < (COLS + DOWN - 1) / DOWN; ++j) {
-      const int col = Pass::col_in_block(thread.lane, Pass::value(0, u32(share) / DOWN + j));
-      Reducer& shared = at(thread, thread.warp_in_group(), Pass::local_col(block) + col);
-      if (block >= Pass::ACROSS) dealt[j].merge(shared);
-      shared = dealt[j];
+      const int col = Loop::col_in_block(thread.lane, Loop::value(0, u32(share) / DOWN + j));
+      Reducer& shared = at(thread, thread.warp_in_group(), Loop::local_col(subtile) + col);
+      if (subtile >= Loop::ACROSS) scattered[j].merge(shared);
+      shared = scattered[j];
     }
   }
 
-  static DEV void store(T* parts, const Strides<Pass::Tile::BATCH_AXES>& strides, int width,
-                        const typename Pass::Work& work, Thread thread) {
+  static DEV void store(T* partials, const Strides<Loop::Tile::BATCH_AXES>& strides, int width,
+                        const typename Loop::Work& work, Thread thread) {
     sync_warpgroup(thread.consumer());
-    const int row = work.row + thread.first_row(), first_col = Pass::first_col(work, 0);
+    const int row = work.row + thread.first_row(), first_col = Loop::first_col(work, 0);
     if (row >= work.row_end) return;
-    for (int col = thread.in_group(); col < min(Pass::TILE_COLS, width - first_col);
+    for (int col = thread.in_group(); col < min(Loop::TILE_COLS, width - first_col);
          col += WARPGROUP_THREADS) {
       Reducer state = at(thread, 0, col);
 #pragma unroll
       for (int warp = 1; warp < WARPGROUP_WARPS; ++warp) state.merge(at(thread, warp, col));
-      parts[strides.at(work.batch, row / Pass::Tile::CONSUMER_ROWS, first_col + col)] =
+      partials[strides.at(work.batch, row / Loop::Tile::CONSUMER_ROWS, first_col + col)] =
           state.result(0);
     }
   }
 };
 
-// Joins the parts of a row that the CTAs of a team hold. Each warp writes its states into its
-// counterparts' shared memory. One may be a single exchange ahead, so there are two buffers.
+// Completes a row reduction whose columns are spread over the CTAs of a multicast group. Each warp
+// writes its states into the shared memory of the same warp in every CTA, and merges what it
+// receives. A warp may be one exchange ahead of its peers, so there are two buffers.
 template <class Tile, int StateBytes, u32 Offset, u32 BarrierOffset> struct RowExchange {
-  using Team = typename Tile::Team;
-  static constexpr int ROWS = 16, RANKS = Team::SIZE;
+  using Multicast = typename Tile::Multicast;
+  static constexpr int ROWS = 16, RANKS = Multicast::SIZE;
   const typename Tile::Thread thread;
   PipelinePosition<2> position;
 
@@ -154,24 +165,26 @@ template <class Tile, int StateBytes, u32 Offset, u32 BarrierOffset> struct RowE
 
   template <class Reducer> DEV void merge(Reducer& upper, Reducer& lower) {
     const u32 buffer = thread.warp * 2 + position.slot;
-    const auto place = [&](int rank, int half) {
+    const auto offset_of = [&](int rank, int half) {
       return Offset + ((buffer * RANKS + rank) * ROWS + half * 8 + thread.lane / 4) * StateBytes;
     };
     const Barrier arrived = Barrier::at(BarrierOffset, buffer);
-    __syncwarp();  // every lane has read the last exchange before any lets a peer past this one
+    __syncwarp();  // all lanes must have read the last exchange before a peer can pass this one
     if (elect_lane()) arrived.arrive_expecting(RANKS * ROWS * sizeof(Reducer));
     for (int rank = thread.lane % 4; rank < RANKS; rank += 4) {
-      const u32 peer = Team::first_in_cluster() + rank;
-      send_to_cta(peer, place(Team::rank_n(), 0), bit_cast<Words<Reducer>>(upper), arrived);
-      send_to_cta(peer, place(Team::rank_n(), 1), bit_cast<Words<Reducer>>(lower), arrived);
+      const u32 peer = Multicast::first_in_cluster() + rank;
+      send_to_cta(peer, offset_of(Multicast::rank_n(), 0), bit_cast<Words<Reducer>>(upper),
+                  arrived);
+      send_to_cta(peer, offset_of(Multicast::rank_n(), 1), bit_cast<Words<Reducer>>(lower),
+                  arrived);
     }
     arrived.wait(position.parity);
-    upper = shared_at<Reducer>(place(0, 0));
-    lower = shared_at<Reducer>(place(0, 1));
+    upper = shared_at<Reducer>(offset_of(0, 0));
+    lower = shared_at<Reducer>(offset_of(0, 1));
 #pragma unroll 1
     for (int rank = 1; rank < RANKS; ++rank) {
-      upper.merge(shared_at<Reducer>(place(rank, 0)));
-      lower.merge(shared_at<Reducer>(place(rank, 1)));
+      upper.merge(shared_at<Reducer>(offset_of(rank, 0)));
+      lower.merge(shared_at<Reducer>(offset_of(rank, 1)));
     }
     position.advance();
   }

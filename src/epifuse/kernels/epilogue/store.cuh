@@ -1,114 +1,70 @@
-// A sink takes a block of results to global memory. `width` is how many columns its pass has.
+// Epilogue stores that need no TMA. Each store's `send` takes one subtile of results to global
+// memory, and `width` is the number of columns that its loop has in the whole matrix.
+// `sm90/epilogue_tma.cuh` has the TMA stores.
 #pragma once
-#include "gemm/pipeline.cuh"
+
 #include "epilogue/staging.cuh"
 
-// Rotates a warp's staging buffers. One slot holds the same block of all a pass's results.
-template <int Depth> struct StoreQueue {
-  PipelinePosition<Depth> position;
-
-  // Each block's arithmetic should hide the wait for the store before it.
-  DEV u32 acquire() const {
-    keep_order();
-    tma_wait_for_store_reads<Depth - 1>();
-    __syncwarp();
-    return position.slot;
-  }
-  DEV void commit() {
-    tma_commit_stores();
-    position.advance();
-  }
-  // Shared memory must outlive the copies that read it.
-  DEV void drain() const { tma_wait_for_store_reads<0>(); }
-};
-
-template <class Pass, class T, Order Lines, class Map, class Buffers>
-struct TmaStore : Staging<Pass, T, Lines, Map, Buffers> {
-  static constexpr u32 BATCH_MASK = Pass::Tile::GROUPS_ROWS ? 0 : ~0u;  // groups share one matrix
-
-  static DEV void send(const TensorMap& map, int width, const typename Pass::Work& work,
-                       typename Pass::Thread thread, int block, u32 slot) {
-    // Past a ragged consumer's end, the rows are another's.
-    if (Pass::Tile::RAGGED && Pass::first_row(work, thread, block) >= work.row_end) return;
-    if (Pass::first_col(work, block) < width && elect_lane())
-      tma_store(TmaStore::template box<BATCH_MASK>(map, work, thread, block),
-                Buffers::at(thread.warp, slot));
-  }
-};
-
-// Predicated stores, for any strides and alignment, and for rows that an index places. Neighbouring
-// lanes take neighbouring columns, `Run` of them each.
-template <class Pass, class T, class Map, class Buffers, int Run = 1>
-struct DirectStore : Staging<Pass, T, Order::ROW_MAJOR, Map, Buffers> {
+// Stores a staged subtile with predicated stores, which allow any strides, any alignment, and rows
+// that a scatter index places. Adjacent lanes take adjacent columns, `VectorWidth` each.
+template <class Loop, class T, class Map, class Buffers, int VectorWidth = 1>
+struct DirectStore : Staging<Loop, T, Order::ROW_MAJOR, Map, Buffers> {
   template <class Layout, class Rows>
-  static DEV void send(T* data, const Layout& strides, Rows places, int width,
-                       const typename Pass::Work& work, typename Pass::Thread thread, int block,
+  static DEV void send(T* data, const Layout& strides, Rows row_map, int width,
+                       const typename Loop::Work& work, typename Loop::Thread thread, int subtile,
                        u32 slot) {
-    using Bits = typename Unit<Run * sizeof(T)>::Type;
-    constexpr int LANES_ACROSS = Pass::COLS / Run < WARP_THREADS ? Pass::COLS / Run : WARP_THREADS;
-    const int first_row = Pass::first_row(work, thread, block),
-              first_col = Pass::first_col(work, block);
-    const int rows = min(Pass::ROWS, work.row_end - first_row),
-              cols = min(Pass::COLS, width - first_col);
+    using Bits = typename VectorBits<VectorWidth * sizeof(T)>::Type;
+    constexpr int LANES_ACROSS =
+        Loop::COLS / VectorWidth < WARP_THREADS ? Loop::COLS / VectorWidth : WARP_THREADS;
+    const int first_row = Loop::first_row(work, thread, subtile),
+              first_col = Loop::first_col(work, subtile);
+    const int rows = min(Loop::ROWS, work.row_end - first_row),
+              cols = min(Loop::COLS, width - first_col);
     const u32 buffer = Buffers::at(thread.warp, slot);
 #pragma unroll 1
-    for (int col = thread.lane % LANES_ACROSS * Run; col < cols; col += LANES_ACROSS * Run) {
+    for (int col = thread.lane % LANES_ACROSS * VectorWidth; col < cols;
+         col += LANES_ACROSS * VectorWidth) {
       const i64 column = Map::at(i64(first_col + col));
-#pragma unroll(Run == 1 || !same_type<Rows, OwnRows> ? 4 : 1)
+#pragma unroll(VectorWidth == 1 || !same_type<Rows, OwnRows> ? 4 : 1)
       for (int row = thread.lane / LANES_ACROSS; row < rows; row += WARP_THREADS / LANES_ACROSS)
-        if (const int place = places.at(first_row + row); same_type<Rows, OwnRows> || place >= 0)
-          reinterpret_cast<Bits&>(data[strides.at(work.batch, place, column)]) =
-              shared_at<Bits>(buffer + DirectStore::place(row, col));
+        if (const int out_row = row_map.at(first_row + row);
+            same_type<Rows, OwnRows> || out_row >= 0)
+          reinterpret_cast<Bits&>(data[strides.at(work.batch, out_row, column)]) =
+              shared_at<Bits>(buffer + DirectStore::offset_of(row, col));
     }
     __syncwarp();
   }
 };
 
-// TMA knows only where the matrix ends, so a block in which a group ends is stored directly.
-template <class Pass, class T, class Map, class Buffers>
-struct GroupStore : TmaStore<Pass, T, Order::ROW_MAJOR, Map, Buffers> {
-  template <class Layout>
-  static DEV void send(const TensorMap& map, T* data, const Layout& strides, int width,
-                       const typename Pass::Work& work, typename Pass::Thread thread, int block,
-                       u32 slot) {
-    const int rows = work.row_end - Pass::first_row(work, thread, block);
-    if (rows >= Pass::ROWS)
-      TmaStore<Pass, T, Order::ROW_MAJOR, Map, Buffers>::send(map, width, work, thread, block,
-                                                              slot);
-    else if (rows > 0)
-      DirectStore<Pass, T, Map, Buffers, 16 / sizeof(T)>::send(data, strides, OwnRows{}, width,
-                                                               work, thread, block, slot);
-  }
-};
-
-// For a few columns that all the lanes of a row hold. Each lane stores every fourth.
-template <class Pass, class T, class Map> struct ReplicatedStore {
+// Stores a few columns that every lane of a row holds, such as the results of a row reduction,
+// straight from registers. Each of the row's four lanes stores every fourth column.
+template <class Loop, class T, class Map> struct ReplicatedStore {
   template <class Layout, class Rows, class From>
-  static DEV void send(T* data, const Layout& strides, Rows places, int width,
-                       const typename Pass::Work& work, typename Pass::Thread thread, int block,
-                       const Array<From, Pass::VALUES>& fragment) {
-    if (!Pass::SPREAD && work.col > 0) return;
+  static DEV void send(T* data, const Layout& strides, Rows row_map, int width,
+                       const typename Loop::Work& work, typename Loop::Thread thread, int subtile,
+                       const Array<From, Loop::VALUES>& fragment) {
+    if (!Loop::SPREAD && work.col > 0) return;
 #pragma unroll
-    for (int first = 0; first < Pass::COLS; first += 4)
+    for (int first = 0; first < Loop::COLS; first += 4)
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        From value = fragment[Pass::value(half, first)];
+        From value = fragment[Loop::value(half, first)];
 #pragma unroll
         for (int next = 1; next < 4; ++next) {
-          const From other = fragment[Pass::value(half, min(first + next, Pass::COLS - 1))];
+          const From other = fragment[Loop::value(half, min(first + next, Loop::COLS - 1))];
           value = thread.lane % 4 == next ? other : value;
         }
         const int row =
-            Pass::first_row(work, thread, block) + Pass::row_in_block(thread.lane, half);
-        const int within = first + thread.lane % 4, col = Pass::first_col(work, block) + within;
-        if (row < work.row_end && within < Pass::COLS && col < width)
-          if (const int place = places.at(row); same_type<Rows, OwnRows> || place >= 0)
-            data[strides.at(work.batch, place, Map::at(i64(col)))] = cast<T>(value);
+            Loop::first_row(work, thread, subtile) + Loop::row_in_block(thread.lane, half);
+        const int within = first + thread.lane % 4, col = Loop::first_col(work, subtile) + within;
+        if (row < work.row_end && within < Loop::COLS && col < width)
+          if (const int out_row = row_map.at(row); same_type<Rows, OwnRows> || out_row >= 0)
+            data[strides.at(work.batch, out_row, Map::at(i64(col)))] = cast<T>(value);
       }
   }
 };
 
-// The rows past the last group, which the consumers' warps of all the CTAs take in turn.
+// Zeroes a result's rows past the last group. The consumer warps of all the CTAs take rows in turn.
 template <class Tile, class Map, class T, class Layout>
 DEV void clear_spare_rows(T* data, const Layout& strides, int rows, int width,
                           typename Tile::Thread thread) {

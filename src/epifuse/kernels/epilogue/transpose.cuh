@@ -1,13 +1,17 @@
-// With swapped operands, wgmma leaves the product's transpose in the registers. This turns it
-// through shared memory, a patch at a time, so that every epilogue finds the usual layout.
+// Transposes the accumulator of a GEMM with swapped operands, whose main loop leaves the transpose
+// of the output tile in registers. Every epilogue then finds the usual layout.
 #pragma once
-#include "sm90/mainloop_wgmma.cuh"
 
+#include "common/fragment.cuh"
+#include "gemm/tile.cuh"
+
+// Transposes through shared memory at `Offset`, one patch of `ROWS` by `COLS` at a time.
 template <class Tile, u32 Offset> struct Transposer {
   using Thread = typename Tile::Thread;
   static constexpr int ROWS = 32, COLS = 64;  // of a patch
   static constexpr int PITCH = COLS + 4;      // spreads a warp's writes over all the banks
-  // The consumers whose sums one of them needs. Each hands it a patch at a time.
+  // The number of consumers whose sums each consumer needs. Each sender hands over one patch at a
+  // time.
   static constexpr int SENDERS = Tile::BY_COLUMNS ? Tile::CONSUMERS : 1;
   static constexpr int SENDER_COLS = Tile::N / SENDERS;
 
@@ -28,7 +32,7 @@ template <class Tile, u32 Offset> struct Transposer {
     for (int col = 0; col < SENDER_COLS; col += COLS)
 #pragma unroll
       for (int row = 0; row < Tile::CONSUMER_ROWS; row += ROWS) {
-        sync(thread);  // a slower warp may still read the patch before
+        sync(thread);  // a slower warp may still be reading the previous patch
 #pragma unroll
         for (int receiver = 0; receiver < SENDERS; ++receiver)
           write(sums, receiver, row, col, thread);
@@ -38,25 +42,27 @@ template <class Tile, u32 Offset> struct Transposer {
       }
   }
 
+  // Writes the patch at `row` and `col` of the receiver's part of the output tile.
   template <class Sums>
   static DEV void write(const Sums& sums, int receiver, int row, int col, Thread thread) {
     const int to = SENDERS > 1 ? receiver : thread.consumer(), from = thread.consumer() % SENDERS;
-    const int own_col = thread.warp_in_group() * Sums::WARP_ROWS;
+    const int warp_col = thread.warp_in_group() * Sums::WARP_ROWS;
 #pragma unroll
     for (int i = 0; i < ROWS / 2; ++i)
       if (row + 2 * i < Tile::CONSUMER_ROWS)
-        at(to, from, Sums::col(thread.lane, i), own_col + Sums::row(thread.lane, Sums::half(i))) =
+        at(to, from, Sums::col(thread.lane, i), warp_col + Sums::row(thread.lane, Sums::half(i))) =
             sums.values[col / COLS][(receiver * Tile::CONSUMER_ROWS + row) / 2 + i];
   }
 
+  // Reads the warp's rows of one sender's patch, if the patch has any of them.
   template <class Acc> static DEV void read(Acc& acc, int sender, int row, int col, Thread thread) {
-    const int own_row = thread.warp_in_group() * Acc::WARP_ROWS - row % Acc::MMA_TILE_ROWS;
-    if (own_row < 0 || own_row >= min(ROWS, Tile::CONSUMER_ROWS - row)) return;
+    const int warp_row = thread.warp_in_group() * Acc::WARP_ROWS - row % Acc::MMA_TILE_ROWS;
+    if (warp_row < 0 || warp_row >= min(ROWS, Tile::CONSUMER_ROWS - row)) return;
     const int first = (sender * SENDER_COLS + col) / 2;
 #pragma unroll
     for (int i = 0; i < COLS / 2; i += 2)
       if (first + i < Acc::MMA_TILE_VALUES) {
-        const int down = own_row + Acc::row(thread.lane, Acc::half(i));
+        const int down = warp_row + Acc::row(thread.lane, Acc::half(i));
         const auto pair = reinterpret_cast<const Pair<float>&>(
             at(thread.consumer(), sender, down, Acc::col(thread.lane, i)));
         acc.values[row / Acc::MMA_TILE_ROWS][first + i] = pair.first;

@@ -1,8 +1,14 @@
-// The ring of shared-memory stages between the loader and the consumers.
+// The shared-memory pipeline between the producer and the consumers, and the barrier that orders
+// ping-pong consumers. They correspond to CUTLASS's `PipelineTmaAsync` and
+// `OrderedSequenceBarrier`.
 #pragma once
-#include "gemm/tile.cuh"
 
-// A running count of steps, kept as a slot and the parity of the lap.
+#include "gemm/tile.cuh"
+#include "ptx/mbarrier.cuh"
+#include "ptx/warp_roles.cuh"
+
+// A position in a circular buffer of `Slots` entries: the slot, and the mbarrier phase parity,
+// which flips on every wrap-around. CUTLASS calls this `PipelineState`.
 template <int Slots> struct PipelinePosition {
   u32 slot = 0, parity = 0;
 
@@ -16,10 +22,13 @@ template <int Slots> struct PipelinePosition {
   }
 };
 
+// `Stages` pipeline stages of `StageBytes` each, starting at `Offset` in shared memory. Each stage
+// has two mbarriers, at `BarrierOffset`: consumers wait on `full` for the producer's data, and the
+// producer waits on `empty` until the consumers have released the stage.
 template <class Tile, int Stages, int StageBytes, u32 BarrierOffset, u32 Offset = 0>
 struct StagePipeline {
   using Position = PipelinePosition<Stages>;
-  using Team = typename Tile::Team;
+  using Multicast = typename Tile::Multicast;
   static constexpr bool IS_GATHERED = Tile::GATHER_WARPS > 0;
 
   static DEV u32 offset(u32 slot) { return Offset + slot * StageBytes; }
@@ -31,7 +40,7 @@ struct StagePipeline {
     for (int slot = 0; slot < Stages; ++slot) {
       full(slot).init(1 + Tile::GATHER_WARPS * WARP_THREADS);
       // A multicast overwrites the stage in other CTAs too, so all their warps must release it.
-      empty(slot).init(Team::SIZE * Tile::CONSUMERS_PER_TILE * WARPGROUP_WARPS);
+      empty(slot).init(Multicast::SIZE * Tile::CONSUMERS_PER_TILE * WARPGROUP_WARPS);
     }
   }
 
@@ -39,6 +48,8 @@ struct StagePipeline {
     empty(position.slot).wait(position.parity ^ 1);
   }
 
+  // The producer waits for the stage to be free, and announces the `bytes` that TMA will write to
+  // it.
   static DEV void acquire(Position position, u32 bytes) {
     wait_until_empty(position);
     full(position.slot).arrive_expecting(bytes);
@@ -46,41 +57,45 @@ struct StagePipeline {
 
   static DEV void wait_until_full(Position position) { full(position.slot).wait(position.parity); }
 
-  // For a stage that wgmma reads. `cp.async` writes gathered rows through the generic proxy and
-  // wgmma reads through the async proxy, so the memory model needs a proxy fence between the two.
+  // Waits for a stage that wgmma will read. `cp.async` writes gathered rows through the generic
+  // proxy and wgmma reads through the async proxy, so the memory model needs a proxy fence between
+  // the two.
   static DEV void wait_for_wgmma_operands(Position position) {
     wait_until_full(position);
     if constexpr (IS_GATHERED) fence_for_tma();
   }
 
+  // A consumer warp releases the stage. Lane i signals the ith CTA of the multicast group.
   static DEV void release(u32 slot, int lane) {
-    if (lane >= Team::SIZE) return;
-    if constexpr (Team::SIZE == 1) empty(slot).arrive();
-    else empty(slot).arrive_in_cta(Team::first_in_cluster() + lane);
+    if (lane >= Multicast::SIZE) return;
+    if constexpr (Multicast::SIZE == 1) empty(slot).arrive();
+    else empty(slot).arrive_in_cta(Multicast::first_in_cluster() + lane);
   }
 
-  // The lines of an MN-major stage from `kept` on have other groups' rows, which may be NaN. Each
-  // consumer clears them for itself, and another's zeros change nothing that it then reads.
+  // Zeroes the lines of an MN-major stage from line `kept` on. When groups divide K, those lines
+  // hold the next group's data, which may be NaN. Each consumer clears the whole stage for itself,
+  // and another consumer's zeros change nothing that it then reads.
   static DEV void clear_lines(Position position, int kept, typename Tile::Thread thread) {
     constexpr int LINE_BYTES = 128, PANEL_BYTES = 64 * LINE_BYTES;
     if (kept * LINE_BYTES == PANEL_BYTES) return;
     wait_until_full(position);
 #pragma unroll 1
-    for (int at = kept * LINE_BYTES + thread.in_group() * 16; at < PANEL_BYTES;
-         at += WARPGROUP_THREADS * 16)
+    for (int byte = kept * LINE_BYTES + thread.in_group() * 16; byte < PANEL_BYTES;
+         byte += WARPGROUP_THREADS * 16)
 #pragma unroll
       for (int panel = 0; panel < StageBytes; panel += PANEL_BYTES)
-        shared_at<uint4>(offset(position.slot) + panel + at) = {};
+        shared_at<uint4>(offset(position.slot) + panel + byte) = {};
     fence_for_tma();
     sync_warpgroup(thread.consumer());
   }
 
-  // For a consumer that has no rows in a tile.
-  static DEV void pass_by(Position& position, int steps, int lane) {
+  // Releases the next `steps` stages without reading them, for a consumer that has no rows in a
+  // tile.
+  static DEV void release_unread(Position& position, int steps, int lane) {
 #pragma unroll 1
     for (; steps > 0; --steps, position.advance()) {
       wait_until_full(position);
-      __syncwarp();  // or a late lane might find the slot a whole lap further on
+      __syncwarp();  // or a late lane might find the slot already refilled and miss its phase
       release(position.slot, lane);
     }
   }
@@ -92,19 +107,19 @@ struct StagePipeline {
   }
 };
 
-// Lets the two ping-pong consumers into the main loop in turn. That also keeps one from mistaking
-// an older lap of the ring for its own.
+// Admits the two ping-pong consumers to the main loop in turn. The order also keeps a consumer from
+// mistaking an earlier phase of a stage's barrier for the phase that it waits for.
 template <u32 BarrierOffset> struct PingPongBarrier {
-  u32 taken = 0;
+  u32 turns_taken = 0;
 
   static DEV void init() {
     for (int consumer = 0; consumer < 2; ++consumer)
       Barrier::at(BarrierOffset, consumer).init(WARPGROUP_WARPS);
   }
-  DEV void take(int consumer) {
-    Barrier::at(BarrierOffset, consumer).wait((taken++ ^ consumer ^ 1) & 1);
+  DEV void wait_for_turn(int consumer) {
+    Barrier::at(BarrierOffset, consumer).wait((turns_taken++ ^ consumer ^ 1) & 1);
   }
-  DEV void pass(int consumer, int lane) const {
+  DEV void end_turn(int consumer, int lane) const {
     if (lane == 0) Barrier::at(BarrierOffset, consumer ^ 1).arrive();
   }
 };

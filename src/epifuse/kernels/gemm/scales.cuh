@@ -1,52 +1,61 @@
-// The scales and zero points of an operand's blocks, as a main loop reads them.
+// How a main loop reads the block scales and zero points of a quantized operand. They go straight
+// from global memory to registers, and not through the pipeline.
 #pragma once
+
 #include "common/numbers.cuh"
 #include "common/sync.cuh"
 #include "common/view.cuh"
 
-// A block has `Rows` of A's rows or of B's columns, and `Cols` along K. 0 is a whole axis. If the
-// grid is `Swizzled`, its strides are those of the tiles of 128 by 4.
+// The addressing of a grid of scales. One block covers `Rows` of A's rows or of B's columns, and
+// `Cols` elements along K, where 0 means the whole axis. If the grid is `Swizzled`, its strides
+// step between tiles of 128 by 4 scales.
 template <class T, u32 Rows, u32 Cols, bool Swizzled> struct BlockGrid {
   using Type = T;
   static constexpr int COLS = Cols;
 
+  // The first scale of that row of the operand.
   template <int BatchAxes, class Index>
   static DEV const T* row(const T* data, const Strides<BatchAxes>& strides,
                           const Array<Index, BatchAxes>& batch, u32 row) {
     if (Swizzled) return data + strides.at(batch, row / 128, 0) + row_in_swizzled_tile(row);
     return data + strides.at(batch, Rows ? row / max(Rows, 1) : 0, 0);
   }
+  // The block that holds element `col` along K, and that block's offset from the start of its row.
   static DEV u32 block(u32 col) { return Cols ? col / max(Cols, 1) : 0; }
   static DEV i64 offset(i64 stride, u32 block) {
     return Swizzled ? block / 4 * stride + block % 4 : block * stride;
   }
 };
 
-// Stands for scales or zero points that an operand does not have.
+// Takes the place of scales or zero points that an operand does not have.
 struct Absent {
   using Type = Absent;
   static constexpr int GRANULE = 256;
 };
 
-// What `Count` rows need for each step of `Step` along K. The generated `Source` is a `BlockGrid`
-// that finds a row by its position in the tile, and says how many blocks one load may take.
+// Prefetches the scales that a thread's `Count` rows need in each step of `Step` elements along K.
+// `Grid` is a generated `BlockGrid`, which finds a row by its position in the tile, and whose `RUN`
+// says how many scales one load may take.
 //
-// A load queues behind TMA's, and can take longer than a step. So `Lanes` neighbouring lanes that
-// have the same rows each fetch a different step, well ahead, and pass the words round.
-template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
-  using T = typename Source::Type;
-  static constexpr int BLOCKS = Source::COLS && Source::COLS < Step ? Step / Source::COLS : 1;
-  static constexpr int RUN = Source::RUN < BLOCKS ? Source::RUN : BLOCKS, WORDS = BLOCKS / RUN;
+// A load queues behind TMA's loads, and can take longer than a step. So `Lanes` adjacent lanes that
+// have the same rows each fetch a different step, well ahead, and share the words by shuffles.
+template <class Grid, int Step, int Count, int Lanes = 4> struct ScaleStream {
+  using T = typename Grid::Type;
+  static constexpr int BLOCKS = Grid::COLS && Grid::COLS < Step ? Step / Grid::COLS : 1;
+  static constexpr int RUN = Grid::RUN < BLOCKS ? Grid::RUN : BLOCKS, WORDS = BLOCKS / RUN;
 
+  // One step's scales of the thread's rows, packed as they were loaded.
   struct Words {
     u32 words[Count][WORDS];
 
+    // The scale of element `k` of the step, where `k` is known at compile time.
     DEV T at(int row, int k) const {
       const int block = k * BLOCKS / Step;
       return bit_cast<Array<T, 4 / sizeof(T)>>(words[row][block / RUN])[block % RUN];
     }
 
-    // For a `k` that differs between lanes. Registers have no run-time index.
+    // The scale for a `k` that differs between lanes. Registers cannot be indexed at run time, so
+    // byte permutes select it.
     DEV T at_any(int row, u32 k) const {
       if constexpr (BLOCKS == 1) return at(row, 0);
       const u32 block = k / (Step / BLOCKS), byte = block / RUN * 4 + block % RUN * sizeof(T);
@@ -59,39 +68,41 @@ template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
     }
   };
 
-  const Source& source;
+  const Grid& grid;
   const int first_step, lane;
   u64 addresses[Count];
-  Words held, ahead;
+  Words current, ahead;  // the words of the current `Lanes` steps, and of the next
 
+  // `position(i)` is the position in the tile of the thread's ith row.
   template <class Position>
-  DEV BlockStream(const Source& source, int first_step, int lane, Position position)
-      : source(source), first_step(first_step), lane(lane) {
+  DEV ScaleStream(const Grid& grid, int first_step, int lane, Position position)
+      : grid(grid), first_step(first_step), lane(lane) {
 #pragma unroll
     for (int row = 0; row < Count; ++row) {
-      addresses[row] = __cvta_generic_to_global(source.row(position(row)));
+      addresses[row] = __cvta_generic_to_global(grid.row(position(row)));
       asm volatile("" : "+l"(addresses[row]));  // or each step would compute it again
     }
-    held = fetch(first_step);
+    current = fetch(first_step);
     ahead = fetch(first_step + Lanes);
   }
 
+  // One word of a step, from the lane that fetched it in the `holder`th group of `Lanes` lanes.
   DEV u32 word(int step, u32 holder, int row, int index) const {
     const u32 from = holder * Lanes + u32(step - first_step) % Lanes;
-    return __shfl_sync(ALL_LANES, held.words[row][index], from);
+    return __shfl_sync(ALL_LANES, current.words[row][index], from);
   }
 
-  // Of this lane's rows.
-  DEV Words own(int step) const {
-    Words shared;
+  // The step's scales for this lane's rows.
+  DEV Words for_step(int step) const {
+    Words scales;
 #pragma unroll
     for (int i = 0; i < Count * WORDS; ++i)
-      shared.words[i / WORDS][i % WORDS] = word(step, u32(lane) / Lanes, i / WORDS, i % WORDS);
-    return shared;
+      scales.words[i / WORDS][i % WORDS] = word(step, u32(lane) / Lanes, i / WORDS, i % WORDS);
+    return scales;
   }
 
-  // The first of a row that the `holder`th group of lanes has.
-  DEV T one(int step, u32 holder, int row) const {
+  // The step's first scale in a row that belongs to the `holder`th group of lanes.
+  DEV T from_holder(int step, u32 holder, int row) const {
     return bit_cast<Array<T, 4 / sizeof(T)>>(word(step, holder, row, 0))[0];
   }
 
@@ -99,28 +110,30 @@ template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
     finish(step, [] {});
   }
 
-  // Calls `on_refilled` whenever `held` has taken the words of the next `Lanes` steps.
+  // Ends a step. After every `Lanes` steps, `current` takes the prefetched words, the next loads
+  // start, and `on_refilled` is called.
   template <class Callback> DEV void finish(int step, Callback on_refilled) {
     if (u32(step - first_step) % Lanes != Lanes - 1) return;
-    // The shuffles leave `ahead` free before its loads start. After a copy, ptxas would load to a
-    // third register, and wait at once to move that.
+    // Shuffles, unlike a plain copy, leave `ahead` free before its loads start. After a copy, ptxas
+    // would load into a third register, and at once wait for the load in order to move it.
 #pragma unroll
     for (int i = 0; i < Count * WORDS; ++i)
-      held.words[i / WORDS][i % WORDS] =
+      current.words[i / WORDS][i % WORDS] =
           __shfl_sync(ALL_LANES, ahead.words[i / WORDS][i % WORDS], lane);
     keep_order();
     ahead = fetch(step + 1 + Lanes);
     on_refilled();
   }
 
-  // Past the end of K the other operand is zeros, and the last block's will do.
+  // Loads the words of this lane's step among the `Lanes` that start at `step`. Past the end of K
+  // the other operand is zero, so the last block's scales will do.
   DEV Words fetch(u32 step) const {
-    const u32 first = Source::block((step + u32(lane) % Lanes) * Step);
+    const u32 first = Grid::block((step + u32(lane) % Lanes) * Step);
     Words fetched;
 #pragma unroll
     for (int word = 0; word < WORDS; ++word) {
-      const u32 block = min(first + word * RUN, source.blocks() - RUN);
-      const i64 offset = Source::offset(source.stride(), block) * sizeof(T);
+      const u32 block = min(first + word * RUN, grid.blocks() - RUN);
+      const i64 offset = Grid::offset(grid.stride(), block) * sizeof(T);
 #pragma unroll
       for (int row = 0; row < Count; ++row)
         // NVRTC 13.0 never finishes if such an address is turned back into a pointer to bytes.
@@ -133,16 +146,17 @@ template <class Source, int Step, int Count, int Lanes = 4> struct BlockStream {
   }
 };
 
-template <int Step, int Count, int Lanes> struct BlockStream<Absent, Step, Count, Lanes> {
+template <int Step, int Count, int Lanes> struct ScaleStream<Absent, Step, Count, Lanes> {
   struct Words {
     DEV Absent at(int, int) const { return {}; }
     DEV Absent at_any(int, u32) const { return {}; }
   };
-  template <class Position> DEV BlockStream(const Absent&, int, int, Position) {}
-  DEV Words own(int) const { return {}; }
-  DEV Absent one(int, u32, int) const { return {}; }
+  template <class Position> DEV ScaleStream(const Absent&, int, int, Position) {}
+  DEV Words for_step(int) const { return {}; }
+  DEV Absent from_holder(int, u32, int) const { return {}; }
   template <class... Callback> DEV void finish(int, Callback...) {}
 };
 
-template <class T> DEV float value_or(T given, float) { return cast<float>(given); }
+// A scale or a zero point as a float, or `neutral` if the operand has none.
+template <class T> DEV float value_or(T value, float) { return cast<float>(value); }
 DEV float value_or(Absent, float neutral) { return neutral; }

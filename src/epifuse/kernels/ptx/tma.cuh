@@ -1,19 +1,23 @@
-// The tensor memory accelerator. Every map has two matrix axes and one to three batch axes.
+// The Tensor Memory Accelerator (TMA), which copies boxes between global and shared memory (sm_90).
+// Every tiled tensor map has two matrix axes and one to three batch axes.
 #pragma once
-#include "common/sync.cuh"
 
+#include "ptx/mbarrier.cuh"
+
+// A `CUtensorMap`, which `runtime/tensor_map.py` encodes on the host.
 struct alignas(128) TensorMap {
   u64 opaque[16];
 };
 
-// Where a box starts. Axes go from the innermost outwards.
+// The coordinates at which a box starts, from the innermost axis outwards. The map holds its size.
 template <int BatchAxes> struct Box {
   const TensorMap& map;
   int inner, outer;
   Array<int, BatchAxes> batch;
 };
 
-// Bit i of `BatchMask` is clear where the tensor is broadcast over batch axis i.
+// Makes a `Box`. Bit i of `BatchMask` is clear if the tensor is broadcast over batch axis i, and
+// that coordinate then becomes 0.
 template <u32 BatchMask, int BatchAxes>
 DEV Box<BatchAxes> box_at(const TensorMap& map, int inner, int outer, Array<int, BatchAxes> batch) {
 #pragma unroll
@@ -22,7 +26,8 @@ DEV Box<BatchAxes> box_at(const TensorMap& map, int inner, int outer, Array<int,
   return {map, inner, outer, batch};
 }
 
-// An instruction's text depends on the map's rank. The box is operands 0 to 5, and the rest follow.
+// Emits a TMA instruction for `box`, whose text depends on the rank of the tensor map. The map and
+// the coordinates are operands 0 to 5, and the caller's operands follow.
 #define TMA_FOR_RANK(OPCODE, RANK, BEFORE, COORDINATES, AFTER, ...)                            \
   asm volatile(OPCODE RANK BEFORE "[%0, {%1, %2, " COORDINATES "}]" AFTER ";" ::"l"(&box.map), \
                "r"(box.inner), "r"(box.outer), "r"(box.batch[0]), "r"(box.batch[1 % Axes]),    \
@@ -33,13 +38,14 @@ DEV Box<BatchAxes> box_at(const TensorMap& map, int inner, int outer, Array<int,
   if constexpr (Axes == 2) TMA_FOR_RANK(OPCODE, ".4d", BEFORE, "%3, %4", AFTER, ##__VA_ARGS__); \
   if constexpr (Axes == 3) TMA_FOR_RANK(OPCODE, ".5d", BEFORE, "%3, %4, %5", AFTER, ##__VA_ARGS__)
 
-// Elements outside the tensor arrive as zeros, and count towards the barrier's bytes.
+// Loads a box to `offset` in shared memory. Elements outside the tensor arrive as zeros, and count
+// towards the transaction bytes of `full`.
 template <int Axes> DEV void tma_load(const Box<Axes>& box, u32 offset, Barrier full) {
   TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%6], ",
       ", [%7]", "r"(shared_address(offset)), "r"(full.address));
 }
 
-// Each CTA in the mask gets the box at the same offset, and a signal on its own barrier.
+// Loads a box to the same `offset` in each CTA of the mask `ctas`, and signals each CTA's `full`.
 template <int Axes>
 DEV void tma_multicast(const Box<Axes>& box, u32 offset, Barrier full, u16 ctas) {
   TMA("cp.async.bulk.tensor",
@@ -47,12 +53,14 @@ DEV void tma_multicast(const Box<Axes>& box, u32 offset, Barrier full, u16 ctas)
       ", [%7], %8", "r"(shared_address(offset)), "r"(full.address), "h"(ctas));
 }
 
+// A position in a batch of images: x, y, and the image's index.
 struct Pixel {
   int across, down, image;
 };
 
-// A box in im2col mode: the same channels and tap of successive windows, from the `first` on.
-struct PixelRun {
+// A box in im2col mode. Its rows are successive positions of the filter, starting with its corner
+// at `first`, and each row holds the same channels of the same filter tap.
+struct Im2colBox {
   const TensorMap& map;
   int channel;
   Pixel first;
@@ -69,9 +77,9 @@ struct PixelRun {
       "h"(box.tap_down), ##__VA_ARGS__                                                             \
       : "memory")
 
-DEV void tma_load(const PixelRun& box, u32 offset, Barrier full) { TMA_IM2COL("", ""); }
+DEV void tma_load(const Im2colBox& box, u32 offset, Barrier full) { TMA_IM2COL("", ""); }
 
-DEV void tma_multicast(const PixelRun& box, u32 offset, Barrier full, u16 ctas) {
+DEV void tma_multicast(const Im2colBox& box, u32 offset, Barrier full, u16 ctas) {
   TMA_IM2COL(".multicast::cluster", ", %9", "h"(ctas));
 }
 
@@ -79,7 +87,7 @@ template <int Axes> DEV void tma_prefetch_to_l2(const Box<Axes>& box) {
   TMA("cp.async.bulk.prefetch.tensor", ".L2.global ", "");
 }
 
-// Elements outside the tensor are dropped.
+// Stores a box from `offset` in shared memory. Elements outside the tensor are dropped.
 template <int Axes> DEV void tma_store(const Box<Axes>& box, u32 offset) {
   TMA("cp.async.bulk.tensor", ".global.shared::cta.bulk_group ", ", [%6]",
       "r"(shared_address(offset)));
@@ -87,7 +95,8 @@ template <int Axes> DEV void tma_store(const Box<Axes>& box, u32 offset) {
 
 DEV void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until all but the newest groups have read shared memory. They may not have written yet.
+// Waits until all but the `Newest` committed groups of stores have read their shared memory. Their
+// writes to global memory may still be in flight.
 template <int Newest> DEV void tma_wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Newest) : "memory");
 }

@@ -1,67 +1,78 @@
-// Two products back to back, as a loader and a main loop for the usual kernel.
+// Two GEMMs back to back (b2b) in one kernel, written as a producer and a main loop for `run_gemm`.
 //
-// A consumer has 64 rows. For each tile of the first product, it runs that product's epilogue, and
-// the result goes from its registers into the second product. While one consumer is in an epilogue,
-// the others have the tensor cores.
+// A consumer has 64 rows. For each tile of the first GEMM it runs that GEMM's epilogue, whose
+// result goes from registers straight into the second GEMM as its A operand. While one consumer is
+// in an epilogue, the others use the tensor cores.
 #pragma once
+
 #include "sm90/kernel.cuh"
 
-// Some columns of the intermediate, as wgmma takes its left operand from registers: the order of
-// an accumulator's values, two to a word.
+// `Cols` columns of the intermediate matrix, laid out as wgmma takes its left operand from
+// registers: in the order of an accumulator's values, two to a word.
 template <class T, int Cols> struct Intermediate {
   static constexpr int COLS = Cols, WORDS = Cols / 4, PART_WORDS = 4;
   u32 words[WORDS];
 
-  template <class Pass, class From>
-  DEV void write(typename Pass::Thread thread, int block, const Array<From, Pass::VALUES>& values) {
+  // The first epilogue stores each subtile of its result through this function.
+  template <class Loop, class From>
+  DEV void write(typename Loop::Thread thread, int subtile,
+                 const Array<From, Loop::VALUES>& values) {
 #pragma unroll
-    for (int word = 0; word < Pass::VALUES / 2; ++word) {
+    for (int word = 0; word < Loop::VALUES / 2; ++word) {
       const int half = word % 2, first = word - half;
-      const u32 own = bit_cast<u32>(
-          pack<T>(values[Pass::value(half, first)], values[Pass::value(half, first + 1)]));
-      words[Pass::local_col(block) / 4 + word] = Pass::RUN == 2 ? own : paired(own, thread.lane);
+      const u32 packed = bit_cast<u32>(
+          pack<T>(values[Loop::value(half, first)], values[Loop::value(half, first + 1)]));
+      words[Loop::local_col(subtile) / 4 + word] =
+          Loop::RUN == 2 ? packed : paired(packed, thread.lane);
     }
   }
 
-  // Of eight columns, lane l of a row has l and l + 4, and needs 2l and 2l + 1.
+  // Converts from one column per lane to two. Of eight columns, lane l of a row has l and l + 4,
+  // and needs 2l and 2l + 1.
   static DEV u32 paired(u32 word, int lane) {
     const u32 even = __shfl_sync(ALL_LANES, word, 2 * lane, 4);
     const u32 odd = __shfl_sync(ALL_LANES, word, 2 * lane + 1, 4);
     return __byte_perm(even, odd, lane & 2 ? 0x7632 : 0x5410);
   }
 
-  // The weights of the columns past the edge are zeros, but the values there may be NaN.
+  // Zeroes the columns from `col` on. Their weights in the second GEMM are zeros, but the values
+  // past the edge may be NaN.
   DEV void clear_from(int col, int lane) {
     const int inside = col - lane % 4 * 2;
 #pragma unroll
     for (int word = 0; word < WORDS; ++word) {
-      const int left = inside - word / 2 * 8;
-      words[word] &= left > 1 ? ~0u : left > 0 ? 0xFFFF : 0;
+      const int cols_left = inside - word / 2 * 8;
+      words[word] &= cols_left > 1 ? ~0u : cols_left > 0 ? 0xFFFF : 0;
     }
   }
 
-  // wgmma's fence must come after the last write.
+  // Keeps the writes to `words` ahead of the wgmma fence.
   DEV void pin() {
 #pragma unroll
     for (int word = 0; word < WORDS; ++word) asm volatile("" : "+r"(words[word])::"memory");
   }
 };
 
-// The first product has `Tiles` tiles of `Steps` along K. Those from `FirstFed` on give the
-// `Hidden` columns of the intermediate, `FedCols` each, and any others give only other results.
-template <int Steps, int Tiles, int FirstFed, int FedCols, int Hidden> struct B2bShape {
-  static constexpr int STEPS = Steps, TILES = Tiles, FED_STEPS = FedCols / 64;
-  static constexpr int FIRST_FED = FirstFed, FED_END = FirstFed + (Hidden + FedCols - 1) / FedCols;
-  static constexpr int EDGE_COLS = Hidden % FedCols;
+// The first GEMM has `Tiles` tiles along N, each of `Steps` steps along K. The tiles from
+// `FirstHiddenTile` on produce the `Hidden` columns of the intermediate, `HiddenTileCols` each. Any
+// other tiles produce only other results of the first epilogue.
+template <int Steps, int Tiles, int FirstHiddenTile, int HiddenTileCols, int Hidden>
+struct B2bShape {
+  static constexpr int STEPS = Steps, TILES = Tiles, SECOND_STEPS = HiddenTileCols / 64;
+  static constexpr int HIDDEN_BEGIN = FirstHiddenTile,
+                       HIDDEN_END =
+                           FirstHiddenTile + (Hidden + HiddenTileCols - 1) / HiddenTileCols;
+  static constexpr int EDGE_COLS = Hidden % HiddenTileCols;
 
-  static DEV bool feeds(int tile) { return FIRST_FED <= tile && tile < FED_END; }
-  static DEV bool at_edge(int tile) { return EDGE_COLS && tile == FED_END - 1; }
-  static DEV StepRange fed_steps(int tile) {
-    return {(tile - FirstFed) * FED_STEPS, (tile - FirstFed + 1) * FED_STEPS};
+  static DEV bool is_hidden(int tile) { return HIDDEN_BEGIN <= tile && tile < HIDDEN_END; }
+  static DEV bool at_edge(int tile) { return EDGE_COLS && tile == HIDDEN_END - 1; }
+  // The second GEMM's steps along K that consume this tile of the intermediate.
+  static DEV StepRange second_steps(int tile) {
+    return {(tile - FirstHiddenTile) * SECOND_STEPS, (tile - FirstHiddenTile + 1) * SECOND_STEPS};
   }
 };
 
-// A ring that has a stage for every step of a weight, and stays as its first lap leaves it.
+// A pipeline that has a stage for every step of a weight. It is filled once, and never released.
 template <class Pipeline> struct Resident : Pipeline {
   using Position = typename Pipeline::Position;
 
@@ -70,15 +81,18 @@ template <class Pipeline> struct Resident : Pipeline {
   static DEV void release(u32 slot, int lane) {}
 };
 
+// An ordinary pipeline, through which a weight is loaded again for every tile of rows.
 template <class Pipeline> struct Streamed : Pipeline {
   static DEV bool needs_loading(typename Pipeline::Position) { return true; }
 };
 
-// Each operand has a ring. If it `HoldsA`, A's steps stay for all the first product's tiles.
-template <class ARing, class FirstRing, class SecondRing, bool HoldsA> struct B2bPipelines {
-  using A = ARing;
-  using First = FirstRing;
-  using Second = SecondRing;
+// The pipelines of A and of the two weights. If `HoldsA`, A's stages are kept for all the tiles of
+// the first GEMM, instead of being loaded again for each.
+template <class APipeline, class FirstPipeline, class SecondPipeline, bool HoldsA>
+struct B2bPipelines {
+  using A = APipeline;
+  using First = FirstPipeline;
+  using Second = SecondPipeline;
   static constexpr bool HOLDS_A = HoldsA;
 
   struct Position {
@@ -90,35 +104,41 @@ template <class ARing, class FirstRing, class SecondRing, bool HoldsA> struct B2
   static DEV void init() { A::init(), First::init(), Second::init(); }
 };
 
-// Loads in the order of use, so that no ring waits for a stage that a later load would free.
-template <class Tile, class Rings, class Shape, class Boxes> struct B2bProducer : Boxes {
-  DEV void load(typename Rings::Position& position, const typename Tile::Work& work) const {
-    const bool weights = Rings::First::needs_loading(position.first);
-    auto own = work;
+// Loads stages in the order of their use, so that no pipeline waits for a stage that only a later
+// load would free. The generated `Boxes` has a load function for each operand.
+template <class Tile, class Pipelines, class Shape, class Boxes> struct B2bProducer : Boxes {
+  DEV void load(typename Pipelines::Position& position, const typename Tile::Work& work) const {
+    const bool loads_weights = Pipelines::First::needs_loading(position.first);
+    auto first_work = work;
 #pragma unroll 1
-    for (own.col = 0; own.col < (weights || !Rings::HOLDS_A ? Shape::TILES : 1); ++own.col) {
+    for (first_work.col = 0;
+         first_work.col < (loads_weights || !Pipelines::HOLDS_A ? Shape::TILES : 1);
+         ++first_work.col) {
 #pragma unroll 1
       for (int step = 0; step < Shape::STEPS; ++step) {
-        if (own.col == 0 || !Rings::HOLDS_A) Boxes::load_a(position.a, own, {step, step + 1});
-        if (weights) Boxes::load_first(position.first, own, {step, step + 1});
+        if (first_work.col == 0 || !Pipelines::HOLDS_A)
+          Boxes::load_a(position.a, first_work, {step, step + 1});
+        if (loads_weights) Boxes::load_first(position.first, first_work, {step, step + 1});
       }
-      if (weights && Shape::feeds(own.col))
-        Boxes::load_second(position.second, work, Shape::fed_steps(own.col));
+      if (loads_weights && Shape::is_hidden(first_work.col))
+        Boxes::load_second(position.second, work, Shape::second_steps(first_work.col));
     }
   }
 };
 
-// `First` and `Second` each have a product's `Sums`, its `Mma`, and the layout of its `B`.
-template <class Tile, class Rings, class Shape, class A, class First, class Second, class Hidden,
-          class FirstEpilogue>
+// `First` and `Second` each give one GEMM's `Sums`, its `Mma`, and the layout of its `B`. `A` is
+// the layout of the first GEMM's A, and `Hidden` is an `Intermediate`.
+template <class Tile, class Pipelines, class Shape, class A, class First, class Second,
+          class Hidden, class FirstEpilogue>
 struct B2bMainLoop {
   using Sums = typename Second::Sums;
-  using Position = typename Rings::Position;
+  using Position = typename Pipelines::Position;
   using Thread = typename Tile::Thread;
   static constexpr int PARTS = 4;
   FirstEpilogue epilogue;
 
-  // Its stores need no draining: the second epilogue waits for all of the thread's.
+  // The first epilogue's stores need no draining, because the second epilogue waits for all of the
+  // thread's stores.
   template <class Params>
   DEV B2bMainLoop(const Params& params, Thread thread) : epilogue{params, thread} {
     epilogue.start();
@@ -128,15 +148,19 @@ struct B2bMainLoop {
   DEV void run(Sums& sums, Position& position, const typename Tile::Work& work, Thread thread,
                Callback) {
     sums = {};
-    // Each range has its own loop: ptxas would serialise a second product that is conditional.
-    run_tiles<0, Shape::FIRST_FED>(position, work, thread, [](int, Hidden&) {});
-    run_tiles<Shape::FIRST_FED, Shape::FED_END>(position, work, thread, [&](int tile, Hidden& own) {
-      if (Shape::at_edge(tile)) own.clear_from(Shape::EDGE_COLS, thread.lane);
-      second_product(sums[0], own, position.second, thread);
-    });
-    run_tiles<Shape::FED_END, Shape::TILES>(position, work, thread, [](int, Hidden&) {});
+    // Each range of tiles has its own loop, because ptxas would serialize a conditional second
+    // GEMM.
+    run_tiles<0, Shape::HIDDEN_BEGIN>(position, work, thread, [](int, Hidden&) {});
+    run_tiles<Shape::HIDDEN_BEGIN, Shape::HIDDEN_END>(
+        position, work, thread, [&](int tile, Hidden& hidden) {
+          if (Shape::at_edge(tile)) hidden.clear_from(Shape::EDGE_COLS, thread.lane);
+          second_gemm(sums[0], hidden, position.second, thread);
+        });
+    run_tiles<Shape::HIDDEN_END, Shape::TILES>(position, work, thread, [](int, Hidden&) {});
   }
 
+  // Runs the first GEMM and its epilogue on each tile of a range, and then calls `use(tile,
+  // hidden)`.
   template <int Begin, int End, class Callback>
   DEV void run_tiles(Position& position, typename Tile::Work work, Thread thread, Callback use) {
 #pragma unroll 1
@@ -144,7 +168,7 @@ struct B2bMainLoop {
       typename First::Sums acc;
       Hidden hidden;
       epilogue.prefetch(work);
-      first_product(acc[0], position, !Rings::HOLDS_A || work.col == Shape::TILES - 1, thread);
+      first_gemm(acc[0], position, !Pipelines::HOLDS_A || work.col == Shape::TILES - 1, thread);
       epilogue.run(acc, work, hidden);
       use(work.col, hidden);
     }
@@ -152,22 +176,23 @@ struct B2bMainLoop {
 
   DEV const Sums& arranged(const Sums& sums, Thread) const { return sums; }
 
+  // One tile of the first GEMM. Unless it is `done_with_a`, A's stages are kept for the next tile.
   template <class Accumulator>
-  static DEV void first_product(Accumulator& acc, Position& position, bool done_with_a,
-                                Thread thread) {
+  static DEV void first_gemm(Accumulator& acc, Position& position, bool done_with_a,
+                             Thread thread) {
     Position next = position, previous = position;
     const auto release_previous = [&] {
-      if (done_with_a) Rings::A::release(previous.a.slot, thread.lane);
-      Rings::First::release(previous.first.slot, thread.lane);
+      if (done_with_a) Pipelines::A::release(previous.a.slot, thread.lane);
+      Pipelines::First::release(previous.first.slot, thread.lane);
     };
     first_step<false>(acc, next, thread);
 #pragma unroll(Shape::STEPS <= 4 ? 4 : 1)
     for (int step = 1; step < Shape::STEPS; ++step) {
-      const Position own = next;
+      const Position current = next;
       first_step<true>(acc, next, thread);
       wgmma_wait<1>();
       release_previous();
-      previous = own;
+      previous = current;
     }
     wgmma_wait<0>();
     acc.pin();
@@ -180,10 +205,10 @@ struct B2bMainLoop {
   static DEV void first_step(Accumulator& acc, Position& position, Thread thread) {
     using B = typename First::B;
     const u64 a =
-        A::descriptor(Rings::A::offset(position.a.slot)) + A::distance(thread.first_row(), 0);
-    const u64 b = B::descriptor(Rings::First::offset(position.first.slot));
-    Rings::A::wait_until_full(position.a);
-    Rings::First::wait_until_full(position.first);
+        A::descriptor(Pipelines::A::offset(position.a.slot)) + A::distance(thread.first_row(), 0);
+    const u64 b = B::descriptor(Pipelines::First::offset(position.first.slot));
+    Pipelines::A::wait_until_full(position.a);
+    Pipelines::First::wait_until_full(position.first);
     wgmma_fence();
     First::Mma::template run<Accumulate>(acc.values[0], a, b);
 #pragma unroll
@@ -195,22 +220,23 @@ struct B2bMainLoop {
     position.first.advance();
   }
 
+  // Adds one tile of the intermediate, times the matching rows of the second weight, to `acc`.
   template <class Accumulator>
-  static DEV void second_product(Accumulator& acc, Hidden& hidden,
-                                 typename Rings::Second::Position& position, Thread thread) {
+  static DEV void second_gemm(Accumulator& acc, Hidden& hidden,
+                              typename Pipelines::Second::Position& position, Thread thread) {
     using B = typename Second::B;
-    u32 slots[Shape::FED_STEPS];
+    u32 slots[Shape::SECOND_STEPS];
 #pragma unroll
-    for (int step = 0; step < Shape::FED_STEPS; ++step, position.advance()) {
-      Rings::Second::wait_until_full(position);
+    for (int step = 0; step < Shape::SECOND_STEPS; ++step, position.advance()) {
+      Pipelines::Second::wait_until_full(position);
       slots[step] = position.slot;
     }
     hidden.pin();
     acc.pin();
     wgmma_fence();
 #pragma unroll
-    for (int part = 0; part < Shape::FED_STEPS * PARTS; ++part) {
-      const u64 b = B::descriptor(Rings::Second::offset(slots[part / PARTS]));
+    for (int part = 0; part < Shape::SECOND_STEPS * PARTS; ++part) {
+      const u64 b = B::descriptor(Pipelines::Second::offset(slots[part / PARTS]));
       Second::Mma::template run<true>(acc.values[0], hidden.words + part * Hidden::PART_WORDS,
                                       b + B::distance(0, part % PARTS));
     }
@@ -218,6 +244,6 @@ struct B2bMainLoop {
     wgmma_wait<0>();
     acc.pin();
 #pragma unroll
-    for (const u32 slot : slots) Rings::Second::release(slot, thread.lane);
+    for (const u32 slot : slots) Pipelines::Second::release(slot, thread.lane);
   }
 };

@@ -1,30 +1,31 @@
-// Keeps an infinity or a NaN in one group of a convolution from reaching the other groups.
+// Keeps an infinity or a NaN in one group of a grouped convolution from reaching the other groups.
 //
-// Where groups are narrower than a step along K, the tensor cores multiply other groups' channels
-// by zeros, which makes NaN of an infinity. That cannot spoil a sum in any other way. So a thread
-// that finds a NaN among its sums computes that sum again, slowly, from the group's own channels
-// alone.
+// Where a group has fewer channels than one step along K, several groups are merged, and the tensor
+// cores multiply the other groups' channels by zeros. That turns an infinity into NaN, but cannot
+// spoil a sum in any other way. So a thread that finds a NaN among its sums computes that sum
+// again, slowly, from the group's own channels alone.
 #pragma once
 
 #include "common/numbers.cuh"
 #include "sm90/im2col.cuh"
 
-// The operands in global memory, in elements. `plan/tile/im2col.py` fills it.
+// The operands' layout in global memory, in elements. `plan/tile/im2col.py` fills it.
 struct GroupedLayout {
   i64 image_strides[4];   // of an image, a row, a pixel and a channel
-  i64 filter_strides[4];  // of a row of taps, a tap, an output channel and a channel of its bundle
+  i64 filter_strides[4];  // of a row of taps, a tap, an output channel and a merged channel
   i64 height, width, group_channels, group_cols;
 };
 
-// With `Swapped` operands, wgmma's rows are the tile's columns.
+// Runs after the main loop. With `Swapped` operands, wgmma's rows are the tile's columns.
 template <class Tile, class T, bool Swapped> struct GroupIsolation {
   const T* image;
   const T* filters;
   const GroupedLayout& layout;
-  const Im2colParams& unfolding;
+  const Im2colParams& im2col;
   const int rows;
 
-  // `column_at(position)` is the product's column at that position of the tile, or -1 for none.
+  // Recomputes each of the thread's sums that is NaN. `column_at(position)` is the output column at
+  // that position of the tile, or -1 if there is none.
   template <class Sums, class ColumnAt>
   DEV void recompute_nans(Sums& sums, const typename Tile::Work& work, typename Tile::Thread thread,
                           ColumnAt column_at) const {
@@ -51,7 +52,7 @@ template <class Tile, class T, bool Swapped> struct GroupIsolation {
       const int col = column_at(Swapped ? thread.b_start() + down : across);
       if (row >= rows || col < 0) continue;
       const float exact = own_group_sum(work, row, col);
-      // Registers have no run-time index.
+      // Registers cannot be indexed at run time.
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) sum(i) = i == index ? exact : sum(i);
     }
@@ -70,29 +71,31 @@ template <class Tile, class T, bool Swapped> struct GroupIsolation {
     return index;
   }
 
-  // One element's sum over the work's steps along K.
+  // Computes one output element over the work's steps along K, from its own group's channels.
   DEV float own_group_sum(const typename Tile::Work& work, int row, int col) const {
-    const Pixel corner = unfolding.window(unfolding.pixel_of(work, row));
-    u32 col_in_bundle = col;
-    const int bundle_start = unfolding.merged_cols.split(col_in_bundle) * unfolding.merged_channels;
-    const int group_start = col_in_bundle / u32(layout.group_cols) * u32(layout.group_channels);
+    const Pixel corner = im2col.filter_corner(im2col.pixel_of(work, row));
+    u32 col_in_merged = col;
+    const int merged_start = im2col.merged_cols.divmod(col_in_merged) * im2col.merged_channels;
+    const int group_start = col_in_merged / u32(layout.group_cols) * u32(layout.group_channels);
     float total = 0;
 #pragma unroll 1
     for (int step = work.k[0].begin; step < work.k[0].end; ++step) {
-      const Im2colParams::Run run = unfolding.run(step);
-      const int y = corner.down + unfolding.down.tap_offset(run.down);
-      const int x = corner.across + unfolding.across.tap_offset(run.across);
+      const Im2colParams::TapChannels channels = im2col.tap_channels(step);
+      const int y = corner.down + im2col.down.tap_offset(channels.down);
+      const int x = corner.across + im2col.across.tap_offset(channels.across);
       const bool is_padding = u32(y) >= u32(layout.height) || u32(x) >= u32(layout.width);
-      const i64 *to_image = layout.image_strides, *to_filter = layout.filter_strides;
-      const T* pixel = image + corner.image * to_image[0] + y * to_image[1] + x * to_image[2];
-      const T* tap =
-          filters + run.down * to_filter[0] + run.across * to_filter[1] + col * to_filter[2];
-      const int end =
-          min(run.channel + Im2colParams::RUN_CHANNELS, group_start + int(layout.group_channels));
+      const i64 *image_strides = layout.image_strides, *filter_strides = layout.filter_strides;
+      const T* pixel =
+          image + corner.image * image_strides[0] + y * image_strides[1] + x * image_strides[2];
+      const T* tap = filters + channels.down * filter_strides[0] +
+                     channels.across * filter_strides[1] + col * filter_strides[2];
+      const int end = min(channels.channel + Im2colParams::STEP_CHANNELS,
+                          group_start + int(layout.group_channels));
 #pragma unroll 1
-      for (int channel = max(run.channel, group_start); channel < end; ++channel) {
-        const float value = is_padding ? 0 : widen(pixel[(bundle_start + channel) * to_image[3]]);
-        total = fmaf(value, widen(tap[channel * to_filter[3]]), total);
+      for (int channel = max(channels.channel, group_start); channel < end; ++channel) {
+        const float value =
+            is_padding ? 0 : widen(pixel[(merged_start + channel) * image_strides[3]]);
+        total = fmaf(value, widen(tap[channel * filter_strides[3]]), total);
         if (total != total) return total;
       }
     }

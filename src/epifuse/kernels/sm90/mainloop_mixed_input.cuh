@@ -1,10 +1,13 @@
-// The main loop for a narrow operand beside a 16-bit one. The codes stay as they are stored until
-// they reach registers, where they are decoded as wgmma's left side.
+// The mixed-input main loop, for a quantized operand beside a 16-bit one, as in W4A16. The codes
+// stay packed in shared memory. Each thread dequantizes its codes in registers, from which wgmma
+// takes its left operand.
 #pragma once
+
 #include "gemm/dequantize.cuh"
 #include "sm90/mainloop_wgmma.cuh"
 
-// A thread's pairs of codes, in a tile whose lines are swizzled if TMA can do so.
+// Reads a thread's pairs of `Bits`-bit codes from a tile in shared memory. The tile's lines are
+// swizzled, except with 6-bit codes, whose line length TMA cannot swizzle.
 template <class Layout, int Bits> struct CodeReader {
   static constexpr u32 LINE_BYTES = Layout::LINE_BYTES;
   const u32 lane_in_row, start;
@@ -14,7 +17,8 @@ template <class Layout, int Bits> struct CodeReader {
         start(row * LINE_BYTES + lane_in_row * Bits / 4 +
               (Bits == 6 ? 0 : row * LINE_BYTES / 128 % (LINE_BYTES / 16) * 16)) {}
 
-  // `down` and `k` are multiples of 8, by which the swizzle repeats.
+  // The pair `down` rows below the thread's first row, at `k`. Both are multiples of 8, the period
+  // of the swizzle.
   DEV u32 pair(u32 tile, u32 down, u32 k) const {
     const u32 along = k * Bits / 8, first = shared_address(tile) + start;
     if constexpr (Bits == 6) {
@@ -25,7 +29,8 @@ template <class Layout, int Bits> struct CodeReader {
     }
   }
 
-  // By address, since the compiler would add the base of shared memory to every offset.
+  // Loads by address, because the compiler would otherwise add the base of shared memory to every
+  // offset.
   template <int LoadedBits> static DEV u32 load(u32 address) {
     u32 bits;
     asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(bits) : "r"(address), "n"(LoadedBits) : "memory");
@@ -33,15 +38,17 @@ template <class Layout, int Bits> struct CodeReader {
   }
 };
 
-// The codes are B's if the operands are `Swapped`, and else A's.
-template <class Pipeline, class A, class B, class Decode, class Mma, bool Swapped>
+// `A` and `B` are `OperandTile`s, and `Dequant` is a `Dequantizer`. The quantized operand is B if
+// the operands are `Swapped`, and otherwise A.
+template <class Pipeline, class A, class B, class Dequant, class Mma, bool Swapped>
 struct MixedInputMainLoop {
-  using Coded = Either<Swapped, B, A>;
-  using Wide = Either<Swapped, A, B>;
+  using Quantized = Conditional<Swapped, B, A>;
+  using Wide = Conditional<Swapped, A, B>;
   static constexpr int PART_K = 16, STEP = 64 * Wide::LAYERS;
 
-  // A group of instructions runs while the next one's registers are filled. Each takes four pairs:
-  // of two rows, and then of the same rows further along K.
+  // The register operands of one committed group of wgmma instructions, which runs while the next
+  // group is dequantized. Each instruction takes four pairs: those of two rows, and then those of
+  // the same rows further along K. `row` and `k` give the position of word `i`.
   template <int MmaTiles> struct Group {
     static constexpr int PARTS = MmaTiles == 1 && Wide::LAYERS > 1 ? 4 : 2,
                          COUNT = STEP / PART_K / PARTS;
@@ -58,32 +65,37 @@ struct MixedInputMainLoop {
   static DEV void run(Sums& sums, typename Pipeline::Position& position, StepRange steps,
                       Thread thread, Callback on_issued, const Scales& scales, const Zeros& zeros) {
     sums = {};
-    steps.begin = add<Decode::SHRINKS>(sums, position, steps, thread, on_issued, scales, zeros);
-    Decode::grow(sums);
-    if constexpr (Decode::CHECKS_SCALES)
-      if (steps.count() > 0) add<false>(sums, position, steps, thread, on_issued, scales, zeros);
+    steps.begin =
+        accumulate<Dequant::SHRINKS>(sums, position, steps, thread, on_issued, scales, zeros);
+    Dequant::grow(sums);
+    if constexpr (Dequant::CHECKS_SCALES)
+      if (steps.count() > 0)
+        accumulate<false>(sums, position, steps, thread, on_issued, scales, zeros);
   }
 
-  // Returns the step at which it stopped: the end, or one near a scale that cannot be `Shrunk`.
+  // Runs the steps, and returns the step at which it stopped. That is the end, unless the values
+  // are `Shrunk` (see `Dequantizer`) and a scale comes up that does not allow it.
   template <bool Shrunk, class Sums, class Thread, class Callback, class Scales, class Zeros>
-  static DEV int add(Sums& sums, typename Pipeline::Position& position, StepRange steps,
-                     Thread thread, Callback on_issued, const Scales& scales, const Zeros& zeros) {
+  static DEV int accumulate(Sums& sums, typename Pipeline::Position& position, StepRange steps,
+                            Thread thread, Callback on_issued, const Scales& scales,
+                            const Zeros& zeros) {
     using Words = Group<Sums::MMA_TILES>;
     const int first = Sums::first_row(thread) + (Swapped ? thread.b_start() : thread.a_start());
     const auto row = [&](int index) { return first + Sums::down(index); };
-    BlockStream<Scales, STEP, 2 * Sums::MMA_TILES> scale_stream(scales, steps.begin, thread.lane,
+    ScaleStream<Scales, STEP, 2 * Sums::MMA_TILES> scale_stream(scales, steps.begin, thread.lane,
                                                                 row);
-    BlockStream<Zeros, STEP, 2 * Sums::MMA_TILES> zero_stream(zeros, steps.begin, thread.lane, row);
-    const CodeReader<Coded, Decode::BITS> reader(first, thread.lane);
-    const Decode decoder{};
+    ScaleStream<Zeros, STEP, 2 * Sums::MMA_TILES> zero_stream(zeros, steps.begin, thread.lane, row);
+    const CodeReader<Quantized, Dequant::BITS> reader(first, thread.lane);
+    const Dequant dequantizer{};
     u32 previous = 0;
     int step = steps.begin, end = steps.end;
     // The warps of a warpgroup must issue the same wgmma instructions, so they decide together.
-    if constexpr (Shrunk && Decode::CHECKS_SCALES)
-      if (any_in_warpgroup(thread.consumer(), !Decode::can_start_shrunk(scale_stream))) end = step;
+    if constexpr (Shrunk && Dequant::CHECKS_SCALES)
+      if (any_in_warpgroup(thread.consumer(), !Dequant::can_start_shrunk(scale_stream))) end = step;
     const auto check_scales_from = [&](int next_step) {
-      if constexpr (Shrunk && Decode::CHECKS_SCALES)
-        if (any_in_warpgroup(thread.consumer(), !Decode::can_shrink(scale_stream))) end = next_step;
+      if constexpr (Shrunk && Dequant::CHECKS_SCALES)
+        if (any_in_warpgroup(thread.consumer(), !Dequant::can_shrink(scale_stream)))
+          end = next_step;
     };
     sums.pin();
 
@@ -100,8 +112,8 @@ struct MixedInputMainLoop {
                                        Words::k(group, i));
         return codes;
       };
-      const auto scale = scale_stream.own(step);
-      const auto zero = zero_stream.own(step);
+      const auto scale = scale_stream.for_step(step);
+      const auto zero = zero_stream.for_step(step);
       // A proxy fence waits for loads in flight, so the streams fetch after it.
       Pipeline::wait_for_wgmma_operands(position);
       scale_stream.finish(step, [&] { check_scales_from(step + 1); });
@@ -109,19 +121,19 @@ struct MixedInputMainLoop {
       Words ahead = read(0);
 #pragma unroll
       for (int group = 0; group < Words::COUNT; ++group) {
-        Words own = ahead;
+        Words operand = ahead;
         if (group + 1 < Words::COUNT) ahead = read(group + 1);
 #pragma unroll
         for (int i = 0; i < Words::WORDS; ++i) {
           const int row = Words::row(i), k = Words::k(group, i);
-          own.words[i] =
-              decoder.template pair<Shrunk>(own.words[i], scale.at(row, k), zero.at(row, k));
-          pin(own.words[i]);
+          operand.words[i] = dequantizer.template pair<Shrunk>(operand.words[i], scale.at(row, k),
+                                                               zero.at(row, k));
+          pin(operand.words[i]);
         }
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < Words::WORDS; i += 4)
-          Mma::template run<true>(sums.values[Words::row(i) / 2], own.words + i,
+          Mma::template run<true>(sums.values[Words::row(i) / 2], operand.words + i,
                                   wide + Wide::distance(0, Words::k(group, i) / PART_K));
         wgmma_commit();
         wgmma_wait<1>();

@@ -1,12 +1,19 @@
-// A 2:4 B, which is wgmma's left side. Its tile has the kept values, and then their positions.
+// The main loop for a 2:4 sparse B. Sparse wgmma takes the sparse matrix as its left operand, so
+// the operands are swapped. In a stage, B's kept values are followed by their positions, which PTX
+// calls the metadata.
 #pragma once
+
 #include "sm90/mainloop_wgmma.cuh"
 
+// The counterpart of `DenseStage`, which also loads the thread's metadata for one step into
+// registers.
 template <class A, class B, class Mma, int MmaTiles, int ElementBits> struct SparseStage {
-  static constexpr int PARTS = 2, POSITION_BYTES = 16;  // in a row, which TMA can make no shorter
+  static constexpr int PARTS = 2,
+                       POSITION_BYTES = 16;  // bytes per row, the least that TMA can load
   static constexpr bool WIDE = ElementBits == 16;
   const u64 a, b;
-  // With 16-bit values, two of a row's four lanes serve each part, and a line lasts two steps.
+  // With 16-bit values, two of a row's four lanes supply each part's metadata, and a line of
+  // metadata lasts two steps.
   u32 positions[MmaTiles][WIDE ? 1 : PARTS];
 
   template <class Thread>
@@ -15,8 +22,8 @@ template <class A, class B, class Mma, int MmaTiles, int ElementBits> struct Spa
         b(B::descriptor(stage + A::BYTES) + B::distance(thread.b_start(), 0)) {
     using Rows = WgmmaAccumulator<MmaTiles, 8>;
     const u32 first = thread.b_start() + Rows::first_row(thread);
-    const u32 own = stage + A::BYTES + B::BYTES + first * POSITION_BYTES;
-    const auto line = [&](int row) { return own + Rows::down(row) * POSITION_BYTES; };
+    const u32 metadata = stage + A::BYTES + B::BYTES + first * POSITION_BYTES;
+    const auto line = [&](int row) { return metadata + Rows::down(row) * POSITION_BYTES; };
     const u32 lane = thread.lane % 4;
 #pragma unroll
     for (int mma_tile = 0; mma_tile < MmaTiles; ++mma_tile)
@@ -42,7 +49,7 @@ template <class A, class B, class Mma, int MmaTiles, int ElementBits> struct Spa
   }
 };
 
-// It finishes each step before the next, whose positions take the same registers.
+// Waits for each step's wgmma before it starts the next, whose metadata takes the same registers.
 template <class Pipeline, class Stage> struct SparseMainLoop {
   template <class Sums, class Thread, class Callback>
   static DEV void run(Sums& sums, typename Pipeline::Position& position, StepRange steps,

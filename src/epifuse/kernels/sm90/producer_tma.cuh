@@ -1,14 +1,19 @@
-// A loader fills the ring's stages. This one copies tiles of A and B with TMA.
+// The TMA producer, which fills the pipeline's stages with tiles of A and B, and the layout of
+// those tiles in shared memory. A generated producer builds a box for each operand and passes the
+// boxes to `load_stages`. Every kind of box has `bytes()`, its transaction bytes in one stage, and
+// `load`.
 #pragma once
+
 #include "gemm/pipeline.cuh"
 #include "ptx/tma.cuh"
 
+// Which axis of an operand is contiguous: K, or else M for A and N for B.
 enum class Major { K, MN };
 
-// One operand's part of a stage: `Extent` rows of A or columns of B, by one step along K, in
-// swizzled lines. A K-major line is one row or column. An MN-major line, which only 16-bit types
-// have, is 64 of them at one k, and 64 such lines make a panel. Beside narrow codes, a step may
-// reach over several `Layers` of lines.
+// The layout of one operand's part of a pipeline stage: `Extent` rows of A or columns of B, by one
+// step along K, in swizzled lines of `LineBytes`. A K-major line is one row or column. An MN-major
+// line, which only 16-bit types have, is 64 rows or columns at one k, and 64 such lines make a
+// panel. Beside a low-precision operand, one step may span several `Layers` of lines.
 template <int Extent, Major Order, int LineBytes = 128, int Layers = 1> struct OperandTile {
   static constexpr Major ORDER = Order;
   static constexpr int EXTENT = Extent, LINE_BYTES = LineBytes, LAYERS = Layers;
@@ -17,23 +22,28 @@ template <int Extent, Major Order, int LineBytes = 128, int Layers = 1> struct O
   static constexpr int LAYER_BYTES = Order == Major::K ? Extent * LINE_BYTES : PANELS * PANEL_BYTES;
   static constexpr int BYTES = Layers * LAYER_BYTES;
 
-  // wgmma's descriptor of the tile at `offset`: address, leading and stride distances, swizzle.
+  // wgmma's matrix descriptor of the tile at `offset`: address, leading and stride byte offsets,
+  // and swizzle mode.
   static DEV u64 descriptor(u32 offset) {
     constexpr u64 LEADING = Order == Major::K ? 1 : PANEL_BYTES >> 4, STRIDE = 8 * LINE_BYTES >> 4;
     constexpr u64 SWIZZLE = 128 / LINE_BYTES;
     return (shared_address(offset) & 0x3FFFF) >> 4 | LEADING << 16 | STRIDE << 32 | SWIZZLE << 62;
   }
 
-  // What to add to a descriptor to move `first` rows or columns, and some parts of 32 bytes along
-  // K. `first` is a multiple of 8 if K-major, and else of 64.
+  // What to add to a descriptor to move it by `first` rows or columns, and by `parts` along K. A
+  // part is the 32 bytes of K that one wgmma takes. `first` is a multiple of 8 if the tile is
+  // K-major, and otherwise of 64.
   static DEV u32 distance(int first, int parts) {
     constexpr int PART_BYTES = Order == Major::K ? 32 : PANEL_BYTES / 4;
     return (first * LINE_BYTES + parts % 4 * PART_BYTES + parts / 4 * LAYER_BYTES) >> 4;
   }
 };
 
-// The rows or columns of a matrix that go to `Offset` in the stage, `Depth` of the map's elements
-// along K at a time. `Sharers` CTAs need the same ones, and each loads a share for all.
+// Loads a matrix's rows or columns from `first` on, up to `end`, into a tile with that `Layout`.
+// - `Depth`: the tensor map's elements along K in one step.
+// - `Sharers`: how many CTAs need the same tile. Each loads one share and multicasts it to all.
+// - `BatchMask`: the batch axes that the operand has, as in `box_at`.
+// - `Offset`: where the tile starts within the stage.
 //
 // TMA is several times slower to fill a line with zeros than to copy it, so lines past the matrix's
 // edge are not loaded. What shared memory holds there reaches only results that are never stored.
@@ -44,36 +54,40 @@ struct OperandBox {
   static constexpr int SHARE_LINES = (K_MAJOR ? Layout::EXTENT : Layout::PANEL) / Sharers;
 
   const TensorMap& map;
-  const TensorMap& edge_map;  // K-major only: its box is the lines that the last share has
+  const TensorMap& edge_map;  // K-major only: its box has just the lines of the last share
   const int first, end;
   // A K-blocked matrix is mapped as one line wide, with this many lines for each step.
   const int block_lines = 0;
 
-  // What all the sharers together load.
+  // The bytes that all the sharers together load into one stage.
   DEV u32 bytes() const {
     const u32 inside = min(max(end - first, 0), Layout::EXTENT);
     if constexpr (K_MAJOR) return inside * Layout::LINE_BYTES;
     else return (inside + Layout::PANEL - 1) / Layout::PANEL * Layout::PANEL_BYTES;
   }
 
-  // A group may end at any row, and no map has a box for each. So the last share is loaded whole.
+  // Rounds `end` up to a whole share. A group may end at any row, and no tensor map has a box for
+  // every size, so a group's last share is loaded whole.
   static DEV int with_whole_shares(int first, int end) {
     return first + (end - first + SHARE_LINES - 1) / SHARE_LINES * SHARE_LINES;
   }
 
+  // Loads this CTA's `share` of one step into the stage at offset `stage`, in every CTA of the mask
+  // `ctas`.
   DEV void load(int step, Batch batch, int share, u16 ctas, u32 stage, Barrier full) const {
     const int line = share * SHARE_LINES;
     int k = step * Depth;
     if constexpr (Tile::GROUPS_DEPTH) k = Tile::Groups::step_start(batch[0], step);
-    const auto copy = [&](const TensorMap& own, int inner, int outer, u32 panel) {
-      const auto box = box_at<BatchMask>(own, inner, outer, batch);
+    const auto copy = [&](const TensorMap& box_map, int inner, int outer, u32 panel) {
+      const auto box = box_at<BatchMask>(box_map, inner, outer, batch);
       const u32 offset = stage + Offset + line * Layout::LINE_BYTES + panel * Layout::PANEL_BYTES;
       if constexpr (Sharers == 1) tma_load(box, offset, full);
       else tma_multicast(box, offset, full, ctas);
     };
     if constexpr (K_MAJOR) {
-      const int left = end - first - line, row = first + line + step * block_lines;
-      if (left > 0) copy(left < SHARE_LINES ? edge_map : map, block_lines ? 0 : k, row, 0);
+      const int lines_left = end - first - line, row = first + line + step * block_lines;
+      if (lines_left > 0)
+        copy(lines_left < SHARE_LINES ? edge_map : map, block_lines ? 0 : k, row, 0);
     } else {
 #pragma unroll
       for (int panel = 0; panel < Layout::PANELS; ++panel)
@@ -83,7 +97,7 @@ struct OperandBox {
   }
 };
 
-// A box for each layer of a tile.
+// Loads a tile that has several layers, with one `Box` for each layer.
 template <class Box, class Layout> struct Layered : Box {
   DEV u32 bytes() const { return Layout::LAYERS * Box::bytes(); }
 
@@ -96,7 +110,7 @@ template <class Box, class Layout> struct Layered : Box {
   }
 };
 
-// A box whose lines are long enough for two steps, each of which loads them.
+// A box whose lines are long enough for two steps. Both steps load the same lines.
 template <class Box> struct Twice : Box {
   template <class... Rest> DEV void load(int step, Rest... rest) const {
     Box::load(step / 2, rest...);
@@ -107,11 +121,13 @@ template <class Box> struct Twice : Box {
 template <class Tile, class Pipeline, class A, class... B>
 DEV void load_stages(typename Pipeline::Position& position, const typename Tile::Work& work,
                      StepRange steps, const A& a, const B&... b) {
-  using Team = typename Tile::Team;
-  // Ranks count down the team first. CTAs side by side share A; those in a column share B.
-  constexpr u16 FIRST_COLUMN = (1 << Team::DOWN) - 1;
-  constexpr u16 FIRST_ROW = ((1 << Team::SIZE) - 1) / FIRST_COLUMN;
-  const int down = Team::rank_m(), across = Team::rank_n(), first = Team::first_in_cluster();
+  using Multicast = typename Tile::Multicast;
+  // Ranks in a multicast group run along M first. The CTAs in a row of the group share A, and those
+  // in a column share B.
+  constexpr u16 FIRST_COLUMN = (1 << Multicast::DOWN) - 1;
+  constexpr u16 FIRST_ROW = ((1 << Multicast::SIZE) - 1) / FIRST_COLUMN;
+  const int down = Multicast::rank_m(), across = Multicast::rank_n(),
+            first = Multicast::first_in_cluster();
   const u32 stage_bytes = (a.bytes() + ... + b.bytes());
 #pragma unroll 1
   for (int step = steps.begin; step < steps.end; ++step, position.advance()) {
@@ -119,7 +135,8 @@ DEV void load_stages(typename Pipeline::Position& position, const typename Tile:
     const u32 stage = Pipeline::offset(position.slot);
     const Barrier full = Pipeline::full(position.slot);
     a.load(step, work.batch, across, FIRST_ROW << (first + down), stage, full);
-    (b.load(step, work.batch, down, FIRST_COLUMN << (first + across * Team::DOWN), stage, full),
+    (b.load(step, work.batch, down, FIRST_COLUMN << (first + across * Multicast::DOWN), stage,
+            full),
      ...);
   }
 }

@@ -1,11 +1,15 @@
-// Elementwise work and reductions over rows, of tensors in global memory. Runs on sm_80 and later.
+// The standalone kernel for pointwise work and for reductions down columns, in which each CTA takes
+// a chunk of the columns and a chunk of the rows. `codegen/standalone/col_reduce.py` generates its
+// body. Runs on sm_80 and later.
 #pragma once
-#include "standalone/indexing.cuh"
+
 #include "common/reducers.cuh"
 #include "common/sync.cuh"
+#include "standalone/indexing.cuh"
 
+// The run-time sizes: the numbers of chunks, and the size of each batch axis and of the rows.
 template <int BatchAxes> struct ColReduceExtents {
-  i64 col_chunks, strips, sizes[BatchAxes + 1];
+  i64 col_chunks, row_chunks, sizes[BatchAxes + 1];
 };
 
 template <class Reducer, int Count>
@@ -14,25 +18,26 @@ DEV void merge_each(Array<Reducer, Count>& states, const Array<Reducer, Count>& 
   for (int i = 0; i < Count; ++i) states[i].merge(others[i]);
 }
 
-// Whether `members` CTAs have now arrived, which puts the counter back to zero. The last one sees
-// what all the others wrote.
-DEV bool arrives_last(u32* counter, u32 members) {
+// Returns true in the last of `members` CTAs to arrive, which then sees what all the others wrote.
+// The last arrival resets the semaphore to zero.
+DEV bool arrives_last(u32* semaphore, u32 members) {
   __syncthreads();
-  u32 before = members;
+  u32 arrivals = members;
   if (threadIdx.x == 0)
     asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(before)
-                 : "l"(counter), "r"(members - 1)
+                 : "=r"(arrivals)
+                 : "l"(semaphore), "r"(members - 1)
                  : "memory");
-  return __syncthreads_or(before == members - 1);
+  return __syncthreads_or(arrivals == members - 1);
 }
 
-// A CTA as `Down` rows of `Lanes` threads. Threads of one lane hold states of the same columns.
-template <int Lanes, int Down> struct Lattice {
+// A CTA as `Down` rows of `Lanes` threads. Threads with the same `lane()` hold states of the same
+// columns.
+template <int Lanes, int Down> struct ThreadGrid {
   static DEV u32 lane() { return threadIdx.x % Lanes; }
   static DEV u32 down() { return threadIdx.x / Lanes; }
 
-  // The first row of threads gets the result.
+  // Merges the states of each column of threads. The first row of threads gets the result.
   template <class States> static DEV void merge_down(States& states) {
     constexpr int IN_WARP = Lanes < WARP_THREADS ? WARP_THREADS / Lanes : 1;
     merge_lanes<IN_WARP, Lanes>(states);
@@ -49,14 +54,15 @@ template <int Lanes, int Down> struct Lattice {
     }
   }
 
-  // Each of a group's CTAs leaves its states in `parts`. The last merges them all, in an order that
-  // does not depend on who it is. True for the threads that then hold the result.
+  // A reduction across `members` CTAs. Each CTA stores its states in `partials`, and the last to
+  // arrive merges them all, in an order that does not depend on which CTA that is. Returns true in
+  // the threads that then hold the result.
   template <class States>
-  static DEV bool meet(States& states, u32 member, u32 members, States* parts, u32* counter) {
+  static DEV bool meet(States& states, u32 member, u32 members, States* partials, u32* semaphore) {
     merge_down(states);
     if (members > 1) {
-      if (down() == 0) parts[member * Lanes + lane()] = states;
-      if (!arrives_last(counter, members)) return false;
+      if (down() == 0) partials[member * Lanes + lane()] = states;
+      if (!arrives_last(semaphore, members)) return false;
       constexpr int BATCH = sizeof(States) <= 16 ? 8 : sizeof(States) <= 64 ? 2 : 1;
       states = States();
 #pragma unroll 1
@@ -64,7 +70,7 @@ template <int Lanes, int Down> struct Lattice {
         States others[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; ++i)
-          others[i] = parts[min(first + i * Down, members - 1) * Lanes + lane()];
+          others[i] = partials[min(first + i * Down, members - 1) * Lanes + lane()];
         keep_order();
 #pragma unroll
         for (int i = 0; i < BATCH; ++i)
@@ -76,51 +82,54 @@ template <int Lanes, int Down> struct Lattice {
   }
 };
 
-// A CTA's share: one index along the `Outer` axes, a slab of columns, and a strip of rows. A thread
-// has a `Run` of the columns. It loads a `Batch` of rows before it uses any, even if a result
-// shares their memory. The strips take batches in turn, so that they move through memory together.
-template <int BatchAxes, u32 Outer, int Run, int Lanes, int Down, int Batch> struct Strip {
-  using Place = ::Place<BatchAxes>;
-  using Threads = Lattice<Lanes, Down>;
+// One CTA's share of the work: one index along the `Outer` axes, a chunk of the columns, and a
+// chunk of the rows. A thread has `VectorWidth` columns. It loads a `Batch` of rows before it uses
+// any, even if a result shares their memory. The row chunks take batches in turn, so that the CTAs
+// move through memory together.
+template <int BatchAxes, u32 Outer, int VectorWidth, int Lanes, int Down, int Batch> struct Strip {
+  using Coord = ::Coord<BatchAxes>;
+  using Threads = ThreadGrid<Lanes, Down>;
   const ColReduceExtents<BatchAxes>& extents;
-  const u32 col_chunks = extents.col_chunks, strips = extents.strips;
-  const u32 col_chunk = blockIdx.x % col_chunks, strip = blockIdx.x / col_chunks % strips;
-  const int col = (col_chunk * Lanes + Threads::lane()) * Run;
-  Place place{};
+  const u32 col_chunks = extents.col_chunks, row_chunks = extents.row_chunks;
+  const u32 col_chunk = blockIdx.x % col_chunks, row_chunk = blockIdx.x / col_chunks % row_chunks;
+  const int col = (col_chunk * Lanes + Threads::lane()) * VectorWidth;
+  Coord place{};
 
   DEV Strip(const ColReduceExtents<BatchAxes>& extents) : extents(extents) {
-    place.template move_to<Outer>(blockIdx.x / col_chunks / strips, extents.sizes);
+    place.template move_to<Outer>(blockIdx.x / col_chunks / row_chunks, extents.sizes);
   }
 
-  // Along the `Axes`. `load(place)` returns what `use(place, loaded)` takes.
+  // Visits the thread's rows along the axes in the mask `Axes`. `load(place)` returns the values
+  // that `use(place, loaded)` takes.
   template <u32 Axes, class Index, class Load, class Use> DEV void walk(Load load, Use use) const {
-    const Index depth = Place::template count<Axes>(extents.sizes);
+    const Index rows = Coord::template count<Axes>(extents.sizes);
     constexpr int BATCH = Axes ? Batch : 1;
 #pragma unroll 1
-    for (Index first = Index(strip) * BATCH * Down + Threads::down(); first < depth;
-         first += Index(strips) * BATCH * Down) {
-      Place places[BATCH];
+    for (Index first = Index(row_chunk) * BATCH * Down + Threads::down(); first < rows;
+         first += Index(row_chunks) * BATCH * Down) {
+      Coord places[BATCH];
       decltype(load(place)) loaded[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         places[i] = place;
-        places[i].template move_to<Axes>(min(first + i * Down, depth - 1), extents.sizes);
+        places[i].template move_to<Axes>(min(first + i * Down, rows - 1), extents.sizes);
         loaded[i] = load(places[i]);
       }
       keep_order();  // or ptxas would hold loads back, to save registers
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        if (first + i * Down < depth) use(places[i], loaded[i]);
+        if (first + i * Down < rows) use(places[i], loaded[i]);
     }
   }
 
-  // Of the strips, the `Joined` ones among the outer axes, and the slabs too if it goes `Across`.
-  // The kernel's meetings take the `counters` in turn.
-  template <u32 Joined, bool Across, int Meetings, class States>
-  DEV bool meet(States& states, void* parts, u32* counters) {
-    u32 member = place.template position<Joined>(extents.sizes) * strips + strip;
-    u32 members = Place::template count<Joined>(extents.sizes) * strips;
-    u64 group = place.template position<Outer & ~Joined>(extents.sizes);
+  // Reduces across CTAs: over the row chunks, over the outer axes in the mask `Reduced`, and over
+  // the column chunks too if `Across`. The kernel has `Reductions` such calls, whose semaphores are
+  // interleaved. Returns true in the threads that hold the result.
+  template <u32 Reduced, bool Across, int Reductions, class States>
+  DEV bool meet(States& states, void* partials, u32* semaphores) {
+    u32 member = place.template position<Reduced>(extents.sizes) * row_chunks + row_chunk;
+    u32 members = Coord::template count<Reduced>(extents.sizes) * row_chunks;
+    u64 group = place.template position<Outer & ~Reduced>(extents.sizes);
     if constexpr (Across) {
       member = member * col_chunks + col_chunk;
       members *= col_chunks;
@@ -128,8 +137,8 @@ template <int BatchAxes, u32 Outer, int Run, int Lanes, int Down, int Batch> str
       group = group * col_chunks + col_chunk;
     }
     constexpr int LANES = Across ? 1 : Lanes;
-    return Lattice<LANES, Lanes * Down / LANES>::meet(
-        states, member, members, static_cast<States*>(parts) + group * members * LANES,
-        counters + group * Meetings);
+    return ThreadGrid<LANES, Lanes * Down / LANES>::meet(
+        states, member, members, static_cast<States*>(partials) + group * members * LANES,
+        semaphores + group * Reductions);
   }
 };

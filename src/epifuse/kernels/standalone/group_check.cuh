@@ -1,8 +1,10 @@
-// Asserts that a grouped call's offsets and indices are in range. Runs on sm_80 and later.
+// The kernel that asserts that a grouped GEMM's offsets and indices are in range. The GEMM itself
+// clamps or skips bad values without a report. Runs on sm_80 and later.
 #pragma once
 
 #include "common/sync.cuh"
 #include "common/view.cuh"
+#include "ptx/dependent_launch.cuh"
 
 // Each CTA checks `CtaRows` entries of each index, and the first CTA checks the offsets too.
 template <class Offset, int CtaRows, int Threads> struct GroupCheck {
@@ -30,15 +32,15 @@ template <class Offset, int CtaRows, int Threads> struct GroupCheck {
     assert(is_valid(index) && "epifuse: a `scatter` index is neither a row of the result nor -1");
   }
 
-  // Whether this thread's entries are in range. Those past the last group may hold anything.
+  // Whether this thread's entries are in range. Entries past the last group may hold anything.
   template <class Index> DEV bool is_valid(RowIndex<Index> index) const {
     const i64 live_rows = end(groups - 1);
     bool valid = true;
 #pragma unroll
     for (int first = 0; first < CtaRows; first += Threads) {
       const int row = min(int(blockIdx.x * CtaRows + first + threadIdx.x), rows - 1);
-      const Index given = index.fetch(row);
-      valid &= (row >= live_rows) | (given == -1) | (index.checked(given) >= 0);
+      const Index entry = index.fetch(row);
+      valid &= (row >= live_rows) | (entry == -1) | (index.checked(entry) >= 0);
     }
     return valid;
   }

@@ -1,16 +1,21 @@
-// What both kinds of sweep need to find an element. Runs on sm_80 and later.
+// Indexing that the standalone kernels share. Those are the pointwise and reduction kernels over
+// global memory, which run no GEMM. Runs on sm_80 and later.
 #pragma once
+
 #include "common/sync.cuh"
 #include "common/view.cuh"
+#include "ptx/dependent_launch.cuh"
 
-template <int BatchAxes> struct Place {
+// The coordinates of one row: an index along each batch axis, and then along the rows. In a `Mask`,
+// bit i selects axis i in that order.
+template <int BatchAxes> struct Coord {
   using Sizes = i64[BatchAxes + 1];
   Array<i64, BatchAxes> batch;
   i64 row;
 
   DEV i64& operator[](int axis) { return axis < BatchAxes ? batch[axis] : row; }
 
-  // How many places the axes in `Mask` have.
+  // The product of the sizes of the axes in `Mask`.
   template <u32 Mask> static DEV i64 count(const Sizes& sizes) {
     i64 product = 1;
 #pragma unroll
@@ -18,7 +23,8 @@ template <int BatchAxes> struct Place {
     return product;
   }
 
-  // Its row-major position along them, and the inverse.
+  // `position` flattens the coordinates along the axes in `Mask`, row-major. `move_to` is its
+  // inverse.
   template <u32 Mask> DEV i64 position(const Sizes& sizes) {
     i64 flat = 0;
 #pragma unroll
@@ -37,23 +43,27 @@ template <int BatchAxes> struct Place {
   }
 };
 
-// The partial sums of a product that was split along K. They are added in order.
+// The partial sums that a split-K GEMM left in global memory: `count` slices, `stride` elements
+// apart.
 struct Slices {
   i64 count, stride;
 
-  // Without a loop for `More` than `AtOnce`, the loads of several elements overlap.
-  template <int AtOnce, bool More, int Run> DEV Array<float, Run> sum(const float* term) const {
-    Array<float, Run> total{};
-    int left = count;
+  // Adds the slices of one vector in order, loading `AtOnce` of them at a time. Unless there may be
+  // `More` slices than that, there is no loop, and the loads of several vectors overlap.
+  template <int AtOnce, bool More, int VectorWidth>
+  DEV Array<float, VectorWidth> sum(const float* term) const {
+    Array<float, VectorWidth> total{};
+    int remaining = count;
     do {
-      Array<float, Run> terms[AtOnce];
+      Array<float, VectorWidth> terms[AtOnce];
 #pragma unroll
       for (int i = 0; i < AtOnce; ++i, term += stride)
-        terms[i] = i < left ? load_run<Run>(term) : Array<float, Run>{};
-      if constexpr (More || Run > 1) keep_order();
+        terms[i] = i < remaining ? load_run<VectorWidth>(term) : Array<float, VectorWidth>{};
+      if constexpr (More || VectorWidth > 1) keep_order();
 #pragma unroll
-      for (int i = 0; i < AtOnce * Run; ++i) total[i % Run] += terms[i / Run][i % Run];
-    } while (More && (left -= AtOnce) > 0);
+      for (int i = 0; i < AtOnce * VectorWidth; ++i)
+        total[i % VectorWidth] += terms[i / VectorWidth][i % VectorWidth];
+    } while (More && (remaining -= AtOnce) > 0);
     return total;
   }
 };

@@ -1,17 +1,23 @@
-// A stable counting sort of tokens' choices of experts. Runs on sm_80 and later.
+// The mixture-of-experts sort: a stable counting sort of the tokens' choices by expert.
+// `codegen/standalone/moe_sort.py` generates the kernels' bodies. Runs on sm_80 and later.
 #pragma once
+
 #include "standalone/moe_rows.cuh"
 
+// The run-time sizes. A position is one choice of one token, and each token has `choices` of them.
 struct SortExtents {
   i64 positions, choices, experts, rounds;
 };
 
+// The results: the end of each expert's rows, each sorted row's token, each position's sorted row,
+// and each sorted row's position. Dropped choices give -1.
 struct Routing {
   i32 *offsets, *gather, *slots, *order;
 };
 
-// Each warp has a range of positions, `rounds` for each lane. Each expert has a bin, and the
-// dropped choices have one more. With several CTAs, a kernel that runs `count` goes first.
+// Each warp takes a range of positions, `rounds` for each lane. Each expert has a bin, and the
+// dropped choices have one more. One CTA sorts with `place` alone. With several CTAs, at most
+// `MostCtas`, a kernel that runs `count` goes first.
 template <int Warps, int MostCtas, class Index> struct ExpertSort {
   static constexpr u32 THREADS = Warps * WARP_THREADS, BATCH = 4, NO_BIN = ~0u;
   const SortExtents& extents;
@@ -20,20 +26,21 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
   const u32 choices = extents.choices, dropped = extents.experts, bins = dropped + 1;
   const u32 warp = threadIdx.x / WARP_THREADS, lane = threadIdx.x % WARP_THREADS;
 
-  // Shared memory is rows of bins, and then a word for each warp.
+  // Shared memory holds rows of counts, with one count for each bin, and then a word for each warp.
   DEV u32& word(u32 row, u32 column) const { return shared_at<u32>(4 * (row * bins + column)); }
   DEV u32& in_all_ctas(u32 bin) const { return word(0, bin); }
   DEV u32& in_earlier_ctas(u32 bin) const { return word(1, bin); }
-  DEV u32& in_warp(u32 which, u32 bin) const { return word(2 + which, bin); }
-  DEV u32& scanned_by(u32 which) const { return word(2 + Warps, which); }
+  DEV u32& in_warp(u32 warp_index, u32 bin) const { return word(2 + warp_index, bin); }
+  DEV u32& scanned_by(u32 warp_index) const { return word(2 + Warps, warp_index); }
 
   DEV void clear(u32 rows) const {
     for (u32 i = threadIdx.x; i < rows * bins; i += THREADS) word(0, i) = 0;
     __syncthreads();
   }
 
-  // The whole warp calls `use(position, bin)` together, in the order of the positions.
-  // Returns whether each of this lane's choices is an expert, or -1 or `dropped`, which drop it.
+  // The whole warp calls `use(position, bin)` together, in the order of the positions. Returns
+  // whether each of this lane's choices is valid: an expert, or else -1 or `dropped`, which both
+  // drop the choice.
   template <class Use> DEV bool each_choice(Use use) const {
     bool valid = true;
     const u32 rounds = extents.rounds, positions = extents.positions;
@@ -57,6 +64,7 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
     return valid;
   }
 
+  // Writes this CTA's histogram to `cta_counts`.
   DEV void count() const {
     each_choice([&](u32, u32 bin) {
       if (bin != NO_BIN) atomicAdd(&word(0, bin), 1);
@@ -66,6 +74,7 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
       cta_counts[blockIdx.x * bins + bin] = word(0, bin);
   }
 
+  // Gives each choice its sorted row, and writes the results.
   DEV void place(const Routing& routing) const {
     each_choice([&](u32, u32 bin) {
       if (bin != NO_BIN) atomicAdd(&in_warp(warp, bin), 1);
@@ -88,6 +97,7 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
     assert(valid && "epifuse: a choice in `experts` is outside -1 to `num_experts`");
   }
 
+  // Sums the histograms in `cta_counts`, over all the CTAs and over those before this one.
   DEV void add_cta_counts() const {
     constexpr u32 CTAS = MostCtas / Warps;
     for (u32 first = lane; first < bins; first += 2 * BATCH * WARP_THREADS) {
@@ -113,7 +123,8 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
     }
   }
 
-  // Replaces each warp's count of a bin by the row that its first choice of that bin gets.
+  // A prefix sum that replaces each warp's count of a bin by the sorted row of the warp's first
+  // choice in that bin. The first CTA also writes the `offsets`.
   DEV void counts_to_first_rows(i32* offsets) const {
     u32 rows_before = 0;
     for (u32 first = 0; first < bins; first += THREADS) {

@@ -1,38 +1,44 @@
-// An epilogue that reduces along rows of tensors in global memory. Runs on sm_80 and later.
+// The standalone kernel for reductions along rows, such as softmax or a norm, in which a group of
+// threads takes each row. `codegen/standalone/row_reduce.py` generates its body. Runs on sm_80 and
+// later.
 #pragma once
-#include "standalone/indexing.cuh"
+
 #include "common/reducers.cuh"
 #include "common/sync.cuh"
+#include "standalone/indexing.cuh"
 
+// The run-time sizes: the number of jobs, and the size of each batch axis and of the rows.
 template <int BatchAxes> struct Extents {
   i64 jobs, sizes[BatchAxes + 1];
 };
 
-// `Threads` threads that share a job, which is one index along the `Outer` axes. A team with no job
-// repeats the last, and stores nothing. A thread loads a `Batch` of runs before it uses any,
-// even if a result shares their memory.
+// The `Threads` threads that share a job, which is one index along the `Outer` axes. Threads that
+// have no job repeat another one, and store nothing. A thread loads a `Batch` of vectors before it
+// uses any, even if a result shares their memory.
 template <int BatchAxes, u32 Outer, int Threads, int Batch> struct Team {
-  Place<BatchAxes> place{};
+  Coord<BatchAxes> place{};
   int member = threadIdx.x % Threads;
   bool live;
 
   DEV Team(const Extents<BatchAxes>& extents) {
     const i64 job = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / Threads;
     live = job < extents.jobs;
-    // Backwards, since what the kernel before wrote last is still in L2.
+    // Jobs run backwards, because what the previous kernel wrote last is still in L2.
     place.template move_to<Outer, u64>(max(extents.jobs - 1 - job, 0ll), extents.sizes);
   }
 
-  // `load(first)` returns what `use(first, loaded)` takes, for the run that starts at that column.
-  template <int Run, class Load, class Use> DEV void map(u32 width, Load load, Use use) const {
-    constexpr u32 PITCH = Threads * Run;
+  // Runs pointwise work over a row of `width` columns. For the vector that starts at column
+  // `first`, `load(first)` returns the values that `use(first, loaded)` takes.
+  template <int VectorWidth, class Load, class Use>
+  DEV void map(u32 width, Load load, Use use) const {
+    constexpr u32 PITCH = Threads * VectorWidth;
     if (!live) return;
 #pragma unroll 1
-    for (u32 first = member * Run; first < width; first += Batch * PITCH) {
+    for (u32 first = member * VectorWidth; first < width; first += Batch * PITCH) {
       decltype(load(0)) loaded[Batch];
 #pragma unroll
       for (int i = 0; i < Batch; ++i)
-        loaded[i] = load(min(first + i * PITCH, (width - 1) / Run * Run));
+        loaded[i] = load(min(first + i * PITCH, (width - 1) / VectorWidth * VectorWidth));
       keep_order();  // or ptxas would hold loads back, to save registers
 #pragma unroll
       for (int i = 0; i < Batch; ++i)
@@ -40,14 +46,17 @@ template <int BatchAxes, u32 Outer, int Threads, int Batch> struct Team {
     }
   }
 
-  // `Lanes` neighbouring threads take each group of columns, which is a whole number of runs.
-  template <class Reducer, int Lanes, int Run, class T, class Load, class Use>
+  // Reduces each of a row's `groups` of `group_cols` columns into `results`. `Lanes` adjacent
+  // threads take each group, which is a whole number of vectors. Here `use` returns the terms to
+  // reduce.
+  template <class Reducer, int Lanes, int VectorWidth, class T, class Load, class Use>
   DEV void reduce_columns(int groups, int group_cols, T* results, const Strides<BatchAxes>& strides,
                           Load load, Use use) const {
     for (int first = 0; first < groups; first += Threads / Lanes) {
       const int group = first + member / Lanes;
       const u32 start = min(group, groups - 1) * group_cols;
-      const Reducer state = reduce<Reducer, Lanes, Run>(start, start + group_cols, load, use);
+      const Reducer state =
+          reduce<Reducer, Lanes, VectorWidth>(start, start + group_cols, load, use);
       if (live && group < groups && member % Lanes == 0)
 #pragma unroll
         for (int rank = 0; rank < Reducer::KEEP; ++rank)
@@ -57,19 +66,20 @@ template <int BatchAxes, u32 Outer, int Threads, int Batch> struct Team {
     __syncthreads();
   }
 
-  template <class Reducer, int Lanes, int Run, class Load, class Use>
+  // Reduces the columns from `start` to `end`. All `Lanes` threads get the result.
+  template <class Reducer, int Lanes, int VectorWidth, class Load, class Use>
   DEV Reducer reduce(u32 start, u32 end, Load load, Use use) const {
-    constexpr u32 PITCH = Lanes * Run;
+    constexpr u32 PITCH = Lanes * VectorWidth;
     Reducer state;
-    for (u32 first = start + member % Lanes * Run; first < end; first += Batch * PITCH) {
-      Array<typename Reducer::Value, Batch * Run> values;
+    for (u32 first = start + member % Lanes * VectorWidth; first < end; first += Batch * PITCH) {
+      Array<typename Reducer::Value, Batch * VectorWidth> values;
 #pragma unroll
       for (int i = 0; i < Batch; ++i) {
-        const u32 col = min(first + i * PITCH, end - Run);
+        const u32 col = min(first + i * PITCH, end - VectorWidth);
         const auto terms = use(col, load(col));
 #pragma unroll
-        for (int j = 0; j < Run; ++j)
-          values[i * Run + j] = first + i * PITCH < end ? terms[j] : Reducer::padding();
+        for (int j = 0; j < VectorWidth; ++j)
+          values[i * VectorWidth + j] = first + i * PITCH < end ? terms[j] : Reducer::padding();
       }
       state.add(values);
     }
