@@ -38,7 +38,7 @@ def plain_mlp(mlp: GPT2MLP, x: torch.Tensor) -> torch.Tensor:
 
 
 def record_layer(text: str, layer: int, sequences: int) -> dict[str, Any]:
-    """Run the model in fp32, and keep the layer's weights, input and output."""
+    """Run the model in fp32, and return one MLP layer's weights, input and output."""
     model = AutoModel.from_pretrained(MODEL).eval()
     tokens = AutoTokenizer.from_pretrained(MODEL)(
         text, return_tensors="pt", verbose=False
@@ -46,11 +46,11 @@ def record_layer(text: str, layer: int, sequences: int) -> dict[str, Any]:
     length = min(len(tokens), model.config.n_positions)
     if length == 0:
         raise typer.BadParameter("the text is empty")
-    mlp, kept = model.h[layer].mlp, {}
-    mlp.register_forward_hook(lambda _, inputs, y: kept.update(x=inputs[0].to(DTYPE), y=y))
+    mlp, activations = model.h[layer].mlp, {}
+    mlp.register_forward_hook(lambda _, inputs, y: activations.update(x=inputs[0].to(DTYPE), y=y))
     model(tokens.unfold(0, length, length)[:sequences])
     return {
-        **kept,
+        **activations,
         "weights": {name: weight.to(DTYPE) for name, weight in mlp.state_dict().items()},
     }
 
@@ -86,18 +86,18 @@ def main(
 
     error = worst_error(fused_mlp(mlp, x))
     print(f"Relative error of the worst token, against the model's own fp32 output: {error:.1e}")
-    # Five roundings to 16 bits: the input, both weights, the hidden layer and the result.
+    # There are five roundings to 16 bits: the input, both weights, the hidden layer, the result.
     if not error <= 5 * torch.finfo(DTYPE).eps / 2:
         raise SystemExit("That is more than rounding explains.")
 
     if device == "cuda":
         print(f"The same layer in {DTYPE}, without epifuse: {worst_error(mlp(x)):.1e}")
-        contestants = {
+        calls = {
             "epifuse": lambda: fused_mlp(mlp, x),
             "the model's module": lambda: mlp(x),
             "F.linear and F.gelu": lambda: plain_mlp(mlp, x),
         }
-        times = Benchmark(contestants).sustained()
+        times = Benchmark(calls).sustained()
         print(f"On {torch.cuda.get_device_name()}, sustained:")
         for name, time_us in times.items():
             print(f"  {name:<21}{time_us:7.1f} us  {time_us / times['epifuse']:.2f}x")

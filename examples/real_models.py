@@ -1,9 +1,9 @@
-"""Check that `ef.accelerate` keeps what trained models compute.
+"""Check that `ef.accelerate` preserves the outputs of trained models.
 
     python examples/real_models.py perplexity openai-community/gpt2
     python examples/real_models.py embeddings sentence-transformers/all-MiniLM-L6-v2
 
-A model may also be a folder, for a machine with no network.
+On a machine with no network, pass a model's folder instead of its name.
 """
 
 from pathlib import Path
@@ -34,7 +34,7 @@ def read(text: Path | None) -> str:
 def perplexity(
     name: str, text: Text = None, windows: Annotated[int, typer.Option(min=1)] = 8
 ) -> None:
-    """In fp32, in bf16, and with each kind of quantised weight."""
+    """Compare a language model's perplexity in fp32, in bf16, and with quantized weights."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
     ids = AutoTokenizer.from_pretrained(name)(
         read(text), return_tensors="pt", verbose=False
@@ -65,9 +65,9 @@ def perplexity(
 def embeddings(
     name: str, text: Text = None, count: Annotated[int, typer.Option(min=1)] = 256
 ) -> None:
-    """Mean-pooled, in fp16, against the model's own in fp32."""
+    """Compare mean-pooled embeddings in fp16 with those of the original model in fp32."""
     model = AutoModel.from_pretrained(name, dtype=torch.float32).to(DEVICE)
-    paragraphs = [own for own in read(text).split("\n\n") if own.strip()][:count]
+    paragraphs = [paragraph for paragraph in read(text).split("\n\n") if paragraph.strip()][:count]
     options = {"padding": True, "truncation": True, "max_length": 256, "return_tensors": "pt"}
     inputs = AutoTokenizer.from_pretrained(name)(paragraphs, **options).to(DEVICE)
 

@@ -30,29 +30,36 @@ def normalised(acc: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 
 def activated(acc: Tensor, scale: Tensor, bias: Tensor, *shortcut: Tensor) -> Tensor:
+    """The epilogue of a block's convolution: batch norm, the residual if there is one, and ReLU."""
     return sum(shortcut, normalised(acc, scale, bias)).relu()
 
 
 class Folded:
-    """A convolution, and its batch norm as a scale and a bias that stay in fp32."""
+    """A convolution with its batch norm, which is reduced to an fp32 scale and bias."""
 
     def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
         self.weight = conv.weight.to(DTYPE, memory_format=torch.channels_last)
-        self.sliding = {"stride": conv.stride, "padding": conv.padding}
+        self.geometry = {"stride": conv.stride, "padding": conv.padding}
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        self.args = [own[:, None, None] for own in (scale, norm.bias - norm.running_mean * scale)]
+        self.args = [
+            vector[:, None, None] for vector in (scale, norm.bias - norm.running_mean * scale)
+        ]
 
     def __call__(self, x: Tensor, epilogue: Any) -> Tensor:
-        return ef.conv2d(x, self.weight, epilogue, *self.args, **self.sliding)
+        return ef.conv2d(x, self.weight, epilogue, *self.args, **self.geometry)
 
     def stage(self, *shortcut: Tensor) -> ef.ConvStage:
-        return ef.ConvStage(self.weight, activated, *self.args, *shortcut, **self.sliding)
+        return ef.ConvStage(self.weight, activated, *self.args, *shortcut, **self.geometry)
 
 
 class FusedBlock:
+    """A residual block, whose main branch runs as one `ef.chain`."""
+
     def __init__(self, block: nn.Module) -> None:
         kinds = nn.Conv2d, nn.BatchNorm2d
-        convs, norms = ([own for own in block.children() if type(own) is kind] for kind in kinds)
+        convs, norms = (
+            [child for child in block.children() if type(child) is kind] for kind in kinds
+        )
         *self.layers, self.last = map(Folded, convs, norms)
         self.downsample = block.downsample and Folded(*block.downsample)
 
@@ -62,6 +69,8 @@ class FusedBlock:
 
 
 class FusedResNet:
+    """The inference pass of a timm ResNet, with fused convolutions."""
+
     def __init__(self, model: Any) -> None:
         self.stem, self.pool = Folded(model.conv1, model.bn1), model.maxpool
         self.head = copy.deepcopy(model.fc)
@@ -94,10 +103,10 @@ def main(
     fused = FusedResNet(original.to(device))
     images = images.to(device, DTYPE, memory_format=torch.channels_last)
     logits, classes = fused(images).cpu(), timm.data.ImageNetInfo()
-    for path, own, theirs in zip(photos, logits.softmax(1), expected.softmax(1), strict=True):
-        best = int(own.argmax())
+    for path, ours, theirs in zip(photos, logits.softmax(1), expected.softmax(1), strict=True):
+        best = int(ours.argmax())
         name = classes.index_to_description(best)
-        print(f"{path.name}: {name}, {own[best]:.1%}. The model in fp32: {theirs[best]:.1%}")
+        print(f"{path.name}: {name}, {ours[best]:.1%}. The model in fp32: {theirs[best]:.1%}")
     error = ((logits - expected).norm(dim=1) / expected.norm(dim=1)).max()
     print(f"Relative error of the worst photo's logits: {error:.1e}")
     if not torch.equal(logits.argmax(1), expected.argmax(1)):

@@ -1,8 +1,9 @@
-"""Train an MLP whose hidden features are shared out between processes, beside the whole one.
+"""Train an MLP whose hidden features are sharded across processes, beside an unsharded copy.
 
     torchrun --standalone --nproc-per-node=2 examples/tensor_parallel.py
 
-With a GPU for each process it runs on NCCL under bf16 autocast, and otherwise on the CPU in fp32.
+With a GPU for each process, this runs on NCCL under bf16 autocast. Otherwise it runs on the CPU in
+fp32.
 """
 
 import os
@@ -20,6 +21,7 @@ STEPS, REPORTS = 50, 5
 
 
 def losses(model: nn.Module, x: Tensor, target: Tensor) -> Iterator[float]:
+    """Train `model`, and yield each step's loss."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.9)
     for _ in range(STEPS):
         with torch.autocast("cuda", torch.bfloat16) if x.is_cuda else torch.enable_grad():

@@ -2,8 +2,8 @@
 
     python examples/train_gpt.py
 
-It reads text as bytes, prints both losses as it goes, and plots them. On a GPU it trains under
-bf16 autocast. On a CPU it is smaller, and trains in fp32.
+The script reads text as bytes, prints both losses as it goes, and plots them. On a GPU it trains
+under bf16 autocast. On a CPU it trains a smaller model in fp32.
 """
 
 import time
@@ -38,6 +38,8 @@ SIZES = {"cpu": Size(2, 64, 64, 16, 200, 3e-3), "cuda": Size(4, 384, 256, 64, 30
 
 
 class PlainHead(nn.Linear):
+    """PyTorch's equivalent of `ef.nn.LinearCrossEntropy`."""
+
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
         return F.cross_entropy(super().forward(x).flatten(0, -2), target.flatten())
 
@@ -77,7 +79,10 @@ class Gpt(nn.Module):
 
 
 def training(data: Tensor, size: Size, seed: int, fused: bool) -> Iterator[float]:
-    """Yields each step's loss. The modules draw their weights alike, so the seed fixes them."""
+    """Train a model, and yield each step's loss.
+
+    epifuse's modules draw their weights as PyTorch's do, so one seed gives both the same start.
+    """
     torch.manual_seed(seed)
     model, batches = Gpt(size, fused).to(data.device), torch.Generator().manual_seed(seed)
     optimiser = torch.optim.AdamW(model.parameters(), size.learning_rate, betas=(0.9, 0.95))

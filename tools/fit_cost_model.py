@@ -1,10 +1,11 @@
-"""Fit the planner's cost model. Do it again after any change to the kernel's speed.
+"""Fit the planner's cost model to timings. Fit it again after any change to the kernel's speed.
 
-python tools/fit_cost_model.py measure h100.json --seed 1   # on each kind of GPU, for two minutes
-python tools/fit_cost_model.py fit h100.json h200.json
+    python tools/fit_cost_model.py measure h100.json --seed 1   # two minutes on each kind of GPU
+    python tools/fit_cost_model.py fit h100.json h200.json
 
-`fit` prints the rates for `plan/search/cost_model.py`, and what the planner loses to the best
-launch in each file. The shapes are random, so none of the benchmarks' is fitted.
+`fit` prints the rates for `plan/search/cost_model.py`, and how much slower the planner's choices
+are than the best launches in each file. The shapes are random, so that the model is not fitted to
+the benchmarks' shapes.
 """
 
 import functools
@@ -44,6 +45,8 @@ def _gelu_and_residual(acc: torch.Tensor, bias: torch.Tensor, residual: torch.Te
 
 
 class Case(NamedTuple):
+    """One matmul to time. `kind` names its epilogue or its operands' layout."""
+
     batch: int
     m: int
     n: int
@@ -70,7 +73,7 @@ class Case(NamedTuple):
 
     @functools.cache  # noqa: B019
     def launches(self, gpu: Gpu) -> dict[str, tuple[ef.Config, Load]]:
-        """By name, with the likeliest first."""
+        """Return every launch's config and cost features by name, the most promising first."""
         config = ef.Config(arch=gpu.arch)
         problem = self.route(config).problem
         return {
@@ -82,7 +85,10 @@ class Case(NamedTuple):
         }
 
     def likeliest(self, gpu: Gpu) -> dict[str, ef.Config]:
-        """The planner's own pick, and no more than two ways to slice K for any kernel."""
+        """Return the configs to time: the planner's choice, then the most promising others.
+
+        No kernel appears with more than two split-K factors.
+        """
         launches = self.launches(gpu)
         names = [self.pick(gpu)]
         for name in launches:
@@ -91,17 +97,25 @@ class Case(NamedTuple):
         return {name: launches[name][0] for name in list(dict.fromkeys(names))[:TIMED_PER_CASE]}
 
     def pick(self, gpu: Gpu) -> str:
+        """Return the name of the launch that the planner chooses."""
         config = ef.Config(arch=gpu.arch)
         return name_of(planner.plan_gemm(self.route(config).problem, config, gpu))
 
 
 def name_of(choice: planner.Choice) -> str:
+    """Return a launch's key in the timing files, such as "128x256c21 1".
+
+    The key has the tile, "c" (cooperative) or "p" (ping-pong), the cluster's shape, "s" if the
+    operands are swapped, the split-K mode if any, and the split-K factor.
+    """
     m, n, pingpong, down, across, swapped, _ = choice.spec.tiling
     split = choice.spec.schedule.split or ""
-    return f"{m}x{n}{'cp'[pingpong]}{down}{across}{'s' * swapped}{split} {choice.grid.slices}"
+    mode = ("p" if pingpong else "c") + f"{down}{across}" + ("s" if swapped else "")
+    return f"{m}x{n}{mode}{split} {choice.grid.slices}"
 
 
 def cases(seed: int) -> Iterator[Case]:
+    """Yield random cases: each range of M, long K, short K with a costly epilogue, and batches."""
     rng, kinds = random.Random(f"fit {seed}"), itertools.cycle(KINDS)
 
     def size(least: int, most: int, step: int = 64) -> int:
@@ -122,13 +136,13 @@ def cases(seed: int) -> Iterator[Case]:
 def build(seed: int = 0, bytes_per_ns: int = HOPPER.default_memory_bytes_per_ns) -> None:
     """Fill the kernel cache for `measure`, in parallel. This needs no GPU."""
     gpu = Gpu.of(HOPPER.capability, memory_bytes_per_ns=bytes_per_ns)
-    routes = (case.route(own) for case in cases(seed) for own in case.likeliest(gpu).values())
+    routes = (case.route(config) for case in cases(seed) for config in case.likeliest(gpu).values())
     nvrtc.build_all(source for route in routes for source in route.sources)
 
 
 @app.command()
 def measure(path: Path, seed: int = 0) -> None:
-    """Time the likeliest launches beside cuBLAS. Weights that would stay in L2 are rotated."""
+    """Time the most promising launches, and cuBLAS. Weights that would stay in L2 are rotated."""
     gpu = gpu_of(torch.device("cuda", 0))
     with path.open("w") as lines:
         print(json.dumps([gpu.capability, gpu.sm_count, gpu.memory_bytes_per_ns]), file=lines)
@@ -141,7 +155,7 @@ def measure(path: Path, seed: int = 0) -> None:
                 for name, config in case.likeliest(gpu).items()
             }
             calls["cuBLAS"] = in_turn(torch.matmul, a, weights)
-            # Only a long replay on a hot card shows what a kernel's power costs it.
+            # Only a long replay on a hot GPU shows how a kernel's power draw lowers the clock.
             replay_ms, heat_s = (3, 0.3) if case.m > 512 else (1, 0.02)
             times = Benchmark(calls, replay_ms).sustained(rounds=5, heat_s=heat_s)
             rounded = {name: round(time_us, 1) for name, time_us in times.items()}
@@ -149,6 +163,8 @@ def measure(path: Path, seed: int = 0) -> None:
 
 
 class Timed(NamedTuple):
+    """The measured times of one case's launches, by name."""
+
     gpu: Gpu
     case: Case
     cublas_us: float
@@ -156,46 +172,55 @@ class Timed(NamedTuple):
 
 
 def read(path: Path) -> list[Timed]:
-    card, *records = map(json.loads, path.read_text().splitlines())
-    found = []
+    """Read a file that `measure` wrote, dropping launches that the planner no longer offers."""
+    gpu_fields, *records = map(json.loads, path.read_text().splitlines())
+    timings = []
     for fields, times in records:
-        gpu, case = Gpu.of(*card), Case(*fields)
+        gpu, case = Gpu.of(*gpu_fields), Case(*fields)
         known = {name: time_us for name, time_us in times.items() if name in case.launches(gpu)}
-        found.append(Timed(gpu, case, times["cuBLAS"], known))
-    return found
+        timings.append(Timed(gpu, case, times["cuBLAS"], known))
+    return timings
 
 
 def fitted_rates(timings: list[Timed]) -> Rates:
+    """Fit the cost model's rates to `timings` by least squares, from the current rates."""
     from scipy.optimize import least_squares
 
-    loads = stacked([own.case.launches(own.gpu)[n][1] for own in timings for n in own.times_us])
-    measured = np.log([time_us for own in timings for time_us in own.times_us.values()])
-    counts = [len(own.times_us) for own in timings]
+    loads = stacked(
+        [timed.case.launches(timed.gpu)[n][1] for timed in timings for n in timed.times_us]
+    )
+    measured = np.log([time_us for timed in timings for time_us in timed.times_us.values()])
+    counts = [len(timed.times_us) for timed in timings]
     starts, start = np.cumsum([0, *counts[:-1]]), np.log(RATES)
 
     def by_case(reduce: np.ufunc, values: np.ndarray) -> np.ndarray:
         return np.repeat(reduce.reduceat(values, starts), counts)
 
     def errors(logs: np.ndarray) -> np.ndarray:
-        """Only the order within a case matters, and most of all among its fastest launches."""
+        """Return the residuals, given the logarithms of the rates.
+
+        Only the order within a case matters, most of all among its fastest launches. So each case
+        has a free offset, and slow launches have small weights.
+        """
         estimated = np.log(cycles_of(loads, Rates(*np.exp(logs))))
-        behind = (own - by_case(np.minimum, own) for own in (measured, estimated))
+        behind = (log_times - by_case(np.minimum, log_times) for log_times in (measured, estimated))
         weights, ratios = np.exp(-5 * np.minimum(*behind)), estimated - measured
         offsets = by_case(np.add, weights * ratios) / by_case(np.add, weights)
-        # The second part holds still any rate that the timings say nothing of.
+        # The second term keeps a rate at its current value if the timings do not constrain it.
         return np.concatenate([weights * (ratios - offsets), 0.02 * (logs - start)])
 
-    found = least_squares(errors, start, loss="soft_l1", f_scale=0.02, max_nfev=60)
-    return Rates(*(float(f"{rate:.3g}") for rate in np.exp(found.x)))
+    solution = least_squares(errors, start, loss="soft_l1", f_scale=0.02, max_nfev=60)
+    return Rates(*(float(f"{rate:.3g}") for rate in np.exp(solution.x)))
 
 
 @app.command()
 def fit(paths: list[Path]) -> None:
+    """Print the rates that fit the timing files, and how well the current rates choose."""
     files = {path: read(path) for path in paths}
-    print(fitted_rates([own for timings in files.values() for own in timings]))
+    print(fitted_rates([timed for timings in files.values() for timed in timings]))
     print("With the rates in plan/search/cost_model.py, and leaving out picks that were not timed:")
     for path, timings in files.items():
-        picks = ((own.times_us, own.case.pick(own.gpu)) for own in timings)
+        picks = ((timed.times_us, timed.case.pick(timed.gpu)) for timed in timings)
         losses = [times[pick] / min(times.values()) - 1 for times, pick in picks if pick in times]
         mean, worst = statistics.mean(losses), max(losses)
         print(f"{path}: {len(losses)} picks lose {mean:.1%}, and {worst:.1%} at worst")

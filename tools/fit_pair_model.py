@@ -1,10 +1,10 @@
-"""Fit the back-to-back kernel's cost model. Do it again after any change to a kernel's speed.
+"""Fit the back-to-back kernel's cost model. Fit it again after any change to a kernel's speed.
 
-python tools/fit_pair_model.py measure h200_pairs.json   # on a GPU, for two minutes
-python tools/fit_pair_model.py fit h200_pairs.json
+    python tools/fit_pair_model.py measure h200_pairs.json   # two minutes on a GPU
+    python tools/fit_pair_model.py fit h200_pairs.json
 
-`fit` prints the rates for `plan/fusion/b2b_cost.py`, and how the planner compares with separate
-kernels. The shapes are random, so none of the benchmarks' is fitted.
+`fit` prints the rates for `plan/fusion/b2b_cost.py`, and how the planner's choices compare with
+separate kernels. The shapes are random, so that the model is not fitted to the benchmarks' shapes.
 """
 
 import dataclasses
@@ -40,7 +40,8 @@ from epifuse.runtime.timing import Benchmark
 app = typer.Typer(add_completion=False)
 _CYCLES_PER_US = 1750  # as in the estimates of separate kernels
 
-# Given `make`, the rows and the columns: how many products that takes, the epilogue, its arguments.
+# Each function takes a tensor factory, M and N. It returns the number of accumulators that the
+# epilogue takes, the epilogue, and the epilogue's arguments.
 EPILOGUES: dict[str, Any] = {
     "bias": lambda make, m, n: (1, torch.add, make(n)),
     "ReLU": lambda make, m, n: (1, torch.relu),
@@ -57,6 +58,8 @@ _SECOND = ["bias", "residual", "bias", "norm", "bias"]
 
 
 class Case(NamedTuple):
+    """A chain of two matmuls to time. `first` and `second` are keys of `EPILOGUES`."""
+
     m: int
     k: int
     hidden: int
@@ -75,17 +78,24 @@ class Case(NamedTuple):
         return make(self.m, self.k), first, stage(self.second, self.hidden, self.n)
 
     def planned(self, gpu: Gpu) -> tuple[list[B2bChoice], list[Problem]]:
-        """The back-to-back kernels, likeliest first, and the separate kernels' problems."""
+        """Return the back-to-back choices, best estimate first, and the two separate problems."""
         (a, first, second), config = self.arguments("meta"), ef.Config(arch=gpu.arch)
-        one = recorded(a, *first, config=config)
-        other = recorded(a.new_empty(self.m, self.hidden), *second, config=config)
+        first_call = recorded(a, *first, config=config)
+        second_call = recorded(a.new_empty(self.m, self.hidden), *second, config=config)
         forced = dataclasses.replace(config, back_to_back=True)
-        call = b2b_call(one.call.program, other.call.program, one.tensors, other.tensors, forced)
+        call = b2b_call(
+            first_call.call.program,
+            second_call.call.program,
+            first_call.tensors,
+            second_call.tensors,
+            forced,
+        )
         choices = b2b_choices(*call.route.problems, call.route.fed_slot, config, gpu)
-        return choices, [one.call.route.problem, other.call.route.problem]
+        return choices, [first_call.call.route.problem, second_call.call.route.problem]
 
 
 def name_of(choice: B2bChoice) -> str:
+    """Return a kernel's key in the timing files: its tile's M, and the N of each matmul's tile."""
     first, second = choice.spec.first.tiling, choice.spec.second.tiling
     return f"{first.m}x{first.n}x{second.n}"
 
@@ -108,19 +118,23 @@ def build(seed: int = 0, bytes_per_ns: int = HOPPER.default_memory_bytes_per_ns)
     gpu, sources = Gpu.of(HOPPER.capability, memory_bytes_per_ns=bytes_per_ns), []
     for choices, problems in (case.planned(gpu) for case in cases(seed)):
         sources += [generate_b2b(choice.spec).source for choice in choices]
-        sources += [s for own in problems for s in HopperRoute(own, gpu, ef.Config(), 99).sources]
+        sources += [
+            s for problem in problems for s in HopperRoute(problem, gpu, ef.Config(), 99).sources
+        ]
     nvrtc.build_all(sources)
 
 
 @app.command()
 def measure(path: Path, seed: int = 0) -> None:
-    """Time each back-to-back kernel beside the separate ones."""
+    """Time each back-to-back kernel, and the two separate kernels that it would replace."""
     gpu = gpu_of(torch.device("cuda", 0))
     with path.open("w") as lines:
         print(json.dumps([gpu.capability, gpu.sm_count, gpu.memory_bytes_per_ns]), file=lines)
         for case in cases(seed):
             a, first, second = case.arguments("cuda")
-            configs = {name_of(own): own.config(ef.Config(), gpu) for own in case.planned(gpu)[0]}
+            configs = {
+                name_of(choice): choice.config(ef.Config(), gpu) for choice in case.planned(gpu)[0]
+            }
             configs["separate"] = ef.Config(back_to_back=False)
             chain = partial(ef.chain, a, ef.Stage(*first), ef.Stage(*second))
             calls = {name: partial(chain, config=config) for name, config in configs.items()}
@@ -133,31 +147,39 @@ def measure(path: Path, seed: int = 0) -> None:
 
 @app.command()
 def fit(paths: list[Path]) -> None:
+    """Print the rates that fit the timing files, and how well the current rates choose."""
     from scipy.optimize import least_squares
 
     timed, gains = [], {True: [], False: []}
     for path in paths:
-        card, *records = map(json.loads, path.read_text().splitlines())
-        gpu = Gpu.of(*card)
+        gpu_fields, *records = map(json.loads, path.read_text().splitlines())
+        gpu = Gpu.of(*gpu_fields)
         for fields, times in records:
             choices, problems = Case(*fields).planned(gpu)
-            timed += [(own, gpu, times[name_of(own)]) for own in choices if name_of(own) in times]
+            timed += [
+                (choice, gpu, times[name_of(choice)])
+                for choice in choices
+                if name_of(choice) in times
+            ]
             if time_us := times.get(name_of(choices[0])):
                 taken = wins(choices[0], problems, ef.Config(), gpu)
                 gains[taken].append(times["separate"] / time_us)
 
     def errors(logs: np.ndarray) -> np.ndarray:
         rates = B2bRates(*np.exp(logs))
-        ratios = [b2b_cycles(*own[:2], gpu, rates) / us / _CYCLES_PER_US for own, gpu, us in timed]
+        ratios = [
+            b2b_cycles(*choice[:2], gpu, rates) / us / _CYCLES_PER_US for choice, gpu, us in timed
+        ]
         return np.concatenate([np.log(ratios), 0.02 * (logs - np.log(B2B_RATES))])
 
-    found = least_squares(errors, np.log(B2B_RATES), max_nfev=40)
-    print(B2bRates(*(float(f"{rate:.3g}") for rate in np.exp(found.x))))
+    solution = least_squares(errors, np.log(B2B_RATES), max_nfev=40)
+    print(B2bRates(*(float(f"{rate:.3g}") for rate in np.exp(solution.x))))
     print("With the rates in plan/fusion/b2b_cost.py, its speed relative to separate kernels is")
-    for taken, own in gains.items():
+    for taken, speed_ups in gains.items():
         print(
-            f"{statistics.geometric_mean(own):.2f}, from {min(own):.2f} to {max(own):.2f}, in the "
-            f"{len(own)} cases where it is {'taken' if taken else 'left'}"
+            f"{statistics.geometric_mean(speed_ups):.2f}, from {min(speed_ups):.2f} to "
+            f"{max(speed_ups):.2f}, in the {len(speed_ups)} cases where it is "
+            f"{'taken' if taken else 'left'}"
         )
 
 

@@ -1,9 +1,10 @@
-"""Make the files in tests/data that hold other projects' packed weights, and their own values.
+"""Write the fixtures in tests/data: other projects' packed weights, and the values they encode.
 
-python tools/make_checkpoint_fixtures.py autoawq==0.2.9
+    python tools/make_checkpoint_fixtures.py autoawq==0.2.9
 
-The argument is one of `MAKERS`, and must be installed. Most of them pin PyTorch, so use
-`pip install --no-deps --target` and `PYTHONPATH`, and add what their imports then ask for.
+The argument is a key of `MAKERS`, and that release must be installed. Most of these packages pin
+PyTorch, so use `pip install --no-deps --target` and `PYTHONPATH`, and then add whatever their
+imports need.
 """
 
 import importlib.util
@@ -19,12 +20,16 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-# A name, and the layer's tensors with the (..., N, K) "values" that the project reads from them.
+# Each case is a name and a layer's tensors. The tensor "values" is the (..., N, K) weight that the
+# other project dequantizes from the rest.
 Cases = Iterator[tuple[str, dict[str, Tensor]]]
 
 
 def skip_init(*packages: str) -> None:
-    """These import every model that they support, from older releases of transformers."""
+    """Register `packages` without running their `__init__.py`.
+
+    Those files import every supported model, and need older releases of transformers.
+    """
     for name in packages:
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
 
@@ -32,7 +37,7 @@ def skip_init(*packages: str) -> None:
 def on_a_grid(
     rows: int, g_idx: Tensor, bits: int, zeros: range
 ) -> tuple[torch.nn.Linear, Tensor, Tensor]:
-    """A layer with random codes, and its (N, groups) scales and zero points."""
+    """Return a layer whose weight quantizes exactly, and its (N, groups) scales and zero points."""
     grid = rows, int(g_idx.max()) + 1
     scale, zero = (torch.rand(grid) + 0.5).half().float(), torch.randint(len(zeros), grid)
     zero = (zero + zeros.start).float()
@@ -43,11 +48,12 @@ def on_a_grid(
 
 
 def groups_of(columns: int, size: int, act_order: bool = False) -> Tensor:
+    """Return GPTQ's `g_idx`, the group of each column. A `size` of -1 means a single group."""
     places = torch.randperm(columns) if act_order else torch.arange(columns)
     return (places // (columns if size == -1 else size)).int()
 
 
-def held(module: torch.nn.Module, names: str) -> dict[str, Tensor]:
+def cloned_tensors(module: torch.nn.Module, names: str) -> dict[str, Tensor]:
     return {name: getattr(module, name).clone() for name in names.split()}
 
 
@@ -55,7 +61,7 @@ def auto_gptq() -> Cases:
     skip_init("auto_gptq", "auto_gptq.nn_modules")
     from auto_gptq.nn_modules.qlinear.qlinear_cuda import QuantLinear
 
-    # Its packer overwrites the neighbours of a zero point of 0, so there is none here.
+    # AutoGPTQ's packer overwrites the neighbours of a zero point of 0, so no case has one.
     for name, bits, size, act_order, zeros in [
         ("4_bits", 4, 8, False, range(1, 16)),
         ("4_bits_symmetric_act_order", 4, 8, True, range(8, 9)),
@@ -65,7 +71,7 @@ def auto_gptq() -> Cases:
         module = QuantLinear(bits, size, 32, 32, bias=False)
         module.pack(*on_a_grid(32, g_idx, bits, zeros), g_idx)
         values = module(torch.eye(32)).T.half()
-        tensors = held(module, "qweight qzeros g_idx")
+        tensors = cloned_tensors(module, "qweight qzeros g_idx")
         yield name, tensors | {"scales": module.scales.half(), "values": values}
 
 
@@ -73,7 +79,7 @@ def gptqmodel() -> Cases:
     from gptqmodel.nn_modules.qlinear.torch import TorchLinear
     from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
 
-    # Small zero points, so that many wrap around in version 1.
+    # The zero points are small, so that many wrap around in version 1 of the format.
     for name, bits, columns, size, act_order, zeros in [
         ("4_bits_wrapped", 4, 32, 16, False, range(3)),
         ("4_bits_act_order_partial", 4, 96, 64, True, range(16)),
@@ -83,10 +89,10 @@ def gptqmodel() -> Cases:
         g_idx = groups_of(columns, size, act_order)
         module = TorchLinear(bits, size, len(zeros) == 1, act_order, columns, 32)
         module.pack_original(*on_a_grid(32, g_idx, bits, zeros), g_idx)
-        tensors = held(module, "qweight scales g_idx")
+        tensors = cloned_tensors(module, "qweight scales g_idx")
         tensors |= {"qzeros_v2": module.qzeros.clone(), "values": module.dequantize_weight().T}
         convert_gptq_v2_to_v1_format_module(module, SimpleNamespace(bits=bits, pack_dtype=None))
-        yield name, tensors | held(module, "qzeros")
+        yield name, tensors | cloned_tensors(module, "qzeros")
 
 
 def autoawq() -> Cases:
@@ -97,12 +103,12 @@ def autoawq() -> Cases:
     for name, size in [("groups", 8), ("one_group", 24)]:
         layer, scale, zero = on_a_grid(32, groups_of(24, size), 4, range(16))
         module = WQLinear_GEMM.from_linear(layer, 4, size, scales=scale.T, zeros=zero.T)
-        tensors = held(module, "qweight qzeros scales")
+        tensors = cloned_tensors(module, "qweight qzeros scales")
         yield name, tensors | {"values": dequantize_gemm(**tensors, bits=4, group_size=size).T}
 
 
 def calibrated(weight: Tensor, args: Any) -> dict[str, Tensor]:
-    """A compressed-tensors layer before it is compressed."""
+    """Return the state of a compressed-tensors layer after calibration, before compression."""
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     rows, columns = weight.shape
@@ -153,7 +159,7 @@ def compressed_tensors() -> Cases:
 
 
 def compressed_tensors_with_act_order() -> Cases:
-    """Later releases no longer write `weight_g_idx`."""
+    """Yield the cases with `weight_g_idx`, which later releases no longer write."""
     from compressed_tensors.compressors import PackedQuantizationCompressor
     from compressed_tensors.quantization import QuantizationArgs
 

@@ -1,4 +1,25 @@
-"""Write what should happen to a matrix product as PyTorch, and run it inside the GEMM kernel."""
+"""Fuse a PyTorch function into the GEMM kernel that computes its input.
+
+`ef.matmul(a, b, epilogue, *args)` traces the epilogue, plans a kernel, generates CUDA, and compiles
+it at run time. Each entry below imports only from the entries above it.
+
+- `errors`, `caching`, `progress`, `torch_compat`, `arch`: small utilities, PyTorch's private names,
+  and the description of a GPU.
+- `formats`: quantized, sparse and blocked tensors, and their files.
+- `ir`: `Program`, the graph of an epilogue, and the passes over it.
+- `lowering`, `autodiff`, `frontend`: turn a Python function into a `Program`, and derive its
+  gradient.
+- `plan`: chooses kernels, tiles and schedules.
+- `codegen`: writes a plan as CUDA, which includes the headers in `kernels`.
+- `runtime`: compiles, caches, launches and times kernels.
+- `routes`: the ways to run a call: generated kernels, library matmuls, or plain PyTorch.
+- `tuning`: checks and times candidate kernels for `ef.tune`.
+- `dispatch`, `compile`: the path of a call through autograd and `torch.compile`.
+- `api`, `casts`, `fusions`, `moe`, `loss`, `matmul_ops`: the public functions.
+- `nn`, `distributed`: modules, and tensor parallelism.
+- `hf`: `ef.accelerate`, for Hugging Face models.
+- `bench`, `cli`: the benchmarks and the `epifuse` command.
+"""
 
 from epifuse import distributed, fusions, moe, nn
 from epifuse.api.chain import chain

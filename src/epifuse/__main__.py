@@ -1,3 +1,5 @@
+"""Runs the `epifuse` command as `python -m epifuse`."""
+
 from epifuse.cli.main import app
 
 if __name__ == "__main__":

@@ -36,14 +36,28 @@ _TO_WHOLE: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def cast(x: Tensor, dtype: torch.dtype, rounding: Rounding = "nearest") -> Tensor:
-    """Round `x` from fp32 to a narrow float or an integer type, saturating at its finite limits.
+    """Round `x` to a low-precision float or an integer type, saturating at the finite limits.
 
-    NaN stays NaN in a float type, and becomes 0 in an integer type.
+    NaN stays NaN in a float type, and becomes 0 in an integer type. This works on an ordinary
+    tensor and inside an epilogue.
 
     Args:
-        rounding: "nearest" sends ties to even, and "half_ulp_truncate" sends them away from zero.
-            "half_ulp_trunc_dntz" is the same, except that subnormal results round toward zero.
-            The other three round in the direction that they name.
+        x: The values, which are converted to fp32 first.
+        dtype: A float type of 16 bits or fewer, or an integer type.
+        rounding: One of CUTLASS's rounding styles. "nearest" sends ties to even, and
+            "half_ulp_truncate" sends ties away from zero. "half_ulp_trunc_dntz" is like
+            "half_ulp_truncate", except that subnormal results round toward zero. "toward_zero",
+            "toward_infinity" and "toward_neg_infinity" round in the direction that they name.
+
+    Returns:
+        A tensor of `dtype`, with the shape of `x`.
+
+    Raises:
+        TypeError: If `dtype` is not supported.
+        ValueError: If `rounding` is not one of the styles above.
+
+    Example:
+        >>> y = ef.matmul(a, b, lambda acc: ef.cast(acc, torch.int8, "toward_zero"))
     """
     if rounding not in _TO_WHOLE:
         raise ValueError(f"rounding={rounding!r} must be one of {', '.join(_TO_WHOLE)}.")
@@ -59,7 +73,7 @@ def cast(x: Tensor, dtype: torch.dtype, rounding: Rounding = "nearest") -> Tenso
     x = x.clamp(limits.min, limits.max)
     if rounding == "nearest":
         return x.to(dtype)
-    # The distance between the type's values near x: its power of two, times the type's epsilon.
+    # The spacing of `dtype`'s values near x is x's power of two times the dtype's epsilon.
     power = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
     spacing = power.clamp(min=limits.smallest_normal) * limits.eps
     steps = x / spacing
@@ -70,6 +84,7 @@ def cast(x: Tensor, dtype: torch.dtype, rounding: Rounding = "nearest") -> Tenso
 
 
 def _saturated(whole: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert fp32 whole numbers to the integer `dtype`, clamping them to its range."""
     limits = torch.iinfo(dtype)
     if limits.bits <= 16:
         return whole.clamp(limits.min, limits.max).to(dtype)
@@ -80,7 +95,19 @@ def _saturated(whole: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def pack_bits(mask: Tensor) -> Tensor:
-    """Pack a bool `(..., N)` into uint8 `(..., ceil(N / 8))`, from each byte's lowest bit up."""
+    """Pack a bool tensor into bytes along its last axis, from each byte's lowest bit up.
+
+    This works on an ordinary tensor and inside an epilogue.
+
+    Args:
+        mask: A bool tensor of shape (..., N).
+
+    Returns:
+        A uint8 tensor of shape (..., ceil(N / 8)). Unused bits of the last byte are 0.
+
+    Example:
+        >>> y, bits = ef.matmul(a, b, lambda acc: (acc.relu(), ef.pack_bits(acc > 0)))
+    """
     if mask.dtype != torch.bool or mask.dim() == 0:
         raise TypeError(
             f"pack_bits takes a bool tensor with columns, not {mask.dtype} of shape "
@@ -93,7 +120,18 @@ def pack_bits(mask: Tensor) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, columns: int | None = None) -> Tensor:
-    """The inverse of `pack_bits`. `columns` drops the padding of the last byte."""
+    """Unpack bytes into a bool tensor. This is the inverse of `ef.pack_bits`.
+
+    Args:
+        packed: A uint8 tensor of shape (..., ceil(N / 8)).
+        columns: N, to drop the unused bits of the last byte. By default every bit is kept.
+
+    Returns:
+        A bool tensor of shape (..., N).
+
+    Raises:
+        ValueError: If `columns` bits do not take exactly the bytes in a row of `packed`.
+    """
     if packed.dtype != torch.uint8 or packed.dim() == 0:
         raise TypeError(
             f"unpack_bits takes what pack_bits returns, uint8 columns, not {packed.dtype} of "

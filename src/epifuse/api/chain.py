@@ -1,4 +1,4 @@
-"""`ef.chain`."""
+"""`ef.chain`: a sequence of fused matmuls or convolutions, planned and differentiated together."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,28 +17,34 @@ def chain(
     out_dtype: torch.dtype | Sequence[torch.dtype | None] | None = None,
     config: Config | None = None,
 ) -> Any:
-    """Run fused products in turn. Each one's first result, in `a`'s dtype, is the next one's `a`.
+    """Run fused matmuls in sequence, passing each stage's first result to the next as its `a`.
 
-    Unlike separate calls, two stages may share one kernel, and in the backward pass each
-    activation's gradient is the epilogue of the product that follows it.
+    Each intermediate is rounded to `a`'s dtype. Unlike separate calls, a chain may run two stages
+    in one kernel (a back-to-back GEMM). In the backward pass, each activation's gradient is
+    computed in the epilogue of the next stage's input-gradient matmul.
 
     Args:
-        a: As in `ef.matmul`, or `ef.conv2d`'s `x`.
-        *stages: An `ef.Stage` for each product, or an `ef.ConvStage` for each convolution.
-        out_dtype: The dtype of each result that is returned, or one for all the floating ones.
-        config: Overrides for the planner, at every stage.
+        a: The first stage's left operand, of shape (..., M, K), in any format of `ef.matmul`. For
+            convolutions, the input images, of shape (N, C, H, W).
+        *stages: An `ef.Stage` for each matmul, or an `ef.ConvStage` for each convolution. A stage
+            holds a weight, an epilogue and the epilogue's arguments.
+        out_dtype: The dtype of each returned result, or one dtype for all floating-point results.
+        config: An `ef.Config` that overrides the planner's choices at every stage.
 
     Returns:
-        The last stage's first result. If the stages have others, a tuple of that and then those,
-        in the order of the stages.
+        The last stage's first result. If any epilogue has further results, a tuple of that tensor
+        followed by the further results, in the order of the stages.
+
+    Raises:
+        UnsupportedEpilogue: If a stage's epilogue cannot be fused.
 
     Example:
         >>> up = ef.Stage(w1.T, lambda acc, bias: F.gelu(acc + bias), b1)
         >>> y = ef.chain(x, up, ef.Stage(w2.T, torch.add, b2))
     """
-    a, products = as_products(a, stages)
+    a, matmul_stages = as_products(a, stages)
     if torch.compiler.is_dynamo_compiling():
         from epifuse.compile.dynamo import run_in_dynamo  # importing Dynamo takes seconds
 
-        return run_in_dynamo(a, products, None, out_dtype, config)
-    return run_chain_eagerly(a, products, out_dtype, config)
+        return run_in_dynamo(a, matmul_stages, None, out_dtype, config)
+    return run_chain_eagerly(a, matmul_stages, out_dtype, config)

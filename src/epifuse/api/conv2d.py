@@ -1,4 +1,4 @@
-"""`ef.conv2d`, and its weight's gradient with an epilogue."""
+"""`ef.conv2d` and `ef.conv2d_weight_grad`: convolutions run as implicit GEMMs with an epilogue."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,18 +26,36 @@ def conv2d(
     grad: Grad | None = None,
     config: Config | None = None,
 ) -> Any:
-    """Compute `epilogue(F.conv2d(x.float(), weight.float(), ...), *args)`, rounded once.
+    """Compute a 2D convolution and an epilogue on its result, as one implicit GEMM.
 
-    Results are channels-last if `x` or `weight` is, as in PyTorch. Any other layout costs a copy.
+    The result is `epilogue(F.conv2d(x.float(), weight.float(), ...), *args)`, rounded once when it
+    is stored. As in PyTorch, results are channels-last if `x` or `weight` is. Any other memory
+    layout costs a copy.
 
     Args:
-        x: Shape (N, C, H, W), in bfloat16, float16 or float32.
-        weight: Shape (O, C / groups, R, S), in the same dtype.
-        epilogue: As in `ef.matmul`. Its product is (N, O, H, W), and only channels can be
-            rearranged.
-        *args: As in `ef.matmul`. A per-channel one has shape (O, 1, 1).
-        stride: As in `F.conv2d`, like `padding`, `dilation` and `groups`.
-        out: As in `ef.matmul`, like the rest.
+        x: The input, of shape (N, C, H, W), in bfloat16, float16 or float32.
+        weight: The filters, of shape (O, C / groups, R, S), in the same dtype as `x`.
+        epilogue: A pure PyTorch function `epilogue(acc, *args)` that returns a tensor or a tuple of
+            tensors. `acc` is the convolution's fp32 output, of shape (N, O, H, W). Only its channel
+            axis may be rearranged. None is the identity.
+        *args: The epilogue's other arguments. Tensors broadcast as in PyTorch, so a per-channel
+            tensor has shape (O, 1, 1).
+        stride: The step between filter positions, as in `F.conv2d`.
+        padding: The zeros added around the input, as in `F.conv2d`.
+        dilation: The spacing between filter elements, as in `F.conv2d`.
+        groups: The number of independent groups of channels, as in `F.conv2d`.
+        out: A tensor to write the result to, or a tensor or None for each result. With `out`, no
+            tensor of the call may require grad.
+        out_dtype: The dtype of each result, or one dtype for all floating-point results. The
+            defaults are those of `ef.matmul`.
+        grad: An `ef.Grad` with options for the backward pass.
+        config: An `ef.Config` that overrides the planner's choices.
+
+    Returns:
+        A tensor, or a tuple of tensors if the epilogue returns a tuple.
+
+    Raises:
+        UnsupportedEpilogue: If the epilogue cannot be fused.
 
     Example:
         >>> y = ef.conv2d(x, w, lambda acc, b: (acc + b[:, None, None]).relu(), bias, padding=1)
@@ -60,22 +78,37 @@ def conv2d_weight_grad(
     out_dtype: torch.dtype | Sequence[torch.dtype | None] | None = None,
     config: Config | None = None,
 ) -> Any:
-    """Run an epilogue on the fp32 gradient of a convolution's weight, (O, C / groups, R, S).
+    """Compute the gradient of a convolution's weight (wgrad), and run an epilogue on it.
 
-    Autograd finds that gradient by itself. This is for a backward pass that is written by hand, so
-    it has no gradient of its own.
+    Autograd differentiates `ef.conv2d` without this function, which is for backward passes written
+    by hand. The function is therefore not differentiable itself.
 
     Args:
-        x: The convolution's input, (N, C, H, W).
-        grad_output: The gradient of its result, (N, O, H, W), in the same dtype.
-        kernel_size: R and S, or one size for both.
-        epilogue: As in `ef.conv2d`, like the rest. Only O can be rearranged.
+        x: The convolution's input, of shape (N, C, H, W).
+        grad_output: The gradient of the convolution's output, of shape (N, O, H, W), in the same
+            dtype as `x`.
+        kernel_size: The filter's height and width (R, S), or one size for both.
+        epilogue: A pure PyTorch function `epilogue(acc, *args)` that returns a tensor or a tuple of
+            tensors. `acc` is the weight's fp32 gradient, of shape (O, C / groups, R, S). Only its O
+            axis may be rearranged. None is the identity.
+        *args: The epilogue's other arguments. Tensors broadcast as in PyTorch.
+        stride: The forward convolution's stride.
+        padding: The forward convolution's padding.
+        dilation: The forward convolution's dilation.
+        groups: The forward convolution's number of groups.
+        out: A tensor to write the result to, or a tensor or None for each result.
+        out_dtype: The dtype of each result, or one dtype for all floating-point results. The
+            defaults are those of `ef.matmul`.
+        config: An `ef.Config` that overrides the planner's choices.
+
+    Returns:
+        A tensor, or a tuple of tensors if the epilogue returns a tuple.
 
     Example:
         >>> ef.conv2d_weight_grad(x, dy, 3, ef.fusions.linear_combination, 0.5, 1.0, c, groups=32)
     """
-    sliding = stride, padding, dilation, groups
-    a, stage = as_weight_gradient(x, grad_output, kernel_size, epilogue, args, *sliding)
+    geometry = stride, padding, dilation, groups
+    a, stage = as_weight_gradient(x, grad_output, kernel_size, epilogue, args, *geometry)
     return _run(a, stage, out, out_dtype, config)
 
 

@@ -1,4 +1,7 @@
-"""`ef.explain`, and the form of a call that is planned but not run."""
+"""`ef.explain`, and the recorders that check, trace and plan a call without running it.
+
+`ef.tune`, the benchmarks and the tests use the recorders too.
+"""
 
 import dataclasses
 import inspect
@@ -26,30 +29,46 @@ from epifuse.lowering.subclass_results import FlattenSpec
 from epifuse.plan.config import Config
 from epifuse.routes.bind.report import Kernel, Plan
 
-_TURNED_NOTE = "It runs as b.mT @ a.mT, so that the blocks to be quantised lie along rows."
+_TRANSPOSED_NOTE = "It runs as b.mT @ a.mT, so that the blocks to be quantised lie along rows."
 
 
 class Recorded(NamedTuple):
-    """A call, and what it would be run with."""
+    """A planned call, with the tensors, run-time scalars and `out` tensors it would run on."""
 
     call: Call
     tensors: list[torch.Tensor]
     numbers: list[Any]
     outs: tuple[torch.Tensor | None, ...]
-    draws: bool  # random numbers, from a seed that follows the tensors
+    draws: bool  # the epilogue draws random numbers, from a seed passed after `tensors`
     assemblies: tuple[FlattenSpec, ...]
-    is_turned: bool  # it runs as `b.mT @ a.mT`
+    is_transposed: bool  # the call runs as the transposed GEMM, `b.mT @ a.mT`
 
     def plan(self) -> Plan:
+        """Return the call's `Plan`, including the steps that follow its kernels."""
         plan = _with_later_steps(self.call.route.plan(), self.assemblies)
-        return dataclasses.replace(plan, notes=plan.notes + (_TURNED_NOTE,) * self.is_turned)
+        notes = (*plan.notes, _TRANSPOSED_NOTE) if self.is_transposed else plan.notes
+        return dataclasses.replace(plan, notes=notes)
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
-    """Return what `function(*args, **kwargs)` would run, without compiling or running it.
+    """Return the plan of `function(*args, **kwargs)`, without compiling or running any kernel.
 
-    It shows the forward pass, as it runs when nothing requires grad.
-    With `config=Config(arch="sm_90")`, this needs no GPU: CPU and meta tensors will do.
+    The plan describes the forward pass as it runs when no tensor requires grad. With
+    `config=ef.Config(arch="sm_90")` no GPU is needed, and the tensors may be on the CPU or the meta
+    device.
+
+    Args:
+        function: `ef.matmul`, `ef.grouped_matmul`, `ef.conv2d`, `ef.conv2d_weight_grad` or
+            `ef.chain`.
+        *args: The positional arguments of `function`.
+        **kwargs: The keyword arguments of `function`.
+
+    Returns:
+        An `ef.Plan`. Print it to see the route and the kernels, or read its `source` for the
+        generated CUDA.
+
+    Raises:
+        TypeError: If `function` is not one of the functions above.
 
     Example:
         >>> print(ef.explain(ef.matmul, x, weight.T, torch.relu))
@@ -61,90 +80,116 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
 
 
 def check_function(caller: str, function: Any, *known: Callable[..., Any]) -> None:
-    if not any(function is own for own in known):
-        *others, last = (f"ef.{own.__name__}" for own in known)
+    """Raise TypeError, in the name of `caller`, unless `function` is one of `known`."""
+    if not any(function is candidate for candidate in known):
+        *others, last = (f"ef.{candidate.__name__}" for candidate in known)
         names = f"{', '.join(others)} or {last}"
-        given = getattr(function, "__name__", f"a {type(function).__name__}")
-        raise TypeError(f"{caller} takes {names} and then its arguments, not {given}.")
+        passed_name = getattr(function, "__name__", f"a {type(function).__name__}")
+        raise TypeError(f"{caller} takes {names} and then its arguments, not {passed_name}.")
 
 
 def _chain_plan(
     a: Any, *stages: Stage, out_dtype: Any = None, config: Config | None = None
 ) -> Plan:
     with torch.no_grad():
-        found = linked(*as_products(a, stages), out_dtype, config, draws=False)
-        return joined_plan(_stage_plans(found, config or Config()), len(stages), config or Config())
+        traced = linked(*as_products(a, stages), out_dtype, config, draws=False)
+        return joined_plan(
+            _stage_plans(traced, config or Config()), len(stages), config or Config()
+        )
 
 
-def _stage_plans(found: TracedChain, config: Config) -> list[Plan]:
-    (a, *others), earlier = found.tensors, []
-    if found.before and isinstance(a, QTensor):
+def _stage_plans(traced: TracedChain, config: Config) -> list[Plan]:
+    """Return the plans of a traced chain's launches, in order.
+
+    A chain is split after a quantized intermediate. The earlier part is planned first, and the
+    intermediate counts as workspace of that part's last plan.
+    """
+    (a, *others), earlier = traced.tensors, []
+    if traced.before and isinstance(a, QTensor):
         a = a._mapped(lambda part: part.new_empty(part.shape))
-        *earlier, last = _stage_plans(found.before, config)
-        held_bytes = sum(part.nbytes for part in a._held.present().values())
-        earlier.append(dataclasses.replace(last, workspace_bytes=last.workspace_bytes + held_bytes))
-    *plans, last = plan_links(found.links, [a, *others], config)
-    assemblies = [own for each in found.assemblies for own in each]
+        *earlier, last = _stage_plans(traced.before, config)
+        intermediate_bytes = sum(part.nbytes for part in a._held.present().values())
+        earlier.append(
+            dataclasses.replace(last, workspace_bytes=last.workspace_bytes + intermediate_bytes)
+        )
+    *plans, last = plan_links(traced.links, [a, *others], config)
+    assemblies = [spec for stage_specs in traced.assemblies for spec in stage_specs]
     return [*earlier, *plans, _with_later_steps(last, assemblies)]
 
 
 def _with_later_steps(plan: Plan, assemblies: Sequence[FlattenSpec]) -> Plan:
-    steps = (own.build.later_step for own in assemblies)
+    """Append to `plan` the steps that finish quantized results after the call's kernels."""
+    steps = (spec.build.later_step for spec in assemblies)
     later = tuple(Kernel("ef.quantize", step) for step in steps if step)
     return dataclasses.replace(plan, kernels=plan.kernels + later)
 
 
 def unbound_call(*args: Any, **kwargs: Any) -> Call:
-    """The checked and planned form of `matmul(*args, **kwargs)`."""
+    """Check and plan `matmul(*args, **kwargs)`, and return a `Call` with no kernel loaded yet."""
     return recorded(*args, **kwargs).call
 
 
 def recorded(*args: Any, **kwargs: Any) -> Recorded:
+    """Record `matmul(*args, **kwargs)` without running it."""
     a, b, epilogue, rest, out, out_dtype, grad, config = _arguments(matmul, args, kwargs)
     return _recorded_stage(a, Stage(b, epilogue, *rest, grad=grad), out, out_dtype, config)
 
 
 def _recorded_convolution(*args: Any, **kwargs: Any) -> Recorded:
-    *given, out, out_dtype, grad, config = _arguments(conv2d, args, kwargs)
-    return _recorded_stage(*as_product(*given, grad), out, out_dtype, config)
+    *conv_args, out, out_dtype, grad, config = _arguments(conv2d, args, kwargs)
+    return _recorded_stage(*as_product(*conv_args, grad), out, out_dtype, config)
 
 
 def _recorded_weight_gradient(*args: Any, **kwargs: Any) -> Recorded:
-    *given, out, out_dtype, config = _arguments(conv2d_weight_grad, args, kwargs)
-    return _recorded_stage(*as_weight_gradient(*given), out, out_dtype, config)
+    *conv_args, out, out_dtype, config = _arguments(conv2d_weight_grad, args, kwargs)
+    return _recorded_stage(*as_weight_gradient(*conv_args), out, out_dtype, config)
 
 
 def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+    """Return the value of every parameter of `function`, defaults included, in signature order."""
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return [*bound.arguments.values()]
 
 
 def _recorded_stage(a: Any, stage: Stage, out: Any, out_dtype: Any, config: Any) -> Recorded:
+    """Record one matmul or convolution, by the steps that an eager call takes before launching."""
     checks.check_options(stage.f, stage.args, stage.grad, config)
-    operands, rest, window = under_autocast(paired(a, stage.b)), stage.args, stage.window
+    operands, rest, conv_params = under_autocast(paired(a, stage.b)), stage.args, stage.window
     epilogue = identity if stage.f is None else stage.f
     with torch.no_grad():
-        tape = given = record(operands, epilogue, rest, None, window)
-        if not window:
-            operands, tape, epilogue = turned_if_fit(operands, given, epilogue, rest, stage.grad)
-        found, call, _ = prepare(operands, tape, epilogue, rest, out, out_dtype, config, window)
+        tape = original_tape = record(operands, epilogue, rest, None, conv_params)
+        if not conv_params:
+            operands, tape, epilogue = turned_if_fit(
+                operands, original_tape, epilogue, rest, stage.grad
+            )
+        traced, call, _ = prepare(
+            operands, tape, epilogue, rest, out, out_dtype, config, conv_params
+        )
     outs = outs_of(tape, out)
-    tensors, is_turned = operands + tape.tensors, tape is not given
-    return Recorded(call, tensors, tape.numbers, outs, found.draws, tape.assemblies, is_turned)
+    tensors, is_transposed = operands + tape.tensors, tape is not original_tape
+    return Recorded(call, tensors, tape.numbers, outs, traced.draws, tape.assemblies, is_transposed)
 
 
 def recorded_grouped(*args: Any, **kwargs: Any) -> Recorded:
+    """Record `grouped_matmul(*args, **kwargs)` without running it."""
     a, *stage, out, out_dtype, grad, config = _arguments(grouped_matmul, args, kwargs)
     with torch.no_grad():
-        found = linked_alone(a, grouped_stage(*stage, grad), out, out_dtype, config, draws=False)
-    program, operands, tensors, outs = found.lone_call(out)
+        traced = linked_alone(a, grouped_stage(*stage, grad), out, out_dtype, config, draws=False)
+    program, operands, tensors, outs = traced.lone_call(out)
     call = Call(program, operands + tensors, outs, config)
     return Recorded(
-        call, operands + tensors, found.numbers, outs, False, found.assemblies[0], False
+        call,
+        operands + tensors,
+        traced.numbers,
+        outs,
+        draws=False,
+        assemblies=traced.assemblies[0],
+        is_transposed=False,
     )
 
 
+# For each public function that runs one stage, the function that records a call of it.
 RECORDERS: dict[Any, Callable[..., Recorded]] = {
     matmul: recorded,
     grouped_matmul: recorded_grouped,

@@ -1,4 +1,4 @@
-"""`ef.grouped_matmul`."""
+"""`ef.grouped_matmul`: the grouped GEMM of a mixture-of-experts layer, with an epilogue."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,23 +24,36 @@ def grouped_matmul(
     grad: Grad | None = None,
     config: Config | None = None,
 ) -> Any:
-    """`ef.matmul` for groups of rows that each have their own weight, in one launch.
+    """Multiply each group of rows by its own weight and apply an epilogue, in one launch.
 
-    The host never reads `offsets`, so a CUDA graph may be replayed with new ones. Rows that are
-    past the last group, or that no row is scattered to, are zero in every result.
+    The host never reads `offsets`, so a CUDA graph may be replayed with new offsets. In every
+    result, rows past the last group are zero, and so are rows to which nothing is scattered.
 
     Args:
-        a: Shape (rows, K), in any format of `ef.matmul`.
-        b: Shape (G, K, N), with up to 1,024 groups.
-        offsets: Each group's end row, as G int32 or int64 on the operands' device. Group g has
-            the rows from `offsets[g - 1]` to `offsets[g]`, which may be none.
-        epilogue: As in `ef.matmul`. Its product is one matrix, with the rows of all the groups.
-        *args: A per-row one follows the product's rows. `ef.per_group` marks one for each group.
-        gather: Row i of the product reads `a[gather[i]]`, or zeros for -1.
-        scatter: Row i of each result goes to row `scatter[i]`, or nowhere for -1. No two may go to
-            the same row.
-        out_rows: How many rows a scattered result has. The default is the product's.
-        out: As in `ef.matmul`, like the rest.
+        a: The rows of all groups, of shape (rows, K), in any format of `ef.matmul`.
+        b: The weights, of shape (G, K, N), for up to 1,024 groups.
+        offsets: Each group's end row: G int32 or int64 values on the operands' device. Group g has
+            the rows from `offsets[g - 1]` up to `offsets[g]`, and may be empty.
+        epilogue: A pure PyTorch function `epilogue(acc, *args)` that returns a tensor or a tuple of
+            tensors. `acc` is one fp32 matrix with the rows of all groups. None is the identity.
+        *args: The epilogue's other arguments. A per-row tensor is indexed by the rows of `acc`.
+            Wrap a tensor in `ef.per_group` if it has an entry for each group.
+        gather: Row indices into `a`. Row i of the matmul reads `a[gather[i]]`, or zeros for -1.
+        scatter: Row indices into the results. Row i is stored at row `scatter[i]`, or dropped for
+            -1. No two rows may have the same destination.
+        out_rows: The number of rows in a scattered result. The default is the number in `acc`.
+        out: A tensor to write the result to, or a tensor or None for each result. With `out`, no
+            tensor of the call may require grad.
+        out_dtype: The dtype of each result, or one dtype for all floating-point results. The
+            defaults are those of `ef.matmul`.
+        grad: An `ef.Grad` with options for the backward pass.
+        config: An `ef.Config` that overrides the planner's choices.
+
+    Returns:
+        A tensor, or a tuple of tensors if the epilogue returns a tuple.
+
+    Raises:
+        UnsupportedEpilogue: If the epilogue cannot be fused.
 
     Example:
         >>> y = ef.grouped_matmul(x, w.mT, offsets, torch.add, ef.per_group(bias), gather=tokens)
@@ -54,6 +67,7 @@ def grouped_matmul(
 
 
 def grouped_stage(b: Any, offsets: Any, epilogue: Any, args: tuple[Any, ...], *rest: Any) -> Stage:
+    """Build the `Stage` of a grouped call. `rest` is `gather`, `scatter`, `out_rows`, `grad`."""
     if offsets is None:
         raise TypeError("`offsets` is None, and must be a tensor of each group's end row.")
     gather, scatter, out_rows, grad = rest

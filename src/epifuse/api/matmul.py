@@ -1,4 +1,4 @@
-"""`ef.matmul`."""
+"""`ef.matmul`: one matmul with a fused epilogue."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,30 +20,37 @@ def matmul(
     grad: Grad | None = None,
     config: Config | None = None,
 ) -> Any:
-    """Compute `epilogue(a.float() @ b.float(), *args)`, rounded once at the store.
+    """Multiply two matrices, and apply an epilogue to the result inside the GEMM kernel.
+
+    The result is `epilogue(a.float() @ b.float(), *args)`, rounded once when it is stored. The
+    backward pass is derived from the epilogue.
 
     Args:
-        a: Shape (..., M, K), in bfloat16, float16, float32, fp8 or int8, or a QTensor.
-        b: Shape (K, N) or (..., K, N), likewise. Two of 16 bits or more have the same dtype.
-            Batch axes broadcast. A tuple of b's gives the epilogue one product for each, and a
-            tuple of a's pairs with them. A b may be the transpose of a weight from `ef.block_k`
-            or `ef.sparsify`.
-        epilogue: A pure PyTorch function of the fp32 product and `args`, which returns a tensor
-            or a tuple of them. It may reduce anything, and rearrange columns.
-        *args: Tensors, which are widened to fp32 and broadcast as in PyTorch, and any other values.
-        out: Where to write each result. It may be one of the epilogue's tensors, but no tensor
-            of the call may require grad.
-        out_dtype: The dtype of each result, or one for all the floating ones. The default is
-            that of an explicit cast at the epilogue's end, fp32 for reductions, or else `a`'s.
-            Integer and bool results keep their own.
-        grad: Options for the backward pass, which is derived from the epilogue.
-        config: Overrides for the planner.
+        a: The left operand, of shape (..., M, K), in bfloat16, float16, float32, fp8 or int8, or an
+            `ef.QTensor`.
+        b: The right operand, of shape (K, N) or (..., K, N), in any of the same formats, or the
+            transpose of a weight from `ef.block_k` or `ef.sparsify`. If both operands have 16 bits
+            or more, their dtypes must match. Batch axes broadcast. If `b` is a tuple, the epilogue
+            gets one accumulator for each entry, and `a` may be a tuple that pairs with it.
+        epilogue: A pure PyTorch function `epilogue(acc, *args)` that returns a tensor or a tuple of
+            tensors. `acc` is the matmul's fp32 accumulator, of shape (..., M, N). The function may
+            reduce along any axis, and rearrange columns. None is the identity.
+        *args: The epilogue's other arguments, which may be any values. Floating-point tensors are
+            widened to fp32, and tensors broadcast as in PyTorch.
+        out: A tensor to write the result to, or a tensor or None for each result. An `out` tensor
+            may also be one of `args`. With `out`, no tensor of the call may require grad.
+        out_dtype: The dtype of each result, or one dtype for all floating-point results. By
+            default, a result that ends in an explicit cast has that dtype, a reduction is fp32, and
+            any other result has `a`'s dtype. Integer and bool results keep their dtypes.
+        grad: An `ef.Grad` with options for the backward pass.
+        config: An `ef.Config` that overrides the planner's choices.
 
     Returns:
-        A tensor, or a tuple of them if the epilogue returns one.
+        A tensor, or a tuple of tensors if the epilogue returns a tuple.
 
     Raises:
-        UnsupportedEpilogue: If the epilogue cannot be fused. This is the same on every device.
+        UnsupportedEpilogue: If the epilogue cannot be fused. Every device, the CPU included,
+            accepts the same epilogues.
 
     Example:
         >>> y = ef.matmul(x, weight.T, lambda acc, bias: F.gelu(acc + bias), bias)

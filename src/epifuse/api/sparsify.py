@@ -1,4 +1,4 @@
-"""`ef.sparsify`."""
+"""`ef.sparsify`: compression of a weight to the 2:4 structured-sparse format."""
 
 from functools import partial
 
@@ -25,23 +25,34 @@ from epifuse.formats.numerics.sparse import (
 )
 from epifuse.formats.qtensor import QTensor, straight_through
 
-# Sparse products have nothing narrower than 8 bits, which hold every narrower code exactly.
+# Sparse matmuls take no type under 8 bits, so smaller codes widen to these types, which hold them
+# exactly.
 _WIDENED = {Float: "e4m3", Integer: "int8"}
 
 
 def sparsify(w: Tensor, prune: bool = False) -> QTensor:
-    """Compress an (..., N, K) weight that has at most two non-zeros in every four along K.
+    """Compress a weight with 2:4 sparsity: at most two non-zeros in every four elements along K.
 
-    Pass the result's `.T` as `b`, and the tensor cores skip the zeros.
+    Pass the result's `.T` as the `b` of `ef.matmul`, and the tensor cores skip the zeros.
 
     Args:
-        w: In bfloat16, float16, fp8 or int8, or a QTensor. Narrower codes are widened to 8 bits.
-        prune: Keep the two largest of each four, instead of raising if `w` is denser.
+        w: The weight, of shape (..., N, K), in bfloat16, float16, fp8 or int8, or an `ef.QTensor`
+            that is quantized along K. Codes of under 8 bits are widened to 8 bits.
+        prune: Whether to keep the two largest magnitudes of every four elements, instead of raising
+            if `w` is denser.
+
+    Returns:
+        An `ef.QTensor` with the shape of `w`, which holds the kept elements and their positions.
+
+    Raises:
+        TypeError: If `w` has another dtype.
+        ValueError: If `w` is not 2:4 sparse and `prune` is false, or if `w` is a `QTensor` whose
+            format cannot be made sparse.
 
     Example:
         >>> y = ef.matmul(x, ef.sparsify(weight, prune=True).T)
     """
-    if torch.compiler.is_dynamo_compiling():  # it looks at the values
+    if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace this, which reads the values
         return torch.compiler.disable(sparsify)(w, prune)  # type: ignore[no-any-return]
     if isinstance(w, QTensor):
         _check_quantized(w)
@@ -68,6 +79,7 @@ def _check_quantized(w: QTensor) -> None:
 
 
 def _sparse(prune: bool, w: Tensor) -> QTensor:
+    """Compress `w`, one piece at a time if it is large. A plain tensor gets a scale of 1."""
     if not isinstance(w, QTensor):
         parts = Parts(w, w.new_ones((), dtype=torch.float32))
         dtype = w.dtype if w.element_size() == 2 else torch.bfloat16
@@ -97,13 +109,14 @@ def _sparse(prune: bool, w: Tensor) -> QTensor:
 
 
 def _code_values(w: QTensor, piece: Piece) -> Tensor:
-    """The values of a piece's codes, before any scale."""
+    """Return the values of the codes in one piece of `w`, before any scale is applied."""
     encoding = recipe_of(w.format).encoding
     codes = w.codes[piece if encoding.bits >= 8 else bytes_of(piece, encoding.bits)]
     return encoding.decode(unpack(codes, encoding.bits, piece_shape(piece)[-1]))
 
 
 def _check_sparse(w: QTensor, weight_pieces: list[Piece]) -> None:
+    """Raise ValueError, naming the first place, if a group of four has over two non-zeros."""
     count = 0
     first: list[int] = []
     for piece in weight_pieces:

@@ -1,4 +1,4 @@
-"""`ef.tune`."""
+"""`ef.tune`: autotuning of one call, by checking and timing its candidate kernels."""
 
 import dataclasses
 import itertools
@@ -30,13 +30,25 @@ Item = TypeVar("Item")
 
 
 def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
-    """Find the fastest kernel for `function(*args, **kwargs)`, and use it from now on.
+    """Find the fastest kernel for `function(*args, **kwargs)`, and use that kernel from now on.
 
-    The choice is kept on disk, for calls with the same epilogue, shapes, strides, dtypes and
+    The planner's candidate kernels are compiled, checked for correct results, and timed. The choice
+    is stored on disk, and applies to calls with the same epilogue, shapes, strides, dtypes and
     `config` on the same model of GPU. No tensor of the call is written, not even `out`.
 
+    Args:
+        function: `ef.matmul`, `ef.grouped_matmul`, `ef.conv2d` or `ef.conv2d_weight_grad`.
+        *args: The positional arguments of `function`.
+        **kwargs: The keyword arguments of `function`.
+
     Returns:
-        The winner's plan. Only the `hopper` route has a choice, so the others return theirs.
+        The `ef.Plan` of the tuned call. Only the "hopper" route has kernels to choose from, so a
+        call on another route returns its usual plan.
+
+    Raises:
+        TypeError: If `function` is not one of the functions above.
+        RuntimeError: If called inside `ef.warm_up` or during CUDA graph capture, or if no candidate
+            gives correct results.
 
     Example:
         >>> ef.tune(ef.matmul, x, weight.T, torch.relu)
@@ -44,77 +56,83 @@ def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     check_function("tune", function, *RECORDERS)
     if Warming.current:
         raise RuntimeError("Within ef.warm_up no kernel runs. Call ef.tune before the block.")
-    recorded = RECORDERS[function]
+    record = RECORDERS[function]
     leaves = tree_leaves((args, kwargs))
-    gpus = {own.get_device() for own in leaves if isinstance(own, torch.Tensor) and own.is_cuda}
+    gpus = {leaf.get_device() for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda}
     if gpus and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "ef.tune times kernels, which it cannot do while a CUDA graph is being captured. "
             "Call it before the capture."
         )
     with torch.random.fork_rng(sorted(gpus)), torch.no_grad():
-        own = recorded(*args, **kwargs)
-        if not isinstance(own.call.route, HopperRoute):
-            return own.plan()
-        with torch.cuda.device_of(own.tensors[0]):
-            winner = _search(own, own.call.route.rivals())
-        remember(own.call.tuned_config_key, winner)
+        recorded = record(*args, **kwargs)
+        if not isinstance(recorded.call.route, HopperRoute):
+            return recorded.plan()
+        with torch.cuda.device_of(recorded.tensors[0]):
+            best_config = _search(recorded, recorded.call.route.rivals())
+        remember(recorded.call.tuned_config_key, best_config)
         CallMemo.forget_all()
-        return recorded(*args, **kwargs).plan()
+        return record(*args, **kwargs).plan()
 
 
-def _search(own: Recorded, rivals: Sequence[Config]) -> Config:
-    program, numbers = own.call.program, own.numbers
-    tensors = own.tensors + [draw_seed(own.call.device)] * own.draws
+def _search(recorded: Recorded, candidates: Sequence[Config]) -> Config:
+    """Return the fastest of the `candidates` whose results agree with the library route's."""
+    program, numbers = recorded.call.program, recorded.numbers
+    seeds = [draw_seed(recorded.call.device)] if recorded.draws else []
+    tensors = recorded.tensors + seeds
     count = 2 * len(program.widths)
     operands, others = tensors[:count], tensors[count:]
 
-    probes = unwrapped(exact_operands(operands) + others)
-    # The probes are not the caller's data, so an index that follows from them may be out of range.
-    library = Config(route="library", arch=own.call.config.arch, checked=False)
-    expected = Call(program, tensors, [None] * len(own.outs), library)(probes, numbers)
+    trial_tensors = unwrapped(exact_operands(operands) + others)
+    # The trial tensors are not the caller's data, so an index computed from them may be out of
+    # range, and must not trip an assertion.
+    library = Config(route="library", arch=recorded.call.config.arch, checked=False)
+    expected = Call(program, tensors, [None] * len(recorded.outs), library)(trial_tensors, numbers)
     outs = [
         twin(new if out is None else out) if result.pieces and not result.swizzled else None
-        for out, new, result in zip(own.outs, expected, program.results, strict=True)
+        for out, new, result in zip(recorded.outs, expected, program.results, strict=True)
     ]
     calls = {
         config: Call(program, tensors, outs, dataclasses.replace(config, checked=False))
-        for config in rivals
+        for config in candidates
     }
     _compile(calls)
 
-    for config in _shown("Checking", rivals, len(rivals)):
+    for config in _shown("Checking", candidates, len(candidates)):
         for out in (out for out in outs if out is not None):
-            # NaN in every float type, so that an unwritten element cannot pass.
+            # These bits are NaN in every float type, so an unwritten element cannot pass.
             memory_of(out).view(torch.uint8).fill_(0xFF)
-        if fault := disagreement(program, calls[config](probes, numbers, outs), expected):
+        if mismatch := disagreement(program, calls[config](trial_tensors, numbers, outs), expected):
             del calls[config]
             warnings.warn(
-                f"ef.tune drops {config}, because {fault} from the library route's.", stacklevel=3
+                f"ef.tune drops {config}, because {mismatch} from the library route's.",
+                stacklevel=3,
             )
     if not calls:
         raise RuntimeError(
-            f"None of {len(rivals)} kernels agrees with the library route, so nothing was tuned. "
-            "If the epilogue's result is mostly rounding error, tune without that result."
+            f"None of {len(candidates)} kernels agrees with the library route, so nothing was "
+            "tuned. If the epilogue's result is mostly rounding error, tune without that result."
         )
-    del probes, expected
+    del trial_tensors, expected
 
-    rows_per_b = math.prod(own.call.rows) // math.prod(own.tensors[1].shape[:-2])
-    l2_bytes = torch.cuda.get_device_properties(own.call.device).L2_cache_size
+    rows_per_b = math.prod(recorded.call.rows) // math.prod(recorded.tensors[1].shape[:-2])
+    l2_bytes = torch.cuda.get_device_properties(recorded.call.device).L2_cache_size
     weight_bytes = sum(Layout.of(part).span_bytes for part in unwrapped(operands[1::2]))
     rotated = rotated_operands(operands, weight_bytes, rows_per_b, l2_bytes)
-    turns = [unwrapped(turn + others) for turn in rotated]
+    tensor_sets = [unwrapped(tensor_set + others) for tensor_set in rotated]
 
-    def run(call: Call, turn: Iterator[list[torch.Tensor]]) -> None:
-        call(next(turn), numbers, outs)
+    def run(call: Call, rotation: Iterator[list[torch.Tensor]]) -> None:
+        call(next(rotation), numbers, outs)
 
-    contestants = {key: partial(run, call, itertools.cycle(turns)) for key, call in calls.items()}
-    (winner,) = _shown("Timing", map(fastest, [contestants]), 1)
-    return winner
+    timed_calls = {
+        key: partial(run, call, itertools.cycle(tensor_sets)) for key, call in calls.items()
+    }
+    (best_config,) = _shown("Timing", map(fastest, [timed_calls]), 1)
+    return best_config
 
 
 def _compile(calls: Mapping[Config, Call]) -> None:
-    """Into the disk cache, where each first launch finds its kernels."""
+    """Compile the kernels of `calls` in parallel into the disk cache, ahead of their launches."""
     from epifuse.runtime.nvrtc import build_all  # cuda-bindings is absent where CUDA is
 
     routes = (call.route for call in calls.values() if isinstance(call.route, HopperRoute))
@@ -123,4 +141,5 @@ def _compile(calls: Mapping[Config, Call]) -> None:
 
 
 def _shown(stage: str, items: Iterable[Item], count: int) -> Iterable[Item]:
+    """Iterate over `items` under a progress bar that names this stage of tuning."""
     return shown(f"ef.tune: {stage:<9}", items, count)

@@ -1,4 +1,4 @@
-"""`ef.warm_up`."""
+"""`ef.warm_up`: parallel compilation of the kernels that a model will need."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,10 +11,11 @@ from epifuse.routes.async_compile import Warming
 
 @contextlib.contextmanager
 def warm_up() -> Iterator[None]:
-    """Compile the kernels of the products within the block in parallel, into the disk cache.
+    """Compile, in parallel, the kernels of all the epifuse calls made inside a `with` block.
 
-    Meanwhile the calls of all threads take the `reference` route, which is right, but slow and
-    takes more memory. Leaving the block waits for the kernels, and shows the progress.
+    Inside the block, calls from every thread take the "reference" route, which runs in plain
+    PyTorch. Its results are correct, but it is slow and takes more memory. Leaving the block waits
+    until the kernels are in the disk cache, and shows the progress.
 
     Example:
         >>> with ef.warm_up():

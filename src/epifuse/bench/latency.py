@@ -1,4 +1,4 @@
-"""What a call costs the host: the first time, and every time after."""
+"""Benchmarks of host time: the first call in a process, and every later call."""
 
 import time
 from collections.abc import Callable

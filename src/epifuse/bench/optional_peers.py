@@ -1,7 +1,7 @@
 """Peers from other packages: `sgl-deep-gemm` 0.1.4 and `humming-kernels` 0.1.21.post1.
 
-They are called as those of `torch_peers.py` are, and also return None if they are not installed.
-Both compile a kernel at the first call.
+These functions follow the convention of `torch_peers.py`, and also return None if their package is
+not installed. Both packages compile a kernel at the first call.
 """
 
 from collections.abc import Callable
@@ -18,18 +18,18 @@ _HUMMING_FORMATS = {
     "int4": {"dtype": "uint4"},
     "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
 }
-_SIGN_BITS = 0x88  # of the two 4-bit codes in a byte
+_SIGN_BITS = 0x88  # the sign bits of the two 4-bit codes in a byte
 
 
 def deep_gemm(a: QTensor, w: QTensor) -> Call | None:
-    """For e4m3, with a scale for each 1 x 128 of `a` and each 128 x 128 of `w`."""
+    """DeepGEMM's e4m3 matmul, with a scale for each 1 x 128 of `a` and each 128 x 128 of `w`."""
     usable = a.dtype == torch.bfloat16 and in_multiples(a, w, (4, 128, 128))
     if not (usable and find_spec("deep_gemm")):
         return None
     from deep_gemm import fp8_gemm_nt, set_pdl
 
     set_pdl(True)  # a launch may then overlap the end of the one before it
-    # Given the activations' scales by rows, it would transpose them in every call.
+    # If the activations' scales were row-major, DeepGEMM would transpose them in every call.
     operands = (a.codes, by_columns(a.scale)), (w.codes, w.scale)
     out = torch.empty(len(a), len(w), dtype=a.dtype, device=a.device)
 
@@ -41,9 +41,9 @@ def deep_gemm(a: QTensor, w: QTensor) -> Call | None:
 
 
 def deep_gemm_grouped(a: QTensor, w: QTensor) -> Callable[[], Tensor] | None:
-    """The same for a (G, N, K) weight, and groups that all have the same number of rows."""
+    """DeepGEMM's grouped e4m3 matmul, for a (G, N, K) weight and groups of equal size."""
     groups, n, k = w.shape
-    usable = a.dtype == torch.bfloat16 and not any(own % 128 for own in (len(a) // groups, n, k))
+    usable = a.dtype == torch.bfloat16 and not any(size % 128 for size in (len(a) // groups, n, k))
     if not (usable and find_spec("deep_gemm")):
         return None
     from deep_gemm import m_grouped_fp8_gemm_nt_contiguous, set_pdl
@@ -61,9 +61,10 @@ def deep_gemm_grouped(a: QTensor, w: QTensor) -> Callable[[], Tensor] | None:
 
 
 def humming(a: Tensor, w: QTensor, pdl: bool = False) -> Call | None:
-    """For int4 with group scales in `a`'s dtype, and for MXFP4.
+    """Humming's weight-only matmul, for MXFP4 or for int4 with group scales in `a`'s dtype.
 
-    With `pdl` its launches overlap, as ours do. On Hopper it leaves that off by default.
+    With `pdl` (programmatic dependent launch), consecutive launches overlap, as epifuse's do. On
+    Hopper, Humming leaves that off by default.
     """
     if not (in_multiples(a, w, (1, 256, 256)) and find_spec("humming")):
         return None
@@ -71,14 +72,14 @@ def humming(a: Tensor, w: QTensor, pdl: bool = False) -> Call | None:
     from humming.tune import get_heuristics_config
 
     n, k = w.shape
-    described = {**_HUMMING_FORMATS[w.format], "group_size": k // w.scale.shape[1]}
+    weight_config = {**_HUMMING_FORMATS[w.format], "group_size": k // w.scale.shape[1]}
     with a.device:
-        layer = HummingLayer(n, k, described, torch_dtype=a.dtype)
-    # Its integers count up from -8, where ours are in two's complement.
+        layer = HummingLayer(n, k, weight_config, torch_dtype=a.dtype)
+    # Humming's integer codes count up from -8, whereas epifuse's are in two's complement.
     codes = w.codes ^ _SIGN_BITS if w.format == "int4" else w.codes
     scale = w.scale.view(layer.weight_scale.dtype)
     layer.load_from_tensors({"weight": codes.view(torch.int32), "weight_scale": scale})
     layer.transform()
-    # This is the kernel that it would choose, but left alone it compiles those for every M.
+    # Name the kernel that Humming would choose. Otherwise it compiles the kernels for every M.
     tuning = get_heuristics_config(layer.humming_config, shape_m=len(a))
     return partial(layer, a, tuning_config={**tuning, "use_pdl": pdl})

@@ -1,4 +1,4 @@
-"""What the families of plain products share."""
+"""Helpers that the benchmark families share: operands, result checks and weight rotation."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -22,16 +22,18 @@ def label(shape: Sequence[int]) -> str:
 
 
 def streamer() -> Call:
-    """Moves STREAM_BYTES as fast as the card can."""
+    """Return a call that moves `STREAM_BYTES` at the GPU's full memory bandwidth."""
     halves = torch.zeros(2, STREAM_BYTES // 2, dtype=torch.uint8, device="cuda")
     return partial(torch.Tensor.copy_, *halves)
 
 
 def normal(options: Options, *shape: int, fan_in: int = 1) -> torch.Tensor:
+    """Return a random GPU tensor of the benchmark's dtype, with variance `1 / fan_in`."""
     return torch.randn(shape, device="cuda", dtype=options.dtype).div_(fan_in**0.5)
 
 
 def by_columns(matrix: torch.Tensor) -> torch.Tensor:
+    """Return `matrix` in column-major layout."""
     return matrix.T.contiguous().T
 
 
@@ -41,26 +43,27 @@ def in_multiples(a: torch.Tensor, w: torch.Tensor, steps: Shape) -> bool:
 
 
 def end_rows(a: torch.Tensor) -> torch.Tensor:
-    """The indices of the first and last rows, which a check compares."""
+    """Return the indices of the first and last 64 rows of `a`, on which results are checked."""
     return torch.arange(-64, 64, device=a.device) % a.shape[-2]
 
 
 def rotated_copies(weight_bytes: int) -> int:
-    """Enough that a weight has left L2 before its next turn."""
+    """Return how many copies of a weight to rotate, so that each leaves L2 before its next use."""
     return min(1 + _ROTATED_BYTES // weight_bytes, _MAX_COPIES)
 
 
 def in_turn(
-    product: Callable[..., object], a: torch.Tensor, weights: Sequence[torch.Tensor], *rest: object
+    matmul: Callable[..., object], a: torch.Tensor, weights: Sequence[torch.Tensor], *rest: object
 ) -> Call:
-    turns = itertools.cycle(weights)
-    return lambda: product(a, next(turns), *rest)
+    """Return a call of `matmul(a, weight, *rest)` that takes the next of `weights` each time."""
+    rotation = itertools.cycle(weights)
+    return lambda: matmul(a, next(rotation), *rest)
 
 
 def checked(
     a: torch.Tensor, weights: Sequence[torch.Tensor], config: ef.Config | None = None
 ) -> Call:
-    """Our product, once the first and last rows have matched fp32."""
+    """Check the first and last rows of `ef.matmul` against fp32, and return the call to time."""
     ends = end_rows(a)
     actual = ef.matmul(a, weights[0], config=config)[..., ends, :]
     expected = a[..., ends, :].float() @ weights[0].float()
@@ -68,5 +71,6 @@ def checked(
     return in_turn(partial(ef.matmul, config=config), a, weights)
 
 
+# `epifuse demo` prints this function's source.
 def bias_gelu(acc: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     return F.gelu(acc + bias, approximate="tanh")

@@ -1,4 +1,4 @@
-"""Measurements, and their table and JSON."""
+"""The options and measurements of a benchmark, and their output as a table or as JSON."""
 
 import dataclasses
 import statistics
@@ -21,7 +21,9 @@ _SUMMARIES: dict[str, Callable[[Sequence[float]], float]] = {
 
 @dataclass(frozen=True)
 class Options:
-    shapes: Sequence[Shape] = ()  # instead of the family's own
+    """The command line's options, which each family's `cases` receives."""
+
+    shapes: Sequence[Shape] = ()  # these replace the family's default shapes
     dtype: torch.dtype = torch.bfloat16
     torch_compile: bool = False
     tune: bool = False
@@ -29,7 +31,11 @@ class Options:
 
 @dataclass(frozen=True)
 class Measurement:
-    """One cell of a table. Without a peer, the time itself is the result."""
+    """One cell of a table, in row `case` and column `comparison`.
+
+    The cell shows the speed-up over the peer or, if there is no peer, the time itself. Sustained
+    times are taken at the GPU's power limit, and burst times on a rested GPU.
+    """
 
     case: str
     comparison: str
@@ -42,23 +48,24 @@ class Measurement:
 
     @property
     def speed_ups(self) -> list[float]:
-        """Sustained, then burst, as far as they were measured."""
+        """The sustained speed-up and then the burst speed-up, omitting any not measured."""
         pairs = ((self.peer_us, self.ours_us), (self.peer_burst_us, self.ours_burst_us))
         return [peer / ours for peer, ours in pairs if peer and ours]
 
 
 def table(title: str, measurements: Sequence[Measurement], summarised: bool) -> Table:
+    """Lay out `measurements`. With `summarised`, add each column's geometric mean and minimum."""
     cases = list(dict.fromkeys(item.case for item in measurements))
     comparisons = list(dict.fromkeys(item.comparison for item in measurements))
     cells = {(item.case, item.comparison): item for item in measurements}
-    made = Table("", *comparisons, title=title, box=box.MARKDOWN)
+    result = Table("", *comparisons, title=title, box=box.MARKDOWN)
     for case in cases:
-        made.add_row(case, *(_cell(cells.get((case, comparison))) for comparison in comparisons))
+        result.add_row(case, *(_cell(cells.get((case, comparison))) for comparison in comparisons))
     columns = [[m.speed_ups for m in measurements if m.comparison == name] for name in comparisons]
     for name, summary in _SUMMARIES.items() if summarised and len(cases) > 1 else ():
         figures = ([*map(summary, zip(*column, strict=True))] for column in columns)
-        made.add_row(name, *map(_ratios, figures))
-    return made
+        result.add_row(name, *map(_ratios, figures))
+    return result
 
 
 def _cell(item: Measurement | None) -> str:
@@ -79,6 +86,7 @@ def _ratios(ratios: Sequence[float]) -> str:
 
 
 def as_json(families: dict[str, list[Measurement]], options: Options) -> dict[str, Any]:
+    """Return every measurement, with the GPU's name and the software versions, for `--json`."""
     return {
         "gpu": torch.cuda.get_device_name(),
         "epifuse": epifuse.__version__,

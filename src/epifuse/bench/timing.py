@@ -1,4 +1,4 @@
-"""What calls cost the host. `runtime/timing.py` times them on the GPU."""
+"""Timing of calls on the host. `runtime/timing.py` times calls on the GPU."""
 
 import multiprocessing
 import os
@@ -15,12 +15,15 @@ from epifuse.runtime.timing import Name
 
 
 def host_microseconds(
-    contestants: Mapping[Name, Callable[[], object]], calls: int = 200, rounds: int = 15
+    timed_calls: Mapping[Name, Callable[[], object]], calls: int = 200, rounds: int = 15
 ) -> dict[Name, float]:
-    """What a call costs the CPU. The calls must be small, so that the launch queue never fills."""
-    samples: dict[Name, list[float]] = {name: [] for name in contestants}
+    """Return the median CPU time of each call, in microseconds.
+
+    The kernels must be short, so that the launch queue never fills and blocks the host.
+    """
+    samples: dict[Name, list[float]] = {name: [] for name in timed_calls}
     for _ in range(rounds):
-        for name, call in contestants.items():
+        for name, call in timed_calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(calls):
@@ -30,7 +33,10 @@ def host_microseconds(
 
 
 def in_a_new_process(work: Callable[[Any], Any], argument: Any, runs: int = 1) -> list[Any]:
-    """The result of each run, which all share a kernel cache that starts empty."""
+    """Run `work(argument)` `runs` times, each in a new process, and return the results.
+
+    The processes share one kernel cache, which starts empty.
+    """
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -1,4 +1,4 @@
-"""`epifuse bench`."""
+"""`epifuse bench`: runs families of benchmarks, and prints a table for each family."""
 
 import enum
 import json
@@ -78,10 +78,10 @@ def bench(
     options = Options(
         [_parse_shape(text) for text in shape or ()], getattr(torch, dtype), torch_compile, tune
     )
-    for flag, given in {"--shape": shape, "--compile": torch_compile, "--tune": tune}.items():
-        readers = [name for name, module in FAMILIES.items() if flag in module.FLAGS]
-        if given and family and family not in readers:
-            raise typer.BadParameter(f"it is only for {', '.join(readers)}", param_hint=flag)
+    for flag, value in {"--shape": shape, "--compile": torch_compile, "--tune": tune}.items():
+        accepting = [name for name, module in FAMILIES.items() if flag in module.FLAGS]
+        if value and family and family not in accepting:
+            raise typer.BadParameter(f"it is only for {', '.join(accepting)}", param_hint=flag)
     if json_path and not json_path.parent.is_dir():
         raise typer.BadParameter(
             f"the folder {json_path.parent} does not exist", param_hint="--json"
@@ -99,14 +99,15 @@ def bench(
         raise typer.Exit(1)
 
     if family == "distributed":
-        with distributed.joined() as rank:
+        with distributed.process_group() as rank:
             _run([family.value], options, json_path, reports=rank == 0)
     else:
-        alone = [name for name in FAMILIES if name != "distributed"]
-        _run([family.value] if family else alone, options, json_path)
+        single_process = [name for name in FAMILIES if name != "distributed"]
+        _run([family.value] if family else single_process, options, json_path)
 
 
 def _run(names: list[str], options: Options, json_path: Path | None, reports: bool = True) -> None:
+    """Run the families in `names`. Only a process with `reports` set prints and writes JSON."""
     results: dict[str, list[Measurement]] = {}
     for name in names:
         module = FAMILIES[name]

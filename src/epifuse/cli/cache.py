@@ -1,4 +1,4 @@
-"""`epifuse cache`."""
+"""`epifuse cache`: shows or clears the disk cache of compiled kernels and tuned configs."""
 
 from pathlib import Path
 from typing import Annotated

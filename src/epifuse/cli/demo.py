@@ -1,4 +1,4 @@
-"""`epifuse demo`."""
+"""`epifuse demo`: shows the plan, the error and the speed of one fused call."""
 
 import inspect
 from typing import Annotated
@@ -15,7 +15,7 @@ from epifuse.runtime.timing import Benchmark
 def demo(
     source: Annotated[bool, typer.Option("--source", help="Print the generated CUDA too.")] = False,
 ) -> None:
-    """Fuse bias and GELU into a product, check it, and time it if there is a GPU."""
+    """Fuse bias and GELU into a matmul, check the result, and time it if there is a GPU."""
     on_gpu = torch.cuda.is_available()
     m, n, k = (16384 if on_gpu else 1024), 3072, 768
     x, weight, bias = (

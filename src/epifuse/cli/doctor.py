@@ -1,4 +1,4 @@
-"""`epifuse doctor`."""
+"""`epifuse doctor`: checks the cache, the compiler and each device, and suggests remedies."""
 
 import platform
 import tempfile
@@ -21,6 +21,7 @@ def doctor() -> None:
         f"epifuse {ef.__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}"
     )
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    # Each check has a name, a function, a remedy, and a flag for whether it must pass.
     checks: list[tuple[str, Callable[[], str], str, bool]] = [
         ("cache", _check_cache, "Set EPIFUSE_CACHE_DIR to a writable folder.", True),
         (
@@ -51,6 +52,7 @@ def _check_cache() -> str:
 
 
 def _check_compiler() -> str:
+    """Compile a small Hopper kernel with NVRTC, which needs no GPU."""
     from epifuse.runtime import nvrtc
 
     x = torch.empty(64, 64, dtype=torch.bfloat16, device="meta")
@@ -61,8 +63,9 @@ def _check_compiler() -> str:
 
 
 def _check_device(device: str) -> str:
+    """Run a fused matmul on small integers, for which the result must be exact."""
     x = torch.randint(-2, 3, (200, 200), device=device).bfloat16()
     actual = ef.matmul(x, x.T, lambda acc, row: (acc + row).relu().float(), x[0])
     torch.testing.assert_close(actual, (x.float() @ x.float().T + x[0]).relu(), rtol=0, atol=0)
-    card = "" if device == "cpu" else f"{torch.cuda.get_device_name(device)}, "
-    return f"{card}a fused product is exact on the {ef.explain(ef.matmul, x, x).route} route"
+    gpu_name = "" if device == "cpu" else f"{torch.cuda.get_device_name(device)}, "
+    return f"{gpu_name}a fused product is exact on the {ef.explain(ef.matmul, x, x).route} route"

@@ -1,4 +1,4 @@
-"""The commands, each of which lives in its own module."""
+"""The Typer application of the `epifuse` command. Each subcommand has a module of its own."""
 
 import typer
 

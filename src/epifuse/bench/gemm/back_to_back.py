@@ -1,4 +1,4 @@
-"""Two narrow layers over many rows: bias and GELU, then bias."""
+"""Benchmarks of the back-to-back GEMM: two small layers over many rows, with GELU between them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,9 +28,9 @@ SIZES: list[Sizes] = [
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
-    """A shape is that of the first product, and the second returns to its K."""
-    asked = [(m, k, n, k) for m, n, k in options.shapes]
-    return [partial(_measure, sizes, options) for sizes in asked or SIZES]
+    """A `--shape` gives the first matmul's M x N x K. The second matmul maps N back to K."""
+    requested = [(m, k, n, k) for m, n, k in options.shapes]
+    return [partial(_measure, sizes, options) for sizes in requested or SIZES]
 
 
 def _measure(sizes: Sizes, options: Options) -> list[Measurement]:
@@ -44,7 +44,7 @@ def _measure(sizes: Sizes, options: Options) -> list[Measurement]:
     )
 
     ends = end_rows(a)
-    expected = _in_pytorch(a[ends].float(), *(own.float() for own in weights))
+    expected = _in_pytorch(a[ends].float(), *(weight.float() for weight in weights))
     torch.testing.assert_close(ours()[ends].float(), expected, rtol=2**-7, atol=2e-2)
 
     peers: dict[str, Callable[[], object]] = {

@@ -1,4 +1,4 @@
-"""Few rows, with weights that come from memory, as they do in a model."""
+"""Benchmarks of small-M matmuls, whose weights come from memory as they do in token generation."""
 
 from collections.abc import Callable
 from functools import partial
@@ -46,8 +46,8 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
     stream_us = times["stream"] * weights[0].nbytes / STREAM_BYTES
     return [
         *(
-            Measurement(label(shape), f"{own} / cuBLAS", times[own], times["cuBLAS"])
-            for own in ours
+            Measurement(label(shape), f"{name} / cuBLAS", times[name], times["cuBLAS"])
+            for name in ours
         ),
         Measurement(label(shape), "plain / streaming the weights", times["plain"], stream_us),
     ]

@@ -1,4 +1,4 @@
-"""Large dense products: plain, with bias and GELU, with a residual, and transposed."""
+"""Benchmarks of large dense matmuls: plain, with bias and GELU, with a residual, and transposed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -76,19 +76,19 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
         for name, mode in (("compile", "default"), ("max-autotune", "max-autotune-no-cudagraphs")):
             peers[name] = partial(torch.compile(_in_pytorch, mode=mode, dynamic=False), a, b, bias)
 
-    race = Benchmark({**ours, **peers})
-    sustained = race.sustained()
-    burst = {name: race.burst(name) for name in sustained}
+    benchmark = Benchmark({**ours, **peers})
+    sustained = benchmark.sustained()
+    burst = {name: benchmark.burst(name) for name in sustained}
     return [
         Measurement(
             label(shape),
-            f"{own} / {peer}",
-            sustained[own],
+            f"{name} / {peer}",
+            sustained[name],
             sustained[peer],
-            burst[own],
+            burst[name],
             burst[peer],
         )
-        for own, peer in _COMPARISONS
+        for name, peer in _COMPARISONS
         if peer in sustained
     ]
 

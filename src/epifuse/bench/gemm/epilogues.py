@@ -1,4 +1,4 @@
-"""A transformer's epilogues, the catalogue, and a mixture-of-experts router."""
+"""Benchmarks of epilogues: a transformer's, those of `ef.fusions`, and an MoE router's."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -33,13 +33,15 @@ def swiglu(acc: Tensor) -> Tensor:
 def attention_inputs(
     acc: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor, k_weight: Tensor
 ) -> Any:
+    """Split a QKV projection into heads, and apply RMSNorm and RoPE to the queries and keys."""
+
     def prepared(x: Tensor, weight: Tensor) -> Tensor:
         first, second = F.rms_norm(x, (HEAD,), weight, 1e-6).chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
     heads = acc.shape[-1] // HEAD
-    shared = heads // 6
-    q, k, v = acc.unflatten(-1, (heads, HEAD)).split([heads - 2 * shared, shared, shared], -2)
+    kv_heads = heads // 6
+    q, k, v = acc.unflatten(-1, (heads, HEAD)).split([heads - 2 * kv_heads, kv_heads, kv_heads], -2)
     return prepared(q, q_weight), prepared(k, k_weight), v
 
 
@@ -54,6 +56,7 @@ def router(acc: Tensor) -> Any:
 
 
 def transformer_calls(make: Make, m: int, n: int) -> Calls:
+    """Yield the name, and the epilogue with its arguments, of each epilogue that fits M x N."""
     if n % 2 == 0:
         yield "SwiGLU", (swiglu,)
     if n % HEAD == 0 and n >= 6 * HEAD:
@@ -63,20 +66,23 @@ def transformer_calls(make: Make, m: int, n: int) -> Calls:
 
 
 def catalogue_calls(make: Make, m: int, n: int) -> Calls:
-    """Every entry that has one full-size result. The activation is GELU, by erf."""
+    """Yield each epilogue of `ef.fusions` that has one full-size result, by its upstream name.
+
+    Where an epilogue takes an activation, that is the exact (erf) GELU.
+    """
     c, aux = make(m, n), make(m, n)
     linear, common = fusions.linear_combination, (0.5, 2.0, c)
-    with_f = partial(linear, activation=fusions.gelu)
+    with_gelu = partial(linear, activation=fusions.gelu)
     in_fp8 = partial(
         fusions.scaled_linear_combination, activation=fusions.gelu, dtype=torch.float8_e4m3fn
     )
     yield "ScaledAcc", (linear, 0.5)
     yield "LinearCombination", (linear, *common)
-    yield "LinCombEltAct", (with_f, *common)
+    yield "LinCombEltAct", (with_gelu, *common)
     for axis, vectors in (("Row", make(3, m, 1)), ("Col", make(3, n))):
         yield f"LinCombPer{axis}Bias", (linear, *common, vectors[0])
-        yield f"LinCombPer{axis}BiasEltAct", (with_f, *common, vectors[0])
-        yield f"Per{axis}LinCombPer{axis}BiasEltAct", (with_f, *vectors[1:], c, vectors[0])
+        yield f"LinCombPer{axis}BiasEltAct", (with_gelu, *common, vectors[0])
+        yield f"Per{axis}LinCombPer{axis}BiasEltAct", (with_gelu, *vectors[1:], c, vectors[0])
         yield f"ScaledLinCombPer{axis}BiasEltAct", (in_fp8, *common, vectors[0], 0.5, 2.0, 0.5, 2.0)
     after = partial(fusions.residual_after_activation, activation=fusions.gelu)
     yield "PerColResAddPerColBiasEltAct", (after, *vectors[1:], c, vectors[0])
@@ -85,9 +91,9 @@ def catalogue_calls(make: Make, m: int, n: int) -> Calls:
     yield "LinCombDeEltActDePerRowBias", (partial(backward, bias_dim=-1), aux, 0.5)
     if n >= 4:
         yield "LinCombTopKSoftmaxCol", (partial(fusions.topk_softmax, k=4), 0.5)
-    two = partial(fusions.bias_elementwise, activation=fusions.gelu, store_t=False)
-    yield "BiasElementwise", (two, vectors[0], *common)
-    yield "PerChannelScalingBiasElementwise", (two, *vectors, c)
+    elementwise = partial(fusions.bias_elementwise, activation=fusions.gelu, store_t=False)
+    yield "BiasElementwise", (elementwise, vectors[0], *common)
+    yield "PerChannelScalingBiasElementwise", (elementwise, *vectors, c)
     for name in ("relu", "threshold_relu", "tanh", "sigmoid", "silu", "hard_swish", "gelu_taylor"):
         yield name, (getattr(fusions, name),)
     yield "snake", (fusions.snake, vectors[0].abs() + 0.5)
@@ -113,7 +119,10 @@ def _operands(shape: Shape, options: Options) -> tuple[Make, Tensor, Tensor]:
 def checked_epilogue(
     a: Tensor, b: Tensor, epilogue: Callable[..., Any], *args: Any
 ) -> Callable[[], Any]:
-    """Compares the first result with the epilogue run by PyTorch, on our own fp32 product."""
+    """Check the first result of a fused call, and return the call to time.
+
+    The reference is the epilogue run by PyTorch on epifuse's own fp32 matmul.
+    """
     call = partial(ef.matmul, a, b, epilogue, *args)
     widened = (x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in args)
     acc = ef.matmul(a, b, out_dtype=torch.float32)
@@ -129,15 +138,15 @@ def checked_epilogue(
 def _transformer(shape: Shape, options: Options) -> list[Measurement]:
     make, a, b = _operands(shape, options)
     calls = dict(transformer_calls(make, *shape[:2]))
-    contestants: dict[Any, Callable[[], object]] = {"cuBLAS": partial(torch.mm, a, b)}
+    timed_calls: dict[Any, Callable[[], object]] = {"cuBLAS": partial(torch.mm, a, b)}
     torch.compiler.reset()
     for name, (epilogue, *args) in calls.items():
-        contestants[name] = checked_epilogue(a, b, epilogue, *args)
+        timed_calls[name] = checked_epilogue(a, b, epilogue, *args)
         if options.torch_compile:
-            contestants[name, "compile"] = partial(
+            timed_calls[name, "compile"] = partial(
                 torch.compile(_in_pytorch, dynamic=False), a, b, epilogue, *args
             )
-    times = Benchmark(contestants).sustained()
+    times = Benchmark(timed_calls).sustained()
     return [
         Measurement(f"{name} / {peer}", label(shape), times[name], times[key])
         for name in calls
@@ -151,7 +160,7 @@ def _in_pytorch(a: Tensor, b: Tensor, epilogue: Callable[..., Any], *args: Any) 
 
 
 def _catalogue(shape: Shape, options: Options) -> list[Measurement]:
-    """The peer is our plain product, plus the time to stream the entry's full-size arguments."""
+    """Time each epilogue against the plain `ef.matmul` plus the time to stream its arguments."""
     make, a, b = _operands(shape, options)
     calls = dict(catalogue_calls(make, *shape[:2]))
     ours = {name: checked_epilogue(a, b, *call) for name, call in calls.items()}
@@ -168,6 +177,7 @@ def _catalogue(shape: Shape, options: Options) -> list[Measurement]:
 
 
 def _router(options: Options) -> list[Measurement]:
+    """Time a top-8 router against the time to stream its operands from memory."""
     _, a, b = _operands(ROUTER_SHAPE, options)
     times = Benchmark({"ours": checked_epilogue(a, b, router), "stream": streamer()}).sustained()
     floor_us = times["stream"] * (a.nbytes + b.nbytes) / STREAM_BYTES

@@ -1,4 +1,4 @@
-"""Products of fp8, int8, 4-bit and 2:4 operands, beside the libraries that specialise in them."""
+"""Benchmarks of fp8, int8, 4-bit and 2:4 operands, against libraries that specialize in them."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -23,28 +23,30 @@ TITLE = (
 SUMMARISED = False
 FLAGS = ("--shape",)
 
-# From (M, K) activations and an (N, K) weight to the call to time, or None if it cannot run.
-Contestant = Callable[[Any, Any], Call | None]
+# A function from (M, K) activations and an (N, K) weight to the call to time, or to None if the
+# implementation cannot run them.
+Implementation = Callable[[Any, Any], Call | None]
 
 _BLOCK = 128
 _MAX_ROTATED_ROWS = 128
-# As rtol and atol, on sums whose deviation is 1. Weights may be decoded to 16 bits.
+# Tolerances as (rtol, atol), for sums with a standard deviation of 1. They allow for weights that
+# are dequantized to 16 bits.
 _ACCURATE = 2**-7, 2**-6
-# Fast fp8 sums keep about 14 bits, and Humming's partial sums meet in 16-bit floats.
+# Fast fp8 accumulation keeps about 14 bits, and Humming adds partial sums in 16-bit floats.
 _ROUGH = 2**-5, 2**-4
 _E4M3_RTOL = 2**-4
 
 
 @dataclass(frozen=True)
 class Work:
-    """Rows of the table: one pairing of formats, at several shapes."""
+    """One combination of operand formats, with its peers and the shapes at which it is timed."""
 
     shapes: Sequence[Shape]
     narrow_a: Callable[[Tensor], Tensor]
     narrow_w: Callable[[Tensor], Tensor]
-    peers: Mapping[str, Contestant]
-    gated: bool = False  # SwiGLU, and block fp8 out
-    fast: bool = False  # fp8 sums stay in the tensor cores
+    peers: Mapping[str, Implementation]
+    gated: bool = False  # the epilogue is SwiGLU, with its result in block-scaled fp8
+    fast: bool = False  # fp8 sums stay in the tensor cores, without promotion to fp32
 
     def operands(self, shape: Shape, options: Options) -> tuple[Any, Any]:
         m, n, k = shape
@@ -56,7 +58,7 @@ class Work:
         return partial(ef.matmul, a, w.T, epilogue, config=config)
 
     def check(self, name: str, result: Any, a: Any, w: Any) -> None:
-        """Raises unless the first and last rows match fp32."""
+        """Raise unless the first and last rows of `result` match an fp32 reference."""
         rows = end_rows(a)
         expected = _values(a)[rows] @ _values(w).T
         rtol, atol = _ACCURATE if name == "ours" and not self.fast else _ROUGH
@@ -79,22 +81,25 @@ def swiglu_to_fp8(acc: Tensor) -> Tensor:
     return ef.quantize(swiglu(acc), "e4m3", _BLOCK)
 
 
-def _tail(product: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes and scales of `swiglu_to_fp8`, in plain PyTorch."""
-    blocks = swiglu(product.float()).unflatten(-1, (-1, _BLOCK))
+def _unfused_epilogue(acc: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute the codes and scales of `swiglu_to_fp8` in plain PyTorch."""
+    blocks = swiglu(acc.float()).unflatten(-1, (-1, _BLOCK))
     scale = blocks.abs().amax(-1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
     scale = scale.clamp_min(torch.finfo(torch.float32).tiny)
     return (blocks * scale.reciprocal()).to(torch.float8_e4m3fn).flatten(-2), scale.squeeze(-1)
 
 
-def _with_tail(peer: Contestant, a: Tensor, w: Tensor) -> Call | None:
-    if len(w) % (2 * _BLOCK) or (product := peer(a, w)) is None:
+def _with_unfused_epilogue(peer: Implementation, a: Tensor, w: Tensor) -> Call | None:
+    """Return a call of the peer's matmul followed by the epilogue under `torch.compile`."""
+    if len(w) % (2 * _BLOCK) or (matmul := peer(a, w)) is None:
         return None
-    tail: Callable[[Any], object] = torch.compile(_tail, dynamic=False, fullgraph=True)
-    return lambda: tail(product())
+    epilogue: Callable[[Any], object] = torch.compile(
+        _unfused_epilogue, dynamic=False, fullgraph=True
+    )
+    return lambda: epilogue(matmul())
 
 
-def _wide(x: Tensor) -> Tensor:
+def _unquantized(x: Tensor) -> Tensor:
     return x
 
 
@@ -104,16 +109,16 @@ def _int4(w: Tensor) -> Tensor:
 
 _fp8_rows = partial(ef.quantize, format="e4m3", block=(1, -1))
 _int8_rows = partial(ef.quantize, format="int8", block=(1, -1))
-_fp8_runs = partial(ef.quantize, format="e4m3", block=_BLOCK)
+_fp8_row_blocks = partial(ef.quantize, format="e4m3", block=_BLOCK)
 _fp8_tiles = partial(ef.quantize, format="e4m3", block=(_BLOCK, _BLOCK))
 
 _ROW_SHAPES = [(4096, 4096, 4096), (8192, 14336, 4096)]
 _DECODE_SHAPES = [(m, n, 8192) for n in (8192, 28672) for m in (1, 16)]
-_BLOCK_PEERS: dict[str, Contestant] = {
+_BLOCK_PEERS: dict[str, Implementation] = {
     "PyTorch": torch_peers.block_scaled,
     "DeepGEMM": optional_peers.deep_gemm,
 }
-_MIXED_PEERS: dict[str, Contestant] = {
+_MIXED_PEERS: dict[str, Implementation] = {
     "Humming": optional_peers.humming,
     "Humming, PDL": partial(optional_peers.humming, pdl=True),
     "cuBLAS": torch_peers.cublas,
@@ -129,20 +134,20 @@ WORKS = {
     ),
     "row int8": Work(_ROW_SHAPES[:1], _int8_rows, _int8_rows, {"PyTorch": torch_peers.integer}),
     "block fp8": Work(
-        [(4096, 7168, 16384), (4096, 24576, 1536)], _fp8_runs, _fp8_tiles, _BLOCK_PEERS
+        [(4096, 7168, 16384), (4096, 24576, 1536)], _fp8_row_blocks, _fp8_tiles, _BLOCK_PEERS
     ),
     "block fp8, SwiGLU, fp8 out": Work(
         [(8192, 4096, 7168), (8192, 8192, 2048)],
-        _fp8_runs,
+        _fp8_row_blocks,
         _fp8_tiles,
-        {name: partial(_with_tail, peer) for name, peer in _BLOCK_PEERS.items()},
+        {name: partial(_with_unfused_epilogue, peer) for name, peer in _BLOCK_PEERS.items()},
         gated=True,
     ),
-    "int4": Work([*_DECODE_SHAPES, (4096, 8192, 8192)], _wide, _int4, _MIXED_PEERS),
-    "MXFP4": Work(_DECODE_SHAPES, _wide, partial(ef.quantize, format="mxfp4"), _MIXED_PEERS),
+    "int4": Work([*_DECODE_SHAPES, (4096, 8192, 8192)], _unquantized, _int4, _MIXED_PEERS),
+    "MXFP4": Work(_DECODE_SHAPES, _unquantized, partial(ef.quantize, format="mxfp4"), _MIXED_PEERS),
     "2:4": Work(
         [(8192, 8192, 8192)],
-        _wide,
+        _unquantized,
         partial(ef.sparsify, prune=True),
         {
             "PyTorch": torch_peers.semi_structured,
@@ -177,8 +182,8 @@ def measure(title: str, work: Work, shape: Shape, options: Options) -> list[Meas
     return [Measurement(case, f"ours / {peer}", times["ours"], times[peer]) for peer in peers]
 
 
-def _cycled(contestant: Contestant, a: Tensor, weights: Sequence[Tensor]) -> Call | None:
-    """Each call takes the next weight, in the contestant's own layout."""
-    calls = [call for w in weights if (call := contestant(a, w))]
-    turns = itertools.cycle(calls)
-    return (lambda: next(turns)()) if calls else None
+def _cycled(implementation: Implementation, a: Tensor, weights: Sequence[Tensor]) -> Call | None:
+    """Return a call that takes the next of `weights` each time, in the implementation's layout."""
+    calls = [call for w in weights if (call := implementation(a, w))]
+    rotation = itertools.cycle(calls)
+    return (lambda: next(rotation)()) if calls else None

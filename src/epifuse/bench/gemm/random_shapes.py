@@ -1,4 +1,4 @@
-"""The planner on shapes that its cost model was not fitted to."""
+"""Benchmarks of the planner's choices, on shapes that its cost model was not fitted to."""
 
 import random
 from collections.abc import Callable
@@ -19,7 +19,7 @@ FLAGS = ("--shape", "--tune")
 
 
 def shapes(seed: int = 0, count: int = 100) -> list[Shape]:
-    """M is log-uniform from 1 to 16,384. N and K are uniform multiples of 64 from 512 to there."""
+    """Draw shapes up to 16,384 in each size: M log-uniform, N and K multiples of 64 from 512."""
     rng = random.Random(seed)
     return [
         (round(16384 ** rng.random()), 64 * rng.randint(8, 256), 64 * rng.randint(8, 256))
@@ -35,26 +35,29 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
     m, n, k = shape
     a, b = normal(options, m, k), normal(options, n, k, fan_in=k).T
     peers = {"cuBLAS": partial(torch.mm, a, b)}
-    rival = {"tuned": checked(a, [b], _best_rival(a, b))} if options.tune else {}
-    times = Benchmark({"ours": checked(a, [b]), **peers, **rival}).sustained(rounds=11, heat_s=0.3)
-    # Tuning keeps the default if its best rival turns out slower.
-    best = {"tuned": min(times["ours"], times["tuned"])} if rival else {}
+    tuned = {"tuned": checked(a, [b], _best_candidate(a, b))} if options.tune else {}
+    times = Benchmark({"ours": checked(a, [b]), **peers, **tuned}).sustained(rounds=11, heat_s=0.3)
+    # Tuning keeps the default if the best other candidate turns out to be slower.
+    best = {"tuned": min(times["ours"], times["tuned"])} if tuned else {}
     return [
         Measurement(label(shape), f"default / {peer}", times["ours"], (times | best)[peer])
-        for peer in (*peers, *rival)
+        for peer in (*peers, *tuned)
     ]
 
 
-def _best_rival(a: torch.Tensor, b: torch.Tensor) -> ef.Config | None:
-    """Of those that `ef.tune` tries. That would also remember it, and so change the default."""
+def _best_candidate(a: torch.Tensor, b: torch.Tensor) -> ef.Config | None:
+    """Return the fastest of the configs that `ef.tune` would try.
+
+    Calling `ef.tune` itself would also store that config, and so change the default under test.
+    """
     from epifuse.runtime.nvrtc import build_all  # cuda-bindings is absent where CUDA is
 
     route = unbound_call(a, b).route
     if not isinstance(route, HopperRoute):
         return None
-    rivals = route.rivals()
-    routes = (HopperRoute(route.problem, route.gpu, config, 0) for config in rivals)
-    build_all(source for own in routes for source in own.sources)
-    calls = {config: partial(ef.matmul, a, b, config=config) for config in rivals}
+    candidates = route.rivals()
+    routes = (HopperRoute(route.problem, route.gpu, config, 0) for config in candidates)
+    build_all(source for candidate_route in routes for source in candidate_route.sources)
+    calls = {config: partial(ef.matmul, a, b, config=config) for config in candidates}
     times = Benchmark(calls, replay_ms=1).sustained(rounds=5, heat_s=0.1)
-    return min(rivals, key=times.__getitem__)
+    return min(candidates, key=times.__getitem__)

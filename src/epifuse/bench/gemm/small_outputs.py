@@ -1,4 +1,4 @@
-"""Products with few tiles to a matrix: weight gradients with a long K, and batches."""
+"""Benchmarks of matmuls with few output tiles: weight gradients with a long K, and batches."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +18,7 @@ BATCHES = [(64, (512, 512, 512)), (16, (2048, 128, 2048))]
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     gradients = [partial(_gradient, shape, options) for shape in options.shapes or GRADIENTS]
-    batches = [partial(_batch, *own, options) for own in BATCHES if not options.shapes]
+    batches = [partial(_batch, *batch, options) for batch in BATCHES if not options.shapes]
     return [*gradients, *batches]
 
 

@@ -1,0 +1,9 @@
+"""The benchmark families for whole layers and models.
+
+- `training.py`: the forward and backward passes of MLPs and of the cross-entropy loss.
+- `grouped.py`: grouped matmuls and mixture-of-experts layers.
+- `convolutions.py`: ResNet-50's convolutions.
+- `other_convolutions.py`: convolutions with few channels or many groups, chains, and gradients.
+- `models.py`: Hugging Face models under `ef.accelerate`.
+- `distributed.py`: a tensor-parallel layer, with one process for each GPU.
+"""

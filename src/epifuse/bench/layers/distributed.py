@@ -1,4 +1,4 @@
-"""A row-parallel layer with a bias and a residual, in one process for each GPU."""
+"""Benchmarks of a row-parallel layer with a bias and a residual, in one process for each GPU."""
 
 import contextlib
 import os
@@ -24,14 +24,17 @@ _CALLS, _ROUNDS = 16, 15
 
 
 @contextlib.contextmanager
-def joined() -> Iterator[int]:
-    """Gives the rank. NCCL refuses ranks that share a GPU, so those only show that it all runs."""
+def process_group() -> Iterator[int]:
+    """Set up the default process group for the duration of the block, and yield this rank.
+
+    NCCL refuses ranks that share a GPU. Such ranks use Gloo, and show only that the code runs.
+    """
     count = torch.cuda.device_count()
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % count)
-    shares = int(os.environ["LOCAL_WORLD_SIZE"]) > count
-    if shares:
+    shares_gpus = int(os.environ["LOCAL_WORLD_SIZE"]) > count
+    if shares_gpus:
         os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-    dist.init_process_group("gloo" if shares else "nccl")
+    dist.init_process_group("gloo" if shares_gpus else "nccl")
     try:
         yield dist.get_rank()
     finally:
@@ -48,12 +51,12 @@ def _epilogue(acc: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
 
 def _measure(shape: Shape, options: Options) -> list[Measurement]:
     (m, n, k), ranks = shape, dist.get_world_size()
-    depth = -(-k // ranks)
+    shard_k = -(-k // ranks)
     torch.manual_seed(0)
     arguments = normal(options, n), normal(options, m, n)
     torch.manual_seed(1 + dist.get_rank())
-    a, copies = normal(options, m, depth), min(rotated_copies(2 * n * depth), _CALLS)
-    weights = [normal(options, n, depth, fan_in=k).T for _ in range(copies)]
+    a, copies = normal(options, m, shard_k), min(rotated_copies(2 * n * shard_k), _CALLS)
+    weights = [normal(options, n, shard_k, fan_in=k).T for _ in range(copies)]
     torch.compiler.reset()
     compiled = torch.compile(_epilogue, dynamic=False)
 
@@ -62,18 +65,18 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
         return compiled(total, *arguments)
 
     dist.all_reduce(exact := a.float() @ weights[0].float())
-    expected, contestants = _epilogue(exact, *arguments), {"peer": in_turn(unfused, a, weights)}
+    expected, timed_calls = _epilogue(exact, *arguments), {"peer": in_turn(unfused, a, weights)}
     for algorithm in (None, *get_args(Algorithm)):
         ours = partial(matmul_all_reduce, algorithm=algorithm)
         try:
             actual = ours(a, weights[0], _epilogue, *arguments)
-        except ValueError:  # these GPUs cannot run it
+        except ValueError:  # these GPUs cannot run this algorithm
             if algorithm in (None, "collective"):
                 raise
             continue
         torch.testing.assert_close(actual.float(), expected, rtol=2**-7, atol=2e-3)
-        contestants[algorithm or "default"] = in_turn(ours, a, weights, _epilogue, *arguments)
-    times = _race(contestants)
+        timed_calls[algorithm or "default"] = in_turn(ours, a, weights, _epilogue, *arguments)
+    times = _time_on_all_ranks(timed_calls)
     case = f"{label(shape)} on {ranks}{'' if _has_nccl() else ' that share a GPU'}"
     return [Measurement(case, name, times[name], times["peer"]) for name in times if name != "peer"]
 
@@ -82,14 +85,17 @@ def _has_nccl() -> bool:
     return bool(dist.get_backend() == "nccl")
 
 
-def _race(contestants: Mapping[str, Call]) -> dict[str, float]:
-    """The slowest rank's median, in microseconds. Every rank times the calls in one order."""
-    replays = {name: _repeated(call) for name, call in contestants.items()}
+def _time_on_all_ranks(timed_calls: Mapping[str, Call]) -> dict[str, float]:
+    """Return each call's median time on the slowest rank, in microseconds.
+
+    Every rank times the calls in the same order.
+    """
+    replays = {name: _repeated(call) for name, call in timed_calls.items()}
     laps: dict[str, list[float]] = {name: [] for name in replays}
     for _ in range(_ROUNDS if _has_nccl() else 1):
         for name, replay in replays.items():
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            replay()  # which brings the ranks into step
+            replay()  # an untimed replay brings the ranks into step
             start.record()
             replay()
             end.record()
@@ -101,7 +107,7 @@ def _race(contestants: Mapping[str, Call]) -> dict[str, float]:
 
 
 def _repeated(call: Call) -> Call:
-    """As a CUDA graph, if the backend can be captured."""
+    """Return a call that repeats `call`, as a CUDA graph if the backend can be captured."""
 
     def calls() -> None:
         for _ in range(_CALLS):

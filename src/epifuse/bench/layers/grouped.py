@@ -1,4 +1,4 @@
-"""Grouped products and whole mixture-of-experts layers, under uneven routing."""
+"""Benchmarks of grouped matmuls and whole mixture-of-experts layers, under uneven routing."""
 
 import itertools
 from collections.abc import Callable
@@ -26,12 +26,14 @@ SUMMARISED = True
 FLAGS = ("--shape",)
 
 _MANY_TOKENS, _FEW_TOKENS = 8192, 16
-_SKEW = 0.3  # the deviation of the experts' mean logits, beside 1 for a token's own
+_SKEW = 0.3  # the standard deviation of the experts' mean logits; a token's noise has 1
 _FP8_GROUPS, _FP8_SHAPE, _FP8_BLOCK = 32, (512, 3072, 4096), 128
-_ROUTINGS = 8  # that few tokens take in turn, so that no expert stays in L2
+_ROUTINGS = 8  # batches of few tokens that are rotated, so that no expert stays in L2
 
 
 class Layer(NamedTuple):
+    """The sizes of an MoE layer: the model's hidden size, and one expert's intermediate width."""
+
     hidden: int
     width: int
     experts: int
@@ -42,18 +44,18 @@ LAYERS = [Layer(2048, 768, 128, 8), Layer(4096, 14336, 8, 2), Layer(2880, 2880, 
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
-    """A shape is a group's rows x N x K, for fp8."""
+    """A `--shape` gives one group's rows x N x K, and runs only the fp8 benchmark."""
     if options.shapes:
         return [partial(block_fp8, shape, options) for shape in options.shapes]
-    each = itertools.product((gate_up, whole_layer, few_tokens), LAYERS)
+    layer_cases = itertools.product((gate_up, whole_layer, few_tokens), LAYERS)
     return [
-        *(partial(measure, layer, options) for measure, layer in each),
+        *(partial(measure, layer, options) for measure, layer in layer_cases),
         partial(block_fp8, _FP8_SHAPE, options),
     ]
 
 
 def _module(layer: Layer, options: Options) -> Any:
-    """Its router favours some experts, for inputs whose first feature is 1."""
+    """Build an MoE layer whose router favours some experts, given inputs from `_tokens`."""
     module: Any = ef.nn.MoE(*layer, device="cuda", dtype=options.dtype)
     module.gate.weight.data = normal(options, layer.experts, layer.hidden, fan_in=layer.hidden)
     module.gate.weight.data[:, 0] = _SKEW * normal(options, layer.experts)
@@ -61,6 +63,7 @@ def _module(layer: Layer, options: Options) -> Any:
 
 
 def _tokens(count: int, layer: Layer, options: Options) -> Tensor:
+    """Return random tokens whose first feature is 1, which gives the router a bias."""
     return F.pad(normal(options, count, layer.hidden - 1), (1, 0), value=1.0)
 
 
@@ -92,12 +95,15 @@ def gate_up(layer: Layer, options: Options) -> list[Measurement]:
 
 
 def _plain_layer(module: Any, x: Tensor) -> Tensor:
-    """Its logits are in fp32 as ours are, or a near tie would pick another expert."""
+    """Run the MoE layer in PyTorch.
+
+    The logits are in fp32, as epifuse's are. Otherwise a near tie could pick another expert.
+    """
     logits = _Logits.apply(x, module.gate.weight)  # type: ignore[no-untyped-call]
     top, experts = logits.topk(module.top_k)
     in_order, order = experts.flatten().int().sort(stable=True)
-    every = torch.arange(logits.shape[1], dtype=torch.int32, device=x.device)
-    offsets = torch.searchsorted(in_order, every, out_int32=True, right=True)
+    expert_ids = torch.arange(logits.shape[1], dtype=torch.int32, device=x.device)
+    offsets = torch.searchsorted(in_order, expert_ids, out_int32=True, right=True)
     slots = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
     hidden = _gate_up(x, module.experts.gate_up_proj, offsets, order // module.top_k)
     y = grouped_mm(hidden, module.experts.down_proj.mT, offsets)
@@ -106,7 +112,7 @@ def _plain_layer(module: Any, x: Tensor) -> Tensor:
 
 
 class _Logits(torch.autograd.Function):
-    """PyTorch has no gradient for a product with a wider result."""
+    """A matmul of 16-bit operands with an fp32 result, for which PyTorch has no gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -114,23 +120,23 @@ class _Logits(torch.autograd.Function):
         return torch.mm(x, weight.T, out_dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
-        return incoming.to(x.dtype) @ weight, incoming.to(x.dtype).T @ x
+        return grad_output.to(x.dtype) @ weight, grad_output.to(x.dtype).T @ x
 
 
 def whole_layer(layer: Layer, options: Options) -> list[Measurement]:
     module, x = _module(layer, options), _tokens(_MANY_TOKENS, layer, options)
-    leaves, incoming = (x.requires_grad_(), *module.parameters()), normal(options, *x.shape)
+    leaves, grad_output = (x.requires_grad_(), *module.parameters()), normal(options, *x.shape)
     case = f"Layer, forward + backward, {_MANY_TOKENS}, {label(layer)}"
     plain = partial(_plain_layer, module)
-    return compared(case, module, plain, [x], leaves, incoming, "layer / PyTorch")
+    return compared(case, module, plain, [x], leaves, grad_output, "layer / PyTorch")
 
 
 @torch.no_grad()
 def few_tokens(layer: Layer, options: Options) -> list[Measurement]:
-    """The whole layer, against the time in which the card streams the experts that it touches."""
-    module, found = _module(layer, options), []
+    """Time the layer on a few tokens, against the time to stream the experts that they use."""
+    module, measurements = _module(layer, options), []
     batches = [_tokens(_FEW_TOKENS, layer, options) for _ in range(_ROUTINGS)]
     touched = sum(len(_experts(module, x).unique()) for x in batches)
     for format in (None, "mxfp4"):
@@ -138,16 +144,16 @@ def few_tokens(layer: Layer, options: Options) -> list[Measurement]:
         for name, weight in weights.items() if format else ():
             weights[name] = torch.nn.Parameter(ef.quantize(weight, "mxfp4"), requires_grad=False)
             setattr(module.experts, name, weights[name])
-        each_bytes = sum(map(_stored_bytes, weights.values())) / layer.experts
+        expert_bytes = sum(map(_stored_bytes, weights.values())) / layer.experts
         calls = {"ours": lambda: [*map(module, batches)], "stream": streamer()}
         times = Benchmark(calls).sustained()
-        stream_us = times["stream"] * touched * each_bytes / STREAM_BYTES
+        stream_us = times["stream"] * touched * expert_bytes / STREAM_BYTES
         case = f"Layer, forward, {_FEW_TOKENS}, {label(layer)}"
         comparison = f"{format or '16-bit'} / streaming"
-        found.append(
+        measurements.append(
             Measurement(case, comparison, times["ours"] / _ROUTINGS, stream_us / _ROUTINGS)
         )
-    return found
+    return measurements
 
 
 def _stored_bytes(weight: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Whole models of transformers under `ef.accelerate`, with random weights at their real sizes."""
+"""Benchmarks of Hugging Face models under `ef.accelerate`, at real sizes with random weights."""
 
 import copy
 import importlib.util
@@ -30,9 +30,13 @@ _HEATING_ROUNDS, _TIMED_ROUNDS = 3, 9
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
-    """They take no shapes, and there are none without transformers."""
-    every = (training, encoding, decoding, first_steps)
-    return [partial(own, options) for own in every if importlib.util.find_spec("transformers")]
+    """The models are fixed, so `--shape` does not apply. Without transformers there are none."""
+    benchmarks = (training, encoding, decoding, first_steps)
+    return [
+        partial(benchmark, options)
+        for benchmark in benchmarks
+        if importlib.util.find_spec("transformers")
+    ]
 
 
 def _model(kind: str, options: Options, **sizes: Any) -> Any:
@@ -42,14 +46,14 @@ def _model(kind: str, options: Options, **sizes: Any) -> Any:
         return family._from_config(family.config_class(**sizes), dtype=options.dtype)
 
 
-def _twin(model: Any) -> Any:
-    """It has the same parameters, and modules of its own."""
-    return copy.deepcopy(model, {id(own): own for own in model.parameters()})
+def _sharing_copy(model: Any) -> Any:
+    """Copy the modules of `model`, and share its parameters with the copy."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def _accelerated(model: Any) -> Any:
-    ef.accelerate(twin := _twin(model))
-    return twin
+    ef.accelerate(variant := _sharing_copy(model))
+    return variant
 
 
 def _tokens(model: Any, shape: tuple[int, int]) -> Tensor:
@@ -71,7 +75,10 @@ def _seconds(call: Callable[[], object], repeats: int = 1) -> float:
 
 
 def _side_by_side(calls: dict[Any, Callable[[], object]], repeats: int = 1) -> dict[Any, float]:
-    """Microseconds, with no CUDA graph, under which transformers would always build a mask."""
+    """Time `calls` in alternation, and return their medians in microseconds.
+
+    No CUDA graph is used, because under capture transformers always builds an attention mask.
+    """
     rounds = [
         {name: _seconds(call, repeats) for name, call in calls.items()}
         for _ in range(_HEATING_ROUNDS + _TIMED_ROUNDS)
@@ -81,14 +88,19 @@ def _side_by_side(calls: dict[Any, Callable[[], object]], repeats: int = 1) -> d
 
 
 def _trainer(options: Options) -> tuple[Any, Callable[..., Tensor]]:
-    """A model, and a step for it or a twin, which returns a gradient. The weights do not move."""
+    """Return a model, and a function that runs one training step on it or on a sharing copy.
+
+    The step returns one weight's gradient. The learning rate is 0, so the weights do not change.
+    """
     model = _model("LlamaForCausalLM", options, **LLAMA_1B, tie_word_embeddings=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     tokens, first = _tokens(model, TRAINED_TOKENS), model.model.layers[0].self_attn.v_proj.weight
 
-    def step(own: Any, mask: Tensor | None = None) -> Tensor:
+    def step(variant: Any, mask: Tensor | None = None) -> Tensor:
         optimizer.zero_grad()
-        own(input_ids=tokens, attention_mask=mask, labels=tokens, use_cache=False).loss.backward()
+        variant(
+            input_ids=tokens, attention_mask=mask, labels=tokens, use_cache=False
+        ).loss.backward()
         optimizer.step()
         return first.grad  # type: ignore[no-any-return]
 
@@ -100,31 +112,38 @@ def training(options: Options) -> list[Measurement]:
     rows: dict[str, tuple[Any, Tensor | None]] = {"eager": ((_accelerated(model), model), None)}
     if options.torch_compile:
         torch.compiler.reset()
-        compiled = _accelerated(model), _twin(model)
-        for own in compiled:
-            own.compile(dynamic=False)
+        compiled = _accelerated(model), _sharing_copy(model)
+        for variant in compiled:
+            variant.compile(dynamic=False)
         rows["both compiled"] = compiled, None
         rows["both compiled, padded"] = compiled, _padding_mask()
     steps: dict[Any, Callable[[], object]] = {}
     peaks = {}
     for name, (pair, mask) in rows.items():
         expected = step(model, mask)
-        for own in pair:
-            _check("A gradient", step(own, mask), expected, 2**-3)
+        for variant in pair:
+            _check("A gradient", step(variant, mask), expected, 2**-3)
             torch.cuda.reset_peak_memory_stats()
-            step(own, mask)
-            peaks[name, own] = torch.cuda.max_memory_allocated()
-            steps[name, own] = partial(step, own, mask)
+            step(variant, mask)
+            peaks[name, variant] = torch.cuda.max_memory_allocated()
+            steps[name, variant] = partial(step, variant, mask)
     times = _side_by_side(steps)
-    keys = {name: [(name, own) for own in pair] for name, (pair, _) in rows.items()}
+    keys = {name: [(name, variant) for variant in pair] for name, (pair, _) in rows.items()}
     return [
-        Measurement(_TRAINING, name, times[ours], times[peer], None, None, peaks[ours], peaks[peer])
+        Measurement(
+            _TRAINING,
+            name,
+            times[ours],
+            times[peer],
+            ours_bytes=peaks[ours],
+            peer_bytes=peaks[peer],
+        )
         for name, (ours, peer) in keys.items()
     ]
 
 
 def _padding_mask() -> Tensor:
-    """Each sequence is a sixteenth shorter than the one before."""
+    """Return an attention mask in which each sequence is a sixteenth shorter than the last."""
     count, length = TRAINED_TOKENS
     lengths = length - length // 16 * torch.arange(count, device="cuda")
     return (torch.arange(length, device="cuda") < lengths[:, None]).long()
@@ -134,14 +153,14 @@ def _padding_mask() -> Tensor:
 def encoding(options: Options) -> list[Measurement]:
     model = _model("BertModel", options).eval()
     tokens = _tokens(model, ENCODED_TOKENS)
-    ours, peer = (partial(own, tokens) for own in (_accelerated(model), model))
+    ours, peer = (partial(variant, tokens) for variant in (_accelerated(model), model))
     _check("BERT's output", ours().last_hidden_state, peer().last_hidden_state, 2**-5)
     times = _side_by_side({"ours": ours, "peer": peer}, repeats=10)
     return [Measurement("BERT-base, 64 x 512 tokens", "eager", times["ours"], times["peer"])]
 
 
 def _decoder(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
-    """It decodes the last of the tokens, again and again, as the last that its cache can hold."""
+    """Return a call that decodes the last of `tokens`, always at the KV cache's last position."""
     cache = importlib.import_module("transformers").StaticCache(model.config, CACHED_TOKENS)
     model(tokens[:, :-1], past_key_values=cache, logits_to_keep=1)
     lengths = [layer.cumulative_length for layer in cache.layers]
@@ -157,12 +176,12 @@ def _decoder(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
 @torch.no_grad()
 def decoding(options: Options) -> list[Measurement]:
     model = _model("LlamaForCausalLM", options, **LLAMA_8B).eval()
-    narrow, tokens = copy.deepcopy(model), _tokens(model, (1, CACHED_TOKENS))
-    ef.accelerate(narrow, weights="int4")
-    for name, weight in narrow.named_parameters():  # so that all three compute the same
+    quantized, tokens = copy.deepcopy(model), _tokens(model, (1, CACHED_TOKENS))
+    ef.accelerate(quantized, weights="int4")
+    for name, weight in quantized.named_parameters():  # so that all three models agree
         model.get_parameter(name).copy_(weight)
-    every = {"int4": narrow, "16 bits": _accelerated(model), "peer": model}
-    steps = {name: _decoder(own, tokens) for name, own in every.items()}
+    variants = {"int4": quantized, "16 bits": _accelerated(model), "peer": model}
+    steps = {name: _decoder(variant, tokens) for name, variant in variants.items()}
     for name in ("int4", "16 bits"):
         _check(f"A token's logits in {name}", steps[name](), steps["peer"](), 2**-3)
     times = Benchmark(steps).sustained()
@@ -173,6 +192,7 @@ def decoding(options: Options) -> list[Measurement]:
 
 
 def first_steps(options: Options) -> list[Measurement]:
+    """Time the first training step in a new process, with an empty kernel cache."""
     torch.cuda.empty_cache()
     return [
         Measurement(f"That step's first run, {name}, empty cache", "eager", time_us)

@@ -1,4 +1,4 @@
-"""The convolutions that tensor cores suit less, two in a chain, and backward passes."""
+"""Benchmarks of convolutions with few channels per group, of chains, and of backward passes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,7 @@ from epifuse.runtime.timing import Benchmark
 TITLE = convolutions.TITLE
 SUMMARISED = False
 FLAGS = ()
-NARROW = [
+FEW_CHANNELS = [
     Layer(7, 3, 64, 224, stride=2),
     Layer(3, 32, 32, 56),
     Layer(3, 256, 256, 28, groups=32),
@@ -27,9 +27,9 @@ TRAINED = [Layer(3, 128, 128, 28), Layer(3, 256, 256, 28, stride=2), Layer(1, 25
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
-    """They take no shapes."""
+    """The layers are fixed, so `--shape` does not apply."""
     return [
-        *(partial(convolutions.measure, layer, options) for layer in NARROW),
+        *(partial(convolutions.measure, layer, options) for layer in FEW_CHANNELS),
         *(partial(_chain, *layers, options) for layers in CHAINED),
         *(partial(_training, layer, options) for layer in TRAINED),
     ]
@@ -40,15 +40,18 @@ def _activated(acc: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 
 def _chain(first: Layer, second: Layer, options: Options) -> list[Measurement]:
-    (x, one, *norm, _), (_, other, *args) = first.tensors(options), second.tensors(options)
+    (x, first_weight, *norm, _), (_, second_weight, *args) = (
+        first.tensors(options),
+        second.tensors(options),
+    )
     stages = (
-        ef.ConvStage(one, _activated, *norm, **first.sliding),
-        ef.ConvStage(other, block_end, *args),
+        ef.ConvStage(first_weight, _activated, *norm, **first.geometry),
+        ef.ConvStage(second_weight, block_end, *args),
     )
 
     def plain(x: Tensor) -> Tensor:
-        hidden = _activated(torch.conv2d(x, one, **first.sliding), *norm)
-        return in_pytorch(second, hidden, other, *args)
+        hidden = _activated(torch.conv2d(x, first_weight, **first.geometry), *norm)
+        return in_pytorch(second, hidden, second_weight, *args)
 
     torch.compiler.reset()
     ours = partial(ef.chain, x, *stages, config=ef.Config(back_to_back=True))
@@ -56,26 +59,30 @@ def _chain(first: Layer, second: Layer, options: Options) -> list[Measurement]:
         "torch.compile": partial(torch.compile(plain, dynamic=False), x),
         "two kernels": partial(ours, config=ef.Config(back_to_back=False)),
     }
-    return _raced(f"{first}, then 1x1 to {second.cols}", ours, peers)
+    return _check_and_time(f"{first}, then 1x1 to {second.out_channels}", ours, peers)
 
 
 def _training(layer: Layer, options: Options) -> list[Measurement]:
-    leaves = [own.requires_grad_() for own in layer.tensors(options)]
-    incoming = torch.randn_like(leaves[-1])
+    leaves = [tensor.requires_grad_() for tensor in layer.tensors(options)]
+    grad_output = torch.randn_like(leaves[-1])
 
     def step(forward: Callable[..., Tensor]) -> Tensor:
-        return torch.autograd.grad(forward(*leaves), leaves, incoming)[1]
+        return torch.autograd.grad(forward(*leaves), leaves, grad_output)[1]
 
     torch.compiler.reset()
     peer = partial(step, torch.compile(partial(in_pytorch, layer), dynamic=False))
     ours = partial(step, partial(fused, layer))
-    return _raced(f"{layer}, with backward", ours, {"torch.compile": peer})
+    return _check_and_time(f"{layer}, with backward", ours, {"torch.compile": peer})
 
 
-def _raced(
+def _check_and_time(
     case: str, ours: Callable[[], Tensor], peers: dict[str, partial[Tensor]]
 ) -> list[Measurement]:
-    """The peer rounds before its ReLU, which then passes some other elements."""
+    """Check `ours` against `torch.compile`, and time it against each peer.
+
+    The check is loose because the peer rounds before its ReLU, which then passes a slightly
+    different set of elements.
+    """
     with searching_cudnn():
         actual, expected = ours().float(), peers["torch.compile"]().float()
         if not (actual - expected).norm() <= 2**-4 * expected.norm():

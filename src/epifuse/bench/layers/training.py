@@ -1,4 +1,4 @@
-"""Forward and backward passes of whole layers, beside `torch.compile` of the same maths."""
+"""Benchmarks of whole layers' forward and backward passes, against `torch.compile`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -66,9 +66,9 @@ def loss(shape: Shape, options: Options) -> list[Measurement]:
 def _of_module(
     name: str, shape: Shape, options: Options, layer: torch.nn.Module, plain: Callable[..., Tensor]
 ) -> list[Measurement]:
-    x, incoming = (normal(options, shape[0], shape[2]) for _ in range(2))
+    x, grad_output = (normal(options, shape[0], shape[2]) for _ in range(2))
     leaves = x.requires_grad_(), *layer.parameters()
-    return compared(f"{name}, {label(shape)}", layer, plain, [x], leaves, incoming)
+    return compared(f"{name}, {label(shape)}", layer, plain, [x], leaves, grad_output)
 
 
 def compared(
@@ -77,12 +77,17 @@ def compared(
     plain: Callable[..., Tensor],
     inputs: Sequence[Tensor],
     leaves: Sequence[Tensor],
-    incoming: Tensor,
+    grad_output: Tensor,
     comparison: str = "speed / torch.compile",
 ) -> list[Measurement]:
+    """Check and time the forward and backward passes of `fused` against the compiled `plain`.
+
+    Gradients are taken with respect to `leaves`. The measurement includes peak memory.
+    """
+
     def step(forward: Callable[..., Tensor]) -> Sequence[Tensor]:
         result = forward(*inputs)
-        return result.detach(), *torch.autograd.grad(result, leaves, incoming)
+        return result.detach(), *torch.autograd.grad(result, leaves, grad_output)
 
     torch.compiler.reset()
     ours, peer = partial(step, fused), partial(step, torch.compile(plain, dynamic=False))
@@ -102,7 +107,7 @@ def compared(
 
 
 def check_rows(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """Row by row, and loosely enough for the peer, which rounds every intermediate."""
+    """Compare tensors row by row, loosely enough for a peer that rounds every intermediate."""
     norm = partial(torch.linalg.vector_norm, dim=-1, dtype=torch.float32)
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if not (norm(ours - theirs) <= 2**-5 * norm(theirs)).all():
@@ -111,7 +116,10 @@ def check_rows(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor]) 
 
 
 def _peak_bytes(step: Step) -> int:
+    """Return the peak memory of `step`, beyond its inputs and the gradients that it returns."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     _, *gradients = step()
-    return torch.cuda.max_memory_allocated() - before - sum(own.nbytes for own in gradients)
+    return (
+        torch.cuda.max_memory_allocated() - before - sum(gradient.nbytes for gradient in gradients)
+    )
