@@ -43,7 +43,7 @@ def cast(x: Tensor, dtype: torch.dtype, rounding: Rounding = "nearest") -> Tenso
 
     Args:
         x: The values, which are converted to fp32 first.
-        dtype: A float type of 16 bits or fewer, or an integer type.
+        dtype: bfloat16, float16, float8_e4m3fn, float8_e5m2, or an integer type.
         rounding: One of CUTLASS's rounding styles. "nearest" sends ties to even, and
             "half_ulp_truncate" sends ties away from zero. "half_ulp_trunc_dntz" is like
             "half_ulp_truncate", except that subnormal results round toward zero. "toward_zero",

@@ -1,4 +1,4 @@
-"""The PyTorch operators that hold epifuse's matmuls, for a selective-checkpointing policy."""
+"""`ef.MATMUL_OPS`, the operators that a selective-checkpointing policy treats as matmuls."""
 
 import torch
 
@@ -11,3 +11,8 @@ MATMUL_OPS: tuple[OpOverload, ...] = (
     torch.ops.epifuse.chain.default,
     torch.ops.epifuse.linear_cross_entropy.default,
 )
+"""The PyTorch operators that contain epifuse's matmuls.
+
+A selective activation checkpointing policy that saves the results of matmuls should list these
+beside `torch.ops.aten.mm.default` and its relatives.
+"""

@@ -1,4 +1,8 @@
-"""The two ends of a mixture-of-experts layer: sorting tokens by expert, and summing them again."""
+"""The steps around a mixture-of-experts layer's matmuls: sorting by expert, and combining.
+
+`sort` makes the `offsets` and `gather` that `ef.grouped_matmul` takes, and `combine` sums each
+token's results. `ef.nn.MoE` is a whole layer built from these steps.
+"""
 
 from typing import Any, NamedTuple
 
@@ -16,14 +20,16 @@ __all__ = ["Routing", "combine", "sort"]
 
 
 class Routing(NamedTuple):
-    """Where each of T tokens' k choices stands, once they are sorted by expert. All are int32.
+    """The order of T tokens' k expert choices, once they are sorted by expert.
+
+    Each choice becomes one row of the grouped matmul. All four tensors are int32.
 
     Attributes:
-        offsets: (E,), where each expert's rows end.
-        gather: (T * k,), the token of each row.
-        slots: (T, k), the row of each choice, or -1 if it was dropped.
-        order: (T * k,), the choice of each row, as `t * k + j`. Each dropped choice leaves a
-            spare row at the end, whose `gather` and `order` are -1.
+        offsets: Shape (E,), the end row of each of the E experts.
+        gather: Shape (T * k,), the token of each row.
+        slots: Shape (T, k), the row of each choice, or -1 if the choice was dropped.
+        order: Shape (T * k,), the choice of each row, as `t * k + j` for token t's choice j. Each
+            dropped choice leaves a spare row at the end, whose `gather` and `order` are -1.
     """
 
     offsets: Tensor
@@ -33,13 +39,16 @@ class Routing(NamedTuple):
 
 
 def sort(experts: Tensor, num_experts: int) -> Routing:
-    """Sort tokens' choices by expert, and within an expert by position, on the device.
+    """Sort tokens' expert choices by expert, and by position within an expert, on the device.
 
     Args:
-        experts: (T, k), int32 or int64, as `topk` gives. -1 or `num_experts` drops a choice.
-            Anything else that is out of range raises on the CPU, and trips a device-side
-            assertion on a GPU.
-        num_experts: At most 1,024.
+        experts: The experts that each of T tokens chose, of shape (T, k), in int32 or int64, as
+            `topk` returns them. A value of -1 or `num_experts` drops the choice. Any other value
+            out of range raises on the CPU, and trips a device-side assertion on a GPU.
+        num_experts: The number of experts, at most 1,024.
+
+    Returns:
+        A `Routing`, which holds the indices for `ef.grouped_matmul` and `ef.moe.combine`.
 
     Example:
         >>> routing = ef.moe.sort(logits.topk(8).indices, 128)
@@ -54,15 +63,22 @@ def sort(experts: Tensor, num_experts: int) -> Routing:
 
 
 def combine(y: Tensor, slots: Tensor, weights: Tensor | None = None) -> Tensor:
-    """`out[t] = sum(weights[t, j] * y[slots[t, j]])`, in fp32 and in a fixed order.
+    """Sum each token's expert results: `out[t]` is the sum of `weights[t, j] * y[slots[t, j]]`.
 
-    `y` and `weights` get gradients. The result has `y`'s dtype.
+    The sum is taken in fp32 and in a fixed order. Gradients flow to `y` and `weights`.
 
     Args:
-        y: (rows, N), the experts' results.
-        slots: (T, k), int32 or int64. -1 drops a choice. Anything else that is not a row of `y`
-            raises on the CPU, and trips a device-side assertion on a GPU.
-        weights: (T, k). The default is 1.
+        y: The experts' results, of shape (rows, N).
+        slots: The row of `y` for each of T tokens' k choices, of shape (T, k), in int32 or int64. A
+            value of -1 drops the choice. Any other value that is not a row of `y` raises on the
+            CPU, and trips a device-side assertion on a GPU.
+        weights: The weight of each choice, of shape (T, k). The default is 1.
+
+    Returns:
+        A tensor of shape (T, N), with the dtype of `y`.
+
+    Example:
+        >>> out = ef.moe.combine(y, routing.slots, weights)
     """
     _check_matrix("`y`", y, "(rows, features)", ROW_DTYPES)
     _check_matrix("`slots`", slots, "(tokens, choices)", INDEX_DTYPES)

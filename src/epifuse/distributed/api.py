@@ -1,4 +1,4 @@
-"""`ef.distributed.matmul_all_reduce`."""
+"""`ef.distributed.matmul_all_reduce`, and the checks of its options."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from epifuse.plan.config import Config
 
 DEFAULT_TIMEOUT = timedelta(minutes=10)
 _ALGORITHMS = get_args(Algorithm)
-_LONGEST_TIMEOUT_S = 2**21  # whose milliseconds still fit in an int32
+_LONGEST_TIMEOUT_S = 2**21  # so that the milliseconds fit in an int32
 
 
 def matmul_all_reduce(
@@ -31,26 +31,40 @@ def matmul_all_reduce(
     timeout: timedelta = DEFAULT_TIMEOUT,
     config: Config | None = None,
 ) -> Any:
-    """Compute `epilogue(the sum over the ranks of a.float() @ b.float(), *args)` on every rank.
+    """Multiply each rank's shard of K, sum the results over the ranks, and apply an epilogue.
 
-    Every rank of the group must make the call, and they all get the same bits. Gradients take the
-    ranks' results for one value: `a` and `b` get their shard of its gradient, and `args` all of it.
+    Every rank gets `epilogue(total, *args)`, where `total` is the sum of the ranks'
+    `a.float() @ b.float()`. Every rank of the group must make the call, and all get bitwise
+    identical results.
+
+    The backward pass treats the ranks' results as one replicated value. `a` and `b` get their
+    shards of the gradient, and `args` get the whole gradient.
 
     Args:
-        a: This rank's columns, (..., M, K), as in `ef.matmul`. K may differ between the ranks.
-        b: The matching rows, (K, N) or (..., K, N), or a tuple, as in `ef.matmul`.
-        epilogue: As in `ef.matmul`. It sees the whole sum, in fp32.
-        *args: Its other arguments, which must have the same values on every rank.
-        group: The ranks. The default is all of them.
-        algorithm: In "one_shot", the GEMM kernel reads every other GPU's sums. In "two_shot", it
-            adds up a share of them, and then reads the other shares. "collective" is the backend's
-            all-reduce, which works anywhere. The default goes by size and topology.
-        out_dtype: As in `ef.matmul`.
-        timeout: How long to wait for the other ranks. NCCL uses its group's own instead.
-        config: Overrides for the planner, the same on every rank.
+        a: This rank's columns of the left operand, of shape (..., M, K), in a format of
+            `ef.matmul`. K may differ between the ranks.
+        b: The matching rows of the right operand, of shape (K, N) or (..., K, N). A tuple gives the
+            epilogue one sum for each entry.
+        epilogue: A pure PyTorch function `epilogue(acc, *args)` that returns a tensor or a tuple of
+            tensors. `acc` is the fp32 sum over all the ranks. None is the identity.
+        *args: The epilogue's other arguments, which must have the same values on every rank.
+        group: The process group to sum over. The default is all the ranks.
+        algorithm: How to sum. With "one_shot", the GEMM kernel reads every other GPU's partial
+            sums. With "two_shot", each GPU's kernel adds up a share of the sums, and then reads the
+            other shares. "collective" uses the backend's all-reduce, which works anywhere. The
+            default depends on the result's size and on the links between the GPUs.
+        out_dtype: The dtype of each result, or one dtype for all floating-point results. The
+            defaults are those of `ef.matmul`.
+        timeout: How long to wait for the other ranks. NCCL uses its group's timeout instead.
+        config: An `ef.Config` that overrides the planner's choices, the same on every rank.
 
     Returns:
-        A tensor, or a tuple of them if the epilogue returns one.
+        A tensor, or a tuple of tensors if the epilogue returns a tuple.
+
+    Raises:
+        ValueError: If the `algorithm` that was asked for cannot run this call on these GPUs.
+        RuntimeError: If there is no process group, or a rank does not arrive within `timeout`.
+        NotImplementedError: Under `torch.export` or a dispatch mode.
 
     Example:
         >>> y = ef.distributed.matmul_all_reduce(x_shard, w_shard.T, torch.add, bias)
@@ -66,25 +80,26 @@ def matmul_all_reduce(
         )
     group, timeout_s = member_of(group), checked_seconds(timeout)
     check_algorithm(algorithm)
-    found = linked(a, [Stage(b, epilogue, *args)], out_dtype, config)
-    if found.symbolic:
+    traced = linked(a, [Stage(b, epilogue, *args)], out_dtype, config)
+    if traced.symbolic:
         raise NotImplementedError(
             "matmul_all_reduce cannot be exported, or run under a dispatch mode, whose graph would "
             "lose the sum over the ranks. Under torch.compile it runs between two graphs."
         )
-    (link,), device = found.links, found.tensors[0].device
+    (stage,), device = traced.links, traced.tensors[0].device
     if algorithm or group.size() > 1:
         may_fuse = device.type == "cuda" and algorithm != "collective"
         node = node_of(group, device, timeout_s) if may_fuse else None
         exchange = Exchange(weakref.ref(group), node, algorithm, timeout_s)
-        found.links[0] = summing = over_ranks(link, exchange)
-        if summing.draws:
-            share_seed(found.tensors[-1], group, timeout_s)
-    results = found.run(config)
-    return results[0] if found.single else tuple(results)
+        traced.links[0] = rank_stage = over_ranks(stage, exchange)
+        if rank_stage.draws:
+            share_seed(traced.tensors[-1], group, timeout_s)
+    results = traced.run(config)
+    return results[0] if traced.single else tuple(results)
 
 
 def member_of(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    """Return `group`, or the default group for None, after checking that this rank is in it."""
     if group is None and not dist.is_initialized():
         raise RuntimeError(
             "There is no process group. Call torch.distributed.init_process_group first."
@@ -104,6 +119,7 @@ def check_algorithm(algorithm: Any) -> None:
 
 
 def checked_seconds(timeout: Any) -> float:
+    """Check `timeout`, and return it in seconds, capped at `_LONGEST_TIMEOUT_S`."""
     if not isinstance(timeout, timedelta):
         raise TypeError(f"timeout={timeout!r} must be a datetime.timedelta.")
     seconds = timeout.total_seconds()

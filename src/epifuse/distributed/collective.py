@@ -1,4 +1,4 @@
-"""`"collective"`: the products in fp32, the backend's all-reduce, and then the epilogue alone."""
+"""The "collective" algorithm: an fp32 matmul, the backend's all-reduce, and then the epilogue."""
 
 import functools
 from collections.abc import Sequence
@@ -34,33 +34,41 @@ def run_collectively(
     group: dist.ProcessGroup,
     timeout_s: float,
 ) -> list[Tensor]:
+    """Run `program` with each accumulator summed over the ranks, and return its results.
+
+    The epilogue runs on its own, with empty operands, and reads the sums as extra tensors.
+    """
     (rows, widths), device = product_sizes(operands), operands[0].device
     epilogue, sources = _after_sums(program, len(rows))
-    shapes, in_order = [(*rows, widths[own]) for own in sources], bool(config.batch_invariant)
-    need = f"sums of shapes {shapes}{' in a fixed order' * in_order}"
-    need += f", under epilogue {digest(program.nodes, program.results).hex()}"
-    _check_in(need, group, device, timeout_s)
+    shapes, in_order = [(*rows, widths[source]) for source in sources], bool(config.batch_invariant)
+    order = " in a fixed order" if in_order else ""
+    request = f"sums of shapes {shapes}{order}"
+    request += f", under epilogue {digest(program.nodes, program.results).hex()}"
+    _check_ranks_agree(request, group, device, timeout_s)
     sums = []
     for source in sources:
         pair = operands[2 * source : 2 * source + 2]
-        product = product_program(len(product_sizes(pair)[0]), widths[source], torch.float32, False)
-        (part,) = run_program(product, pair, [], [], config)
+        row_axes = len(product_sizes(pair)[0])
+        matmul = product_program(row_axes, widths[source], torch.float32, adds=False)
+        (part,) = run_program(matmul, pair, [], [], config)
         sums.append(_summed(part, group, in_order).expand(*rows, -1))
     a = empty_operands(rows, 0, device)[0]
-    phantoms = [own for width in widths for own in (a, a.new_empty(0, width))]
-    return run_program(epilogue, phantoms, tensors + sums, numbers, config)
+    empties = [operand for width in widths for operand in (a, a.new_empty(0, width))]
+    return run_program(epilogue, empties, tensors + sums, numbers, config)
 
 
 def share_seed(seed: Tensor, group: dist.ProcessGroup, timeout_s: float) -> None:
-    """Every rank has drawn one, so that their generators keep in step, and takes the first's."""
-    _check_in("a seed", group, seed.device, timeout_s)
+    """Overwrite `seed` with rank 0's. Every rank draws a seed, to keep the generators in step."""
+    _check_ranks_agree("a seed", group, seed.device, timeout_s)
     dist.broadcast(seed, group=group, group_src=0)
 
 
-def _check_in(need: str, group: dist.ProcessGroup, device: torch.device, timeout_s: float) -> None:
-    """Fails unless every rank comes with the same need, which no backend checks."""
-    own = _signature(need, device)
-    highest, options = own.clone(), dist.AllreduceOptions()
+def _check_ranks_agree(
+    request: str, group: dist.ProcessGroup, device: torch.device, timeout_s: float
+) -> None:
+    """Raise unless every rank arrives with the same `request`, which no backend checks itself."""
+    signature = _signature(request, device)
+    highest, options = signature.clone(), dist.AllreduceOptions()
     options.reduceOp, options.timeout = dist.ReduceOp.MAX, timedelta(seconds=timeout_s)  # type: ignore[assignment]
     try:
         group.allreduce([highest], options).wait()
@@ -70,20 +78,27 @@ def _check_in(need: str, group: dist.ProcessGroup, device: torch.device, timeout
             "Every rank of the group must make the same calls, in the same order."
         ) from error
     if device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group):
-        assert_async((highest == own).all(), _MISMATCH)  # the host need not wait
-    elif not torch.equal(highest, own):
-        raise ValueError(f"{_MISMATCH} Rank {group.rank()} came for {need}.")
+        assert_async((highest == signature).all(), _MISMATCH)  # the host need not wait
+    elif not torch.equal(highest, signature):
+        raise ValueError(f"{_MISMATCH} Rank {group.rank()} came for {request}.")
 
 
-@functools.cache  # never dropped, since a CUDA graph may read it
-def _signature(need: str, device: torch.device) -> Tensor:
-    """A number and its negative, whose maxima are both a rank's own only if all agree."""
-    number = int.from_bytes(digest(need)[:7])
-    return torch.tensor([number, -number], device=device)
+@functools.cache  # never evicted, since a CUDA graph may read the tensor
+def _signature(request: str, device: torch.device) -> Tensor:
+    """Return a hash of `request`, and its negative.
+
+    The maximum of this pair over the ranks equals a rank's own pair only if all the hashes agree.
+    """
+    hashed = int.from_bytes(digest(request)[:7])
+    return torch.tensor([hashed, -hashed], device=device)
 
 
 def _summed(part: Tensor, group: dist.ProcessGroup, in_order: bool) -> Tensor:
-    """An all-reduce orders each element's sum by its place in the buffer."""
+    """Sum `part` over the ranks.
+
+    An all-reduce adds each element in an order that depends on its position in the buffer. With
+    `in_order`, the parts are gathered and added in rank order instead.
+    """
     if not part.numel():
         return part
     if not in_order:
@@ -96,15 +111,18 @@ def _summed(part: Tensor, group: dist.ProcessGroup, in_order: bool) -> Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _after_sums(program: Program, rank: int) -> tuple[Program, tuple[int, ...]]:
-    """With the products that it reads as its last tensors, and which those are."""
+    """Rewrite `program` to read its accumulators from tensors appended to its arguments.
+
+    `rank` is the number of row axes. Also returns the indices of the accumulators that are read.
+    """
     sources = tuple(sorted({node.source for _, node in program.find("acc")}))
     axes = tuple(range(-rank - 1, -1))
 
     def rewrite(builder: Builder, _: int, node: Node) -> int:
         if node.op != "acc":
             return builder.add(node)
-        place = len(program.tensors) + sources.index(node.source)
-        return builder.add(node._replace(op="input", source=place, axes=(*axes, COLUMNS)))
+        tensor_index = len(program.tensors) + sources.index(node.source)
+        return builder.add(node._replace(op="input", source=tensor_index, axes=(*axes, COLUMNS)))
 
     sums = ((*axes, program.widths[source]) for source in sources)
     return replace(program.rewritten(rewrite), tensors=(*program.tensors, *sums)), sources

@@ -1,4 +1,4 @@
-"""`"one_shot"` and `"two_shot"`: a Program whose kernel sums over the ranks by itself."""
+"""The "one_shot" and "two_shot" algorithms, in which the GEMM kernel does the all-reduce."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -19,16 +19,21 @@ from epifuse.routes.fused_allreduce import Peers, RankRoute
 from epifuse.routes.select import route_for
 
 
-def fused_obstacle(
+def why_unfusable(
     program: Program, operands: Sequence[Tensor], rows: Sequence[int], config: Config
 ) -> str | None:
-    """What rules them out, of what is the same on every rank."""
+    """Return the reason why this call cannot use the fused algorithms, or None.
+
+    The answer depends only on facts that are the same on every rank.
+    """
     route, _, notes = route_for(operands[0].dtype, operands[0].device, config)
     if route != "hopper":
         return notes[0].partition("because ")[2].rstrip(".") if notes else f"of {config}"
     if 0 in (*rows, *program.widths) or not any(program.find("acc")):
         return "the product is empty, or the epilogue ignores it"
-    if any(isinstance(own, QTensor) and own.global_scale is not None for own in operands):
+    if any(
+        isinstance(operand, QTensor) and operand.global_scale is not None for operand in operands
+    ):
         return "an operand has a `global_scale`, which a kernel applies only after the sum"
     if any(map(are_raw_int8, operands[::2], operands[1::2])):
         return "the operands are raw int8"
@@ -44,6 +49,8 @@ def are_raw_int8(a: Tensor, b: Tensor) -> bool:
 
 
 class FusedCall(Footprint):
+    """A call whose kernel sums over the ranks, planned for one set of tensor layouts."""
+
     def __init__(
         self,
         program: Program,
@@ -53,7 +60,7 @@ class FusedCall(Footprint):
         two_shot: bool,
         timeout_s: float,
     ) -> None:
-        """`tensors` are the operands and the epilogue's."""
+        """Plan the call. `tensors` holds the operands, followed by the epilogue's tensors."""
         super().__init__(program, tensors, [None] * len(program.results))
         problem = describe(program, self.rows, self.layouts, self.a_sources)
         problem = with_index_checks(problem, config)

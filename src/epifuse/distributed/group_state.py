@@ -1,4 +1,4 @@
-"""What a group keeps for the fused algorithms: its topology, its memory, and its faults."""
+"""A process group's state for the fused algorithms: topology, symmetric memory, error flags."""
 
 import atexit
 import logging
@@ -13,7 +13,7 @@ from epifuse.plan.fusion.allreduce import SEAT_BYTES, SEATS_PER_SM
 from epifuse.routes.fused_allreduce import Peers
 from epifuse.torch_compat import current_raw_stream, symmetric_empty, symmetric_rendezvous
 
-# By the value of a `Fault`.
+# The meaning of each value of the kernel's `Fault` enum.
 _FAULTS = {
     1: "did not come within the time-out",
     2: "made a call with other shapes, formats, epilogue or options",
@@ -21,7 +21,10 @@ _FAULTS = {
 
 
 class Faults:
-    """A kernel that gives up says why here, since CUDA reports only a failed launch."""
+    """An error code for each rank, in pinned host memory.
+
+    A kernel that gives up writes its reason here, since CUDA itself reports only a failed launch.
+    """
 
     def __init__(self, ranks: int) -> None:
         self._words = torch.zeros(ranks, dtype=torch.int32, device="cpu", pin_memory=True)
@@ -31,6 +34,7 @@ class Faults:
 
     @property
     def message(self) -> str | None:
+        """A description of the errors that the kernels have reported, or None."""
         codes = self._values.tolist()
         if not any(codes):
             return None
@@ -46,7 +50,11 @@ class Faults:
 
 
 class Node:
-    """A group's GPUs. Every rank must make this at the same call, and so too with `peers`."""
+    """The GPUs of one process group, as this rank sees them.
+
+    Creating a `Node` is collective, and so is its first `peers` call: every rank must do each
+    during the same call of `matmul_all_reduce`.
+    """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout_s: float) -> None:
         _refuse_capture()
@@ -57,6 +65,7 @@ class Node:
         _last_streams.setdefault(device, torch.cuda.current_stream(device))
 
     def peers(self, group: dist.ProcessGroup, timeout_s: float) -> Peers:
+        """Return the addresses of the ranks' exchange buffers, which the first call allocates."""
         if self._peers is None:
             _refuse_capture()
             gpu = self.topology.gpu
@@ -64,34 +73,36 @@ class Node:
             memory = symmetric_empty(size_bytes, dtype=torch.uint8, device=self.device)
             handle = symmetric_rendezvous(memory, group)
             memory.zero_()
-            handle.barrier(timeout_ms=round(timeout_s * 1e3))  # or the zeros might erase a flag
+            handle.barrier(timeout_ms=round(timeout_s * 1e3))  # or the zeroing might erase a flag
             torch.cuda.current_stream(self.device).synchronize()
-            # The tensor may lie anywhere in the block that was shared.
+            # The tensor may start at any offset in the shared allocation.
             offset = memory.data_ptr() - handle.buffer_ptrs[group.rank()]
             seats = tuple(address + offset for address in handle.buffer_ptrs)
             _mapped.append((memory, handle))
             self._peers = Peers(gpu, group.rank(), seats, self.faults.address)
         return self._peers
 
-    def take_turn(self) -> None:
-        """A call on another stream waits for the last on its GPU, whatever the group.
+    def wait_for_last_call(self) -> None:
+        """If the stream has changed, wait for the last fused call on this GPU, from any group.
 
-        A group's calls share its seats, and two groups' kernels could each hold one rank's SMs.
+        Calls must not overlap. Those of one group share its exchange buffers, and the kernels of
+        two groups could deadlock, with each occupying the SMs of a different rank.
         """
-        before = _last_streams[self.device]
-        if current_raw_stream(self.device.index) == before.cuda_stream:
+        last_stream = _last_streams[self.device]
+        if current_raw_stream(self.device.index) == last_stream.cuda_stream:
             return
         if not torch.cuda.is_current_stream_capturing():
-            now = _last_streams[self.device] = torch.cuda.current_stream(self.device)
-            now.wait_stream(before)
+            stream = _last_streams[self.device] = torch.cuda.current_stream(self.device)
+            stream.wait_stream(last_stream)
 
 
 _nodes: weakref.WeakKeyDictionary[dist.ProcessGroup, Node] = weakref.WeakKeyDictionary()
 _last_streams: dict[torch.device, torch.cuda.Stream] = {}
-_mapped: list[Any] = []  # for good, since a slower rank or a CUDA graph may still use it
+_mapped: list[Any] = []  # never freed, since a slower rank or a CUDA graph may still use it
 
 
 def node_of(group: dist.ProcessGroup, device: torch.device, timeout_s: float) -> Node:
+    """Return the `Node` of `group`, creating it if need be. Raise if a kernel has given up."""
     node = _nodes.get(group)
     if node is None:
         node = _nodes[group] = Node(group, device, timeout_s)

@@ -1,4 +1,4 @@
-"""Copies that make a call's plan, and so its bits, independent of how a rank's tensors lie."""
+"""Copies that make a call's plan, and so its exact result, independent of a rank's layouts."""
 
 from collections.abc import Sequence
 
@@ -10,21 +10,26 @@ from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES
 
 
 def dense_arguments(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return `tensors`, copying any that is not contiguous and aligned for TMA."""
     return [
-        own
-        if own.is_contiguous() and own.data_ptr() % TMA_ALIGNMENT_BYTES == 0
-        else own.clone(memory_format=torch.contiguous_format)
-        for own in tensors
+        tensor
+        if tensor.is_contiguous() and tensor.data_ptr() % TMA_ALIGNMENT_BYTES == 0
+        else tensor.clone(memory_format=torch.contiguous_format)
+        for tensor in tensors
     ]
 
 
 def dense_batches(operands: Sequence[Tensor]) -> list[Tensor]:
-    """Their strides decide which leading axes become rows. An A that stands twice still does."""
-    if all(own.dim() == 2 for own in operands):
+    """Return `operands` with each batched operand dense.
+
+    The operands' strides decide which leading axes the planner merges into rows. An A that appears
+    twice is copied once, so that the planner still sees a shared operand.
+    """
+    if all(operand.dim() == 2 for operand in operands):
         return [*operands]
-    distinct = {(id(own), slot % 2): own for slot, own in enumerate(operands)}
-    dense = {key: _dense_batch(own, is_b=bool(key[1])) for key, own in distinct.items()}
-    return [dense[id(own), slot % 2] for slot, own in enumerate(operands)]
+    distinct = {(id(operand), slot % 2): operand for slot, operand in enumerate(operands)}
+    dense = {key: _dense_batch(operand, is_b=bool(key[1])) for key, operand in distinct.items()}
+    return [dense[id(operand), slot % 2] for slot, operand in enumerate(operands)]
 
 
 def _dense_batch(operand: Tensor, is_b: bool) -> Tensor:

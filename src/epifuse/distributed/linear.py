@@ -1,4 +1,4 @@
-"""Linear layers whose weight is shared out between the ranks."""
+"""Linear layers whose weight is sharded across the ranks."""
 
 import copy
 from collections.abc import Callable
@@ -27,7 +27,10 @@ from epifuse.torch_compat import parameters_of
 
 
 class _ParallelLinear(torch.nn.Module):
-    """Not a `torch.nn.Linear`, which tools would replace with a layer that sums over no ranks."""
+    """Base of the sharded layers.
+
+    This is not a `torch.nn.Linear`, which tools would replace with a layer that does no all-reduce.
+    """
 
     _split_dim: ClassVar[int]  # of the weight
     weight: torch.nn.Parameter
@@ -56,39 +59,53 @@ class _ParallelLinear(torch.nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """In place, as after `to_empty`."""
+        """Initialize this rank's shard in place, as is needed after `to_empty`."""
         whole = self._new_whole(self.bias is not None, self.weight.device, self.weight.dtype)
         for name, shard in self._shards(whole).items():
             getattr(self, name).copy_(shard)
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear, **options: Any) -> Self:
-        """This rank's shard of a layer that all have alike. `options` are the keywords above."""
-        made = cls(linear.in_features, linear.out_features, device="meta", **options)
-        made._take_shard(linear)
-        return made.train(linear.training)
+        """Build this rank's shard of an existing layer.
+
+        Args:
+            linear: The whole layer, with the same parameters on every rank.
+            **options: The constructor's `activation`, `group`, `algorithm` and `timeout`.
+
+        Returns:
+            A new layer, which holds a copy of this rank's part of the parameters.
+        """
+        layer = cls(linear.in_features, linear.out_features, device="meta", **options)
+        layer._take_shard(linear)
+        return layer.train(linear.training)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The copy is in the same group."""
+        """Copy the layer, but share its process group with the copy."""
         memo[id(self.group)] = self.group
-        made = memo[id(self)] = object.__new__(type(self))
-        made.__dict__.update(copy.deepcopy(self.__dict__, memo))
-        return made
+        layer = memo[id(self)] = object.__new__(type(self))
+        layer.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        return layer
 
     def _new_whole(self, bias: bool, device: Device, dtype: torch.dtype | None) -> torch.nn.Linear:
-        """Its shards differ even if the ranks have one seed, and its biases agree even if not."""
+        """Initialize a whole layer, from which this rank takes its shard.
+
+        The shards then differ even if the ranks share a seed. The bias is zero, so that the ranks'
+        biases agree even if their seeds differ.
+        """
         whole = torch.nn.Linear(self.in_features, self.out_features, bias, device, dtype)
         if bias:
             torch.nn.init.zeros_(whole.bias)
         return whole
 
     def _shards(self, whole: torch.nn.Linear) -> dict[str, Tensor]:
-        """A bias has only the first of the weight's axes."""
+        """Return this rank's part of each parameter. The bias is split only with the outputs."""
         group, dim = member_of(self.group), self._split_dim
         return {
-            name: own.tensor_split(group.size(), dim)[group.rank()] if dim < own.dim() else own
+            name: parameter.tensor_split(group.size(), dim)[group.rank()]
+            if dim < parameter.dim()
+            else parameter
             for name in ("weight", "bias")
-            if (own := getattr(whole, name)) is not None
+            if (parameter := getattr(whole, name)) is not None
         }
 
     def _take_shard(self, whole: torch.nn.Linear) -> None:
@@ -98,9 +115,10 @@ class _ParallelLinear(torch.nn.Module):
             setattr(self, name, torch.nn.Parameter(dense, getattr(whole, name).requires_grad))
 
     def forward(self, input: Tensor) -> Tensor:
-        return run_layer(self._product, input, self.weight.shape[1], self.activation)
+        """Apply this rank's shard of the layer to the last axis of `input`."""
+        return run_layer(self._matmul, input, self.weight.shape[1], self.activation)
 
-    def _product(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:
+    def _matmul(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:
         raise NotImplementedError
 
     def _summed(self, *call: Any) -> Tensor:
@@ -111,37 +129,64 @@ class _ParallelLinear(torch.nn.Module):
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        held = f"bias={self.bias is not None}, shard={tuple(self.weight.shape)}"
-        return ", ".join(filter(None, [sizes, held, activation_repr(self.activation)]))
+        shard = f"bias={self.bias is not None}, shard={tuple(self.weight.shape)}"
+        return ", ".join(filter(None, [sizes, shard, activation_repr(self.activation)]))
 
 
 class RowParallelLinear(_ParallelLinear):
-    """Takes this rank's share of the input features, and gives every rank the whole output.
+    """A linear layer sharded along its input features, whose outputs are summed over the ranks.
 
-    The sizes are the whole layer's, and are shared out as by `torch.tensor_split`. The bias starts
-    as zeros, and every rank has all of it.
+    Each rank passes its share of the input features, and gets the whole output. The features are
+    split as by `torch.tensor_split`. The bias starts as zeros, and every rank holds all of it.
 
     Args:
-        activation: Any function or module that an epilogue may call.
-        group, algorithm, timeout: As in `matmul_all_reduce`.
+        in_features: The whole layer's number of input features.
+        out_features: The number of output features.
+        bias: Whether the layer has a bias.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+        activation: A function or module, traced as part of the epilogue, that follows the sum.
+        group: The process group to shard over. The default is all the ranks.
+        algorithm: "one_shot", "two_shot" or "collective", as in `matmul_all_reduce`. The default
+            depends on the output's size and on the links between the GPUs.
+        timeout: How long to wait for the other ranks.
+
+    Example:
+        >>> down = ef.distributed.RowParallelLinear.from_linear(mlp.down_proj)
     """
 
     _split_dim = 1
 
-    def _product(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:
+    def _matmul(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:
         return self._summed(rows, self.weight.T, epilogue, self.bias)
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """Takes the same input on every rank, and gives this rank's share of the output features.
+    """A linear layer sharded along its output features.
 
-    Only the input's gradient is summed over the ranks. The arguments are `RowParallelLinear`'s,
-    and the activation sees only this rank's features.
+    Every rank passes the same input, and gets its share of the output features, split as by
+    `torch.tensor_split`. Only the input's gradient is summed over the ranks.
+
+    Args:
+        in_features: The number of input features.
+        out_features: The whole layer's number of output features.
+        bias: Whether the layer has a bias, which starts as zeros.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+        activation: A function or module, traced as part of the epilogue. It sees only this rank's
+            features.
+        group: The process group to shard over. The default is all the ranks.
+        algorithm: How the input's gradient is summed: "one_shot", "two_shot" or "collective", as in
+            `matmul_all_reduce`.
+        timeout: How long to wait for the other ranks.
+
+    Example:
+        >>> up = ef.distributed.ColumnParallelLinear.from_linear(mlp.up_proj, activation=F.gelu)
     """
 
     _split_dim = 0
 
-    def _product(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:
+    def _matmul(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:
         if not (torch.is_grad_enabled() and rows.requires_grad):
             return matmul(rows, self.weight.T, epilogue, self.bias)  # type: ignore[no-any-return]
         rows, weight = under_autocast([rows, self.weight])
@@ -154,9 +199,10 @@ class ColumnParallelLinear(_ParallelLinear):
 
 
 class _Tap(torch.autograd.Function):
-    """One zero in a product's shape. Added to the product, it receives that product's gradient.
+    """A zero that is added to the accumulator, and so receives the accumulator's gradient.
 
-    So the input's gradient is one `matmul_all_reduce`, and no rank rounds its own part of it.
+    The backward pass turns that into the input's gradient with one `matmul_all_reduce`, so no rank
+    rounds its partial sum.
     """
 
     @staticmethod

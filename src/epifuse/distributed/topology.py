@@ -1,4 +1,4 @@
-"""Which GPUs a group's ranks have, and how those reach each other."""
+"""The GPUs of a process group's ranks, and the links between them."""
 
 import json
 import socket
@@ -15,7 +15,7 @@ from epifuse.plan.fusion.allreduce import MAX_RANKS, CommonGpu
 from epifuse.plan.tile.tile_shape import MAX_CLUSTER, WARPGROUP_THREADS
 from epifuse.torch_compat import nvlink_counts
 
-# It takes a whole SM, as a GEMM kernel does, and is never launched.
+# An empty kernel for occupancy queries. Like a GEMM kernel, it takes a whole SM. It never runs.
 _PROBE = KernelSource(
     *("epifuse_probe", HOPPER.nvrtc_target, 'extern "C" __global__ void epifuse_probe() {}\n'),
     *(ParamsStruct(0), WARPGROUP_THREADS, HOPPER.smem_bytes_per_cta()),
@@ -23,25 +23,28 @@ _PROBE = KernelSource(
 
 
 class Card(NamedTuple):
-    """What a rank says of its GPU. GPUs go by UUID, since each process may number them anew."""
+    """One rank's description of its GPU.
+
+    GPUs are identified by UUID, since each process may number them differently.
+    """
 
     host: str
     uuid: str
     capability: int = 0
     memory_bytes_per_ns: int = 0
-    rooms: Sequence[int] = ()  # as in a CommonGpu
-    reaches: Sequence[str] = ()  # the GPUs whose memory it can map, itself too
-    linked: Sequence[str] = ()  # the others among those that are on NVLink
+    rooms: Sequence[int] = ()  # resident clusters of each size, as in `CommonGpu`
+    reaches: Sequence[str] = ()  # the GPUs whose memory this GPU can map, itself included
+    linked: Sequence[str] = ()  # the other GPUs in `reaches` that are connected by NVLink
 
 
 class Topology(NamedTuple):
-    """The same on every rank."""
+    """The GPUs of all the ranks, in rank order. Every rank has the same `Topology`."""
 
     cards: Sequence[Card]
 
     @property
     def obstacle(self) -> str | None:
-        """What rules out the fused algorithms."""
+        """The reason why these GPUs cannot run the fused algorithms, or None."""
         if len(self.cards) > MAX_RANKS:
             return f"the group has {len(self.cards)} ranks, and the limit is {MAX_RANKS}"
         for rank, card in enumerate(self.cards):
@@ -58,20 +61,24 @@ class Topology(NamedTuple):
     def is_fast(self) -> bool:
         """Whether each rank has a GPU of its own, with NVLink to every other."""
         cards = self.cards
-        return all(own is peer or peer.uuid in own.linked for own in cards for peer in cards)
+        return all(card is peer or peer.uuid in card.linked for card in cards for peer in cards)
 
     @property
     def gpu(self) -> CommonGpu:
+        """A description of the least that every rank's GPU offers, for the planner."""
         rooms = tuple(map(min, zip(*(card.rooms for card in self.cards), strict=True)))
         bytes_per_ns = min(card.memory_bytes_per_ns for card in self.cards)
         return CommonGpu(HOPPER, HOPPER.capability, rooms[0], bytes_per_ns, rooms)
 
 
-def survey(group: dist.ProcessGroup, own: Card, timeout_s: float) -> Topology:
-    """Through the group's store, whose wait has a time-out whatever the backend."""
+def survey(group: dist.ProcessGroup, card: Card, timeout_s: float) -> Topology:
+    """Exchange each rank's `card`, and return the group's topology.
+
+    The exchange goes through the group's store, whose wait has a timeout under every backend.
+    """
     store = group.get_group_store()
     keys = [f"epifuse/card/{rank}" for rank in range(group.size())]
-    store.set(keys[group.rank()], json.dumps(own))
+    store.set(keys[group.rank()], json.dumps(card))
     try:
         store.wait(keys, timedelta(seconds=timeout_s))
     except RuntimeError as error:
@@ -84,19 +91,24 @@ def survey(group: dist.ProcessGroup, own: Card, timeout_s: float) -> Topology:
 
 
 def card_of(device: torch.device) -> Card:
-    own, gpu = device.index, gpu_of(device)
+    """Describe the GPU `device`, and its links to the other visible GPUs."""
+    device_index, gpu = device.index, gpu_of(device)
     uuids = [
         str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())
     ]
     if gpu is None or gpu.architecture is not HOPPER:
-        return Card(socket.gethostname(), uuids[own])
+        return Card(socket.gethostname(), uuids[device_index])
     from epifuse.runtime.driver import resident_clusters  # cuda-bindings is absent where CUDA is
 
-    peers = [i for i in range(len(uuids)) if i != own and torch.cuda.can_device_access_peer(own, i)]
-    links = nvlink_counts()[own] if peers else []
+    peers = [
+        i
+        for i in range(len(uuids))
+        if i != device_index and torch.cuda.can_device_access_peer(device_index, i)
+    ]
+    links = nvlink_counts()[device_index] if peers else []
     return Card(
-        *(socket.gethostname(), uuids[own], gpu.capability, gpu.memory_bytes_per_ns),
-        rooms=[resident_clusters(_PROBE, own, size) for size in range(1, MAX_CLUSTER + 1)],
-        reaches=[uuids[index] for index in (own, *peers)],
+        *(socket.gethostname(), uuids[device_index], gpu.capability, gpu.memory_bytes_per_ns),
+        rooms=[resident_clusters(_PROBE, device_index, size) for size in range(1, MAX_CLUSTER + 1)],
+        reaches=[uuids[index] for index in (device_index, *peers)],
         linked=[uuids[index] for index in peers if links[index]],
     )

@@ -1,7 +1,7 @@
-"""A stage whose forward Program sums over the ranks. Its backward pass is any stage's.
+"""A traced stage whose forward Program sums over the ranks, and the choice of its algorithm.
 
-That pass needs no other rank: it reads what was saved of the whole sum, and the cotangents, which
-all the ranks have alike.
+The backward pass is that of an ordinary stage, and needs no communication. It reads only what was
+saved of the whole sum, and the results' gradients, which are the same on every rank.
 """
 
 import functools
@@ -21,7 +21,7 @@ from epifuse.dispatch.run.matmul_op import sized
 from epifuse.dispatch.run.prepared_call import CallMemo, signature
 from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage
 from epifuse.distributed.collective import run_collectively
-from epifuse.distributed.fused import FusedCall, are_raw_int8, fused_obstacle
+from epifuse.distributed.fused import FusedCall, are_raw_int8, why_unfusable
 from epifuse.distributed.group_state import Node
 from epifuse.distributed.layouts import dense_arguments, dense_batches
 from epifuse.ir.graph import Program
@@ -34,8 +34,10 @@ Algorithm = Literal["one_shot", "two_shot", "collective"]
 
 
 class Exchange(NamedTuple):
-    group_ref: weakref.ref[dist.ProcessGroup]  # prepared calls must not keep its sockets open
-    node: Node | None  # unless the collective was asked for, or the operands are not on a GPU
+    """How one call sums over the ranks: its group, the algorithm asked for, and its timeout."""
+
+    group_ref: weakref.ref[dist.ProcessGroup]  # weak, so that cached calls do not keep sockets open
+    node: Node | None  # None if "collective" was asked for, or the operands are not on a GPU
     algorithm: Algorithm | None
     timeout_s: float
 
@@ -46,20 +48,20 @@ class Exchange(NamedTuple):
         return group
 
     def chosen(self, program: Program, operands: list[Tensor], config: Config) -> Algorithm:
-        """From nothing that differs between the ranks."""
+        """Choose the algorithm, using only facts that are the same on every rank."""
         if self.algorithm == "collective":
             return self.algorithm
         rows, widths = product_sizes(operands)
-        obstacle = fused_obstacle(program, operands, rows, config)
-        obstacle = obstacle or (self.node.obstacle if self.node else "the tensors are on no GPU")
-        if self.algorithm and obstacle:
+        reason = why_unfusable(program, operands, rows, config)
+        reason = reason or (self.node.obstacle if self.node else "the tensors are on no GPU")
+        if self.algorithm and reason:
             raise ValueError(
-                f"algorithm={self.algorithm!r} is impossible, because {obstacle}. "
+                f"algorithm={self.algorithm!r} is impossible, because {reason}. "
                 "Leave `algorithm` out, or use 'collective'."
             )
         if self.algorithm:
             return self.algorithm
-        if obstacle or not (self.node and self.node.is_fast):
+        if reason or not (self.node and self.node.is_fast):
             return "collective"
         sum_bytes = math.prod(rows) * sum(widths) * torch.float32.itemsize
         return "two_shot" if prefers_two_shots(self.group.size(), sum_bytes) else "one_shot"
@@ -67,26 +69,26 @@ class Exchange(NamedTuple):
     def launcher(
         self, program: Program, operands: list[Tensor], tensors: list[Tensor], config: Config
     ) -> Launcher:
-        """For these layouts."""
-        _refuse_whole_sums(program, operands)
+        """Return a function that runs `program` on tensors with the layouts of those given."""
+        _refuse_integer_sums(program, operands)
         program, count, node = sized(program, operands + tensors), len(operands), self.node
         algorithm = self.chosen(program, operands, config)
 
-        def collective(every: list[Tensor], numbers: Sequence[Any], _: Any) -> list[Tensor]:
-            call = program, every[:count], dense_arguments(every[count:]), numbers, config
+        def collective(inputs: list[Tensor], numbers: Sequence[Any], _: Any) -> list[Tensor]:
+            call = program, inputs[:count], dense_arguments(inputs[count:]), numbers, config
             return run_collectively(*call, self.group, self.timeout_s)
 
-        def dense(every: list[Tensor]) -> list[Tensor]:
-            return dense_batches(every[:count]) + dense_arguments(every[count:])
+        def dense(inputs: list[Tensor]) -> list[Tensor]:
+            return dense_batches(inputs[:count]) + dense_arguments(inputs[count:])
 
         if node is None or algorithm == "collective":
             return collective
         options = node.peers(self.group, self.timeout_s), algorithm == "two_shot", self.timeout_s
         call = FusedCall(program, dense(operands + tensors), config, *options)
 
-        def fused(every: list[Tensor], numbers: Sequence[Any], _: Any) -> list[Tensor]:
-            node.take_turn()
-            return call(dense(every), numbers)
+        def fused(inputs: list[Tensor], numbers: Sequence[Any], _: Any) -> list[Tensor]:
+            node.wait_for_last_call()
+            return call(dense(inputs), numbers)
 
         return fused
 
@@ -94,9 +96,13 @@ class Exchange(NamedTuple):
 _launchers: CallMemo[Launcher] = CallMemo()
 
 
-def _refuse_whole_sums(program: Program, operands: list[Tensor]) -> None:
+def _refuse_integer_sums(program: Program, operands: list[Tensor]) -> None:
+    """Raise if `program` needs exact int32 sums, since the ranks add their sums in fp32."""
     raw = map(are_raw_int8, operands[::2], operands[1::2])
-    if with_whole_sums(program, [source for source, own in enumerate(raw) if own]) is not program:
+    if (
+        with_whole_sums(program, [source for source, is_raw in enumerate(raw) if is_raw])
+        is not program
+    ):
         raise NotImplementedError(
             "The ranks' sums meet in fp32, which would round an integer result of int8 operands. "
             "Ask for a float result with `out_dtype`."
@@ -105,8 +111,10 @@ def _refuse_whole_sums(program: Program, operands: list[Tensor]) -> None:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TracedRankStage(TracedStage):
+    """A `TracedStage` whose accumulators are summed over the ranks before the epilogue."""
+
     exchange: Exchange
-    draws: bool  # random numbers, from a seed that is its last tensor
+    draws: bool  # the epilogue draws random numbers, from a seed that is its last tensor
 
     def run(
         self,
@@ -117,15 +125,16 @@ class TracedRankStage(TracedStage):
         config: Config,
     ) -> list[Tensor]:
         operands = self.operands(lefts, share.rights)
-        every = operands + share.tensors
-        key = self, program, config, allows_tf32(), *map(signature, every)
+        inputs = operands + share.tensors
+        key = self, program, config, allows_tf32(), *map(signature, inputs)
         launcher = _launchers.get(key) or _launchers.put(
             key, self.exchange.launcher(program, operands, share.tensors, config)
         )
-        return launched(launcher, every, numbers)
+        return launched(launcher, inputs, numbers)
 
 
 @functools.lru_cache(maxsize=4096)
-def over_ranks(link: TracedStage, exchange: Exchange) -> TracedRankStage:
-    own = {field.name: getattr(link, field.name) for field in fields(link)}
-    return TracedRankStage(**own, exchange=exchange, draws=any(link.program.find("philox")))
+def over_ranks(stage: TracedStage, exchange: Exchange) -> TracedRankStage:
+    """Return a copy of `stage` that sums over the ranks as `exchange` says."""
+    values = {field.name: getattr(stage, field.name) for field in fields(stage)}
+    return TracedRankStage(**values, exchange=exchange, draws=any(stage.program.find("philox")))

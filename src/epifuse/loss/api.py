@@ -31,26 +31,32 @@ def linear_cross_entropy(
     softcap: float | None = None,
     config: Config | None = None,
 ) -> Tensor:
-    """Compute `F.cross_entropy(F.linear(x, weight, bias), target)` without holding the logits.
+    """Compute `F.cross_entropy(F.linear(x, weight, bias), target)` without storing all the logits.
 
-    For "mean" and "sum", the gradients are computed in this call, if any input requires them.
-    So evaluate under `torch.no_grad()`.
+    For "mean" and "sum", this call also computes the gradients of any inputs that require grad. To
+    evaluate a model, therefore, call it under `torch.no_grad()`.
 
     Args:
-        x: Shape (..., K), in bfloat16, float16 or float32.
-        weight: Shape (classes, K), in the same dtype. Under autocast, the two may differ.
-        target: Shape (...), the index of each token's class. One that is out of range raises on
-            the CPU. On a GPU it trips a device-side assertion.
-        bias: Shape (classes,). Without a soft cap, -inf rules a class out.
-        class_weight: Shape (classes,). This is `F.cross_entropy`'s `weight`.
-        ignore_index: As in `F.cross_entropy`.
+        x: The tokens' features, of shape (..., K), in bfloat16, float16 or float32.
+        weight: The layer's weight, of shape (classes, K), in the dtype of `x`. Under autocast, the
+            two dtypes may differ.
+        target: The index of each token's class, of shape (...). An index out of range raises on the
+            CPU, and trips a device-side assertion on a GPU.
+        bias: The layer's bias, of shape (classes,). Without `softcap`, -inf rules a class out.
+        class_weight: A weight for each class, like the `weight` of `F.cross_entropy`.
+        ignore_index: The target value of tokens that add nothing to the loss.
         reduction: "none", "mean" or "sum", as in `F.cross_entropy`.
-        label_smoothing: As in `F.cross_entropy`.
-        softcap: Replaces each logit `z` with `softcap * tanh(z / softcap)`.
-        config: Overrides for the planner. Those that shape a kernel apply to the logits' product.
+        label_smoothing: The amount of smoothing, from 0 to 1, as in `F.cross_entropy`.
+        softcap: If given, each logit `z` is replaced by `softcap * tanh(z / softcap)`.
+        config: An `ef.Config` that overrides the planner's choices. Options that shape a kernel
+            apply to the matmul that computes the logits.
 
     Returns:
-        The loss in float32: a scalar or, for "none", with the shape of `target`.
+        The loss in float32: a scalar or, for "none", a tensor with the shape of `target`.
+
+    Raises:
+        IndexError: On the CPU, if a target is neither a class nor `ignore_index`.
+        NotImplementedError: If `class_weight` requires grad.
 
     Example:
         >>> ef.linear_cross_entropy(hidden[:, :-1], lm_head.weight, tokens[:, 1:]).backward()
@@ -58,9 +64,13 @@ def linear_cross_entropy(
     check_options(ignore_index, reduction, label_smoothing, softcap)
     checks.check_options(None, (), None, config)
     _check_tensors(x, weight, target, bias, class_weight)
+    # Which of the three gradients the forward operator computes early, along with the loss.
     early = [
-        reduction != "none" and torch.is_grad_enabled() and own is not None and own.requires_grad
-        for own in (x, weight, bias)
+        reduction != "none"
+        and torch.is_grad_enabled()
+        and tensor is not None
+        and tensor.requires_grad
+        for tensor in (x, weight, bias)
     ]
     loss: Tensor = op.forward(
         x.reshape(target.numel(), x.shape[-1]),
@@ -92,19 +102,19 @@ def check_options(ignore_index: Any, reduction: Any, label_smoothing: Any, softc
 
 def _check_tensors(x: Any, weight: Any, target: Any, bias: Any, class_weight: Any) -> None:
     per_class = {"`bias`": bias, "`class_weight`": class_weight}
-    per_class = {name: own for name, own in per_class.items() if own is not None}
+    per_class = {name: tensor for name, tensor in per_class.items() if tensor is not None}
     floating = {"`x`": x, "`weight`": weight, **per_class}
-    for name, own in {**floating, "`target`": target}.items():
+    for name, tensor in {**floating, "`target`": target}.items():
         if not torch.compiler.is_dynamo_compiling():
-            checks.check_tensor(name, own)
-            checks.check_memory(own)
-        if own.device != x.device:
+            checks.check_tensor(name, tensor)
+            checks.check_memory(tensor)
+        if tensor.device != x.device:
             raise ValueError(
-                f"`x` is on {x.device} and {name} on {own.device}. Move them to one device."
+                f"`x` is on {x.device} and {name} on {tensor.device}. Move them to one device."
             )
-        if name in floating and own.dtype not in VALUE_DTYPES:
+        if name in floating and tensor.dtype not in VALUE_DTYPES:
             raise TypeError(
-                f"{name} is {dtype_name(own.dtype)}. "
+                f"{name} is {dtype_name(tensor.dtype)}. "
                 f"Convert it to one of {dtype_names(VALUE_DTYPES)}."
             )
     if target.dtype not in (torch.int64, torch.int32, torch.uint8):
@@ -122,10 +132,10 @@ def _check_tensors(x: Any, weight: Any, target: Any, bias: Any, class_weight: An
             f"`target` has shape {tuple(target.shape)}, but `x` has {tuple(x.shape)}, so it must "
             f"have {tuple(x.shape[:-1])}: one class for each token."
         )
-    for name, own in per_class.items():
-        if own.shape != weight.shape[:1]:
+    for name, tensor in per_class.items():
+        if tensor.shape != weight.shape[:1]:
             raise ValueError(
-                f"{name} has shape {tuple(own.shape)}, and must have {tuple(weight.shape[:1])}: "
+                f"{name} has shape {tuple(tensor.shape)}, and must have {tuple(weight.shape[:1])}: "
                 "one entry for each class."
             )
     if class_weight is not None and class_weight.requires_grad and torch.is_grad_enabled():
@@ -133,6 +143,7 @@ def _check_tensors(x: Any, weight: Any, target: Any, bias: Any, class_weight: An
 
 
 def _operand_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """Return the dtype of the matmuls' operands: autocast's if it is on, or else that of `x`."""
     kind = x.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)

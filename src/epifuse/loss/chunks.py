@@ -1,4 +1,8 @@
-"""The products of the loss, over a few tokens at a time."""
+"""The matmuls of the loss, which take one chunk of tokens at a time.
+
+The logits' gradient is held for only one chunk, and two matmuls turn it into the gradients of `x`
+and of the weight before the next chunk overwrites it.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,53 +20,66 @@ from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import ceil_div, round_up
 from epifuse.torch_compat import assert_async
 
-# Each chunk rounds the weight's gradient once more, so their number does not grow with the tokens.
+# Each chunk rounds the weight's gradient once more, so the number of chunks is capped, however many
+# tokens there are.
 _CHUNKS = 6
 _TILE_ROWS = 128
-_FEWEST_ROWS = 512  # below this, a chunk mostly waits for the weight and its gradient
+_FEWEST_ROWS = 512  # a smaller chunk mostly waits to load the weight and its gradient
 _FEWEST_LOGITS = 2**24
 _FP16_TOP_EXPONENT = 14
 _BAD_TARGET = "epifuse: a `target` is neither one of the classes nor `ignore_index`"
 
-# Writes the gradient of some tokens' logits into a chunk, for one range of the classes.
+# Given a range of tokens and a chunk's buffer, writes the gradient of those tokens' logits for one
+# range of classes.
 _Fill = Callable[[slice, Tensor], None]
 
 
 class Options(NamedTuple):
+    """The arguments of `ef.linear_cross_entropy` that are not tensors."""
+
     ignore_index: int
     reduction: str
     label_smoothing: float
     softcap: float | None
-    dtype: torch.dtype  # of the products' operands
+    dtype: torch.dtype  # the dtype of the matmuls' operands
     config: Config
 
 
 def chunk_rows(tokens: int, classes: int) -> int:
+    """Return the number of tokens in a chunk."""
     rows = max(ceil_div(tokens, _CHUNKS), _FEWEST_ROWS, _FEWEST_LOGITS // classes)
     return round_up(rows, _TILE_ROWS)
 
 
 def empty_gradients(inputs: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor]:
-    """For x, the weight and the bias. In fp16 they would underflow until the loss is scaled."""
+    """Allocate the wanted gradients of `x`, the weight and the bias.
+
+    Gradients of fp16 inputs are fp32, since they would underflow until the loss scale is applied.
+    """
     return [
-        own.new_empty(own.shape, dtype=torch.float32 if own.dtype == torch.float16 else own.dtype)
-        for own, is_wanted in zip(inputs, wanted, strict=True)
-        if is_wanted and own is not None
+        tensor.new_empty(
+            tensor.shape, dtype=torch.float32 if tensor.dtype == torch.float16 else tensor.dtype
+        )
+        for tensor, is_wanted in zip(inputs, wanted, strict=True)
+        if is_wanted and tensor is not None
     ]
 
 
 def elementwise(epilogue: Callable[..., Tensor], *args: Any, out: Tensor, config: Config) -> None:
-    """One pass over memory: an epilogue that ignores its product, whose K is 0."""
+    """Run `epilogue` as one pass over memory, by giving it an empty matmul with K = 0."""
     rows, columns = out.shape
     a, b = empty_operands([rows], columns, out.device)
     matmul(a, b, epilogue, *args, out=out, config=config)
 
 
 class Head:
-    """One call's tokens and classes.
+    """The loss and gradients of one call.
 
-    The *body* is the classes that fill whole groups, whose rows TMA can store. The *tail* is the
-    few after them. Their logits are never kept, since it costs nothing to compute them twice.
+    The classes are split in two. The *body* has those that fill whole groups of `GROUP`, so that
+    TMA can store rows of their logits. The *tail* has the few that remain. The tail's logits are
+    never stored, since computing them twice costs next to nothing.
+
+    A *summary* is the per-token values from which the loss follows: see `epilogues.summarise`.
     """
 
     def __init__(
@@ -76,15 +93,15 @@ class Head:
     ) -> None:
         self._inputs, self._options = (x, weight, bias), options
         self._x, self._weight = x.detach().to(options.dtype), weight.detach().to(options.dtype)
-        self._of_logits = partial(matmul, config=options.config)
-        self._of_gradient = partial(matmul, config=for_backward(options.config))
+        self._logits_matmul = partial(matmul, config=options.config)
+        self._gradient_matmul = partial(matmul, config=for_backward(options.config))
         count = len(weight)
         self._body = slice(0, count - count % GROUP)
         self._tail = slice(self._body.stop, count)
 
         target = target[:, None]
-        nearest = target.clamp(0, count - 1)
-        self._target, self._ignored = nearest.int(), target == options.ignore_index
+        clamped = target.clamp(0, count - 1)
+        self._target, self._ignored = clamped.int(), target == options.ignore_index
         share = options.label_smoothing / count
         self._smoothing: Tensor | float | None = share or None
         self._all_smoothing: Tensor | float = options.label_smoothing
@@ -92,23 +109,24 @@ class Head:
             weights = torch.ones_like(target, dtype=torch.float32)
         else:
             class_weight = class_weight.detach().float()
-            weights = class_weight[nearest]
+            weights = class_weight[clamped]
             if share:
                 self._smoothing = class_weight * share
                 self._all_smoothing = self._smoothing.sum()
         if options.config.checked is False:
-            weights.masked_fill_(nearest != target, torch.nan)
+            weights.masked_fill_(clamped != target, torch.nan)
         else:
-            assert_async(((nearest == target) | self._ignored).all(), _BAD_TARGET)
+            assert_async(((clamped == target) | self._ignored).all(), _BAD_TARGET)
         weights.masked_fill_(self._ignored, 0)
         self._divisor = weights.sum() if options.reduction == "mean" else weights.new_ones(())
         self._on_target = weights * (1 - options.label_smoothing) if share else weights
 
     def summary(self) -> list[Tensor]:
-        """See `epilogues.summarise`. It takes one product, and stores no logits."""
+        """Return the summary of all the classes, from one matmul that stores no logits."""
         return self._summary(slice(0, len(self._weight)))
 
     def loss(self, summary: Sequence[Tensor]) -> Tensor:
+        """Return the loss, with its reduction applied, from the summary of all the classes."""
         logsumexp, of_target, *smoothed = summary
         losses = (logsumexp - of_target) * self._on_target
         if smoothed:
@@ -118,7 +136,7 @@ class Head:
         return losses if self._options.reduction == "none" else losses.sum() / self._divisor
 
     def summary_and_gradients(self, wanted: Sequence[bool]) -> tuple[list[Tensor], list[Tensor]]:
-        """The gradients are those of the reduced loss. The logits are computed once."""
+        """Return the summary and the reduced loss's gradients, computing the body's logits once."""
         body, dtype = self._body, self._options.dtype
         labels, unit = self._labels(None)
         if not body.stop:
@@ -126,7 +144,7 @@ class Head:
             fill = self._recomputer(self._tail, labels, summary[0])
             return summary, self._gradients([fill], unit, wanted)
 
-        others = self._summary(self._tail) if self._tail.stop > body.stop else []
+        tail_summary = self._summary(self._tail) if self._tail.stop > body.stop else []
         summary = [
             torch.empty_like(self._on_target)
             for _ in range(2 + bool(self._options.label_smoothing))
@@ -134,32 +152,36 @@ class Head:
         classes, weight = self._classes(body), self._weight[body].T
 
         def fill_body(rows: slice, chunk: Tensor) -> None:
-            chunk, own, outs = chunk[:, body], _labels_of(labels, rows), _rows_of(summary, rows)
+            chunk, row_labels, outs = (
+                chunk[:, body],
+                _labels_of(labels, rows),
+                _rows_of(summary, rows),
+            )
             distances = chunk if dtype == torch.float32 else chunk.view(torch.float16)
-            peaks, *_ = self._of_logits(
+            peaks, *_ = self._logits_matmul(
                 self._x[rows],
                 weight,
                 epilogues.summarise_and_keep,
                 classes,
-                own.target,
-                _rows_of(others, rows),
+                row_labels.target,
+                _rows_of(tail_summary, rows),
                 out=(None, distances, *outs),
             )
-            kept = peaks, distances, classes, own, outs[0]
+            kept = peaks, distances, classes, row_labels, outs[0]
             elementwise(epilogues.gradient_from_kept, *kept, out=chunk, config=self._options.config)
 
         fills: list[_Fill] = [fill_body]
-        if others:
+        if tail_summary:
             fills.append(self._recomputer(self._tail, labels, summary[0]))
         return summary, self._gradients(fills, unit, wanted)
 
     def gradients(
-        self, logsumexp: Tensor, incoming: Tensor, wanted: Sequence[bool]
+        self, logsumexp: Tensor, grad_loss: Tensor, wanted: Sequence[bool]
     ) -> list[Tensor]:
-        """Given the gradient of the loss. The logits are computed again."""
-        labels, unit = self._labels(incoming.reshape(-1, 1))
-        ranges = [own for own in (self._body, self._tail) if own.stop > own.start]
-        fills = [self._recomputer(own, labels, logsumexp) for own in ranges]
+        """Return the inputs' gradients, given that of the loss. The logits are recomputed."""
+        labels, unit = self._labels(grad_loss.reshape(-1, 1))
+        ranges = [columns for columns in (self._body, self._tail) if columns.stop > columns.start]
+        fills = [self._recomputer(columns, labels, logsumexp) for columns in ranges]
         return self._gradients(fills, unit, wanted)
 
     def _classes(self, columns: slice) -> Classes:
@@ -172,10 +194,15 @@ class Head:
 
     def _summary(self, columns: slice) -> list[Tensor]:
         arguments = self._classes(columns), self._target - columns.start
-        return [*self._of_logits(self._x, self._weight[columns].T, epilogues.summarise, *arguments)]
+        return [
+            *self._logits_matmul(self._x, self._weight[columns].T, epilogues.summarise, *arguments)
+        ]
 
-    def _labels(self, incoming: Tensor | None) -> tuple[Labels, Tensor]:
-        """Also returns the unit in which they give the logits' gradient."""
+    def _labels(self, grad_loss: Tensor | None) -> tuple[Labels, Tensor]:
+        """Return the tokens' `Labels`, and a unit by which to multiply the logits' gradient.
+
+        The unit divides by a mean's total weight, and undoes the scaling that fp16 needs.
+        """
         # With every target ignored the mean is NaN, but PyTorch's gradients are 0.
         unit = self._divisor.reciprocal().masked_fill_(self._divisor == 0, 0)
 
@@ -188,23 +215,25 @@ class Head:
                 self._target, on_target, counted, on_target + counted * self._all_smoothing
             )
 
-        if incoming is not None:
-            incoming = incoming.masked_fill(self._ignored, 0)
-        labels = weighted(incoming)
+        if grad_loss is not None:
+            grad_loss = grad_loss.masked_fill(self._ignored, 0)
+        labels = weighted(grad_loss)
         if self._options.dtype != torch.float16 or not len(self._x):
             return labels, unit
-        # Most probabilities are below fp16's normal range, so move the largest term to its top.
+        # Most probabilities are below fp16's normal range, so scale the gradient by a power of two
+        # that moves its largest term to the top of that range.
         exponent = labels.in_all.abs().amax().log2().ceil().clamp(min=-100)
         boost = (_FP16_TOP_EXPONENT - exponent).exp2()
-        return weighted(boost if incoming is None else incoming * boost), unit / boost
+        return weighted(boost if grad_loss is None else grad_loss * boost), unit / boost
 
     def _recomputer(self, columns: slice, labels: Labels, logsumexp: Tensor) -> _Fill:
+        """Return a `_Fill` that recomputes the logits of `columns`, and stores their gradient."""
         classes, weight = self._classes(columns), self._weight[columns].T
         labels = labels._replace(target=labels.target - columns.start)
 
         def fill(rows: slice, chunk: Tensor) -> None:
             arguments = classes, _labels_of(labels, rows), logsumexp[rows]
-            self._of_logits(
+            self._logits_matmul(
                 self._x[rows], weight, epilogues.gradient, *arguments, out=chunk[:, columns]
             )
 
@@ -213,12 +242,15 @@ class Head:
     def _gradients(
         self, fills: Sequence[_Fill], unit: Tensor, wanted: Sequence[bool]
     ) -> list[Tensor]:
+        """Fill each chunk with the logits' gradient, and reduce it to the inputs' gradients."""
         tokens, count = len(self._x), len(self._weight)
         results = empty_gradients(self._inputs, wanted)
         if not tokens:
             return [result.zero_() for result in results]
         remaining = iter(results)
-        for_x, for_weight, for_bias = (next(remaining) if own else None for own in wanted)
+        grad_x, grad_weight, grad_bias = (
+            next(remaining) if is_wanted else None for is_wanted in wanted
+        )
         step = min(chunk_rows(tokens, count), tokens)
         buffer = self._x.new_empty(step, round_up(count, GROUP))[:, :count]
         column_sums = []
@@ -226,15 +258,15 @@ class Head:
             rows, chunk = slice(start, start + step), buffer[: tokens - start]
             for fill in fills:
                 fill(rows, chunk)
-            if for_x is not None:
-                self._of_gradient(chunk, self._weight, torch.mul, unit, out=for_x[rows])
-            if for_weight is not None:
-                update = (_scale_and_add, unit, for_weight) if start else (torch.mul, unit)
-                self._of_gradient(chunk.T, self._x[rows], *update, out=for_weight)
-            if for_bias is not None:
+            if grad_x is not None:
+                self._gradient_matmul(chunk, self._weight, torch.mul, unit, out=grad_x[rows])
+            if grad_weight is not None:
+                update = (_scale_and_add, unit, grad_weight) if start else (torch.mul, unit)
+                self._gradient_matmul(chunk.T, self._x[rows], *update, out=grad_weight)
+            if grad_bias is not None:
                 column_sums.append(chunk.sum(0, dtype=torch.float32))
-        if for_bias is not None:
-            for_bias.copy_(torch.stack(column_sums).sum(0) * unit)
+        if grad_bias is not None:
+            grad_bias.copy_(torch.stack(column_sums).sum(0) * unit)
         return results
 
 
@@ -247,4 +279,4 @@ def _rows_of(tensors: Sequence[Tensor], rows: slice) -> list[Tensor]:
 
 
 def _labels_of(labels: Labels, rows: slice) -> Labels:
-    return Labels._make(own if own is None else own[rows] for own in labels)
+    return Labels._make(tensor if tensor is None else tensor[rows] for tensor in labels)

@@ -1,4 +1,4 @@
-"""The loss and its gradient, as epilogues of the product that gives the logits."""
+"""The loss and its gradient, as epilogues of the matmul that computes the logits."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,32 +6,33 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-GROUP = 64  # columns that share a peak. It divides the widths of the fastest tiles
+GROUP = 64  # logits that share a peak (a maximum); it divides the fastest tiles' widths
 
 
 class Classes(NamedTuple):
-    """What a range of the classes adds to their product."""
+    """The bias, soft cap and label smoothing of one range of classes."""
 
     bias: Tensor | None
     softcap: float | None
-    smoothing: Tensor | float | None  # each one's share of every label
+    smoothing: Tensor | float | None  # the probability that label smoothing gives each class
 
 
 class Labels(NamedTuple):
-    """For each token, the weights of the terms of its loss. All have shape (tokens, 1)."""
+    """Each token's target, and the weights of its loss's terms. All have shape (tokens, 1)."""
 
-    target: Tensor  # counted from the first class of the range
-    on_target: Tensor
-    on_smoothing: Tensor | None
-    in_all: Tensor  # the sum over the classes
+    target: Tensor  # the target class, counted from the first class of the range
+    on_target: Tensor  # the weight of the target's term
+    on_smoothing: Tensor | None  # the factor of each class's `smoothing`
+    in_all: Tensor  # the sum of the weights over all the classes
 
 
 def summarise(
     acc: Tensor, classes: Classes, target: Tensor, others: Sequence[Tensor] = ()
 ) -> list[Tensor]:
-    """Each token's logsumexp, its target's logit and, with smoothing, its smoothed logit.
+    """Return each token's logsumexp, its target's logit and, with smoothing, its smoothed logit.
 
-    `others` is the summary of the classes outside this range.
+    The smoothed logit is the sum of the logits times `classes.smoothing`. `others` is the summary
+    of the classes outside this range, which is merged in.
     """
     return _summary(_logits(acc, classes), classes, target, others)
 
@@ -39,10 +40,10 @@ def summarise(
 def summarise_and_keep(
     acc: Tensor, classes: Classes, target: Tensor, others: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The peak of each group of logits and their distances below it, and then the summary.
+    """Return each group's peak, each logit's distance below its peak, and then the summary.
 
-    In 16 bits, a logit's own rounding would change its probability by several percent. The
-    distances are small wherever the probability is not, however large the logits are.
+    Rounding a logit itself to 16 bits would change its probability by several percent. However
+    large the logits are, a distance is small, and so precise, wherever the probability matters.
     """
     logits = _logits(acc, classes)
     groups = logits.unflatten(-1, (-1, GROUP))
@@ -52,12 +53,14 @@ def summarise_and_keep(
 
 
 def gradient(acc: Tensor, classes: Classes, labels: Labels, logsumexp: Tensor) -> Tensor:
+    """Return the gradient of the logits, which are computed from `acc`."""
     return _gradient(_logits(acc, classes), classes, labels, logsumexp)
 
 
 def gradient_from_kept(
     _: Tensor, peaks: Tensor, distances: Tensor, classes: Classes, labels: Labels, logsumexp: Tensor
 ) -> Tensor:
+    """Return the gradient of the logits, which are rebuilt from `summarise_and_keep`'s results."""
     logits = (distances.unflatten(-1, (-1, GROUP)) + peaks.unsqueeze(-1)).flatten(-2)
     return _gradient(logits, classes, labels, logsumexp)
 
@@ -77,7 +80,8 @@ def _summary(
     terms = [torch.where(_is_target(logits, target), logits, 0.0)]
     if classes.smoothing is not None:
         terms.append(logits * classes.smoothing)
-    summary = [logits.logsumexp(-1, True), *(term.sum(-1, True) for term in terms)]
+    logsumexp = logits.logsumexp(-1, keepdim=True)
+    summary = [logsumexp, *(term.sum(-1, keepdim=True) for term in terms)]
     if not others:
         return summary
     return [torch.logaddexp(summary[0], others[0]), *map(torch.add, summary[1:], others[1:])]

@@ -1,4 +1,8 @@
-"""The loss as PyTorch operators, which eager calls and traced graphs both use."""
+"""The loss as PyTorch operators, which eager calls and traced graphs both use.
+
+For a "mean" or "sum" loss, the forward operator computes the gradients *early*, while it has the
+logits, and the backward pass only scales them. Otherwise a second operator recomputes the logits.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +28,7 @@ _DIFFERENTIABLE = 3  # x, the weight and the bias
 
 
 def _head(*arguments: Any) -> Head:
+    """Build a `Head` from the arguments that the two operators have in common."""
     x, weight, bias, target, class_weight, *options, config = arguments
     parsed = Options._make([*options, config_from_text(config)])
     return Head(x, weight, bias, target, class_weight, parsed)
@@ -44,7 +49,7 @@ def _check_targets(target: Tensor, count: int, ignore_index: int) -> None:
     schema=f"({_INPUTS}, {_OPTIONS}, bool[] early) -> Tensor[]",
 )
 def forward(*arguments: Any) -> list[Tensor]:
-    """The loss, each token's logsumexp, and the gradients that `early` asks for."""
+    """Return the loss, each token's logsumexp, and the gradients that `early` asks for."""
     x, weight, _, target, _, ignore_index, *_, early = arguments
     if target.is_cpu:
         _check_targets(target, len(weight), ignore_index)
@@ -72,7 +77,7 @@ def _forward_results(*arguments: Any) -> list[Tensor]:
     schema=f"({_INPUTS}, {_OPTIONS}, Tensor logsumexp, Tensor incoming, bool[] wanted) -> Tensor[]",
 )
 def recompute(*arguments: Any) -> list[Tensor]:
-    """The gradients that `wanted` asks for, given that of the loss."""
+    """Return the gradients that `wanted` asks for, given the gradient of the loss."""
     with without_autocast(arguments[0].device):
         return _head(*arguments[:-3]).gradients(*arguments[-3:])
 
@@ -83,7 +88,7 @@ def _recomputed_results(*arguments: Any) -> list[Tensor]:
 
 
 def _matmuls(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Matmul]:
-    """Of either operator: the logits, and one of the same size for each operand's gradient."""
+    """List either operator's matmuls: the logits, and one as large for each operand's gradient."""
     of_x, of_weight, _ = rest[-1]
     logits = Matmul(x, weight, x.shape[0], x.shape[1], weight.shape[0], adds=bias is not None)
     return [logits, *(logits._replace(is_gradient=True) for flag in (of_x, of_weight) if flag)]
@@ -94,9 +99,14 @@ register_matmuls(torch.ops.epifuse.linear_cross_entropy_backward.default, _matmu
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    """Save the early gradients if they are the ones wanted, or else what `recompute` needs."""
     tensors, (*ctx.options, early) = inputs[:_INPUT_COUNT], inputs[_INPUT_COUNT:]
-    ctx.wanted = [own is not None and own.requires_grad for own in tensors[:_DIFFERENTIABLE]]
-    ctx.dtypes = [own.dtype for own, wanted in zip(tensors, ctx.wanted, strict=False) if wanted]
+    ctx.wanted = [
+        tensor is not None and tensor.requires_grad for tensor in tensors[:_DIFFERENTIABLE]
+    ]
+    ctx.dtypes = [
+        tensor.dtype for tensor, wanted in zip(tensors, ctx.wanted, strict=False) if wanted
+    ]
     ctx.is_early = list(early) == ctx.wanted
     _, logsumexp, *gradients = output
     ctx.mark_non_differentiable(logsumexp, *gradients)
@@ -104,33 +114,36 @@ def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     ctx.save_for_backward(*(gradients if ctx.is_early else (*tensors, logsumexp)))
 
 
-def _backward(ctx: Any, incoming: list[Tensor]) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad_outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
     if torch.compiler.is_dynamo_compiling():  # under compiled autograd
-        return torch.compiler.disable(_backward)(ctx, incoming)  # type: ignore[no-any-return]
+        return torch.compiler.disable(_backward)(ctx, grad_outputs)  # type: ignore[no-any-return]
     if torch.is_grad_enabled():
         raise NotImplementedError(
             "ef.linear_cross_entropy has no second derivative, so it cannot run under "
             "create_graph=True. Use F.cross_entropy(F.linear(x, weight), target) there."
         )
-    of_loss, saved = readable(incoming[0]), ctx.saved_tensors
-    if of_loss is None:
+    grad_loss, saved = readable(grad_outputs[0]), ctx.saved_tensors
+    if grad_loss is None:
         return (None,) * len(ctx.needs_input_grad)
     if ctx.is_early:
         config = config_from_text(ctx.options[-1])
-        gradients = [_scaled(own, of_loss, config) for own in saved]
+        gradients = [_scaled(gradient, grad_loss, config) for gradient in saved]
     else:
-        gradients = recompute(*saved[:-1], *ctx.options, saved[-1], of_loss, ctx.wanted)
-    results = (own.to(dtype) for own, dtype in zip(gradients, ctx.dtypes, strict=True))
+        gradients = recompute(*saved[:-1], *ctx.options, saved[-1], grad_loss, ctx.wanted)
+    results = (gradient.to(dtype) for gradient, dtype in zip(gradients, ctx.dtypes, strict=True))
     others = (None,) * (len(ctx.needs_input_grad) - _DIFFERENTIABLE)
     return *(next(results) if wanted else None for wanted in ctx.wanted), *others
 
 
 def _scaled(gradient: Tensor, factor: Tensor, config: Config) -> Tensor:
-    """In place if this is its last use, since a weight's gradient can take gigabytes."""
-    if type(gradient) is not Tensor:  # it is being traced, and the compiler plans the memory
+    """Return `gradient * factor`.
+
+    Unless the graph is retained, this works in place, since a weight's gradient can take gigabytes.
+    """
+    if type(gradient) is not Tensor:  # under tracing, the compiler plans the memory
         return gradient.float() * factor
-    again = backward_keeps_graph()
-    out = torch.empty_like(gradient) if again else gradient
+    keeps_graph = backward_keeps_graph()
+    out = torch.empty_like(gradient) if keeps_graph else gradient
     # `mul_` would first round the factor to the gradient's dtype.
     matrix, out_matrix = torch.atleast_2d(gradient, out)
     elementwise(_product, matrix, factor, out=out_matrix, config=config)

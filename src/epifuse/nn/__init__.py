@@ -1,4 +1,13 @@
-"""Modules with fused epilogues, whose state dicts are those of their PyTorch equivalents."""
+"""Modules with fused epilogues, whose state dicts match those of their PyTorch equivalents.
+
+- `linear.py`: `Linear`, and helpers that the other modules share.
+- `mlp.py`: `MLP` and `GatedMLP`.
+- `loss.py`: `LinearCrossEntropy`.
+- `moe.py`: `MoE` and its router.
+- `experts.py`: the experts of an `MoE`, as two grouped matmuls.
+- `expert_checkpoints.py`: loading of expert weights from the common checkpoint layouts.
+- `patch_detection.py`: checks that a function of transformers has not been patched.
+"""
 
 from epifuse.nn.linear import Linear
 from epifuse.nn.loss import LinearCrossEntropy

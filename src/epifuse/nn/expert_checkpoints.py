@@ -1,4 +1,4 @@
-"""From the ways that checkpoints hold experts to one tensor for each of their two layers."""
+"""Conversion of checkpoints' expert weights to one stacked tensor for each of the two layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from epifuse.formats.qtensor import QTensor
 
 WEIGHTS = ("gate_up_proj", "down_proj")
 BIASES = ("gate_up_proj_bias", "down_proj_bias")
-# For each of the WEIGHTS, the layers of one expert that make it: in Qwen's names, and Mixtral's.
+# For each of `WEIGHTS`, the per-expert layers that make it up, by Qwen's names and by Mixtral's.
 _LAYERS = ((("gate_proj", "up_proj"), ("w1", "w3")), (("down_proj",), ("w2",)))
 _FP8_BLOCK = (128, 128)
 
@@ -20,7 +20,10 @@ _FP8_BLOCK = (128, 128)
 def fuse_experts(
     state: dict[str, Any], prefix: str, count: int, is_gpt_oss: bool, dtype: torch.dtype
 ) -> None:
-    """Rewrites `state`. Quantised weights become QTensors that stand for `dtype`."""
+    """Rewrite `state` in place, so that it has the keys in `WEIGHTS` and `BIASES`.
+
+    `count` is the number of experts. Quantized weights become QTensors that dequantize to `dtype`.
+    """
     for weight, bias, namings in zip(WEIGHTS, BIASES, _LAYERS, strict=True):
         key = prefix + weight
         if is_gpt_oss:
@@ -29,16 +32,25 @@ def fuse_experts(
                 state[key] = QTensor.from_mxfp4(*parts, dtype=dtype).mT
             continue
         if key in state:
-            state[key] = _taken(state, key, dtype)
+            state[key] = _pop_weight(state, key, dtype)
         for layers in namings:
             for fused, kind in ((key, "weight"), (prefix + bias, "bias")):
-                keys = [f"{prefix}{at}.{layer}.{kind}" for at in range(count) for layer in layers]
+                keys = [
+                    f"{prefix}{expert}.{layer}.{kind}"
+                    for expert in range(count)
+                    for layer in layers
+                ]
                 if fused not in state and _has_all(state, keys):
-                    state[fused] = _stacked([_taken(state, own, dtype) for own in keys], count)
+                    state[fused] = _stacked(
+                        [_pop_weight(state, name, dtype) for name in keys], count
+                    )
 
 
 def _has_all(state: dict[str, Any], keys: Sequence[str]) -> bool:
-    """Some without the others would be skipped in silence under `strict=False`."""
+    """Whether `state` has every one of `keys`.
+
+    Having only some is an error, since `strict=False` would silently skip those tensors.
+    """
     missing = [key for key in keys if key not in state]
     if 0 < len(missing) < len(keys):
         raise ValueError(
@@ -49,8 +61,8 @@ def _has_all(state: dict[str, Any], keys: Sequence[str]) -> bool:
     return not missing
 
 
-def _taken(state: dict[str, Any], key: str, dtype: torch.dtype) -> Tensor:
-    """Together with its block scales, if it has any."""
+def _pop_weight(state: dict[str, Any], key: str, dtype: torch.dtype) -> Tensor:
+    """Remove a tensor from `state`, and return it. With block scales, it becomes a QTensor."""
     tensor: Tensor = state.pop(key)
     scale = state.pop(f"{key}_scale_inv", None)
     if scale is None:
@@ -59,46 +71,54 @@ def _taken(state: dict[str, Any], key: str, dtype: torch.dtype) -> Tensor:
 
 
 def _stacked(layers: Sequence[Tensor], count: int) -> Tensor:
-    """Each expert's layers follow one another, and are joined along their outputs."""
+    """Stack `layers` into one tensor with a leading axis of `count` experts.
 
-    def joined(parts: Sequence[Any]) -> Tensor:
+    The layers of one expert are adjacent in `layers`, and are concatenated along their outputs.
+    """
+
+    def stack(parts: Sequence[Any]) -> Tensor:
         return torch.unflatten(torch.cat([*parts]), 0, (count, -1))
 
-    quantized = [own for own in layers if isinstance(own, QTensor)]
+    quantized = [layer for layer in layers if isinstance(layer, QTensor)]
     if not quantized:
-        return joined(layers)
+        return stack(layers)
     if any(layer.global_scale is not None for layer in quantized):
         quantized = [_with_global_scale_folded(layer) for layer in quantized]
     first = quantized[0]
-    if len(quantized) < len(layers) or not all(_joins(own, first) for own in quantized):
+    if len(quantized) < len(layers) or not all(_can_stack(layer, first) for layer in quantized):
         raise ValueError(
             f"Experts such as {first} cannot be joined. They must be quantised alike, in blocks "
             "that divide their rows, with no `perm`, swizzle or sparsity. Join their "
             "`dequantize()`s and quantise that."
         )
     return QTensor.from_parts(
-        joined([own.codes for own in quantized]),
+        stack([layer.codes for layer in quantized]),
         first.format,
         first.block,
-        scale=joined([own.scale for own in quantized]),
-        zero=None if first.zero is None else joined([own.zero for own in quantized]),
+        scale=stack([layer.scale for layer in quantized]),
+        zero=None if first.zero is None else stack([layer.zero for layer in quantized]),
         columns=first.shape[-1],
         dtype=first.dtype,
     )
 
 
 def _with_global_scale_folded(weight: QTensor) -> QTensor:
-    """`weight` with its global scale inside fp32 scales, because a stack has room for only one."""
+    """Fold the global scale of `weight` into fp32 block scales.
+
+    A stack of experts can have only one global scale, whereas each expert may have its own.
+    """
     scale = weight._parts.scale.float()
     scale = scale if weight.global_scale is None else scale * weight.global_scale
     parts = weight._held._replace(scale=scale, global_scale=None)
-    outline = weight._outline._replace(format=recipe_of(weight.format).element)
-    return QTensor(parts, outline, weight.shape, weight.dtype)
+    spec = weight._outline._replace(format=recipe_of(weight.format).element)
+    return QTensor(parts, spec, weight.shape, weight.dtype)
 
 
-def _joins(weight: QTensor, first: QTensor) -> bool:
-    def kind(own: QTensor) -> tuple[Any, ...]:
-        return own.format, own.block, own.shape, own.zero is None
+def _can_stack(weight: QTensor, first: QTensor) -> bool:
+    """Whether `weight` is quantized like `first`, in a layout that can be concatenated by rows."""
+
+    def kind(tensor: QTensor) -> tuple[Any, ...]:
+        return tensor.format, tensor.block, tensor.shape, tensor.zero is None
 
     block_rows = weight.block[0] if weight.block else WHOLE
     extras = weight.perm, weight.positions

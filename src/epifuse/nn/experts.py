@@ -1,4 +1,4 @@
-"""The experts of `ef.nn.MoE`: their weights, and their two grouped products."""
+"""The experts of `ef.nn.MoE`: their weights, and their two grouped matmuls."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -22,12 +22,13 @@ Glu = Callable[[Tensor, Tensor], Tensor]  # takes the up projection, and then th
 Quantizer = Callable[[Tensor], Tensor]
 WeightLayout = Literal["mixtral", "gpt_oss"]
 
-# `sort` has checked the choices and made the offsets and indices, so no kernel need check those.
+# `sort` has checked the choices and made the offsets and indices, so the kernels need not check
+# them again.
 _UNCHECKED = Config(checked=False)
 
 
 class Experts(torch.nn.Module):
-    """Has the parameters and the call of the `experts` of a block of transformers."""
+    """The experts of an MoE layer, with the parameters and call of those in transformers."""
 
     gate_up_proj: Tensor
     down_proj: Tensor
@@ -49,7 +50,7 @@ class Experts(torch.nn.Module):
         super().__init__()
         self.in_features, self.hidden_features = in_features, hidden_features
         self.num_experts, self.glu, self.layout, self.quantize = num_experts, glu, layout, quantize
-        self.is_transposed = layout == "gpt_oss"  # by this name, PEFT reads it too
+        self.is_transposed = layout == "gpt_oss"  # PEFT also reads this attribute, by this name
 
         def empty(*shape: int) -> Parameter:
             return Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
@@ -62,13 +63,16 @@ class Experts(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Each expert's layers start as a `torch.nn.Linear` does."""
+        """Initialize each expert's layers as `torch.nn.Linear` does."""
         for name, parameter in self.named_parameters(recurse=False):
             bound = (self.hidden_features if "down" in name else self.in_features) ** -0.5
             torch.nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        """For (T, in_features) tokens, the sum of their (T, k) `experts`, times the `weights`."""
+        """Return the weighted sum of each token's experts.
+
+        `x` has shape (T, in_features). The chosen `experts` and their `weights` have shape (T, k).
+        """
         self._check(x, experts, weights)
         gate_up, down, biases = (
             self.gate_up_proj,
@@ -96,7 +100,8 @@ class Experts(torch.nn.Module):
         )
         for name in WEIGHTS if metadata.get("assign_to_params_buffers") else ():
             if isinstance(state.get(prefix + name), QTensor):
-                # What is assigned takes this flag from the parameter that it replaces.
+                # An assigned tensor inherits `requires_grad` from the parameter that it replaces,
+                # so freeze that parameter first.
                 frozen = Parameter(getattr(self, name).detach(), requires_grad=False)
                 self.register_parameter(name, frozen)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
@@ -110,18 +115,19 @@ class Experts(torch.nn.Module):
 
 
 class ExpertLayers(NamedTuple):
-    """Each matrix is (experts, inputs, outputs)."""
+    """The weights and options of all the experts. Each weight is (experts, inputs, outputs)."""
 
     gate_up: Tensor
     down: Tensor
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
     glu: Glu
-    alternates: bool  # the gate's columns and up's do. Otherwise the gate's come first
+    alternates: bool  # gate and up columns are interleaved; otherwise the gate's come first
     quantize: Quantizer | None = None
 
 
 def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    """Sort the tokens `x` by their `experts`, run both layers, and sum the weighted results."""
     gate_up, down, gate_up_bias, down_bias, glu, alternates, quantize = layers
     offsets, gather, slots, order = sort(experts, gate_up.shape[0])
     tokens = Inverted(gather, slots)
@@ -133,26 +139,32 @@ def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: T
         return values if quantize is None else quantize(values)
 
     inputs = x, weights, gate_up, down, gate_up_bias, down_bias
-    learns = torch.is_grad_enabled() and any(
-        own is not None and own.requires_grad for own in inputs
+    needs_grad = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in inputs
     )
-    # Weights that multiply the hidden rows spare the backward pass each expert's output.
-    # Without gradients, `combine` applies them, which spares the launch that sorts them.
-    by_row = combined(weights.reshape(-1, 1), order, None, slots.flatten()) if learns else None
+    # In training, the routing weights multiply the hidden rows, so that the backward pass does not
+    # need each expert's output. Otherwise `combine` applies the weights, which saves the launch
+    # that sorts them by row.
+    row_weights = (
+        combined(weights.reshape(-1, 1), order, None, slots.flatten()) if needs_grad else None
+    )
     y: Tensor = chain(
         x if quantize is None else quantize(x),
-        Stage(gate_up, hidden, _per_expert(gate_up_bias), by_row, offsets=offsets, gather=tokens),
         Stage(
-            *(down, _output, _per_expert(down_bias), None if down_bias is None else by_row),
+            gate_up, hidden, _per_expert(gate_up_bias), row_weights, offsets=offsets, gather=tokens
+        ),
+        Stage(
+            *(down, _output, _per_expert(down_bias), None if down_bias is None else row_weights),
             offsets=offsets,
-            scatter=tokens if learns else None,
+            scatter=tokens if needs_grad else None,
         ),
         config=_UNCHECKED,
     )
-    return y if learns else combine(y, slots, weights)
+    return y if needs_grad else combine(y, slots, weights)
 
 
 def gated(activation: Activation, up: Tensor, gate: Tensor) -> Tensor:
+    """A GLU with any activation, in the argument order of `Glu` once `activation` is bound."""
     return activation(gate) * up
 
 
@@ -165,4 +177,5 @@ def _weighted(x: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def _output(acc: Tensor, bias: Tensor | None, weight: Tensor | None) -> Tensor:
+    """The down projection's epilogue. If the hidden rows were weighted, the bias must be too."""
     return acc if bias is None else acc + _weighted(bias, weight)

@@ -1,4 +1,4 @@
-"""`ef.nn.Linear`, and the pieces of a layer that the other modules share."""
+"""`ef.nn.Linear`, and the helpers that the other modules share."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,13 +14,24 @@ from epifuse.torch_compat import has_own_hooks
 
 
 class Linear(torch.nn.Module):
-    """Like `torch.nn.Linear`, with its bias and an optional activation in the product's kernel.
+    """A linear layer whose bias and optional activation run inside the matmul's kernel.
 
-    A layer is an instance of `torch.nn.Linear` only if it has no activation. Adapters and
-    quantizers take such an instance for a linear map, and would misplace or drop an activation.
+    The parameters and the state dict are those of `torch.nn.Linear`. A layer is also an instance of
+    that class, but only if it has no activation. Adapters and quantizers treat every such instance
+    as a linear map, and would misplace or drop an activation.
 
     Args:
-        activation: Any function or module that an epilogue may call.
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        bias: Whether the layer has a bias.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+        activation: A function or module to apply to the output, such as `F.gelu`. It is traced as
+            part of the epilogue, except that a module with hooks runs separately.
+
+    Example:
+        >>> layer = ef.nn.Linear(768, 3072, activation=F.gelu)
+        >>> y = layer(x)
     """
 
     weight: Tensor
@@ -47,7 +58,7 @@ class Linear(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._become_plain_if_linear()  # 0.1.0 pickled every layer as a `Linear`
+        self._become_plain_if_linear()  # version 0.1.0 pickled every layer as a `Linear`
 
     def _become_plain_if_linear(self) -> None:
         if type(self) is Linear and self.activation is None:
@@ -62,12 +73,14 @@ class Linear(torch.nn.Module):
         super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
+        """Initialize the weight and bias as `torch.nn.Linear` does."""
         torch.nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
 
     def forward(self, input: Tensor) -> Tensor:
-        return run_layer(self._product, input, self.in_features, self.activation)
+        """Map `input`, of shape (..., in_features), to (..., out_features)."""
+        return run_layer(self._matmul, input, self.in_features, self.activation)
 
-    def _product(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:
+    def _matmul(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:
         return matmul(rows, self.weight.T, epilogue, self.bias)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
@@ -80,21 +93,24 @@ class PlainLinear(Linear, torch.nn.Linear):
 
 
 def run_layer(
-    product: Callable[[Tensor, Callable[..., Tensor]], Tensor],
+    layer_matmul: Callable[[Tensor, Callable[..., Tensor]], Tensor],
     x: Tensor,
     features: int,
     activation: Activation | None,
 ) -> Tensor:
-    """`product` takes the rows of `x`, and an epilogue to which it passes the bias."""
-    apart = has_hooks(activation)
+    """Run a linear layer on `x`, and fuse `activation` unless it has hooks.
+
+    `layer_matmul(rows, epilogue)` multiplies by the weight, and passes the bias to the epilogue.
+    """
+    unfused = has_hooks(activation)
 
     def epilogue(acc: Tensor, bias: Tensor | None) -> Tensor:
         acc = biased(acc, bias)
-        return acc if activation is None or apart else activation(acc)
+        return acc if activation is None or unfused else activation(acc)
 
-    result = product(as_rows(x, features), epilogue)
+    result = layer_matmul(as_rows(x, features), epilogue)
     result = result[0] if x.dim() == 1 else result
-    return activation(result) if activation is not None and apart else result
+    return activation(result) if activation is not None and unfused else result
 
 
 def biased(acc: Tensor, bias: Tensor | None) -> Tensor:
@@ -102,13 +118,17 @@ def biased(acc: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def has_hooks(module: Any) -> bool:
-    """A hook expects real tensors, and inside a kernel there are none."""
+    """Whether `module` or a descendant has hooks.
+
+    Such a module cannot be fused: a hook expects real tensors, and an epilogue has none.
+    """
     return isinstance(module, torch.nn.Module) and (
         has_own_hooks(module) or any(has_hooks(child) for child in module.children())
     )
 
 
 def as_rows(x: Tensor, features: int) -> Tensor:
+    """Check that `x` has `features` columns, and return it with at least two dimensions."""
     if x.dim() == 0 or x.shape[-1] != features:
         raise ValueError(
             f"The input has shape {tuple(x.shape)}, but the module takes (..., {features})."
@@ -127,7 +147,7 @@ def checked_activation(activation: Any) -> Activation:
 
 
 def activation_repr(activation: Activation | None) -> str:
-    """Empty for a module, which is printed as a child."""
+    """Describe `activation` for `extra_repr`. A module gives "", since it prints as a child."""
     if activation is None or isinstance(activation, torch.nn.Module):
         return ""
     return f"activation={getattr(activation, '__name__', activation)}"

@@ -1,4 +1,4 @@
-"""`ef.nn.MLP` and `ef.nn.GatedMLP`."""
+"""`ef.nn.MLP` and `ef.nn.GatedMLP`: two-layer feed-forward blocks that run as one `ef.chain`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,11 +20,12 @@ from epifuse.nn.linear import (
     has_hooks,
 )
 
+# The names of the two linear layers in a `Sequential(Linear, activation, Linear)`.
 _SEQUENTIAL_NAMES = ("0", "2")
 
 
 class _TwoStages(torch.nn.Module):
-    """Linear layers into a hidden width, which `_hidden` combines, and one layer out of it."""
+    """Base of the MLPs: input projections, which `_hidden` combines, and an output projection."""
 
     def __init__(
         self,
@@ -42,21 +43,23 @@ class _TwoStages(torch.nn.Module):
         self.activation = checked_activation(activation)
 
     def _hidden(self, *projections: Tensor) -> Tensor:
+        """Compute the hidden activations from the outputs of the input projections."""
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map `x`, of shape (..., in_features), to (..., out_features)."""
         *first, last = layers = [getattr(self, name) for name in self._names]
-        if has_hooks(self.activation) or not all(_is_only_its_parameters(own) for own in layers):
+        if has_hooks(self.activation) or not all(_is_fusable(layer) for layer in layers):
             unfused: Tensor = last(self._hidden(*[layer(x) for layer in first]))
             return unfused
 
         def hidden(*arguments: Any) -> Tensor:
-            products, biases = arguments[: len(first)], arguments[len(first) :]
-            return self._hidden(*map(biased, products, biases))
+            accumulators, biases = arguments[: len(first)], arguments[len(first) :]
+            return self._hidden(*map(biased, accumulators, biases))
 
         result: Tensor = chain(
             as_rows(x, first[0].in_features),
-            Stage([own.weight.T for own in first], hidden, *[own.bias for own in first]),
+            Stage([layer.weight.T for layer in first], hidden, *[layer.bias for layer in first]),
             Stage(last.weight.T, biased, last.bias),
         )
         return result[0] if x.dim() == 1 else result
@@ -65,21 +68,33 @@ class _TwoStages(torch.nn.Module):
         return activation_repr(self.activation)
 
 
-def _is_only_its_parameters(layer: torch.nn.Module) -> bool:
-    """A chain never calls its layers, so it would skip an adapter or a hook."""
+def _is_fusable(layer: torch.nn.Module) -> bool:
+    """Whether `layer` is a plain linear layer, whose weight and bias say all that it does.
+
+    A chain reads its layers' parameters and never calls them, so it would skip an adapter or hook.
+    """
     plain = type(layer) in (torch.nn.Linear, PlainLinear)
     return plain and "forward" not in layer.__dict__ and not has_hooks(layer)
 
 
 class MLP(_TwoStages):
-    """`fc2(activation(fc1(x)))`, as one `ef.chain`.
+    """A two-layer perceptron, `fc2(activation(fc1(x)))`, that runs as one `ef.chain`.
 
-    It also loads the state dict of a `Sequential(Linear, activation, Linear)`.
+    The module also loads the state dict of a `Sequential(Linear, activation, Linear)`. If a layer
+    has an adapter or a hook, the layers are called one by one instead of being fused.
 
     Args:
-        out_features: The default is `in_features`.
-        activation: Any function or module that an epilogue may call.
-        names: Of the two layers, as attributes and in the state dict.
+        in_features: The size of the input's last axis.
+        hidden_features: The width between the two layers.
+        out_features: The size of the output's last axis. The default is `in_features`.
+        activation: A function or module that can be traced as part of an epilogue.
+        bias: Whether the layers have biases.
+        names: The names of the two layers, as attributes and in the state dict.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+
+    Example:
+        >>> y = ef.nn.MLP(768, 3072)(x)
     """
 
     def __init__(
@@ -110,12 +125,23 @@ class MLP(_TwoStages):
 
 
 class GatedMLP(_TwoStages):
-    """`down_proj(activation(gate_proj(x)) * up_proj(x))`, as one `ef.chain`.
+    """A gated MLP, `down_proj(activation(gate_proj(x)) * up_proj(x))`, as one `ef.chain`.
+
+    The defaults give Llama's SwiGLU block. If a layer has an adapter or a hook, the layers are
+    called one by one instead of being fused.
 
     Args:
-        out_features: The default is `in_features`.
-        activation: Any function or module that an epilogue may call.
-        names: Of the gate, up and down layers, as attributes and in the state dict.
+        in_features: The size of the input's last axis.
+        hidden_features: The output width of the gate and up projections.
+        out_features: The size of the output's last axis. The default is `in_features`.
+        activation: A function or module that can be traced as part of an epilogue.
+        bias: Whether the layers have biases.
+        names: The names of the gate, up and down layers, as attributes and in the state dict.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+
+    Example:
+        >>> y = ef.nn.GatedMLP(4096, 14336)(x)
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""`ef.nn.MoE`."""
+"""`ef.nn.MoE`: a mixture-of-experts layer with a fused router."""
 
 from functools import partial
 from typing import Any, Self, get_args
@@ -18,7 +18,7 @@ from epifuse.nn.patch_detection import is_unpatched
 from epifuse.torch_compat import has_own_hooks, order_children_like
 
 _ROUTER_NAMES = {"mixtral": "gate", "gpt_oss": "router"}
-# The classes of transformers that it matches: each block's, its router's and its experts'.
+# The blocks of transformers that `MoE` can replace, each with its router and experts classes.
 _BLOCKS = {
     "Qwen3MoeSparseMoeBlock": ("Qwen3MoeTopKRouter", "Qwen3MoeExperts"),
     "MixtralSparseMoeBlock": ("MixtralTopKRouter", "MixtralExperts"),
@@ -28,18 +28,30 @@ _FOREIGN_ROUTERS = tuple(router for router, _ in _BLOCKS.values())
 
 
 class MoE(torch.nn.Module):
-    """A mixture of gated MLPs. Each token goes to the `top_k` that a linear router likes best.
+    """A mixture-of-experts layer: a linear router sends each token to `top_k` gated MLPs.
 
     Args:
-        hidden_features: Of one expert.
-        glu: An expert's activation, `glu(up, gate)`. Any function that an epilogue may call.
-        renormalize: Whether a token's weights sum to 1. If not, they are its softmax over all
-            the experts.
+        in_features: The size of the last axis of the input and of the output.
+        hidden_features: The hidden width of one expert.
+        num_experts: The number of experts, at most 1,024.
+        top_k: The number of experts that each token goes to.
+        glu: An expert's activation, `glu(up, gate)`: any function that can be traced as part of an
+            epilogue.
+        renormalize: Whether each token's `top_k` routing weights sum to 1. Otherwise they are taken
+            from its softmax over all the experts.
         bias: Whether the router and the experts have biases.
-        layout: Whose state dict it has. "mixtral" is also Qwen3's.
-        quantize: Turns the input of each expert layer into a QTensor, as
-            `partial(ef.quantize, format="e4m3", block=128)` does for fp8 experts.
-        jitter_noise: In training, each input is scaled by a random factor within this of 1.
+        layout: The model whose state dict the layer has: "mixtral", which is also Qwen3's, or
+            "gpt_oss".
+        quantize: A function that turns the input of each expert layer into an `ef.QTensor`. For fp8
+            experts, use `partial(ef.quantize, format="e4m3", block=128)`.
+        jitter_noise: In training, each input element is multiplied by a random factor between
+            `1 - jitter_noise` and `1 + jitter_noise`.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+
+    Example:
+        >>> layer = ef.nn.MoE(2048, 768, num_experts=128, top_k=8)
+        >>> y = layer(x)
     """
 
     def __init__(
@@ -70,9 +82,19 @@ class MoE(torch.nn.Module):
 
     @classmethod
     def from_transformers(cls, block: Any, *, quantize: Quantizer | None = None) -> Self:
-        """A replacement for a Qwen3-MoE, Mixtral or gpt-oss block, which shares its parameters.
+        """Build a replacement for an MoE block of transformers, sharing the block's parameters.
 
-        That for gpt-oss also returns the router's weights, as its block does.
+        Args:
+            block: The MoE block of a Qwen3-MoE, Mixtral or gpt-oss model.
+            quantize: A function that turns the input of each expert layer into an `ef.QTensor`.
+
+        Returns:
+            The new layer. Like the original block, a replacement for gpt-oss returns the routing
+            weights after its output.
+
+        Raises:
+            TypeError: If `block` is of another kind.
+            ValueError: If `block` has a hook or patched code, which the new layer would not run.
         """
         kind = _checked_kind(block)
         _check_unchanged(block)
@@ -81,7 +103,7 @@ class MoE(torch.nn.Module):
         router = getattr(block, _ROUTER_NAMES[layout])
         if is_gpt_oss:
             glu = partial(swiglu, alpha=experts.alpha, beta=1.0, limit=experts.limit)
-        else:  # `forward` skips hooks, which expect real tensors
+        else:  # calling `forward` directly skips hooks, which expect real tensors
             glu = partial(gated, experts.act_fn.forward)
         module = cls(
             router.hidden_dim,
@@ -97,27 +119,39 @@ class MoE(torch.nn.Module):
             device="meta",
         )
         module._returns_weights = is_gpt_oss
-        # transformers finds the logits for its auxiliary loss by the class of this module.
+        # Keep the original router, by whose class transformers finds the logits for its auxiliary
+        # loss.
         module.add_module(module._router_name, router)
         for name, parameter in experts.named_parameters(recurse=False, remove_duplicate=False):
             module.experts.register_parameter(name, parameter)
-        # An optimiser's saved state follows the order of the parameters.
+        # Keep the block's order of parameters, on which an optimizer's saved state depends.
         order_children_like(module, block)
         return module.train(block.training)
 
     def forward(self, x: Tensor, *, return_logits: bool = False) -> Any:
-        """With `return_logits`, also the router's, as (tokens, experts) in fp32."""
+        """Route each token to its experts, and return the weighted sum of their outputs.
+
+        Args:
+            x: The tokens, of shape (..., in_features).
+            return_logits: Whether to return the router's logits too, as for an auxiliary loss.
+
+        Returns:
+            The output, with the shape of `x`. With `return_logits`, a tuple that starts with the
+            output and ends with the fp32 logits, of shape (tokens, num_experts).
+        """
         tokens = as_rows(x, self.in_features).flatten(0, -2)
         if self.training and self.jitter_noise:
             noise = torch.empty_like(tokens).uniform_(1 - self.jitter_noise, 1 + self.jitter_noise)
             tokens = tokens * noise
-        (tokens,) = under_autocast([tokens])  # once, for the router and the experts
+        (tokens,) = under_autocast([tokens])  # cast once, for both the router and the experts
         weights, experts, *logits = self._route(tokens, return_logits)
         y = self.experts(tokens, experts, weights).reshape(x.shape)
         others = [weights, *logits] if self._returns_weights else logits
         return (y, *others) if others else y
 
     def _route(self, tokens: Tensor, with_logits: bool) -> tuple[Tensor, ...]:
+        """Return the routing weights, the chosen experts and, with `with_logits`, the logits."""
+
         def choose(acc: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
             logits = biased(acc, bias)
             top, experts = logits.topk(self.top_k)
@@ -128,7 +162,7 @@ class MoE(torch.nn.Module):
             return (weights, experts, logits.float()) if with_logits else (weights, experts)
 
         router = getattr(self, self._router_name)
-        if _is_only_its_parameters(router):
+        if _is_fusable(router):
             return tuple(matmul(tokens, router.weight.T, choose, getattr(router, "bias", None)))
         routed = router(tokens)
         if isinstance(routed, Tensor):
@@ -140,23 +174,27 @@ class MoE(torch.nn.Module):
         return f"top_k={self.top_k}, renormalize={self.renormalize}"
 
 
-def _is_only_its_parameters(router: torch.nn.Module) -> bool:
-    """The fused router is never called, so it would skip an adapter or a hook."""
+def _is_fusable(router: torch.nn.Module) -> bool:
+    """Whether `router` is of a known class, and unmodified.
+
+    A fused router is never called, so an adapter or a hook on it would be skipped.
+    """
     known = type(router) is torch.nn.Linear or type(router).__name__ in _FOREIGN_ROUTERS
     return known and "forward" not in router.__dict__ and not has_hooks(router)
 
 
 def _checked_kind(block: Any) -> str:
+    """Return the class name of `block`, after checking that `MoE` can replace it."""
     kind = type(block).__name__
     if kind not in _BLOCKS:
         raise TypeError(
             f"The block is a {kind}, and must be one of {', '.join(_BLOCKS)}. For another, use "
             "the constructor and `load_state_dict`."
         )
-    found = sorted(type(child).__name__ for child in block.children())
-    if found != sorted(_BLOCKS[kind]):
+    child_kinds = sorted(type(child).__name__ for child in block.children())
+    if child_kinds != sorted(_BLOCKS[kind]):
         raise TypeError(
-            f"This {kind} holds {' and '.join(found)}, and must hold "
+            f"This {kind} holds {' and '.join(child_kinds)}, and must hold "
             f"{' and '.join(_BLOCKS[kind])}, as an unquantised one of transformers 5 does. Use the "
             "constructor and `load_state_dict`."
         )
@@ -164,14 +202,16 @@ def _checked_kind(block: Any) -> str:
 
 
 def _check_unchanged(block: Any) -> None:
-    """Their code is replaced rather than run, so a change to it would be lost."""
+    """Raise if `block` has hooks or patched code, which its replacement would not run."""
     experts = block.experts
     (router,) = (child for child in block.children() if child is not experts)
-    # A `device_map` wraps `forward` only to move tensors, and keeps the one that it wraps.
-    code = [(own, getattr(own, "_old_forward", own.forward)) for own in (block, experts)]
+    # A `device_map` wraps `forward` only to move tensors, and keeps the original as `_old_forward`.
+    code = [
+        (module, getattr(module, "_old_forward", module.forward)) for module in (block, experts)
+    ]
     code += [(experts, experts._apply_gate), (router, type(router).forward)]
-    changed = [own for own, function in code if not is_unpatched(function)]
-    if changed := changed + [own for own in (block, experts) if has_own_hooks(own)]:
+    changed = [module for module, function in code if not is_unpatched(function)]
+    if changed := changed + [module for module in (block, experts) if has_own_hooks(module)]:
         raise ValueError(
             f"This {type(changed[0]).__name__} has a hook or patched code, which its replacement "
             "would not run. Remove that first, or use the constructor and `load_state_dict`."
