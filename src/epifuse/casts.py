@@ -56,7 +56,7 @@ def cast(x: Tensor, dtype: torch.dtype, rounding: Rounding = "nearest") -> Tenso
         TypeError: If `dtype` is not supported.
         ValueError: If `rounding` is not one of the styles above.
 
-    Example:
+    Examples:
         >>> y = ef.matmul(a, b, lambda acc: ef.cast(acc, torch.int8, "toward_zero"))
     """
     if rounding not in _TO_WHOLE:
@@ -105,7 +105,7 @@ def pack_bits(mask: Tensor) -> Tensor:
     Returns:
         A uint8 tensor of shape (..., ceil(N / 8)). Unused bits of the last byte are 0.
 
-    Example:
+    Examples:
         >>> y, bits = ef.matmul(a, b, lambda acc: (acc.relu(), ef.pack_bits(acc > 0)))
     """
     if mask.dtype != torch.bool or mask.dim() == 0:

@@ -131,7 +131,7 @@ def swiglu(
     Returns:
         The gated values. With the defaults, these are `linear * F.silu(gate)`.
 
-    Example:
+    Examples:
         >>> hidden = ef.matmul(x, (w_up.T, w_gate.T), ef.fusions.swiglu)
     """
     return _gated(linear, gate, alpha, beta, limit, F.silu)
@@ -263,7 +263,7 @@ def linear_combination(
     Returns:
         `D`, or `(D, Aux)` if `aux` is given.
 
-    Example:
+    Examples:
         >>> d = ef.matmul(a, b, ef.fusions.linear_combination, 0.5, 2.0, c)
     """
     z = _plus_beta_c(_biased(alpha * acc, bias), beta, c)

@@ -50,7 +50,7 @@ def sort(experts: Tensor, num_experts: int) -> Routing:
     Returns:
         A `Routing`, which holds the indices for `ef.grouped_matmul` and `ef.moe.combine`.
 
-    Example:
+    Examples:
         >>> routing = ef.moe.sort(logits.topk(8).indices, 128)
         >>> y = ef.grouped_matmul(x, weights.mT, routing.offsets, gather=routing.gather)
     """
@@ -77,7 +77,7 @@ def combine(y: Tensor, slots: Tensor, weights: Tensor | None = None) -> Tensor:
     Returns:
         A tensor of shape (T, N), with the dtype of `y`.
 
-    Example:
+    Examples:
         >>> out = ef.moe.combine(y, routing.slots, weights)
     """
     _check_matrix("`y`", y, "(rows, features)", ROW_DTYPES)

@@ -38,7 +38,7 @@ def chain(
     Raises:
         UnsupportedEpilogue: If a stage's epilogue cannot be fused.
 
-    Example:
+    Examples:
         >>> up = ef.Stage(w1.T, lambda acc, bias: F.gelu(acc + bias), b1)
         >>> y = ef.chain(x, up, ef.Stage(w2.T, torch.add, b2))
     """

@@ -57,7 +57,7 @@ def conv2d(
     Raises:
         UnsupportedEpilogue: If the epilogue cannot be fused.
 
-    Example:
+    Examples:
         >>> y = ef.conv2d(x, w, lambda acc, b: (acc + b[:, None, None]).relu(), bias, padding=1)
     """
     a, stage = as_product(x, weight, epilogue, args, stride, padding, dilation, groups, grad)
@@ -104,7 +104,7 @@ def conv2d_weight_grad(
     Returns:
         A tensor, or a tuple of tensors if the epilogue returns a tuple.
 
-    Example:
+    Examples:
         >>> ef.conv2d_weight_grad(x, dy, 3, ef.fusions.linear_combination, 0.5, 1.0, c, groups=32)
     """
     geometry = stride, padding, dilation, groups

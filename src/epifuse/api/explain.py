@@ -70,7 +70,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     Raises:
         TypeError: If `function` is not one of the functions above.
 
-    Example:
+    Examples:
         >>> print(ef.explain(ef.matmul, x, weight.T, torch.relu))
     """
     check_function("explain", function, *RECORDERS, chain)

@@ -55,7 +55,7 @@ def grouped_matmul(
     Raises:
         UnsupportedEpilogue: If the epilogue cannot be fused.
 
-    Example:
+    Examples:
         >>> y = ef.grouped_matmul(x, w.mT, offsets, torch.add, ef.per_group(bias), gather=tokens)
     """
     stage = grouped_stage(b, offsets, epilogue, args, gather, scatter, out_rows, grad)

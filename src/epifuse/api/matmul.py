@@ -52,7 +52,7 @@ def matmul(
         UnsupportedEpilogue: If the epilogue cannot be fused. Every device, the CPU included,
             accepts the same epilogues.
 
-    Example:
+    Examples:
         >>> y = ef.matmul(x, weight.T, lambda acc, bias: F.gelu(acc + bias), bias)
     """
     if torch.compiler.is_dynamo_compiling():

@@ -49,7 +49,7 @@ def quantize(
     Returns:
         An `ef.QTensor` with the shape of `x`, which holds the codes and their scales.
 
-    Example:
+    Examples:
         >>> q = ef.quantize(weight, "int4", 128)
         >>> q = ef.matmul(x, weight.T, lambda acc: ef.quantize(acc.relu(), "e4m3", 128))
     """

@@ -49,7 +49,7 @@ def sparsify(w: Tensor, prune: bool = False) -> QTensor:
         ValueError: If `w` is not 2:4 sparse and `prune` is false, or if `w` is a `QTensor` whose
             format cannot be made sparse.
 
-    Example:
+    Examples:
         >>> y = ef.matmul(x, ef.sparsify(weight, prune=True).T)
     """
     if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace this, which reads the values

@@ -50,7 +50,7 @@ def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
         RuntimeError: If called inside `ef.warm_up` or during CUDA graph capture, or if no candidate
             gives correct results.
 
-    Example:
+    Examples:
         >>> ef.tune(ef.matmul, x, weight.T, torch.relu)
     """
     check_function("tune", function, *RECORDERS)

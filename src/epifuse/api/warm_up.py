@@ -17,7 +17,7 @@ def warm_up() -> Iterator[None]:
     PyTorch. Its results are correct, but it is slow and takes more memory. Leaving the block waits
     until the kernels are in the disk cache, and shows the progress.
 
-    Example:
+    Examples:
         >>> with ef.warm_up():
         ...     for tokens in (1, 16, 2048):
         ...         model(ids[:, :tokens])

@@ -66,7 +66,7 @@ def matmul_all_reduce(
         RuntimeError: If there is no process group, or a rank does not arrive within `timeout`.
         NotImplementedError: Under `torch.export` or a dispatch mode.
 
-    Example:
+    Examples:
         >>> y = ef.distributed.matmul_all_reduce(x_shard, w_shard.T, torch.add, bias)
     """
     if torch.compiler.is_dynamo_compiling():

@@ -151,7 +151,7 @@ class RowParallelLinear(_ParallelLinear):
             depends on the output's size and on the links between the GPUs.
         timeout: How long to wait for the other ranks.
 
-    Example:
+    Examples:
         >>> down = ef.distributed.RowParallelLinear.from_linear(mlp.down_proj)
     """
 
@@ -180,7 +180,7 @@ class ColumnParallelLinear(_ParallelLinear):
             `matmul_all_reduce`.
         timeout: How long to wait for the other ranks.
 
-    Example:
+    Examples:
         >>> up = ef.distributed.ColumnParallelLinear.from_linear(mlp.up_proj, activation=F.gelu)
     """
 

@@ -115,7 +115,7 @@ def _check_blocks(blocks: torch.Tensor, k: int) -> None:
 def block_k(weight: torch.Tensor) -> KBlocked:
     """Copy an (..., N, K) weight into the K-blocked layout. The copy takes no gradient.
 
-    Example:
+    Examples:
         >>> blocked = ef.block_k(weight)
         >>> y = ef.matmul(x, blocked.T)
     """

@@ -34,7 +34,7 @@ def accelerate(
     Returns:
         What it swapped and what it left. Print it, or call its `undo()`.
 
-    Example:
+    Examples:
         >>> print(ef.accelerate(AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")))
     """
     if not isinstance(model, Module):

@@ -58,7 +58,7 @@ def linear_cross_entropy(
         IndexError: On the CPU, if a target is neither a class nor `ignore_index`.
         NotImplementedError: If `class_weight` requires grad.
 
-    Example:
+    Examples:
         >>> ef.linear_cross_entropy(hidden[:, :-1], lm_head.weight, tokens[:, 1:]).backward()
     """
     check_options(ignore_index, reduction, label_smoothing, softcap)

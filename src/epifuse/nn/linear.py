@@ -29,7 +29,7 @@ class Linear(torch.nn.Module):
         activation: A function or module to apply to the output, such as `F.gelu`. It is traced as
             part of the epilogue, except that a module with hooks runs separately.
 
-    Example:
+    Examples:
         >>> layer = ef.nn.Linear(768, 3072, activation=F.gelu)
         >>> y = layer(x)
     """

@@ -29,7 +29,7 @@ class LinearCrossEntropy(torch.nn.Module):
         device: The parameters' device.
         dtype: The parameters' dtype.
 
-    Example:
+    Examples:
         >>> head = ef.nn.LinearCrossEntropy(768, 50257)
         >>> head(hidden, target).backward()
     """

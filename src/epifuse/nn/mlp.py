@@ -93,7 +93,7 @@ class MLP(_TwoStages):
         device: The parameters' device.
         dtype: The parameters' dtype.
 
-    Example:
+    Examples:
         >>> y = ef.nn.MLP(768, 3072)(x)
     """
 
@@ -140,7 +140,7 @@ class GatedMLP(_TwoStages):
         device: The parameters' device.
         dtype: The parameters' dtype.
 
-    Example:
+    Examples:
         >>> y = ef.nn.GatedMLP(4096, 14336)(x)
     """
 

@@ -49,7 +49,7 @@ class MoE(torch.nn.Module):
         device: The parameters' device.
         dtype: The parameters' dtype.
 
-    Example:
+    Examples:
         >>> layer = ef.nn.MoE(2048, 768, num_experts=128, top_k=8)
         >>> y = layer(x)
     """

@@ -114,7 +114,7 @@ def buffers_of(grad: Grad | None, count: int) -> Sequence[Any]:
 def per_group(tensor: torch.Tensor) -> PerGroup:
     """Mark a (G, ...) argument of a grouped product. The epilogue gets each row's own `tensor[g]`.
 
-    Example:
+    Examples:
         >>> ef.grouped_matmul(x, w.mT, offsets, torch.clamp_max, ef.per_group(limits))
     """
     if not isinstance(tensor, torch.Tensor):
