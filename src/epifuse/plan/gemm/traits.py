@@ -1,4 +1,4 @@
-"""Strips a Problem of its leading sizes. What remains decides which kernels are possible."""
+"""Removes the leading sizes from a Problem. What remains decides which kernels are possible."""
 
 from dataclasses import replace
 

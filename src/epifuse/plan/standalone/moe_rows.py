@@ -37,7 +37,7 @@ class RowSpec(NamedTuple):
     index_dtype: torch.dtype
     factor: torch.dtype | None  # of the weights, or of the left side of the dot products
     out: torch.dtype
-    run: int
+    run: int  # the vector width: adjacent columns that one instruction moves
     runs: int  # the vectors of one row that a thread takes
     batch: int  # the terms that a thread loads before it adds any
     lanes: int  # threads across a row
