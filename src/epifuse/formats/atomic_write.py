@@ -1,4 +1,4 @@
-"""Replacing a file's content at once, so that a failed write leaves the old content whole."""
+"""Atomic replacement of a file, so that a failed write leaves the old content intact."""
 
 import contextlib
 import errno
@@ -37,7 +37,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
                 draft.chmod(default_mode)  # the writer may have put a private file in its place
             else:
                 _copy_owner(old_status, draft)
-                shutil.copystat(target, draft)  # with access control lists, and also the times
+                shutil.copystat(target, draft)  # copies access control lists, but also the times
                 os.utime(draft)
         draft.replace(target)
     finally:
@@ -45,7 +45,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def _replaceable_status(target: Path) -> os.stat_result | None:
-    """The status of the file at `target`, or None if there is none yet."""
+    """Return the status of `target`, or None if it is absent. Raise if it cannot be replaced."""
     try:
         status = target.stat()
     except FileNotFoundError:
@@ -60,7 +60,11 @@ def _replaceable_status(target: Path) -> os.stat_result | None:
 
 
 def _copy_owner(old_status: os.stat_result, draft: Path) -> None:
-    """Only root may give a file away, but any member of a group may give a file to that group."""
+    """Give `draft` the old file's group and owner, as far as permissions allow.
+
+    The two are set separately: only root may change the owner, but any member of a group may give a
+    file to that group.
+    """
     status = draft.stat()
     with contextlib.suppress(PermissionError):
         if status.st_gid != old_status.st_gid:

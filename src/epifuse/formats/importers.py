@@ -1,4 +1,9 @@
-"""Other projects' quantised weights, as the parts of a QTensor. Bits move, and nothing rounds."""
+"""Converts other projects' quantized weights to the parts of a QTensor.
+
+Codes are repacked, and are never requantized. The `QTensor.from_` methods document the arguments.
+Throughout, a weight has shape (..., N, K), so its *rows* are N and its *columns* are K. A *word* is
+an int32 of a checkpoint, and a *field* is one of the 4-bit or 8-bit values packed in a word.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,8 +18,8 @@ from epifuse.formats.numerics.pieces import Piece, block_regions
 from epifuse.formats.numerics.recipes import E8M0, RECIPES, SCALE_DTYPES, VALUE_DTYPES
 from epifuse.formats.numerics.scale_blocks import WHOLE, Block, grid_shape, parsed_block
 
-Imported = tuple[Parts, QuantSpec, tuple[int, ...]]
-# Gives the packed bytes of some whole rows of a weight, from the slices of its leading axes.
+Imported = tuple[Parts, QuantSpec, tuple[int, ...]]  # the last item is the weight's shape
+# Returns the packed bytes of some whole rows of a weight, given a slice for each axis but the last.
 RowReader = Callable[[Piece], Tensor]
 
 _WORD_BITS = 32
@@ -25,7 +30,7 @@ _ONES = {4: 0x11111111, 8: 0x01010101}
 # The top bit of each field of a byte. Flipping it turns offset codes into two's complement.
 _SIGNS = {4: 0x88, 8: 0x80}
 _BYTE_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.int8: "int8"}
-# By the type of scale, and the bytes of codes that share one.
+# The packed float formats, by the scale's dtype and the bytes of codes that share one scale.
 _PACKED_FLOATS: dict[tuple[torch.dtype, float], str] = {
     (torch.float8_e4m3fn, 8): "nvfp4",
     (E8M0, 16): "mxfp4",
@@ -41,6 +46,7 @@ def gptq_parts(
     group_size: int | None,
     checkpoint_format: str | None,
 ) -> Imported:
+    """Convert a GPTQ layer, which packs its codes along K and its zero points along N."""
     if checkpoint_format not in (None, "gptq", "gptq_v2"):
         raise ValueError(
             f"checkpoint_format={checkpoint_format!r} must be 'gptq' or 'gptq_v2'. Other layouts "
@@ -54,7 +60,7 @@ def gptq_parts(
             f"{_shapes(qweight=qweight, qzeros=qzeros, scales=scales)}, but GPTQ has "
             "(K * bits / 32, N), (groups, N * bits / 32) and (groups, N). For AWQ, use from_awq."
         )
-    bits = _width("qzeros", qzeros.shape[-1], rows)
+    bits = _bit_width("qzeros", qzeros.shape[-1], rows)
     shape = *batch, rows, words * _WORD_BITS // bits
     if (checkpoint_format or _symmetric_format(qzeros, bits, rows)) == "gptq":
         # GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour.
@@ -70,12 +76,12 @@ def gptq_parts(
             "groups. Pass the `group_size` of the checkpoint's config, or leave it out."
         )
     return _offset_integers(
-        lambda lines: _bytes(qweight.mT[lines]), bits, shape, block, scales.mT, zero, perm
+        lambda row_slices: _bytes(qweight.mT[row_slices]), bits, shape, block, scales.mT, zero, perm
     )
 
 
 def _symmetric_format(qzeros: Tensor, bits: int, rows: int) -> str:
-    """The `checkpoint_format` of a symmetric layer, whose zero points are all mid-range."""
+    """Detect the `checkpoint_format` of a symmetric layer, whose zero points are all mid-range."""
     stored, middle = _fields(qzeros, bits, rows), 1 << bits - 1
     for checkpoint_format, stored_middle in (("gptq", middle - 1), ("gptq_v2", middle)):
         if (stored == stored_middle).all():
@@ -88,6 +94,7 @@ def _symmetric_format(qzeros: Tensor, bits: int, rows: int) -> str:
 
 
 def awq_parts(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Imported:
+    """Convert an AWQ layer, which packs both its codes and its zero points along N."""
     qweight, qzeros, scales = _checked_triple(qweight, qzeros, scales)
     *batch, columns, words = qweight.shape
     groups, rows = scales.shape[-2], words * _AWQ_WORD_ROWS
@@ -100,19 +107,22 @@ def awq_parts(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Imported:
         )
 
     def by_row(packed: Tensor) -> Tensor:
-        """A word holds four even rows, and then the four odd ones."""
+        """Unpack words, and put N before K. A word holds four even rows, then four odd rows."""
         fields = _fields(packed, 4, packed.shape[-1] * _AWQ_WORD_ROWS)
         return torch.unflatten(fields, -1, (-1, 2, 4)).mT.flatten(-3).mT
 
-    def read(lines: Piece) -> Tensor:
-        word_span = slice(lines[-1].start // _AWQ_WORD_ROWS, lines[-1].stop // _AWQ_WORD_ROWS)
-        return pack(by_row(qweight[(*lines[:-1], slice(None), word_span)]), 4)
+    def read(row_slices: Piece) -> Tensor:
+        word_span = slice(
+            row_slices[-1].start // _AWQ_WORD_ROWS, row_slices[-1].stop // _AWQ_WORD_ROWS
+        )
+        return pack(by_row(qweight[(*row_slices[:-1], slice(None), word_span)]), 4)
 
     block = 1, WHOLE if groups == 1 else columns // groups
     return _offset_integers(read, 4, (*batch, rows, columns), block, scales.mT, by_row(qzeros))
 
 
 def mxfp4_parts(blocks: Tensor, scales: Tensor) -> Imported:
+    """Convert an MXFP4 layer, whose codes already have a QTensor's layout."""
     blocks = _checked("blocks", blocks, (torch.uint8, torch.float4_e2m1fn_x2)).view(torch.uint8)
     scales = _checked("scales", scales, (torch.uint8, E8M0), blocks.device)
     *lead, groups = scales.shape
@@ -135,6 +145,7 @@ def compressed_tensors_parts(
     global_scale: Tensor | None,
     block: Any,
 ) -> Imported:
+    """Convert a compressed-tensors layer, inferring its format from its dtypes and shapes."""
     if (weight is None) == (packed is None):
         raise TypeError("Pass one of `weight` and `weight_packed`: that which the checkpoint has.")
     if packed is None:
@@ -160,10 +171,11 @@ def compressed_tensors_parts(
     zero = _compressed_zero(zero, format, scale)
     global_scale = _reciprocal(global_scale, format, device)
     if codes.dtype == torch.int32:
-        # Its codes are stored with half their range added.
+        # Packed integer codes are stored with half their range added, so offset the zero points
+        # too.
         offset = None if zero is None else (zero.int() + (1 << bits - 1)).byte()
         return _offset_integers(
-            lambda lines: _bytes(codes[lines]),
+            lambda row_slices: _bytes(codes[row_slices]),
             bits,
             shape,
             block,
@@ -180,10 +192,14 @@ def compressed_tensors_parts(
     )
 
 
-def _compressed_format(codes: Tensor, scale: Tensor, given: Any) -> tuple[str, tuple[int, ...]]:
-    """Also returns the weight's shape."""
+def _compressed_format(
+    codes: Tensor, scale: Tensor, weight_shape: Any
+) -> tuple[str, tuple[int, ...]]:
+    """Return the format and the unpacked shape of a compressed-tensors weight."""
     *lead, length = codes.shape
-    shape = None if given is None else tuple(torch.as_tensor(given).flatten().tolist())
+    shape = (
+        None if weight_shape is None else tuple(torch.as_tensor(weight_shape).flatten().tolist())
+    )
     groups = scale.shape[-1] if scale.dim() else 0
     in_e8m0 = scale.dtype in (torch.uint8, E8M0)
     if codes.dtype == torch.int32:
@@ -192,7 +208,7 @@ def _compressed_format(codes: Tensor, scale: Tensor, given: Any) -> tuple[str, t
                 "An int32 `weight_packed` does not show its width. Pass `weight_shape`."
             )
         columns = shape[-1]
-        format = f"int{_width('weight_packed', length, columns)}"
+        format = f"int{_bit_width('weight_packed', length, columns)}"
     elif codes.dtype == torch.uint8:
         key = E8M0 if in_e8m0 else scale.dtype, groups and length / groups
         format = _PACKED_FLOATS.get(key, "")
@@ -208,17 +224,22 @@ def _compressed_format(codes: Tensor, scale: Tensor, given: Any) -> tuple[str, t
         if format == "e4m3" and in_e8m0 and scale.shape == (*lead, length / _MX_BLOCK):
             format = "mxfp8"
     # Stacked experts may each keep their own `weight_shape`.
-    found = *lead, columns
-    if shape not in (None, found, found[-2:], found[-2:] * math.prod(lead[:-1])):
+    actual = *lead, columns
+    if shape not in (
+        None,
+        actual,
+        actual[-2:],
+        actual[-2:] * math.prod(lead[:-1]),
+    ):
         raise ValueError(
-            f"`weight_shape` is {shape}, but the codes are those of a weight of shape {found}. "
+            f"`weight_shape` is {shape}, but the codes are those of a weight of shape {actual}. "
             "Pass the tensors of one layer."
         )
-    return format, found
+    return format, actual
 
 
 def _as_grid(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """With no axis for one scale, and otherwise with all of the weight's."""
+    """Reshape `scale` to 0-d if it is a single scale, and otherwise to the weight's rank."""
     batch = shape[:-2]
     if scale.dim() < len(shape) and scale.numel() == 1:
         return scale.reshape(())
@@ -233,19 +254,20 @@ def _as_grid(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _block_of(scale: Tensor, shape: tuple[int, ...], group_size: int | None) -> Block:
+    """Infer the block from the shapes of the scale and the weight, and any known `group_size`."""
     if not scale.dim():
         return None
     rows = 1 if scale.shape[-2] == shape[-2] else _block_length(shape[-2], scale.shape[-2], "block")
     if rows == 1 and scale.shape[-1] > 1 and shape[-1] % scale.shape[-1] == 0:
-        return 1, group_size or shape[-1] // scale.shape[-1]  # its groups are never partial
+        return 1, group_size or shape[-1] // scale.shape[-1]  # the library allows no partial group
     return rows, group_size or _block_length(shape[-1], scale.shape[-1], "block")
 
 
-def _compressed_zero(given: Tensor | None, format: str, scale: Tensor) -> Tensor | None:
-    """Signed, with the shape of `scale`, or None if all are 0."""
-    if given is None:
+def _compressed_zero(zero_point: Tensor | None, format: str, scale: Tensor) -> Tensor | None:
+    """Return the zero points as int8, in the shape of `scale`, or None if they are all 0."""
+    if zero_point is None:
         return None
-    zero, bits = _data("weight_zero_point", given, scale.device), RECIPES[format].encoding.bits
+    zero, bits = _data("weight_zero_point", zero_point, scale.device), RECIPES[format].encoding.bits
     if not format.startswith("int"):
         if zero.float().any():
             raise ValueError(
@@ -273,12 +295,13 @@ def _compressed_zero(given: Tensor | None, format: str, scale: Tensor) -> Tensor
     return zero.to(torch.int8) if zero.any() else None
 
 
-def _reciprocal(given: Tensor | None, format: str, device: torch.device) -> Tensor | None:
-    if given is None:
+def _reciprocal(global_scale: Tensor | None, format: str, device: torch.device) -> Tensor | None:
+    """Return a QTensor's global scale, which multiplies, from a checkpoint's, which divides."""
+    if global_scale is None:
         if format == "nvfp4":
             raise TypeError("An NVFP4 checkpoint divides by `weight_global_scale`. Pass it too.")
         return None
-    divisors = _data("weight_global_scale", given, device).float().unique()
+    divisors = _data("weight_global_scale", global_scale, device).float().unique()
     if len(divisors) != 1 or not 0 < divisors < torch.inf:
         raise ValueError(
             f"`weight_global_scale` holds {divisors[:8].tolist()}, but a QTensor has one, which "
@@ -297,7 +320,11 @@ def _offset_integers(
     perm: Tensor | None = None,
     global_scale: Tensor | None = None,
 ) -> Imported:
-    """From unsigned codes and zero points. With no zero point, it is the middle of the range."""
+    """Convert a weight whose codes and zero points are unsigned.
+
+    A `zero` of None means the middle of the range. 4-bit codes with other zero points stay
+    unsigned. All other codes become two's complement.
+    """
     codes, columns = _copied_rows(read, bits, shape, perm, scale.device), shape[-1]
     if zero is not None and (zero == 1 << bits - 1).all():
         zero = None
@@ -314,14 +341,20 @@ def _offset_integers(
 def _assembled(
     format: str, block: Block, columns: int | None = None, **parts: Tensor | None
 ) -> Imported:
-    dense = {name: own.contiguous() for name, own in parts.items() if own is not None}
-    return checked_parts(dict.fromkeys(Parts._fields) | dense, format, block, columns, False)
+    """Make `parts` contiguous, and validate them as the parts of a QTensor."""
+    dense = {name: part.contiguous() for name, part in parts.items() if part is not None}
+    return checked_parts(
+        dict.fromkeys(Parts._fields) | dense, format, block, columns, swizzled=False
+    )
 
 
 def _act_order(
     name: str, g_idx: Tensor | None, shape: tuple[int, ...], groups: int, device: torch.device
 ) -> tuple[Tensor | None, int | None]:
-    """The order of columns that makes each group a block, if not their own, and its length."""
+    """Return the permutation that makes each group of `g_idx` contiguous, and the group size.
+
+    The permutation is None if the columns are already in order. Both are None without a `g_idx`.
+    """
     if g_idx is None:
         return None, None
     g_idx = _checked(name, g_idx, (torch.int32, torch.int64), device, dims=0)
@@ -335,8 +368,8 @@ def _act_order(
         )
     ordered, perm = g_idx.expand(wanted).sort(stable=True)
     size = int((ordered.reshape(-1, columns)[0] == 0).sum())
-    places = torch.arange(columns, device=device)
-    if not size or -(-columns // size) != groups or (ordered != places // size).any():
+    positions = torch.arange(columns, device=device)
+    if not size or -(-columns // size) != groups or (ordered != positions // size).any():
         counts = g_idx.unique(return_counts=True)[1]
         raise ValueError(
             f"`{name}` has groups {int(g_idx.min())} to {int(g_idx.max())}, of {int(counts.min())} "
@@ -344,11 +377,11 @@ def _act_order(
             "but for a shorter last one. Import an act-order layer before it is sharded along K, "
             f"and without act-order leave `{name}` out."
         )
-    return None if (perm == places).all() else perm, WHOLE if groups == 1 else size
+    return None if (perm == positions).all() else perm, WHOLE if groups == 1 else size
 
 
 def _fits(block: Block, shape: tuple[int, ...], grid: Tensor, group_size: int | None) -> bool:
-    """`group_size` is what act-order shows, if anything."""
+    """Whether `block` gives the shape of `grid`, and agrees with act-order's `group_size`."""
     agrees = block is None or group_size in (None, WHOLE, block[1])
     return agrees and grid_shape(shape, block) == grid.shape
 
@@ -356,40 +389,43 @@ def _fits(block: Block, shape: tuple[int, ...], grid: Tensor, group_size: int | 
 def _copied_rows(
     read: RowReader, bits: int, shape: tuple[int, ...], perm: Tensor | None, device: torch.device
 ) -> Tensor:
-    """A weight's packed codes in new memory, with their columns in the order of any `perm`.
+    """Copy a weight's packed codes to new memory, with the columns in the order of any `perm`.
 
-    It takes a few rows at a time, because unpacked codes are up to eight times as large.
+    The copy takes a few rows at a time, because unpacked codes are up to eight times as large.
     """
     length = row_bytes(shape[-1], bits)
     codes = torch.empty(*shape[:-1], length, dtype=torch.uint8, device=device)
     for region in block_regions(shape, (_AWQ_WORD_ROWS, WHOLE), device):
-        lines = region[:-1]
-        packed = read(lines)[..., :length]
+        row_slices = region[:-1]
+        packed = read(row_slices)[..., :length]
         if perm is not None:
-            packed = pack(unpack_at(packed, bits, perm[lines[:-1]].unsqueeze(-2)), bits)
-        codes[lines] = packed
+            packed = pack(unpack_at(packed, bits, perm[row_slices[:-1]].unsqueeze(-2)), bits)
+        codes[row_slices] = packed
     return codes
 
 
 def _block_length(length: int, count: int, option: str) -> int:
-    """Blocks either divide their axis, or are a power of two long and end in a partial one."""
+    """Infer the length of `count` blocks along an axis of `length`, or ask for `option`.
+
+    Blocks either divide their axis, or are a power of two long and end in a partial block.
+    """
     if count == 1:
         return WHOLE
     least = -(-length // count)
     power = 1 << (least - 1).bit_length()
-    found = {power} if -(-length // power) == count else set()
-    found |= {least} if length % count == 0 else set()
-    if len(found) != 1:
-        sizes = " or ".join(map(str, sorted(found))) or "no usual size"
+    candidates = {power} if -(-length // power) == count else set()
+    candidates |= {least} if length % count == 0 else set()
+    if len(candidates) != 1:
+        sizes = " or ".join(map(str, sorted(candidates))) or "no usual size"
         raise ValueError(
             f"{count:,} scales along an axis of {length:,} fit blocks of {sizes}. Pass `{option}`, "
             "as the checkpoint's config gives it."
         )
-    return found.pop()
+    return candidates.pop()
 
 
-def _width(name: str, words: int, count: int) -> int:
-    """The bits of each of `count` fields that fill `words`."""
+def _bit_width(name: str, words: int, count: int) -> int:
+    """Return the bit width, 4 or 8, at which `count` fields fill `words` words."""
     widths = [bits for bits in range(1, 9) if _word_count(count, bits) == words]
     usual = [bits for bits in widths if bits in (4, 8)]
     if len(usual) != 1:
@@ -407,12 +443,13 @@ def _word_count(fields: int, bits: int) -> int:
 
 
 def _bytes(words: Tensor) -> Tensor:
+    """View int32 `words` as bytes, four for each word along the last axis."""
     # With an axis of its own, a word is contiguous whatever the strides of a short row.
     return words.contiguous().unsqueeze(-1).view(torch.uint8).flatten(-2)
 
 
 def _fields(words: Tensor, bits: int, count: int) -> Tensor:
-    """The first `count` of each row, lowest bits first, in uint8."""
+    """Unpack the first `count` fields of each row of `words` to uint8, lowest bits first."""
     return unpack(_bytes(words), bits, count)[..., :count].byte()
 
 
@@ -427,12 +464,13 @@ def _checked_triple(qweight: Any, qzeros: Any, scales: Any) -> tuple[Tensor, Ten
 
 def _checked(
     name: str,
-    given: Any,
+    argument: Any,
     dtypes: tuple[torch.dtype, ...],
     device: torch.device | None = None,
     dims: int = 2,
 ) -> Tensor:
-    tensor = _data(name, given, device)
+    """Validate the argument called `name`: one of `dtypes`, with at least `dims` dimensions."""
+    tensor = _data(name, argument, device)
     if tensor.dtype not in dtypes:
         raise TypeError(
             f"`{name}` is {tensor.dtype}, and must be {' or '.join(map(str, dtypes))}. Pass it as "
@@ -446,10 +484,13 @@ def _checked(
     return tensor
 
 
-def _data(name: str, given: Any, device: torch.device | None) -> Tensor:
-    """A module's scales are often parameters, which need no gradient here."""
-    return plain_tensor(name, given.detach() if isinstance(given, Tensor) else given, device)
+def _data(name: str, argument: Any, device: torch.device | None) -> Tensor:
+    """Return an argument as a plain, detached tensor. A module's scales are often parameters."""
+    return plain_tensor(
+        name, argument.detach() if isinstance(argument, Tensor) else argument, device
+    )
 
 
 def _shapes(**tensors: Tensor) -> str:
-    return ", ".join(f"`{name}` is {tuple(own.shape)}" for name, own in tensors.items())
+    """List the shapes of `tensors`, for an error message."""
+    return ", ".join(f"`{name}` is {tuple(tensor.shape)}" for name, tensor in tensors.items())

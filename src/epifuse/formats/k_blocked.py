@@ -1,4 +1,4 @@
-"""A weight cut along K into blocks of 128 bytes, so that a tile of it is one run of memory."""
+"""`KBlocked`, a weight cut along K into blocks of 128 bytes, so that each tile is contiguous."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -14,14 +14,20 @@ BLOCK_BYTES = 128
 
 
 class KBlocked(Wrapper):
-    """An (..., N, K) weight as `ef.block_k` returns it, or its transpose.
+    """A weight whose memory layout makes each tile that a kernel loads contiguous.
 
-    It can be transposed, indexed along its batch axes, copied, converted, moved and saved. Any
-    other operation raises, and needs `unblocked()`.
+    `ef.block_k` makes a `KBlocked` from an (..., N, K) weight, such as that of a `torch.nn.Linear`.
+    The shape and the values stay the same. In memory, K is cut into blocks of 128 bytes, and each
+    block is stored for all N rows before the next block begins. Pass the transpose to `ef.matmul`
+    as `b`.
+
+    A `KBlocked` is a `torch.Tensor` that can be transposed, indexed along its batch axes, copied,
+    converted to another dtype, moved and saved. Any other operation raises `NotImplementedError`:
+    call `unblocked()` first.
 
     Attributes:
-        blocks: The data, of shape (..., ceil(K / b), N, b), where b elements take 128 bytes.
-            It is zero past K.
+        blocks: The data, of shape (..., ceil(K / b), N, b), where b elements take 128 bytes. The
+            padding past K is zero.
         k: The length of K, without the padding.
         transposed: Whether the shape is (..., K, N), which is what `ef.matmul` takes as `b`.
     """
@@ -33,7 +39,7 @@ class KBlocked(Wrapper):
     transposed: bool
 
     def __new__(cls, blocks: torch.Tensor, k: int, transposed: bool = False) -> "KBlocked":
-        if type(blocks) is torch.Tensor:  # a traced one's sizes may be symbols
+        if type(blocks) is torch.Tensor:  # a traced tensor's sizes may be symbolic
             _check_blocks(blocks, k)
         *batch, _, n, _ = blocks.shape
         shape = (*batch, k, n) if transposed else (*batch, n, k)
@@ -47,15 +53,15 @@ class KBlocked(Wrapper):
         return self.shape[-2 if self.transposed else -1]
 
     def unblocked(self) -> torch.Tensor:
-        """A plain copy, with the same shape and values."""
+        """Return a copy as an ordinary tensor, with the same shape and values."""
         weight = unblock(self.blocks, self.k)
         return weight.mT if self.transposed else weight
 
-    def _turned(self, swaps: bool) -> "KBlocked":
-        return KBlocked(self.blocks, self.k, self.transposed != swaps)
+    def _matrix_view(self, transpose: bool) -> "KBlocked":
+        return KBlocked(self.blocks, self.k, self.transposed != transpose)
 
     def _indexed(self, dim: int, index: int) -> "KBlocked":
-        return _holding(self.blocks.select(dim, index), self)
+        return _wrap_like(self.blocks.select(dim, index), self)
 
     @staticmethod
     def _refuse(what: str) -> NoReturn:
@@ -80,7 +86,7 @@ class KBlocked(Wrapper):
         return KBlocked(inner["blocks"], shape[-2 if transposed else -1], transposed)
 
     def _stable_hash_for_caching(self) -> str:
-        """Names it in the keys of `torch.compile`'s disk cache."""
+        """Identify this tensor's layout in the keys of `torch.compile`'s disk cache."""
         return f"{self!r} {self.transposed} {self.blocks.shape} {self.blocks.stride()}"
 
     @classmethod
@@ -98,7 +104,7 @@ torch.serialization.add_safe_globals([KBlocked])
 
 
 def blocks_along(k: int, dtype: torch.dtype) -> tuple[int, int]:
-    """How many blocks a row of `k` elements takes, and the elements in each."""
+    """Return the number of blocks in a row of `k` elements, and the elements in each block."""
     width = BLOCK_BYTES // dtype.itemsize
     return (k + width - 1) // width, width
 
@@ -113,7 +119,16 @@ def _check_blocks(blocks: torch.Tensor, k: int) -> None:
 
 
 def block_k(weight: torch.Tensor) -> KBlocked:
-    """Copy an (..., N, K) weight into the K-blocked layout. The copy takes no gradient.
+    """Copy a weight into the K-blocked layout, where each tile that a kernel loads is contiguous.
+
+    Use it for a weight that is converted once and multiplied many times, as in inference. The copy
+    is detached, so no gradient flows back to `weight`.
+
+    Args:
+        weight: An fp32, bf16 or fp16 tensor of shape (..., N, K), as `torch.nn.Linear` stores it.
+
+    Returns:
+        A `KBlocked` with the same shape and values. Pass its transpose to `ef.matmul` as `b`.
 
     Examples:
         >>> blocked = ef.block_k(weight)
@@ -136,7 +151,7 @@ def block_k(weight: torch.Tensor) -> KBlocked:
 
 
 def unblock(blocks: torch.Tensor, k: int) -> torch.Tensor:
-    """A contiguous (..., N, K) copy of the weight that `blocks` holds."""
+    """Return a contiguous (..., N, K) copy of the weight that `blocks` holds."""
     return (
         blocks.transpose(-3, -2).flatten(-2)[..., :k].clone(memory_format=torch.contiguous_format)
     )
@@ -146,20 +161,23 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.unblocked() if isinstance(tensor, KBlocked) else tensor
 
 
-def _holding(blocks: torch.Tensor, like: KBlocked) -> KBlocked:
+def _wrap_like(blocks: torch.Tensor, like: KBlocked) -> KBlocked:
+    """Wrap `blocks` in a KBlocked that has the K and the orientation of `like`."""
     return KBlocked(blocks, like.k, like.transposed)
 
 
 def _converted(weight: KBlocked, dtype: torch.dtype | None = None, **options: Any) -> KBlocked:
+    """Implement `Tensor.to`: return a copy of `weight` with another dtype or device."""
     options["memory_format"] = torch.contiguous_format
     if dtype in (None, weight.dtype):
-        return _holding(aten_to_copy(weight.blocks, **options), weight)
+        return _wrap_like(aten_to_copy(weight.blocks, **options), weight)
     # The length of a block depends on the dtype.
     plain = aten_to_copy(unblock(weight.blocks, weight.k), dtype=dtype)
-    return _converted(_holding(block_k(plain).blocks, weight), **options)
+    return _converted(_wrap_like(block_k(plain).blocks, weight), **options)
 
 
 def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    """Implement `copy_`, where `target`, `source` or both are KBlocked."""
     if not isinstance(target, KBlocked):
         return target.copy_(_plain(source), non_blocking)
     values = torch.as_tensor(_plain(source), dtype=target.dtype).expand(target.shape)
@@ -168,14 +186,16 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
 
 
 def _empty_like(weight: KBlocked, **options: Any) -> KBlocked:
-    outline = _converted(weight, options.get("dtype"), device=torch.device("meta"))
+    template = _converted(weight, options.get("dtype"), device=torch.device("meta"))
     device = options.get("device") or weight.device
-    return _holding(torch.zeros_like(outline.blocks, device=device), weight)
+    return _wrap_like(torch.zeros_like(template.blocks, device=device), weight)
 
 
 _RULES: Rules = VIEW_RULES | {
-    aten.detach.default: tracking_versions(lambda weight: _holding(weight.blocks.detach(), weight)),
-    aten.clone.default: lambda weight, **_: _holding(weight.blocks.clone(), weight),
+    aten.detach.default: tracking_versions(
+        lambda weight: _wrap_like(weight.blocks.detach(), weight)
+    ),
+    aten.clone.default: lambda weight, **_: _wrap_like(weight.blocks.clone(), weight),
     aten_to_copy: _converted,
     aten.copy_.default: tracking_versions(_copy),
     aten.empty_like.default: _empty_like,

@@ -1,4 +1,4 @@
-"""A tensor that is held as narrow codes and their scales."""
+"""`QTensor`, a tensor that is stored as low-precision codes and their scales."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -20,20 +20,32 @@ from epifuse.formats.schema import (
     VERSION,
     bytes_as_fp8,
     check_version,
-    described,
+    describe_qtensor,
     fp8_as_bytes,
-    restored,
+    restore_qtensor,
 )
 from epifuse.formats.subclass import Wrapper
 
 
 class QTensor(Wrapper):
-    """Its value is `(codes - zero) * scale * global_scale`, with a scale and zero for each block.
+    """A quantized tensor: low-precision codes, with the scales that turn them back into values.
 
-    Make one with `ef.quantize`, or with a `from_` method. It can be transposed, indexed along its
-    batch axes, copied, moved, saved, and be a module's buffer. A new floating dtype changes only
-    what it dequantises to. Other operations that read it see `dequantize()`. Those that would
-    write to it, or view it, raise.
+    Each element is stored as a *code* of a few bits, such as an fp8 or int4 number. The elements of
+    one *block* share a scale, and optionally a zero point. An element's value is `(code - zero) *
+    scale * global_scale`.
+
+    Make a QTensor with `ef.quantize`, or from existing data with a `from_` method, and pass it to
+    `ef.matmul` as an operand. A weight of shape (N, K) is passed as `weight.T`.
+
+    A QTensor is a `torch.Tensor`, whose `shape` and `dtype` are those of the dequantized values. It
+    stays quantized when it is transposed, indexed along a batch axis, copied, moved, saved, or made
+    a module's buffer. Converting it to fp32, bf16 or fp16 changes only the dtype that it
+    dequantizes to. Any other operation that reads it sees the result of `dequantize()`. Any other
+    operation that would write to it or view it raises `NotImplementedError`.
+
+    Example:
+        >>> quantized = ef.quantize(weight, "int4", block=128)
+        >>> y = ef.matmul(x, quantized.T)
     """
 
     __module__ = "epifuse"
@@ -41,7 +53,8 @@ class QTensor(Wrapper):
     _codes: Tensor
     _scale: Tensor
     _outline: QuantSpec
-    _is_slice = False  # it views only some of the matrices that its global scale applies to
+    # Whether this is a view of only some of the matrices that share its global scale.
+    _is_slice = False
 
     def __new__(
         cls, parts: Parts, outline: QuantSpec, shape: Sequence[int], dtype: torch.dtype
@@ -72,23 +85,29 @@ class QTensor(Wrapper):
         swizzle: bool = False,
         dtype: torch.dtype = torch.bfloat16,
     ) -> "QTensor":
-        """An (..., N, K) tensor that shares the memory of its parts.
+        """Wrap existing codes and scales as a QTensor of shape (..., N, K), sharing their memory.
 
         Args:
-            codes: Shape (..., N, K) for 8 bits. Narrower ones are packed along K, into uint8.
-            format: As in `ef.quantize`.
-            block: As in `ef.quantize`. A scale of shape (..., N, 1) or (..., 1, K) needs none.
-            scale: One for each block. uint8 stands for e8m0. The default is 1.
-            zero: One for each block, or one for all, in units of a code. Integer formats only.
-            global_scale: One more factor, as NVFP4 has.
-            perm: Shape (..., K). Column `j` of `codes` is column `perm[j]` of the value.
-            columns: K, if the last byte of a row has room for one more code.
-            swizzle: Whether `scale` is in the 128 x 4 layout.
-            dtype: What it dequantises to.
+            codes: The quantized elements, of shape (..., N, K) for an 8-bit format. Codes of fewer
+                bits are packed along K into uint8, lowest bits first.
+            format: The name of the format, such as "e4m3", "int4" or "mxfp4". `ef.quantize` lists
+                the names.
+            block: The elements that share a scale: a length along K, or (rows, columns), where -1
+                is a whole axis. Leave it out if the format fixes the block, if there is only one
+                scale, or if `scale` has shape (..., N, 1) or (..., 1, K).
+            scale: A scale for each block. A uint8 tensor is read as e8m0. The default is 1.
+            zero: A zero point for each block, or one for all blocks, in units of a code. Only
+                integer formats have zero points.
+            global_scale: A single further factor for the whole tensor, as NVFP4 has.
+            perm: The order of the stored columns, of shape (..., K). Column `j` of `codes` is
+                column `perm[j]` of the tensor.
+            columns: K. It is needed only if the last byte of a row has room for one more code.
+            swizzle: Whether `scale` is in the swizzled layout, which has tiles of 128 x 4 scales.
+            dtype: The dtype that the tensor dequantizes to: fp32, bf16 or fp16.
         """
         parts = codes, scale, zero, global_scale, perm, None
-        given = dict(zip(Parts._fields, parts, strict=True))
-        return cls(*checked_parts(given, format, block, columns, swizzle), value_dtype(dtype))
+        raw_parts = dict(zip(Parts._fields, parts, strict=True))
+        return cls(*checked_parts(raw_parts, format, block, columns, swizzle), value_dtype(dtype))
 
     @classmethod
     def from_gptq(
@@ -102,32 +121,44 @@ class QTensor(Wrapper):
         checkpoint_format: str | None = None,
         dtype: torch.dtype | None = None,
     ) -> "QTensor":
-        """The (..., N, K) weight of a 4-bit or 8-bit GPTQ layer.
+        """Import the weight of a 4-bit or 8-bit GPTQ layer, as a QTensor of shape (..., N, K).
+
+        Pass the layer's tensors as the checkpoint holds them. N is the number of output features,
+        and K the number of input features. The codes are repacked, and nothing is rounded.
 
         Args:
-            qweight: int32, of shape (..., K * bits / 32, N).
-            qzeros: int32, of shape (..., groups, N * bits / 32).
-            scales: Shape (..., groups, N).
-            g_idx: The group of each column. A checkpoint with `desc_act` needs it.
-            group_size: Needed only where the tensors leave it open.
-            checkpoint_format: As in the checkpoint's config: "gptq", which stores zero points
-                minus one, or "gptq_v2". Only a symmetric layer shows which, so others need it.
-            dtype: What it dequantises to. By default float16 if the scales are, or else bfloat16.
+            qweight: The packed codes: int32, of shape (..., K * bits / 32, N).
+            qzeros: The packed zero points: int32, of shape (..., groups, N * bits / 32).
+            scales: The scales, of shape (..., groups, N).
+            g_idx: The group of each of the K columns. A checkpoint with `desc_act` needs it.
+            group_size: The number of columns that share a scale. It is needed only if the tensors'
+                shapes do not determine it.
+            checkpoint_format: The value in the checkpoint's config: "gptq", which stores each zero
+                point minus one, or "gptq_v2". It is detected for a symmetric layer, and required
+                for an asymmetric layer.
+            dtype: The dtype that the weight dequantizes to. The default is fp16 if the scales are
+                fp16, and otherwise bf16.
         """
-        found = importers.gptq_parts(qweight, qzeros, scales, g_idx, group_size, checkpoint_format)
-        return cls._imported(found, dtype)
+        imported = importers.gptq_parts(
+            qweight, qzeros, scales, g_idx, group_size, checkpoint_format
+        )
+        return cls._imported(imported, dtype)
 
     @classmethod
     def from_awq(
         cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, *, dtype: torch.dtype | None = None
     ) -> "QTensor":
-        """The (..., N, K) weight of an AWQ layer in the GEMM layout.
+        """Import the weight of a 4-bit AWQ layer, as a QTensor of shape (..., N, K).
+
+        Pass the layer's tensors as the checkpoint holds them, in AWQ's GEMM layout. N is the number
+        of output features, and K the number of input features. Nothing is rounded.
 
         Args:
-            qweight: int32, of shape (..., K, N / 8).
-            qzeros: int32, of shape (..., groups, N / 8).
-            scales: Shape (..., groups, N).
-            dtype: As in `from_gptq`.
+            qweight: The packed codes: int32, of shape (..., K, N / 8).
+            qzeros: The packed zero points: int32, of shape (..., groups, N / 8).
+            scales: The scales, of shape (..., groups, N).
+            dtype: The dtype that the weight dequantizes to. The default is fp16 if the scales are
+                fp16, and otherwise bf16.
         """
         return cls._imported(importers.awq_parts(qweight, qzeros, scales), dtype)
 
@@ -145,15 +176,26 @@ class QTensor(Wrapper):
         block: int | tuple[int, int] | None = None,
         dtype: torch.dtype | None = None,
     ) -> "QTensor":
-        """The (..., N, K) weight of a compressed-tensors layer: int4, int8, fp8, NVFP4 or MX.
+        """Import the weight of a compressed-tensors layer, as a QTensor of shape (..., N, K).
 
-        Pass each of the layer's tensors whose name starts with `weight`, under that name.
+        The layer may be int4, int8, fp8, NVFP4 or an MX format. Pass each of its tensors whose name
+        starts with `weight`, under that name. Exactly one of `weight` and `weight_packed` is
+        required. Nothing is requantized.
 
         Args:
-            block: The config's `group_size` or `block_structure`, where the tensors leave it open.
-            dtype: As in `from_gptq`.
+            weight_scale: The scales: one in all, or one for each row, group or block.
+            weight: The codes of an int8 or fp8 layer that is not packed.
+            weight_packed: The packed codes: int32 for integers, and uint8 for fp4 and fp6.
+            weight_zero_point: The zero points of an asymmetric integer layer.
+            weight_shape: The shape of the unpacked weight. An int32 `weight_packed` needs it.
+            weight_g_idx: The group of each column, for a layer with activation ordering.
+            weight_global_scale: The global scale, by which the checkpoint divides. NVFP4 needs it.
+            block: The `group_size` or `block_structure` in the checkpoint's config. It is needed
+                only if the tensors' shapes do not determine it.
+            dtype: The dtype that the weight dequantizes to. The default is fp16 if the scales are
+                fp16, and otherwise bf16.
         """
-        found = importers.compressed_tensors_parts(
+        imported = importers.compressed_tensors_parts(
             weight,
             weight_packed,
             weight_scale,
@@ -163,96 +205,123 @@ class QTensor(Wrapper):
             weight_global_scale,
             block,
         )
-        return cls._imported(found, dtype)
+        return cls._imported(imported, dtype)
 
     @classmethod
     def from_mxfp4(
         cls, blocks: Tensor, scales: Tensor, *, dtype: torch.dtype | None = None
     ) -> "QTensor":
-        """The (..., N, K) weight of an MXFP4 layer, as gpt-oss stores its experts.
+        """Import an MXFP4 weight, as gpt-oss stores its experts, as an (..., N, K) QTensor.
 
         Args:
-            blocks: uint8, of shape (..., N, K / 32, 16) or (..., N, K / 2).
-            scales: e8m0 in uint8, of shape (..., N, K / 32).
-            dtype: What it dequantises to. The default is bfloat16.
+            blocks: The fp4 codes, two to a byte: uint8, of shape (..., N, K / 32, 16) or (..., N, K
+                / 2).
+            scales: An e8m0 scale for each 32 codes: uint8, of shape (..., N, K / 32).
+            dtype: The dtype that the weight dequantizes to. The default is bf16.
         """
         return cls._imported(importers.mxfp4_parts(blocks, scales), dtype)
 
     @classmethod
-    def _imported(cls, found: importers.Imported, dtype: torch.dtype | None) -> "QTensor":
-        if dtype is None:  # scales in 16 bits have the model's dtype
-            dtype = torch.float16 if found[0].scale.dtype == torch.float16 else torch.bfloat16
-        return cls(*found, value_dtype(dtype))
+    def _imported(cls, imported: importers.Imported, dtype: torch.dtype | None) -> "QTensor":
+        if dtype is None:  # 16-bit scales have the model's dtype
+            dtype = torch.float16 if imported[0].scale.dtype == torch.float16 else torch.bfloat16
+        return cls(*imported, value_dtype(dtype))
 
     @property
     def format(self) -> str:
+        """The name of the quantized format, such as "e4m3", "int4" or "mxfp4"."""
         return self._outline.format
 
     @property
     def block(self) -> Block:
-        """The rows and columns that share a scale. -1 is a whole axis, and None everything."""
+        """The (rows, columns) that share a scale, where -1 is a whole axis.
+
+        It is None if the whole tensor has a single scale.
+        """
         return turned(self._outline.block) if self._outline.transposed else self._outline.block
 
     @property
     def axis(self) -> int:
-        """The one along which the codes are packed, and `perm` applies: -1 or -2."""
+        """The axis along which the codes are packed and `perm` applies: -1, or -2 if transposed."""
         return -2 if self._outline.transposed else -1
 
     @property
     def swizzled(self) -> bool:
+        """Whether `scale` is stored in the swizzled layout, which has tiles of 128 x 4 scales."""
         return self._outline.swizzled
 
     @property
     def codes(self) -> Tensor:
+        """The quantized elements. Codes of fewer than 8 bits are packed along `axis` into uint8."""
         return self._oriented(self._codes)
 
     @property
     def scale(self) -> Tensor:
-        """One for each block. If it is swizzled, one flat row for each matrix."""
+        """The scale of each block. If `swizzled`, each matrix's scales form one flat row."""
         scale = self._parts.scale
         return scale if self.swizzled else self._oriented(scale)
 
     @property
     def zero(self) -> Tensor | None:
+        """The zero point of each block, in units of a code, or None if there are no zero points."""
         return None if self._zero is None else self._oriented(self._zero)
 
     @property
     def global_scale(self) -> Tensor | None:
+        """A 0-d fp32 factor that applies to the whole tensor, as in NVFP4, or None."""
         return self._global_scale
 
     @property
     def perm(self) -> Tensor | None:
+        """The order of the codes along `axis`, or None if they are in the tensor's own order.
+
+        The code at position `j` belongs at position `perm[j]`. GPTQ's act-order layers have a
+        `perm`.
+        """
         return self._perm
 
     @property
     def positions(self) -> Tensor | None:
-        """If it is 2:4, where in each four along `axis` its `codes` stand."""
+        """Where the codes of a 2:4 sparse weight belong, or None if the tensor is dense.
+
+        Such a weight keeps two of every four elements along `axis`. Each half byte of this uint8
+        tensor gives the positions of the two that are kept.
+        """
         return None if self._positions is None else self._oriented(self._positions)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The value, computed in fp32 and rounded once, to `dtype` or to its own."""
+        """Return the values as an ordinary tensor, computed in fp32 and rounded once.
+
+        If this QTensor requires grad, the result's gradient passes to it unchanged.
+
+        Args:
+            dtype: The floating dtype of the result. The default is this tensor's `dtype`.
+        """
         dtype = self.dtype if dtype is None else dtype
         if not dtype.is_floating_point:
             raise TypeError(f"A QTensor cannot dequantise to {dtype}. Use a floating dtype.")
         return straight_through(self, lambda tensor: tensor._dequantized(dtype))
 
     def __matmul__(self, other: Tensor) -> Tensor:  # type: ignore[override]
-        """With batch axes, PyTorch's own would take views."""
+        """Multiply the dequantized values with PyTorch. For a fused kernel, use `ef.matmul`."""
+        # With batch axes, the inherited method would take views, which a QTensor refuses.
         return self.dequantize() @ other
 
     def __rmatmul__(self, other: Tensor) -> Tensor:
         return other @ self.dequantize()
 
     def _oriented(self, part: Tensor) -> Tensor:
+        """Return a stored `part`, whose packed axis is last, oriented as this tensor is."""
         return part.mT if self._outline.transposed and part.dim() else part
 
     def _reader(self) -> Reader:
-        """A function that dequantizes any piece of this tensor to fp32."""
+        """Return a function that dequantizes any piece of this tensor to fp32."""
         transposed = self._outline.transposed
         read = values_reader(self._held, self._outline, turned_shape(self.shape, transposed))
         return transposed_reader(read) if transposed else read
 
     def _dequantized(self, dtype: torch.dtype) -> Tensor:
+        """Return the values in `dtype`, without autograd. A large tensor is done in pieces."""
         (format, block, swizzled, transposed), scale = self._outline, self._scale
         shape = turned_shape(self.shape, transposed)
         if needs_pieces(self._codes, shape):
@@ -272,31 +341,33 @@ class QTensor(Wrapper):
         if self._global_scale is not None:
             values = values * self._global_scale
         if self._perm is not None:
-            places = self._perm.long().unsqueeze(-2).expand(shape)
-            values = torch.empty_like(values).scatter(-1, places, values)
+            destinations = self._perm.long().unsqueeze(-2).expand(shape)
+            values = torch.empty_like(values).scatter(-1, destinations, values)
         return self._oriented(values).to(dtype)
 
     @property
     def _held(self) -> Parts:
+        """The parts as they are held, with an e8m0 scale as uint8."""
         scaling = self._scale, self._zero, self._global_scale
         return Parts(self._codes, *scaling, self._perm, self._positions)
 
     @property
     def _parts(self) -> Parts:
-        """With the dtypes that users and files see."""
+        """The parts as users and files see them, with an e8m0 scale in its own dtype."""
         is_bytes = self._scale.dtype == torch.uint8
         return self._held._replace(scale=self._scale.view(E8M0)) if is_bytes else self._held
 
     def _mapped(
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
     ) -> "QTensor":
-        parts = Parts(**{name: change(own) for name, own in self._held.present().items()})
+        """Return a QTensor with `change` applied to each part. Only batch axes may change size."""
+        parts = Parts(**{name: change(part) for name, part in self._held.present().items()})
         shape = *parts.codes.shape[:-2], *self.shape[-2:]
         return QTensor(parts, self._outline, shape, dtype or self.dtype)
 
-    def _turned(self, swaps: bool) -> "QTensor":
-        outline = self._outline._replace(transposed=self._outline.transposed != swaps)
-        view = QTensor(self._held, outline, turned_shape(self.shape, swaps), self.dtype)
+    def _matrix_view(self, transpose: bool) -> "QTensor":
+        outline = self._outline._replace(transposed=self._outline.transposed != transpose)
+        view = QTensor(self._held, outline, turned_shape(self.shape, transpose), self.dtype)
         return view._viewing(self)
 
     def _indexed(self, dim: int, index: int) -> "QTensor":
@@ -304,6 +375,7 @@ class QTensor(Wrapper):
         return view._viewing(self, drops_matrices=self.shape[dim] > 1)
 
     def _viewing(self, base: "QTensor", drops_matrices: bool = False) -> "QTensor":
+        """Return this view of `base`, marked if it lacks matrices that share its global scale."""
         if self._global_scale is not None and (base._is_slice or drops_matrices):
             self._is_slice = True
         return self
@@ -315,14 +387,14 @@ class QTensor(Wrapper):
         )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        sparse = ", 2:4" * (self._positions is not None)
+        sparse = "" if self._positions is None else ", 2:4"
         return (
             f"QTensor({self.format}{sparse}, shape={tuple(self.shape)}, block={self.block}, "
             f"dtype={self.dtype}, device='{self.device}')"
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        description = described(self._parts, self._outline, self.shape, self.dtype)
+        description = describe_qtensor(self._parts, self._outline, self.shape, self.dtype)
         flags = self.requires_grad, isinstance(self, torch.nn.Parameter)
         return _unpickle_qtensor, (VERSION, description, fp8_as_bytes(self._parts), *flags)
 
@@ -333,11 +405,11 @@ class QTensor(Wrapper):
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: Any, shape: Sequence[int], strides: Any
     ) -> "QTensor":
-        parts = Parts(**{name[1:]: own for name, own in inner.items()})
+        parts = Parts(**{name[1:]: part for name, part in inner.items()})
         return QTensor(parts, QuantSpec(*context[0]), shape, context[1])
 
     def _stable_hash_for_caching(self) -> str:
-        """Names it in the keys of `torch.compile`'s disk cache."""
+        """Identify this tensor's layout in the keys of `torch.compile`'s disk cache."""
         return f"{self!r} {self._outline} {part_layouts(self)} {[*map(_strides, self._held)]}"
 
     @classmethod
@@ -348,10 +420,11 @@ class QTensor(Wrapper):
 
 
 def _unpickle_qtensor(version: int, *saved: Any) -> Tensor:
+    """Rebuild a QTensor from what `QTensor.__reduce_ex__` saved."""
     try:
-        check_version(version)  # first, since a newer one may have other arguments
+        check_version(version)  # first, since a newer version may have other arguments
         description, parts, requires_grad, is_parameter = saved
-        tensor = QTensor(*restored(description, bytes_as_fp8(description, parts)))
+        tensor = QTensor(*restore_qtensor(description, bytes_as_fp8(description, parts)))
     except (TypeError, ValueError) as error:
         raise ValueError(f"Cannot load a QTensor. {error}") from error
     if is_parameter:
@@ -375,13 +448,14 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def straight_through(x: Tensor, convert: Callable[[Any], Tensor]) -> Tensor:
-    """`convert(x)`, with the gradient of the identity."""
+    """Return `convert(x)`, with the gradient of the identity (a straight-through estimator)."""
     if x.requires_grad and torch.is_grad_enabled():
         return _StraightThrough.apply(x, convert)  # type: ignore[no-any-return,no-untyped-call]
     return convert(x)
 
 
 def value_dtype(dtype: Any) -> torch.dtype:
+    """Return `dtype`, after checking that a QTensor can dequantize to it."""
     if dtype not in VALUE_DTYPES:
         raise TypeError(f"A QTensor cannot stand for {dtype!r}. Use one of {VALUE_DTYPES}.")
     checked: torch.dtype = dtype

@@ -1,4 +1,8 @@
-"""What PyTorch's operators do with a QTensor."""
+"""What PyTorch's operators do with a QTensor: the body of `QTensor.__torch_dispatch__`.
+
+A few operators have a rule that works on the parts, and so keeps the tensor quantized. Any other
+operator that only reads a QTensor gets the dequantized values.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +14,17 @@ from epifuse.formats.numerics.sparse import FIRST_TWO
 from epifuse.formats.subclass import VIEW_RULES, Rules, aten, tracking_versions
 from epifuse.torch_compat import aten_to_copy, schema_of, tree_map_only
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # for annotations only: at run time, `qtensor` imports this module
     from epifuse.formats.qtensor import QTensor
 
 
 def dispatch(
     kind: type["QTensor"], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    """Run the ATen operator `func` on arguments that include a QTensor.
+
+    `kind` is the QTensor class, which this module cannot import.
+    """
     if func is aten.copy_.default and not isinstance(args[0], kind):
         return func(args[0], args[1]._dequantized(args[0].dtype), *args[2:], **kwargs)
     if func in _RULES:
@@ -25,18 +33,19 @@ def dispatch(
     outcome = func.decompose(*args, **kwargs)
     if outcome is not NotImplemented:
         return outcome
-    for place, formal in enumerate(schema_of(func).arguments):
-        actual = args[place] if place < len(args) else kwargs.get(formal.name)
-        each = actual if isinstance(actual, list | tuple) else [actual]
-        if formal.alias_info and any(isinstance(own, kind) for own in each):
+    for position, formal in enumerate(schema_of(func).arguments):
+        actual = args[position] if position < len(args) else kwargs.get(formal.name)
+        items = actual if isinstance(actual, list | tuple) else [actual]
+        if formal.alias_info and any(isinstance(item, kind) for item in items):
             kind._refuse(f"`{func}`, which would write to it or view it")
     args, kwargs = tree_map_only(kind, _dense, (args, kwargs))
     return func(*args, **kwargs)
 
 
 def part_layouts(tensor: "QTensor") -> dict[str, Any]:
+    """Return the dtype and the shape of each part of `tensor`, by name."""
     parts = tensor._held.present()
-    return {name: (own.dtype, tuple(own.shape)) for name, own in parts.items()}
+    return {name: (part.dtype, tuple(part.shape)) for name, part in parts.items()}
 
 
 def _dense(tensor: "QTensor") -> Tensor:
@@ -44,6 +53,7 @@ def _dense(tensor: "QTensor") -> Tensor:
 
 
 def _converted(tensor: "QTensor", dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    """Implement `Tensor.to`. The copy stays quantized, unless a QTensor cannot have `dtype`."""
     if dtype not in (None, *VALUE_DTYPES):
         converted: Tensor = aten_to_copy(tensor._dequantized(torch.float32), dtype=dtype, **options)
         return converted
@@ -56,20 +66,23 @@ def _detach(tensor: "QTensor") -> Tensor:
 
 
 def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
+    """Implement `copy_` between two QTensors, which must be quantized in the same way."""
     if not isinstance(source, type(target)):
         raise TypeError(
             f"Only a QTensor can be copied into {target}. Use ef.quantize on the source first."
         )
     alike = target._outline == source._outline and target.shape == source.shape
-    wanted, given = part_layouts(target), part_layouts(source)
-    if "global_scale" not in given:  # which stands for 1, as in the nvfp4 of 0.1.0
-        wanted.pop("global_scale", None)
-    if alike and "global_scale" in given.keys() - wanted.keys():
+    target_layouts, source_layouts = part_layouts(target), part_layouts(source)
+    if (
+        "global_scale" not in source_layouts
+    ):  # a missing global scale means 1, as in nvfp4 saved by 0.1.0
+        target_layouts.pop("global_scale", None)
+    if alike and "global_scale" in source_layouts.keys() - target_layouts.keys():
         raise ValueError(
             f"{source} has a global scale, and {target} has nowhere to keep one. Quantise the "
             "source with `global_scale=1.0`, or use load_state_dict(..., assign=True)."
         )
-    if not alike or wanted != given:
+    if not alike or target_layouts != source_layouts:
         raise ValueError(
             f"{source} with parts {part_layouts(source)} cannot be copied into {target} with "
             f"{part_layouts(target)}. They must be quantised alike, along one axis. To replace a "
@@ -86,7 +99,10 @@ def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
 
 
 def _check_shared_global_scale(target: "QTensor", new: Tensor) -> None:
-    """A view of some of a batch's matrices holds the global scale of them all."""
+    """Refuse to change the global scale through a view of only part of a batch.
+
+    The batch's other matrices share that scale, so their values would change too.
+    """
     current = target._held.present()["global_scale"]
     if target._is_slice and not current.is_meta and not torch.equal(current, new.to(current)):
         raise ValueError(
@@ -100,12 +116,13 @@ def _empty_like(tensor: "QTensor", **options: Any) -> Tensor:
     device, dtype = options.get("device") or tensor.device, options.get("dtype")
     if dtype not in (None, *VALUE_DTYPES):
         return torch.empty(tensor.shape, dtype=dtype, device=device)
-    made = tensor._mapped(lambda part: torch.empty_like(part, device=device), dtype)
-    if made._perm is not None:  # the parts that are not indices may hold anything
-        made._perm.copy_(torch.arange(made._perm.shape[-1], device=device))
-    if made._positions is not None:
-        made._positions.fill_(FIRST_TWO * 0x11)
-    return made
+    empty = tensor._mapped(lambda part: torch.empty_like(part, device=device), dtype)
+    # Parts that hold indices must be valid even here. The other parts may hold anything.
+    if empty._perm is not None:
+        empty._perm.copy_(torch.arange(empty._perm.shape[-1], device=device))
+    if empty._positions is not None:
+        empty._positions.fill_(FIRST_TWO * 0x11)
+    return empty
 
 
 _RULES: Rules = VIEW_RULES | {

@@ -1,4 +1,8 @@
-"""Plain and quantised tensors together, in a safetensors file."""
+"""Saves and loads plain and quantized tensors together, in a safetensors file.
+
+The parts of a QTensor called "fc" are stored as "fc:codes", "fc:scale" and so on. The file's
+metadata describes each QTensor (see `schema`), and lists the tied tensors.
+"""
 
 import json
 import os
@@ -16,10 +20,16 @@ from epifuse.formats.numerics.packing import swizzled, unswizzled
 from epifuse.formats.numerics.recipes import check_swizzle
 from epifuse.formats.numerics.scale_blocks import grid_shape
 from epifuse.formats.qtensor import QTensor
-from epifuse.formats.schema import VERSION, check_fields, check_version, described, restored
+from epifuse.formats.schema import (
+    VERSION,
+    check_fields,
+    check_version,
+    describe_qtensor,
+    restore_qtensor,
+)
 
 _KEY = "epifuse"  # in the file's metadata
-# Not a dot, so that "fc" may be quantised beside a plain "fc.scale".
+# The separator is not a dot, so that a quantized "fc" can be saved beside a plain "fc.scale".
 _SEPARATOR = ":"
 _FIELDS = {"version": int, "quantized": dict, "tied": dict}
 
@@ -29,24 +39,31 @@ def save_file(
     path: str | os.PathLike[str],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Write plain tensors and QTensors to a safetensors file, which `ef.load_file` reads.
+    """Save tensors, including quantized ones (`QTensor`), to a safetensors file.
 
-    Tied tensors are stored once. A `KBlocked` is stored as its plain weight. An existing file is
-    replaced only once the new one is complete, and keeps its permissions. A symbolic link is
-    followed.
+    Read the file with `ef.load_file`. Tied tensors, which are identical views of the same memory,
+    are stored once. A `KBlocked` is stored as its plain weight, and loads as one.
+
+    An existing file is replaced only once the new one is complete, and keeps its permissions. A
+    symbolic link is followed.
 
     Args:
-        tensors: By name, such as a `state_dict()`. Any device and strides will do.
-        path: Where to write.
-        metadata: Text to keep in the file's header.
+        tensors: The tensors by name, such as a module's `state_dict()`. They may have any strides,
+            and be on any device except meta.
+        path: The file to write.
+        metadata: Strings to keep in the file's header. The key "epifuse" is reserved.
+
+    Example:
+        >>> ef.save_file({"weight": ef.quantize(weight, "mxfp4"), "bias": bias}, "fc.safetensors")
+        >>> tensors = ef.load_file("fc.safetensors", device="cuda")
     """
     _check_contents(tensors, metadata := dict(metadata or {}))
     flat: dict[str, Tensor] = {}
     quantized = {}
     for name, tensor in tensors.items():
         if isinstance(tensor, QTensor):
-            quantized[name], parts = _taken_apart(tensor)
-            flat |= {f"{name}{_SEPARATOR}{part}": own for part, own in parts.items()}
+            quantized[name], parts = _flatten_qtensor(tensor)
+            flat |= {f"{name}{_SEPARATOR}{part}": data for part, data in parts.items()}
         else:
             flat[name] = tensor.unblocked() if isinstance(tensor, KBlocked) else tensor
     _check_names(tensors, quantized)
@@ -59,28 +76,38 @@ def save_file(
             safetensors.torch.save_file(stored, draft, metadata or None)
     except safetensors.SafetensorError as error:
         raise OSError(f"Cannot save {os.fspath(path)}. {error}") from error
-    except KeyError as error:  # from its table of dtypes
+    except KeyError as error:  # safetensors raises this for a dtype that it lacks
         raise TypeError(f"safetensors has no {error}. Convert it, or use torch.save.") from error
 
 
 def load_file(
     path: str | os.PathLike[str], device: torch.device | str | int = "cpu"
 ) -> dict[str, Tensor]:
-    """Read what `ef.save_file` wrote, or any other safetensors file, onto `device`.
+    """Load a file that `ef.save_file` wrote, or any other safetensors file.
 
-    The tensors own their memory, so the file may then be changed or deleted.
+    The tensors own their memory, so the file may be changed or deleted afterwards.
+
+    Args:
+        path: The file to read.
+        device: The device to put the tensors on.
+
+    Returns:
+        The tensors by name. A tensor that was saved as a `QTensor` is a `QTensor` again, and
+            tensors that were tied share their memory.
 
     Raises:
-        ValueError: If the file is truncated, does not match its description, or is too new.
+        ValueError: If the file is truncated, does not match its own metadata, or was written in a
+            newer layout than this release reads.
     """
     if os.path.isdir(path):
         raise IsADirectoryError(f"{os.fspath(path)} is a folder. Load one file of it at a time.")
     try:
-        # A mapped tensor would change with its file, and kill the process if that were truncated.
+        # Read the file instead of mapping it. A mapped tensor would change with its file, and would
+        # crash the process if the file were truncated.
         with safetensors.safe_open(path, framework="pt", backend="pread") as file:
             layout = _layout((file.metadata() or {}).get(_KEY))
             stored = {name: file.get_tensor(name).to(device) for name in file.offset_keys()}
-        return _put_together(stored, layout["quantized"], layout["tied"])
+        return _rebuild_tensors(stored, layout["quantized"], layout["tied"])
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"Cannot load {os.fspath(path)}: it is truncated, damaged, or not a safetensors file. "
@@ -118,6 +145,7 @@ def _check_contents(tensors: Any, metadata: dict[str, str]) -> None:
 
 
 def _check_names(names: Iterable[str], quantized: Collection[str]) -> None:
+    """Refuse a name that loading would mistake for the header, or for a part of a QTensor."""
     for name in names:
         owner, separator, part = name.rpartition(_SEPARATOR)
         if name == "__metadata__" or (separator and (owner in quantized or part == "codes")):
@@ -126,8 +154,9 @@ def _check_names(names: Iterable[str], quantized: Collection[str]) -> None:
             )
 
 
-def _taken_apart(tensor: QTensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    description = described(tensor._parts, tensor._outline, tensor.shape, tensor.dtype)
+def _flatten_qtensor(tensor: QTensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return a QTensor's description and its parts. A file always holds the scale unswizzled."""
+    description = describe_qtensor(tensor._parts, tensor._outline, tensor.shape, tensor.dtype)
     parts = tensor._parts.present()
     if tensor.swizzled:
         grid = grid_shape(description["shape"], tensor._outline.block)
@@ -136,23 +165,29 @@ def _taken_apart(tensor: QTensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _untied(flat: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Contiguous tensors that share no memory, and for each other name the one that it equals."""
+    """Return the tensors to store, and a map from each tied name to the stored name it equals.
+
+    The tensors to store are contiguous, are on the host, and share no memory with each other.
+    """
     stored, tied, storages = {}, {}, set()
-    first: dict[Any, str] = {}
+    first_names: dict[Any, str] = {}
     for name, tensor in flat.items():
         view = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        original = first.setdefault((view, tensor.is_conj(), tensor.is_neg()), name)
+        original = first_names.setdefault((view, tensor.is_conj(), tensor.is_neg()), name)
         if original != name and tensor.numel():
             tied[name] = original
             continue
         # Copies are made on the host, since a model may fill its device.
-        own = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        stored[name] = own.clone() if own.untyped_storage().data_ptr() in storages else own
-        storages.add(own.untyped_storage().data_ptr())
+        on_host = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        stored[name] = (
+            on_host.clone() if on_host.untyped_storage().data_ptr() in storages else on_host
+        )
+        storages.add(on_host.untyped_storage().data_ptr())
     return stored, tied
 
 
 def _layout(text: str | None) -> dict[str, Any]:
+    """Parse and check the file's "epifuse" metadata. `text` is None if the file has none."""
     if text is None:
         return {"quantized": {}, "tied": {}}
     try:
@@ -166,6 +201,7 @@ def _layout(text: str | None) -> dict[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object's `pairs` as a dict, and refuse a repeated key."""
     record: dict[str, Any] = {}
     for key, value in pairs:
         if key in record:
@@ -174,9 +210,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _put_together(
+def _rebuild_tensors(
     stored: dict[str, Tensor], quantized: dict[str, Any], tied: dict[str, Any]
 ) -> dict[str, Tensor]:
+    """Return the `stored` tensors by name, with ties restored and parts joined into QTensors."""
     for name, original in tied.items():
         if name in stored or not isinstance(original, str) or original not in stored:
             raise ValueError(
@@ -185,7 +222,9 @@ def _put_together(
             )
     tensors = {}
     parts: dict[str, dict[str, Tensor]] = {name: {} for name in quantized}
-    for name, tensor in (stored | {name: stored[own] for name, own in tied.items()}).items():
+    for name, tensor in (
+        stored | {name: stored[original] for name, original in tied.items()}
+    ).items():
         owner, separator, part = name.rpartition(_SEPARATOR)
         if name in quantized:
             raise ValueError(f"{name!r} names both a plain tensor and a QTensor. Save it again.")
@@ -209,7 +248,8 @@ def _put_together(
 
 
 def _qtensor(description: Any, stored: dict[str, Tensor]) -> QTensor:
-    parts, outline, shape, dtype = restored(description, stored, plain_scale=True)
+    """Rebuild one QTensor from a file, and swizzle its scale again if it was swizzled."""
+    parts, outline, shape, dtype = restore_qtensor(description, stored, plain_scale=True)
     if description["swizzled"]:
         check_swizzle(outline.block, parts.scale.dtype)
         parts = parts._replace(scale=swizzled(parts.scale))

@@ -1,6 +1,7 @@
-"""What a saved QTensor says of itself, in a file or in a pickle.
+"""The description that is saved with a QTensor's parts, in a safetensors file or a pickle.
 
-Users keep these, so every version must stay readable. docs/reference/files.md specifies them.
+Users keep these files, so every version must stay readable. docs/reference/files.md is the
+specification.
 """
 
 from collections.abc import Sequence
@@ -28,10 +29,13 @@ _FIELDS: dict[str, Any] = {
 _FP8 = {name: getattr(torch, name) for name in ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")}
 
 
-def described(
+def describe_qtensor(
     parts: Parts, outline: QuantSpec, shape: Sequence[int], dtype: torch.dtype
 ) -> dict[str, Any]:
-    """In JSON's types. `shape` is the QTensor's, and that in the description follows the parts."""
+    """Return the description of a QTensor, in JSON's types.
+
+    `shape` is the QTensor's shape. The description's shape follows the parts, packed axis last.
+    """
     return {
         "format": outline.format,
         "shape": list(turned_shape(shape, outline.transposed)),
@@ -39,31 +43,38 @@ def described(
         "block": outline.block and list(outline.block),
         "transposed": outline.transposed,
         "swizzled": outline.swizzled,
-        "parts": {name: dtype_name(own.dtype) for name, own in parts.present().items()},
+        "parts": {name: dtype_name(part.dtype) for name, part in parts.present().items()},
     }
 
 
-def restored(
+def restore_qtensor(
     description: Any, stored: dict[str, Tensor], *, plain_scale: bool = False
 ) -> tuple[Parts, QuantSpec, tuple[int, ...], torch.dtype]:
-    """The arguments of a QTensor. With `plain_scale`, neither `stored` nor it is swizzled."""
+    """Validate `stored` parts against their `description`, and return the arguments of `QTensor`.
+
+    With `plain_scale`, the stored scale is not swizzled, whatever the description says, and neither
+    is the returned scale.
+    """
     check_fields(description, _FIELDS)
     _check_parts(description["parts"], stored)
-    shape, dtypes = description["shape"], {dtype_name(own): own for own in VALUE_DTYPES}
+    shape, dtypes = description["shape"], {dtype_name(dtype): dtype for dtype in VALUE_DTYPES}
     if len(shape) < 2 or not all(type(length) is int and length >= 0 for length in shape):
         raise ValueError(f"`shape` is {shape}, and must be two or more lengths.")
     if description["dtype"] not in dtypes:
         raise ValueError(f"`dtype` is {description['dtype']!r}, and must be one of {[*dtypes]}.")
     block = parsed_block(description["block"])
     swizzled = description["swizzled"] and not plain_scale
-    given = dict.fromkeys(Parts._fields) | stored
-    parts, outline, found = checked_parts(given, description["format"], block, shape[-1], swizzled)
-    if list(found) != shape or outline.block != block:
+    raw_parts = dict.fromkeys(Parts._fields) | stored
+    parts, outline, actual = checked_parts(
+        raw_parts, description["format"], block, shape[-1], swizzled
+    )
+    if list(actual) != shape or outline.block != block:
         raise ValueError(
-            f"The parts have shape {list(found)} and block {outline.block}, but the description "
+            f"The parts have shape {list(actual)} and block {outline.block}, but the description "
             f"has {shape} and {block}."
         )
-    # `checked_parts` converts what a person might pass, but a writer has no such licence.
+    # `checked_parts` is lenient, and converts what a user might pass. A saved part must already
+    # have the exact dtype and shape.
     for name, part in parts.present().items():
         if _layout(part) != _layout(stored[name]):
             raise ValueError(f"`{name}` is {_layout(stored[name])}, and must be {_layout(part)}.")
@@ -72,22 +83,24 @@ def restored(
 
 
 def fp8_as_bytes(parts: Parts) -> dict[str, Tensor]:
-    """For a pickle. `pickle.loads` fails on PyTorch's fp8 tensors."""
+    """Return the parts by name, with fp8 viewed as uint8, since `pickle.loads` fails on fp8."""
     return {
-        name: own.view(torch.uint8) if own.dtype in _FP8.values() else own
-        for name, own in parts.present().items()
+        name: part.view(torch.uint8) if part.dtype in _FP8.values() else part
+        for name, part in parts.present().items()
     }
 
 
 def bytes_as_fp8(description: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo `fp8_as_bytes`, using the dtypes that `description` lists."""
     check_fields(description, _FIELDS)
     return {
-        name: own.view(_FP8.get(description["parts"].get(name), own.dtype))
-        for name, own in stored.items()
+        name: part.view(_FP8.get(description["parts"].get(name), part.dtype))
+        for name, part in stored.items()
     }
 
 
 def check_version(version: Any) -> None:
+    """Raise ValueError unless this release can read `version` of the layout."""
     if type(version) is not int or version < 1:
         raise ValueError(f"`version` is {version!r}, and must be a positive integer.")
     if version > VERSION:
@@ -98,10 +111,13 @@ def check_version(version: Any) -> None:
 
 
 def check_fields(record: Any, kinds: dict[str, Any]) -> None:
-    """An unknown field could change what the others mean, so it is never skipped."""
+    """Raise ValueError unless `record` has exactly the fields of `kinds`, with those types.
+
+    An unknown field could change what the others mean, so it is never skipped.
+    """
     if not isinstance(record, dict) or record.keys() != kinds.keys():
-        found = f"has the fields {[*record]}" if isinstance(record, dict) else f"is {record!r}"
-        raise ValueError(f"The description {found}, and must have the fields {[*kinds]}.")
+        actual = f"has the fields {[*record]}" if isinstance(record, dict) else f"is {record!r}"
+        raise ValueError(f"The description {actual}, and must have the fields {[*kinds]}.")
     for name, kind in kinds.items():
         if not isinstance(record[name], kind):
             wanted = getattr(kind, "__name__", kind)
@@ -109,6 +125,7 @@ def check_fields(record: Any, kinds: dict[str, Any]) -> None:
 
 
 def _check_parts(listed: dict[str, Any], stored: dict[str, Tensor]) -> None:
+    """Raise ValueError unless the `stored` parts have the names and dtypes that are `listed`."""
     if not {"codes", "scale"} <= listed.keys() <= set(Parts._fields):
         raise ValueError(
             f"`parts` lists {[*listed]}. It must list codes and scale, and may list "

@@ -1,4 +1,8 @@
-"""A QTensor that is made of computed parts, and passes its gradient to the value it stands for."""
+"""Builds a QTensor from computed parts, with a straight-through gradient.
+
+The QTensor's gradient passes unchanged to the unquantized value, as if quantizing were the
+identity.
+"""
 
 import json
 
@@ -13,20 +17,24 @@ _LIBRARY.define("make_qtensor(Tensor value, Tensor?[] parts, str outline) -> Ten
 
 
 def make_qtensor(value: Tensor, parts: Parts, outline: QuantSpec) -> Tensor:
-    """It takes the shape and the dtype of `value`, whose elements are not read."""
-    if torch.compiler.is_exporting():  # which records operators, but not a constructor
+    """Return a QTensor of `parts`, whose gradient flows to `value`.
+
+    The QTensor takes the shape and the dtype of `value`, whose elements are not read.
+    """
+    if torch.compiler.is_exporting():  # export records operators, but not a constructor
         return torch.ops.epifuse.make_qtensor(value, [*parts], json.dumps(outline))  # type: ignore[no-any-return]
-    return _made(value, parts, outline)
+    return _construct(value, parts, outline)
 
 
-def _made(value: Tensor, parts: Parts, outline: QuantSpec) -> Tensor:
+def _construct(value: Tensor, parts: Parts, outline: QuantSpec) -> Tensor:
     dtype = value_dtype(value.dtype)
     return straight_through(value, lambda _: QTensor(parts, outline, value.shape, dtype))
 
 
 def _run(value: Tensor, parts: list[Tensor], outline: str) -> Tensor:
+    """Implement the `make_qtensor` operator, which takes the QuantSpec as JSON."""
     format, block, *flags = json.loads(outline)
-    return _made(value, Parts(*parts), QuantSpec(format, block and tuple(block), *flags))
+    return _construct(value, Parts(*parts), QuantSpec(format, block and tuple(block), *flags))
 
 
 _LIBRARY.impl("make_qtensor", _run, "CompositeImplicitAutograd")

@@ -1,4 +1,4 @@
-"""What the tensor subclasses that stand for a batch of matrices have in common."""
+"""The base class of `QTensor` and `KBlocked`, and the view operators that both support."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
@@ -12,10 +12,17 @@ Rules = dict[Any, Callable[..., torch.Tensor]]
 
 
 class Wrapper(torch.Tensor):
+    """A tensor subclass that has no memory of its own, and represents a batch of matrices.
+
+    The data lies in the plain tensors that `__tensor_flatten__` names. Operators are handled in
+    `__torch_dispatch__`.
+    """
+
     __torch_function__ = disabled_torch_function
 
     @classmethod
     def _around(cls, inner: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> Self:
+        """Create an instance of `shape` and `dtype`, on the device of the part `inner`."""
         # A view shares its base's version counter, which an inference tensor could not take.
         with torch.inference_mode(inner.is_inference()):
             wrapper: Self = make_wrapper_subclass(cls, shape, dtype=dtype, device=inner.device)
@@ -27,29 +34,31 @@ class Wrapper(torch.Tensor):
 
     @data.setter
     def data(self, _: torch.Tensor) -> None:
-        self._refuse("assignment to `.data`, only `copy_`")  # PyTorch would leave the old memory
+        # PyTorch's setter would leave the old parts in place.
+        self._refuse("assignment to `.data`, only `copy_`")
 
     def share_memory_(self) -> Self:
-        """PyTorch's own would follow this tensor's null address."""
+        """Move the parts to shared memory. PyTorch's method would follow a null data pointer."""
         for name in self.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
             getattr(self, name).share_memory_()
         return self
 
     @staticmethod
     def _refuse(what: str) -> NoReturn:
+        """Raise the error for the unsupported operation `what`."""
         raise NotImplementedError(what)
 
-    def _turned(self, swaps: bool) -> Self:
-        """A view, with the last two axes swapped or not."""
+    def _matrix_view(self, transpose: bool) -> Self:
+        """Return a view of the whole tensor, with the last two axes swapped if `transpose`."""
         raise NotImplementedError
 
     def _indexed(self, dim: int, index: int) -> Self:
-        """A view, along a batch axis."""
+        """Return the view that selects `index` along the batch axis `dim`."""
         raise NotImplementedError
 
 
 def tracking_versions(rule: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """The rule, with its views of a part sharing that part's version, and its writes raising it.
+    """Wrap `rule` so that its views share a part's version counter, and its writes increment it.
 
     PyTorch turns both off inside `__torch_dispatch__`. Autograd would then miss a write to a part
     that it has saved.
@@ -66,7 +75,7 @@ def _permute(tensor: Wrapper, dims: Sequence[int]) -> Wrapper:
     *batch, rows, cols = (dim % tensor.dim() for dim in dims)
     if [*batch, *sorted((rows, cols))] != list(range(tensor.dim())):
         tensor._refuse(f"the order of axes {tuple(dims)}, only a swap of the last two, as in `.mT`")
-    return tensor._turned(rows > cols)
+    return tensor._matrix_view(transpose=rows > cols)
 
 
 def _transpose(tensor: Wrapper, first: int = 0, second: int = 1) -> Wrapper:
@@ -82,7 +91,7 @@ def _select(tensor: Wrapper, dim: int, index: int) -> Wrapper:
 
 
 VIEW_RULES: Rules = {
-    aten.alias.default: lambda tensor: tensor._turned(False),
+    aten.alias.default: lambda tensor: tensor._matrix_view(transpose=False),
     aten.permute.default: _permute,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,

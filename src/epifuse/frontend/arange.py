@@ -1,8 +1,9 @@
-"""`torch.arange` in an epilogue, and what is computed from it alone.
+"""`torch.arange` in an epilogue, and the values that are computed from it alone.
 
-Positions cost a kernel nothing, so they are recorded, and so are the cheap steps that make masks of
-them. Any other work that touches neither the product nor an argument must stay ordinary PyTorch.
-For that, the positions are made after all.
+A kernel already knows each element's position, so `arange` is recorded as a step, and so are the
+cheap operations that turn positions into masks. Any other operation that touches neither the
+accumulator nor an argument must run as ordinary PyTorch. For such an operation, the positions are
+materialized as real tensors after all.
 """
 
 import operator
@@ -28,28 +29,35 @@ Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 class Positions:
+    """Tracks the proxies that depend only on `arange`, with the call that produced each."""
+
     def __init__(self) -> None:
-        self._recipes: dict[tuple[int], Call] = {}
+        self._producers: dict[tuple[int], Call] = {}
 
     def keep(self, proxy: Proxy, call: Call) -> Proxy:
-        self._recipes[proxy.reference] = call
+        """Note that `proxy`, the result of `call`, depends only on `arange`. Return `proxy`."""
+        self._producers[proxy.reference] = call
         return proxy
 
     def call(self, record: Callable[..., Any], call: Call) -> Any:
+        """Pass `call` to `record`, or run it eagerly if it is costly work on positions alone."""
         function, args, kwargs = call
         if _writes_to_a_proxy(*call):
-            self._recipes.clear()  # any of them may be a view of it
+            self._producers.clear()  # any tracked proxy may be a view of the one that is written
         items = tree_leaves((args, kwargs))
-        if any(type(item) is Proxy and item.reference not in self._recipes for item in items):
+        if any(type(item) is Proxy and item.reference not in self._producers for item in items):
             return record(*call)
         dtypes = (item.dtype if type(item) is torch.Tensor else item for item in items)
         if _is_cheap(function, args) and all(dtype is not torch.float64 for dtype in dtypes):
             return self.keep(record(*call), call)
-        return self._made(call)
+        return self._materialize(call)
 
-    def _made(self, call: Call) -> Any:
+    def _materialize(self, call: Call) -> Any:
+        """Run `call` on real tensors, recomputing each proxy among its arguments."""
         function, *rest = call
-        args, kwargs = tree_map_only(Proxy, lambda p: self._made(self._recipes[p.reference]), rest)
+        args, kwargs = tree_map_only(
+            Proxy, lambda p: self._materialize(self._producers[p.reference]), rest
+        )
         with disable_torch_function():
             return function(*args, **kwargs)
 
@@ -62,10 +70,13 @@ def _writes_to_a_proxy(function: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _is_cheap(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a call on positions is worth fusing. A view is, if it only adds axes of size 1."""
     name = getattr(function, "__name__", "")
     if name in ("view", "reshape"):
         return sum(size != 1 for size in tree_leaves(args[1:])) <= 1
     if name == "getitem":
-        whole = (None, ..., slice(None))
-        return all(not torch.is_tensor(part) and part in whole for part in tree_leaves(args[1]))
+        trivial_indices = (None, ..., slice(None))
+        return all(
+            not torch.is_tensor(part) and part in trivial_indices for part in tree_leaves(args[1])
+        )
     return name in _CHEAP

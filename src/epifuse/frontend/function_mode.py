@@ -1,12 +1,14 @@
 """A function mode that sees the PyTorch calls of an epilogue that involve no proxy.
 
 The mode records `torch.arange`, and refuses a write to a tensor that the kernel will read. Version
-counters catch most such writes, but an inference tensor has none, and a write through `.data` or to
-a part of a QTensor moves none that the recorder reads.
+counters catch most such writes. But an inference tensor has no counter, and a write through `.data`
+or to a part of a QTensor changes no counter that the recorder reads.
 
-A function mode slows every call, so it is pushed only for a reason: the epilogue asks for a shape
-or a device, as it would to count rows; it captures a tensor with no version counter; or its code
-has not yet been seen to run without writing to a real tensor.
+A function mode slows every PyTorch call, so the recorder pushes it only in three cases:
+
+- The epilogue asks for a shape or a device, as it would before calling `arange`.
+- The epilogue captures a tensor that has no version counter.
+- The epilogue's code has not yet been seen to run without writing to a real tensor.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -22,12 +24,13 @@ from epifuse.formats.subclass import Wrapper
 from epifuse.frontend.proxy import Proxy, refuse_here
 from epifuse.torch_compat import is_alias_of, pop_function_mode, push_function_mode, tree_leaves
 
-# The code of the epilogues that ran without a write, by id. Hashing a code object is slow.
+# The code objects of epilogues that ran without a write. The key is the object's id, because
+# hashing a code object is slow.
 write_free_code: Memo[Any] = Memo(4096)
 
 
 def code_of(epilogue: Callable[..., Any]) -> Any:
-    """The object that all closures of one function share: its code, or a callable's class."""
+    """Return what all closures of `epilogue` share: its code object, or a callable's class."""
     if isinstance(epilogue, FunctionType):
         return epilogue.__code__
     if isinstance(epilogue, partial):
@@ -36,6 +39,7 @@ def code_of(epilogue: Callable[..., Any]) -> Any:
 
 
 def refuse_changed_tensor() -> None:
+    """Raise the error for an in-place write to a tensor that the kernel will read."""
     refuse_here(
         "a tensor that was changed in place after it was passed or used",
         "operands, arguments and captured tensors are read when the kernel runs, which is after "
@@ -44,6 +48,8 @@ def refuse_changed_tensor() -> None:
 
 
 class RecordingFunctionMode(TorchFunctionMode):
+    """The function mode of one `Tape`. It is active from its construction until `stop`."""
+
     def __init__(self, tape: Any) -> None:
         self._tape = tape
         self.records_arange = False
@@ -51,7 +57,11 @@ class RecordingFunctionMode(TorchFunctionMode):
         push_function_mode(self)
 
     def stop(self) -> None:
-        """It may have been pushed while another mode had stepped aside, and so lie under that."""
+        """Remove this mode from PyTorch's stack of modes, and leave the others in order.
+
+        This mode need not be on top. PyTorch pops a mode while its handler runs, so a mode that was
+        pushed during that time ends up underneath.
+        """
         above = list(iter(pop_function_mode, self))
         for mode in reversed(above):
             push_function_mode(mode)
@@ -76,13 +86,14 @@ class RecordingFunctionMode(TorchFunctionMode):
                 and kwargs.keys() <= {"device", "dtype"}
                 and kwargs.get("dtype") is not torch.float64
             ):
-                return self._tape.count(args, {**kwargs, "device": device})
+                return self._tape.record_arange(args, {**kwargs, "device": device})
         written = _written_by(func, args, kwargs)
         if written is not None and type(written) is not Proxy:
             self._check_write(written)
         return func(*args, **kwargs)
 
     def _check_write(self, written: Any) -> None:
+        """Refuse a write to the tensors in `written` if any aliases an input of the kernel."""
         for target in _plain_tensors(tree_leaves(written)):
             self.saw_write = True
             for tensor in _plain_tensors(self._tape.tensors_read()):
@@ -91,7 +102,7 @@ class RecordingFunctionMode(TorchFunctionMode):
 
 
 def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The tensor or the list of tensors that a call changes in place, or None."""
+    """Return the tensor or the list of tensors that a call changes in place, or None."""
     name = getattr(getattr(func, "overloadpacket", func), "__name__", "")
     by_name = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
     if by_name or name == "__setitem__" or kwargs.get("inplace"):
@@ -103,7 +114,7 @@ def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 
 def _plain_tensors(items: Iterable[Any]) -> Iterator[torch.Tensor]:
-    """The real tensors among `items`, with each QTensor or K-blocked weight as its parts."""
+    """Yield the real tensors among `items`, and the parts of each QTensor or KBlocked."""
     for item in items:
         if isinstance(item, Wrapper):
             yield from (getattr(item, name) for name in item.__tensor_flatten__()[0])  # type: ignore[attr-defined]

@@ -1,7 +1,8 @@
-"""The stand-in for a tensor, which passes every PyTorch call to a tape.
+"""`Proxy`, the tensor without data that an epilogue receives while it is being recorded.
 
-It is a real tensor subclass, so that `isinstance` and `torch.is_tensor` take the branch that they
-would on data. Making one takes microseconds, so proxies are kept in pools and used again.
+A proxy forwards every PyTorch call to a `Tape`. It is a real tensor subclass, so `isinstance` and
+`torch.is_tensor` answer as they would for data. Constructing a tensor subclass takes microseconds,
+so proxies are kept in pools and reused from call to call.
 """
 
 import operator
@@ -22,6 +23,7 @@ BINARY = (
 )
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _UNARY = ("neg", "pos", "abs", "invert")
+# Members whose answer depends only on the tensor's shape, or only on its dtype.
 _FROM_SHAPE = ("ndim", "size", "dim", "ndimension", "numel", "nelement", "is_contiguous")
 _FROM_DTYPE = ("element_size", "itemsize", "is_floating_point", "is_complex", "is_signed")
 _DATA_READS = (
@@ -42,12 +44,16 @@ _LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1])
 def refuse_here(subject: str, reason: str, kind: type[Exception] = UnsupportedEpilogue) -> NoReturn:
     """Raise an error that quotes the innermost line outside PyTorch and epifuse."""
     frames = traceback.extract_stack()
-    own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, _LIBRARY_FOLDERS))]
-    place = "".join(traceback.format_list(own[-1:])).rstrip()
-    raise kind(f"Cannot fuse {subject}: {reason}.\n{place}") from None
+    user_frames = [
+        f for f in frames if not any(map(Path(f.filename).is_relative_to, _LIBRARY_FOLDERS))
+    ]
+    location = "".join(traceback.format_list(user_frames[-1:])).rstrip()
+    raise kind(f"Cannot fuse {subject}: {reason}.\n{location}") from None
 
 
 class _Finished:
+    """Takes the place of an idle pool's tape, so that using a leaked proxy raises."""
+
     def __getattr__(self, name: str) -> NoReturn:
         refuse_here("a value kept from another call", "an epilogue must be pure")
 
@@ -56,7 +62,7 @@ FINISHED = _Finished()
 
 
 class Pool:
-    """Proxy `i` stands for step `i` of whichever tape is using the pool."""
+    """A reusable list of proxies. Proxy `i` is the value of step `i` of the pool's current tape."""
 
     __slots__ = ("proxies", "tape")
 
@@ -65,6 +71,7 @@ class Pool:
         self.proxies: list[Proxy] = []
 
     def grow(self) -> "Proxy":
+        """Add a proxy for the next step, and return it."""
         proxy: Proxy = make_wrapper_subclass(Proxy, (), device="meta")
         proxy.pool, proxy.reference = self, (len(self.proxies),)
         self.proxies.append(proxy)
@@ -72,8 +79,10 @@ class Pool:
 
 
 class Proxy(torch.Tensor):
+    """The value of one recorded step. Most members are attached below, by `_members`."""
+
     pool: Pool
-    reference: tuple[int]
+    reference: tuple[int]  # (step index,), which is how later steps refer to this value
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the reflected method
 
     @classmethod
@@ -105,26 +114,32 @@ class Proxy(torch.Tensor):
 
 
 def _forward(function: Any) -> Callable[..., Any]:
+    """Return a method that records a call of `function`."""
     return lambda *args, **kwargs: args[0].pool.tape.call(function, args, kwargs)
 
 
 def _operator(function: Any) -> Callable[..., Any]:
+    """Like `_forward`, but for a Python operator, which takes no keywords."""
     return lambda *args: args[0].pool.tape.call(function, args)
 
 
 def _reflected(function: Any) -> Callable[..., Any]:
+    """Return a reflected operator, such as `__radd__`, that records `function(other, self)`."""
     return lambda self, other: self.pool.tape.call(function, (other, self))
 
 
 def _attribute(name: str) -> property:
+    """Return a property, such as `.mT`, that records its access as a step."""
     return property(lambda self: self.pool.tape.call(getattr, (self, name)))
 
 
-def _described(name: str, stand_in: Callable[[Proxy], torch.Tensor]) -> property:
-    return property(lambda self: getattr(stand_in(self), name))
+def _answered_on_meta(name: str, make_meta: Callable[[Proxy], torch.Tensor]) -> property:
+    """Return a property that reads `name` from the plain meta tensor `make_meta(proxy)`."""
+    return property(lambda self: getattr(make_meta(self), name))
 
 
 def _refused(name: str) -> Callable[..., NoReturn]:
+    """Return a method that raises, for a member that would read the tensor's data."""
     return lambda *args, **kwargs: refuse_here(
         f"`{name.strip('_')}()`",
         "it reads a tensor's data in Python, and that data exists only inside the kernel. "
@@ -133,6 +148,8 @@ def _refused(name: str) -> Callable[..., NoReturn]:
 
 
 def _to(self: Proxy, *args: Any, **kwargs: Any) -> Any:
+    """Record `Tensor.to`, with a device that is a string or an index parsed first."""
+
     def parsed(item: Any) -> Any:
         return torch.device(item) if type(item) in (str, int) else item
 
@@ -145,6 +162,10 @@ def _new_tensor(self: Proxy, data: Any, dtype: Any = None, device: Any = None) -
 
 
 def _requires_grad(self: Proxy) -> bool:
+    """Answer `proxy.requires_grad`.
+
+    PyTorch's module trackers are told False, since they would attach a gradient hook otherwise.
+    """
     if sys._getframe(1).f_globals.get("__name__") in MODULE_TRACKERS:
         return False
     return self.pool.tape.requires_grad(self.reference[0])  # type: ignore[no-any-return]
@@ -159,6 +180,8 @@ def _refuse_hook(subject: str) -> NoReturn:
 
 
 def _hook_method(name: str) -> Callable[..., NoReturn]:
+    """Return a method that refuses a gradient hook, or raises as PyTorch would without grad."""
+
     def method(self: Proxy, *args: Any, **kwargs: Any) -> NoReturn:
         if not self.requires_grad:
             raise RuntimeError(f"Cannot call `{name}` on a tensor that does not require grad.")
@@ -175,7 +198,10 @@ class _GradFn:
 
 
 def _members() -> dict[str, Any]:
-    """Direct methods are faster than PyTorch's way round through `__torch_function__`."""
+    """Return the methods and properties of `Proxy`, by name.
+
+    `__torch_function__` would catch most of these calls too, but a direct method is faster.
+    """
     members: dict[str, Any] = {}
     for name in dir(torch.Tensor):
         if not name.startswith("_"):
@@ -197,17 +223,17 @@ def _members() -> dict[str, Any]:
     members |= {name: _refused(name) for name in _DATA_READS}
     members |= {name: _hook_method(name) for name in _HOOK_METHODS}
     members |= {
-        name: _described(name, lambda self: torch.empty(self.shape, device="meta"))
+        name: _answered_on_meta(name, lambda self: torch.empty(self.shape, device="meta"))
         for name in _FROM_SHAPE
     }
     members |= {
-        name: _described(name, lambda self: torch.empty(0, dtype=self.dtype, device="meta"))
+        name: _answered_on_meta(name, lambda self: torch.empty(0, dtype=self.dtype, device="meta"))
         for name in _FROM_DTYPE
     }
     return members | {
         "shape": property(lambda self: self.pool.tape.shape_of(self.reference[0])),
         "dtype": property(lambda self: self.pool.tape.dtype_of(self.reference[0])),
-        "device": property(lambda self: self.pool.tape.watched_device()),
+        "device": property(lambda self: self.pool.tape.queried_device()),
         "is_cuda": property(lambda self: self.device.type == "cuda"),
         "is_cpu": property(lambda self: self.device.type == "cpu"),
         "requires_grad": property(_requires_grad, lambda self, flag: self.requires_grad_(flag)),

@@ -1,6 +1,11 @@
-"""What `ef.quantize` gives inside an epilogue.
+"""`ef.quantize` inside an epilogue.
 
-It is recorded as one step, since its dozens of operations would be too slow to run on every call.
+Quantizing takes dozens of PyTorch operations, which would be too slow to record on every call. So
+it is recorded as a single step, whose function runs only when the step is lowered.
+
+An epilogue can quantize only in blocks that lie within one row. Where a block spans rows, the
+quantization is *deferred*: the recorded steps store fp32 values, and a later kernel quantizes them.
+The tape notes this in `crosses_rows`, so that the caller can try the transposed GEMM instead.
 """
 
 from collections.abc import Callable
@@ -25,13 +30,16 @@ from epifuse.formats.straight_through import make_qtensor
 from epifuse.frontend.proxy import Proxy, refuse_here
 from epifuse.ir.graph import ROWS
 from epifuse.lowering.decompositions import COARSE
-from epifuse.lowering.subclass_results import Builder, Compound, to_be_swizzled, unstored
+from epifuse.lowering.subclass_results import SubclassResult, Unflattener, to_be_swizzled, unstored
 
-Convert = Callable[[Request, Tensor], Parts]  # quantises a real tensor
+Convert = Callable[[Request, Tensor], Parts]  # quantizes a real tensor
 
 
-class Quantized(Compound):
-    """It reads as a QTensor does, and becomes one if it is returned."""
+class Quantized(SubclassResult):
+    """What `ef.quantize` returns for a proxy.
+
+    It offers a QTensor's attributes, as proxies, and becomes a QTensor if the epilogue returns it.
+    """
 
     def __init__(self, x: Proxy, request: Request, convert: Convert) -> None:
         self._x, self._tape = x, x.pool.tape
@@ -42,8 +50,8 @@ class Quantized(Compound):
             scaling = scaling._replace(computes_global_scale=False)
         self._request = request = Request(scaling, outline, scale, global_scale)
         self._arguments = x, tuple(scaling), outline.transposed, scale, global_scale
-        self._later = convert if _crosses_rows(x, request) else None
-        if self._later:
+        self._deferred = convert if _crosses_rows(x, request) else None
+        if self._deferred:
             self._tape.crosses_rows = True
             self._stored = self._tape.call(kept, (x, scale, global_scale))
         else:
@@ -51,11 +59,12 @@ class Quantized(Compound):
         self.format, self.axis = outline.format, -2 if outline.transposed else -1
         self.global_scale = global_scale
 
-    def _oriented(self, place: int) -> Tensor:
-        # The step that was put off raises, unless the product can be transposed.
-        stored = self._tape.call(quantize, self._arguments) if self._later else self._stored
-        part: Tensor = stored[place]
-        return part.mT if self.axis == -2 and (self.block or not place) else part
+    def _oriented(self, index: int) -> Tensor:
+        """Return part `index` (0 codes, 1 scale, 2 zero point), oriented as the input is."""
+        # Reading a part forces the deferred step, which raises unless the GEMM can be transposed.
+        stored = self._tape.call(quantize, self._arguments) if self._deferred else self._stored
+        part: Tensor = stored[index]
+        return part.mT if self.axis == -2 and (self.block or not index) else part
 
     @property
     def shape(self) -> torch.Size:
@@ -72,7 +81,7 @@ class Quantized(Compound):
 
     @property
     def scale(self) -> Tensor:
-        """One of e8m0 is its byte, since an epilogue has no such type."""
+        """The scales. An e8m0 scale is returned as uint8, since an epilogue has no e8m0 type."""
         if self._request.outline.swizzled:
             refuse_here("`scale`", "it is swizzled as it is stored. Read it from the result")
         return self._oriented(1).to(self._request.scaling.stored_dtype)
@@ -90,29 +99,33 @@ class Quantized(Compound):
             f"`{name}` of a quantised value", "use its `dequantize()`, or return it as it is"
         )
 
-    def taken_apart(self) -> tuple[Tensor, list[Tensor], Builder]:
+    def flatten_result(self) -> tuple[Tensor, list[Tensor], Unflattener]:
         scaling, outline, scale, global_scale = self._request
         present = {"values": True, "scale": scale is not None}
-        if not self._later:
+        if not self._deferred:
             present = {"codes": True, "scale": True, "zero": scaling.has_zero}
         present["global_scale"] = global_scale is not None
-        places = {name: place for place, name in enumerate(present) if present[name]}
-        parts = [self._stored[place] for place in places.values()]
-        swizzles_later = outline.swizzled and not self._later
-        if swizzles_later and has_own_rows(self._x, outline.transposed):
+        indices = {name: index for index, name in enumerate(present) if present[name]}
+        parts = [self._stored[index] for index in indices.values()]
+        swizzles_later = outline.swizzled and not self._deferred
+        if swizzles_later and _has_matmul_rows(self._x, outline.transposed):
             parts[1], swizzles_later = self._tape.call(to_be_swizzled, (parts[1],)), False
-        outer = self._tape.call(unstored, (self._x,))
-        return outer, parts, _Builder(scaling, outline, tuple(places), self._later, swizzles_later)
+        unstored_result = self._tape.call(unstored, (self._x,))
+        return (
+            unstored_result,
+            parts,
+            _QTensorBuilder(scaling, outline, tuple(indices), self._deferred, swizzles_later),
+        )
 
 
-def has_own_rows(x: Proxy, transposed: bool) -> bool:
-    """Whether the rows of its matrices are the product's, and its other dimensions the batch."""
+def _has_matmul_rows(x: Proxy, transposed: bool) -> bool:
+    """Whether the matrices of `x` have the matmul's rows, and the other axes are its batch axes."""
     *batch, rows, columns = turned_shape(x.pool.tape.dims_of(x.reference[0]), transposed)
-    return rows in (ROWS, 1) and columns >= 0 and all(own < ROWS or own == 1 for own in batch)
+    return rows in (ROWS, 1) and columns >= 0 and all(dim < ROWS or dim == 1 for dim in batch)
 
 
 def _crosses_rows(x: Proxy, request: Request) -> bool:
-    """Whether a block, or a byte of codes, holds some of the product's rows but not all."""
+    """Whether a block, or a byte of packed codes, holds some of the matmul's rows but not all."""
     scaling, outline, *_ = request
     grouped = [size not in (1, WHOLE) for size in outline.block or (1, 1)]
     grouped[-1] |= scaling.encoding.bits < 8
@@ -122,35 +135,41 @@ def _crosses_rows(x: Proxy, request: Request) -> bool:
     return any(flag and dim < 0 for flag, dim in zip(grouped, dims[-2:], strict=False))
 
 
-class _Builder(NamedTuple):
+class _QTensorBuilder(NamedTuple):
+    """The `Unflattener` that makes a QTensor from the tensors that the kernel stored."""
+
     scaling: Scaling
     outline: QuantSpec
-    names: tuple[str, ...]  # of what is stored
-    later: Convert | None  # if that is the values, and not yet the codes
-    swizzles: bool  # the scales, which were stored plainly
+    names: tuple[str, ...]  # of the stored tensors, in order
+    deferred: Convert | None  # quantizes the stored fp32 values, if quantization was deferred
+    swizzles: bool  # the scales were stored unswizzled, and must be swizzled afterwards
 
     @property
     def later_step(self) -> str:
-        if self.later:
+        if self.deferred:
             return "quantises stored fp32 values, because its blocks hold several rows"
-        return "swizzles the stored scales, whose rows are not the product's" * self.swizzles
+        if self.swizzles:
+            return "swizzles the stored scales, whose rows are not the product's"
+        return ""
 
-    def __call__(self, outer: Tensor, *stored: Tensor) -> Tensor:
-        found = dict(zip(self.names, stored, strict=True))
-        if self.later:
-            given = found.get("scale"), found.get("global_scale")
-            parts = self.later(Request(self.scaling, self.outline, *given), found["values"])
+    def __call__(self, unstored_result: Tensor, *stored: Tensor) -> Tensor:
+        by_name = dict(zip(self.names, stored, strict=True))
+        if self.deferred:
+            user_scales = by_name.get("scale"), by_name.get("global_scale")
+            parts = self.deferred(
+                Request(self.scaling, self.outline, *user_scales), by_name["values"]
+            )
         else:
-            parts = Parts(**found)
+            parts = Parts(**by_name)
             parts = parts._replace(scale=swizzled(parts.scale)) if self.swizzles else parts
-        return make_qtensor(outer, parts, self.outline)
+        return make_qtensor(unstored_result, parts, self.outline)
 
-    def stand_in(self, outer: Tensor) -> Tensor:
+    def stand_in(self, unstored_result: Tensor) -> Tensor:
         def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            return torch.empty((), dtype=dtype, device=outer.device).expand(shape)
+            return torch.empty((), dtype=dtype, device=unstored_result.device).expand(shape)
 
         scaling, encoding = self.scaling, self.scaling.encoding
-        *rows, columns = shape = turned_shape(outer.shape, self.outline.transposed)
+        *rows, columns = shape = turned_shape(unstored_result.shape, self.outline.transposed)
         scales = grid = grid_shape(shape, scaling.block)
         if self.outline.swizzled:
             scales = *grid[:-2], swizzled_length(*grid[-2:])
@@ -160,32 +179,35 @@ class _Builder(NamedTuple):
             blank(grid, torch.uint8) if scaling.has_zero else None,
             blank((), torch.float32) if "global_scale" in self.names else None,
         )
-        return make_qtensor(outer, parts, self.outline)
+        return make_qtensor(unstored_result, parts, self.outline)
 
 
-# The steps. Errors quote their names.
+# The functions that are recorded as steps. Error messages quote their names. `scaling` is a
+# `Scaling` as a plain tuple, and `user_scales` are the caller's scale and global scale, or None.
 
 
-def quantize(x: Tensor, scaling: Any, transposed: bool, *given: Any) -> tuple[Any, ...]:
-    codes, *others = _unpacked(x, scaling, transposed, *given)
+def quantize(x: Tensor, scaling: Any, transposed: bool, *user_scales: Any) -> tuple[Any, ...]:
+    """Return the packed codes, scale, zero point and global scale of `x`."""
+    codes, *others = _quantize_unpacked(x, scaling, transposed, *user_scales)
     return pack(codes, Scaling(*scaling).encoding.bits), *others
 
 
 def find_global_scale(x: Tensor, scaling: Any) -> Tensor:
-    """The default global scale of `x`, which the other steps then take as a given one."""
+    """Return the default global scale of `x`. Later steps treat it as the caller's."""
     return global_scale_for(finite_amax(COARSE(x.detach().float())), Scaling(*scaling))
 
 
-def kept(x: Tensor, *given: Any) -> tuple[Any, ...]:
-    """What a later step needs in order to quantise."""
-    copies = (own if own is None else own.detach().clone() for own in given)
+def kept(x: Tensor, *user_scales: Any) -> tuple[Any, ...]:
+    """Return the copies to store for a deferred quantization: `x` in fp32, and `user_scales`."""
+    copies = (scale if scale is None else scale.detach().clone() for scale in user_scales)
     return x.detach().to(torch.float32, copy=True), *copies
 
 
-def dequantize(x: Tensor, scaling: Any, transposed: bool, *given: Any) -> Tensor:
-    codes, scale, zero, global_scale = _unpacked(x, scaling, transposed, *given)
-    own = Scaling(*scaling)
-    values = dequantized(own.encoding.decode(codes), scale, zero, own.block)
+def dequantize(x: Tensor, scaling: Any, transposed: bool, *user_scales: Any) -> Tensor:
+    """Return `x` quantized and dequantized again, with a straight-through gradient."""
+    codes, scale, zero, global_scale = _quantize_unpacked(x, scaling, transposed, *user_scales)
+    rule = Scaling(*scaling)
+    values = dequantized(rule.encoding.decode(codes), scale, zero, rule.block)
     values = values if global_scale is None else values * global_scale
     # Autograd sees only the copy, and so gives the identity's gradient.
     result = x.to(torch.float32, copy=True)
@@ -193,9 +215,12 @@ def dequantize(x: Tensor, scaling: Any, transposed: bool, *given: Any) -> Tensor
         return result.copy_(values.mT if transposed else values)
 
 
-def _unpacked(x: Tensor, scaling: Any, transposed: bool, *given: Any) -> tuple[Any, ...]:
+def _quantize_unpacked(
+    x: Tensor, scaling: Any, transposed: bool, *user_scales: Any
+) -> tuple[Any, ...]:
+    """Like `quantize`, but with one code in each element."""
     check_rank(x)
-    scale, global_scale = (own if own is None else own.detach() for own in given)
+    scale, global_scale = (factor if factor is None else factor.detach() for factor in user_scales)
     values = COARSE(x.detach().float())
     values = values.mT if transposed else values
     return *quantized(values, Scaling(*scaling), scale, global_scale), global_scale

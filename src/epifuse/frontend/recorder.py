@@ -1,13 +1,14 @@
-"""Run an epilogue on proxies and note each PyTorch call that it makes.
+"""`Tape`, which runs an epilogue on proxies and records each PyTorch call as a step.
 
-This happens on every eager call, so it is written for speed. Keying on what the function did, not
-on its identity, means that a changed closure or a fresh lambda is never stale and never a miss.
+Recording happens on every eager call, so this module is written for speed. Caches are keyed by the
+steps, not by the function's identity. A changed closure therefore never gives a stale kernel, and a
+fresh lambda never causes a miss. `lowering.steps` describes how a step is encoded.
 """
 
-import numbers
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from numbers import Integral, Real
 from sys import getrefcount
 from typing import Any, NamedTuple, NoReturn
 
@@ -42,7 +43,7 @@ from epifuse.lowering.steps import (
     set_grad_mode,
     step_name,
 )
-from epifuse.lowering.subclass_results import FlattenSpec, assembled, taken_apart
+from epifuse.lowering.subclass_results import FlattenSpec, assembled, flatten_results
 from epifuse.torch_compat import (
     enable_torch_function,
     is_forward_grad_enabled,
@@ -51,10 +52,13 @@ from epifuse.torch_compat import (
     version_of,
 )
 
-Sizes = tuple[tuple[Any, ...], tuple[Any, ...]]  # of the leading axes, and the products' widths
+# The sizes of the leading axes (batch and M), and the N of each matmul.
+Sizes = tuple[tuple[Any, ...], tuple[Any, ...]]
 
 
 class _Described(NamedTuple):
+    """What is known of a step's tensor. `shape` has the call's sizes; `dims` names its axes."""
+
     shape: tuple[Any, ...]
     dtype: torch.dtype
     dims: Dims
@@ -64,14 +68,15 @@ class Surroundings(NamedTuple):
     """The facts about a call that a stage's own operands and arguments do not show."""
 
     previous: "Tape | None" = None  # the stage of a chain whose first result is this stage's A
-    buffers: Sequence[Any] = ()  # for each product, its `b_into` or None
-    indices: Sequence[Any] = ()  # of a grouped stage, with None for those that it lacks
+    buffers: Sequence[Any] = ()  # for each matmul, its `b_into` or None
+    indices: Sequence[Any] = ()  # a grouped stage's index tensors, with None for any it lacks
 
 
 ALONE = Surroundings()
 
 
-def _both(*names: str) -> list[Any]:
+def _functions_and_methods(*names: str) -> list[Any]:
+    """Return the functions of `torch`, and the methods of `Tensor`, that have these names."""
     return [
         getattr(owner, n) for n in names for owner in (torch, torch.Tensor) if hasattr(owner, n)
     ]
@@ -82,13 +87,13 @@ _CONSTANT_TYPES = frozenset(
     | {torch.dtype, torch.layout, torch.memory_format}
 )
 _INTEGER_TYPES = (int, torch.SymInt)
-# The functions that return several tensors, and what each packs them in.
-_SEVERAL: dict[Any, Any] = {
+# The functions that return several tensors, and the tuple type that each returns.
+_MULTI_OUTPUT: dict[Any, Any] = {
     function: getattr(torch.return_types, function.__name__, tuple)
-    for function in _both(
+    for function in _functions_and_methods(
         *("chunk", "split", "split_with_sizes", "tensor_split", "hsplit", "unbind"),
         *("var_mean", "std_mean", "broadcast_tensors", "native_layer_norm", "native_dropout"),
-        *(own.__name__ for own in torch.return_types.all_return_types),
+        *(kind.__name__ for kind in torch.return_types.all_return_types),
     )
 }
 _idle_pools: list[Pool] = []
@@ -98,10 +103,22 @@ _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 
 
 class Tape:
-    """The steps of one run of an epilogue, with the tensors and numbers that they used."""
+    """The steps of one run of an epilogue, with the tensors and scalars that the steps used.
+
+    Call `run` once. `script` then gives what lowering needs, and `outcome` turns the kernel's
+    outputs into what the epilogue returned. Proxies call the other public methods during the run.
+    """
 
     __slots__ = (
-        *("_captured", "_grad_mode", "_operands", "_pool", "_positions", "_sizes_of", "_watcher"),
+        *(
+            "_captured",
+            "_grad_mode",
+            "_operands",
+            "_pool",
+            "_positions",
+            "_sizes_of",
+            "_function_mode",
+        ),
         *("assemblies", "crosses_rows", "numbers", "results", "single", "steps", "tensors"),
         *("_grad_mode_of_call", "_rows", "_surroundings", "_versions", "per_group", "visible"),
         "computes_global_scale",
@@ -109,8 +126,8 @@ class Tape:
 
     results: tuple[int, ...]  # the steps whose values were returned
     single: bool  # the epilogue returned a tensor, not a tuple
-    visible: int  # how many of the results the caller sees. The others are parts of those
-    assemblies: tuple[FlattenSpec, ...]
+    visible: int  # the number of results that the caller sees. The rest are parts of QTensors
+    assemblies: tuple[FlattenSpec, ...]  # how to rebuild each QTensor result from its parts
 
     def __init__(
         self,
@@ -119,25 +136,31 @@ class Tape:
         rows: Any = None,
         surroundings: Surroundings = ALONE,
     ) -> None:
-        """`operands` has an A and a B for each product. Few epilogues ask for the sizes.
+        """Prepare to record an epilogue for `operands`, which has an A and a B for each matmul.
 
-        A grouped product is one matrix of so many `rows`.
+        `sizes_of(operands)` is called only when needed, since few epilogues ask for a size. For a
+        grouped matmul, the epilogue sees all the groups as one matrix, and `rows` is its height.
         """
         self._operands, self._sizes_of, self._rows = operands, sizes_of, rows
         self._surroundings = surroundings
-        self.per_group: tuple[int, ...] = ()  # the tensors of which the epilogue sees one slice
+        # Indices in `tensors` of the `ef.per_group` arguments, whose first axis the epilogue does
+        # not see.
+        self.per_group: tuple[int, ...] = ()
         self.steps: list[Step] = []
-        self.tensors: list[torch.Tensor] = []
-        self.numbers: list[Any] = []
+        self.tensors: list[torch.Tensor] = []  # arguments and captured tensors, in step order
+        self.numbers: list[Any] = []  # the value for each FLOAT or INTEGER mark in the steps
         self._captured: dict[int, tuple[int]] = {}  # references to steps, by the tensor's id
-        self._versions: list[tuple[Tensor, int]] = []  # of the tensors, when they were first seen
-        self._watcher: RecordingFunctionMode | None = None
+        self._versions: list[tuple[Tensor, int]] = []  # each tensor's version when first seen
+        self._function_mode: RecordingFunctionMode | None = None
         self._positions: Positions | None = None
         self._grad_mode = self._grad_mode_of_call = is_grad_enabled()
-        self.crosses_rows = False  # it quantises in blocks that only the transposed product holds
-        self.computes_global_scale = False  # it quantises by the largest value of all the rows
+        # Whether the epilogue quantizes in blocks that span rows, which needs the transposed GEMM.
+        self.crosses_rows = False
+        # Whether the epilogue quantizes with a global scale that depends on all the rows.
+        self.computes_global_scale = False
 
     def run(self, epilogue: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        """Call `epilogue` with proxies for the accumulators and for the tensors in `args`."""
         if not is_torch_function_enabled():  # as within a tensor subclass's own handler
             with enable_torch_function():
                 return self.run(epilogue, args)
@@ -150,20 +173,23 @@ class Tape:
             if write_free_code.get(id(code_of(epilogue))):
                 self._finish(epilogue(*self._inputs(args)))
             else:
-                self._finish(self._run_watched(epilogue, self._inputs(args)))
+                self._finish(self._run_in_function_mode(epilogue, self._inputs(args)))
         finally:
             pool.tape = FINISHED
-            if self._watcher:
-                self._watcher.stop()
-                # It refers to the tape, and a cycle would keep the tensors until a collection.
-                self._watcher = self._positions = None
-        # A proxy that the epilogue kept would stand for a step of the pool's next tape.
+            if self._function_mode:
+                self._function_mode.stop()
+                # The mode refers to the tape. That cycle would keep the tensors alive until the
+                # next garbage collection.
+                self._function_mode = self._positions = None
+        # Reuse the pool only if the epilogue kept none of its proxies. A kept proxy would silently
+        # become a value of the pool's next tape.
         for proxy in pool.proxies[: len(self.steps)]:
             if getrefcount(proxy) > _UNHELD_REFERENCES:
                 return
         _idle_pools.append(pool)
 
     def _inputs(self, args: tuple[Any, ...]) -> list[Any]:
+        """Return the epilogue's arguments, and note the version of each tensor that is read."""
         inputs = [self.append(ACCUMULATOR)]
         while 2 * len(inputs) < len(self._operands):
             inputs.append(self.append(ACCUMULATOR))
@@ -175,16 +201,16 @@ class Tape:
                 self._versions.append((tensor, version_of(tensor)))
         return inputs
 
-    def _run_watched(self, epilogue: Callable[..., Any], inputs: list[Any]) -> Any:
-        """Call an epilogue whose code has not yet been seen to run without a write."""
-        watcher = self._watcher = RecordingFunctionMode(self)
+    def _run_in_function_mode(self, epilogue: Callable[..., Any], inputs: list[Any]) -> Any:
+        """Call `epilogue` under the function mode, and remember its code if it writes nothing."""
+        mode = self._function_mode = RecordingFunctionMode(self)
         outcome, code = epilogue(*inputs), code_of(epilogue)
-        if not watcher.saw_write:
+        if not mode.saw_write:
             write_free_code.put(id(code), code)
         return outcome
 
     def tensors_read(self) -> list[torch.Tensor]:
-        """The tensors that the kernels of this stage, and of the stages before it, will read."""
+        """Return the tensors that the kernels of this stage and of earlier stages will read."""
         tensors = self._operands + self.tensors
         if self._surroundings is not ALONE:
             previous, _, indices = self._surroundings
@@ -193,13 +219,14 @@ class Tape:
         return tensors
 
     def _finish(self, outcome: Any) -> None:
+        """Record the epilogue's return value, and check that no input was changed in place."""
         if type(outcome) is Proxy and outcome.pool is self._pool:
             self.results, self.single = outcome.reference, True
             self.visible, self.assemblies = 1, ()
         else:
             self.single = not isinstance(outcome, tuple | list)
             returned = [outcome] if self.single else outcome
-            (results, self.assemblies), self.visible = taken_apart(returned), len(returned)
+            (results, self.assemblies), self.visible = flatten_results(returned), len(returned)
             if not results or not all(isinstance(result, torch.Tensor) for result in results):
                 raise UnsupportedEpilogue(
                     f"The epilogue returned {outcome!r}. "
@@ -211,11 +238,12 @@ class Tape:
                 refuse_changed_tensor()
 
     def outcome(self, results: list[torch.Tensor]) -> Any:
-        """The results, as the epilogue returned them."""
+        """Arrange the kernel's outputs as the epilogue returned them, rebuilding any QTensors."""
         results = assembled(results, self.assemblies) if self.assemblies else results
         return results[0] if self.single else tuple(results)
 
     def argument(self, item: Any) -> Any:
+        """Return an argument of the epilogue with each tensor in it replaced by a proxy."""
         if isinstance(item, torch.Tensor):
             self.tensors.append(item)
             return self.append(ARGUMENT)
@@ -232,6 +260,7 @@ class Tape:
         return item
 
     def append(self, step: Step) -> Proxy:
+        """Add `step`, and return the proxy for its value."""
         steps = self.steps
         steps.append(step)
         try:
@@ -239,7 +268,8 @@ class Tape:
         except IndexError:
             return self._pool.grow()
 
-    def count(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
+    def record_arange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
+        """Record a call of `torch.arange`, and start to track what is computed from it alone."""
         self._positions = self._positions or Positions()
         proxy = self.call(torch.arange, args, kwargs, fused=True)
         return self._positions.keep(proxy, (torch.arange, args, kwargs))
@@ -251,6 +281,11 @@ class Tape:
         kwargs: dict[str, Any] | None = None,
         fused: bool = False,
     ) -> Any:
+        """Record a call of `function`, and return a proxy for each tensor that it would return.
+
+        Once the epilogue has used `arange`, `Positions` first decides whether the call is recorded
+        or runs eagerly. `fused` means that the call is to be recorded regardless.
+        """
         if self._positions and not fused:
             return self._positions.call(
                 partial(self.call, fused=True), (function, args, kwargs or {})
@@ -277,16 +312,20 @@ class Tape:
                     item = self._encode_integer(function, item)
                 keywords += ((name, item),)
         proxy = self.append((function, tuple(encoded), keywords))
-        return self._unpacked(proxy, _SEVERAL[function]) if function in _SEVERAL else proxy
+        return (
+            self._unpacked(proxy, _MULTI_OUTPUT[function]) if function in _MULTI_OUTPUT else proxy
+        )
 
     def _note_grad_mode(self) -> None:
+        """Record that grad mode has changed since the last step."""
         self._grad_mode = not self._grad_mode
-        # Unlike `no_grad`, an `autograd.Function` turns forward mode off too.
-        custom = not (self._grad_mode or is_forward_grad_enabled())
-        self.append((set_grad_mode, ((bool, self._grad_mode), (bool, custom)), ()))
+        # Unlike `no_grad`, an `autograd.Function` turns forward-mode gradients off too.
+        in_custom_function = not (self._grad_mode or is_forward_grad_enabled())
+        self.append((set_grad_mode, ((bool, self._grad_mode), (bool, in_custom_function)), ()))
 
     def _unpacked(self, proxy: Proxy, pack: Callable[[list[Proxy]], Any]) -> Any:
-        parts = self._described(proxy.reference[0])
+        """Return a proxy for each tensor of a step, or `proxy` if the step gives just one."""
+        parts = self._describe_cached(proxy.reference[0])
         if type(parts) is not list:
             return proxy
         return pack(
@@ -301,6 +340,7 @@ class Tape:
         return INTEGER
 
     def _encode(self, item: Any) -> Any:
+        """Return an argument in its hashable form, moving its scalars and tensors to the tape."""
         kind = type(item)
         if kind in _CONSTANT_TYPES:
             return item
@@ -323,15 +363,16 @@ class Tape:
             if item.type != self.device.type or item.index not in (None, self.device.index):
                 refuse_here(f"a move to {item}", f"the epilogue runs on {self.device}")
             return "meta"
-        if isinstance(item, numbers.Integral):
+        if isinstance(item, Integral):
             return int(item)
-        if isinstance(item, numbers.Real):
+        if isinstance(item, Real):
             return self._encode(float(item))
         if kind is PerGroup:
             refuse_here("ef.per_group", "it marks an argument. Pass it after the epilogue")
         refuse_here(f"a value of type {kind.__name__}", "use tensors and Python numbers")
 
     def _capture(self, tensor: torch.Tensor) -> tuple[int]:
+        """Return the reference for a real tensor that the epilogue used but was not passed."""
         if id(tensor) not in self._captured:
             if tensor.is_inference():
                 self.watch()
@@ -342,14 +383,16 @@ class Tape:
         return self._captured[id(tensor)]
 
     def watch(self) -> None:
-        self._watcher = self._watcher or RecordingFunctionMode(self)
-        self._watcher.records_arange = True
+        """Push the function mode, if it is not yet active, and have it record `torch.arange`."""
+        self._function_mode = self._function_mode or RecordingFunctionMode(self)
+        self._function_mode.records_arange = True
 
     @property
     def device(self) -> torch.device:
         return self._operands[0].device
 
-    def watched_device(self) -> torch.device:
+    def queried_device(self) -> torch.device:
+        """Answer `proxy.device`. The epilogue may be about to pass the device to `arange`."""
         self.watch()
         return self.device
 
@@ -360,29 +403,36 @@ class Tape:
 
     @property
     def shapes(self) -> list[torch.Size]:
-        """Of the tensors, as the epilogue sees them."""
-        return [own.shape[source in self.per_group :] for source, own in enumerate(self.tensors)]
+        """The shapes of `tensors` as the epilogue sees them, without the axis of the groups."""
+        return [
+            tensor.shape[source in self.per_group :] for source, tensor in enumerate(self.tensors)
+        ]
 
     def shape_of(self, step: int) -> torch.Size:
+        """Return the shape of a step's value. The epilogue may pass a size on to `arange`."""
         self.watch()
         if (source := self._source_of(step)) is not None:
             return self.shapes[source]
-        return torch.Size(self._one(step).shape)
+        return torch.Size(self._describe_one(step).shape)
 
     def dtype_of(self, step: int) -> torch.dtype:
+        """Return the dtype of a step's value. Arguments appear widened to their compute type."""
         if (source := self._source_of(step)) is not None:
-            seen = compute_dtype if self.steps[step] is ARGUMENT else without_fp64
-            return seen(self.tensors[source].dtype)
-        return self._one(step).dtype
+            apparent_dtype = compute_dtype if self.steps[step] is ARGUMENT else without_fp64
+            return apparent_dtype(self.tensors[source].dtype)
+        return self._describe_one(step).dtype
 
     def dims_of(self, step: int) -> Dims:
-        return self._one(step).dims
+        return self._describe_one(step).dims
 
     def requires_grad(self, step: int) -> bool:
-        """Whether that step's value would require grad now, had the epilogue run on tensors."""
+        """Whether the step's value would require grad, had the epilogue run on real tensors."""
         if not self._grad_mode_of_call:
             return False
-        flags = *self._products_require_grad(), *[tensor.requires_grad for tensor in self.tensors]
+        flags = (
+            *self._accumulators_require_grad(),
+            *[tensor.requires_grad for tensor in self.tensors],
+        )
         if True not in flags:
             return False
         key = step, *self.steps, flags, *[tensor.dtype for tensor in self.tensors]
@@ -394,7 +444,8 @@ class Tape:
             answer = _grad_flags.put(key, requires_grad(self.script(), flags, step))
         return answer
 
-    def _products_require_grad(self) -> list[bool]:
+    def _accumulators_require_grad(self) -> list[bool]:
+        """Return whether each matmul's accumulator requires grad."""
         previous, buffers, _ = self._surroundings
         # In a later stage of a chain, A is a placeholder that carries no history.
         inherited = previous is not None and previous.requires_grad(previous.results[0])
@@ -404,50 +455,59 @@ class Tape:
         return [inherited or a or b for a, b in zip(flags[::2], flags[1::2], strict=True)]
 
     def _source_of(self, step: int) -> int | None:
-        places = [at for at, own in enumerate(self.steps) if own is ARGUMENT or own is CAPTURE]
-        return places.index(step) if step in places else None
+        """Return the index in `tensors` of the tensor that `step` brings in, if there is one."""
+        input_steps = [
+            index for index, other in enumerate(self.steps) if other is ARGUMENT or other is CAPTURE
+        ]
+        return input_steps.index(step) if step in input_steps else None
 
-    def _one(self, step: int) -> _Described:
-        found = self._described(step)
-        if not isinstance(found, _Described):
+    def _describe_one(self, step: int) -> _Described:
+        """Describe the value of `step`, which must be a single tensor."""
+        description = self._describe_cached(step)
+        if not isinstance(description, _Described):
             refuse_here(f"`{step_name(self.steps[step])}`", "it does not return one tensor")
-        return found
+        return description
 
-    def _described(self, step: int) -> Any:
-        """One description, or a list with an entry for each tensor that the step returns."""
+    def _describe_cached(self, step: int) -> Any:
+        """Return `_describe(step)`, from a cache where possible."""
         tensors = self._operands + self.tensors
         context = self._sizes_of, self._rows, self.per_group, torch.get_default_dtype()
         key = (step, *self.steps, context, *map(_SHAPE_AND_DTYPE, tensors))
         try:
-            found = _descriptions.get(key)
+            cached = _descriptions.get(key)
         except TypeError:  # symbols have no hash
             return self._describe(step)
-        return _descriptions.put(key, self._describe(step)) if found is None else found
+        return _descriptions.put(key, self._describe(step)) if cached is None else cached
 
     def _describe(self, step: int) -> Any:
+        """Return a `_Described`, or a list with an entry for each tensor that `step` returns."""
         rows, widths = self.sizes
         if self.steps[step] is ACCUMULATOR:
             dims = *range(-len(rows) - 1, -1), example(widths[step])
             return _Described((*rows, widths[step]), torch.float32, dims)
-        # No shape depends on a number's value, so a new `alpha` finds the answer remembered.
-        plain = tuple(1 if type(number) in _INTEGER_TYPES else 0.5 for number in self.numbers)
-        found, for_any_rows = describe(self.script()._replace(numbers=plain), step)
+        # No shape depends on a scalar's value. With fixed values, a new `alpha` hits the cache.
+        fixed_scalars = tuple(
+            1 if type(number) in _INTEGER_TYPES else 0.5 for number in self.numbers
+        )
+        description, for_any_rows = describe(self.script()._replace(numbers=fixed_scalars), step)
         for size in (*rows, *widths, *(size for shape in self.shapes for size in shape)):
             if not for_any_rows or not any(same_size(size, row) for row in rows):
-                int(size)  # the answer holds only for this value of a symbol
-        if not isinstance(found, Description):
-            return found
-        shape = tuple(rows[dim + 1] if dim < 0 else dim for dim in found.dims)
-        return _Described(shape, found.dtype, found.dims)
+                int(size)  # makes `torch.compile` guard on the value, which the answer depends on
+        if not isinstance(description, Description):
+            return description
+        shape = tuple(rows[dim + 1] if dim < 0 else dim for dim in description.dims)
+        return _Described(shape, description.dtype, description.dims)
 
     def script(self) -> Script:
-        """Under `torch.compile`, each symbol takes a value that it may have."""
+        """Return the recording as a `Script`, with an example value in place of each symbol."""
         (rows, widths), tensors = self.sizes, zip(self.shapes, self.tensors, strict=True)
         return Script(
             with_sizes_marked(self.steps, (*rows, widths[0])),
             tuple(map(example, rows)),
             tuple(map(example, widths)),
-            tuple(TensorType(tuple(map(example, shape)), own.dtype) for shape, own in tensors),
+            tuple(
+                TensorType(tuple(map(example, shape)), tensor.dtype) for shape, tensor in tensors
+            ),
             tuple(map(example, self.numbers)),
             None if self._rows is None else self.per_group,
         )
@@ -455,7 +515,11 @@ class Tape:
     def blame(
         self, error: StepError, epilogue: Callable[..., Any], args: tuple[Any, ...]
     ) -> NoReturn:
-        """Run the epilogue again, and raise `error` from the step that caused it."""
+        """Raise `error` for the user, pointing at the line of `epilogue` that caused it.
+
+        Steps hold no source locations, which would be slow to record. So the epilogue runs again,
+        on a tape that raises at the failing step.
+        """
         failing = _FailingTape(self._operands, self._sizes_of, self._rows, self._surroundings)
         failing.error = error
         if error.step >= 0 and self.steps[error.step] is not ACCUMULATOR:
@@ -464,7 +528,7 @@ class Tape:
 
 
 class _FailingTape(Tape):
-    """Raises when the run reaches a bad step, so that the traceback holds the user's line."""
+    """A tape that raises at the step of `error`, so that the traceback holds the user's line."""
 
     __slots__ = ("error",)
     error: StepError
@@ -477,6 +541,10 @@ class _FailingTape(Tape):
 
 
 def _unheld_references() -> int:
+    """Return the reference count that `Tape.run` sees for a proxy that only its pool holds.
+
+    The count is measured, since it depends on the version of Python.
+    """
     held_once = [object()]
     return next(getrefcount(item) for item in held_once[:1])
 

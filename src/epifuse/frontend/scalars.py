@@ -1,15 +1,16 @@
-"""How the recorder treats the Python numbers that an epilogue passes to PyTorch.
+"""How the recorder treats the Python scalars that an epilogue passes to PyTorch.
 
-Users change numbers on a schedule, so as many as possible are run-time values. Three things stand
-in the way, and this file has a table for each:
+Users change scalars on a schedule, so as many as possible should be run-time values, which need no
+new kernel. The others are *fixed*: their value is part of the step. Three cases need care:
 
-- An integer may be a dimension or a size. `VALUES_FROM` says where it is a value instead.
-- PyTorch may compute on a number, as dropout takes `1 / (1 - p)`. A rewrite does that arithmetic on
-  the host, in double precision, and records a function that takes the outcomes.
-- PyTorch may test a number, to reject it or to take a shortcut. A rewrite fixes the values that the
+- An integer may be a dimension or a size, which must be fixed. `VALUES_FROM` lists the parameters
+  at which an integer is a value instead.
+- PyTorch may compute on a scalar, as dropout takes `1 / (1 - p)`. A rewrite in `REWRITES` does that
+  arithmetic on the host, in double precision, and records a function that takes the results.
+- PyTorch may test a scalar, to reject it or to take a shortcut. A rewrite fixes the values that the
   test singles out, so that PyTorch sees them when the step is lowered.
 
-Rewrites run on every eager call, so they look only at Python numbers, never at a tensor's shape.
+Rewrites run on every eager call, so they look only at Python scalars, never at a tensor's shape.
 """
 
 import operator
@@ -33,7 +34,7 @@ Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 Rewrite = Callable[[Any, tuple[Any, ...], dict[str, Any]], Call]
 
 _FLOAT_TYPES: Any = (float, torch.SymFloat)
-_NUMBER_TYPES: Any = (*_FLOAT_TYPES, int, torch.SymInt)
+_SCALAR_TYPES: Any = (*_FLOAT_TYPES, int, torch.SymInt)
 _SELU_LIMIT = 1.7580993408473766  # minus the lowest value of SELU, which alpha dropout drops to
 _CHANNEL_DROPOUTS = (
     *("dropout1d", "dropout2d", "dropout3d"),
@@ -42,18 +43,18 @@ _CHANNEL_DROPOUTS = (
 
 
 class FixedInteger(int):
-    """An integer that the recorder makes part of the step, even where `VALUES_FROM` has a value."""
+    """An integer that stays part of its step, even at a parameter that `VALUES_FROM` lists."""
 
 
 def _functions(*names: str) -> list[Any]:
-    """Every function and method of those names, and their in-place forms."""
+    """Return every PyTorch function and method with these names, and their in-place forms."""
     spellings = [name + suffix for name in names for suffix in ("", "_")]
     owners = torch, Tensor, F, torch.special, torch.linalg
     return [getattr(owner, name) for name in spellings for owner in owners if hasattr(owner, name)]
 
 
 def _replaces(original: Any) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    """Give a function the name of the one that the user called, which errors quote."""
+    """Return a decorator that gives a function the name of `original`, for errors to quote."""
     return wraps(original, assigned=("__name__",), updated=())
 
 
@@ -62,7 +63,7 @@ def _replaces(original: Any) -> Callable[[Callable[..., Tensor]], Callable[..., 
 
 @_replaces(F.dropout)
 def _dropout(x: Tensor, name: str, inplace: bool, keep: float, scale: float) -> Tensor:
-    noise = torch.where(_kept(x, name, keep), scalar_like(x, scale), 0)
+    noise = torch.where(_keep_mask(x, name, keep), scalar_like(x, scale), 0)
     dropped = (x * noise).to(x.dtype)
     return x.copy_(dropped) if inplace else dropped
 
@@ -71,8 +72,8 @@ def _dropout(x: Tensor, name: str, inplace: bool, keep: float, scale: float) -> 
 def _alpha_dropout(
     x: Tensor, name: str, inplace: bool, keep: float, scale: float, shift: float, floor: float
 ) -> Tensor:
-    """A kept element becomes `x * scale + shift`, and a dropped element becomes `floor`."""
-    kept = _kept(x, name, keep)
+    """Turn each kept element into `x * scale + shift`, and each dropped element into `floor`."""
+    kept = _keep_mask(x, name, keep)
     noise = torch.where(kept, scalar_like(x, scale), 0)
     offset = torch.where(kept, scalar_like(x, shift), floor)
     dropped = (x * noise + offset).to(x.dtype)
@@ -81,7 +82,7 @@ def _alpha_dropout(
 
 @_replaces(F.hardtanh)
 def _hardtanh(x: Tensor, low: float, high: float, inplace: bool) -> Tensor:
-    """Without the test that `low <= high`, which a probe value in place of one bound could fail."""
+    """`F.hardtanh` without its check that `low <= high`, which a probe value could fail."""
     hardtanh = torch.ops.aten.hardtanh_ if inplace else torch.ops.aten.hardtanh
     return hardtanh(x, low, high)  # type: ignore[no-any-return]
 
@@ -95,7 +96,7 @@ def _celu(x: Tensor, alpha: float, inverse_alpha: float, inplace: bool) -> Tenso
 @_replaces(torch.lerp)
 def _lerp(start: Tensor, end: Tensor, weight: float) -> Tensor:
     if start.dtype != end.dtype or not start.is_floating_point():
-        return torch.lerp(start, end, weight)  # which raises
+        return torch.lerp(start, end, weight)  # raises PyTorch's own error
     return torch.lerp(start.float(), end.float(), scalar_like(start, weight)).to(start.dtype)
 
 
@@ -104,8 +105,8 @@ def _power(x: Tensor, exponent: float) -> Tensor:
     return x.float().pow(scalar_like(x, exponent)).to(torch.result_type(x, 0.5))
 
 
-def _kept(x: Tensor, name: str, keep: float) -> Tensor:
-    """The mask that the dropout function called `name` draws. Some draw once for each channel."""
+def _keep_mask(x: Tensor, name: str, keep: float) -> Tensor:
+    """Return the keep mask of the dropout function called `name`. Some draw once per channel."""
     if not x.is_floating_point():
         raise TypeError(f"{name} needs a floating tensor, not {x.dtype}")
     if name not in _CHANNEL_DROPOUTS:
@@ -118,12 +119,13 @@ def _kept(x: Tensor, name: str, keep: float) -> Tensor:
     return x.new_empty(shape, dtype=torch.bool).bernoulli_(keep)
 
 
-# Rewrites. The functions of `torch.nn.functional` that are written in Python hand their options to
-# the recorder by keyword, however the user passed them.
+# The rewrites. Each takes a call, and returns the call to record. The functions of
+# `torch.nn.functional` that are written in Python hand their options to the recorder by keyword,
+# however the user passed them.
 
 
 def _fixed(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """The same call, with its numbers as part of the step."""
+    """Return the same call with all its scalars fixed."""
 
     def fixed(item: Any) -> Any:
         if type(item) in (tuple, list):
@@ -136,11 +138,14 @@ def _fixed(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call
 
 
 def _fixed_if(position: int, name: str, is_special: Callable[[Any], Any]) -> Rewrite:
-    """Fix a call's numbers if the argument at `position`, or called `name`, is special."""
+    """Return a rewrite that fixes a call's scalars if one argument satisfies `is_special`.
+
+    That argument is the one at `position`, or else the keyword `name`.
+    """
 
     def rewrite(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        number = args[position] if position < len(args) else kwargs.get(name)
-        if isinstance(number, _NUMBER_TYPES) and is_special(number):
+        scalar = args[position] if position < len(args) else kwargs.get(name)
+        if isinstance(scalar, _SCALAR_TYPES) and is_special(scalar):
             return _fixed(function, args, kwargs)
         return function, args, kwargs
 
@@ -148,7 +153,7 @@ def _fixed_if(position: int, name: str, is_special: Callable[[Any], Any]) -> Rew
 
 
 def _rewrite_dropout(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """A `p` of 0 or 1 is fixed, since its kernel then draws nothing."""
+    """Compute dropout's factors on the host. A `p` of 0 or 1 is fixed, as it draws nothing."""
     name = function.__name__
     if "training" in kwargs:
         p, training, inplace = kwargs.get("p"), kwargs["training"], kwargs.get("inplace", False)
@@ -169,14 +174,14 @@ def _rewrite_dropout(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def _rewrite_hardtanh(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     low, high = kwargs["min_val"], kwargs["max_val"]
-    if not (isinstance(low, _NUMBER_TYPES) and isinstance(high, _NUMBER_TYPES)) or low > high:
+    if not (isinstance(low, _SCALAR_TYPES) and isinstance(high, _SCALAR_TYPES)) or low > high:
         return _fixed(function, args, kwargs)
     return _hardtanh, (args[0], low, high, kwargs["inplace"]), {}
 
 
 def _rewrite_celu(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     alpha = kwargs["alpha"]
-    if not isinstance(alpha, _NUMBER_TYPES) or alpha == 0:
+    if not isinstance(alpha, _SCALAR_TYPES) or alpha == 0:
         return _fixed(function, args, kwargs)
     return _celu, (args[0], alpha * 1.0, 1 / alpha, kwargs["inplace"]), {}
 
@@ -189,7 +194,10 @@ def _rewrite_lerp(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _rewrite_power(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """Whole and half exponents stay constant, since most have far cheaper code than `powf`."""
+    """Make a float exponent a run-time value, unless it is a multiple of 0.5.
+
+    Most of those exponents have far cheaper code than `powf`, so they stay constants.
+    """
     has_float_exponent = len(args) == 2 and isinstance(args[1], _FLOAT_TYPES)
     if has_float_exponent and not kwargs and example(args[1]) % 0.5 > 0:
         return _power, args, kwargs
@@ -206,7 +214,7 @@ def _rewrite_cross_entropy(function: Any, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _rewrite_l1_loss(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """PyTorch does not pass `weight` on to `__torch_function__`, so only its own frame has it."""
+    """Recover `weight` from the frame of `F.l1_loss`, which omits it from `__torch_function__`."""
     frame: FrameType | None = sys._getframe()
     while frame and kwargs.get("weight") is None:
         if frame.f_code is function.__code__ and frame.f_locals.get("weight") is not None:
@@ -231,7 +239,7 @@ REWRITES: dict[Any, Rewrite] = {
     **dict.fromkeys(_functions("elu"), _fixed_if(1, "alpha", lambda alpha: alpha < 0)),
     **dict.fromkeys(_functions("logit"), _fixed_if(1, "eps", lambda eps: eps < 0)),
     **dict.fromkeys(_functions("addr", "addmv"), _fixed_if(3, "beta", lambda beta: beta == 0)),
-    # Here a float decides a shape or an algorithm, so no query may assume another value for it.
+    # Here a float decides a shape or an algorithm, so a shape query must see its real value.
     **dict.fromkeys(_functions("interpolate", "norm", "matrix_norm", "vector_norm"), _fixed),
 }
 
@@ -252,7 +260,7 @@ _TAKE_ONLY_VALUES = (
     *("margin_ranking_loss", "hinge_embedding_loss", "gumbel_softmax"),
 )
 # For each function, the first position from which an integer argument is a value, as a float is.
-# So is every integer that it takes by keyword, except `dim`.
+# Every integer that the function takes by keyword is a value too, except `dim`.
 VALUES_FROM: dict[Any, int] = {
     **dict.fromkeys([*_ARITHMETIC, *_functions(*_TAKE_ONLY_VALUES), _hardtanh], 0),
     **dict.fromkeys([operator.setitem, Tensor.new_full], 2),
@@ -265,7 +273,7 @@ def is_run_time(function: Any, integer: Any) -> bool:
     if type(integer) is not int:
         return True
     if function in _ARITHMETIC:
-        return abs(integer) <= 2**53  # run-time numbers travel as doubles
+        return abs(integer) <= 2**53  # run-time scalars are passed as doubles
     # A constant zero, as in `clamp(min=0)`, lets the backward pass save less. PyTorch must see an
     # integer beyond int32, because it rejects a bound or a fill that the tensor cannot hold.
     return integer != 0 and -(2**31) <= integer < 2**31

@@ -1,4 +1,8 @@
-"""What an epilogue may ask of its values while it runs: shapes, dtypes, counts, `requires_grad`."""
+"""Answers what an epilogue asks about its intermediate values while it is being recorded.
+
+A proxy knows neither its shape, its dtype nor whether it requires grad, and a step does not know
+how many tensors it returns. Finding out takes a replay of the steps so far, so answers are cached.
+"""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -10,11 +14,13 @@ from epifuse.caching import Memo
 from epifuse.errors import StepError
 from epifuse.ir.graph import Dims, TensorType, is_axis
 from epifuse.lowering.aten import Lowering, replay
-from epifuse.lowering.steps import Script, may_clamp_or_wrap, vast_rows
+from epifuse.lowering.steps import Script, may_clamp_or_wrap, probe_rows
 from epifuse.torch_compat import tree_map_only
 
 
 class Description(NamedTuple):
+    """A tensor's dtype and dimensions, with its leading axes named instead of sized."""
+
     dims: Dims
     dtype: torch.dtype
 
@@ -24,12 +30,16 @@ _requiring_grad: Memo[frozenset[int]] = Memo(1024)
 
 
 def describe(script: Script, step: int) -> tuple[Any, bool]:
-    """A Description, or a list of them, and whether it holds for any sizes of the leading axes."""
+    """Describe the value of `step`, and say whether that holds for any sizes of the leading axes.
+
+    The description is a `Description`, or a list with one for each tensor that the step returns. It
+    is taken to hold for any sizes if a replay with huge probe sizes gives the same answer.
+    """
     if may_clamp_or_wrap(script):
-        return _described(script, step), False
+        return _replay_and_describe(script, step), False
     axes = {size: axis - len(script.rows) - 1 for axis, size in enumerate(script.rows) if size > 1}
-    rows = vast_rows(script.rows)
-    vast = script._replace(
+    rows = probe_rows(script.rows)
+    probe_script = script._replace(
         rows=rows,
         tensors=tuple(
             TensorType(
@@ -38,18 +48,18 @@ def describe(script: Script, step: int) -> tuple[Any, bool]:
             for shape, dtype in script.tensors
         ),
     )
-    key = vast, step, torch.get_default_dtype()
-    if (known := _for_any_rows.get(key)) is not None:
-        return known, True
-    found = _described(script, step)
+    key = probe_script, step, torch.get_default_dtype()
+    if (cached := _for_any_rows.get(key)) is not None:
+        return cached, True
+    description = _replay_and_describe(script, step)
     with contextlib.suppress(StepError):
-        if _described(vast, step) == found:
-            return _for_any_rows.put(key, found), True
-    return found, False
+        if _replay_and_describe(probe_script, step) == description:
+            return _for_any_rows.put(key, description), True
+    return description, False
 
 
 def requires_grad(script: Script, flags: tuple[bool, ...], step: int) -> bool:
-    """Whether a step's value requires grad, given a flag for each product and then each tensor."""
+    """Whether a step's value requires grad, given a flag for each matmul and then each tensor."""
     key = script.steps, flags, tuple(tensor.dtype for tensor in script.tensors)
     steps = _requiring_grad.get(key)
     if steps is None:
@@ -57,7 +67,9 @@ def requires_grad(script: Script, flags: tuple[bool, ...], step: int) -> bool:
     return step in steps
 
 
-def _described(script: Script, step: int) -> Any:
+def _replay_and_describe(script: Script, step: int) -> Any:
+    """Replay `script`, and describe the tensors that `step` returns."""
+
     def finish(lowering: Lowering) -> Any:
         def description(tensor: torch.Tensor) -> Description:
             value = lowering.value(tensor)

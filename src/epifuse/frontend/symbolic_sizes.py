@@ -1,4 +1,4 @@
-"""Sizes and numbers that are symbols, as they are under `torch.compile`."""
+"""Sizes and scalars that are symbolic (`SymInt`, `SymFloat`), as under `torch.compile`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,21 +7,24 @@ import torch
 
 from epifuse.lowering.steps import SIZE, Step, with_integers
 
-# A small integer is more likely to name a dimension or a part than to be a size.
+# An integer up to this value is more likely a dimension's number or an index than a size.
 _LARGEST_DIM = 2
 
 
-def is_symbol(number: Any) -> bool:
-    return isinstance(number, torch.SymInt | torch.SymFloat)
+def is_symbol(scalar: Any) -> bool:
+    return isinstance(scalar, torch.SymInt | torch.SymFloat)
 
 
-def example(number: Any) -> Any:
-    """A value that a symbol may have, found without a guard. Data-dependent ones have no hint."""
-    if not is_symbol(number):
-        return number
-    if number.node.hint is not None:
-        return number.node.hint
-    return 2 if isinstance(number, torch.SymInt) else 0.5
+def example(scalar: Any) -> Any:
+    """Return a concrete value that `scalar` may have, without adding a guard.
+
+    That is a symbol's hint. A data-dependent symbol has no hint, and gets an arbitrary value.
+    """
+    if not is_symbol(scalar):
+        return scalar
+    if scalar.node.hint is not None:
+        return scalar.node.hint
+    return 2 if isinstance(scalar, torch.SymInt) else 0.5
 
 
 def same_size(one: Any, other: Any) -> bool:
@@ -32,13 +35,16 @@ def same_size(one: Any, other: Any) -> bool:
 
 
 def with_sizes_marked(steps: Sequence[Step], sizes: Sequence[Any]) -> tuple[Step, ...]:
-    """Name the integers that are one of `sizes`, so that `arange(M)` is one step for every M."""
+    """Return `steps` with each integer that equals one of `sizes` replaced by a SIZE mark.
+
+    `arange(M)` is then the same step for every M.
+    """
 
     def marked(integer: Any) -> Any:
         if is_symbol(integer) or integer > _LARGEST_DIM:
             for axis in range(-1, -len(sizes) - 1, -1):
                 if same_size(integer, sizes[axis]):
                     return (SIZE, axis)
-        return int(integer)  # which makes a compiled graph guard on a symbol's value
+        return int(integer)  # for a symbol, this makes `torch.compile` guard on its value
 
     return with_integers(steps, marked)

@@ -1,4 +1,9 @@
-"""From a script to a Program, remembered across sizes and across values of its numbers."""
+"""Turns a recorded `Script` into a `Program`, and caches it across sizes and scalar values.
+
+Lowering takes milliseconds, and a new Program means a new kernel. So `trace` finds out which
+scalars and sizes the Program really depends on, by lowering again with probe values, and keys the
+cache by those alone.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -19,44 +24,62 @@ from epifuse.ir.passes.align_splits import cut_results
 from epifuse.ir.passes.topk_values_only import without_unread_keys
 from epifuse.lowering.aten import Lowering, replay
 from epifuse.lowering.results import returned, tensor_dims
-from epifuse.lowering.steps import Script, is_cast, may_clamp_or_wrap, vast_rows, vast_size, viewed
+from epifuse.lowering.steps import (
+    Script,
+    is_cast,
+    may_clamp_or_wrap,
+    probe_rows,
+    probe_size,
+    viewed,
+)
 from epifuse.lowering.values.inputs import SEED_WORDS
 
 MAX_STEPS = 2000
 MAX_TENSORS = 16
 MAX_RESULTS = 8
-_INT8_DEFAULTS = (torch.int32, torch.int8)  # of a call, and of a stage that feeds another
+# The default result dtypes for raw int8 operands: of a call, and of a stage that gives the next
+# stage its A.
+_INT8_DEFAULTS = (torch.int32, torch.int8)
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A lowered epilogue: its Program, and what a caller must know to run it."""
+
     program: Program
-    own_dtypes: tuple[bool, ...] = ()  # whether each result keeps the dtype it was traced in
+    # For each result, whether it keeps the dtype that it was traced in. The other results take the
+    # call's default dtype.
+    own_dtypes: tuple[bool, ...] = ()
     draws: bool = False  # the Program's last tensor is a seed, which the caller must draw
-    derivative: JointGraph | None = None  # if that is what the Program is
-    constant_slots: tuple[int, ...] = ()  # the numbers whose values are part of the Program
+    derivative: JointGraph | None = None  # set if `program` is a joint forward and backward graph
+    constant_slots: tuple[int, ...] = ()  # the scalars whose values are part of the Program
     any_rows: bool = False  # the Program holds for any sizes of the leading axes
-    visible: int | None = None  # if the results after so many are parts of those
-    quantized: tuple[int, ...] = ()  # the results that stand for QTensors
+    # The number of results that the caller sees, if the rest are parts of QTensors.
+    visible: int | None = None
+    quantized: tuple[int, ...] = ()  # the indices of the results that are QTensors
 
     def constants(self, numbers: Sequence[Any]) -> tuple[str, ...]:
+        """Return the values of the scalars in `constant_slots`, in the form of a cache key."""
         return tuple([repr(numbers[slot]) for slot in self.constant_slots])
 
     def result_dtypes(self, default: torch.dtype) -> tuple[torch.dtype, ...]:
-        """Of those that the caller sees."""
+        """Return the dtypes of the results that the caller sees, given the call's `default`."""
         pairs = zip(self.program.result_dtypes, self.own_dtypes, strict=True)
-        return self.floating_if_quantized([dtype if own else default for dtype, own in pairs])
+        return self.floating_if_quantized([dtype if keeps else default for dtype, keeps in pairs])
 
     def floating_if_quantized(self, dtypes: Sequence[torch.dtype]) -> tuple[torch.dtype, ...]:
-        """Raw int8 operands make integers the default, which no QTensor stands for."""
+        """Return the visible results' `dtypes`, with bf16 for a QTensor whose dtype is an integer.
+
+        Raw int8 operands make the default dtype an integer, but a QTensor's dtype must be floating.
+        """
         return tuple(
-            torch.bfloat16 if place in self.quantized and own in _INT8_DEFAULTS else own
-            for place, own in enumerate(dtypes[: self.visible])
+            torch.bfloat16 if index in self.quantized and dtype in _INT8_DEFAULTS else dtype
+            for index, dtype in enumerate(dtypes[: self.visible])
         )
 
 
-# The first trace of each key says which numbers are constants. Their values complete the key,
-# with the sizes that the Program depends on.
+# The cache has two levels. The first trace for a key says which scalars are constants. The key for
+# `_traces` adds those scalars' values, and the sizes that the Program depends on.
 _first_traces: Memo[Trace] = Memo(1024)
 _traces: Memo[Trace] = Memo(1024)
 
@@ -64,9 +87,13 @@ _traces: Memo[Trace] = Memo(1024)
 def trace(
     script: Script, results: tuple[int, ...], wanted: tuple[bool, ...] | None = None
 ) -> Trace:
-    """Raises `StepError` for an epilogue that cannot be compiled.
+    """Return the Trace for `script`, lowering it only if no cached Program fits.
 
-    With `wanted`, it traces the Derivative, for the products and for the tensors that are marked.
+    `results` are the steps whose values the epilogue returned. With `wanted`, which has a flag for
+    each of the script's tensors, the Program is the joint graph. It then also computes the
+    gradients of the accumulators and of the flagged tensors.
+
+    Raises `StepError` for an epilogue that cannot be compiled.
     """
     shapes = (script.rows, script.widths, *(tensor.shape for tensor in script.tensors))
     key = (
@@ -79,27 +106,30 @@ def trace(
         script.per_group if script.rows == (1,) else None,
     )
     first = _first_traces.get(key)
+    # Try the most general Program first: for any sizes, for any rows, and for these shapes only.
     for sizes in ((), script.widths, shapes) if first else ():
-        known = _traces.get((key, first and first.constants(script.numbers), sizes))
-        if known and fits(known.program, script.rows, script.widths, shapes[2:]):
-            if known.program.resizable:
-                return replace(known, program=known.program.resized(script.widths[0]))
-            return known
+        cached = _traces.get((key, first and first.constants(script.numbers), sizes))
+        if cached and fits(cached.program, script.rows, script.widths, shapes[2:]):
+            if cached.program.resizable:
+                return replace(cached, program=cached.program.resized(script.widths[0]))
+            return cached
     if len(script.steps) > MAX_STEPS or len(results) > MAX_RESULTS:
         raise refuse(
             f"it has {len(script.steps)} steps and {len(results)} results, and the limits are "
             f"{MAX_STEPS} and {MAX_RESULTS}. Split it"
         )
-    lower = partial(_lower, results) if wanted is None else partial(_derive, results, wanted)
+    lower = partial(_lower, results) if wanted is None else partial(_lower_joint, results, wanted)
     slots = range(len(script.numbers))
     if first:
-        free = [slot for slot in slots if slot not in first.constant_slots]
+        run_time = [slot for slot in slots if slot not in first.constant_slots]
     else:
-        free = run_time_slots(lower, script)
-    fresh = _generalised(script, lambda own: lower(own, probe_values(free)))
+        run_time = run_time_slots(lower, script)
+    fresh = _generalized(script, lambda variant: lower(variant, probe_values(run_time)))
     if script.rows == (1,) and script.per_group is not None:
-        fresh = _for_lone_row(fresh, script, results, lambda own: lower(own, probe_values(free)))
-    fresh = replace(fresh, constant_slots=tuple(slot for slot in slots if slot not in free))
+        fresh = _for_one_row(
+            fresh, script, results, lambda variant: lower(variant, probe_values(run_time))
+        )
+    fresh = replace(fresh, constant_slots=tuple(slot for slot in slots if slot not in run_time))
     _first_traces.put(key, first or fresh)
     sizes = () if fresh.program.resizable else script.widths if fresh.any_rows else shapes
     return _traces.put((key, fresh.constants(script.numbers), sizes), fresh)
@@ -108,79 +138,92 @@ def trace(
 def fits(
     program: Program, rows: Sequence[int], widths: Sequence[int], shapes: Sequence[Sequence[int]]
 ) -> bool:
-    """Whether the products and the tensors have the shapes that the Program takes them to have."""
+    """Whether the accumulators and the tensors have the shapes that `program` expects."""
     return program.shape(program.widths, rows, widths) == tuple(widths) and all(
         program.shape(dims, rows, widths) == tuple(shape)
         for dims, shape in zip(program.tensors, shapes, strict=False)
     )
 
 
-def _generalised(script: Script, lower: Callable[[Script], Trace]) -> Trace:
-    """Find which sizes the Program depends on, by tracing again with vastly larger ones."""
-    found = lower(script)
+def _generalized(script: Script, lower: Callable[[Script], Trace]) -> Trace:
+    """Lower `script`, and mark the Trace as valid for other sizes where that is so.
+
+    The test is to lower again with huge probe sizes. If the Program is the same, it does not depend
+    on the leading axes. If it is the same apart from N, it is also resizable.
+    """
+    traced = lower(script)
     if may_clamp_or_wrap(script):
-        return found
-    program = found.program
-    rows, large = vast_rows(script.rows), vast_size(len(script.rows))
+        return traced
+    program = traced.program
+    rows, probe_width = probe_rows(script.rows), probe_size(len(script.rows))
     attempts = [(program, script.widths)]
-    if _treats_columns_alike(program) and not found.derivative:
-        attempts.insert(0, (program.resized(large - 1), (large - 1,)))
+    if _treats_columns_alike(program) and not traced.derivative:
+        attempts.insert(0, (program.resized(probe_width - 1), (probe_width - 1,)))
     for expected, widths in attempts:
         tensors = tuple(
             TensorType(expected.shape(dims, rows, widths), tensor.dtype)
             for dims, tensor in zip(expected.tensors, script.tensors, strict=False)
         )
         with contextlib.suppress(StepError):
-            other = lower(script._replace(rows=rows, widths=widths, tensors=tensors))
-            if (other.program, other.derivative) == (expected, found.derivative):
+            probed = lower(script._replace(rows=rows, widths=widths, tensors=tensors))
+            if (probed.program, probed.derivative) == (expected, traced.derivative):
                 program = replace(program, resizable=expected is not program)
-                return replace(found, program=program, any_rows=True)
-    return found
+                return replace(traced, program=program, any_rows=True)
+    return traced
 
 
-def _for_lone_row(
+def _for_one_row(
     traced: Trace, script: Script, results: tuple[int, ...], lower: Callable[[Script], Trace]
 ) -> Trace:
-    """The trace of a grouped call's many rows, if that of its one row will not do."""
+    """Return the Trace for a grouped matmul with one row. See `one_row` for the problem.
+
+    `traced`, the trace with one row, serves if every result has rows. Otherwise the script is
+    traced with many rows, and the Program must not depend on how many.
+    """
 
     def taller(rows: int) -> Script | None:
-        return with_many_rows(script, rows, lambda own: _lower(results, own, {}).program)
+        return with_many_rows(script, rows, lambda variant: _lower(results, variant, {}).program)
 
     def shapes(program: Program) -> list[tuple[int, ...]]:
-        own = program.results[: len(results)]
-        return [program.shape(result.dims, script.rows, script.widths) for result in own]
+        forward_results = program.results[: len(results)]
+        return [
+            program.shape(result.dims, script.rows, script.widths) for result in forward_results
+        ]
 
-    (rows,) = vast_rows((2,))
+    (rows,) = probe_rows((2,))
     if not (first := taller(rows)):
         return traced
-    found, second = lower(first), taller(rows + 2)
-    # A gradient that holds the number of rows is refused later, as it is for more rows.
-    holds_count = found.derivative and found.derivative.fixes_rows
-    general = holds_count or (second and lower(second).program == found.program)
-    if not general or shapes(found.program) != shapes(traced.program):
+    tall_trace, second = lower(first), taller(rows + 2)
+    # A gradient that has the row count as a constant is refused later, as it is for more rows.
+    fixes_rows = tall_trace.derivative and tall_trace.derivative.fixes_rows
+    general = fixes_rows or (second and lower(second).program == tall_trace.program)
+    if not general or shapes(tall_trace.program) != shapes(traced.program):
         raise refuse(
             "it has a result without rows, and treats the grouped call's single row differently "
             "from many, as `squeeze()` does. Name the dimensions, or compute that result outside "
             "the call"
         )
-    program = with_rowless_marked(found.program)
-    derivative = found.derivative and replace(found.derivative, program=program)
-    return replace(found, program=program, derivative=derivative)
+    program = with_rowless_marked(tall_trace.program)
+    derivative = tall_trace.derivative and replace(tall_trace.derivative, program=program)
+    return replace(tall_trace, program=program, derivative=derivative)
 
 
 def _treats_columns_alike(program: Program) -> bool:
+    """Whether every node and result uses all N columns in order, or only a broadcast column."""
     (width, *others) = program.widths
     columns = [node.columns for node in program.nodes]
     columns += [piece.columns for result in program.results for piece in result.pieces]
     return (
         width > 1
         and not others
-        and all(own.offset == 0 and own.modes in ((), ((width, 1),)) for own in columns)
+        and all(used.offset == 0 and used.modes in ((), ((width, 1),)) for used in columns)
         and not any(node.op == "top" for node in program.nodes)
     )
 
 
-def _lower(results: tuple[int, ...], script: Script, stand_ins: dict[int, float]) -> Trace:
+def _lower(results: tuple[int, ...], script: Script, probes: dict[int, float]) -> Trace:
+    """Lower the forward pass of `script`, with `probes` in place of its run-time scalars."""
+
     def finish(lowering: Lowering) -> Trace:
         builder = lowering.builder
         outputs = cut_results(builder, [returned(lowering, step) for step in results])
@@ -192,7 +235,9 @@ def _lower(results: tuple[int, ...], script: Script, stand_ins: dict[int, float]
                 "Combine some first"
             )
         draws = len(script.tensors) in sources
-        own = (
+        # A result keeps its dtype if the user cast it, if it is not floating, or if it is a
+        # statistic, such as a row's sum, that needs its fp32 precision.
+        keeps_dtype = (
             is_cast(
                 script.steps[step if result.dtype == torch.float32 else viewed(script.steps, step)]
             )
@@ -200,14 +245,16 @@ def _lower(results: tuple[int, ...], script: Script, stand_ins: dict[int, float]
             or lowering.value(lowering.outcomes[step]).is_summary
             for step, result in zip(results, program.results, strict=True)
         )
-        program = replace(program, tensors=tensor_dims(program, script) + ((SEED_WORDS,),) * draws)
-        return Trace(program, tuple(own), draws)
+        seed_dims = ((SEED_WORDS,),) if draws else ()
+        program = replace(program, tensors=tensor_dims(program, script) + seed_dims)
+        return Trace(program, tuple(keeps_dtype), draws)
 
-    return replay(Lowering(script, stand_ins), finish)
+    return replay(Lowering(script, probes), finish)
 
 
-def _derive(
-    results: tuple[int, ...], wanted: tuple[bool, ...], script: Script, stand_ins: dict[int, float]
+def _lower_joint(
+    results: tuple[int, ...], wanted: tuple[bool, ...], script: Script, probes: dict[int, float]
 ) -> Trace:
-    derivative = differentiate(script, stand_ins, results, wanted)
+    """Like `_lower`, but for the joint graph of the forward and backward passes."""
+    derivative = differentiate(script, probes, results, wanted)
     return Trace(derivative.program, derivative=derivative)

@@ -1,4 +1,4 @@
-"""Replay recorded steps on meta tensors, and turn the ATen operators they reach into Values.
+"""Replays recorded steps on meta tensors, and turns the ATen operators they reach into Values.
 
 A dispatch mode does this in a few milliseconds. `make_fx` would first import the whole compiler
 stack, and could not say which of the user's steps an operator came from.
@@ -70,6 +70,7 @@ _replay_lock = threading.Lock()
 
 
 def replay(lowering: Kind, finish: Callable[[Kind], Outcome]) -> Outcome:
+    """Run the steps of `lowering`, and return `finish(lowering)`. A failure raises `StepError`."""
     # A new thread has none of the caller's autocast, inference, fake-tensor or tracing modes.
     with _replay_lock, ThreadPoolExecutor(1) as thread:
         thread.submit(lowering.run).result()
@@ -82,25 +83,36 @@ def replay(lowering: Kind, finish: Callable[[Kind], Outcome]) -> Outcome:
 
 
 def _evaluate(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a step's function, working around two calls that cannot be replayed as recorded."""
     if function is operator.getitem and torch.is_tensor(args[1]) and args[1].dim() == 0:
         return args[0][args[1][None]][0]  # PyTorch would read the index on the host
     if function is Tensor.unbind and isinstance(args[0], tuple | list):
-        return args[0]  # the epilogue unpacks several results, which the recorder took for one
+        return args[0]  # the epilogue unpacks a tuple that the recorder took for a single tensor
     return function(*args, **kwargs)
 
 
 class Lowering(TorchDispatchMode):
-    def __init__(self, script: Script, stand_ins: Mapping[int, float]) -> None:
-        """Each number in `stand_ins` is replaced, and becomes a run-time value."""
+    """The dispatch mode that replays a `Script`, and keeps a `Value` for each meta tensor.
+
+    Use it through `replay`. It also implements the `Primitives` that decompositions call.
+    """
+
+    def __init__(self, script: Script, probes: Mapping[int, float]) -> None:
+        """Prepare to lower `script`. The scalars in `probes` become run-time values.
+
+        `probes` maps a scalar's slot to a probe value. PyTorch sees the probe value instead of the
+        scalar, and an operator that receives that value reads the slot at run time.
+        """
         TorchDispatchMode.__init__(self)
         self.script = script
         self.builder = Builder()
         self.outcomes: list[Any] = []  # what each step returned
-        self._streams = 0  # of random numbers
-        self._stand_ins = stand_ins
-        self._number_slots: dict[float, int] = {}
-        self._awaited: set[float] = set()  # the step's stand-ins that no operator has received yet
-        # Each tensor is held, so that its id stays its own.
+        self._streams = 0  # the number of random streams used so far
+        self._probes = probes
+        self._scalar_slots: dict[float, int] = {}  # the slot of each probe value
+        # The current step's probe values that no operator has received yet.
+        self._pending_probes: set[float] = set()
+        # The value of each meta tensor, by id. Holding the tensor keeps its id from being reused.
         self._traced: dict[int, tuple[Tensor, Storage | Alias]] = {}
 
     @classmethod
@@ -108,6 +120,7 @@ class Lowering(TorchDispatchMode):
         return False  # The default imports Dynamo, which takes seconds and is not on this thread.
 
     def run(self) -> None:
+        """Replay every step, and collect what each returns in `outcomes`."""
         script = self.script
         sources, slots = iter(enumerate(script.tensors)), iter(range(len(script.numbers)))
         for position, step in enumerate(script.steps):
@@ -115,7 +128,7 @@ class Lowering(TorchDispatchMode):
                 if step is ACCUMULATOR:
                     shape = (*script.rows, script.widths[position])
                     outcome = self._enter(
-                        self._track(inputs.product(self.builder, position, shape))
+                        self._track(inputs.accumulator(self.builder, position, shape))
                     )
                 elif step is ARGUMENT or step is CAPTURE:
                     outcome = self._enter(self._input(*next(sources), widen=step is ARGUMENT))
@@ -124,24 +137,29 @@ class Lowering(TorchDispatchMode):
             except StepError as error:
                 error.step = position
                 raise
-            except RuntimeError as error:  # a probe's vast sizes overflow a tensor's storage
+            except RuntimeError as error:  # huge probe sizes can overflow a tensor's storage
                 raise StepError(f"PyTorch says: {error}", ValueError, position) from error
             self.outcomes.append(outcome)
 
     def _enter(self, tensor: Tensor) -> Tensor:
-        """Sees each product, and then each of the script's tensors."""
+        """A hook for subclasses, called on each accumulator and then on each input tensor."""
         return tensor
 
     def _call(self, step: Step, slots: Iterator[int]) -> Any:
+        """Decode a step's arguments, taking its scalars from `slots`, and run it in this mode."""
         function, arguments, keywords = step
         operands = [
             self.outcomes[item[0]] for item in arguments if type(item) is tuple and len(item) == 1
         ]
         floating = any(torch.is_tensor(item) and item.is_floating_point() for item in operands)
-        asked = dict(keywords).get("dtype")
-        floating = asked.is_floating_point if isinstance(asked, torch.dtype) else floating
-        whole = not floating or step_name(step).rstrip("_") in ("tril", "triu")
-        numbers = (self._number(slot, whole) for slot in slots)
+        requested_dtype = dict(keywords).get("dtype")
+        floating = (
+            requested_dtype.is_floating_point
+            if isinstance(requested_dtype, torch.dtype)
+            else floating
+        )
+        keeps_integers = not floating or step_name(step).rstrip("_") in ("tril", "triu")
+        numbers = (self._scalar(slot, keeps_integers) for slot in slots)
         sizes = (*self.script.rows, self.script.widths[0])
         args = [decode(item, self.outcomes, numbers, sizes) for item in arguments]
         kwargs = {name: decode(item, self.outcomes, numbers, sizes) for name, item in keywords}
@@ -159,21 +177,27 @@ class Lowering(TorchDispatchMode):
             if isinstance(error, StepError) and error.kind is not ValueError:
                 raise
             raise FailedCall((function, args, kwargs), error) from error
-        if self._awaited:
-            # PyTorch rounded or only tested the number, so another value might take other code.
+        if self._pending_probes:
+            # PyTorch changed or only tested the scalar, so another value might need other code.
             raise refuse("one of its numbers cannot be a run-time value")
         return outcome
 
-    def _number(self, slot: int, stays_whole: bool) -> float:
-        number = self.script.numbers[slot]
-        if slot in self._stand_ins:
-            stand_in = self._stand_ins[slot]
-            number = int(stand_in * 2**24) if stays_whole and type(number) is int else stand_in
-            self._number_slots[number] = slot
-            self._awaited.add(number)
-        return number
+    def _scalar(self, slot: int, keeps_integers: bool) -> float:
+        """Return the scalar in `slot`, or its probe value if it has one.
+
+        With `keeps_integers`, an integer's probe value is an integer too, since a float would
+        change the result's dtype or be rejected.
+        """
+        scalar = self.script.numbers[slot]
+        if slot in self._probes:
+            probe = self._probes[slot]
+            scalar = int(probe * 2**24) if keeps_integers and type(scalar) is int else probe
+            self._scalar_slots[scalar] = slot
+            self._pending_probes.add(scalar)
+        return scalar
 
     def _input(self, source: int, stored: TensorType, widen: bool) -> Tensor:
+        """Return a read-only meta tensor for input `source`, in its compute type if `widen`."""
         if stored.dtype not in READABLE:
             raise StepError(
                 f"a tensor has dtype {dtype_name(stored.dtype)}. Convert it to one of "
@@ -184,11 +208,13 @@ class Lowering(TorchDispatchMode):
         return self._track(inputs.tensor(self.builder, source, stored, dtype), writable=False)
 
     def _track(self, value: Value, writable: bool = True) -> Tensor:
+        """Return a new meta tensor that has `value`."""
         with no_dispatch():
             tensor = torch.empty(value.shape, dtype=value.dtype, device="meta")
         return self._hold(tensor, Storage(value, writable))
 
     def _hold(self, tensor: Tensor, holder: Storage | Alias) -> Tensor:
+        """Associate `tensor` with `holder`, and note which step first produced its value."""
         if holder.read().step < 0:
             holder.read().step = len(self.outcomes)
         self._traced[id(tensor)] = tensor, holder
@@ -202,6 +228,7 @@ class Lowering(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        """Lower one operator: as an in-place write, a view, a new Value, or a decomposition."""
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__ if func.namespace in ("aten", "prims") else str(func)
         if (
@@ -210,8 +237,10 @@ class Lowering(TorchDispatchMode):
             and torch.Tag.inplace_view not in func.tags
         ):
             # An omitted default could select another overload, as `bernoulli_(0.5)` would.
-            omitted = (own for own in schema_of(func).arguments[len(args) :] if not own.kwarg_only)
-            args += tuple(own.default_value for own in omitted if own.name not in kwargs)
+            omitted = (
+                formal for formal in schema_of(func).arguments[len(args) :] if not formal.kwarg_only
+            )
+            args += tuple(formal.default_value for formal in omitted if formal.name not in kwargs)
             return self._in_place(getattr(aten, name[:-1]), args, kwargs)
         if any(argument.is_out for argument in schema_of(func).arguments):
             raise refuse("it writes to `out`. Use the value that it returns")
@@ -234,23 +263,26 @@ class Lowering(TorchDispatchMode):
         return outcome
 
     def _receive(self, arguments: list[Any], dtype: torch.dtype) -> None:
-        """Note the stand-ins among the arguments of an operator whose result has `dtype`.
+        """Mark the probe values in `arguments` as received by an operator that returns `dtype`.
 
-        A run-time float is fp32, which is too short to fill an integer tensor exactly.
+        A float does not count for an integer result. A run-time float is fp32, which has too few
+        bits to fill an integer tensor exactly.
         """
         kinds = (int, float) if dtype.is_floating_point or dtype == torch.bool else (int,)
-        self._awaited.difference_update(item for item in arguments if type(item) in kinds)
+        self._pending_probes.difference_update(item for item in arguments if type(item) in kinds)
 
     def _new_value(
         self, func: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Value | None:
+        """Return the Value for an operator that is lowered directly, or None for any other."""
+
         def unwrapped(item: Any) -> Any:
             return self.value(item) if torch.is_tensor(item) else item
 
         if name in RULES:
             keywords = {key: unwrapped(item) for key, item in kwargs.items()}
             return applied(
-                self.builder, self._number_slots, func, tuple(map(unwrapped, args)), keywords
+                self.builder, self._scalar_slots, func, tuple(map(unwrapped, args)), keywords
             )
         if name == "lift_fresh" and args[0].dim() == 0 and args[0].is_cpu:
             self._receive([args[0].item()], args[0].dtype)
@@ -278,6 +310,7 @@ class Lowering(TorchDispatchMode):
     def _in_place(
         self, pure: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """Run an in-place operator as its `pure` form, and write the result to `args[0]`."""
         holder = self._holder(args[0])
         with self:
             before, after = holder.read(), self.value(pure(*args, **kwargs))
@@ -291,6 +324,7 @@ class Lowering(TorchDispatchMode):
         return args[0]
 
     def _filled(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
+        """Return the constant Value for a factory operator, such as `zeros_like` or `full`."""
         fill = args[-1] if _FACTORIES[name] == "given" else _FACTORIES[name]
         like = args[0] if torch.is_tensor(args[0]) else None
         if name.endswith("_like"):
@@ -300,7 +334,7 @@ class Lowering(TorchDispatchMode):
         fallback = like if like is not None else torch.tensor(fill if name == "full" else 0.0)
         dtype = without_fp64(kwargs.get("dtype") or fallback.dtype)
         check_storable(dtype)
-        node = NodeEmitter(self.builder, dtype, self._number_slots).node(fill)
+        node = NodeEmitter(self.builder, dtype, self._scalar_slots).node(fill)
         return Value(tuple(shape), dtype, lambda index: self.builder.cast(node, dtype), roles)
 
     def _arange(self, *bounds: float, dtype: torch.dtype | None) -> Value:
@@ -325,15 +359,15 @@ class Lowering(TorchDispatchMode):
         values = [converted(self.builder, self.value(part), dtype) for part in parts]
         return values[0] if len(values) == 1 else views.concatenated(values, dim)
 
-    # The primitives of `composites.Primitives`.
+    # The methods of `decompositions.Primitives`, which documents them.
 
     def value(self, tensor: Tensor) -> Value:
         return self._holder(tensor).read()
 
     def apply(self, op: str, *operands: Tensor) -> Tensor:
         dtype = OPS[op].result or operands[0].dtype
-        join = functools.partial(self.builder.apply, op, dtype)
-        return self._track(mapped([self.value(operand) for operand in operands], dtype, join))
+        make_node = functools.partial(self.builder.apply, op, dtype)
+        return self._track(mapped([self.value(operand) for operand in operands], dtype, make_node))
 
     def reduce(self, op: str, x: Tensor, dims: Sequence[int], keep: int = 1) -> Tensor:
         return self._track(reduced(self.builder, op, self.value(x), dims, keep, self.script.rows))
@@ -358,7 +392,7 @@ class Lowering(TorchDispatchMode):
     def look_up(
         self, table: Tensor, shape: Sequence[int], sources: Sequence[int | Tensor]
     ) -> Tensor:
-        found = [self.value(item) if isinstance(item, Tensor) else item for item in sources]
-        whole = Value(tuple(shape), table.dtype, lambda index: 0)
-        _, roles = broadcast([whole, *(item for item in found if isinstance(item, Value))])
-        return self._track(inputs.looked_up(self.value(table), whole.shape, roles, found))
+        resolved = [self.value(item) if isinstance(item, Tensor) else item for item in sources]
+        shape_only = Value(tuple(shape), table.dtype, lambda index: 0)
+        _, roles = broadcast([shape_only, *(item for item in resolved if isinstance(item, Value))])
+        return self._track(inputs.looked_up(self.value(table), shape_only.shape, roles, resolved))

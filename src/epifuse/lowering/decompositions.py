@@ -1,6 +1,8 @@
 """ATen operators written in simpler ones, and in the few primitives that ATen lacks.
 
-PyTorch's own decompositions serve for the rest, but they bake sizes in, and take seconds to import.
+A decomposition takes the `Lowering` and then the operator's arguments. It runs inside the dispatch
+mode, so the PyTorch calls that it makes are lowered in turn. Operators that are not listed here use
+PyTorch's own decompositions, which bake sizes into the Program and take seconds to import.
 """
 
 import itertools
@@ -15,51 +17,64 @@ from epifuse.errors import invalid, refuse
 from epifuse.formats.numerics.dtypes import compute_dtype
 from epifuse.lowering.values.value import MAX_PIECES, Value, too_many_pieces
 
-MAX_TOP = 32
+MAX_TOP = 32  # the largest k of a top-k, and the most columns that a row can gather or scatter
 Dim = int | Sequence[int] | None
 
 
 class Primitives(Protocol):
-    def value(self, tensor: Tensor) -> Value: ...
+    """The operations that a decomposition needs beyond ATen. `Lowering` implements them."""
+
+    def value(self, tensor: Tensor) -> Value:
+        """Return the current Value of a meta tensor."""
 
     def apply(self, op: str, *operands: Tensor) -> Tensor:
-        """A row of the op table, on operands that already have its dtypes."""
+        """Apply an op of the op table, to operands that already have the op's dtypes."""
 
-    def reduce(self, op: str, x: Tensor, dims: Sequence[int], keep: int = 1) -> Tensor: ...
+    def reduce(self, op: str, x: Tensor, dims: Sequence[int], keep: int = 1) -> Tensor:
+        """Reduce `x` over `dims`, each of which remains, with size `keep`."""
 
-    def count(self, x: Tensor, dims: Sequence[int]) -> Tensor: ...
+    def count(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        """Return the number of elements along `dims` of `x`, counting rows at run time."""
 
     def positions(self, x: Tensor, dim: int) -> Tensor:
-        """Each element's int32 position along `dim`, in a shape that broadcasts to that of `x`."""
+        """Return each element's int32 position along `dim`, in a shape that broadcasts to `x`."""
 
-    def uniform(self, like: Tensor) -> Tensor: ...
+    def uniform(self, like: Tensor) -> Tensor:
+        """Return new fp32 random numbers in [0, 1), in the shape of `like`."""
 
     def look_up(
         self, table: Tensor, shape: Sequence[int], sources: Sequence[int | Tensor]
     ) -> Tensor:
-        """Each of the table's dimensions follows one of the result's, or a tensor's values."""
+        """Return a tensor of `shape` that is loaded from `table`.
+
+        `sources` has an entry for each dimension of `table`: the dimension of the result that it
+        follows, or a tensor of positions that are in range.
+        """
 
 
-Composite = Callable[..., Any]
-DECOMPOSITIONS: dict[str, Composite] = {}
+Decomposition = Callable[..., Any]
+DECOMPOSITIONS: dict[str, Decomposition] = {}
 
 
-def decomposition(*names: str) -> Callable[[Composite], Composite]:
-    def register(function: Composite) -> Composite:
+def decomposition(*names: str) -> Callable[[Decomposition], Decomposition]:
+    """Return a decorator that registers a decomposition for the ATen operators in `names`."""
+
+    def register(function: Decomposition) -> Decomposition:
         DECOMPOSITIONS.update(dict.fromkeys(names, function))
         return function
 
     return register
 
 
-# The op table's "coarse", as an operator that a replay can see.
+# The op table's "coarse", as a PyTorch operator, so that the dispatch mode can see it. It is the
+# identity, and marks a value that is about to be quantized.
 torch.library.define("epifuse::coarse", "(Tensor x) -> Tensor")
 torch.library.impl("epifuse::coarse", "default", torch.clone)
 COARSE = torch.ops.epifuse.coarse.default
 
 
 def widened(x: Tensor) -> Tensor:
-    """In a type that reductions run in."""
+    """Return `x` in a dtype that reductions run in: fp32, int32 or int64."""
     return (
         x
         if x.dtype == torch.int64
@@ -68,41 +83,47 @@ def widened(x: Tensor) -> Tensor:
 
 
 def _dims(x: Tensor, dim: Dim) -> list[int]:
+    """Return a reduction's `dim` argument as a sorted list of non-negative dimensions."""
     chosen = [dim] if isinstance(dim, int) else dim or range(x.dim())
     x.new_empty(x.shape or (1,)).squeeze(tuple(chosen))  # PyTorch's own check of the dimensions
-    return sorted(each % x.dim() for each in chosen) if x.dim() else []
+    return sorted(axis % x.dim() for axis in chosen) if x.dim() else []
 
 
-def _reduce(trace: Primitives, op: str, x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
+def _reduce(lowering: Primitives, op: str, x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
     dims = _dims(x, dim)
-    if op in ("amax", "amin") and any(x.shape[each] == 0 for each in dims):
+    if op in ("amax", "amin") and any(x.shape[axis] == 0 for axis in dims):
         raise IndexError(f"{op} needs at least one element, but the shape is {tuple(x.shape)}")
-    result = trace.reduce(op, widened(x), dims).to(x.dtype)
+    result = lowering.reduce(op, widened(x), dims).to(x.dtype)
     return result if keepdim else result.squeeze(dims)
 
 
-def _accumulation(op: str) -> Composite:
+def _accumulation(op: str) -> Decomposition:
+    """Return the decomposition of sum, prod or logsumexp, which promote an integer input."""
+
     def rule(
-        trace: Primitives, x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: Any = None
+        lowering: Primitives, x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: Any = None
     ) -> Tensor:
-        exact = torch.float32 if op == "logsumexp" else torch.int64
-        x = x.to(dtype or (x.dtype if x.is_floating_point() else exact))
-        return _reduce(trace, op, x, dim, keepdim)
+        promoted = torch.float32 if op == "logsumexp" else torch.int64
+        x = x.to(dtype or (x.dtype if x.is_floating_point() else promoted))
+        return _reduce(lowering, op, x, dim, keepdim)
 
     return rule
 
 
-def _extreme(op: str) -> Composite:
-    return lambda trace, x, dim=None, keepdim=False: _reduce(trace, op, x, dim, keepdim)
+def _extreme(op: str) -> Decomposition:
+    return lambda lowering, x, dim=None, keepdim=False: _reduce(lowering, op, x, dim, keepdim)
 
 
-def _quantifier(op: str) -> Composite:
-    """`any` or `all`. Unlike other reductions, they take an empty `dim` to mean no dimension."""
+def _quantifier(op: str) -> Decomposition:
+    """Return the decomposition of `any` or `all`, as the reduction `op` over zeros and ones.
 
-    def rule(trace: Primitives, x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+    Unlike other reductions, these two take an empty `dim` to mean no dimension.
+    """
+
+    def rule(lowering: Primitives, x: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
         dims = [] if isinstance(dim, Sequence) and not dim else _dims(x, dim)
-        truth = trace.reduce(op, x.bool().int(), dims)
-        if any(x.shape[each] == 0 for each in dims):
+        truth = lowering.reduce(op, x.bool().int(), dims)
+        if any(x.shape[axis] == 0 for axis in dims):
             truth = torch.full_like(truth, op == "amin")
         truth = truth.to(torch.uint8 if x.dtype == torch.uint8 else torch.bool)
         return truth if keepdim else truth.squeeze(dims)
@@ -113,35 +134,35 @@ def _quantifier(op: str) -> Composite:
 DECOMPOSITIONS |= {op: _accumulation(op) for op in ("sum", "prod", "logsumexp")}
 DECOMPOSITIONS |= {op: _extreme(op) for op in ("amax", "amin")}
 DECOMPOSITIONS |= {"any": _quantifier("amax"), "all": _quantifier("amin")}
-DECOMPOSITIONS["aminmax"] = lambda trace, x, dim=None, keepdim=False: tuple(
-    _reduce(trace, op, x, dim, keepdim) for op in ("amin", "amax")
+DECOMPOSITIONS["aminmax"] = lambda lowering, x, dim=None, keepdim=False: tuple(
+    _reduce(lowering, op, x, dim, keepdim) for op in ("amin", "amax")
 )
 
 
 @decomposition("mean")
 def _mean(
-    trace: Primitives, x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: Any = None
+    lowering: Primitives, x: Tensor, dim: Dim = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
     x = x.to(dtype or x.dtype)
     if not x.is_floating_point():
         raise TypeError(f"mean needs a floating dtype, not {x.dtype}")
-    return (_reduce(trace, "sum", x.float(), dim, keepdim) / trace.count(x, _dims(x, dim))).to(
-        x.dtype
-    )
+    return (
+        _reduce(lowering, "sum", x.float(), dim, keepdim) / lowering.count(x, _dims(x, dim))
+    ).to(x.dtype)
 
 
 @decomposition("var_mean")
 def _var_mean(
-    trace: Primitives,
+    lowering: Primitives,
     x: Tensor,
     dim: Dim = None,
     correction: float | None = None,
     keepdim: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    # Two passes: the mean of squares would cancel when the mean is large.
+    # Subtract the mean first. E[x^2] - E[x]^2 would cancel badly when the mean is large.
     dims = _dims(x, dim)
-    centre = x.float().mean(dims, True)
-    freedom = (trace.count(x, dims) - (1 if correction is None else correction)).clamp(min=0)
+    centre = x.float().mean(dims, keepdim=True)
+    freedom = (lowering.count(x, dims) - (1 if correction is None else correction)).clamp(min=0)
     variance = (x.float() - centre).square().sum(dims, keepdim) / freedom
     return variance.to(x.dtype), (centre if keepdim else centre.squeeze(dims)).to(x.dtype)
 
@@ -158,44 +179,47 @@ DECOMPOSITIONS["std"] = lambda *args, **kwargs: _std_mean(*args, **kwargs)[0]
 
 @decomposition("linalg_vector_norm")
 def _norm(
-    trace: Primitives,
+    lowering: Primitives,
     x: Tensor,
     order: float = 2,
     dim: Dim = None,
     keepdim: bool = False,
     dtype: Any = None,
 ) -> Tensor:
-    sizes = x.float().abs()
+    magnitudes = x.float().abs()
     if math.isinf(order):
-        norm = _reduce(trace, "amax" if order > 0 else "amin", sizes, dim, keepdim)
+        norm = _reduce(lowering, "amax" if order > 0 else "amin", magnitudes, dim, keepdim)
     elif order == 0:
-        norm = _reduce(trace, "sum", (sizes != 0).float(), dim, keepdim)
+        norm = _reduce(lowering, "sum", (magnitudes != 0).float(), dim, keepdim)
     else:
-        norm = _reduce(trace, "sum", sizes**order, dim, keepdim) ** (1 / order)
+        norm = _reduce(lowering, "sum", magnitudes**order, dim, keepdim) ** (1 / order)
     return norm.to(dtype or x.dtype)
 
 
-def _shifted(trace: Primitives, x: Tensor, dim: int) -> Tensor:
-    return x.float() - trace.reduce("amax", x.float(), _dims(x, dim))
+def _shifted(lowering: Primitives, x: Tensor, dim: int) -> Tensor:
+    """Return `x` in fp32, less its maximum along `dim`, so that `exp` cannot overflow."""
+    return x.float() - lowering.reduce("amax", x.float(), _dims(x, dim))
 
 
 @decomposition("_softmax")
-def _softmax(trace: Primitives, x: Tensor, dim: int, to_float: bool) -> Tensor:
-    weights = _shifted(trace, x, dim).exp()
-    return (weights * weights.sum(dim, True).reciprocal()).to(
+def _softmax(lowering: Primitives, x: Tensor, dim: int, to_float: bool) -> Tensor:
+    weights = _shifted(lowering, x, dim).exp()
+    return (weights * weights.sum(dim, keepdim=True).reciprocal()).to(
         torch.float32 if to_float else x.dtype
     )
 
 
 @decomposition("_log_softmax")
-def _log_softmax(trace: Primitives, x: Tensor, dim: int, to_float: bool) -> Tensor:
-    shifted = _shifted(trace, x, dim)
-    return (shifted - shifted.exp().sum(dim, True).log()).to(torch.float32 if to_float else x.dtype)
+def _log_softmax(lowering: Primitives, x: Tensor, dim: int, to_float: bool) -> Tensor:
+    shifted = _shifted(lowering, x, dim)
+    return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(
+        torch.float32 if to_float else x.dtype
+    )
 
 
 @decomposition("native_layer_norm")
 def _layer_norm(
-    trace: Primitives,
+    lowering: Primitives,
     x: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
@@ -215,101 +239,124 @@ def _layer_norm(
 
 @decomposition("native_group_norm")
 def _group_norm(
-    trace: Primitives, x: Tensor, weight: Tensor | None, bias: Tensor | None, *numbers: Any
+    lowering: Primitives, x: Tensor, weight: Tensor | None, bias: Tensor | None, *scalars: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    *_, groups, eps = numbers
+    *_, groups, eps = scalars
     grouped = x.unflatten(1, (groups, -1))
-    y, mean, scale = _layer_norm(trace, grouped, grouped.shape[2:], None, None, eps)
+    y, mean, scale = _layer_norm(
+        lowering, grouped, grouped.shape[2:], weight=None, bias=None, eps=eps
+    )
     y, per_channel = y.flatten(1, 2), (-1, *(1,) * (x.dim() - 2))
     y = y if weight is None else y * weight.view(per_channel)
     return y if bias is None else y + bias.view(per_channel), mean.flatten(1), scale.flatten(1)
 
 
-def _keys(trace: Primitives, x: Tensor, dim: int, largest: bool) -> Tensor:
-    """Integers that sort as the values do, and put the first of equal values on top."""
+def _sort_keys(lowering: Primitives, x: Tensor, dim: int, largest: bool) -> Tensor:
+    """Return int64 sort keys, with a value's order in the high half and its position in the low.
+
+    The best element has the largest key. Among equal values, the first is the best.
+    """
     if x.dtype == torch.int64:
         raise refuse("it ranks int64 values. Convert them with `.int()` or `.float()`")
-    order = trace.apply("float_order", x.float()) if x.is_floating_point() else x.int()
-    return trace.apply("key", order if largest else ~order, trace.positions(x, dim))
+    order = lowering.apply("float_order", x.float()) if x.is_floating_point() else x.int()
+    return lowering.apply("key", order if largest else ~order, lowering.positions(x, dim))
 
 
-def _opened(
-    trace: Primitives, keys: Tensor, dtype: torch.dtype, largest: bool
+def _decode_keys(
+    lowering: Primitives, keys: Tensor, dtype: torch.dtype, largest: bool
 ) -> tuple[Tensor, Tensor]:
+    """Return the values and the indices that `keys` encode. This is the inverse of `_keys`."""
     order = (keys >> 32).int() if largest else ~(keys >> 32).int()
-    values = trace.apply("ordered_float", order) if dtype.is_floating_point else order
+    values = lowering.apply("ordered_float", order) if dtype.is_floating_point else order
     return values.to(dtype), (~keys.int()).long()
 
 
 @decomposition("topk")
 def _topk(
-    trace: Primitives, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    lowering: Primitives,
+    x: Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
 ) -> tuple[Tensor, Tensor]:
     if not 0 <= k <= x.size(dim):
         raise ValueError(f"k={k} is out of range for a dimension of size {x.size(dim)}")
     if k > MAX_TOP:
         raise refuse(f"it keeps the top {k}, and the limit is {MAX_TOP}")
-    keys = _keys(trace, x, dim, largest)
-    top = trace.reduce("top", keys, _dims(x, dim), k) if k else keys.narrow(dim, 0, 0)
-    return _opened(trace, top, x.dtype, largest)
+    keys = _sort_keys(lowering, x, dim, largest)
+    top = lowering.reduce("top", keys, _dims(x, dim), k) if k else keys.narrow(dim, 0, 0)
+    return _decode_keys(lowering, top, x.dtype, largest)
 
 
 def _best(
-    trace: Primitives, x: Tensor, dim: int, keepdim: bool, largest: bool
+    lowering: Primitives, x: Tensor, dim: int, keepdim: bool, largest: bool
 ) -> tuple[Tensor, Tensor]:
+    """Return the largest or the smallest value along `dim`, and its index."""
     # NaN wins for `min` too, so floats are negated where `topk` would reverse their order.
     negated = x.is_floating_point() and not largest
-    keys = _keys(trace, -x if negated else x, dim, largest or negated)
-    values, indices = _opened(trace, keys.amax(dim, keepdim), x.dtype, largest or negated)
+    keys = _sort_keys(lowering, -x if negated else x, dim, largest or negated)
+    values, indices = _decode_keys(lowering, keys.amax(dim, keepdim), x.dtype, largest or negated)
     return -values if negated else values, indices
 
 
-def _with_indices(largest: bool) -> Composite:
-    def rule(trace: Primitives, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def _with_indices(largest: bool) -> Decomposition:
+    """Return the decomposition of `max` or `min`."""
+
+    def rule(lowering: Primitives, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
         if dim is None:
             return x.amax() if largest else x.amin()
-        return _best(trace, x, dim, keepdim, largest)
+        return _best(lowering, x, dim, keepdim, largest)
 
     return rule
 
 
-def _index_of(largest: bool) -> Composite:
-    def rule(trace: Primitives, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def _index_of(largest: bool) -> Decomposition:
+    """Return the decomposition of `argmax` or `argmin`."""
+
+    def rule(
+        lowering: Primitives, x: Tensor, dim: int | None = None, keepdim: bool = False
+    ) -> Tensor:
         if dim is not None:
-            return _best(trace, x, dim, keepdim, largest)[1]
-        # One dimension at a time, since a key has no room for a position among all the elements.
+            return _best(lowering, x, dim, keepdim, largest)[1]
+        # Reduce one dimension at a time, since a key has no room for an index into all the
+        # elements.
         best, flat = x, x.new_zeros((), dtype=torch.int64)
-        for each in reversed(range(x.dim())):
-            best, position = _best(trace, best, each, True, largest)
-            if each < x.dim() - 1:
-                flat = torch.where(trace.positions(x, each) == position, flat, 0).sum(each, True)
-            flat = flat + position * trace.count(x, range(each + 1, x.dim()))
+        for axis in reversed(range(x.dim())):
+            best, position = _best(lowering, best, axis, keepdim=True, largest=largest)
+            if axis < x.dim() - 1:
+                flat = torch.where(lowering.positions(x, axis) == position, flat, 0).sum(
+                    axis, keepdim=True
+                )
+            flat = flat + position * lowering.count(x, range(axis + 1, x.dim()))
         return flat if keepdim else flat.reshape(())
 
     return rule
 
 
-DECOMPOSITIONS |= {"max": _with_indices(True), "min": _with_indices(False)}
-DECOMPOSITIONS |= {"argmax": _index_of(True), "argmin": _index_of(False)}
+DECOMPOSITIONS |= {"max": _with_indices(largest=True), "min": _with_indices(largest=False)}
+DECOMPOSITIONS |= {"argmax": _index_of(largest=True), "argmin": _index_of(largest=False)}
 
 
-def _few(parts: range) -> range:
+def _check_piece_count(parts: range) -> range:
+    """Return `parts`, or refuse if they are more than `MAX_PIECES`."""
     if len(parts) > MAX_PIECES:
         raise too_many_pieces()
     return parts
 
 
 @decomposition("split")
-def _split(trace: Primitives, x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+def _split(lowering: Primitives, x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
     total = x.size(dim)
     return [
-        x.narrow(dim, at, min(size, total - at)) for at in _few(range(0, total or 1, size or 1))
+        x.narrow(dim, start, min(size, total - start))
+        for start in _check_piece_count(range(0, total or 1, size or 1))
     ]
 
 
 @decomposition("split_with_sizes")
 def _split_with_sizes(
-    trace: Primitives, x: Tensor, sizes: Sequence[int], dim: int = 0
+    lowering: Primitives, x: Tensor, sizes: Sequence[int], dim: int = 0
 ) -> list[Tensor]:
     if sum(sizes) != x.size(dim):
         raise ValueError(f"the sizes {list(sizes)} do not add up to {x.size(dim)}")
@@ -318,45 +365,48 @@ def _split_with_sizes(
 
 
 @decomposition("unbind")
-def _unbind(trace: Primitives, x: Tensor, dim: int = 0) -> list[Tensor]:
-    return [x.select(dim, index) for index in _few(range(x.size(dim)))]
+def _unbind(lowering: Primitives, x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, index) for index in _check_piece_count(range(x.size(dim)))]
 
 
 @decomposition("stack")
-def _stack(trace: Primitives, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+def _stack(lowering: Primitives, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     return torch.cat([part.unsqueeze(dim) for part in parts], dim)
 
 
 @decomposition("slice_backward")
 def _slice_backward(
-    trace: Primitives, gradient: Tensor, shape: Sequence[int], *where: int | None
+    lowering: Primitives, gradient: Tensor, shape: Sequence[int], *where: int | None
 ) -> Tensor:
-    whole: Tensor = gradient.new_zeros(shape)
-    torch.ops.aten.slice(whole, *where).copy_(gradient)
-    return whole
+    input_gradient: Tensor = gradient.new_zeros(shape)
+    torch.ops.aten.slice(input_gradient, *where).copy_(gradient)
+    return input_gradient
 
 
 @decomposition("select_backward")
 def _select_backward(
-    trace: Primitives, gradient: Tensor, shape: Sequence[int], dim: int, index: int
+    lowering: Primitives, gradient: Tensor, shape: Sequence[int], dim: int, index: int
 ) -> Tensor:
-    whole = gradient.new_zeros(shape)
-    whole.select(dim, index).copy_(gradient)
-    return whole
+    input_gradient = gradient.new_zeros(shape)
+    input_gradient.select(dim, index).copy_(gradient)
+    return input_gradient
 
 
 @decomposition("hardshrink_backward", "softshrink_backward")
-def _shrink_backward(trace: Primitives, gradient: Tensor, x: Tensor, width: float) -> Tensor:
+def _shrink_backward(lowering: Primitives, gradient: Tensor, x: Tensor, width: float) -> Tensor:
     return gradient.masked_fill(x.abs() <= width, 0)
 
 
-def scalar_like(x: Tensor, number: float) -> Tensor:
-    """The number as an fp32 scalar, so that arithmetic on it leaves it a run-time value."""
-    return x.new_full((), number, dtype=torch.float32)
+def scalar_like(x: Tensor, scalar: float) -> Tensor:
+    """Return `scalar` as a 0-d fp32 tensor.
+
+    Arithmetic on the tensor happens in the kernel, so the scalar can still be a run-time value.
+    """
+    return x.new_full((), scalar, dtype=torch.float32)
 
 
 @decomposition("hardtanh")
-def _hardtanh(trace: Primitives, x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+def _hardtanh(lowering: Primitives, x: Tensor, low: float = -1, high: float = 1) -> Tensor:
     if x.is_floating_point():
         return x.clamp(low, high)
     if x.dtype == torch.bool or (x.dtype == torch.uint8 and min(low, high) < 0):
@@ -366,7 +416,7 @@ def _hardtanh(trace: Primitives, x: Tensor, low: float = -1, high: float = 1) ->
 
 @decomposition("leaky_relu_backward")
 def _leaky_relu_backward(
-    trace: Primitives, gradient: Tensor, x: Tensor, slope: float, is_result: bool
+    lowering: Primitives, gradient: Tensor, x: Tensor, slope: float, is_result: bool
 ) -> Tensor:
     if is_result and slope < 0:
         raise ValueError("an in-place leaky_relu with a negative slope loses its input's sign")
@@ -374,7 +424,7 @@ def _leaky_relu_backward(
 
 
 @decomposition("celu")
-def _celu(trace: Primitives, x: Tensor, alpha: float = 1.0) -> Any:
+def _celu(lowering: Primitives, x: Tensor, alpha: float = 1.0) -> Any:
     if alpha == 0:
         raise invalid("alpha cannot be 0 for CELU")
     return torch.ops.aten.elu(x, alpha, 1, 1 / alpha)
@@ -382,7 +432,7 @@ def _celu(trace: Primitives, x: Tensor, alpha: float = 1.0) -> Any:
 
 @decomposition("elu_backward")
 def _elu_backward(
-    trace: Primitives,
+    lowering: Primitives,
     gradient: Tensor,
     alpha: float,
     scale: float,
@@ -399,27 +449,33 @@ def _elu_backward(
 
 
 @decomposition("logit")
-def _logit(trace: Primitives, x: Tensor, eps: float | None = None) -> Tensor:
-    share = x.float()
+def _logit(lowering: Primitives, x: Tensor, eps: float | None = None) -> Tensor:
+    probability = x.float()
     if eps is not None and eps >= 0:
         low = scalar_like(x, eps)
-        share = torch.where(share < low, low, share.clamp(max=1 - low))
-    return (share / (1 - share)).log().to(x.dtype if x.is_floating_point() else torch.float32)
+        probability = torch.where(probability < low, low, probability.clamp(max=1 - low))
+    return (
+        (probability / (1 - probability))
+        .log()
+        .to(x.dtype if x.is_floating_point() else torch.float32)
+    )
 
 
 @decomposition("logit_backward")
 def _logit_backward(
-    trace: Primitives, gradient: Tensor, x: Tensor, eps: float | None = None
+    lowering: Primitives, gradient: Tensor, x: Tensor, eps: float | None = None
 ) -> Tensor:
-    share, clamps = x.float(), eps is not None and eps >= 0
+    probability, clamps = x.float(), eps is not None and eps >= 0
     low = scalar_like(x, eps if eps is not None and clamps else 0)
-    outside = (share < low) | (share > 1 - low)
-    slopes = gradient / (share * (1 - share))
+    outside = (probability < low) | (probability > 1 - low)
+    slopes = gradient / (probability * (1 - probability))
     return slopes.masked_fill(outside, 0 if clamps else math.nan).to(x.dtype)
 
 
 @decomposition("roll")
-def _roll(trace: Primitives, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+def _roll(
+    lowering: Primitives, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()
+) -> Tensor:
     if not dims:
         return x.flatten().roll(shifts, 0).view_as(x)
     for shift, dim in zip(shifts, dims, strict=True):
@@ -429,13 +485,13 @@ def _roll(trace: Primitives, x: Tensor, shifts: Sequence[int], dims: Sequence[in
 
 
 @decomposition("glu")
-def _glu(trace: Primitives, x: Tensor, dim: int = -1) -> Tensor:
+def _glu(lowering: Primitives, x: Tensor, dim: int = -1) -> Tensor:
     linear, gate = x.split_with_sizes([x.size(dim) // 2] * 2, dim)
     return linear * gate.sigmoid()
 
 
 @decomposition("constant_pad_nd")
-def _pad(trace: Primitives, x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
+def _pad(lowering: Primitives, x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
     for dim, before, after in zip(range(x.dim() - 1, -1, -1), pad[::2], pad[1::2], strict=False):
         if before or after:
             x = x.narrow(dim, max(-before, 0), x.size(dim) + min(before, 0) + min(after, 0))
@@ -455,26 +511,26 @@ def _interpolate(*_: Any, **__: Any) -> Tensor:
 
 
 @decomposition("tril")
-def _tril(trace: Primitives, x: Tensor, diagonal: int = 0) -> Tensor:
-    return x.masked_fill(trace.positions(x, -1) - trace.positions(x, -2) > diagonal, 0)
+def _tril(lowering: Primitives, x: Tensor, diagonal: int = 0) -> Tensor:
+    return x.masked_fill(lowering.positions(x, -1) - lowering.positions(x, -2) > diagonal, 0)
 
 
 @decomposition("triu")
-def _triu(trace: Primitives, x: Tensor, diagonal: int = 0) -> Tensor:
-    return x.masked_fill(trace.positions(x, -1) - trace.positions(x, -2) < diagonal, 0)
+def _triu(lowering: Primitives, x: Tensor, diagonal: int = 0) -> Tensor:
+    return x.masked_fill(lowering.positions(x, -1) - lowering.positions(x, -2) < diagonal, 0)
 
 
-def _draw(trace: Primitives, like: Tensor, generator: Any = None) -> Tensor:
+def _draw(lowering: Primitives, like: Tensor, generator: Any = None) -> Tensor:
     if generator is not None:
         raise refuse("it draws from its own generator. Use PyTorch's default one")
-    return trace.uniform(like)
+    return lowering.uniform(like)
 
 
 @decomposition("rand_like")
 def _rand_like(
-    trace: Primitives, x: Tensor, dtype: Any = None, generator: Any = None, **_: Any
+    lowering: Primitives, x: Tensor, dtype: Any = None, generator: Any = None, **_: Any
 ) -> Tensor:
-    drawn, dtype = _draw(trace, x, generator), dtype or x.dtype
+    drawn, dtype = _draw(lowering, x, generator), dtype or x.dtype
     if compute_dtype(dtype) == dtype:
         return drawn
     return drawn.clamp(max=1 - torch.finfo(dtype).eps / 2).to(dtype)  # rounding must not reach 1
@@ -482,20 +538,22 @@ def _rand_like(
 
 @decomposition("randn_like")
 def _randn_like(
-    trace: Primitives, x: Tensor, dtype: Any = None, generator: Any = None, **_: Any
+    lowering: Primitives, x: Tensor, dtype: Any = None, generator: Any = None, **_: Any
 ) -> Tensor:
-    centred = _draw(trace, x, generator) * 2 - (1 - 2**-24)
+    centred = _draw(lowering, x, generator) * 2 - (1 - 2**-24)
     return (centred.erfinv() * math.sqrt(2)).to(dtype or x.dtype)
 
 
 @decomposition("bernoulli")
-def _bernoulli(trace: Primitives, x: Tensor, p: Any = None, generator: Any = None) -> Tensor:
-    return (_draw(trace, x, generator) < (x if p is None else p)).to(x.dtype)
+def _bernoulli(lowering: Primitives, x: Tensor, p: Any = None, generator: Any = None) -> Tensor:
+    return (_draw(lowering, x, generator) < (x if p is None else p)).to(x.dtype)
 
 
 @decomposition("native_dropout")
-def _dropout(trace: Primitives, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+def _dropout(
+    lowering: Primitives, x: Tensor, p: float, train: bool | None
+) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = _draw(trace, x) < 1 - p
+    kept = _draw(lowering, x) < 1 - p
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept

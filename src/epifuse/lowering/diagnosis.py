@@ -1,4 +1,4 @@
-"""Whose fault a failed step is: the epilogue's, or that of the code which lowers it.
+"""Decides whether a failed step is invalid PyTorch, or valid but unsupported by epifuse.
 
 A decomposition may raise any exception on valid input, so the exception's type says nothing. The
 step is therefore run again on plain meta tensors, and PyTorch alone decides whether it is valid.
@@ -21,10 +21,10 @@ _REMEDY = "Apply it before the call, or to the call's result"
 
 
 class FailedCall(StepError):
-    """A step whose lowering raised `cause`.
+    """The error for a step whose lowering raised `cause`.
 
-    The diagnosis waits until the error is reported. Most failures come from probing a trace with
-    made-up sizes and are discarded, and PyTorch's meta kernels can take seconds to import.
+    The diagnosis waits until the error is reported. Most failures come from lowering with probe
+    sizes and are discarded, and PyTorch's meta kernels can take seconds to import.
     """
 
     def __init__(self, call: Call, cause: Exception) -> None:
@@ -34,10 +34,10 @@ class FailedCall(StepError):
     def _diagnosis(self) -> StepError:
         # A new thread has none of the caller's function, dispatch or autocast modes.
         with ThreadPoolExecutor(1) as thread:
-            objection = thread.submit(_run_on_meta, *self._call).exception()
-        if objection is None:
+            meta_error = thread.submit(_run_on_meta, *self._call).exception()
+        if meta_error is None:
             return refuse(f"epifuse cannot express it with these arguments. {_REMEDY}")
-        if _needs_data(objection):
+        if _needs_data(meta_error):
             return refuse(f"it needs a tensor's values before the kernel runs. {_REMEDY}")
         if isinstance(self._cause, StepError):
             return self._cause
@@ -60,7 +60,7 @@ def _run_on_meta(function: Callable[..., Any], args: list[Any], kwargs: dict[str
     function(*args, **kwargs)
 
 
-def _needs_data(objection: BaseException) -> bool:
-    """Whether PyTorch objected only to the meta device, which holds no values."""
-    names_meta = re.search(r"meta\b(?!')", str(objection), re.IGNORECASE)
-    return isinstance(objection, RuntimeError) and names_meta is not None
+def _needs_data(error: BaseException) -> bool:
+    """Whether PyTorch raised `error` only because the meta device holds no values."""
+    names_meta = re.search(r"meta\b(?!')", str(error), re.IGNORECASE)
+    return isinstance(error, RuntimeError) and names_meta is not None

@@ -1,7 +1,9 @@
-"""Operators that take positions from a tensor's values.
+"""Decompositions of the operators that index by a tensor's values, such as gather and scatter.
 
-A tensor in memory is simply read there. The product is in registers, which have no run-time index,
-so each position is compared with every column.
+A tensor argument lies in memory, and is simply loaded at the computed position. The accumulator
+lies in registers, which cannot be indexed at run time, so each position is compared with every
+column instead. A kernel cannot raise, so an index that is out of range reads NaN, or 0 for
+integers.
 """
 
 import math
@@ -17,43 +19,50 @@ from epifuse.ir.op_table import identity
 from epifuse.lowering.decompositions import MAX_TOP, Primitives, decomposition, widened
 
 
-def _checked(trace: Primitives, index: Tensor, size: int, wraps: bool = False) -> Tensor:
-    """The positions in int32, with -1 for any that is out of range."""
+def _checked(lowering: Primitives, index: Tensor, size: int, wraps: bool = False) -> Tensor:
+    """Return `index` in int32, with -1 for a position that is out of range.
+
+    With `wraps`, a negative position counts from the end.
+    """
     if index.dtype not in (torch.int64, torch.int32):
         raise refuse(
             f"it indexes with {index.dtype}, and needs int64 or int32. For a mask, use "
             "`torch.where` or `masked_fill`"
         )
     index = torch.where(index < 0, index + size, index) if wraps else index
-    return trace.apply("in_range", index.long(), index.new_full((), size, dtype=torch.int64))
+    return lowering.apply("in_range", index.long(), index.new_full((), size, dtype=torch.int64))
 
 
-def _unless_missing(found: Tensor, index: Tensor) -> Tensor:
-    return found.masked_fill(index < 0, math.nan if found.is_floating_point() else 0)
+def _unless_missing(values: Tensor, index: Tensor) -> Tensor:
+    """Return `values`, with NaN or 0 wherever `index` was out of range."""
+    return values.masked_fill(index < 0, math.nan if values.is_floating_point() else 0)
 
 
-def _read(trace: Primitives, table: Tensor, shape: Sequence[int], sources: Sequence[Any]) -> Tensor:
+def _read(
+    lowering: Primitives, table: Tensor, shape: Sequence[int], sources: Sequence[Any]
+) -> Tensor:
+    """Load from a `table` in memory, as `Primitives.look_up` does, but allow indices of -1."""
     safe = [source.clamp(min=0) if isinstance(source, Tensor) else source for source in sources]
-    found = trace.look_up(table, shape, safe)
+    values = lowering.look_up(table, shape, safe)
     for source in sources:
         if isinstance(source, Tensor):
-            found = _unless_missing(found, source)
-    return found
+            values = _unless_missing(values, source)
+    return values
 
 
-def _matches(trace: Primitives, x: Tensor, dim: int, index: Tensor) -> Iterator[Tensor]:
-    """For each position that a row has in `index`, a mask of the element of `x` that it names."""
-    if is_axis(trace.value(x).roles[dim]):
+def _matches(lowering: Primitives, x: Tensor, dim: int, index: Tensor) -> Iterator[Tensor]:
+    """For each slice of `index` along `dim`, yield a mask of the elements of `x` that it names."""
+    if is_axis(lowering.value(x).roles[dim]):
         raise refuse("it picks rows of the product, and only columns can be picked")
     if index.size(dim) > MAX_TOP:
         raise refuse(
             f"it picks {index.size(dim)} columns of each row by value, and the limit is {MAX_TOP}"
         )
-    return (trace.positions(x, dim) == index.narrow(dim, i, 1) for i in range(index.size(dim)))
+    return (lowering.positions(x, dim) == index.narrow(dim, i, 1) for i in range(index.size(dim)))
 
 
 def _cropped(x: Tensor, dim: int | None, index: Tensor) -> Tensor:
-    """`gather` and `scatter` let the index be the smaller along the other dimensions."""
+    """Crop `x` to the shape of `index`, except along `dim`, as `gather` and `scatter` do."""
     if index.dim() != x.dim():
         raise ValueError(f"an index of shape {tuple(index.shape)} needs {x.dim()} dimensions")
     for other, size in enumerate(index.shape):
@@ -64,32 +73,36 @@ def _cropped(x: Tensor, dim: int | None, index: Tensor) -> Tensor:
 
 @decomposition("gather")
 def _gather(
-    trace: Primitives, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False
+    lowering: Primitives, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False
 ) -> Tensor:
-    index, dim = _checked(trace, index, x.size(dim)), dim % x.dim()
+    index, dim = _checked(lowering, index, x.size(dim)), dim % x.dim()
     x = _cropped(x, dim, index)
-    if not trace.value(x).from_product:
-        return _read(trace, x, index.shape, [index if d == dim else d for d in range(x.dim())])
+    if not lowering.value(x).from_accumulator:
+        return _read(lowering, x, index.shape, [index if d == dim else d for d in range(x.dim())])
     wide = widened(x)
-    found = [
-        torch.where(match, wide, identity("amax", wide.dtype)).amax(dim, True)
-        for match in _matches(trace, x, dim, index)
+    picked = [
+        torch.where(match, wide, identity("amax", wide.dtype)).amax(dim, keepdim=True)
+        for match in _matches(lowering, x, dim, index)
     ]
-    return _unless_missing(torch.cat([x.narrow(dim, 0, 0), *found], dim).to(x.dtype), index)
+    return _unless_missing(torch.cat([x.narrow(dim, 0, 0), *picked], dim).to(x.dtype), index)
 
 
-def _scatter(join: Callable[[Tensor, Any], Any]) -> Callable[..., Tensor]:
+def _scatter(combine: Callable[[Tensor, Any], Any]) -> Callable[..., Tensor]:
+    """Return the decomposition of a scatter that writes `combine(old, new)`."""
+
     def rule(
-        trace: Primitives, x: Tensor, dim: int, index: Tensor, source: Any, **options: Any
+        lowering: Primitives, x: Tensor, dim: int, index: Tensor, source: Any, **options: Any
     ) -> Tensor:
-        index, dim = _checked(trace, index, x.size(dim)), dim % x.dim()
+        index, dim = _checked(lowering, index, x.size(dim)), dim % x.dim()
         if options or _cropped(x, dim, index).shape != x.shape:
             raise refuse("it needs an index for every row, and takes no `reduce`")
         source = _cropped(source, None, index) if isinstance(source, Tensor) else source
         result = x.clone()
-        for i, match in enumerate(_matches(trace, x, dim, index)):
-            one = source.narrow(dim, i, 1) if isinstance(source, Tensor) else x.new_full((), source)
-            result = torch.where(match, join(result, one), result).to(x.dtype)
+        for i, match in enumerate(_matches(lowering, x, dim, index)):
+            update = (
+                source.narrow(dim, i, 1) if isinstance(source, Tensor) else x.new_full((), source)
+            )
+            result = torch.where(match, combine(result, update), result).to(x.dtype)
         return result
 
     return rule
@@ -101,29 +114,33 @@ decomposition("scatter_add")(_scatter(torch.add))
 
 @decomposition("index")
 def _index(
-    trace: Primitives, x: Tensor, indices: Sequence[Tensor | None], wraps: bool = True
+    lowering: Primitives, x: Tensor, indices: Sequence[Tensor | None], wraps: bool = True
 ) -> Tensor:
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    first, last = min(given), max(given)
-    if last - first >= len(given) or last >= x.dim():
+    by_dim = {dim: index for dim, index in enumerate(indices) if index is not None}
+    first, last = min(by_dim), max(by_dim)
+    if last - first >= len(by_dim) or last >= x.dim():
         raise refuse("its index tensors must stand side by side, one for each dimension")
-    together = torch.broadcast_tensors(*given.values())[0].shape
+    index_shape = torch.broadcast_tensors(*by_dim.values())[0].shape
     after = x.dim() - last - 1
-    shape = (*x.shape[:first], *together, *x.shape[last + 1 :])
+    shape = (*x.shape[:first], *index_shape, *x.shape[last + 1 :])
 
     # `x[arange(M), positions]` picks within each row.
-    if len(given) == 2 and trace.value(given[first]).counts_up and together == x.shape[first:last]:
-        within = torch.where(given[last] < 0, given[last] + x.size(last), given[last])
-        within = within.expand(together).reshape(*together, *(1,) * (after + 1))
+    if (
+        len(by_dim) == 2
+        and lowering.value(by_dim[first]).counts_up
+        and index_shape == x.shape[first:last]
+    ):
+        within = torch.where(by_dim[last] < 0, by_dim[last] + x.size(last), by_dim[last])
+        within = within.expand(index_shape).reshape(*index_shape, *(1,) * (after + 1))
         return x.gather(last, within.expand(*x.shape[:last], 1, *x.shape[last + 1 :])).squeeze(last)
 
-    checked = {dim: _checked(trace, index, x.size(dim), wraps) for dim, index in given.items()}
-    if not trace.value(x).from_product:
+    checked = {dim: _checked(lowering, index, x.size(dim), wraps) for dim, index in by_dim.items()}
+    if not lowering.value(x).from_accumulator:
         aligned = (index.reshape(index.shape + (1,) * after) for index in checked.values())
         return _read(
-            trace, x, shape, [*range(first), *aligned, *range(len(shape) - after, len(shape))]
+            lowering, x, shape, [*range(first), *aligned, *range(len(shape) - after, len(shape))]
         )
-    if len(given) > 1:
+    if len(by_dim) > 1:
         raise refuse(
             "it indexes the product along several dimensions, as pooling does. Use `gather` along "
             "one, or do that to the result"
@@ -134,7 +151,7 @@ def _index(
 
 @decomposition("index_put")
 def _index_put(
-    trace: Primitives, x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False
+    lowering: Primitives, x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool = False
 ) -> Tensor:
     (mask, *others) = indices
     if others or accumulate or mask.dtype != torch.bool or mask.shape != x.shape or value.dim():
@@ -143,18 +160,18 @@ def _index_put(
 
 
 @decomposition("index_select")
-def _index_select(trace: Primitives, x: Tensor, dim: int, index: Tensor) -> Any:
-    return _index(trace, x, [*[None] * (dim % x.dim()), index.reshape(-1)], wraps=False)
+def _index_select(lowering: Primitives, x: Tensor, dim: int, index: Tensor) -> Any:
+    return _index(lowering, x, [*[None] * (dim % x.dim()), index.reshape(-1)], wraps=False)
 
 
 @decomposition("embedding")
-def _embedding(trace: Primitives, table: Tensor, index: Tensor, *_: Any) -> Any:
-    return _index(trace, table, [index], wraps=False)
+def _embedding(lowering: Primitives, table: Tensor, index: Tensor, *_: Any) -> Any:
+    return _index(lowering, table, [index], wraps=False)
 
 
 @decomposition("nll_loss_forward")
 def _nll_loss(
-    trace: Primitives,
+    lowering: Primitives,
     x: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -165,7 +182,9 @@ def _nll_loss(
     target = target.masked_fill(~counted, 0)
     weights = counted.to(x.dtype)
     if weight is not None:
-        weights = weights * _index(trace, weight, [target.unsqueeze(-1)], wraps=False).squeeze(-1)
+        weights = weights * _index(lowering, weight, [target.unsqueeze(-1)], wraps=False).squeeze(
+            -1
+        )
     losses = torch.where(counted, -x.gather(-1, target.unsqueeze(-1)).squeeze(-1) * weights, 0)
     total = torch.where(counted.expand_as(losses), weights, torch.zeros_like(losses)).sum()
     return (losses, losses.sum() / total, losses.sum())[reduction], total

@@ -1,4 +1,4 @@
-"""What a Program says of the tensors that enter and leave it."""
+"""Describes a Program's outputs and inputs: its `Result`s, and the dimensions of its tensors."""
 
 from typing import Any
 
@@ -13,12 +13,14 @@ from epifuse.lowering.values.value import Value, pieces, settled_roles
 
 
 def result_of(value: Value, script: Script) -> Result:
+    """Build the nodes for all of `value`, and return the Result that stores them."""
     roles = settled_roles(value, script.rows)
     parts = tuple(Piece(*piece) for piece in pieces(value, roles))
     return Result(_dims(roles, value.shape), value.dtype, parts)
 
 
 def returned(lowering: Lowering, step: int) -> Result:
+    """Return the Result for the value of `step`, in the layout that the step asks for."""
     outcome, script = lowering.outcomes[step], lowering.script
     if not isinstance(outcome, torch.Tensor):
         raise refuse("it returns something other than a tensor")
@@ -33,13 +35,17 @@ def returned(lowering: Lowering, step: int) -> Result:
 
 
 def tensor_dims(program: Program, script: Script) -> tuple[Dims, ...]:
-    # A tensor that only lends its shape most likely follows the axes that have its sizes.
-    alike = {size: axis - len(script.rows) - 1 for axis, size in enumerate(script.rows) if size > 1}
-    found = []
+    """Return the dimensions of each of the script's tensors, with their leading axes named."""
+    # No node reads a tensor that only lends its shape, as to `zeros_like`. Assume that each of its
+    # dimensions follows the leading axis of the same size.
+    axis_by_size = {
+        size: axis - len(script.rows) - 1 for axis, size in enumerate(script.rows) if size > 1
+    }
+    all_dims = []
     for source, (shape, _) in enumerate(script.tensors):
         reads = [node.axes for _, node in program.find("input") if node.source == source]
-        found.append(_dims(reads[0] if reads else tuple(map(alike.get, shape)), shape))
-    return tuple(found)
+        all_dims.append(_dims(reads[0] if reads else tuple(map(axis_by_size.get, shape)), shape))
+    return tuple(all_dims)
 
 
 def _dims(roles: tuple[Any, ...], shape: tuple[int, ...]) -> Dims:

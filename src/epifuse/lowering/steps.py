@@ -1,4 +1,7 @@
-"""The hashable form of the PyTorch calls that an epilogue made."""
+"""`Step` and `Script`, the hashable record of the PyTorch calls that an epilogue made.
+
+The recorder writes steps on every call, and caches use them as keys. Lowering decodes them.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,15 +10,19 @@ import torch
 
 from epifuse.ir.graph import TensorType
 
-# A step is (function, positional arguments, keyword pairs), and a plain tuple for speed. An
-# argument is a constant, one of the two number marks, (index,) for an earlier step's value,
-# (type, items) for a sequence, a slice or a bool, or (SIZE, axis) for one of the product's sizes.
-# A step that brings in a tensor has one of the three strings in place of a function.
+# A step is (function, positional arguments, keyword pairs). It is a plain tuple for speed. Each
+# argument is encoded as one of these:
+# - a constant, such as an int, a str, a dtype or None
+# - FLOAT or INTEGER, a mark for the next scalar in `Script.numbers`
+# - (index,), the value of an earlier step
+# - (type, items), a tuple, a list or a slice; and (bool, value), so that True differs from 1
+# - (SIZE, axis), one of the sizes of the matmul's output
 Step = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 
+# The steps that bring in a tensor have a string in place of a function.
 ACCUMULATOR: Step = ("accumulator", (), ())
-ARGUMENT: Step = ("argument", (), ())
-CAPTURE: Step = ("capture", (), ())
+ARGUMENT: Step = ("argument", (), ())  # a tensor that was passed to the epilogue
+CAPTURE: Step = ("capture", (), ())  # a tensor from elsewhere, such as the epilogue's closure
 FLOAT = object()
 INTEGER = object()
 SIZE = object()
@@ -44,34 +51,39 @@ class FixedFloat(str):
 
 
 class Script(NamedTuple):
-    """What an epilogue did, and to what."""
+    """All that lowering needs of one call: the steps, and the sizes and types of their inputs."""
 
     steps: tuple[Step, ...]
     rows: tuple[int, ...]  # the sizes of the leading axes
-    widths: tuple[int, ...]  # of the products
-    tensors: tuple[TensorType, ...]
-    numbers: tuple[float, ...]
-    per_group: tuple[int, ...] | None = None  # the tensors that are, if the call is grouped
+    widths: tuple[int, ...]  # N, for each matmul
+    tensors: tuple[TensorType, ...]  # one for each ARGUMENT or CAPTURE step
+    numbers: tuple[float, ...]  # the Python scalars: one for each FLOAT or INTEGER mark
+    # The indices of the `ef.per_group` tensors, or None if the matmul is not grouped.
+    per_group: tuple[int, ...] | None = None
 
 
-def vast_size(rank: int) -> int:
-    """As large as it can be, if `rank + 1` of them are to fit in a meta tensor."""
+def probe_size(rank: int) -> int:
+    """Return a huge size, but small enough for a meta tensor with `rank + 1` such dimensions."""
     return 1 << min(30, 48 // (rank + 1))
 
 
-def vast_rows(rows: Sequence[int]) -> tuple[int, ...]:
-    """Stand-ins that differ from each other. Sizes of 0 and 1 broadcast differently, and stay."""
+def probe_rows(rows: Sequence[int]) -> tuple[int, ...]:
+    """Return huge, distinct sizes for the leading axes, to test what depends on `rows`.
+
+    Sizes of 0 and 1 are kept, since they broadcast differently.
+    """
     return tuple(
-        size if size < 2 else vast_size(len(rows)) + 2 * axis + 1 for axis, size in enumerate(rows)
+        size if size < 2 else probe_size(len(rows)) + 2 * axis + 1 for axis, size in enumerate(rows)
     )
 
 
 def set_grad_mode(enabled: bool, in_custom_function: bool) -> None:
-    """The step that stands for entering or leaving `torch.no_grad`, or an `autograd.Function`."""
+    """The step for entering or leaving `torch.no_grad` or an `autograd.Function`."""
     torch.set_grad_enabled(enabled)
 
 
 def step_name(step: Step) -> str:
+    """Return the name of a step's function or attribute, without any double underscores."""
     function = step[0]
     if function is getattr:
         return str(step[1][1])
@@ -79,6 +91,7 @@ def step_name(step: Step) -> str:
 
 
 def is_cast(step: Step) -> bool:
+    """Whether `step` explicitly converts its tensor to a dtype."""
     if step_name(step) not in ("to", "type", "type_as"):
         return step_name(step) in _CASTS
     return any(
@@ -88,7 +101,7 @@ def is_cast(step: Step) -> bool:
 
 
 def viewed(steps: Sequence[Step], index: int) -> int:
-    """The step whose elements this one only rearranges."""
+    """Follow views back from step `index`, and return the step that computed the elements."""
     while step_name(steps[index]) in _VIEWS and steps[index][1]:
         first = steps[index][1][0]
         (index,) = first if len(first) == 1 else first[1][0]
@@ -96,12 +109,15 @@ def viewed(steps: Sequence[Step], index: int) -> int:
 
 
 def may_clamp_or_wrap(script: Script) -> bool:
-    """Whether a trace with vast sizes could match by chance, as `acc[:, :M]` does if M > N."""
-    vast = vast_size(len(script.rows)) - 1
+    """Whether lowering with probe sizes could give the same Program only by chance.
+
+    For example, `acc[:, :M]` is clamped to all N columns for a huge M, and also for a real M > N.
+    """
+    huge = probe_size(len(script.rows)) - 1
 
     def is_risky(item: Any, is_position: bool) -> bool:
         if type(item) is not tuple or len(item) == 1 or item[0] is bool:
-            return is_position and type(item) is int and abs(item) >= vast
+            return is_position and type(item) is int and abs(item) >= huge
         return item[0] is SIZE or any(is_risky(inner, is_position) for inner in item[1])
 
     return any(
@@ -113,7 +129,7 @@ def may_clamp_or_wrap(script: Script) -> bool:
 
 
 def with_integers(steps: Sequence[Step], replace: Callable[[Any], Any]) -> tuple[Step, ...]:
-    """The steps with each integer constant, symbolic or not, passed through `replace`."""
+    """Return `steps` with each integer constant, symbolic or not, passed through `replace`."""
 
     def visit(item: Any) -> Any:
         if type(item) in (int, torch.SymInt):
@@ -131,7 +147,10 @@ def with_integers(steps: Sequence[Step], replace: Callable[[Any], Any]) -> tuple
 
 
 def decode(item: Any, values: Sequence[Any], numbers: Iterator[Any], sizes: Sequence[int]) -> Any:
-    """Rebuild an argument from the earlier steps' values and the next of the call's numbers."""
+    """Rebuild an encoded argument from the earlier steps' `values`, the scalars and the sizes.
+
+    Each FLOAT or INTEGER mark consumes the next item of `numbers`.
+    """
     if item is FLOAT or item is INTEGER:
         return next(numbers)
     if type(item) is FixedFloat:

@@ -1,7 +1,8 @@
-"""A result that is stored as several plain tensors.
+"""Flattens a result that is a tensor subclass (a QTensor) into plain tensors, and rebuilds it.
 
-Its own place among the results is taken by an *unstored* one, which has its shape and dtype and
-receives its gradient, but has no memory. Its parts follow all the results that the caller sees.
+A Program stores only plain tensors. The subclass's position among the results is taken by an
+*unstored* result, which has the subclass's shape and dtype and receives its gradient, but has no
+memory. The subclass's parts are appended after all the results that the caller sees.
 """
 
 from collections.abc import Sequence
@@ -10,52 +11,59 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 
-class Builder(Protocol):
-    """Makes a result of what was stored in its place, and of its parts. Equal ones do alike."""
+class Unflattener(Protocol):
+    """Rebuilds a subclass from its flattened tensors. It is hashable, for use in cache keys."""
 
     @property
     def later_step(self) -> str:
-        """What it runs after the call's kernels, for `explain`, or else nothing."""
+        """What rebuilding runs after the call's kernels, in words for `ef.explain`, or ""."""
 
-    def __call__(self, outer: Tensor, *stored: Tensor) -> Tensor: ...
+    def __call__(self, unstored_result: Tensor, *stored: Tensor) -> Tensor:
+        """Return the subclass, given its unstored result and its stored parts."""
 
-    def stand_in(self, outer: Tensor) -> Tensor:
-        """Laid out as the result would be, with no values."""
+    def stand_in(self, unstored_result: Tensor) -> Tensor:
+        """Return a placeholder that has the subclass's layout, but no values."""
 
 
-class Compound:
-    def taken_apart(self) -> tuple[Tensor, list[Tensor], Builder]:
-        """What stands in its place, its parts, and what makes it of the results for those."""
+class SubclassResult:
+    """A value inside an epilogue that becomes a tensor subclass if the epilogue returns it."""
+
+    def flatten_result(self) -> tuple[Tensor, list[Tensor], Unflattener]:
+        """Return the unstored result, the parts to store, and what rebuilds the subclass."""
         raise NotImplementedError
 
 
 class FlattenSpec(NamedTuple):
-    place: int
-    parts: slice
-    build: Builder
+    """How to rebuild one subclass from a Program's flat list of results."""
+
+    place: int  # the index of the unstored result
+    parts: slice  # the indices of the stored parts
+    build: Unflattener
 
 
 def unstored(x: Tensor) -> Tensor:
-    """As a step, it marks a result."""
+    """The step that marks a result as unstored. `results.returned` recognizes the function."""
     return x.clone()
 
 
 def to_be_swizzled(x: Tensor) -> Tensor:
-    """As a step, it marks a result whose matrices lie along the product's rows."""
+    """The step that marks scales to be stored swizzled. Their rows must be the matmul's rows."""
     return x.clone()
 
 
-def taken_apart(results: Sequence[Any]) -> tuple[list[Any], tuple[FlattenSpec, ...]]:
+def flatten_results(results: Sequence[Any]) -> tuple[list[Any], tuple[FlattenSpec, ...]]:
+    """Return `results` as plain tensors, with a FlattenSpec for each subclass among them."""
     flat, assemblies = list(results), []
     for place, result in enumerate(results):
-        if isinstance(result, Compound):
-            flat[place], parts, build = result.taken_apart()
+        if isinstance(result, SubclassResult):
+            flat[place], parts, build = result.flatten_result()
             assemblies.append(FlattenSpec(place, slice(len(flat), len(flat) + len(parts)), build))
             flat += parts
     return flat, tuple(assemblies)
 
 
 def assembled(flat: Sequence[Any], assemblies: Sequence[FlattenSpec]) -> list[Any]:
+    """Return the results that the caller sees. This is the inverse of `flatten_results`."""
     results = list(flat[: assemblies[0].parts.start] if assemblies else flat)
     for place, parts, build in assemblies:
         results[place] = build(flat[place], *flat[parts])

@@ -1,4 +1,4 @@
-"""Values that come from outside the epilogue: products, tensors, positions and random numbers."""
+"""The Values that an epilogue starts from: accumulators, tensors, positions and random numbers."""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ from epifuse.ir.column_map import Columns, ravel
 from epifuse.ir.graph import COLUMNS, LOOKUP, Builder, Node, TensorType, is_axis
 from epifuse.lowering.values.value import Building, Index, Lookup, Roles, Shape, Value
 
-SEED_WORDS = 2
+SEED_WORDS = 2  # the int64 elements of a random seed: a counter offset and a key
 
 
 def _flat_columns(index: Index, shape: Shape) -> tuple[Columns, int]:
-    """The columns that an index asks for, and how many there are to choose from."""
+    """Return the flattened columns that `index` asks for, and the total number of columns."""
     pairs = [pair for pair in zip(index, shape, strict=True) if isinstance(pair[0], Columns)]
     sizes = [size for _, size in pairs]
     return ravel([entry for entry, _ in pairs if isinstance(entry, Columns)], sizes), math.prod(
@@ -22,7 +22,9 @@ def _flat_columns(index: Index, shape: Shape) -> tuple[Columns, int]:
     )
 
 
-def product(builder: Builder, source: int, shape: Shape) -> Value:
+def accumulator(builder: Builder, source: int, shape: Shape) -> Value:
+    """Return the accumulator of matmul `source`. An element cannot move to another row."""
+
     def build(index: Index) -> int:
         if index[:-1] != value.roles[:-1] or not isinstance(index[-1], Columns | None):
             raise refuse("it moves the product's elements between rows. Do that to the result")
@@ -30,11 +32,13 @@ def product(builder: Builder, source: int, shape: Shape) -> Value:
         return builder.add(Node.reading("acc", torch.float32, columns, source=source))
 
     value = Value(shape, torch.float32, build, tuple(range(-len(shape), 0)))
-    value.from_product = value.has_elements = True
+    value.from_accumulator = value.has_unreduced_accumulator = True
     return value
 
 
 def tensor(builder: Builder, source: int, stored: TensorType, dtype: torch.dtype) -> Value:
+    """Return the epilogue's tensor `source`, converted to `dtype`."""
+
     def build(index: Index) -> int:
         kinds = {Columns: COLUMNS, Lookup: LOOKUP}
         node = Node.reading(
@@ -51,7 +55,7 @@ def tensor(builder: Builder, source: int, stored: TensorType, dtype: torch.dtype
 
 
 def positions(builder: Builder, count: int) -> Value:
-    """`arange(count)`, in int32."""
+    """Return `arange(count)`, in int32."""
 
     def build(index: Index) -> int:
         (entry,) = index
@@ -69,7 +73,7 @@ def positions(builder: Builder, count: int) -> Value:
 
 
 def element_count(builder: Builder, value: Value, dims: Sequence[int]) -> Value:
-    """How many elements those dimensions hold, in int64."""
+    """Return the number of elements along `dims` of `value`, as an int64 scalar."""
     axes = tuple(value.roles[dim] for dim in dims if is_axis(value.roles[dim]))
     columns = math.prod(value.shape[dim] for dim in dims if not is_axis(value.roles[dim]))
     node = builder.constant(columns, torch.int64)
@@ -80,7 +84,11 @@ def element_count(builder: Builder, value: Value, dims: Sequence[int]) -> Value:
 
 
 def uniform(builder: Builder, seed_source: int, stream: int, shape: Shape, roles: Roles) -> Value:
-    """Numbers in [0, 1) that depend only on the seed, the stream and the element's position."""
+    """Return random numbers in [0, 1), from Philox.
+
+    Each depends only on the seed, the `stream` and the element's position, and so not on the
+    tiling.
+    """
 
     def seed(word: int) -> int:
         return builder.add(
@@ -107,7 +115,11 @@ def uniform(builder: Builder, seed_source: int, stream: int, shape: Shape, roles
 
 
 def looked_up(table: Value, shape: Shape, roles: Roles, sources: Sequence[int | Value]) -> Value:
-    """Each of the table's dimensions follows one of the result's, or a value that is in range."""
+    """Return a Value of `shape` that is loaded from `table`.
+
+    `sources` has an entry for each dimension of `table`: the dimension of the result that it
+    follows, or a Value of positions that are in range.
+    """
     indices = [source for source in sources if isinstance(source, Value)]
     if any(
         isinstance(s, Value) and size == 0 for s, size in zip(sources, table.shape, strict=True)

@@ -1,4 +1,4 @@
-"""Values that apply an ATen operator to other values, element by element."""
+"""Elementwise operations on Values, with PyTorch's rules for type promotion."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,11 +23,11 @@ from epifuse.torch_compat import OpOverload
 
 @dataclass(frozen=True)
 class NodeEmitter:
-    """Applies rows of the op table to operands that PyTorch would promote to `dtype`."""
+    """The `Emitter` that adds nodes to `builder`, for operands that PyTorch promotes to `dtype`."""
 
     builder: Builder
     dtype: torch.dtype
-    number_slots: Mapping[float, int]  # the stand-in value of each run-time number
+    scalar_slots: Mapping[float, int]  # the slot of each run-time scalar, by its probe value
 
     def __call__(self, op: str, *operands: Operand) -> Term:
         result = OPS[op].result
@@ -46,29 +46,34 @@ class NodeEmitter:
         return Term(self.builder.cast(term.node, self.dtype))
 
     def node(self, operand: Operand) -> int:
+        """Return the node for `operand`. A probe value gives a run-time scalar, not a constant."""
         if isinstance(operand, Term):
             return operand.node
-        if type(operand) in (float, int) and operand in self.number_slots:
+        if type(operand) in (float, int) and operand in self.scalar_slots:
             dtype = torch.float32 if type(operand) is float else torch.int64
-            return self.builder.add(Node("number", dtype, source=self.number_slots[operand]))
+            return self.builder.add(Node("number", dtype, source=self.scalar_slots[operand]))
         return self.literal(operand).node
 
     def _widened(self, operand: Operand, rounded: bool) -> int:
-        # As in PyTorch, a number keeps its fp32 bits in 16-bit arithmetic, but not in a comparison.
+        """Return `operand` in the compute type, after rounding it to `dtype` if `rounded`."""
+        # As in PyTorch, a scalar keeps its fp32 bits in 16-bit arithmetic, but not in a comparison.
         node = self.node(operand)
         if rounded:
             node = self.builder.cast(node, self.dtype)
         return self.builder.cast(node, compute_dtype(self.dtype))
 
 
-def mapped(values: list[Value], dtype: torch.dtype, join: Callable[..., int]) -> Value:
-    """`join` takes a node for each of the values, and makes the result's."""
+def mapped(values: list[Value], dtype: torch.dtype, make_node: Callable[..., int]) -> Value:
+    """Return an elementwise function of `values`, which are broadcast together.
+
+    `make_node` takes a node for each of the values, and returns the result's node.
+    """
 
     def build(index: Index) -> Building:
         nodes = []
         for value in values:
             nodes.append((yield value, index))
-        return join(*nodes)
+        return make_node(*nodes)
 
     shape, roles = broadcast(values)
     return Value(shape, dtype, build, roles, values)
@@ -82,6 +87,7 @@ def check_storable(dtype: torch.dtype) -> None:
 
 
 def converted(builder: Builder, value: Value, dtype: torch.dtype) -> Value:
+    """Return `value` cast to `dtype`."""
     check_storable(dtype)
     result = mapped([value], dtype, lambda node: builder.cast(node, dtype))
     result.counts_up = value.counts_up
@@ -90,12 +96,12 @@ def converted(builder: Builder, value: Value, dtype: torch.dtype) -> Value:
 
 def applied(
     builder: Builder,
-    number_slots: Mapping[float, int],
+    scalar_slots: Mapping[float, int],
     func: OpOverload,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Value:
-    """An operator that has a rule. Its tensor arguments are Values."""
+    """Apply an ATen operator that has an entry in `RULES`. Its tensor arguments are Values."""
     name = func.overloadpacket.__name__
 
     def substituted(replace: Callable[[Value], Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -104,7 +110,7 @@ def applied(
 
         return [visit(item) for item in args], {key: visit(item) for key, item in kwargs.items()}
 
-    # PyTorch itself promotes the types, and checks the arguments, on one element.
+    # Run the operator on one element, so that PyTorch promotes the types and checks the arguments.
     samples, keywords = substituted(
         lambda v: torch.ones((1,) * min(len(v.shape), 1), dtype=v.dtype)
     )
@@ -116,12 +122,12 @@ def applied(
         raise invalid(error) from error
     check_storable(dtype)
     common = torch.result_type(samples[0], samples[-1]) if name in COMPARISONS else dtype
-    emit = NodeEmitter(builder, without_fp64(common), number_slots)
+    emit = NodeEmitter(builder, without_fp64(common), scalar_slots)
     values = [item for item in (*args, *kwargs.values()) if isinstance(item, Value)]
 
-    def join(*nodes: int) -> int:
+    def make_node(*nodes: int) -> int:
         terms = iter(nodes)
         operands, options = substituted(lambda _: Term(next(terms)))
         return builder.cast(emit.node(RULES[name](emit, *operands, **options)), dtype)
 
-    return mapped(values, dtype, join)
+    return mapped(values, dtype, make_node)

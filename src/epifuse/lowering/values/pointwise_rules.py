@@ -1,6 +1,7 @@
-"""Elementwise ATen operators that are a few rows of the op table, rather than exactly one.
+"""The rule for each elementwise ATen operator, which writes it in ops of the op table.
 
-PyTorch decomposes everything else. These are the ones that it treats as primitive.
+An operator with the name of an op maps to that op. The other rules here are for operators that
+PyTorch treats as primitive. PyTorch decomposes all remaining elementwise operators into these.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from epifuse.ir.op_table import OPS
 
 
 class Term(NamedTuple):
-    """A node, told apart from a Python integer."""
+    """A node's index, wrapped so that it cannot be mistaken for a Python integer operand."""
 
     node: int
 
@@ -22,16 +23,18 @@ Operand = Term | float
 
 
 class Emitter(Protocol):
+    """What a rule uses to add nodes."""
+
     dtype: torch.dtype  # the type that the operator computes in
 
     def __call__(self, op: str, *operands: Operand) -> Term:
-        """Apply a row of the op table."""
+        """Apply an op of the op table."""
 
     def literal(self, value: float) -> Term:
-        """A constant, even if `value` is one of the call's numbers."""
+        """Return a constant, even if `value` equals the probe value of a run-time scalar."""
 
     def rounded(self, term: Term) -> Term:
-        """The term in `dtype`. Other terms of a 16-bit operator stay in fp32 until its result."""
+        """Round `term` to `dtype`. Otherwise a 16-bit operator stays in fp32 until its result."""
 
 
 Rule = Callable[..., Operand]
@@ -59,6 +62,7 @@ def _clamp(
 
 
 def _power(emit: Emitter, x: Operand, exponent: Operand) -> Operand:
+    """Return `x ** exponent`, with cheaper code than `pow` for the common constant exponents."""
     if isinstance(exponent, Term):
         return emit("pow", x, exponent)
     if exponent in (0.5, -0.5):
@@ -84,11 +88,14 @@ def _round(emit: Emitter, x: Operand, decimals: int = 0) -> Operand:
     return emit(back, emit("round", emit(there, x, scale)), scale)
 
 
-def _to_whole(op: str) -> Rule:
+def _rounding(op: str) -> Rule:
+    """Return the rule for floor, ceil or trunc, which leave an integer unchanged."""
     return lambda emit, x: emit(op, x) if emit.dtype.is_floating_point else x
 
 
 def _ignoring_nan(op: str) -> Rule:
+    """Return the rule for fmax or fmin, which return the other operand if one is NaN."""
+
     def rule(emit: Emitter, x: Operand, y: Operand) -> Term:
         unless_y_is_nan = emit("where", emit("ne", y, y), x, emit(op, x, y))
         return emit("where", emit("ne", x, x), y, unless_y_is_nan)
@@ -96,7 +103,8 @@ def _ignoring_nan(op: str) -> Rule:
     return rule
 
 
-def _row(op: str) -> Rule:
+def _single_op(op: str) -> Rule:
+    """Return the rule that applies the single op `op`."""
     return lambda emit, *operands: emit(op, *operands)
 
 
@@ -128,39 +136,39 @@ def _fill(emit: Emitter, x: Operand, value: Operand, *_: Any) -> Operand:
     return value
 
 
-RULES: dict[str, Rule] = {name: _row(name) for name in OPS} | {
+RULES: dict[str, Rule] = {name: _single_op(name) for name in OPS} | {
     "add": lambda emit, x, y, alpha=1: emit("add", x, _scaled(emit, y, alpha)),
     "sub": lambda emit, x, y, alpha=1: emit("sub", x, _scaled(emit, y, alpha)),
     "rsub": lambda emit, x, y, alpha=1: emit("sub", y, _scaled(emit, x, alpha)),
     "div": _divide,
     "reciprocal": lambda emit, x: emit("div", 1, x),
     "pow": _power,
-    "sgn": _row("sign"),
+    "sgn": _single_op("sign"),
     "relu": lambda emit, x: emit("maximum", x, 0),
     "gelu": _gelu,
     "gelu_backward": _gelu_backward,
     "silu_backward": lambda emit, gradient, x: emit("mul", gradient, emit("silu_slope", x)),
     "rrelu_with_noise": _rrelu,
     "clamp": _clamp,
-    "clamp_min": _row("maximum"),
-    "clamp_max": _row("minimum"),
+    "clamp_min": _single_op("maximum"),
+    "clamp_max": _single_op("minimum"),
     "fmax": _ignoring_nan("maximum"),
     "fmin": _ignoring_nan("minimum"),
     "round": _round,
-    "floor": _to_whole("floor"),
-    "ceil": _to_whole("ceil"),
-    "trunc": _to_whole("trunc"),
+    "floor": _rounding("floor"),
+    "ceil": _rounding("ceil"),
+    "trunc": _rounding("trunc"),
     "isnan": lambda emit, x: emit("ne", x, x),
     "masked_fill": lambda emit, x, mask, value: emit("where", mask, value, x),
     "fill": _fill,
     "copy": _fill,
-    "logical_and": _row("bitwise_and"),
-    "logical_or": _row("bitwise_or"),
-    "logical_xor": _row("bitwise_xor"),
-    "logical_not": _row("bitwise_not"),
-    "__lshift__": _row("bitwise_left_shift"),
-    "__rshift__": _row("bitwise_right_shift"),
+    "logical_and": _single_op("bitwise_and"),
+    "logical_or": _single_op("bitwise_or"),
+    "logical_xor": _single_op("bitwise_xor"),
+    "logical_not": _single_op("bitwise_not"),
+    "__lshift__": _single_op("bitwise_left_shift"),
+    "__rshift__": _single_op("bitwise_right_shift"),
 }
 
-# Operators whose operands meet in their common type, while the result is a bool.
+# Operators that promote their operands to a common type, but return a bool.
 COMPARISONS = frozenset({name for name, op in OPS.items() if op.result == torch.bool} | {"isnan"})

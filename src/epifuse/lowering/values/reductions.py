@@ -1,4 +1,4 @@
-"""Values that combine another value's elements. Columns are combined first, and then rows."""
+"""Reductions of Values. A reduction over both runs over the columns first, and then the rows."""
 
 import contextlib
 import functools
@@ -22,8 +22,8 @@ from epifuse.lowering.values.value import (
 )
 from epifuse.lowering.values.views import taken_as_rows
 
-# The row of the op table that joins two partial results.
-_JOINS = {
+# For each reduction, the elementwise op that combines two partial results.
+_COMBINE_OPS = {
     "sum": "add",
     "prod": "mul",
     "amax": "maximum",
@@ -35,9 +35,14 @@ _JOINS = {
 def reduced(
     builder: Builder, op: str, value: Value, dims: Sequence[int], keep: int, rows: Shape
 ) -> Value:
-    """`value` is fp32, int32 or int64. Each of `dims` stays, with size `keep`."""
+    """Reduce `value`, which is fp32, int32 or int64, over `dims`. Each remains, with size `keep`.
+
+    `rows` has the sizes of the leading axes.
+    """
     plain = _reduced(builder, op, value, dims, keep)
-    # Unlike columns, rows need not be listed, and there may be any number of them.
+    # A dimension of unknown role that has a leading axis's size is first tried as that axis.
+    # Columns must be listed in the Program, but rows need not be, and there may be any number of
+    # them.
     guess = value if op == "top" else taken_as_rows(value, dims, rows)
 
     def build(index: Index) -> Building:
@@ -47,11 +52,12 @@ def reduced(
         return (yield plain, index)
 
     result = Value(plain.shape, plain.dtype, build, plain.roles, [value])
-    result.has_elements, result.has_reduction = False, True
+    result.has_unreduced_accumulator, result.has_reduction = False, True
     return result
 
 
 def _reduced(builder: Builder, op: str, value: Value, dims: Sequence[int], keep: int) -> Value:
+    """Like `reduced`, but with the roles of `value` taken as they are."""
     axes = [dim for dim in dims if is_axis(value.roles[dim])]
     columns = [dim for dim in dims if dim not in axes and value.shape[dim] != 1]
     if op == "top" and axes:
@@ -63,17 +69,21 @@ def _reduced(builder: Builder, op: str, value: Value, dims: Sequence[int], keep:
 
 
 class _Reduction:
-    """Over dimensions that are all columns, or all leading axes."""
+    """One reduction, whose `dims` are either all columns or all leading axes.
+
+    A *group* is the set of columns that reduce to one output column, and those columns are the
+    group's *members*. In a reduction over leading axes, each column is its own group.
+    """
 
     def __init__(self, builder: Builder, op: str, value: Value, dims: list[int], keep: int) -> None:
         self.builder, self.op, self.value, self.dims, self.keep = builder, op, value, dims, keep
         self.axes = tuple(value.roles[dim] for dim in dims if is_axis(value.roles[dim]))
         self.member_dims = [] if self.axes else dims
         shape = tuple(keep if dim in dims else size for dim, size in enumerate(value.shape))
-        # What is left must not be taken for an axis that is gone, even if it has that one's size.
-        gone = self._sizes(dims) if self.axes else []
+        # A remaining dimension must not be mistaken for a reduced axis that has the same size.
+        reduced_sizes = self._sizes(dims) if self.axes else []
         roles = tuple(
-            COLUMNS if dim in dims or (role is None and shape[dim] in gone) else role
+            COLUMNS if dim in dims or (role is None and shape[dim] in reduced_sizes) else role
             for dim, role in enumerate(value.roles)
         )
         self.result = Value(shape, value.dtype, self._build, roles, [value])
@@ -86,8 +96,10 @@ class _Reduction:
             return self.builder.constant(identity(self.op, self.value.dtype), self.value.dtype)
         if any(entry in self.axes for entry in index):
             raise refuse("it pairs a reduction's columns with rows. Do that to the result")
-        rank = index[self.dims[0]] or Columns()
-        if not isinstance(rank, Columns) or any(isinstance(entry, Lookup) for entry in index):
+        top_position = index[self.dims[0]] or Columns()
+        if not isinstance(top_position, Columns) or any(
+            isinstance(entry, Lookup) for entry in index
+        ):
             raise refuse("it indexes a reduction of an argument. Reduce it before the call")
         group_dims = [
             dim
@@ -95,18 +107,23 @@ class _Reduction:
             if isinstance(entry, Columns) and dim not in self.dims
         ]
         wanted = ravel([index[dim] for dim in group_dims], self._sizes(group_dims))  # type: ignore[misc]
-        # Many columns may ask for one group, which is reduced once.
+        # Several of the requested columns may come from one group, which is reduced only once.
         groups, order = np.unique(wanted.array(), return_inverse=True)
-        picked = Columns.fit(order * self.keep + rank.array())
+        picked = Columns.fit(order * self.keep + top_position.array())
         try:
             reductions = yield from self._reduce(index, group_dims, groups)
         except Split as split:
             raise Split(split.mask[order]) from None
-        join = functools.partial(self.builder.apply, _JOINS.get(self.op, ""), self.value.dtype)
-        return functools.reduce(join, (self._pick(index, picked) for index in reductions))
+        combine = functools.partial(
+            self.builder.apply, _COMBINE_OPS.get(self.op, ""), self.value.dtype
+        )
+        return functools.reduce(combine, (self._pick(index, picked) for index in reductions))
 
     def _pick(self, reduction: int, columns: Columns) -> int:
-        """Columns that are all the same, such as padding, need no reduction."""
+        """Return the node that reads `columns` of the node `reduction`.
+
+        If all the operand's columns are the same, as in padding, the reduction is simplified away.
+        """
         builder, node = self.builder, self.builder.nodes[reduction]
         (operand,) = node.operands
         if node.axes or builder.nodes[operand].width > 1 or node.op not in ("sum", "amax", "amin"):
@@ -118,13 +135,17 @@ class _Reduction:
     def _reduce(
         self, index: Index, group_dims: list[int], groups: np.ndarray
     ) -> Generator[tuple[Value, Index], int, list[int]]:
-        """A node for each piece of the groups. Raises `Split` if the groups differ in pieces."""
+        """Return reduction nodes whose results, combined, give the reduction of `groups`.
+
+        There are several nodes if a group's members come from several pieces, as after `torch.cat`.
+        Raises `Split` if the groups are not all divided into pieces in the same way.
+        """
         group_size, dims = math.prod(self._sizes(self.member_dims)), group_dims + self.member_dims
         entries = [
             self.value.roles[dim] if dim in self.dims else entry for dim, entry in enumerate(index)
         ]
         nodes: list[int] = []
-        pending: list[np.ndarray | None] = [None]  # the members of each piece; None for them all
+        pending: list[np.ndarray | None] = [None]  # each piece's members; None means all of them
         while pending:
             members = pending.pop()
             try:

@@ -1,6 +1,10 @@
-"""Traced tensors, each held as a function from the elements that are wanted to a node.
+"""`Value`, a traced tensor, held as a function from the requested elements to a node.
 
-Views then cost nothing: they only change which elements are asked of the tensors behind them.
+Views then cost nothing: they only change which elements are requested of the underlying tensors.
+For example, asking `acc[:, 4:]` for its columns 0..3 asks the accumulator for columns 4..7.
+
+One node cannot always supply all the requested columns, as when they span two parts of a
+`torch.cat`. The Value then raises `Split`, and the caller requests each *piece* separately.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -16,25 +20,34 @@ from epifuse.ir.graph import COLUMNS, is_axis
 MAX_PIECES = 64
 
 Shape = tuple[int, ...]
-# What is known of each dimension: that it is a leading axis, that it is COLUMNS, or nothing.
+# The role of each dimension: the leading axis that it follows, COLUMNS, or None if that is unknown.
+# A tensor argument's dimensions have no role until they are broadcast with the accumulator's.
 Roles = tuple[int | None, ...]
 
 
 class Lookup(NamedTuple):
+    """A position that is computed at run time, by `node`."""
+
     node: int
 
 
-# For each dimension: the leading axis that it runs along, a position for each column that is
-# wanted, or a computed position. None where the size is 1.
+# An Index says which elements are requested. For each dimension it has the leading axis that the
+# dimension follows, a position for each requested column, a computed position, or None where the
+# size is 1.
 Entry = int | Columns | Lookup | None
 Index = tuple[Entry, ...]
 
-# A builder yields each value and index that it needs, and is sent that node. So a long chain of
-# steps takes no recursion.
+# A Value's `build` function may be a generator. It yields each (value, index) that it needs, is
+# sent the node for that, and returns its own node. So a long chain of steps needs no recursion.
 Building = Generator[tuple["Value", Index], int, int]
 
 
 class Value:
+    """A tensor whose nodes are built on demand: `build(index)` gives the node for `index`.
+
+    `sources` are the Values that this Value is computed from, and pass on their flags.
+    """
+
     def __init__(
         self,
         shape: Shape,
@@ -46,25 +59,29 @@ class Value:
         self.shape, self.dtype, self.build = shape, dtype, build
         pairs = zip(shape, roles or (None,) * len(shape), strict=True)
         self.roles = tuple(None if size == 1 else role for size, role in pairs)
-        self.from_product: bool = any(source.from_product for source in sources)
-        self.has_elements: bool = any(source.has_elements for source in sources)  # of the product
+        self.from_accumulator: bool = any(source.from_accumulator for source in sources)
+        # Whether the accumulator reaches this Value by some path that has no reduction.
+        self.has_unreduced_accumulator: bool = any(
+            source.has_unreduced_accumulator for source in sources
+        )
         self.has_reduction: bool = any(source.has_reduction for source in sources)
-        self.counts_up = False  # it is `arange(n)`
-        self.step = -1  # of the epilogue, for errors
-        self.nodes: dict[Index, int] = {}
+        self.counts_up = False  # whether this Value is `arange(n)`
+        self.step = -1  # the step of the epilogue that produced this Value, for errors
+        self.nodes: dict[Index, int] = {}  # the nodes built so far
 
     @property
     def is_summary(self) -> bool:
-        """Whether the product reaches it only through reductions."""
-        return self.has_reduction and not self.has_elements
+        """Whether this Value is a statistic: it has a reduction, and no unreduced accumulator."""
+        return self.has_reduction and not self.has_unreduced_accumulator
 
-    def own(self, index: Index) -> Index:
-        """The index for this value, when it is broadcast to the dimensions of `index`."""
+    def local_index(self, index: Index) -> Index:
+        """Return the index into this Value, when it is broadcast to the dimensions of `index`."""
         pairs = zip(index[len(index) - len(self.shape) :], self.shape, strict=True)
         return tuple(None if size == 1 else entry for entry, size in pairs)
 
 
 def broadcast(values: Sequence[Value]) -> tuple[Shape, Roles]:
+    """Return the shape and roles of `values` broadcast together. Their roles must agree."""
     sizes, roles = [], []
     for dim in range(-max(len(value.shape) for value in values), 0):
         present = [value for value in values if len(value.shape) >= -dim]
@@ -85,12 +102,16 @@ def broadcast(values: Sequence[Value]) -> tuple[Shape, Roles]:
 
 
 def resolve(value: Value, index: Index) -> int:
-    """The node for those elements of the value."""
+    """Return the node for the elements `index` of `value`, building whatever it depends on.
+
+    This drives the `build` generators from an explicit stack. An exception is thrown into the
+    generator that made the request, just as a recursive call would propagate it.
+    """
 
     def start() -> Building:
         return (yield value, index)
 
-    stack: list[tuple[Value, Index, Building]] = [(value, value.own(index), start())]
+    stack: list[tuple[Value, Index, Building]] = [(value, value.local_index(index), start())]
     reply: Any = None
     while stack:
         owner, key, building = stack[-1]
@@ -108,7 +129,7 @@ def resolve(value: Value, index: Index) -> int:
             reply = error
             stack.pop()
         else:
-            where = wanted.own(where)
+            where = wanted.local_index(where)
             reply = wanted.nodes.get(where)
             if reply is None:
                 stack.append((wanted, where, _building(wanted, where)))
@@ -116,17 +137,18 @@ def resolve(value: Value, index: Index) -> int:
         try:
             raise reply
         finally:
-            del reply  # its traceback holds this frame, and through it the callers' tensors
+            del reply  # the traceback holds this frame, and through it the callers' tensors
     return int(reply)
 
 
 def _building(value: Value, index: Index) -> Building:
+    """Call `value.build` as a generator, even if it is a plain function."""
     outcome = value.build(index)
     return outcome if isinstance(outcome, int) else (yield from outcome)
 
 
 def pieces(value: Value, roles: Roles) -> Iterator[tuple[int, Columns]]:
-    """The whole value, as nodes and the columns that each covers. `cat` makes several."""
+    """Yield nodes that cover all of `value`, each with its columns. `torch.cat` gives several."""
     dims = [dim for dim, role in enumerate(roles) if not is_axis(role)]
     sizes = [value.shape[dim] for dim in dims]
     wide = [dim for dim in dims if value.shape[dim] != 1]
@@ -156,7 +178,11 @@ def too_many_pieces() -> StepError:
 
 
 def settled_roles(value: Value, rows: Shape) -> Roles:
-    """Take a dimension that the product did not reach for the leading axis that it matches."""
+    """Return the roles of `value`, inferring a leading axis from its size where a role is unknown.
+
+    A role is unknown if the accumulator never reached that dimension. The dimension must match the
+    axis in both position and size.
+    """
     roles = list(value.roles)
     if len(value.shape) > len(rows) or value.shape == rows:
         for dim, size in enumerate(rows):

@@ -1,4 +1,7 @@
-"""ATen's view operators. Each takes the view's shape, and then the operator's arguments."""
+"""The `ViewOp` for each of ATen's view operators.
+
+Each function here takes the shape of the view, followed by the operator's own arguments.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -55,7 +58,7 @@ def _select(shape: Shape, x: torch.Tensor, dim: int, index: int) -> ViewOp:
 def _expand(shape: Shape, x: torch.Tensor, *_: Any, implicit: bool = False) -> ViewOp:
     if shape == x.shape:
         return _reshape(shape, x)
-    return ViewOp(lambda base: views.expanded(base, shape), None)
+    return ViewOp(lambda base: views.expanded(base, shape), write=None)
 
 
 VIEW_OPS: dict[str, Callable[..., ViewOp]] = dict.fromkeys(

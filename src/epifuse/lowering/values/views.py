@@ -1,4 +1,8 @@
-"""Values that are other values' elements in another order."""
+"""Views of Values: permutes, slices, reshapes and concatenations.
+
+A view adds no node. It translates the index that is requested of it into an index of its base.
+Columns can be rearranged freely, but a leading axis can only move as a whole.
+"""
 
 import itertools
 import math
@@ -13,18 +17,22 @@ from epifuse.ir.graph import COLUMNS, is_axis
 from epifuse.lowering.values.value import Building, Entry, Index, Roles, Shape, Value, settled_roles
 
 
-def _view(value: Value, shape: Shape, roles: Roles, moved: Callable[[Index], Index]) -> Value:
+def _view(value: Value, shape: Shape, roles: Roles, base_index: Callable[[Index], Index]) -> Value:
+    """Return a view of `value`. `base_index` maps an index of the view to an index of `value`."""
+
     def build(index: Index) -> Building:
-        return (yield value, moved(index))
+        return (yield value, base_index(index))
 
     return Value(shape, value.dtype, build, roles, [value])
 
 
 def _with(items: tuple[Any, ...], dim: int, item: Any) -> tuple[Any, ...]:
+    """Return `items` with `item` at position `dim`."""
     return (*items[:dim], item, *items[dim + 1 :])
 
 
 def _positions(entry: Entry, action: str) -> Columns:
+    """Return the columns that `entry` names. Refuse `action` on rows or on a computed position."""
     if entry is None:
         return Columns()
     if not isinstance(entry, Columns):
@@ -51,13 +59,14 @@ def expanded(value: Value, shape: Shape) -> Value:
 
 
 def taken_as_rows(value: Value, dims: Sequence[int], rows: Shape) -> Value:
-    """With each of `dims` that matches a leading axis running along it."""
-    settled = settled_roles(value, rows)
-    roles = tuple(settled[dim] if dim in dims else role for dim, role in enumerate(value.roles))
+    """Return `value`, with each of `dims` that matches a leading axis given that axis's role."""
+    inferred = settled_roles(value, rows)
+    roles = tuple(inferred[dim] if dim in dims else role for dim, role in enumerate(value.roles))
     return _view(value, value.shape, roles, lambda index: index)
 
 
 def sliced(value: Value, dim: int, kept: range) -> Value:
+    """Return the positions `kept` of `value` along `dim`."""
     if kept == range(value.shape[dim]):
         return value
     _positions(value.roles[dim] if is_axis(value.roles[dim]) else None, "slices")
@@ -72,6 +81,7 @@ def sliced(value: Value, dim: int, kept: range) -> Value:
 
 
 def reshaped(value: Value, shape: Shape) -> Value:
+    """Return `value` with a new `shape`, which must not split or merge a leading axis."""
     if shape == value.shape:
         return value
     groups = list(_matching_dims(value.shape, shape))
@@ -87,7 +97,7 @@ def reshaped(value: Value, shape: Shape) -> Value:
         for dim in new:
             roles[dim] = known[0] if len(old) == 1 else COLUMNS if COLUMNS in known else None
 
-    def moved(index: Index) -> Index:
+    def base_index(index: Index) -> Index:
         entries: list[Entry] = [None] * len(value.shape)
         for old, new in groups:
             parts: Sequence[Entry] = [index[dim] for dim in new]
@@ -99,32 +109,37 @@ def reshaped(value: Value, shape: Shape) -> Value:
                 entries[dim] = part
         return tuple(entries)
 
-    return _view(value, shape, tuple(roles), moved)
+    return _view(value, shape, tuple(roles), base_index)
 
 
 def _matching_dims(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of dimensions that hold as many elements in one shape as in the other."""
+    """Yield the shortest groups of adjacent dimensions that have equal sizes in both shapes.
+
+    For example, (M, 8) and (M, 2, 4) give ([0], [0]) and then ([1], [1, 2]).
+    """
     shapes = [[size or 2**61 - 1 for size in shape] for shape in (old, new)]  # 0 matches only 0
-    left = [[dim for dim, size in enumerate(shape) if size != 1] for shape in shapes]
-    while left[0] and left[1]:
-        runs = [left[0].pop(0)], [left[1].pop(0)]
+    remaining = [[dim for dim, size in enumerate(shape) if size != 1] for shape in shapes]
+    while remaining[0] and remaining[1]:
+        groups = [remaining[0].pop(0)], [remaining[1].pop(0)]
         while True:
-            counts = [math.prod(shapes[side][dim] for dim in runs[side]) for side in (0, 1)]
+            counts = [math.prod(shapes[side][dim] for dim in groups[side]) for side in (0, 1)]
             side = int(counts[1] < counts[0])
-            if counts[0] == counts[1] or not left[side]:
+            if counts[0] == counts[1] or not remaining[side]:
                 break
-            runs[side].append(left[side].pop(0))
-        yield runs
+            groups[side].append(remaining[side].pop(0))
+        yield groups
 
 
-def _joined_roles(values: Sequence[Value]) -> Roles:
+def _merged_roles(values: Sequence[Value]) -> Roles:
+    """Return, for each dimension, the first role that any of `values` knows."""
     across = zip(*(value.roles for value in values), strict=True)
     return tuple(next((role for role in roles if role is not None), None) for roles in across)
 
 
 def concatenated(values: Sequence[Value], dim: int) -> Value:
+    """Return `values` concatenated along `dim`. A request that spans several raises `Split`."""
     starts = [0, *itertools.accumulate(value.shape[dim] for value in values)]
-    roles = _joined_roles(values)
+    roles = _merged_roles(values)
     _positions(roles[dim] if is_axis(roles[dim]) else None, "joins")
 
     def build(index: Index) -> Building:
@@ -139,7 +154,7 @@ def concatenated(values: Sequence[Value], dim: int) -> Value:
 
 
 def overwritten(value: Value, dim: int, replaced: range, part: Value) -> Value:
-    """The value with `part` in place of a slice."""
+    """Return `value` with `part` in place of the positions `replaced` along `dim`."""
     if replaced == range(value.shape[dim]):
         return part
 
@@ -154,4 +169,4 @@ def overwritten(value: Value, dim: int, replaced: range, part: Value) -> Value:
             raise Split(inside)
         return (yield part, _with(index, dim, Columns.fit(steps)))
 
-    return Value(value.shape, value.dtype, build, _joined_roles([value, part]), [value, part])
+    return Value(value.shape, value.dtype, build, _merged_roles([value, part]), [value, part])
