@@ -70,8 +70,8 @@ def restore_qtensor(
     )
     if list(actual) != shape or outline.block != block:
         raise ValueError(
-            f"The parts have shape {list(actual)} and block {outline.block}, but the description "
-            f"has {shape} and {block}."
+            f"The parts have shape {list(actual)} and block {outline.block}, but the "
+            f"description has {shape} and {block}."
         )
     # `checked_parts` is lenient, and converts what a user might pass. A saved part must already
     # have the exact dtype and shape.
