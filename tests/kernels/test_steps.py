@@ -53,7 +53,7 @@ def banned(acc, tokens):
 def test_the_copy_of_a_reduction_follows_its_kernel(cpu):
     call = *cpu.operands(10, 5), banned, torch.randint(5, (10, 5))
     plan = ef.explain(ef.matmul, *call, config=ef.Config(arch="sm_90"))
-    assert [kernel.name for kernel in plan.kernels[:2]] == ["epifuse_sweep", "copy"]
+    assert [kernel.name for kernel in plan.kernels[:2]] == ["epifuse_standalone", "copy"]
 
 
 @pytest.mark.parametrize("n", [5, 8, 10, 16, 1003])

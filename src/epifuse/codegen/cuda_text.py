@@ -1,4 +1,4 @@
-"""Lines of CUDA, and the names of its types."""
+"""Helpers that format CUDA source, and the CUDA name of each dtype."""
 
 import textwrap
 from collections.abc import Iterable, Mapping
@@ -22,29 +22,41 @@ CUDA_TYPES = {
 
 
 def braced(head: str, body: Iterable[str], tail: str = "") -> str:
+    """Return `head { body }tail`, with the lines of `body` indented."""
     inner = textwrap.indent("\n".join(body), "  ")
     return f"{head} {{\n{inner}\n}}{tail}" if inner else f"{head} {{}}{tail}"
 
 
 def paragraphs(*groups: Iterable[str]) -> list[str]:
-    """The groups that have lines, with a blank line between them."""
+    """Join groups of lines with a blank line between them, leaving out empty groups.
+
+    The result is a list of one string, so that it can be a group or a body in turn.
+    """
     return ["\n\n".join(text for group in groups if (text := "\n".join(group)))]
 
 
 def template(name: str, *arguments: object) -> str:
+    """Return `name<arguments>`, with booleans spelled as in C++."""
     words = (str(item).lower() if isinstance(item, bool) else str(item) for item in arguments)
     return f"{name}<{', '.join(words)}>"
 
 
 def named(name: str, value: object) -> str:
-    """A template's argument, with its name in a comment."""
+    """Return a template argument with its name in a comment, such as `/*Stages=*/4`."""
     return f"/*{name}=*/{str(value).lower()}"
 
 
 def unrolled(variable: str, count: str, body: Iterable[str], unroll: bool = True) -> list[str]:
+    """Return the lines of a loop from 0 to `count`, with a pragma that forces or bars unrolling."""
     loop = braced(f"for (int {variable} = 0; {variable} < {count}; ++{variable})", body)
     return ["#pragma unroll" + ("" if unroll else " 1"), loop]
 
 
+def commented(comment: str, code: str) -> str:
+    """Return `code` below a one-line comment."""
+    return f"// {comment}\n{code}"
+
+
 def aliases(types: Mapping[str, str]) -> list[str]:
+    """Return a `using` declaration for each name in `types`."""
     return [f"using {name} = {meaning};" for name, meaning in types.items()]

@@ -1,4 +1,4 @@
-"""Nodes as CUDA statements. Node `i` is the variable `v{i}`."""
+"""Writes IR nodes as CUDA statements. Node `i` becomes the variable `v{i}`."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -16,19 +16,21 @@ from epifuse.plan.problem.addressing import Access
 
 
 class Where(NamedTuple):
-    """Expressions for the element that is being computed. It must lie inside the matrix."""
+    """CUDA expressions for the position of the current element, which must be in bounds."""
 
     batch: str
     row: str
-    col: Callable[[Columns], str]  # the column that a map gives it
+    col: Callable[[Columns], str]  # the column that a precomputed column map assigns to the element
 
 
 def columns_type(columns: Columns) -> str:
-    modes = [number for size, stride in columns.modes or ((1, 0),) for number in (stride, size)]
+    """Return the CUDA type that applies the column map `columns`."""
+    modes = [value for size, stride in columns.modes or ((1, 0),) for value in (stride, size)]
     return template("Columns", columns.offset, *modes[:-1])
 
 
 def column_at(columns: Columns, index: str) -> str:
+    """Return an expression for the column that `columns` maps the expression `index` to."""
     if not columns.modes:
         return str(columns.offset)
     if columns == Columns.run(columns.width):
@@ -37,12 +39,18 @@ def column_at(columns: Columns, index: str) -> str:
 
 
 def reducer_type(node: Node) -> str:
+    """Return the CUDA type that holds the running state of the reduction `node`."""
     sizes = (node.keep, (node.keep - 1).bit_length()) if node.op == "top" else ()
     return template(node.op.capitalize(), CUDA_TYPES[node.dtype], *sizes)
 
 
 @dataclass(frozen=True)
 class Expressions:
+    """Writes the nodes of one kernel, and adds the fields that they read to `params`.
+
+    The nodes in `approximated` use their fast approximations. `accesses` describes each view.
+    """
+
     nodes: tuple[Node, ...]
     approximated: Collection[int]
     accesses: Sequence[Access]
@@ -53,34 +61,41 @@ class Expressions:
             if access.swizzled_axis is not None:
                 self.params.swizzle(view, access.swizzled_axis)
 
-    def places(self, view: int) -> str:
-        """Of a result's rows."""
+    def scatter_index(self, view: int) -> str:
+        """Return the object that maps each row of the result `view` to its row in memory."""
         return self.params.row_index("scatter", self.accesses[view].index_dtype)
 
     def type(self, index: int) -> str:
         return CUDA_TYPES[self.nodes[index].dtype]
 
     def name(self, index: int) -> str:
-        """Constants are written out."""
+        """Return the variable that holds a node, or a literal if the node is a constant."""
         return _literal(self.nodes[index]) if self.nodes[index].op == "constant" else f"v{index}"
 
     def statements(
-        self, indices: Iterable[int], where: Where, given: Mapping[int, str]
+        self, indices: Iterable[int], where: Where, precomputed: Mapping[int, str]
     ) -> list[str]:
-        """`given` has the nodes that are found elsewhere."""
+        """Return a declaration for each node in `indices`, in dependency order.
+
+        `precomputed` gives the expression of each node whose value is already available.
+        """
         return [
-            f"const {self.type(i)} v{i} = {given.get(i) or self.expression(i, where)};"
+            f"const {self.type(i)} v{i} = {precomputed.get(i) or self.expression(i, where)};"
             for i in sorted(indices)
             if self.nodes[i].op != "constant"
         ]
 
     def offset(self, view: int, strides: str, where: Where, columns: Columns) -> str:
-        """With a stride of 1 known, neighbouring elements share one address register."""
+        """Return the offset of an element in `view`.
+
+        A column stride of 1 is left out, so that neighbouring elements share one address register.
+        """
         if self.accesses[view].adjacent:
             return f"{strides}.at({where.batch}, {where.row}, 0) + {where.col(columns)}"
         return f"{strides}.at({where.batch}, {where.row}, {where.col(columns)})"
 
     def expression(self, index: int, where: Where) -> str:
+        """Return the expression that computes a node from the variables of its operands."""
         node = self.nodes[index]
         operands = [self.name(operand) for operand in node.operands]
         match node.op:
@@ -96,9 +111,9 @@ class Expressions:
             case "input":
                 data, strides = self.params.tensor(node.source, node.dtype)
                 terms = [self.offset(node.source, strides, where, node.columns)]
-                for place, operand in enumerate(operands):
+                for position, operand in enumerate(operands):
                     terms.append(
-                        f"{operand} * {self.params.lookups(node.source, len(operands))}[{place}]"
+                        f"{operand} * {self.params.lookups(node.source, len(operands))}[{position}]"
                     )
                 return f"{data}[{' + '.join(terms)}]"
             case "cast" | "saturate":

@@ -1,4 +1,4 @@
-"""The text through which a kernel finds its groups, and the kernels that label and check them."""
+"""Generates a grouped GEMM's table of groups, and the kernels that label and check its rows."""
 
 import ctypes
 import functools
@@ -25,25 +25,35 @@ _CHECK_NAME = "epifuse_check_groups"
 
 
 def table_type(table: Table, tile_rows: int, offset: int) -> str:
+    """Return the type of the table of groups, which is at byte `offset` of shared memory."""
     divided = "Divided::DEPTH" if table.along_k else "Divided::ROWS"
     sizes = named("Capacity", table.capacity), named("TileRows", tile_rows)
     return template("GroupTable", divided, CUDA_TYPES[table.offsets_dtype], *sizes, offset)
 
 
 def table_value(table: Table, params: ParamsStruct) -> str:
-    """Of the type `Groups`. The view of the offsets has a column for each row that they divide."""
+    """Return the expression that constructs the kernel's `Groups`.
+
+    The view of the offsets has a row for each group, and a column for each row that they divide.
+    """
     data, strides = params.tensor("offsets", table.offsets_dtype)
     sizes = (params.extent("offsets", need) for need in (Need.ROWS, Need.COLUMNS))
     return f"Groups{{{data}, {strides}.row, {', '.join(sizes)}}}"
 
 
 def gather_index(params: ParamsStruct, phase: int, dtype: torch.dtype) -> str:
+    """Return the object that maps each row of a phase's gathered A to its row in memory."""
     return params.row_index(f"{gathered_name(phase)}_index", dtype)
 
 
 @functools.lru_cache(maxsize=256)
 def generate_labelling(table: Table, scatter_dtype: torch.dtype | None, gpu: Gpu) -> KernelSource:
-    params = ParamsStruct(1)
+    """Generate the kernel that writes each row's group, for standalone kernels to read.
+
+    With a `scatter_dtype`, the kernel also writes each row's destination. A row that belongs to no
+    group gets -1 for both.
+    """
+    params = ParamsStruct(batch_axes=1)
     early = gpu.architecture.has_dependent_launch
 
     def labels(name: str) -> str:
@@ -51,8 +61,8 @@ def generate_labelling(table: Table, scatter_dtype: torch.dtype | None, gpu: Gpu
 
     label = [f"{labels('groups')}[row] = group;"]
     if scatter_dtype:
-        place = f"{params.row_index('scatter', scatter_dtype)}.at(row)"
-        label.append(f"{labels('places')}[row] = group < 0 ? -1 : {place};")
+        destination = f"{params.row_index('scatter', scatter_dtype)}.at(row)"
+        label.append(f"{labels('places')}[row] = group < 0 ? -1 : {destination};")
     call = f"label_rows<{LABELS_PER_CTA}>({table_value(table, params)}, [&](int row, int group)"
     (text,) = paragraphs(
         preamble("gemm/groups.cuh"),
@@ -66,8 +76,11 @@ def generate_labelling(table: Table, scatter_dtype: torch.dtype | None, gpu: Gpu
 
 @functools.lru_cache(maxsize=256)
 def generate_group_check(dtypes: tuple[tuple[str, torch.dtype], ...], gpu: Gpu) -> KernelSource:
-    """The kernel that asserts that the offsets, and any gather or scatter, are in range."""
-    params = ParamsStruct(1)
+    """Generate the kernel that asserts that the offsets, and any gather or scatter, are in range.
+
+    `dtypes` has the name and dtype of each index tensor, starting with the offsets.
+    """
+    params = ParamsStruct(batch_axes=1)
     early = gpu.architecture.has_dependent_launch
     (_, offsets_dtype), *indices = dtypes
     data, strides = params.tensor("offsets", offsets_dtype)

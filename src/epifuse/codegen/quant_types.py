@@ -1,4 +1,4 @@
-"""The CUDA types that stand for narrow elements, and for their scales and zero points."""
+"""The CUDA types of quantized elements, and of their scales and zero points."""
 
 from collections.abc import Iterable
 
@@ -10,6 +10,7 @@ from epifuse.plan.tile.operand_specs import BlockGrid
 
 
 def element_type(element: str) -> str:
+    """Return the CUDA type that describes the encoding called `element`, such as "e2m1"."""
     encoding = ENCODINGS[element]
     if isinstance(encoding, Table):
         return template("CodeTable", element.upper())
@@ -23,19 +24,20 @@ def element_type(element: str) -> str:
 
 
 def tables(elements: Iterable[str | None]) -> list[str]:
-    """The declarations that `element_type` needs."""
+    """Return the arrays of values that `element_type` refers to for table encodings like NF4."""
     return [
-        f"const float {name.upper()}[] = {{{', '.join(f'{own!r}f' for own in encoding.values)}}};"
+        f"const float {name.upper()}[] = {{{', '.join(f'{x!r}f' for x in encoding.values)}}};"
         for name in dict.fromkeys(elements)
         if name and isinstance(encoding := ENCODINGS[name], Table)
     ]
 
 
 def part_type(part: str, grid: BlockGrid) -> str:
-    """A scale in bytes is e8m0."""
+    """Return the element type of the "scale" or "zero" part. A uint8 scale holds e8m0."""
     return "e8m0" if part == "scale" and grid.dtype is torch.uint8 else CUDA_TYPES[grid.dtype]
 
 
 def grid_type(part: str, grid: BlockGrid) -> str:
+    """Return the CUDA type that finds a block's scale or zero point in memory."""
     swizzled = named("Swizzled", grid.swizzled)
     return template("BlockGrid", part_type(part, grid), grid.rows, grid.cols, swizzled)

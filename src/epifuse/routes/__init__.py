@@ -1,1 +1,17 @@
-"""The three ways to run a call. Each makes a Plan without a GPU, and binds it to a device."""
+"""The three ways to run a call, called routes. Start with `select`.
+
+A route makes its `Plan` without a GPU. Its `bind` then compiles the kernels for a device, and
+returns the function that runs them.
+
+- `select`: chooses a call's route.
+- `fused`: the "hopper" route, a GEMM kernel with the epilogue fused in.
+- `fused_b2b`: that route for two GEMMs back to back.
+- `fused_allreduce`: that route with an all-reduce between the GEMM and its epilogue.
+- `library`: the "library" route, PyTorch's matmul followed by generated epilogue kernels.
+- `reference`: the "reference" route, which uses only PyTorch and runs on any device.
+- `torch_matmul`, `torch_conv`: the PyTorch matmuls and convolutions of those last two routes.
+- `moe_sort`, `moe_rows`: run the mixture-of-experts kernels, or their PyTorch equivalents.
+- `tuned_configs`: stores and finds the configs that `ef.tune` has chosen.
+- `async_compile`: compiles kernels in the background, for `ef.warm_up`.
+- `bind`: turns planned kernels into launches.
+"""

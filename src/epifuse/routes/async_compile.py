@@ -1,4 +1,4 @@
-"""Kernels that compile in the background, while another route stands in for them."""
+"""Compiles kernels in the background, while a fallback route runs their calls."""
 
 import contextlib
 import functools
@@ -14,16 +14,21 @@ from epifuse.routes.torch_matmul import is_capturing
 
 
 class Warming:
-    current: ClassVar["Warming | None"] = None  # for all threads, since autograd has its own
+    """The state of one `ef.warm_up` block: its thread pool, and its builds by kernel text."""
+
+    current: ClassVar["Warming | None"] = None  # global, so that autograd's threads see it too
 
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor()  # NVRTC releases the GIL
         self.builds: dict[str, Future[Any]] = {}
 
     def standing_in(
-        self, sources: Sequence[KernelSource], stand_in: Runner, bind: Callable[[], Runner]
+        self, sources: Sequence[KernelSource], fallback: Runner, bind: Callable[[], Runner]
     ) -> Runner:
-        """Another thread may keep the result past the end, and it then runs what `bind` gives."""
+        """Start compiling `sources`, and return a runner that uses `fallback` within the block.
+
+        Another thread may keep that runner after the block ends. It then runs what `bind` returns.
+        """
         from epifuse.runtime.nvrtc import build  # cuda-bindings is absent where CUDA is
 
         for source in sources:
@@ -40,6 +45,6 @@ class Warming:
                     "Within ef.warm_up, a CUDA graph would capture the slow route. Capture it "
                     "after the block."
                 )
-            stand_in(tensors, numbers)
+            fallback(tensors, numbers)
 
         return run

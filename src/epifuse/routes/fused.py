@@ -1,4 +1,4 @@
-"""One fused kernel, with whatever copies and sweeps the epilogue needs around it."""
+"""The "hopper" route: one fused GEMM kernel, with the copies and kernels needed around it."""
 
 import math
 from collections.abc import Iterator
@@ -34,63 +34,75 @@ from epifuse.runtime.arguments import Argument, Semaphores
 
 
 class HopperRoute(KernelRoute):
+    """Plans a fused kernel for one problem.
+
+    Quantized operands and convolution groups are rewritten first. Epilogue work that the GEMM
+    kernel cannot do goes to standalone kernels, which run `before` and `after` it.
+    """
+
     def __init__(self, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int) -> None:
         self.gpu, self.workspaces = gpu, Workspaces(first_free_slot)
         self.config = config
-        problem, self.expansions = lowered(problem, self.workspaces, config)
-        problem, spreading, keeping = self._bundled = bundled(problem, self.workspaces)
-        first, self.problem = ahead_of_product(problem, self.workspaces)
+        problem, self.dequantize_kernels = lowered(problem, self.workspaces, config)
+        problem, pre_merge, post_merge = self._merged_groups = bundled(problem, self.workspaces)
+        pre_problem, self.problem = ahead_of_product(problem, self.workspaces)
         labels = RowLabels(self.problem, self.workspaces)
-        self.before = self._sweeps(*spreading, labels.ungrouped(first))
+        self.before = self._standalone_kernels(*pre_merge, labels.ungrouped(pre_problem))
         self.spec, self.grid = self.choice = self._choose()
         self.source = generate_gemm(self.spec)
         self.gemm, rest = self.problem, None
         if self.spec.schedule.split == "global":
             self.gemm = partial_products(self.problem, self.grid.slices, self.workspaces)
             rest = after_partial_products(self.problem, self.gemm)
-        self.handover = hand_over(self.gemm, self.spec, self.workspaces)
-        rest = labels.ungrouped(rest or self.handover.rest)
-        self.after, self.labellings = self._sweeps(rest, *keeping), labels.planned
+        self.post_kernels = hand_over(self.gemm, self.spec, self.workspaces)
+        rest = labels.ungrouped(rest or self.post_kernels.rest)
+        self.after, self.labellings = self._standalone_kernels(rest, *post_merge), labels.planned
         self.outer = self.gemm.batch[:-MAP_BATCH_AXES]
         self.meetings = self.grid.meetings * self.spec.tiling.cluster
         self.meetings *= self.spec.tiling.consumers_per_tile
-        counts = self.meetings or self.spec.schedule.scheduler == "dynamic"
+        needs_semaphores = self.meetings or self.spec.schedule.scheduler == "dynamic"
         self.schedule = {
             "grid": self.grid.words(),
-            "counters": Semaphores(1 + self.meetings if counts else 0),
+            "semaphores": Semaphores(1 + self.meetings if needs_semaphores else 0),
             "partials": self._partials(),
-            "unfolding": im2col_words(self.gemm.products[0].a),
+            "im2col": im2col_words(self.gemm.products[0].a),
             "grouped_layout": grouped_layout_words(*self.gemm.products[0]),
         }
         params = self.source.params.params
-        maps = tensor_maps(params, self.gemm, self.spec, self.handover.views, self.workspaces)
-        self.problems = [self.problem, *keeping]
+        maps = tensor_maps(params, self.gemm, self.spec, self.post_kernels.views, self.workspaces)
+        self.problems = [self.problem, *post_merge]
         indexed = group_views(self.gemm, self.spec, self.workspaces)
-        self.parts = [Part(self.spec, params, self.handover, maps, self.gemm.products, indexed)]
+        self.parts = [Part(self.spec, params, self.post_kernels, maps, self.gemm.products, indexed)]
 
     @property
     def conflicts(self) -> frozenset[tuple[int, int]]:
-        touches = [*gemm_touches(0, self.spec, self.handover.views)]
-        for kernel, sweep in enumerate(self.after, 1):
-            touches += standalone_touches(kernel, sweep)
+        touches = [*gemm_touches(0, self.spec, self.post_kernels.views)]
+        for kernel, standalone in enumerate(self.after, 1):
+            touches += standalone_touches(kernel, standalone)
         return conflicts(touches)
 
     def rivals(self) -> list[Config]:
-        """Whole configs that the caller's allows and that are worth timing, this plan's first."""
+        """Return the complete configs that are worth timing, starting with this plan's.
+
+        Each of them agrees with every option that the caller has set.
+        """
         return rivals(self.problem, self.config, self.gpu)
 
     def _choose(self) -> Choice:
         return plan_gemm(self.problem, self.config, self.gpu)
 
-    def _sweeps(self, *problems: Problem) -> list[StandaloneKernel]:
+    def _standalone_kernels(self, *problems: Problem) -> list[StandaloneKernel]:
         return [
-            own
-            for part in problems
-            for own in plan_standalone_kernels(part, self.workspaces, self.config)
+            kernel
+            for problem in problems
+            for kernel in plan_standalone_kernels(problem, self.workspaces, self.config)
         ]
 
     def _partials(self) -> Argument:
-        """Where the first consumer to reach each meeting leaves its sums."""
+        """Allocate the workspace of stream-K's partial accumulators, and return its argument.
+
+        For each reduction, the first consumer to arrive leaves its accumulator there.
+        """
         if not self.meetings:
             return 0
         count = self.meetings * self.spec.sum_bytes // torch.float32.itemsize
@@ -110,34 +122,38 @@ class HopperRoute(KernelRoute):
         b_major = "K-blocked" if spec.traits.block_lines[0] else b_major
         if phase.a.bits < 16 or phase.b.bits < 16 or phase.b.sparse:
             a_major, b_major = (
-                f"{'2:4 ' * feed.sparse}{feed.element} {major}"
-                for feed, major in ((phase.a, a_major), (phase.b, b_major))
+                f"{'2:4 ' if operand.sparse else ''}{operand.element} {major}"
+                for operand, major in ((phase.a, a_major), (phase.b, b_major))
             )
-        a_major += " and gathered" * spec.traits.gathers
-        a_major += " and unfolded by TMA" * spec.traits.unfolds
+        if spec.traits.gathers:
+            a_major += " and gathered"
+        if spec.traits.unfolds:
+            a_major += " and unfolded by TMA"
         if problem.groups:
-            sizes += f" in {matrices} groups" + " along K" * problem.groups.along_k
+            sizes += f" in {matrices} groups" + (" along K" if problem.groups.along_k else "")
         elif matrices > 1:
             sizes = f"{matrices} of {sizes}"
-        return f"{sizes}, A {a_major}, B {b_major}, {self._work()}"
+        return f"{sizes}, A {a_major}, B {b_major}, {self._grid_summary()}"
 
-    def _work(self) -> str:
-        grid, team, split = self.grid, self.spec.tiling.cluster, self.spec.schedule.split
-        tiles = grid.tiles * team // (grid.slices if split == "global" else 1)
-        sliced = f", the last {grid.tail_tiles * team}" * bool(grid.tail_tiles)
-        sliced += f" in {grid.slices} slices of K" * (grid.slices > 1)
-        ctas = grid.clusters * grid.multicast_groups_per_cluster * team
-        return f"{'about ' * self.problem.groups_rows}{tiles:,} tiles{sliced}, on {ctas:,} CTAs"
+    def _grid_summary(self) -> str:
+        grid, multicast_ctas, split = self.grid, self.spec.tiling.cluster, self.spec.schedule.split
+        tiles = grid.tiles * multicast_ctas // (grid.slices if split == "global" else 1)
+        sliced = f", the last {grid.tail_tiles * multicast_ctas}" if grid.tail_tiles else ""
+        if grid.slices > 1:
+            sliced += f" in {grid.slices} slices of K"
+        ctas = grid.clusters * grid.multicast_groups_per_cluster * multicast_ctas
+        about = "about " if self.problem.groups_rows else ""
+        return f"{about}{tiles:,} tiles{sliced}, on {ctas:,} CTAs"
 
     def _notes(self) -> Iterator[str]:
         if self.spec.traits.dtype is torch.float32:
             yield "The operands are rounded to TF32, as PyTorch's precision setting allows."
         for phase in self.spec.traits.phases:
-            if feed := phase.decoded:
-                yield f"{feed.element} is decoded in registers, to {dtype_name(phase.dtype)}."
+            if operand := phase.decoded:
+                yield f"{operand.element} is decoded in registers, to {dtype_name(phase.dtype)}."
             if phase.promotes:
                 yield f"The sum of every {PROMOTED_STEP} along K is added to the rest in fp32."
         if self.spec.schedule.split == "global":
             yield "A second kernel sums the slices of K, and runs the epilogue."
-        yield from self._bundled.notes()
+        yield from self._merged_groups.notes()
         yield from super()._notes()

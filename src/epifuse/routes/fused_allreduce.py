@@ -1,4 +1,4 @@
-"""The Hopper kernel, with the sums of several GPUs joined ahead of its epilogue."""
+"""The "hopper" route with an all-reduce, which adds the GPUs' accumulators before the epilogue."""
 
 import hashlib
 from typing import NamedTuple
@@ -15,20 +15,22 @@ from epifuse.routes.fused import HopperRoute
 
 
 class Peers(NamedTuple):
-    """The group, as one rank's kernel reaches it."""
+    """The process group, as one rank's kernel addresses it."""
 
     gpu: Gpu
     rank: int
-    seats: tuple[int, ...]  # the address of each rank's, which were zeros at first
+    seats: tuple[int, ...]  # the address of each rank's exchange buffer, initially zeroed
     faults: int  # the address of an int32 for each rank, in pinned memory
 
 
 def digest(*facts: object) -> bytes:
-    """The same in every process."""
+    """Return a hash of `facts` that is the same in every process, which `hash` is not."""
     return hashlib.blake2b(repr(facts).encode(), digest_size=8).digest()
 
 
 class RankRoute(HopperRoute):
+    """One rank's share of a fused matmul and all-reduce."""
+
     def __init__(
         self,
         problem: Problem,
@@ -51,7 +53,10 @@ class RankRoute(HopperRoute):
 
     @property
     def agreement(self) -> bytes:
-        """Of all that decides which sum a register holds, and what becomes of it."""
+        """A digest of all that decides which sum each register holds, and what becomes of it.
+
+        The ranks' kernels compare digests, because adding accumulators needs the same plan on all.
+        """
         spec, (problem,) = self.spec, self.problems
         return digest(
             *(problem.nodes, problem.stores, problem.sizes, problem.extent.n),

@@ -1,4 +1,4 @@
-"""One kernel for two products, whose intermediate never reaches memory."""
+"""The "hopper" route for two GEMMs back to back (b2b), whose intermediate never reaches memory."""
 
 import math
 from collections.abc import Sequence
@@ -24,13 +24,16 @@ from epifuse.runtime.arguments import Argument, Semaphores
 def b2b_route(
     first: Bound, second: Bound, rows: Sequence[tuple[int, ...]], gpu: Gpu, config: Config
 ) -> "B2bRoute | None":
-    """`rows` has each call's leading sizes. None means that separate kernels should run."""
+    """Return the route that runs both calls in one kernel, or None if they should run separately.
+
+    `rows` has each call's leading sizes.
+    """
     if 0 in (*rows[0], *rows[1], *first.program.widths, *second.program.widths):
         return None
     if not (config.back_to_back or may_win(second.program.widths, config)):
         return None
     try:
-        _check_windows(first, second)
+        _check_convolutions(first, second)
         if rows[0] != rows[1]:
             raise Declined("the second stage has batch axes that the first does not")
         route = B2bRoute(first, second, rows[0], gpu, config)
@@ -43,28 +46,30 @@ def b2b_route(
         return None
     if config.back_to_back:
         return route
-    separate = [describe(own.program, rows[0], *own[1:]) for own in (first, second)]
+    separate = [describe(call.program, rows[0], *call[1:]) for call in (first, second)]
     alone = not (route.before or route.after)
     return route if alone and wins(route.choice, separate, config, gpu) else None
 
 
-def _check_windows(first: Bound, second: Bound) -> None:
+def _check_convolutions(first: Bound, second: Bound) -> None:
+    """Raise `Declined` if either call is a convolution that a b2b kernel cannot run."""
     if second.program.window:
         raise Declined("the second convolution must be 1x1, with no stride, padding or groups")
     if window := first.program.window:
         if window.groups > 1:
             raise Declined("the first convolution has groups, which read different channels")
-        if obstacle := window_obstacle(window, first.layouts[0]):
-            raise Declined(obstacle)
+        if reason := window_obstacle(window, first.layouts[0]):
+            raise Declined(reason)
 
 
 class B2bRoute(KernelRoute):
-    """Its runner takes the first call's tensors, then the second's, and likewise their numbers.
+    """Runs two calls in one kernel.
 
-    Of the first call's numbers, it takes only `first_numbers`.
+    The runner takes the first call's tensors and then the second's. It takes their scalars in the
+    same order, but only the leading `first_numbers` of the first call's.
     """
 
-    conflicts: frozenset[tuple[int, int]] = frozenset()  # its results are always new
+    conflicts: frozenset[tuple[int, int]] = frozenset()  # the results are always new tensors
 
     def __init__(
         self, first: Bound, second: Bound, rows: tuple[int, ...], gpu: Gpu, config: Config
@@ -73,30 +78,37 @@ class B2bRoute(KernelRoute):
         self.workspaces = Workspaces(len(first.layouts) + len(second.layouts))
         numbers = (node.source + 1 for _, node in first.program.find("number"))
         self.first_numbers = max(numbers, default=0)
-        one, other = describe_together([first, second], rows)
+        first_problem, second_problem = describe_together([first, second], rows)
         self.before, problems = [], []
-        for whole in (
-            one.shifted(0, 0, "the first stage"),
-            other.shifted(len(first.layouts), self.first_numbers, "the second stage"),
+        for shifted in (
+            first_problem.shifted(0, 0, "the first stage"),
+            second_problem.shifted(len(first.layouts), self.first_numbers, "the second stage"),
         ):
-            ahead, problem = ahead_of_product(with_index_checks(whole, config), self.workspaces)
-            self.before += plan_standalone_kernels(ahead, self.workspaces, config)
+            pre_problem, problem = ahead_of_product(
+                with_index_checks(shifted, config), self.workspaces
+            )
+            self.before += plan_standalone_kernels(pre_problem, self.workspaces, config)
             problems.append(problem)
 
         self.fed_slot = len(first.layouts) - len(first.program.results)
         self.choice = b2b_choices(problems[0], problems[1], self.fed_slot, config, gpu)[0]
         self.spec, self.grid, _ = self.choice
         self.source, params = generate_b2b(self.spec)
-        self.outer = one.batch[:-MAP_BATCH_AXES]
-        self.schedule: dict[str, Argument] = {"grid": self.grid.words(), "counters": Semaphores(1)}
-        self.schedule["first_unfolding"] = im2col_words(one.products[0].a)
+        self.outer = first_problem.batch[:-MAP_BATCH_AXES]
+        self.schedule: dict[str, Argument] = {
+            "grid": self.grid.words(),
+            "semaphores": Semaphores(1),
+        }
+        self.schedule["first_im2col"] = im2col_words(first_problem.products[0].a)
         self.after, parts = [], []
         specs = self.spec.first, self.spec.second
-        for problem, spec, own in zip(problems, specs, params, strict=True):
-            handover = hand_over(problem, spec, self.workspaces)
-            self.after += plan_standalone_kernels(handover.rest, self.workspaces, config)
-            maps = tensor_maps(own.params, problem, spec, handover.views, self.workspaces)
-            parts.append(Part(spec, own.params, handover, maps))
+        for problem, spec, gemm_params in zip(problems, specs, params, strict=True):
+            post_kernels = hand_over(problem, spec, self.workspaces)
+            self.after += plan_standalone_kernels(post_kernels.rest, self.workspaces, config)
+            maps = tensor_maps(
+                gemm_params.params, problem, spec, post_kernels.views, self.workspaces
+            )
+            parts.append(Part(spec, gemm_params.params, post_kernels, maps))
         self.problems, self.parts = problems, parts
 
     def plan(self) -> Plan:
@@ -105,8 +117,9 @@ class B2bRoute(KernelRoute):
     def _summary(self) -> str:
         (first, second), spec = self.problems, self.spec
         matrices, (k, *_) = math.prod(first.batch), first.extent.depths
+        batch = f"{matrices} of " if matrices > 1 else ""
         return (
-            f"{f'{matrices} of ' * (matrices > 1)}{first.m} rows, "
+            f"{batch}{first.m} rows, "
             f"{k} to {spec.hidden} to {second.extent.n}, "
             f"{spec.fed_cols} columns of the intermediate at a time, "
             f"weights {'resident' if spec.resident else 'streamed'}, "

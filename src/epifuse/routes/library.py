@@ -1,4 +1,4 @@
-"""PyTorch's products with fp32 results, then the epilogue as generated kernels."""
+"""The "library" route: PyTorch's matmuls with fp32 results, then generated epilogue kernels."""
 
 import math
 from collections.abc import Sequence
@@ -24,13 +24,16 @@ from epifuse.routes.bind.report import Kernel, Plan, Runner
 from epifuse.routes.bind.steps import plan_steps, runner, sources_of
 from epifuse.routes.reference import without_autocast
 from epifuse.routes.torch_conv import convolved
-from epifuse.routes.torch_matmul import group_by_group, in_row_blocks, plain_pair, whole_product
+from epifuse.routes.torch_matmul import group_by_group, in_row_blocks, int32_matmul, plain_operands
 
-# No more than one of cuBLAS's tiles has, since it may sum different tiles in different orders.
+# The rows of each matmul in a batch-invariant call. They must fit in one of cuBLAS's tiles, because
+# cuBLAS may sum different tiles in different orders.
 _INVARIANT_ROWS = 64
 
 
 class LibraryRoute:
+    """Writes each accumulator to memory with PyTorch, and runs the epilogue over them."""
+
     def __init__(
         self,
         program: Program,
@@ -41,28 +44,30 @@ class LibraryRoute:
         config: Config,
         notes: tuple[str, ...],
     ) -> None:
-        """`rows` has the leading axes before any were merged."""
+        """`rows` has the sizes of the leading axes, before `problem` merged any of them."""
         self.layouts, first_free_slot = layouts, len(layouts)
-        self.program, self.whole = program, whole_sources(problem.nodes)
+        self.program, self.int32_sources = program, whole_sources(problem.nodes)
         self.rows, self.gpu, self.config, self.notes = rows, gpu, config, notes
-        self.used = sorted({node.source for node in problem.nodes if node.op == "acc"})
-        self.products: dict[int, View] = {}
-        for slot, source in enumerate(self.used, first_free_slot):
+        self.used_sources = sorted({node.source for node in problem.nodes if node.op == "acc"})
+        self.accumulators: dict[int, View] = {}
+        for slot, source in enumerate(self.used_sources, first_free_slot):
             stored = (n if at in problem.stored_axes else 1 for at, n in enumerate(problem.sizes))
             shape = (*stored, problem.products[source].b.rows)
             strides = tuple(
                 step * (size > 1) for size, step in zip(shape, dense_strides(shape), strict=True)
             )
-            dtype = torch.int32 if source in self.whole else torch.float32
-            self.products[source] = View("a product", slot, dtype, problem.m, shape[-1], strides)
-        self.workspaces = Workspaces(first_free_slot + len(self.used))
+            dtype = torch.int32 if source in self.int32_sources else torch.float32
+            self.accumulators[source] = View(
+                "a product", slot, dtype, problem.m, shape[-1], strides
+            )
+        self.workspaces = Workspaces(first_free_slot + len(self.used_sources))
         labels = RowLabels(problem, self.workspaces)
-        self.problem = labels.ungrouped(after_products(problem, self.products))
-        self.sweeps = plan_standalone_kernels(self.problem, self.workspaces, config)
+        self.problem = labels.ungrouped(after_products(problem, self.accumulators))
+        self.standalone_kernels = plan_standalone_kernels(self.problem, self.workspaces, config)
         kernels = [
             *group_check_steps(problem, gpu),
             *(labelling_step(labelling, gpu) for labelling in labels.planned),
-            *(standalone_step(sweep, gpu) for sweep in self.sweeps),
+            *(standalone_step(standalone, gpu) for standalone in self.standalone_kernels),
         ]
         self.steps = plan_steps(kernels, self.workspaces, self.problem.views)
 
@@ -71,8 +76,8 @@ class LibraryRoute:
         return conflicts(
             [
                 touch
-                for kernel, sweep in enumerate(self.sweeps)
-                for touch in standalone_touches(kernel, sweep)
+                for kernel, standalone in enumerate(self.standalone_kernels)
+                for touch in standalone_touches(kernel, standalone)
             ]
         )
 
@@ -81,48 +86,54 @@ class LibraryRoute:
         return sources_of(self.steps)
 
     def plan(self) -> Plan:
-        pace = f", {_INVARIANT_ROWS} rows at a time" if self.config.batch_invariant else ""
-        each = " for each group, whose ends the host waits for" * bool(self.program.grouping)
-        product = Kernel("torch.mm", f"a product{each}, written to a workspace in fp32{pace}")
+        row_blocks = f", {_INVARIANT_ROWS} rows at a time" if self.config.batch_invariant else ""
+        per_group = (
+            " for each group, whose ends the host waits for" if self.program.grouping else ""
+        )
+        matmul = Kernel(
+            "torch.mm", f"a product{per_group}, written to a workspace in fp32{row_blocks}"
+        )
         if self.program.window:
-            product = Kernel("F.conv2d", "a convolution of fp32 copies, written to a workspace")
-        kernels = (*(product for _ in self.used), *(step.kernel for step in self.steps))
-        product_bytes = 4 * math.prod(self.rows) * sum(view.cols for view in self.products.values())
-        total_bytes = product_bytes + self.workspaces.total_bytes
+            matmul = Kernel("F.conv2d", "a convolution of fp32 copies, written to a workspace")
+        kernels = (*(matmul for _ in self.used_sources), *(step.kernel for step in self.steps))
+        accumulator_bytes = (
+            4 * math.prod(self.rows) * sum(view.cols for view in self.accumulators.values())
+        )
+        total_bytes = accumulator_bytes + self.workspaces.total_bytes
         return Plan(str(self.config.route), kernels, self.config, total_bytes, self.notes)
 
     def bind(self, device: torch.device) -> Runner:
-        run_sweeps = runner(self.steps, self.workspaces, self.problem.views, device)
+        run_epilogue = runner(self.steps, self.workspaces, self.problem.views, device)
 
         def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
             with without_autocast(device):
-                tensors += [self._multiply(tensors, source) for source in self.used]
-            run_sweeps(tensors, numbers)
+                tensors += [self._accumulator(tensors, source) for source in self.used_sources]
+            run_epilogue(tensors, numbers)
 
         return run
 
-    def _multiply(self, tensors: list[torch.Tensor], source: int) -> torch.Tensor:
-        pair = self.layouts[2 * source : 2 * source + 2]
-        dtype = next((own.dtype for own in pair if not own.is_narrow), torch.float32)
-        a, b = plain_pair(tensors, self.layouts, source, dtype)
+    def _accumulator(self, tensors: list[torch.Tensor], source: int) -> torch.Tensor:
+        layouts = self.layouts[2 * source : 2 * source + 2]
+        dtype = next((layout.dtype for layout in layouts if not layout.is_narrow), torch.float32)
+        a, b = plain_operands(tensors, self.layouts, source, dtype)
         if window := self.program.window:
             return convolved(a, b, window, bool(self.config.batch_invariant))
         if self.program.grouping:
             return group_by_group(
-                partial(self._product, source), a, b, self.program, tensors, source
+                partial(self._matmul, source), a, b, self.program, tensors, source
             )
-        return self._product(source, a.expand(*self.rows, -1), b)
+        return self._matmul(source, a.expand(*self.rows, -1), b)
 
-    def _product(self, source: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        if source in self.whole:
-            return whole_product(a, b)
+    def _matmul(self, source: int, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        if source in self.int32_sources:
+            return int32_matmul(a, b)
         if self.config.batch_invariant:
-            return in_row_blocks(_product, a, b, _INVARIANT_ROWS)
-        return _product(a, b)
+            return in_row_blocks(_matmul, a, b, _INVARIANT_ROWS)
+        return _matmul(a, b)
 
 
-def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`a` has all the batch axes."""
+def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Return `a @ b` in fp32. `a` has all the batch axes."""
     if a.dtype == torch.float32 or a.shape[-1] == 0:
         return (a.float() @ b.float()).contiguous()
     if b.dim() == 2:

@@ -1,4 +1,4 @@
-"""Run the sums and dot products of chosen rows: as a kernel, or elsewhere with PyTorch."""
+"""Sums or dot products of indexed rows, with a generated kernel on a GPU and PyTorch elsewhere."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,7 +18,7 @@ RowRunner = Callable[..., Tensor]
 
 
 def compiled_gpu(device: torch.device) -> Gpu | None:
-    """None where our kernels do not run."""
+    """Return the device's GPU, or None if generated kernels do not run on the device."""
     gpu = gpu_of(device)
     return gpu if gpu and gpu.runs_kernels else None
 
@@ -26,7 +26,8 @@ def compiled_gpu(device: torch.device) -> Gpu | None:
 def bind_rows(
     work: Work, layouts: Sequence[Layout], out: Layout, device: torch.device
 ) -> RowRunner:
-    empty = device.type == "meta" or any(0 in own.shape for own in (*layouts, out))
+    """Return a function that computes `work` from tensors with these `layouts`."""
+    empty = device.type == "meta" or any(0 in layout.shape for layout in (*layouts, out))
     if not empty and (gpu := compiled_gpu(device)):
         return _kernel(work, layouts, out, device, gpu)
 
@@ -60,16 +61,16 @@ def _kernel(
     source, index, *factor = layouts
     plan = plan_rows(work, source, index, factor[0] if factor else None, out, gpu)
     roles = zip(("source", "index", "factor"), layouts, strict=False)
-    strides = {name: own.strides for name, own in roles}
+    strides = {name: layout.strides for name, layout in roles}
     if work is Work.INDEXED:
         strides |= {"index": (1,), "ends": (1,)}
     arguments: dict[str, Argument] = {
         "extents": plan.extents,
-        "counters": Semaphores(plan.counters),
+        "semaphores": Semaphores(plan.counters),
         "parts": 0,
-        **{f"{name}_strides": (*own, 0)[:2] for name, own in strides.items()},
+        **{f"{name}_strides": (*steps, 0)[:2] for name, steps in strides.items()},
     }
-    names = [*strides, "out", *["parts"] * bool(plan.parts_bytes)]
+    names = [*strides, "out", "parts"] if plan.parts_bytes else [*strides, "out"]
     arguments |= {name: Slot(position) for position, name in enumerate(names)}
     launch = Launch(generate_rows(plan.spec, gpu), device.index, plan.ctas, 0, arguments)
 
@@ -91,8 +92,8 @@ def _kernel(
 
 
 def _grouped_by_value(slots: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The flat positions of the slots that hold 0, then 1 and so on, and where each run ends."""
-    # Negative slots go last too, since the first run starts at 0.
+    """Return the flat positions of `slots` sorted by value, and the end of each value's range."""
+    # Negative slots go last too, since the positions of value 0 must start at 0.
     keys = slots.clamp(-1, count).remainder_(count + 1).flatten()
     dtype = torch.int16 if count < 2**15 else torch.int32  # a radix sort takes a pass for each byte
     keys, order = keys.to(dtype).sort(stable=True)
@@ -101,7 +102,7 @@ def _grouped_by_value(slots: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _chosen(y: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows of each row's slots in fp32, and which of them exist."""
+    """Return the rows of `y` that `slots` names, in fp32, and a mask of the slots in range."""
     slots = slots.reshape(len(slots), -1)
     exists = (slots >= 0) & (slots < len(y))
     return y[slots.where(exists, 0)].float(), exists

@@ -1,4 +1,4 @@
-"""Sort tokens' choices of experts: with kernels, or elsewhere with PyTorch."""
+"""Sorts tokens' choices of experts, with generated kernels on a GPU and with PyTorch elsewhere."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,10 +19,12 @@ _BINS_STEP = 256  # so that a few kernels serve every number of experts
 
 
 def result_shapes(tokens: int, choices: int, expert_count: int) -> list[tuple[int, ...]]:
+    """Return the shapes of the offsets, the gather index, the slots and the order."""
     return [(expert_count,), (tokens * choices,), (tokens, choices), (tokens * choices,)]
 
 
 def bind_sort(layout: Layout, expert_count: int, device: torch.device) -> Sorter:
+    """Return a function that sorts choices of experts that have the given layout."""
     gpu = compiled_gpu(device)
     if gpu and 0 not in layout.shape:
         return _kernels(layout, expert_count, device, gpu)
@@ -38,8 +40,10 @@ def _kernels(layout: Layout, expert_count: int, device: torch.device, gpu: Gpu) 
         result_shapes(tokens, choices, expert_count),
     )
     arguments: dict[str, Argument] = {"extents": tuple(plan), "experts_strides": layout.strides}
-    arguments |= {name: Slot(at) for at, name in enumerate(("experts", *RESULTS, "cta_counts"))}
-    if plan.ctas > 1:
+    arguments |= {
+        name: Slot(position) for position, name in enumerate(("experts", *RESULTS, "cta_counts"))
+    }
+    if plan.ctas > 1:  # a first kernel must count each CTA's choices
         shapes.append((plan.ctas, plan.bins))
     else:
         arguments["cta_counts"] = 0
@@ -48,14 +52,14 @@ def _kernels(layout: Layout, expert_count: int, device: torch.device, gpu: Gpu) 
         for places in ((False, True) if plan.ctas > 1 else (True,))
     )
     launches = [Launch(source, device.index, plan.ctas, 0, arguments) for source in sources]
-    make = partial(torch.empty, dtype=torch.int32, device=device)
+    allocate = partial(torch.empty, dtype=torch.int32, device=device)
 
     def run(experts: Tensor) -> list[Tensor]:
-        made = [*map(make, shapes)]
-        addresses = [experts.data_ptr(), *map(Tensor.data_ptr, made)]
+        buffers = [*map(allocate, shapes)]
+        addresses = [experts.data_ptr(), *map(Tensor.data_ptr, buffers)]
         for launch in launches:
             launch(addresses)
-        return made[: len(RESULTS)]
+        return buffers[: len(RESULTS)]
 
     return run
 
@@ -77,4 +81,4 @@ def _in_pytorch(expert_count: int, experts: Tensor) -> list[Tensor]:
     slots = order.argsort().view(experts.shape).where(kept, -1)
     order = order.where(bins < expert_count, -1)
     results = offsets, order // max(experts.shape[1], 1), slots, order
-    return [own.int().contiguous() for own in results]
+    return [result.int().contiguous() for result in results]

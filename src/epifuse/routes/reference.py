@@ -1,4 +1,4 @@
-"""The Program, run with PyTorch on any device."""
+"""The "reference" route, which runs the matmul and the Program with PyTorch, on any device."""
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -23,12 +23,13 @@ from epifuse.routes.torch_matmul import (
     group_by_group,
     in_row_blocks,
     indices_of,
-    plain_pair,
-    whole_product,
+    int32_matmul,
+    plain_operands,
 )
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Return a context in which autocast is off, if the device has autocast at all."""
     if torch.amp.is_autocast_available(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
@@ -36,12 +37,14 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 @dataclass(frozen=True)
 class ReferenceRoute:
+    """Computes the accumulators with PyTorch, and then interprets the epilogue node by node."""
+
     program: Program
     rows: tuple[int, ...]
     layouts: Sequence[Layout]
     config: Config
     notes: tuple[str, ...]
-    conflicts: frozenset[tuple[int, int]] = frozenset()  # it reads everything before it writes
+    conflicts: frozenset[tuple[int, int]] = frozenset()  # all reads precede all writes
     sources: tuple[KernelSource, ...] = ()
 
     def plan(self) -> Plan:
@@ -55,55 +58,65 @@ class ReferenceRoute:
         return self._run
 
     def _run(self, tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
-        program, first = self.program, 2 * len(self.program.widths)
-        arguments, outs = tensors[first:][: len(program.tensors)], tensors[-len(program.results) :]
-        places, scattered = None, scattered_results(program, self.rows[-1])
+        program, operand_count = self.program, 2 * len(self.program.widths)
+        arguments = tensors[operand_count:][: len(program.tensors)]
+        outs = tensors[-len(program.results) :]
+        destinations, scattered = None, scattered_results(program, self.rows[-1])
         if program.grouping and not program.grouping.along_k:
-            groups, places = self._labels(indices_of(program, tensors))
+            groups, destinations = self._labels(indices_of(program, tensors))
             program, arguments = self._ungrouped, [*arguments, groups]
-        drafts = [
+        # A swizzled or scattered result is computed in a plain buffer, and then rearranged.
+        buffers = [
             out.new_empty(program.shape(result.dims, self.rows, program.widths))
-            if result.pieces and (result.swizzled or number in scattered)
+            if result.pieces and (result.swizzled or index in scattered)
             else out
-            for number, (result, out) in enumerate(zip(program.results, outs, strict=True))
+            for index, (result, out) in enumerate(zip(program.results, outs, strict=True))
         ]
         with without_autocast(tensors[0].device):
-            products = [self._product(tensors, source) for source in range(first // 2)]
+            accumulators = [
+                self._accumulator(tensors, source) for source in range(operand_count // 2)
+            ]
             checked = self.config.checked is not False
-            interpret(program, products, arguments, numbers, drafts, self._by_row, checked)
-        for number, (draft, out) in enumerate(zip(drafts, outs, strict=True)):
-            if draft is not out:
-                layout = self.layouts[number - len(outs)]
-                if places is not None and number in scattered:
-                    draft = _scattered(draft, places, layout.shape[0])
-                out.copy_(swizzled(draft) if layout.swizzled else draft)
+            interpret(program, accumulators, arguments, numbers, buffers, self._by_row, checked)
+        for index, (buffer, out) in enumerate(zip(buffers, outs, strict=True)):
+            if buffer is not out:
+                layout = self.layouts[index - len(outs)]
+                if destinations is not None and index in scattered:
+                    buffer = _scattered(buffer, destinations, layout.shape[0])
+                out.copy_(swizzled(buffer) if layout.swizzled else buffer)
 
     @cached_property
     def _ungrouped(self) -> Program:
         return ungrouped(self.program, self.rows[-1])
 
     def _labels(self, indices: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Each row's group, and its place if the results are scattered. -1 for a spare row."""
+        """Return each row's group, and its destination if the results are scattered.
+
+        Both are -1 for a row that belongs to no group.
+        """
         (count,), grouping = self.rows, self.program.grouping
         assert grouping
         ends = clamped_ends(indices[0], count)
         rows = torch.arange(count, dtype=ends.dtype, device=ends.device)
         groups = torch.bucketize(rows, ends, out_int32=True, right=True)
         groups = groups.masked_fill(groups == len(ends), -1)
-        places = indices[grouping.scatter].masked_fill(groups < 0, -1) if grouping.scatter else None
-        return groups, places
+        if not grouping.scatter:
+            return groups, None
+        return groups, indices[grouping.scatter].masked_fill(groups < 0, -1)
 
     @property
     def _by_row(self) -> bool:
+        """Whether to compute one row at a time, so that a row's bits do not depend on its batch."""
         return bool(self.config.batch_invariant) and 0 not in self.rows
 
-    def _product(self, tensors: list[torch.Tensor], source: int) -> torch.Tensor:
-        a, b = (own.float() for own in plain_pair(tensors, self.layouts, source, torch.float32))
+    def _accumulator(self, tensors: list[torch.Tensor], source: int) -> torch.Tensor:
+        operands = plain_operands(tensors, self.layouts, source, torch.float32)
+        a, b = (operand.float() for operand in operands)
         if self.program.window:
             return convolved(a, b, self.program.window, self._by_row)
         multiply: Any = torch.matmul
-        if source in self._whole:
-            multiply = whole_product
+        if source in self._int32_sources:
+            multiply = int32_matmul
         elif self._by_row:
             multiply = partial(in_row_blocks, torch.mm, block_rows=1)
         if self.program.grouping:
@@ -112,13 +125,16 @@ class ReferenceRoute:
         return multiply(a, b).expand(*self.rows, -1)  # type: ignore[no-any-return]
 
     @cached_property
-    def _whole(self) -> Collection[int]:
+    def _int32_sources(self) -> Collection[int]:
         return whole_sources(self.program.nodes)
 
 
-def _scattered(rows: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:
-    """Those whose place is out of range go to one more row, which is dropped."""
+def _scattered(rows: torch.Tensor, destinations: torch.Tensor, count: int) -> torch.Tensor:
+    """Return `count` rows that are zero, except that `rows` are put at their `destinations`.
+
+    A row whose destination is out of range goes to one extra row, which is dropped.
+    """
     bits = rows.view(torch.uint8) if rows.element_size() == 1 else rows  # PyTorch cannot index fp8
     placed = bits.new_zeros(count + 1, *rows.shape[1:])
-    placed[torch.where((places >= 0) & (places < count), places, count)] = bits
+    placed[torch.where((destinations >= 0) & (destinations < count), destinations, count)] = bits
     return placed[:count].view(rows.dtype)

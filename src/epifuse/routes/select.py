@@ -1,4 +1,4 @@
-"""Which route a call takes."""
+"""Chooses a call's route: the fastest one that the device, the operands and the Config allow."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,35 +23,39 @@ from epifuse.routes.tuned_configs import tuned_config_key, tuned_route
 
 
 def allows_tf32() -> bool:
-    """Every way to set it shows here. The older getters raise once the ways have been mixed."""
+    """Whether PyTorch's settings allow TF32 matmuls.
+
+    Every way of setting that shows in `fp32_precision`. The older getters raise an error once the
+    old and new ways have been mixed.
+    """
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def route_for(
-    dtype: torch.dtype, device: torch.device, config: Config, unfit: str | None = None
+    dtype: torch.dtype, device: torch.device, config: Config, hopper_reason: str | None = None
 ) -> tuple[Any, Gpu | None, tuple[str, ...]]:
-    """Its name, the GPU to plan for, and why it is not the fastest route.
+    """Return the route's name, the GPU to plan for, and notes on why no faster route applies.
 
-    `unfit` says why no Hopper kernel has the product's form, if none does.
+    `hopper_reason` says why no Hopper kernel can run this form of matmul, or is None if one can.
     """
     check_possible(config)  # an impossible Config fails on a laptop too
     gpu = gpu_of(device)
     if config.arch and (gpu is None or gpu.capability != Gpu.named(config.arch).capability):
         gpu = Gpu.named(config.arch)
 
-    obstacles = _obstacles(dtype, device, gpu, unfit)
-    name: Any = config.route or next(name for name in obstacles if obstacles[name] is None)
-    if obstacles[name]:
+    reasons = _why_unsupported(dtype, device, gpu, hopper_reason)
+    name: Any = config.route or next(name for name in reasons if reasons[name] is None)
+    if reasons[name]:
         remedy = (
             "Or leave `route` out"
             if gpu and gpu.architecture.has_wgmma
             else "Leave `route` out, or see the plan without a GPU through ef.explain and "
             "Config(arch='sm_90')"
         )
-        raise ValueError(f"Config(route={name!r}) is impossible: {obstacles[name]}. {remedy}.")
+        raise ValueError(f"Config(route={name!r}) is impossible: {reasons[name]}. {remedy}.")
     notes: tuple[str, ...] = ()
     if not config.route and name != "hopper":
-        notes = (f"Not on the hopper route, because {obstacles['hopper']}.",)
+        notes = (f"Not on the hopper route, because {reasons['hopper']}.",)
     return name, gpu, notes
 
 
@@ -63,25 +67,40 @@ def select_route(
     device: torch.device,
     config: Config,
 ) -> Route:
+    """Plan a call, and return its route.
+
+    `rows` has the sizes of the leading axes. `layouts` has each matmul's A and B, followed by the
+    call's other tensors.
+    """
     name, gpu, notes = route_for(
-        layouts[0].dtype, device, config, _unfit(program, layouts[0], config)
+        layouts[0].dtype, device, config, _why_no_hopper_kernel(program, layouts[0], config)
     )
-    pairs = [layouts[2 * source : 2 * source + 2] for source in range(len(a_sources))]
-    if name != "hopper" and any(b.block_stride for _, b in pairs):
+    operand_layouts = [layouts[2 * source : 2 * source + 2] for source in range(len(a_sources))]
+    if name != "hopper" and any(b.block_stride for _, b in operand_layouts):
         notes += ("Only the hopper route reads a K-blocked b, so each call unblocks a copy.",)
-    if name != "hopper" and any(own.is_narrow for pair in pairs for own in pair):
+    if name != "hopper" and any(layout.is_narrow for pair in operand_layouts for layout in pair):
         notes += ("Only the hopper route reads narrow operands, so each call decodes a copy.",)
-    in_int8 = (all(own.dtype is torch.int8 and not own.packing for own in pair) for pair in pairs)
-    program = with_whole_sums(program, [source for source, raw in enumerate(in_int8) if raw])
+    in_int8 = (
+        all(layout.dtype is torch.int8 and not layout.packing for layout in pair)
+        for pair in operand_layouts
+    )
+    program = with_whole_sums(
+        program, [source for source, is_int8 in enumerate(in_int8) if is_int8]
+    )
     invariant = config.batch_invariant
     checked = config.checked if gpu else None  # a CPU always raises
     reference = Config(route="reference", batch_invariant=invariant, checked=checked)
 
-    # Groups need a row of memory to fall back on, for an index that is out of range, and so
-    # does an image's map.
-    read = (own for _, node in program.find("acc") for own in pairs[node.source])
+    # A grouped kernel needs a row of memory to fall back on, for an index that is out of range.
+    # The TMA descriptor of an image needs some memory too.
+    operands_read = (
+        layout for _, node in program.find("acc") for layout in operand_layouts[node.source]
+    )
     needs_memory = program.grouping or program.window
-    if (needs_memory and any(0 in own.shape for own in read)) or 0 in (*rows, *program.widths):
+    if (needs_memory and any(0 in layout.shape for layout in operands_read)) or 0 in (
+        *rows,
+        *program.widths,
+    ):
         notes = ("The product is empty, so no kernel runs.",)
         return ReferenceRoute(program, rows, layouts, reference, notes)
     # A plan drops an axis of size 1, and with it the means to leave a spare row out of a reduction.
@@ -98,26 +117,27 @@ def select_route(
             if tuned := tuned_route(key, problem, gpu, config, len(layouts)):
                 return tuned
         return HopperRoute(problem, gpu, config, len(layouts))
-    # An epilogue that ignores the product needs no GEMM on either route.
+    # An epilogue that ignores the accumulator needs no GEMM on either route.
     library = Config(route=name, arch=gpu.arch, batch_invariant=invariant, checked=config.checked)
     return LibraryRoute(program, problem, rows, layouts, gpu, library, notes)
 
 
-def _unfit(program: Program, a: Layout, config: Config) -> str | None:
+def _why_no_hopper_kernel(program: Program, a: Layout, config: Config) -> str | None:
+    """Return why a grouped matmul or a convolution should not use a Hopper kernel, or None."""
     if program.grouping and a.dtype == torch.float32:
         return "the operands are float32, and its grouped kernels take 16 bits or fewer"
     if program.window is None:
         return None
-    # Any choice that the caller has made is one for a Hopper kernel.
+    # A caller who has set any kernel option wants a Hopper kernel, even a slower one.
     if is_stem(program.window, a) and config == Config(arch=config.arch, checked=config.checked):
         return "it is slower for a large window over so few channels"
     return window_obstacle(program.window, a)
 
 
-def _obstacles(
-    dtype: torch.dtype, device: torch.device, gpu: Gpu | None, unfit: str | None
+def _why_unsupported(
+    dtype: torch.dtype, device: torch.device, gpu: Gpu | None, hopper_reason: str | None
 ) -> dict[str, str | None]:
-    """What rules out each route, fastest route first."""
+    """Return the reason that rules out each route, or None, with the fastest route first."""
     hopper = library = None
     if gpu is None:
         hopper = library = f"the tensors are on {device}, not on an NVIDIA GPU"
@@ -125,8 +145,8 @@ def _obstacles(
         hopper = f"the GPU is {gpu.arch}, not sm_{HOPPER.capability}"
         if not gpu.runs_kernels:
             library = f"the GPU is {gpu.arch}, older than sm_{GENERIC.capability}"
-    elif unfit:
-        hopper = unfit
+    elif hopper_reason:
+        hopper = hopper_reason
     elif dtype == torch.float32 and not allows_tf32():
         hopper = (
             "the operands are float32, which it would round to TF32, and PyTorch's precision "

@@ -10,40 +10,49 @@ from epifuse.ir.passes.conv import result_pixels
 
 
 def convolved(a: Tensor, b: Tensor, window: ConvParams, by_image: bool) -> Tensor:
-    """The contiguous fp32 product. PyTorch has no wider result, so the operands are widened.
+    """Return a convolution, or its weight gradient, as a contiguous fp32 accumulator.
 
-    PyTorch picks its kernel by the batch's size, unless it goes `by_image`.
+    PyTorch's result has its operands' dtype, so they are converted to fp32 first. PyTorch also
+    picks its kernel by the batch size, which `by_image` prevents by convolving one image at a time.
     """
     channels, width = a.shape[-1] // window.groups, b.shape[-1]
     rows = (*window.size, channels) if window.along_k else result_pixels(window, a.shape)
     if not (a.numel() and b.numel()):
         return a.new_zeros(*rows, width, dtype=torch.float32)
-    x, padding = _widened(a.permute(0, 3, 1, 2)), window.before
+    x, padding = _as_fp32(a.permute(0, 3, 1, 2)), window.before
     if window.before != window.after or min(padding) < 0:
         x, padding = _padded(x, window), (0, 0)
-    sliding = window.stride, padding, window.dilation, window.groups
+    options = window.stride, padding, window.dilation, window.groups
     if window.along_k:
         shape = width, channels, *window.size
-        gradient = _widened(b.reshape(*result_pixels(window, a.shape), width).permute(0, 3, 1, 2))
-        total: Tensor = conv2d_weight(x, shape, gradient, *sliding)
+        gradient = _as_fp32(b.reshape(*result_pixels(window, a.shape), width).permute(0, 3, 1, 2))
+        total: Tensor = conv2d_weight(x, shape, gradient, *options)
         return total.permute(2, 3, 1, 0).contiguous()
-    weight = _widened(b.permute(3, 2, 0, 1))
+    weight = _as_fp32(b.permute(3, 2, 0, 1))
     weight = weight.flip(2, 3) if window.flipped else weight
     if by_image:
-        images = (own.clone(memory_format=torch.contiguous_format) for own in x.split(1))
-        total = torch.cat([F.conv2d(own, weight, None, *sliding) for own in images])
+        images = (image.clone(memory_format=torch.contiguous_format) for image in x.split(1))
+        total = torch.cat([F.conv2d(image, weight, None, *options) for image in images])
     else:
-        total = F.conv2d(x, weight, None, *sliding)
+        total = F.conv2d(x, weight, None, *options)
     return total.permute(0, 2, 3, 1).contiguous()
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    """With the usual strides. PyTorch's CPU kernels misread some that a size of 1 allows."""
+def _as_fp32(tensor: Tensor) -> Tensor:
+    """Return an fp32 copy with standard strides.
+
+    An axis of size 1 may have any stride, and PyTorch's CPU kernels misread some such strides.
+    """
     layout = torch.contiguous_format if tensor.is_cpu else torch.channels_last
     return torch.empty_like(tensor, dtype=torch.float32, memory_format=layout).copy_(tensor)
 
 
 def _padded(x: Tensor, window: ConvParams) -> Tensor:
-    """Negative padding crops, and may crop more than there was before the other side's."""
+    """Pad `x`, and then crop it wherever the padding is negative.
+
+    The order matters, because a crop may reach into the other side's padding.
+    """
     sides = (window.before[1], window.after[1], window.before[0], window.after[0])
-    return F.pad(F.pad(x, [max(own, 0) for own in sides]), [min(own, 0) for own in sides])
+    return F.pad(
+        F.pad(x, [max(amount, 0) for amount in sides]), [min(amount, 0) for amount in sides]
+    )

@@ -1,4 +1,4 @@
-"""Products that PyTorch computes, for the routes that have no GEMM kernel of their own."""
+"""Matmuls that PyTorch computes, for the routes that have no GEMM kernel of their own."""
 
 import itertools
 import math
@@ -14,10 +14,10 @@ from epifuse.ir.graph import Program
 from epifuse.plan.problem.layout import Layout, ceil_div
 
 
-def plain_pair(
+def plain_operands(
     tensors: Sequence[torch.Tensor], layouts: Sequence[Layout], source: int, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The A and B of one product. One that is narrow is decoded to `dtype`."""
+    """Return matmul `source`'s A and B as ordinary tensors, dequantized to `dtype` if need be."""
     a, b = (_plain(tensors, slot, layouts[slot], dtype) for slot in (2 * source, 2 * source + 1))
     return a, b
 
@@ -29,12 +29,12 @@ def _plain(
         return unblock(tensors[slot], layout.shape[-2]).mT
     if layout.packing is None:
         return tensors[slot].to(dtype) if layout.dtype.itemsize == 1 else tensors[slot]
-    parts = Parts(tensors[slot], **{name: tensors[own] for name, own in layout.packing.parts})
+    parts = Parts(tensors[slot], **{name: tensors[at] for name, at in layout.packing.parts})
     return QTensor(parts, layout.packing.outline, layout.shape, torch.float32).dequantize(dtype)
 
 
-def whole_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Of two int8 matrices, exactly. It wraps around as the tensor cores' int32 sum does."""
+def int32_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Multiply two int8 matrices exactly, wrapping around as the tensor cores' int32 sum does."""
     return (a.double() @ b.double()).long().int().contiguous()
 
 
@@ -44,29 +44,32 @@ def in_row_blocks(
     b: torch.Tensor,
     block_rows: int,
 ) -> torch.Tensor:
-    """`a @ b` in fp32, from products of one shape and alignment, by which PyTorch picks its kernel.
+    """Return `a @ b` in fp32, computed `block_rows` rows at a time. `a` has all the batch axes.
 
-    `a` has all the batch axes.
+    PyTorch picks its kernel by shape and alignment. Every matmul here has the same ones, so a row's
+    bits do not depend on its batch.
     """
-    product = a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch.float32)
+    result = a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch.float32)
     block = a.new_zeros(block_rows, a.shape[-1])
 
     def fill(results: torch.Tensor, rows: torch.Tensor, matrix: torch.Tensor) -> None:
-        for target, own in zip(results.split(block_rows), rows.split(block_rows), strict=True):
-            block[: len(own)] = own
-            target.copy_(multiply(block, matrix)[: len(own)])
+        for target, source_rows in zip(
+            results.split(block_rows), rows.split(block_rows), strict=True
+        ):
+            block[: len(source_rows)] = source_rows
+            target.copy_(multiply(block, matrix)[: len(source_rows)])
 
     if math.prod(b.shape[:-2]) == 1:
-        fill(product.flatten(0, -2), a.flatten(0, -2), b[(0,) * (b.dim() - 2)])
+        fill(result.flatten(0, -2), a.flatten(0, -2), b[(0,) * (b.dim() - 2)])
     else:
         b = b.expand(*a.shape[:-2], -1, -1)
         for index in itertools.product(*map(range, a.shape[:-2])):
-            fill(product[index], a[index], b[index].clone())  # the copies are aligned alike
-    return product
+            fill(result[index], a[index], b[index].clone())  # the copies are aligned alike
+    return result
 
 
 def indices_of(program: Program, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """A grouped call's, and whatever follows them."""
+    """Return a grouped call's index tensors, offsets first, and whatever tensors follow them."""
     return tensors[2 * len(program.widths) + len(program.tensors) :]
 
 
@@ -76,7 +79,7 @@ def is_capturing(tensor: torch.Tensor) -> bool:
 
 
 def clamped_ends(offsets: torch.Tensor, length: int) -> torch.Tensor:
-    """As the kernels take them."""
+    """Return the groups' ends as the kernels read them: within `length`, and never decreasing."""
     return offsets.clamp(0, length).cummax(0).values.contiguous()
 
 
@@ -88,24 +91,30 @@ def group_by_group(
     tensors: Sequence[torch.Tensor],
     source: int,
 ) -> torch.Tensor:
-    """One of a grouped call's products. It reads the offsets on the host where it can."""
+    """Compute matmul `source` of a grouped call, with one `multiply` for each group.
+
+    That reads the offsets on the host. A CUDA graph capture forbids this, so it gets one batched
+    matmul instead.
+    """
     grouping, indices = program.grouping, indices_of(program, tensors)
     assert grouping
     if grouping.along_k:
         a = a.mT
     elif grouping.gathers[source]:
-        a = _taken(a, indices[grouping.gathers[source]])
-    known = len(a) > 0 and not a.is_meta
-    if known and is_capturing(a):
+        a = _gather_rows(a, indices[grouping.gathers[source]])
+    has_data = len(a) > 0 and not a.is_meta
+    if has_data and is_capturing(a):
         return _in_row_tiles(multiply, a, b, clamped_ends(indices[0], len(a)), grouping.along_k)
-    ends = clamped_ends(indices[0], len(a)).tolist() if known else [0] * len(indices[0])
-    spans = [slice(*own) for own in itertools.pairwise([0, *ends])]
+    ends = clamped_ends(indices[0], len(a)).tolist() if has_data else [0] * len(indices[0])
+    spans = [slice(*bounds) for bounds in itertools.pairwise([0, *ends])]
     if grouping.along_k:
         return torch.stack([multiply(a[span].mT, b[span]) for span in spans])
     b = b.expand(len(spans), -1, -1)
-    none = multiply(a[:0], b[0])
-    parts = (multiply(a[span], own) for span, own in zip(spans, b, strict=True) if a[span].shape[0])
-    return torch.cat([*parts, none.new_zeros(len(a) - ends[-1], none.shape[-1])])
+    empty = multiply(a[:0], b[0])
+    parts = (
+        multiply(a[span], matrix) for span, matrix in zip(spans, b, strict=True) if a[span].shape[0]
+    )
+    return torch.cat([*parts, empty.new_zeros(len(a) - ends[-1], empty.shape[-1])])
 
 
 def _in_row_tiles(
@@ -115,7 +124,7 @@ def _in_row_tiles(
     ends: torch.Tensor,
     along_k: bool,
 ) -> torch.Tensor:
-    """A grouped product as one batched product whose shapes do not depend on the groups' `ends`.
+    """Compute a grouped matmul as one batched matmul whose shapes do not depend on `ends`.
 
     Each group's rows are padded with zeros to whole tiles of the average group's height. That makes
     at most twice as many tiles as groups, so it costs at most twice the work, and a copy of each
@@ -136,18 +145,20 @@ def _in_row_tiles(
     rows = first_rows[:, None] + torch.arange(tile_rows, device=device)
     rows = rows.masked_fill(rows >= ends[groups, None], -1)
     if along_k:
-        terms = multiply(_taken(a, rows).mT, _taken(b, rows))
+        terms = multiply(_gather_rows(a, rows).mT, _gather_rows(b, rows))
         return torch.segment_reduce(terms, "sum", offsets=F.pad(tile_ends, (1, 0)), unsafe=True)
 
-    products = multiply(_taken(a, rows), b.expand(group_count, -1, -1)[groups]).flatten(0, 1)
+    tile_results = multiply(_gather_rows(a, rows), b.expand(group_count, -1, -1)[groups]).flatten(
+        0, 1
+    )
     rows = torch.arange(row_count, device=device)
     groups = torch.bucketize(rows, ends, right=True).clamp(max=group_count - 1)
     positions = tile_starts[groups] * tile_rows + rows - starts[groups]
-    return _taken(products, positions.masked_fill(rows >= ends[-1], -1))
+    return _gather_rows(tile_results, positions.masked_fill(rows >= ends[-1], -1))
 
 
-def _taken(matrix: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """An index that is out of range gives zeros."""
+def _gather_rows(matrix: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Return `matrix[index]`, with a row of zeros for each index that is out of range."""
     inside = (index >= 0) & (index < len(matrix))
     padded = torch.cat([matrix, matrix.new_zeros(1, matrix.shape[-1])])
     return padded[torch.where(inside, index, len(matrix))]

@@ -1,4 +1,4 @@
-"""The configs that `ef.tune` has chosen, and the route that runs one."""
+"""Stores the configs that `ef.tune` has chosen, and makes the route that runs such a config."""
 
 import dataclasses
 import json
@@ -16,7 +16,8 @@ from epifuse.routes.bind.report import Plan
 from epifuse.routes.fused import HopperRoute
 from epifuse.runtime import disk_cache
 
-_unwritten: dict[str, bytes] = {}  # for this process, where the cache folder cannot be written
+# The entries that could not be written to the cache folder. They last as long as the process.
+_unwritten: dict[str, bytes] = {}
 
 
 def tuned_config_key(
@@ -26,24 +27,31 @@ def tuned_config_key(
     device: torch.device,
     config: Config,
 ) -> str:
-    """Only the hopper route asks, so fp32 operands imply that TF32 is allowed."""
+    """Return the key under which a call's tuned config is stored.
+
+    The key omits PyTorch's TF32 setting. Only the hopper route is tuned, so fp32 operands imply
+    that TF32 is allowed.
+    """
     card = torch.cuda.get_device_properties(device)
     # An axis of size 1 may have any stride, and a compiled graph often gives it another.
     tensors = [
-        own._replace(
-            strides=tuple(s * (n > 1) for n, s in zip(own.shape, own.strides, strict=True))
+        layout._replace(
+            strides=tuple(s * (n > 1) for n, s in zip(layout.shape, layout.strides, strict=True))
         )
-        for own in layouts
+        for layout in layouts
     ]
     invariant = config.batch_invariant or None
-    asked = dataclasses.replace(
+    requested = dataclasses.replace(
         config, route=None, arch=None, back_to_back=None, checked=None, batch_invariant=invariant
     )
-    return f"{card.name} {card.multi_processor_count} {program.text} {tensors} {a_sources} {asked}"
+    return (
+        f"{card.name} {card.multi_processor_count} {program.text} {tensors} {a_sources} {requested}"
+    )
 
 
-def remember(key: str, winner: Config) -> None:
-    entry = json.dumps(dataclasses.asdict(winner)).encode()
+def remember(key: str, tuned: Config) -> None:
+    """Store a tuned config on disk, or in this process if the disk cache cannot be written."""
+    entry = json.dumps(dataclasses.asdict(tuned)).encode()
     _unwritten.pop(key, None)
     if not disk_cache.write([key], disk_cache.TUNED_CONFIG, entry):
         _unwritten[key] = entry
@@ -52,22 +60,25 @@ def remember(key: str, winner: Config) -> None:
 def tuned_route(
     key: str, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int
 ) -> HopperRoute | None:
+    """Return the route with the tuned config under `key`, or None if there is no usable config."""
     entry = _unwritten.get(key) or disk_cache.read([key], disk_cache.TUNED_CONFIG)
     if entry is None:
         return None
     try:
         return _TunedRoute(Config(**json.loads(entry)), problem, gpu, config, first_free_slot)
-    except (TypeError, ValueError):  # another release chose it, and this one cannot run it
+    except (TypeError, ValueError):  # another release chose a config that this one cannot run
         return None
 
 
 class _TunedRoute(HopperRoute):
+    """The hopper route with a tuned config. Tuning again starts from the caller's own config."""
+
     def __init__(
-        self, winner: Config, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int
+        self, tuned: Config, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int
     ) -> None:
-        check_possible(winner)
-        winner = dataclasses.replace(winner, checked=config.checked)
-        super().__init__(problem, gpu, winner, first_free_slot)
+        check_possible(tuned)
+        tuned = dataclasses.replace(tuned, checked=config.checked)
+        super().__init__(problem, gpu, tuned, first_free_slot)
         self._untuned = problem, gpu, config, first_free_slot
 
     def rivals(self) -> list[Config]:

@@ -1,1 +1,11 @@
-"""Compile, cache and launch kernels. Only launching needs a GPU."""
+"""Compiles, caches and launches kernels. Compiling and caching need no GPU.
+
+- `nvrtc`: compiles CUDA text to a cubin.
+- `disk_cache`: keeps cubins and tuned configs on disk.
+- `driver`: CUDA contexts, loaded kernels and launch configurations.
+- `arguments`: describes what a launch puts in each field of a kernel's parameters.
+- `launch`: a prepared launch, which each call patches with its addresses.
+- `tensor_map`: encodes and patches TMA descriptors.
+- `semaphores`: zeroed words of global memory, with which CTAs count their arrivals.
+- `timing`: times several calls side by side on the GPU.
+"""

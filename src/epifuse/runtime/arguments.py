@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 
 class Slot(NamedTuple):
-    """One of the call's values: a tensor's address, or a number."""
+    """One of the call's values, by its position in their list: a tensor's address, or a scalar."""
 
     position: int
     offset_bytes: int = 0
 
 
 class Im2col(NamedTuple):
-    """Where the windows of an image start. Each field has the inner axis first."""
+    """Where the filter is placed on an image, in TMA's im2col mode. Inner axes come first."""
 
     first_corner: tuple[int, ...]
     last_corner: tuple[int, ...]  # counted from the image's last pixel
@@ -19,20 +19,20 @@ class Im2col(NamedTuple):
 
 
 class Map(NamedTuple):
-    """A tensor map over the address in a slot. Axes go from the innermost outwards."""
+    """A TMA descriptor of the tensor in a slot. Axes go from the innermost outwards."""
 
     slot: Slot
     element_bytes: int
     sizes: tuple[int, ...]
     strides_bytes: tuple[int, ...]  # of all axes but the innermost
     box: tuple[int, int]  # swizzled over the whole width of its rows, if TMA has such a swizzle
-    as_tf32: bool = False  # it rounds fp32 as it loads, where wgmma would truncate
+    as_tf32: bool = False  # TMA rounds fp32 as it loads, whereas wgmma would truncate
     reads_ahead: bool = False  # each miss in L2 fetches 256 bytes, and so the next step's line too
-    im2col: Im2col | None = None  # with this, the box's rows are successive windows
+    im2col: Im2col | None = None  # if set, the box's rows are successive positions of the filter
 
 
 class Semaphores(NamedTuple):
-    """So many of them, which the kernel finds and leaves at zero."""
+    """`length` words of global memory, which are zero when the kernel starts and when it ends."""
 
     length: int
 

@@ -23,11 +23,13 @@ import torch.hub
 # The kinds of entry, which are their files' suffixes.
 KERNEL = ".kernel"
 TUNED_CONFIG = ".tuned"
-DRAFT = ".partial"  # of an entry that is being written, or whose writer was killed
+PARTIAL = ".partial"  # an entry that is being written, or whose writer was killed
 DEFAULT_LIMIT_MB = 2000
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # The folder may be one that holds other files too, and those must never be deleted.
-_FILE_NAME = re.compile(rf"[0-9a-f]{{64}}(?:\.[0-9a-f]{{32}})?(\{KERNEL}|\{TUNED_CONFIG}|\{DRAFT})")
+_FILE_NAME = re.compile(
+    rf"[0-9a-f]{{64}}(?:\.[0-9a-f]{{32}})?(\{KERNEL}|\{TUNED_CONFIG}|\{PARTIAL})"
+)
 _ABANDONED_AFTER_SECONDS = 24 * 60 * 60
 
 
@@ -39,8 +41,8 @@ class CacheFile(NamedTuple):
 
 
 def cache_dir() -> Path:
-    chosen = os.environ.get("EPIFUSE_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else Path(torch.hub.get_dir()).parent / "epifuse"
+    override = os.environ.get("EPIFUSE_CACHE_DIR")
+    return Path(override).expanduser() if override else Path(torch.hub.get_dir()).parent / "epifuse"
 
 
 def limit_bytes() -> int:
@@ -54,7 +56,7 @@ def limit_bytes() -> int:
 
 
 def files() -> list[CacheFile]:
-    """The cache's entries and drafts, from the least recently used."""
+    """The cache's entries and partial files, from the least recently used."""
     cache_files = []
     with contextlib.suppress(OSError), os.scandir(cache_dir()) as listing:
         for item in listing:
@@ -71,17 +73,18 @@ def entries(kind: str = KERNEL) -> list[Path]:
     return sorted(Path(file.path) for file in files() if file.kind == kind)
 
 
-def fetch(ingredients: Sequence[str], build: Callable[[], bytes]) -> bytes:
-    content = read(ingredients, KERNEL)
+def fetch(key_parts: Sequence[str], build: Callable[[], bytes]) -> bytes:
+    """Return the cached kernel under `key_parts`, or else `build` it and cache it."""
+    content = read(key_parts, KERNEL)
     if content is None:
         content = build()
-        write(ingredients, KERNEL, content)
+        write(key_parts, KERNEL, content)
     return content
 
 
-def read(ingredients: Sequence[str], kind: str) -> bytes | None:
-    """None if the entry is absent or damaged."""
-    path = _path(ingredients, kind)
+def read(key_parts: Sequence[str], kind: str) -> bytes | None:
+    """Return an entry's content, or None if the entry is absent or damaged."""
+    path = _path(key_parts, kind)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_CHECKSUM_BYTES] == _checksum(path, stored[_CHECKSUM_BYTES:]):
@@ -91,17 +94,17 @@ def read(ingredients: Sequence[str], kind: str) -> bytes | None:
     return None
 
 
-def write(ingredients: Sequence[str], kind: str, content: bytes) -> bool:
-    """Warns, and returns False, if the folder cannot be written."""
-    path, limit = _path(ingredients, kind), limit_bytes()
-    draft = path.with_suffix(f".{uuid.uuid4().hex}{DRAFT}")
+def write(key_parts: Sequence[str], kind: str, content: bytes) -> bool:
+    """Store an entry and return True. If the folder cannot be written, warn and return False."""
+    path, limit = _path(key_parts, kind), limit_bytes()
+    partial_path = path.with_suffix(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_checksum(path, content) + content)
-        draft.replace(path)
+        partial_path.write_bytes(_checksum(path, content) + content)
+        partial_path.replace(path)
     except OSError as error:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            partial_path.unlink()
         warnings.warn(
             f"epifuse cannot write to {path.parent} ({error.strerror}), so each process must "
             "compile and tune its kernels again. Set EPIFUSE_CACHE_DIR to a writable folder.",
@@ -113,7 +116,7 @@ def write(ingredients: Sequence[str], kind: str, content: bytes) -> bool:
 
 
 def _trim(limit: int, newest: Path) -> None:
-    """Delete abandoned drafts, and the least recently used entries that do not fit in `limit`.
+    """Delete abandoned partial files, and the least recently used entries that exceed `limit`.
 
     Tuned configs take their room first, because tuning costs far more than compiling. The `newest`
     entry always stays, because its writer is about to use it. Processes that trim at once choose
@@ -121,8 +124,8 @@ def _trim(limit: int, newest: Path) -> None:
     """
     cache_files = files()
     abandoned_before = time.time() - _ABANDONED_AFTER_SECONDS
-    doomed = [
-        file for file in cache_files if file.kind == DRAFT and file.last_used < abandoned_before
+    evicted = [
+        file for file in cache_files if file.kind == PARTIAL and file.last_used < abandoned_before
     ]
     room = limit
     for kind in (TUNED_CONFIG, KERNEL):
@@ -130,16 +133,16 @@ def _trim(limit: int, newest: Path) -> None:
         size = sum(file.size for file in of_kind)
         for file in of_kind:
             if size > room and os.path.basename(file.path) != newest.name:
-                doomed.append(file)
+                evicted.append(file)
                 size -= file.size
         room -= size
-    for file in doomed:
+    for file in evicted:
         with contextlib.suppress(OSError):
             os.unlink(file.path)
 
 
-def _path(ingredients: Sequence[str], kind: str) -> Path:
-    name = hashlib.sha256("\0".join(ingredients).encode()).hexdigest()
+def _path(key_parts: Sequence[str], kind: str) -> Path:
+    name = hashlib.sha256("\0".join(key_parts).encode()).hexdigest()
     return cache_dir() / f"{name}{kind}"
 
 

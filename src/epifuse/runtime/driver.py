@@ -1,4 +1,4 @@
-"""Contexts and loaded kernels."""
+"""CUDA contexts, loaded kernels and launch configurations, through the driver API."""
 
 import contextlib
 import functools
@@ -12,6 +12,7 @@ from epifuse.runtime.nvrtc import build
 
 
 def checked(outcome: tuple[Any, ...]) -> Any:
+    """Return the last value of a driver call's result, or raise if the call failed."""
     if outcome[0]:
         meaning = driver.cuGetErrorString(outcome[0])[1].decode()
         raise RuntimeError(f"The CUDA driver failed with {outcome[0].name}: {meaning}.")
@@ -33,7 +34,7 @@ def current_device_index() -> int | None:
 
 @contextlib.contextmanager
 def entered(device_index: int) -> Iterator[None]:
-    """A thread may have another device's context, or none. It gets that back afterwards."""
+    """Make the device's primary context current, and then restore the thread's own, if any."""
     checked(driver.cuCtxPushCurrent(primary_context(device_index)))
     try:
         yield
@@ -42,14 +43,14 @@ def entered(device_index: int) -> Iterator[None]:
 
 
 def launch_config(source: KernelSource, clusters: int, cluster_ctas: int) -> Any:
-    """`cluster_ctas` is 0 for a kernel that has no clusters."""
+    """Return a `CUlaunchConfig`. If `cluster_ctas` is 0, `clusters` counts plain CTAs."""
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = clusters * (cluster_ctas or 1), 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = source.threads, 1, 1
     config.sharedMemBytes = source.shared_bytes
-    attributes = [_cluster(cluster_ctas)] * bool(cluster_ctas) + [
-        _early_start()
-    ] * source.starts_early
+    attributes = [_cluster(cluster_ctas)] if cluster_ctas else []
+    if source.starts_early:
+        attributes.append(_early_start())
     if attributes:
         config.attrs, config.numAttrs = attributes, len(attributes)
     return config
@@ -76,6 +77,7 @@ _loaded: dict[tuple[str, int], Any] = {}
 
 
 def load(source: KernelSource, device_index: int) -> Any:
+    """Return the kernel's `CUfunction` on a device, compiling and loading it on first use."""
     key = source.text, device_index
     if key not in _loaded:
         cubin = build(source).cubin
@@ -90,7 +92,7 @@ def load(source: KernelSource, device_index: int) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def resident_clusters(source: KernelSource, device_index: int, cluster_ctas: int) -> int:
-    """How many run at once."""
+    """Return how many of the kernel's clusters the device can run at once."""
     function, config = load(source, device_index), launch_config(source, 1, cluster_ctas or 1)
     with entered(device_index):
         return int(checked(driver.cuOccupancyMaxActiveClusters(function, config)))

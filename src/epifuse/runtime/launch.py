@@ -1,4 +1,4 @@
-"""A prepared launch. Each call patches only the addresses and numbers, and then starts it."""
+"""A prepared kernel launch. Each call only patches in its addresses and scalars, and launches."""
 
 import ctypes
 import threading
@@ -24,6 +24,11 @@ from epifuse.torch_compat import current_raw_stream
 
 
 class Launch:
+    """A loaded kernel with its parameter struct, which is filled once except for the `Slot`s.
+
+    Call it with the list of values that the slots index. It launches on PyTorch's current stream.
+    """
+
     def __init__(
         self,
         source: KernelSource,
@@ -32,7 +37,7 @@ class Launch:
         cluster_ctas: int,
         arguments: Mapping[str, Argument],
     ) -> None:
-        """A persistent kernel gets no more clusters than can run at once."""
+        """Load the kernel. A persistent kernel gets no more clusters than can run at once."""
         self._device_index = device_index
         self._primary_context = int(primary_context(device_index))
         self._function = load(source, device_index)
@@ -40,7 +45,7 @@ class Launch:
             clusters = min(clusters, resident_clusters(source, device_index, cluster_ctas) or 1)
         self._config = launch_config(source, clusters, cluster_ctas)
         self._stream: int | None = None
-        # The driver copies the parameters during the launch, so the lock covers it too.
+        # The driver copies the parameters during the launch, so the lock covers the launch too.
         self._lock = threading.Lock()
 
         host_type = source.params.host_type
@@ -53,7 +58,7 @@ class Launch:
 
         self._maps: list[TensorMap] = []
         self._slots: list[tuple[str, int, int]] = []
-        self._counters: list[tuple[str, int]] = []
+        self._semaphores: list[tuple[str, int]] = []
         for param in source.params.params:
             argument = arguments[param.name]
             if isinstance(argument, Map):
@@ -63,13 +68,14 @@ class Launch:
             elif isinstance(argument, Slot):
                 self._slots.append((param.name, *argument))
             elif isinstance(argument, Semaphores):
-                self._counters += [(param.name, argument.length)] * bool(argument.length)
+                if argument.length:
+                    self._semaphores.append((param.name, argument.length))
             else:
                 setattr(self._params, param.name, argument)
 
     def __call__(self, values: Sequence[Any]) -> None:
         context = int(driver.cuCtxGetCurrent()[1])
-        # Another context of the same device is a green one, in which PyTorch's kernels run too.
+        # Another context of the same device is a green context, where PyTorch's kernels run too.
         if context != self._primary_context and current_device_index() != self._device_index:
             with entered(self._device_index):
                 return self(values)
@@ -81,7 +87,7 @@ class Launch:
             for name, slot, offset in self._slots:
                 # Adding 0 would turn -0.0 into 0.0.
                 setattr(self._params, name, values[slot] + offset if offset else values[slot])
-            for name, count in self._counters:
+            for name, count in self._semaphores:
                 address = zeroed_semaphores(self._device_index, context, stream, count)
                 setattr(self._params, name, address)
             if stream != self._stream:

@@ -1,4 +1,4 @@
-"""CUDA text to a cubin, through NVRTC and the disk cache. Needs neither a GPU nor a toolkit."""
+"""Compiles CUDA text to a cubin, through NVRTC and the disk cache. Needs no GPU and no toolkit."""
 
 import functools
 import itertools
@@ -17,33 +17,39 @@ _KERNELS = Path(__file__).parents[1] / "kernels"
 
 
 class Binary(NamedTuple):
+    """A compiled kernel."""
+
     cubin: bytes  # or PTX, for a GPU that is newer than NVRTC
     log: str  # with ptxas's report of registers and spills
 
 
 def build(source: KernelSource) -> Binary:
+    """Compile a kernel, or read it from the disk cache."""
     options = [
         f"--gpu-architecture={_target(source.arch)}",
         "--std=c++17",
         "-default-device",
         "--ptxas-options=-v",
-        f"--fmad={str(source.contracts).lower()}",
+        f"--fmad={str(source.allows_fmad).lower()}",
     ]
-    ingredients = [source.text, *options, nvrtc_version(), *itertools.chain(*_headers().items())]
-    log, _, cubin = disk_cache.fetch(ingredients, lambda: _compile(source, options)).partition(
-        b"\0"
-    )
+    key_parts = [source.text, *options, nvrtc_version(), *itertools.chain(*_headers().items())]
+    log, _, cubin = disk_cache.fetch(key_parts, lambda: _compile(source, options)).partition(b"\0")
     return Binary(cubin, log.decode())
 
 
 def build_all(
     sources: Iterable[KernelSource],
-    shown: Callable[[Iterable[Binary], int], Iterable[Binary]] = lambda binaries, _: binaries,
+    with_progress: Callable[[Iterable[Binary], int], Iterable[Binary]] = lambda binaries, _: (
+        binaries
+    ),
 ) -> list[Binary]:
-    """Each distinct one, in threads: NVRTC releases the GIL. `shown` also gets their count."""
+    """Compile each distinct kernel. Threads work in parallel, because NVRTC releases the GIL.
+
+    `with_progress` wraps the iterator of binaries, and also gets their count.
+    """
     distinct = {source.text: source for source in sources}
     with ThreadPoolExecutor() as pool:
-        return list(shown(pool.map(build, distinct.values()), len(distinct)))
+        return list(with_progress(pool.map(build, distinct.values()), len(distinct)))
 
 
 @functools.cache
@@ -74,7 +80,7 @@ def _headers() -> dict[str, str]:
 
 
 def _compile(source: KernelSource, options: list[str]) -> bytes:
-    """The log, a zero byte, then the cubin."""
+    """Run NVRTC, and return the cache entry: the log, a zero byte, then the cubin."""
     names = [name.encode() for name in _headers()]
     texts = [text.encode() for text in _headers().values()]
     program = _checked(

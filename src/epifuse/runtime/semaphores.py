@@ -1,11 +1,11 @@
-"""Counters in global memory that are zero whenever a kernel starts.
+"""Semaphores: counters in global memory that are zero whenever a kernel starts.
 
-A kernel leaves its counters as it found them, so launches that cannot overlap share one block:
+A kernel leaves its semaphores as it found them, so launches that cannot overlap share one block:
 those on one stream, or those that one stream gives to one CUDA graph. A graph may be replayed on
 any stream at any time, so its block is never handed out again.
 
-The memory is the driver's. PyTorch's would come from a graph's own pool during a capture, and
-could be zeroed only by a step of the graph.
+The memory comes from the driver. During a capture, PyTorch's allocator would take it from the
+graph's own pool, and only a node of the graph could zero it.
 """
 
 import threading
@@ -15,8 +15,8 @@ from cuda.bindings import driver
 
 from epifuse.runtime.driver import checked, entered
 
-_COUNTER_BYTES = 4
-_LEAST_BLOCK_BYTES = 2048
+_SEMAPHORE_BYTES = 4
+_MIN_BLOCK_BYTES = 2048
 _ARENA_BYTES = 2**20
 
 
@@ -28,11 +28,11 @@ class _Block(NamedTuple):
 _NO_BLOCK = _Block(0, 0)
 _lock = threading.Lock()
 _blocks: dict[tuple[int, int, int], _Block] = {}  # by context, stream and capture
-_unused: dict[int, _Block] = {}  # by device
+_unused: dict[int, _Block] = {}  # the rest of each device's newest arena
 
 
 def zeroed_semaphores(device_index: int, context: int, stream: int, count: int) -> int:
-    """The address of `count` counters for a launch on `stream`, in the current `context`.
+    """Return the address of `count` semaphores for a launch on `stream`, in the current `context`.
 
     The context tells streams apart, since each green context has its own default stream.
     """
@@ -41,13 +41,14 @@ def zeroed_semaphores(device_index: int, context: int, stream: int, count: int) 
     capturing = outcome[1] != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
     key = context, stream, int(outcome[2]) if capturing else -1
     block = _blocks.get(key, _NO_BLOCK)
-    if block.size_bytes < count * _COUNTER_BYTES:
-        size_bytes = max(1 << (count * _COUNTER_BYTES - 1).bit_length(), _LEAST_BLOCK_BYTES)
+    if block.size_bytes < count * _SEMAPHORE_BYTES:
+        size_bytes = max(1 << (count * _SEMAPHORE_BYTES - 1).bit_length(), _MIN_BLOCK_BYTES)
         block = _blocks[key] = _take(device_index, size_bytes)
     return block.address
 
 
 def _take(device_index: int, size_bytes: int) -> _Block:
+    """Cut a block from the device's arena. A new arena is allocated if too little is left."""
     with _lock:
         arena = _unused.get(device_index, _NO_BLOCK)
         if arena.size_bytes < size_bytes:
@@ -58,6 +59,7 @@ def _take(device_index: int, size_bytes: int) -> _Block:
 
 
 def _new_arena(size_bytes: int) -> _Block:
+    """Allocate device memory, and zero it before returning."""
     # None of this touches a stream that is being captured, so it is safe during a capture.
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     mode = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))

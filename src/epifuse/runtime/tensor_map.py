@@ -8,7 +8,7 @@ from epifuse.codegen.kernel_source import TENSOR_MAP_BYTES
 from epifuse.runtime.arguments import Map
 from epifuse.runtime.driver import checked
 
-# But for TF32, TMA only moves bits, so the width is all that matters of a type.
+# Except for TF32, TMA only moves bits, so an element's size in bytes decides its type.
 _TYPES = {
     1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -29,6 +29,8 @@ _SWIZZLES = {
 
 
 class TensorMap:
+    """A `CUtensorMap` at `host_address`, which is encoded when it first gets a tensor's address."""
+
     def __init__(self, layout: Map, host_address: int) -> None:
         self.slot, self.offset_bytes = layout.slot
         self.address: int | None = None
@@ -36,7 +38,10 @@ class TensorMap:
         self._handle = driver.CUtensorMap(_ptr=host_address)
 
     def point_at(self, address: int) -> None:
-        """Needs a current context. Patching the address takes a tenth of the time of encoding."""
+        """Set the tensor's address. The thread must have a current CUDA context.
+
+        Later calls only patch the address, which takes a tenth of the time of encoding.
+        """
         if self.address is None:
             self._encode(address + self.offset_bytes)
         else:
@@ -46,9 +51,9 @@ class TensorMap:
     def _encode(self, address: int) -> None:
         layout = self._layout
         rank = len(layout.sizes)
-        if windows := layout.im2col:
-            encode, steps = driver.cuTensorMapEncodeIm2col, (1, *windows.stride, 1)
-            box = [windows.first_corner, windows.last_corner, *layout.box]
+        if im2col := layout.im2col:
+            encode, steps = driver.cuTensorMapEncodeIm2col, (1, *im2col.stride, 1)
+            box = [im2col.first_corner, im2col.last_corner, *layout.box]
         else:
             encode, steps = driver.cuTensorMapEncodeTiled, (1,) * rank
             box = [[driver.cuuint32_t(size) for size in (*layout.box, 1, 1, 1)[:rank]]]

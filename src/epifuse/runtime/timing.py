@@ -1,4 +1,4 @@
-"""Side-by-side GPU timing: graph replays, contestants shuffled every round, medians."""
+"""Times calls side by side on the GPU, as CUDA graph replays in a new random order each round."""
 
 import random
 import statistics
@@ -14,16 +14,19 @@ _MAX_CALLS_PER_REPLAY = 200
 
 
 class Benchmark(Generic[Name]):
-    """Times are in microseconds a call."""
+    """Times named calls against each other, in microseconds per call.
+
+    Each call is captured in a graph that repeats it for about `replay_ms`.
+    """
 
     def __init__(
-        self, contestants: Mapping[Name, Callable[[], object]], replay_ms: float = 3.0
+        self, candidates: Mapping[Name, Callable[[], object]], replay_ms: float = 3.0
     ) -> None:
         self._graphs: dict[Name, tuple[torch.cuda.CUDAGraph, int]] = {}
         self._random = random.Random()  # the global one may be the caller's, and seeded
         # No two replays overlap, so the graphs can share the memory of their workspaces.
         stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        for name, call in contestants.items():
+        for name, call in candidates.items():
             torch.cuda.synchronize()
             with torch.cuda.stream(stream):
                 call()  # libraries set up a workspace for each stream, which cannot be captured
@@ -35,13 +38,13 @@ class Benchmark(Generic[Name]):
             self._graphs[name] = _capture(call, calls, stream, pool), calls
 
     def sustained(self, rounds: int = 21, heat_s: float = 0.7) -> dict[Name, float]:
-        """Once the card has settled at its power limit."""
+        """Return each call's median time, once `heat_s` has brought the GPU to its power limit."""
         self.laps(list(self._graphs), seconds=heat_s, at_least=0)
         laps = self.laps(list(self._graphs), seconds=0, at_least=rounds)
-        return {name: statistics.median(lap[name] for lap in laps) for name in self._graphs}
+        return {name: statistics.median(times[name] for times in laps) for name in self._graphs}
 
     def laps(self, names: Sequence[Name], seconds: float, at_least: int) -> list[dict[Name, float]]:
-        """The times of each round that fits in `seconds`."""
+        """Return each round's times. Run `at_least` rounds, and more until `seconds` pass."""
         deadline = time.monotonic() + seconds
         laps: list[dict[Name, float]] = []
         while len(laps) < at_least or time.monotonic() < deadline:
@@ -49,7 +52,7 @@ class Benchmark(Generic[Name]):
         return laps
 
     def burst(self, name: Name, rounds: int = 5, rest_s: float = 0.2) -> float:
-        """On a rested card, before the power limit lowers its clock."""
+        """Return one call's median time on a rested GPU, before the power limit slows its clock."""
         time.sleep(rest_s)
         return statistics.median(self._round([name])[name] for _ in range(rounds))
 
@@ -67,7 +70,7 @@ class Benchmark(Generic[Name]):
 def _capture(
     call: Callable[[], object], calls: int, stream: torch.cuda.Stream, pool: Any
 ) -> torch.cuda.CUDAGraph:
-    # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the race.
+    # `torch.cuda.graph` would also empty the allocator's cache, which is slower than the timing.
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

@@ -1,4 +1,4 @@
-"""Pick the fastest of some calls, without being led by noise."""
+"""Picks the fastest of several calls, without being misled by noise."""
 
 import statistics
 from collections.abc import Callable, Mapping
@@ -7,26 +7,28 @@ from epifuse.runtime.timing import Benchmark, Name
 
 _FINALISTS = 3
 _MIN_SPEEDUP = 1.01
-_MIN_SHARE_OF_LAPS = 0.8
+_MIN_SHARE_OF_ROUNDS = 0.8
 
 
-def fastest(contestants: Mapping[Name, Callable[[], object]]) -> Name:
-    """The first contestant, unless another clearly beats it."""
-    default, *rivals = contestants
-    if not rivals:
+def fastest(candidates: Mapping[Name, Callable[[], object]]) -> Name:
+    """Return the name of the first candidate, unless another is clearly faster."""
+    default, *others = candidates
+    if not others:
         return default
-    race = Benchmark(contestants)
-    race.laps(list(contestants), seconds=0.5, at_least=1)  # the card settles at its power limit
-    heats = race.laps(rivals, seconds=0.5, at_least=3)
-    rivals.sort(key=lambda name: statistics.median(lap[name] for lap in heats))
+    benchmark = Benchmark(candidates)
+    benchmark.laps(list(candidates), seconds=0.5, at_least=1)  # bring the GPU to its power limit
+    screening = benchmark.laps(others, seconds=0.5, at_least=3)
+    others.sort(key=lambda name: statistics.median(times[name] for times in screening))
 
-    # The best of many is partly the luckiest, so new laps decide.
-    final = race.laps([default, *rivals[:_FINALISTS]], seconds=0.4, at_least=10)
-    speedups = {name: [lap[default] / lap[name] for lap in final] for name in rivals[:_FINALISTS]}
-    clear = {
-        name: statistics.median(own)
-        for name, own in speedups.items()
-        if statistics.median(own) >= _MIN_SPEEDUP
-        and sum(speedup > 1 for speedup in own) >= _MIN_SHARE_OF_LAPS * len(own)
+    # The best of many is partly the luckiest, so fresh rounds decide.
+    final = benchmark.laps([default, *others[:_FINALISTS]], seconds=0.4, at_least=10)
+    speedups = {
+        name: [times[default] / times[name] for times in final] for name in others[:_FINALISTS]
     }
-    return max(clear, key=clear.__getitem__, default=default)
+    clearly_faster = {
+        name: statistics.median(ratios)
+        for name, ratios in speedups.items()
+        if statistics.median(ratios) >= _MIN_SPEEDUP
+        and sum(speedup > 1 for speedup in ratios) >= _MIN_SHARE_OF_ROUNDS * len(ratios)
+    }
+    return max(clearly_faster, key=clearly_faster.__getitem__, default=default)

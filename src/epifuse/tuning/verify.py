@@ -1,4 +1,4 @@
-"""Whether two routes' results agree, given that their accumulators had the same bits."""
+"""Checks that two routes' results agree, given that their accumulators had the same bits."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from epifuse.ir.graph import Program, ancestors
 # Covers the fast approximations and the order of a reduction. Leaving out one tile of K, even
 # when K is a million, moves a typical element by several times as much.
 _TOLERANCE = 2.0**-9
-_JUMPS = frozenset(
+_DISCONTINUOUS_OPS = frozenset(
     {"cast", "floor", "ceil", "trunc", "round", "sign", "copysign"}
     | {"floor_divide", "trunc_divide", "remainder", "fmod"}
 )
@@ -20,6 +20,7 @@ _SAMPLE_ELEMENTS = 2**16
 def disagreement(
     program: Program, actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]
 ) -> str | None:
+    """Describe the first result that differs by more than the tolerance, or return None."""
     for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
         if not program.results[index].pieces:
             continue
@@ -32,15 +33,18 @@ def disagreement(
 
 
 def _has_thresholds(program: Program, result: int) -> bool:
-    """Besides the rounding to a float at the store, which the tolerance covers."""
+    """Whether a result is a discontinuous function of the accumulator.
+
+    The rounding to a float at the store does not count, because the tolerance covers it.
+    """
     nodes, stored = program.nodes, {piece.node for piece in program.results[result].pieces}
-    inexact: set[int] = set()  # the nodes that depend on the product
+    inexact: set[int] = set()  # the nodes that depend on the accumulator
     for index in ancestors(nodes, stored):
         node = nodes[index]
         if node.op == "acc" or inexact.intersection(node.operands):
             inexact.add(index)
             at_store = node.op == "cast" and index in stored
-            if not node.dtype.is_floating_point or (node.op in _JUMPS and not at_store):
+            if not node.dtype.is_floating_point or (node.op in _DISCONTINUOUS_OPS and not at_store):
                 return True
     return False
 
@@ -54,7 +58,7 @@ def _count_wrong(got: torch.Tensor, want: torch.Tensor) -> int:
     typical, limits = float(sizes.median()) if len(sizes) else 0.0, torch.finfo(want.dtype)
     rtol, atol = limits.eps + _TOLERANCE, limits.eps * limits.tiny + _TOLERANCE * typical
     close = (
-        torch.isclose(own.float(), other.float(), rtol, atol, equal_nan=True)
-        for own, other in zip(got.split(_CHUNK_ELEMENTS), want.split(_CHUNK_ELEMENTS), strict=True)
+        torch.isclose(x.float(), y.float(), rtol, atol, equal_nan=True)
+        for x, y in zip(got.split(_CHUNK_ELEMENTS), want.split(_CHUNK_ELEMENTS), strict=True)
     )
-    return want.numel() - sum(int(own.count_nonzero()) for own in close)
+    return want.numel() - sum(int(mask.count_nonzero()) for mask in close)

@@ -1,4 +1,10 @@
-"""The text of one pass over a chunk of the tile."""
+"""Generates one epilogue loop, which visits each of a tile's columns once.
+
+A warp works through its rows of the tile in chunks of columns, and a chunk goes through all the
+section's loops before the next chunk starts. Within a chunk, a loop takes one subtile of 16 rows at
+a time. It reads the accumulator and the arguments, computes each element, and then stores or
+reduces the results. Full-size arguments and results are staged in shared memory on the way.
+"""
 
 import itertools
 import operator
@@ -19,10 +25,12 @@ from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES
 
-_CONTEXT = "work, thread, block"
+_CONTEXT = "work, thread, subtile"  # the arguments that locate a thread's share of a subtile
 
 
 class LoopWriter:
+    """Writes loop `number` of a section, as the pieces that `SectionWriter` assembles."""
+
     def __init__(
         self,
         spec: GemmSpec,
@@ -35,113 +43,121 @@ class LoopWriter:
         self.key = section, number
         self.nodes, self.params = expressions.nodes, expressions.params
         self.section = spec.sections[section]
-        self.each, self.blocks = self.section.section.passes[number], self.section.blocks[number]
-        self.name, self.queue = f"Pass{number}", f"loads{number}"
-        self.width = self.params.integer(f"width{section}_{number}", self.each.width)
-        self.reductions = [task for task in self.each.tasks if task.reach]
-        self.replicated = [task for task in self.each.tasks if task.store and not self.each.run]
-        self.fed = [task for task in self.each.tasks if spec.epilogue.feeds(task)]
+        self.loop, self.subtiles = self.section.section.passes[number], self.section.blocks[number]
+        self.name, self.queue = f"Loop{number}", f"loads{number}"
+        self.width = self.params.integer(f"width{section}_{number}", self.loop.width)
+        self.reductions = [task for task in self.loop.tasks if task.reach]
+        # Stores of values that all the lanes of a row hold, such as a reduction's result.
+        self.replicated = [task for task in self.loop.tasks if task.store and not self.loop.run]
+        # Results that stay in registers, as the A of a b2b kernel's second GEMM.
+        self.b2b_tasks = [task for task in self.loop.tasks if spec.epilogue.feeds(task)]
 
-    def _staged(self, kind: str, items: tuple[Staged, ...]) -> Iterator[tuple[str, Staged]]:
-        return ((f"{kind}{self.key[1]}_{index}", item) for index, item in enumerate(items))
+    def _staged(self, kind: str, views: tuple[Staged, ...]) -> Iterator[tuple[str, Staged]]:
+        return ((f"{kind}{self.key[1]}_{index}", staged) for index, staged in enumerate(views))
 
-    def _sources(self) -> Iterator[tuple[str, Staged]]:
-        return self._staged("Source", self.blocks.sources)
+    def _loads(self) -> Iterator[tuple[str, Staged]]:
+        """Yield each staged argument, with the name of the CUDA type that loads it."""
+        return self._staged("Load", self.subtiles.sources)
 
-    def _sinks(self) -> Iterator[tuple[str, Staged]]:
-        return self._staged("Sink", self.blocks.sinks)
+    def _stores(self) -> Iterator[tuple[str, Staged]]:
+        """Yield each staged result, with the name of the CUDA type that stores it."""
+        return self._staged("Store", self.subtiles.sinks)
 
-    def _map(self, item: Staged) -> str:
+    def _tensor_map(self, staged: Staged) -> str:
         return self.params.tensor_map(
-            f"view{item.view}_by_{item.cols}", Need.STAGED_MAP, (item.view, item.cols)
+            f"view{staged.view}_by_{staged.cols}", Need.STAGED_MAP, (staged.view, staged.cols)
         )
 
-    def _sink_kind(self, sink: Staged) -> str:
-        if sink.order is None or self.expressions.accesses[sink.view].index_dtype:
+    def _store_kind(self, staged: Staged) -> str:
+        """Return the template that moves a staged result from shared to global memory."""
+        if staged.order is None or self.expressions.accesses[staged.view].index_dtype:
             return "DirectStore"
         return "GroupStore" if self.spec.traits.groups_rows else "TmaStore"
 
     def _target(self, view: int, dtype: torch.dtype) -> str:
-        return ", ".join([*self.params.tensor(view, dtype), self.expressions.places(view)])
+        """Return the arguments of a store that does not use TMA: pointer, strides and row index."""
+        return ", ".join([*self.params.tensor(view, dtype), self.expressions.scatter_index(view)])
 
-    def _pass_of(self, item: Staged) -> str:
-        return self.name + "::Paired" * (len(item.nodes) == 2)
+    def _loop_type(self, staged: Staged) -> str:
+        """Return the loop's type, or its double-width form if two nodes interleave in `staged`."""
+        return f"{self.name}::Paired" if len(staged.nodes) == 2 else self.name
 
     def types(self) -> dict[str, str]:
-        blocks, shared = self.blocks, self.shared
-        shape = (named("Run", self.each.run), blocks.tile_cols, blocks.chunk_cols, blocks.cols)
-        types = {
-            self.name: template(
-                "Pass",
-                "Tile",
-                "Accumulator",
-                *shape,
-                *[named("Spread", False)] * (not self.each.spread),
-            )
-        }
+        """Return the type aliases of the loop and of its loads, stores and reductions."""
+        subtiles, shared = self.subtiles, self.shared
+        shape = (
+            named("Run", self.loop.run),
+            subtiles.tile_cols,
+            subtiles.chunk_cols,
+            subtiles.cols,
+        )
+        spread = [] if self.loop.spread else [named("Spread", value=False)]
+        types = {self.name: template("Pass", "Tile", "Accumulator", *shape, *spread)}
 
-        def staging(item: Staged, slot_bytes: int, ordered: bool = True) -> list[str]:
-            order = [f"Order::{item.order.name}"] if item.order and ordered else []
+        def staging(staged: Staged, slot_bytes: int, ordered: bool = True) -> list[str]:
+            order = [f"Order::{staged.order.name}"] if staged.order and ordered else []
             slots = template(
-                "Slots", shared.offsets[(*self.key, item)], shared.warp_bytes, slot_bytes
+                "Slots", shared.offsets[(*self.key, staged)], shared.warp_bytes, slot_bytes
             )
             return [
-                self._pass_of(item),
-                CUDA_TYPES[item.dtype],
+                self._loop_type(staged),
+                CUDA_TYPES[staged.dtype],
                 *order,
-                columns_type(item.columns),
+                columns_type(staged.columns),
                 slots,
             ]
 
-        for name, item in self._sources():
-            mask = bin(self.section.epilogue.accesses[item.view].batch_mask)
+        for name, staged in self._loads():
+            mask = bin(self.section.epilogue.accesses[staged.view].batch_mask)
             types[name] = template(
-                "TmaLoad", *staging(item, shared.load_slot_bytes[self.key]), mask
+                "TmaLoad", *staging(staged, shared.load_slot_bytes[self.key]), mask
             )
-        for name, item in self._sinks():
-            kind = self._sink_kind(item)
-            own = staging(item, shared.store_slot_bytes, ordered=kind == "TmaStore")
-            if kind == "DirectStore" and item.order:  # only its index keeps TMA from it
-                own.append(named("Run", TMA_ALIGNMENT_BYTES // item.dtype.itemsize))
-            types[name] = template(kind, *own)
+        for name, staged in self._stores():
+            kind = self._store_kind(staged)
+            arguments = staging(staged, shared.store_slot_bytes, ordered=kind == "TmaStore")
+            if kind == "DirectStore" and staged.order:  # only the scatter rules out TMA
+                arguments.append(named("Run", TMA_ALIGNMENT_BYTES // staged.dtype.itemsize))
+            types[name] = template(kind, *arguments)
         for task in self.reductions:
             node = self.nodes[task.reduction]
             if task.reach is Reach.COLUMN_PART:
-                place = shared.offsets[self.key[0], task.reduction], shared.consumer_bytes
-                kind = template("ColumnReduction", self.name, reducer_type(node), *place)
+                smem_layout = shared.offsets[self.key[0], task.reduction], shared.consumer_bytes
+                kind = template("ColumnReduction", self.name, reducer_type(node), *smem_layout)
             else:
                 # Only this reducer's bits depend on how many values it takes at a time.
-                steady = node.op == "logsumexp" and self.spec.traits.batch_invariant
+                fixed_stride = node.op == "logsumexp" and self.spec.traits.batch_invariant
                 kind = template(
                     "RowReduction",
                     self.name,
                     reducer_type(node),
-                    node.group * (task.reach is Reach.GROUPS),
-                    *[named("Stride", CELL)] * steady,
+                    node.group if task.reach is Reach.GROUPS else 0,
+                    *([named("Stride", CELL)] if fixed_stride else []),
                 )
             types[f"Reduction{task.reduction}"] = kind
         return types
 
     def members(self) -> list[str]:
-        """The queue of its full-size arguments."""
-        if not self.blocks.sources:
+        """Return the members that queue the TMA loads of the loop's full-size arguments."""
+        if not self.subtiles.sources:
             return []
-        reads = [(name, f"{self._map(item)}, {_CONTEXT}") for name, item in self._sources()]
+        reads = [
+            (name, f"{self._tensor_map(staged)}, {_CONTEXT}") for name, staged in self._loads()
+        ]
         load = braced(
-            "DEV void load(const Tile::Work& work, int block, u32 slot, Barrier full) const",
-            (f"{name}::load({place}, slot, full);" for name, place in reads),
+            "DEV void load(const Tile::Work& work, int subtile, u32 slot, Barrier full) const",
+            (f"{name}::load({arguments}, slot, full);" for name, arguments in reads),
         )
         prefetch = braced(
-            "DEV void prefetch_to_l2(const Tile::Work& work, int block) const",
-            (f"{name}::prefetch_to_l2({place});" for name, place in reads),
+            "DEV void prefetch_to_l2(const Tile::Work& work, int subtile) const",
+            (f"{name}::prefetch_to_l2({arguments});" for name, arguments in reads),
         )
-        sources = f"Sources{self.key[1]}"
-        block_bytes = sum(item.size_bytes for item in self.blocks.sources)
-        depth, barriers = self.spec.load_slots(self.blocks), self.shared.load_barriers[self.key]
-        queue = template("LoadQueue", self.name, sources, depth, block_bytes, barriers)
+        struct_name = f"Loads{self.key[1]}"
+        subtile_bytes = sum(staged.size_bytes for staged in self.subtiles.sources)
+        depth, barriers = self.spec.load_slots(self.subtiles), self.shared.load_barriers[self.key]
+        queue = template("LoadQueue", self.name, struct_name, depth, subtile_bytes, barriers)
         return [
             braced(
-                f"struct {sources}",
+                f"struct {struct_name}",
                 ["const Params& params;", "const Tile::Thread thread;", load, prefetch],
                 ";",
             ),
@@ -149,12 +165,14 @@ class LoopWriter:
         ]
 
     def start(self) -> list[str]:
-        return [f"{self.queue}.init();"] * bool(self.blocks.sources)
+        """Return the lines that run once, when the kernel starts."""
+        return [f"{self.queue}.init();"] if self.subtiles.sources else []
 
     def prefetch(self) -> list[str]:
-        lines = [f"{self.queue}.start_tile(work);"] * bool(self.blocks.sources)
-        staged = {index for item in self.blocks.sources for index in item.nodes}
-        for index in self.each.nodes:
+        """Return the lines that start a tile's TMA loads, and prefetch its unstaged inputs."""
+        lines = [f"{self.queue}.start_tile(work);"] if self.subtiles.sources else []
+        staged = {index for staged in self.subtiles.sources for index in staged.nodes}
+        for index in self.loop.nodes:
             node = self.nodes[index]
             by_element = self.section.epilogue.variation[index] is Varies.BY_ELEMENT
             if node.op == "input" and by_element and not node.operands and index not in staged:
@@ -163,15 +181,15 @@ class LoopWriter:
                 lines.append(f"{prefetch}({tensor}, {self.width}, work, thread);")
         return lines
 
-    def _declared(self, *reaches: Reach) -> list[str]:
+    def _declare_reductions(self, *reaches: Reach) -> list[str]:
         return [
             f"Reduction{t.reduction} reduction{t.reduction};"
             for t in self.reductions
             if t.reach in reaches
         ]
 
-    def _parts(self, task: Task) -> str:
-        """The arguments with which a partial reduction is stored."""
+    def _partial_arguments(self, task: Task) -> str:
+        """Return the arguments with which a partial reduction is stored to its workspace."""
         index = task.reduction
         data, strides = self.params.tensor(reduction_name(index), self.nodes[index].dtype)
         if task.reach is Reach.COLUMN_PART:
@@ -180,29 +198,34 @@ class LoopWriter:
         return f"{data}, {strides}, {tiles}, work, thread"
 
     def before_chunks(self) -> list[str]:
-        return self._declared(Reach.ROW_PART, Reach.TOTAL_PART)
+        """Return the declarations of the reductions whose state lasts across chunks."""
+        return self._declare_reductions(Reach.ROW_PART, Reach.TOTAL_PART)
 
     def after_chunks(self) -> list[str]:
+        """Return the lines that store the partial reductions over the tile's rows."""
         lines = []
         for task in self.reductions:
             if task.reach is Reach.TOTAL_PART:
-                lines.append(f"reduction{task.reduction}.store_total({self._parts(task)});")
+                lines.append(
+                    f"reduction{task.reduction}.store_total({self._partial_arguments(task)});"
+                )
             elif task.reach is Reach.COLUMN_PART:
-                lines.append(f"Reduction{task.reduction}::store({self._parts(task)});")
+                lines.append(f"Reduction{task.reduction}::store({self._partial_arguments(task)});")
         return lines
 
     def chunk(self) -> list[str]:
-        lines = self._declared(Reach.GROUPS, Reach.ROW)
+        """Return the lines that run the loop over one chunk, and finish its row reductions."""
+        lines = self._declare_reductions(Reach.GROUPS, Reach.ROW)
         lines += [
             f"{self.name}::Chunk<{self.expressions.type(i)}> {self._carrier(i)};"
             for i in self._carried_out()
         ]
-        block = [
-            f"[[maybe_unused]] const int block = chunk * {self.name}::PARTS + part;",
+        reads = [
+            f"[[maybe_unused]] const int subtile = chunk * {self.name}::PARTS + part;",
             *self._reads(),
         ]
         lines += unrolled(
-            "part", f"{self.name}::PARTS", paragraphs(block, self._compute(), self._send())
+            "part", f"{self.name}::PARTS", paragraphs(reads, self._compute(), self._send())
         )
         for task in self.reductions:
             state = f"reduction{task.reduction}"
@@ -212,127 +235,147 @@ class LoopWriter:
                 lines.append(f"{state}.finish();")
             elif task.reach is Reach.ROW_PART:
                 lines.append(f"if ({self.name}::ends_slab(chunk))")
-                lines.append(
-                    f"  {state}.store_rows({self._parts(task)}, chunk * {self.name}::PARTS);"
-                )
+                arguments = self._partial_arguments(task)
+                lines.append(f"  {state}.store_rows({arguments}, chunk * {self.name}::PARTS);")
         return lines
 
     def _carried_out(self) -> list[int]:
+        """Return the nodes that this loop computes and keeps in registers for a later loop."""
         alike = (
-            other for other in self.section.section.passes if other.geometry == self.each.geometry
+            other for other in self.section.section.passes if other.geometry == self.loop.geometry
         )
         return sorted(
-            {index for other in alike for index in other.carried}.intersection(self.each.nodes)
+            {index for other in alike for index in other.carried}.intersection(self.loop.nodes)
         )
 
     def _carrier(self, index: int) -> str:
-        """Passes of another geometry may carry the same node, for columns of their own."""
+        """Return the variable that carries a node to a later loop.
+
+        The name includes the geometry, because loops of another geometry may carry the same node
+        for different columns.
+        """
         geometries = [other.geometry for other in self.section.section.passes]
-        return f"carried{geometries.index(self.each.geometry)}_{index}"
+        return f"carried{geometries.index(self.loop.geometry)}_{index}"
 
     def _vectors(self) -> list[int]:
-        return [index for index in self.each.hoisted if index in self.section.vectors]
+        """Return the hoisted nodes that the loop reads from shared memory."""
+        return [index for index in self.loop.hoisted if index in self.section.vectors]
 
     def _reads(self) -> list[str]:
+        """Return the lines that read a subtile's accumulators, vectors and staged arguments."""
         lines = [
-            f"const auto block{held.node} = {self.name}::take<{columns_type(held.columns)}>"
-            f"(acc[{held.phase}], chunk, part);"
-            for held in self.section.cover.held
-            if held.node in self.each.nodes
+            f"const auto fragment{piece.node} = {self.name}::take<{columns_type(piece.columns)}>"
+            f"(acc[{piece.phase}], chunk, part);"
+            for piece in self.section.cover.held
+            if piece.node in self.loop.nodes
         ]
         lines += [
-            f"const auto block{i} = Vector{i}::read<{self.name}>(thread, block);"
+            f"const auto fragment{i} = Vector{i}::read<{self.name}>(thread, subtile);"
             for i in self._vectors()
         ]
-        if not self.blocks.sources:
+        if not self.subtiles.sources:
             return lines
         return [
             *lines,
             f"const u32 loaded = {self.queue}.wait();",
-            *(f"const auto {n.lower()} = {n}::read(thread, loaded);" for n, _ in self._sources()),
+            *(
+                f"const auto {name.lower()} = {name}::read(thread, loaded);"
+                for name, _ in self._loads()
+            ),
         ]
 
-    def _given(self) -> dict[int, str]:
-        """Where each value that this pass does not compute is found."""
-        given = {index: f"block{index}[i]" for index in self._vectors()}
-        for index in self.each.carried:
-            given[index] = f"{self._carrier(index)}[part * {self.name}::VALUES + i]"
-        for name, item in self._sources():
-            given |= {
-                index: f"{name.lower()}[{_slot(item, phase)}]"
-                for phase, index in enumerate(item.nodes)
+    def _precomputed(self) -> dict[int, str]:
+        """Return the expression of each node that the loop reads instead of computing."""
+        precomputed = {index: f"fragment{index}[i]" for index in self._vectors()}
+        for index in self.loop.carried:
+            precomputed[index] = f"{self._carrier(index)}[part * {self.name}::VALUES + i]"
+        for name, staged in self._loads():
+            precomputed |= {
+                index: f"{name.lower()}[{_fragment_index(staged, parity)}]"
+                for parity, index in enumerate(staged.nodes)
             }
-        for index in self.each.nodes:
+        for index in self.loop.nodes:
             node = self.nodes[index]
             if node.op == "acc":
-                bits = f"block{index}[i]"
-                given[index] = bits if node.dtype.is_floating_point else f"__float_as_int({bits})"
+                bits = f"fragment{index}[i]"
+                precomputed[index] = (
+                    bits if node.dtype.is_floating_point else f"__float_as_int({bits})"
+                )
             elif node.op == "pick":
                 col = column_at(
                     node.columns, f"part * {self.name}::COLS + {self.name}::col_in_block(0, i)"
                 )
-                given[index] = f"reduction{node.operands[0]}.at({self.name}::half(i), {col})"
-        return given
+                precomputed[index] = f"reduction{node.operands[0]}.at({self.name}::half(i), {col})"
+        return precomputed
 
     def _col(self, columns: Columns) -> str:
-        """The column to read for an element, which is some valid one if that is past the edge."""
-        # What a row's lanes share is found without the lane, so that the compiler loads it once.
-        shared = self.each.run and repeats(columns, self.each.run)
-        place = f"0, i - i % {self.name}::RUN" if shared else "thread.lane, i"
-        within, cols = f"{self.name}::col_in_block({place})", self.blocks.cols
+        """Return the column to read for an element. Past the edge, it is some valid column."""
+        # If a row's lanes share the column, leave the lane out, so the compiler loads it only once.
+        same_in_all_lanes = self.loop.run and repeats(columns, self.loop.run)
+        lane_and_value = f"0, i - i % {self.name}::RUN" if same_in_all_lanes else "thread.lane, i"
+        within, cols = f"{self.name}::col_in_block({lane_and_value})", self.subtiles.cols
         periods = itertools.accumulate((size for size, _ in columns.modes[:-1]), operator.mul)
-        if self.each.width % cols or any(period % cols and cols % period for period in periods):
+        if self.loop.width % cols or any(period % cols and cols % period for period in periods):
             return column_at(columns, f"min(corner.first_col + {within}, {self.width} - 1)")
-        # Blocks are alike, and wholly inside or outside, so their elements are at fixed distances.
+        # Every subtile maps alike, and lies wholly inside or outside the matrix. So only its first
+        # column needs clamping, and its elements are at constant distances from that column.
         start = column_at(columns, f"min(corner.first_col, {self.width} - {cols})")
         return f"{start} + {column_at(columns._replace(offset=0), within)}"
 
     def _packed_bits(self) -> Iterator[tuple[int, str]]:
-        """The arguments that have a byte for eight columns, and one load for each of two rows."""
-        cols = self.blocks.cols
-        if not self.each.run or self.each.width % cols:
+        """Yield each argument that has one byte for eight columns, with the line that loads it.
+
+        A thread holds two rows of a subtile, and reads each row's bytes with one vector load.
+        """
+        cols = self.subtiles.cols
+        if not self.loop.run or self.loop.width % cols:
             return
         first = f"min(corner.first_col, {self.width} - {cols}) / 8"
         rows = [f"min(corner.row + {down}, work.row_end - 1)" for down in (0, 8)]
-        for index in self.each.nodes:
+        for index in self.loop.nodes:
             node = self.nodes[index]
-            bytewise = node.columns == Columns(0, ((8, 0), (self.each.width // 8, 1)))
+            bytewise = node.columns == Columns(0, ((8, 0), (self.loop.width // 8, 1)))
             plain = node.op == "input" and not node.operands
             if plain and bytewise and self.expressions.accesses[node.source].in_words:
-                places = (Where("work.batch", row, lambda _: first) for row in rows)
-                reads = (self.expressions.expression(index, place) for place in places)
+                positions = (Where("work.batch", row, lambda _: first) for row in rows)
+                reads = (self.expressions.expression(index, position) for position in positions)
                 loads = ",\n    ".join(f"load_run<{cols // 8}>(&{read})" for read in reads)
                 kind = template("Array", self.expressions.type(index), cols // 8)
                 yield index, f"const {kind} bytes{index}[] = {{\n    {loads}}};"
 
     def _compute(self) -> list[str]:
+        """Return the unrolled loop over a thread's elements of a subtile, and its declarations."""
         name, expressions = self.name, self.expressions
         where = Where("work.batch", "min(row, work.row_end - 1)", self._col)
-        given, packed = self._given(), dict(self._packed_bits())
-        given |= {i: f"bytes{i}[{name}::half(i)][{name}::col_in_block(0, i) / 8]" for i in packed}
-        # A position needs no clamping, since nothing is read there.
-        given |= {
+        precomputed, packed = self._precomputed(), dict(self._packed_bits())
+        precomputed |= {
+            i: f"bytes{i}[{name}::half(i)][{name}::col_in_block(0, i) / 8]" for i in packed
+        }
+        # A position needs no clamping, because it is a value and not an address.
+        precomputed |= {
             i: column_at(self.nodes[i].columns, "col")
-            for i in self.each.nodes
+            for i in self.loop.nodes
             if self.nodes[i].op == "column"
         }
         element = expressions.statements(
-            {*self.each.nodes, *self.each.carried, *self._vectors()}, where, given
+            {*self.loop.nodes, *self.loop.carried, *self._vectors()}, where, precomputed
         )
         element += [
             f"{self._carrier(i)}[part * {name}::VALUES + i] = v{i};" for i in self._carried_out()
         ]
 
         fragments = [*packed.values()]
-        for sink, item in self._sinks():
-            types = {expressions.type(index) for index in item.nodes}
-            kind = types.pop() if len(types) == 1 else CUDA_TYPES[item.dtype]
-            fragments.append(f"{self._pass_of(item)}::Fragment<{kind}> {sink.lower()};")
-            for phase, index in enumerate(item.nodes):
+        for store_name, staged in self._stores():
+            types = {expressions.type(index) for index in staged.nodes}
+            kind = types.pop() if len(types) == 1 else CUDA_TYPES[staged.dtype]
+            fragments.append(f"{self._loop_type(staged)}::Fragment<{kind}> {store_name.lower()};")
+            for parity, index in enumerate(staged.nodes):
                 value = expressions.name(index)
                 value = value if expressions.type(index) == kind else f"cast<{kind}>({value})"
-                element.append(f"{sink.lower()}[{_slot(item, phase)}] = {value};")
-        for number, task in enumerate(self.replicated or self.fed):
+                element.append(
+                    f"{store_name.lower()}[{_fragment_index(staged, parity)}] = {value};"
+                )
+        for number, task in enumerate(self.replicated or self.b2b_tasks):
             index = self.section.epilogue.value_of(task)
             fragments.append(f"{name}::Fragment<{expressions.type(index)}> result{number};")
             element.append(f"result{number}[i] = {expressions.name(index)};")
@@ -346,14 +389,14 @@ class LoopWriter:
             element.append(f"terms{task.reduction}[i] = {term};")
 
         text = "\n".join(element)
-        places = {
+        coordinates = {
             "row": f"corner.row + {name}::row_in_block(0, i)",
             "col": f"corner.col + {name}::col_in_block(0, i)",
         }
         used = [
-            f"const int {word} = {place};"
-            for word, place in places.items()
-            if re.search(rf"(?<![.\w]){word}\b", text)
+            f"const int {variable} = {expression};"
+            for variable, expression in coordinates.items()
+            if re.search(rf"(?<![.\w]){variable}\b", text)
         ]
         if used or packed or "corner" in text:
             fragments.insert(0, f"const auto corner = {name}::corner({_CONTEXT});")
@@ -363,18 +406,22 @@ class LoopWriter:
         """Whether columns past the edge could reach the reduction's results."""
         tiles = self.spec.tiling.cluster_n if self.section.exchanges else self.section.cover.tiles
         along_row = task.reach not in (Reach.GROUPS, Reach.COLUMN_PART)
-        return along_row and tiles * self.blocks.tile_cols > task.width
+        return along_row and tiles * self.subtiles.tile_cols > task.width
 
     def _inside(self, task: Task) -> str:
-        """What keeps an element past the edge out of a reduction, unless its whole block is."""
+        """Return the condition that keeps an element past the edge out of a reduction, or "".
+
+        A subtile that lies wholly past the last column needs no condition, since `_send` skips it.
+        """
         tests = []
         if task.reach is Reach.TOTAL_PART:
             tests.append("row < work.row_end")
-        if self._overhangs(task) and task.width % self.blocks.cols:
+        if self._overhangs(task) and task.width % self.subtiles.cols:
             tests.append(f"{self.name}::col_in_block(0, i) < {self.width} - corner.col")
         return " && ".join(tests)
 
     def _send(self) -> list[str]:
+        """Return the lines that hand a subtile's results to their reductions and stores."""
         lines = []
         for task in self.reductions:
             index = task.reduction
@@ -382,50 +429,58 @@ class LoopWriter:
             call = (
                 f"Reduction{index}::add({_CONTEXT}" if by_column else f"reduction{index}.add(part"
             )
-            if self._overhangs(task) and task.width % self.blocks.cols == 0:
-                call = f"if ({self.name}::first_col(work, block) < {self.width}) {call}"
+            if self._overhangs(task) and task.width % self.subtiles.cols == 0:
+                call = f"if ({self.name}::first_col(work, subtile) < {self.width}) {call}"
             lines.append(f"{call}, terms{index});")
         for number, (node, *_, store, _, _) in enumerate(self.replicated):
             assert store
-            sink = template(
+            store_type = template(
                 "ReplicatedStore",
                 self.name,
                 self.expressions.type(node),
                 columns_type(store.columns),
             )
             tensor = self._target(store.view, self.nodes[node].dtype)
-            lines.append(f"{sink}::send({tensor}, {self.width}, {_CONTEXT}, result{number});")
-        if self.fed:
-            lines.append(f"hidden.write<{self.name}>(thread, block, result0);")
-            # ptxas would overlap the long chains of all the blocks, until it spilled.
-            lines += ["keep_order();"] * (not self.section.cheap)
-        return (
-            lines
-            + self._store()
-            + [f"{self.queue}.refill(work, block);"] * bool(self.blocks.sources)
-        )
+            lines.append(f"{store_type}::send({tensor}, {self.width}, {_CONTEXT}, result{number});")
+        if self.b2b_tasks:
+            lines.append(f"hidden.write<{self.name}>(thread, subtile, result0);")
+            if not self.section.cheap:
+                # ptxas would interleave all the subtiles' long computations, and spill registers.
+                lines.append("keep_order();")
+        lines += self._staged_stores()
+        if self.subtiles.sources:
+            lines.append(f"{self.queue}.refill(work, subtile);")
+        return lines
 
-    def _store(self) -> list[str]:
-        names = [name for name, _ in self._sinks()]
+    def _staged_stores(self) -> list[str]:
+        """Return the lines that write a subtile's results to shared memory and send them on.
+
+        `hand_to_tma` also orders the warp's reads before the TMA load that refills their slot, so a
+        loop that only loads needs it too.
+        """
+        names = [name for name, _ in self._stores()]
         if not names:
-            return ["hand_to_tma();"] * bool(self.blocks.sources)
+            return ["hand_to_tma();"] if self.subtiles.sources else []
         lines = [
             *(f"const auto packed{i} = {n}::packed({n.lower()});" for i, n in enumerate(names)),
             "const u32 slot = stores.acquire();",
             *(f"{name}::write(thread, slot, packed{i});" for i, name in enumerate(names)),
             "hand_to_tma();",
         ]
-        for name, item in self._sinks():
-            kind = self._sink_kind(item)
+        for name, staged in self._stores():
+            kind = self._store_kind(staged)
             target = (
-                self._target(item.view, item.dtype) if kind == "DirectStore" else self._map(item)
+                self._target(staged.view, staged.dtype)
+                if kind == "DirectStore"
+                else self._tensor_map(staged)
             )
             if kind == "GroupStore":
-                target = ", ".join([target, *self.params.tensor(item.view, item.dtype)])
-            width = "2 * " * (len(item.nodes) == 2) + self.width
+                target = ", ".join([target, *self.params.tensor(staged.view, staged.dtype)])
+            width = f"2 * {self.width}" if len(staged.nodes) == 2 else self.width
             lines.append(f"{name}::send({target}, {width}, {_CONTEXT}, slot);")
         return [*lines, "stores.commit();"]
 
 
-def _slot(item: Staged, phase: int) -> str:
-    return "i" if len(item.nodes) == 1 else f"2 * i + {phase}"
+def _fragment_index(staged: Staged, parity: int) -> str:
+    """Return element `i`'s index in a fragment, in which two nodes take alternate columns."""
+    return "i" if len(staged.nodes) == 1 else f"2 * i + {parity}"

@@ -1,10 +1,11 @@
-"""The struct that runs one section of the epilogue.
+"""Generates the struct that runs one section of the epilogue.
 
-Each node is computed as rarely as it can be: once a tile, once a row or column, or for every
-element. `prefetch` is called before the main loop, and `run` after it.
+A section is a range of tiles that run the same code, such as the tiles of Q in a QKV projection.
+Each node is computed as rarely as possible: once per tile, once per row or column, or for every
+element. The kernel calls the struct's `prefetch` before the main loop, and its `run` afterwards.
 """
 
-from epifuse.codegen.cuda_text import aliases, braced, paragraphs, template, unrolled
+from epifuse.codegen.cuda_text import aliases, braced, commented, paragraphs, template, unrolled
 from epifuse.codegen.epilogue.loops import LoopWriter
 from epifuse.codegen.expression import Expressions, Where, column_at
 from epifuse.plan.epilogue.partition import Reach
@@ -14,50 +15,65 @@ from epifuse.plan.gemm.spec import GemmSpec
 
 
 def _fetched_name(node: int, vector: str | None, subscript: str = "i") -> str:
+    """Return the member that holds a prefetched node. A node along a `vector` is an array."""
     return f"fetched{node}[{subscript}]" if vector else f"fetched{node}"
 
 
 class SectionWriter:
+    """Writes the struct of section `index`.
+
+    A node that varies only by row or only by column is hoisted out of the loops over elements. The
+    consumer's threads compute that vector together, and share it through shared memory.
+    """
+
     def __init__(
         self, spec: GemmSpec, shared: SharedLayout, expressions: Expressions, index: int
     ) -> None:
         self.spec, self.shared, self.expressions, self.index = spec, shared, expressions, index
         self.section = spec.sections[index]
-        self.passes = [
+        self.loops = [
             LoopWriter(spec, shared, expressions, index, n) for n in range(len(self.section.blocks))
         ]
-        # The hoisted nodes, by the vector that they lie along. None is for those that never change.
+        # The hoisted nodes, by the vector that they lie along. The key None has the nodes that are
+        # constant across a tile.
         self.along: dict[str | None, list[int]] = {None: []}
-        self.ends = {"Rows": "work.row_end"}
+        self.ends = {"Rows": "work.row_end"}  # where each vector ends
         for node in self.section.hoisted:
             self.along.setdefault(self._vector_of(node), []).append(node)
 
     def _vector_of(self, node: int) -> str | None:
+        """Return the name of the vector that a hoisted node lies along, and record its end."""
         varies = self.section.epilogue.variation[node]
         if varies is not Varies.BY_COLUMN:
             return "Rows" if varies is Varies.BY_ROW else None
         owner = next(
-            own for own in self.passes if own.each.width == self.expressions.nodes[node].width
+            loop for loop in self.loops if loop.loop.width == self.expressions.nodes[node].width
         )
         self.ends[f"ColumnsOf{owner.name}"] = owner.width
         return f"ColumnsOf{owner.name}"
 
     def struct(self) -> str:
-        queues = "Stores& stores" + ", Exchange& exchange" * self.spec.exchanges
-        queues += ", Hidden& hidden" * self.spec.feeds
+        queues = "Stores& stores"
+        if self.spec.exchanges:
+            queues += ", Exchange& exchange"
+        if self.spec.feeds:
+            queues += ", Hidden& hidden"
         run = f"DEV void run(const Accumulators& acc, const Tile::Work& work, {queues})"
         members = paragraphs(
             aliases(self._types()),
             ["const Params& params;", "const Tile::Thread thread;", *self._fetched()],
-            *(own.members() for own in self.passes),
-            [braced("DEV void start()", (line for own in self.passes for line in own.start()))],
+            *(loop.members() for loop in self.loops),
+            [braced("DEV void start()", (line for loop in self.loops for line in loop.start()))],
             [braced("DEV void prefetch(const Tile::Work& work)", self._prefetch())],
             [braced(run, self._run())],
         )
-        return braced(f"struct Section{self.index}", members, ";")
+        return commented(
+            "The epilogue of a range of tiles. `prefetch` precedes the main loop; `run` follows.",
+            braced(f"struct Section{self.index}", members, ";"),
+        )
 
     def _types(self) -> dict[str, str]:
-        types = {name: meaning for own in self.passes for name, meaning in own.types().items()}
+        types = {name: meaning for loop in self.loops for name, meaning in loop.types().items()}
         for vector, nodes in self.along.items():
             if vector is None:
                 continue
@@ -66,13 +82,14 @@ class SectionWriter:
                 "Vectors", "Tile", along, self.section.vector_length(nodes[0], self.spec.tiling)
             )
             for node in (node for node in nodes if node in self.section.vectors):
-                place = self.shared.offsets[self.index, node], self.shared.consumer_bytes
+                smem_layout = self.shared.offsets[self.index, node], self.shared.consumer_bytes
                 types[f"Vector{node}"] = template(
-                    f"{vector}::Shared", self.expressions.type(node), *place
+                    f"{vector}::Shared", self.expressions.type(node), *smem_layout
                 )
         return types
 
     def _fetched(self) -> list[str]:
+        """Return the members that hold prefetched values while the main loop runs."""
         return [
             f"{self.expressions.type(node)} {_fetched_name(node, vector, f'{vector}::PER_THREAD')};"
             for vector, nodes in self.along.items()
@@ -81,18 +98,21 @@ class SectionWriter:
         ]
 
     def _where(self, vector: str | None) -> Where:
+        """Return the position of this thread's element `i` of `vector`."""
         position = f"{vector}::position(work, thread, i, {self.ends[vector]})" if vector else "0"
         return Where(
             "work.batch",
             position if vector == "Rows" else "0",
-            lambda own: column_at(own, position),
+            lambda columns: column_at(columns, position),
         )
 
     def _for_each(self, vector: str | None, body: list[str]) -> list[str]:
+        """Wrap `body` in a loop over this thread's elements of `vector`, if there is a vector."""
         return unrolled("i", f"{vector}::PER_THREAD", body) if vector and body else body
 
     def _prefetch(self) -> list[str]:
-        lines = [line for own in self.passes for line in own.prefetch()]
+        """Return the body of `prefetch`, which starts loads that the main loop then hides."""
+        lines = [line for loop in self.loops for line in loop.prefetch()]
         for vector, nodes in self.along.items():
             where = self._where(vector)
             reads = [
@@ -104,9 +124,10 @@ class SectionWriter:
         return lines
 
     def _hoisted(self, vector: str | None) -> list[str]:
+        """Return the lines that compute the nodes along `vector`, and put them in shared memory."""
         nodes = self.along[vector]
-        given = {node: _fetched_name(node, vector) for node in self.section.fetched}
-        body = self.expressions.statements(nodes, self._where(vector), given)
+        precomputed = {node: _fetched_name(node, vector) for node in self.section.fetched}
+        body = self.expressions.statements(nodes, self._where(vector), precomputed)
         body += [
             f"Vector{node}::write(thread, i, v{node});"
             for node in nodes
@@ -115,21 +136,19 @@ class SectionWriter:
         return self._for_each(vector, body)
 
     def _run(self) -> list[str]:
+        """Return the body of `run`: the hoisted nodes, then every loop for each chunk."""
         vectors = [line for vector in self.along if vector for line in self._hoisted(vector)]
         sync = "sync_warpgroup(thread.consumer());"
         if vectors or self.section.section.tasks(Reach.COLUMN_PART):
-            vectors = [
-                f"{sync}  // a slower warp may still read the last tile's",
-                *vectors,
-                *[sync] * bool(vectors),
-            ]
-        chunk = paragraphs(*(own.chunk() for own in self.passes))
+            before = f"{sync}  // a slower warp may still be reading the previous tile's vectors"
+            vectors = [before, *vectors, sync] if vectors else [before]
+        chunk = paragraphs(*(loop.chunk() for loop in self.loops))
         return paragraphs(
             self._hoisted(None),
             vectors,
             [
-                *(line for own in self.passes for line in own.before_chunks()),
-                *unrolled("chunk", "Pass0::CHUNKS", chunk, self.section.unrolled),
-                *(line for own in self.passes for line in own.after_chunks()),
+                *(line for loop in self.loops for line in loop.before_chunks()),
+                *unrolled("chunk", "Loop0::CHUNKS", chunk, self.section.unrolled),
+                *(line for loop in self.loops for line in loop.after_chunks()),
             ],
         )

@@ -1,8 +1,8 @@
-"""The `Epilogue` struct of a Hopper kernel, which sends each tile to its section."""
+"""Generates the `Epilogue` struct of a fused kernel, which sends each tile to its section."""
 
 from collections.abc import Callable, Iterator
 
-from epifuse.codegen.cuda_text import aliases, braced, paragraphs, template
+from epifuse.codegen.cuda_text import aliases, braced, commented, paragraphs, template
 from epifuse.codegen.epilogue.section import SectionWriter
 from epifuse.codegen.expression import Expressions, columns_type
 from epifuse.codegen.kernel_source import Need, ParamsStruct
@@ -11,18 +11,27 @@ from epifuse.plan.gemm.spec import GemmSpec
 
 
 def by_section(spec: GemmSpec, params: ParamsStruct, call: Callable[[int, str], str]) -> list[str]:
-    """`call` makes the statement for a section, given its index and its view of `work`."""
+    """Return the statements that branch to the section that holds the tile `work`.
+
+    `call` writes one section's call. It takes the section's index, and an expression for `work`
+    whose column counts from that section's first tile.
+    """
     lines, work = [], "work"
     for index, end in enumerate(spec.section_ends[:-1]):
-        # The first of two products has a loop for each kind of tile, which a literal simplifies.
+        # The first GEMM of a b2b kernel has a loop for each kind of tile, and a literal bound lets
+        # the compiler simplify those loops.
         bound = end if spec.feeds else params.integer(f"section{index}_end", end)
         lines.append(f"if (work.col < {bound}) return {call(index, work)};")
         work = f"work.from_col({bound})"
     return [*lines, f"{call(len(spec.sections) - 1, work)};"]
 
 
-def _clearings(spec: GemmSpec, params: ParamsStruct) -> Iterator[str]:
-    """A spill's spare rows are never used, and a scattered result is cleared as a whole."""
+def _clear_spare_rows(spec: GemmSpec, params: ParamsStruct) -> Iterator[str]:
+    """Yield the statements that zero the rows of a grouped GEMM's results that are in no group.
+
+    Two kinds of result are skipped. A spill's spare rows are never used, and a scattered result is
+    zeroed as a whole before the kernel.
+    """
     epilogue = spec.epilogue
     first_spill = len(epilogue.accesses) - len(epilogue.partition.spills)
     stores = (task.store for task in epilogue.partition.tasks if task.store)
@@ -35,6 +44,7 @@ def _clearings(spec: GemmSpec, params: ParamsStruct) -> Iterator[str]:
 
 
 def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> list[str]:
+    """Return the text of each section's struct, followed by the `Epilogue` struct."""
     epilogue = spec.epilogue
     expressions = Expressions(epilogue.nodes, epilogue.approximated, epilogue.accesses, params)
     indices = range(len(spec.sections))
@@ -46,14 +56,14 @@ def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct)
         "stores",
     )
     if spec.exchanges:
-        place = shared.exchange_state_bytes, shared.exchange, shared.exchange_barriers
-        types["Exchange"] = template("RowExchange", "Tile", *place)
+        smem_layout = shared.exchange_state_bytes, shared.exchange, shared.exchange_barriers
+        types["Exchange"] = template("RowExchange", "Tile", *smem_layout)
         state, queues = [*state, "Exchange exchange{thread};"], "stores, exchange"
     run = "DEV void run(const Accumulators& acc, const Tile::Work& work"
     if spec.feeds:
         run, queues = f"{run}, Hidden& hidden", f"{queues}, hidden"
     methods = {
-        "static DEV void init_barriers()": ["Exchange::init();"] * spec.exchanges,
+        "static DEV void init_barriers()": ["Exchange::init();"] if spec.exchanges else [],
         "static DEV void prefetch_maps(const Params& params)": [
             f"prefetch_map({name});" for name in params.maps(Need.STAGED_MAP)
         ],
@@ -64,12 +74,14 @@ def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct)
         f"{run})": by_section(
             spec, params, lambda index, work: f"section{index}.run(acc, {work}, {queues})"
         ),
-        "DEV void finish()": [*_clearings(spec, params), "stores.drain();"],
+        "DEV void finish()": [*_clear_spare_rows(spec, params), "stores.drain();"],
     }
     members = paragraphs(
         [*state, *(f"Section{index} section{index}{{params, thread}};" for index in indices)],
         *([braced(head, body)] for head, body in methods.items()),
     )
-    return paragraphs(
-        aliases(types), *([text] for text in sections), [braced("struct Epilogue", members, ";")]
+    struct = commented(
+        "Sends each tile to the section that holds its columns.",
+        braced("struct Epilogue", members, ";"),
     )
+    return paragraphs(aliases(types), *([text] for text in sections), [struct])

@@ -1,4 +1,7 @@
-"""The text of a kernel that runs two products back to back. Each has a namespace of its own."""
+"""Generates a back-to-back (b2b) kernel, which runs two GEMMs with no store between them.
+
+Each GEMM has a namespace, `first` or `second`, for its wgmma wrapper and its epilogue.
+"""
 
 import functools
 from typing import NamedTuple
@@ -24,8 +27,10 @@ _LOAD = "DEV void load_{}({}::Position& position, const Tile::Work& work, StepRa
 
 
 class B2bSource(NamedTuple):
+    """A b2b kernel, and its parameters divided between the two GEMMs."""
+
     source: KernelSource
-    params: tuple[ParamsStruct, ParamsStruct]  # the fields that each product fills
+    params: tuple[ParamsStruct, ParamsStruct]  # the fields that each GEMM fills
 
 
 @functools.lru_cache(maxsize=1024)
@@ -34,10 +39,10 @@ def generate_b2b(spec: B2bSpec) -> B2bSource:
     first, second = ParamsStruct(traits.batch_axes, "first_"), grid_params(spec.second)
     name = f"epifuse_back_to_back_{tiling.m}x{tiling.n}"
     definitions = [
-        _product("first", spec.first, shared.first, first),
-        _product("second", spec.second, shared.second, second),
+        _gemm_namespace("first", spec.first, shared.first, first),
+        _gemm_namespace("second", spec.second, shared.second, second),
         _boxes(spec, first, second),
-        "\n".join(aliases(_parts(spec))),
+        "\n".join(aliases(_role_types(spec))),
         entry(spec.second, shared.second, second, name),
     ]
     params = ParamsStruct(traits.batch_axes)
@@ -54,6 +59,7 @@ def generate_b2b(spec: B2bSpec) -> B2bSource:
 
 
 def _types(spec: B2bSpec) -> dict[str, str]:
+    """Return the aliases of the pipelines of A and of both weights, and of the kernel's shape."""
     shared, traits = spec.shared, spec.first.traits
     a, *weights = (
         template("StagePipeline", "Tile", named("Stages", stages), size, barriers, offset)
@@ -61,7 +67,7 @@ def _types(spec: B2bSpec) -> dict[str, str]:
             spec.rings, shared.pipeline_barriers, shared.pipeline_offsets, strict=True
         )
     )
-    kept = "Resident" if spec.resident else "Streamed"
+    residency = "Resident" if spec.resident else "Streamed"
     shape = {
         "Steps": spec.steps,
         "Tiles": spec.first.section_ends[-1],
@@ -70,30 +76,36 @@ def _types(spec: B2bSpec) -> dict[str, str]:
         "Hidden": spec.hidden,
     }
     return {
-        "ARing": a,
-        "FirstRing": template(kept, weights[0]),
-        "SecondRing": template(kept, weights[1]),
+        "APipeline": a,
+        "FirstPipeline": template(residency, weights[0]),
+        "SecondPipeline": template(residency, weights[1]),
         "Pipeline": template(
-            "B2bPipelines", "ARing", "FirstRing", "SecondRing", named("HoldsA", spec.holds_a)
+            "B2bPipelines",
+            "APipeline",
+            "FirstPipeline",
+            "SecondPipeline",
+            named("HoldsA", spec.holds_a),
         ),
         "Shape": template("B2bShape", *(named(*item) for item in shape.items())),
         "Hidden": template("Intermediate", CUDA_TYPES[traits.dtype], spec.fed_cols),
     }
 
 
-def _product(name: str, spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
+def _gemm_namespace(name: str, spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
+    """Return the namespace of one GEMM, with its accumulator types, wgmma wrapper and epilogue."""
     (phase,) = spec.traits.phases
     members = {"Sums": "Accumulators", "B": operand_tile(spec.tiling.n, spec.shapes[0].b)}
-    mma = mma_struct("Mma", spec.tiling, phase, fed=not spec.feeds)
+    mma = mma_struct("Mma", spec.tiling, phase, a_in_registers=not spec.feeds)
     (body,) = paragraphs(
         aliases(accumulator_types(spec)),
-        [braced("struct Product", paragraphs(aliases(members), [mma]), ";")],
+        [braced("struct Gemm", paragraphs(aliases(members), [mma]), ";")],
         epilogue_structs(spec, shared, params),
     )
     return f"namespace {name} {{\n\n{body}\n\n}}  // namespace {name}"
 
 
 def _boxes(spec: B2bSpec, first: ParamsStruct, second: ParamsStruct) -> str:
+    """Return the `Boxes` struct, through which the producer loads A and both weights."""
     methods = [
         braced(
             _LOAD.format("a", "Pipeline::A"),
@@ -111,23 +123,25 @@ def _boxes(spec: B2bSpec, first: ParamsStruct, second: ParamsStruct) -> str:
 
 
 def _weight_loads(name: str, spec: GemmSpec, params: ParamsStruct) -> list[str]:
-    ring = f"Pipeline::{name.capitalize()}"
+    """Return the methods that load one GEMM's weight: one per section, and one that dispatches."""
+    pipeline = f"Pipeline::{name.capitalize()}"
     sections = [
         braced(
-            _LOAD.format(f"{name}{index}", ring),
-            loading(ring, "steps", b_boxes(spec, params, index, 0, 0)),
+            _LOAD.format(f"{name}{index}", pipeline),
+            loading(pipeline, "steps", b_boxes(spec, params, index, 0, 0)),
         )
         for index in range(len(spec.sections))
     ]
     calls = by_section(spec, params, lambda i, work: f"load_{name}{i}(position, {work}, steps)")
-    return [*sections, braced(_LOAD.format(name, ring), calls)]
+    return [*sections, braced(_LOAD.format(name, pipeline), calls)]
 
 
-def _parts(spec: B2bSpec) -> dict[str, str]:
+def _role_types(spec: B2bSpec) -> dict[str, str]:
+    """Return the aliases of the producer, main loop and epilogue that `entry` refers to."""
     a = operand_tile("Tile::M", spec.first.shapes[0].a)
-    products = "first::Product", "second::Product", "Hidden", "first::Epilogue"
+    gemm_types = "first::Gemm", "second::Gemm", "Hidden", "first::Epilogue"
     return {
         "Loader": template("B2bProducer", "Tile", "Pipeline", "Shape", "Boxes"),
-        "MainLoop": template("B2bMainLoop", "Tile", "Pipeline", "Shape", a, *products),
+        "MainLoop": template("B2bMainLoop", "Tile", "Pipeline", "Shape", a, *gemm_types),
         "Epilogue": "second::Epilogue",
     }

@@ -1,4 +1,7 @@
-"""The text with which a grouped convolution's main loop uses `kernels/sm90/conv_isolation.cuh`."""
+"""Generates the code that keeps a NaN in one group of a convolution out of the other groups.
+
+`kernels/sm90/conv_isolation.cuh` explains why that can happen, and recomputes the affected sums.
+"""
 
 import ctypes
 from collections.abc import Iterator
@@ -12,7 +15,7 @@ from epifuse.plan.tile.im2col import GROUPED_LAYOUT_WORDS
 
 
 def tile_columns_struct(spec: GemmSpec, params: ParamsStruct) -> str:
-    """The function object that gives the product's column at a position of the tile, or -1."""
+    """Return the functor that maps a position in the tile to the matmul's column, or to -1."""
     sections = (
         braced(
             f"DEV int in_section{section}(int position, const Tile::Work& work) const",
@@ -44,7 +47,7 @@ def _column_in_boxes(spec: GemmSpec, params: ParamsStruct, section: int) -> Iter
 
 
 def isolating_statements(spec: GemmSpec, params: ParamsStruct, sums: str) -> list[str]:
-    """The statements that mend the NaNs in `sums`, which follow the main loop."""
+    """Return the statements that follow the main loop and recompute each NaN in `sums`."""
     element = CUDA_TYPES[spec.traits.dtype]
     names = (operand_name(side, 0) for side in "ab")
     fields = [

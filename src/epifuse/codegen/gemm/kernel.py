@@ -1,4 +1,9 @@
-"""The text of a fused Hopper kernel."""
+"""Generates the whole text of a fused GEMM kernel for Hopper.
+
+The text declares types for the tile, the grid and the pipeline, and then three structs: the
+producer, the main loop and the epilogue. Its entry point hands them to `run_gemm`, which is in
+`kernels/sm90/kernel.cuh`.
+"""
 
 import ctypes
 import functools
@@ -18,16 +23,15 @@ from epifuse.plan.tile.grid import Grid
 
 @functools.lru_cache(maxsize=1024)
 def generate_gemm(spec: GemmSpec) -> KernelSource:
+    """Generate the kernel for `spec`. Equal specs share one `KernelSource`."""
     tiling, traits, shared = spec.tiling, spec.traits, SharedLayout(spec)
     params = grid_params(spec)
-    consumers = "pingpong" if tiling.pingpong else "cooperative"
-    name = f"epifuse_{'swapped_' * tiling.swapped}{consumers}_{tiling.m}x{tiling.n}"
-    name += "_grouped" * bool(traits.groups) + "_convolution" * traits.unfolds
-    if ranks := spec.schedule.ranks:
-        name += f"_{'two' if ranks.two_shot else 'one'}_shot"
-    headers = loop_headers(spec) + ['#include "sm90/producer_gather.cuh"'] * traits.gathers
-    headers += ['#include "gemm/allreduce.cuh"'] * bool(ranks)
-    by_wgmma = (pair for pair in enumerate(traits.phases) if not spec.reorders(pair[0]))
+    name, headers = _kernel_name(spec), loop_headers(spec)
+    if traits.gathers:
+        headers.append('#include "sm90/producer_gather.cuh"')
+    if spec.schedule.ranks:
+        headers.append('#include "gemm/allreduce.cuh"')
+    by_wgmma = ((i, phase) for i, phase in enumerate(traits.phases) if not spec.reorders(i))
     definitions = [
         producer_struct(spec, params),
         *main_loop_structs(spec, shared, params),
@@ -36,7 +40,7 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
     ]
     (text,) = paragraphs(
         [*preamble("sm90/kernel.cuh", traits.batch_invariant), *headers],
-        tables(feed.element for phase in traits.phases for feed in (phase.a, phase.b)),
+        tables(operand.element for phase in traits.phases for operand in (phase.a, phase.b)),
         *([mma_struct(f"Mma{index}", tiling, phase)] for index, phase in by_wgmma),
         _types(spec, shared),
         [params.declaration()],
@@ -45,7 +49,22 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
     return kernel_source(spec, name, text, params, shared.total_bytes)
 
 
+def _kernel_name(spec: GemmSpec) -> str:
+    """Return the name that profilers show, such as `epifuse_pingpong_128x128_grouped`."""
+    tiling = spec.tiling
+    words = ["epifuse", "swapped"] if tiling.swapped else ["epifuse"]
+    words += ["pingpong" if tiling.pingpong else "cooperative", f"{tiling.m}x{tiling.n}"]
+    if spec.traits.groups:
+        words.append("grouped")
+    if spec.traits.unfolds:
+        words.append("convolution")
+    if ranks := spec.schedule.ranks:
+        words.append("two_shot" if ranks.two_shot else "one_shot")
+    return "_".join(words)
+
+
 def grid_params(spec: GemmSpec) -> ParamsStruct:
+    """Return a new `ParamsStruct` whose only field is the grid of tiles."""
     params = ParamsStruct(spec.traits.batch_axes)
     words = Grid.word_count(spec.traits.batch_axes, len(spec.traits.phases))
     params.schedule("grid", "Grid", ctypes.c_uint32, words)
@@ -55,9 +74,10 @@ def grid_params(spec: GemmSpec) -> ParamsStruct:
 def kernel_source(
     spec: GemmSpec, name: str, text: str, params: ParamsStruct, shared_bytes: int
 ) -> KernelSource:
+    """Return a GEMM kernel's text together with its launch settings."""
     tiling = spec.tiling
     clustered = tiling.cluster > 1 or spec.schedule.split == "cluster"
-    launch = tiling.threads, shared_bytes, tiling.cluster * clustered
+    launch = tiling.threads, shared_bytes, tiling.cluster if clustered else 0
     persistent = spec.schedule.scheduler != "per_tile"
     architecture = spec.traits.architecture
     target, early = architecture.nvrtc_target, architecture.has_dependent_launch
@@ -65,8 +85,8 @@ def kernel_source(
 
 
 def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:
-    ring = named("Stages", spec.stages), spec.stage_bytes, shared.pipeline_barriers
-    types = grid_types(spec) | {"Pipeline": template("StagePipeline", "Tile", *ring)}
+    pipeline = named("Stages", spec.stages), spec.stage_bytes, shared.pipeline_barriers
+    types = grid_types(spec) | {"Pipeline": template("StagePipeline", "Tile", *pipeline)}
     if table := spec.traits.groups:
         granule = spec.shapes[0].step if table.along_k else spec.tiling.m * spec.tiling.cluster_m
         types = {"Groups": table_type(table, granule, shared.groups)} | types
@@ -74,15 +94,20 @@ def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:
 
 
 def grid_types(spec: GemmSpec) -> dict[str, str]:
+    """Return the aliases of the multicast group, the tile and the grid of tiles."""
     tiling, traits, schedule = spec.tiling, spec.traits, spec.schedule
-    tile = (
+    tile = [
         *(tiling.m, tiling.n),
         *(named("Consumers", tiling.consumers), named("Pingpong", tiling.pingpong), "Team"),
         *(named("BatchAxes", traits.batch_axes), named("Phases", len(traits.phases))),
-        *[named("ByColumns", tiling.by_columns)] * bool(tiling.by_columns or traits.groups),
-        *["Groups"] * bool(traits.groups),
-        *[named("GatherWarps", spec.gather_warps)] * traits.gathers,
-    )
+    ]
+    # The remaining template parameters have defaults.
+    if tiling.by_columns or traits.groups:
+        tile.append(named("ByColumns", tiling.by_columns))
+    if traits.groups:
+        tile.append("Groups")
+    if traits.gathers:
+        tile.append(named("GatherWarps", spec.gather_warps))
     raster = template(
         "Raster", named("AlongM", schedule.along_m), named("Width", schedule.band_width)
     )
@@ -95,56 +120,62 @@ def grid_types(spec: GemmSpec) -> dict[str, str]:
 
 
 def accumulator_types(spec: GemmSpec) -> dict[str, str]:
+    """Return the aliases of one phase's accumulator, and of the array of all phases'."""
     return {
         "Accumulator": template("WgmmaAccumulator", spec.tiling.mma_tiles, spec.tiling.n),
         "Accumulators": template("Array", "Accumulator", len(spec.traits.phases)),
     }
 
 
-def _counters(params: ParamsStruct) -> str:
-    """The first is the scheduler's, and the meetings' follow."""
-    return params.add("counters", "u32*", ctypes.c_uint64, Need.SCHEDULE)
+def _semaphores(params: ParamsStruct) -> str:
+    """Add the semaphores' pointer. The scheduler uses the first, and stream-K uses the rest."""
+    return params.add("semaphores", "u32*", ctypes.c_uint64, Need.SCHEDULE)
 
 
 def _scheduler(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
+    """Return the declaration of the tile scheduler."""
     if spec.schedule.host:
         host = f"Role::{spec.schedule.host.upper()}"
         kind = template("DynamicScheduler", "Grid", host, shared.mailbox)
-        return f"{kind} scheduler{{params.grid, {_counters(params)}}};"
+        return f"{kind} scheduler{{params.grid, {_semaphores(params)}}};"
     persistent = named("Persistent", spec.schedule.scheduler == "static")
     return f"{template('StaticScheduler', 'Grid', persistent)} scheduler{{params.grid}};"
 
 
-def _join(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
+def _split_k_reduction(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
+    """Return the declaration of the object that adds partial accumulators across CTAs or GPUs."""
     if spec.schedule.split == "stream":
         partials = params.add("partials", "float4*", ctypes.c_uint64, Need.SCHEDULE)
-        return f"StreamK<Tile> join{{params.grid.slices, {partials}, {_counters(params)} + 1}};"
+        return (
+            f"StreamK<Tile> reduction{{params.grid.slices, {partials}, {_semaphores(params)} + 1}};"
+        )
     local = "NoSplitK"
     if spec.schedule.split == "cluster":
         local = template("ClusterSplitK", "Tile", shared.join_barriers)
     if (ranks := spec.schedule.ranks) is None:
-        return f"{local} join;"
+        return f"{local} reduction;"
     peers = params.schedule("peers", f"Peers<{ranks.size}>", ctypes.c_uint64, ranks.size + 3)
     transposed = named("Transposed", spec.tiling.swapped and not spec.tiling.by_columns)
     options = named("Ranks", ranks.size), named("TwoShot", ranks.two_shot), transposed
-    return f"{template('AllReduce', 'Tile', local, *options)} join{{{peers}}};"
+    return f"{template('AllReduce', 'Tile', local, *options)} reduction{{{peers}}};"
 
 
 def entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str) -> str:
+    """Return the `__global__` function, which calls `run_gemm`."""
     tiling = spec.tiling
-    # An SM's only consumer can have all the registers it needs from the start.
-    trades = tiling.consumers * spec.resident > 1
-    registers = named("ConsumerRegisters", spec.register_limit * trades)
+    # An SM's only consumer has all the registers it needs from the start, without `setmaxnreg`.
+    reallocates = tiling.consumers * spec.resident > 1
+    registers = named("ConsumerRegisters", spec.register_limit if reallocates else 0)
     sharing = named("Resident", spec.resident), named("Limited", spec.schedule.limited)
-    turns = template("PingPongBarrier", shared.pingpong_barriers)
-    parts = "Tile", "Pipeline", turns, "Loader", "MainLoop", "Epilogue"
-    run = template("run_gemm", *parts, registers, *sharing)
+    pingpong_barrier = template("PingPongBarrier", shared.pingpong_barriers)
+    types = "Tile", "Pipeline", pingpong_barrier, "Loader", "MainLoop", "Epilogue"
+    run = template("run_gemm", *types, registers, *sharing)
     groups = f",\n    {table_value(table, params)}" if (table := spec.traits.groups) else ""
     return braced(
         entry_head(name, tiling.threads, spec.resident),
         [
             _scheduler(spec, shared, params),
-            _join(spec, shared, params),
-            f"{run}(\n    params, scheduler, join{groups});",
+            _split_k_reduction(spec, shared, params),
+            f"{run}(\n    params, scheduler, reduction{groups});",
         ],
     )

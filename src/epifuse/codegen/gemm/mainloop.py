@@ -1,15 +1,23 @@
-"""The `MainLoop` struct of a Hopper kernel.
+"""Generates the `MainLoop` struct of a fused kernel.
 
-Products with different A's, or different kinds of B, take turns in the ring. Each is a phase, with
-its own accumulator and its own kind of loop.
+A kernel may compute several matmuls. Those with a different A, or a different kind of B, go through
+the pipeline one after another. Each is a phase, with its own accumulator and its own kind of loop.
 """
 
 import torch
 
-from epifuse.codegen.cuda_text import CUDA_TYPES, aliases, braced, named, paragraphs, template
+from epifuse.codegen.cuda_text import (
+    CUDA_TYPES,
+    aliases,
+    braced,
+    commented,
+    named,
+    paragraphs,
+    template,
+)
 from epifuse.codegen.gemm.conv_isolation import isolating_statements, tile_columns_struct
 from epifuse.codegen.gemm.producer import operand_tile
-from epifuse.codegen.gemm.scales import PartSource
+from epifuse.codegen.gemm.scales import ScaleReader
 from epifuse.codegen.kernel_source import ParamsStruct
 from epifuse.codegen.quant_types import element_type, part_type
 from epifuse.plan.gemm.smem import SharedLayout
@@ -19,12 +27,12 @@ from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS
 
 
 def loop_headers(spec: GemmSpec) -> list[str]:
-    """Those that the kernel needs besides `sm90/kernel.cuh`."""
+    """Return the includes that the kernel's main loops need besides `sm90/kernel.cuh`."""
     phases = spec.traits.phases
-    reordered = [spec.reorders(index) for index, phase in enumerate(phases) if phase.decoded]
+    small_m = [spec.reorders(index) for index, phase in enumerate(phases) if phase.decoded]
     needed = {
-        "sm90/mainloop_mixed_input.cuh": not all(reordered),
-        "sm90/mainloop_small_m.cuh": any(reordered),
+        "sm90/mainloop_mixed_input.cuh": not all(small_m),
+        "sm90/mainloop_small_m.cuh": any(small_m),
         "sm90/mainloop_promoted.cuh": any(phase.promotes for phase in phases),
         "sm90/mainloop_sparse.cuh": any(phase.b.sparse for phase in phases),
         "sm90/im2col.cuh": phases[0].a.unfolded,
@@ -34,23 +42,25 @@ def loop_headers(spec: GemmSpec) -> list[str]:
 
 
 def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> list[str]:
+    """Return the `MainLoop` struct, preceded by the helper structs that it uses."""
     phases = spec.traits.phases
     types = {"PhaseSums": template("WgmmaAccumulator", *spec.tiling.wgmma_shape)}
-    each_phase, by_columns = template("Array", "PhaseSums", len(phases)), spec.tiling.by_columns
-    types["Sums"], sums = ("Accumulators", "own") if by_columns else (each_phase, "sums")
-    calls, structs = [f"{each_phase} own;"] * by_columns, []
+    sums_type, by_columns = template("Array", "PhaseSums", len(phases)), spec.tiling.by_columns
+    types["Sums"], sums = ("Accumulators", "swapped_sums") if by_columns else (sums_type, "sums")
+    calls, structs = [f"{sums_type} swapped_sums;"] if by_columns else [], []
     for index, phase in enumerate(phases):
         types |= _loop_types(spec, index)
         callback = "on_issued" if phase is phases[-1] else "[] {}"
         arguments = [f"{sums}[{index}]", "position", f"work.k[{index}]", "thread", callback]
-        for side, part in _parts_taken(phase, spec.tiling.swapped):
+        for side, part in _scale_arguments(phase, spec.tiling.swapped):
             if part in getattr(phase, side).grids:
-                source = PartSource(spec, params, index, side, part)
-                structs.append(source.struct())
-                arguments.append(f"{source.name}{{{{}}, params, work}}")
+                reader = ScaleReader(spec, params, index, side, part)
+                structs.append(reader.struct())
+                arguments.append(f"{reader.name}{{{{}}, params, work}}")
             else:
                 arguments.append("Absent{}")
-        arguments += ["work.row_end - work.row"] * spec.reorders(index)
+        if spec.reorders(index):
+            arguments.append("work.row_end - work.row")
         call = f"Phase{index}::run({', '.join(arguments)});"
         if spec.skips_mma_tile:
             short = call.replace(arguments[0], f"{arguments[0]}.without_last_slab()", 1)
@@ -61,8 +71,10 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
     if spec.traits.mixes_groups:
         structs.append(tile_columns_struct(spec, params))
         calls += isolating_statements(spec, params, f"{sums}[0]")
-    if by_columns:  # a join deals with each consumer's rows apart, so they must have them by then
-        calls += _transposed(spec, shared, "own", "sums")
+    if by_columns:
+        # A split-K reduction treats each consumer's rows separately, so the consumers must hold
+        # their own rows before it starts.
+        calls += _transposed(spec, shared, "swapped_sums", "sums")
     run = (
         "template <class Callback>\n"
         "DEV void run(Sums& sums, Pipeline::Position& position, const Tile::Work& work,\n"
@@ -74,33 +86,35 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
         [braced(run, calls)],
         [_arranged(spec, shared)],
     )
-    return [*structs, braced("struct MainLoop", members, ";")]
+    comment = "Multiplies the tiles of A and B along K, as they arrive in the pipeline."
+    return [*structs, commented(comment, braced("struct MainLoop", members, ";"))]
 
 
-def _parts_taken(phase: Phase, swapped: bool) -> list[tuple[str, str]]:
-    """The last arguments of its loop, each a part of A or of B."""
+def _scale_arguments(phase: Phase, swapped: bool) -> list[tuple[str, str]]:
+    """Return the operand and part of each scale or zero point that a phase's loop takes."""
     left, right = ("b", "a") if swapped else ("a", "b")
     if phase.decoded:
         return [(left, "scale"), (left, "zero")]
-    return [(left, "scale"), (right, "scale")] * phase.promotes
+    return [(left, "scale"), (right, "scale")] if phase.promotes else []
 
 
 def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
+    """Return the aliases that choose phase `index`'s kind of loop, which is `Phase{index}`."""
     tiling, phase = spec.tiling, spec.traits.phases[index]
     shape, swapped = spec.shapes[index], named("Swapped", tiling.swapped)
     sides = operand_tile("Tile::M", shape.a), operand_tile("Tile::N", shape.b)
     mma, stage, loop = f"Mma{index}", f"Stage{index}", f"Phase{index}"
-    if feed := phase.decoded:
+    if quantized := phase.decoded:
         parts = (
-            part_type(part, feed.grids[part]) if part in feed.grids else "Absent"
+            part_type(part, quantized.grids[part]) if part in quantized.grids else "Absent"
             for part in ("scale", "zero")
         )
-        element, decode = element_type(str(feed.element)), f"Decode{index}"
-        types = {decode: template("Dequantizer", element, CUDA_TYPES[phase.dtype], *parts)}
+        element, dequantizer = element_type(str(quantized.element)), f"Dequantizer{index}"
+        types = {dequantizer: template("Dequantizer", element, CUDA_TYPES[phase.dtype], *parts)}
         if spec.reorders(index):
-            return types | {loop: template("SmallMMainLoop", "Pipeline", *sides, decode)}
+            return types | {loop: template("SmallMMainLoop", "Pipeline", *sides, dequantizer)}
         return types | {
-            loop: template("MixedInputMainLoop", "Pipeline", *sides, decode, mma, swapped)
+            loop: template("MixedInputMainLoop", "Pipeline", *sides, dequantizer, mma, swapped)
         }
 
     integer = phase.dtype is torch.int8
@@ -119,14 +133,16 @@ def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
 
 
 def _arranged(spec: GemmSpec, shared: SharedLayout) -> str:
+    """Return the method that gives the epilogue its accumulators, transposed if need be."""
     head = "arranged(const Sums& sums, Tile::Thread thread) const"
     if spec.tiling.by_columns or not spec.tiling.swapped:
         return braced(f"DEV const Accumulators& {head}", ["return sums;"])
-    turns = _transposed(spec, shared, "sums", "acc")
-    return braced(f"DEV Accumulators {head}", ["Accumulators acc;", *turns, "return acc;"])
+    transposes = _transposed(spec, shared, "sums", "acc")
+    return braced(f"DEV Accumulators {head}", ["Accumulators acc;", *transposes, "return acc;"])
 
 
 def _transposed(spec: GemmSpec, shared: SharedLayout, source: str, target: str) -> list[str]:
+    """Return the statements that transpose each phase's sums from `source` into `target`."""
     return [
         f"Transposer<Tile, {shared.transposer}>::run({source}[{index}], {target}[{index}], thread);"
         for index in range(len(spec.traits.phases))

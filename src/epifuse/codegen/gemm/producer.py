@@ -1,8 +1,12 @@
-"""The `Loader` struct of a Hopper kernel."""
+"""Generates the producer struct of a fused kernel, which loads A and B into the pipeline.
+
+A box is the rectangle of an operand that one TMA load copies. Each pipeline stage takes one box of
+A, and one box of B for each range of columns that the tile holds.
+"""
 
 import ctypes
 
-from epifuse.codegen.cuda_text import CUDA_TYPES, braced, paragraphs, template
+from epifuse.codegen.cuda_text import CUDA_TYPES, braced, commented, paragraphs, template
 from epifuse.codegen.epilogue.struct import by_section
 from epifuse.codegen.groups import gather_index
 from epifuse.codegen.kernel_source import Need, ParamsStruct, gathered_name
@@ -16,12 +20,15 @@ _HEAD = "DEV void {}(Pipeline::Position& position, const Tile::Work& work) const
 
 
 def operand_tile(extent: object, side: Side) -> str:
+    """Return the type that describes an operand's tile in a pipeline stage."""
     major = "Major::K" if side.k_major else "Major::MN"
-    unusual = side.line_bytes != LINE_BYTES or side.layers > 1
-    return template("OperandTile", extent, major, *(side.line_bytes, side.layers) * unusual)
+    if side.line_bytes == LINE_BYTES and side.layers <= 1:  # the template's defaults
+        return template("OperandTile", extent, major)
+    return template("OperandTile", extent, major, side.line_bytes, side.layers)
 
 
 def producer_struct(spec: GemmSpec, params: ParamsStruct) -> str:
+    """Return the producer struct, which has a load method for each section of the epilogue."""
     loads = [
         braced(_HEAD.format(f"load{index}"), _section_loads(spec, params, index))
         for index in range(len(spec.sections))
@@ -33,12 +40,13 @@ def producer_struct(spec: GemmSpec, params: ParamsStruct) -> str:
         braced(_HEAD.format("load"), dispatch),
         *([_gather(spec, params)] if spec.traits.gathers else []),
     ]
-    return braced(
-        "struct Loader", paragraphs(["const Params& params;"], *([text] for text in methods)), ";"
-    )
+    members = paragraphs(["const Params& params;"], *([text] for text in methods))
+    comment = "Loads the tiles of A and B into the pipeline's stages."
+    return commented(comment, braced("struct Loader", members, ";"))
 
 
 def map_prefetches(params: ParamsStruct) -> list[str]:
+    """Return the statements that prefetch the operands' TMA descriptors."""
     return [
         f"prefetch_map({name});"
         for need in (Need.OPERAND_MAP, Need.EDGE_MAP)
@@ -56,6 +64,7 @@ def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[s
 
 
 def _gather(spec: GemmSpec, params: ParamsStruct) -> str:
+    """Return the method that loads gathered rows of A, which TMA cannot do."""
     lines = []
     for index, (phase, shape) in enumerate(zip(spec.traits.phases, spec.shapes, strict=True)):
         arguments, dtype = ["position", f"work.k[{index}]"], phase.a.index_dtype
@@ -74,14 +83,20 @@ def _gather(spec: GemmSpec, params: ParamsStruct) -> str:
     return braced(_HEAD.format("gather"), lines)
 
 
-def loading(ring: str, steps: str, boxes: dict[str, str]) -> list[str]:
-    """`boxes` has the declaration of each, by its name."""
+def loading(pipeline: str, steps: str, boxes: dict[str, str]) -> list[str]:
+    """Return the lines that declare `boxes`, and load them for each of the `steps` along K.
+
+    `boxes` maps each box's variable to its declaration.
+    """
     arguments = ", ".join(("position", "work", steps, *boxes))
-    return [*boxes.values(), f"load_stages<Tile, {ring}>({arguments});"]
+    return [*boxes.values(), f"load_stages<Tile, {pipeline}>({arguments});"]
 
 
 def a_box(spec: GemmSpec, params: ParamsStruct, index: int, section: int = 0) -> dict[str, str]:
-    """Its map's key is the phase's index."""
+    """Return the name and declaration of phase `index`'s box of A.
+
+    The key of its TMA descriptor is the phase's index.
+    """
     phase, name = spec.traits.phases[index], f"a{index}"
     mask = spec.traits.batch_masks[phase.sources[0]][0]
     side, end = spec.shapes[index].a, "work.row_end"
@@ -92,57 +107,66 @@ def a_box(spec: GemmSpec, params: ParamsStruct, index: int, section: int = 0) ->
     kind = _box_type("Tile::M", side, phase.a.dtype.itemsize, "ACROSS", mask, 0)
     if spec.traits.groups_rows:
         end = f"decltype({name})::with_whole_shares(work.row, {end})"
-    maps = _maps(params, name, index, phase.a_k_major and not spec.traits.groups_rows)
+    maps = _maps(params, name, index, has_edge=phase.a_k_major and not spec.traits.groups_rows)
     return {name: _declared(_layered(kind, "Tile::M", side), name, *maps, "work.row", end)}
 
 
 def im2col_field(params: ParamsStruct) -> str:
-    return params.schedule("unfolding", "Im2colParams", ctypes.c_uint32, IM2COL_WORDS)
+    """Add the field that holds a convolution's geometry."""
+    return params.schedule("im2col", "Im2colParams", ctypes.c_uint32, IM2COL_WORDS)
 
 
 def _image_box(spec: GemmSpec, params: ParamsStruct, name: str, section: int) -> str:
+    """Return the declaration of a box of A that TMA reads from an image, in im2col mode."""
     kind = template("ImageBox", "Tile", operand_tile("Tile::M", spec.shapes[0].a), "Team::ACROSS")
-    image, unfolding, channel = (
-        params.tensor_map(name, Need.OPERAND_MAP, 0),
-        im2col_field(params),
-        "0",
-    )
+    image = params.tensor_map(name, Need.OPERAND_MAP, 0)
+    im2col, channel = im2col_field(params), "0"
     if spec.traits.merged_cols:
         (box,) = spec.sections[section].cover.boxes
         start = params.integer(f"b{section}_start", box.start)
-        channel = f"{unfolding}.first_channel({start} + work.col * {box.step})"
-    return _declared(kind, name, image, unfolding, "work", channel)
+        channel = f"{im2col}.first_channel({start} + work.col * {box.step})"
+    return _declared(kind, name, image, im2col, "work", channel)
 
 
 def b_boxes(
-    spec: GemmSpec, params: ParamsStruct, section: int, phase: int, offset: int
+    spec: GemmSpec, params: ParamsStruct, section: int, phase_index: int, offset: int
 ) -> dict[str, str]:
-    """They start at `offset` in the stage. A map's key is the Box."""
-    found, own = {}, spec.traits.phases[phase]
-    shape, cols = spec.shapes[phase], spec.tiling.n
+    """Return the names and declarations of a phase's boxes of B in one section.
+
+    The boxes start at byte `offset` of the stage. The key of each TMA descriptor is the `Box`. A
+    sparse B has a second box for the positions of its nonzeros.
+    """
+    declarations, phase = {}, spec.traits.phases[phase_index]
+    shape, cols = spec.shapes[phase_index], spec.tiling.n
     for number, box in enumerate(spec.sections[section].cover.boxes):
-        if box.phase != phase:
+        if box.phase != phase_index:
             continue
         name, (_, mask, position_mask) = f"b{section}_{number}", spec.traits.batch_masks[box.source]
         span = [f"work.col * {box.step}", params.integer(f"{name}_end", box.end - box.start)]
         if block_lines := spec.traits.block_lines[box.source]:
             span.append(params.integer(f"{name}_block_lines", block_lines))
-        place = offset + box.position * shape.b.line_bytes
-        kind = _box_type(box.width, shape.b, own.b.dtype.itemsize, "DOWN", mask, place)
-        maps = _maps(params, name, box, own.b_k_major)
-        if own.b.unfolded:
-            kind = _box_type(box.width, shape.b, own.b.dtype.itemsize, "DOWN", 0b11, place, "Taps")
+        box_offset = offset + box.position * shape.b.line_bytes
+        kind = _box_type(box.width, shape.b, phase.b.dtype.itemsize, "DOWN", mask, box_offset)
+        maps = _maps(params, name, box, phase.b_k_major)
+        if phase.b.unfolded:
+            kind = _box_type(
+                box.width, shape.b, phase.b.dtype.itemsize, "DOWN", 0b11, box_offset, "Taps"
+            )
             fields = f"{{{', '.join((*maps, *span))}}}", im2col_field(params)
-            found[name] = _declared(template("TapBox", kind), name, *fields)
+            declarations[name] = _declared(template("TapBox", kind), name, *fields)
         else:
-            found[name] = _declared(_layered(kind, cols, shape.b), name, *maps, *span)
-        if own.b.sparse:
-            name, side = f"{name}_positions", Side(True, POSITION_LINE_BYTES, 1)
-            place = offset + shape.b.size_bytes(cols) + box.position * side.line_bytes
-            kind = _box_type(box.width, side, 1, "DOWN", position_mask, place)
-            kind = template("Twice", kind) if own.b.bits == 16 else kind
-            found[name] = _declared(kind, name, *_maps(params, name, PositionBox(box), True), *span)
-    return found
+            declarations[name] = _declared(_layered(kind, cols, shape.b), name, *maps, *span)
+        if phase.b.sparse:
+            name, side = (
+                f"{name}_positions",
+                Side(k_major=True, line_bytes=POSITION_LINE_BYTES, layers=1),
+            )
+            box_offset = offset + shape.b.size_bytes(cols) + box.position * side.line_bytes
+            kind = _box_type(box.width, side, 1, "DOWN", position_mask, box_offset)
+            kind = template("Twice", kind) if phase.b.bits == 16 else kind
+            maps = _maps(params, name, PositionBox(box), has_edge=True)
+            declarations[name] = _declared(kind, name, *maps, *span)
+    return declarations
 
 
 def _box_type(
@@ -154,15 +178,22 @@ def _box_type(
     offset: int,
     batch: str = "Tile",
 ) -> str:
+    """Return the type of a box at byte `offset` of the stage.
+
+    `sharers` is the direction in which the box is multicast, "ACROSS" or "DOWN". `mask` has a bit
+    for each batch axis along which the operand is not broadcast.
+    """
     layout, depth = operand_tile(extent, side._replace(layers=1)), side.line_bytes // element_bytes
     return template("OperandBox", batch, layout, depth, f"Team::{sharers}", bin(mask), offset)
 
 
 def _layered(box: str, tile_extent: object, side: Side) -> str:
+    """Wrap the type `box` so that it is loaded once for each layer of the stage, if several."""
     return template("Layered", box, operand_tile(tile_extent, side)) if side.layers > 1 else box
 
 
 def _maps(params: ParamsStruct, name: str, key: object, has_edge: bool) -> tuple[str, str]:
+    """Add an operand's TMA descriptor, and the one for its last tile if that is different."""
     whole = params.tensor_map(name, Need.OPERAND_MAP, key)
     return whole, params.tensor_map(f"{name}_edge", Need.EDGE_MAP, key) if has_edge else whole
 

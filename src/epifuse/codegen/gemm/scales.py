@@ -1,4 +1,4 @@
-"""The struct through which a main loop finds an operand's scales or zero points."""
+"""Generates the struct through which a main loop reads an operand's scales or zero points."""
 
 import ctypes
 from collections.abc import Iterator
@@ -12,8 +12,11 @@ from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.tile.operand_specs import BlockGrid
 
 
-class PartSource:
-    """It finds a part's rows by their position in the tile. `side` is "a" or "b"."""
+class ScaleReader:
+    """Writes the struct that maps a position in the tile to a row of scales or zero points.
+
+    `side` is "a" or "b", and `part` is "scale" or "zero".
+    """
 
     def __init__(
         self, spec: GemmSpec, params: ParamsStruct, phase: int, side: str, part: str
@@ -27,9 +30,11 @@ class PartSource:
         )
 
     def struct(self) -> str:
-        grid, own = self.grid, part_name(self.side, self.first_source, self.part)
+        grid, view_name = self.grid, part_name(self.side, self.first_source, self.part)
         rows = self._a_rows() if self.side == "a" else self._b_rows()
-        blocks = self.params.add(f"{own}_blocks", "u32", ctypes.c_uint32, Need.COLUMNS, own)
+        blocks = self.params.add(
+            f"{view_name}_blocks", "u32", ctypes.c_uint32, Need.COLUMNS, view_name
+        )
         _, strides = self._tensor(self.first_source)
         stride = "1" if grid.run > 1 and not grid.swizzled else f"{strides}.col"
         members = [
@@ -48,34 +53,42 @@ class PartSource:
         return self.params.tensor(part_name(self.side, source, self.part), self.kind)
 
     def _returned(self, source: int, row: str) -> str:
+        """Return the statement that returns a pointer to `row` of matmul `source`'s part."""
         return f"return BlockGrid::row({', '.join(self._tensor(source))}, work.batch,\n    {row});"
 
-    def _head(self, section: object = "", more: str = "") -> str:
-        return f"DEV const {self.kind}* row{section}(int position{more}) const"
+    def _head(self, section: object = "", more_parameters: str = "") -> str:
+        return f"DEV const {self.kind}* row{section}(int position{more_parameters}) const"
 
     def _a_rows(self) -> list[str]:
+        """Return A's `row` method, which clamps the row and applies any gather."""
         row = "min(work.row + position, int(params.grid.rows) - 1)"
         if dtype := self.spec.traits.phases[self.phase].a.index_dtype:
             row = f"max({gather_index(self.params, self.phase, dtype)}.at({row}), 0)"
         return [braced(self._head(), [self._returned(self.first_source, row)])]
 
     def _b_rows(self) -> list[str]:
-        each = [
+        """Return B's `row` methods: one for each section, and one that dispatches."""
+        section_methods = [
             braced(self._head(section, ", const Tile::Work& work"), self._in_boxes(section))
             for section in range(len(self.spec.sections))
         ]
         *tests, last = by_section(self.spec, self.params, "row{}(position, {})".format)
-        return [*each, braced(self._head(), [*tests, f"return {last}"])]
+        return [*section_methods, braced(self._head(), [*tests, f"return {last}"])]
 
     def _in_boxes(self, section: int) -> Iterator[str]:
-        """A position that no box fills gets some valid row."""
-        every = enumerate(self.spec.sections[section].cover.boxes)
-        boxes = [(f"b{section}_{number}", box) for number, box in every if box.phase == self.phase]
+        """Yield the statements that find a position's box and return its row.
+
+        A position that no box fills gets some valid row.
+        """
+        numbered = enumerate(self.spec.sections[section].cover.boxes)
+        boxes = [
+            (f"b{section}_{number}", box) for number, box in numbered if box.phase == self.phase
+        ]
         for name, box in reversed(boxes):
             start = self.params.integer(f"{name}_start", box.start)
             last = self.params.integer(f"{name}_last", box.end - 1 if box.end > box.start else 0)
             row = f"min({start} + work.col * {box.step} + position - {box.position}, {last})"
-            test = f"if (position >= {box.position}) " * (box.position > 0)
+            test = f"if (position >= {box.position}) " if box.position > 0 else ""
             yield test + self._returned(box.source, row)
         if not boxes:
             yield self._returned(self.first_source, "0")

@@ -1,4 +1,4 @@
-"""The text of the kernel that writes an operand out in 16 bits."""
+"""Generates the kernel that dequantizes an operand into a 16-bit workspace, before the GEMM."""
 
 import ctypes
 import functools
@@ -24,15 +24,15 @@ _NAME = "epifuse_expand"
 
 @functools.lru_cache(maxsize=1024)
 def generate_dequantize(spec: DequantizeSpec) -> KernelSource:
-    params, feed, axes = ParamsStruct(spec.batch_axes), spec.feed, spec.batch_axes
+    params, operand, axes = ParamsStruct(spec.batch_axes), spec.feed, spec.batch_axes
     extents = params.schedule("extents", f"DequantizeExtents<{axes}>", ctypes.c_int64, axes + 3)
     width = params.add("width", "u32", ctypes.c_uint32, Need.COLUMNS, "target")
-    rows = [_row(params, "codes", feed.dtype), _row(params, "target", spec.dtype)]
+    rows = [_row(params, "codes", operand.dtype), _row(params, "target", spec.dtype)]
     if spec.has_global_scale:
         rows.append(_row(params, "global_scale", torch.float32))
     if spec.gathers or spec.scatters:
         rows.append(_row(params, "perm", torch.int32))
-    for part, grid in feed.grids.items():
+    for part, grid in operand.grids.items():
         tensor = ", ".join(params.tensor(part, part_type(part, grid)))
         rows.append(f"const auto {part} = {_grid(part)}::row({tensor}, place.batch, place.row);")
 
@@ -42,15 +42,15 @@ def generate_dequantize(spec: DequantizeSpec) -> KernelSource:
         store = unrolled("i", str(RUN), [line])
     kind = template("DequantizeKernel", CUDA_TYPES[spec.dtype], axes, spec.lanes, BATCH)
     body = paragraphs(
-        [f"const {kind} expansion({extents});", "const auto& place = expansion.place;", *rows],
+        [f"const {kind} kernel({extents});", "const auto& place = kernel.place;", *rows],
         EARLY_START,
         [braced("const auto value = [&](u32 col)", _value(spec), ";")],
-        [braced(f"expansion.run({width}, value, [&](u32 first, const auto& values)", store, ");")],
+        [braced(f"kernel.run({width}, value, [&](u32 first, const auto& values)", store, ");")],
     )
     (text,) = paragraphs(
         preamble("standalone/dequantize_kernel.cuh"),
-        tables([feed.element]),
-        aliases({_grid(part): grid_type(part, grid) for part, grid in feed.grids.items()}),
+        tables([operand.element]),
+        aliases({_grid(part): grid_type(part, grid) for part, grid in operand.grids.items()}),
         [params.declaration()],
         [braced(entry_head(_NAME, CTA_THREADS), body)],
     )
@@ -60,28 +60,33 @@ def generate_dequantize(spec: DequantizeSpec) -> KernelSource:
 
 
 def _grid(part: str) -> str:
+    """Return the alias of a part's block grid: `Scales` or `Zeros`."""
     return f"{part.capitalize()}s"
 
 
 def _row(params: ParamsStruct, name: str, dtype: torch.dtype) -> str:
+    """Return the declaration of a pointer to this thread's row of the tensor `name`."""
     data, strides = params.tensor(name, dtype)
     return f"const auto {name} = {data} + {strides}.at(place.batch, place.row, 0);"
 
 
 def _in_perm(col: str) -> str:
+    """Return the column that the operand's permutation maps `col` to."""
     return f"perm[{col} * params.perm_strides.col]"
 
 
 def _value(spec: DequantizeSpec) -> list[str]:
-    feed, stride = spec.feed, "1" if spec.adjacent else "params.codes_strides.col"
+    """Return the body of the lambda that dequantizes the element at `col`."""
+    operand, stride = spec.feed, "1" if spec.adjacent else "params.codes_strides.col"
     value = f"cast<float>(codes[col * i64({stride})])"
-    if feed.bits < 8:
-        code = f"code_at<{feed.bits}>(codes, {stride}, col)"
-        value = f"value_of({element_type(str(feed.element))}{{}}, {code})"
-    lines = [*[f"col = {_in_perm('col')};"] * spec.gathers, f"float value = {value};"]
+    if operand.bits < 8:
+        code = f"code_at<{operand.bits}>(codes, {stride}, col)"
+        value = f"value_of({element_type(str(operand.element))}{{}}, {code})"
+    lines = [f"col = {_in_perm('col')};"] if spec.gathers else []
+    lines.append(f"float value = {value};")
     for part, operator in (("zero", "-="), ("scale", "*=")):
-        if part in feed.grids:
+        if part in operand.grids:
             grid = _grid(part)
             offset = f"{grid}::offset(params.{part}_strides.col, {grid}::block(col))"
             lines.append(f"value {operator} cast<float>({part}[{offset}]);")
-    return [*lines, f"return value{' * *global_scale' * spec.has_global_scale};"]
+    return [*lines, "return value * *global_scale;" if spec.has_global_scale else "return value;"]

@@ -1,4 +1,4 @@
-"""The text of a kernel that runs an epilogue over tensors in memory."""
+"""Generates a standalone kernel, which runs an epilogue over tensors in global memory."""
 
 import functools
 
@@ -16,7 +16,7 @@ from epifuse.codegen.standalone.row_reduce import RowReduceWriter
 from epifuse.plan.standalone.planner import StandaloneSpec
 from epifuse.plan.standalone.row_reduce import RowReduceSpec
 
-_NAME = "epifuse_sweep"
+_NAME = "epifuse_standalone"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -28,7 +28,8 @@ def generate_standalone(spec: StandaloneSpec, gpu: Gpu) -> KernelSource:
         if isinstance(spec, RowReduceSpec)
         else ColReduceWriter(spec, params)
     )
-    body = paragraphs([*writer.start(), *EARLY_START * early], *writer.steps())
+    early_start = EARLY_START if early else []
+    body = paragraphs([*writer.start(), *early_start], *writer.steps())
     (text,) = paragraphs(
         preamble(writer.HEADER, spec.elements.batch_invariant),
         [params.declaration()],

@@ -1,4 +1,4 @@
-"""The text of the two kernels that sort tokens' choices of experts."""
+"""Generates the two kernels of a counting sort of tokens' choices of experts."""
 
 import ctypes
 import functools
@@ -22,9 +22,9 @@ RESULTS = ("offsets", "gather", "slots", "order")
 
 @functools.lru_cache(maxsize=256)
 def generate_sort(places: bool, dtype: torch.dtype, bins: int, gpu: Gpu) -> KernelSource:
-    """The kernel that `places` the choices, or the one that counts them for it."""
+    """Generate the kernel that `places` the choices in order, or else the one that counts them."""
     name = "epifuse_place_choices" if places else "epifuse_count_choices"
-    params = ParamsStruct(0)
+    params = ParamsStruct(batch_axes=0)
     early = gpu.architecture.has_dependent_launch
     extents = params.schedule("extents", "SortExtents", ctypes.c_int64, len(SortPlan._fields))
     counts = named("Warps", WARPS), named("MostCtas", MOST_CTAS)
@@ -38,12 +38,14 @@ def generate_sort(places: bool, dtype: torch.dtype, bins: int, gpu: Gpu) -> Kern
     ]
     work = "sort.count();"
     if places:
-        work = f"sort.place({{{', '.join(pointer(params, own, 'i32') for own in RESULTS)}}});"
+        work = f"sort.place({{{', '.join(pointer(params, result, 'i32') for result in RESULTS)}}});"
+    body = paragraphs(start, EARLY_START if early else [], [work])
     (text,) = paragraphs(
-        # A loaded kernel is known by its text, and keeps its limit on shared memory.
+        # Loaded kernels are cached by their text, and each keeps its limit on shared memory. So
+        # kernels that need different limits must differ in text.
         [f"// With {shared_bytes} bytes of shared memory.", *preamble("standalone/moe_sort.cuh")],
         [params.declaration()],
-        [braced(entry_head(name, THREADS), paragraphs(start, EARLY_START * early, [work]))],
+        [braced(entry_head(name, THREADS), body)],
     )
     return KernelSource(
         name, gpu.arch, text + "\n", params, THREADS, shared_bytes, starts_early=early

@@ -1,4 +1,4 @@
-"""What the routes that have a Hopper kernel share: what runs around it, and their account of it."""
+"""What the routes with a fused GEMM kernel share: the steps around that kernel, and their notes."""
 
 import itertools
 import math
@@ -47,23 +47,28 @@ from epifuse.runtime.arguments import Argument
 
 @dataclass(frozen=True)
 class Part:
-    """One product of the kernel, and the fields that it fills."""
+    """One GEMM of the kernel, and the parameters that it fills. A b2b kernel has two."""
 
     spec: GemmSpec
     params: Sequence[Param]
-    handover: PrePostKernels
+    post_kernels: PrePostKernels
     maps: Mapping[str, Mapped]
-    products: Sequence[Product] = ()  # if the main loop may read them or their parts directly
+    products: Sequence[Product] = ()  # for a main loop that reads operands or scales without TMA
     group_views: Mapping[str, View] = field(default_factory=dict)
 
     def arguments(
         self, grid: Grid, outer_index: tuple[int, ...], schedule: Mapping[str, Argument]
     ) -> dict[str, Argument]:
-        named = named_views(self.handover.views, self.handover.partials) | {**self.group_views}
+        """Return each field's argument for the launch at `outer_index` of the host's loop."""
+        named = named_views(self.post_kernels.views, self.post_kernels.partials) | {
+            **self.group_views
+        }
         for source, product in enumerate(self.products):
             for side, operand in zip("ab", product, strict=True):
                 named[operand_name(side, source)] = operand
-                named |= {part_name(side, source, n): own for n, own in operand.parts.items()}
+                named |= {
+                    part_name(side, source, part): view for part, view in operand.parts.items()
+                }
         views = {key: view.at_outer_index(outer_index) for key, view in named.items()}
         batch = (views["offsets"].rows,) if self.group_views else grid.batch
         return {
@@ -76,20 +81,21 @@ class Part:
     @property
     def written_views(self) -> list[View]:
         stores = (task.store for task in self.spec.epilogue.partition.tasks if task.store)
-        stored = [self.handover.views[store.view] for store in stores]
-        return [*stored, *self.handover.partials.values()]
+        stored = [self.post_kernels.views[store.view] for store in stores]
+        return [*stored, *self.post_kernels.partials.values()]
 
     def notes(self) -> Iterator[str]:
+        """Yield the notes in which `explain` points out an epilogue's slower paths."""
         nodes, late_stores = self.spec.epilogue.nodes, self.spec.epilogue.partition.late_stores
         for section in self.spec.sections:
-            for sink in (
-                sink for blocks in section.blocks for sink in blocks.sinks if not sink.order
+            for staged in (
+                staged for blocks in section.blocks for staged in blocks.sinks if not staged.order
             ):
-                view = self.handover.views[sink.view]
-                obstacle = (
+                view = self.post_kernels.views[staged.view]
+                reason = (
                     store_obstacle(along_memory(view)) or "its columns are written in short runs"
                 )
-                yield f"{view.name} is written without TMA, which is slower, because {obstacle}."
+                yield f"{view.name} is written without TMA, which is slower, because {reason}."
             if section.section.tasks(Reach.ROW_PART):
                 yield "A row is wider than a cluster, so one more kernel finishes its reduction."
             if section.section.tasks(Reach.COLUMN_PART, Reach.TOTAL_PART):
@@ -97,7 +103,7 @@ class Part:
         if any(
             not leaves(nodes, store.node, "acc") + leaves(nodes, store.node, "pick")
             for store in late_stores
-            if not self.handover.views[store.view].asserts
+            if not self.post_kernels.views[store.view].asserts
         ):
             yield "Results that do not depend on the product are written by a later kernel."
         for reason in self.spec.epilogue.partition.reasons:
@@ -105,7 +111,7 @@ class Part:
 
 
 class KernelRoute:
-    """A subclass plans the kernel, and sets these."""
+    """Base of the routes with a fused GEMM kernel. A subclass plans, and sets these attributes."""
 
     gpu: Gpu
     workspaces: Workspaces
@@ -113,10 +119,10 @@ class KernelRoute:
     grid: Grid
     problems: Sequence[Problem]
     parts: Sequence[Part]
-    schedule: Mapping[str, Argument]
+    schedule: Mapping[str, Argument]  # the values of the `Need.SCHEDULE` fields, by name
     outer: tuple[int, ...]  # the batch axes that the host loops over
-    scratch_views: Sequence[View] = ()  # that the GEMM kernel writes and then reads itself
-    expansions: Sequence[DequantizeKernel] = ()
+    scratch_views: Sequence[View] = ()  # what the GEMM kernel writes and then reads itself
+    dequantize_kernels: Sequence[DequantizeKernel] = ()
     labellings: Sequence[Labelling] = ()
     before: list[StandaloneKernel]
     after: list[StandaloneKernel]
@@ -125,11 +131,11 @@ class KernelRoute:
     def steps(self) -> list[Step]:
         kernels = [
             *group_check_steps(self.problems[0], self.gpu),
-            *map(dequantize_step, self.expansions),
+            *map(dequantize_step, self.dequantize_kernels),
             *(labelling_step(labelling, self.gpu) for labelling in self.labellings),
-            *(standalone_step(sweep, self.gpu) for sweep in self.before),
+            *(standalone_step(kernel, self.gpu) for kernel in self.before),
             self._gemm_step(),
-            *(standalone_step(sweep, self.gpu) for sweep in self.after),
+            *(standalone_step(kernel, self.gpu) for kernel in self.after),
         ]
         return plan_steps(kernels, self.workspaces, self._views)
 
@@ -138,18 +144,18 @@ class KernelRoute:
         return sources_of(self.steps)
 
     def _summary(self) -> str:
-        """What `explain` says of the GEMM kernel."""
+        """Return what `explain` says about the GEMM kernel."""
         raise NotImplementedError
 
     def _gemm_step(self) -> KernelStep:
         cluster_ctas = self.source.cluster * self.grid.multicast_groups_per_cluster
-        starts = [
+        launches = [
             LaunchSpec(self.source, self.grid.clusters, self._arguments(index), cluster_ctas)
             for index in itertools.product(*map(range, self.outer))
         ]
         written = [view for part in self.parts for view in part.written_views]
         summary = f"{self._summary()}, {self.source.shared_bytes:,} bytes of shared memory"
-        return KernelStep(summary, starts, slots_of([*written, *self.scratch_views]))
+        return KernelStep(summary, launches, slots_of([*written, *self.scratch_views]))
 
     def _plan(self, config: Config) -> Plan:
         copies = [copy for _, copy in self.workspaces.taken if copy]
@@ -159,9 +165,9 @@ class KernelRoute:
         return Plan("hopper", kernels, config, self.workspaces.total_bytes, every_note)
 
     def _notes(self) -> Iterator[str]:
-        for own in self.expansions:
-            yield f"The product cannot take {own.name} as it is, so a kernel expands it first."
-        if any(node.op in REDUCTIONS for own in self.before for node in own.problem.nodes):
+        for kernel in self.dequantize_kernels:
+            yield f"The product cannot take {kernel.name} as it is, so a kernel expands it first."
+        if any(node.op in REDUCTIONS for kernel in self.before for node in kernel.problem.nodes):
             yield "A reduction of an argument alone runs in a kernel before the product."
         for part in self.parts:
             yield from part.notes()

@@ -1,4 +1,4 @@
-"""Connect a call's tensors and numbers to the fields of generated kernels."""
+"""Connects a call's tensors and scalars to the fields of generated kernels."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from epifuse.arch import Gpu
 from epifuse.codegen.groups import generate_group_check, generate_labelling
 from epifuse.codegen.kernel_source import KernelSource, Need, Param, reduction_name
-from epifuse.codegen.standalone.col_reduce import parts_name
+from epifuse.codegen.standalone.col_reduce import partials_name
 from epifuse.codegen.standalone.dequantize import generate_dequantize
 from epifuse.codegen.standalone.kernel import generate_standalone
 from epifuse.formats.numerics.dtypes import dtype_name
@@ -23,10 +23,12 @@ from epifuse.runtime.arguments import Argument, Semaphores, Slot
 
 
 def view_slot(view: View) -> Slot:
+    """Return the argument that stands for the address of a view's first element."""
     return Slot(view.slot, view.offset * view.dtype.itemsize)
 
 
 def named_views(views: Sequence[View], reductions: Mapping[int, View]) -> dict[Any, View]:
+    """Return the views and the reductions' workspaces, by the keys that `Param.key` uses."""
     scatter = scatter_of(views)
     return {
         **dict(enumerate(views)),
@@ -36,10 +38,10 @@ def named_views(views: Sequence[View], reductions: Mapping[int, View]) -> dict[A
 
 
 def argument(param: Param, views: Mapping[Any, View], schedule: Mapping[str, Argument]) -> Argument:
-    """For any field but a tensor map."""
+    """Return the argument for any field but a TMA descriptor."""
     match param.need:
         case Need.NUMBER:
-            return Slot(~param.key)  # the numbers end the list of values, in reverse
+            return Slot(~param.key)  # the scalars end the list of values, in reverse order
         case Need.ADDRESS:
             return view_slot(views[param.key])
         case Need.OFFSET:
@@ -59,60 +61,63 @@ def argument(param: Param, views: Mapping[Any, View], schedule: Mapping[str, Arg
     return int(param.key)
 
 
-def _start(
+def _launch_spec(
     source: KernelSource, ctas: int, views: Mapping[Any, View], schedule: Mapping[str, Argument]
 ) -> LaunchSpec:
     arguments = {param.name: argument(param, views, schedule) for param in source.params.params}
     return LaunchSpec(source, ctas, arguments)
 
 
-def standalone_step(sweep: StandaloneKernel, gpu: Gpu) -> KernelStep:
-    views = named_views(sweep.problem.views, sweep.reductions)
+def standalone_step(kernel: StandaloneKernel, gpu: Gpu) -> KernelStep:
+    views = named_views(kernel.problem.views, kernel.reductions)
     schedule: dict[str, Argument] = {}
-    if isinstance(sweep, RowReduceKernel):
-        schedule["extents"] = (sweep.jobs, *sweep.problem.sizes)
+    if isinstance(kernel, RowReduceKernel):
+        schedule["extents"] = (kernel.jobs, *kernel.problem.sizes)
     else:
-        schedule["extents"] = (sweep.col_chunks, sweep.strips, *sweep.problem.sizes)
-        schedule["counters"] = Semaphores(sweep.counters)
-        for number, view in enumerate(sweep.parts):
-            schedule[parts_name(number)] = view_slot(view) if view else 0
-    start = _start(generate_standalone(sweep.spec, gpu), sweep.ctas, views, schedule)
-    return KernelStep(_sweep_summary(sweep), [start], slots_of(sweep.written_views))
+        schedule["extents"] = (kernel.col_chunks, kernel.strips, *kernel.problem.sizes)
+        schedule["semaphores"] = Semaphores(kernel.counters)
+        for number, view in enumerate(kernel.parts):
+            schedule[partials_name(number)] = view_slot(view) if view else 0
+    launch = _launch_spec(generate_standalone(kernel.spec, gpu), kernel.ctas, views, schedule)
+    return KernelStep(_standalone_summary(kernel), [launch], slots_of(kernel.written_views))
 
 
-def _sweep_summary(sweep: StandaloneKernel) -> str:
-    nodes, views = sweep.problem.nodes, sweep.problem.views
+def _standalone_summary(kernel: StandaloneKernel) -> str:
+    """Return what `explain` says about a standalone kernel."""
+    nodes, views = kernel.problem.nodes, kernel.problem.views
 
     def stored(stores: Sequence[Store]) -> list[str]:
         words = ("checks indices" if views[store.view].asserts else "stores" for store in stores)
         return list(dict.fromkeys(words))
 
-    if isinstance(sweep, RowReduceKernel):
-        steps = (stored(step.stores) or [nodes[step.reduction].op] for step in sweep.spec.steps)
+    if isinstance(kernel, RowReduceKernel):
+        steps = (stored(step.stores) or [nodes[step.reduction].op] for step in kernel.spec.steps)
         return f"{', then '.join(map(' and '.join, steps))}, over memory"
-    spec = sweep.spec
+    spec = kernel.spec
     together = stored([store for walk in spec.walks for store in walk.stores])
     together += [nodes[index].op for walk in spec.walks for index in walk.reductions]
-    afterwards = stored([store for meeting in spec.meetings for store in meeting.stores])
+    afterwards = stored([store for reduction in spec.meetings for store in reduction.stores])
     pace = f", {spec.run} columns at a time" if spec.run > 1 else ""
     return f"{', then '.join([' and '.join(together), *afterwards])}, over memory{pace}"
 
 
-def dequantize_step(expansion: DequantizeKernel) -> KernelStep:
-    spec, sizes = expansion.spec, expansion.sizes
-    schedule = {"extents": (expansion.col_chunks, math.prod(sizes), *sizes)}
-    start = _start(generate_dequantize(spec), expansion.ctas, expansion.views, schedule)
+def dequantize_step(kernel: DequantizeKernel) -> KernelStep:
+    spec, sizes = kernel.spec, kernel.sizes
+    schedule = {"extents": (kernel.col_chunks, math.prod(sizes), *sizes)}
+    launch = _launch_spec(generate_dequantize(spec), kernel.ctas, kernel.views, schedule)
     order = ", with its columns in the order of b's" if spec.gathers else ""
-    summary = f"{expansion.name}, to {dtype_name(spec.dtype)}{order}"
-    return KernelStep(summary, [start], slots_of([expansion.views["target"]]))
+    summary = f"{kernel.name}, to {dtype_name(spec.dtype)}{order}"
+    return KernelStep(summary, [launch], slots_of([kernel.views["target"]]))
 
 
 def labelling_step(labelling: Labelling, gpu: Gpu) -> KernelStep:
     table, views = labelling
     source = generate_labelling(table, views["scatter"].dtype if "scatter" in views else None, gpu)
-    start = _start(source, ceil_div(views["offsets"].cols, LABELS_PER_CTA), views, schedule={})
+    launch = _launch_spec(
+        source, ceil_div(views["offsets"].cols, LABELS_PER_CTA), views, schedule={}
+    )
     labels = slots_of(views[name] for name in ("groups", "places") if name in views)
-    return KernelStep("each row's group, for the kernels that run over memory", [start], labels)
+    return KernelStep("each row's group, for the kernels that run over memory", [launch], labels)
 
 
 def group_check_steps(problem: Problem, gpu: Gpu) -> list[KernelStep]:
@@ -122,5 +127,5 @@ def group_check_steps(problem: Problem, gpu: Gpu) -> list[KernelStep]:
         return []
     source = generate_group_check(tuple((name, view.dtype) for name, view in views.items()), gpu)
     rows = max(view.rows for view in views.values())
-    start = _start(source, ceil_div(rows, ROWS_PER_CHECKING_CTA), views, schedule={})
-    return [KernelStep(f"asserts that the {' and '.join(views)} are valid", [start], frozenset())]
+    launch = _launch_spec(source, ceil_div(rows, ROWS_PER_CHECKING_CTA), views, schedule={})
+    return [KernelStep(f"asserts that the {' and '.join(views)} are valid", [launch], frozenset())]

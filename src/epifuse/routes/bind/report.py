@@ -1,4 +1,4 @@
-"""What a call will do, as `explain` shows it."""
+"""The interface of a route, and the `Plan` in which `explain` shows what a call will do."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -51,19 +51,21 @@ class Plan:
         return "\n".join(f"{label:<10}{text}" for label, text in rows)
 
 
-# Takes the operands, the epilogue's tensors and the results in one list, which it may extend, and
-# then the epilogue's numbers.
+# Runs a call. The list has the operands, the epilogue's tensors and the results, and the runner may
+# append its workspaces to it. The second argument has the epilogue's scalars.
 Runner = Callable[[list[torch.Tensor], Sequence[Any]], None]
 
 
 class Route(Protocol):
+    """One way to run a call, planned for the call's layouts."""
+
     @property
     def conflicts(self) -> frozenset[tuple[int, int]]:
-        """The slots of each result and argument that cannot be one tensor."""
+        """The pairs of a result's slot and an argument's slot that must not be the same tensor."""
 
     @property
     def sources(self) -> Sequence[KernelSource]:
-        """Of the kernels that `bind` compiles."""
+        """The kernels that `bind` compiles."""
 
     def plan(self) -> Plan: ...
 

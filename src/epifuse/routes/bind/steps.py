@@ -19,12 +19,12 @@ from epifuse.runtime.arguments import Argument, Map, Slot
 
 
 class LaunchSpec(NamedTuple):
-    """One launch of a kernel."""
+    """One launch of a kernel, before the tensors' addresses are known."""
 
     source: KernelSource
     clusters: int
     arguments: Mapping[str, Argument]
-    cluster_ctas: int = 0
+    cluster_ctas: int = 0  # 0 for a launch without clusters, where `clusters` counts CTAs
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +32,12 @@ class KernelStep:
     """A generated kernel, which is launched once for each batch index that the host loops over."""
 
     summary: str
-    starts: Sequence[LaunchSpec]
+    launches: Sequence[LaunchSpec]
     writes: frozenset[int]
 
     @property
     def source(self) -> KernelSource:
-        return self.starts[0].source
+        return self.launches[0].source
 
     @property
     def kernel(self) -> Kernel:
@@ -46,7 +46,7 @@ class KernelStep:
     @cached_property
     def reads(self) -> frozenset[int]:
         """Every other slot whose address the kernel is given, so that no read can be forgotten."""
-        arguments = self.starts[0].arguments.values()
+        arguments = self.launches[0].arguments.values()
         values = (
             argument.slot if isinstance(argument, Map) else argument for argument in arguments
         )
@@ -160,7 +160,7 @@ def runner(
         if isinstance(step, KernelStep):
             actions += [
                 (Launch(source, device.index, clusters, cluster_ctas, arguments), False)
-                for source, clusters, arguments, cluster_ctas in step.starts
+                for source, clusters, arguments, cluster_ctas in step.launches
             ]
         else:
             actions.append((step.run, True))
