@@ -3,7 +3,7 @@ PYTHON ?= python3
 PINS ?= torch==2.13.0 "nvidia-cuda-nvrtc==13.0.*; sys_platform != 'darwin'"
 BIN := .venv/bin
 
-.PHONY: demo test quick stress lint docs
+.PHONY: demo test quick stress compat lint docs
 
 demo: .venv/ready
 	$(BIN)/epifuse demo
@@ -22,6 +22,26 @@ stress: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 12 --stress tests/kernels/test_stress.py
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no --error-exitcode 1 \
 		$(BIN)/pytest -q tests/kernels/test_kernel_parts.py
+
+# A quick subset on the oldest PyTorch that pyproject.toml allows, and on the newest that pip can
+# install. Each has its own environment, which takes about 5 GB with a CUDA build.
+compat: compat-oldest compat-newest
+
+TORCH_oldest := torch==2.11.*
+TORCH_newest := torch
+COMPAT_TESTS := tests/runtime/test_torch_compat.py tests/matmul/test_products.py \
+	tests/epilogues/test_tracing.py tests/autograd/test_autograd_state.py \
+	tests/compile/test_compile.py tests/compile/test_dispatch_modes.py \
+	tests/quantization/test_qtensor.py
+# These tests are slow: they build C++ with Inductor, or check the arithmetic of every format.
+COMPAT_SKIPS := inductor or each_block or any_magnitude
+
+compat-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --upgrade '$(TORCH_$*)' --editable . pytest pytest-xdist
+	.venv-$*/bin/python -c 'import epifuse, torch; print("PyTorch", torch.__version__)'
+	.venv-$*/bin/pytest -q -n auto --maxprocesses 12 -m 'not gpu' -k 'not ($(COMPAT_SKIPS))' \
+		$(COMPAT_TESTS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
