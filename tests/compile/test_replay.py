@@ -222,7 +222,7 @@ def test_a_scalar_read_from_memory_gives_the_same_bits(cpu, monkeypatch, layer, 
         return any(number is not None for number in numbers)
 
     for module in (matmul_op, chain_op):
-        monkeypatch.setattr(module, "has_device_numbers", has_tensors)
+        monkeypatch.setattr(module, "has_device_scalars", has_tensors)
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(layer, fullgraph=True, backend=counter)
     assert_follows_values(compiled, layer, cpu, trains=trains)

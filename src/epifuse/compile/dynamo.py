@@ -1,8 +1,8 @@
-"""Calls under `torch.compile`. Everything that depends on how Dynamo works is in this file.
+"""Turn an epifuse call that Dynamo is tracing into one custom operator. Start at `run_in_dynamo`.
 
 Dynamo traces the epilogues as the body of a higher-order operator, which lifts the tensors and
-numbers that they captured into inputs. When the operator is called, it replays that body through
-the same recorder as an eager call, and leaves one custom op in the graph.
+scalars that they captured into inputs. When that operator is called, it replays the body through
+the same recorder as an eager call, and leaves one custom operator in the graph.
 """
 
 import contextlib
@@ -57,20 +57,22 @@ from epifuse.torch_compat.dynamo import (
 for _function in (run_eagerly, run_chain_eagerly, run_grouped_eagerly):
     never_compile(_function.__code__)
 
-# Markers stand in the traced body, for each stage in turn. They run only to tell Dynamo of
-# shapes and dtypes, and of what requires grad.
+# The `allow_in_graph` functions below are markers. In the traced body, each stage starts with
+# `_accumulators` and ends with `_results`. The markers run only to tell Dynamo the shapes and
+# dtypes, and what requires grad.
 
 
 def _like_a_result(tensor: torch.Tensor, sources: Iterable[Any]) -> torch.Tensor:
+    """Make `tensor` a non-leaf that requires grad, if any of `sources` requires grad."""
     if torch.is_grad_enabled() and tensor.is_floating_point() and requires_grad(list(sources)):
         return tensor.requires_grad_().clone()
     return tensor
 
 
-def _window(fields: Any) -> ConvParams | None:
-    """A graph holds it as plain sequences."""
+def _conv_params(fields: Any) -> ConvParams | None:
+    """Rebuild the ConvParams, which a graph holds as plain sequences."""
     return (
-        ConvParams._make(tuple(own) if is_several(own) else own for own in fields)
+        ConvParams._make(tuple(field) if is_several(field) else field for field in fields)
         if fields
         else None
     )
@@ -80,26 +82,32 @@ def _window(fields: Any) -> ConvParams | None:
 def _accumulators(
     operands: list[torch.Tensor], buffers: list[Any], options: Any, indices: list[Any], window: Any
 ) -> list[torch.Tensor]:
-    rows, widths = sizes_under(_window(window))(operands)
+    """Mark the start of a stage, and return an empty fp32 accumulator for each matmul.
+
+    The node's arguments carry the stage's description to `_FusedMatmul`, which reads `options`.
+    """
+    rows, widths = sizes_under(_conv_params(window))(operands)
     rows = (Indices(*indices).row_count(operands[0]),) if indices else rows
     device = operands[0].device
-    products = (torch.empty(*rows, n, dtype=torch.float32, device=device) for n in widths)
-    sources = zip(products, operands[::2], operands[1::2], buffers, strict=True)
+    accumulators = (torch.empty(*rows, n, dtype=torch.float32, device=device) for n in widths)
+    sources = zip(accumulators, operands[::2], operands[1::2], buffers, strict=True)
     return [
-        product.requires_grad_().clone()
+        acc.requires_grad_().clone()
         if buffer is not None and torch.is_grad_enabled()
-        else _like_a_result(product, (a, b))
-        for product, a, b, buffer in sources
+        else _like_a_result(acc, (a, b))
+        for acc, a, b, buffer in sources
     ]
 
 
 @torch.compiler.allow_in_graph
 def _argument(tensor: torch.Tensor) -> torch.Tensor:
+    """Mark a tensor argument of the epilogue, which sees it widened."""
     return tensor.to(compute_dtype(tensor.dtype), copy=True)
 
 
 @torch.compiler.allow_in_graph
 def _group_argument(tensor: torch.Tensor) -> torch.Tensor:
+    """Mark an `ef.per_group` argument, of which the epilogue sees one group's entry."""
     return tensor[0].to(compute_dtype(tensor.dtype), copy=True)
 
 
@@ -109,50 +117,71 @@ def _marked(item: torch.Tensor | PerGroup) -> Any:
 
 @torch.compiler.allow_in_graph
 def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> list[torch.Tensor]:
-    """The results' dtypes and strides follow from the steps, so this traces the stage so far."""
+    """Mark the end of a stage, and return empty tensors like its results.
+
+    The results' dtypes and strides follow from the epilogue's operations, so this traces the stage
+    from its `_accumulators` node.
+    """
     node: Any = get_current_node()
     nodes = node.graph.find_nodes(op="placeholder")
-    inputs = {each: each.meta["example_value"] for each in nodes}
+    inputs = {graph_input: graph_input.meta["example_value"] for graph_input in nodes}
     *_, start = node.graph.find_nodes(op="call_function", target=_accumulators)
-    operands, replay = [own.meta["example_value"] for own in start.args[0]], _Replay(start, inputs)
-    given = map_arg(start.args[3], lambda own: own.meta["example_value"])
-    indices, window = Indices(*given) if given else None, _window(start.args[4])
+    operands, replay = [arg.meta["example_value"] for arg in start.args[0]], _Replay(start, inputs)
+    index_tensors = map_arg(start.args[3], lambda arg: arg.meta["example_value"])
+    indices, window = (
+        Indices(*index_tensors) if index_tensors else None,
+        _conv_params(start.args[4]),
+    )
     epilogue: Epilogue = replay
     tape = record(operands, replay, (), indices and indices.row_count(operands[0]), window)
     if not (indices or window):
-        operands, tape, epilogue = turned_if_fit(operands, tape, replay, (), None)
-    found = traced_with_symbols(operands, tape, epilogue, ())
-    program = stored(found, result_dtype(operands, found), None, dtypes)
-    link = TracedStage(
-        program, None, (*range(len(program.widths)),), 0, (), False, None, window=window
+        operands, tape, epilogue = turned_if_fit(operands, tape, replay, (), grad=None)
+    trace = traced_with_symbols(operands, tape, epilogue, ())
+    program = stored(trace, result_dtype(operands, trace), out=None, out_dtype=dtypes)
+    stage = TracedStage(
+        program,
+        derivative=None,
+        a_indices=(*range(len(program.widths)),),
+        scalar_count=0,
+        accumulates=(),
+        recomputes=False,
+        grad_quant=None,
+        window=window,
     )
     # The seed, which may follow the tensors, has no bearing on any shape.
-    share = StageArgs(
+    stage_args = StageArgs(
         [], operands[1::2], (tape.tensors + operands)[: len(program.tensors)], [], indices
     )
-    program, operands, others = link.bound(program, operands[::2], share)
-    results = share.summed(empty_results(program, operands + others))
+    program, operands, others = stage.bound(program, operands[::2], stage_args)
+    results = stage_args.summed(empty_results(program, operands + others))
     results[: len(tensors)] = map(_like_a_result, results, zip(tensors))
     return assembled(results, tape.assemblies)
 
 
 @torch.compiler.allow_in_graph
 def quantize_in_dynamo(x: torch.Tensor, *options: Any) -> Any:
-    """One node, so that an epilogue's is recorded as an eager call's is."""
+    """`ef.quantize` as one graph node, so that an epilogue records it as in an eager call."""
     return quantize_eagerly(x, *options)
 
 
 class _Replay:
-    """Runs one stage of a traced body. Work on captured tensors alone is ordinary PyTorch."""
+    """An epilogue that interprets one stage of a traced body, from the node `start`.
+
+    Operations on captured tensors alone run as ordinary PyTorch.
+    """
 
     def __init__(self, start: torch.fx.Node, inputs: dict[torch.fx.Node, Any]) -> None:
         self._start, self._inputs = start, inputs
 
-    def __call__(self, *products: Proxy) -> Any:
-        tape = products[0].pool.tape
-        tape.watch()  # Dynamo has answered for `acc.shape` and `acc.device`, which would start it
-        interpreter = torch.fx.Interpreter(torch.nn.Module(), False, self._start.graph)
-        values = interpreter.env = {**self._inputs, self._start: products}
+    def __call__(self, *accumulators: Proxy) -> Any:
+        tape = accumulators[0].pool.tape
+        # Eagerly, reading `acc.shape` or `acc.device` starts the function mode. Here Dynamo has
+        # already answered those reads.
+        tape.watch()
+        interpreter = torch.fx.Interpreter(
+            torch.nn.Module(), garbage_collect_values=False, graph=self._start.graph
+        )
+        values = interpreter.env = {**self._inputs, self._start: accumulators}
         node: Any = self._start
         while (node := node.next).target is not _results:
             if node.target is _argument:
@@ -176,36 +205,44 @@ class _Replay:
 
 
 class _FusedMatmul(BaseHOP):
+    """The higher-order operator whose body holds the epilogues of one call."""
+
     def __init__(self) -> None:
         super().__init__("epifuse_matmul")
 
     def __call__(self, body: Any, *lifted: Any, options: Any = ()) -> Any:
+        """Rebuild the stages from the markers in `body`, and run them as a symbolic chain."""
+        # Dynamo gave up, so the body is still a function.
         if not isinstance(body, torch.fx.GraphModule):
             return torch.compiler.disable(body)()
         graph, config = body.graph, Config(**dict(options))
         inputs = dict(zip(graph.find_nodes(op="placeholder"), lifted, strict=True))
         starts, ends = (
-            graph.find_nodes(op="call_function", target=own) for own in (_accumulators, _results)
+            graph.find_nodes(op="call_function", target=marker)
+            for marker in (_accumulators, _results)
         )
         stages = []
         for start in starts:
-            operands, buffers, (recompute, narrowing), indices, window = map_arg(
+            operands, buffers, (recompute, grad_quant), indices, window = map_arg(
                 start.args, inputs.get
             )
-            format, block = narrowing or (None, None)
+            format, block = grad_quant or (None, None)
             grad = Grad(format=format, block=block, b_into=buffers, recompute=recompute)
             groups = Indices(*indices).options() if indices else {}
             replay = _Replay(start, inputs)
             stages.append(
-                StageWithConv(_window(window), operands[1::2], replay, grad=grad, **groups)
+                StageWithConv(_conv_params(window), operands[1::2], replay, grad=grad, **groups)
             )
-        a = [inputs[own] for own in starts[0].args[0][::2]]
-        dtypes = [ends[-1].args[0][0], *(own for end in ends for own in end.args[0][1:])]
+        a = [inputs[node] for node in starts[0].args[0][::2]]
+        dtypes = [ends[-1].args[0][0], *(dtype for end in ends for dtype in end.args[0][1:])]
         return linked(a, stages, dtypes, config, symbolic=True).run(config)
 
 
 class _FusedMatmulVariable(BaseHOPVariable):
-    supports_aliasing = True  # The operator only reads its inputs, so `a` and `a.T` may both be.
+    """Tells Dynamo how to trace `_FusedMatmul`."""
+
+    # The operator only reads its inputs, so both `a` and `a.T` may be among them.
+    supports_aliasing = True
 
     def _call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
         with _floats_read_in_root_graph(tx.output):
@@ -242,13 +279,16 @@ hop_variable_classes[_fused_matmul.__name__] = _FusedMatmulVariable
 def run_in_dynamo(
     a: Any, stages: Sequence[Stage], out: Any, out_dtype: Any, config: Config | None
 ) -> Any:
-    """Only a chain of one stage may have an `out`."""
+    """Trace a call as one `_FusedMatmul`. Only a chain of one stage may have an `out`."""
     checks.check_stages(stages)
     for stage in stages:
         checks.check_options(stage.f, stage.args, stage.grad, config)
     first = under_autocast(paired(a, stages[0].b))
     # The body may only pass its operands on, so they are converted out here.
-    rights = [first[1::2], *(under_autocast(paired(first[0], own.b))[1::2] for own in stages[1:])]
+    rights = [
+        first[1::2],
+        *(under_autocast(paired(first[0], stage.b))[1::2] for stage in stages[1:]),
+    ]
 
     indices = [list(stage_indices(stage) or ()) for stage in stages]
 
@@ -263,20 +303,21 @@ def run_in_dynamo(
             buffers = list(buffers_of(grad, len(rights[position])))
             operands = paired(lefts, rights[position])
             options = backward_options(grad), indices[position], tuple(stage.window or ())
-            products = _accumulators(operands, buffers, *options)
+            accumulators = _accumulators(operands, buffers, *options)
             arguments = tree_map_only((torch.Tensor, PerGroup), _marked, stage.args)
-            outcome = function(*products, *arguments)
+            outcome = function(*accumulators, *arguments)
             single = not isinstance(outcome, (tuple, list))
             results = [outcome] if single else outcome
             floating = [
-                isinstance(own, torch.Tensor) and own.is_floating_point() for own in results
+                isinstance(result, torch.Tensor) and result.is_floating_point()
+                for result in results
             ]
             if len(stages) == 1:
                 dtypes = tuple(checks.chosen_dtypes(out, out_dtype, floating))
             else:
                 later = rights[position + 1 :]
-                feeds = intermediate_dtype(operands, later[0]) if later else None
-                dtypes = checks.stage_dtypes(out_dtype, floating, len(others), feeds)
+                next_a_dtype = intermediate_dtype(operands, later[0]) if later else None
+                dtypes = checks.stage_dtypes(out_dtype, floating, len(others), next_a_dtype)
             lefts, *rest = _results(dtypes, *results)
             others += rest
         if isinstance(out_dtype, (tuple, list)):

@@ -1,4 +1,9 @@
-"""The operator that a traced graph holds for a chain, or for one product that has a gradient."""
+"""The `epifuse::chain` operator, which holds a chain, or a matmul with gradients, in a graph.
+
+Its schema is stored in exported graphs. `tensors` is the chain's flat list (see `StageArgs`),
+`numbers` and `live_numbers` are its scalars (see `split_scalars`), `links` is the JSON of the
+traced stages, and `config` is the JSON of the Config.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -12,20 +17,20 @@ from epifuse.dispatch.args.shapes import empty_results
 from epifuse.dispatch.args.subclass_operands import WRAPPER_TYPES
 from epifuse.dispatch.autograd.function import run_with_grad
 from epifuse.dispatch.interop.cuda_graph_scalars import (
-    has_device_numbers,
-    read_numbers_from_tensors,
+    has_device_scalars,
+    read_scalars_from_tensors,
     with_device_scalars,
     without_tensors,
 )
 from epifuse.dispatch.interop.dispatch_modes import Matmul, program_matmuls, register_matmuls
-from epifuse.dispatch.run.chain_forward import run_links, run_stages
-from epifuse.dispatch.run.matmul_op import LIBRARY, joined_numbers, split_numbers
+from epifuse.dispatch.run.chain_forward import run_chain_forward, run_stages
+from epifuse.dispatch.run.matmul_op import LIBRARY, joined_scalars, split_scalars
 from epifuse.dispatch.run.traced_stage import (
     TracedStage,
-    links_from_text,
-    links_text,
-    numbers_of,
-    shares_of,
+    scalars_by_stage,
+    split_by_stage,
+    stages_from_text,
+    stages_text,
 )
 from epifuse.ir.graph import Program
 from epifuse.plan.config import Config
@@ -45,74 +50,98 @@ LIBRARY.define(
 
 
 def run_as_op(
-    links: Sequence[TracedStage],
+    stages: Sequence[TracedStage],
     tensors: list[torch.Tensor],
-    numbers: Sequence[Any],
+    scalars: Sequence[Any],
     config: Config,
 ) -> list[torch.Tensor]:
-    tensors, numbers = with_device_scalars(tensors, numbers)
-    texts = links_text(links), config_text(config)
-    return list(torch.ops.epifuse.chain(tensors, *split_numbers(numbers), *texts))
+    """Run a chain through the operator, so that the active tracer records it."""
+    tensors, scalars = with_device_scalars(tensors, scalars)
+    texts = stages_text(stages), config_text(config)
+    return list(torch.ops.epifuse.chain(tensors, *split_scalars(scalars), *texts))
 
 
 def _parsed(
-    tensors: list[torch.Tensor], fixed: list[float], live: Sequence[Any], links: str, config: str
+    tensors: list[torch.Tensor],
+    fixed: list[float],
+    live: Sequence[Any],
+    stages_json: str,
+    config: str,
 ) -> tuple[Sequence[TracedStage], list[torch.Tensor], list[Any], Config]:
-    return links_from_text(links), tensors, joined_numbers(fixed, live), config_from_text(config)
+    """Convert the operator's arguments back to those of `run_as_op`."""
+    return (
+        stages_from_text(stages_json),
+        tensors,
+        joined_scalars(fixed, live),
+        config_from_text(config),
+    )
 
 
 def _run(
     tensors: list[torch.Tensor], fixed: list[float], live: list[Any], *texts: str
 ) -> list[torch.Tensor]:
-    links, tensors, numbers, config = _parsed(tensors, fixed, live, *texts)
-    if has_device_numbers(live):
-        links, tensors = _reading_device_numbers(links, tensors, numbers)
-        numbers = without_tensors(numbers)
-    return run_links(links, tensors, numbers, config)
+    """The operator's implementation below autograd."""
+    stages, tensors, scalars, config = _parsed(tensors, fixed, live, *texts)
+    if has_device_scalars(live):
+        stages, tensors = _reading_device_scalars(stages, tensors, scalars)
+        scalars = without_tensors(scalars)
+    return run_chain_forward(stages, tensors, scalars, config)
 
 
-def _reading_device_numbers(
-    links: Sequence[TracedStage], tensors: list[torch.Tensor], numbers: Sequence[Any]
+def _reading_device_scalars(
+    stages: Sequence[TracedStage], tensors: list[torch.Tensor], scalars: Sequence[Any]
 ) -> tuple[list[TracedStage], list[torch.Tensor]]:
-    """The forward pass of a chain, with each number that is a tensor among its stage's tensors."""
-    new_links, new_tensors = [], [*tensors]
-    places = shares_of(links, range(len(tensors)))
-    for link, place, stage_numbers in zip(links, places, numbers_of(links, numbers), strict=True):
-        program, scalars = read_numbers_from_tensors(link.program, stage_numbers)
-        end = (place.rights + place.tensors)[-1] + 1 + len(new_tensors) - len(tensors)
-        new_tensors[end:end] = scalars
-        new_links.append(_with_program(link, program))
-    return new_links, new_tensors
+    """Rewrite the stages to read each scalar that is a device tensor from memory.
+
+    Such a scalar is inserted after its stage's epilogue tensors. The result is only good for the
+    forward pass.
+    """
+    new_stages, new_tensors = [], [*tensors]
+    slots_by_stage = split_by_stage(stages, range(len(tensors)))
+    for stage, slots, stage_scalars in zip(
+        stages, slots_by_stage, scalars_by_stage(stages, scalars), strict=True
+    ):
+        program, scalar_tensors = read_scalars_from_tensors(stage.program, stage_scalars)
+        end = (slots.rights + slots.tensors)[-1] + 1 + len(new_tensors) - len(tensors)
+        new_tensors[end:end] = scalar_tensors
+        new_stages.append(_with_program(stage, program))
+    return new_stages, new_tensors
 
 
 @functools.lru_cache(maxsize=1024)
-def _with_program(link: TracedStage, program: Program) -> TracedStage:
-    """Cached, because a chain's launches are remembered by the identity of its Links."""
-    return replace(link, program=program, derivative=None)
+def _with_program(stage: TracedStage, program: Program) -> TracedStage:
+    """Replace the Program. Cached, as launch lists are keyed by the identity of the stages."""
+    return replace(stage, program=program, derivative=None)
 
 
 def _run_with_grad(
     keys: Any, tensors: list[torch.Tensor], fixed: list[float], live: list[Any], *texts: str
 ) -> Any:
+    """The operator's implementation for the Autograd dispatch key."""
     # An exported graph reaches the compiler with its scalars still on the host.
-    tensors, live_numbers = with_device_scalars(tensors, live)
+    tensors, live_scalars = with_device_scalars(tensors, live)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        chain = _parsed(tensors, fixed, live_numbers, *texts)
-        for share in shares_of(chain[0], tensors):
-            _allow_changes(own for own in share.buffers if isinstance(own, FunctionalTensor))
+        chain = _parsed(tensors, fixed, live_scalars, *texts)
+        for stage_args in split_by_stage(chain[0], tensors):
+            _allow_changes(
+                buffer for buffer in stage_args.buffers if isinstance(buffer, FunctionalTensor)
+            )
         return run_with_grad(*chain)
     with dispatch_below_autograd():
         below = keys & AFTER_AUTOGRAD_KEYS
         return torch.ops.epifuse.chain.default.redispatch(
-            below, tensors, fixed, live_numbers, *texts
+            below, tensors, fixed, live_scalars, *texts
         )
 
 
 def _allow_changes(buffers: Iterable[torch.Tensor]) -> None:
-    """Other backward passes may add to a buffer first, which a compiled graph would refuse."""
+    """Exempt the `b_into` buffers from the version check on saved tensors.
+
+    Other backward passes may add to a buffer first, which a compiled graph would otherwise refuse.
+    """
     for buffer in buffers:
-        for own in (buffer, base_of(buffer)):
-            for proxy in () if own is None else get_fx_proxies(own):
+        for tensor in (buffer, base_of(buffer)):
+            for proxy in () if tensor is None else get_fx_proxies(tensor):
                 proxy.node.meta["saved_tensor_with_no_vc_check"] = True
 
 
@@ -122,23 +151,27 @@ LIBRARY.impl("chain", _run_with_grad, "Autograd", with_keyset=True)
 
 @torch.library.register_fake("epifuse::chain", lib=LIBRARY)
 def _results(*args: Any) -> list[torch.Tensor]:
-    links, tensors, _, _ = _parsed(*args)
+    """The operator's fake implementation: empty results with the right shapes and strides."""
+    stages, tensors, _, _ = _parsed(*args)
     lefts, others = list[torch.Tensor](), list[torch.Tensor]()
-    for link, share in zip(links, shares_of(links, tensors), strict=True):
-        program, operands, own = link.bound(link.program, lefts or share.lefts, share)
-        results = share.summed(empty_results(program, operands + own))
+    for stage, stage_args in zip(stages, split_by_stage(stages, tensors), strict=True):
+        program, operands, epilogue_tensors = stage.bound(
+            stage.program, lefts or stage_args.lefts, stage_args
+        )
+        results = stage_args.summed(empty_results(program, operands + epilogue_tensors))
         lefts, others = results[:1], others + results[1:]
     return lefts + others
 
 
 def _matmuls(*args: Any) -> list[Matmul]:
-    links, tensors, _, _ = _parsed(*args)
-    shares = list(shares_of(links, tensors))
-    lefts, matmuls = shares[0].lefts, list[Matmul]()
-    for link, share in zip(links, shares, strict=True):
-        program, operands, others = link.bound(link.program, lefts, share)
+    """List the chain's matmuls, for the FLOP counter and selective checkpointing."""
+    stages, tensors, _, _ = _parsed(*args)
+    args_by_stage = list(split_by_stage(stages, tensors))
+    lefts, matmuls = args_by_stage[0].lefts, list[Matmul]()
+    for stage, stage_args in zip(stages, args_by_stage, strict=True):
+        program, operands, others = stage.bound(stage.program, lefts, stage_args)
         matmuls += program_matmuls(program, operands + others)
-        lefts = [link.stand_in(lefts, share)]
+        lefts = [stage.placeholder(lefts, stage_args)]
     return matmuls
 
 
@@ -146,8 +179,11 @@ register_matmuls(torch.ops.epifuse.chain.default, _matmuls)
 
 
 def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The operator for one product knows how to leave only plain tensors in a graph."""
-    return run_stages(*_parsed(*args), pairs=False)
+    """Handle QTensors and K-blocked weights by running each stage as an `epifuse::matmul`.
+
+    That operator unwraps them, which leaves only plain tensors in the graph.
+    """
+    return run_stages(*_parsed(*args), allow_b2b=False)
 
 
 for _kind in WRAPPER_TYPES:

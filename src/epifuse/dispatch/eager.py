@@ -1,4 +1,9 @@
-"""An eager call. Once its kind has been seen, it is one recording, one look-up and one launch."""
+"""The entry points of calls that Dynamo is not tracing.
+
+`run_eagerly` is the hot path. Once it has seen an epilogue with some tensor layouts, a call without
+gradients costs one recording of the epilogue, one cache look-up and one launch. Calls that are
+grouped, chained, differentiated or seen by a tracer go on to `trace_chain`.
+"""
 
 from collections.abc import Sequence
 from types import FunctionType
@@ -24,7 +29,7 @@ from epifuse.dispatch.run.trace_call import (
     stored,
 )
 from epifuse.dispatch.run.transposed_gemm import turned_if_fit
-from epifuse.dispatch.trace_chain import linked, linked_alone, requires_grad, run_alone
+from epifuse.dispatch.trace_chain import linked, linked_alone, requires_grad, run_recorded_stage
 from epifuse.frontend.recorder import ALONE, Surroundings, Tape
 from epifuse.frontend.trace import Trace
 from epifuse.ir.graph import ConvParams
@@ -35,11 +40,15 @@ from epifuse.torch_compat import dispatch_mode_count, is_transformed
 
 
 class Prepared(NamedTuple):
+    """A cached trace, and the `Call` that launches its Program."""
+
     trace: Trace
     call: Call
-    varies: bool  # with what most calls need not look at, so that their key leaves it out
+    # The Program also depends on `variant`. Most do not, so the usual cache key leaves it out.
+    varies: bool
 
     def variant(self, tape: Tape) -> Any:
+        """The rest of the key: the scalars compiled into the Program, and the TF32 setting."""
         return self.trace.constants(tape.numbers), allows_tf32()
 
 
@@ -57,7 +66,13 @@ def run_eagerly(
     config: Config | None,
     window: ConvParams | None = None,
 ) -> Any:
-    if not (type(epilogue) is FunctionType and grad is None and config is None):  # usually valid
+    """Run `ef.matmul`, or a convolution if `window` is given.
+
+    The epilogue is recorded on every call, because it may capture other tensors or scalars, or take
+    another branch, each time.
+    """
+    # The usual options need no check.
+    if not (type(epilogue) is FunctionType and grad is None and config is None):
         checks.check_options(epilogue, args, grad, config)
     epilogue = identity if epilogue is None else epilogue
     operands = [a, b] if type(a) is type(b) is torch.Tensor else paired(a, b)
@@ -70,18 +85,18 @@ def run_eagerly(
         operands, tape, epilogue = turned_if_fit(operands, tape, epilogue, args, grad)
     tensors = operands + tape.tensors
     outs = () if out is None else outs_of(tape, out)
-    everything = [*tensors, *outs] if outs else tensors
+    all_tensors = [*tensors, *outs] if outs else tensors
     differentiates = torch.is_grad_enabled() and (
-        requires_grad(everything) or (grad is not None and grad.b_into is not None)
+        requires_grad(all_tensors) or (grad is not None and grad.b_into is not None)
     )
-    if differentiates and any(own is not None for own in outs):
+    if differentiates and any(tensor is not None for tensor in outs):
         checks.refuse_out_with_grad()
     # A tracer or another dispatch mode would not see a bare launch.
     symbolic = bool(dispatch_mode_count()) or type(operands[0]) in checks.TRACING_TYPES
     if differentiates or symbolic:
         check_invariance(tape, config)
         stage = StageWithConv(window, b, epilogue, *args, grad=grad)
-        return run_alone(operands, tape, stage, out, out_dtype, config, symbolic)
+        return run_recorded_stage(operands, tape, stage, out, out_dtype, config, symbolic)
     try:
         key: Any = (
             tuple(tape.steps),
@@ -91,29 +106,31 @@ def run_eagerly(
             config,
             window,
             torch.get_default_dtype(),
-            *map(signature, everything),
+            *map(signature, all_tensors),
         )
-        known = _prepared.get(key)
+        prepared = _prepared.get(key)
     except (TypeError, RuntimeError):
-        # For a better message.
+        # The key fails on an invalid argument, for which `prepare` raises a better message.
         prepare(operands, tape, epilogue, args, out, out_dtype, config, window)
         raise
-    if known and known.varies:
-        known = _prepared.get((key, known.variant(tape)))
-    if known is None or is_transformed():
-        known = prepare(operands, tape, epilogue, args, out, out_dtype, config, window)
-        _prepared.put(key, known)
-        if known.varies:
-            _prepared.put((key, known.variant(tape)), known)
-    if known.trace.draws:
-        tensors.append(draw_seed(known.call.device))
-    if known.call.unwraps:
+    if prepared and prepared.varies:
+        prepared = _prepared.get((key, prepared.variant(tape)))
+    # Only `prepare` refuses tensors that are inside a torch.func transform.
+    if prepared is None or is_transformed():
+        prepared = prepare(operands, tape, epilogue, args, out, out_dtype, config, window)
+        _prepared.put(key, prepared)
+        if prepared.varies:
+            _prepared.put((key, prepared.variant(tape)), prepared)
+    if prepared.trace.draws:  # an epilogue with random numbers takes a seed as its last tensor
+        tensors.append(draw_seed(prepared.call.device))
+    if prepared.call.unwraps:
         tensors = unwrapped(tensors)
-    results = known.call(tensors, tape.numbers, outs)
+    results = prepared.call(tensors, tape.numbers, outs)
     return tape.outcome(results)
 
 
 def run_stage_eagerly(a: Any, stage: Stage, out: Any, out_dtype: Any, config: Config | None) -> Any:
+    """`run_eagerly`, for arguments that are already packed in a Stage."""
     options = out, out_dtype, stage.grad, config, stage.window
     return run_eagerly(a, stage.b, stage.f, stage.args, *options)
 
@@ -121,20 +138,22 @@ def run_stage_eagerly(a: Any, stage: Stage, out: Any, out_dtype: Any, config: Co
 def run_chain_eagerly(
     a: Any, stages: Sequence[Stage], out_dtype: Any, config: Config | None
 ) -> Any:
-    found = linked(a, stages, out_dtype, config)
-    results = found.run(config)
-    return results[0] if found.single else tuple(results)
+    """Run `ef.chain`."""
+    chain = linked(a, stages, out_dtype, config)
+    results = chain.run(config)
+    return results[0] if chain.single else tuple(results)
 
 
 def run_grouped_eagerly(
     a: Any, stage: Stage, out: Any, out_dtype: Any, config: Config | None
 ) -> Any:
-    found = linked_alone(a, stage, out, out_dtype, config)
-    if out is None or found.symbolic or found.differentiates:
-        results = copied_out(found.run(config), out)
+    """Run `ef.grouped_matmul`. The kernel writes `out` itself, unless traced or differentiated."""
+    chain = linked_alone(a, stage, out, out_dtype, config)
+    if out is None or chain.symbolic or chain.differentiates:
+        results = copied_out(chain.run(config), out)
     else:
-        results = found.run_into(out, config)
-    return results[0] if found.single else tuple(results)
+        results = chain.run_into(out, config)
+    return results[0] if chain.single else tuple(results)
 
 
 def prepare(
@@ -147,15 +166,16 @@ def prepare(
     config: Config | None,
     window: ConvParams | None,
 ) -> Prepared:
+    """Do the work of a cache miss: check the arguments, lower the tape and plan the kernels."""
     check_invariance(tape, config)
     outs = outs_of(tape, out)
-    found, a = checked_trace(operands, tape, epilogue, args), operands[0]
-    program = windowed(stored(found, result_dtype(operands, found), out, out_dtype), window)
+    trace, a = checked_trace(operands, tape, epilogue, args), operands[0]
+    program = windowed(stored(trace, result_dtype(operands, trace), out, out_dtype), window)
     tensors = operands + tape.tensors
     for tensor in outs:
         if tensor is not None:
             checks.check_memory(tensor)
-    if found.draws:
+    if trace.draws:
         tensors.append(blank_seed(a.device))
-    varies = bool(found.constant_slots) or a.dtype == torch.float32
-    return Prepared(found, Call(program, tensors, outs, config), varies)
+    varies = bool(trace.constant_slots) or a.dtype == torch.float32
+    return Prepared(trace, Call(program, tensors, outs, config), varies)

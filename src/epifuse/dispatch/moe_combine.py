@@ -1,4 +1,4 @@
-"""A weighted sum of chosen rows that has gradients."""
+"""The differentiable weighted sum of selected rows behind `ef.moe.combine`."""
 
 from typing import Any
 
@@ -18,9 +18,10 @@ LIBRARY.define(
 def combined(
     y: Tensor, slots: Tensor, weights: Tensor | None = None, inverse: Tensor | None = None
 ) -> Tensor:
-    """`combined_rows`. Without weights, an `inverse` saves the backward pass from sorting.
+    """`combined_rows` with gradients.
 
-    That lists, for each row of `y`, the rows of the result that it goes to.
+    `inverse` lists, for each row of `y`, the rows of the result that it is added to. It spares the
+    backward pass a sort, and may only be given without `weights`.
     """
     if torch.compiler.is_dynamo_compiling() or is_traced((y, slots, weights, inverse)):
         result: Tensor = torch.ops.epifuse.combine(y, slots, weights, inverse)
@@ -40,6 +41,8 @@ LIBRARY.impl("combine", _run, "CompositeImplicitAutograd")
 
 
 class Combine(torch.autograd.Function):
+    """The autograd node of `combined`."""
+
     @staticmethod
     def forward(
         ctx: Any, y: Tensor, slots: Tensor, weights: Tensor | None, inverse: Tensor | None
@@ -59,11 +62,11 @@ class Combine(torch.autograd.Function):
             )
         (y, slots, weights, inverse), cotangent = ctx.saved_tensors, readable(incoming)
         assert cotangent is not None
-        of_y = of_weights = None
+        grad_y = grad_weights = None
         if ctx.needs_input_grad[0] and inverse is not None:
-            of_y = summed_rows(cotangent, inverse)
+            grad_y = summed_rows(cotangent, inverse)
         elif ctx.needs_input_grad[0]:
-            of_y = summed_by_index(cotangent, slots, ctx.rows, weights=weights)
+            grad_y = summed_by_index(cotangent, slots, ctx.rows, weights=weights)
         if ctx.needs_input_grad[2]:
-            of_weights = dotted_rows(y, slots, cotangent, weights.dtype)
-        return of_y, None, of_weights, None
+            grad_weights = dotted_rows(y, slots, cotangent, weights.dtype)
+        return grad_y, None, grad_weights, None

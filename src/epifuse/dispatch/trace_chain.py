@@ -1,4 +1,9 @@
-"""Record each stage of a chain, and find its Link."""
+"""Record the stages of a chain, trace each to a `TracedStage`, and choose how the chain runs.
+
+A chain runs as an operator if a tracer is active, as an autograd node if a tensor requires grad,
+and otherwise as plain launches. A call is *symbolic* if a tracer or dispatch mode sees it. Its
+sizes and scalars may then be symbols, so its stages are not cached here.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,10 +22,10 @@ from epifuse.dispatch.args.operands import intermediate_dtype, paired, result_dt
 from epifuse.dispatch.args.stage import Stage, backward_options, buffers_of
 from epifuse.dispatch.autograd.function import run_with_grad
 from epifuse.dispatch.chain_op import run_as_op
-from epifuse.dispatch.run.chain_forward import run_links
+from epifuse.dispatch.run.chain_forward import run_chain_forward
 from epifuse.dispatch.run.matmul_op import (
     copied_out,
-    graph_numbers,
+    graph_scalars,
     is_traced,
     run_program,
     traced_with_symbols,
@@ -38,7 +43,7 @@ from epifuse.dispatch.run.trace_call import (
     stored,
     traced,
 )
-from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage, shares_of
+from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage, split_by_stage
 from epifuse.dispatch.run.transposed_gemm import turned_if_fit
 from epifuse.formats.qtensor import QTensor
 from epifuse.frontend.recorder import Surroundings, Tape
@@ -53,30 +58,33 @@ from epifuse.torch_compat import is_transformed
 DEFAULT_CONFIG = Config()
 
 
-class _Place(NamedTuple):
-    """Where a stage stands in its chain."""
+class _Position(NamedTuple):
+    """What the trace of a stage depends on in the rest of its chain."""
 
-    out_dtype: Any  # the chain's
-    others_before: int  # results of the earlier stages that are returned
-    feeds: torch.dtype | None  # that of the next stage's A, unless it is the last
-    differentiates: bool
-    keeps_groups: bool
-
-
-class _Found(NamedTuple):
-    link: TracedStage
-    draws: bool
-    stand_in: torch.Tensor | None  # for the next stage's A
-    constant_slots: tuple[int, ...]  # the numbers whose values are part of the Link
+    out_dtype: Any  # of the whole chain
+    others_before: int  # how many results of earlier stages the chain returns
+    next_a_dtype: torch.dtype | None  # None for the last stage
+    differentiates: bool  # some tensor of this stage, or of an earlier one, needs a gradient
+    keeps_groups: bool  # see `TracedStage.keeps_groups`
 
 
-_found: Memo[_Found] = Memo(4096)
+class _StageTrace(NamedTuple):
+    """The cached outcome of tracing one stage."""
+
+    stage: TracedStage
+    draws: bool  # the epilogue uses random numbers, and so needs a seed
+    placeholder: torch.Tensor | None  # for the next stage's A
+    constant_slots: tuple[int, ...]  # the scalars whose values are compiled into the stage
+
+
+_stage_traces: Memo[_StageTrace] = Memo(4096)
 
 
 class TracedChain:
-    """A chain's stages so far, with all their tensors and numbers.
+    """The traced stages of a chain, with all their tensors and scalars in two flat lists.
 
-    A chain is split after a quantised intermediate. Each piece then has the one `before` it.
+    A chain is split after a quantized intermediate. Each piece then refers to the piece `before`
+    it. With `draws=False`, the seeds are left uninitialized, so the chain can only be planned.
     """
 
     def __init__(
@@ -91,31 +99,38 @@ class TracedChain:
         self.links: list[TracedStage] = []
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
+        # For each stage, how to rebuild its quantized results from plain tensors.
         self.assemblies: list[tuple[FlattenSpec, ...]] = []
+        # How many results the chain returns besides the last stage's first one.
         self.others: int = before.others if before else 0
         self.differentiates: bool = before.differentiates if before else False
-        self.single = True
-        self._offsets: torch.Tensor | None = None  # of the last stage's results
+        self.single = True  # the call returns a tensor, not a tuple
+        self._offsets: torch.Tensor | None = None  # the groups of the last stage's results
 
     def add(
         self,
         operands: list[torch.Tensor],
         tape: Tape,
         stage: Stage,
-        feeds: torch.dtype | None,
+        next_a_dtype: torch.dtype | None,
         indices: Indices | None = None,
     ) -> Any:
-        """Returns a stand-in for the next stage's A, which is of the dtype `feeds`."""
+        """Trace a recorded stage, and append it.
+
+        Returns a placeholder for the next stage's A, or None if `next_a_dtype` is None.
+        """
         buffers = buffers_of(stage.grad, len(operands) // 2)
         if torch.is_grad_enabled() and not self.differentiates:
-            accumulates = any(own is not None for own in buffers)
+            accumulates = any(buffer is not None for buffer in buffers)
             self.differentiates = accumulates or requires_grad(operands + tape.tensors)
         keeps_groups = bool(indices and indices.offsets is self._offsets and indices.gather is None)
         self._offsets = indices.offsets if indices and indices.scatter is None else None
-        place = _Place(self.out_dtype, self.others, feeds, self.differentiates, keeps_groups)
-        find = _find if self.symbolic else _remembered
-        link, draws, stand_in, _ = find(
-            operands, tape, stage, buffers, indices, place, self.symbolic
+        position = _Position(
+            self.out_dtype, self.others, next_a_dtype, self.differentiates, keeps_groups
+        )
+        trace_stage = _trace_stage if self.symbolic else _cached_trace_stage
+        traced_stage, draws, placeholder, _ = trace_stage(
+            operands, tape, stage, buffers, indices, position, self.symbolic
         )
 
         if not self.links:
@@ -123,19 +138,23 @@ class TracedChain:
         self.tensors += operands[1::2] + tape.tensors
         if draws:
             self.tensors.append((draw_seed if self.draws else blank_seed)(operands[0].device))
-        self.tensors += [own for own in (*buffers, *(indices or ())) if own is not None]
+        self.tensors += [tensor for tensor in (*buffers, *(indices or ())) if tensor is not None]
         if self.symbolic:
-            programs = [link.program, *([link.derivative.program] if link.derivative else [])]
-            self.numbers += graph_numbers(tape.numbers, programs)
+            programs = [
+                traced_stage.program,
+                *([traced_stage.derivative.program] if traced_stage.derivative else []),
+            ]
+            self.numbers += graph_scalars(tape.numbers, programs)
         else:
             self.numbers += tape.numbers
-        self.links.append(link)
+        self.links.append(traced_stage)
         self.assemblies.append(tape.assemblies)
         self.others += tape.visible - 1
         self.single = tape.single and not self.others
-        return stand_in
+        return placeholder
 
     def run(self, config: Config | None) -> list[torch.Tensor]:
+        """Return the last stage's first result, and then the other results of every stage."""
         others: list[torch.Tensor] = []
         if self.before:
             self.tensors[0], *others = self.before.run(config)
@@ -143,47 +162,49 @@ class TracedChain:
         if not (others or any(self.assemblies)):
             return results
         first, *rest = results
-        for link, assemblies in zip(self.links, self.assemblies, strict=True):
-            count = len(link.program.results) - 1
-            last, *own = assembled([first, *rest[:count]], assemblies)
-            rest, others = rest[count:], others + own
+        for traced_stage, assemblies in zip(self.links, self.assemblies, strict=True):
+            count = len(traced_stage.program.results) - 1
+            last, *stage_results = assembled([first, *rest[:count]], assemblies)
+            rest, others = rest[count:], others + stage_results
         return [last, *others]
 
     def lone_call(self, out: Any) -> tuple[Program, list[Any], list[Any], tuple[Any, ...]]:
-        """What `run_program` takes for a chain of one stage, with its `outs`."""
-        (link,), (share,) = self.links, shares_of(self.links, self.tensors)
-        outs = outs_for(out, self.others + 1, len(link.program.results), self.assemblies[0])
-        return *link.bound(link.program, share.lefts, share), outs
+        """The Program, operands, tensors and `outs` for `run_program`, if there is one stage."""
+        (traced_stage,), (stage_args,) = self.links, split_by_stage(self.links, self.tensors)
+        outs = outs_for(out, self.others + 1, len(traced_stage.program.results), self.assemblies[0])
+        return *traced_stage.bound(traced_stage.program, stage_args.lefts, stage_args), outs
 
     def run_into(self, out: Any, config: Config | None) -> list[torch.Tensor]:
+        """Run a chain of one stage without autograd, and write its results straight to `out`."""
         program, operands, tensors, outs = self.lone_call(out)
         if torch.is_grad_enabled() and requires_grad(outs):
             checks.refuse_out_with_grad()
-        for tensor in (own for own in outs if own is not None):
+        for tensor in (target for target in outs if target is not None):
             checks.check_memory(tensor)
         config = config or DEFAULT_CONFIG
         results = run_program(program, operands, tensors, self.numbers, config, outs)
         return assembled(results, self.assemblies[0])
 
     def _run(self, config: Config | None) -> list[torch.Tensor]:
+        """Run this piece of the chain. Quantized results are still separate plain tensors."""
         chain = self.links, self.tensors, self.numbers, config or DEFAULT_CONFIG
         differentiates = self.differentiates and requires_grad(self.tensors)
         if self.differentiates != differentiates and any(
-            any(own.accumulates) for own in self.links
+            any(stage.accumulates) for stage in self.links
         ):
             raise ValueError(
                 "`b_into` was given, but no tensor of the call requires grad, so no backward pass "
                 "would reach it. Make `b` require grad, or make the call under torch.no_grad()."
             )
-        # An exported graph may later be run with grad, which only this operator notices.
-        whole = len(self.links) > 1 or differentiates or torch.compiler.is_exporting()
-        if self.symbolic and whole:
+        # An exported graph may later be run with grad, which only `epifuse::chain` notices.
+        needs_chain_op = len(self.links) > 1 or differentiates or torch.compiler.is_exporting()
+        if self.symbolic and needs_chain_op:
             return run_as_op(*chain)
-        return run_with_grad(*chain) if differentiates else run_links(*chain)
+        return run_with_grad(*chain) if differentiates else run_chain_forward(*chain)
 
 
 def requires_grad(tensors: Sequence[Any]) -> bool:
-    """What is not a tensor is refused later, with a better message."""
+    """Whether any of `tensors` requires grad. A non-tensor is refused later, by name."""
     for tensor in tensors:  # noqa: SIM110 (every call runs this, and `any` takes twice as long)
         if getattr(tensor, "requires_grad", False):
             return True
@@ -198,9 +219,13 @@ def linked(
     symbolic: bool = False,
     draws: bool = True,
 ) -> TracedChain:
-    """Unless it `draws` its seeds, the chain can only be planned."""
+    """Check, record and trace `stages` in turn, without running any of them.
+
+    Each stage after the first is traced with a placeholder for its A. With `draws=False`, no seeds
+    are drawn, so the chain can only be planned.
+    """
     checks.check_stages(stages)
-    found = TracedChain(out_dtype, symbolic or is_traced(paired(a, stages[0].b)[:1]), draws)
+    chain = TracedChain(out_dtype, symbolic or is_traced(paired(a, stages[0].b)[:1]), draws)
     tape = None
     for position, stage in enumerate(stages, 1):
         checks.check_options(stage.f, stage.args, stage.grad, config)
@@ -218,19 +243,21 @@ def linked(
                 operands, tape, _epilogue(stage), stage.args, stage.grad
             )
             stage = Stage(operands[1::2], f, *stage.args, grad=stage.grad)
-        feeds = intermediate_dtype(operands, stages[position].b) if stages[position:] else None
-        a = found.add(operands, tape, stage, feeds, indices)
+        next_a_dtype = (
+            intermediate_dtype(operands, stages[position].b) if stages[position:] else None
+        )
+        a = chain.add(operands, tape, stage, next_a_dtype, indices)
         if isinstance(a, QTensor):
-            found = TracedChain(out_dtype, found.symbolic, draws, before=found)
+            chain = TracedChain(out_dtype, chain.symbolic, draws, before=chain)
     if isinstance(out_dtype, tuple | list):
-        checks.for_each_result("out_dtype", out_dtype, found.others + 1)
-    return found
+        checks.for_each_result("out_dtype", out_dtype, chain.others + 1)
+    return chain
 
 
 def linked_alone(
     a: Any, stage: Stage, out: Any, out_dtype: Any, config: Config | None, draws: bool = True
 ) -> TracedChain:
-    """A chain of one stage, whose results have the dtypes of any `out`."""
+    """Trace a chain of one stage, whose results take the dtypes of `out` if that is given."""
     if out is not None:
         with torch.no_grad():
             plain = linked(a, [stage], out_dtype, config, draws=False)
@@ -242,7 +269,7 @@ def linked_alone(
     return linked(a, [stage], out_dtype, config, draws=draws)
 
 
-def run_alone(
+def run_recorded_stage(
     operands: list[torch.Tensor],
     tape: Tape,
     stage: Stage,
@@ -251,75 +278,81 @@ def run_alone(
     config: Config | None,
     symbolic: bool,
 ) -> Any:
-    """A chain of one stage that has been recorded already, and that may have an `out`."""
+    """Run a single stage that `run_eagerly` has already recorded. `out` is filled by a copy."""
     if isinstance(out_dtype, tuple | list):
         checks.for_each_result("out_dtype", out_dtype, tape.visible)
     if out is not None:
         plain = traced_with_symbols(operands, tape, _epilogue(stage), stage.args)
         program = stored(plain, result_dtype(operands, plain), out, out_dtype)
         out_dtype = program.result_dtypes[: tape.visible]
-    found = TracedChain(out_dtype, symbolic)
-    found.add(operands, tape, stage, feeds=None)
-    results = copied_out(found.run(config), out)
+    chain = TracedChain(out_dtype, symbolic)
+    chain.add(operands, tape, stage, next_a_dtype=None)
+    results = copied_out(chain.run(config), out)
     return results[0] if tape.single else tuple(results)
 
 
-def _remembered(
+def _cached_trace_stage(
     operands: list[torch.Tensor],
     tape: Tape,
     stage: Stage,
     buffers: Sequence[Any],
     indices: Indices | None,
     *rest: Any,
-) -> _Found:
+) -> _StageTrace:
+    """`_trace_stage`, cached by the recording and the tensors' layouts.
+
+    The first trace of a key says which scalars are compiled in. Their values complete the key.
+    """
     try:
         key: Any = (
             tuple(tape.steps),
             tape.results,
             tape.per_group,
-            _a_places(operands),
+            _a_indices(operands),
             rest,
             backward_options(stage.grad),
             stage.window,
-            *[own.build for own in tape.assemblies],
+            *[flatten_spec.build for flatten_spec in tape.assemblies],
             torch.get_default_dtype(),
             *map(signature, [*operands, *tape.tensors, *buffers, *(indices or ())]),
         )
-        known = _found.get(key)
+        entry = _stage_traces.get(key)
     except (TypeError, RuntimeError):
-        _find(operands, tape, stage, buffers, indices, *rest)  # for a better message
+        _trace_stage(operands, tape, stage, buffers, indices, *rest)  # raises a better message
         raise
 
-    def variant(found: _Found) -> Any:
-        return key, *(repr(tape.numbers[slot]) for slot in found.constant_slots)
+    def variant(first_trace: _StageTrace) -> Any:
+        return key, *(repr(tape.numbers[slot]) for slot in first_trace.constant_slots)
 
-    if known and known.constant_slots:
-        known = _found.get(variant(known))
-    if known is None or is_transformed():
-        known = _found.put(key, _find(operands, tape, stage, buffers, indices, *rest))
-        if known.constant_slots:
-            _found.put(variant(known), known)
-    return known
+    if entry and entry.constant_slots:
+        entry = _stage_traces.get(variant(entry))
+    if entry is None or is_transformed():
+        entry = _stage_traces.put(key, _trace_stage(operands, tape, stage, buffers, indices, *rest))
+        if entry.constant_slots:
+            _stage_traces.put(variant(entry), entry)
+    return entry
 
 
 def _epilogue(stage: Stage) -> Epilogue:
     return identity if stage.f is None else stage.f
 
 
-def _a_places(operands: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    places: dict[int, int] = {}
-    return tuple([places.setdefault(id(a), len(places)) for a in operands[::2]])
+def _a_indices(operands: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """For each matmul, the index of its A among the distinct A's."""
+    index_by_id: dict[int, int] = {}
+    return tuple([index_by_id.setdefault(id(a), len(index_by_id)) for a in operands[::2]])
 
 
-def _find(
+def _trace_stage(
     operands: list[torch.Tensor],
     tape: Tape,
     stage: Stage,
     buffers: Sequence[Any],
     indices: Indices | None,
-    place: _Place,
+    position: _Position,
     symbolic: bool,
-) -> _Found:
+) -> _StageTrace:
+    """Check a recorded stage, lower it to a Program, and differentiate it if that is needed."""
     epilogue = _epilogue(stage)
     if indices:
         check_per_group(tape.tensors, tape.per_group, indices.offsets.shape[0])
@@ -330,7 +363,7 @@ def _find(
         if buffer is not None:
             checks.check_buffer(buffer, b)
     joint = Trace(plain.program)
-    if place.differentiates:
+    if position.differentiates:
         if stage.window and stage.window.along_k:
             raise NotImplementedError(
                 "A tensor of the call requires grad, but ef.conv2d_weight_grad has no gradient. "
@@ -344,44 +377,51 @@ def _find(
         )
 
     dtype = result_dtype(operands, plain)
-    floating = [own.is_floating_point for own in plain.result_dtypes(dtype)]
-    dtypes = checks.stage_dtypes(place.out_dtype, floating, place.others_before, place.feeds)
-    link = TracedStage(
-        stored(plain, dtype, None, dtypes),
+    floating = [result_type.is_floating_point for result_type in plain.result_dtypes(dtype)]
+    dtypes = checks.stage_dtypes(
+        position.out_dtype, floating, position.others_before, position.next_a_dtype
+    )
+    traced_stage = TracedStage(
+        stored(plain, dtype, out=None, out_dtype=dtypes),
         joint.derivative,
-        _a_places(operands),
+        _a_indices(operands),
         len(tape.numbers),
         tuple(buffer is not None for buffer in buffers),
         *backward_options(stage.grad),
-        tuple(own is not None for own in indices or ()),
+        tuple(index is not None for index in indices or ()),
         tape.per_group,
-        place.keeps_groups,
+        position.keeps_groups,
         stage.window,
     )
     if indices:
-        _check_grouped(link, example(indices.row_count(operands[0])), indices.scatter is not None)
-    tensors = tape.tensors + [blank_seed(operands[0].device)] * plain.draws
-    share = StageArgs([], operands[1::2], tensors, [], indices)
+        _check_grouped(
+            traced_stage, example(indices.row_count(operands[0])), indices.scatter is not None
+        )
+    tensors = [*tape.tensors, blank_seed(operands[0].device)] if plain.draws else [*tape.tensors]
+    stage_args = StageArgs([], operands[1::2], tensors, [], indices)
     lefts = [*{id(a): a for a in operands[::2]}.values()]
-    stand_in = link.stand_in(lefts, share) if place.feeds else None
-    if stand_in is not None and tape.assemblies and tape.assemblies[0].place == 0:
-        stand_in = tape.assemblies[0].build.stand_in(stand_in)
-    return _Found(link, plain.draws, stand_in, plain.constant_slots + joint.constant_slots)
+    placeholder = traced_stage.placeholder(lefts, stage_args) if position.next_a_dtype else None
+    if placeholder is not None and tape.assemblies and tape.assemblies[0].place == 0:
+        placeholder = tape.assemblies[0].build.stand_in(placeholder)
+    return _StageTrace(
+        traced_stage, plain.draws, placeholder, plain.constant_slots + joint.constant_slots
+    )
 
 
-def _check_grouped(link: TracedStage, rows: int, scatters: bool) -> None:
-    check_groupable(link.program, link.per_group, rows, scatters)
-    if link.derivative is None:
+def _check_grouped(traced_stage: TracedStage, rows: int, scatters: bool) -> None:
+    """Raise if a grouped matmul cannot run this stage's epilogue or its backward pass."""
+    check_groupable(traced_stage.program, traced_stage.per_group, rows, scatters)
+    if traced_stage.derivative is None:
         return
-    if link.narrowing:
+    if traced_stage.grad_quant:
         raise NotImplementedError(
             "A grouped product's backward pass runs in the operands' dtype, since fp8 needs each "
             "group to start on a whole block. Leave `format` out of its ef.Grad."
         )
-    if link.derivative.fixes_rows:
+    if traced_stage.derivative.fixes_rows:
         raise NotImplementedError(
             "PyTorch's gradient of `var`, `std` or a mean loss over rows would count the rows past "
             "the last group. Write it with `mean`, as in `loss(..., reduction='none').mean()`."
         )
-    if link.per_group:
-        check_differentiable(link.derivative)
+    if traced_stage.per_group:
+        check_differentiable(traced_stage.derivative)

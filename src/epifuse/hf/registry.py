@@ -1,4 +1,4 @@
-"""Which of transformers' classes becomes what. A new family is some rows here."""
+"""The fused form of each class of transformers. A new model family adds rows to these tables."""
 
 from typing import Any
 
@@ -45,12 +45,17 @@ _FUSED: dict[str, type[Fused] | None] = {
     "ViTMLP": mlps.MLP,
     "ViTLayer": layers.Layer,
 }
-# The first is fused by its parent, and a router's own rounding decides its near ties.
+# Modules that the report does not list as left. BertIntermediate is fused by its parent. A router
+# stays as it is, because its own rounding decides near ties between experts.
 NEEDS_NOTHING = ("BertIntermediate", "Qwen3MoeTopKRouter", "MixtralTopKRouter", "GptOssTopKRouter")
 
 
 def fused_class(module: Any) -> type[Fused] | None:
-    """A model's own code from the Hub may reuse a name, and a library may patch a class."""
+    """The fused form of `module`, or None.
+
+    The name is not enough: a model's own code from the Hub may reuse a name, and a library may
+    patch a class.
+    """
     kind = type(module)
     if kind is torch.nn.Linear:
         return Projection

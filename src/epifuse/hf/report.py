@@ -12,11 +12,14 @@ _NOT_A_MODEL = "ef.accelerate changes the model in place, so go on using the one
 
 
 class Report:
-    """It prints a summary, with the layers' numbers as `*`.
+    """What `ef.accelerate` did to a model.
+
+    Printing a report gives a summary, in which layers that differ only in their index share a line,
+    with `*` for the index.
 
     Attributes:
-        swapped: What each changed module now fuses, by its name in the model.
-        left: Why each other module that multiplies matrices was not changed.
+        swapped: What each changed module now fuses, by the module's name in the model.
+        left: Why each other module that multiplies matrices was not changed, by name.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -25,7 +28,7 @@ class Report:
         self.left: dict[str, str] = {}
 
     def undo(self) -> None:
-        """Give every module its own code back, and its own weights."""
+        """Restore every module's original class, and any weights that were quantized."""
         unswap_all(self._model)
         self.swapped.clear()
 
@@ -40,8 +43,7 @@ class Report:
         for title, entries in (("Swapped", self.swapped), ("Left", self.left)):
             alike = Counter((re.sub(r"\b\d+\b", "*", name), text) for name, text in entries.items())
             lines.append(f"{title}:" if alike else f"{title} nothing.")
-            lines += [
-                f"  {name or 'the model'}{f' ({count})' * (count > 1)}: {text}"
-                for (name, text), count in alike.items()
-            ]
+            for (name, text), count in alike.items():
+                repeats = f" ({count})" if count > 1 else ""
+                lines.append(f"  {name or 'the model'}{repeats}: {text}")
         return "\n".join(lines)

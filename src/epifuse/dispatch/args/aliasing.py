@@ -1,4 +1,7 @@
-"""What `out` may share memory with. Addresses change, so this is checked on every call."""
+"""Check that `out` shares no memory with a call's other tensors, except to update one in place.
+
+Addresses change, so the check runs on every call.
+"""
 
 import types
 from collections.abc import Collection, Sequence
@@ -10,32 +13,42 @@ import torch
 from epifuse.plan.problem.layout import Layout
 
 
-class _Pair(NamedTuple):
+class _SlotPair(NamedTuple):
+    """The slots of an `out` and of another tensor that it must be compared with."""
+
     out: int
     other: int
-    may_coincide: bool  # element for element, which is an update in place
+    may_coincide: bool  # the two may be the very same elements, which is an update in place
 
 
 class AliasCheck:
+    """The overlap tests for one prepared call."""
+
     def __init__(
         self,
         layouts: Sequence[Layout],
         operand_count: int,
         first_part: int,
-        given: Sequence[bool],
+        is_supplied: Sequence[bool],
         conflicts: Collection[tuple[int, int]],
     ) -> None:
-        """`given` marks the results that the caller supplied. New ones overlap nothing."""
+        """Work out which slots to compare.
+
+        `layouts` covers the operands, the epilogue's tensors, the parts of quantized operands (from
+        the slot `first_part`) and the results. `is_supplied` marks the results that the caller
+        passed as `out`, since new results overlap nothing. `conflicts` holds the (result, argument)
+        slots that the plan cannot update in place.
+        """
         self._layouts, self._conflicts = layouts, conflicts
         self._spans = [layout.span_bytes for layout in layouts]
-        first_out = len(layouts) - len(given)
+        first_out = len(layouts) - len(is_supplied)
         self._names = [
             *("ab"[slot % 2] for slot in range(operand_count)),
             *(f"the epilogue's tensor {index}" for index in range(first_part - operand_count)),
             *["a part of a quantised operand"] * (first_out - first_part),
-            *(f"result {index}" for index in range(len(given))),
+            *(f"result {index}" for index in range(len(is_supplied))),
         ]
-        outs = [slot for slot, own in enumerate(given, first_out) if own]
+        outs = [slot for slot, supplied in enumerate(is_supplied, first_out) if supplied]
         self._pairs = []
         for out in outs:
             _check_distinct_elements(layouts[out])
@@ -43,7 +56,7 @@ class AliasCheck:
                 alike = _footprint(layouts[out]) == _footprint(layouts[other])
                 if not layouts[other].by_value:
                     self._pairs.append(
-                        _Pair(out, other, alike and operand_count <= other < first_part)
+                        _SlotPair(out, other, alike and operand_count <= other < first_part)
                     )
 
     def separate(self, tensors: list[torch.Tensor]) -> None:
@@ -56,7 +69,8 @@ class AliasCheck:
                 if (out, other) in self._conflicts:
                     tensors[other] = _cloned(tensors[other])
             elif np.shares_memory(
-                _outline(self._layouts[out], start), _outline(self._layouts[other], other_start)
+                _address_view(self._layouts[out], start),
+                _address_view(self._layouts[other], other_start),
             ):
                 raise ValueError(
                     f"`out` for {self._names[out]} overlaps {self._names[other]}. It may be "
@@ -66,6 +80,7 @@ class AliasCheck:
 
 
 def _footprint(layout: Layout) -> Any:
+    """A value that is equal for layouts that put the same elements at the same byte offsets."""
     dims = [dim for dim in zip(layout.shape, layout.strides, strict=True) if dim[0] != 1]
     return layout.dtype.itemsize, dims
 
@@ -74,7 +89,7 @@ def _cloned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
-def _outline(layout: Layout, address: int) -> Any:
+def _address_view(layout: Layout, address: int) -> Any:
     """An array with a tensor's addresses, for NumPy's exact overlap test. It is never read."""
     size = layout.dtype.itemsize
     interface = {
@@ -88,6 +103,7 @@ def _outline(layout: Layout, address: int) -> Any:
 
 
 def _check_distinct_elements(layout: Layout) -> None:
+    """Raise if two elements of `out` could have the same address."""
     reach = 0
     for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
         if size > 1 and stride <= reach and 0 not in layout.shape:

@@ -18,6 +18,7 @@ TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
 
 def check_tensor(name: str, tensor: Any, is_b: bool = False) -> None:
+    """Raise unless `tensor` is dense and plain. With `is_b`, it may be a K-blocked weight."""
     kind = type(tensor)
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} is a {kind.__name__}, and must be a torch.Tensor.")
@@ -50,7 +51,7 @@ def check_tensor(name: str, tensor: Any, is_b: bool = False) -> None:
 
 
 def check_memory(tensor: torch.Tensor) -> None:
-    """For a tensor about to be read or written through its address."""
+    """Raise unless a kernel can safely read or write `tensor` through its address."""
     name = f"A tensor of shape {tuple(tensor.shape)}"
     if tensor.is_neg():
         raise TypeError(f"{name} is a lazily negated view. Pass its `resolve_neg()`.")
@@ -102,7 +103,7 @@ def check_options(epilogue: Any, args: tuple[Any, ...], grad: Any, config: Any) 
 
 
 def is_host_scalar(tensor: torch.Tensor, device: torch.device) -> bool:
-    """PyTorch lets a 0-d CPU tensor meet tensors on any device."""
+    """Whether `tensor` is a 0-d CPU tensor in a call on another device, which PyTorch allows."""
     return tensor.dim() == 0 and tensor.is_cpu and device.type != "cpu"
 
 
@@ -117,11 +118,11 @@ def check_epilogue_tensors(tensors: Sequence[torch.Tensor], device: torch.device
             )
 
 
-def for_each_result(name: str, given: Any, count: int) -> tuple[Any, ...]:
-    """`out` or `out_dtype` as one entry for each result."""
-    if given is None:
+def for_each_result(name: str, option: Any, count: int) -> tuple[Any, ...]:
+    """Expand the option `name` (`out` or `out_dtype`) to one entry for each of `count` results."""
+    if option is None:
         return (None,) * count
-    entries = tuple(given) if isinstance(given, tuple | list) else (given,)
+    entries = tuple(option) if isinstance(option, tuple | list) else (option,)
     if len(entries) != count:
         raise ValueError(
             f"`{name}` has {len(entries)} entries, but the epilogue has {count} results. Give one "
@@ -131,11 +132,11 @@ def for_each_result(name: str, given: Any, count: int) -> tuple[Any, ...]:
 
 
 def chosen_dtypes(out: Any, out_dtype: Any, floating: Sequence[bool]) -> list[torch.dtype | None]:
-    """The dtype that the caller asked of each result, if any."""
+    """The dtype that the caller asked for each result, or None for the default."""
     count, chosen = len(floating), []
     if count > 1 and not isinstance(out_dtype, (tuple, list)):
         # One dtype for several results must not round their indices.
-        out_dtype = [out_dtype if own else None for own in floating]
+        out_dtype = [out_dtype if is_float else None for is_float in floating]
     for tensor, dtype in zip(
         for_each_result("out", out, count),
         for_each_result("out_dtype", out_dtype, count),
@@ -153,19 +154,24 @@ def chosen_dtypes(out: Any, out_dtype: Any, floating: Sequence[bool]) -> list[to
 
 
 def stage_dtypes(
-    out_dtype: Any, floating: Sequence[bool], others_before: int, feeds: torch.dtype | None
+    out_dtype: Any, floating: Sequence[bool], others_before: int, next_a_dtype: torch.dtype | None
 ) -> tuple[torch.dtype | None, ...]:
-    """A stage's part of its chain's `out_dtype`. It `feeds` the next stage, unless it is last."""
+    """One stage's slice of its chain's `out_dtype`.
+
+    `others_before` counts the results of earlier stages that the chain returns. The first result
+    takes `next_a_dtype`, unless that is None because the stage is the last.
+    """
     if isinstance(out_dtype, (tuple, list)):
         padded = [*out_dtype, *[None] * (others_before + len(floating))]
         first, *others = padded[0], *padded[others_before + 1 : others_before + len(floating)]
     else:
         alone = len(floating) == 1 and not others_before
-        first, *others = [out_dtype if own or alone else None for own in floating]
-    return (first if feeds is None else feeds, *others)
+        first, *others = [out_dtype if is_float or alone else None for is_float in floating]
+    return (first if next_a_dtype is None else next_a_dtype, *others)
 
 
 def check_buffer(buffer: Any, b: torch.Tensor) -> None:
+    """Raise unless `buffer` can be the `b_into` that accumulates the gradient of `b`."""
     check_tensor("`b_into`", buffer)
     if buffer.dtype != torch.float32 or buffer.requires_grad:
         raise TypeError(

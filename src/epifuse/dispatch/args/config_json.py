@@ -1,4 +1,4 @@
-"""A Config as JSON, which an operator can take."""
+"""A Config as JSON, because a custom operator can take a string but not an object."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ CONFIG_FIELDS = tuple(field.name for field in dataclasses.fields(Config))
 
 
 def traceable_config_text(config: Config | None) -> str:
-    """Written with what Dynamo can trace, which leaves out `json` and a cache."""
+    """The JSON of `config`, written without `json` or a cache so that Dynamo can trace it."""
     names = () if config is None else CONFIG_FIELDS
     return "{" + ", ".join([f'"{name}": {_literal(getattr(config, name))}' for name in names]) + "}"
 

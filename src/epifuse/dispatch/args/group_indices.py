@@ -15,27 +15,33 @@ from epifuse.ir.graph import Grouping, Program
 from epifuse.ir.passes.grouping import MAX_GROUPS, counting_live_rows
 from epifuse.routes.torch_matmul import indices_of, is_capturing
 
-_GIVEN = ("offsets", "gather", "scatter")
+_PUBLIC_NAMES = ("offsets", "gather", "scatter")
 
 
 class Indices(NamedTuple):
-    """Or anything that there is one of for each. None for those that the stage does not have."""
+    """A grouped stage's index tensors, or any value per index tensor, such as its slot.
+
+    A field is None if the stage does not have that tensor. For the inverses, see `Inverted`.
+    """
 
     offsets: Any
     gather: Any = None
     gather_inverse: Any = None
     scatter: Any = None
     scatter_inverse: Any = None
-    extent: Any = None  # as long as a scattered result, so that a graph may have any length
+    # A tensor whose length is a scattered result's row count. Unlike an int, that may vary in a
+    # graph.
+    extent: Any = None
 
     def present(self) -> list[Any]:
-        return [own for own in self if own is not None]
+        return [index for index in self if index is not None]
 
     def row_count(self, a: Tensor) -> Any:
+        """The number of rows of the matmul."""
         return (a if self.gather is None else self.gather).shape[0]
 
     def options(self) -> dict[str, Any]:
-        """Those of a Stage that has these."""
+        """The keyword arguments that give a Stage these indices."""
         gather, scatter = (
             index if inverse is None else Inverted(index, inverse)
             for index, inverse in (self[1:3], self[3:5])
@@ -45,6 +51,7 @@ class Indices(NamedTuple):
 
 
 def stage_indices(stage: Stage) -> Indices | None:
+    """Check and collect the index tensors of `stage`. Returns None if it is not grouped."""
     offsets, out_rows = stage.offsets, stage.out_rows
     if out_rows is not None and stage.scatter is None:
         raise TypeError("`out_rows` is the length of a scattered result, so it needs `scatter`.")
@@ -55,26 +62,28 @@ def stage_indices(stage: Stage) -> Indices | None:
             )
         return None
     gather, scatter = (
-        own if isinstance(own, Inverted) else (own, None) for own in (stage.gather, stage.scatter)
+        index if isinstance(index, Inverted) else (index, None)
+        for index in (stage.gather, stage.scatter)
     )
-    found = Indices(offsets, *gather, *scatter)
-    for name in _GIVEN:
-        if getattr(found, name) is not None:
-            _check_index(f"`{name}`", getattr(found, name))
-    if found.scatter is None or found.scatter_inverse is not None:
-        return found
-    out_rows = found.scatter.shape[0] if out_rows is None else out_rows
+    indices = Indices(offsets, *gather, *scatter)
+    for name in _PUBLIC_NAMES:
+        if getattr(indices, name) is not None:
+            _check_index(f"`{name}`", getattr(indices, name))
+    if indices.scatter is None or indices.scatter_inverse is not None:
+        return indices
+    out_rows = indices.scatter.shape[0] if out_rows is None else out_rows
     if not isinstance(out_rows, (int, torch.SymInt)) or isinstance(out_rows, bool) or out_rows < 0:
         raise ValueError(f"out_rows={out_rows!r} must be an int, 0 or more.")
-    return Indices(*found[:-1], offsets[:1].expand(out_rows))
+    return Indices(*indices[:-1], offsets[:1].expand(out_rows))
 
 
 def check_indices(indices: Indices, operands: Sequence[Any]) -> None:
+    """Raise unless the shapes and devices of `indices` fit the operands."""
     for slot, operand in enumerate(operands):
         if not isinstance(operand, Tensor):
             check_tensor(f"`{'ab'[slot % 2]}`", operand)
     a = operands[0]
-    for name in _GIVEN:
+    for name in _PUBLIC_NAMES:
         if (index := getattr(indices, name)) is not None and index.device != a.device:
             raise ValueError(
                 f"`{name}` is on {index.device}, but the operands are on {a.device}, where the "
@@ -106,6 +115,7 @@ def _check_index(name: str, index: Any) -> None:
 
 
 def check_per_group(tensors: Sequence[Tensor], per_group: Sequence[int], groups: Any) -> None:
+    """Raise unless each tensor marked with `ef.per_group` has one entry for each group."""
     for source in per_group:
         if tensors[source].shape[:1] != (groups,):
             raise ValueError(
@@ -124,25 +134,29 @@ def grouped(
     scatter: Sequence[Tensor] = (),
     **options: Any,
 ) -> tuple[Program, list[Tensor]]:
-    """The Program with a Grouping, and its tensors followed by the indices.
+    """Return `program` with a Grouping, and `tensors` followed by the index tensors.
 
-    `gathered` has a flag for each product, if not all read through `gather`. `scatter` has the
-    index and the extent, and `options` the Grouping's other fields.
+    `gathered` says for each matmul whether it reads A through `gather`. By default, all do.
+    `scatter` is empty, or the index and its `Indices.extent`. `options` are the Grouping's other
+    fields.
     """
-    flags = [own and gather is not None for own in gathered or [True] * len(program.widths)]
-    gathers = tuple(own * (1 + len(scatter)) for own in flags)
-    indices: list[Any] = [offsets, *scatter, *[gather] * any(flags)]
+    flags = [
+        is_gathered and gather is not None
+        for is_gathered in gathered or [True] * len(program.widths)
+    ]
+    gathers = tuple(1 + len(scatter) if flag else 0 for flag in flags)
+    indices: list[Any] = [offsets, *scatter, gather] if any(flags) else [offsets, *scatter]
     grouping = Grouping(gathers, scatter=int(bool(scatter)), **options)
-    return _with(program, grouping), [*tensors, *indices]
+    return _with_grouping(program, grouping), [*tensors, *indices]
 
 
 @functools.lru_cache(maxsize=1024)
-def _with(program: Program, grouping: Grouping) -> Program:
+def _with_grouping(program: Program, grouping: Grouping) -> Program:
     return replace(counting_live_rows(program), grouping=grouping)
 
 
-def check_values(program: Program, tensors: Sequence[Tensor], rows: int, sources: int) -> None:
-    """Reads the indices on the host. `sources` is how many rows the first A has."""
+def check_values(program: Program, tensors: Sequence[Tensor], rows: int, source_rows: int) -> None:
+    """Copy the indices to the host and check their values. The first A has `source_rows` rows."""
     grouping, indices = program.grouping, indices_of(program, tensors)
     assert grouping
     if is_capturing(indices[0]):
@@ -159,11 +173,11 @@ def check_values(program: Program, tensors: Sequence[Tensor], rows: int, sources
             )
         live = end
     if grouping.gathers[0]:
-        _check_range("gather", indices[grouping.gathers[0]][:live], sources)
+        _check_range("gather", indices[grouping.gathers[0]][:live], source_rows)
     if grouping.scatter:
-        places = indices[grouping.scatter][:live]
-        _check_range("scatter", places, len(indices[grouping.scatter + 1]))
-        values, counts = places[places >= 0].unique(return_counts=True)
+        targets = indices[grouping.scatter][:live]
+        _check_range("scatter", targets, len(indices[grouping.scatter + 1]))
+        values, counts = targets[targets >= 0].unique(return_counts=True)
         if (counts > 1).any():
             raise ValueError(
                 f"`scatter` sends several rows to row {int(values[counts > 1][0]):,}, and its "

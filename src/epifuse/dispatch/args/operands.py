@@ -1,4 +1,8 @@
-"""The matrices of a call: an A and a B for each product, in one list."""
+"""The A and B operands of a call, and the rules for their dtypes and sizes.
+
+The operands are one flat list, `[a0, b0, a1, b1, ...]`. Even slots hold A's, odd slots hold B's,
+and `slot ^ 1` is the other operand of the same matmul.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -23,21 +27,22 @@ _PAIRINGS = (
     "or any QTensor; any two of fp8 and QTensors; or int8 with int8, raw or in a QTensor. "
     "Convert one with `.to()`."
 )
-MAX_PRODUCTS = 4
+MAX_MATMULS = 4
 
 
 def is_several(operand: Any) -> bool:
     return isinstance(operand, (tuple, list))
 
 
-def is_narrow(operand: torch.Tensor) -> bool:
+def is_low_precision(operand: torch.Tensor) -> bool:
+    """Whether `operand` is a QTensor, or raw fp8 or int8."""
     return isinstance(operand, QTensor) or operand.dtype.itemsize == 1
 
 
-def product_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
-    """The dtype of the bare products: that of the first operand that is not raw int8.
+def matmul_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
+    """The dtype of the result without an epilogue: that of the first operand that is not raw int8.
 
-    Raw fp8 stands for bf16. The products are int32 only if every operand is raw int8.
+    Raw fp8 counts as bf16. The result is int32 only if every operand is raw int8.
     """
     for operand in operands:
         if operand.dtype is not torch.int8:
@@ -48,52 +53,57 @@ def product_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
 def result_dtype(operands: Sequence[torch.Tensor], trace: Trace) -> torch.dtype:
     """The default dtype of an epilogue's results.
 
-    It is that of the products, but fp32 where int32 would round away an epilogue's fractions.
+    This is `matmul_dtype`, except that it is fp32 where int32 would round away the epilogue's
+    fractions.
     """
-    dtype = product_dtype(operands)
+    dtype = matmul_dtype(operands)
     if dtype is not torch.int32:
         return dtype
     keeps_dtype = trace.own_dtypes[: trace.visible]
     defaulted = [
-        trace.program.results[place]
-        for place, keeps in enumerate(keeps_dtype)
-        if not keeps and place not in trace.quantized
+        trace.program.results[index]
+        for index, keeps in enumerate(keeps_dtype)
+        if not keeps and index not in trace.quantized
     ]
     return torch.int32 if are_whole(trace.program, defaulted) else torch.float32
 
 
 def working_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
-    """The wide type that pairs with all of them, which a product's gradient is rounded to."""
+    """The float dtype that can be multiplied with every operand.
+
+    The gradient of an accumulator is rounded to this dtype.
+    """
     for operand in operands:
-        if not is_narrow(operand):
+        if not is_low_precision(operand):
             return operand.dtype
-    return torch.float16 if product_dtype(operands) is torch.float16 else torch.bfloat16
+    return torch.float16 if matmul_dtype(operands) is torch.float16 else torch.bfloat16
 
 
 def intermediate_dtype(operands: Sequence[torch.Tensor], next_b: Any) -> torch.dtype:
-    """That in which a stage's first result is the A of the next stage."""
-    if not all(is_narrow(own) for own in operands):
+    """The dtype in which a stage passes its first result to the next stage, whose B is `next_b`."""
+    if not all(is_low_precision(operand) for operand in operands):
         return working_dtype(operands)
-    rights = [own for own in paired(None, next_b) if isinstance(own, torch.Tensor)]
-    if product_dtype(operands) is torch.int32 and any(b.dtype is torch.int8 for b in rights):
+    rights = [operand for operand in paired(a=None, b=next_b) if isinstance(operand, torch.Tensor)]
+    if matmul_dtype(operands) is torch.int32 and any(b.dtype is torch.int8 for b in rights):
         return torch.int8
     return _autocast_dtype(operands[0]) or working_dtype([*operands, *rights])
 
 
 def paired(a: Any, b: Any) -> list[torch.Tensor]:
-    """A lone `a` or `b` goes with each of the other's."""
+    """Interleave `a` and `b` into the list of operands. A single tensor serves every matmul."""
     count = len(b) if is_several(b) else len(a) if is_several(a) else 1
-    a_each, b_each = (own if is_several(own) else [own] * count for own in (a, b))
-    if len(a_each) != count or not 0 < count <= MAX_PRODUCTS:
-        of_a, of_b = (len(own) if is_several(own) else 1 for own in (a, b))
+    a_each, b_each = (side if is_several(side) else [side] * count for side in (a, b))
+    if len(a_each) != count or not 0 < count <= MAX_MATMULS:
+        of_a, of_b = (len(side) if is_several(side) else 1 for side in (a, b))
         raise ValueError(
-            f"There are {of_a} of `a` and {of_b} of `b`. Give 1 to {MAX_PRODUCTS} "
+            f"There are {of_a} of `a` and {of_b} of `b`. Give 1 to {MAX_MATMULS} "
             "b's, with one `a` for all or one for each."
         )
     return [operand for pair in zip(a_each, b_each, strict=True) for operand in pair]
 
 
 def _autocast_dtype(first: Any) -> torch.dtype | None:
+    """The autocast dtype on the device of `first`, or None if autocast is off there."""
     kind = first.device.type if isinstance(first, torch.Tensor) else None
     if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
         return None
@@ -101,24 +111,28 @@ def _autocast_dtype(first: Any) -> torch.dtype | None:
 
 
 def under_autocast(operands: list[Any]) -> list[Any]:
-    """Converted as those of `torch.matmul` would be. One that stands twice still does."""
+    """Cast the operands as autocast would for `torch.matmul`. A repeated one stays one tensor."""
     if not is_any_autocast_enabled():
         return operands
     dtype = _autocast_dtype(operands[0])
     if dtype is None:
         return operands
     converted: list[Any] = []
-    for slot, own in enumerate(operands):
-        earlier = [at for at in range(slot) if operands[at] is own]
+    for slot, operand in enumerate(operands):
+        earlier = [at for at in range(slot) if operands[at] is operand]
         eligible = (
-            isinstance(own, torch.Tensor) and not is_narrow(own) and own.dtype in VALUE_DTYPES
+            isinstance(operand, torch.Tensor)
+            and not is_low_precision(operand)
+            and operand.dtype in VALUE_DTYPES
         )
-        converted.append(converted[earlier[0]] if earlier else own.to(dtype) if eligible else own)
+        converted.append(
+            converted[earlier[0]] if earlier else operand.to(dtype) if eligible else operand
+        )
     return converted
 
 
 def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Checks the operands, and returns the sizes of the leading axes and the products' widths."""
+    """Check the operands. Return the leading sizes (batch and M), and each matmul's N."""
     first = operands[0]
     batch: list[int] = []
     for slot, operand in enumerate(operands):
@@ -154,11 +168,15 @@ def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, 
 
 @functools.lru_cache(maxsize=1024)
 def sizes_under(window: ConvParams | None) -> Callable[[Sequence[Any]], Sizes]:
-    """`product_sizes`, or its like for a convolution. One window always gives one function."""
+    """The function that checks operands and returns their sizes, for a matmul or a convolution.
+
+    Equal arguments give the same function object.
+    """
     return product_sizes if window is None else functools.partial(_convolution_sizes, window)
 
 
 def _convolution_sizes(window: ConvParams, operands: Sequence[Any]) -> Sizes:
+    """The counterpart of `product_sizes` for a convolution, or for its weight gradient."""
     (a, b), groups = operands, window.groups
     name = "`grad_output`" if window.along_k else "`weight`"
     if a.dtype != b.dtype or a.dtype not in VALUE_DTYPES:
@@ -207,7 +225,9 @@ def _check_operand(name: str, operand: Any, first: torch.Tensor) -> None:
 
 
 def _name(slot: int, operands: Sequence[Any]) -> str:
-    return f"`{'ab'[slot % 2]}{f'[{slot // 2}]' * (len(operands) > 2)}`"
+    """The operand's name in an error message."""
+    index = f"[{slot // 2}]" if len(operands) > 2 else ""
+    return f"`{'ab'[slot % 2]}{index}`"
 
 
 def _check_quantized(name: str, operand: QTensor, is_b: bool) -> None:
@@ -229,18 +249,21 @@ def _kind(operand: torch.Tensor) -> str:
 
 
 def _check_pairings(operands: Sequence[torch.Tensor]) -> None:
-    """Wide operands all have one dtype, even those of different products."""
-    wide = [slot for slot, operand in enumerate(operands) if not is_narrow(operand)]
+    """Raise unless the operands' dtypes can be multiplied together.
+
+    Operands of 16 bits or more must all have one dtype, even those of different matmuls.
+    """
+    wide = [slot for slot, operand in enumerate(operands) if not is_low_precision(operand)]
     for slot, operand in enumerate(operands):
         if operand.dtype is torch.int8:
-            unfit = [slot ^ 1] * (_kind(operands[slot ^ 1]) != "int8")
+            unfit = [] if _kind(operands[slot ^ 1]) == "int8" else [slot ^ 1]
         elif slot in wide:
             unfit = [other for other in wide if operands[other].dtype != operand.dtype]
         else:
             unfit = [other for other in wide if operands[other].dtype is torch.float32]
         if unfit:
             one, other = (
-                f"{_name(own, operands)} is {_kind(operands[own])}"
-                for own in sorted((slot, unfit[0]))
+                f"{_name(culprit, operands)} is {_kind(operands[culprit])}"
+                for culprit in sorted((slot, unfit[0]))
             )
             raise TypeError(f"{one} and {other}, which do not pair. {_PAIRINGS}")

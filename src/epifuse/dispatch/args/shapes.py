@@ -1,4 +1,7 @@
-"""The sizes of a Program's products and results, given a call's operands and other tensors."""
+"""The shapes of a Program's accumulators and results, given the tensors of a call.
+
+Here `tensors` always means the operands, then the epilogue's tensors, then any index tensors.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +20,7 @@ Shape = tuple[Any, ...]
 
 
 def call_sizes(program: Program, tensors: Sequence[torch.Tensor]) -> Sizes:
+    """The accumulators' leading sizes and each one's N, for any kind of Program."""
     operands, grouping = tensors[: 2 * len(program.widths)], program.grouping
     if grouping is None:
         return sizes_under(program.window)(operands)
@@ -27,28 +31,32 @@ def call_sizes(program: Program, tensors: Sequence[torch.Tensor]) -> Sizes:
 
 
 def tensor_shapes(program: Program, tensors: Sequence[torch.Tensor]) -> list[Shape]:
-    """Of the epilogue's, as it sees them."""
+    """The shapes of the epilogue's tensors, without the group axis of per-group tensors."""
     per_group = program.grouping.per_group if program.grouping else ()
-    own = enumerate(tensors[2 * len(program.widths) :])
-    return [tuple(tensor.shape[source in per_group :]) for source, tensor in own]
+    epilogue_tensors = enumerate(tensors[2 * len(program.widths) :])
+    return [tuple(tensor.shape[source in per_group :]) for source, tensor in epilogue_tensors]
 
 
 def result_shapes(program: Program, tensors: Sequence[torch.Tensor], sizes: Sizes) -> list[Shape]:
-    """A swizzled one's is that of its matrices."""
+    """The logical shape of each result. Swizzled scales have their shape before the swizzle."""
     shapes = [program.shape(result.dims, *sizes) for result in program.results]
-    for number in scattered_results(program, sizes[0][-1]):
+    for index in scattered_results(program, sizes[0][-1]):
         assert program.grouping
         extent = indices_of(program, tensors)[program.grouping.scatter + 1]
-        shapes[number] = extent.shape[0], *shapes[number][1:]
+        shapes[index] = extent.shape[0], *shapes[index][1:]
     return shapes
 
 
 def _flat(shape: Shape) -> Shape:
+    """The shape in which swizzled scales are stored, with each matrix as one axis."""
     return *shape[:-2], swizzled_length(*shape[-2:])
 
 
 def new_layouts(result: Result, shape: Shape) -> tuple[Layout, Layout]:
-    """Of a result that the call makes: as a plan sees it, and as PyTorch does."""
+    """The Layouts of a result that the call allocates: as the plan sees it, and as PyTorch does.
+
+    The two are the same object unless the result is swizzled.
+    """
     if result.swizzled:
         memory = Layout(result.dtype, _flat(shape), dense_strides(_flat(shape)))
         strides = *memory.strides[:-1], swizzled_length(1, shape[-1]), swizzled_length(1, 1)
@@ -62,7 +70,7 @@ def new_layouts(result: Result, shape: Shape) -> tuple[Layout, Layout]:
 
 
 def empty_results(program: Program, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Laid out as `new_layouts` says, for sizes that may be symbols."""
+    """Allocate the results with the layouts of `new_layouts`. The sizes may be symbols."""
     device = tensors[0].device
 
     def empty(result: Result, shape: Shape) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""`ef.Stage`, `ef.Grad` and `ef.per_group`."""
+"""`ef.Stage`, `ef.Grad` and `ef.per_group`, with which a caller describes one fused matmul."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,20 +12,27 @@ from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.grouping import PerGroup
 
 _GRADIENT_FORMATS = ("e4m3", "e5m2", "mxfp8")
-Narrowing = tuple[str, Block]  # a format, and a block whose columns are those that are summed over
+# The format and the scale block of the backward matmuls' operands. The block's columns run along K.
+GradQuant = tuple[str, Block]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Grad:
-    """How a product's backward pass runs.
+    """Options for the backward pass of a fused matmul, passed as `grad=`.
 
-    Attributes:
-        format: "e4m3", "e5m2" or "mxfp8", to which both operands of each backward product are
-            quantised, along the axis that it sums over.
-        block: As in `ef.quantize`, with the columns along that axis. None is the whole tensor.
+    Args:
+        format: "e4m3", "e5m2" or "mxfp8". Both operands of each backward matmul are quantized to
+            this format, along the axis that the matmul sums over. None keeps the operands' dtype.
+        block: The scale block for `format`, as in `ef.quantize`, with its columns along the summed
+            axis. None is one scale for the whole tensor, or the format's own block if it has one.
         b_into: An fp32 tensor of `b`'s shape, to which each backward pass adds `b`'s gradient in
-            place. Autograd then gets none for `b`. Several b's take a tuple, which may hold None.
-        recompute: Save nothing of the product, and compute it again in the backward pass.
+            place. Autograd then gets no gradient for `b`. Several b's take a tuple, which may hold
+            None.
+        recompute: Whether to save no intermediate values, and compute the matmul again in the
+            backward pass.
+
+    Example:
+        >>> y = ef.matmul(x, weight.T, F.gelu, grad=ef.Grad(recompute=True))
     """
 
     format: str | None = None
@@ -46,20 +53,22 @@ class Grad:
                     f"Grad format={self.format!r} must be one of {', '.join(_GRADIENT_FORMATS)}. "
                     "Leave it out to keep the backward products in the operands' dtype."
                 )
-            settled(self.format, parsed_block(self.block), None)
+            settled(self.format, parsed_block(self.block), scale_dtype=None)
 
 
-def backward_options(grad: Grad | None) -> tuple[bool, Narrowing | None]:
-    """Whether it recomputes, and how it quantises."""
+def backward_options(grad: Grad | None) -> tuple[bool, GradQuant | None]:
+    """Whether the backward pass recomputes the matmul, and how it quantizes its operands."""
     if grad is None:
         return False, None
     return grad.recompute, None if grad.format is None else (grad.format, parsed_block(grad.block))
 
 
 class Inverted(NamedTuple):
-    """An index that may repeat, and for each row that it names, the rows that do so, or -1.
+    """An index tensor whose values may repeat, together with its inverse.
 
-    As a `gather`, it spares the backward pass a sort. As a `scatter`, it sums the rows that meet.
+    Row r of `inverse` lists the positions at which `index` holds r, padded with -1. As a `gather`,
+    this spares the backward pass a sort. As a `scatter`, it sums the rows that have the same
+    target.
     """
 
     index: torch.Tensor  # type: ignore[assignment]
@@ -67,9 +76,25 @@ class Inverted(NamedTuple):
 
 
 class Stage:
-    """One product of `ef.chain`. Its arguments are those that follow `a` in `ef.matmul`.
+    """One matmul of `ef.chain`, with its epilogue.
 
-    With `offsets`, they are those of `ef.grouped_matmul`.
+    The arguments are those that follow `a` in `ef.matmul`. With `offsets`, the stage is a grouped
+    matmul, as in `ef.grouped_matmul`.
+
+    Args:
+        b: Shape (K, N) or (..., K, N), or (G, K, N) with `offsets`. A tuple of b's gives the
+            epilogue one accumulator for each.
+        f: The epilogue, a function of the fp32 accumulators and `args`. Unless the stage is the
+            last, its first result is the next stage's `a`.
+        *args: The epilogue's other arguments.
+        offsets: Each group's end row, as G int32 or int64 values on the operands' device.
+        gather: Row i of the matmul reads `a[gather[i]]`, or zeros for -1. Needs `offsets`.
+        scatter: Row i of each result goes to row `scatter[i]`, or nowhere for -1. Needs `offsets`.
+        out_rows: The number of rows in a scattered result. The default is the length of `scatter`.
+        grad: Options for the backward pass.
+
+    Example:
+        >>> y = ef.chain(x, ef.Stage(w1.T, torch.relu), ef.Stage(w2.T, torch.add, bias))
     """
 
     window: ConvParams | None = None
@@ -90,7 +115,7 @@ class Stage:
 
 
 class StageWithConv(Stage):
-    """What an `ef.ConvStage` becomes. With no `window`, it is a plain Stage."""
+    """The Stage that an `ef.ConvStage` becomes. If `window` is None, it acts as a plain Stage."""
 
     def __init__(self, window: ConvParams | None, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -98,11 +123,11 @@ class StageWithConv(Stage):
 
 
 def buffers_of(grad: Grad | None, count: int) -> Sequence[Any]:
-    """What each of so many b's adds its gradient to, or None."""
-    given = grad.b_into if grad is not None else None
-    if given is None:
+    """For each of `count` b's, the `b_into` buffer that accumulates its gradient, or None."""
+    b_into = grad.b_into if grad is not None else None
+    if b_into is None:
         return [None] * count
-    buffers = given if isinstance(given, (tuple, list)) else [given]
+    buffers = b_into if isinstance(b_into, (tuple, list)) else [b_into]
     if len(buffers) != count:
         raise ValueError(
             f"`b_into` has {len(buffers)} tensors, but there are {count} b's. Give one for each, "
@@ -112,7 +137,13 @@ def buffers_of(grad: Grad | None, count: int) -> Sequence[Any]:
 
 
 def per_group(tensor: torch.Tensor) -> PerGroup:
-    """Mark a (G, ...) argument of a grouped product. The epilogue gets each row's own `tensor[g]`.
+    """Mark an argument of a grouped matmul's epilogue as having one entry for each group.
+
+    Args:
+        tensor: Shape (G, ...). For the rows of group g, the epilogue sees `tensor[g]`.
+
+    Returns:
+        A marker to pass among the epilogue's arguments, in place of `tensor`.
 
     Examples:
         >>> ef.grouped_matmul(x, w.mT, offsets, torch.clamp_max, ef.per_group(limits))

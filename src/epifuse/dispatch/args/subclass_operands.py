@@ -1,4 +1,7 @@
-"""Operands in a format of their own: the Layout that a plan sees, and the memory that is read."""
+"""Take QTensors and K-blocked weights apart into plain tensors, and put them back together.
+
+A kernel and a compiled graph take only plain tensors, while the planner needs the format too.
+"""
 
 import functools
 import itertools
@@ -21,27 +24,35 @@ WRAPPER_TYPES = (KBlocked, QTensor)
 
 
 class Wrapping(NamedTuple):
-    """What `unwrapped` drops of an operand. It holds no size, so a graph's may be symbols."""
+    """The metadata that `unwrapped` drops from one operand, and that `wrapped` needs back.
+
+    It holds no size, so the sizes in a graph may be symbols. Graphs store it as JSON.
+    """
 
     slot: int
     outline: QuantSpec | None = None  # None for a K-blocked weight
-    parts: tuple[str, ...] = ()  # besides the codes
-    spare_columns: int = 0  # that a row of the codes has room for
-    first_slot: int = 0  # in which this very operand stands
+    parts: tuple[str, ...] = ()  # the names of the parts other than the codes
+    spare_columns: int = 0  # the padding at the end of a row of codes
+    first_slot: int = 0  # the first slot that holds this same operand
 
 
 def wrappings_of(operands: Sequence[Any]) -> tuple[Wrapping, ...]:
-    found = []
+    """A Wrapping for each operand that is a QTensor or a K-blocked weight."""
+    wrappings = []
     for slot, operand in enumerate(operands):
         if type(operand) is KBlocked:
-            found.append(Wrapping(slot))
+            wrappings.append(Wrapping(slot))
         elif type(operand) is QTensor:
-            held, outline = operand._held, operand._outline
-            is_dense = held.positions is None and recipe_of(outline.format).encoding.bits == 8
-            spare = 0 if is_dense else int(_room(held, outline) - operand.shape[operand.axis])
-            first = next(at for at, own in enumerate(operands) if own is operand)
-            found.append(Wrapping(slot, outline, tuple(held.present())[1:], spare, first))
-    return tuple(found)
+            parts, outline = operand._held, operand._outline
+            is_dense = parts.positions is None and recipe_of(outline.format).encoding.bits == 8
+            spare = (
+                0
+                if is_dense
+                else int(_column_capacity(parts, outline) - operand.shape[operand.axis])
+            )
+            first = next(at for at, other in enumerate(operands) if other is operand)
+            wrappings.append(Wrapping(slot, outline, tuple(parts.present())[1:], spare, first))
+    return tuple(wrappings)
 
 
 def wrappings_text(operands: Sequence[Any]) -> str:
@@ -56,17 +67,18 @@ def wrappings_from_text(text: str) -> tuple[Wrapping, ...]:
     )
 
 
-def _room(parts: Parts, outline: QuantSpec) -> int:
-    """How many columns a row of the codes could stand for."""
+def _column_capacity(parts: Parts, outline: QuantSpec) -> int:
+    """The number of logical columns that a row of the codes has room for."""
     if parts.positions is not None:
         return parts.codes.shape[-1] * (GROUP // KEPT)
     return parts.codes.shape[-1] * 8 // recipe_of(outline.format).encoding.bits
 
 
 def unwrapped(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The plain tensors that a Runner, or a compiled graph, takes in their place.
+    """The plain tensors that a Runner, or a compiled graph, takes in place of `tensors`.
 
-    A QTensor leaves its codes there, and its other parts follow all the tensors.
+    A QTensor leaves its codes in its slot. Its other parts, such as scales, go to the end of the
+    list.
     """
     plain, parts = [], []
     for tensor in tensors:
@@ -78,51 +90,57 @@ def unwrapped(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def operand_layouts(operands: Sequence[torch.Tensor], first_part: int) -> dict[int, Layout]:
-    """By slot, for those that are not plain. `unwrapped` puts parts from `first_part` on."""
-    found, slots = {}, itertools.count(first_part)
+    """The Layout of each operand that is not a plain tensor, by slot.
+
+    `first_part` is the slot at which `unwrapped` starts to append parts.
+    """
+    layouts, slots = {}, itertools.count(first_part)
     for slot, operand in enumerate(operands):
         if isinstance(operand, KBlocked):
-            found[slot] = blocked_layout(operand)
+            layouts[slot] = blocked_layout(operand)
         elif isinstance(operand, QTensor):
             _, *names = operand._held.present()
             packing = Packing(operand._outline, tuple((name, next(slots)) for name in names))
             codes = Layout.of(operand.codes)
-            found[slot] = codes._replace(shape=tuple(operand.shape), packing=packing)
-    return found
+            layouts[slot] = codes._replace(shape=tuple(operand.shape), packing=packing)
+    return layouts
 
 
 def wrapped(plain: Sequence[torch.Tensor], wrappings: Sequence[Wrapping]) -> list[torch.Tensor]:
-    """Undoes `unwrapped`, but for what a QTensor dequantises to, which no Program depends on."""
-    count = len(plain) - sum(len(own.parts) for own in wrappings)
+    """Undo `unwrapped`. Each QTensor comes back as bf16, since no Program depends on that dtype."""
+    count = len(plain) - sum(len(wrapping.parts) for wrapping in wrappings)
     tensors, rest = list(plain[:count]), iter(plain[count:])
     for slot, outline, names, spare_columns, first_slot in wrappings:
         if outline is None:  # a B has the K of the A before it
-            tensors[slot] = KBlocked(plain[slot], tensors[slot - 1].shape[-1], True)
+            tensors[slot] = KBlocked(plain[slot], tensors[slot - 1].shape[-1], transposed=True)
             continue
         parts = Parts(plain[slot], **{name: next(rest) for name in names})
-        shape = *parts.codes.shape[:-1], _room(parts, outline) - spare_columns
-        made = QTensor(parts, outline, turned_shape(shape, outline.transposed), torch.bfloat16)
-        tensors[slot] = made if first_slot == slot else tensors[first_slot]
+        shape = *parts.codes.shape[:-1], _column_capacity(parts, outline) - spare_columns
+        qtensor = QTensor(parts, outline, turned_shape(shape, outline.transposed), torch.bfloat16)
+        tensors[slot] = qtensor if first_slot == slot else tensors[first_slot]
     return tensors
 
 
 def blocked_layout(b: KBlocked) -> Layout:
-    """Raises unless the blocks are as a kernel assumes, which hand-made ones may not be."""
+    """The Layout of a K-blocked weight.
+
+    Raises unless the blocks are laid out as the kernels assume, which hand-made blocks may not be.
+    """
     *batch, k, n = b.shape
     count, width = blocks_along(k, b.dtype)
-    held, shape = Layout.of(b.blocks), (*batch, count, n, width)
-    if (held.dtype, held.shape, b.blocks.device) != (b.dtype, shape, b.device):
+    blocks, shape = Layout.of(b.blocks), (*batch, count, n, width)
+    if (blocks.dtype, blocks.shape, b.blocks.device) != (b.dtype, shape, b.device):
         raise ValueError(
-            f"{b} has blocks of shape {held.shape} in {held.dtype} on {b.blocks.device}, but "
+            f"{b} has blocks of shape {blocks.shape} in {blocks.dtype} on {b.blocks.device}, but "
             f"they must match it, with shape {shape}. Make it again with ef.block_k."
         )
-    batch_strides = held.strides[:-3]
+    batch_strides = blocks.strides[:-3]
     aligned = all(step * b.dtype.itemsize % TMA_ALIGNMENT_BYTES == 0 for step in batch_strides)
     dense = 0 in shape or b.blocks[(0,) * len(batch)].is_contiguous()
-    if not (dense and aligned and held.aligned):
+    if not (dense and aligned and blocks.aligned):
         raise ValueError(
-            f"{b} has blocks with strides {held.strides} at address {b.blocks.data_ptr():#x}, but "
-            "each matrix must be dense and start on 16 bytes. Make it again with ef.block_k."
+            f"{b} has blocks with strides {blocks.strides} at address {b.blocks.data_ptr():#x}, "
+            "but each matrix must be dense and start on 16 bytes. Make it again with ef.block_k."
         )
     return Layout(
         b.dtype, tuple(b.shape), (*batch_strides, 1, width), block_stride=max(n, 1) * width

@@ -1,4 +1,4 @@
-"""The convolutions that give the gradients of a convolution's input and weight."""
+"""The convolutions that give the gradients of a convolution's input (dgrad) and weight (wgrad)."""
 
 import functools
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ from epifuse.ir.passes.conv import lattices, windowed
 from epifuse.plan.config import Config
 
 
-def turned_taps(b: Tensor, groups: int) -> Tensor:
-    """(R, S, C / groups, O) as (R, S, O / groups, C). Only groups need a copy."""
+def transposed_taps(b: Tensor, groups: int) -> Tensor:
+    """Transpose (R, S, C / groups, O) to (R, S, O / groups, C). Only groups need a copy."""
     if groups == 1:
         return b.mT
     return b.unflatten(3, (groups, b.shape[3] // groups)).transpose(2, 4).flatten(3)  # type: ignore[no-any-return]
@@ -31,13 +31,16 @@ def input_gradient(
     dtype: torch.dtype,
     config: Config,
 ) -> Tensor:
-    """Of that (N, H, W, C) shape. `taps` have been turned, and `window` is the forward pass's."""
-    launcher = functools.partial(_by_lattices, window, shape, dtype, config)
+    """The gradient of an input whose `shape` is (N, H, W, C).
+
+    `taps` comes from `transposed_taps`, and `window` is that of the forward pass.
+    """
+    launcher = functools.partial(_by_stride_phases, window, shape, dtype, config)
     total: Tensor = launched(launcher, [gradient, taps], [])[0]
     return total
 
 
-def _by_lattices(
+def _by_stride_phases(
     window: ConvParams,
     shape: Sequence[Any],
     dtype: torch.dtype,
@@ -45,26 +48,33 @@ def _by_lattices(
     tensors: list[Tensor],
     *_: Any,
 ) -> list[Tensor]:
-    """A Launcher. Unless there is only one lattice, each is computed densely and then copied."""
-    (gradient, taps), found = tensors, lattices(window, shape)
+    """The Launcher of `input_gradient`.
+
+    With a stride, the input's pixels fall into phases, each of which is reached by its own subset
+    of the taps. Each phase is computed as a dense convolution, and then copied to its pixels.
+    """
+    (gradient, taps), phases = tensors, lattices(window, shape)
     plain = product_program(3, int(shape[-1]), dtype, adds=False)
     parts = (
-        run_program(windowed(plain, own.window), [gradient, taps[own.taps]], [], [], config)[0]
-        for own in found
+        run_program(windowed(plain, phase.window), [gradient, taps[phase.taps]], [], [], config)[0]
+        for phase in phases
     )
     if window.stride == (1, 1):
         return [*parts]
-    whole = len(found) == window.stride[0] * window.stride[1]
-    total = (gradient.new_empty if whole else gradient.new_zeros)(shape, dtype=dtype)
-    for own, part in zip(found, parts, strict=True):
-        total[:, own.pixels[0], own.pixels[1]] = part
+    covers_all_pixels = len(phases) == window.stride[0] * window.stride[1]
+    total = (gradient.new_empty if covers_all_pixels else gradient.new_zeros)(shape, dtype=dtype)
+    for phase, part in zip(phases, parts, strict=True):
+        total[:, phase.pixels[0], phase.pixels[1]] = part
     return [total]
 
 
 def weight_gradient(
     a: Tensor, gradient: Tensor, window: ConvParams, config: Config, into: Tensor | None
 ) -> Tensor:
-    """As (R, S, C / groups, O). It is added to `into`, or else it is a channels-last weight."""
+    """The weight's gradient, viewed as (R, S, C / groups, O).
+
+    It is added to `into` if that is given. Otherwise it has the layout of a channels-last weight.
+    """
     addends = [] if into is None else [into.permute(3, 2, 0, 1)]
     dtype = a.dtype if into is None else into.dtype
     program = _weight_program(window, int(gradient.shape[-1]), dtype, bool(addends))
@@ -74,7 +84,7 @@ def weight_gradient(
 
 @functools.lru_cache(maxsize=1024)
 def _weight_program(window: ConvParams, width: int, dtype: torch.dtype, adds: bool) -> Program:
-    """Its result and its addend are (O, C / groups, R, S)."""
+    """The wgrad Program. Its result, and with `adds` its addend, are (O, C / groups, R, S)."""
 
     def as_weight(dims: tuple[Any, ...]) -> tuple[Any, ...]:
         return dims and (dims[3], dims[2], dims[0], dims[1])
@@ -83,7 +93,7 @@ def _weight_program(window: ConvParams, width: int, dtype: torch.dtype, adds: bo
     program = replace(
         plain,
         nodes=tuple(node._replace(axes=as_weight(node.axes)) for node in plain.nodes),
-        results=tuple(own._replace(dims=as_weight(own.dims)) for own in plain.results),
+        results=tuple(result._replace(dims=as_weight(result.dims)) for result in plain.results),
         tensors=tuple(map(as_weight, plain.tensors)),
     )
     return windowed(program, window._replace(along_k=True, channels_last=True))

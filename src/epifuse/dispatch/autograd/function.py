@@ -1,4 +1,7 @@
-"""A whole chain as one node of autograd, so that its backward pass can fuse across stages."""
+"""A whole chain as one node of autograd, so that its backward pass can fuse across stages.
+
+Throughout, `flags` says for each of the chain's tensors whether its gradient is wanted.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,12 +13,17 @@ import torch
 
 from epifuse.autodiff.fp16_range import is_moderate
 from epifuse.dispatch.args.subclass_operands import WRAPPER_TYPES, unwrapped
-from epifuse.dispatch.autograd.operand_grads import Products
-from epifuse.dispatch.autograd.stage import Held, Kept, Needs, run_saving
+from epifuse.dispatch.autograd.operand_grads import DgradTerms
+from epifuse.dispatch.autograd.stage import (
+    BackwardContext,
+    NeedsGrad,
+    SavedTensors,
+    forward_and_save,
+)
 from epifuse.dispatch.run.chain_forward import run_stages
 from epifuse.dispatch.run.launch_replay import Tensors, repeated
-from epifuse.dispatch.run.matmul_op import is_traced, plain_numbers
-from epifuse.dispatch.run.traced_stage import TracedStage, numbers_of, shares_of
+from epifuse.dispatch.run.matmul_op import is_traced, plain_scalars
+from epifuse.dispatch.run.traced_stage import TracedStage, scalars_by_stage, split_by_stage
 from epifuse.plan.config import Config
 from epifuse.torch_compat import (
     is_functorch_wrapped_tensor,
@@ -27,105 +35,128 @@ from epifuse.torch_compat import (
 
 
 class _Chain(NamedTuple):
-    links: Sequence[TracedStage]
-    numbers: Sequence[Any]
+    """The arguments of `FusedMatmul` that are not tensors."""
+
+    stages: Sequence[TracedStage]
+    scalars: Sequence[Any]
     config: Config
 
-    def needs(self, flags: Sequence[bool]) -> list[Needs]:
-        """`flags` has one for each of the chain's tensors."""
-        found: list[Needs] = []
-        for link, share in zip(self.links, shares_of(self.links, flags), strict=True):
-            found.append(Needs.of(link, [found[-1].any()] if found else share.lefts, share))
-        return found
+    def needs(self, flags: Sequence[bool]) -> list[NeedsGrad]:
+        """Which gradients each stage must compute. An A needs one if an earlier stage needs any."""
+        needs: list[NeedsGrad] = []
+        for stage, stage_args in zip(self.stages, split_by_stage(self.stages, flags), strict=True):
+            needs.append(
+                NeedsGrad.of(stage, [needs[-1].any()] if needs else stage_args.lefts, stage_args)
+            )
+        return needs
 
     def with_buffers(self, flags: Sequence[bool]) -> list[bool]:
-        """A buffer asks for its B's gradient, whether that requires grad or not."""
+        """Set the flag of each B that has a `b_into` buffer, whether or not the B requires grad."""
         wanted = list(flags)
-        for share in shares_of(self.links, range(len(flags))):
-            for b, buffer in zip(share.rights, share.buffers, strict=True):
+        for stage_args in split_by_stage(self.stages, range(len(flags))):
+            for b, buffer in zip(stage_args.rights, stage_args.buffers, strict=True):
                 wanted[b] |= buffer is not None
         return wanted
 
-    def run_saving(
+    def forward_and_save(
         self, tensors: Sequence[torch.Tensor], flags: Sequence[bool]
-    ) -> tuple[list[torch.Tensor], list[Kept | None], list[Held]]:
-        shares = list(shares_of(self.links, tensors))
-        lefts, others = shares[0].lefts, list[torch.Tensor]()
-        kept, held = list[Kept | None](), list[Held]()
-        numbers = numbers_of(self.links, self.numbers)
-        for link, share, own, needs in zip(
-            self.links, shares, numbers, self.needs(flags), strict=True
+    ) -> tuple[list[torch.Tensor], list[BackwardContext | None], list[SavedTensors]]:
+        """Run the stages. Return the results, and each stage's context and saved tensors."""
+        args_by_stage = list(split_by_stage(self.stages, tensors))
+        lefts, others = args_by_stage[0].lefts, list[torch.Tensor]()
+        contexts, saved_by_stage = list[BackwardContext | None](), list[SavedTensors]()
+        all_scalars = scalars_by_stage(self.stages, self.scalars)
+        for stage, stage_args, scalars, needs in zip(
+            self.stages, args_by_stage, all_scalars, self.needs(flags), strict=True
         ):
             if needs.any():
-                results, stage, saved = run_saving(link, lefts, share, own, needs, self.config)
+                results, context, saved = forward_and_save(
+                    stage, lefts, stage_args, scalars, needs, self.config
+                )
             else:
-                results, stage, saved = (
-                    link.run(link.program, lefts, share, own, self.config),
+                results, context, saved = (
+                    stage.run(stage.program, lefts, stage_args, scalars, self.config),
                     None,
                     [],
                 )
-            kept.append(stage)
-            held.append(saved)
+            contexts.append(context)
+            saved_by_stage.append(saved)
             lefts, others = results[:1], others + results[1:]
-        return lefts + others, kept, held
+        return lefts + others, contexts, saved_by_stage
 
     def is_differentiable(self, flags: Sequence[bool]) -> list[bool]:
-        """For each of the chain's results."""
-        each: list[list[bool]] = []
-        for link, share in zip(self.links, shares_of(self.links, flags), strict=True):
-            needs = Needs.of(link, each[-1][:1] if each else share.lefts, share)
-            if link.derivative and needs.are_traced(link):
-                needed = needs.gradients(link.derivative)
-                each.append(
-                    [any(needed[at] for at in places) for places in link.derivative.reaches]
+        """For each of the chain's results, whether it depends on a tensor that needs a gradient."""
+        by_stage: list[list[bool]] = []
+        for stage, stage_args in zip(self.stages, split_by_stage(self.stages, flags), strict=True):
+            needs = NeedsGrad.of(
+                stage, by_stage[-1][:1] if by_stage else stage_args.lefts, stage_args
+            )
+            if stage.derivative and needs.are_traced(stage):
+                needed = needs.gradients(stage.derivative)
+                by_stage.append(
+                    [any(needed[at] for at in reached) for reached in stage.derivative.reaches]
                 )
             else:
-                dtypes = link.program.result_dtypes
-                each.append([dtype.is_floating_point and needs.any() for dtype in dtypes])
-        return [each[-1][0], *(flag for own in each for flag in own[1:])]
+                dtypes = stage.program.result_dtypes
+                by_stage.append([dtype.is_floating_point and needs.any() for dtype in dtypes])
+        return [by_stage[-1][0], *(flag for stage_flags in by_stage for flag in stage_flags[1:])]
 
     def saves_only_inputs(self, flags: Sequence[bool]) -> bool:
-        """One kernel for two stages stores no intermediate, so the backward pass starts afresh.
+        """Whether to save only the inputs, and run the forward pass again in the backward pass.
 
-        A graph that was traced without some gradient does so too, and raises only then.
+        A back-to-back kernel stores no intermediate, so it must do this. So does a graph that was
+        traced without some gradient, which then raises only if the backward pass runs.
         """
-        traced = all(map(Needs.are_traced, self.needs(flags), self.links))
-        return not traced or (bool(self.config.back_to_back) and len(self.links) > 1)
+        traced = all(map(NeedsGrad.are_traced, self.needs(flags), self.stages))
+        return not traced or (bool(self.config.back_to_back) and len(self.stages) > 1)
 
 
 @dataclass(frozen=True, eq=False)
-class _Saved:
-    """What a forward pass has saved, and of which form. Calls with the same layouts share one."""
+class _ForwardRecord:
+    """What a forward pass saved, apart from the tensors. Calls with the same layouts share one."""
 
     flags: list[bool]  # which of the chain's tensors have a gradient
-    buffers: list[int]  # which of them are buffers
-    differentiable: list[bool]
-    kept: list[Kept | None] | None  # None if it saved only its inputs
-    counts: list[int]  # of the tensors that each stage holds
+    buffers: list[int]  # the slots of the `b_into` buffers
+    differentiable: list[bool]  # for each result
+    contexts: list[BackwardContext | None] | None  # None if only the inputs were saved
+    counts: list[int]  # how many tensors each stage saved
     holds_wrappers: bool  # some of those tensors are QTensors or K-blocked weights
 
 
-def _forward(chain: _Chain, asked: Sequence[bool], tensors: Tensors) -> tuple[Tensors, _Saved]:
-    """The results, followed by what is to be saved."""
-    flags, places = chain.with_buffers(asked), shares_of(chain.links, range(len(tensors)))
-    buffers = [place for share in places for place in share.buffers if place is not None]
+def _forward(
+    chain: _Chain, asked: Sequence[bool], tensors: Tensors
+) -> tuple[Tensors, _ForwardRecord]:
+    """Return the results followed by the tensors to save, and the record that describes them."""
+    flags, slots_by_stage = (
+        chain.with_buffers(asked),
+        split_by_stage(chain.stages, range(len(tensors))),
+    )
+    buffers = [slot for slots in slots_by_stage for slot in slots.buffers if slot is not None]
     if chain.saves_only_inputs(flags):
-        pairs = not is_traced(tensors)
-        results, kept = run_stages(chain.links, tensors, chain.numbers, chain.config, pairs), None
-        held = [[None if place in buffers else own for place, own in enumerate(tensors)]]
+        allow_b2b = not is_traced(tensors)
+        results, contexts = (
+            run_stages(chain.stages, tensors, chain.scalars, chain.config, allow_b2b),
+            None,
+        )
+        saved_by_stage = [
+            [None if slot in buffers else tensor for slot, tensor in enumerate(tensors)]
+        ]
     else:
-        results, kept, held = chain.run_saving(tensors, flags)
-    to_save = [tensor for of_stage in held for tensor in of_stage]
+        results, contexts, saved_by_stage = chain.forward_and_save(tensors, flags)
+    to_save = [tensor for of_stage in saved_by_stage for tensor in of_stage]
     holds_wrappers = any(type(tensor) in WRAPPER_TYPES for tensor in to_save)
-    differentiable, counts = chain.is_differentiable(flags), [*map(len, held)]
-    return results + to_save, _Saved(flags, buffers, differentiable, kept, counts, holds_wrappers)
+    differentiable, counts = chain.is_differentiable(flags), [*map(len, saved_by_stage)]
+    return results + to_save, _ForwardRecord(
+        flags, buffers, differentiable, contexts, counts, holds_wrappers
+    )
 
 
 def parts_to_check(to_save: Tensors) -> Tensors:
-    """The parts of saved QTensors and K-blocked weights, which are saved too.
+    """The parts of the QTensors and K-blocked weights in `to_save`, which must be saved too.
 
-    Each part has a version counter of its own, and autograd checks only those of saved tensors.
-    Under saved-tensor hooks it checks none, and the hooks would copy each part a second time.
+    Each part has a version counter of its own, and autograd checks only the counters of saved
+    tensors. Under saved-tensor hooks it checks none, and the hooks would copy each part a second
+    time.
     """
     if top_saved_tensors_hooks(True) is not None:
         return []
@@ -134,37 +165,46 @@ def parts_to_check(to_save: Tensors) -> Tensors:
 
 
 def _backward(
-    chain: _Chain, saved: _Saved, flags: list[bool], tensors: Tensors
+    chain: _Chain, saved: _ForwardRecord, flags: list[bool], tensors: Tensors
 ) -> tuple[Tensors, None]:
-    """It takes what was saved, the buffers and the cotangents, and frees each when it is done."""
+    """Return the gradient of each of the chain's tensors.
+
+    `tensors` holds the saved tensors, the buffers and the cotangents. The list is emptied, so that
+    each tensor can be freed after its last use.
+    """
     rest = iter(tensors)
-    held = [[*islice(rest, count)] for count in saved.counts]
+    saved_by_stage = [[*islice(rest, count)] for count in saved.counts]
     buffers, cotangents = dict(zip(saved.buffers, rest, strict=False)), [*rest]
     tensors.clear()
-    kept = saved.kept
-    if kept is None:
-        kept, held = chain.run_saving(held[0], saved.flags)[1:]
-    return _gradients(chain, kept, held, cotangents, flags, buffers), None
+    contexts = saved.contexts
+    if contexts is None:
+        contexts, saved_by_stage = chain.forward_and_save(saved_by_stage[0], saved.flags)[1:]
+    return _gradients(chain, contexts, saved_by_stage, cotangents, flags, buffers), None
 
 
 def _run(key: Any, chain: _Chain, tensors: Tensors, work: Callable[[Tensors], Any]) -> Any:
-    """What PyTorch finishes of a gradient cannot be repeated as a routine."""
-    defers = any(link.derivative and link.derivative.deferred for link in chain.links)
+    """Run `work` through launch replay, unless it is traced or PyTorch computes part of a gradient.
+
+    Only our own launches can be replayed.
+    """
+    defers = any(stage.derivative and stage.derivative.deferred for stage in chain.stages)
     if defers or is_traced(tensors):
         return work(tensors)
-    return repeated(key, tensors, plain_numbers(chain.numbers), work)
+    return repeated(key, tensors, plain_scalars(chain.scalars), work)
 
 
 class FusedMatmul(torch.autograd.Function):
+    """The autograd node of every differentiable call, from a single matmul to a chain."""
+
     @staticmethod
     def forward(ctx: Any, chain: _Chain, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         asked = ctx.needs_input_grad[1:]
-        key = *chain.links, chain.config, asked
+        key = *chain.stages, chain.config, asked
         outcome, saved = _run(key, chain, [*tensors], functools.partial(_forward, chain, asked))
         ctx.chain, ctx.saved, ctx.buffers = chain, saved, [tensors[at] for at in saved.buffers]
         results = outcome[: len(saved.differentiable)]
         to_save = outcome[len(results) :]
-        ctx.held_count = len(to_save)
+        ctx.saved_count = len(to_save)
         if saved.holds_wrappers:
             to_save += parts_to_check(to_save)
         ctx.save_for_backward(*to_save)
@@ -183,18 +223,18 @@ class FusedMatmul(torch.autograd.Function):
                 "epifuse has no second derivatives, so its backward pass cannot run with "
                 "create_graph=True. Use PyTorch's own operations for this layer."
             )
-        tensors = [*ctx.saved_tensors[: ctx.held_count], *ctx.buffers, *map(readable, cotangents)]
+        tensors = [*ctx.saved_tensors[: ctx.saved_count], *ctx.buffers, *map(readable, cotangents)]
         ctx.maybe_clear_saved_tensors()
         edges = zip(ctx.saved.flags, ctx.next_functions, strict=True)
         flags = [flag and (node is None or _is_awaited(node)) for flag, (node, _) in edges]
         work = functools.partial(_backward, ctx.chain, ctx.saved, flags)
-        # The size of a number decides whether an fp16 gradient takes a scale.
-        key = ctx.saved, *flags, *map(is_moderate, ctx.chain.numbers)
+        # The magnitude of a scalar decides whether an fp16 gradient takes a scale.
+        key = ctx.saved, *flags, *map(is_moderate, ctx.chain.scalars)
         return None, *_run(key, ctx.chain, tensors, work)[0]
 
 
 def readable(cotangent: torch.Tensor | None) -> torch.Tensor | None:
-    """With its values in memory, which autograd does not promise."""
+    """Materialize `cotangent`. Autograd may pass one that is sparse, or lazily zero or negated."""
     if cotangent is None:
         return None
     if is_legacy_batched_tensor(cotangent) or is_functorch_wrapped_tensor(cotangent):
@@ -208,7 +248,7 @@ def readable(cotangent: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _is_awaited(node: Any) -> bool:
-    """`backward(inputs=...)` and `autograd.grad` may want only some of the gradients."""
+    """Whether `node` will run. `backward(inputs=...)` and `autograd.grad` may skip some nodes."""
     try:
         return will_engine_execute_node(node)
     except RuntimeError:  # for a leaf whose gradient `autograd.grad` is to return
@@ -217,9 +257,10 @@ def _is_awaited(node: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def for_backward(config: Config) -> Config:
-    """The other fields describe one kernel, and the backward products have other shapes.
+    """The part of `config` that also applies to the backward pass.
 
-    The forward pass has checked every index that the backward pass reads.
+    The other fields describe one kernel, and the backward matmuls have other shapes. Checking is
+    off, because the forward pass has checked every index that the backward pass reads.
     """
     return Config(
         route=config.route,
@@ -231,46 +272,58 @@ def for_backward(config: Config) -> Config:
 
 def _gradients(
     chain: _Chain,
-    kept: Sequence[Kept | None],
-    held: list[Held],
+    contexts: Sequence[BackwardContext | None],
+    saved_by_stage: list[SavedTensors],
     cotangents: list[torch.Tensor | None],
     flags: Sequence[bool],
     buffers: dict[int, torch.Tensor],
 ) -> list[torch.Tensor | None]:
+    """Run the stages' backward passes from last to first, and return each tensor's gradient.
+
+    Only the first stage's dgrad is launched here. Any later stage's dgrad is left pending in
+    `upstream`, for the stage before it to fuse with.
+    """
     gradients: list[torch.Tensor | None] = [None] * len(flags)
-    places, config = list(shares_of(chain.links, range(len(flags)))), for_backward(chain.config)
-    first, upstream = cotangents[0], Products([])
-    numbers = numbers_of(chain.links, chain.numbers)
+    slots, config = (
+        list(split_by_stage(chain.stages, range(len(flags)))),
+        for_backward(chain.config),
+    )
+    first, upstream = cotangents[0], DgradTerms([])
+    scalars = scalars_by_stage(chain.stages, chain.scalars)
     for at, needs in reversed(list(enumerate(chain.needs(flags)))):
-        if (stage := kept[at]) is None or not needs.any():
+        if (context := contexts[at]) is None or not needs.any():
             break
-        start = len(cotangents) - len(stage.link.program.results) + 1
-        own, cotangents, first = [first, *cotangents[start:]], cotangents[:start], None
-        into = [*map(buffers.get, places[at].buffers)]
-        pulled = stage.backward(held[at], own, upstream, needs, into, numbers[at], config)
-        upstream = pulled.lefts[0]
-        # A gathered A's gradient needs a row for each of the product's, so it comes while B's
-        # takes no memory yet. Otherwise B's comes first, which frees A.
+        start = len(cotangents) - len(context.stage.program.results) + 1
+        stage_cotangents, cotangents, first = [first, *cotangents[start:]], cotangents[:start], None
+        into = [*map(buffers.get, slots[at].buffers)]
+        stage_grads = context.backward(
+            saved_by_stage[at], stage_cotangents, upstream, needs, into, scalars[at], config
+        )
+        upstream = stage_grads.lefts[0]
+        # A gathered A's gradient needs a temporary row for each row of the matmul, so it is
+        # computed while B's gradient takes no memory yet. Otherwise B's gradient comes first, which
+        # frees A.
         gathers = upstream.indices is not None and upstream.indices.gather is not None
-        rights = None if gathers else pulled.rights()
-        for index, place in enumerate(places[at].lefts):
-            if pulled.lefts[index].terms:
-                form = stage.forms[2 * stage.link.a_places.index(index)]
-                gradients[place] = pulled.lefts[index].total(form, config)
-        for where, found in (
-            (places[at].rights, rights or pulled.rights()),
-            (places[at].tensors, pulled.tensors),
+        rights = None if gathers else stage_grads.rights()
+        for index, slot in enumerate(slots[at].lefts):
+            if stage_grads.lefts[index].terms:
+                form = context.forms[2 * context.stage.a_indices.index(index)]
+                gradients[slot] = stage_grads.lefts[index].total(form, config)
+        for group_slots, group_gradients in (
+            (slots[at].rights, rights or stage_grads.rights()),
+            (slots[at].tensors, stage_grads.tensors),
         ):
-            for place, gradient in zip(where, found, strict=False):
-                gradients[place] = gradient
-        del pulled  # which holds the products' gradients
+            for slot, gradient in zip(group_slots, group_gradients, strict=False):
+                gradients[slot] = gradient
+        del stage_grads  # frees the accumulators' gradients
     return gradients
 
 
 def run_with_grad(
-    links: Sequence[TracedStage],
+    stages: Sequence[TracedStage],
     tensors: Sequence[torch.Tensor],
-    numbers: Sequence[Any],
+    scalars: Sequence[Any],
     config: Config,
 ) -> list[torch.Tensor]:
-    return list(FusedMatmul.apply(_Chain(links, numbers, config), *tensors))  # type: ignore[no-untyped-call]
+    """Run a chain under autograd. Returns as `run_chain_forward` does."""
+    return list(FusedMatmul.apply(_Chain(stages, scalars, config), *tensors))  # type: ignore[no-untyped-call]

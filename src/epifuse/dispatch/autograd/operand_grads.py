@@ -1,4 +1,9 @@
-"""The products that give an operand's gradient."""
+"""The matmuls that give the gradients of the operands.
+
+With `g` for the gradient of the accumulator, A's gradient (dgrad) is `g @ b.mT`, and B's gradient
+(wgrad) is `a.mT @ g`. Functions described as a Launcher run as one step of `launch_replay`, so they
+may also use PyTorch's operations.
+"""
 
 import functools
 import math
@@ -10,7 +15,7 @@ import torch
 from epifuse.autodiff.specialize import product_program
 from epifuse.dispatch.args.group_indices import Indices, grouped
 from epifuse.dispatch.args.operands import working_dtype
-from epifuse.dispatch.args.stage import Narrowing
+from epifuse.dispatch.args.stage import GradQuant
 from epifuse.dispatch.autograd.conv_grads import input_gradient, weight_gradient
 from epifuse.dispatch.run.launch_replay import launched
 from epifuse.dispatch.run.matmul_op import run_program
@@ -24,15 +29,15 @@ from epifuse.formats.qtensor import QTensor
 from epifuse.ir.graph import ConvParams
 from epifuse.plan.config import Config
 
-Factors = tuple[torch.Tensor, torch.Tensor]
-PART_COLS = 1024  # enough to hide reading the other factor again for each part
+Factors = tuple[torch.Tensor, torch.Tensor]  # the two operands of a backward matmul
+PART_COLS = 1024  # enough columns to hide the cost of reading the other factor again for each part
 
 
 class Form(NamedTuple):
-    """What a gradient should look like, so that autograd need not copy it."""
+    """The shape, memory order and dtype that spare autograd a copy of a gradient."""
 
     shape: tuple[Any, ...]
-    by_columns: bool
+    by_columns: bool  # column-major
     dtype: torch.dtype
 
     @classmethod
@@ -43,15 +48,15 @@ class Form(NamedTuple):
         return cls(tuple(tensor.shape), by_columns, tensor.dtype)
 
 
-class Gradient(NamedTuple):
-    """A product's gradient, which is `values * scale`. Only fp16 ones may have a scale."""
+class ScaledGradient(NamedTuple):
+    """An accumulator's gradient, which is `values * scale`. Only fp16 values may have a scale."""
 
     values: torch.Tensor
     scale: torch.Tensor | None
 
 
 class Term(NamedTuple):
-    """One backward product, and the scale of the Gradient that is one of its factors."""
+    """One backward matmul, and the scale of the ScaledGradient that is one of its factors."""
 
     factors: Factors
     scale: torch.Tensor | None
@@ -62,15 +67,16 @@ class Term(NamedTuple):
         return [] if self.scale is None else [self.scale]
 
 
-class Products(NamedTuple):
-    """Those whose sum is the gradient of an A."""
+class DgradTerms(NamedTuple):
+    """The matmuls, not yet launched, whose sum is the gradient of one A."""
 
     terms: list[Term]
     indices: Indices | None = None  # of a grouped stage
-    keeps_groups: bool = False  # as in its Link
-    window: ConvParams | None = None  # of a convolution that is not a plain product
+    keeps_groups: bool = False  # see `TracedStage.keeps_groups`
+    window: ConvParams | None = None  # of a convolution that is not a plain matmul
 
     def total(self, form: Form, config: Config) -> torch.Tensor:
+        """Launch the matmuls, and return their sum."""
         if self.window:
             factors, scale = self.terms[0]
             if scale is None:
@@ -79,12 +85,12 @@ class Products(NamedTuple):
             gradient: torch.Tensor = launched(launcher, [*factors, scale], [])[0]
             return gradient
         if self.indices is None:
-            return summed_products(self.terms, form, config)
+            return summed_matmuls(self.terms, form, config)
         offsets, gather, inverse, *_ = self.indices
         wide = form.dtype if gather is None or form.dtype.itemsize > 1 else torch.float32
         total: list[torch.Tensor] = []
-        for number, term in enumerate(self.terms, 1):
-            stored = wide if number == len(self.terms) else torch.float32
+        for position, term in enumerate(self.terms, 1):
+            stored = wide if position == len(self.terms) else torch.float32
             program = product_program(
                 1, int(form.shape[-1]), stored, adds=bool(total), scales=bool(term.scales)
             )
@@ -100,7 +106,7 @@ class Products(NamedTuple):
 def _scaled_input_gradient(
     window: ConvParams, form: Form, config: Config, tensors: list[torch.Tensor], *_: Any
 ) -> list[torch.Tensor]:
-    """`input_gradient` of a Gradient that has a scale. A Launcher."""
+    """A Launcher for `input_gradient`, if the ScaledGradient has a scale."""
     values, taps, scale = tensors
     total = input_gradient(values, taps, window, form.shape, torch.float32, config)
     return [total.mul_(scale).to(form.dtype)]
@@ -110,10 +116,10 @@ def scaled_weight_gradient(
     window: ConvParams,
     config: Config,
     tensors: list[torch.Tensor],
-    _numbers: Sequence[Any],
+    _scalars: Sequence[Any],
     into: Sequence[torch.Tensor],
 ) -> list[torch.Tensor]:
-    """`weight_gradient` of a Gradient that has a scale. A Launcher."""
+    """A Launcher for `weight_gradient`, if the ScaledGradient has a scale."""
     a, values, scale = tensors
     shape = values.shape[-1], *window.size, a.shape[-1] // window.groups
     zeros = scale.new_zeros(shape).permute(1, 2, 3, 0)  # a channels-last weight
@@ -129,7 +135,10 @@ def group_sums(
     out: torch.Tensor | None,
     adds: bool,
 ) -> torch.Tensor:
-    """`left[rows].T @ right[rows]` for each group's rows, which may go to `out` or add to it."""
+    """The grouped wgrad: `left[rows].T @ right[rows]` for the rows of each group.
+
+    The result goes to `out` if that is given. With `adds`, it is added to `out`.
+    """
     left, right = term.factors[::-1] if form.by_columns else term.factors
     outs = [] if out is None else [out.mT if form.by_columns else out]
     program = product_program(2, int(right.shape[-1]), form.dtype, adds, scales=bool(term.scales))
@@ -143,10 +152,10 @@ def group_sums_in_parts(
     form: Form,
     config: Config,
     tensors: list[torch.Tensor],
-    _numbers: Sequence[Any],
+    _scalars: Sequence[Any],
     into: Sequence[torch.Tensor],
 ) -> list[torch.Tensor]:
-    """`group_sums` of gathered rows, of which it copies some columns at a time. A Launcher."""
+    """A Launcher for `group_sums` of a gathered A, which copies `PART_COLS` columns at a time."""
     a, gather, gradient, offsets, *scales = tensors
     scale = scales[0] if scales else None
     if into:
@@ -164,48 +173,49 @@ def group_sums_in_parts(
 
 
 def transposed(operand: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A forward operand, as the factor that meets a gradient of `dtype` along its other axis."""
+    """Transpose a forward operand, in a form that can be multiplied with a gradient of `dtype`."""
     if isinstance(operand, KBlocked):
         return operand.unblocked().mT
     if not isinstance(operand, QTensor):
         return (operand.to(dtype) if operand.dtype is torch.int8 else operand).mT
     if operand._positions is not None:  # 2:4 holds only along K
         return operand.dequantize(dtype).mT
-    # A recipe's name promises blocks along K. Its element's has the same values without that.
+    # A block format such as mxfp8 promises blocks along K, which is now the other axis. The format
+    # of its elements describes the same values without that promise.
     format, block, swizzled, was_transposed = operand._outline
     outline = QuantSpec(recipe_of(format).element, block, swizzled, not was_transposed)
     return QTensor(operand._held, outline, turned_shape(operand.shape), operand.dtype)
 
 
-def narrowed(term: Factors, form: Form, narrowing: Narrowing | None) -> Factors:
-    """With both factors quantised along the axis that their product sums over."""
-    if narrowing is None:
+def quantized_factors(term: Factors, form: Form, grad_quant: GradQuant | None) -> Factors:
+    """Quantize both factors along the axis that their matmul sums over, as `grad_quant` says."""
+    if grad_quant is None:
         return term
     left, right = _folded(*term, form.shape)
 
     def quantized(factor: torch.Tensor) -> torch.Tensor:
         wide = factor.bfloat16() if factor.dtype.itemsize == 1 else factor
-        return quantize_eagerly(wide, *narrowing)
+        return quantize_eagerly(wide, *grad_quant)
 
     return quantized(left), quantized(right.mT).mT
 
 
-def summed_products(
+def summed_matmuls(
     terms: Sequence[Term], form: Form, config: Config, into: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Summed over the terms in fp32, and over the batch axes that `form` broadcasts along.
+    """Launch `terms`, and sum them in fp32, also over the batch axes that `form` broadcasts along.
 
     With `into`, the sum is added to that tensor in place.
     """
     if form.by_columns:
         swapped = [Term((right.mT, left.mT), scale) for (left, right), scale in terms]
-        turned = Form(turned_shape(form.shape), False, form.dtype)
-        return summed_products(swapped, turned, config, None if into is None else into.mT).mT
+        row_major = Form(turned_shape(form.shape), by_columns=False, dtype=form.dtype)
+        return summed_matmuls(swapped, row_major, config, None if into is None else into.mT).mT
     total = into
-    for number, term in enumerate(terms, 1):
+    for position, term in enumerate(terms, 1):
         left, right = _folded(*term.factors, form.shape)
         rank, stored = max(left.dim(), right.dim()) - 1, form.dtype
-        if number < len(terms):
+        if position < len(terms):
             stored = torch.float32
         program = product_program(
             rank, int(form.shape[-1]), stored, adds=total is not None, scales=bool(term.scales)
@@ -218,17 +228,17 @@ def summed_products(
 
 
 def _with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:
-    """With leading axes of size 1 added or dropped."""
+    """View `tensor` with `rank` axes, by adding or dropping leading axes of size 1."""
     extra = tensor.dim() - rank
     return tensor[(0,) * extra + (None,) * -extra] if extra else tensor
 
 
 def _folded(left: torch.Tensor, right: torch.Tensor, shape: Sequence[Any]) -> Factors:
-    """With the batch axes that are summed over made part of K."""
+    """Fold into K the batch axes that a gradient of `shape` is summed over."""
     rank = max(left.dim(), right.dim())
     if rank == 2:
         return left, right
-    batches = ([*[1] * (rank - own.dim()), *own.shape[:-2]] for own in (left, right))
+    batches = ([*[1] * (rank - factor.dim()), *factor.shape[:-2]] for factor in (left, right))
     batch = [y if x == 1 else x for x, y in zip(*batches, strict=True)]
     kept = [*[1] * (rank - len(shape)), *shape[:-2]]
     summed = [axis for axis in range(rank - 2) if kept[axis] == 1 and batch[axis] != 1]

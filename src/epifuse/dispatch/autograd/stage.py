@@ -1,4 +1,4 @@
-"""One stage of a chain under autograd: what its forward pass keeps, and its backward pass."""
+"""One stage of a chain under autograd: what its forward pass saves, and its backward pass."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from epifuse.autodiff.fp16_range import is_moderate, scaled_tensor
 from epifuse.autodiff.partition import Passes, split_passes
 from epifuse.autodiff.specialize import Cotangents, backward_step, can_be_fed
 from epifuse.dispatch.args.operands import sizes_under, working_dtype
-from epifuse.dispatch.autograd.operand_grads import Form, Gradient, Products, Term
+from epifuse.dispatch.autograd.operand_grads import DgradTerms, Form, ScaledGradient, Term
 from epifuse.dispatch.autograd.stage_launches import (
     ConvStageBackward,
     GroupedStageBackward,
@@ -24,223 +24,247 @@ from epifuse.ir.graph import UPSTREAM_MATMUL
 from epifuse.ir.joint_graph import RESULT, JointGraph
 from epifuse.plan.config import Config
 
-# The operands, the Derivative's tensors and what was saved, or None for each. Then a grouped stage
-# has its indices, last first.
-Held = list[Any]
+# The operands, the joint graph's tensors and the saved intermediates, with None for each that the
+# backward pass does not read. A grouped stage then has its index tensors, in reverse order.
+SavedTensors = list[Any]
 
 
-class Needs(NamedTuple):
-    """Whose gradients are wanted."""
+class NeedsGrad(NamedTuple):
+    """Which of a stage's inputs need a gradient."""
 
-    lefts: tuple[bool, ...]  # of each product
-    rights: tuple[bool, ...]
-    tensors: tuple[bool, ...]
+    lefts: tuple[bool, ...]  # the A of each matmul
+    rights: tuple[bool, ...]  # the B of each matmul
+    tensors: tuple[bool, ...]  # the epilogue's tensors
 
     @classmethod
-    def of(cls, link: TracedStage, lefts: Sequence[bool], flags: StageArgs) -> "Needs":
-        return cls(tuple(lefts[at] for at in link.a_places), (*flags.rights,), (*flags.tensors,))
+    def of(cls, stage: TracedStage, lefts: Sequence[bool], flags: StageArgs) -> "NeedsGrad":
+        return cls(tuple(lefts[at] for at in stage.a_indices), (*flags.rights,), (*flags.tensors,))
 
     def any(self) -> bool:
         return True in self.lefts + self.rights + self.tensors
 
-    def are_traced(self, link: TracedStage) -> bool:
-        if link.derivative is None:
+    def are_traced(self, stage: TracedStage) -> bool:
+        """Whether the stage was traced with every gradient that is needed now."""
+        if stage.derivative is None:
             return not self.any()
-        pairs = zip(self.tensors, link.derivative.wanted, strict=False)
+        pairs = zip(self.tensors, stage.derivative.wanted, strict=False)
         return all(traced or not need for need, traced in pairs)
 
     def gradients(self, derivative: JointGraph) -> tuple[bool, ...]:
-        products = (a or b for a, b in zip(self.lefts, self.rights, strict=True))
-        return (*products, *self.tensors[: len(derivative.wanted)])
+        """The flags in the order of `JointGraph.gradients`: the accumulators, then the tensors."""
+        accumulators = (a or b for a, b in zip(self.lefts, self.rights, strict=True))
+        return (*accumulators, *self.tensors[: len(derivative.wanted)])
 
 
-class _Saving(NamedTuple):
+class _SavePlan(NamedTuple):
+    """How a stage's joint graph is partitioned, and what its forward pass saves."""
+
     passes: Passes
-    held: tuple[bool, ...]  # which of the operands and the Derivative's tensors are kept
-    can_be_fed: bool
-    recomputes: bool  # some product
+    is_saved: tuple[bool, ...]  # for each operand, and then each tensor of the backward Program
+    can_be_fed: bool  # the backward Program can be the epilogue of the upstream matmul
+    recomputes: bool  # the backward Program computes some forward matmul again
 
 
 @functools.lru_cache(maxsize=1024)
-def _saving(link: TracedStage, needs: Needs, rank: int, dtype: torch.dtype) -> _Saving:
-    derivative = link.derivative
-    if derivative is None or not needs.are_traced(link):
+def _save_plan(stage: TracedStage, needs: NeedsGrad, rank: int, dtype: torch.dtype) -> _SavePlan:
+    """Partition the joint graph for the gradients in `needs`."""
+    derivative = stage.derivative
+    if derivative is None or not needs.are_traced(stage):
         raise NotImplementedError(
             "A tensor requires grad that did not when this graph was traced, so the graph has no "
             "gradient for it. Export the model again, with grad enabled for that tensor."
         )
     needed = needs.gradients(derivative)
     passes = split_passes(
-        derivative, link.program, needed, rank, None if link.recomputes else dtype
+        derivative, stage.program, needed, rank, None if stage.recomputes else dtype
     )
     backward, first = passes.backward, derivative.first_cotangent
-    products, tensors = ({node.source for _, node in backward.find(op)} for op in ("acc", "input"))
+    recomputed, tensors = (
+        {node.source for _, node in backward.find(op)} for op in ("acc", "input")
+    )
+    # An operand is saved to recompute its matmul, or for the gradient of the other operand.
     operands = (
-        source in products or other[source]
-        for source in range(len(link.a_places))
+        source in recomputed or other[source]
+        for source in range(len(stage.a_indices))
         for other in (needs.rights, needs.lefts)
     )
-    held = (*operands, *(source in tensors for source in range(len(backward.tensors))))
-    return _Saving(passes, held, can_be_fed(backward, first, rank), bool(products))
+    is_saved = (*operands, *(source in tensors for source in range(len(backward.tensors))))
+    return _SavePlan(passes, is_saved, can_be_fed(backward, first, rank), bool(recomputed))
 
 
-class Pulled(NamedTuple):
-    """What a stage's backward pass gives."""
+class StageGradients(NamedTuple):
+    """The gradients from one stage's backward pass. Those of A and B are not launched yet."""
 
-    lefts: list[Products]  # for each distinct A
-    rights: Callable[[], list[torch.Tensor | None]]  # computes them, and empties what was held
-    tensors: list[torch.Tensor | None]
+    lefts: list[DgradTerms]  # for each distinct A
+    # Launches the wgrads, and frees the saved tensors.
+    rights: Callable[[], list[torch.Tensor | None]]
+    tensors: list[torch.Tensor | None]  # the gradients of the epilogue's tensors
 
 
 @dataclass
-class Kept:
-    """All but the tensors, which autograd must hold, so that hooks and checkpoints see them."""
+class BackwardContext:
+    """What a stage's backward pass needs, apart from the tensors.
 
-    link: TracedStage
-    saving: _Saving
-    rows: tuple[Any, ...]
+    Autograd must hold the tensors, so that hooks and checkpoints see them.
+    """
+
+    stage: TracedStage
+    save_plan: _SavePlan
+    rows: tuple[Any, ...]  # the accumulators' leading sizes
     forms: list[Form]  # of the operands
     first_result: Form
-    dtype: torch.dtype  # of the products' gradients
+    dtype: torch.dtype  # of the accumulators' gradients
     tensor_dtypes: list[torch.dtype]
     device: torch.device
 
     def backward(
         self,
-        held: Held,
+        saved: SavedTensors,
         cotangents: list[torch.Tensor | None],
-        upstream: Products,
-        needs: Needs,
+        upstream: DgradTerms,
+        needs: NeedsGrad,
         buffers: Sequence[torch.Tensor | None],
-        numbers: Sequence[Any],
+        scalars: Sequence[Any],
         config: Config,
-    ) -> Pulled:
-        """The sum of the `upstream` products is the first cotangent. It empties that."""
+    ) -> StageGradients:
+        """Run the epilogue's backward Program, and set up the dgrad and wgrad matmuls.
+
+        `upstream` is the next stage's pending dgrad, whose sum is this stage's first cotangent. Its
+        terms are consumed.
+        """
         count, indices = (
-            len(self.link.a_places),
-            self.link.indices(held.pop() for _ in itertools.count()),
+            len(self.stage.a_indices),
+            self.stage.indices(saved.pop() for _ in itertools.count()),
         )
-        context = self.link, self.rows, self.first_result, self.dtype, self.device, config
-        stage = GroupedStageBackward(*context, indices) if indices else StageBackward(*context)
-        if self.link.window:
-            stage = ConvStageBackward(*context, self.link.window, upstream.window)
+        context = self.stage, self.rows, self.first_result, self.dtype, self.device, config
+        launches = GroupedStageBackward(*context, indices) if indices else StageBackward(*context)
+        if self.stage.window:
+            launches = ConvStageBackward(*context, self.stage.window, upstream.window)
         gradients, of_tensors = self._through_epilogue(
-            stage, held, cotangents, upstream, needs, numbers
+            launches, saved, cotangents, upstream, needs, scalars
         )
         upstream.terms.clear()
-        del held[2 * count :]
-        lefts = [stage.products() for _ in set(self.link.a_places)]
+        del saved[2 * count :]
+        lefts = [launches.empty_dgrad() for _ in set(self.stage.a_indices)]
         for source, gradient in enumerate(gradients):
             if gradient is not None and needs.lefts[source]:
-                b, form = held[2 * source + 1], self.forms[2 * source]
-                term = Term(stage.left_factors(gradient.values, b, form), gradient.scale)
-                lefts[self.link.a_places[source]].terms.append(term)
+                b, form = saved[2 * source + 1], self.forms[2 * source]
+                term = Term(launches.left_factors(gradient.values, b, form), gradient.scale)
+                lefts[self.stage.a_indices[source]].terms.append(term)
 
         def rights() -> list[torch.Tensor | None]:
-            found: list[torch.Tensor | None] = [None] * count
+            b_gradients: list[torch.Tensor | None] = [None] * count
             for source, (gradient, buffer) in enumerate(zip(gradients, buffers, strict=False)):
                 if gradient is not None and needs.rights[source]:
                     form = self.forms[2 * source + 1] if buffer is None else Form.of(buffer)
-                    total = stage.right_gradient(held[2 * source], gradient, form, buffer)
-                    found[source] = total if buffer is None else None
-            held.clear()
-            return found
+                    total = launches.right_gradient(saved[2 * source], gradient, form, buffer)
+                    b_gradients[source] = total if buffer is None else None
+            saved.clear()
+            return b_gradients
 
-        return Pulled(lefts, rights, of_tensors)
+        return StageGradients(lefts, rights, of_tensors)
 
     def _through_epilogue(
         self,
-        stage: StageBackward,
-        held: Held,
+        launches: StageBackward,
+        saved: SavedTensors,
         cotangents: list[torch.Tensor | None],
-        upstream: Products,
-        needs: Needs,
-        numbers: Sequence[Any],
-    ) -> tuple[list[Gradient | None], list[torch.Tensor | None]]:
-        """The gradients of the products and of the epilogue's tensors."""
-        derivative, passes, count = self.link.derivative, self.saving.passes, len(needs.lefts)
+        upstream: DgradTerms,
+        needs: NeedsGrad,
+        scalars: Sequence[Any],
+    ) -> tuple[list[ScaledGradient | None], list[torch.Tensor | None]]:
+        """Return the gradients of the accumulators and of the epilogue's tensors.
+
+        If possible, the backward Program runs as the epilogue of the last `upstream` matmul.
+        """
+        derivative, passes, count = self.stage.derivative, self.save_plan.passes, len(needs.lefts)
         assert derivative
         arrived = [cotangent is not None for cotangent in cotangents]
         arrived[0] |= bool(upstream.terms)
         needed = derivative.among_reached(needs.gradients(derivative), arrived)
-        scaled = self._scaled_products(needed, arrived, numbers, stage.config)
-        fed = None
-        # Finding a scale takes two passes, between which a fed gradient would wait in fp32.
+        scaled = self._scaled_accumulators(needed, arrived, scalars, launches.config)
+        fused_term = None
+        # Finding a scale takes two passes over the gradient, between which a fused upstream
+        # matmul's result would have to wait in fp32.
         if (
             upstream.terms
             and not scaled
-            and self.saving.can_be_fed
-            and stage.can_take(upstream, self.saving.recomputes)
+            and self.save_plan.can_be_fed
+            and launches.can_fuse(upstream, self.save_plan.recomputes)
         ):
-            fed = upstream.terms.pop()
+            fused_term = upstream.terms.pop()
         if upstream.terms:
-            form = self.first_result._replace(dtype=torch.float32) if fed else self.first_result
-            cotangents[0] = upstream.total(form, stage.config)
+            form = (
+                self.first_result._replace(dtype=torch.float32) if fused_term else self.first_result
+            )
+            cotangents[0] = upstream.total(form, launches.config)
 
         targets = [self.dtype] * count + self.tensor_dtypes
-        given = Cotangents(
+        cotangent_spec = Cotangents(
             derivative.first_cotangent,
-            tuple(None if own is None else own.dtype for own in cotangents),
-            int(self.first_result.shape[-1]) if fed else None,
-            fed_is_scaled=bool(fed and fed.scales),
+            tuple(None if cotangent is None else cotangent.dtype for cotangent in cotangents),
+            int(self.first_result.shape[-1]) if fused_term else None,
+            fed_is_scaled=bool(fused_term and fused_term.scales),
         )
         dtypes = _result_dtypes(derivative, passes, needed, tuple(targets))
-        shares = not derivative.defers(needed)
-        # The kernel scales the gradients that it finishes. These are their places in its results.
-        places = {
+        may_alias = not derivative.defers(needed)
+        # The kernel scales the gradients that it finishes. These are their indices in its results.
+        scaled_results = {
             source: passes.outputs.index(reference[1])
             for source in scaled
             if (reference := derivative.gradients[source]) and reference[0] == RESULT
         }
-        grouped = stage.grouped(passes.outputs)
-        step = backward_step(passes.backward, given, dtypes, shares, grouped, (*places.values(),))
+        grouped = launches.grouped(passes.outputs)
+        step = backward_step(
+            passes.backward, cotangent_spec, dtypes, may_alias, grouped, (*scaled_results.values(),)
+        )
 
-        everything = held[2 * count :] + (fed.scales if fed else [])
-        everything[given.first : given.first + len(cotangents)] = cotangents
+        inputs = saved[2 * count :] + (fused_term.scales if fused_term else [])
+        inputs[cotangent_spec.first : cotangent_spec.first + len(cotangents)] = cotangents
         operands: list[Any] = []
         for source in step.products:
             operands += (
-                fed.factors
-                if fed and source == UPSTREAM_MATMUL
-                else held[2 * source : 2 * source + 2]
+                fused_term.factors
+                if fused_term and source == UPSTREAM_MATMUL
+                else saved[2 * source : 2 * source + 2]
             )
-        stored = stage.run(step, operands, [everything[source] for source in step.tensors], numbers)
-        scales = dict(zip(places, stored[len(passes.outputs) :], strict=True))
+        stored = launches.run(step, operands, [inputs[source] for source in step.tensors], scalars)
+        scales = dict(zip(scaled_results, stored[len(passes.outputs) :], strict=True))
         results = dict(zip(passes.outputs, stored, strict=False))
         gradients = derivative.finished(results, needed, self.device)
         for source in scaled:
             if source not in scales and (unscaled := gradients[source]) is not None:
                 gradients[source], scales[source] = scaled_tensor(unscaled)
-        gradients = stage.finished(gradients, targets)
-        of_products = [
-            None if values is None else Gradient(values, scales.get(source))
+        gradients = launches.finished(gradients, targets)
+        of_accumulators = [
+            None if values is None else ScaledGradient(values, scales.get(source))
             for source, values in enumerate(gradients[:count])
         ]
-        return of_products, gradients[count:]
+        return of_accumulators, gradients[count:]
 
-    def _scaled_products(
+    def _scaled_accumulators(
         self,
         needed: Sequence[bool],
         arrived: Sequence[bool],
-        numbers: Sequence[Any],
+        scalars: Sequence[Any],
         config: Config,
     ) -> list[int]:
-        """The products whose gradients could leave fp16's range without a scale.
+        """The indices of the accumulators whose gradients could leave fp16's range without a scale.
 
-        A scale depends on every row, which a batch-invariant gradient must not.
+        A scale depends on every row, so a batch-invariant gradient never has one.
         """
         if self.dtype is not torch.float16 or config.batch_invariant:
             return []
-        cotangent_dtypes = itertools.compress(self.link.program.result_dtypes, arrived)
+        cotangent_dtypes = itertools.compress(self.stage.program.result_dtypes, arrived)
         has_wide_cotangent = any(dtype is not torch.float16 for dtype in cotangent_dtypes)
         return [
             source
-            for source, slots in enumerate(self.saving.passes.slope_numbers)
+            for source, slots in enumerate(self.save_plan.passes.slope_numbers)
             if needed[source]
             and (
                 has_wide_cotangent
                 or slots is None
-                or not all(is_moderate(numbers[slot]) for slot in slots)
+                or not all(is_moderate(scalars[slot]) for slot in slots)
             )
         ]
 
@@ -252,7 +276,11 @@ def _result_dtypes(
     needed: tuple[bool, ...],
     targets: tuple[torch.dtype, ...],
 ) -> tuple[torch.dtype | None, ...]:
-    """A gradient is stored as its tensor is, and what PyTorch goes on with as it was computed."""
+    """The dtype of each result of the backward Program, or None if the result is not needed.
+
+    A finished gradient takes the dtype in `targets`. A value that PyTorch goes on to use keeps the
+    dtype that it was computed in.
+    """
     results = derivative.program.results
     dtypes = {index: results[index].dtype for index in derivative.results_behind(needed)}
     for reference, need, dtype in zip(derivative.gradients, needed, targets, strict=False):
@@ -261,33 +289,38 @@ def _result_dtypes(
     return tuple(map(dtypes.get, passes.outputs))
 
 
-def run_saving(
-    link: TracedStage,
+def forward_and_save(
+    stage: TracedStage,
     lefts: Sequence[torch.Tensor],
-    share: StageArgs,
-    numbers: Sequence[Any],
-    needs: Needs,
+    stage_args: StageArgs,
+    scalars: Sequence[Any],
+    needs: NeedsGrad,
     config: Config,
-) -> tuple[list[torch.Tensor], Kept, Held]:
-    operands = link.operands(lefts, share.rights)
-    dtype, indices = working_dtype(operands), share.indices
-    rows = (indices.row_count(operands[0]),) if indices else sizes_under(link.window)(operands)[0]
+) -> tuple[list[torch.Tensor], BackwardContext, SavedTensors]:
+    """Run one stage's forward pass. Return its results, its context and the tensors to save."""
+    operands = stage.operands(lefts, stage_args.rights)
+    dtype, indices = working_dtype(operands), stage_args.indices
+    rows = (indices.row_count(operands[0]),) if indices else sizes_under(stage.window)(operands)[0]
     forms = [*map(Form.of, operands)]
-    if link.window:  # an image's gradient is channels-last
+    if stage.window:  # an image's gradient is channels-last
         forms[0] = forms[0]._replace(by_columns=False)
-    saving = _saving(link, needs, len(rows), dtype)
-    results = link.run(saving.passes.forward, lefts, share, numbers, config)
-    count = len(link.program.results)
-    results, saved = results[:count], results[count:]
+    save_plan = _save_plan(stage, needs, len(rows), dtype)
+    results = stage.run(save_plan.passes.forward, lefts, stage_args, scalars, config)
+    count = len(stage.program.results)
+    results, intermediates = results[:count], results[count:]
 
-    absent = [None] * (len(saving.passes.backward.tensors) - len(share.tensors) - len(saved))
-    everything = zip([*operands, *share.tensors, *absent, *saved], saving.held, strict=True)
-    kept = Kept(
-        *(link, saving, rows, forms),
-        Form(tuple(results[0].shape), False, results[0].dtype),
+    absent = [None] * (
+        len(save_plan.passes.backward.tensors) - len(stage_args.tensors) - len(intermediates)
+    )
+    candidates = zip(
+        [*operands, *stage_args.tensors, *absent, *intermediates], save_plan.is_saved, strict=True
+    )
+    context = BackwardContext(
+        *(stage, save_plan, rows, forms),
+        Form(tuple(results[0].shape), by_columns=False, dtype=results[0].dtype),
         dtype,
-        [without_fp64(tensor.dtype) for tensor in share.tensors],
+        [without_fp64(tensor.dtype) for tensor in stage_args.tensors],
         operands[0].device,
     )
-    held = [own if keeps else None for own, keeps in everything]
-    return results, kept, held + (indices.present()[::-1] if indices else [])
+    saved = [tensor if is_saved else None for tensor, is_saved in candidates]
+    return results, context, saved + (indices.present()[::-1] if indices else [])

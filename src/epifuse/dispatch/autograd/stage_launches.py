@@ -1,4 +1,4 @@
-"""The launches of one stage's backward pass, which differ with the form of its product."""
+"""The launches of one stage's backward pass, for a dense, grouped or convolution stage."""
 
 import functools
 from collections.abc import Sequence
@@ -10,20 +10,20 @@ from torch import Tensor
 
 from epifuse.autodiff.specialize import Grouped, Step
 from epifuse.dispatch.args.group_indices import Indices, grouped
-from epifuse.dispatch.args.operands import is_narrow, product_sizes
-from epifuse.dispatch.autograd.conv_grads import turned_taps, weight_gradient
+from epifuse.dispatch.args.operands import is_low_precision, product_sizes
+from epifuse.dispatch.autograd.conv_grads import transposed_taps, weight_gradient
 from epifuse.dispatch.autograd.operand_grads import (
     PART_COLS,
+    DgradTerms,
     Factors,
     Form,
-    Gradient,
-    Products,
+    ScaledGradient,
     Term,
     group_sums,
     group_sums_in_parts,
-    narrowed,
+    quantized_factors,
     scaled_weight_gradient,
-    summed_products,
+    summed_matmuls,
     transposed,
 )
 from epifuse.dispatch.run.launch_replay import launched
@@ -43,120 +43,138 @@ _LARGE_COPY_BYTES = 64 * 2**20
 
 @dataclass
 class StageBackward:
-    link: TracedStage
+    """The launches of a dense stage. The subclasses override what differs for their kind."""
+
+    stage: TracedStage
     rows: tuple[Any, ...]
     first_result: Form
-    dtype: torch.dtype  # of the products' gradients
+    dtype: torch.dtype  # of the accumulators' gradients
     device: torch.device
     config: Config
 
-    def products(self) -> Products:
-        """None yet, of those that give an A's gradient."""
-        return Products([])
+    def empty_dgrad(self) -> DgradTerms:
+        """An empty sum, to which the caller adds the dgrad matmuls of one A."""
+        return DgradTerms([])
 
-    def can_take(self, upstream: Products, recomputes: bool) -> bool:
-        """The last product must have this stage's rows, and pair with any it computes again."""
-        fed = upstream.terms[-1].factors
-        same_rows = self.first_result.shape[:-1] == self.rows == fed[0].shape[:-1]
-        return not upstream.indices and self._pairs_with(fed) and same_rows
+    def can_fuse(self, upstream: DgradTerms, recomputes: bool) -> bool:
+        """Whether the backward Program can be the epilogue of the last `upstream` matmul.
 
-    def _pairs_with(self, fed: Factors) -> bool:
-        return not (self.dtype is torch.float32 and any(map(is_narrow, fed)))
+        That matmul must have this stage's rows, and dtypes that can share a kernel with any matmul
+        that is recomputed.
+        """
+        upstream_factors = upstream.terms[-1].factors
+        same_rows = self.first_result.shape[:-1] == self.rows == upstream_factors[0].shape[:-1]
+        return not upstream.indices and self._dtypes_allow(upstream_factors) and same_rows
+
+    def _dtypes_allow(self, upstream_factors: Factors) -> bool:
+        return not (self.dtype is torch.float32 and any(map(is_low_precision, upstream_factors)))
 
     def grouped(self, outputs: Sequence[int]) -> Grouped | None:
+        """What the specialization needs to know about the groups, or None if there are none."""
         return None
 
     def run(
-        self, step: Step, operands: list[Any], values: list[Any], numbers: Sequence[Any]
+        self, step: Step, operands: list[Any], values: list[Any], scalars: Sequence[Any]
     ) -> list[Any]:
-        """The gradients that the step has places for."""
+        """Launch the backward Program, if there is one, and return the gradients that it gives."""
         if step.program:
             operands = operands or empty_operands(self.rows, 1, self.device)
-            if product_sizes(operands)[0] != self.rows:  # a product that is not read had the batch
+            # Only a matmul that is not recomputed had the batch axes.
+            if product_sizes(operands)[0] != self.rows:
                 operands[0] = _with_batch(operands[0], self.rows[:-1])
-            values = values + run_program(step.program, operands, values, numbers, self.config)
-        return [None if place is None else values[place] for place in step.places]
+            values = values + run_program(step.program, operands, values, scalars, self.config)
+        return [None if index is None else values[index] for index in step.places]
 
     def finished(self, gradients: list[Any], dtypes: Sequence[torch.dtype]) -> list[Any]:
+        """Convert the gradients to their final `dtypes`."""
         return [
-            own if own is None or own.dtype == dtype else own.to(dtype)
-            for own, dtype in zip(gradients, dtypes, strict=False)
+            gradient if gradient is None or gradient.dtype == dtype else gradient.to(dtype)
+            for gradient, dtype in zip(gradients, dtypes, strict=False)
         ]
 
-    def right_gradient(self, a: Tensor, gradient: Gradient, form: Form, into: Any) -> Tensor:
-        factors = narrowed((transposed(a, self.dtype), gradient.values), form, self.link.narrowing)
+    def right_gradient(self, a: Tensor, gradient: ScaledGradient, form: Form, into: Any) -> Tensor:
+        """Launch the wgrad, `a.mT @ gradient`. If `into` is given, add the result to it."""
+        factors = quantized_factors(
+            (transposed(a, self.dtype), gradient.values), form, self.stage.grad_quant
+        )
         term = Term(factors, gradient.scale)
-        return summed_products([term], form, _without_invariance(self.config), into)
+        return summed_matmuls([term], form, _without_invariance(self.config), into)
 
     def left_factors(self, gradient: Tensor, b: Tensor, form: Form) -> Factors:
-        return narrowed((gradient, transposed(b, self.dtype)), form, self.link.narrowing)
+        """The two factors of the dgrad, `gradient @ b.mT`."""
+        return quantized_factors((gradient, transposed(b, self.dtype)), form, self.stage.grad_quant)
 
 
 @dataclass
 class GroupedStageBackward(StageBackward):
+    """The launches of a grouped stage, which may gather its A and scatter its results."""
+
     indices: Indices
-    # An A, and its rows in the product's order, of which each B's gradient sums a run.
+    # An A and its gathered rows, kept so that the wgrads of several B's share one copy.
     _taken: tuple[Tensor, Tensor] | None = None
 
-    def products(self) -> Products:
-        return Products([], self.indices, self.link.keeps_groups)
+    def empty_dgrad(self) -> DgradTerms:
+        return DgradTerms([], self.indices, self.stage.keeps_groups)
 
-    def can_take(self, upstream: Products, recomputes: bool) -> bool:
-        return upstream.keeps_groups and self._pairs_with(upstream.terms[-1].factors)
+    def can_fuse(self, upstream: DgradTerms, recomputes: bool) -> bool:
+        return upstream.keeps_groups and self._dtypes_allow(upstream.terms[-1].factors)
 
     def grouped(self, outputs: Sequence[int]) -> Grouped:
-        derivative, count = self.link.derivative, len(self.link.a_places)
+        derivative, count = self.stage.derivative, len(self.stage.a_indices)
         assert derivative
-        owned = [derivative.gradients[count + source] for source in self.link.per_group]
+        of_per_group = [derivative.gradients[count + source] for source in self.stage.per_group]
         flags = (
             tuple((RESULT, index) in references for index in outputs)
-            for references in (owned, derivative.gradients[:count])
+            for references in (of_per_group, derivative.gradients[:count])
         )
-        one_row = bool(self.rows[0] == 1) and not needs_rows_axis(self.link.program)
-        return Grouped(self.link.per_group, next(flags), next(flags), one_row)
+        one_row = bool(self.rows[0] == 1) and not needs_rows_axis(self.stage.program)
+        return Grouped(self.stage.per_group, next(flags), next(flags), one_row)
 
     def run(
-        self, step: Step, operands: list[Tensor], values: list[Any], numbers: Sequence[Any]
+        self, step: Step, operands: list[Tensor], values: list[Any], scalars: Sequence[Any]
     ) -> list[Any]:
         offsets, gather, _, scatter, *_ = self.indices
-        for place, source in enumerate(step.tensors):
+        for slot, source in enumerate(step.tensors):
             if self._is_scattered(source):
-                values[place] = _taken(values[place], scatter)
+                values[slot] = _taken(values[slot], scatter)
         if step.program:
             program, tensors = grouped(
                 *(step.program, values, offsets, gather),
-                [own != UPSTREAM_MATMUL for own in step.products] or [False],
+                [source != UPSTREAM_MATMUL for source in step.products] or [False],
                 per_group=tuple(
-                    i for i, own in enumerate(step.tensors) if own in self.link.per_group
+                    i for i, source in enumerate(step.tensors) if source in self.stage.per_group
                 ),
             )
             operands = operands or empty_operands(self.rows, 1, self.device)
-            values = values + run_program(program, operands, tensors, numbers, self.config)
+            values = values + run_program(program, operands, tensors, scalars, self.config)
         return [
-            None if place is None else _ByRow(values[place]) if by_row else values[place]
-            for place, by_row in zip(step.places, step.by_row, strict=True)
+            None if index is None else _ByRow(values[index]) if by_row else values[index]
+            for index, by_row in zip(step.places, step.by_row, strict=True)
         ]
 
     def _is_scattered(self, source: int) -> bool:
-        """Whether that tensor of the Derivative is the cotangent of a scattered result."""
-        assert self.link.derivative
-        results, number = self.link.program.results, source - self.link.derivative.first_cotangent
+        """Whether the joint graph's tensor `source` is the cotangent of a scattered result."""
+        assert self.stage.derivative
+        results, index = self.stage.program.results, source - self.stage.derivative.first_cotangent
         count = len(results) if self.indices.scatter_inverse is None else 1
-        scattered = self.indices.scatter is not None and 0 <= number < count
-        return scattered and has_rows(results[number], self.rows[0])
+        scattered = self.indices.scatter is not None and 0 <= index < count
+        return scattered and has_rows(results[index], self.rows[0])
 
     def finished(self, gradients: list[Any], dtypes: Sequence[torch.dtype]) -> list[Any]:
-        count, offsets = len(self.link.a_places), self.indices.offsets
-        for place, (own, dtype) in enumerate(zip(gradients, dtypes, strict=False)):
-            if isinstance(own, _ByRow):
-                per_group = place - count in self.link.per_group
+        """Sum the gradients that are still by row, over each group or all groups. Then convert."""
+        count, offsets = len(self.stage.a_indices), self.indices.offsets
+        for index, (gradient, dtype) in enumerate(zip(gradients, dtypes, strict=False)):
+            if isinstance(gradient, _ByRow):
+                per_group = index - count in self.stage.per_group
                 wide = dtype if dtype.itemsize > 1 else torch.float32
                 ends = offsets if per_group else offsets[-1:]
-                sums = summed_segments(_as_matrix(own.terms), ends, wide)
-                gradients[place] = sums.view((*sums.shape[: int(per_group)], *own.terms.shape[1:]))
+                sums = summed_segments(_as_matrix(gradient.terms), ends, wide)
+                gradients[index] = sums.view(
+                    (*sums.shape[: int(per_group)], *gradient.terms.shape[1:])
+                )
         return super().finished(gradients, dtypes)
 
-    def right_gradient(self, a: Tensor, gradient: Gradient, form: Form, into: Any) -> Tensor:
+    def right_gradient(self, a: Tensor, gradient: ScaledGradient, form: Form, into: Any) -> Tensor:
         offsets, gather, config = *self.indices[:2], _without_invariance(self.config)
         values, scale = gradient
         if gather is not None and self._copies_in_parts(a, values):
@@ -166,19 +184,20 @@ class GroupedStageBackward(StageBackward):
             total: Tensor = launched(launcher, tensors, [], outs)[0]
             return total
         if self._taken is None or self._taken[0] is not a:
-            # A narrow one's scales lie along the rows, which a group may cut anywhere.
+            # A quantized A's scale blocks span rows, which a group may cut anywhere.
             rows = a.dequantize(self.dtype) if isinstance(a, QTensor) else a
-            rows = rows.to(self.dtype) if is_narrow(rows) else rows
+            rows = rows.to(self.dtype) if is_low_precision(rows) else rows
             self._taken = a, rows if gather is None else taken_rows(rows, gather)
         term = Term((self._taken[1], values), scale)
         return group_sums(term, offsets, form, config, into, adds=into is not None)
 
     def _copies_in_parts(self, a: Tensor, gradient: Tensor) -> bool:
-        """Whether the copy of A's rows is large enough to make in parts, to save memory.
+        """Whether the copy of A's gathered rows is large enough to make in parts, to save memory.
 
-        Several products share one copy instead, and a graph would copy each part's result.
+        Several matmuls share one whole copy instead, and a traced graph would copy each part's
+        result.
         """
-        if len(self.link.a_places) > 1 or is_narrow(a) or is_traced([a, gradient]):
+        if len(self.stage.a_indices) > 1 or is_low_precision(a) or is_traced([a, gradient]):
             return False
         copy_bytes = len(gradient) * a.shape[1] * a.itemsize
         return copy_bytes >= _LARGE_COPY_BYTES and a.shape[1] >= 2 * PART_COLS
@@ -186,77 +205,86 @@ class GroupedStageBackward(StageBackward):
 
 @dataclass
 class ConvStageBackward(StageBackward):
+    """The launches of a convolution stage."""
+
     window: ConvParams
-    later: ConvParams | None  # of the stage whose products give the first cotangent
+    next_conv: ConvParams | None  # of the next stage, whose dgrad gives the first cotangent
 
-    def products(self) -> Products:
-        return Products([], window=None if self.window.is_pointwise else self.window)
+    def empty_dgrad(self) -> DgradTerms:
+        return DgradTerms([], window=None if self.window.is_pointwise else self.window)
 
-    def can_take(self, upstream: Products, recomputes: bool) -> bool:
-        """A Program has one window for all its products, and a stride would need several."""
-        later = self.later
-        if self.first_result.shape[:-1] != self.rows or (later and later.stride != (1, 1)):
+    def can_fuse(self, upstream: DgradTerms, recomputes: bool) -> bool:
+        """A Program's matmuls share one ConvParams, and a strided dgrad would need several."""
+        next_conv = self.next_conv
+        if self.first_result.shape[:-1] != self.rows or (next_conv and next_conv.stride != (1, 1)):
             return False
-        return not recomputes or (later is None and self.window.is_pointwise)
+        return not recomputes or (next_conv is None and self.window.is_pointwise)
 
     def run(
-        self, step: Step, operands: list[Any], values: list[Any], numbers: Sequence[Any]
+        self, step: Step, operands: list[Any], values: list[Any], scalars: Sequence[Any]
     ) -> list[Any]:
         if step.program:
-            assert self.link.derivative
+            assert self.stage.derivative
             window = (
-                self.window if any(own != UPSTREAM_MATMUL for own in step.products) else POINTWISE
+                self.window
+                if any(source != UPSTREAM_MATMUL for source in step.products)
+                else POINTWISE
             )
-            if self.later and UPSTREAM_MATMUL in step.products:
-                window = lattices(self.later, self.first_result.shape)[0].window
-            # Only what PyTorch goes on to view must be contiguous.
-            program = step.program if self.link.derivative.deferred else _in_any_order(step.program)
+            if self.next_conv and UPSTREAM_MATMUL in step.products:
+                window = lattices(self.next_conv, self.first_result.shape)[0].window
+            # Only results that PyTorch goes on to view must be contiguous.
+            program = (
+                step.program if self.stage.derivative.deferred else _in_any_order(step.program)
+            )
             program = windowed(program, window._replace(channels_last=self.window.channels_last))
             operands = operands or empty_operands(self.rows, 1, self.device)
-            values = values + run_program(program, operands, values, numbers, self.config)
-        return [None if place is None else values[place] for place in step.places]
+            values = values + run_program(program, operands, values, scalars, self.config)
+        return [None if index is None else values[index] for index in step.places]
 
-    def right_gradient(self, a: Tensor, gradient: Gradient, form: Form, into: Any) -> Tensor:
+    def right_gradient(self, a: Tensor, gradient: ScaledGradient, form: Form, into: Any) -> Tensor:
         if self.window.is_pointwise:
             return super().right_gradient(a, gradient, form, into)
         (values, scale), config = gradient, _without_invariance(self.config)
         if scale is None:
             return weight_gradient(a, values, self.window, config, into)
         launcher = functools.partial(scaled_weight_gradient, self.window, config)
-        total: Tensor = launched(launcher, [a, values, scale], [], [] if into is None else [into])[
-            0
-        ]
+        outs = [] if into is None else [into]
+        total: Tensor = launched(launcher, [a, values, scale], [], outs)[0]
         return total
 
     def left_factors(self, gradient: Tensor, b: Tensor, form: Form) -> Factors:
-        return gradient, turned_taps(b, self.window.groups)
+        return gradient, transposed_taps(b, self.window.groups)
 
 
 @functools.lru_cache(maxsize=1024)
 def _in_any_order(program: Program) -> Program:
+    """Let the results of `program` take any memory order, such as channels-last."""
     return replace(
-        program, results=tuple(own._replace(contiguous=False) for own in program.results)
+        program, results=tuple(result._replace(contiguous=False) for result in program.results)
     )
 
 
 class _ByRow(NamedTuple):
-    """A gradient's terms, which are still to be summed."""
+    """A gradient with one term for each row, which are still to be summed."""
 
     terms: Tensor
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
-    """In a dtype whose rows can be taken and summed."""
+    """Flatten `tensor` to a matrix, in a dtype that the `moe_rows` kernels accept."""
     matrix = tensor[:, None] if tensor.dim() == 1 else tensor.flatten(1)
     return matrix.float() if matrix.dtype.itemsize == 1 else matrix
 
 
 def _taken(tensor: Tensor, index: Tensor) -> Tensor:
+    """`taken_rows` for a tensor of any rank and dtype."""
     rows = taken_rows(_as_matrix(tensor), index)
     return rows.view(rows.shape[0], *tensor.shape[1:]).to(tensor.dtype)
 
 
 def _with_batch(a: Tensor, batch: Sequence[Any]) -> Tensor:
+    """Expand `a`, which may be a QTensor, to the `batch` axes."""
+
     def expanded(part: Tensor) -> Tensor:
         return part.expand(*batch, *part.shape[a.dim() - 2 :]) if part.dim() else part
 
@@ -265,5 +293,8 @@ def _with_batch(a: Tensor, batch: Sequence[Any]) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _without_invariance(config: Config) -> Config:
-    """A sum over the batch has no rows to keep apart, and is too slow unless K is split."""
+    """The Config of a wgrad, which drops `batch_invariant`.
+
+    A sum over the batch has no rows to keep independent, and is too slow without split-K.
+    """
     return Config(route=config.route, max_sms=config.max_sms)

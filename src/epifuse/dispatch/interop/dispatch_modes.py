@@ -27,24 +27,25 @@ _RECOMPUTE = (None, False, CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PRE
 
 
 class Matmul(NamedTuple):
-    """One product of an operator: `rows` by `depth` times `depth` by `width`."""
+    """One matmul of an operator, with M = `rows`, K = `depth` and N = `width`."""
 
     a: Tensor
     b: Tensor
     rows: Any  # of all batches, groups or pixels together
     depth: Any
     width: Any
-    adds: bool = False  # something is added straight to the product, as a bias is
-    offsets: Tensor | None = None  # of a grouped product
+    adds: bool = False  # something is added straight to the accumulator, as a bias is
+    offsets: Tensor | None = None  # of a grouped matmul
     window: ConvParams | None = None  # of a convolution
-    is_gradient: bool = False  # unfused code leaves it to the backward pass, so no policy sees it
+    # Unfused code runs this matmul in the backward pass, so no checkpoint policy would see it.
+    is_gradient: bool = False
 
 
 Describe = Callable[..., Sequence[Matmul]]  # takes an operator's arguments
 
 
 def program_matmuls(program: Program, tensors: Sequence[Tensor]) -> list[Matmul]:
-    """The products of a Program, given its operands followed by its other tensors."""
+    """The matmuls of a Program, given its operands followed by its other tensors."""
     grouping, window, count = program.grouping, program.window, len(program.widths)
     rows, widths = call_sizes(program, tensors)
     if grouping and grouping.along_k:  # the groups divide K, so they do not multiply the work
@@ -121,7 +122,7 @@ def _counterparts(matmul: Matmul) -> Iterator[tuple[Any, tuple[Any, ...], tuple[
         return
     placeholder = functools.partial(_placeholder, a)
 
-    # A Program holds a 1 x 1 convolution as a plain product with these shapes.
+    # A Program holds a 1 x 1 convolution as a plain matmul with these shapes.
     if window or (a.dim() == b.dim() == 4 and b.shape[:2] == (1, 1)):
         conv = window or POINTWISE
         images, *pixels = result_pixels(conv, a.shape)

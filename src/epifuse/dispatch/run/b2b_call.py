@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from epifuse.dispatch.args.operands import is_narrow
+from epifuse.dispatch.args.operands import is_low_precision
 from epifuse.dispatch.run.prepared_call import Footprint, runner_of
 from epifuse.ir.graph import Program
 from epifuse.plan.config import Config
@@ -18,6 +18,8 @@ from epifuse.routes.select import route_for
 
 
 class B2bCall:
+    """The counterpart of `Call` for two stages in one kernel. The intermediate is not stored."""
+
     def __init__(self, route: B2bRoute, first: Footprint, second: Footprint) -> None:
         self.route, self.device = route, first.device
         self._first_makers, self._second_makers = first.makers[1:], second.makers
@@ -30,16 +32,16 @@ class B2bCall:
         self,
         first_tensors: Sequence[torch.Tensor],
         second_tensors: Sequence[torch.Tensor],
-        first_numbers: Sequence[Any],
-        second_numbers: Sequence[Any],
+        first_scalars: Sequence[Any],
+        second_scalars: Sequence[Any],
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Takes unwrapped tensors. Returns each stage's results, but for the intermediate."""
+        """Launch on unwrapped tensors. Return each stage's results, without the intermediate."""
         first = [*map(operator.call, self._first_makers)]
         second = [*map(operator.call, self._second_makers)]
         unused = first_tensors[0]  # fills the intermediate's slot
         self._runner(
             [*first_tensors, unused, *first, *second_tensors, *second],
-            [*first_numbers[: self.route.first_numbers], *second_numbers],
+            [*first_scalars[: self.route.first_numbers], *second_scalars],
         )
         return first, second
 
@@ -51,28 +53,28 @@ def b2b_call(
     second_tensors: Sequence[torch.Tensor],
     config: Config,
 ) -> B2bCall | None:
-    """None if the two should run as separate kernels.
+    """Plan one kernel for two Programs, or return None if they should run as separate kernels.
 
-    The first's first result is the A of all the second's products. In those slots,
-    `second_tensors` has stand-ins, whose memory is never read.
+    The first result of `first` is the A of every matmul of `second`. In those slots,
+    `second_tensors` has placeholders, whose memory is never read.
     """
     operands = [*first_tensors[: 2 * len(first.widths)], *second_tensors[: 2 * len(second.widths)]]
-    if any(map(is_narrow, operands)):
+    if any(map(is_low_precision, operands)):
         if config.back_to_back:
             raise ValueError(f"{config} is impossible: the kernel takes only 16-bit operands.")
         return None
     name, gpu, _ = route_for(first_tensors[0].dtype, first_tensors[0].device, config)
     if name != "hopper" or gpu is None:
         return None
-    one = Footprint(first, first_tensors, [None] * len(first.results))
-    other = Footprint(second, second_tensors, [None] * len(second.results))
-    layouts, products = other.layouts.copy(), len(second.widths)
-    layouts[: 2 * products : 2] = [one.layouts[len(first_tensors)]] * products
+    first_footprint = Footprint(first, first_tensors, [None] * len(first.results))
+    second_footprint = Footprint(second, second_tensors, [None] * len(second.results))
+    layouts, matmul_count = second_footprint.layouts.copy(), len(second.widths)
+    layouts[: 2 * matmul_count : 2] = [first_footprint.layouts[len(first_tensors)]] * matmul_count
     route = b2b_route(
-        Bound(first, one.layouts, one.a_sources),
-        Bound(second, layouts, (0,) * products),
-        (one.rows, other.rows),
+        Bound(first, first_footprint.layouts, first_footprint.a_sources),
+        Bound(second, layouts, (0,) * matmul_count),
+        (first_footprint.rows, second_footprint.rows),
         gpu,
         config,
     )
-    return B2bCall(route, one, other) if route else None
+    return B2bCall(route, first_footprint, second_footprint) if route else None

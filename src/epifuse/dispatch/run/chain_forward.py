@@ -1,4 +1,7 @@
-"""A chain's forward pass when nothing is saved, with two stages in one kernel where that wins."""
+"""A chain's forward pass when nothing is saved for a backward pass.
+
+Two consecutive stages run as one back-to-back (b2b) kernel where the planner prefers that.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -9,9 +12,14 @@ import torch
 from epifuse.dispatch.args.subclass_operands import unwrapped
 from epifuse.dispatch.run.b2b_call import B2bCall, b2b_call
 from epifuse.dispatch.run.launch_replay import launched, repeated
-from epifuse.dispatch.run.matmul_op import is_traced, plain_numbers, sized
+from epifuse.dispatch.run.matmul_op import is_traced, plain_scalars, sized
 from epifuse.dispatch.run.prepared_call import Call, CallMemo, signature
-from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage, numbers_of, shares_of
+from epifuse.dispatch.run.traced_stage import (
+    StageArgs,
+    TracedStage,
+    scalars_by_stage,
+    split_by_stage,
+)
 from epifuse.ir.passes.conv import windowed
 from epifuse.plan.config import Config
 from epifuse.routes.bind.report import Plan
@@ -19,116 +27,144 @@ from epifuse.routes.select import allows_tf32
 
 Tensors = list[torch.Tensor]
 
-_pairs: CallMemo[list[B2bCall | None]] = CallMemo()
+# Each entry is a list of one item, so that a cached None differs from a miss.
+_b2b_calls: CallMemo[list[B2bCall | None]] = CallMemo()
 
 
-def _tensors(link: TracedStage, lefts: Tensors, share: StageArgs) -> Tensors:
-    return link.operands(lefts, share.rights) + share.tensors
+def _tensors(stage: TracedStage, lefts: Tensors, stage_args: StageArgs) -> Tensors:
+    return stage.operands(lefts, stage_args.rights) + stage_args.tensors
 
 
-def _pair(
-    links: Sequence[TracedStage], shares: Sequence[StageArgs], lefts: Tensors, config: Config
+def _find_b2b(
+    stages: Sequence[TracedStage],
+    args_by_stage: Sequence[StageArgs],
+    lefts: Tensors,
+    config: Config,
 ) -> tuple[B2bCall, Tensors, Tensors] | None:
-    """One kernel for the first two of these stages, if that is chosen, and the tensors of each."""
-    if len(links) < 2 or config.back_to_back is False:
+    """The b2b call for the first two `stages` and their tensors, or None to run them apart."""
+    if len(stages) < 2 or config.back_to_back is False:
         return None
-    if shares[0].indices or shares[1].indices:
+    if args_by_stage[0].indices or args_by_stage[1].indices:
         if config.back_to_back:
             raise ValueError(f"{config} is impossible: the back-to-back kernel has no groups.")
         return None
-    first, stand_in = _tensors(links[0], lefts, shares[0]), links[0].stand_in(lefts, shares[0])
-    second = _tensors(links[1], [stand_in], shares[1])
-    key = (*links[:2], config, allows_tf32(), *map(signature, first + second))
-    known = _pairs.get(key)
-    if known is None:
-        one, other = (
-            sized(windowed(link.program, link.window), own)
-            for link, own in zip(links, (first, second), strict=False)
+    first, placeholder = (
+        _tensors(stages[0], lefts, args_by_stage[0]),
+        stages[0].placeholder(lefts, args_by_stage[0]),
+    )
+    second = _tensors(stages[1], [placeholder], args_by_stage[1])
+    key = (*stages[:2], config, allows_tf32(), *map(signature, first + second))
+    entry = _b2b_calls.get(key)
+    if entry is None:
+        first_program, second_program = (
+            sized(windowed(stage.program, stage.window), tensors)
+            for stage, tensors in zip(stages, (first, second), strict=False)
         )
-        known = _pairs.put(key, [b2b_call(one, other, first, second, config)])
-    return (known[0], first, second) if known[0] else None
+        entry = _b2b_calls.put(
+            key, [b2b_call(first_program, second_program, first, second, config)]
+        )
+    return (entry[0], first, second) if entry[0] else None
 
 
-def _run_pair(
+def _run_b2b(
     call: B2bCall,
     first: Tensors,
     second: Tensors,
-    numbers: Sequence[Any],
-    links: Sequence[TracedStage],
+    scalars: Sequence[Any],
+    stages: Sequence[TracedStage],
 ) -> Tensors:
-    """The second stage's first result, and then the other ones of both."""
-    count, skipped = len(first), links[0].number_count
+    """Return the second stage's first result, and then the other results of both stages."""
+    count, skipped = len(first), stages[0].scalar_count
 
-    def launcher(tensors: Tensors, numbers: Sequence[Any], _: Any) -> Tensors:
-        others, results = call(tensors[:count], tensors[count:], numbers, numbers[skipped:])
+    def launcher(tensors: Tensors, scalars: Sequence[Any], _: Any) -> Tensors:
+        others, results = call(tensors[:count], tensors[count:], scalars, scalars[skipped:])
         return [results[0], *others, *results[1:]]
 
     # The intermediate's slots are never read, so any tensor will do there.
-    filled = [first[0] if own is second[0] else own for own in second]
-    return launched(launcher, unwrapped(first + filled), numbers)
+    filled = [first[0] if tensor is second[0] else tensor for tensor in second]
+    return launched(launcher, unwrapped(first + filled), scalars)
 
 
-def run_links(
-    links: Sequence[TracedStage], tensors: Tensors, numbers: Sequence[Any], config: Config
+def run_chain_forward(
+    stages: Sequence[TracedStage], tensors: Tensors, scalars: Sequence[Any], config: Config
 ) -> Tensors:
-    """The last stage's first result, and then every stage's other ones."""
+    """Run a chain without autograd, replaying the launches of an earlier call if there was one.
+
+    Returns the last stage's first result, and then the other results of every stage.
+    """
     if is_traced(tensors):
-        return run_stages(links, tensors, numbers, config, pairs=False)
-    values = plain_numbers(numbers)
+        return run_stages(stages, tensors, scalars, config, allow_b2b=False)
+    values = plain_scalars(scalars)
     return repeated(
-        (*links, config),
+        (*stages, config),
         [*tensors],
         values,
-        lambda own: (run_stages(links, own, values, config, pairs=True), None),
+        lambda inputs: (run_stages(stages, inputs, values, config, allow_b2b=True), None),
     )[0]
 
 
 def run_stages(
-    links: Sequence[TracedStage],
+    stages: Sequence[TracedStage],
     tensors: Tensors,
-    numbers: Sequence[Any],
+    scalars: Sequence[Any],
     config: Config,
-    pairs: bool,
+    allow_b2b: bool,
 ) -> Tensors:
-    shares, each_numbers = list(shares_of(links, tensors)), numbers_of(links, numbers)
-    lefts, others, at = shares[0].lefts, [], 0
-    while at < len(links):
-        if paired := pairs and _pair(links[at:], shares[at:], lefts, config):
-            results = _run_pair(*paired, each_numbers[at], links[at:])
+    """Choose and launch the kernels of each stage in turn. Returns as `run_chain_forward` does."""
+    args_by_stage, stage_scalars = (
+        list(split_by_stage(stages, tensors)),
+        scalars_by_stage(stages, scalars),
+    )
+    lefts, others, at = args_by_stage[0].lefts, [], 0
+    while at < len(stages):
+        if b2b := allow_b2b and _find_b2b(stages[at:], args_by_stage[at:], lefts, config):
+            results = _run_b2b(*b2b, stage_scalars[at], stages[at:])
         else:
-            results = links[at].run(links[at].program, lefts, shares[at], each_numbers[at], config)
-        lefts, at = results[:1], at + 1 + bool(paired)
+            results = stages[at].run(
+                stages[at].program, lefts, args_by_stage[at], stage_scalars[at], config
+            )
+        lefts, at = results[:1], at + (2 if b2b else 1)
         others += results[1:]
     return lefts + others
 
 
 def joined_plan(plans: Sequence[Plan], stage_count: int, config: Config) -> Plan:
+    """Merge the plans of a chain's stages into the one Plan that `ef.explain` reports."""
     if len(plans) == 1:
         return plans[0]
-    # The stages' own choices differ, so only what they share can be passed back.
-    pairs = None if len(plans) < stage_count else False
+    # The stages' Configs differ, so only what they have in common can be passed back as `config`.
+    back_to_back = None if len(plans) < stage_count else False
     return Plan(
         plans[0].route,
         tuple(kernel for plan in plans for kernel in plan.kernels),
-        dataclasses.replace(config, back_to_back=config.back_to_back or pairs),
+        dataclasses.replace(config, back_to_back=config.back_to_back or back_to_back),
         sum(plan.workspace_bytes for plan in plans),
         tuple(dict.fromkeys(note for plan in plans for note in plan.notes)),
     )
 
 
-def plan_links(links: Sequence[TracedStage], tensors: Tensors, config: Config) -> Iterator[Plan]:
-    """One for each stage, or for each pair that shares a kernel."""
-    shares = list(shares_of(links, tensors))
-    lefts, at = shares[0].lefts, 0
-    while at < len(links):
-        if paired := _pair(links[at:], shares[at:], lefts, config):
-            plan, lefts, at = paired[0].route.plan(), paired[2][:1], at + 1
+def plan_links(stages: Sequence[TracedStage], tensors: Tensors, config: Config) -> Iterator[Plan]:
+    """Yield a Plan for each stage, or for each two stages that share a b2b kernel.
+
+    An intermediate counts as workspace of the plan that writes it.
+    """
+    args_by_stage = list(split_by_stage(stages, tensors))
+    lefts, at = args_by_stage[0].lefts, 0
+    while at < len(stages):
+        if b2b := _find_b2b(stages[at:], args_by_stage[at:], lefts, config):
+            plan, lefts, at = b2b[0].route.plan(), b2b[2][:1], at + 1
         else:
-            program, operands, own = links[at].bound(links[at].program, lefts, shares[at])
-            plan = Call(program, operands + own, [None] * len(program.results), config).route.plan()
-        if at + 1 < len(links):
-            stand_in = links[at].stand_in(lefts, shares[at])
-            lefts = [torch.empty(stand_in.shape, dtype=stand_in.dtype, device=stand_in.device)]
+            program, operands, epilogue_tensors = stages[at].bound(
+                stages[at].program, lefts, args_by_stage[at]
+            )
+            plan = Call(
+                program, operands + epilogue_tensors, [None] * len(program.results), config
+            ).route.plan()
+        if at + 1 < len(stages):
+            placeholder = stages[at].placeholder(lefts, args_by_stage[at])
+            lefts = [
+                torch.empty(placeholder.shape, dtype=placeholder.dtype, device=placeholder.device)
+            ]
             plan = dataclasses.replace(plan, workspace_bytes=plan.workspace_bytes + lefts[0].nbytes)
         yield plan
         at += 1

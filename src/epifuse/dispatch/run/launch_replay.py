@@ -1,7 +1,8 @@
-"""Several calls in a row, noted once and then repeated without the Python that chose them.
+"""Record the launches of a first call, and replay them without the Python that chose them.
 
-That Python would take longer than a layer's kernels. Which calls it makes, and on which views,
-follows from the layouts of its tensors alone.
+For a small layer, that Python takes longer than the kernels do. Which launches it makes, and on
+which views, follows from the layouts of its tensors alone. So `repeated` keys the recorded launch
+list by those layouts, and `launched` is the hook through which each launch is recorded.
 """
 
 import weakref
@@ -19,28 +20,33 @@ from epifuse.routes.select import allows_tf32
 
 Facts = TypeVar("Facts")
 Tensors = list[Any]  # some may be None
-# Takes tensors, numbers and `out`s, as a Call does.
+# Takes tensors, scalars and `out`s, and returns the results, as a Call does.
 Launcher = Callable[[list[torch.Tensor], Sequence[Any], Sequence[torch.Tensor]], Tensors]
-# A slot, which counts the inputs, their parts and then each call's results, and how to view it.
+# Where a replay finds a tensor: a slot, and the view to take of it, if any. The slots hold the
+# inputs, then the parts of quantized inputs, and then the results of each launch.
 _Source = tuple[int, Callable[[Any], Any] | None]
 
 
-class _Step(NamedTuple):
+class _Launch(NamedTuple):
+    """One recorded launch."""
+
     launcher: Launcher
     tensors: list[_Source]
     outs: list[_Source]
-    number_count: int  # it takes so many from the end of the routine's
-    spent: list[int]  # the slots that nothing reads after it
+    scalar_count: int  # the launcher takes this many scalars from the end of the call's list
+    spent: list[int]  # the slots that nothing reads afterwards, and that can therefore be freed
 
 
 class _LaunchList(NamedTuple):
-    steps: list[_Step]
+    """The recorded launches of one call. Calling it replays them on new tensors in `slots`."""
+
+    steps: list[_Launch]
     results: list[_Source]
 
-    def __call__(self, slots: Tensors, numbers: Sequence[Any]) -> Tensors:
+    def __call__(self, slots: Tensors, scalars: Sequence[Any]) -> Tensors:
         for launcher, tensors, outs, count, spent in self.steps:
-            own = numbers[len(numbers) - count :]
-            slots += launcher(_fetched(tensors, slots), own, _fetched(outs, slots))
+            launch_scalars = scalars[len(scalars) - count :]
+            slots += launcher(_fetched(tensors, slots), launch_scalars, _fetched(outs, slots))
             for slot in spent:
                 slots[slot] = None
         return _fetched(self.results, slots)
@@ -50,35 +56,43 @@ def _fetched(sources: list[_Source], slots: Tensors) -> Tensors:
     return [view(slots[slot]) if view else slots[slot] for slot, view in sources]
 
 
-class _Notes:
-    """Holds no tensor, so that the first run takes no more memory than the others."""
+class _Recorder:
+    """Collects launches, and works out the slot that each of their tensors comes from.
+
+    It holds only weak references, so that the first call takes no more memory than a replay.
+    """
 
     def __init__(self, inputs: Tensors) -> None:
-        self.steps: list[_Step] = []
-        self.is_complete = True  # until a tensor turns up that PyTorch has made
+        self.steps: list[_Launch] = []
+        # False once a tensor turns up that no recorded launch made. The call then cannot be
+        # replayed.
+        self.is_complete = True
         self._tensors: list[Any] = []
         self._memory: dict[Hashable, int] = {}
         self.add(inputs)
 
     def add(self, tensors: Tensors) -> None:
-        for own in tensors:
-            if own is not None and type(own) not in WRAPPER_TYPES:
-                self._memory.setdefault(_memory_of(own), len(self._tensors))
-            self._tensors.append(None if own is None else weakref.ref(own))
+        """Give each of `tensors` the next slot."""
+        for tensor in tensors:
+            if tensor is not None and type(tensor) not in WRAPPER_TYPES:
+                self._memory.setdefault(_memory_of(tensor), len(self._tensors))
+            self._tensors.append(None if tensor is None else weakref.ref(tensor))
 
     def source(self, tensor: torch.Tensor | None) -> _Source:
+        """Find `tensor` in the slots, either as itself or as a view with the same start address."""
         if tensor is None:
             return 0, lambda _: None
-        for slot, own in enumerate(self._tensors):
-            if own and own() is tensor:
+        for slot, reference in enumerate(self._tensors):
+            if reference and reference() is tensor:
                 return slot, None
         if not tensor.numel() and not tensor.requires_grad:
             return 0, lambda _: tensor
-        found = None if type(tensor) in WRAPPER_TYPES else self._memory.get(_memory_of(tensor))
-        self.is_complete &= found is not None
-        return found or 0, methodcaller("as_strided", tensor.shape, tensor.stride())
+        base_slot = None if type(tensor) in WRAPPER_TYPES else self._memory.get(_memory_of(tensor))
+        self.is_complete &= base_slot is not None
+        return base_slot or 0, methodcaller("as_strided", tensor.shape, tensor.stride())
 
-    def routine(self, results: Tensors) -> _LaunchList | None:
+    def launch_list(self, results: Tensors) -> _LaunchList | None:
+        """Finish the recording. Returns None if it cannot be replayed."""
         sources = [*map(self.source, results)]
         read = {slot for slot, _ in sources}
         for step in reversed(self.steps):
@@ -88,63 +102,67 @@ class _Notes:
 
 
 def _memory_of(tensor: torch.Tensor) -> Hashable:
-    """An address alone could be a freed tensor's."""
+    """Identify where `tensor` starts. An address alone could be that of a freed tensor."""
     return StorageWeakRef(tensor.untyped_storage()), tensor.data_ptr(), tensor.dtype
 
 
-_notes: ContextVar[_Notes | None] = ContextVar("notes", default=None)
-_routines: CallMemo[tuple[_LaunchList | None, Any]] = CallMemo()
+_recorder: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)
+_launch_lists: CallMemo[tuple[_LaunchList | None, Any]] = CallMemo()
 
 
 def launched(
     launcher: Launcher,
     tensors: list[torch.Tensor],
-    numbers: Sequence[Any],
+    scalars: Sequence[Any],
     outs: Sequence[torch.Tensor] = (),
 ) -> Tensors:
-    notes = _notes.get()
-    if notes is None:
-        return launcher(tensors, numbers, outs)
-    read, written = ([*map(notes.source, each)] for each in (tensors, outs))
-    notes.steps.append(_Step(launcher, read, written, len(numbers), []))
-    token = _notes.set(None)  # a launcher repeats its own launches
+    """Call `launcher`, and record the launch if `repeated` is recording."""
+    recorder = _recorder.get()
+    if recorder is None:
+        return launcher(tensors, scalars, outs)
+    read, written = ([*map(recorder.source, group)] for group in (tensors, outs))
+    recorder.steps.append(_Launch(launcher, read, written, len(scalars), []))
+    token = _recorder.set(None)  # a replay of this launcher repeats its inner launches
     try:
-        results = launcher(tensors, numbers, outs)
+        results = launcher(tensors, scalars, outs)
     finally:
-        _notes.reset(token)
-    notes.add(results)
+        _recorder.reset(token)
+    recorder.add(results)
     return results
 
 
 def repeated(
     key: Hashable,
     tensors: Tensors,
-    numbers: Sequence[Any],
+    scalars: Sequence[Any],
     work: Callable[[Tensors], tuple[Tensors, Facts]],
 ) -> tuple[Tensors, Facts]:
-    """What `work(tensors)` returns. The list is its to change, and the facts are remembered.
+    """Return `work(tensors)`, by replaying its launches if `key` and the layouts have been seen.
 
-    It must write to tensors only through `launched`, and pass that the last of `numbers`.
+    `work` returns its results and some *facts*: any Python value, which is cached and returned by
+    replays too. `work` may change the list `tensors`. It must write to tensors only through
+    `launched`, and must pass each launch a suffix of `scalars`.
     """
-    parts = unwrapped([own for own in tensors if type(own) in WRAPPER_TYPES])
+    parts = unwrapped([tensor for tensor in tensors if type(tensor) in WRAPPER_TYPES])
     addresses = [
-        None if own is None or type(own) in WRAPPER_TYPES else own.data_ptr()
-        for own in tensors + parts
+        None if tensor is None or type(tensor) in WRAPPER_TYPES else tensor.data_ptr()
+        for tensor in tensors + parts
     ]
+    # The key also says which tensors have the same address, as the recorder cannot tell them apart.
     key = (key, allows_tf32(), *map(addresses.index, addresses), *map(signature, tensors))
-    known = _routines.get(key)
-    if known:
-        routine, facts = known
-        if routine is None:
+    entry = _launch_lists.get(key)
+    if entry:
+        launch_list, facts = entry
+        if launch_list is None:
             return work(tensors)[0], facts
         tensors += parts
         parts.clear()
-        return routine(tensors, numbers), facts
-    notes = _Notes(tensors + parts)
-    token = _notes.set(notes)
+        return launch_list(tensors, scalars), facts
+    recorder = _Recorder(tensors + parts)
+    token = _recorder.set(recorder)
     try:
         results, facts = work(tensors)
     finally:
-        _notes.reset(token)
-    _routines.put(key, (None if 0 in addresses else notes.routine(results), facts))
+        _recorder.reset(token)
+    _launch_lists.put(key, (None if 0 in addresses else recorder.launch_list(results), facts))
     return results, facts

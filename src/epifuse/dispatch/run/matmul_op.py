@@ -1,4 +1,8 @@
-"""The operator that a traced graph holds for a fused product without a gradient."""
+"""Run one Program without autograd: directly, or as the `epifuse::matmul` operator if traced.
+
+The operator's schema is stored in exported graphs. `numbers` and `live_numbers` are the scalars
+(see `split_scalars`). `program`, `config` and `wrappings` are JSON.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -19,8 +23,8 @@ from epifuse.dispatch.args.subclass_operands import (
     wrappings_text,
 )
 from epifuse.dispatch.interop.cuda_graph_scalars import (
-    has_device_numbers,
-    read_numbers_from_tensors,
+    has_device_scalars,
+    read_scalars_from_tensors,
     with_device_scalars,
     without_tensors,
 )
@@ -59,41 +63,53 @@ def run_program(
     program: Program,
     operands: list[torch.Tensor],
     tensors: list[torch.Tensor],
-    numbers: Sequence[Any],
+    scalars: Sequence[Any],
     config: Config,
     outs: Sequence[Any] = (),
 ) -> list[torch.Tensor]:
-    """A number that a graph computes is a 0-d tensor."""
-    texts, everything = (program.text, config_text(config)), operands + tensors
-    if not is_traced(everything):
-        values, wrappings = plain_numbers(numbers), wrappings_of(operands)
-        return _launch(unwrapped(everything), len(operands), values, *texts, wrappings, outs)
-    # The operator has no gradient of its own. An A that stands twice must stay one tensor.
-    detached = {id(own): own.detach() if own.requires_grad else own for own in everything}
-    everything, numbers = with_device_scalars([detached[id(t)] for t in everything], numbers)
-    lists = everything[: len(operands)], everything[len(operands) :]
-    results = torch.ops.epifuse.matmul(*lists, *split_numbers(numbers), *texts, _NO_WRAPPINGS)
+    """Run `program` and return its results. A scalar that a graph computes is a 0-d tensor."""
+    texts, inputs = (program.text, config_text(config)), operands + tensors
+    if not is_traced(inputs):
+        values, wrappings = plain_scalars(scalars), wrappings_of(operands)
+        return _launch(unwrapped(inputs), len(operands), values, *texts, wrappings, outs)
+    # The operator has no gradient of its own. An A that two matmuls share must stay one tensor.
+    detached = {
+        id(tensor): tensor.detach() if tensor.requires_grad else tensor for tensor in inputs
+    }
+    inputs, scalars = with_device_scalars([detached[id(t)] for t in inputs], scalars)
+    lists = inputs[: len(operands)], inputs[len(operands) :]
+    results = torch.ops.epifuse.matmul(*lists, *split_scalars(scalars), *texts, _NO_WRAPPINGS)
     return copied_out(results, outs or None)
 
 
-def plain_numbers(numbers: Sequence[Any]) -> list[Any]:
-    return [own.item() if isinstance(own, torch.Tensor) else own for own in numbers]
+def plain_scalars(scalars: Sequence[Any]) -> list[Any]:
+    """Convert any 0-d tensors among `scalars` to Python values."""
+    return [scalar.item() if isinstance(scalar, torch.Tensor) else scalar for scalar in scalars]
 
 
-def split_numbers(numbers: Sequence[Any]) -> tuple[list[float], list[torch.Tensor | None]]:
-    live = [own if isinstance(own, torch.Tensor) else None for own in numbers]
-    return [0.0 if isinstance(own, torch.Tensor) else float(own) for own in numbers], live
+def split_scalars(scalars: Sequence[Any]) -> tuple[list[float], list[torch.Tensor | None]]:
+    """Split `scalars` into two lists of the same length, as the operators take them.
+
+    The first has the constants, with 0.0 for a tensor. The second has the *live* scalars, which a
+    graph computes at run time as 0-d tensors, with None for a constant.
+    """
+    live = [scalar if isinstance(scalar, torch.Tensor) else None for scalar in scalars]
+    return [0.0 if isinstance(scalar, torch.Tensor) else float(scalar) for scalar in scalars], live
 
 
-def joined_numbers(fixed: Sequence[float], live: Sequence[torch.Tensor | None]) -> list[Any]:
-    return [number if own is None else own for number, own in zip(fixed, live, strict=True)]
+def joined_scalars(fixed: Sequence[float], live: Sequence[torch.Tensor | None]) -> list[Any]:
+    """Undo `split_scalars`."""
+    return [
+        constant if tensor is None else tensor for constant, tensor in zip(fixed, live, strict=True)
+    ]
 
 
-def graph_numbers(numbers: Sequence[Any], programs: Sequence[Program]) -> list[Any]:
+def graph_scalars(scalars: Sequence[Any], programs: Sequence[Program]) -> list[Any]:
+    """Replace each symbol in `scalars` with a 0-d tensor, or with 0.0 if no Program reads it."""
     read = {node.source for program in programs for _, node in program.find("number")}
     return [
-        (_symbol_as_tensor(number) if slot in read else 0.0) if is_symbol(number) else number
-        for slot, number in enumerate(numbers)
+        (_symbol_as_tensor(scalar) if slot in read else 0.0) if is_symbol(scalar) else scalar
+        for slot, scalar in enumerate(scalars)
     ]
 
 
@@ -104,7 +120,7 @@ def _symbol_as_tensor(symbol: Any) -> torch.Tensor:
 
 
 def sized(program: Program, tensors: Sequence[torch.Tensor]) -> Program:
-    """For these operands and epilogue's tensors, which a graph may have been traced without."""
+    """Fit `program` to the sizes of `tensors`, which a graph may have been traced without."""
     (rows, widths), shapes = call_sizes(program, tensors), tensor_shapes(program, tensors)
     if not fits(program, rows, widths, shapes):
         raise ValueError(
@@ -117,12 +133,13 @@ def sized(program: Program, tensors: Sequence[torch.Tensor]) -> Program:
 def _launch(
     plain: list[torch.Tensor],
     operand_count: int,
-    numbers: Sequence[Any],
+    scalars: Sequence[Any],
     program: str,
     config: str,
     wrappings: tuple[Wrapping, ...],
     outs: Sequence[torch.Tensor] = (),
 ) -> list[torch.Tensor]:
+    """Look up or build the Call for the unwrapped tensors `plain`, and launch it."""
     key = (
         program,
         config,
@@ -135,11 +152,11 @@ def _launch(
     if call is None:
         for tensor in plain:
             checks.check_memory(tensor)
-        whole = wrapped(plain, wrappings)
-        parsed = sized(Program.from_text(program), whole)
-        each_out: Sequence[torch.Tensor | None] = [*outs] or [None] * len(parsed.results)
-        call = _calls.put(key, Call(parsed, whole, each_out, config_from_text(config)))
-    return launched(call, plain, numbers, outs)
+        tensors = wrapped(plain, wrappings)
+        parsed = sized(Program.from_text(program), tensors)
+        result_outs: Sequence[torch.Tensor | None] = [*outs] or [None] * len(parsed.results)
+        call = _calls.put(key, Call(parsed, tensors, result_outs, config_from_text(config)))
+    return launched(call, plain, scalars, outs)
 
 
 def _run(
@@ -151,16 +168,16 @@ def _run(
     config: str,
     wrappings: str,
 ) -> list[torch.Tensor]:
-    """The two lists of tensors are what `unwrapped` gives, and `wrappings` what it drops."""
-    values = joined_numbers(numbers, live_numbers)
-    if has_device_numbers(live_numbers):
+    """The operator's implementation. It takes unwrapped tensors, and their `wrappings`."""
+    values = joined_scalars(numbers, live_numbers)
+    if has_device_scalars(live_numbers):
         original = _parse_program(program)
-        rewritten, scalars = read_numbers_from_tensors(original, values)
+        rewritten, scalar_tensors = read_scalars_from_tensors(original, values)
         end = len(original.tensors)  # any indices and quantized operands' parts follow
-        tensors = [*tensors[:end], *scalars, *tensors[end:]]
+        tensors = [*tensors[:end], *scalar_tensors, *tensors[end:]]
         program, values = rewritten.text, without_tensors(values)
     else:
-        values = plain_numbers(values)
+        values = plain_scalars(values)
     parsed = wrappings_from_text(wrappings)
     return _launch(operands + tensors, len(operands), values, program, config, parsed)
 
@@ -170,22 +187,23 @@ LIBRARY.impl("matmul", _run, "CompositeExplicitAutograd")
 
 @torch.library.register_fake("epifuse::matmul", lib=LIBRARY)
 def _results(operands: list[torch.Tensor], tensors: list[torch.Tensor], *rest: Any) -> Any:
+    """The operator's fake implementation: empty results with the right shapes and strides."""
     *_, program, _, wrappings = rest
-    whole = wrapped(operands + tensors, wrappings_from_text(wrappings))
-    return empty_results(Program.from_text(program), whole)
+    inputs = wrapped(operands + tensors, wrappings_from_text(wrappings))
+    return empty_results(Program.from_text(program), inputs)
 
 
 def _matmuls(operands: list[torch.Tensor], tensors: list[torch.Tensor], *rest: Any) -> list[Matmul]:
     *_, program, _, wrappings = rest
-    whole = wrapped(operands + tensors, wrappings_from_text(wrappings))
-    return program_matmuls(_parse_program(program), whole)
+    inputs = wrapped(operands + tensors, wrappings_from_text(wrappings))
+    return program_matmuls(_parse_program(program), inputs)
 
 
 register_matmuls(torch.ops.epifuse.matmul.default, _matmuls)
 
 
 def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Runs while a graph is lowered, which leaves only plain tensors in it."""
+    """Call the operator again on unwrapped tensors, so that a lowered graph has only plain ones."""
     operands, tensors, *rest, _ = args
     plain, count = unwrapped([*operands, *tensors]), len(operands)
     return op(plain[:count], plain[count:], *rest, wrappings_text(operands))
@@ -196,7 +214,7 @@ for _kind in WRAPPER_TYPES:
 
 
 def copied_out(results: Sequence[torch.Tensor], out: Any) -> list[torch.Tensor]:
-    """A traced graph is functional, so `out` is filled by a copy that the compiler can see."""
+    """Copy `results` into `out`. A traced graph is functional, so the compiler must see a copy."""
     filled = []
     for result, target in zip(
         results, checks.for_each_result("out", out, len(results)), strict=True
@@ -216,20 +234,24 @@ def traced_with_symbols(
     args: tuple[Any, ...],
     wanted: tuple[bool, ...] | None = None,
 ) -> Trace:
-    """Trace with one value of each symbol. Converting a symbol makes the graph guard on it."""
+    """Trace a tape whose sizes and scalars may be symbols, using the current value of each.
+
+    The graph must guard on each symbol that the Program depends on. Converting a symbol to an int
+    or a float adds that guard.
+    """
     rows, widths = tape.sizes
     checks.check_epilogue_tensors(tape.tensors, operands[0].device)
-    found = traced(tape, epilogue, args, wanted)
-    for slot in found.constant_slots:
-        number = tape.numbers[slot]
+    trace = traced(tape, epilogue, args, wanted)
+    for slot in trace.constant_slots:
+        scalar = tape.numbers[slot]
         tape.numbers[slot] = (
-            int(number) if isinstance(number, int | torch.SymInt) else float(number)
+            int(scalar) if isinstance(scalar, int | torch.SymInt) else float(scalar)
         )
-    program = found.program
-    for size in (*(() if found.any_rows else rows), *(() if program.resizable else widths)):
+    program = trace.program
+    for size in (*(() if trace.any_rows else rows), *(() if program.resizable else widths)):
         int(size)
     for dims, shape in zip(program.tensors, tape.shapes, strict=False):
         check_symbolic(len(shape) == len(dims))
         for size, expected in zip(shape, program.shape(dims, rows, widths), strict=True):
             check_symbolic(size == expected)
-    return found
+    return trace

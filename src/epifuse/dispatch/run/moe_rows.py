@@ -1,7 +1,8 @@
-"""Taking and summing rows by index: what routes tokens to experts, and its adjoints.
+"""Gather and sum rows by index. These route tokens to experts, and are each other's adjoints.
 
-None has a gradient, waits for the device, or leaves its tensors whatever the indices hold. Sums
-are in fp32 and in a fixed order. The matrices are bf16, fp16 or fp32, and indices int32 or int64.
+No function here has a gradient or waits for the device, and none reads or writes out of bounds,
+whatever the indices hold. Sums are in fp32 and in a fixed order. The matrices are bf16, fp16 or
+fp32, and the indices are int32 or int64.
 """
 
 from collections.abc import Sequence
@@ -60,7 +61,7 @@ def summed_by_index(
     dtype: torch.dtype | None = None,
     weights: Tensor | None = None,
 ) -> Tensor:
-    """The adjoint of `taken_rows`, or with (T, k) indices of `summed_rows`. It sorts them first."""
+    """The adjoint of `taken_rows`, or of `summed_rows` if `index` is (T, k). It sorts `index`."""
     tensors = [y, index] if weights is None else [y, index, weights]
     return _run(Work.INDEXED, tensors, count, dtype or y.dtype)
 
@@ -71,9 +72,10 @@ def dotted_rows(y: Tensor, slots: Tensor, x: Tensor, dtype: torch.dtype) -> Tens
 
 
 def _run(work: Work, tensors: list[Tensor], out_rows: int, dtype: torch.dtype) -> Tensor:
+    """Launch directly, or through the `epifuse::rows` operator if a tracer is active."""
     if not (torch.compiler.is_dynamo_compiling() or is_traced(tensors)):
         return _launch(work.value, tensors, out_rows, dtype)
-    detached = [own.detach() if own.requires_grad else own for own in tensors]
+    detached = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
     result: Tensor = torch.ops.epifuse.rows(work.value, detached, out_rows, dtype)
     return result
 
@@ -91,27 +93,29 @@ def _prepared(work: str, tensors: list[Tensor], out_rows: int, dtype: torch.dtyp
     checks.check_extents([*shape, *tensors[0].shape, tensors[1].numel()])
     out = Layout(dtype, shape, dense_strides(shape))
     run = bind_rows(Work(work), [*map(Layout.of, tensors)], out, tensors[0].device)
-    return lambda tensors, _numbers, _outs: [run(*tensors)]
+    return lambda tensors, _scalars, _outs: [run(*tensors)]
 
 
 def _check(work: Work, tensors: Sequence[Tensor], dtype: torch.dtype) -> None:
-    """The kernels rely on these. A public call has checked its own arguments by their names."""
+    """Check what the kernels rely on. Public calls have already checked with better messages."""
     y, index, *factors = tensors
     fits = y.dim() == 2 and index.dim() in {Work.SEGMENTS: (1,), Work.DOTS: (2,)}.get(work, (1, 2))
     fits = fits and (work is not Work.INDEXED or len(index) == len(y))
     fits = fits and all(
-        own.shape == ((len(index), y.shape[1]) if work is Work.DOTS else index.shape)
-        for own in factors
+        factor.shape == ((len(index), y.shape[1]) if work is Work.DOTS else index.shape)
+        for factor in factors
     )
-    fits &= {dtype, y.dtype, *(own.dtype for own in factors)} <= {*ROW_DTYPES}
+    fits &= {dtype, y.dtype, *(factor.dtype for factor in factors)} <= {*ROW_DTYPES}
     if (
         not fits
         or index.dtype not in INDEX_DTYPES
-        or any(own.device != y.device for own in tensors)
+        or any(tensor.device != y.device for tensor in tensors)
     ):
-        given = ", ".join(f"{tuple(own.shape)} {own.dtype} on {own.device}" for own in tensors)
+        described = ", ".join(
+            f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device}" for tensor in tensors
+        )
         raise ValueError(
-            f"{work.value} cannot make {dtype} from {given}. It takes a bfloat16, float16 or "
+            f"{work.value} cannot make {dtype} from {described}. It takes a bfloat16, float16 or "
             "float32 matrix, and int32 or int64 indices that fit it, on one device."
         )
     for tensor in tensors:
@@ -119,7 +123,7 @@ def _check(work: Work, tensors: Sequence[Tensor], dtype: torch.dtype) -> None:
 
 
 def _shape(work: str, tensors: Sequence[Tensor], out_rows: int) -> tuple[Any, ...]:
-    return out_rows, tensors[work == Work.DOTS.value].shape[1]
+    return out_rows, tensors[1 if work == Work.DOTS.value else 0].shape[1]
 
 
 LIBRARY.impl("rows", _launch, "CompositeExplicitAutograd")

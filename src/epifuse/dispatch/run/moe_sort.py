@@ -1,4 +1,4 @@
-"""Sorting tokens' choices of experts, eagerly and in a traced graph."""
+"""Sort tokens' choices of experts, directly or as the `epifuse::sort_choices` operator."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ _sorters: Memo[Sorter] = Memo(4096)
 
 
 def sort_choices(experts: Tensor, expert_count: int) -> list[Tensor]:
-    """The fields of `ef.moe.Routing`."""
+    """Sort the (tokens, choices) tensor `experts`, and return the fields of `ef.moe.Routing`."""
     if torch.compiler.is_dynamo_compiling() or is_traced([experts]):
         return list(torch.ops.epifuse.sort_choices(experts, expert_count))
     return _launch(experts, expert_count)

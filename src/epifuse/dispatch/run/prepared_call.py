@@ -1,4 +1,8 @@
-"""A Program bound to the layouts of a call's tensors: all that can be done before the addresses."""
+"""A Program bound to the layouts of a call's tensors.
+
+Building a `Call` does all the work that does not depend on addresses: checks, the choice of a
+route, and planning. Calling it only allocates the results and launches.
+"""
 
 import itertools
 import operator
@@ -32,7 +36,7 @@ Entry = TypeVar("Entry")
 
 
 class CallMemo(Memo[Entry]):
-    """A table of prepared calls, which a new result of `ef.tune` makes stale."""
+    """A cache of prepared calls. `ef.tune` clears every such cache, as it changes plans."""
 
     _tables: ClassVar[list["CallMemo[Any]"]] = []
 
@@ -47,7 +51,10 @@ class CallMemo(Memo[Entry]):
 
 
 def signature(tensor: Any) -> Any:
-    """All that the checks and the plan depend on. Raises for what is not an ordinary tensor."""
+    """A cache key with everything about `tensor` that the checks and the plan depend on.
+
+    Raises unless `tensor` is None, a plain tensor, a QTensor or a K-blocked weight.
+    """
     if type(tensor) not in PLAIN_TYPES:
         if tensor is None:
             return None
@@ -62,19 +69,20 @@ def signature(tensor: Any) -> Any:
         tensor.stride(),
         tensor.dtype,
         tensor.device,
-        (tensor.data_ptr() or 0.5) % TMA_ALIGNMENT_BYTES,  # a null address is a kind of its own
+        (tensor.data_ptr() or 0.5) % TMA_ALIGNMENT_BYTES,  # 0.5 tells a null address apart
         tensor.requires_grad,
         tensor.is_neg(),
     )
 
 
 def shares_a(operands: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    """For each product, the first one that has the same A."""
-    each = operands[::2]
-    return tuple([next(first for first, other in enumerate(each) if other is a) for a in each])
+    """For each matmul, the index of the first matmul that has the same A."""
+    lefts = operands[::2]
+    return tuple([next(first for first, other in enumerate(lefts) if other is a) for a in lefts])
 
 
 def runner_of(route: Route, device: torch.device, config: Config) -> Runner:
+    """Bind `route` to `device`, which compiles or loads its kernels."""
     gpu, arch = gpu_of(device), config.arch
     if arch and (gpu is None or gpu.capability != Gpu.named(arch).capability):
         raise ValueError(
@@ -86,12 +94,20 @@ def runner_of(route: Route, device: torch.device, config: Config) -> Runner:
 
 
 class Footprint:
-    """The layouts of a call's tensors, and of the results that it makes."""
+    """The layouts of a call's tensors and results.
+
+    Attributes:
+        layouts: The Layout of each slot as the planner sees it, with any quantized or blocked
+            format.
+        memory: The Layout of the plain tensor in each slot.
+        makers: For each result, a function that allocates it.
+        unwraps: Whether some operand must go through `unwrapped` before a launch.
+    """
 
     def __init__(
         self, program: Program, tensors: Sequence[torch.Tensor], outs: Sequence[torch.Tensor | None]
     ) -> None:
-        """`tensors` are the operands and the epilogue's. `outs` has None for a new result."""
+        """`tensors` are the operands and then the epilogue's. `outs` has None for a new result."""
         operands = tensors[: 2 * len(program.widths)]
         sizes = call_sizes(program, tensors)
         self.device = tensors[0].device
@@ -120,6 +136,8 @@ class Footprint:
 
 
 class Call(Footprint):
+    """A Program with a chosen route, ready to launch on any tensors that have the same layouts."""
+
     def __init__(
         self,
         program: Program,
@@ -132,14 +150,14 @@ class Call(Footprint):
         self.route = select_route(
             program, self.rows, self.layouts, self.a_sources, self.device, self.config
         )
-        given = [out is not None and not out.is_meta for out in outs]
+        is_supplied = [out is not None and not out.is_meta for out in outs]
         self._aliases = None
-        if any(given):
+        if any(is_supplied):
             conflicts = self.route.conflicts
             if program.grouping and program.grouping.scatter:  # results are zeroed before any read
                 slots = range(len(self.memory))
                 conflicts = frozenset(itertools.product(slots, slots))
-            self._aliases = AliasCheck(self.memory, operands, len(tensors), given, conflicts)
+            self._aliases = AliasCheck(self.memory, operands, len(tensors), is_supplied, conflicts)
 
     @property
     def tuned_config_key(self) -> str:
@@ -148,23 +166,25 @@ class Call(Footprint):
         )
 
     def _unchecked_runner(self) -> Runner:
+        """Bind the route. Within `ef.warm_up`, the reference route runs while kernels compile."""
         warming, bind = Warming.current, partial(runner_of, self.route, self.device, self.config)
         if not (warming and self.route.sources):
             return bind()
-        own = self.config
-        slow = Config(
+        config = self.config
+        fallback = Config(
             route="reference",
-            arch=own.arch,
-            batch_invariant=own.batch_invariant,
-            checked=own.checked,
+            arch=config.arch,
+            batch_invariant=config.batch_invariant,
+            checked=config.checked,
         )
         route = select_route(
-            self.program, self.rows, self.layouts, self.a_sources, self.device, slow
+            self.program, self.rows, self.layouts, self.a_sources, self.device, fallback
         )
         return warming.standing_in(self.route.sources, route.bind(self.device), bind)
 
     @cached_property
     def _runner(self) -> Runner:
+        """The function that launches, bound on first use. It checks group indices if asked to."""
         run, grouping = self._unchecked_runner(), self.program.grouping
         always = self.device.type == "cpu" or self.config.checked
         # The reference route has no kernel to assert, but it waits for the offsets anyway.
@@ -174,32 +194,32 @@ class Call(Footprint):
         if not (always or by_default):
             return run
 
-        def checked(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
+        def checked(tensors: list[torch.Tensor], scalars: Sequence[Any]) -> None:
             if always or not is_capturing(tensors[0]):
                 check_values(self.program, tensors, self.rows[0], self.layouts[0].shape[0])
-            run(tensors, numbers)
+            run(tensors, scalars)
 
         return checked
 
     def __call__(
         self,
         tensors: list[torch.Tensor],
-        numbers: Sequence[Any],
+        scalars: Sequence[Any],
         outs: Sequence[torch.Tensor | None] = (),
     ) -> list[torch.Tensor]:
-        """`tensors` are unwrapped."""
+        """Launch on unwrapped `tensors`, and return the results. Those not in `outs` are new."""
         if not outs:
             results = [*map(operator.call, self.makers)]
-            self._runner(tensors + results, numbers)
+            self._runner(tensors + results, scalars)
             return results
 
         results = [
             make() if out is None else out for out, make in zip(outs, self.makers, strict=True)
         ]
-        everything = tensors + results
+        all_tensors = tensors + results
         if self._aliases:
-            self._aliases.separate(everything)
-        self._runner(everything, numbers)
+            self._aliases.separate(all_tensors)
+        self._runner(all_tensors, scalars)
         # Autograd must learn of the write, in case it has saved one of these tensors.
         torch.autograd.graph.increment_version(results)
         return results

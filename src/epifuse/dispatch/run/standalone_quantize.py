@@ -1,4 +1,8 @@
-"""`ef.quantize` of a tensor on a GPU, as the epilogue of a product that is never computed."""
+"""`ef.quantize` of an ordinary tensor, outside any epilogue.
+
+On a GPU this reuses the epilogue compiler. It builds a matmul with K = 0, which costs nothing, and
+passes the tensor as an argument of the epilogue. Elsewhere, PyTorch does the work.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -41,13 +45,13 @@ _programs: Memo[list[Program | None]] = Memo(1024)
 
 
 def empty_operands(rows: Sequence[Any], width: int, device: torch.device) -> list[Tensor]:
-    """A call needs a product for its sizes, even if nothing reads it. With K = 0 it is free."""
+    """An A and a B with K = 0, which give their sizes to a Program that has no real matmul."""
     shapes = (*rows, 0), (0, width)
     return [torch.empty(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
 
 
 def has_kernels(values: Tensor) -> bool:
-    """A compiler fuses PyTorch's operations by itself."""
+    """Whether our kernels should quantize `values`. A compiler fuses PyTorch's ops itself."""
     return values.is_cuda and not (is_traced([values]) or is_transformed())
 
 
@@ -58,9 +62,9 @@ def parts_by_kernels(
     global_scale: Tensor | None,
     swizzles: bool = False,
 ) -> Parts | None:
-    """The packed codes, the scales, the zero points and a computed global scale.
+    """Quantize `values` with our kernels, or return None if PyTorch must do it.
 
-    None if PyTorch must find them.
+    Returns the packed codes, the scales, the zero points and any computed global scale.
     """
     if not has_kernels(values) or not values.numel() or max(values.shape) > MAX_EXTENT:
         return None
@@ -70,10 +74,11 @@ def parts_by_kernels(
     if block_rows > 1:
         if values.shape[-2] % block_rows or not (scale is None or scaling.relative):
             return None
-        # An epilogue reduces only whole axes of rows, so each band becomes a matrix of its own.
+        # An epilogue reduces only whole axes of rows, so each band of `block_rows` rows becomes a
+        # matrix of its own.
         bands = torch.unflatten(values, -2, (-1, block_rows))
-        whole = scaling._replace(block=(WHOLE, block_cols))
-        banded = parts_by_kernels(bands, whole, scale, global_scale)
+        per_band = scaling._replace(block=(WHOLE, block_cols))
+        banded = parts_by_kernels(bands, per_band, scale, global_scale)
         if banded is None:
             return None
         matrices = {name: part for name, part in banded.present().items() if part.dim()}
@@ -81,8 +86,11 @@ def parts_by_kernels(
 
     operands = empty_operands(values.shape[:-1], values.shape[-1], values.device)
     arguments = values.resolve_neg(), scale, global_scale
-    options = scaling, swizzles, _needs_turning(values)
-    key = options, *(None if own is None else (own.shape, own.dtype) for own in arguments)
+    options = scaling, swizzles, _needs_transpose(values)
+    key = (
+        options,
+        *(None if tensor is None else (tensor.shape, tensor.dtype) for tensor in arguments),
+    )
     (program,) = _programs.get(key) or _programs.put(key, [_program(operands, arguments, *options)])
     if program is None:
         return None
@@ -92,9 +100,11 @@ def parts_by_kernels(
     return Parts(*stored)._replace(global_scale=global_scale)
 
 
-def _needs_turning(values: Tensor) -> bool:
-    """Whether its blocks lie across memory. A GEMM kernel transposes such an argument in shared
-    memory, where a sweep would use a sliver of each line that it reads.
+def _needs_transpose(values: Tensor) -> bool:
+    """Whether `values` is column-major, so that it should go through a GEMM kernel.
+
+    A GEMM kernel transposes such an argument in shared memory. A standalone kernel would use only a
+    sliver of each cache line that it reads.
     """
     gpu, layout = gpu_of(values.device), Layout.of(values)
     across = layout.strides[-2] == 1 < min(layout.shape[-2:]) and layout.aligned
@@ -107,16 +117,19 @@ def _program(
     arguments: tuple[Any, ...],
     scaling: Scaling,
     swizzles: bool,
-    turns: bool,
+    transposes: bool,
 ) -> Program | None:
+    """Trace the epilogue that quantizes its argument. Returns None if that cannot be fused."""
+
     def epilogue(acc: Any, values: Tensor, given_scale: Any, global_scale: Any) -> list[Tensor]:
-        # The product is zeros, and subtracting them keeps every bit.
-        values = values - acc if turns else torch.broadcast_tensors(values, acc)[0]
+        # The accumulator is all zeros, so subtracting it keeps every bit. Reading it forces a GEMM
+        # kernel.
+        values = values - acc if transposes else torch.broadcast_tensors(values, acc)[0]
         tape, options = acc.pool.tape, tuple(scaling._replace(exact=True))
         if scaling.computes_global_scale:
             global_scale = tape.call(find_global_scale, (values, options))
         parts = tape.call(quantize, (values, options, False, given_scale, global_scale))
-        codes, scale, *zero = (parts[place] for place in range(2 + scaling.has_zero))
+        codes, scale, *zero = (parts[index] for index in range(2 + scaling.has_zero))
         stored = [codes, tape.call(to_be_swizzled, (scale,)) if swizzles else scale, *zero]
         return [*stored, global_scale] if scaling.computes_global_scale else stored
 
@@ -128,6 +141,7 @@ def _program(
 
 
 def quantize_eagerly(x: Tensor, *options: object) -> QTensor:
+    """Run `ef.quantize`. Inside an epilogue, where `x` is a proxy, the call is only recorded."""
     if type(x) is Proxy:
         return Quantized(x, checked_request(x, *options), _parts)  # type: ignore[arg-type,return-value]
     if not isinstance(x, Tensor):
@@ -139,9 +153,10 @@ def quantize_eagerly(x: Tensor, *options: object) -> QTensor:
 
 
 def _parts(request: Request, x: Tensor) -> Parts:
+    """Quantize `x` to the plain tensors of a QTensor, with our kernels if possible."""
     scaling, outline, scale, global_scale = request
     values = x.mT if outline.transposed else x
-    # A GPU's kernels need a plain tensor. A CPU decodes each piece of a QTensor as it is read.
+    # The GPU kernels need a plain tensor. On a CPU, a large QTensor is dequantized piece by piece.
     if isinstance(values, QTensor) and not (x.is_cpu and needs_pieces(values._codes, x.shape)):
         values = values.dequantize(torch.float32)
     parts = parts_by_kernels(values, scaling, scale, global_scale, outline.swizzled)
@@ -156,6 +171,7 @@ def _parts(request: Request, x: Tensor) -> Parts:
 
 
 def _parts_by_pytorch(values: Tensor, request: Request) -> Parts:
+    """Quantize with PyTorch operations, piece by piece if `values` is large or a QTensor."""
     scaling, outline, scale, global_scale = request
     if isinstance(values, QTensor) or needs_pieces(values, values.shape):
         read = values._reader() if isinstance(values, QTensor) else values.__getitem__

@@ -1,4 +1,7 @@
-"""A call's epilogue, recorded and then turned into a Program."""
+"""Record a call's epilogue on a Tape, and lower the Tape to a Program.
+
+Recording is cheap, and happens on every call. Lowering happens only on a cache miss.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,8 +24,9 @@ from epifuse.torch_compat import is_jit_tracing
 Epilogue = Callable[..., Any]
 
 
-def identity(*products: Any) -> Any:
-    return products if len(products) > 1 else products[0]
+def identity(*accumulators: Any) -> Any:
+    """The epilogue of a call that gives none."""
+    return accumulators if len(accumulators) > 1 else accumulators[0]
 
 
 def record(
@@ -33,7 +37,7 @@ def record(
     window: ConvParams | None = None,
     surroundings: Surroundings = ALONE,
 ) -> Tape:
-    """A grouped product has its `rows` given."""
+    """Call `epilogue` on proxies, and return the Tape. Only a grouped matmul passes `rows`."""
     tape = Tape(operands, sizes_under(window), rows, surroundings)
     try:
         tape.run(epilogue, args)
@@ -43,7 +47,11 @@ def record(
 
 
 def check_invariance(tape: Tape, config: Config | None) -> None:
-    """Dropping the global scale instead would silently clip large values, and flush small ones."""
+    """Refuse a computed global scale in a batch-invariant call.
+
+    Dropping the global scale instead would silently clip large values, and flush small ones to
+    zero.
+    """
     if tape.computes_global_scale and config is not None and config.batch_invariant:
         raise ValueError(
             "The epilogue's ef.quantize computes a global scale from all the rows, but "
@@ -56,12 +64,13 @@ def check_invariance(tape: Tape, config: Config | None) -> None:
 def traced(
     tape: Tape, epilogue: Epilogue, args: tuple[Any, ...], wanted: tuple[bool, ...] | None = None
 ) -> Trace:
+    """Lower `tape`. If `wanted` says which tensors require grad, differentiate it too."""
     try:
-        found = trace(tape.script(), tape.results, wanted)
+        lowered = trace(tape.script(), tape.results, wanted)
     except StepError as error:
         tape.blame(error, epilogue, args)
-    quantized = tuple(own.place for own in tape.assemblies)
-    return replace(found, visible=tape.visible, quantized=quantized) if quantized else found
+    quantized = tuple(flatten_spec.place for flatten_spec in tape.assemblies)
+    return replace(lowered, visible=tape.visible, quantized=quantized) if quantized else lowered
 
 
 def outs_of(tape: Tape, out: Any) -> tuple[Any, ...]:
@@ -71,9 +80,12 @@ def outs_of(tape: Tape, out: Any) -> tuple[Any, ...]:
 def outs_for(
     out: Any, visible: int, count: int, assemblies: Sequence[FlattenSpec]
 ) -> tuple[Any, ...]:
-    """One entry for each of a Program's `count` results, of which the caller sees the first."""
+    """Expand `out` to one entry for each of a Program's `count` results.
+
+    The caller sees only the first `visible` results. The rest are parts of quantized results.
+    """
     outs = checks.for_each_result("out", out, visible)
-    if any(outs[own.place] is not None for own in assemblies):
+    if any(outs[flatten_spec.place] is not None for flatten_spec in assemblies):
         raise TypeError("A quantised result cannot be written to `out`. Give None in its place.")
     return outs + (None,) * (count - visible)
 
@@ -81,30 +93,31 @@ def outs_for(
 def checked_trace(
     operands: list[torch.Tensor], tape: Tape, epilogue: Epilogue, args: tuple[Any, ...]
 ) -> Trace:
-    """For tensors that are real."""
+    """Check a call whose tensors are real, not fake or symbolic, and lower its tape."""
     if is_jit_tracing():
         raise NotImplementedError("torch.jit.trace cannot record ef.matmul. Use torch.export.")
     tape.sizes  # noqa: B018 (it checks the operands)
     checks.check_epilogue_tensors(tape.tensors, operands[0].device)
-    found = traced(tape, epilogue, args)
+    lowered = traced(tape, epilogue, args)
     for tensor in unwrapped(operands + tape.tensors):
         checks.check_memory(tensor)
-    return found
+    return lowered
 
 
-def stored(found: Trace, default: torch.dtype, out: Any, out_dtype: Any) -> Program:
-    """The Program with its results in their final dtypes."""
-    natural = found.result_dtypes(default)
-    chosen = checks.chosen_dtypes(out, out_dtype, [own.is_floating_point for own in natural])
+def stored(lowered: Trace, default: torch.dtype, out: Any, out_dtype: Any) -> Program:
+    """The Program with its results in their final dtypes, given `out` and `out_dtype`."""
+    natural = lowered.result_dtypes(default)
+    chosen = checks.chosen_dtypes(out, out_dtype, [dtype.is_floating_point for dtype in natural])
     pairs = zip(chosen, natural, strict=True)
-    dtypes = found.floating_if_quantized([asked or own for asked, own in pairs])
-    return found.program.stored_as([*dtypes, *found.program.result_dtypes[len(dtypes) :]])
+    dtypes = lowered.floating_if_quantized([asked or dtype for asked, dtype in pairs])
+    return lowered.program.stored_as([*dtypes, *lowered.program.result_dtypes[len(dtypes) :]])
 
 
 def blank_seed(device: torch.device) -> torch.Tensor:
+    """An uninitialized seed, for a call that is only planned."""
     return torch.empty(SEED_WORDS, dtype=torch.int64, device=device)
 
 
 def draw_seed(device: torch.device) -> torch.Tensor:
-    """From PyTorch's generator, which also gives each replay of a CUDA graph a new one."""
+    """Draw a seed from PyTorch's generator, which gives each replay of a CUDA graph a new one."""
     return torch.randint(2**62, (SEED_WORDS,), device=device)

@@ -1,4 +1,8 @@
-"""A traced stage of a chain, and its share of the chain's tensors and numbers."""
+"""A traced stage of a chain, and its slice of the chain's tensors and scalars.
+
+Autograd and the custom operators take flat lists, so a chain keeps all its tensors in one list and
+all its scalars in another. `split_by_stage` and `scalars_by_stage` take those lists apart.
+"""
 
 import functools
 import json
@@ -11,7 +15,7 @@ import torch
 
 from epifuse.dispatch.args.group_indices import Indices, grouped
 from epifuse.dispatch.args.shapes import call_sizes, result_shapes
-from epifuse.dispatch.args.stage import Narrowing
+from epifuse.dispatch.args.stage import GradQuant
 from epifuse.dispatch.run.matmul_op import run_program
 from epifuse.dispatch.run.moe_rows import summed_rows
 from epifuse.ir.graph import ConvParams, Program, frozen
@@ -24,34 +28,47 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True, eq=False)
 class TracedStage:
+    """Everything about one stage except its tensors and scalars.
+
+    Stages compare by identity, which makes them cheap cache keys. `stages_text` stores the fields
+    in this order.
+    """
+
     program: Program
-    derivative: JointGraph | None  # if anything up to this stage required grad
-    a_places: tuple[int, ...]  # for each product, which of the stage's distinct A's it has
-    number_count: int
-    accumulates: tuple[bool, ...]  # for each product, whether its B has a buffer for its gradient
-    recomputes: bool
-    narrowing: Narrowing | None  # of the backward products' operands
-    has_indices: tuple[bool, ...] = ()  # for each of the Indices, if the stage is grouped
-    per_group: tuple[int, ...] = ()
-    keeps_groups: bool = False  # its rows are those of the stage before, in the same groups
+    # None unless a tensor of this stage or an earlier one required grad.
+    derivative: JointGraph | None
+    a_indices: tuple[int, ...]  # for each matmul, the index of its A among the stage's distinct A's
+    scalar_count: int
+    accumulates: tuple[bool, ...]  # for each matmul, whether its B has a `b_into` buffer
+    recomputes: bool  # `Grad.recompute`
+    grad_quant: GradQuant | None  # how the backward matmuls quantize their operands
+    # Which fields of Indices are present, if the stage is grouped.
+    has_indices: tuple[bool, ...] = ()
+    per_group: tuple[int, ...] = ()  # the epilogue's tensors that are marked with `ef.per_group`
+    keeps_groups: bool = False  # the rows are those of the previous stage, in the same groups
     window: ConvParams | None = None
 
     def operands(self, lefts: Sequence[Item], rights: Sequence[Item]) -> list[Item]:
-        pairs = zip(self.a_places, rights, strict=True)
-        return [operand for place, b in pairs for operand in (lefts[place], b)]
+        """Interleave the distinct A's (`lefts`) and the B's (`rights`) into the operands."""
+        pairs = zip(self.a_indices, rights, strict=True)
+        return [operand for a_index, b in pairs for operand in (lefts[a_index], b)]
 
     def bound(
-        self, program: Program, lefts: Sequence[torch.Tensor], share: "StageArgs"
+        self, program: Program, lefts: Sequence[torch.Tensor], stage_args: "StageArgs"
     ) -> tuple[Program, list[torch.Tensor], list[torch.Tensor]]:
-        """What `run_program` takes, for the stage's own Program or one with more results."""
-        operands, tensors = self.operands(lefts, share.rights), share.tensors
-        if indices := share.indices:
+        """The Program, operands and tensors for `run_program`, with any grouping or convolution.
+
+        `program` is the stage's own Program, or a version of it that also stores values for the
+        backward pass.
+        """
+        operands, tensors = self.operands(lefts, stage_args.rights), stage_args.tensors
+        if indices := stage_args.indices:
             scatter = () if indices.extent is None else (indices.scatter, indices.extent)
             program, tensors = grouped(
                 *(program, tensors, indices.offsets, indices.gather),
                 scatter=scatter,
                 per_group=self.per_group,
-                scattered=len(self.program.results) * bool(scatter),
+                scattered=len(self.program.results) if scatter else 0,
             )
         return windowed(program, self.window), operands, tensors
 
@@ -59,78 +76,92 @@ class TracedStage:
         self,
         program: Program,
         lefts: Sequence[torch.Tensor],
-        share: "StageArgs",
-        numbers: Sequence[Any],
+        stage_args: "StageArgs",
+        scalars: Sequence[Any],
         config: Config,
     ) -> list[torch.Tensor]:
-        return share.summed(run_program(*self.bound(program, lefts, share), numbers, config))
+        return stage_args.summed(
+            run_program(*self.bound(program, lefts, stage_args), scalars, config)
+        )
 
-    def stand_in(self, lefts: Sequence[torch.Tensor], share: "StageArgs") -> torch.Tensor:
-        """Has the type and shape of the first result, for a stage that is planned before that."""
-        program, operands, tensors = self.bound(self.program, lefts, share)
-        every = operands + tensors
-        shape = result_shapes(program, every, call_sizes(program, every))[0]
-        if share.indices and share.indices.scatter_inverse is not None:
-            shape = share.indices.scatter_inverse.shape[0], *shape[1:]
-        return torch.empty((), dtype=program.results[0].dtype, device=every[0].device).expand(shape)
+    def placeholder(self, lefts: Sequence[torch.Tensor], stage_args: "StageArgs") -> torch.Tensor:
+        """An unfilled tensor with the first result's dtype and shape, to plan the next stage."""
+        program, operands, tensors = self.bound(self.program, lefts, stage_args)
+        inputs = operands + tensors
+        shape = result_shapes(program, inputs, call_sizes(program, inputs))[0]
+        if stage_args.indices and stage_args.indices.scatter_inverse is not None:
+            shape = stage_args.indices.scatter_inverse.shape[0], *shape[1:]
+        return torch.empty((), dtype=program.results[0].dtype, device=inputs[0].device).expand(
+            shape
+        )
 
     def indices(self, items: Iterator[Any]) -> Indices | None:
-        """Takes as many as the stage has."""
+        """Take one of `items` for each index tensor that the stage has."""
         if not self.has_indices:
             return None
-        return Indices(*[next(items) if own else None for own in self.has_indices])
+        return Indices(*[next(items) if is_present else None for is_present in self.has_indices])
 
 
 class StageArgs(NamedTuple):
-    """A stage's part of a chain's tensors, or of anything that there is one of for each."""
+    """One stage's slice of a chain's tensors, or of any list that has an item for each tensor.
 
-    lefts: list[Any]  # the first stage's distinct A's
-    rights: list[Any]
-    tensors: list[Any]
-    buffers: list[Any]  # one for each product, or None
+    The chain's flat list has these fields in this order, stage after stage, without the Nones.
+    """
+
+    # The distinct A's. Empty after the first stage, as A is then the previous result.
+    lefts: list[Any]
+    rights: list[Any]  # the B of each matmul
+    tensors: list[Any]  # the epilogue's tensors, and then any seed
+    buffers: list[Any]  # the `b_into` of each matmul, or None
     indices: Indices | None = None
 
     def summed(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
-        """With the first one's rows added up, if the stage scatters them to the same places."""
+        """Sum the first result's rows by target, if the stage's `scatter` is an `Inverted`."""
         if self.indices and self.indices.scatter_inverse is not None:
             results[0] = summed_rows(results[0], self.indices.scatter_inverse)
         return results
 
 
-def shares_of(links: Sequence[TracedStage], items: Sequence[Any]) -> Iterator[StageArgs]:
+def split_by_stage(stages: Sequence[TracedStage], items: Sequence[Any]) -> Iterator[StageArgs]:
+    """Yield each stage's slice of `items`, which has one item for each of the chain's tensors."""
     rest = iter(items)
-    for position, link in enumerate(links):
-        counts = (max(link.a_places) + 1) * (position == 0), len(link.a_places)
-        lefts, rights, tensors = ([*islice(rest, n)] for n in (*counts, len(link.program.tensors)))
-        buffers = [next(rest) if own else None for own in link.accumulates]
-        yield StageArgs(lefts, rights, tensors, buffers, link.indices(rest))
+    for position, stage in enumerate(stages):
+        counts = max(stage.a_indices) + 1 if position == 0 else 0, len(stage.a_indices)
+        lefts, rights, tensors = ([*islice(rest, n)] for n in (*counts, len(stage.program.tensors)))
+        buffers = [next(rest) if has_buffer else None for has_buffer in stage.accumulates]
+        yield StageArgs(lefts, rights, tensors, buffers, stage.indices(rest))
 
 
-def numbers_of(links: Sequence[TracedStage], numbers: Sequence[Any]) -> list[list[Any]]:
-    """Each stage's, followed by those of the later ones, which it never reads."""
-    starts = accumulate((link.number_count for link in links[:-1]), initial=0)
-    return [[*numbers[start:]] for start in starts]
+def scalars_by_stage(stages: Sequence[TracedStage], scalars: Sequence[Any]) -> list[list[Any]]:
+    """For each stage, its scalars followed by those of the later stages, which it never reads.
+
+    Each list is thus a suffix of `scalars`, as `launch_replay` requires.
+    """
+    starts = accumulate((stage.scalar_count for stage in stages[:-1]), initial=0)
+    return [[*scalars[start:]] for start in starts]
 
 
-def links_text(links: Sequence[TracedStage]) -> str:
+def stages_text(stages: Sequence[TracedStage]) -> str:
+    """The JSON that represents `stages` in compiled and exported graphs."""
     return json.dumps(
         [
             [
-                *(link.program.text, link.derivative and link.derivative.text),
-                *(link.a_places, link.number_count, link.accumulates),
-                *(link.recomputes, link.narrowing),
-                *(link.has_indices, link.per_group, link.keeps_groups, link.window),
+                *(stage.program.text, stage.derivative and stage.derivative.text),
+                *(stage.a_indices, stage.scalar_count, stage.accumulates),
+                *(stage.recomputes, stage.grad_quant),
+                *(stage.has_indices, stage.per_group, stage.keeps_groups, stage.window),
             ]
-            for link in links
+            for stage in stages
         ]
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def links_from_text(text: str) -> tuple[TracedStage, ...]:
-    links = []
+def stages_from_text(text: str) -> tuple[TracedStage, ...]:
+    """Parse the JSON of `stages_text`. Cached, so that one text keeps giving the same objects."""
+    stages = []
     for program, derivative, *rest in frozen(json.loads(text)):
         rest[-1] = rest[-1] and ConvParams(*rest[-1])
         programs = Program.from_text(program), derivative and JointGraph.from_text(derivative)
-        links.append(TracedStage(*programs, *rest))
-    return tuple(links)
+        stages.append(TracedStage(*programs, *rest))
+    return tuple(stages)

@@ -1,4 +1,8 @@
-"""The transposed product, in which blocks along the result's columns lie along rows."""
+"""Compute a matmul as `b.mT @ a.mT`, so that its epilogue can quantize along columns.
+
+An epilogue finds a scale most easily when its block lies within one row. Blocks that run down a
+column, such as 128 x 1, do lie within a row of the transposed matmul.
+"""
 
 import contextlib
 from typing import Any
@@ -6,7 +10,7 @@ from typing import Any
 import torch
 
 from epifuse.caching import Memo
-from epifuse.dispatch.args.operands import product_dtype
+from epifuse.dispatch.args.operands import matmul_dtype
 from epifuse.dispatch.args.stage import Grad
 from epifuse.dispatch.run.trace_call import Epilogue, record, traced
 from epifuse.errors import UnsupportedEpilogue
@@ -17,7 +21,7 @@ from epifuse.frontend.symbolic_sizes import is_symbol
 
 Recording = tuple[list[torch.Tensor], Tape, Epilogue]
 
-_turns: Memo[bool] = Memo(1024)
+_transposes: Memo[bool] = Memo(1024)  # whether transposing worked, for each recorded epilogue
 
 
 def turned_if_fit(
@@ -27,39 +31,49 @@ def turned_if_fit(
     args: tuple[Any, ...],
     grad: Grad | None,
 ) -> Recording:
-    """The same call as `b.mT @ a.mT`, if that lets its kernel quantise. Otherwise as it is."""
-    given = operands, tape, epilogue
+    """Record the call again as `b.mT @ a.mT`, if that lets its kernel quantize.
+
+    Returns the operands, tape and epilogue to use, which are otherwise those that were passed.
+    """
+    original = operands, tape, epilogue
     if not (tape.crosses_rows and _can_swap(operands)) or (grad and grad.b_into is not None):
-        return given
+        return original
 
     count = len(operands) // 2
 
     def of_transpose(*inputs: Any) -> Any:
         return epilogue(*[acc.mT for acc in inputs[:count]], *inputs[count:])
 
-    # M becomes the width, of which a graph takes only one value.
+    # M would become N, for which a graph allows only one value.
     if is_symbol(operands[0].shape[-2]) and _is_traceable(tape, epilogue, args):
-        return given
-    key = tape.script()._replace(numbers=()), tape.results, *[own.build for own in tape.assemblies]
-    known = _turns.get(key)
-    if known is not False:
+        return original
+    key = (
+        tape.script()._replace(numbers=()),
+        tape.results,
+        *[flatten_spec.build for flatten_spec in tape.assemblies],
+    )
+    worked_before = _transposes.get(key)
+    if worked_before is not False:
         swapped = [operands[slot ^ 1].mT for slot in range(len(operands))]
         with contextlib.suppress(UnsupportedEpilogue):
-            own = record(swapped, of_transpose, args)
-            if known or (not own.crosses_rows and _is_traceable(own, of_transpose, args)):
-                _turns.put(key, True)
-                return swapped, own, of_transpose
-        _turns.put(key, False)
-    return given
+            swapped_tape = record(swapped, of_transpose, args)
+            if worked_before or (
+                not swapped_tape.crosses_rows and _is_traceable(swapped_tape, of_transpose, args)
+            ):
+                _transposes.put(key, True)
+                return swapped, swapped_tape, of_transpose
+        _transposes.put(key, False)
+    return original
 
 
 def _can_swap(operands: list[torch.Tensor]) -> bool:
-    """Some weights can only be `b`, and the results' default dtype must stay as it is.
+    """Whether the A's and B's can change places.
 
-    The b's become a's, which must all have the same rows.
+    K-blocked and 2:4 weights can only be `b`. The results' default dtype must stay as it is. The
+    B's become A's, which must all have the same number of rows.
     """
     first, swapped = operands[1], [operands[slot ^ 1] for slot in range(len(operands))]
-    return product_dtype(operands) == product_dtype(swapped) and all(
+    return matmul_dtype(operands) == matmul_dtype(swapped) and all(
         b.shape[-1] == first.shape[-1]
         and not (isinstance(b, KBlocked) or (isinstance(b, QTensor) and b._positions is not None))
         for b in operands[1::2]

@@ -1,4 +1,4 @@
-"""Attention whose Q, K and V are one product, and whose output waits for its residual."""
+"""Attention that computes Q, K and V in one call, and defers its output projection."""
 
 import inspect
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from epifuse.api.matmul import matmul
 from epifuse.hf.modules.deferred_matmul import Deferring, dropped, projected
 from epifuse.hf.modules.norms import RMSNorm
 from epifuse.hf.modules.projections import are_fusable
-from epifuse.hf.patching.rebinding import rebinding_obstacle, rebound
-from epifuse.hf.patching.swapping import StandIn, is_unwatched
+from epifuse.hf.patching.rebinding import rebound, why_not_rebindable
+from epifuse.hf.patching.swapping import ModuleProxy, can_bypass
 from epifuse.nn.linear import biased
 from epifuse.nn.patch_detection import names_read
 
@@ -23,27 +23,31 @@ _NORMS = ("q_norm", "k_norm")
 
 
 class Attention(Deferring):
-    """It runs the module's own code, whose projections hand over what is already computed."""
+    """Runs the module's original code, with projections that return precomputed Q, K and V."""
 
     summary = "Q, K and V in one product"
     inputs: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj")
     output: ClassVar[str | None] = "o_proj"
 
     @classmethod
-    def obstacle(cls, module: Any) -> str | None:
+    def why_unsupported(cls, module: Any) -> str | None:
         missing = {*cls.inputs, cls.output} - {None} - names_read(type(module).forward)
         return f"its code does not use `{missing.pop()}`" if missing else None
 
     def pending(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         layers, replaced = [getattr(self, name) for name in self.inputs], self._after_attention()
         if layers and are_fusable(*layers):
-            weights, biases = [own.matrix() for own in layers], [own.bias for own in layers]
-            replaced.update(self._handing(matmul(hidden_states, weights, _each_biased, *biases)))
-        return self.own_class.forward(StandIn(self, replaced), hidden_states, *args, **kwargs)
+            weights, biases = [layer.matrix() for layer in layers], [layer.bias for layer in layers]
+            replaced.update(self._returning(matmul(hidden_states, weights, _each_biased, *biases)))
+        return self.original_class.forward(
+            ModuleProxy(self, replaced), hidden_states, *args, **kwargs
+        )
 
-    def _handing(self, projections: Sequence[Tensor]) -> dict[str, Any]:
+    def _returning(self, projections: Sequence[Tensor]) -> dict[str, Any]:
+        """Replacements for the input layers, each of which returns one of `projections`."""
         return {
-            name: partial(_first, own) for name, own in zip(self.inputs, projections, strict=True)
+            name: partial(_first, projection)
+            for name, projection in zip(self.inputs, projections, strict=True)
         }
 
     def _after_attention(self) -> dict[str, Any]:
@@ -63,21 +67,23 @@ class GPT2Attention(Attention):
 
 
 class RotaryAttention(Attention):
+    """Attention that also applies the Q and K norms and the rotary embedding in the epilogue."""
+
     summary = "Q, K and V in one product, with their norms and rotation"
     unrotating_forward: ClassVar[Any]
 
     @classmethod
-    def obstacle(cls, module: Any) -> str | None:
+    def why_unsupported(cls, module: Any) -> str | None:
         forward = inspect.unwrap(type(module).forward)
         if _ROTATION not in names_read(forward) or not _rotates_halves(
             forward.__globals__[_ROTATION]
         ):
             return "it rotates Q and K in another way"
-        return rebinding_obstacle(type(module).forward) or super().obstacle(module)
+        return why_not_rebindable(type(module).forward) or super().why_unsupported(module)
 
     @classmethod
-    def members(cls, own_class: Any) -> dict[str, Any]:
-        forward = rebound(own_class.forward, _ROTATION, _already_rotated)
+    def members(cls, original_class: Any) -> dict[str, Any]:
+        forward = rebound(original_class.forward, _ROTATION, _already_rotated)
         return {"unrotating_forward": staticmethod(forward)}
 
     def pending(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -86,27 +92,31 @@ class RotaryAttention(Attention):
             kwargs.get("position_embeddings"),
         )
         norms = [getattr(self, name) for name in _NORMS if hasattr(self, name)]
-        known_norms = all(isinstance(own, RMSNorm) and is_unwatched(own) for own in norms)
+        known_norms = all(isinstance(norm, RMSNorm) and can_bypass(norm) for norm in norms)
         if angles is None or not (known_norms and are_fusable(*layers)):
             return super().pending(hidden_states, *args, **kwargs)
         head_dim: Any = self.head_dim
 
         def epilogue(*inputs: Any) -> Any:
             *heads, values = _each_biased(*inputs[:6])
-            heads = [own.unflatten(-1, (-1, head_dim)) for own in heads]
+            heads = [head.unflatten(-1, (-1, head_dim)) for head in heads]
             for index, norm in enumerate(norms):
                 heads[index] = F.rms_norm(
                     heads[index], (head_dim,), inputs[8 + index], norm.variance_epsilon
                 )
-            return *[_rotated(own, *inputs[6:8]).flatten(-2) for own in heads], values
+            return *[_rotated(head, *inputs[6:8]).flatten(-2) for head in heads], values
 
-        # With angles of its own for each sequence, the batch is one matrix, however short they are.
-        cos, sin = (own.expand(*hidden_states.shape[:-1], -1).contiguous() for own in angles)
-        arguments = *[own.bias for own in layers], cos, sin, *[own.weight for own in norms]
-        projections = matmul(hidden_states, [own.matrix() for own in layers], epilogue, *arguments)
-        replaced = {**self._after_attention(), **self._handing(projections)}
+        # With angles expanded for each sequence, the batch folds into one matrix, however short the
+        # sequences are.
+        cos, sin = (table.expand(*hidden_states.shape[:-1], -1).contiguous() for table in angles)
+        biases, norm_weights = [layer.bias for layer in layers], [norm.weight for norm in norms]
+        arguments = *biases, cos, sin, *norm_weights
+        projections = matmul(
+            hidden_states, [layer.matrix() for layer in layers], epilogue, *arguments
+        )
+        replaced = {**self._after_attention(), **self._returning(projections)}
         replaced.update(dict.fromkeys(_NORMS, _first))
-        return self.unrotating_forward(StandIn(self, replaced), hidden_states, *args, **kwargs)
+        return self.unrotating_forward(ModuleProxy(self, replaced), hidden_states, *args, **kwargs)
 
 
 def _first(value: Any, *_: Any) -> Any:
@@ -114,7 +124,7 @@ def _first(value: Any, *_: Any) -> Any:
 
 
 def _each_biased(*inputs: Any) -> tuple[Tensor, ...]:
-    """It takes the products, and then their biases."""
+    """Add each bias to its accumulator. `inputs` are the accumulators, and then the biases."""
     return tuple(map(biased, inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]))
 
 
@@ -124,16 +134,16 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _rotates_halves(rotate: Any) -> bool:
-    """Whether the model's function agrees with ours, on whole numbers."""
+    """Whether the model's `rotate` agrees with `_rotated`, on small integers that are exact."""
     heads, (cos, sin) = (
         torch.arange(48.0, device="cpu").view(1, 3, 2, 8),
         torch.arange(48.0, device="cpu").view(2, 1, 3, 8),
     )
     try:
-        found = rotate(heads.transpose(1, 2), heads.transpose(1, 2), cos, sin)
-    except Exception:  # a patch may have put a GPU's kernel there
+        rotated = rotate(heads.transpose(1, 2), heads.transpose(1, 2), cos, sin)
+    except Exception:  # a patch may have put a GPU-only kernel there
         return False
-    return all(torch.equal(own.transpose(1, 2), _rotated(heads, cos, sin)) for own in found)
+    return all(torch.equal(result.transpose(1, 2), _rotated(heads, cos, sin)) for result in rotated)
 
 
 def _already_rotated(queries: Tensor, keys: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:

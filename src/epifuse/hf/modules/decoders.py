@@ -1,7 +1,8 @@
-"""A stack of causal layers that, compiled, builds no mask where it would build none eagerly.
+"""A stack of causal layers that skips the attention mask under `torch.compile`, as it does eagerly.
 
-Eagerly, transformers reads its own positions back, finds no packed sequences, and lets attention
-skip the upper triangle. A compiler cannot read them, so it gets a mask and a slower kernel.
+Eagerly, transformers reads the positions back, finds no packed sequences, and lets attention skip
+the upper triangle. A compiler cannot read the positions, so it would get a mask and a slower
+kernel.
 """
 
 import importlib
@@ -10,12 +11,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from epifuse.hf.patching.rebinding import rebinding_obstacle, rebound
+from epifuse.hf.patching.rebinding import rebound, why_not_rebindable
 from epifuse.hf.patching.swapping import Fused
 from epifuse.nn.patch_detection import published
 
 _MASKS, _MASKING = "masking_utils", "create_causal_mask"
-# Any other tensor or object may bear on the mask. Those are not listed, as releases rename them.
+# Any other input may affect the mask. Such inputs are not listed, as releases rename them.
 _UNMASKED_INPUTS = ("input_ids", "inputs_embeds", "num_items_in_batch", "shift_labels")
 
 
@@ -26,17 +27,17 @@ class Decoder(Fused):
     registered_masks: ClassVar[Any]
 
     @classmethod
-    def obstacle(cls, module: Any) -> str | None:
+    def why_unsupported(cls, module: Any) -> str | None:
         masking = inspect.unwrap(type(module).forward).__globals__.get(_MASKING)
         if masking is None or masking is not published(_MASKS, _MASKING):
             return "it masks in another way"
-        return rebinding_obstacle(type(module).forward)
+        return why_not_rebindable(type(module).forward)
 
     @classmethod
-    def members(cls, own_class: Any) -> dict[str, Any]:
+    def members(cls, original_class: Any) -> dict[str, Any]:
         masks = importlib.import_module(f"transformers.{_MASKS}")
         return {
-            "unmasking_forward": staticmethod(rebound(own_class.forward, _MASKING, _no_mask)),
+            "unmasking_forward": staticmethod(rebound(original_class.forward, _MASKING, _no_mask)),
             "usual_mask": staticmethod(published(_MASKS, "sdpa_mask")),
             "registered_masks": masks.ALL_MASK_ATTENTION_FUNCTIONS,
         }
@@ -51,13 +52,13 @@ class Decoder(Fused):
         is_usual = is_traced and self.registered_masks["sdpa"] is self.usual_mask
         if is_usual and _is_bare(args, kwargs):
             return self.unmasking_forward(self, *args, **kwargs)
-        return self.own_class.forward(self, *args, **kwargs)
+        return self.original_class.forward(self, *args, **kwargs)
 
 
 def _is_bare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether there are only tokens and flags, and so no padding, positions or cache."""
-    others = (own for name, own in kwargs.items() if name not in _UNMASKED_INPUTS)
-    return len(args) <= 1 and all(own is None or isinstance(own, bool) for own in others)
+    others = (value for name, value in kwargs.items() if name not in _UNMASKED_INPUTS)
+    return len(args) <= 1 and all(value is None or isinstance(value, bool) for value in others)
 
 
 def _no_mask(*_: Any, **__: Any) -> None:

@@ -1,4 +1,4 @@
-"""Products that wait to learn what will be added to them."""
+"""Delay a projection until its residual is known, so that the epilogue can add the residual."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +11,12 @@ from epifuse.api.chain import chain
 from epifuse.api.matmul import matmul
 from epifuse.dispatch.args.stage import Stage
 from epifuse.hf.modules.projections import Projection, are_fusable
-from epifuse.hf.patching.swapping import Fused, is_unwatched
+from epifuse.hf.patching.swapping import Fused, can_bypass
 from epifuse.nn.linear import biased, has_hooks
 
 
 class Pending:
-    """`last(x)`, or that after `earlier` stages, which runs once a residual is added to it."""
+    """The projection `last` of `x`, after any `earlier` stages. Adding a residual launches it."""
 
     def __init__(self, last: Projection, x: Tensor, earlier: Sequence[Stage] = ()) -> None:
         self._last, self._x, self._earlier, self.drop_rate = last, x, earlier, 0.0
@@ -33,7 +33,7 @@ class Pending:
         return pending.run(residual)
 
     def run(self, residual: Tensor | None = None, norm: Any = None) -> Tensor:
-        """`norm` is a LayerNorm of the sum."""
+        """Launch, with the bias, the dropout, `residual` and then the LayerNorm `norm` fused."""
         drop_rate = self.drop_rate
 
         def epilogue(acc: Tensor, bias: Tensor | None, residual: Any, *affine: Any) -> Tensor:
@@ -57,7 +57,8 @@ def finished(value: Pending | Tensor) -> Tensor:
 
 
 def dropped(dropout: Any, value: Pending | Tensor) -> Any:
-    is_plain = type(dropout) is torch.nn.Dropout and is_unwatched(dropout)
+    """Apply `dropout` to `value`, in the epilogue if `value` is Pending and that is safe."""
+    is_plain = type(dropout) is torch.nn.Dropout and can_bypass(dropout)
     if not (is_plain and isinstance(value, Pending) and not value.drop_rate):
         return dropout(finished(value))
     value.drop_rate = dropout.p if dropout.training else 0.0
@@ -65,7 +66,7 @@ def dropped(dropout: Any, value: Pending | Tensor) -> Any:
 
 
 def through_hidden(x: Tensor, first: Sequence[Any], activation: Any, last: Any) -> Any:
-    """An MLP, which is gated if it has two `first` layers. It is Pending if it can be."""
+    """Run an MLP, which is gated if it has two `first` layers. The result may be Pending."""
 
     def hidden(*values: Any) -> Any:
         return activation(values[0]) * values[1] if len(values) > 1 else activation(values[0])
@@ -75,11 +76,12 @@ def through_hidden(x: Tensor, first: Sequence[Any], activation: Any, last: Any) 
 
     if has_hooks(activation) or x.dim() < 2 or not are_fusable(*first):
         return projected(last, hidden(*[layer(x) for layer in first]))
-    stage = Stage([own.matrix() for own in first], epilogue, *[own.bias for own in first])
+    stage = Stage([layer.matrix() for layer in first], epilogue, *[layer.bias for layer in first])
     return Pending(last, x, [stage]) if are_fusable(last) else last(chain(x, stage))
 
 
 def projected(layer: Any, x: Tensor) -> Any:
+    """`layer(x)`, as a Pending if the layer can be fused."""
     return Pending(layer, x) if x.dim() > 1 and are_fusable(layer) else layer(x)
 
 
@@ -98,5 +100,5 @@ class Deferring(Fused):
 
 
 def deferred(module: Any) -> Any:
-    """What to call in its place."""
-    return module.pending if isinstance(module, Deferring) and is_unwatched(module) else module
+    """A callable to use in place of `module`, whose result may be Pending."""
+    return module.pending if isinstance(module, Deferring) and can_bypass(module) else module

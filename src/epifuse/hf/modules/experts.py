@@ -1,4 +1,4 @@
-"""The experts of a mixture, as two grouped products. The block and its router stay the model's."""
+"""The experts of a mixture, as two grouped matmuls. The block and its router stay unchanged."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from epifuse.fusions import swiglu
-from epifuse.hf.modules.mlps import activation_obstacle
+from epifuse.hf.modules.mlps import why_activation_unsupported
 from epifuse.hf.modules.weights import Quantizable, is_readable
 from epifuse.ir.passes.grouping import MAX_GROUPS
 from epifuse.nn.expert_checkpoints import BIASES, WEIGHTS
@@ -21,12 +21,12 @@ class Experts(Quantizable):
     act_fn: Any
 
     @classmethod
-    def obstacle(cls, module: Any) -> str | None:
+    def why_unsupported(cls, module: Any) -> str | None:
         if module.num_experts > MAX_GROUPS:
             return f"it has more than {MAX_GROUPS:,} experts"
         if not is_unpatched(getattr(module, "_apply_gate", None)):
             return "it gates in another way"
-        return activation_obstacle(module.act_fn) if hasattr(module, "act_fn") else None
+        return why_activation_unsupported(module.act_fn) if hasattr(module, "act_fn") else None
 
     def _glu(self) -> Glu:
         return partial(gated, self.act_fn)

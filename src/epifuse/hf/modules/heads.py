@@ -1,4 +1,4 @@
-"""A language model whose training loss never holds the logits."""
+"""A language model that computes its training loss without storing the logits."""
 
 from typing import Any, ClassVar
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from epifuse.formats.qtensor import QTensor
 from epifuse.hf.modules.projections import is_plain
-from epifuse.hf.patching.swapping import Fused, StandIn
+from epifuse.hf.patching.swapping import Fused, ModuleProxy
 from epifuse.loss.api import linear_cross_entropy
 from epifuse.nn.patch_detection import published
 
@@ -19,12 +19,12 @@ class CausalLM(Fused):
     usual_loss: ClassVar[Any]
 
     @classmethod
-    def obstacle(cls, module: Any) -> str | None:
+    def why_unsupported(cls, module: Any) -> str | None:
         parts = (published(_LOSSES, name) for name in ("ForCausalLMLoss", "fixed_cross_entropy"))
         return None if all(parts) else "its loss is patched"
 
     @classmethod
-    def members(cls, own_class: Any) -> dict[str, Any]:
+    def members(cls, original_class: Any) -> dict[str, Any]:
         return {"usual_loss": staticmethod(published(_LOSSES, "ForCausalLMLoss"))}
 
     @classmethod
@@ -35,11 +35,11 @@ class CausalLM(Fused):
         model: Any = self
         if self._fuses_loss(kwargs):
             loss = _Loss(self.lm_head)
-            model = StandIn(self, {"lm_head": loss.keep, "loss_function": loss.compute})
-        return self.own_class.forward(model, *args, **kwargs)
+            model = ModuleProxy(self, {"lm_head": loss.keep, "loss_function": loss.compute})
+        return self.original_class.forward(model, *args, **kwargs)
 
     def _fuses_loss(self, kwargs: dict[str, Any]) -> bool:
-        """A tuple would leave the absent logits out, and so move what follows them."""
+        """Whether this call can fuse. A tuple output cannot: without logits, its items shift."""
         model: Any = self
         as_tuple = not model.config.return_dict or kwargs.get("return_dict") is False
         if not self.training or kwargs.get("labels") is None or as_tuple:
@@ -49,6 +49,8 @@ class CausalLM(Fused):
 
 
 class _Loss:
+    """Replaces both the head and the loss function. The head only keeps its input for the loss."""
+
     def __init__(self, head: Any) -> None:
         self._head = head
 
@@ -65,7 +67,7 @@ class _Loss:
         shift_labels: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
-        """Its arguments are those of transformers' own."""
+        """Compute the loss. The arguments are those of transformers' `ForCausalLMLoss`."""
         hidden = self._hidden_states.flatten(0, -2)
         if shift_labels is None:
             shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)

@@ -1,4 +1,4 @@
-"""A model's MLPs, each as one chain whose last product waits for its residual."""
+"""A model's MLPs, each as one chain whose last matmul waits for its residual."""
 
 from typing import Any, ClassVar
 
@@ -11,15 +11,18 @@ from epifuse.hf.modules.deferred_matmul import Deferring, dropped, through_hidde
 from epifuse.nn.patch_detection import unfamiliar
 
 
-def activation_obstacle(activation: Any) -> str | None:
-    """One with tensors of its own may treat a dimension as channels, and is not tried."""
+def why_activation_unsupported(activation: Any) -> str | None:
+    """Why `activation` cannot be an epilogue, or None.
+
+    An activation with tensors of its own may treat a dimension as channels, so it is not tried.
+    """
     is_module = isinstance(activation, torch.nn.Module)
     if is_module and activation.state_dict():
         return "its activation has parameters"
-    product = torch.empty(2, 2, 2, dtype=torch.bfloat16, device="meta")
+    probe = torch.empty(2, 2, 2, dtype=torch.bfloat16, device="meta")
     try:
         # `forward` skips hooks, which expect real tensors.
-        matmul(product, product, activation.forward if is_module else activation)
+        matmul(probe, probe, activation.forward if is_module else activation)
     except UnsupportedEpilogue:
         return "its activation cannot be fused"
     return None
@@ -31,9 +34,9 @@ class MLP(Deferring):
     others: ClassVar[tuple[str, ...]] = ("activation_fn", "fc2")  # and perhaps a dropout
 
     @classmethod
-    def obstacle(cls, module: Any) -> str | None:
+    def why_unsupported(cls, module: Any) -> str | None:
         unknown = unfamiliar(type(module).forward, cls.first + cls.others)
-        return unknown or activation_obstacle(getattr(module, cls.others[0]))
+        return unknown or why_activation_unsupported(getattr(module, cls.others[0]))
 
     def pending(self, hidden_states: Tensor) -> Any:
         first = [getattr(self, name) for name in self.first]

@@ -17,7 +17,7 @@ class RMSNorm(Fused):
     variance_epsilon: float
 
     @classmethod
-    def obstacle(cls, module: Any) -> str | None:
+    def why_unsupported(cls, module: Any) -> str | None:
         return unfamiliar(type(module).forward, _NAMES.split())
 
     def forward(self, hidden_states: Tensor) -> Tensor:

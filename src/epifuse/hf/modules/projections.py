@@ -7,12 +7,12 @@ from torch import Tensor
 
 from epifuse.api.matmul import matmul
 from epifuse.hf.modules.weights import Quantizable, is_readable
-from epifuse.hf.patching.swapping import is_unwatched
+from epifuse.hf.patching.swapping import can_bypass
 from epifuse.nn.linear import biased
 
 
 class Projection(Quantizable):
-    """Of a `torch.nn.Linear`."""
+    """The fused form of `torch.nn.Linear`."""
 
     summary = "a product and its bias"
     weight_names = ("weight",)
@@ -26,16 +26,19 @@ class Projection(Quantizable):
 
 
 class TransposedProjection(Projection):
-    """Of GPT-2's `Conv1D`."""
+    """The fused form of GPT-2's `Conv1D`, whose weight is (K, N)."""
 
     inputs_first = True
 
 
 def is_plain(layer: Any) -> bool:
-    """Checked on every call, since adapters, hooks and shards may come at any time."""
+    """Whether `layer` is a linear layer whose weight can be used without calling the layer.
+
+    This is checked on every call, since adapters, hooks and shards may be added at any time.
+    """
     is_linear = isinstance(layer, Projection) or type(layer) is torch.nn.Linear
-    return is_linear and is_unwatched(layer) and is_readable(layer.weight)
+    return is_linear and can_bypass(layer) and is_readable(layer.weight)
 
 
 def are_fusable(*layers: Any) -> bool:
-    return all(isinstance(own, Projection) and is_plain(own) for own in layers)
+    return all(isinstance(layer, Projection) and is_plain(layer) for layer in layers)

@@ -1,4 +1,4 @@
-"""Weights that are quantised for inference, while the model's own wait in the host's memory."""
+"""Weights that are quantized for inference, while the originals wait in host memory."""
 
 import warnings
 from collections import Counter
@@ -23,24 +23,27 @@ FORMATS: dict[str, Callable[[Tensor], Any]] = {
     "fp8": lambda weight: quantize(weight, "e4m3", (1, -1)),
 }
 _READABLE_TYPES = (*PLAIN_TYPES, *TRACING_TYPES, QTensor)
-_LEAST_SIZE = 128  # a narrower layer is a router or a classifier, and gains nothing
+_LEAST_SIZE = 128  # a smaller layer is a router or a classifier, and gains nothing
 _SOURCES = "_weight_sources"
 
 
 def is_readable(tensor: Tensor) -> bool:
+    """Whether the kernels accept the type and dtype of `tensor`."""
     return type(tensor) in _READABLE_TYPES and tensor.dtype in VALUE_DTYPES
 
 
 def quantizable_weights(model: torch.nn.Module) -> set[int]:
-    """Their ids. Those of heads are not among them, nor any that is tied."""
-    owners = Counter(id(own) for module in model.modules() for own in module.parameters(False))
-    finders = (getattr(own, "get_output_embeddings", None) for own in model.modules())
+    """The ids of the weights that may be quantized, which leaves out heads and tied weights."""
+    owners = Counter(
+        id(weight) for module in model.modules() for weight in module.parameters(recurse=False)
+    )
+    finders = (getattr(module, "get_output_embeddings", None) for module in model.modules())
     heads = {id(getattr(find(), "weight", None)) for find in finders if find}
     return {
-        id(own)
-        for own in model.parameters()
-        if type(own) is Parameter and own.dtype.itemsize == 2 and not own.is_meta
-        if min(own.shape[-2:], default=0) >= _LEAST_SIZE and owners[id(own)] == 1
+        id(weight)
+        for weight in model.parameters()
+        if type(weight) is Parameter and weight.dtype.itemsize == 2 and not weight.is_meta
+        if min(weight.shape[-2:], default=0) >= _LEAST_SIZE and owners[id(weight)] == 1
     } - heads
 
 
@@ -49,27 +52,29 @@ def _version(tensor: Tensor) -> int | None:
 
 
 class _Source(NamedTuple):
+    """A quantized weight, and the original that it was made from."""
+
     original: Parameter
-    version: int | None  # of the original, when it was quantised
+    version: int | None  # of the original, when it was quantized
     quantized: Parameter
     format: str
 
 
 class Quantizable(Fused):
-    """Its state dict has the weights as they were before they were quantised."""
+    """A module whose weights may be quantized. Its state dict still has the original weights."""
 
     weight_names: ClassVar[tuple[str, ...]]
     inputs_first: ClassVar[bool] = False  # its matrices are (K, N)
 
     def matrix(self, name: str = "weight") -> Tensor:
-        """As (..., K, N)."""
+        """The weight `name` as a B operand, (..., K, N)."""
         if _SOURCES in self.__dict__ and not torch.compiler.is_compiling():
             self._follow_originals()
         weight: Tensor = getattr(self, name)
         return weight if self.inputs_first else weight.mT
 
     def _follow_originals(self) -> None:
-        """A checkpoint may have been loaded into them, in place."""
+        """Quantize again each original that has changed in place, as by loading a checkpoint."""
         for name, source in self._sources().items():
             if source.version != _version(source.original):
                 self.quantize_weight(name, source.original, source.format)
@@ -88,12 +93,18 @@ class Quantizable(Fused):
         self.__dict__.setdefault(_SOURCES, {})[name] = source
 
     def _sources(self) -> dict[str, _Source]:
-        """But for the weights that have been replaced since."""
-        every = self.__dict__.get(_SOURCES, {}).items()
-        return {name: own for name, own in every if parameters_of(self).get(name) is own.quantized}
+        """The quantized weights by name, except those that have been replaced since."""
+        sources = self.__dict__.get(_SOURCES, {}).items()
+        return {
+            name: source
+            for name, source in sources
+            if parameters_of(self).get(name) is source.quantized
+        }
 
     def _with_originals(self) -> dict[str, Any]:
-        return parameters_of(self) | {name: own.original for name, own in self._sources().items()}
+        return parameters_of(self) | {
+            name: source.original for name, source in self._sources().items()
+        }
 
     def _restore_weights(self) -> None:
         for name, (original, _, quantized, _) in self._sources().items():
@@ -107,14 +118,14 @@ class Quantizable(Fused):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         self._follow_originals()
-        made = super().__deepcopy__(memo)
-        for name, source in made._sources().items():  # a copy counts its changes afresh
-            made.__dict__[_SOURCES][name] = source._replace(version=_version(source.original))
-        return made
+        duplicate = super().__deepcopy__(memo)
+        for name, source in duplicate._sources().items():  # a copy counts its changes afresh
+            duplicate.__dict__[_SOURCES][name] = source._replace(version=_version(source.original))
+        return duplicate
 
     def _pickled_state(self) -> dict[str, Any]:
         state = super()._pickled_state() | {"_parameters": self._with_originals()}
-        return {name: own for name, own in state.items() if name != _SOURCES}
+        return {name: value for name, value in state.items() if name != _SOURCES}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for original, *_ in self._sources().values():

@@ -1,4 +1,4 @@
-"""How a module is given a fused forward pass: it stays the same object, of a new subclass."""
+"""Give a module a fused forward pass. It stays the same object, but gets a new class."""
 
 import copy
 import functools
@@ -10,63 +10,66 @@ from epifuse.torch_compat import has_own_hooks, is_compiled_in_place
 
 
 class Fused(torch.nn.Module):
-    """A subclass is mixed in ahead of a module's own class, which is then its `super()`."""
+    """The base of the fused forms. Each is mixed in ahead of a module's class, its `super()`."""
 
     summary: ClassVar[str]  # of what it fuses, for the report
-    own_class: ClassVar[Any]
+    original_class: ClassVar[Any]
 
     @classmethod
-    def obstacle(cls, module: Any) -> str | None:
-        """Why the module cannot become one, if it cannot. What may change later is not checked."""
+    def why_unsupported(cls, module: Any) -> str | None:
+        """Why `module` cannot take this form, or None. What may change later is not checked."""
         return None
 
     @classmethod
-    def members(cls, own_class: Any) -> dict[str, Any]:
-        """Of the subclass for that class."""
+    def members(cls, original_class: Any) -> dict[str, Any]:
+        """Extra attributes for the fused subclass of `original_class`."""
         return {}
 
     @classmethod
     def fuses_around(cls, name: str) -> bool:
-        """Whether it does less if the module of that name within it is left."""
+        """Whether this module fuses less if its submodule `name` is left unswapped."""
         return True
 
     def unswap(self) -> None:
-        self.__class__ = self.own_class
+        self.__class__ = self.original_class
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A pickle holds the module's own class, so that it needs nothing of ours."""
-        return object.__new__, (self.own_class,), self._pickled_state()
+        """Pickle the module as its original class, so that loading it does not need epifuse."""
+        return object.__new__, (self.original_class,), self._pickled_state()
 
     def _pickled_state(self) -> dict[str, Any]:
-        return dict(self.own_class.__getstate__(self))
+        return dict(self.original_class.__getstate__(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        made = memo[id(self)] = object.__new__(type(self))
-        made.__dict__.update(copy.deepcopy(self.own_class.__getstate__(self), memo))
-        return made
+        duplicate = memo[id(self)] = object.__new__(type(self))
+        duplicate.__dict__.update(copy.deepcopy(self.original_class.__getstate__(self), memo))
+        return duplicate
 
 
-def subclass(fused: Any, own_class: Any) -> type[Fused]:
-    """It keeps the name, by which transformers saves a model and finds the layers to shard."""
+def subclass(fused: Any, original_class: Any) -> type[Fused]:
+    """Create the class that mixes `fused` into `original_class`.
+
+    It keeps the original name, by which transformers saves a model and finds the layers to shard.
+    """
     fused_forward = fused.forward
 
-    @functools.wraps(own_class.forward)  # `generate` and `Trainer` read its signature
+    @functools.wraps(original_class.forward)  # `generate` and `Trainer` read its signature
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Mixed precision and offloading keep hold of this function, past an `undo`.
-        run = fused_forward if isinstance(self, Fused) else own_class.forward
+        run = fused_forward if isinstance(self, Fused) else original_class.forward
         return run(self, *args, **kwargs)
 
-    members = {name: getattr(own_class, name) for name in ("__module__", "__qualname__")}
-    members |= {"own_class": own_class, **fused.members(own_class)}
+    members = {name: getattr(original_class, name) for name in ("__module__", "__qualname__")}
+    members |= {"original_class": original_class, **fused.members(original_class)}
     if fused_forward is not torch.nn.Module.forward:
         members["forward"] = forward
-    return type(own_class.__name__, (fused, own_class), members)
+    return type(original_class.__name__, (fused, original_class), members)
 
 
 def unswap_all(model: torch.nn.Module) -> None:
-    swapped = {name: own for name, own in model.named_modules() if isinstance(own, Fused)}
+    swapped = {name: module for name, module in model.named_modules() if isinstance(module, Fused)}
     for name, module in swapped.items():
-        if module.own_class not in type(module).__bases__:
+        if module.original_class not in type(module).__bases__:
             raise RuntimeError(
                 f"{name or 'The model'} has changed its class since it was accelerated, as "
                 "`fully_shard` does, so that cannot be undone. Load its state dict elsewhere."
@@ -75,19 +78,20 @@ def unswap_all(model: torch.nn.Module) -> None:
         module.unswap()
 
 
-def is_unwatched(module: Any) -> bool:
-    """Whether nothing would notice if it were not called."""
+def can_bypass(module: Any) -> bool:
+    """Whether `module` has no hook or wrapper that would notice if it were not called."""
     is_wrapped = "forward" in module.__dict__ or is_compiled_in_place(module)
     return not (is_wrapped or has_own_hooks(module))
 
 
-class StandIn:
-    """Takes the place of `self` in a module's own forward pass, with some attributes replaced.
+class ModuleProxy:
+    """Takes the place of `self` in a module's original forward pass, with some attributes replaced.
 
-    So caches, masks and attention work as they do in whichever release is installed.
+    Caches, masks and attention thus work as they do in whichever release of transformers is
+    installed.
     """
 
-    forward = None  # by which a layer learns that its checkpoint is further out
+    forward = None  # tells a layer that its checkpoint is applied further out
 
     def __init__(self, module: torch.nn.Module, replaced: dict[str, Any]) -> None:
         self._module, self._replaced = module, replaced
