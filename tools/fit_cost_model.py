@@ -27,9 +27,9 @@ import epifuse as ef
 from epifuse.api.explain import unbound_call
 from epifuse.arch import HOPPER, Gpu, gpu_of
 from epifuse.bench.gemm.dense import bias_residual
-from epifuse.bench.products import bias_gelu, in_turn
+from epifuse.bench.operands import bias_gelu, in_turn
 from epifuse.plan.search import planner
-from epifuse.plan.search.cost_features import Load, loads_of, stacked
+from epifuse.plan.search.cost_features import Features, features_of, stacked
 from epifuse.plan.search.cost_model import RATES, Rates, cycles_of
 from epifuse.runtime import nvrtc
 from epifuse.runtime.timing import Benchmark
@@ -72,14 +72,14 @@ class Case(NamedTuple):
         return unbound_call(*self.arguments("meta"), config=config).route
 
     @functools.cache  # noqa: B019
-    def launches(self, gpu: Gpu) -> dict[str, tuple[ef.Config, Load]]:
+    def launches(self, gpu: Gpu) -> dict[str, tuple[ef.Config, Features]]:
         """Return every launch's config and cost features by name, the most promising first."""
         config = ef.Config(arch=gpu.arch)
         problem = self.route(config).problem
         return {
             name_of(choice): (
                 choice.config(config, gpu),
-                *loads_of(choice.spec, [(problem.extent, choice.grid)], gpu),
+                *features_of(choice.spec, [(problem.extent, choice.grid)], gpu),
             )
             for choice in planner.every_choice(problem, config, gpu)
         }

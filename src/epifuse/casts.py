@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epifuse.formats.numerics.dtypes import INTEGERS, NARROW_FLOATS, dtype_names
+from epifuse.formats.numerics.dtypes import INTEGERS, LOW_PRECISION_FLOATS, dtype_names
 
 Rounding = Literal[
     "nearest",
@@ -61,9 +61,10 @@ def cast(x: Tensor, dtype: torch.dtype, rounding: Rounding = "nearest") -> Tenso
     """
     if rounding not in _TO_WHOLE:
         raise ValueError(f"rounding={rounding!r} must be one of {', '.join(_TO_WHOLE)}.")
-    if dtype not in (*NARROW_FLOATS, *INTEGERS):
+    if dtype not in (*LOW_PRECISION_FLOATS, *INTEGERS):
         raise TypeError(
-            f"Cannot round to {dtype!r}. Use one of {dtype_names((*NARROW_FLOATS, *INTEGERS))}."
+            f"Cannot round to {dtype!r}. "
+            f"Use one of {dtype_names((*LOW_PRECISION_FLOATS, *INTEGERS))}."
         )
     x, to_whole = x.float(), _TO_WHOLE[rounding]
     if dtype in INTEGERS:

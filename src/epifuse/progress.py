@@ -6,7 +6,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
-def shown(label: str, items: Iterable[Item], count: int) -> Iterable[Item]:
+def with_progress(label: str, items: Iterable[Item], count: int) -> Iterable[Item]:
     """Iterate over `count` items while a progress bar on standard error follows along."""
     from rich.console import Console  # importing Rich at the top would slow `import epifuse`
     from rich.progress import track

@@ -19,7 +19,7 @@ from gradients import (
 from helpers import Target
 
 import epifuse as ef
-from epifuse.bench.products import bias_gelu
+from epifuse.bench.operands import bias_gelu
 from epifuse.frontend import trace
 
 NO_DERIVATIVE = ("rounded_division", "signs", "slopes")  # PyTorch has none for these either

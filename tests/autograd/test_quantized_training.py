@@ -65,7 +65,7 @@ def test_only_the_quantized_weight_is_saved_and_read(cpu):
     assert [tensor.codes.data_ptr() for tensor in saved] == [weight.codes.data_ptr()]
     with recorded_calls() as calls:
         y.backward(cpu.grid(70, 64))
-    assert [call.layouts[1].packing.outline.format for call in calls] == ["e2m1"]
+    assert [call.layouts[1].packing.quant_spec.format for call in calls] == ["e2m1"]
 
 
 @pytest.mark.parametrize("recompute", [False, True])

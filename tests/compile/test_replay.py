@@ -218,8 +218,8 @@ def test_the_scalars_of_an_exported_graph_leave_the_host_when_it_is_compiled():
 
 @every_case
 def test_a_scalar_read_from_memory_gives_the_same_bits(cpu, monkeypatch, layer, trains):
-    def has_tensors(numbers):
-        return any(number is not None for number in numbers)
+    def has_tensors(scalars):
+        return any(number is not None for number in scalars)
 
     for module in (matmul_op, chain_op):
         monkeypatch.setattr(module, "has_device_scalars", has_tensors)

@@ -21,7 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import epifuse as ef
 from epifuse.distributed import ColumnParallelLinear, RowParallelLinear, matmul_all_reduce
-from epifuse.distributed.topology import Card, survey
+from epifuse.distributed.topology import GpuInfo, survey
 
 FUSED = "one_shot", "two_shot"
 SHORT = timedelta(seconds=1)
@@ -266,7 +266,7 @@ def a_missing_rank(rank):
 
 
 def a_rank_that_is_missing_from_the_survey(rank):
-    group, card = dist.new_group(), Card("host", f"GPU {rank.index}")
+    group, card = dist.new_group(), GpuInfo("host", f"GPU {rank.index}")
     if rank.index == 0:
         with pytest.raises(RuntimeError, match=r"Ranks \[1.*\] did not reach"):
             survey(group, card, SHORT.total_seconds())

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import epifuse as ef
 from epifuse.api.explain import recorded
 from epifuse.cli.main import app
-from epifuse.distributed.topology import Card, Topology
+from epifuse.distributed.topology import GpuInfo, Topology
 from epifuse.distributed.traced_stage import Exchange
 from epifuse.plan.fusion.allreduce import SEAT_BYTES
 from epifuse.routes.fused_allreduce import Peers
@@ -101,26 +101,29 @@ def test_every_consumer_has_a_flag_slot_and_fixed_tiles(m, n):
 
 def cards(count, **changes):
     names = [f"GPU {index}" for index in range(count)]
-    rooms = 132, 66, 40, 32, 22, 17, 16, 16
-    all_cards = [Card("host", name, 90, 3352, rooms, names, {*names} - {name}) for name in names]
+    cluster_capacities = 132, 66, 40, 32, 22, 17, 16, 16
+    all_cards = [
+        GpuInfo("host", name, 90, 3352, cluster_capacities, names, {*names} - {name})
+        for name in names
+    ]
     return Topology([*all_cards[:-1], all_cards[-1]._replace(**changes)])
 
 
 def test_topologies():
-    assert (cards(8).obstacle, cards(8).is_fast) == (None, True)
-    assert (cards(4, linked=["GPU 2"]).obstacle, cards(4, linked=["GPU 2"]).is_fast) == (
+    assert (cards(8).why_unsupported, cards(8).is_fast) == (None, True)
+    assert (cards(4, linked=["GPU 2"]).why_unsupported, cards(4, linked=["GPU 2"]).is_fast) == (
         None,
         False,
     )
     assert not cards(2, uuid="GPU 0").is_fast
-    assert "limit is 8" in cards(9).obstacle
-    assert "different machines" in cards(4, host="other").obstacle
-    assert "rank 3 has no sm_90" in cards(4, capability=0).obstacle
-    assert "rank 1 does not see" in cards(2, reaches=["GPU 1"]).obstacle
+    assert "limit is 8" in cards(9).why_unsupported
+    assert "different machines" in cards(4, host="other").why_unsupported
+    assert "rank 3 has no sm_90" in cards(4, capability=0).why_unsupported
+    assert "rank 1 does not see" in cards(2, reaches=["GPU 1"]).why_unsupported
 
 
 def test_the_grid_fits_the_rank_with_the_least_room():
-    gpu = cards(2, rooms=(114, 57, 35, 24, 21, 14, 14, 14)).gpu
+    gpu = cards(2, cluster_capacities=(114, 57, 35, 24, 21, 14, 14, 14)).gpu
     call = meta(8192, 512), meta(8192, 512).T
     for cluster, room in (((1, 1), 114), ((2, 1), 57), ((2, 2), 24)):
         assert route_of(*call, gpu=gpu, cluster=cluster).grid.clusters == room

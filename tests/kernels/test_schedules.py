@@ -64,7 +64,7 @@ def expected_order(raster, down, across):
 
 
 PROBE = """#include "gemm/grid.cuh"
-using Tile = TileShape<64, 64, 1, false, TeamShape<1, 1, false>, 1, 1>;
+using Tile = TileShape<64, 64, 1, false, MulticastGroup<1, 1, false>, 1, 1>;
 using Grid = TileGrid<Tile, Raster<%d, %d>, Split::NONE>;
 %s
 extern "C" __global__ void probe(const __grid_constant__ Params params) {
@@ -88,7 +88,7 @@ def test_each_order_is_the_one_it_names(raster):
     text = PROBE % (schedule.along_m, schedule.band_width, params.declaration())
     source, rng = KernelSource("probe", "sm_90a", text, params, threads=1), random.Random(0)
     for down, across in [(1, 1), *((rng.randint(1, 70), rng.randint(1, 70)) for _ in range(30))]:
-        grid = Grid(schedule, (1,), 64 * down, (1,), down, across, room=1)
+        grid = Grid(schedule, (1,), 64 * down, (1,), down, across, clusters_per_wave=1)
         places = torch.full((grid.units, 2), -1, dtype=torch.int32, device="cuda")
         arguments = {"grid": grid.words(), "places": Slot(0)}
         Launch(source, 0, grid.units, 0, arguments)([places.data_ptr()])

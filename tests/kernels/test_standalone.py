@@ -133,7 +133,7 @@ def test_a_gradient_takes_one_kernel_that_reads_each_argument_once():
         (batched, 2),
     ]:
         (kernel,) = standalone_kernels_of(*call)
-        assert kernel.source.count("load_run<") == reads
+        assert kernel.source.count("load_vector<") == reads
 
 
 def test_a_padded_buffer_is_updated_in_place_16_bytes_at_a_time():

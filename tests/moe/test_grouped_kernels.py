@@ -10,7 +10,7 @@ from cases.kernel_families import BY_REQUEST, PLANNED, SCHEDULERS, SPLIT, tile_l
 from helpers import assert_rounded, guarded, in_cuda_graph
 
 import epifuse as ef
-from epifuse.dispatch.autograd.operand_grads import Form, Term, group_sums
+from epifuse.dispatch.autograd.operand_grads import GradLayout, Term, group_sums
 from epifuse.plan.config import Raster
 
 UNEVEN = (0, 1, 700, 63, 64, 65, 0, 129, 1500, 17, 192, 0)
@@ -63,7 +63,7 @@ def test_every_scheduler(hopper, scheduler, choice):
 def test_groups_along_k(hopper, choice):
     (x, _, offsets), y = grouped_operands(hopper, UNEVEN, k=264, spare=100), hopper.grid(ROWS, 392)
     x[sum(UNEVEN) :] = y[sum(UNEVEN) :] = torch.nan
-    form = Form((len(UNEVEN), 264, 392), by_columns=False, dtype=torch.float32)
+    form = GradLayout((len(UNEVEN), 264, 392), by_columns=False, dtype=torch.float32)
     actual = group_sums(
         Term((x, y), scale=None), offsets, form, hopper.config(**choice), out=None, adds=False
     )

@@ -39,8 +39,8 @@ def pieces_of(elements):
 
 def bits_of(tensor):
     if isinstance(tensor, ef.QTensor):
-        parts = {name: bits_of(part) for name, part in tensor._held.present().items()}
-        return tensor._outline, tensor.shape, tensor.dtype, parts
+        parts = {name: bits_of(part) for name, part in tensor._raw_parts.present().items()}
+        return tensor._quant_spec, tensor.shape, tensor.dtype, parts
     if tensor.is_floating_point():  # a NaN's sign and payload depend on the vector instructions
         return tensor.dtype, tensor.shape, repr(tensor.double().tolist())
     return tensor.dtype, tensor.shape, tensor.tolist()
@@ -197,7 +197,8 @@ class Allocations(TorchDispatchMode):
 def storages(tree):
     leaves = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
     parts = (
-        leaf._held.present().values() if isinstance(leaf, ef.QTensor) else [leaf] for leaf in leaves
+        leaf._raw_parts.present().values() if isinstance(leaf, ef.QTensor) else [leaf]
+        for leaf in leaves
     )
     return [part.untyped_storage() for part in itertools.chain(*parts)]
 

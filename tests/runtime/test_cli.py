@@ -89,11 +89,11 @@ def test_bench_writes_a_table_and_json(tmp_path):
     assert "plain / cuBLAS" in {row["comparison"] for row in rows}
 
 
-@pytest.mark.parametrize("name", formats.WORKS)
+@pytest.mark.parametrize("name", formats.FORMAT_CASES)
 def test_the_formats_check_passes_ours_and_fails_swapped_rows(name):
-    work = formats.WORKS[name]
-    a = work.narrow_a(torch.randn(24, 512).bfloat16())
-    w = work.narrow_w((torch.randn(256, 512) / 512**0.5).bfloat16())
+    work = formats.FORMAT_CASES[name]
+    a = work.convert_a(torch.randn(24, 512).bfloat16())
+    w = work.convert_w((torch.randn(256, 512) / 512**0.5).bfloat16())
     result = work.ours(a, w)()
     work.check("ours", result, a, w)
     with pytest.raises(AssertionError, match="peer"):

@@ -48,15 +48,15 @@ def card(monkeypatch):
         tile = self.route.plan().config.tile
         sound = ReferenceRoute(self.program, self.rows, self.layouts, ef.Config(), ())
 
-        def run(tensors, numbers):
+        def run(tensors, scalars):
             card.launches.append((tile, tensors))
             card.faults.get(tile, lambda run, *call: run(*call))(
-                sound.bind(self.device), tensors, numbers
+                sound.bind(self.device), tensors, scalars
             )
 
         return run
 
-    def rivals(route):
+    def tuning_candidates(route):
         default = route.plan().config
         return [default, *(ef.Config(route="hopper", tile=tile) for tile in (SLOW, FAST))]
 
@@ -68,14 +68,14 @@ def card(monkeypatch):
                     contestant()
                 self.tiles[name] = card.launches[-1][0]
 
-        def laps(self, names, seconds, at_least):
+        def round_times(self, names, seconds, at_least):
             return [{name: card.time(self.tiles[name]) for name in names} for _ in range(at_least)]
 
     gpu = Gpu.of(90)
     monkeypatch.setattr(select, "gpu_of", lambda device: gpu)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.setattr(prepared_call.Call, "_runner", property(runner))
-    monkeypatch.setattr(HopperRoute, "rivals", rivals)
+    monkeypatch.setattr(HopperRoute, "tuning_candidates", tuning_candidates)
     monkeypatch.setattr(nvrtc, "build", card.built.append)
     monkeypatch.setattr(pick, "Benchmark", Benchmark)
     return card
@@ -142,18 +142,18 @@ def test_tuning_again_starts_from_the_default(cpu, card):
 
 @pytest.mark.parametrize("times", [[9.95], [8.0, 8.0, 11.0]], ids=["slight", "unsteady"])
 def test_the_default_is_kept_against_noise(cpu, card, times):
-    default, laps = ef.explain(ef.matmul, *cpu.operands()).config, iter(times * 100)
-    card.time = lambda tile: next(laps) if tile == FAST else 10.0
+    default, round_times = ef.explain(ef.matmul, *cpu.operands()).config, iter(times * 100)
+    card.time = lambda tile: next(round_times) if tile == FAST else 10.0
     assert ef.tune(ef.matmul, *cpu.operands()).config == default
 
 
-def skips_a_step_of_k(run, tensors, numbers):
-    run([tensors[0][:, 16:], tensors[1][16:], *tensors[2:]], numbers)
+def skips_a_step_of_k(run, tensors, scalars):
+    run([tensors[0][:, 16:], tensors[1][16:], *tensors[2:]], scalars)
 
 
-def leaves_one_element(run, tensors, numbers):
+def leaves_one_element(run, tensors, scalars):
     before = tensors[-1][-1, -1].clone()
-    run(tensors, numbers)
+    run(tensors, scalars)
     tensors[-1][-1, -1] = before
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from epifuse.dispatch.args.conv_stage import ConvStage, as_products
+from epifuse.dispatch.args.conv_stage import ConvStage, as_matmul_stages
 from epifuse.dispatch.args.stage import Stage
 from epifuse.dispatch.eager import run_chain_eagerly
 from epifuse.plan.config import Config
@@ -42,7 +42,7 @@ def chain(
         >>> up = ef.Stage(w1.T, lambda acc, bias: F.gelu(acc + bias), b1)
         >>> y = ef.chain(x, up, ef.Stage(w2.T, torch.add, b2))
     """
-    a, matmul_stages = as_products(a, stages)
+    a, matmul_stages = as_matmul_stages(a, stages)
     if torch.compiler.is_dynamo_compiling():
         from epifuse.compile.dynamo import run_in_dynamo  # importing Dynamo takes seconds
 

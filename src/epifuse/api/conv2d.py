@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epifuse.dispatch.args.conv_stage import Padding, Sizes, as_product, as_weight_gradient
+from epifuse.dispatch.args.conv_stage import Padding, Sizes, as_matmul, as_weight_gradient
 from epifuse.dispatch.args.stage import Grad, Stage
 from epifuse.dispatch.eager import run_stage_eagerly
 from epifuse.plan.config import Config
@@ -60,7 +60,7 @@ def conv2d(
     Examples:
         >>> y = ef.conv2d(x, w, lambda acc, b: (acc + b[:, None, None]).relu(), bias, padding=1)
     """
-    a, stage = as_product(x, weight, epilogue, args, stride, padding, dilation, groups, grad)
+    a, stage = as_matmul(x, weight, epilogue, args, stride, padding, dilation, groups, grad)
     return _run(a, stage, out, out_dtype, config)
 
 

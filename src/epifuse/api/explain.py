@@ -15,15 +15,15 @@ from epifuse.api.conv2d import conv2d, conv2d_weight_grad
 from epifuse.api.grouped_matmul import grouped_matmul, grouped_stage
 from epifuse.api.matmul import matmul
 from epifuse.dispatch.args import checks
-from epifuse.dispatch.args.conv_stage import as_product, as_products, as_weight_gradient
+from epifuse.dispatch.args.conv_stage import as_matmul, as_matmul_stages, as_weight_gradient
 from epifuse.dispatch.args.operands import paired, under_autocast
 from epifuse.dispatch.args.stage import Stage
 from epifuse.dispatch.eager import prepare
-from epifuse.dispatch.run.chain_forward import joined_plan, plan_links
+from epifuse.dispatch.run.chain_forward import joined_plan, plan_stages
 from epifuse.dispatch.run.prepared_call import Call
 from epifuse.dispatch.run.trace_call import identity, outs_of, record
-from epifuse.dispatch.run.transposed_gemm import turned_if_fit
-from epifuse.dispatch.trace_chain import TracedChain, linked, linked_alone
+from epifuse.dispatch.run.transposed_gemm import transposed_if_useful
+from epifuse.dispatch.trace_chain import TracedChain, trace_chain, trace_single_stage
 from epifuse.formats.qtensor import QTensor
 from epifuse.lowering.subclass_results import FlattenSpec
 from epifuse.plan.config import Config
@@ -37,15 +37,15 @@ class Recorded(NamedTuple):
 
     call: Call
     tensors: list[torch.Tensor]
-    numbers: list[Any]
+    scalars: list[Any]
     outs: tuple[torch.Tensor | None, ...]
     draws: bool  # the epilogue draws random numbers, from a seed passed after `tensors`
-    assemblies: tuple[FlattenSpec, ...]
+    flatten_specs: tuple[FlattenSpec, ...]
     is_transposed: bool  # the call runs as the transposed GEMM, `b.mT @ a.mT`
 
     def plan(self) -> Plan:
         """Return the call's `Plan`, including the steps that follow its kernels."""
-        plan = _with_later_steps(self.call.route.plan(), self.assemblies)
+        plan = _with_later_steps(self.call.route.plan(), self.flatten_specs)
         notes = (*plan.notes, _TRANSPOSED_NOTE) if self.is_transposed else plan.notes
         return dataclasses.replace(plan, notes=notes)
 
@@ -92,7 +92,7 @@ def _chain_plan(
     a: Any, *stages: Stage, out_dtype: Any = None, config: Config | None = None
 ) -> Plan:
     with torch.no_grad():
-        traced = linked(*as_products(a, stages), out_dtype, config, draws=False)
+        traced = trace_chain(*as_matmul_stages(a, stages), out_dtype, config, draws=False)
         return joined_plan(
             _stage_plans(traced, config or Config()), len(stages), config or Config()
         )
@@ -106,20 +106,20 @@ def _stage_plans(traced: TracedChain, config: Config) -> list[Plan]:
     """
     (a, *others), earlier = traced.tensors, []
     if traced.before and isinstance(a, QTensor):
-        a = a._mapped(lambda part: part.new_empty(part.shape))
+        a = a._map_parts(lambda part: part.new_empty(part.shape))
         *earlier, last = _stage_plans(traced.before, config)
-        intermediate_bytes = sum(part.nbytes for part in a._held.present().values())
+        intermediate_bytes = sum(part.nbytes for part in a._raw_parts.present().values())
         earlier.append(
             dataclasses.replace(last, workspace_bytes=last.workspace_bytes + intermediate_bytes)
         )
-    *plans, last = plan_links(traced.links, [a, *others], config)
-    assemblies = [spec for stage_specs in traced.assemblies for spec in stage_specs]
-    return [*earlier, *plans, _with_later_steps(last, assemblies)]
+    *plans, last = plan_stages(traced.stages, [a, *others], config)
+    flatten_specs = [spec for stage_specs in traced.flatten_specs for spec in stage_specs]
+    return [*earlier, *plans, _with_later_steps(last, flatten_specs)]
 
 
-def _with_later_steps(plan: Plan, assemblies: Sequence[FlattenSpec]) -> Plan:
+def _with_later_steps(plan: Plan, flatten_specs: Sequence[FlattenSpec]) -> Plan:
     """Append to `plan` the steps that finish quantized results after the call's kernels."""
-    steps = (spec.build.later_step for spec in assemblies)
+    steps = (spec.build.later_step for spec in flatten_specs)
     later = tuple(Kernel("ef.quantize", step) for step in steps if step)
     return dataclasses.replace(plan, kernels=plan.kernels + later)
 
@@ -137,7 +137,7 @@ def recorded(*args: Any, **kwargs: Any) -> Recorded:
 
 def _recorded_convolution(*args: Any, **kwargs: Any) -> Recorded:
     *conv_args, out, out_dtype, grad, config = _arguments(conv2d, args, kwargs)
-    return _recorded_stage(*as_product(*conv_args, grad), out, out_dtype, config)
+    return _recorded_stage(*as_matmul(*conv_args, grad), out, out_dtype, config)
 
 
 def _recorded_weight_gradient(*args: Any, **kwargs: Any) -> Recorded:
@@ -155,12 +155,12 @@ def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> list[Any
 def _recorded_stage(a: Any, stage: Stage, out: Any, out_dtype: Any, config: Any) -> Recorded:
     """Record one matmul or convolution, by the steps that an eager call takes before launching."""
     checks.check_options(stage.f, stage.args, stage.grad, config)
-    operands, rest, conv_params = under_autocast(paired(a, stage.b)), stage.args, stage.window
+    operands, rest, conv_params = under_autocast(paired(a, stage.b)), stage.args, stage.conv_params
     epilogue = identity if stage.f is None else stage.f
     with torch.no_grad():
         tape = original_tape = record(operands, epilogue, rest, None, conv_params)
         if not conv_params:
-            operands, tape, epilogue = turned_if_fit(
+            operands, tape, epilogue = transposed_if_useful(
                 operands, original_tape, epilogue, rest, stage.grad
             )
         traced, call, _ = prepare(
@@ -168,23 +168,27 @@ def _recorded_stage(a: Any, stage: Stage, out: Any, out_dtype: Any, config: Any)
         )
     outs = outs_of(tape, out)
     tensors, is_transposed = operands + tape.tensors, tape is not original_tape
-    return Recorded(call, tensors, tape.numbers, outs, traced.draws, tape.assemblies, is_transposed)
+    return Recorded(
+        call, tensors, tape.scalars, outs, traced.draws, tape.flatten_specs, is_transposed
+    )
 
 
 def recorded_grouped(*args: Any, **kwargs: Any) -> Recorded:
     """Record `grouped_matmul(*args, **kwargs)` without running it."""
     a, *stage, out, out_dtype, grad, config = _arguments(grouped_matmul, args, kwargs)
     with torch.no_grad():
-        traced = linked_alone(a, grouped_stage(*stage, grad), out, out_dtype, config, draws=False)
+        traced = trace_single_stage(
+            a, grouped_stage(*stage, grad), out, out_dtype, config, draws=False
+        )
     program, operands, tensors, outs = traced.lone_call(out)
     call = Call(program, operands + tensors, outs, config)
     return Recorded(
         call,
         operands + tensors,
-        traced.numbers,
+        traced.scalars,
         outs,
         draws=False,
-        assemblies=traced.assemblies[0],
+        flatten_specs=traced.flatten_specs[0],
         is_transposed=False,
     )
 

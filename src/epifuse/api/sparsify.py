@@ -75,7 +75,7 @@ def _check_quantized(w: QTensor) -> None:
     encoding = recipe_of(w.format).encoding
     if encoding.bits < 8 and type(encoding) not in _WIDENED:
         raise ValueError(f"No 8-bit type holds the values of {w.format}. Use its `dequantize()`.")
-    check_sparsable(w._held, w.block)
+    check_sparsable(w._raw_parts, w.block)
 
 
 def _sparse(prune: bool, w: Tensor) -> QTensor:
@@ -104,8 +104,8 @@ def _sparse(prune: bool, w: Tensor) -> QTensor:
         kept[place], positions[bytes_of(place, POSITION_BITS)] = compressed(codes, values)
     # The scales are copied, so that a later `copy_` into `w` leaves the result alone.
     global_scale = None if w.global_scale is None else w.global_scale.clone()
-    parts = Parts(kept, w._held.scale.clone(), global_scale=global_scale, positions=positions)
-    return QTensor(parts, w._outline._replace(format=format), w.shape, w.dtype)
+    parts = Parts(kept, w._raw_parts.scale.clone(), global_scale=global_scale, positions=positions)
+    return QTensor(parts, w._quant_spec._replace(format=format), w.shape, w.dtype)
 
 
 def _code_values(w: QTensor, piece: Piece) -> Tensor:

@@ -16,14 +16,19 @@ from epifuse.dispatch.run.prepared_call import Call, CallMemo
 from epifuse.dispatch.run.trace_call import draw_seed
 from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import Layout
-from epifuse.progress import shown
-from epifuse.routes.async_compile import Warming
+from epifuse.progress import with_progress
+from epifuse.routes.async_compile import WarmUpState
 from epifuse.routes.bind.report import Plan
 from epifuse.routes.fused import HopperRoute
-from epifuse.routes.tuned_configs import remember
+from epifuse.routes.tuned_configs import store_tuned_config
 from epifuse.torch_compat import tree_leaves
 from epifuse.tuning.pick import fastest
-from epifuse.tuning.trial_tensors import exact_operands, memory_of, rotated_operands, twin
+from epifuse.tuning.trial_tensors import (
+    empty_with_layout,
+    exact_operands,
+    memory_of,
+    rotated_operands,
+)
 from epifuse.tuning.verify import disagreement
 
 Item = TypeVar("Item")
@@ -54,7 +59,7 @@ def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
         >>> ef.tune(ef.matmul, x, weight.T, torch.relu)
     """
     check_function("tune", function, *RECORDERS)
-    if Warming.current:
+    if WarmUpState.current:
         raise RuntimeError("Within ef.warm_up no kernel runs. Call ef.tune before the block.")
     record = RECORDERS[function]
     leaves = tree_leaves((args, kwargs))
@@ -69,15 +74,15 @@ def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
         if not isinstance(recorded.call.route, HopperRoute):
             return recorded.plan()
         with torch.cuda.device_of(recorded.tensors[0]):
-            best_config = _search(recorded, recorded.call.route.rivals())
-        remember(recorded.call.tuned_config_key, best_config)
+            best_config = _search(recorded, recorded.call.route.tuning_candidates())
+        store_tuned_config(recorded.call.tuned_config_key, best_config)
         CallMemo.forget_all()
         return record(*args, **kwargs).plan()
 
 
 def _search(recorded: Recorded, candidates: Sequence[Config]) -> Config:
     """Return the fastest of the `candidates` whose results agree with the library route's."""
-    program, numbers = recorded.call.program, recorded.numbers
+    program, scalars = recorded.call.program, recorded.scalars
     seeds = [draw_seed(recorded.call.device)] if recorded.draws else []
     tensors = recorded.tensors + seeds
     count = 2 * len(program.widths)
@@ -87,9 +92,11 @@ def _search(recorded: Recorded, candidates: Sequence[Config]) -> Config:
     # The trial tensors are not the caller's data, so an index computed from them may be out of
     # range, and must not trip an assertion.
     library = Config(route="library", arch=recorded.call.config.arch, checked=False)
-    expected = Call(program, tensors, [None] * len(recorded.outs), library)(trial_tensors, numbers)
+    expected = Call(program, tensors, [None] * len(recorded.outs), library)(trial_tensors, scalars)
     outs = [
-        twin(new if out is None else out) if result.pieces and not result.swizzled else None
+        empty_with_layout(new if out is None else out)
+        if result.pieces and not result.swizzled
+        else None
         for out, new, result in zip(recorded.outs, expected, program.results, strict=True)
     ]
     calls = {
@@ -102,7 +109,7 @@ def _search(recorded: Recorded, candidates: Sequence[Config]) -> Config:
         for out in (out for out in outs if out is not None):
             # These bits are NaN in every float type, so an unwritten element cannot pass.
             memory_of(out).view(torch.uint8).fill_(0xFF)
-        if mismatch := disagreement(program, calls[config](trial_tensors, numbers, outs), expected):
+        if mismatch := disagreement(program, calls[config](trial_tensors, scalars, outs), expected):
             del calls[config]
             warnings.warn(
                 f"ef.tune drops {config}, because {mismatch} from the library route's.",
@@ -122,7 +129,7 @@ def _search(recorded: Recorded, candidates: Sequence[Config]) -> Config:
     tensor_sets = [unwrapped(tensor_set + others) for tensor_set in rotated]
 
     def run(call: Call, rotation: Iterator[list[torch.Tensor]]) -> None:
-        call(next(rotation), numbers, outs)
+        call(next(rotation), scalars, outs)
 
     timed_calls = {
         key: partial(run, call, itertools.cycle(tensor_sets)) for key, call in calls.items()
@@ -142,4 +149,4 @@ def _compile(calls: Mapping[Config, Call]) -> None:
 
 def _shown(stage: str, items: Iterable[Item], count: int) -> Iterable[Item]:
     """Iterate over `items` under a progress bar that names this stage of tuning."""
-    return shown(f"ef.tune: {stage:<9}", items, count)
+    return with_progress(f"ef.tune: {stage:<9}", items, count)

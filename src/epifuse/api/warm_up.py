@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from concurrent.futures import as_completed
 
 from epifuse.dispatch.run.prepared_call import CallMemo
-from epifuse.progress import shown
-from epifuse.routes.async_compile import Warming
+from epifuse.progress import with_progress
+from epifuse.routes.async_compile import WarmUpState
 
 
 @contextlib.contextmanager
@@ -22,17 +22,17 @@ def warm_up() -> Iterator[None]:
         ...     for tokens in (1, 16, 2048):
         ...         model(ids[:, :tokens])
     """
-    if Warming.current:
+    if WarmUpState.current:
         yield
         return
-    warming = Warming.current = Warming()
+    warming = WarmUpState.current = WarmUpState()
     CallMemo.forget_all()
     try:
         yield
         if builds := [*warming.builds.values()]:
-            for build in shown("ef.warm_up: Compiling", as_completed(builds), len(builds)):
+            for build in with_progress("ef.warm_up: Compiling", as_completed(builds), len(builds)):
                 build.result()
     finally:
-        Warming.current = None
+        WarmUpState.current = None
         CallMemo.forget_all()
         warming.pool.shutdown(cancel_futures=True)

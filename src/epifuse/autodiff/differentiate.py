@@ -29,7 +29,7 @@ from epifuse.lowering.results import result_of, returned, tensor_dims
 from epifuse.lowering.steps import Script, Step, set_grad_mode
 from epifuse.lowering.values import inputs
 from epifuse.lowering.values.pointwise import converted
-from epifuse.lowering.values.value import Value, settled_roles
+from epifuse.lowering.values.value import Value, inferred_roles
 from epifuse.torch_compat import (
     OpOverload,
     force_view_replay,
@@ -151,7 +151,7 @@ class _Differentiation(Lowering):
                 cotangents.append(self._cotangent(source, self.value(outputs[-1]), defers_all))
         reaches = tuple(self._leaves_reached(self.outcomes[step]) for step in results)
         gradients = tuple(map(self._encoded, self._gradients(outputs, cotangents)))
-        program = Program((), (), script.widths).holding(self.builder, self._results)
+        program = Program((), (), script.widths).with_results(self.builder, self._results)
         dims = (*tensor_dims(program, script), (inputs.SEED_WORDS,), *cotangent_dims)
         wanted = self._flags[len(script.widths) :]
         return JointGraph(
@@ -174,7 +174,7 @@ class _Differentiation(Lowering):
         """Return the cotangent of `result`, which is read from the fp32 tensor `source`."""
         stored = TensorType(result.shape, torch.float32)
         value = inputs.tensor(self.builder, source, stored, torch.float32)
-        value.roles = settled_roles(result, self.script.rows)
+        value.roles = inferred_roles(result, self.script.rows)
         tensor = self._track(converted(self.builder, value, result.dtype))
         if deferred:
             self._deferred[id(tensor)] = tensor, self._encoded(tensor)

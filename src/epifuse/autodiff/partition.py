@@ -45,30 +45,30 @@ _STEPWISE = frozenset(
 )
 
 
-class Passes(NamedTuple):
+class Partitioned(NamedTuple):
     """The forward and backward Programs of one epilogue."""
 
     forward: Program  # its results are the epilogue's, followed by the saved values
     backward: Program  # its tensors are the joint graph's, followed by the saved values
     outputs: tuple[int, ...]  # for each result of `backward`, its index in the joint graph
     # For each matmul, the scalars that scale its gradient: see `fp16_range.scalars_in_gradient`.
-    slope_numbers: tuple[frozenset[int] | None, ...]
+    gradient_scalars: tuple[frozenset[int] | None, ...]
 
 
-def split_passes(
+def partition_joint_graph(
     joint_graph: JointGraph,
     plain: Program,
     needed: Sequence[bool],
     rank: int,
     dtype: torch.dtype | None,
-) -> Passes:
+) -> Partitioned:
     """Partition the joint graph, to compute the gradients that are `needed`.
 
     `plain` is the epilogue's Program without gradients, and the matmuls have `rank` leading axes.
     Values are saved in `dtype` where that does no harm. If `dtype` is None, nothing is saved, and
     the backward pass recomputes the matmuls.
     """
-    joint, outputs = joint_graph.program, joint_graph.results_behind(needed)
+    joint, outputs = joint_graph.program, joint_graph.results_for(needed)
     gradients = [joint.results[index] for index in outputs]
     partitioner = _Partitioner(
         joint_graph, [piece.node for grad in gradients for piece in grad.pieces], rank
@@ -81,12 +81,12 @@ def split_passes(
         result._replace(dtype=final.dtype, pieces=partitioner.stored(result.pieces, final.dtype))
         for result, final in zip(whole.results, plain.results, strict=True)
     ]
-    forward = whole.holding(
+    forward = whole.with_results(
         partitioner.forward, cut_results(partitioner.forward, results + partitioner.saved)
     )
     tensors = (*joint.tensors, *(result.dims for result in partitioner.saved))
     backward = replace(joint, tensors=tensors, results=tuple(gradients))
-    slope_numbers = tuple(
+    gradient_scalars = tuple(
         fp16_range.scalars_in_gradient(
             joint.nodes, joint.results[gradient[1]], partitioner.from_cotangent
         )
@@ -94,7 +94,9 @@ def split_passes(
         else None
         for gradient in joint_graph.gradients[: len(joint.widths)]
     )
-    return Passes(forward, backward.rewritten(partitioner.restored), tuple(outputs), slope_numbers)
+    return Partitioned(
+        forward, backward.rewritten(partitioner.restored), tuple(outputs), gradient_scalars
+    )
 
 
 class _Partitioner:

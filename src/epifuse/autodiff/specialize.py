@@ -36,10 +36,10 @@ class Cotangents(NamedTuple):
     # N of the upstream matmul, if that is added to the first cotangent.
     upstream_width: int | None = None
     # That matmul has a scale, which is passed after the Program's tensors.
-    fed_is_scaled: bool = False
+    upstream_is_scaled: bool = False
 
 
-class Grouped(NamedTuple):
+class GroupedBackwardSpec(NamedTuple):
     """What else the backward Program of a grouped matmul depends on."""
 
     per_group: tuple[int, ...]  # the indices of the per-group tensors
@@ -48,11 +48,11 @@ class Grouped(NamedTuple):
     one_row: bool  # there is a single row, which the Program need not tell from a broadcast
 
 
-class Step(NamedTuple):
+class SpecializedBackward(NamedTuple):
     """A specialized backward Program, with the inputs to pass it and where its gradients end up."""
 
     program: Program | None  # None if there is nothing to compute
-    products: tuple[int, ...]  # for each of its matmuls, the source in the original Program
+    matmul_sources: tuple[int, ...]  # for each of its matmuls, the source in the original Program
     tensors: tuple[int, ...]  # and likewise for each of its tensors
     # For each gradient, its index in the list of `tensors` followed by the results, or None if the
     # gradient is not wanted.
@@ -60,7 +60,7 @@ class Step(NamedTuple):
     by_row: tuple[bool, ...]  # for each gradient, whether its rows are still to be summed
 
 
-def can_be_fed(program: Program, source: int, rank: int) -> bool:
+def can_fuse_upstream(program: Program, source: int, rank: int) -> bool:
     """Whether an accumulator with `rank` leading axes can replace the tensor `source`."""
     whole = (*range(-rank - 1, -1), COLUMNS)
     return all(
@@ -72,14 +72,14 @@ def can_be_fed(program: Program, source: int, rank: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def backward_step(
+def specialize_backward(
     program: Program,
     cotangents: Cotangents,
     dtypes: tuple[torch.dtype | None, ...],
     may_alias: bool,
-    grouped: Grouped | None = None,
+    grouped: GroupedBackwardSpec | None = None,
     scaled: tuple[int, ...] = (),
-) -> Step:
+) -> SpecializedBackward:
     """Specialize the backward `program` for `cotangents`, and drop the inputs that it does not
     read.
 
@@ -116,8 +116,8 @@ def backward_step(
     results = list(dict.fromkeys(results)) if may_alias else results
 
     builder = Builder(program.nodes)
-    program = program.holding(builder, cut_results(builder, results))
-    products = sorted({node.source for _, node in program.find("acc")})
+    program = program.with_results(builder, cut_results(builder, results))
+    matmul_sources = sorted({node.source for _, node in program.find("acc")})
     read = {node.source for _, node in program.find("input")}
     tensors = sorted(read.union(origin for origin in origins if isinstance(origin, int)))
     result_indices = iter(range(len(results)))
@@ -129,9 +129,13 @@ def backward_step(
         for origin in origins
     )
     compact = (
-        _renumbered(program, products, tensors, cotangents.upstream_width) if results else None
+        _renumbered(program, matmul_sources, tensors, cotangents.upstream_width)
+        if results
+        else None
     )
-    return Step(compact, tuple(products), tuple(tensors), tuple(places), by_row)
+    return SpecializedBackward(
+        compact, tuple(matmul_sources), tuple(tensors), tuple(places), by_row
+    )
 
 
 def _with_scales(program: Program, scaled: Sequence[int]) -> Program:
@@ -140,7 +144,7 @@ def _with_scales(program: Program, scaled: Sequence[int]) -> Program:
     for place in scaled:
         results[place], scale = scaled_as_a_whole(builder, results[place])
         results.append(scale)
-    return program.holding(builder, results)
+    return program.with_results(builder, results)
 
 
 def _times_scale(builder: Builder, accumulator: int, source: int) -> int:
@@ -153,7 +157,7 @@ def _for_groups(
     program: Program,
     cotangents: Cotangents,
     dtypes: tuple[torch.dtype | None, ...],
-    grouped: Grouped,
+    grouped: GroupedBackwardSpec,
 ) -> tuple[Program, tuple[bool, ...], tuple[torch.dtype | None, ...]]:
     """Apply `with_terms_by_row`, and choose the dtypes of the per-row terms.
 
@@ -177,7 +181,7 @@ def _for_groups(
 
 def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:
     """Read each cotangent in its actual dtype, or as 0 if absent, and add the upstream matmul."""
-    first, dtypes, upstream_width, fed_is_scaled = cotangents
+    first, dtypes, upstream_width, upstream_is_scaled = cotangents
     sources = range(first, first + len(dtypes))
     present = {source for source, dtype in zip(sources, dtypes, strict=True) if dtype}
     present |= set() if upstream_width is None else {first}
@@ -198,7 +202,7 @@ def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:
                 )
                 terms.append(
                     _times_scale(builder, upstream, len(program.tensors))
-                    if fed_is_scaled
+                    if upstream_is_scaled
                     else upstream
                 )
             if dtype := dtypes[node.source - first]:
@@ -210,7 +214,7 @@ def _with_cotangents(program: Program, cotangents: Cotangents) -> Program:
                 return (terms or node.operands)[0]
         return builder.add(node)
 
-    tensors = (*program.tensors, ()) if fed_is_scaled else program.tensors
+    tensors = (*program.tensors, ()) if upstream_is_scaled else program.tensors
     return replace(program.rewritten(rewrite), tensors=tensors)
 
 
@@ -251,7 +255,7 @@ def _renumbered(
 
 
 @functools.lru_cache(maxsize=1024)
-def product_program(
+def matmul_program(
     rank: int, width: int, dtype: torch.dtype, adds: bool, scales: bool = False
 ) -> Program:
     """Return the Program of a plain matmul with `rank` leading axes and N = `width`.
@@ -269,4 +273,4 @@ def product_program(
     pieces = (Piece(builder.cast(node, dtype), whole),) if width > 0 else ()
     result = Result((*axes, width), dtype, pieces)
     tensors = ([result.dims] if adds else []) + ([()] if scales else [])
-    return Program((), (), (width,), tuple(tensors)).holding(builder, [result])
+    return Program((), (), (width,), tuple(tensors)).with_results(builder, [result])

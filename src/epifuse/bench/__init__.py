@@ -13,7 +13,7 @@ The package holds:
 - `gemm/`, `layers/`: the families for single matmuls, and for whole layers and models.
 - `latency.py`: the family for host time.
 - `torch_peers.py`, `optional_peers.py`: low-precision peers from PyTorch and other packages.
-- `products.py`: operands, checks and weight rotation that the families share.
+- `operands.py`: operands, checks and weight rotation that the families share.
 - `timing.py`: host timing, and calls in a fresh process.
 - `report.py`: `Measurement`, and its output as a table or JSON.
 """

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import epifuse as ef
-from epifuse.bench.products import bias_gelu
+from epifuse.bench.operands import bias_gelu
 from epifuse.bench.report import Measurement, Options
 from epifuse.bench.timing import host_microseconds, in_a_new_process
 

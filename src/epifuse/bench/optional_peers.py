@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from epifuse.bench.products import Call, by_columns, in_multiples
+from epifuse.bench.operands import Call, by_columns, in_multiples
 from epifuse.formats.qtensor import QTensor
 
 _HUMMING_FORMATS = {

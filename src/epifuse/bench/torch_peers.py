@@ -11,7 +11,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from epifuse.bench.products import Call, by_columns, in_multiples
+from epifuse.bench.operands import Call, by_columns, in_multiples
 from epifuse.formats.qtensor import QTensor
 from epifuse.torch_compat import cusparselt_mm, cusparselt_search, int_mm, scaled_mm
 

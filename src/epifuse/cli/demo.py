@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import typer
 
 import epifuse as ef
-from epifuse.bench.products import bias_gelu
+from epifuse.bench.operands import bias_gelu
 from epifuse.runtime.timing import Benchmark
 
 

@@ -126,7 +126,7 @@ class ParamsStruct:
         If `dtype` is None, there is no index, and each row maps to itself.
         """
         if dtype is None:
-            return "OwnRows{}"
+            return "IdentityRows{}"
         (data, strides), count = self.tensor(name, dtype), self.extent(name, Need.COLUMNS)
         return f"RowIndex<{CUDA_TYPES[dtype]}>{{{data}, {strides}.row, u32({count})}}"
 

@@ -35,14 +35,14 @@ from epifuse.dispatch.run.matmul_op import copied_out, traced_with_symbols
 from epifuse.dispatch.run.standalone_quantize import quantize_eagerly
 from epifuse.dispatch.run.trace_call import Epilogue, identity, record, stored
 from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage
-from epifuse.dispatch.run.transposed_gemm import turned_if_fit
-from epifuse.dispatch.trace_chain import linked, requires_grad
+from epifuse.dispatch.run.transposed_gemm import transposed_if_useful
+from epifuse.dispatch.trace_chain import requires_grad, trace_chain
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.numerics.dtypes import compute_dtype
 from epifuse.frontend.proxy import Proxy
 from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.grouping import PerGroup
-from epifuse.lowering.subclass_results import assembled
+from epifuse.lowering.subclass_results import unflatten_results
 from epifuse.plan.config import Config
 from epifuse.torch_compat import tree_map_only
 from epifuse.torch_compat.dynamo import (
@@ -80,13 +80,17 @@ def _conv_params(fields: Any) -> ConvParams | None:
 
 @torch.compiler.allow_in_graph
 def _accumulators(
-    operands: list[torch.Tensor], buffers: list[Any], options: Any, indices: list[Any], window: Any
+    operands: list[torch.Tensor],
+    buffers: list[Any],
+    options: Any,
+    indices: list[Any],
+    conv_params: Any,
 ) -> list[torch.Tensor]:
     """Mark the start of a stage, and return an empty fp32 accumulator for each matmul.
 
     The node's arguments carry the stage's description to `_FusedMatmul`, which reads `options`.
     """
-    rows, widths = sizes_under(_conv_params(window))(operands)
+    rows, widths = sizes_under(_conv_params(conv_params))(operands)
     rows = (Indices(*indices).row_count(operands[0]),) if indices else rows
     device = operands[0].device
     accumulators = (torch.empty(*rows, n, dtype=torch.float32, device=device) for n in widths)
@@ -128,25 +132,25 @@ def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> 
     *_, start = node.graph.find_nodes(op="call_function", target=_accumulators)
     operands, replay = [arg.meta["example_value"] for arg in start.args[0]], _Replay(start, inputs)
     index_tensors = map_arg(start.args[3], lambda arg: arg.meta["example_value"])
-    indices, window = (
+    indices, conv_params = (
         Indices(*index_tensors) if index_tensors else None,
         _conv_params(start.args[4]),
     )
     epilogue: Epilogue = replay
-    tape = record(operands, replay, (), indices and indices.row_count(operands[0]), window)
-    if not (indices or window):
-        operands, tape, epilogue = turned_if_fit(operands, tape, replay, (), grad=None)
+    tape = record(operands, replay, (), indices and indices.row_count(operands[0]), conv_params)
+    if not (indices or conv_params):
+        operands, tape, epilogue = transposed_if_useful(operands, tape, replay, (), grad=None)
     trace = traced_with_symbols(operands, tape, epilogue, ())
     program = stored(trace, result_dtype(operands, trace), out=None, out_dtype=dtypes)
     stage = TracedStage(
         program,
-        derivative=None,
+        joint_graph=None,
         a_indices=(*range(len(program.widths)),),
         scalar_count=0,
         accumulates=(),
         recomputes=False,
         grad_quant=None,
-        window=window,
+        conv_params=conv_params,
     )
     # The seed, which may follow the tensors, has no bearing on any shape.
     stage_args = StageArgs(
@@ -155,7 +159,7 @@ def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> 
     program, operands, others = stage.bound(program, operands[::2], stage_args)
     results = stage_args.summed(empty_results(program, operands + others))
     results[: len(tensors)] = map(_like_a_result, results, zip(tensors))
-    return assembled(results, tape.assemblies)
+    return unflatten_results(results, tape.flatten_specs)
 
 
 @torch.compiler.allow_in_graph
@@ -177,7 +181,7 @@ class _Replay:
         tape = accumulators[0].pool.tape
         # Eagerly, reading `acc.shape` or `acc.device` starts the function mode. Here Dynamo has
         # already answered those reads.
-        tape.watch()
+        tape.enable_function_mode()
         interpreter = torch.fx.Interpreter(
             torch.nn.Module(), garbage_collect_values=False, graph=self._start.graph
         )
@@ -223,7 +227,7 @@ class _FusedMatmul(BaseHOP):
         )
         stages = []
         for start in starts:
-            operands, buffers, (recompute, grad_quant), indices, window = map_arg(
+            operands, buffers, (recompute, grad_quant), indices, conv_params = map_arg(
                 start.args, inputs.get
             )
             format, block = grad_quant or (None, None)
@@ -231,11 +235,13 @@ class _FusedMatmul(BaseHOP):
             groups = Indices(*indices).options() if indices else {}
             replay = _Replay(start, inputs)
             stages.append(
-                StageWithConv(_conv_params(window), operands[1::2], replay, grad=grad, **groups)
+                StageWithConv(
+                    _conv_params(conv_params), operands[1::2], replay, grad=grad, **groups
+                )
             )
         a = [inputs[node] for node in starts[0].args[0][::2]]
         dtypes = [ends[-1].args[0][0], *(dtype for end in ends for dtype in end.args[0][1:])]
-        return linked(a, stages, dtypes, config, symbolic=True).run(config)
+        return trace_chain(a, stages, dtypes, config, symbolic=True).run(config)
 
 
 class _FusedMatmulVariable(BaseHOPVariable):
@@ -302,7 +308,7 @@ def run_in_dynamo(
             grad, function = stage.grad, identity if stage.f is None else stage.f
             buffers = list(buffers_of(grad, len(rights[position])))
             operands = paired(lefts, rights[position])
-            options = backward_options(grad), indices[position], tuple(stage.window or ())
+            options = backward_options(grad), indices[position], tuple(stage.conv_params or ())
             accumulators = _accumulators(operands, buffers, *options)
             arguments = tree_map_only((torch.Tensor, PerGroup), _marked, stage.args)
             outcome = function(*accumulators, *arguments)

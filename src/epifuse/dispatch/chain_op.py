@@ -1,7 +1,7 @@
 """The `epifuse::chain` operator, which holds a chain, or a matmul with gradients, in a graph.
 
 Its schema is stored in exported graphs. `tensors` is the chain's flat list (see `StageArgs`),
-`numbers` and `live_numbers` are its scalars (see `split_scalars`), `links` is the JSON of the
+`scalars` and `live_numbers` are its scalars (see `split_scalars`), `links` is the JSON of the
 traced stages, and `config` is the JSON of the Config.
 """
 
@@ -111,7 +111,7 @@ def _reading_device_scalars(
 @functools.lru_cache(maxsize=1024)
 def _with_program(stage: TracedStage, program: Program) -> TracedStage:
     """Replace the Program. Cached, as launch lists are keyed by the identity of the stages."""
-    return replace(stage, program=program, derivative=None)
+    return replace(stage, program=program, joint_graph=None)
 
 
 def _run_with_grad(

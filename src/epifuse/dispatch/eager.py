@@ -28,12 +28,17 @@ from epifuse.dispatch.run.trace_call import (
     record,
     stored,
 )
-from epifuse.dispatch.run.transposed_gemm import turned_if_fit
-from epifuse.dispatch.trace_chain import linked, linked_alone, requires_grad, run_recorded_stage
-from epifuse.frontend.recorder import ALONE, Surroundings, Tape
+from epifuse.dispatch.run.transposed_gemm import transposed_if_useful
+from epifuse.dispatch.trace_chain import (
+    requires_grad,
+    run_recorded_stage,
+    trace_chain,
+    trace_single_stage,
+)
+from epifuse.frontend.recorder import NO_STAGE_CONTEXT, StageContext, Tape
 from epifuse.frontend.trace import Trace
 from epifuse.ir.graph import ConvParams
-from epifuse.ir.passes.conv import windowed
+from epifuse.ir.passes.conv import with_conv_params
 from epifuse.plan.config import Config
 from epifuse.routes.select import allows_tf32
 from epifuse.torch_compat import dispatch_mode_count, is_transformed
@@ -49,7 +54,7 @@ class Prepared(NamedTuple):
 
     def variant(self, tape: Tape) -> Any:
         """The rest of the key: the scalars compiled into the Program, and the TF32 setting."""
-        return self.trace.constants(tape.numbers), allows_tf32()
+        return self.trace.constants(tape.scalars), allows_tf32()
 
 
 _prepared: CallMemo[Prepared] = CallMemo()
@@ -64,9 +69,9 @@ def run_eagerly(
     out_dtype: Any,
     grad: Grad | None,
     config: Config | None,
-    window: ConvParams | None = None,
+    conv_params: ConvParams | None = None,
 ) -> Any:
-    """Run `ef.matmul`, or a convolution if `window` is given.
+    """Run `ef.matmul`, or a convolution if `conv_params` is given.
 
     The epilogue is recorded on every call, because it may capture other tensors or scalars, or take
     another branch, each time.
@@ -77,12 +82,14 @@ def run_eagerly(
     epilogue = identity if epilogue is None else epilogue
     operands = [a, b] if type(a) is type(b) is torch.Tensor else paired(a, b)
     operands = under_autocast(operands)
-    surroundings = (
-        ALONE if grad is None else Surroundings(buffers=buffers_of(grad, len(operands) // 2))
+    stage_context = (
+        NO_STAGE_CONTEXT
+        if grad is None
+        else StageContext(buffers=buffers_of(grad, len(operands) // 2))
     )
-    tape = record(operands, epilogue, args, None, window, surroundings)
-    if tape.crosses_rows and not window:
-        operands, tape, epilogue = turned_if_fit(operands, tape, epilogue, args, grad)
+    tape = record(operands, epilogue, args, None, conv_params, stage_context)
+    if tape.crosses_rows and not conv_params:
+        operands, tape, epilogue = transposed_if_useful(operands, tape, epilogue, args, grad)
     tensors = operands + tape.tensors
     outs = () if out is None else outs_of(tape, out)
     all_tensors = [*tensors, *outs] if outs else tensors
@@ -95,7 +102,7 @@ def run_eagerly(
     symbolic = bool(dispatch_mode_count()) or type(operands[0]) in checks.TRACING_TYPES
     if differentiates or symbolic:
         check_invariance(tape, config)
-        stage = StageWithConv(window, b, epilogue, *args, grad=grad)
+        stage = StageWithConv(conv_params, b, epilogue, *args, grad=grad)
         return run_recorded_stage(operands, tape, stage, out, out_dtype, config, symbolic)
     try:
         key: Any = (
@@ -104,20 +111,20 @@ def run_eagerly(
             len(operands) > 2 and shares_a(operands),
             tuple(out_dtype) if type(out_dtype) is list else out_dtype,
             config,
-            window,
+            conv_params,
             torch.get_default_dtype(),
             *map(signature, all_tensors),
         )
         prepared = _prepared.get(key)
     except (TypeError, RuntimeError):
         # The key fails on an invalid argument, for which `prepare` raises a better message.
-        prepare(operands, tape, epilogue, args, out, out_dtype, config, window)
+        prepare(operands, tape, epilogue, args, out, out_dtype, config, conv_params)
         raise
     if prepared and prepared.varies:
         prepared = _prepared.get((key, prepared.variant(tape)))
     # Only `prepare` refuses tensors that are inside a torch.func transform.
     if prepared is None or is_transformed():
-        prepared = prepare(operands, tape, epilogue, args, out, out_dtype, config, window)
+        prepared = prepare(operands, tape, epilogue, args, out, out_dtype, config, conv_params)
         _prepared.put(key, prepared)
         if prepared.varies:
             _prepared.put((key, prepared.variant(tape)), prepared)
@@ -125,13 +132,13 @@ def run_eagerly(
         tensors.append(draw_seed(prepared.call.device))
     if prepared.call.unwraps:
         tensors = unwrapped(tensors)
-    results = prepared.call(tensors, tape.numbers, outs)
+    results = prepared.call(tensors, tape.scalars, outs)
     return tape.outcome(results)
 
 
 def run_stage_eagerly(a: Any, stage: Stage, out: Any, out_dtype: Any, config: Config | None) -> Any:
     """`run_eagerly`, for arguments that are already packed in a Stage."""
-    options = out, out_dtype, stage.grad, config, stage.window
+    options = out, out_dtype, stage.grad, config, stage.conv_params
     return run_eagerly(a, stage.b, stage.f, stage.args, *options)
 
 
@@ -139,7 +146,7 @@ def run_chain_eagerly(
     a: Any, stages: Sequence[Stage], out_dtype: Any, config: Config | None
 ) -> Any:
     """Run `ef.chain`."""
-    chain = linked(a, stages, out_dtype, config)
+    chain = trace_chain(a, stages, out_dtype, config)
     results = chain.run(config)
     return results[0] if chain.single else tuple(results)
 
@@ -148,7 +155,7 @@ def run_grouped_eagerly(
     a: Any, stage: Stage, out: Any, out_dtype: Any, config: Config | None
 ) -> Any:
     """Run `ef.grouped_matmul`. The kernel writes `out` itself, unless traced or differentiated."""
-    chain = linked_alone(a, stage, out, out_dtype, config)
+    chain = trace_single_stage(a, stage, out, out_dtype, config)
     if out is None or chain.symbolic or chain.differentiates:
         results = copied_out(chain.run(config), out)
     else:
@@ -164,13 +171,15 @@ def prepare(
     out: Any,
     out_dtype: Any,
     config: Config | None,
-    window: ConvParams | None,
+    conv_params: ConvParams | None,
 ) -> Prepared:
     """Do the work of a cache miss: check the arguments, lower the tape and plan the kernels."""
     check_invariance(tape, config)
     outs = outs_of(tape, out)
     trace, a = checked_trace(operands, tape, epilogue, args), operands[0]
-    program = windowed(stored(trace, result_dtype(operands, trace), out, out_dtype), window)
+    program = with_conv_params(
+        stored(trace, result_dtype(operands, trace), out, out_dtype), conv_params
+    )
     tensors = operands + tape.tensors
     for tensor in outs:
         if tensor is not None:

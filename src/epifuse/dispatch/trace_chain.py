@@ -44,14 +44,14 @@ from epifuse.dispatch.run.trace_call import (
     traced,
 )
 from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage, split_by_stage
-from epifuse.dispatch.run.transposed_gemm import turned_if_fit
+from epifuse.dispatch.run.transposed_gemm import transposed_if_useful
 from epifuse.formats.qtensor import QTensor
-from epifuse.frontend.recorder import Surroundings, Tape
+from epifuse.frontend.recorder import StageContext, Tape
 from epifuse.frontend.symbolic_sizes import example
 from epifuse.frontend.trace import Trace
 from epifuse.ir.graph import Program
 from epifuse.ir.passes.grouping import check_differentiable, check_groupable
-from epifuse.lowering.subclass_results import FlattenSpec, assembled
+from epifuse.lowering.subclass_results import FlattenSpec, unflatten_results
 from epifuse.plan.config import Config
 from epifuse.torch_compat import is_transformed
 
@@ -96,11 +96,11 @@ class TracedChain:
     ) -> None:
         self.out_dtype = tuple(out_dtype) if type(out_dtype) is list else out_dtype
         self.symbolic, self.draws, self.before = symbolic, draws, before
-        self.links: list[TracedStage] = []
+        self.stages: list[TracedStage] = []
         self.tensors: list[torch.Tensor] = []
-        self.numbers: list[Any] = []
+        self.scalars: list[Any] = []
         # For each stage, how to rebuild its quantized results from plain tensors.
-        self.assemblies: list[tuple[FlattenSpec, ...]] = []
+        self.flatten_specs: list[tuple[FlattenSpec, ...]] = []
         # How many results the chain returns besides the last stage's first one.
         self.others: int = before.others if before else 0
         self.differentiates: bool = before.differentiates if before else False
@@ -133,7 +133,7 @@ class TracedChain:
             operands, tape, stage, buffers, indices, position, self.symbolic
         )
 
-        if not self.links:
+        if not self.stages:
             self.tensors += {id(a): a for a in operands[::2]}.values()
         self.tensors += operands[1::2] + tape.tensors
         if draws:
@@ -142,13 +142,13 @@ class TracedChain:
         if self.symbolic:
             programs = [
                 traced_stage.program,
-                *([traced_stage.derivative.program] if traced_stage.derivative else []),
+                *([traced_stage.joint_graph.program] if traced_stage.joint_graph else []),
             ]
-            self.numbers += graph_scalars(tape.numbers, programs)
+            self.scalars += graph_scalars(tape.scalars, programs)
         else:
-            self.numbers += tape.numbers
-        self.links.append(traced_stage)
-        self.assemblies.append(tape.assemblies)
+            self.scalars += tape.scalars
+        self.stages.append(traced_stage)
+        self.flatten_specs.append(tape.flatten_specs)
         self.others += tape.visible - 1
         self.single = tape.single and not self.others
         return placeholder
@@ -159,19 +159,21 @@ class TracedChain:
         if self.before:
             self.tensors[0], *others = self.before.run(config)
         results = self._run(config)
-        if not (others or any(self.assemblies)):
+        if not (others or any(self.flatten_specs)):
             return results
         first, *rest = results
-        for traced_stage, assemblies in zip(self.links, self.assemblies, strict=True):
+        for traced_stage, flatten_specs in zip(self.stages, self.flatten_specs, strict=True):
             count = len(traced_stage.program.results) - 1
-            last, *stage_results = assembled([first, *rest[:count]], assemblies)
+            last, *stage_results = unflatten_results([first, *rest[:count]], flatten_specs)
             rest, others = rest[count:], others + stage_results
         return [last, *others]
 
     def lone_call(self, out: Any) -> tuple[Program, list[Any], list[Any], tuple[Any, ...]]:
         """The Program, operands, tensors and `outs` for `run_program`, if there is one stage."""
-        (traced_stage,), (stage_args,) = self.links, split_by_stage(self.links, self.tensors)
-        outs = outs_for(out, self.others + 1, len(traced_stage.program.results), self.assemblies[0])
+        (traced_stage,), (stage_args,) = self.stages, split_by_stage(self.stages, self.tensors)
+        outs = outs_for(
+            out, self.others + 1, len(traced_stage.program.results), self.flatten_specs[0]
+        )
         return *traced_stage.bound(traced_stage.program, stage_args.lefts, stage_args), outs
 
     def run_into(self, out: Any, config: Config | None) -> list[torch.Tensor]:
@@ -182,22 +184,22 @@ class TracedChain:
         for tensor in (target for target in outs if target is not None):
             checks.check_memory(tensor)
         config = config or DEFAULT_CONFIG
-        results = run_program(program, operands, tensors, self.numbers, config, outs)
-        return assembled(results, self.assemblies[0])
+        results = run_program(program, operands, tensors, self.scalars, config, outs)
+        return unflatten_results(results, self.flatten_specs[0])
 
     def _run(self, config: Config | None) -> list[torch.Tensor]:
         """Run this piece of the chain. Quantized results are still separate plain tensors."""
-        chain = self.links, self.tensors, self.numbers, config or DEFAULT_CONFIG
+        chain = self.stages, self.tensors, self.scalars, config or DEFAULT_CONFIG
         differentiates = self.differentiates and requires_grad(self.tensors)
         if self.differentiates != differentiates and any(
-            any(stage.accumulates) for stage in self.links
+            any(stage.accumulates) for stage in self.stages
         ):
             raise ValueError(
                 "`b_into` was given, but no tensor of the call requires grad, so no backward pass "
                 "would reach it. Make `b` require grad, or make the call under torch.no_grad()."
             )
         # An exported graph may later be run with grad, which only `epifuse::chain` notices.
-        needs_chain_op = len(self.links) > 1 or differentiates or torch.compiler.is_exporting()
+        needs_chain_op = len(self.stages) > 1 or differentiates or torch.compiler.is_exporting()
         if self.symbolic and needs_chain_op:
             return run_as_op(*chain)
         return run_with_grad(*chain) if differentiates else run_chain_forward(*chain)
@@ -211,7 +213,7 @@ def requires_grad(tensors: Sequence[Any]) -> bool:
     return False
 
 
-def linked(
+def trace_chain(
     a: Any,
     stages: Sequence[Stage],
     out_dtype: Any,
@@ -235,11 +237,13 @@ def linked(
             check_indices(indices, operands)
             rows = indices.row_count(operands[0])
         buffers = buffers_of(stage.grad, len(operands) // 2)
-        surroundings = Surroundings(tape, buffers, indices or ())
-        tape = record(operands, _epilogue(stage), stage.args, rows, stage.window, surroundings)
+        stage_context = StageContext(tape, buffers, indices or ())
+        tape = record(
+            operands, _epilogue(stage), stage.args, rows, stage.conv_params, stage_context
+        )
         check_invariance(tape, config)
-        if tape.crosses_rows and len(stages) == 1 and not (indices or stage.window):
-            operands, tape, f = turned_if_fit(
+        if tape.crosses_rows and len(stages) == 1 and not (indices or stage.conv_params):
+            operands, tape, f = transposed_if_useful(
                 operands, tape, _epilogue(stage), stage.args, stage.grad
             )
             stage = Stage(operands[1::2], f, *stage.args, grad=stage.grad)
@@ -254,19 +258,19 @@ def linked(
     return chain
 
 
-def linked_alone(
+def trace_single_stage(
     a: Any, stage: Stage, out: Any, out_dtype: Any, config: Config | None, draws: bool = True
 ) -> TracedChain:
     """Trace a chain of one stage, whose results take the dtypes of `out` if that is given."""
     if out is not None:
         with torch.no_grad():
-            plain = linked(a, [stage], out_dtype, config, draws=False)
+            plain = trace_chain(a, [stage], out_dtype, config, draws=False)
         program, *_, outs = plain.lone_call(out)
         visible = plain.others + 1
         out_dtype = checks.chosen_dtypes(
             outs[:visible], program.result_dtypes[:visible], [True] * visible
         )
-    return linked(a, [stage], out_dtype, config, draws=draws)
+    return trace_chain(a, [stage], out_dtype, config, draws=draws)
 
 
 def run_recorded_stage(
@@ -311,8 +315,8 @@ def _cached_trace_stage(
             _a_indices(operands),
             rest,
             backward_options(stage.grad),
-            stage.window,
-            *[flatten_spec.build for flatten_spec in tape.assemblies],
+            stage.conv_params,
+            *[flatten_spec.build for flatten_spec in tape.flatten_specs],
             torch.get_default_dtype(),
             *map(signature, [*operands, *tape.tensors, *buffers, *(indices or ())]),
         )
@@ -322,7 +326,7 @@ def _cached_trace_stage(
         raise
 
     def variant(first_trace: _StageTrace) -> Any:
-        return key, *(repr(tape.numbers[slot]) for slot in first_trace.constant_slots)
+        return key, *(repr(tape.scalars[slot]) for slot in first_trace.constant_slots)
 
     if entry and entry.constant_slots:
         entry = _stage_traces.get(variant(entry))
@@ -364,7 +368,7 @@ def _trace_stage(
             checks.check_buffer(buffer, b)
     joint = Trace(plain.program)
     if position.differentiates:
-        if stage.window and stage.window.along_k:
+        if stage.conv_params and stage.conv_params.along_k:
             raise NotImplementedError(
                 "A tensor of the call requires grad, but ef.conv2d_weight_grad has no gradient. "
                 "Detach it, or make the call under torch.no_grad()."
@@ -383,15 +387,15 @@ def _trace_stage(
     )
     traced_stage = TracedStage(
         stored(plain, dtype, out=None, out_dtype=dtypes),
-        joint.derivative,
+        joint.joint_graph,
         _a_indices(operands),
-        len(tape.numbers),
+        len(tape.scalars),
         tuple(buffer is not None for buffer in buffers),
         *backward_options(stage.grad),
         tuple(index is not None for index in indices or ()),
         tape.per_group,
         position.keeps_groups,
-        stage.window,
+        stage.conv_params,
     )
     if indices:
         _check_grouped(
@@ -401,8 +405,8 @@ def _trace_stage(
     stage_args = StageArgs([], operands[1::2], tensors, [], indices)
     lefts = [*{id(a): a for a in operands[::2]}.values()]
     placeholder = traced_stage.placeholder(lefts, stage_args) if position.next_a_dtype else None
-    if placeholder is not None and tape.assemblies and tape.assemblies[0].place == 0:
-        placeholder = tape.assemblies[0].build.stand_in(placeholder)
+    if placeholder is not None and tape.flatten_specs and tape.flatten_specs[0].place == 0:
+        placeholder = tape.flatten_specs[0].build.placeholder(placeholder)
     return _StageTrace(
         traced_stage, plain.draws, placeholder, plain.constant_slots + joint.constant_slots
     )
@@ -411,17 +415,17 @@ def _trace_stage(
 def _check_grouped(traced_stage: TracedStage, rows: int, scatters: bool) -> None:
     """Raise if a grouped matmul cannot run this stage's epilogue or its backward pass."""
     check_groupable(traced_stage.program, traced_stage.per_group, rows, scatters)
-    if traced_stage.derivative is None:
+    if traced_stage.joint_graph is None:
         return
     if traced_stage.grad_quant:
         raise NotImplementedError(
             "A grouped product's backward pass runs in the operands' dtype, since fp8 needs each "
             "group to start on a whole block. Leave `format` out of its ef.Grad."
         )
-    if traced_stage.derivative.fixes_rows:
+    if traced_stage.joint_graph.fixes_rows:
         raise NotImplementedError(
             "PyTorch's gradient of `var`, `std` or a mean loss over rows would count the rows past "
             "the last group. Write it with `mean`, as in `loss(..., reduction='none').mean()`."
         )
     if traced_stage.per_group:
-        check_differentiable(traced_stage.derivative)
+        check_differentiable(traced_stage.joint_graph)

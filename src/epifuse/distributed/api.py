@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from epifuse.dispatch.args.stage import Stage
-from epifuse.dispatch.trace_chain import linked
+from epifuse.dispatch.trace_chain import trace_chain
 from epifuse.distributed.collective import share_seed
 from epifuse.distributed.group_state import node_of
 from epifuse.distributed.traced_stage import Algorithm, Exchange, over_ranks
@@ -80,18 +80,18 @@ def matmul_all_reduce(
         )
     group, timeout_s = member_of(group), checked_seconds(timeout)
     check_algorithm(algorithm)
-    traced = linked(a, [Stage(b, epilogue, *args)], out_dtype, config)
+    traced = trace_chain(a, [Stage(b, epilogue, *args)], out_dtype, config)
     if traced.symbolic:
         raise NotImplementedError(
             "matmul_all_reduce cannot be exported, or run under a dispatch mode, whose graph would "
             "lose the sum over the ranks. Under torch.compile it runs between two graphs."
         )
-    (stage,), device = traced.links, traced.tensors[0].device
+    (stage,), device = traced.stages, traced.tensors[0].device
     if algorithm or group.size() > 1:
         may_fuse = device.type == "cuda" and algorithm != "collective"
         node = node_of(group, device, timeout_s) if may_fuse else None
         exchange = Exchange(weakref.ref(group), node, algorithm, timeout_s)
-        traced.links[0] = rank_stage = over_ranks(stage, exchange)
+        traced.stages[0] = rank_stage = over_ranks(stage, exchange)
         if rank_stage.draws:
             share_seed(traced.tensors[-1], group, timeout_s)
     results = traced.run(config)

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epifuse.autodiff.specialize import product_program
-from epifuse.dispatch.args.operands import product_sizes
+from epifuse.autodiff.specialize import matmul_program
+from epifuse.dispatch.args.operands import matmul_sizes
 from epifuse.dispatch.run.matmul_op import run_program
 from epifuse.dispatch.run.standalone_quantize import empty_operands
 from epifuse.ir.graph import COLUMNS, Builder, Node, Program
@@ -29,7 +29,7 @@ def run_collectively(
     program: Program,
     operands: list[Tensor],
     tensors: list[Tensor],
-    numbers: Sequence[Any],
+    scalars: Sequence[Any],
     config: Config,
     group: dist.ProcessGroup,
     timeout_s: float,
@@ -38,7 +38,7 @@ def run_collectively(
 
     The epilogue runs on its own, with empty operands, and reads the sums as extra tensors.
     """
-    (rows, widths), device = product_sizes(operands), operands[0].device
+    (rows, widths), device = matmul_sizes(operands), operands[0].device
     epilogue, sources = _after_sums(program, len(rows))
     shapes, in_order = [(*rows, widths[source]) for source in sources], bool(config.batch_invariant)
     order = " in a fixed order" if in_order else ""
@@ -48,13 +48,13 @@ def run_collectively(
     sums = []
     for source in sources:
         pair = operands[2 * source : 2 * source + 2]
-        row_axes = len(product_sizes(pair)[0])
-        matmul = product_program(row_axes, widths[source], torch.float32, adds=False)
+        row_axes = len(matmul_sizes(pair)[0])
+        matmul = matmul_program(row_axes, widths[source], torch.float32, adds=False)
         (part,) = run_program(matmul, pair, [], [], config)
         sums.append(_summed(part, group, in_order).expand(*rows, -1))
     a = empty_operands(rows, 0, device)[0]
     empties = [operand for width in widths for operand in (a, a.new_empty(0, width))]
-    return run_program(epilogue, empties, tensors + sums, numbers, config)
+    return run_program(epilogue, empties, tensors + sums, scalars, config)
 
 
 def share_seed(seed: Tensor, group: dist.ProcessGroup, timeout_s: float) -> None:

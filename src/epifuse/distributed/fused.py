@@ -70,7 +70,7 @@ class FusedCall(Footprint):
     def runner(self) -> Runner:
         return self.route.bind(self.device)
 
-    def __call__(self, tensors: list[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
+    def __call__(self, tensors: list[Tensor], scalars: Sequence[Any]) -> list[Tensor]:
         results = [make() for make in self.makers]
-        self.runner((unwrapped(tensors) if self.unwraps else tensors) + results, numbers)
+        self.runner((unwrapped(tensors) if self.unwraps else tensors) + results, scalars)
         return results

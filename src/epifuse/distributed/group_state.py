@@ -59,7 +59,7 @@ class Node:
     def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout_s: float) -> None:
         _refuse_capture()
         self.device, self.topology = device, survey(group, card_of(device), timeout_s)
-        self.obstacle, self.is_fast = self.topology.obstacle, self.topology.is_fast
+        self.why_unsupported, self.is_fast = self.topology.why_unsupported, self.topology.is_fast
         self.faults = Faults(group.size())
         self._peers: Peers | None = None
         _last_streams.setdefault(device, torch.cuda.current_stream(device))

@@ -22,7 +22,7 @@ _PROBE = KernelSource(
 )
 
 
-class Card(NamedTuple):
+class GpuInfo(NamedTuple):
     """One rank's description of its GPU.
 
     GPUs are identified by UUID, since each process may number them differently.
@@ -32,7 +32,7 @@ class Card(NamedTuple):
     uuid: str
     capability: int = 0
     memory_bytes_per_ns: int = 0
-    rooms: Sequence[int] = ()  # resident clusters of each size, as in `CommonGpu`
+    cluster_capacities: Sequence[int] = ()  # resident clusters of each size, as in `CommonGpu`
     reaches: Sequence[str] = ()  # the GPUs whose memory this GPU can map, itself included
     linked: Sequence[str] = ()  # the other GPUs in `reaches` that are connected by NVLink
 
@@ -40,10 +40,10 @@ class Card(NamedTuple):
 class Topology(NamedTuple):
     """The GPUs of all the ranks, in rank order. Every rank has the same `Topology`."""
 
-    cards: Sequence[Card]
+    cards: Sequence[GpuInfo]
 
     @property
-    def obstacle(self) -> str | None:
+    def why_unsupported(self) -> str | None:
         """The reason why these GPUs cannot run the fused algorithms, or None."""
         if len(self.cards) > MAX_RANKS:
             return f"the group has {len(self.cards)} ranks, and the limit is {MAX_RANKS}"
@@ -66,12 +66,16 @@ class Topology(NamedTuple):
     @property
     def gpu(self) -> CommonGpu:
         """A description of the least that every rank's GPU offers, for the planner."""
-        rooms = tuple(map(min, zip(*(card.rooms for card in self.cards), strict=True)))
+        cluster_capacities = tuple(
+            map(min, zip(*(card.cluster_capacities for card in self.cards), strict=True))
+        )
         bytes_per_ns = min(card.memory_bytes_per_ns for card in self.cards)
-        return CommonGpu(HOPPER, HOPPER.capability, rooms[0], bytes_per_ns, rooms)
+        return CommonGpu(
+            HOPPER, HOPPER.capability, cluster_capacities[0], bytes_per_ns, cluster_capacities
+        )
 
 
-def survey(group: dist.ProcessGroup, card: Card, timeout_s: float) -> Topology:
+def survey(group: dist.ProcessGroup, card: GpuInfo, timeout_s: float) -> Topology:
     """Exchange each rank's `card`, and return the group's topology.
 
     The exchange goes through the group's store, whose wait has a timeout under every backend.
@@ -87,17 +91,17 @@ def survey(group: dist.ProcessGroup, card: Card, timeout_s: float) -> Topology:
             f"Ranks {missing} did not reach matmul_all_reduce within {timeout_s:g} s. Every rank "
             "of the group must make the same calls, in the same order."
         ) from error
-    return Topology([Card(*json.loads(store.get(key))) for key in keys])
+    return Topology([GpuInfo(*json.loads(store.get(key))) for key in keys])
 
 
-def card_of(device: torch.device) -> Card:
+def card_of(device: torch.device) -> GpuInfo:
     """Describe the GPU `device`, and its links to the other visible GPUs."""
     device_index, gpu = device.index, gpu_of(device)
     uuids = [
         str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())
     ]
     if gpu is None or gpu.architecture is not HOPPER:
-        return Card(socket.gethostname(), uuids[device_index])
+        return GpuInfo(socket.gethostname(), uuids[device_index])
     from epifuse.runtime.driver import resident_clusters  # cuda-bindings is absent where CUDA is
 
     peers = [
@@ -106,9 +110,11 @@ def card_of(device: torch.device) -> Card:
         if i != device_index and torch.cuda.can_device_access_peer(device_index, i)
     ]
     links = nvlink_counts()[device_index] if peers else []
-    return Card(
+    return GpuInfo(
         *(socket.gethostname(), uuids[device_index], gpu.capability, gpu.memory_bytes_per_ns),
-        rooms=[resident_clusters(_PROBE, device_index, size) for size in range(1, MAX_CLUSTER + 1)],
+        cluster_capacities=[
+            resident_clusters(_PROBE, device_index, size) for size in range(1, MAX_CLUSTER + 1)
+        ],
         reaches=[uuids[index] for index in (device_index, *peers)],
         linked=[uuids[index] for index in peers if links[index]],
     )

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epifuse.dispatch.args.operands import product_sizes
+from epifuse.dispatch.args.operands import matmul_sizes
 from epifuse.dispatch.run.launch_replay import Launcher, launched
 from epifuse.dispatch.run.matmul_op import sized
 from epifuse.dispatch.run.prepared_call import CallMemo, signature
@@ -25,7 +25,7 @@ from epifuse.distributed.fused import FusedCall, are_raw_int8, why_unfusable
 from epifuse.distributed.group_state import Node
 from epifuse.distributed.layouts import dense_arguments, dense_batches
 from epifuse.ir.graph import Program
-from epifuse.ir.passes.int32_accumulate import with_whole_sums
+from epifuse.ir.passes.int32_accumulate import with_int32_accumulators
 from epifuse.plan.config import Config
 from epifuse.plan.fusion.allreduce import prefers_two_shots
 from epifuse.routes.select import allows_tf32
@@ -51,9 +51,9 @@ class Exchange(NamedTuple):
         """Choose the algorithm, using only facts that are the same on every rank."""
         if self.algorithm == "collective":
             return self.algorithm
-        rows, widths = product_sizes(operands)
+        rows, widths = matmul_sizes(operands)
         reason = why_unfusable(program, operands, rows, config)
-        reason = reason or (self.node.obstacle if self.node else "the tensors are on no GPU")
+        reason = reason or (self.node.why_unsupported if self.node else "the tensors are on no GPU")
         if self.algorithm and reason:
             raise ValueError(
                 f"algorithm={self.algorithm!r} is impossible, because {reason}. "
@@ -74,8 +74,8 @@ class Exchange(NamedTuple):
         program, count, node = sized(program, operands + tensors), len(operands), self.node
         algorithm = self.chosen(program, operands, config)
 
-        def collective(inputs: list[Tensor], numbers: Sequence[Any], _: Any) -> list[Tensor]:
-            call = program, inputs[:count], dense_arguments(inputs[count:]), numbers, config
+        def collective(inputs: list[Tensor], scalars: Sequence[Any], _: Any) -> list[Tensor]:
+            call = program, inputs[:count], dense_arguments(inputs[count:]), scalars, config
             return run_collectively(*call, self.group, self.timeout_s)
 
         def dense(inputs: list[Tensor]) -> list[Tensor]:
@@ -86,9 +86,9 @@ class Exchange(NamedTuple):
         options = node.peers(self.group, self.timeout_s), algorithm == "two_shot", self.timeout_s
         call = FusedCall(program, dense(operands + tensors), config, *options)
 
-        def fused(inputs: list[Tensor], numbers: Sequence[Any], _: Any) -> list[Tensor]:
+        def fused(inputs: list[Tensor], scalars: Sequence[Any], _: Any) -> list[Tensor]:
             node.wait_for_last_call()
-            return call(dense(inputs), numbers)
+            return call(dense(inputs), scalars)
 
         return fused
 
@@ -100,7 +100,7 @@ def _refuse_integer_sums(program: Program, operands: list[Tensor]) -> None:
     """Raise if `program` needs exact int32 sums, since the ranks add their sums in fp32."""
     raw = map(are_raw_int8, operands[::2], operands[1::2])
     if (
-        with_whole_sums(program, [source for source, is_raw in enumerate(raw) if is_raw])
+        with_int32_accumulators(program, [source for source, is_raw in enumerate(raw) if is_raw])
         is not program
     ):
         raise NotImplementedError(
@@ -121,7 +121,7 @@ class TracedRankStage(TracedStage):
         program: Program,
         lefts: Sequence[Tensor],
         share: StageArgs,
-        numbers: Sequence[Any],
+        scalars: Sequence[Any],
         config: Config,
     ) -> list[Tensor]:
         operands = self.operands(lefts, share.rights)
@@ -130,7 +130,7 @@ class TracedRankStage(TracedStage):
         launcher = _launchers.get(key) or _launchers.put(
             key, self.exchange.launcher(program, operands, share.tensors, config)
         )
-        return launched(launcher, inputs, numbers)
+        return launched(launcher, inputs, scalars)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,7 +12,12 @@ from epifuse.formats.numerics.parts import Parts, QuantSpec, checked_parts
 from epifuse.formats.numerics.pieces import needs_pieces, pieces, whole_piece
 from epifuse.formats.numerics.piecewise import Reader, transposed_reader, values_reader
 from epifuse.formats.numerics.recipes import E8M0, VALUE_DTYPES, recipe_of
-from epifuse.formats.numerics.scale_blocks import Block, grid_shape, turned, turned_shape
+from epifuse.formats.numerics.scale_blocks import (
+    Block,
+    grid_shape,
+    transposed_block,
+    transposed_shape,
+)
 from epifuse.formats.numerics.scaling import dequantized
 from epifuse.formats.numerics.sparse import scattered
 from epifuse.formats.qtensor_ops import dispatch, part_layouts
@@ -52,21 +57,21 @@ class QTensor(Wrapper):
 
     _codes: Tensor
     _scale: Tensor
-    _outline: QuantSpec
+    _quant_spec: QuantSpec
     # Whether this is a view of only some of the matrices that share its global scale.
     _is_slice = False
 
     def __new__(
-        cls, parts: Parts, outline: QuantSpec, shape: Sequence[int], dtype: torch.dtype
+        cls, parts: Parts, quant_spec: QuantSpec, shape: Sequence[int], dtype: torch.dtype
     ) -> "QTensor":
         return cls._around(parts.codes, shape, dtype)
 
     def __init__(
-        self, parts: Parts, outline: QuantSpec, shape: Sequence[int], dtype: torch.dtype
+        self, parts: Parts, quant_spec: QuantSpec, shape: Sequence[int], dtype: torch.dtype
     ) -> None:
         self._codes, self._scale, self._zero, self._global_scale, self._perm = parts[:-1]
         self._positions = parts.positions
-        self._outline = outline
+        self._quant_spec = quant_spec
         if self._scale.dtype == E8M0:  # Inductor has no such type
             self._scale = self._scale.view(torch.uint8)
 
@@ -230,7 +235,7 @@ class QTensor(Wrapper):
     @property
     def format(self) -> str:
         """The name of the quantized format, such as "e4m3", "int4" or "mxfp4"."""
-        return self._outline.format
+        return self._quant_spec.format
 
     @property
     def block(self) -> Block:
@@ -238,17 +243,21 @@ class QTensor(Wrapper):
 
         It is None if the whole tensor has a single scale.
         """
-        return turned(self._outline.block) if self._outline.transposed else self._outline.block
+        return (
+            transposed_block(self._quant_spec.block)
+            if self._quant_spec.transposed
+            else self._quant_spec.block
+        )
 
     @property
     def axis(self) -> int:
         """The axis along which the codes are packed and `perm` applies: -1, or -2 if transposed."""
-        return -2 if self._outline.transposed else -1
+        return -2 if self._quant_spec.transposed else -1
 
     @property
     def swizzled(self) -> bool:
         """Whether `scale` is stored in the swizzled layout, which has tiles of 128 x 4 scales."""
-        return self._outline.swizzled
+        return self._quant_spec.swizzled
 
     @property
     def codes(self) -> Tensor:
@@ -312,20 +321,22 @@ class QTensor(Wrapper):
 
     def _oriented(self, part: Tensor) -> Tensor:
         """Return a stored `part`, whose packed axis is last, oriented as this tensor is."""
-        return part.mT if self._outline.transposed and part.dim() else part
+        return part.mT if self._quant_spec.transposed and part.dim() else part
 
     def _reader(self) -> Reader:
         """Return a function that dequantizes any piece of this tensor to fp32."""
-        transposed = self._outline.transposed
-        read = values_reader(self._held, self._outline, turned_shape(self.shape, transposed))
+        transposed = self._quant_spec.transposed
+        read = values_reader(
+            self._raw_parts, self._quant_spec, transposed_shape(self.shape, transposed)
+        )
         return transposed_reader(read) if transposed else read
 
     def _dequantized(self, dtype: torch.dtype) -> Tensor:
         """Return the values in `dtype`, without autograd. A large tensor is done in pieces."""
-        (format, block, swizzled, transposed), scale = self._outline, self._scale
-        shape = turned_shape(self.shape, transposed)
+        (format, block, swizzled, transposed), scale = self._quant_spec, self._scale
+        shape = transposed_shape(self.shape, transposed)
         if needs_pieces(self._codes, shape):
-            read = values_reader(self._held, self._outline, shape)
+            read = values_reader(self._raw_parts, self._quant_spec, shape)
             values = self._codes.new_empty(shape, dtype=dtype)
             for piece in pieces(whole_piece(shape), values.device):
                 values[piece] = read(piece)
@@ -346,7 +357,7 @@ class QTensor(Wrapper):
         return self._oriented(values).to(dtype)
 
     @property
-    def _held(self) -> Parts:
+    def _raw_parts(self) -> Parts:
         """The parts as they are held, with an e8m0 scale as uint8."""
         scaling = self._scale, self._zero, self._global_scale
         return Parts(self._codes, *scaling, self._perm, self._positions)
@@ -355,23 +366,27 @@ class QTensor(Wrapper):
     def _parts(self) -> Parts:
         """The parts as users and files see them, with an e8m0 scale in its own dtype."""
         is_bytes = self._scale.dtype == torch.uint8
-        return self._held._replace(scale=self._scale.view(E8M0)) if is_bytes else self._held
+        return (
+            self._raw_parts._replace(scale=self._scale.view(E8M0)) if is_bytes else self._raw_parts
+        )
 
-    def _mapped(
+    def _map_parts(
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
     ) -> "QTensor":
         """Return a QTensor with `change` applied to each part. Only batch axes may change size."""
-        parts = Parts(**{name: change(part) for name, part in self._held.present().items()})
+        parts = Parts(**{name: change(part) for name, part in self._raw_parts.present().items()})
         shape = *parts.codes.shape[:-2], *self.shape[-2:]
-        return QTensor(parts, self._outline, shape, dtype or self.dtype)
+        return QTensor(parts, self._quant_spec, shape, dtype or self.dtype)
 
     def _matrix_view(self, transpose: bool) -> "QTensor":
-        outline = self._outline._replace(transposed=self._outline.transposed != transpose)
-        view = QTensor(self._held, outline, turned_shape(self.shape, transpose), self.dtype)
+        quant_spec = self._quant_spec._replace(transposed=self._quant_spec.transposed != transpose)
+        view = QTensor(
+            self._raw_parts, quant_spec, transposed_shape(self.shape, transpose), self.dtype
+        )
         return view._viewing(self)
 
     def _indexed(self, dim: int, index: int) -> "QTensor":
-        view = self._mapped(lambda part: part.select(dim, index) if part.dim() else part)
+        view = self._map_parts(lambda part: part.select(dim, index) if part.dim() else part)
         return view._viewing(self, drops_matrices=self.shape[dim] > 1)
 
     def _viewing(self, base: "QTensor", drops_matrices: bool = False) -> "QTensor":
@@ -394,12 +409,15 @@ class QTensor(Wrapper):
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        description = describe_qtensor(self._parts, self._outline, self.shape, self.dtype)
+        description = describe_qtensor(self._parts, self._quant_spec, self.shape, self.dtype)
         flags = self.requires_grad, isinstance(self, torch.nn.Parameter)
         return _unpickle_qtensor, (VERSION, description, fp8_as_bytes(self._parts), *flags)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return [f"_{name}" for name in self._held.present()], (tuple(self._outline), self.dtype)
+        return [f"_{name}" for name in self._raw_parts.present()], (
+            tuple(self._quant_spec),
+            self.dtype,
+        )
 
     @staticmethod
     def __tensor_unflatten__(
@@ -410,7 +428,9 @@ class QTensor(Wrapper):
 
     def _stable_hash_for_caching(self) -> str:
         """Identify this tensor's layout in the keys of `torch.compile`'s disk cache."""
-        return f"{self!r} {self._outline} {part_layouts(self)} {[*map(_strides, self._held)]}"
+        return (
+            f"{self!r} {self._quant_spec} {part_layouts(self)} {[*map(_strides, self._raw_parts)]}"
+        )
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

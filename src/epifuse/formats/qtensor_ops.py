@@ -44,7 +44,7 @@ def dispatch(
 
 def part_layouts(tensor: "QTensor") -> dict[str, Any]:
     """Return the dtype and the shape of each part of `tensor`, by name."""
-    parts = tensor._held.present()
+    parts = tensor._raw_parts.present()
     return {name: (part.dtype, tuple(part.shape)) for name, part in parts.items()}
 
 
@@ -58,11 +58,11 @@ def _converted(tensor: "QTensor", dtype: torch.dtype | None = None, **options: A
         converted: Tensor = aten_to_copy(tensor._dequantized(torch.float32), dtype=dtype, **options)
         return converted
     options["memory_format"] = torch.contiguous_format
-    return tensor._mapped(lambda part: aten_to_copy(part, **options), dtype)
+    return tensor._map_parts(lambda part: aten_to_copy(part, **options), dtype)
 
 
 def _detach(tensor: "QTensor") -> Tensor:
-    return tensor._mapped(Tensor.detach)._viewing(tensor)
+    return tensor._map_parts(Tensor.detach)._viewing(tensor)
 
 
 def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
@@ -71,7 +71,7 @@ def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
         raise TypeError(
             f"Only a QTensor can be copied into {target}. Use ef.quantize on the source first."
         )
-    alike = target._outline == source._outline and target.shape == source.shape
+    alike = target._quant_spec == source._quant_spec and target.shape == source.shape
     target_layouts, source_layouts = part_layouts(target), part_layouts(source)
     if (
         "global_scale" not in source_layouts
@@ -88,12 +88,12 @@ def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
             f"{part_layouts(target)}. They must be quantised alike, along one axis. To replace a "
             "module's tensors, use load_state_dict(..., assign=True)."
         )
-    parts = source._held.present()
+    parts = source._raw_parts.present()
     if target.global_scale is not None:
         if "global_scale" not in parts:
             parts["global_scale"] = torch.ones_like(target.global_scale)
         _check_shared_global_scale(target, parts["global_scale"])
-    for name, part in target._held.present().items():
+    for name, part in target._raw_parts.present().items():
         part.copy_(parts[name], non_blocking)
     return target
 
@@ -103,7 +103,7 @@ def _check_shared_global_scale(target: "QTensor", new: Tensor) -> None:
 
     The batch's other matrices share that scale, so their values would change too.
     """
-    current = target._held.present()["global_scale"]
+    current = target._raw_parts.present()["global_scale"]
     if target._is_slice and not current.is_meta and not torch.equal(current, new.to(current)):
         raise ValueError(
             f"{target} shares its global scale, {current.item():g}, with the rest of its batch, "
@@ -116,7 +116,7 @@ def _empty_like(tensor: "QTensor", **options: Any) -> Tensor:
     device, dtype = options.get("device") or tensor.device, options.get("dtype")
     if dtype not in (None, *VALUE_DTYPES):
         return torch.empty(tensor.shape, dtype=dtype, device=device)
-    empty = tensor._mapped(lambda part: torch.empty_like(part, device=device), dtype)
+    empty = tensor._map_parts(lambda part: torch.empty_like(part, device=device), dtype)
     # Parts that hold indices must be valid even here. The other parts may hold anything.
     if empty._perm is not None:
         empty._perm.copy_(torch.arange(empty._perm.shape[-1], device=device))
@@ -127,7 +127,7 @@ def _empty_like(tensor: "QTensor", **options: Any) -> Tensor:
 
 _RULES: Rules = VIEW_RULES | {
     aten.detach.default: tracking_versions(_detach),
-    aten.clone.default: lambda tensor, **_: tensor._mapped(Tensor.clone),
+    aten.clone.default: lambda tensor, **_: tensor._map_parts(Tensor.clone),
     aten_to_copy: _converted,
     aten.copy_.default: tracking_versions(_copy),
     aten.empty_like.default: _empty_like,

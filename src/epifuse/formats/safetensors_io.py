@@ -156,10 +156,10 @@ def _check_names(names: Iterable[str], quantized: Collection[str]) -> None:
 
 def _flatten_qtensor(tensor: QTensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return a QTensor's description and its parts. A file always holds the scale unswizzled."""
-    description = describe_qtensor(tensor._parts, tensor._outline, tensor.shape, tensor.dtype)
+    description = describe_qtensor(tensor._parts, tensor._quant_spec, tensor.shape, tensor.dtype)
     parts = tensor._parts.present()
     if tensor.swizzled:
-        grid = grid_shape(description["shape"], tensor._outline.block)
+        grid = grid_shape(description["shape"], tensor._quant_spec.block)
         parts["scale"] = unswizzled(parts["scale"], *grid[-2:])
     return description, parts
 
@@ -249,9 +249,9 @@ def _rebuild_tensors(
 
 def _qtensor(description: Any, stored: dict[str, Tensor]) -> QTensor:
     """Rebuild one QTensor from a file, and swizzle its scale again if it was swizzled."""
-    parts, outline, shape, dtype = restore_qtensor(description, stored, plain_scale=True)
+    parts, quant_spec, shape, dtype = restore_qtensor(description, stored, plain_scale=True)
     if description["swizzled"]:
-        check_swizzle(outline.block, parts.scale.dtype)
+        check_swizzle(quant_spec.block, parts.scale.dtype)
         parts = parts._replace(scale=swizzled(parts.scale))
-        outline = outline._replace(swizzled=True)
-    return QTensor(parts, outline, shape, dtype)
+        quant_spec = quant_spec._replace(swizzled=True)
+    return QTensor(parts, quant_spec, shape, dtype)

@@ -13,7 +13,7 @@ from torch import Tensor
 from epifuse.formats.numerics.dtypes import dtype_name
 from epifuse.formats.numerics.parts import Parts, QuantSpec, checked_parts
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
-from epifuse.formats.numerics.scale_blocks import parsed_block, turned_shape
+from epifuse.formats.numerics.scale_blocks import parsed_block, transposed_shape
 
 VERSION = 1
 
@@ -30,19 +30,19 @@ _FP8 = {name: getattr(torch, name) for name in ("float8_e4m3fn", "float8_e5m2", 
 
 
 def describe_qtensor(
-    parts: Parts, outline: QuantSpec, shape: Sequence[int], dtype: torch.dtype
+    parts: Parts, quant_spec: QuantSpec, shape: Sequence[int], dtype: torch.dtype
 ) -> dict[str, Any]:
     """Return the description of a QTensor, in JSON's types.
 
     `shape` is the QTensor's shape. The description's shape follows the parts, packed axis last.
     """
     return {
-        "format": outline.format,
-        "shape": list(turned_shape(shape, outline.transposed)),
+        "format": quant_spec.format,
+        "shape": list(transposed_shape(shape, quant_spec.transposed)),
         "dtype": dtype_name(dtype),
-        "block": outline.block and list(outline.block),
-        "transposed": outline.transposed,
-        "swizzled": outline.swizzled,
+        "block": quant_spec.block and list(quant_spec.block),
+        "transposed": quant_spec.transposed,
+        "swizzled": quant_spec.swizzled,
         "parts": {name: dtype_name(part.dtype) for name, part in parts.present().items()},
     }
 
@@ -65,12 +65,12 @@ def restore_qtensor(
     block = parsed_block(description["block"])
     swizzled = description["swizzled"] and not plain_scale
     raw_parts = dict.fromkeys(Parts._fields) | stored
-    parts, outline, actual = checked_parts(
+    parts, quant_spec, actual = checked_parts(
         raw_parts, description["format"], block, shape[-1], swizzled
     )
-    if list(actual) != shape or outline.block != block:
+    if list(actual) != shape or quant_spec.block != block:
         raise ValueError(
-            f"The parts have shape {list(actual)} and block {outline.block}, but the "
+            f"The parts have shape {list(actual)} and block {quant_spec.block}, but the "
             f"description has {shape} and {block}."
         )
     # `checked_parts` is lenient, and converts what a user might pass. A saved part must already
@@ -78,8 +78,13 @@ def restore_qtensor(
     for name, part in parts.present().items():
         if _layout(part) != _layout(stored[name]):
             raise ValueError(f"`{name}` is {_layout(stored[name])}, and must be {_layout(part)}.")
-    outline = outline._replace(transposed=description["transposed"])
-    return parts, outline, turned_shape(shape, outline.transposed), dtypes[description["dtype"]]
+    quant_spec = quant_spec._replace(transposed=description["transposed"])
+    return (
+        parts,
+        quant_spec,
+        transposed_shape(shape, quant_spec.transposed),
+        dtypes[description["dtype"]],
+    )
 
 
 def fp8_as_bytes(parts: Parts) -> dict[str, Tensor]:

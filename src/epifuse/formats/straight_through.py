@@ -16,24 +16,24 @@ _LIBRARY = torch.library.Library("epifuse", "FRAGMENT")
 _LIBRARY.define("make_qtensor(Tensor value, Tensor?[] parts, str outline) -> Tensor")
 
 
-def make_qtensor(value: Tensor, parts: Parts, outline: QuantSpec) -> Tensor:
+def make_qtensor(value: Tensor, parts: Parts, quant_spec: QuantSpec) -> Tensor:
     """Return a QTensor of `parts`, whose gradient flows to `value`.
 
     The QTensor takes the shape and the dtype of `value`, whose elements are not read.
     """
     if torch.compiler.is_exporting():  # export records operators, but not a constructor
-        return torch.ops.epifuse.make_qtensor(value, [*parts], json.dumps(outline))  # type: ignore[no-any-return]
-    return _construct(value, parts, outline)
+        return torch.ops.epifuse.make_qtensor(value, [*parts], json.dumps(quant_spec))  # type: ignore[no-any-return]
+    return _construct(value, parts, quant_spec)
 
 
-def _construct(value: Tensor, parts: Parts, outline: QuantSpec) -> Tensor:
+def _construct(value: Tensor, parts: Parts, quant_spec: QuantSpec) -> Tensor:
     dtype = value_dtype(value.dtype)
-    return straight_through(value, lambda _: QTensor(parts, outline, value.shape, dtype))
+    return straight_through(value, lambda _: QTensor(parts, quant_spec, value.shape, dtype))
 
 
-def _run(value: Tensor, parts: list[Tensor], outline: str) -> Tensor:
+def _run(value: Tensor, parts: list[Tensor], quant_spec: str) -> Tensor:
     """Implement the `make_qtensor` operator, which takes the QuantSpec as JSON."""
-    format, block, *flags = json.loads(outline)
+    format, block, *flags = json.loads(quant_spec)
     return _construct(value, Parts(*parts), QuantSpec(format, block and tuple(block), *flags))
 
 

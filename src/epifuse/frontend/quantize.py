@@ -14,10 +14,16 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from epifuse.formats.numerics.options import Request
+from epifuse.formats.numerics.options import QuantizeOptions
 from epifuse.formats.numerics.packing import pack, row_bytes, swizzled, swizzled_length
 from epifuse.formats.numerics.parts import Parts, QuantSpec
-from epifuse.formats.numerics.scale_blocks import WHOLE, Block, grid_shape, turned, turned_shape
+from epifuse.formats.numerics.scale_blocks import (
+    WHOLE,
+    Block,
+    grid_shape,
+    transposed_block,
+    transposed_shape,
+)
 from epifuse.formats.numerics.scaling import (
     Scaling,
     check_rank,
@@ -32,7 +38,7 @@ from epifuse.ir.graph import ROWS
 from epifuse.lowering.decompositions import COARSE
 from epifuse.lowering.subclass_results import SubclassResult, Unflattener, to_be_swizzled, unstored
 
-Convert = Callable[[Request, Tensor], Parts]  # quantizes a real tensor
+Convert = Callable[[QuantizeOptions, Tensor], Parts]  # quantizes a real tensor
 
 
 class Quantized(SubclassResult):
@@ -41,22 +47,22 @@ class Quantized(SubclassResult):
     It offers a QTensor's attributes, as proxies, and becomes a QTensor if the epilogue returns it.
     """
 
-    def __init__(self, x: Proxy, request: Request, convert: Convert) -> None:
+    def __init__(self, x: Proxy, request: QuantizeOptions, convert: Convert) -> None:
         self._x, self._tape = x, x.pool.tape
-        scaling, outline, scale, global_scale = request
+        scaling, quant_spec, scale, global_scale = request
         if scaling.computes_global_scale:
             self._tape.computes_global_scale = True
             global_scale = self._tape.call(find_global_scale, (x, tuple(scaling)))
             scaling = scaling._replace(computes_global_scale=False)
-        self._request = request = Request(scaling, outline, scale, global_scale)
-        self._arguments = x, tuple(scaling), outline.transposed, scale, global_scale
+        self._request = request = QuantizeOptions(scaling, quant_spec, scale, global_scale)
+        self._arguments = x, tuple(scaling), quant_spec.transposed, scale, global_scale
         self._deferred = convert if _crosses_rows(x, request) else None
         if self._deferred:
             self._tape.crosses_rows = True
             self._stored = self._tape.call(kept, (x, scale, global_scale))
         else:
             self._stored = self._tape.call(quantize, self._arguments)
-        self.format, self.axis = outline.format, -2 if outline.transposed else -1
+        self.format, self.axis = quant_spec.format, -2 if quant_spec.transposed else -1
         self.global_scale = global_scale
 
     def _oriented(self, index: int) -> Tensor:
@@ -72,8 +78,8 @@ class Quantized(SubclassResult):
 
     @property
     def block(self) -> Block:
-        block = self._request.outline.block
-        return turned(block) if self.axis == -2 else block
+        block = self._request.quant_spec.block
+        return transposed_block(block) if self.axis == -2 else block
 
     @property
     def codes(self) -> Tensor:
@@ -82,7 +88,7 @@ class Quantized(SubclassResult):
     @property
     def scale(self) -> Tensor:
         """The scales. An e8m0 scale is returned as uint8, since an epilogue has no e8m0 type."""
-        if self._request.outline.swizzled:
+        if self._request.quant_spec.swizzled:
             refuse_here("`scale`", "it is swizzled as it is stored. Read it from the result")
         return self._oriented(1).to(self._request.scaling.stored_dtype)
 
@@ -100,38 +106,38 @@ class Quantized(SubclassResult):
         )
 
     def flatten_result(self) -> tuple[Tensor, list[Tensor], Unflattener]:
-        scaling, outline, scale, global_scale = self._request
+        scaling, quant_spec, scale, global_scale = self._request
         present = {"values": True, "scale": scale is not None}
         if not self._deferred:
             present = {"codes": True, "scale": True, "zero": scaling.has_zero}
         present["global_scale"] = global_scale is not None
         indices = {name: index for index, name in enumerate(present) if present[name]}
         parts = [self._stored[index] for index in indices.values()]
-        swizzles_later = outline.swizzled and not self._deferred
-        if swizzles_later and _has_matmul_rows(self._x, outline.transposed):
+        swizzles_later = quant_spec.swizzled and not self._deferred
+        if swizzles_later and _has_matmul_rows(self._x, quant_spec.transposed):
             parts[1], swizzles_later = self._tape.call(to_be_swizzled, (parts[1],)), False
         unstored_result = self._tape.call(unstored, (self._x,))
         return (
             unstored_result,
             parts,
-            _QTensorBuilder(scaling, outline, tuple(indices), self._deferred, swizzles_later),
+            _QTensorBuilder(scaling, quant_spec, tuple(indices), self._deferred, swizzles_later),
         )
 
 
 def _has_matmul_rows(x: Proxy, transposed: bool) -> bool:
     """Whether the matrices of `x` have the matmul's rows, and the other axes are its batch axes."""
-    *batch, rows, columns = turned_shape(x.pool.tape.dims_of(x.reference[0]), transposed)
+    *batch, rows, columns = transposed_shape(x.pool.tape.dims_of(x.reference[0]), transposed)
     return rows in (ROWS, 1) and columns >= 0 and all(dim < ROWS or dim == 1 for dim in batch)
 
 
-def _crosses_rows(x: Proxy, request: Request) -> bool:
+def _crosses_rows(x: Proxy, request: QuantizeOptions) -> bool:
     """Whether a block, or a byte of packed codes, holds some of the matmul's rows but not all."""
-    scaling, outline, *_ = request
-    grouped = [size not in (1, WHOLE) for size in outline.block or (1, 1)]
+    scaling, quant_spec, *_ = request
+    grouped = [size not in (1, WHOLE) for size in quant_spec.block or (1, 1)]
     grouped[-1] |= scaling.encoding.bits < 8
     if True not in grouped:
         return False
-    dims = turned_shape(x.pool.tape.dims_of(x.reference[0]), outline.transposed)
+    dims = transposed_shape(x.pool.tape.dims_of(x.reference[0]), quant_spec.transposed)
     return any(flag and dim < 0 for flag, dim in zip(grouped, dims[-2:], strict=False))
 
 
@@ -139,7 +145,7 @@ class _QTensorBuilder(NamedTuple):
     """The `Unflattener` that makes a QTensor from the tensors that the kernel stored."""
 
     scaling: Scaling
-    outline: QuantSpec
+    quant_spec: QuantSpec
     names: tuple[str, ...]  # of the stored tensors, in order
     deferred: Convert | None  # quantizes the stored fp32 values, if quantization was deferred
     swizzles: bool  # the scales were stored unswizzled, and must be swizzled afterwards
@@ -157,21 +163,21 @@ class _QTensorBuilder(NamedTuple):
         if self.deferred:
             user_scales = by_name.get("scale"), by_name.get("global_scale")
             parts = self.deferred(
-                Request(self.scaling, self.outline, *user_scales), by_name["values"]
+                QuantizeOptions(self.scaling, self.quant_spec, *user_scales), by_name["values"]
             )
         else:
             parts = Parts(**by_name)
             parts = parts._replace(scale=swizzled(parts.scale)) if self.swizzles else parts
-        return make_qtensor(unstored_result, parts, self.outline)
+        return make_qtensor(unstored_result, parts, self.quant_spec)
 
-    def stand_in(self, unstored_result: Tensor) -> Tensor:
+    def placeholder(self, unstored_result: Tensor) -> Tensor:
         def blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
             return torch.empty((), dtype=dtype, device=unstored_result.device).expand(shape)
 
         scaling, encoding = self.scaling, self.scaling.encoding
-        *rows, columns = shape = turned_shape(unstored_result.shape, self.outline.transposed)
+        *rows, columns = shape = transposed_shape(unstored_result.shape, self.quant_spec.transposed)
         scales = grid = grid_shape(shape, scaling.block)
-        if self.outline.swizzled:
+        if self.quant_spec.swizzled:
             scales = *grid[:-2], swizzled_length(*grid[-2:])
         parts = Parts(
             blank((*rows, row_bytes(columns, encoding.bits)), encoding.dtype),
@@ -179,7 +185,7 @@ class _QTensorBuilder(NamedTuple):
             blank(grid, torch.uint8) if scaling.has_zero else None,
             blank((), torch.float32) if "global_scale" in self.names else None,
         )
-        return make_qtensor(unstored_result, parts, self.outline)
+        return make_qtensor(unstored_result, parts, self.quant_spec)
 
 
 # The functions that are recorded as steps. Error messages quote their names. `scaling` is a

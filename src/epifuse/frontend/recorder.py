@@ -43,7 +43,7 @@ from epifuse.lowering.steps import (
     set_grad_mode,
     step_name,
 )
-from epifuse.lowering.subclass_results import FlattenSpec, assembled, flatten_results
+from epifuse.lowering.subclass_results import FlattenSpec, flatten_results, unflatten_results
 from epifuse.torch_compat import (
     enable_torch_function,
     is_forward_grad_enabled,
@@ -64,7 +64,7 @@ class _Described(NamedTuple):
     dims: Dims
 
 
-class Surroundings(NamedTuple):
+class StageContext(NamedTuple):
     """The facts about a call that a stage's own operands and arguments do not show."""
 
     previous: "Tape | None" = None  # the stage of a chain whose first result is this stage's A
@@ -72,7 +72,7 @@ class Surroundings(NamedTuple):
     indices: Sequence[Any] = ()  # a grouped stage's index tensors, with None for any it lacks
 
 
-ALONE = Surroundings()
+NO_STAGE_CONTEXT = StageContext()
 
 
 def _functions_and_methods(*names: str) -> list[Any]:
@@ -119,22 +119,22 @@ class Tape:
             "_sizes_of",
             "_function_mode",
         ),
-        *("assemblies", "crosses_rows", "numbers", "results", "single", "steps", "tensors"),
-        *("_grad_mode_of_call", "_rows", "_surroundings", "_versions", "per_group", "visible"),
+        *("flatten_specs", "crosses_rows", "results", "scalars", "single", "steps", "tensors"),
+        *("_grad_mode_of_call", "_rows", "_stage_context", "_versions", "per_group", "visible"),
         "computes_global_scale",
     )
 
     results: tuple[int, ...]  # the steps whose values were returned
     single: bool  # the epilogue returned a tensor, not a tuple
     visible: int  # the number of results that the caller sees. The rest are parts of QTensors
-    assemblies: tuple[FlattenSpec, ...]  # how to rebuild each QTensor result from its parts
+    flatten_specs: tuple[FlattenSpec, ...]  # how to rebuild each QTensor result from its parts
 
     def __init__(
         self,
         operands: list[torch.Tensor],
         sizes_of: Callable[[list[torch.Tensor]], Sizes],
         rows: Any = None,
-        surroundings: Surroundings = ALONE,
+        stage_context: StageContext = NO_STAGE_CONTEXT,
     ) -> None:
         """Prepare to record an epilogue for `operands`, which has an A and a B for each matmul.
 
@@ -142,13 +142,13 @@ class Tape:
         grouped matmul, the epilogue sees all the groups as one matrix, and `rows` is its height.
         """
         self._operands, self._sizes_of, self._rows = operands, sizes_of, rows
-        self._surroundings = surroundings
+        self._stage_context = stage_context
         # Indices in `tensors` of the `ef.per_group` arguments, whose first axis the epilogue does
         # not see.
         self.per_group: tuple[int, ...] = ()
         self.steps: list[Step] = []
         self.tensors: list[torch.Tensor] = []  # arguments and captured tensors, in step order
-        self.numbers: list[Any] = []  # the value for each FLOAT or INTEGER mark in the steps
+        self.scalars: list[Any] = []  # the value for each FLOAT or INTEGER mark in the steps
         self._captured: dict[int, tuple[int]] = {}  # references to steps, by the tensor's id
         self._versions: list[tuple[Tensor, int]] = []  # each tensor's version when first seen
         self._function_mode: RecordingFunctionMode | None = None
@@ -212,8 +212,8 @@ class Tape:
     def tensors_read(self) -> list[torch.Tensor]:
         """Return the tensors that the kernels of this stage and of earlier stages will read."""
         tensors = self._operands + self.tensors
-        if self._surroundings is not ALONE:
-            previous, _, indices = self._surroundings
+        if self._stage_context is not NO_STAGE_CONTEXT:
+            previous, _, indices = self._stage_context
             tensors += [index for index in indices if index is not None]
             tensors += previous.tensors_read() if previous else []
         return tensors
@@ -222,11 +222,11 @@ class Tape:
         """Record the epilogue's return value, and check that no input was changed in place."""
         if type(outcome) is Proxy and outcome.pool is self._pool:
             self.results, self.single = outcome.reference, True
-            self.visible, self.assemblies = 1, ()
+            self.visible, self.flatten_specs = 1, ()
         else:
             self.single = not isinstance(outcome, tuple | list)
             returned = [outcome] if self.single else outcome
-            (results, self.assemblies), self.visible = flatten_results(returned), len(returned)
+            (results, self.flatten_specs), self.visible = flatten_results(returned), len(returned)
             if not results or not all(isinstance(result, torch.Tensor) for result in results):
                 raise UnsupportedEpilogue(
                     f"The epilogue returned {outcome!r}. "
@@ -239,7 +239,7 @@ class Tape:
 
     def outcome(self, results: list[torch.Tensor]) -> Any:
         """Arrange the kernel's outputs as the epilogue returned them, rebuilding any QTensors."""
-        results = assembled(results, self.assemblies) if self.assemblies else results
+        results = unflatten_results(results, self.flatten_specs) if self.flatten_specs else results
         return results[0] if self.single else tuple(results)
 
     def argument(self, item: Any) -> Any:
@@ -336,7 +336,7 @@ class Tape:
         """Encode an integer that `function` takes as a value, such as a bound or a step count."""
         if not is_run_time(function, integer):
             return integer
-        self.numbers.append(integer)
+        self.scalars.append(integer)
         return INTEGER
 
     def _encode(self, item: Any) -> Any:
@@ -345,7 +345,7 @@ class Tape:
         if kind in _CONSTANT_TYPES:
             return item
         if kind is float or kind is torch.SymFloat:
-            self.numbers.append(item)
+            self.scalars.append(item)
             return FLOAT
         if kind is bool:
             return (bool, item)
@@ -375,14 +375,14 @@ class Tape:
         """Return the reference for a real tensor that the epilogue used but was not passed."""
         if id(tensor) not in self._captured:
             if tensor.is_inference():
-                self.watch()
+                self.enable_function_mode()
             else:
                 self._versions.append((tensor, version_of(tensor)))
             self.tensors.append(tensor)
             self._captured[id(tensor)] = self.append(CAPTURE).reference
         return self._captured[id(tensor)]
 
-    def watch(self) -> None:
+    def enable_function_mode(self) -> None:
         """Push the function mode, if it is not yet active, and have it record `torch.arange`."""
         self._function_mode = self._function_mode or RecordingFunctionMode(self)
         self._function_mode.records_arange = True
@@ -393,7 +393,7 @@ class Tape:
 
     def queried_device(self) -> torch.device:
         """Answer `proxy.device`. The epilogue may be about to pass the device to `arange`."""
-        self.watch()
+        self.enable_function_mode()
         return self.device
 
     @property
@@ -410,7 +410,7 @@ class Tape:
 
     def shape_of(self, step: int) -> torch.Size:
         """Return the shape of a step's value. The epilogue may pass a size on to `arange`."""
-        self.watch()
+        self.enable_function_mode()
         if (source := self._source_of(step)) is not None:
             return self.shapes[source]
         return torch.Size(self._describe_one(step).shape)
@@ -446,7 +446,7 @@ class Tape:
 
     def _accumulators_require_grad(self) -> list[bool]:
         """Return whether each matmul's accumulator requires grad."""
-        previous, buffers, _ = self._surroundings
+        previous, buffers, _ = self._stage_context
         # In a later stage of a chain, A is a placeholder that carries no history.
         inherited = previous is not None and previous.requires_grad(previous.results[0])
         flags = [getattr(operand, "requires_grad", False) for operand in self._operands]
@@ -487,9 +487,9 @@ class Tape:
             return _Described((*rows, widths[step]), torch.float32, dims)
         # No shape depends on a scalar's value. With fixed values, a new `alpha` hits the cache.
         fixed_scalars = tuple(
-            1 if type(number) in _INTEGER_TYPES else 0.5 for number in self.numbers
+            1 if type(number) in _INTEGER_TYPES else 0.5 for number in self.scalars
         )
-        description, for_any_rows = describe(self.script()._replace(numbers=fixed_scalars), step)
+        description, for_any_rows = describe(self.script()._replace(scalars=fixed_scalars), step)
         for size in (*rows, *widths, *(size for shape in self.shapes for size in shape)):
             if not for_any_rows or not any(same_size(size, row) for row in rows):
                 int(size)  # makes `torch.compile` guard on the value, which the answer depends on
@@ -508,7 +508,7 @@ class Tape:
             tuple(
                 TensorType(tuple(map(example, shape)), tensor.dtype) for shape, tensor in tensors
             ),
-            tuple(map(example, self.numbers)),
+            tuple(map(example, self.scalars)),
             None if self._rows is None else self.per_group,
         )
 
@@ -520,7 +520,7 @@ class Tape:
         Steps hold no source locations, which would be slow to record. So the epilogue runs again,
         on a tape that raises at the failing step.
         """
-        failing = _FailingTape(self._operands, self._sizes_of, self._rows, self._surroundings)
+        failing = _FailingTape(self._operands, self._sizes_of, self._rows, self._stage_context)
         failing.error = error
         if error.step >= 0 and self.steps[error.step] is not ACCUMULATOR:
             failing.run(epilogue, args)

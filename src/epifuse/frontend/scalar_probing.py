@@ -6,7 +6,7 @@ values* in place of the scalars. Lowering turns a probe value that it recognizes
 and any value computed from one into a constant. So the two Programs are equal only if every probe
 value arrived intact.
 
-A *slot* is an index into `Script.numbers`.
+A *slot* is an index into `Script.scalars`.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -35,7 +35,7 @@ def probe_values(slots: list[int], start: int = _STARTS[0]) -> dict[int, float]:
 
 
 def run_time_slots(lower: Lower, script: Script) -> list[int]:
-    """Return the slots of `script.numbers` that can be run-time values.
+    """Return the slots of `script.scalars` that can be run-time values.
 
     Every test lowers the whole script, so the number of tests must not grow with the script's
     length. Scalars that are the same parameter of the same function nearly always behave alike.

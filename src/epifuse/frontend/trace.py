@@ -49,22 +49,22 @@ class Trace:
     program: Program
     # For each result, whether it keeps the dtype that it was traced in. The other results take the
     # call's default dtype.
-    own_dtypes: tuple[bool, ...] = ()
+    keeps_traced_dtype: tuple[bool, ...] = ()
     draws: bool = False  # the Program's last tensor is a seed, which the caller must draw
-    derivative: JointGraph | None = None  # set if `program` is a joint forward and backward graph
+    joint_graph: JointGraph | None = None  # set if `program` is a joint forward and backward graph
     constant_slots: tuple[int, ...] = ()  # the scalars whose values are part of the Program
     any_rows: bool = False  # the Program holds for any sizes of the leading axes
     # The number of results that the caller sees, if the rest are parts of QTensors.
     visible: int | None = None
     quantized: tuple[int, ...] = ()  # the indices of the results that are QTensors
 
-    def constants(self, numbers: Sequence[Any]) -> tuple[str, ...]:
+    def constants(self, scalars: Sequence[Any]) -> tuple[str, ...]:
         """Return the values of the scalars in `constant_slots`, in the form of a cache key."""
-        return tuple([repr(numbers[slot]) for slot in self.constant_slots])
+        return tuple([repr(scalars[slot]) for slot in self.constant_slots])
 
     def result_dtypes(self, default: torch.dtype) -> tuple[torch.dtype, ...]:
         """Return the dtypes of the results that the caller sees, given the call's `default`."""
-        pairs = zip(self.program.result_dtypes, self.own_dtypes, strict=True)
+        pairs = zip(self.program.result_dtypes, self.keeps_traced_dtype, strict=True)
         return self.floating_if_quantized([dtype if keeps else default for dtype, keeps in pairs])
 
     def floating_if_quantized(self, dtypes: Sequence[torch.dtype]) -> tuple[torch.dtype, ...]:
@@ -108,7 +108,7 @@ def trace(
     first = _first_traces.get(key)
     # Try the most general Program first: for any sizes, for any rows, and for these shapes only.
     for sizes in ((), script.widths, shapes) if first else ():
-        cached = _traces.get((key, first and first.constants(script.numbers), sizes))
+        cached = _traces.get((key, first and first.constants(script.scalars), sizes))
         if cached and fits(cached.program, script.rows, script.widths, shapes[2:]):
             if cached.program.resizable:
                 return replace(cached, program=cached.program.resized(script.widths[0]))
@@ -119,7 +119,7 @@ def trace(
             f"{MAX_STEPS} and {MAX_RESULTS}. Split it"
         )
     lower = partial(_lower, results) if wanted is None else partial(_lower_joint, results, wanted)
-    slots = range(len(script.numbers))
+    slots = range(len(script.scalars))
     if first:
         run_time = [slot for slot in slots if slot not in first.constant_slots]
     else:
@@ -132,7 +132,7 @@ def trace(
     fresh = replace(fresh, constant_slots=tuple(slot for slot in slots if slot not in run_time))
     _first_traces.put(key, first or fresh)
     sizes = () if fresh.program.resizable else script.widths if fresh.any_rows else shapes
-    return _traces.put((key, fresh.constants(script.numbers), sizes), fresh)
+    return _traces.put((key, fresh.constants(script.scalars), sizes), fresh)
 
 
 def fits(
@@ -157,7 +157,7 @@ def _generalized(script: Script, lower: Callable[[Script], Trace]) -> Trace:
     program = traced.program
     rows, probe_width = probe_rows(script.rows), probe_size(len(script.rows))
     attempts = [(program, script.widths)]
-    if _treats_columns_alike(program) and not traced.derivative:
+    if _treats_columns_alike(program) and not traced.joint_graph:
         attempts.insert(0, (program.resized(probe_width - 1), (probe_width - 1,)))
     for expected, widths in attempts:
         tensors = tuple(
@@ -166,7 +166,7 @@ def _generalized(script: Script, lower: Callable[[Script], Trace]) -> Trace:
         )
         with contextlib.suppress(StepError):
             probed = lower(script._replace(rows=rows, widths=widths, tensors=tensors))
-            if (probed.program, probed.derivative) == (expected, traced.derivative):
+            if (probed.program, probed.joint_graph) == (expected, traced.joint_graph):
                 program = replace(program, resizable=expected is not program)
                 return replace(traced, program=program, any_rows=True)
     return traced
@@ -195,7 +195,7 @@ def _for_one_row(
         return traced
     tall_trace, second = lower(first), taller(rows + 2)
     # A gradient that has the row count as a constant is refused later, as it is for more rows.
-    fixes_rows = tall_trace.derivative and tall_trace.derivative.fixes_rows
+    fixes_rows = tall_trace.joint_graph and tall_trace.joint_graph.fixes_rows
     general = fixes_rows or (second and lower(second).program == tall_trace.program)
     if not general or shapes(tall_trace.program) != shapes(traced.program):
         raise refuse(
@@ -204,8 +204,8 @@ def _for_one_row(
             "the call"
         )
     program = with_rowless_marked(tall_trace.program)
-    derivative = tall_trace.derivative and replace(tall_trace.derivative, program=program)
-    return replace(tall_trace, program=program, derivative=derivative)
+    joint_graph = tall_trace.joint_graph and replace(tall_trace.joint_graph, program=program)
+    return replace(tall_trace, program=program, joint_graph=joint_graph)
 
 
 def _treats_columns_alike(program: Program) -> bool:
@@ -227,7 +227,7 @@ def _lower(results: tuple[int, ...], script: Script, probes: dict[int, float]) -
     def finish(lowering: Lowering) -> Trace:
         builder = lowering.builder
         outputs = cut_results(builder, [returned(lowering, step) for step in results])
-        program = without_unread_keys(Program((), (), script.widths).holding(builder, outputs))
+        program = without_unread_keys(Program((), (), script.widths).with_results(builder, outputs))
         sources = {node.source for _, node in program.find("input")}
         if len(sources) > MAX_TENSORS:
             raise refuse(
@@ -256,5 +256,5 @@ def _lower_joint(
     results: tuple[int, ...], wanted: tuple[bool, ...], script: Script, probes: dict[int, float]
 ) -> Trace:
     """Like `_lower`, but for the joint graph of the forward and backward passes."""
-    derivative = differentiate(script, probes, results, wanted)
-    return Trace(derivative.program, derivative=derivative)
+    joint_graph = differentiate(script, probes, results, wanted)
+    return Trace(joint_graph.program, joint_graph=joint_graph)

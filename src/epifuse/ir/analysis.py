@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from epifuse.formats.numerics.dtypes import NARROW_FLOATS
+from epifuse.formats.numerics.dtypes import LOW_PRECISION_FLOATS
 from epifuse.ir.graph import REDUCTIONS, Node
 from epifuse.ir.op_table import OPS
 
@@ -43,7 +43,7 @@ def approximated_nodes(nodes: tuple[Node, ...], stored: tuple[int, ...]) -> froz
     results stay exact. A node whose own elements reach such a store may also be summed or averaged
     into a wider result, as happens for a bias's gradient.
     """
-    rounded = {index for index in stored if nodes[index].dtype in NARROW_FLOATS}
+    rounded = {index for index in stored if nodes[index].dtype in LOW_PRECISION_FLOATS}
     needs = [_Need.LOW_PRECISION] * len(nodes)
     for index in set(stored) - rounded:
         needs[index] = _Need.FP32

@@ -226,7 +226,7 @@ class Program:
     tensors: tuple[Dims, ...] = ()  # the shape of each tensor argument
     resizable: bool = False  # all columns are treated alike, so `resized` can give any other N
     grouping: Grouping | None = None  # set for a grouped matmul
-    window: ConvParams | None = None  # set for a convolution
+    conv_params: ConvParams | None = None  # set for a convolution
 
     @cached_property
     def text(self) -> str:
@@ -235,13 +235,13 @@ class Program:
         Fields are stored by position, so their order in this module is part of a stored format.
         """
         fields: list[Any] = [self.nodes, self.results, self.widths, self.tensors, self.resizable]
-        fields += [self.grouping, self.window]
+        fields += [self.grouping, self.conv_params]
         return json.dumps(fields, separators=(",", ":"), default=dtype_name)
 
     @classmethod
     def from_text(cls, text: str) -> "Program":
         """Parse the JSON that `text` gives."""
-        rows, outputs, widths, tensors, resizable, grouping, window = frozen(json.loads(text))
+        rows, outputs, widths, tensors, resizable, grouping, conv_params = frozen(json.loads(text))
         nodes = (
             node._replace(dtype=getattr(torch, str(node.dtype)), columns=Columns(*node.columns))
             for node in (Node(*row) for row in rows)
@@ -252,7 +252,7 @@ class Program:
             )
             for dims, kind, parts, *flags in outputs
         )
-        variants = grouping and Grouping(*grouping), window and ConvParams(*window)
+        variants = grouping and Grouping(*grouping), conv_params and ConvParams(*conv_params)
         return cls(tuple(nodes), tuple(results), widths, tensors, resizable, *variants)
 
     def __hash__(self) -> int:
@@ -308,7 +308,7 @@ class Program:
             )
             for result, dtype in zip(self.results, dtypes, strict=True)
         ]
-        return self.holding(builder, results)
+        return self.with_results(builder, results)
 
     def rewritten(self, rewrite: Callable[["Builder", int, Node], int]) -> "Program":
         """Return a new Program, built by passing every node in order through `rewrite`.
@@ -325,9 +325,9 @@ class Program:
             result._replace(pieces=tuple(Piece(moved[n], c) for n, c in result.pieces))
             for result in self.results
         ]
-        return self.holding(builder, results)
+        return self.with_results(builder, results)
 
-    def holding(self, builder: "Builder", results: Sequence[Result]) -> "Program":
+    def with_results(self, builder: "Builder", results: Sequence[Result]) -> "Program":
         """Return this Program with new `results`, and the nodes of `builder` that they need."""
         nodes, moved = builder.finish(piece.node for result in results for piece in result.pieces)
         renumbered = (

@@ -87,7 +87,7 @@ class JointGraph:
         reached = {place for places in compress(self.reaches, arrived) for place in places}
         return tuple(need and place in reached for place, need in enumerate(needed))
 
-    def results_behind(self, needed: Sequence[bool]) -> list[int]:
+    def results_for(self, needed: Sequence[bool]) -> list[int]:
         """Return the indices of the Program's results that the `needed` gradients come from."""
         wanted = [ref for ref, need in zip(self.gradients, needed, strict=True) if ref and need]
         if self.defers(needed):
@@ -100,7 +100,7 @@ class JointGraph:
     ) -> list[torch.Tensor | None]:
         """Run the deferred calls, and return each gradient that is `needed`, or else None.
 
-        `results` maps the indices from `results_behind` to the tensors that the kernel stored.
+        `results` maps the indices from `results_for` to the tensors that the kernel stored.
         """
         outcomes: list[Sequence[torch.Tensor]] = []
         decoded = partial(_decoded, results, outcomes, device)

@@ -122,7 +122,7 @@ class Lowering(TorchDispatchMode):
     def run(self) -> None:
         """Replay every step, and collect what each returns in `outcomes`."""
         script = self.script
-        sources, slots = iter(enumerate(script.tensors)), iter(range(len(script.numbers)))
+        sources, slots = iter(enumerate(script.tensors)), iter(range(len(script.scalars)))
         for position, step in enumerate(script.steps):
             try:
                 if step is ACCUMULATOR:
@@ -159,10 +159,10 @@ class Lowering(TorchDispatchMode):
             else floating
         )
         keeps_integers = not floating or step_name(step).rstrip("_") in ("tril", "triu")
-        numbers = (self._scalar(slot, keeps_integers) for slot in slots)
+        scalars = (self._scalar(slot, keeps_integers) for slot in slots)
         sizes = (*self.script.rows, self.script.widths[0])
-        args = [decode(item, self.outcomes, numbers, sizes) for item in arguments]
-        kwargs = {name: decode(item, self.outcomes, numbers, sizes) for name, item in keywords}
+        args = [decode(item, self.outcomes, scalars, sizes) for item in arguments]
+        kwargs = {name: decode(item, self.outcomes, scalars, sizes) for name, item in keywords}
         if kwargs.get("dtype") is torch.float64:  # a factory would quietly make fp32 instead
             check_storable(torch.float64)
         try:
@@ -188,7 +188,7 @@ class Lowering(TorchDispatchMode):
         With `keeps_integers`, an integer's probe value is an integer too, since a float would
         change the result's dtype or be rejected.
         """
-        scalar = self.script.numbers[slot]
+        scalar = self.script.scalars[slot]
         if slot in self._probes:
             probe = self._probes[slot]
             scalar = int(probe * 2**24) if keeps_integers and type(scalar) is int else probe

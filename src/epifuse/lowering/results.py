@@ -9,12 +9,12 @@ from epifuse.ir.graph import Dims, Piece, Program, Result, is_axis
 from epifuse.lowering.aten import Lowering
 from epifuse.lowering.steps import Script, step_name
 from epifuse.lowering.subclass_results import to_be_swizzled, unstored
-from epifuse.lowering.values.value import Value, pieces, settled_roles
+from epifuse.lowering.values.value import Value, inferred_roles, pieces
 
 
 def result_of(value: Value, script: Script) -> Result:
     """Build the nodes for all of `value`, and return the Result that stores them."""
-    roles = settled_roles(value, script.rows)
+    roles = inferred_roles(value, script.rows)
     parts = tuple(Piece(*piece) for piece in pieces(value, roles))
     return Result(_dims(roles, value.shape), value.dtype, parts)
 
@@ -26,7 +26,7 @@ def returned(lowering: Lowering, step: int) -> Result:
         raise refuse("it returns something other than a tensor")
     if script.steps[step][0] is unstored:
         value = lowering.value(outcome)
-        return Result(_dims(settled_roles(value, script.rows), value.shape), value.dtype, ())
+        return Result(_dims(inferred_roles(value, script.rows), value.shape), value.dtype, ())
     contiguous = step_name(script.steps[step]) == "contiguous"
     channels_last = contiguous and ("memory_format", torch.channels_last) in script.steps[step][2]
     swizzled = script.steps[step][0] is to_be_swizzled

@@ -13,7 +13,7 @@ from epifuse.ir.graph import TensorType
 # A step is (function, positional arguments, keyword pairs). It is a plain tuple for speed. Each
 # argument is encoded as one of these:
 # - a constant, such as an int, a str, a dtype or None
-# - FLOAT or INTEGER, a mark for the next scalar in `Script.numbers`
+# - FLOAT or INTEGER, a mark for the next scalar in `Script.scalars`
 # - (index,), the value of an earlier step
 # - (type, items), a tuple, a list or a slice; and (bool, value), so that True differs from 1
 # - (SIZE, axis), one of the sizes of the matmul's output
@@ -57,7 +57,7 @@ class Script(NamedTuple):
     rows: tuple[int, ...]  # the sizes of the leading axes
     widths: tuple[int, ...]  # N, for each matmul
     tensors: tuple[TensorType, ...]  # one for each ARGUMENT or CAPTURE step
-    numbers: tuple[float, ...]  # the Python scalars: one for each FLOAT or INTEGER mark
+    scalars: tuple[float, ...]  # the Python scalars: one for each FLOAT or INTEGER mark
     # The indices of the `ef.per_group` tensors, or None if the matmul is not grouped.
     per_group: tuple[int, ...] | None = None
 
@@ -146,13 +146,13 @@ def with_integers(steps: Sequence[Step], replace: Callable[[Any], Any]) -> tuple
     )
 
 
-def decode(item: Any, values: Sequence[Any], numbers: Iterator[Any], sizes: Sequence[int]) -> Any:
+def decode(item: Any, values: Sequence[Any], scalars: Iterator[Any], sizes: Sequence[int]) -> Any:
     """Rebuild an encoded argument from the earlier steps' `values`, the scalars and the sizes.
 
-    Each FLOAT or INTEGER mark consumes the next item of `numbers`.
+    Each FLOAT or INTEGER mark consumes the next item of `scalars`.
     """
     if item is FLOAT or item is INTEGER:
-        return next(numbers)
+        return next(scalars)
     if type(item) is FixedFloat:
         return float(item)
     if type(item) is not tuple:
@@ -164,5 +164,5 @@ def decode(item: Any, values: Sequence[Any], numbers: Iterator[Any], sizes: Sequ
         return items
     if kind is SIZE:
         return sizes[items]
-    decoded = [decode(inner, values, numbers, sizes) for inner in items]
+    decoded = [decode(inner, values, scalars, sizes) for inner in items]
     return slice(*decoded) if kind is slice else kind(decoded)

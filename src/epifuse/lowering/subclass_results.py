@@ -21,7 +21,7 @@ class Unflattener(Protocol):
     def __call__(self, unstored_result: Tensor, *stored: Tensor) -> Tensor:
         """Return the subclass, given its unstored result and its stored parts."""
 
-    def stand_in(self, unstored_result: Tensor) -> Tensor:
+    def placeholder(self, unstored_result: Tensor) -> Tensor:
         """Return a placeholder that has the subclass's layout, but no values."""
 
 
@@ -53,18 +53,20 @@ def to_be_swizzled(x: Tensor) -> Tensor:
 
 def flatten_results(results: Sequence[Any]) -> tuple[list[Any], tuple[FlattenSpec, ...]]:
     """Return `results` as plain tensors, with a FlattenSpec for each subclass among them."""
-    flat, assemblies = list(results), []
+    flat, flatten_specs = list(results), []
     for place, result in enumerate(results):
         if isinstance(result, SubclassResult):
             flat[place], parts, build = result.flatten_result()
-            assemblies.append(FlattenSpec(place, slice(len(flat), len(flat) + len(parts)), build))
+            flatten_specs.append(
+                FlattenSpec(place, slice(len(flat), len(flat) + len(parts)), build)
+            )
             flat += parts
-    return flat, tuple(assemblies)
+    return flat, tuple(flatten_specs)
 
 
-def assembled(flat: Sequence[Any], assemblies: Sequence[FlattenSpec]) -> list[Any]:
+def unflatten_results(flat: Sequence[Any], flatten_specs: Sequence[FlattenSpec]) -> list[Any]:
     """Return the results that the caller sees. This is the inverse of `flatten_results`."""
-    results = list(flat[: assemblies[0].parts.start] if assemblies else flat)
-    for place, parts, build in assemblies:
+    results = list(flat[: flatten_specs[0].parts.start] if flatten_specs else flat)
+    for place, parts, build in flatten_specs:
         results[place] = build(flat[place], *flat[parts])
     return results

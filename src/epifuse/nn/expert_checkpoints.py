@@ -109,8 +109,8 @@ def _with_global_scale_folded(weight: QTensor) -> QTensor:
     """
     scale = weight._parts.scale.float()
     scale = scale if weight.global_scale is None else scale * weight.global_scale
-    parts = weight._held._replace(scale=scale, global_scale=None)
-    spec = weight._outline._replace(format=recipe_of(weight.format).element)
+    parts = weight._raw_parts._replace(scale=scale, global_scale=None)
+    spec = weight._quant_spec._replace(format=recipe_of(weight.format).element)
     return QTensor(parts, spec, weight.shape, weight.dtype)
 
 

@@ -13,16 +13,16 @@ from epifuse.routes.bind.report import Runner
 from epifuse.routes.torch_matmul import is_capturing
 
 
-class Warming:
+class WarmUpState:
     """The state of one `ef.warm_up` block: its thread pool, and its builds by kernel text."""
 
-    current: ClassVar["Warming | None"] = None  # global, so that autograd's threads see it too
+    current: ClassVar["WarmUpState | None"] = None  # global, so that autograd's threads see it too
 
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor()  # NVRTC releases the GIL
         self.builds: dict[str, Future[Any]] = {}
 
-    def standing_in(
+    def with_fallback(
         self, sources: Sequence[KernelSource], fallback: Runner, bind: Callable[[], Runner]
     ) -> Runner:
         """Start compiling `sources`, and return a runner that uses `fallback` within the block.
@@ -37,14 +37,14 @@ class Warming:
                     self.builds[source.text] = self.pool.submit(build, source)
         bound = functools.cache(bind)
 
-        def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
-            if Warming.current is not self:
-                return bound()(tensors, numbers)
+        def run(tensors: list[torch.Tensor], scalars: Sequence[Any]) -> None:
+            if WarmUpState.current is not self:
+                return bound()(tensors, scalars)
             if is_capturing(tensors[0]):
                 raise RuntimeError(
                     "Within ef.warm_up, a CUDA graph would capture the slow route. Capture it "
                     "after the block."
                 )
-            fallback(tensors, numbers)
+            fallback(tensors, scalars)
 
         return run

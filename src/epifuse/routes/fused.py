@@ -14,15 +14,15 @@ from epifuse.plan.problem.addressing import MAP_BATCH_AXES
 from epifuse.plan.problem.groups import RowLabels
 from epifuse.plan.problem.problem import Problem
 from epifuse.plan.problem.workspace import Workspaces
-from epifuse.plan.rewrite.merge_conv_groups import bundled
+from epifuse.plan.rewrite.merge_conv_groups import with_merged_groups
 from epifuse.plan.rewrite.pre_post_kernels import (
-    after_partial_products,
-    ahead_of_product,
-    hand_over,
-    partial_products,
+    plan_post_kernels,
+    split_k_epilogue,
+    split_k_gemm,
+    split_off_pre_kernels,
 )
-from epifuse.plan.rewrite.quantized_operands import lowered
-from epifuse.plan.search.planner import Choice, plan_gemm, rivals
+from epifuse.plan.rewrite.quantized_operands import lower_quantized_operands
+from epifuse.plan.search.planner import Choice, plan_gemm, tuning_candidates
 from epifuse.plan.standalone.planner import StandaloneKernel, plan_standalone_kernels
 from epifuse.plan.tile.im2col import grouped_layout_words, im2col_words
 from epifuse.plan.tile.operand_specs import PROMOTED_STEP
@@ -43,36 +43,40 @@ class HopperRoute(KernelRoute):
     def __init__(self, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int) -> None:
         self.gpu, self.workspaces = gpu, Workspaces(first_free_slot)
         self.config = config
-        problem, self.dequantize_kernels = lowered(problem, self.workspaces, config)
-        problem, pre_merge, post_merge = self._merged_groups = bundled(problem, self.workspaces)
-        pre_problem, self.problem = ahead_of_product(problem, self.workspaces)
+        problem, self.dequantize_kernels = lower_quantized_operands(
+            problem, self.workspaces, config
+        )
+        problem, pre_merge, post_merge = self._merged_groups = with_merged_groups(
+            problem, self.workspaces
+        )
+        pre_problem, self.problem = split_off_pre_kernels(problem, self.workspaces)
         labels = RowLabels(self.problem, self.workspaces)
         self.before = self._standalone_kernels(*pre_merge, labels.ungrouped(pre_problem))
         self.spec, self.grid = self.choice = self._choose()
         self.source = generate_gemm(self.spec)
         self.gemm, rest = self.problem, None
         if self.spec.schedule.split == "global":
-            self.gemm = partial_products(self.problem, self.grid.slices, self.workspaces)
-            rest = after_partial_products(self.problem, self.gemm)
-        self.post_kernels = hand_over(self.gemm, self.spec, self.workspaces)
+            self.gemm = split_k_gemm(self.problem, self.grid.slices, self.workspaces)
+            rest = split_k_epilogue(self.problem, self.gemm)
+        self.post_kernels = plan_post_kernels(self.gemm, self.spec, self.workspaces)
         rest = labels.ungrouped(rest or self.post_kernels.rest)
         self.after, self.labellings = self._standalone_kernels(rest, *post_merge), labels.planned
         self.outer = self.gemm.batch[:-MAP_BATCH_AXES]
-        self.meetings = self.grid.meetings * self.spec.tiling.cluster
-        self.meetings *= self.spec.tiling.consumers_per_tile
-        needs_semaphores = self.meetings or self.spec.schedule.scheduler == "dynamic"
+        self.stream_k_reductions = self.grid.stream_k_reductions * self.spec.tiling.cluster
+        self.stream_k_reductions *= self.spec.tiling.consumers_per_tile
+        needs_semaphores = self.stream_k_reductions or self.spec.schedule.scheduler == "dynamic"
         self.schedule = {
             "grid": self.grid.words(),
-            "semaphores": Semaphores(1 + self.meetings if needs_semaphores else 0),
+            "semaphores": Semaphores(1 + self.stream_k_reductions if needs_semaphores else 0),
             "partials": self._partials(),
-            "im2col": im2col_words(self.gemm.products[0].a),
-            "grouped_layout": grouped_layout_words(*self.gemm.products[0]),
+            "im2col": im2col_words(self.gemm.matmuls[0].a),
+            "grouped_layout": grouped_layout_words(*self.gemm.matmuls[0]),
         }
         params = self.source.params.params
         maps = tensor_maps(params, self.gemm, self.spec, self.post_kernels.views, self.workspaces)
         self.problems = [self.problem, *post_merge]
         indexed = group_views(self.gemm, self.spec, self.workspaces)
-        self.parts = [Part(self.spec, params, self.post_kernels, maps, self.gemm.products, indexed)]
+        self.parts = [Part(self.spec, params, self.post_kernels, maps, self.gemm.matmuls, indexed)]
 
     @property
     def conflicts(self) -> frozenset[tuple[int, int]]:
@@ -81,12 +85,12 @@ class HopperRoute(KernelRoute):
             touches += standalone_touches(kernel, standalone)
         return conflicts(touches)
 
-    def rivals(self) -> list[Config]:
+    def tuning_candidates(self) -> list[Config]:
         """Return the complete configs that are worth timing, starting with this plan's.
 
         Each of them agrees with every option that the caller has set.
         """
-        return rivals(self.problem, self.config, self.gpu)
+        return tuning_candidates(self.problem, self.config, self.gpu)
 
     def _choose(self) -> Choice:
         return plan_gemm(self.problem, self.config, self.gpu)
@@ -103,9 +107,9 @@ class HopperRoute(KernelRoute):
 
         For each reduction, the first consumer to arrive leaves its accumulator there.
         """
-        if not self.meetings:
+        if not self.stream_k_reductions:
             return 0
-        count = self.meetings * self.spec.sum_bytes // torch.float32.itemsize
+        count = self.stream_k_reductions * self.spec.sum_bytes // torch.float32.itemsize
         self.scratch_views = [self.workspaces.take("partial sums", torch.float32, [1], (), count)]
         return view_slot(self.scratch_views[0])
 
@@ -115,7 +119,7 @@ class HopperRoute(KernelRoute):
     def _summary(self) -> str:
         problem, spec = self.problem, self.spec
         matrices, phase = math.prod(problem.batch), spec.traits.phases[0]
-        sizes = " and ".join(f"{problem.m} x {b.rows} x {b.cols}" for _, b in problem.products)
+        sizes = " and ".join(f"{problem.m} x {b.rows} x {b.cols}" for _, b in problem.matmuls)
         a_major, b_major = (
             "K-major" if k_major else "MN-major" for k_major in (phase.a_k_major, phase.b_k_major)
         )
@@ -127,7 +131,7 @@ class HopperRoute(KernelRoute):
             )
         if spec.traits.gathers:
             a_major += " and gathered"
-        if spec.traits.unfolds:
+        if spec.traits.uses_im2col:
             a_major += " and unfolded by TMA"
         if problem.groups:
             sizes += f" in {matrices} groups" + (" along K" if problem.groups.along_k else "")
@@ -149,7 +153,7 @@ class HopperRoute(KernelRoute):
         if self.spec.traits.dtype is torch.float32:
             yield "The operands are rounded to TF32, as PyTorch's precision setting allows."
         for phase in self.spec.traits.phases:
-            if operand := phase.decoded:
+            if operand := phase.dequantized:
                 yield f"{operand.element} is decoded in registers, to {dtype_name(phase.dtype)}."
             if phase.promotes:
                 yield f"The sum of every {PROMOTED_STEP} along K is added to the rest in fp32."

@@ -8,7 +8,7 @@ from epifuse.plan.config import Config
 from epifuse.plan.fusion.allreduce import plan_for_ranks, with_scales_in_main_loop
 from epifuse.plan.problem.problem import Problem
 from epifuse.plan.problem.workspace import Workspaces
-from epifuse.plan.rewrite.quantized_operands import lowered
+from epifuse.plan.rewrite.quantized_operands import lower_quantized_operands
 from epifuse.plan.search.planner import Choice
 from epifuse.plan.tile.scheduler import Ranks
 from epifuse.routes.fused import HopperRoute
@@ -41,7 +41,7 @@ class RankRoute(HopperRoute):
         timeout_s: float,
     ) -> None:
         problem, self._ranks = with_scales_in_main_loop(problem), Ranks(len(peers.seats), two_shot)
-        plain, _ = lowered(problem, Workspaces(first_free_slot), config)
+        plain, _ = lower_quantized_operands(problem, Workspaces(first_free_slot), config)
         assert len(plain.views) == len(problem.views), "A rank's scale would apply to every sum."
         super().__init__(problem, peers.gpu, config, first_free_slot)
         rank_and_call = peers.rank | int.from_bytes(self.agreement[:4]) << 32
@@ -61,5 +61,5 @@ class RankRoute(HopperRoute):
         return digest(
             *(problem.nodes, problem.stores, problem.sizes, problem.extent.n),
             *(spec.tiling, spec.schedule, self.grid.slices, self.grid.clusters),
-            *((section.cover, section.blocks) for section in spec.sections),
+            *((section.cover, section.subtiles) for section in spec.sections),
         )

@@ -10,11 +10,11 @@ from epifuse.plan.fusion.b2b import Declined
 from epifuse.plan.fusion.b2b_planner import b2b_choices, may_win, wins
 from epifuse.plan.problem.addressing import MAP_BATCH_AXES
 from epifuse.plan.problem.workspace import Workspaces
-from epifuse.plan.rewrite.from_program import Bound, describe, describe_together
+from epifuse.plan.rewrite.from_program import BoundProgram, describe, describe_together
 from epifuse.plan.rewrite.index_checks import with_index_checks
-from epifuse.plan.rewrite.pre_post_kernels import ahead_of_product, hand_over
+from epifuse.plan.rewrite.pre_post_kernels import plan_post_kernels, split_off_pre_kernels
 from epifuse.plan.standalone.planner import plan_standalone_kernels
-from epifuse.plan.tile.im2col import im2col_words, window_obstacle
+from epifuse.plan.tile.im2col import im2col_words, why_conv_unsupported
 from epifuse.routes.bind.fused_base import KernelRoute, Part
 from epifuse.routes.bind.report import Plan
 from epifuse.routes.bind.tma_descriptors import tensor_maps
@@ -22,7 +22,11 @@ from epifuse.runtime.arguments import Argument, Semaphores
 
 
 def b2b_route(
-    first: Bound, second: Bound, rows: Sequence[tuple[int, ...]], gpu: Gpu, config: Config
+    first: BoundProgram,
+    second: BoundProgram,
+    rows: Sequence[tuple[int, ...]],
+    gpu: Gpu,
+    config: Config,
 ) -> "B2bRoute | None":
     """Return the route that runs both calls in one kernel, or None if they should run separately.
 
@@ -51,14 +55,14 @@ def b2b_route(
     return route if alone and wins(route.choice, separate, config, gpu) else None
 
 
-def _check_convolutions(first: Bound, second: Bound) -> None:
+def _check_convolutions(first: BoundProgram, second: BoundProgram) -> None:
     """Raise `Declined` if either call is a convolution that a b2b kernel cannot run."""
-    if second.program.window:
+    if second.program.conv_params:
         raise Declined("the second convolution must be 1x1, with no stride, padding or groups")
-    if window := first.program.window:
-        if window.groups > 1:
+    if conv_params := first.program.conv_params:
+        if conv_params.groups > 1:
             raise Declined("the first convolution has groups, which read different channels")
-        if reason := window_obstacle(window, first.layouts[0]):
+        if reason := why_conv_unsupported(conv_params, first.layouts[0]):
             raise Declined(reason)
 
 
@@ -66,32 +70,37 @@ class B2bRoute(KernelRoute):
     """Runs two calls in one kernel.
 
     The runner takes the first call's tensors and then the second's. It takes their scalars in the
-    same order, but only the leading `first_numbers` of the first call's.
+    same order, but only the leading `first_scalars` of the first call's.
     """
 
     conflicts: frozenset[tuple[int, int]] = frozenset()  # the results are always new tensors
 
     def __init__(
-        self, first: Bound, second: Bound, rows: tuple[int, ...], gpu: Gpu, config: Config
+        self,
+        first: BoundProgram,
+        second: BoundProgram,
+        rows: tuple[int, ...],
+        gpu: Gpu,
+        config: Config,
     ) -> None:
         self.gpu, self.config = gpu, config
         self.workspaces = Workspaces(len(first.layouts) + len(second.layouts))
-        numbers = (node.source + 1 for _, node in first.program.find("number"))
-        self.first_numbers = max(numbers, default=0)
+        scalars = (node.source + 1 for _, node in first.program.find("number"))
+        self.first_scalars = max(scalars, default=0)
         first_problem, second_problem = describe_together([first, second], rows)
         self.before, problems = [], []
         for shifted in (
             first_problem.shifted(0, 0, "the first stage"),
-            second_problem.shifted(len(first.layouts), self.first_numbers, "the second stage"),
+            second_problem.shifted(len(first.layouts), self.first_scalars, "the second stage"),
         ):
-            pre_problem, problem = ahead_of_product(
+            pre_problem, problem = split_off_pre_kernels(
                 with_index_checks(shifted, config), self.workspaces
             )
             self.before += plan_standalone_kernels(pre_problem, self.workspaces, config)
             problems.append(problem)
 
-        self.fed_slot = len(first.layouts) - len(first.program.results)
-        self.choice = b2b_choices(problems[0], problems[1], self.fed_slot, config, gpu)[0]
+        self.intermediate_slot = len(first.layouts) - len(first.program.results)
+        self.choice = b2b_choices(problems[0], problems[1], self.intermediate_slot, config, gpu)[0]
         self.spec, self.grid, _ = self.choice
         self.source, params = generate_b2b(self.spec)
         self.outer = first_problem.batch[:-MAP_BATCH_AXES]
@@ -99,11 +108,11 @@ class B2bRoute(KernelRoute):
             "grid": self.grid.words(),
             "semaphores": Semaphores(1),
         }
-        self.schedule["first_im2col"] = im2col_words(first_problem.products[0].a)
+        self.schedule["first_im2col"] = im2col_words(first_problem.matmuls[0].a)
         self.after, parts = [], []
         specs = self.spec.first, self.spec.second
         for problem, spec, gemm_params in zip(problems, specs, params, strict=True):
-            post_kernels = hand_over(problem, spec, self.workspaces)
+            post_kernels = plan_post_kernels(problem, spec, self.workspaces)
             self.after += plan_standalone_kernels(post_kernels.rest, self.workspaces, config)
             maps = tensor_maps(
                 gemm_params.params, problem, spec, post_kernels.views, self.workspaces
@@ -121,7 +130,7 @@ class B2bRoute(KernelRoute):
         return (
             f"{batch}{first.m} rows, "
             f"{k} to {spec.hidden} to {second.extent.n}, "
-            f"{spec.fed_cols} columns of the intermediate at a time, "
+            f"{spec.hidden_tile_cols} columns of the intermediate at a time, "
             f"weights {'resident' if spec.resident else 'streamed'}, "
             f"{self.grid.tiles:,} tiles, on {self.grid.clusters:,} CTAs"
         )

@@ -10,14 +10,14 @@ import torch
 from epifuse.arch import Gpu
 from epifuse.codegen.kernel_source import KernelSource
 from epifuse.ir.graph import Program
-from epifuse.ir.passes.int32_accumulate import whole_sources
+from epifuse.ir.passes.int32_accumulate import int32_sources
 from epifuse.plan.config import Config
 from epifuse.plan.fusion.hazards import conflicts, standalone_touches
 from epifuse.plan.problem.groups import RowLabels
 from epifuse.plan.problem.layout import Layout, View, dense_strides
 from epifuse.plan.problem.problem import Problem
 from epifuse.plan.problem.workspace import Workspaces
-from epifuse.plan.rewrite.pre_post_kernels import after_products
+from epifuse.plan.rewrite.pre_post_kernels import epilogue_from_memory
 from epifuse.plan.standalone.planner import plan_standalone_kernels
 from epifuse.routes.bind.params import group_check_steps, labelling_step, standalone_step
 from epifuse.routes.bind.report import Kernel, Plan, Runner
@@ -46,13 +46,13 @@ class LibraryRoute:
     ) -> None:
         """`rows` has the sizes of the leading axes, before `problem` merged any of them."""
         self.layouts, first_free_slot = layouts, len(layouts)
-        self.program, self.int32_sources = program, whole_sources(problem.nodes)
+        self.program, self.int32_sources = program, int32_sources(problem.nodes)
         self.rows, self.gpu, self.config, self.notes = rows, gpu, config, notes
         self.used_sources = sorted({node.source for node in problem.nodes if node.op == "acc"})
         self.accumulators: dict[int, View] = {}
         for slot, source in enumerate(self.used_sources, first_free_slot):
             stored = (n if at in problem.stored_axes else 1 for at, n in enumerate(problem.sizes))
-            shape = (*stored, problem.products[source].b.rows)
+            shape = (*stored, problem.matmuls[source].b.rows)
             strides = tuple(
                 step * (size > 1) for size, step in zip(shape, dense_strides(shape), strict=True)
             )
@@ -62,7 +62,7 @@ class LibraryRoute:
             )
         self.workspaces = Workspaces(first_free_slot + len(self.used_sources))
         labels = RowLabels(problem, self.workspaces)
-        self.problem = labels.ungrouped(after_products(problem, self.accumulators))
+        self.problem = labels.ungrouped(epilogue_from_memory(problem, self.accumulators))
         self.standalone_kernels = plan_standalone_kernels(self.problem, self.workspaces, config)
         kernels = [
             *group_check_steps(problem, gpu),
@@ -93,7 +93,7 @@ class LibraryRoute:
         matmul = Kernel(
             "torch.mm", f"a product{per_group}, written to a workspace in fp32{row_blocks}"
         )
-        if self.program.window:
+        if self.program.conv_params:
             matmul = Kernel("F.conv2d", "a convolution of fp32 copies, written to a workspace")
         kernels = (*(matmul for _ in self.used_sources), *(step.kernel for step in self.steps))
         accumulator_bytes = (
@@ -105,19 +105,19 @@ class LibraryRoute:
     def bind(self, device: torch.device) -> Runner:
         run_epilogue = runner(self.steps, self.workspaces, self.problem.views, device)
 
-        def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
+        def run(tensors: list[torch.Tensor], scalars: Sequence[Any]) -> None:
             with without_autocast(device):
                 tensors += [self._accumulator(tensors, source) for source in self.used_sources]
-            run_epilogue(tensors, numbers)
+            run_epilogue(tensors, scalars)
 
         return run
 
     def _accumulator(self, tensors: list[torch.Tensor], source: int) -> torch.Tensor:
         layouts = self.layouts[2 * source : 2 * source + 2]
-        dtype = next((layout.dtype for layout in layouts if not layout.is_narrow), torch.float32)
+        dtype = next((layout.dtype for layout in layouts if not layout.is_quantized), torch.float32)
         a, b = plain_operands(tensors, self.layouts, source, dtype)
-        if window := self.program.window:
-            return convolved(a, b, window, bool(self.config.batch_invariant))
+        if conv_params := self.program.conv_params:
+            return convolved(a, b, conv_params, bool(self.config.batch_invariant))
         if self.program.grouping:
             return group_by_group(
                 partial(self._matmul, source), a, b, self.program, tensors, source

@@ -66,7 +66,7 @@ def _kernel(
         strides |= {"index": (1,), "ends": (1,)}
     arguments: dict[str, Argument] = {
         "extents": plan.extents,
-        "semaphores": Semaphores(plan.counters),
+        "semaphores": Semaphores(plan.semaphores),
         "parts": 0,
         **{f"{name}_strides": (*steps, 0)[:2] for name, steps in strides.items()},
     }

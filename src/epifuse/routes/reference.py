@@ -13,7 +13,7 @@ from epifuse.formats.numerics.packing import swizzled
 from epifuse.ir.graph import Program
 from epifuse.ir.interpreter import interpret
 from epifuse.ir.passes.grouping import scattered_results, ungrouped
-from epifuse.ir.passes.int32_accumulate import whole_sources
+from epifuse.ir.passes.int32_accumulate import int32_sources
 from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import Layout
 from epifuse.routes.bind.report import Kernel, Plan, Runner
@@ -49,7 +49,9 @@ class ReferenceRoute:
 
     def plan(self) -> Plan:
         kernels = (
-            Kernel("F.conv2d" if self.program.window else "torch.matmul", "the product, in fp32"),
+            Kernel(
+                "F.conv2d" if self.program.conv_params else "torch.matmul", "the product, in fp32"
+            ),
             Kernel("epilogue", f"{len(self.program.nodes)} nodes, each run by PyTorch"),
         )
         return Plan("reference", kernels, self.config, notes=self.notes)
@@ -57,7 +59,7 @@ class ReferenceRoute:
     def bind(self, device: torch.device) -> Runner:
         return self._run
 
-    def _run(self, tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
+    def _run(self, tensors: list[torch.Tensor], scalars: Sequence[Any]) -> None:
         program, operand_count = self.program, 2 * len(self.program.widths)
         arguments = tensors[operand_count:][: len(program.tensors)]
         outs = tensors[-len(program.results) :]
@@ -77,7 +79,7 @@ class ReferenceRoute:
                 self._accumulator(tensors, source) for source in range(operand_count // 2)
             ]
             checked = self.config.checked is not False
-            interpret(program, accumulators, arguments, numbers, buffers, self._by_row, checked)
+            interpret(program, accumulators, arguments, scalars, buffers, self._by_row, checked)
         for index, (buffer, out) in enumerate(zip(buffers, outs, strict=True)):
             if buffer is not out:
                 layout = self.layouts[index - len(outs)]
@@ -112,8 +114,8 @@ class ReferenceRoute:
     def _accumulator(self, tensors: list[torch.Tensor], source: int) -> torch.Tensor:
         operands = plain_operands(tensors, self.layouts, source, torch.float32)
         a, b = (operand.float() for operand in operands)
-        if self.program.window:
-            return convolved(a, b, self.program.window, self._by_row)
+        if self.program.conv_params:
+            return convolved(a, b, self.program.conv_params, self._by_row)
         multiply: Any = torch.matmul
         if source in self._int32_sources:
             multiply = int32_matmul
@@ -126,7 +128,7 @@ class ReferenceRoute:
 
     @cached_property
     def _int32_sources(self) -> Collection[int]:
-        return whole_sources(self.program.nodes)
+        return int32_sources(self.program.nodes)
 
 
 def _scattered(rows: torch.Tensor, destinations: torch.Tensor, count: int) -> torch.Tensor:

@@ -8,13 +8,13 @@ import torch
 from epifuse.arch import GENERIC, HOPPER, Gpu, gpu_of
 from epifuse.ir.graph import Program
 from epifuse.ir.passes.grouping import needs_rows_axis
-from epifuse.ir.passes.int32_accumulate import with_whole_sums
+from epifuse.ir.passes.int32_accumulate import with_int32_accumulators
 from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import Layout
 from epifuse.plan.rewrite.from_program import describe
 from epifuse.plan.rewrite.index_checks import with_index_checks
 from epifuse.plan.search.tile_candidates import check_possible
-from epifuse.plan.tile.im2col import is_stem, window_obstacle
+from epifuse.plan.tile.im2col import is_stem, why_conv_unsupported
 from epifuse.routes.bind.report import Route
 from epifuse.routes.fused import HopperRoute
 from epifuse.routes.library import LibraryRoute
@@ -78,13 +78,13 @@ def select_route(
     operand_layouts = [layouts[2 * source : 2 * source + 2] for source in range(len(a_sources))]
     if name != "hopper" and any(b.block_stride for _, b in operand_layouts):
         notes += ("Only the hopper route reads a K-blocked b, so each call unblocks a copy.",)
-    if name != "hopper" and any(layout.is_narrow for pair in operand_layouts for layout in pair):
+    if name != "hopper" and any(layout.is_quantized for pair in operand_layouts for layout in pair):
         notes += ("Only the hopper route reads narrow operands, so each call decodes a copy.",)
     in_int8 = (
         all(layout.dtype is torch.int8 and not layout.packing for layout in pair)
         for pair in operand_layouts
     )
-    program = with_whole_sums(
+    program = with_int32_accumulators(
         program, [source for source, is_int8 in enumerate(in_int8) if is_int8]
     )
     invariant = config.batch_invariant
@@ -96,7 +96,7 @@ def select_route(
     operands_read = (
         layout for _, node in program.find("acc") for layout in operand_layouts[node.source]
     )
-    needs_memory = program.grouping or program.window
+    needs_memory = program.grouping or program.conv_params
     if (needs_memory and any(0 in layout.shape for layout in operands_read)) or 0 in (
         *rows,
         *program.widths,
@@ -126,12 +126,14 @@ def _why_no_hopper_kernel(program: Program, a: Layout, config: Config) -> str | 
     """Return why a grouped matmul or a convolution should not use a Hopper kernel, or None."""
     if program.grouping and a.dtype == torch.float32:
         return "the operands are float32, and its grouped kernels take 16 bits or fewer"
-    if program.window is None:
+    if program.conv_params is None:
         return None
     # A caller who has set any kernel option wants a Hopper kernel, even a slower one.
-    if is_stem(program.window, a) and config == Config(arch=config.arch, checked=config.checked):
+    if is_stem(program.conv_params, a) and config == Config(
+        arch=config.arch, checked=config.checked
+    ):
         return "it is slower for a large window over so few channels"
-    return window_obstacle(program.window, a)
+    return why_conv_unsupported(program.conv_params, a)
 
 
 def _why_unsupported(

@@ -30,7 +30,7 @@ def _plain(
     if layout.packing is None:
         return tensors[slot].to(dtype) if layout.dtype.itemsize == 1 else tensors[slot]
     parts = Parts(tensors[slot], **{name: tensors[at] for name, at in layout.packing.parts})
-    return QTensor(parts, layout.packing.outline, layout.shape, torch.float32).dequantize(dtype)
+    return QTensor(parts, layout.packing.quant_spec, layout.shape, torch.float32).dequantize(dtype)
 
 
 def int32_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -49,7 +49,7 @@ def tuned_config_key(
     )
 
 
-def remember(key: str, tuned: Config) -> None:
+def store_tuned_config(key: str, tuned: Config) -> None:
     """Store a tuned config on disk, or in this process if the disk cache cannot be written."""
     entry = json.dumps(dataclasses.asdict(tuned)).encode()
     _unwritten.pop(key, None)
@@ -81,8 +81,8 @@ class _TunedRoute(HopperRoute):
         super().__init__(problem, gpu, tuned, first_free_slot)
         self._untuned = problem, gpu, config, first_free_slot
 
-    def rivals(self) -> list[Config]:
-        return HopperRoute(*self._untuned).rivals()
+    def tuning_candidates(self) -> list[Config]:
+        return HopperRoute(*self._untuned).tuning_candidates()
 
     def plan(self) -> Plan:
         plan = super().plan()

@@ -39,17 +39,21 @@ class Benchmark(Generic[Name]):
 
     def sustained(self, rounds: int = 21, heat_s: float = 0.7) -> dict[Name, float]:
         """Return each call's median time, once `heat_s` has brought the GPU to its power limit."""
-        self.laps(list(self._graphs), seconds=heat_s, at_least=0)
-        laps = self.laps(list(self._graphs), seconds=0, at_least=rounds)
-        return {name: statistics.median(times[name] for times in laps) for name in self._graphs}
+        self.round_times(list(self._graphs), seconds=heat_s, at_least=0)
+        round_times = self.round_times(list(self._graphs), seconds=0, at_least=rounds)
+        return {
+            name: statistics.median(times[name] for times in round_times) for name in self._graphs
+        }
 
-    def laps(self, names: Sequence[Name], seconds: float, at_least: int) -> list[dict[Name, float]]:
+    def round_times(
+        self, names: Sequence[Name], seconds: float, at_least: int
+    ) -> list[dict[Name, float]]:
         """Return each round's times. Run `at_least` rounds, and more until `seconds` pass."""
         deadline = time.monotonic() + seconds
-        laps: list[dict[Name, float]] = []
-        while len(laps) < at_least or time.monotonic() < deadline:
-            laps.append(self._round(self._random.sample(names, len(names))))
-        return laps
+        round_times: list[dict[Name, float]] = []
+        while len(round_times) < at_least or time.monotonic() < deadline:
+            round_times.append(self._round(self._random.sample(names, len(names))))
+        return round_times
 
     def burst(self, name: Name, rounds: int = 5, rest_s: float = 0.2) -> float:
         """Return one call's median time on a rested GPU, before the power limit slows its clock."""

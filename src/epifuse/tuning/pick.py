@@ -16,12 +16,14 @@ def fastest(candidates: Mapping[Name, Callable[[], object]]) -> Name:
     if not others:
         return default
     benchmark = Benchmark(candidates)
-    benchmark.laps(list(candidates), seconds=0.5, at_least=1)  # bring the GPU to its power limit
-    screening = benchmark.laps(others, seconds=0.5, at_least=3)
+    benchmark.round_times(
+        list(candidates), seconds=0.5, at_least=1
+    )  # bring the GPU to its power limit
+    screening = benchmark.round_times(others, seconds=0.5, at_least=3)
     others.sort(key=lambda name: statistics.median(times[name] for times in screening))
 
     # The best of many is partly the luckiest, so fresh rounds decide.
-    final = benchmark.laps([default, *others[:_FINALISTS]], seconds=0.4, at_least=10)
+    final = benchmark.round_times([default, *others[:_FINALISTS]], seconds=0.4, at_least=10)
     speedups = {
         name: [times[default] / times[name] for times in final] for name in others[:_FINALISTS]
     }

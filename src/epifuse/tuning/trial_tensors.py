@@ -21,7 +21,7 @@ _SMALL_M = 256
 _MAX_COPIES = 64  # a timed replay must have enough calls to visit them all
 
 
-def twin(tensor: torch.Tensor) -> torch.Tensor:
+def empty_with_layout(tensor: torch.Tensor) -> torch.Tensor:
     """Return an uninitialized tensor with the layout of `tensor`. Fill it through `memory_of`."""
     size = tensor.element_size()
     offset = tensor.data_ptr() % _ALIGNMENT_BYTES // size
@@ -41,11 +41,11 @@ def _each_part(change: Callable[[torch.Tensor], torch.Tensor], operand: Any) -> 
     """Apply `change` to a plain operand, or to each tensor inside a subclass."""
     if isinstance(operand, KBlocked):
         return KBlocked(change(operand.blocks), operand.k, operand.transposed)
-    return operand._mapped(change) if isinstance(operand, QTensor) else change(operand)
+    return operand._map_parts(change) if isinstance(operand, QTensor) else change(operand)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    copy = twin(tensor)
+    copy = empty_with_layout(tensor)
     memory_of(copy).copy_(memory_of(tensor))
     return copy
 
@@ -93,7 +93,7 @@ def _random_integers(like: torch.Tensor, low: int, high: int) -> torch.Tensor:
 def _fill_quantized(operand: QTensor, exponent: int) -> None:
     """Fill a `QTensor` with small random codes. Each scale is `2**exponent` or twice that."""
     encoding = recipe_of(operand.format).encoding
-    parts = {name: _writable(part) for name, part in operand._held.present().items()}
+    parts = {name: _writable(part) for name, part in operand._raw_parts.present().items()}
     codes, scale = parts["codes"], parts["scale"]
     # The other values of a table such as NF4 have too many bits to sum exactly.
     top = 1 if isinstance(encoding, Table) else _LARGEST_QUANT_CODE

@@ -7,7 +7,7 @@ from helpers import as_tuple
 
 import epifuse as ef
 from cases.structures import heads, swiglu
-from epifuse.bench.products import bias_gelu
+from epifuse.bench.operands import bias_gelu
 
 
 def gated(gate, up):

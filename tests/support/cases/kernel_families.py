@@ -16,7 +16,11 @@ def candidate_options(candidate):
     consumers = "pingpong" if tiling.pingpong else "cooperative"
     split_options = {"split_k_mode": split, "split_k": 2 if split else 1}
     return tile_options(
-        *tiling[:2], consumers, tiling.team, swap_operands=tiling.swapped, **split_options
+        *tiling[:2],
+        consumers,
+        tiling.multicast_shape,
+        swap_operands=tiling.swapped,
+        **split_options,
     )
 
 

@@ -10,7 +10,7 @@ import torch
 
 import epifuse as ef
 from epifuse.formats.numerics.packing import pack, swizzled
-from epifuse.formats.numerics.recipes import E8M0, recipe_of, settled
+from epifuse.formats.numerics.recipes import E8M0, recipe_of, resolved_block_and_dtype
 from epifuse.formats.numerics.scale_blocks import grid_shape, parsed_block
 
 BF16, F16, F32, U8, I8 = torch.bfloat16, torch.float16, torch.float32, torch.uint8, torch.int8
@@ -102,7 +102,7 @@ def exact_qtensor(target, shape, format, block=None, scale_dtype=None, *, zero=N
     `zero` is the dtype of the zero points, or None for no zero points.
     """
     encoding, device = recipe_of(format).encoding, target.device
-    block, scale_dtype = settled(format, parsed_block(block), scale_dtype)
+    block, scale_dtype = resolved_block_and_dtype(format, parsed_block(block), scale_dtype)
     values = torch.randint(-4, 5, shape, device=device).float()
     codes = encoding.encode(values.abs() if format == "uint4" else values)
     grid = grid_shape(shape, block)

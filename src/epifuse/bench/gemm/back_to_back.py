@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import epifuse as ef
-from epifuse.bench.products import bias_gelu, end_rows, normal
+from epifuse.bench.operands import bias_gelu, end_rows, normal
 from epifuse.bench.report import Measurement, Options
 from epifuse.runtime.timing import Benchmark
 from epifuse.torch_compat import addmm_activation

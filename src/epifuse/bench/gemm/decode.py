@@ -7,7 +7,7 @@ import torch
 
 import epifuse as ef
 from epifuse.bench.gemm.epilogues import checked_epilogue, transformer_calls
-from epifuse.bench.products import (
+from epifuse.bench.operands import (
     STREAM_BYTES,
     checked,
     in_turn,

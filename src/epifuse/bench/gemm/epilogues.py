@@ -10,7 +10,7 @@ from torch import Tensor
 
 import epifuse as ef
 from epifuse import fusions
-from epifuse.bench.products import STREAM_BYTES, label, streamer
+from epifuse.bench.operands import STREAM_BYTES, label, streamer
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.timing import Benchmark
 

@@ -12,7 +12,7 @@ from torch import Tensor
 import epifuse as ef
 from epifuse.bench import optional_peers, torch_peers
 from epifuse.bench.gemm.epilogues import swiglu
-from epifuse.bench.products import Call, end_rows, label, normal, rotated_copies
+from epifuse.bench.operands import Call, end_rows, label, normal, rotated_copies
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.timing import Benchmark
 
@@ -38,19 +38,21 @@ _E4M3_RTOL = 2**-4
 
 
 @dataclass(frozen=True)
-class Work:
+class FormatCase:
     """One combination of operand formats, with its peers and the shapes at which it is timed."""
 
     shapes: Sequence[Shape]
-    narrow_a: Callable[[Tensor], Tensor]
-    narrow_w: Callable[[Tensor], Tensor]
+    convert_a: Callable[[Tensor], Tensor]
+    convert_w: Callable[[Tensor], Tensor]
     peers: Mapping[str, Implementation]
     gated: bool = False  # the epilogue is SwiGLU, with its result in block-scaled fp8
     fast: bool = False  # fp8 sums stay in the tensor cores, without promotion to fp32
 
     def operands(self, shape: Shape, options: Options) -> tuple[Any, Any]:
         m, n, k = shape
-        return self.narrow_a(normal(options, m, k)), self.narrow_w(normal(options, n, k, fan_in=k))
+        return self.convert_a(normal(options, m, k)), self.convert_w(
+            normal(options, n, k, fan_in=k)
+        )
 
     def ours(self, a: Tensor, w: Tensor) -> Call:
         epilogue = swiglu_to_fp8 if self.gated else None
@@ -123,29 +125,33 @@ _MIXED_PEERS: dict[str, Implementation] = {
     "Humming, PDL": partial(optional_peers.humming, pdl=True),
     "cuBLAS": torch_peers.cublas,
 }
-WORKS = {
-    "row fp8": Work(_ROW_SHAPES, _fp8_rows, _fp8_rows, {"PyTorch": torch_peers.row_scaled}),
-    "row fp8, fast": Work(
+FORMAT_CASES = {
+    "row fp8": FormatCase(_ROW_SHAPES, _fp8_rows, _fp8_rows, {"PyTorch": torch_peers.row_scaled}),
+    "row fp8, fast": FormatCase(
         _ROW_SHAPES,
         _fp8_rows,
         _fp8_rows,
         {"PyTorch": partial(torch_peers.row_scaled, fast=True)},
         fast=True,
     ),
-    "row int8": Work(_ROW_SHAPES[:1], _int8_rows, _int8_rows, {"PyTorch": torch_peers.integer}),
-    "block fp8": Work(
+    "row int8": FormatCase(
+        _ROW_SHAPES[:1], _int8_rows, _int8_rows, {"PyTorch": torch_peers.integer}
+    ),
+    "block fp8": FormatCase(
         [(4096, 7168, 16384), (4096, 24576, 1536)], _fp8_row_blocks, _fp8_tiles, _BLOCK_PEERS
     ),
-    "block fp8, SwiGLU, fp8 out": Work(
+    "block fp8, SwiGLU, fp8 out": FormatCase(
         [(8192, 4096, 7168), (8192, 8192, 2048)],
         _fp8_row_blocks,
         _fp8_tiles,
         {name: partial(_with_unfused_epilogue, peer) for name, peer in _BLOCK_PEERS.items()},
         gated=True,
     ),
-    "int4": Work([*_DECODE_SHAPES, (4096, 8192, 8192)], _unquantized, _int4, _MIXED_PEERS),
-    "MXFP4": Work(_DECODE_SHAPES, _unquantized, partial(ef.quantize, format="mxfp4"), _MIXED_PEERS),
-    "2:4": Work(
+    "int4": FormatCase([*_DECODE_SHAPES, (4096, 8192, 8192)], _unquantized, _int4, _MIXED_PEERS),
+    "MXFP4": FormatCase(
+        _DECODE_SHAPES, _unquantized, partial(ef.quantize, format="mxfp4"), _MIXED_PEERS
+    ),
+    "2:4": FormatCase(
         [(8192, 8192, 8192)],
         _unquantized,
         partial(ef.sparsify, prune=True),
@@ -161,12 +167,12 @@ WORKS = {
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     return [
         partial(measure, name, work, shape, options)
-        for name, work in WORKS.items()
+        for name, work in FORMAT_CASES.items()
         for shape in options.shapes or work.shapes
     ]
 
 
-def measure(title: str, work: Work, shape: Shape, options: Options) -> list[Measurement]:
+def measure(title: str, work: FormatCase, shape: Shape, options: Options) -> list[Measurement]:
     torch.compiler.reset()
     a, w = work.operands(shape, options)
     rotated = len(a) <= _MAX_ROTATED_ROWS

@@ -8,7 +8,7 @@ import torch
 
 import epifuse as ef
 from epifuse.api.explain import unbound_call
-from epifuse.bench.products import checked, label, normal
+from epifuse.bench.operands import checked, label, normal
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.routes.fused import HopperRoute
 from epifuse.runtime.timing import Benchmark
@@ -55,7 +55,7 @@ def _best_candidate(a: torch.Tensor, b: torch.Tensor) -> ef.Config | None:
     route = unbound_call(a, b).route
     if not isinstance(route, HopperRoute):
         return None
-    candidates = route.rivals()
+    candidates = route.tuning_candidates()
     routes = (HopperRoute(route.problem, route.gpu, config, 0) for config in candidates)
     build_all(source for candidate_route in routes for source in candidate_route.sources)
     calls = {config: partial(ef.matmul, a, b, config=config) for config in candidates}

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from epifuse.bench.products import checked, label, normal
+from epifuse.bench.operands import checked, label, normal
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.timing import Benchmark
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import epifuse as ef
-from epifuse.bench.products import normal
+from epifuse.bench.operands import normal
 from epifuse.bench.report import Measurement, Options
 from epifuse.runtime.timing import Benchmark
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epifuse.bench.products import Call, in_turn, label, normal, rotated_copies
+from epifuse.bench.operands import Call, in_turn, label, normal, rotated_copies
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.distributed import matmul_all_reduce
 from epifuse.distributed.traced_stage import Algorithm

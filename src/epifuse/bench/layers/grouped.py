@@ -13,7 +13,7 @@ import epifuse as ef
 from epifuse.bench import optional_peers
 from epifuse.bench.gemm.epilogues import swiglu
 from epifuse.bench.layers.training import check_rows, compared
-from epifuse.bench.products import STREAM_BYTES, label, normal, streamer
+from epifuse.bench.operands import STREAM_BYTES, label, normal, streamer
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.timing import Benchmark
 from epifuse.torch_compat import grouped_mm

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import epifuse as ef
-from epifuse.bench.products import label, normal
+from epifuse.bench.operands import label, normal
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.timing import Benchmark
 

@@ -43,25 +43,29 @@ class LoopWriter:
         self.key = section, number
         self.nodes, self.params = expressions.nodes, expressions.params
         self.section = spec.sections[section]
-        self.loop, self.subtiles = self.section.section.passes[number], self.section.blocks[number]
+        self.loop, self.subtiles = self.section.section.loops[number], self.section.subtiles[number]
         self.name, self.queue = f"Loop{number}", f"loads{number}"
         self.width = self.params.integer(f"width{section}_{number}", self.loop.width)
         self.reductions = [task for task in self.loop.tasks if task.reach]
         # Stores of values that all the lanes of a row hold, such as a reduction's result.
-        self.replicated = [task for task in self.loop.tasks if task.store and not self.loop.run]
+        self.replicated = [
+            task for task in self.loop.tasks if task.store and not self.loop.lane_cols
+        ]
         # Results that stay in registers, as the A of a b2b kernel's second GEMM.
-        self.b2b_tasks = [task for task in self.loop.tasks if spec.epilogue.feeds(task)]
+        self.b2b_tasks = [
+            task for task in self.loop.tasks if spec.epilogue.makes_intermediate(task)
+        ]
 
     def _staged(self, kind: str, views: tuple[Staged, ...]) -> Iterator[tuple[str, Staged]]:
         return ((f"{kind}{self.key[1]}_{index}", staged) for index, staged in enumerate(views))
 
     def _loads(self) -> Iterator[tuple[str, Staged]]:
         """Yield each staged argument, with the name of the CUDA type that loads it."""
-        return self._staged("Load", self.subtiles.sources)
+        return self._staged("Load", self.subtiles.staged_loads)
 
     def _stores(self) -> Iterator[tuple[str, Staged]]:
         """Yield each staged result, with the name of the CUDA type that stores it."""
-        return self._staged("Store", self.subtiles.sinks)
+        return self._staged("Store", self.subtiles.staged_stores)
 
     def _tensor_map(self, staged: Staged) -> str:
         return self.params.tensor_map(
@@ -86,13 +90,13 @@ class LoopWriter:
         """Return the type aliases of the loop and of its loads, stores and reductions."""
         subtiles, shared = self.subtiles, self.shared
         shape = (
-            named("Run", self.loop.run),
+            named("VectorWidth", self.loop.lane_cols),
             subtiles.tile_cols,
             subtiles.chunk_cols,
             subtiles.cols,
         )
         spread = [] if self.loop.spread else [named("Spread", value=False)]
-        types = {self.name: template("Pass", "Tile", "Accumulator", *shape, *spread)}
+        types = {self.name: template("EpilogueLoop", "Tile", "Accumulator", *shape, *spread)}
 
         def staging(staged: Staged, slot_bytes: int, ordered: bool = True) -> list[str]:
             order = [f"Order::{staged.order.name}"] if staged.order and ordered else []
@@ -116,7 +120,7 @@ class LoopWriter:
             kind = self._store_kind(staged)
             arguments = staging(staged, shared.store_slot_bytes, ordered=kind == "TmaStore")
             if kind == "DirectStore" and staged.order:  # only the scatter rules out TMA
-                arguments.append(named("Run", TMA_ALIGNMENT_BYTES // staged.dtype.itemsize))
+                arguments.append(named("VectorWidth", TMA_ALIGNMENT_BYTES // staged.dtype.itemsize))
             types[name] = template(kind, *arguments)
         for task in self.reductions:
             node = self.nodes[task.reduction]
@@ -138,7 +142,7 @@ class LoopWriter:
 
     def members(self) -> list[str]:
         """Return the members that queue the TMA loads of the loop's full-size arguments."""
-        if not self.subtiles.sources:
+        if not self.subtiles.staged_loads:
             return []
         reads = [
             (name, f"{self._tensor_map(staged)}, {_CONTEXT}") for name, staged in self._loads()
@@ -152,7 +156,7 @@ class LoopWriter:
             (f"{name}::prefetch_to_l2({arguments});" for name, arguments in reads),
         )
         struct_name = f"Loads{self.key[1]}"
-        subtile_bytes = sum(staged.size_bytes for staged in self.subtiles.sources)
+        subtile_bytes = sum(staged.size_bytes for staged in self.subtiles.staged_loads)
         depth, barriers = self.spec.load_slots(self.subtiles), self.shared.load_barriers[self.key]
         queue = template("LoadQueue", self.name, struct_name, depth, subtile_bytes, barriers)
         return [
@@ -166,12 +170,12 @@ class LoopWriter:
 
     def start(self) -> list[str]:
         """Return the lines that run once, when the kernel starts."""
-        return [f"{self.queue}.init();"] if self.subtiles.sources else []
+        return [f"{self.queue}.init();"] if self.subtiles.staged_loads else []
 
     def prefetch(self) -> list[str]:
         """Return the lines that start a tile's TMA loads, and prefetch its unstaged inputs."""
-        lines = [f"{self.queue}.start_tile(work);"] if self.subtiles.sources else []
-        staged = {index for staged in self.subtiles.sources for index in staged.nodes}
+        lines = [f"{self.queue}.start_tile(work);"] if self.subtiles.staged_loads else []
+        staged = {index for staged in self.subtiles.staged_loads for index in staged.nodes}
         for index in self.loop.nodes:
             node = self.nodes[index]
             by_element = self.section.epilogue.variation[index] is Varies.BY_ELEMENT
@@ -234,7 +238,7 @@ class LoopWriter:
             elif task.reach in (Reach.GROUPS, Reach.ROW):
                 lines.append(f"{state}.finish();")
             elif task.reach is Reach.ROW_PART:
-                lines.append(f"if ({self.name}::ends_slab(chunk))")
+                lines.append(f"if ({self.name}::ends_mma_tile(chunk))")
                 arguments = self._partial_arguments(task)
                 lines.append(f"  {state}.store_rows({arguments}, chunk * {self.name}::PARTS);")
         return lines
@@ -242,7 +246,7 @@ class LoopWriter:
     def _carried_out(self) -> list[int]:
         """Return the nodes that this loop computes and keeps in registers for a later loop."""
         alike = (
-            other for other in self.section.section.passes if other.geometry == self.loop.geometry
+            other for other in self.section.section.loops if other.geometry == self.loop.geometry
         )
         return sorted(
             {index for other in alike for index in other.carried}.intersection(self.loop.nodes)
@@ -254,7 +258,7 @@ class LoopWriter:
         The name includes the geometry, because loops of another geometry may carry the same node
         for different columns.
         """
-        geometries = [other.geometry for other in self.section.section.passes]
+        geometries = [other.geometry for other in self.section.section.loops]
         return f"carried{geometries.index(self.loop.geometry)}_{index}"
 
     def _vectors(self) -> list[int]:
@@ -266,14 +270,14 @@ class LoopWriter:
         lines = [
             f"const auto fragment{piece.node} = {self.name}::take<{columns_type(piece.columns)}>"
             f"(acc[{piece.phase}], chunk, part);"
-            for piece in self.section.cover.held
+            for piece in self.section.cover.placements
             if piece.node in self.loop.nodes
         ]
         lines += [
             f"const auto fragment{i} = Vector{i}::read<{self.name}>(thread, subtile);"
             for i in self._vectors()
         ]
-        if not self.subtiles.sources:
+        if not self.subtiles.staged_loads:
             return lines
         return [
             *lines,
@@ -303,7 +307,7 @@ class LoopWriter:
                 )
             elif node.op == "pick":
                 col = column_at(
-                    node.columns, f"part * {self.name}::COLS + {self.name}::col_in_block(0, i)"
+                    node.columns, f"part * {self.name}::COLS + {self.name}::col_in_subtile(0, i)"
                 )
                 precomputed[index] = f"reduction{node.operands[0]}.at({self.name}::half(i), {col})"
         return precomputed
@@ -311,9 +315,11 @@ class LoopWriter:
     def _col(self, columns: Columns) -> str:
         """Return the column to read for an element. Past the edge, it is some valid column."""
         # If a row's lanes share the column, leave the lane out, so the compiler loads it only once.
-        same_in_all_lanes = self.loop.run and repeats(columns, self.loop.run)
-        lane_and_value = f"0, i - i % {self.name}::RUN" if same_in_all_lanes else "thread.lane, i"
-        within, cols = f"{self.name}::col_in_block({lane_and_value})", self.subtiles.cols
+        same_in_all_lanes = self.loop.lane_cols and repeats(columns, self.loop.lane_cols)
+        lane_and_value = (
+            f"0, i - i % {self.name}::VECTOR_WIDTH" if same_in_all_lanes else "thread.lane, i"
+        )
+        within, cols = f"{self.name}::col_in_subtile({lane_and_value})", self.subtiles.cols
         periods = itertools.accumulate((size for size, _ in columns.modes[:-1]), operator.mul)
         if self.loop.width % cols or any(period % cols and cols % period for period in periods):
             return column_at(columns, f"min(corner.first_col + {within}, {self.width} - 1)")
@@ -328,7 +334,7 @@ class LoopWriter:
         A thread holds two rows of a subtile, and reads each row's bytes with one vector load.
         """
         cols = self.subtiles.cols
-        if not self.loop.run or self.loop.width % cols:
+        if not self.loop.lane_cols or self.loop.width % cols:
             return
         first = f"min(corner.first_col, {self.width} - {cols}) / 8"
         rows = [f"min(corner.row + {down}, work.row_end - 1)" for down in (0, 8)]
@@ -339,7 +345,7 @@ class LoopWriter:
             if plain and bytewise and self.expressions.accesses[node.source].in_words:
                 positions = (Where("work.batch", row, lambda _: first) for row in rows)
                 reads = (self.expressions.expression(index, position) for position in positions)
-                loads = ",\n    ".join(f"load_run<{cols // 8}>(&{read})" for read in reads)
+                loads = ",\n    ".join(f"load_vector<{cols // 8}>(&{read})" for read in reads)
                 kind = template("Array", self.expressions.type(index), cols // 8)
                 yield index, f"const {kind} bytes{index}[] = {{\n    {loads}}};"
 
@@ -349,7 +355,7 @@ class LoopWriter:
         where = Where("work.batch", "min(row, work.row_end - 1)", self._col)
         precomputed, packed = self._precomputed(), dict(self._packed_bits())
         precomputed |= {
-            i: f"bytes{i}[{name}::half(i)][{name}::col_in_block(0, i) / 8]" for i in packed
+            i: f"bytes{i}[{name}::half(i)][{name}::col_in_subtile(0, i) / 8]" for i in packed
         }
         # A position needs no clamping, because it is a value and not an address.
         precomputed |= {
@@ -390,8 +396,8 @@ class LoopWriter:
 
         text = "\n".join(element)
         coordinates = {
-            "row": f"corner.row + {name}::row_in_block(0, i)",
-            "col": f"corner.col + {name}::col_in_block(0, i)",
+            "row": f"corner.row + {name}::row_in_subtile(0, i)",
+            "col": f"corner.col + {name}::col_in_subtile(0, i)",
         }
         used = [
             f"const int {variable} = {expression};"
@@ -417,7 +423,7 @@ class LoopWriter:
         if task.reach is Reach.TOTAL_PART:
             tests.append("row < work.row_end")
         if self._overhangs(task) and task.width % self.subtiles.cols:
-            tests.append(f"{self.name}::col_in_block(0, i) < {self.width} - corner.col")
+            tests.append(f"{self.name}::col_in_subtile(0, i) < {self.width} - corner.col")
         return " && ".join(tests)
 
     def _send(self) -> list[str]:
@@ -448,7 +454,7 @@ class LoopWriter:
                 # ptxas would interleave all the subtiles' long computations, and spill registers.
                 lines.append("keep_order();")
         lines += self._staged_stores()
-        if self.subtiles.sources:
+        if self.subtiles.staged_loads:
             lines.append(f"{self.queue}.refill(work, subtile);")
         return lines
 
@@ -460,7 +466,7 @@ class LoopWriter:
         """
         names = [name for name, _ in self._stores()]
         if not names:
-            return ["hand_to_tma();"] if self.subtiles.sources else []
+            return ["hand_to_tma();"] if self.subtiles.staged_loads else []
         lines = [
             *(f"const auto packed{i} = {n}::packed({n.lower()});" for i, n in enumerate(names)),
             "const u32 slot = stores.acquire();",

@@ -32,7 +32,8 @@ class SectionWriter:
         self.spec, self.shared, self.expressions, self.index = spec, shared, expressions, index
         self.section = spec.sections[index]
         self.loops = [
-            LoopWriter(spec, shared, expressions, index, n) for n in range(len(self.section.blocks))
+            LoopWriter(spec, shared, expressions, index, n)
+            for n in range(len(self.section.subtiles))
         ]
         # The hoisted nodes, by the vector that they lie along. The key None has the nodes that are
         # constant across a tile.
@@ -56,7 +57,7 @@ class SectionWriter:
         queues = "Stores& stores"
         if self.spec.exchanges:
             queues += ", Exchange& exchange"
-        if self.spec.feeds:
+        if self.spec.makes_intermediate:
             queues += ", Hidden& hidden"
         run = f"DEV void run(const Accumulators& acc, const Tile::Work& work, {queues})"
         members = paragraphs(

@@ -20,7 +20,7 @@ def by_section(spec: GemmSpec, params: ParamsStruct, call: Callable[[int, str], 
     for index, end in enumerate(spec.section_ends[:-1]):
         # The first GEMM of a b2b kernel has a loop for each kind of tile, and a literal bound lets
         # the compiler simplify those loops.
-        bound = end if spec.feeds else params.integer(f"section{index}_end", end)
+        bound = end if spec.makes_intermediate else params.integer(f"section{index}_end", end)
         lines.append(f"if (work.col < {bound}) return {call(index, work)};")
         work = f"work.from_col({bound})"
     return [*lines, f"{call(len(spec.sections) - 1, work)};"]
@@ -60,7 +60,7 @@ def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct)
         types["Exchange"] = template("RowExchange", "Tile", *smem_layout)
         state, queues = [*state, "Exchange exchange{thread};"], "stores, exchange"
     run = "DEV void run(const Accumulators& acc, const Tile::Work& work"
-    if spec.feeds:
+    if spec.makes_intermediate:
         run, queues = f"{run}, Hidden& hidden", f"{queues}, hidden"
     methods = {
         "static DEV void init_barriers()": ["Exchange::init();"] if spec.exchanges else [],

@@ -64,15 +64,15 @@ def _types(spec: B2bSpec) -> dict[str, str]:
     a, *weights = (
         template("StagePipeline", "Tile", named("Stages", stages), size, barriers, offset)
         for (stages, size), barriers, offset in zip(
-            spec.rings, shared.pipeline_barriers, shared.pipeline_offsets, strict=True
+            spec.pipelines, shared.pipeline_barriers, shared.pipeline_offsets, strict=True
         )
     )
     residency = "Resident" if spec.resident else "Streamed"
     shape = {
         "Steps": spec.steps,
         "Tiles": spec.first.section_ends[-1],
-        "FirstFed": spec.first_fed_tile,
-        "FedCols": spec.fed_cols,
+        "FirstHiddenTile": spec.first_hidden_tile,
+        "HiddenTileCols": spec.hidden_tile_cols,
         "Hidden": spec.hidden,
     }
     return {
@@ -87,7 +87,7 @@ def _types(spec: B2bSpec) -> dict[str, str]:
             named("HoldsA", spec.holds_a),
         ),
         "Shape": template("B2bShape", *(named(*item) for item in shape.items())),
-        "Hidden": template("Intermediate", CUDA_TYPES[traits.dtype], spec.fed_cols),
+        "Hidden": template("Intermediate", CUDA_TYPES[traits.dtype], spec.hidden_tile_cols),
     }
 
 
@@ -95,7 +95,7 @@ def _gemm_namespace(name: str, spec: GemmSpec, shared: SharedLayout, params: Par
     """Return the namespace of one GEMM, with its accumulator types, wgmma wrapper and epilogue."""
     (phase,) = spec.traits.phases
     members = {"Sums": "Accumulators", "B": operand_tile(spec.tiling.n, spec.shapes[0].b)}
-    mma = mma_struct("Mma", spec.tiling, phase, a_in_registers=not spec.feeds)
+    mma = mma_struct("Mma", spec.tiling, phase, a_in_registers=not spec.makes_intermediate)
     (body,) = paragraphs(
         aliases(accumulator_types(spec)),
         [braced("struct Gemm", paragraphs(aliases(members), [mma]), ";")],
@@ -141,7 +141,7 @@ def _role_types(spec: B2bSpec) -> dict[str, str]:
     a = operand_tile("Tile::M", spec.first.shapes[0].a)
     gemm_types = "first::Gemm", "second::Gemm", "Hidden", "first::Epilogue"
     return {
-        "Loader": template("B2bProducer", "Tile", "Pipeline", "Shape", "Boxes"),
+        "Producer": template("B2bProducer", "Tile", "Pipeline", "Shape", "Boxes"),
         "MainLoop": template("B2bMainLoop", "Tile", "Pipeline", "Shape", a, *gemm_types),
         "Epilogue": "second::Epilogue",
     }

@@ -56,7 +56,7 @@ def _kernel_name(spec: GemmSpec) -> str:
     words += ["pingpong" if tiling.pingpong else "cooperative", f"{tiling.m}x{tiling.n}"]
     if spec.traits.groups:
         words.append("grouped")
-    if spec.traits.unfolds:
+    if spec.traits.uses_im2col:
         words.append("convolution")
     if ranks := spec.schedule.ranks:
         words.append("two_shot" if ranks.two_shot else "one_shot")
@@ -98,7 +98,7 @@ def grid_types(spec: GemmSpec) -> dict[str, str]:
     tiling, traits, schedule = spec.tiling, spec.traits, spec.schedule
     tile = [
         *(tiling.m, tiling.n),
-        *(named("Consumers", tiling.consumers), named("Pingpong", tiling.pingpong), "Team"),
+        *(named("Consumers", tiling.consumers), named("Pingpong", tiling.pingpong), "Multicast"),
         *(named("BatchAxes", traits.batch_axes), named("Phases", len(traits.phases))),
     ]
     # The remaining template parameters have defaults.
@@ -113,7 +113,7 @@ def grid_types(spec: GemmSpec) -> dict[str, str]:
     )
     splits = named("Splits", schedule.split == "cluster")
     return {
-        "Team": template("TeamShape", *tiling.team, splits),
+        "Multicast": template("MulticastGroup", *tiling.multicast_shape, splits),
         "Tile": template("TileShape", *tile),
         "Grid": template("TileGrid", "Tile", raster, f"Split::{str(schedule.split).upper()}"),
     }
@@ -151,7 +151,7 @@ def _split_k_reduction(spec: GemmSpec, shared: SharedLayout, params: ParamsStruc
         )
     local = "NoSplitK"
     if spec.schedule.split == "cluster":
-        local = template("ClusterSplitK", "Tile", shared.join_barriers)
+        local = template("ClusterSplitK", "Tile", shared.split_k_barriers)
     if (ranks := spec.schedule.ranks) is None:
         return f"{local} reduction;"
     peers = params.schedule("peers", f"Peers<{ranks.size}>", ctypes.c_uint64, ranks.size + 3)
@@ -168,7 +168,7 @@ def entry(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct, name: str)
     registers = named("ConsumerRegisters", spec.register_limit if reallocates else 0)
     sharing = named("Resident", spec.resident), named("Limited", spec.schedule.limited)
     pingpong_barrier = template("PingPongBarrier", shared.pingpong_barriers)
-    types = "Tile", "Pipeline", pingpong_barrier, "Loader", "MainLoop", "Epilogue"
+    types = "Tile", "Pipeline", pingpong_barrier, "Producer", "MainLoop", "Epilogue"
     run = template("run_gemm", *types, registers, *sharing)
     groups = f",\n    {table_value(table, params)}" if (table := spec.traits.groups) else ""
     return braced(

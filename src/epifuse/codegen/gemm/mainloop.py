@@ -29,13 +29,13 @@ from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS
 def loop_headers(spec: GemmSpec) -> list[str]:
     """Return the includes that the kernel's main loops need besides `sm90/kernel.cuh`."""
     phases = spec.traits.phases
-    small_m = [spec.reorders(index) for index, phase in enumerate(phases) if phase.decoded]
+    small_m = [spec.reorders(index) for index, phase in enumerate(phases) if phase.dequantized]
     needed = {
         "sm90/mainloop_mixed_input.cuh": not all(small_m),
         "sm90/mainloop_small_m.cuh": any(small_m),
         "sm90/mainloop_promoted.cuh": any(phase.promotes for phase in phases),
         "sm90/mainloop_sparse.cuh": any(phase.b.sparse for phase in phases),
-        "sm90/im2col.cuh": phases[0].a.unfolded,
+        "sm90/im2col.cuh": phases[0].a.is_im2col,
         "sm90/conv_isolation.cuh": spec.traits.mixes_groups,
     }
     return [f'#include "{header}"' for header, wanted in needed.items() if wanted]
@@ -63,7 +63,7 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
             arguments.append("work.row_end - work.row")
         call = f"Phase{index}::run({', '.join(arguments)});"
         if spec.skips_mma_tile:
-            short = call.replace(arguments[0], f"{arguments[0]}.without_last_slab()", 1)
+            short = call.replace(arguments[0], f"{arguments[0]}.without_last_mma_tile()", 1)
             rows = (spec.tiling.mma_tiles - 1) * MMA_TILE_ROWS
             test = f"if (work.row_end - work.row - thread.first_row() <= {rows})"
             call = f"{test}\n  {short}\nelse\n  {call}"
@@ -93,7 +93,7 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
 def _scale_arguments(phase: Phase, swapped: bool) -> list[tuple[str, str]]:
     """Return the operand and part of each scale or zero point that a phase's loop takes."""
     left, right = ("b", "a") if swapped else ("a", "b")
-    if phase.decoded:
+    if phase.dequantized:
         return [(left, "scale"), (left, "zero")]
     return [(left, "scale"), (right, "scale")] if phase.promotes else []
 
@@ -104,7 +104,7 @@ def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
     shape, swapped = spec.shapes[index], named("Swapped", tiling.swapped)
     sides = operand_tile("Tile::M", shape.a), operand_tile("Tile::N", shape.b)
     mma, stage, loop = f"Mma{index}", f"Stage{index}", f"Phase{index}"
-    if quantized := phase.decoded:
+    if quantized := phase.dequantized:
         parts = (
             part_type(part, quantized.grids[part]) if part in quantized.grids else "Absent"
             for part in ("scale", "zero")
@@ -128,7 +128,7 @@ def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
         piece = template("WgmmaAccumulator", 1, piece_cols(tiling), "i32" if integer else "float")
         types[loop] = template("PromotedMainLoop", "Pipeline", stage, piece, swapped)
     elif integer:
-        types[loop] = template("IntegerMainLoop", types[loop], named("Whole", phase.whole))
+        types[loop] = template("IntegerMainLoop", types[loop], named("Whole", phase.int32_sums))
     return types
 
 

@@ -42,7 +42,7 @@ def producer_struct(spec: GemmSpec, params: ParamsStruct) -> str:
     ]
     members = paragraphs(["const Params& params;"], *([text] for text in methods))
     comment = "Loads the tiles of A and B into the pipeline's stages."
-    return commented(comment, braced("struct Loader", members, ";"))
+    return commented(comment, braced("struct Producer", members, ";"))
 
 
 def map_prefetches(params: ParamsStruct) -> list[str]:
@@ -102,7 +102,7 @@ def a_box(spec: GemmSpec, params: ParamsStruct, index: int, section: int = 0) ->
     side, end = spec.shapes[index].a, "work.row_end"
     if phase.a.index_dtype:
         return {name: f"const NoBox {name};"}
-    if phase.a.unfolded:
+    if phase.a.is_im2col:
         return {name: _image_box(spec, params, name, section)}
     kind = _box_type("Tile::M", side, phase.a.dtype.itemsize, "ACROSS", mask, 0)
     if spec.traits.groups_rows:
@@ -118,7 +118,9 @@ def im2col_field(params: ParamsStruct) -> str:
 
 def _image_box(spec: GemmSpec, params: ParamsStruct, name: str, section: int) -> str:
     """Return the declaration of a box of A that TMA reads from an image, in im2col mode."""
-    kind = template("ImageBox", "Tile", operand_tile("Tile::M", spec.shapes[0].a), "Team::ACROSS")
+    kind = template(
+        "ImageBox", "Tile", operand_tile("Tile::M", spec.shapes[0].a), "Multicast::ACROSS"
+    )
     image = params.tensor_map(name, Need.OPERAND_MAP, 0)
     im2col, channel = im2col_field(params), "0"
     if spec.traits.merged_cols:
@@ -148,7 +150,7 @@ def b_boxes(
         box_offset = offset + box.position * shape.b.line_bytes
         kind = _box_type(box.width, shape.b, phase.b.dtype.itemsize, "DOWN", mask, box_offset)
         maps = _maps(params, name, box, phase.b_k_major)
-        if phase.b.unfolded:
+        if phase.b.is_im2col:
             kind = _box_type(
                 box.width, shape.b, phase.b.dtype.itemsize, "DOWN", 0b11, box_offset, "Taps"
             )
@@ -184,7 +186,7 @@ def _box_type(
     for each batch axis along which the operand is not broadcast.
     """
     layout, depth = operand_tile(extent, side._replace(layers=1)), side.line_bytes // element_bytes
-    return template("OperandBox", batch, layout, depth, f"Team::{sharers}", bin(mask), offset)
+    return template("OperandBox", batch, layout, depth, f"Multicast::{sharers}", bin(mask), offset)
 
 
 def _layered(box: str, tile_extent: object, side: Side) -> str:

@@ -36,9 +36,10 @@ class ScaleReader:
             f"{view_name}_blocks", "u32", ctypes.c_uint32, Need.COLUMNS, view_name
         )
         _, strides = self._tensor(self.first_source)
-        stride = "1" if grid.run > 1 and not grid.swizzled else f"{strides}.col"
+        stride = "1" if grid.vector_width > 1 and not grid.swizzled else f"{strides}.col"
         members = [
-            f"static constexpr int RUN = {grid.run}, GRANULE = {self.spec.granule(self.phase)};",
+            f"static constexpr int VECTOR_WIDTH = {grid.vector_width}, "
+            f"GRANULE = {self.spec.granule(self.phase)};",
             "const Params& params;",
             "const Tile::Work& work;",
         ]

@@ -21,13 +21,13 @@ def mma_struct(name: str, tiling: Tiling, phase: Phase, a_in_registers: bool = F
     cols = piece_cols(tiling) if phase.promotes else tiling.wgmma_shape[1]
     count, sparse, integer = cols // 2, phase.b.sparse, phase.dtype is torch.int8
     order = slice(None, None, -1 if tiling.swapped else 1)
-    dtypes = [phase.dtype if phase.decoded else operand.dtype for operand in (phase.a, phase.b)][
-        order
-    ]
+    dtypes = [
+        phase.dtype if phase.dequantized else operand.dtype for operand in (phase.a, phase.b)
+    ][order]
     k_majors = [phase.a_k_major, phase.b_k_major][order]
 
     left_type, inputs, left = "u64", ['"l"(a)'], f"%{count}"
-    if a_in_registers or phase.decoded:
+    if a_in_registers or phase.dequantized:
         left_type, inputs = "const u32*", [f'"r"(a[{index}])' for index in range(4)]
         left = f"{{{', '.join(f'%{count + index}' for index in range(4))}}}"
         k_majors = k_majors[1:]

@@ -32,7 +32,7 @@ class ColReduceWriter(ElementWriter):
         self.spec, self.reads, self.widths = spec, dict(spec.reads), itertools.count()
         self.states = {
             index: f"states{number}.of{index}[{'0' if cross_cta.across else 'i'}]"
-            for number, cross_cta in enumerate(spec.meetings)
+            for number, cross_cta in enumerate(spec.cross_cta_reductions)
             for index in cross_cta.reductions
         }
 
@@ -42,26 +42,36 @@ class ColReduceWriter(ElementWriter):
         extents = self.params.schedule(
             "extents", f"ColReduceExtents<{axes - 1}>", ctypes.c_int64, axes + 2
         )
-        shape = {"Run": spec.run, "Lanes": spec.lanes, "Down": spec.down, "Batch": spec.batch}
+        shape = {
+            "Run": spec.vector_width,
+            "Lanes": spec.lanes,
+            "Down": spec.down,
+            "Batch": spec.batch,
+        }
         cta_type = template(
-            "Strip", axes - 1, axis_mask(spec.outer), *itertools.starmap(named, shape.items())
+            "ColReduceCta",
+            axes - 1,
+            axis_mask(spec.outer),
+            *itertools.starmap(named, shape.items()),
         )
         return [f"{cta_type} cta({extents});", "[[maybe_unused]] const auto& place = cta.place;"]
 
     def steps(self) -> Iterator[list[str]]:
-        yield from itertools.starmap(self._states_struct, enumerate(self.spec.meetings))
+        yield from itertools.starmap(self._states_struct, enumerate(self.spec.cross_cta_reductions))
         yield from map(self._walk, self.spec.walks)
-        yield from itertools.starmap(self._finish_reduction, enumerate(self.spec.meetings))
+        yield from itertools.starmap(
+            self._finish_reduction, enumerate(self.spec.cross_cta_reductions)
+        )
 
     def _thread_columns(self, length: int, width: int) -> ThreadColumns:
         width_text = self.params.integer(f"width{next(self.widths)}", width)
-        return ThreadColumns(length, self.spec.whole, width, width_text)
+        return ThreadColumns(length, self.spec.vectorized, width, width_text)
 
     def _states_struct(self, number: int, cross_cta: CrossCtaReduction) -> list[str]:
         """Return the struct that holds a thread's states for one cross-CTA reduction."""
         # The widest types go first, so that only the end of the struct is padded.
         ordered = sorted(cross_cta.reductions, key=lambda index: -self.nodes[index].dtype.itemsize)
-        count, name = 1 if cross_cta.across else self.spec.run, f"States{number}"
+        count, name = 1 if cross_cta.across else self.spec.vector_width, f"States{number}"
         members = [f"Array<{reducer_type(self.nodes[i])}, {count}> of{i};" for i in ordered]
         merges = (f"merge_each(of{i}, other.of{i});" for i in ordered)
         members.append(braced(f"DEV void merge(const {name}& other)", merges))
@@ -85,7 +95,7 @@ class ColReduceWriter(ElementWriter):
 
     def _walk(self, walk: Walk) -> list[str]:
         """Return a loop down the CTA's rows. Reads that no row changes are hoisted out of it."""
-        cols, reads = self._thread_columns(self.spec.run, walk.width), self._reads(walk)
+        cols, reads = self._thread_columns(self.spec.vector_width, walk.width), self._reads(walk)
         fixed = [index for index in reads if not walk.axes & self.reads[index]]
         hoist, precomputed = self.loaded(fixed, cols, "fixed") if fixed else ([], {})
         load, loaded = self.loaded([i for i in reads if i not in fixed], cols, "loaded")
@@ -103,7 +113,7 @@ class ColReduceWriter(ElementWriter):
 
     def _finish_reduction(self, number: int, cross_cta: CrossCtaReduction) -> list[str]:
         """Return the block in which the last CTA to arrive stores a reduction's results."""
-        length, first = (1, "0") if cross_cta.across else (self.spec.run, "cta.col")
+        length, first = (1, "0") if cross_cta.across else (self.spec.vector_width, "cta.col")
         results = {index: f"{self.states[index]}.result(0)" for index in cross_cta.reductions}
         picks = {
             index: results[node.operands[0]]
@@ -124,7 +134,12 @@ class ColReduceWriter(ElementWriter):
         partials = self.params.add(partials_name(number), "void*", ctypes.c_uint64, Need.SCHEDULE)
         semaphores = self.params.add("semaphores", "u32*", ctypes.c_uint64, Need.SCHEDULE)
         across = named("Across", cross_cta.across)
-        call = template("meet", axis_mask(cross_cta.axes), across, len(self.spec.meetings))
+        call = template(
+            "reduce_across_ctas",
+            axis_mask(cross_cta.axes),
+            across,
+            len(self.spec.cross_cta_reductions),
+        )
         return [
             braced(f"if (cta.{call}(states{number}, {partials}, {semaphores} + {number}))", body)
         ]

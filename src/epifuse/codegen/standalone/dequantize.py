@@ -17,14 +17,14 @@ from epifuse.codegen.kernel_source import (
 )
 from epifuse.codegen.quant_types import element_type, grid_type, part_type, tables
 from epifuse.plan.problem.elements import CTA_THREADS
-from epifuse.plan.rewrite.dequantize import BATCH, RUN, DequantizeSpec
+from epifuse.plan.rewrite.dequantize import BATCH, VECTOR_WIDTH, DequantizeSpec
 
 _NAME = "epifuse_expand"
 
 
 @functools.lru_cache(maxsize=1024)
 def generate_dequantize(spec: DequantizeSpec) -> KernelSource:
-    params, operand, axes = ParamsStruct(spec.batch_axes), spec.feed, spec.batch_axes
+    params, operand, axes = ParamsStruct(spec.batch_axes), spec.operand, spec.batch_axes
     extents = params.schedule("extents", f"DequantizeExtents<{axes}>", ctypes.c_int64, axes + 3)
     width = params.add("width", "u32", ctypes.c_uint32, Need.COLUMNS, "target")
     rows = [_row(params, "codes", operand.dtype), _row(params, "target", spec.dtype)]
@@ -36,10 +36,10 @@ def generate_dequantize(spec: DequantizeSpec) -> KernelSource:
         tensor = ", ".join(params.tensor(part, part_type(part, grid)))
         rows.append(f"const auto {part} = {_grid(part)}::row({tensor}, place.batch, place.row);")
 
-    store = [f"store_run(target + first, values, {RUN});  // the rows are padded"]
+    store = [f"store_vector(target + first, values, {VECTOR_WIDTH});  // the rows are padded"]
     if spec.scatters:
         line = f"if (first + i < {width}) target[{_in_perm('(first + i)')}] = values[i];"
-        store = unrolled("i", str(RUN), [line])
+        store = unrolled("i", str(VECTOR_WIDTH), [line])
     kind = template("DequantizeKernel", CUDA_TYPES[spec.dtype], axes, spec.lanes, BATCH)
     body = paragraphs(
         [f"const {kind} kernel({extents});", "const auto& place = kernel.place;", *rows],
@@ -77,7 +77,7 @@ def _in_perm(col: str) -> str:
 
 def _value(spec: DequantizeSpec) -> list[str]:
     """Return the body of the lambda that dequantizes the element at `col`."""
-    operand, stride = spec.feed, "1" if spec.adjacent else "params.codes_strides.col"
+    operand, stride = spec.operand, "1" if spec.adjacent else "params.codes_strides.col"
     value = f"cast<float>(codes[col * i64({stride})])"
     if operand.bits < 8:
         code = f"code_at<{operand.bits}>(codes, {stride}, col)"

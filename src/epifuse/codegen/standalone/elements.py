@@ -83,7 +83,7 @@ class ElementWriter:
                 call = template("sum", at_once, at_once > FEW_SLICES, vector_width)
                 total = f"{self.params.slices(node.source)}.{call}(&{element})"
                 return f"{total}[0]" if vector_width == 1 else total
-        return element if vector_width == 1 else f"load_run<{vector_width}>(&{element})"
+        return element if vector_width == 1 else f"load_vector<{vector_width}>(&{element})"
 
     def statements(self, roots: Iterable[int], precomputed: Mapping[int, str]) -> list[str]:
         """Return the statements that compute `roots`, reading whatever is not `precomputed`."""
@@ -133,5 +133,5 @@ class ElementWriter:
             before.append(f"Array<{self.expressions.type(store.node)}, {cols.length}> out{number};")
             element.append(f"out{number}[i] = {value};")
             count = f"{cols.width} - first" if cols.ragged else cols.length
-            after.append(f"{guard}store_run(&{target}, out{number}, {count});")
+            after.append(f"{guard}store_vector(&{target}, out{number}, {count});")
         return [*before, *cols.each(element), *after]

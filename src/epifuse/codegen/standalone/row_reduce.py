@@ -25,8 +25,12 @@ class RowReduceWriter(ElementWriter):
     def start(self) -> list[str]:
         """Return the lines that find this thread's row."""
         spec, axes = self.spec, self.spec.elements.axis_count
-        extents = self.params.schedule("extents", f"Extents<{axes - 1}>", ctypes.c_int64, axes + 1)
-        threads_type = template("Team", axes - 1, axis_mask(spec.outer), spec.team, spec.batch)
+        extents = self.params.schedule(
+            "extents", f"RowReduceExtents<{axes - 1}>", ctypes.c_int64, axes + 1
+        )
+        threads_type = template(
+            "RowReduceThreads", axes - 1, axis_mask(spec.outer), spec.threads_per_row, spec.batch
+        )
         return [f"const {threads_type} threads({extents});", "const auto& place = threads.place;"]
 
     def steps(self) -> Iterator[list[str]]:
@@ -49,8 +53,10 @@ class RowReduceWriter(ElementWriter):
             *self.statements([term], precomputed),
             f"terms[i] = {self.expressions.name(term)};",
         ]
-        body = [f"Array<{kind}, {step.run}> terms;", *cols.each(element), "return terms;"]
-        call = template("reduce_columns", reducer_type(node), step.lanes, named("Run", step.run))
+        body = [f"Array<{kind}, {step.vector_width}> terms;", *cols.each(element), "return terms;"]
+        call = template(
+            "reduce_columns", reducer_type(node), step.lanes, named("Run", step.vector_width)
+        )
         head = f"threads.{call}(\n    {', '.join(arguments)},\n    load, {_USE}"
         return [*lines, braced(head, body, ");")]
 
@@ -59,11 +65,13 @@ class RowReduceWriter(ElementWriter):
         lines, precomputed = self._loads(step, cols)
         element = self.statements((store.node for store in step.stores), precomputed)
         body = [_FIRST, *self.stored(step.stores, cols, element)]
-        call = template("map", named("Run", step.run))
+        call = template("map", named("Run", step.vector_width))
         return [*lines, braced(f"threads.{call}({cols.width}, load, {_USE}", body, ");")]
 
     def _thread_columns(self, step: Step, name: str, width: int) -> ThreadColumns:
-        return ThreadColumns(step.run, step.whole, width, self.params.integer(name, width))
+        return ThreadColumns(
+            step.vector_width, step.vectorized, width, self.params.integer(name, width)
+        )
 
     def _loads(self, step: Step, cols: ThreadColumns) -> tuple[list[str], dict[int, str]]:
         """Return the lines that load a step's inputs, and the expression of each loaded node.

@@ -63,7 +63,7 @@ class ConvStage:
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
 
 
-def as_products(x: Any, stages: Sequence[Any]) -> tuple[Any, Sequence[Stage]]:
+def as_matmul_stages(x: Any, stages: Sequence[Any]) -> tuple[Any, Sequence[Stage]]:
     """Convert a chain of ConvStages to an A and Stages. A chain of matmuls is returned as it is."""
     convolves = [isinstance(stage, ConvStage) for stage in stages]
     if True not in convolves:
@@ -87,21 +87,21 @@ def as_products(x: Any, stages: Sequence[Any]) -> tuple[Any, Sequence[Stage]]:
         channels_last = channels_last or _is_channels_last(stage.weight)
         epilogue = _permuting(stage.f, _TO_IMAGE, has_next_stage=position < len(stages))
         sliding = stage.stride, stage.padding, stage.dilation, stage.groups
-        window = _conv_params(stage.weight.shape[2:], *sliding, channels_last, along_k=False)
+        conv_params = _conv_params(stage.weight.shape[2:], *sliding, channels_last, along_k=False)
         taps = stage.weight.permute(_TO_TAPS)
         converted.append(
-            StageWithConv(window, taps, epilogue, *stage.args, grad=_grad_by_taps(stage))
+            StageWithConv(conv_params, taps, epilogue, *stage.args, grad=_grad_by_taps(stage))
         )
     return x.permute(_TO_PIXELS), converted
 
 
-def as_product(
+def as_matmul(
     x: Tensor, weight: Tensor, epilogue: Any, args: tuple[Any, ...], *options: Any
 ) -> tuple[Tensor, Stage]:
     """The A and the Stage of `ef.conv2d`. `options` are stride, padding, dilation, groups, grad."""
     conv = ConvStage(weight, epilogue, *args)
     conv.stride, conv.padding, conv.dilation, conv.groups, conv.grad = options
-    a, (stage,) = as_products(x, [conv])
+    a, (stage,) = as_matmul_stages(x, [conv])
     return a, stage
 
 
@@ -114,16 +114,16 @@ def as_weight_gradient(
     _check_rank("`grad_output`", grad_output, "(N, O, H, W)")
     stride, padding, dilation, groups = sliding
     channels_last = _is_channels_last(x) or _is_channels_last(grad_output)
-    window = _conv_params(size, stride, padding, dilation, groups, channels_last, along_k=True)
+    conv_params = _conv_params(size, stride, padding, dilation, groups, channels_last, along_k=True)
     a, gradient = x.permute(_TO_PIXELS), grad_output.permute(_TO_PIXELS)
-    images, height, width = result_pixels(window, a.shape)
+    images, height, width = result_pixels(conv_params, a.shape)
     if gradient.shape[:-1] != (images, height, width):
         raise ValueError(
             f"`grad_output` has shape {tuple(grad_output.shape)}, but this convolution of "
             f"{tuple(x.shape)} gives ({images}, O, {height}, {width}). Pass its own options."
         )
     return a, StageWithConv(
-        window,
+        conv_params,
         gradient.flatten(0, 2),
         _permuting(epilogue, _TO_WEIGHT, has_next_stage=False),
         *args,

@@ -18,7 +18,7 @@ from epifuse.frontend.recorder import Sizes
 from epifuse.frontend.trace import Trace
 from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.conv import result_pixels
-from epifuse.ir.passes.int32_accumulate import are_whole
+from epifuse.ir.passes.int32_accumulate import are_integral
 from epifuse.torch_compat import is_any_autocast_enabled
 
 OPERAND_DTYPES = (*VALUE_DTYPES, *FP8, torch.int8)
@@ -59,13 +59,13 @@ def result_dtype(operands: Sequence[torch.Tensor], trace: Trace) -> torch.dtype:
     dtype = matmul_dtype(operands)
     if dtype is not torch.int32:
         return dtype
-    keeps_dtype = trace.own_dtypes[: trace.visible]
+    keeps_dtype = trace.keeps_traced_dtype[: trace.visible]
     defaulted = [
         trace.program.results[index]
         for index, keeps in enumerate(keeps_dtype)
         if not keeps and index not in trace.quantized
     ]
-    return torch.int32 if are_whole(trace.program, defaulted) else torch.float32
+    return torch.int32 if are_integral(trace.program, defaulted) else torch.float32
 
 
 def working_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
@@ -131,7 +131,7 @@ def under_autocast(operands: list[Any]) -> list[Any]:
     return converted
 
 
-def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def matmul_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Check the operands. Return the leading sizes (batch and M), and each matmul's N."""
     first = operands[0]
     batch: list[int] = []
@@ -167,18 +167,20 @@ def product_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, 
 
 
 @functools.lru_cache(maxsize=1024)
-def sizes_under(window: ConvParams | None) -> Callable[[Sequence[Any]], Sizes]:
+def sizes_under(conv_params: ConvParams | None) -> Callable[[Sequence[Any]], Sizes]:
     """The function that checks operands and returns their sizes, for a matmul or a convolution.
 
     Equal arguments give the same function object.
     """
-    return product_sizes if window is None else functools.partial(_convolution_sizes, window)
+    return (
+        matmul_sizes if conv_params is None else functools.partial(_convolution_sizes, conv_params)
+    )
 
 
-def _convolution_sizes(window: ConvParams, operands: Sequence[Any]) -> Sizes:
-    """The counterpart of `product_sizes` for a convolution, or for its weight gradient."""
-    (a, b), groups = operands, window.groups
-    name = "`grad_output`" if window.along_k else "`weight`"
+def _convolution_sizes(conv_params: ConvParams, operands: Sequence[Any]) -> Sizes:
+    """The counterpart of `matmul_sizes` for a convolution, or for its weight gradient."""
+    (a, b), groups = operands, conv_params.groups
+    name = "`grad_output`" if conv_params.along_k else "`weight`"
     if a.dtype != b.dtype or a.dtype not in VALUE_DTYPES:
         raise TypeError(
             f"`x` is {dtype_name(a.dtype)} and {name} is {dtype_name(b.dtype)}. Convert both to "
@@ -192,19 +194,20 @@ def _convolution_sizes(window: ConvParams, operands: Sequence[Any]) -> Sizes:
             f"There are {channels} input and {width} output channels, and groups={groups} must "
             "divide both."
         )
-    if not window.along_k and b.shape[-2] * groups != channels:
+    if not conv_params.along_k and b.shape[-2] * groups != channels:
         raise ValueError(
             f"`x` has {channels} channels, but with groups={groups} a weight of shape "
-            f"{(width, b.shape[-2], *window.size)} takes {b.shape[-2] * groups}. They must be "
+            f"{(width, b.shape[-2], *conv_params.size)} takes {b.shape[-2] * groups}. They must be "
             "(N, C, H, W) and (O, C / groups, R, S)."
         )
-    pixels = result_pixels(window, a.shape)
+    pixels = result_pixels(conv_params, a.shape)
     if any(size < 1 for size in (*pixels[1:], *a.shape[1:3])):
         raise ValueError(
-            f"The window spans {window.reach} pixels, and the image has {tuple(a.shape[1:3])}. It "
+            f"The window spans {conv_params.reach} pixels, and the image has "
+            f"{tuple(a.shape[1:3])}. It "
             "needs at least one, and with its padding as many as the window."
         )
-    return (*window.size, channels // groups) if window.along_k else pixels, (width,)
+    return (*conv_params.size, channels // groups) if conv_params.along_k else pixels, (width,)
 
 
 def _check_operand(name: str, operand: Any, first: torch.Tensor) -> None:

@@ -23,7 +23,7 @@ def call_sizes(program: Program, tensors: Sequence[torch.Tensor]) -> Sizes:
     """The accumulators' leading sizes and each one's N, for any kind of Program."""
     operands, grouping = tensors[: 2 * len(program.widths)], program.grouping
     if grouping is None:
-        return sizes_under(program.window)(operands)
+        return sizes_under(program.conv_params)(operands)
     indices, widths = indices_of(program, tensors), tuple(b.shape[-1] for b in operands[1::2])
     if grouping.along_k:
         return (indices[0].shape[0], operands[0].shape[0]), widths

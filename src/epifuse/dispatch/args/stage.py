@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from epifuse.formats.numerics.recipes import settled
+from epifuse.formats.numerics.recipes import resolved_block_and_dtype
 from epifuse.formats.numerics.scale_blocks import Block, parsed_block
 from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.grouping import PerGroup
@@ -53,7 +53,7 @@ class Grad:
                     f"Grad format={self.format!r} must be one of {', '.join(_GRADIENT_FORMATS)}. "
                     "Leave it out to keep the backward products in the operands' dtype."
                 )
-            settled(self.format, parsed_block(self.block), scale_dtype=None)
+            resolved_block_and_dtype(self.format, parsed_block(self.block), scale_dtype=None)
 
 
 def backward_options(grad: Grad | None) -> tuple[bool, GradQuant | None]:
@@ -97,7 +97,7 @@ class Stage:
         >>> y = ef.chain(x, ef.Stage(w1.T, torch.relu), ef.Stage(w2.T, torch.add, bias))
     """
 
-    window: ConvParams | None = None
+    conv_params: ConvParams | None = None
 
     def __init__(
         self,
@@ -115,11 +115,11 @@ class Stage:
 
 
 class StageWithConv(Stage):
-    """The Stage that an `ef.ConvStage` becomes. If `window` is None, it acts as a plain Stage."""
+    """The Stage that an `ef.ConvStage` becomes. Without `conv_params`, it is a plain Stage."""
 
-    def __init__(self, window: ConvParams | None, *args: Any, **options: Any) -> None:
+    def __init__(self, conv_params: ConvParams | None, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.window = window
+        self.conv_params = conv_params
 
 
 def buffers_of(grad: Grad | None, count: int) -> Sequence[Any]:

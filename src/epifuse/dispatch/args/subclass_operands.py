@@ -14,7 +14,7 @@ import torch
 from epifuse.formats.k_blocked import KBlocked, blocks_along
 from epifuse.formats.numerics.parts import Parts, QuantSpec
 from epifuse.formats.numerics.recipes import recipe_of
-from epifuse.formats.numerics.scale_blocks import turned_shape
+from epifuse.formats.numerics.scale_blocks import transposed_shape
 from epifuse.formats.numerics.sparse import GROUP, KEPT
 from epifuse.formats.qtensor import QTensor
 from epifuse.ir.graph import frozen
@@ -30,7 +30,7 @@ class Wrapping(NamedTuple):
     """
 
     slot: int
-    outline: QuantSpec | None = None  # None for a K-blocked weight
+    quant_spec: QuantSpec | None = None  # None for a K-blocked weight
     parts: tuple[str, ...] = ()  # the names of the parts other than the codes
     spare_columns: int = 0  # the padding at the end of a row of codes
     first_slot: int = 0  # the first slot that holds this same operand
@@ -43,15 +43,15 @@ def wrappings_of(operands: Sequence[Any]) -> tuple[Wrapping, ...]:
         if type(operand) is KBlocked:
             wrappings.append(Wrapping(slot))
         elif type(operand) is QTensor:
-            parts, outline = operand._held, operand._outline
-            is_dense = parts.positions is None and recipe_of(outline.format).encoding.bits == 8
+            parts, quant_spec = operand._raw_parts, operand._quant_spec
+            is_dense = parts.positions is None and recipe_of(quant_spec.format).encoding.bits == 8
             spare = (
                 0
                 if is_dense
-                else int(_column_capacity(parts, outline) - operand.shape[operand.axis])
+                else int(_column_capacity(parts, quant_spec) - operand.shape[operand.axis])
             )
             first = next(at for at, other in enumerate(operands) if other is operand)
-            wrappings.append(Wrapping(slot, outline, tuple(parts.present())[1:], spare, first))
+            wrappings.append(Wrapping(slot, quant_spec, tuple(parts.present())[1:], spare, first))
     return tuple(wrappings)
 
 
@@ -62,16 +62,16 @@ def wrappings_text(operands: Sequence[Any]) -> str:
 @functools.lru_cache(maxsize=1024)
 def wrappings_from_text(text: str) -> tuple[Wrapping, ...]:
     return tuple(
-        Wrapping(slot, outline and QuantSpec(*outline), *rest)
-        for slot, outline, *rest in frozen(json.loads(text))
+        Wrapping(slot, quant_spec and QuantSpec(*quant_spec), *rest)
+        for slot, quant_spec, *rest in frozen(json.loads(text))
     )
 
 
-def _column_capacity(parts: Parts, outline: QuantSpec) -> int:
+def _column_capacity(parts: Parts, quant_spec: QuantSpec) -> int:
     """The number of logical columns that a row of the codes has room for."""
     if parts.positions is not None:
         return parts.codes.shape[-1] * (GROUP // KEPT)
-    return parts.codes.shape[-1] * 8 // recipe_of(outline.format).encoding.bits
+    return parts.codes.shape[-1] * 8 // recipe_of(quant_spec.format).encoding.bits
 
 
 def unwrapped(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -83,7 +83,7 @@ def unwrapped(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     plain, parts = [], []
     for tensor in tensors:
         if type(tensor) is QTensor:
-            tensor, *others = tensor._held
+            tensor, *others = tensor._raw_parts
             parts += [part for part in others if part is not None]
         plain.append(tensor.blocks if type(tensor) is KBlocked else tensor)
     return plain + parts
@@ -99,8 +99,8 @@ def operand_layouts(operands: Sequence[torch.Tensor], first_part: int) -> dict[i
         if isinstance(operand, KBlocked):
             layouts[slot] = blocked_layout(operand)
         elif isinstance(operand, QTensor):
-            _, *names = operand._held.present()
-            packing = Packing(operand._outline, tuple((name, next(slots)) for name in names))
+            _, *names = operand._raw_parts.present()
+            packing = Packing(operand._quant_spec, tuple((name, next(slots)) for name in names))
             codes = Layout.of(operand.codes)
             layouts[slot] = codes._replace(shape=tuple(operand.shape), packing=packing)
     return layouts
@@ -110,13 +110,15 @@ def wrapped(plain: Sequence[torch.Tensor], wrappings: Sequence[Wrapping]) -> lis
     """Undo `unwrapped`. Each QTensor comes back as bf16, since no Program depends on that dtype."""
     count = len(plain) - sum(len(wrapping.parts) for wrapping in wrappings)
     tensors, rest = list(plain[:count]), iter(plain[count:])
-    for slot, outline, names, spare_columns, first_slot in wrappings:
-        if outline is None:  # a B has the K of the A before it
+    for slot, quant_spec, names, spare_columns, first_slot in wrappings:
+        if quant_spec is None:  # a B has the K of the A before it
             tensors[slot] = KBlocked(plain[slot], tensors[slot - 1].shape[-1], transposed=True)
             continue
         parts = Parts(plain[slot], **{name: next(rest) for name in names})
-        shape = *parts.codes.shape[:-1], _column_capacity(parts, outline) - spare_columns
-        qtensor = QTensor(parts, outline, turned_shape(shape, outline.transposed), torch.bfloat16)
+        shape = *parts.codes.shape[:-1], _column_capacity(parts, quant_spec) - spare_columns
+        qtensor = QTensor(
+            parts, quant_spec, transposed_shape(shape, quant_spec.transposed), torch.bfloat16
+        )
         tensors[slot] = qtensor if first_slot == slot else tensors[first_slot]
     return tensors
 

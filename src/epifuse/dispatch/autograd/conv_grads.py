@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epifuse.autodiff.specialize import product_program
+from epifuse.autodiff.specialize import matmul_program
 from epifuse.dispatch.run.launch_replay import launched
 from epifuse.dispatch.run.matmul_op import run_program
 from epifuse.ir.graph import ConvParams, Program
-from epifuse.ir.passes.conv import lattices, windowed
+from epifuse.ir.passes.conv import stride_phases, with_conv_params
 from epifuse.plan.config import Config
 
 
@@ -26,22 +26,22 @@ def transposed_taps(b: Tensor, groups: int) -> Tensor:
 def input_gradient(
     gradient: Tensor,
     taps: Tensor,
-    window: ConvParams,
+    conv_params: ConvParams,
     shape: Sequence[Any],
     dtype: torch.dtype,
     config: Config,
 ) -> Tensor:
     """The gradient of an input whose `shape` is (N, H, W, C).
 
-    `taps` comes from `transposed_taps`, and `window` is that of the forward pass.
+    `taps` comes from `transposed_taps`, and `conv_params` is that of the forward pass.
     """
-    launcher = functools.partial(_by_stride_phases, window, shape, dtype, config)
+    launcher = functools.partial(_by_stride_phases, conv_params, shape, dtype, config)
     total: Tensor = launched(launcher, [gradient, taps], [])[0]
     return total
 
 
 def _by_stride_phases(
-    window: ConvParams,
+    conv_params: ConvParams,
     shape: Sequence[Any],
     dtype: torch.dtype,
     config: Config,
@@ -53,15 +53,17 @@ def _by_stride_phases(
     With a stride, the input's pixels fall into phases, each of which is reached by its own subset
     of the taps. Each phase is computed as a dense convolution, and then copied to its pixels.
     """
-    (gradient, taps), phases = tensors, lattices(window, shape)
-    plain = product_program(3, int(shape[-1]), dtype, adds=False)
+    (gradient, taps), phases = tensors, stride_phases(conv_params, shape)
+    plain = matmul_program(3, int(shape[-1]), dtype, adds=False)
     parts = (
-        run_program(windowed(plain, phase.window), [gradient, taps[phase.taps]], [], [], config)[0]
+        run_program(
+            with_conv_params(plain, phase.conv_params), [gradient, taps[phase.taps]], [], [], config
+        )[0]
         for phase in phases
     )
-    if window.stride == (1, 1):
+    if conv_params.stride == (1, 1):
         return [*parts]
-    covers_all_pixels = len(phases) == window.stride[0] * window.stride[1]
+    covers_all_pixels = len(phases) == conv_params.stride[0] * conv_params.stride[1]
     total = (gradient.new_empty if covers_all_pixels else gradient.new_zeros)(shape, dtype=dtype)
     for phase, part in zip(phases, parts, strict=True):
         total[:, phase.pixels[0], phase.pixels[1]] = part
@@ -69,7 +71,7 @@ def _by_stride_phases(
 
 
 def weight_gradient(
-    a: Tensor, gradient: Tensor, window: ConvParams, config: Config, into: Tensor | None
+    a: Tensor, gradient: Tensor, conv_params: ConvParams, config: Config, into: Tensor | None
 ) -> Tensor:
     """The weight's gradient, viewed as (R, S, C / groups, O).
 
@@ -77,23 +79,23 @@ def weight_gradient(
     """
     addends = [] if into is None else [into.permute(3, 2, 0, 1)]
     dtype = a.dtype if into is None else into.dtype
-    program = _weight_program(window, int(gradient.shape[-1]), dtype, bool(addends))
+    program = _weight_program(conv_params, int(gradient.shape[-1]), dtype, bool(addends))
     (total,) = run_program(program, [a, gradient.flatten(0, 2)], addends, [], config, addends)
     return total.permute(2, 3, 1, 0)
 
 
 @functools.lru_cache(maxsize=1024)
-def _weight_program(window: ConvParams, width: int, dtype: torch.dtype, adds: bool) -> Program:
+def _weight_program(conv_params: ConvParams, width: int, dtype: torch.dtype, adds: bool) -> Program:
     """The wgrad Program. Its result, and with `adds` its addend, are (O, C / groups, R, S)."""
 
     def as_weight(dims: tuple[Any, ...]) -> tuple[Any, ...]:
         return dims and (dims[3], dims[2], dims[0], dims[1])
 
-    plain = product_program(3, width, dtype, adds)
+    plain = matmul_program(3, width, dtype, adds)
     program = replace(
         plain,
         nodes=tuple(node._replace(axes=as_weight(node.axes)) for node in plain.nodes),
         results=tuple(result._replace(dims=as_weight(result.dims)) for result in plain.results),
         tensors=tuple(map(as_weight, plain.tensors)),
     )
-    return windowed(program, window._replace(along_k=True, channels_last=True))
+    return with_conv_params(program, conv_params._replace(along_k=True, channels_last=True))

@@ -91,10 +91,10 @@ class _Chain(NamedTuple):
             needs = NeedsGrad.of(
                 stage, by_stage[-1][:1] if by_stage else stage_args.lefts, stage_args
             )
-            if stage.derivative and needs.are_traced(stage):
-                needed = needs.gradients(stage.derivative)
+            if stage.joint_graph and needs.are_traced(stage):
+                needed = needs.gradients(stage.joint_graph)
                 by_stage.append(
-                    [any(needed[at] for at in reached) for reached in stage.derivative.reaches]
+                    [any(needed[at] for at in reached) for reached in stage.joint_graph.reaches]
                 )
             else:
                 dtypes = stage.program.result_dtypes
@@ -187,7 +187,7 @@ def _run(key: Any, chain: _Chain, tensors: Tensors, work: Callable[[Tensors], An
 
     Only our own launches can be replayed.
     """
-    defers = any(stage.derivative and stage.derivative.deferred for stage in chain.stages)
+    defers = any(stage.joint_graph and stage.joint_graph.deferred for stage in chain.stages)
     if defers or is_traced(tensors):
         return work(tensors)
     return repeated(key, tensors, plain_scalars(chain.scalars), work)

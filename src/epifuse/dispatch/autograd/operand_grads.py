@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from epifuse.autodiff.specialize import product_program
+from epifuse.autodiff.specialize import matmul_program
 from epifuse.dispatch.args.group_indices import Indices, grouped
 from epifuse.dispatch.args.operands import working_dtype
 from epifuse.dispatch.args.stage import GradQuant
@@ -24,7 +24,7 @@ from epifuse.dispatch.run.standalone_quantize import quantize_eagerly
 from epifuse.formats.k_blocked import KBlocked
 from epifuse.formats.numerics.parts import QuantSpec
 from epifuse.formats.numerics.recipes import recipe_of
-from epifuse.formats.numerics.scale_blocks import turned_shape
+from epifuse.formats.numerics.scale_blocks import transposed_shape
 from epifuse.formats.qtensor import QTensor
 from epifuse.ir.graph import ConvParams
 from epifuse.plan.config import Config
@@ -33,7 +33,7 @@ Factors = tuple[torch.Tensor, torch.Tensor]  # the two operands of a backward ma
 PART_COLS = 1024  # enough columns to hide the cost of reading the other factor again for each part
 
 
-class Form(NamedTuple):
+class GradLayout(NamedTuple):
     """The shape, memory order and dtype that spare autograd a copy of a gradient."""
 
     shape: tuple[Any, ...]
@@ -41,7 +41,7 @@ class Form(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Form":
+    def of(cls, tensor: torch.Tensor) -> "GradLayout":
         if isinstance(tensor, QTensor):
             return cls(tuple(tensor.shape), tensor.axis == -2, tensor.dtype)
         by_columns = bool(tensor.stride(-1) != 1 and tensor.stride(-2) == 1)
@@ -63,7 +63,7 @@ class Term(NamedTuple):
 
     @property
     def scales(self) -> list[torch.Tensor]:
-        """The scale as the last tensors of a `product_program`."""
+        """The scale as the last tensors of a `matmul_program`."""
         return [] if self.scale is None else [self.scale]
 
 
@@ -73,15 +73,15 @@ class DgradTerms(NamedTuple):
     terms: list[Term]
     indices: Indices | None = None  # of a grouped stage
     keeps_groups: bool = False  # see `TracedStage.keeps_groups`
-    window: ConvParams | None = None  # of a convolution that is not a plain matmul
+    conv_params: ConvParams | None = None  # of a convolution that is not a plain matmul
 
-    def total(self, form: Form, config: Config) -> torch.Tensor:
+    def total(self, form: GradLayout, config: Config) -> torch.Tensor:
         """Launch the matmuls, and return their sum."""
-        if self.window:
+        if self.conv_params:
             factors, scale = self.terms[0]
             if scale is None:
-                return input_gradient(*factors, self.window, form.shape, form.dtype, config)
-            launcher = functools.partial(_scaled_input_gradient, self.window, form, config)
+                return input_gradient(*factors, self.conv_params, form.shape, form.dtype, config)
+            launcher = functools.partial(_scaled_input_gradient, self.conv_params, form, config)
             gradient: torch.Tensor = launched(launcher, [*factors, scale], [])[0]
             return gradient
         if self.indices is None:
@@ -91,7 +91,7 @@ class DgradTerms(NamedTuple):
         total: list[torch.Tensor] = []
         for position, term in enumerate(self.terms, 1):
             stored = wide if position == len(self.terms) else torch.float32
-            program = product_program(
+            program = matmul_program(
                 1, int(form.shape[-1]), stored, adds=bool(total), scales=bool(term.scales)
             )
             program, tensors = grouped(program, total + term.scales, offsets)
@@ -104,16 +104,16 @@ class DgradTerms(NamedTuple):
 
 
 def _scaled_input_gradient(
-    window: ConvParams, form: Form, config: Config, tensors: list[torch.Tensor], *_: Any
+    conv_params: ConvParams, form: GradLayout, config: Config, tensors: list[torch.Tensor], *_: Any
 ) -> list[torch.Tensor]:
     """A Launcher for `input_gradient`, if the ScaledGradient has a scale."""
     values, taps, scale = tensors
-    total = input_gradient(values, taps, window, form.shape, torch.float32, config)
+    total = input_gradient(values, taps, conv_params, form.shape, torch.float32, config)
     return [total.mul_(scale).to(form.dtype)]
 
 
 def scaled_weight_gradient(
-    window: ConvParams,
+    conv_params: ConvParams,
     config: Config,
     tensors: list[torch.Tensor],
     _scalars: Sequence[Any],
@@ -121,16 +121,16 @@ def scaled_weight_gradient(
 ) -> list[torch.Tensor]:
     """A Launcher for `weight_gradient`, if the ScaledGradient has a scale."""
     a, values, scale = tensors
-    shape = values.shape[-1], *window.size, a.shape[-1] // window.groups
+    shape = values.shape[-1], *conv_params.size, a.shape[-1] // conv_params.groups
     zeros = scale.new_zeros(shape).permute(1, 2, 3, 0)  # a channels-last weight
-    total = weight_gradient(a, values, window, config, zeros).mul_(scale)
+    total = weight_gradient(a, values, conv_params, config, zeros).mul_(scale)
     return [into[0].add_(total) if into else total.to(a.dtype)]
 
 
 def group_sums(
     term: Term,
     offsets: torch.Tensor,
-    form: Form,
+    form: GradLayout,
     config: Config,
     out: torch.Tensor | None,
     adds: bool,
@@ -141,7 +141,7 @@ def group_sums(
     """
     left, right = term.factors[::-1] if form.by_columns else term.factors
     outs = [] if out is None else [out.mT if form.by_columns else out]
-    program = product_program(2, int(right.shape[-1]), form.dtype, adds, scales=bool(term.scales))
+    program = matmul_program(2, int(right.shape[-1]), form.dtype, adds, scales=bool(term.scales))
     addends = outs if adds else []
     program, tensors = grouped(program, addends + term.scales, offsets, along_k=True)
     (total,) = run_program(program, [left.mT, right], tensors, [], config, outs)
@@ -149,7 +149,7 @@ def group_sums(
 
 
 def group_sums_in_parts(
-    form: Form,
+    form: GradLayout,
     config: Config,
     tensors: list[torch.Tensor],
     _scalars: Sequence[Any],
@@ -161,7 +161,7 @@ def group_sums_in_parts(
     if into:
         total = into[0]
     elif form.by_columns:
-        total = gradient.new_empty(turned_shape(form.shape), dtype=form.dtype).mT
+        total = gradient.new_empty(transposed_shape(form.shape), dtype=form.dtype).mT
     else:
         total = gradient.new_empty(form.shape, dtype=form.dtype)
     for start in range(0, a.shape[1], PART_COLS):
@@ -182,12 +182,12 @@ def transposed(operand: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return operand.dequantize(dtype).mT
     # A block format such as mxfp8 promises blocks along K, which is now the other axis. The format
     # of its elements describes the same values without that promise.
-    format, block, swizzled, was_transposed = operand._outline
-    outline = QuantSpec(recipe_of(format).element, block, swizzled, not was_transposed)
-    return QTensor(operand._held, outline, turned_shape(operand.shape), operand.dtype)
+    format, block, swizzled, was_transposed = operand._quant_spec
+    quant_spec = QuantSpec(recipe_of(format).element, block, swizzled, not was_transposed)
+    return QTensor(operand._raw_parts, quant_spec, transposed_shape(operand.shape), operand.dtype)
 
 
-def quantized_factors(term: Factors, form: Form, grad_quant: GradQuant | None) -> Factors:
+def quantized_factors(term: Factors, form: GradLayout, grad_quant: GradQuant | None) -> Factors:
     """Quantize both factors along the axis that their matmul sums over, as `grad_quant` says."""
     if grad_quant is None:
         return term
@@ -201,7 +201,7 @@ def quantized_factors(term: Factors, form: Form, grad_quant: GradQuant | None) -
 
 
 def summed_matmuls(
-    terms: Sequence[Term], form: Form, config: Config, into: torch.Tensor | None = None
+    terms: Sequence[Term], form: GradLayout, config: Config, into: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Launch `terms`, and sum them in fp32, also over the batch axes that `form` broadcasts along.
 
@@ -209,7 +209,7 @@ def summed_matmuls(
     """
     if form.by_columns:
         swapped = [Term((right.mT, left.mT), scale) for (left, right), scale in terms]
-        row_major = Form(turned_shape(form.shape), by_columns=False, dtype=form.dtype)
+        row_major = GradLayout(transposed_shape(form.shape), by_columns=False, dtype=form.dtype)
         return summed_matmuls(swapped, row_major, config, None if into is None else into.mT).mT
     total = into
     for position, term in enumerate(terms, 1):
@@ -217,7 +217,7 @@ def summed_matmuls(
         rank, stored = max(left.dim(), right.dim()) - 1, form.dtype
         if position < len(terms):
             stored = torch.float32
-        program = product_program(
+        program = matmul_program(
             rank, int(form.shape[-1]), stored, adds=total is not None, scales=bool(term.scales)
         )
         addends = [] if total is None else [_with_rank(total, rank + 1)]

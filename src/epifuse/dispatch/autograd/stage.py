@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from epifuse.autodiff.fp16_range import is_moderate, scaled_tensor
-from epifuse.autodiff.partition import Passes, split_passes
-from epifuse.autodiff.specialize import Cotangents, backward_step, can_be_fed
+from epifuse.autodiff.partition import Partitioned, partition_joint_graph
+from epifuse.autodiff.specialize import Cotangents, can_fuse_upstream, specialize_backward
 from epifuse.dispatch.args.operands import sizes_under, working_dtype
-from epifuse.dispatch.autograd.operand_grads import DgradTerms, Form, ScaledGradient, Term
+from epifuse.dispatch.autograd.operand_grads import DgradTerms, GradLayout, ScaledGradient, Term
 from epifuse.dispatch.autograd.stage_launches import (
     ConvStageBackward,
     GroupedStageBackward,
@@ -45,40 +45,40 @@ class NeedsGrad(NamedTuple):
 
     def are_traced(self, stage: TracedStage) -> bool:
         """Whether the stage was traced with every gradient that is needed now."""
-        if stage.derivative is None:
+        if stage.joint_graph is None:
             return not self.any()
-        pairs = zip(self.tensors, stage.derivative.wanted, strict=False)
+        pairs = zip(self.tensors, stage.joint_graph.wanted, strict=False)
         return all(traced or not need for need, traced in pairs)
 
-    def gradients(self, derivative: JointGraph) -> tuple[bool, ...]:
+    def gradients(self, joint_graph: JointGraph) -> tuple[bool, ...]:
         """The flags in the order of `JointGraph.gradients`: the accumulators, then the tensors."""
         accumulators = (a or b for a, b in zip(self.lefts, self.rights, strict=True))
-        return (*accumulators, *self.tensors[: len(derivative.wanted)])
+        return (*accumulators, *self.tensors[: len(joint_graph.wanted)])
 
 
 class _SavePlan(NamedTuple):
     """How a stage's joint graph is partitioned, and what its forward pass saves."""
 
-    passes: Passes
+    passes: Partitioned
     is_saved: tuple[bool, ...]  # for each operand, and then each tensor of the backward Program
-    can_be_fed: bool  # the backward Program can be the epilogue of the upstream matmul
+    can_fuse_upstream: bool  # the backward Program can be the epilogue of the upstream matmul
     recomputes: bool  # the backward Program computes some forward matmul again
 
 
 @functools.lru_cache(maxsize=1024)
 def _save_plan(stage: TracedStage, needs: NeedsGrad, rank: int, dtype: torch.dtype) -> _SavePlan:
     """Partition the joint graph for the gradients in `needs`."""
-    derivative = stage.derivative
-    if derivative is None or not needs.are_traced(stage):
+    joint_graph = stage.joint_graph
+    if joint_graph is None or not needs.are_traced(stage):
         raise NotImplementedError(
             "A tensor requires grad that did not when this graph was traced, so the graph has no "
             "gradient for it. Export the model again, with grad enabled for that tensor."
         )
-    needed = needs.gradients(derivative)
-    passes = split_passes(
-        derivative, stage.program, needed, rank, None if stage.recomputes else dtype
+    needed = needs.gradients(joint_graph)
+    passes = partition_joint_graph(
+        joint_graph, stage.program, needed, rank, None if stage.recomputes else dtype
     )
-    backward, first = passes.backward, derivative.first_cotangent
+    backward, first = passes.backward, joint_graph.first_cotangent
     recomputed, tensors = (
         {node.source for _, node in backward.find(op)} for op in ("acc", "input")
     )
@@ -89,7 +89,7 @@ def _save_plan(stage: TracedStage, needs: NeedsGrad, rank: int, dtype: torch.dty
         for other in (needs.rights, needs.lefts)
     )
     is_saved = (*operands, *(source in tensors for source in range(len(backward.tensors))))
-    return _SavePlan(passes, is_saved, can_be_fed(backward, first, rank), bool(recomputed))
+    return _SavePlan(passes, is_saved, can_fuse_upstream(backward, first, rank), bool(recomputed))
 
 
 class StageGradients(NamedTuple):
@@ -111,8 +111,8 @@ class BackwardContext:
     stage: TracedStage
     save_plan: _SavePlan
     rows: tuple[Any, ...]  # the accumulators' leading sizes
-    forms: list[Form]  # of the operands
-    first_result: Form
+    forms: list[GradLayout]  # of the operands
+    first_result: GradLayout
     dtype: torch.dtype  # of the accumulators' gradients
     tensor_dtypes: list[torch.dtype]
     device: torch.device
@@ -138,8 +138,8 @@ class BackwardContext:
         )
         context = self.stage, self.rows, self.first_result, self.dtype, self.device, config
         launches = GroupedStageBackward(*context, indices) if indices else StageBackward(*context)
-        if self.stage.window:
-            launches = ConvStageBackward(*context, self.stage.window, upstream.window)
+        if self.stage.conv_params:
+            launches = ConvStageBackward(*context, self.stage.conv_params, upstream.conv_params)
         gradients, of_tensors = self._through_epilogue(
             launches, saved, cotangents, upstream, needs, scalars
         )
@@ -156,7 +156,7 @@ class BackwardContext:
             b_gradients: list[torch.Tensor | None] = [None] * count
             for source, (gradient, buffer) in enumerate(zip(gradients, buffers, strict=False)):
                 if gradient is not None and needs.rights[source]:
-                    form = self.forms[2 * source + 1] if buffer is None else Form.of(buffer)
+                    form = self.forms[2 * source + 1] if buffer is None else GradLayout.of(buffer)
                     total = launches.right_gradient(saved[2 * source], gradient, form, buffer)
                     b_gradients[source] = total if buffer is None else None
             saved.clear()
@@ -177,11 +177,11 @@ class BackwardContext:
 
         If possible, the backward Program runs as the epilogue of the last `upstream` matmul.
         """
-        derivative, passes, count = self.stage.derivative, self.save_plan.passes, len(needs.lefts)
-        assert derivative
+        joint_graph, passes, count = self.stage.joint_graph, self.save_plan.passes, len(needs.lefts)
+        assert joint_graph
         arrived = [cotangent is not None for cotangent in cotangents]
         arrived[0] |= bool(upstream.terms)
-        needed = derivative.among_reached(needs.gradients(derivative), arrived)
+        needed = joint_graph.among_reached(needs.gradients(joint_graph), arrived)
         scaled = self._scaled_accumulators(needed, arrived, scalars, launches.config)
         fused_term = None
         # Finding a scale takes two passes over the gradient, between which a fused upstream
@@ -189,7 +189,7 @@ class BackwardContext:
         if (
             upstream.terms
             and not scaled
-            and self.save_plan.can_be_fed
+            and self.save_plan.can_fuse_upstream
             and launches.can_fuse(upstream, self.save_plan.recomputes)
         ):
             fused_term = upstream.terms.pop()
@@ -201,28 +201,28 @@ class BackwardContext:
 
         targets = [self.dtype] * count + self.tensor_dtypes
         cotangent_spec = Cotangents(
-            derivative.first_cotangent,
+            joint_graph.first_cotangent,
             tuple(None if cotangent is None else cotangent.dtype for cotangent in cotangents),
             int(self.first_result.shape[-1]) if fused_term else None,
-            fed_is_scaled=bool(fused_term and fused_term.scales),
+            upstream_is_scaled=bool(fused_term and fused_term.scales),
         )
-        dtypes = _result_dtypes(derivative, passes, needed, tuple(targets))
-        may_alias = not derivative.defers(needed)
+        dtypes = _result_dtypes(joint_graph, passes, needed, tuple(targets))
+        may_alias = not joint_graph.defers(needed)
         # The kernel scales the gradients that it finishes. These are their indices in its results.
         scaled_results = {
             source: passes.outputs.index(reference[1])
             for source in scaled
-            if (reference := derivative.gradients[source]) and reference[0] == RESULT
+            if (reference := joint_graph.gradients[source]) and reference[0] == RESULT
         }
         grouped = launches.grouped(passes.outputs)
-        step = backward_step(
+        step = specialize_backward(
             passes.backward, cotangent_spec, dtypes, may_alias, grouped, (*scaled_results.values(),)
         )
 
         inputs = saved[2 * count :] + (fused_term.scales if fused_term else [])
         inputs[cotangent_spec.first : cotangent_spec.first + len(cotangents)] = cotangents
         operands: list[Any] = []
-        for source in step.products:
+        for source in step.matmul_sources:
             operands += (
                 fused_term.factors
                 if fused_term and source == UPSTREAM_MATMUL
@@ -231,7 +231,7 @@ class BackwardContext:
         stored = launches.run(step, operands, [inputs[source] for source in step.tensors], scalars)
         scales = dict(zip(scaled_results, stored[len(passes.outputs) :], strict=True))
         results = dict(zip(passes.outputs, stored, strict=False))
-        gradients = derivative.finished(results, needed, self.device)
+        gradients = joint_graph.finished(results, needed, self.device)
         for source in scaled:
             if source not in scales and (unscaled := gradients[source]) is not None:
                 gradients[source], scales[source] = scaled_tensor(unscaled)
@@ -259,7 +259,7 @@ class BackwardContext:
         has_wide_cotangent = any(dtype is not torch.float16 for dtype in cotangent_dtypes)
         return [
             source
-            for source, slots in enumerate(self.save_plan.passes.slope_numbers)
+            for source, slots in enumerate(self.save_plan.passes.gradient_scalars)
             if needed[source]
             and (
                 has_wide_cotangent
@@ -271,8 +271,8 @@ class BackwardContext:
 
 @functools.lru_cache(maxsize=1024)
 def _result_dtypes(
-    derivative: JointGraph,
-    passes: Passes,
+    joint_graph: JointGraph,
+    passes: Partitioned,
     needed: tuple[bool, ...],
     targets: tuple[torch.dtype, ...],
 ) -> tuple[torch.dtype | None, ...]:
@@ -281,9 +281,9 @@ def _result_dtypes(
     A finished gradient takes the dtype in `targets`. A value that PyTorch goes on to use keeps the
     dtype that it was computed in.
     """
-    results = derivative.program.results
-    dtypes = {index: results[index].dtype for index in derivative.results_behind(needed)}
-    for reference, need, dtype in zip(derivative.gradients, needed, targets, strict=False):
+    results = joint_graph.program.results
+    dtypes = {index: results[index].dtype for index in joint_graph.results_for(needed)}
+    for reference, need, dtype in zip(joint_graph.gradients, needed, targets, strict=False):
         if reference and need and reference[0] == RESULT:
             dtypes[reference[1]] = dtype
     return tuple(map(dtypes.get, passes.outputs))
@@ -300,9 +300,13 @@ def forward_and_save(
     """Run one stage's forward pass. Return its results, its context and the tensors to save."""
     operands = stage.operands(lefts, stage_args.rights)
     dtype, indices = working_dtype(operands), stage_args.indices
-    rows = (indices.row_count(operands[0]),) if indices else sizes_under(stage.window)(operands)[0]
-    forms = [*map(Form.of, operands)]
-    if stage.window:  # an image's gradient is channels-last
+    rows = (
+        (indices.row_count(operands[0]),)
+        if indices
+        else sizes_under(stage.conv_params)(operands)[0]
+    )
+    forms = [*map(GradLayout.of, operands)]
+    if stage.conv_params:  # an image's gradient is channels-last
         forms[0] = forms[0]._replace(by_columns=False)
     save_plan = _save_plan(stage, needs, len(rows), dtype)
     results = stage.run(save_plan.passes.forward, lefts, stage_args, scalars, config)
@@ -317,7 +321,7 @@ def forward_and_save(
     )
     context = BackwardContext(
         *(stage, save_plan, rows, forms),
-        Form(tuple(results[0].shape), by_columns=False, dtype=results[0].dtype),
+        GradLayout(tuple(results[0].shape), by_columns=False, dtype=results[0].dtype),
         dtype,
         [without_fp64(tensor.dtype) for tensor in stage_args.tensors],
         operands[0].device,

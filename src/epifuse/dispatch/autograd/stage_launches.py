@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from epifuse.autodiff.specialize import Grouped, Step
+from epifuse.autodiff.specialize import GroupedBackwardSpec, SpecializedBackward
 from epifuse.dispatch.args.group_indices import Indices, grouped
-from epifuse.dispatch.args.operands import is_low_precision, product_sizes
+from epifuse.dispatch.args.operands import is_low_precision, matmul_sizes
 from epifuse.dispatch.autograd.conv_grads import transposed_taps, weight_gradient
 from epifuse.dispatch.autograd.operand_grads import (
     PART_COLS,
     DgradTerms,
     Factors,
-    Form,
+    GradLayout,
     ScaledGradient,
     Term,
     group_sums,
@@ -34,7 +34,7 @@ from epifuse.dispatch.run.traced_stage import TracedStage
 from epifuse.formats.qtensor import QTensor
 from epifuse.ir.graph import UPSTREAM_MATMUL, ConvParams, Program
 from epifuse.ir.joint_graph import RESULT
-from epifuse.ir.passes.conv import POINTWISE, lattices, windowed
+from epifuse.ir.passes.conv import POINTWISE, stride_phases, with_conv_params
 from epifuse.ir.passes.grouping import has_rows, needs_rows_axis
 from epifuse.plan.config import Config
 
@@ -47,7 +47,7 @@ class StageBackward:
 
     stage: TracedStage
     rows: tuple[Any, ...]
-    first_result: Form
+    first_result: GradLayout
     dtype: torch.dtype  # of the accumulators' gradients
     device: torch.device
     config: Config
@@ -69,18 +69,22 @@ class StageBackward:
     def _dtypes_allow(self, upstream_factors: Factors) -> bool:
         return not (self.dtype is torch.float32 and any(map(is_low_precision, upstream_factors)))
 
-    def grouped(self, outputs: Sequence[int]) -> Grouped | None:
+    def grouped(self, outputs: Sequence[int]) -> GroupedBackwardSpec | None:
         """What the specialization needs to know about the groups, or None if there are none."""
         return None
 
     def run(
-        self, step: Step, operands: list[Any], values: list[Any], scalars: Sequence[Any]
+        self,
+        step: SpecializedBackward,
+        operands: list[Any],
+        values: list[Any],
+        scalars: Sequence[Any],
     ) -> list[Any]:
         """Launch the backward Program, if there is one, and return the gradients that it gives."""
         if step.program:
             operands = operands or empty_operands(self.rows, 1, self.device)
             # Only a matmul that is not recomputed had the batch axes.
-            if product_sizes(operands)[0] != self.rows:
+            if matmul_sizes(operands)[0] != self.rows:
                 operands[0] = _with_batch(operands[0], self.rows[:-1])
             values = values + run_program(step.program, operands, values, scalars, self.config)
         return [None if index is None else values[index] for index in step.places]
@@ -92,7 +96,9 @@ class StageBackward:
             for gradient, dtype in zip(gradients, dtypes, strict=False)
         ]
 
-    def right_gradient(self, a: Tensor, gradient: ScaledGradient, form: Form, into: Any) -> Tensor:
+    def right_gradient(
+        self, a: Tensor, gradient: ScaledGradient, form: GradLayout, into: Any
+    ) -> Tensor:
         """Launch the wgrad, `a.mT @ gradient`. If `into` is given, add the result to it."""
         factors = quantized_factors(
             (transposed(a, self.dtype), gradient.values), form, self.stage.grad_quant
@@ -100,7 +106,7 @@ class StageBackward:
         term = Term(factors, gradient.scale)
         return summed_matmuls([term], form, _without_invariance(self.config), into)
 
-    def left_factors(self, gradient: Tensor, b: Tensor, form: Form) -> Factors:
+    def left_factors(self, gradient: Tensor, b: Tensor, form: GradLayout) -> Factors:
         """The two factors of the dgrad, `gradient @ b.mT`."""
         return quantized_factors((gradient, transposed(b, self.dtype)), form, self.stage.grad_quant)
 
@@ -119,19 +125,23 @@ class GroupedStageBackward(StageBackward):
     def can_fuse(self, upstream: DgradTerms, recomputes: bool) -> bool:
         return upstream.keeps_groups and self._dtypes_allow(upstream.terms[-1].factors)
 
-    def grouped(self, outputs: Sequence[int]) -> Grouped:
-        derivative, count = self.stage.derivative, len(self.stage.a_indices)
-        assert derivative
-        of_per_group = [derivative.gradients[count + source] for source in self.stage.per_group]
+    def grouped(self, outputs: Sequence[int]) -> GroupedBackwardSpec:
+        joint_graph, count = self.stage.joint_graph, len(self.stage.a_indices)
+        assert joint_graph
+        of_per_group = [joint_graph.gradients[count + source] for source in self.stage.per_group]
         flags = (
             tuple((RESULT, index) in references for index in outputs)
-            for references in (of_per_group, derivative.gradients[:count])
+            for references in (of_per_group, joint_graph.gradients[:count])
         )
         one_row = bool(self.rows[0] == 1) and not needs_rows_axis(self.stage.program)
-        return Grouped(self.stage.per_group, next(flags), next(flags), one_row)
+        return GroupedBackwardSpec(self.stage.per_group, next(flags), next(flags), one_row)
 
     def run(
-        self, step: Step, operands: list[Tensor], values: list[Any], scalars: Sequence[Any]
+        self,
+        step: SpecializedBackward,
+        operands: list[Tensor],
+        values: list[Any],
+        scalars: Sequence[Any],
     ) -> list[Any]:
         offsets, gather, _, scatter, *_ = self.indices
         for slot, source in enumerate(step.tensors):
@@ -140,7 +150,7 @@ class GroupedStageBackward(StageBackward):
         if step.program:
             program, tensors = grouped(
                 *(step.program, values, offsets, gather),
-                [source != UPSTREAM_MATMUL for source in step.products] or [False],
+                [source != UPSTREAM_MATMUL for source in step.matmul_sources] or [False],
                 per_group=tuple(
                     i for i, source in enumerate(step.tensors) if source in self.stage.per_group
                 ),
@@ -154,8 +164,8 @@ class GroupedStageBackward(StageBackward):
 
     def _is_scattered(self, source: int) -> bool:
         """Whether the joint graph's tensor `source` is the cotangent of a scattered result."""
-        assert self.stage.derivative
-        results, index = self.stage.program.results, source - self.stage.derivative.first_cotangent
+        assert self.stage.joint_graph
+        results, index = self.stage.program.results, source - self.stage.joint_graph.first_cotangent
         count = len(results) if self.indices.scatter_inverse is None else 1
         scattered = self.indices.scatter is not None and 0 <= index < count
         return scattered and has_rows(results[index], self.rows[0])
@@ -174,7 +184,9 @@ class GroupedStageBackward(StageBackward):
                 )
         return super().finished(gradients, dtypes)
 
-    def right_gradient(self, a: Tensor, gradient: ScaledGradient, form: Form, into: Any) -> Tensor:
+    def right_gradient(
+        self, a: Tensor, gradient: ScaledGradient, form: GradLayout, into: Any
+    ) -> Tensor:
         offsets, gather, config = *self.indices[:2], _without_invariance(self.config)
         values, scale = gradient
         if gather is not None and self._copies_in_parts(a, values):
@@ -207,53 +219,63 @@ class GroupedStageBackward(StageBackward):
 class ConvStageBackward(StageBackward):
     """The launches of a convolution stage."""
 
-    window: ConvParams
+    conv_params: ConvParams
     next_conv: ConvParams | None  # of the next stage, whose dgrad gives the first cotangent
 
     def empty_dgrad(self) -> DgradTerms:
-        return DgradTerms([], window=None if self.window.is_pointwise else self.window)
+        return DgradTerms(
+            [], conv_params=None if self.conv_params.is_pointwise else self.conv_params
+        )
 
     def can_fuse(self, upstream: DgradTerms, recomputes: bool) -> bool:
         """A Program's matmuls share one ConvParams, and a strided dgrad would need several."""
         next_conv = self.next_conv
         if self.first_result.shape[:-1] != self.rows or (next_conv and next_conv.stride != (1, 1)):
             return False
-        return not recomputes or (next_conv is None and self.window.is_pointwise)
+        return not recomputes or (next_conv is None and self.conv_params.is_pointwise)
 
     def run(
-        self, step: Step, operands: list[Any], values: list[Any], scalars: Sequence[Any]
+        self,
+        step: SpecializedBackward,
+        operands: list[Any],
+        values: list[Any],
+        scalars: Sequence[Any],
     ) -> list[Any]:
         if step.program:
-            assert self.stage.derivative
-            window = (
-                self.window
-                if any(source != UPSTREAM_MATMUL for source in step.products)
+            assert self.stage.joint_graph
+            conv_params = (
+                self.conv_params
+                if any(source != UPSTREAM_MATMUL for source in step.matmul_sources)
                 else POINTWISE
             )
-            if self.next_conv and UPSTREAM_MATMUL in step.products:
-                window = lattices(self.next_conv, self.first_result.shape)[0].window
+            if self.next_conv and UPSTREAM_MATMUL in step.matmul_sources:
+                conv_params = stride_phases(self.next_conv, self.first_result.shape)[0].conv_params
             # Only results that PyTorch goes on to view must be contiguous.
             program = (
-                step.program if self.stage.derivative.deferred else _in_any_order(step.program)
+                step.program if self.stage.joint_graph.deferred else _in_any_order(step.program)
             )
-            program = windowed(program, window._replace(channels_last=self.window.channels_last))
+            program = with_conv_params(
+                program, conv_params._replace(channels_last=self.conv_params.channels_last)
+            )
             operands = operands or empty_operands(self.rows, 1, self.device)
             values = values + run_program(program, operands, values, scalars, self.config)
         return [None if index is None else values[index] for index in step.places]
 
-    def right_gradient(self, a: Tensor, gradient: ScaledGradient, form: Form, into: Any) -> Tensor:
-        if self.window.is_pointwise:
+    def right_gradient(
+        self, a: Tensor, gradient: ScaledGradient, form: GradLayout, into: Any
+    ) -> Tensor:
+        if self.conv_params.is_pointwise:
             return super().right_gradient(a, gradient, form, into)
         (values, scale), config = gradient, _without_invariance(self.config)
         if scale is None:
-            return weight_gradient(a, values, self.window, config, into)
-        launcher = functools.partial(scaled_weight_gradient, self.window, config)
+            return weight_gradient(a, values, self.conv_params, config, into)
+        launcher = functools.partial(scaled_weight_gradient, self.conv_params, config)
         outs = [] if into is None else [into]
         total: Tensor = launched(launcher, [a, values, scale], [], outs)[0]
         return total
 
-    def left_factors(self, gradient: Tensor, b: Tensor, form: Form) -> Factors:
-        return gradient, transposed_taps(b, self.window.groups)
+    def left_factors(self, gradient: Tensor, b: Tensor, form: GradLayout) -> Factors:
+        return gradient, transposed_taps(b, self.conv_params.groups)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -288,7 +310,7 @@ def _with_batch(a: Tensor, batch: Sequence[Any]) -> Tensor:
     def expanded(part: Tensor) -> Tensor:
         return part.expand(*batch, *part.shape[a.dim() - 2 :]) if part.dim() else part
 
-    return a._mapped(expanded) if isinstance(a, QTensor) else expanded(a)
+    return a._map_parts(expanded) if isinstance(a, QTensor) else expanded(a)
 
 
 @functools.lru_cache(maxsize=64)

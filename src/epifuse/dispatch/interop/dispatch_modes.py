@@ -36,7 +36,7 @@ class Matmul(NamedTuple):
     width: Any
     adds: bool = False  # something is added straight to the accumulator, as a bias is
     offsets: Tensor | None = None  # of a grouped matmul
-    window: ConvParams | None = None  # of a convolution
+    conv_params: ConvParams | None = None  # of a convolution
     # Unfused code runs this matmul in the backward pass, so no checkpoint policy would see it.
     is_gradient: bool = False
 
@@ -46,20 +46,22 @@ Describe = Callable[..., Sequence[Matmul]]  # takes an operator's arguments
 
 def program_matmuls(program: Program, tensors: Sequence[Tensor]) -> list[Matmul]:
     """The matmuls of a Program, given its operands followed by its other tensors."""
-    grouping, window, count = program.grouping, program.window, len(program.widths)
+    grouping, conv_params, count = program.grouping, program.conv_params, len(program.widths)
     rows, widths = call_sizes(program, tensors)
     if grouping and grouping.along_k:  # the groups divide K, so they do not multiply the work
         rows = rows[1:]
-    elif window and window.flipped:  # PyTorch counts an input's gradient by the result's pixels
+    elif (
+        conv_params and conv_params.flipped
+    ):  # PyTorch counts an input's gradient by the result's pixels
         rows = tensors[0].shape[:-1]
     offsets = tensors[2 * count + len(program.tensors)] if grouping else None
     summands = [program.nodes[index] for _, node in program.find("add") for index in node.operands]
     matmuls = []
     for source, width in enumerate(widths):
         a, b = tensors[2 * source : 2 * source + 2]
-        depth = math.prod(b.shape[:-1]) if window else b.shape[-2]
+        depth = math.prod(b.shape[:-1]) if conv_params else b.shape[-2]
         adds = any(node.op == "acc" and node.source == source for node in summands)
-        matmuls.append(Matmul(a, b, math.prod(rows), depth, width, adds, offsets, window))
+        matmuls.append(Matmul(a, b, math.prod(rows), depth, width, adds, offsets, conv_params))
     return matmuls
 
 
@@ -116,21 +118,21 @@ def _placeholder(like: Tensor, *shape: Any) -> Tensor:
 
 def _counterparts(matmul: Matmul) -> Iterator[tuple[Any, tuple[Any, ...], tuple[Any, ...]]]:
     """The ATen calls that unfused code might make: each operator, arguments and result shape."""
-    a, b, rows, depth, width, adds, offsets, window, is_gradient = matmul
+    a, b, rows, depth, width, adds, offsets, conv_params, is_gradient = matmul
     runs_epilogue_alone = isinstance(depth, int) and depth == 0
     if is_gradient or runs_epilogue_alone:
         return
     placeholder = functools.partial(_placeholder, a)
 
     # A Program holds a 1 x 1 convolution as a plain matmul with these shapes.
-    if window or (a.dim() == b.dim() == 4 and b.shape[:2] == (1, 1)):
-        conv = window or POINTWISE
+    if conv_params or (a.dim() == b.dim() == 4 and b.shape[:2] == (1, 1)):
+        conv = conv_params or POINTWISE
         images, *pixels = result_pixels(conv, a.shape)
         image = placeholder(images, a.shape[3], *a.shape[1:3])
         weight = placeholder(width, a.shape[3] // conv.groups, *conv.size)
         options = conv.stride, conv.before, conv.dilation, False, (0, 0), conv.groups
         yield aten.convolution.default, (image, weight, None, *options), (images, width, *pixels)
-        if window:
+        if conv_params:
             return
     if offsets is None and b.dim() > 2:
         batch = math.prod(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))

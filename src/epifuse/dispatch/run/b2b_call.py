@@ -11,7 +11,7 @@ from epifuse.dispatch.args.operands import is_low_precision
 from epifuse.dispatch.run.prepared_call import Footprint, runner_of
 from epifuse.ir.graph import Program
 from epifuse.plan.config import Config
-from epifuse.plan.rewrite.from_program import Bound
+from epifuse.plan.rewrite.from_program import BoundProgram
 from epifuse.routes.bind.report import Runner
 from epifuse.routes.fused_b2b import B2bRoute, b2b_route
 from epifuse.routes.select import route_for
@@ -41,7 +41,7 @@ class B2bCall:
         unused = first_tensors[0]  # fills the intermediate's slot
         self._runner(
             [*first_tensors, unused, *first, *second_tensors, *second],
-            [*first_scalars[: self.route.first_numbers], *second_scalars],
+            [*first_scalars[: self.route.first_scalars], *second_scalars],
         )
         return first, second
 
@@ -71,8 +71,8 @@ def b2b_call(
     layouts, matmul_count = second_footprint.layouts.copy(), len(second.widths)
     layouts[: 2 * matmul_count : 2] = [first_footprint.layouts[len(first_tensors)]] * matmul_count
     route = b2b_route(
-        Bound(first, first_footprint.layouts, first_footprint.a_sources),
-        Bound(second, layouts, (0,) * matmul_count),
+        BoundProgram(first, first_footprint.layouts, first_footprint.a_sources),
+        BoundProgram(second, layouts, (0,) * matmul_count),
         (first_footprint.rows, second_footprint.rows),
         gpu,
         config,

@@ -20,7 +20,7 @@ from epifuse.dispatch.run.traced_stage import (
     scalars_by_stage,
     split_by_stage,
 )
-from epifuse.ir.passes.conv import windowed
+from epifuse.ir.passes.conv import with_conv_params
 from epifuse.plan.config import Config
 from epifuse.routes.bind.report import Plan
 from epifuse.routes.select import allows_tf32
@@ -57,7 +57,7 @@ def _find_b2b(
     entry = _b2b_calls.get(key)
     if entry is None:
         first_program, second_program = (
-            sized(windowed(stage.program, stage.window), tensors)
+            sized(with_conv_params(stage.program, stage.conv_params), tensors)
             for stage, tensors in zip(stages, (first, second), strict=False)
         )
         entry = _b2b_calls.put(
@@ -143,7 +143,7 @@ def joined_plan(plans: Sequence[Plan], stage_count: int, config: Config) -> Plan
     )
 
 
-def plan_links(stages: Sequence[TracedStage], tensors: Tensors, config: Config) -> Iterator[Plan]:
+def plan_stages(stages: Sequence[TracedStage], tensors: Tensors, config: Config) -> Iterator[Plan]:
     """Yield a Plan for each stage, or for each two stages that share a b2b kernel.
 
     An intermediate counts as workspace of the plan that writes it.

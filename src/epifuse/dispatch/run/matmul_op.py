@@ -1,6 +1,6 @@
 """Run one Program without autograd: directly, or as the `epifuse::matmul` operator if traced.
 
-The operator's schema is stored in exported graphs. `numbers` and `live_numbers` are the scalars
+The operator's schema is stored in exported graphs. `scalars` and `live_numbers` are the scalars
 (see `split_scalars`). `program`, `config` and `wrappings` are JSON.
 """
 
@@ -162,14 +162,14 @@ def _launch(
 def _run(
     operands: list[torch.Tensor],
     tensors: list[torch.Tensor],
-    numbers: list[float],
+    scalars: list[float],
     live_numbers: list[torch.Tensor | None],
     program: str,
     config: str,
     wrappings: str,
 ) -> list[torch.Tensor]:
     """The operator's implementation. It takes unwrapped tensors, and their `wrappings`."""
-    values = joined_scalars(numbers, live_numbers)
+    values = joined_scalars(scalars, live_numbers)
     if has_device_scalars(live_numbers):
         original = _parse_program(program)
         rewritten, scalar_tensors = read_scalars_from_tensors(original, values)
@@ -243,8 +243,8 @@ def traced_with_symbols(
     checks.check_epilogue_tensors(tape.tensors, operands[0].device)
     trace = traced(tape, epilogue, args, wanted)
     for slot in trace.constant_slots:
-        scalar = tape.numbers[slot]
-        tape.numbers[slot] = (
+        scalar = tape.scalars[slot]
+        tape.scalars[slot] = (
             int(scalar) if isinstance(scalar, int | torch.SymInt) else float(scalar)
         )
     program = trace.program

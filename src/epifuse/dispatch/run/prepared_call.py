@@ -25,7 +25,7 @@ from epifuse.formats.qtensor import QTensor
 from epifuse.ir.graph import Program
 from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, Layout
-from epifuse.routes.async_compile import Warming
+from epifuse.routes.async_compile import WarmUpState
 from epifuse.routes.bind.report import Route, Runner
 from epifuse.routes.reference import ReferenceRoute
 from epifuse.routes.select import select_route
@@ -63,7 +63,7 @@ def signature(tensor: Any) -> Any:
         outer = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
         if type(tensor) is KBlocked:
             return outer, tensor.transposed, signature(tensor.blocks)
-        return outer, tensor._outline, *map(signature, tensor._held)
+        return outer, tensor._quant_spec, *map(signature, tensor._raw_parts)
     return (
         tensor.shape,
         tensor.stride(),
@@ -167,7 +167,10 @@ class Call(Footprint):
 
     def _unchecked_runner(self) -> Runner:
         """Bind the route. Within `ef.warm_up`, the reference route runs while kernels compile."""
-        warming, bind = Warming.current, partial(runner_of, self.route, self.device, self.config)
+        warming, bind = (
+            WarmUpState.current,
+            partial(runner_of, self.route, self.device, self.config),
+        )
         if not (warming and self.route.sources):
             return bind()
         config = self.config
@@ -180,7 +183,7 @@ class Call(Footprint):
         route = select_route(
             self.program, self.rows, self.layouts, self.a_sources, self.device, fallback
         )
-        return warming.standing_in(self.route.sources, route.bind(self.device), bind)
+        return warming.with_fallback(self.route.sources, route.bind(self.device), bind)
 
     @cached_property
     def _runner(self) -> Runner:

@@ -16,7 +16,7 @@ from epifuse.dispatch.run.matmul_op import is_traced, run_program
 from epifuse.dispatch.run.trace_call import record, traced
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.numerics.dtypes import READABLE
-from epifuse.formats.numerics.options import Request, checked_request
+from epifuse.formats.numerics.options import QuantizeOptions, checked_request
 from epifuse.formats.numerics.packing import pack, swizzled
 from epifuse.formats.numerics.parts import Parts
 from epifuse.formats.numerics.pieces import needs_pieces
@@ -149,17 +149,17 @@ def quantize_eagerly(x: Tensor, *options: object) -> QTensor:
     value_dtype(x.dtype)
     check_rank(x)
     request = checked_request(x, *options)  # type: ignore[arg-type]
-    return make_qtensor(x, _parts(request, x.detach()), request.outline)  # type: ignore[return-value]
+    return make_qtensor(x, _parts(request, x.detach()), request.quant_spec)  # type: ignore[return-value]
 
 
-def _parts(request: Request, x: Tensor) -> Parts:
+def _parts(request: QuantizeOptions, x: Tensor) -> Parts:
     """Quantize `x` to the plain tensors of a QTensor, with our kernels if possible."""
-    scaling, outline, scale, global_scale = request
-    values = x.mT if outline.transposed else x
+    scaling, quant_spec, scale, global_scale = request
+    values = x.mT if quant_spec.transposed else x
     # The GPU kernels need a plain tensor. On a CPU, a large QTensor is dequantized piece by piece.
     if isinstance(values, QTensor) and not (x.is_cpu and needs_pieces(values._codes, x.shape)):
         values = values.dequantize(torch.float32)
-    parts = parts_by_kernels(values, scaling, scale, global_scale, outline.swizzled)
+    parts = parts_by_kernels(values, scaling, scale, global_scale, quant_spec.swizzled)
     if parts is None:
         parts = _parts_by_pytorch(values, request)
     return Parts(
@@ -170,9 +170,9 @@ def _parts(request: Request, x: Tensor) -> Parts:
     )
 
 
-def _parts_by_pytorch(values: Tensor, request: Request) -> Parts:
+def _parts_by_pytorch(values: Tensor, request: QuantizeOptions) -> Parts:
     """Quantize with PyTorch operations, piece by piece if `values` is large or a QTensor."""
-    scaling, outline, scale, global_scale = request
+    scaling, quant_spec, scale, global_scale = request
     if isinstance(values, QTensor) or needs_pieces(values, values.shape):
         read = values._reader() if isinstance(values, QTensor) else values.__getitem__
         if scaling.computes_global_scale:
@@ -186,5 +186,5 @@ def _parts_by_pytorch(values: Tensor, request: Request) -> Parts:
         scale = None if scale is None else scale.clone()
         codes, scale, zero = quantized(values, scaling, scale, global_scale)
         parts = Parts(pack(codes, scaling.encoding.bits), scale, zero)
-    scale = swizzled(parts.scale) if outline.swizzled else parts.scale
+    scale = swizzled(parts.scale) if quant_spec.swizzled else parts.scale
     return parts._replace(scale=scale, global_scale=global_scale)

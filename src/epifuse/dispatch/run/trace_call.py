@@ -13,7 +13,7 @@ from epifuse.dispatch.args import checks
 from epifuse.dispatch.args.operands import sizes_under
 from epifuse.dispatch.args.subclass_operands import unwrapped
 from epifuse.errors import StepError
-from epifuse.frontend.recorder import ALONE, Surroundings, Tape
+from epifuse.frontend.recorder import NO_STAGE_CONTEXT, StageContext, Tape
 from epifuse.frontend.trace import Trace, trace
 from epifuse.ir.graph import ConvParams, Program
 from epifuse.lowering.subclass_results import FlattenSpec
@@ -34,11 +34,11 @@ def record(
     epilogue: Epilogue,
     args: tuple[Any, ...],
     rows: Any = None,
-    window: ConvParams | None = None,
-    surroundings: Surroundings = ALONE,
+    conv_params: ConvParams | None = None,
+    stage_context: StageContext = NO_STAGE_CONTEXT,
 ) -> Tape:
     """Call `epilogue` on proxies, and return the Tape. Only a grouped matmul passes `rows`."""
-    tape = Tape(operands, sizes_under(window), rows, surroundings)
+    tape = Tape(operands, sizes_under(conv_params), rows, stage_context)
     try:
         tape.run(epilogue, args)
     except StepError as error:
@@ -69,23 +69,23 @@ def traced(
         lowered = trace(tape.script(), tape.results, wanted)
     except StepError as error:
         tape.blame(error, epilogue, args)
-    quantized = tuple(flatten_spec.place for flatten_spec in tape.assemblies)
+    quantized = tuple(flatten_spec.place for flatten_spec in tape.flatten_specs)
     return replace(lowered, visible=tape.visible, quantized=quantized) if quantized else lowered
 
 
 def outs_of(tape: Tape, out: Any) -> tuple[Any, ...]:
-    return outs_for(out, tape.visible, len(tape.results), tape.assemblies)
+    return outs_for(out, tape.visible, len(tape.results), tape.flatten_specs)
 
 
 def outs_for(
-    out: Any, visible: int, count: int, assemblies: Sequence[FlattenSpec]
+    out: Any, visible: int, count: int, flatten_specs: Sequence[FlattenSpec]
 ) -> tuple[Any, ...]:
     """Expand `out` to one entry for each of a Program's `count` results.
 
     The caller sees only the first `visible` results. The rest are parts of quantized results.
     """
     outs = checks.for_each_result("out", out, visible)
-    if any(outs[flatten_spec.place] is not None for flatten_spec in assemblies):
+    if any(outs[flatten_spec.place] is not None for flatten_spec in flatten_specs):
         raise TypeError("A quantised result cannot be written to `out`. Give None in its place.")
     return outs + (None,) * (count - visible)
 

@@ -20,7 +20,7 @@ from epifuse.dispatch.run.matmul_op import run_program
 from epifuse.dispatch.run.moe_rows import summed_rows
 from epifuse.ir.graph import ConvParams, Program, frozen
 from epifuse.ir.joint_graph import JointGraph
-from epifuse.ir.passes.conv import windowed
+from epifuse.ir.passes.conv import with_conv_params
 from epifuse.plan.config import Config
 
 Item = TypeVar("Item")
@@ -36,7 +36,7 @@ class TracedStage:
 
     program: Program
     # None unless a tensor of this stage or an earlier one required grad.
-    derivative: JointGraph | None
+    joint_graph: JointGraph | None
     a_indices: tuple[int, ...]  # for each matmul, the index of its A among the stage's distinct A's
     scalar_count: int
     accumulates: tuple[bool, ...]  # for each matmul, whether its B has a `b_into` buffer
@@ -46,7 +46,7 @@ class TracedStage:
     has_indices: tuple[bool, ...] = ()
     per_group: tuple[int, ...] = ()  # the epilogue's tensors that are marked with `ef.per_group`
     keeps_groups: bool = False  # the rows are those of the previous stage, in the same groups
-    window: ConvParams | None = None
+    conv_params: ConvParams | None = None
 
     def operands(self, lefts: Sequence[Item], rights: Sequence[Item]) -> list[Item]:
         """Interleave the distinct A's (`lefts`) and the B's (`rights`) into the operands."""
@@ -70,7 +70,7 @@ class TracedStage:
                 per_group=self.per_group,
                 scattered=len(self.program.results) if scatter else 0,
             )
-        return windowed(program, self.window), operands, tensors
+        return with_conv_params(program, self.conv_params), operands, tensors
 
     def run(
         self,
@@ -146,10 +146,10 @@ def stages_text(stages: Sequence[TracedStage]) -> str:
     return json.dumps(
         [
             [
-                *(stage.program.text, stage.derivative and stage.derivative.text),
+                *(stage.program.text, stage.joint_graph and stage.joint_graph.text),
                 *(stage.a_indices, stage.scalar_count, stage.accumulates),
                 *(stage.recomputes, stage.grad_quant),
-                *(stage.has_indices, stage.per_group, stage.keeps_groups, stage.window),
+                *(stage.has_indices, stage.per_group, stage.keeps_groups, stage.conv_params),
             ]
             for stage in stages
         ]
@@ -160,8 +160,8 @@ def stages_text(stages: Sequence[TracedStage]) -> str:
 def stages_from_text(text: str) -> tuple[TracedStage, ...]:
     """Parse the JSON of `stages_text`. Cached, so that one text keeps giving the same objects."""
     stages = []
-    for program, derivative, *rest in frozen(json.loads(text)):
+    for program, joint_graph, *rest in frozen(json.loads(text)):
         rest[-1] = rest[-1] and ConvParams(*rest[-1])
-        programs = Program.from_text(program), derivative and JointGraph.from_text(derivative)
+        programs = Program.from_text(program), joint_graph and JointGraph.from_text(joint_graph)
         stages.append(TracedStage(*programs, *rest))
     return tuple(stages)

@@ -24,7 +24,7 @@ Recording = tuple[list[torch.Tensor], Tape, Epilogue]
 _transposes: Memo[bool] = Memo(1024)  # whether transposing worked, for each recorded epilogue
 
 
-def turned_if_fit(
+def transposed_if_useful(
     operands: list[torch.Tensor],
     tape: Tape,
     epilogue: Epilogue,
@@ -48,9 +48,9 @@ def turned_if_fit(
     if is_symbol(operands[0].shape[-2]) and _is_traceable(tape, epilogue, args):
         return original
     key = (
-        tape.script()._replace(numbers=()),
+        tape.script()._replace(scalars=()),
         tape.results,
-        *[flatten_spec.build for flatten_spec in tape.assemblies],
+        *[flatten_spec.build for flatten_spec in tape.flatten_specs],
     )
     worked_before = _transposes.get(key)
     if worked_before is not False:

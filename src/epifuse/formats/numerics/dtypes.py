@@ -3,10 +3,10 @@
 import torch
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-NARROW_FLOATS = (torch.bfloat16, torch.float16, *FP8)
+LOW_PRECISION_FLOATS = (torch.bfloat16, torch.float16, *FP8)
 INDEX_DTYPES = (torch.int32, torch.int64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-STORABLE = (torch.float32, *NARROW_FLOATS, *INTEGERS, torch.bool)
+STORABLE = (torch.float32, *LOW_PRECISION_FLOATS, *INTEGERS, torch.bool)
 READABLE = (*STORABLE, torch.float64)
 # An integer dtype for each size in bytes. PyTorch can neither pad nor index fp8, so data is moved
 # as these types.

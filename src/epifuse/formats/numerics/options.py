@@ -7,16 +7,22 @@ from torch import Tensor
 
 from epifuse.formats.numerics.encodings import Float
 from epifuse.formats.numerics.parts import QuantSpec, checked_global_scale, checked_scale
-from epifuse.formats.numerics.recipes import E8M0, check_format, check_swizzle, recipe_of, settled
-from epifuse.formats.numerics.scale_blocks import parsed_block, turned
+from epifuse.formats.numerics.recipes import (
+    E8M0,
+    check_format,
+    check_swizzle,
+    recipe_of,
+    resolved_block_and_dtype,
+)
+from epifuse.formats.numerics.scale_blocks import parsed_block, transposed_block
 from epifuse.formats.numerics.scaling import ScaleRounding, Scaling
 
 
-class Request(NamedTuple):
+class QuantizeOptions(NamedTuple):
     """The validated options of one `ef.quantize` call, oriented with the packed axis last."""
 
     scaling: Scaling
-    outline: QuantSpec
+    quant_spec: QuantSpec
     scale: Tensor | None  # the caller's, if any
     global_scale: Tensor | None  # the caller's, if any
 
@@ -32,7 +38,7 @@ def checked_request(
     global_scale: Any = None,
     swizzle: bool = False,
     relative: bool = False,
-) -> Request:
+) -> QuantizeOptions:
     """Validate the options for quantizing `x`. See `ef.quantize`, and `Scaling` for `relative`.
 
     The shape of `x` is queried only where necessary, since inside an epilogue each query takes
@@ -43,8 +49,8 @@ def checked_request(
     transposed = axis == -2 or (axis != -1 and axis == x.dim() - 2)
     check_format(format)
     sizes = parsed_block(block)
-    sizes = turned(sizes) if transposed and type(block) is not int else sizes
-    sizes, dtype = settled(format, sizes, scale_dtype)
+    sizes = transposed_block(sizes) if transposed and type(block) is not int else sizes
+    sizes, dtype = resolved_block_and_dtype(format, sizes, scale_dtype)
     if relative:
         scale = _as_constant(scale, x)
     elif scale is not None:
@@ -68,7 +74,7 @@ def checked_request(
     scaling = Scaling(
         format, sizes, dtype, rounding, relative, computes_global_scale=computes_global_scale
     )
-    return Request(
+    return QuantizeOptions(
         scaling, QuantSpec(format, sizes, bool(swizzle), transposed), scale, global_scale
     )
 

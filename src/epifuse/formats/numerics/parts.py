@@ -14,7 +14,7 @@ from epifuse.formats.numerics.recipes import (
     check_format,
     check_swizzle,
     recipe_of,
-    settled,
+    resolved_block_and_dtype,
 )
 from epifuse.formats.numerics.scale_blocks import WHOLE, Block, grid_shape, parsed_block
 from epifuse.formats.numerics.sparse import GROUP, are_ordered, kept_count, position_bytes
@@ -148,7 +148,7 @@ def checked_scale(
     """
     scale = plain_tensor("scale", 1.0 if argument is None else argument, device)
     scale = scale.view(E8M0) if scale.dtype == torch.uint8 else scale
-    block, _ = settled(format, parsed_block(block), scale.dtype)
+    block, _ = resolved_block_and_dtype(format, parsed_block(block), scale.dtype)
     if swizzled:
         check_swizzle(block, scale.dtype)
         *batch, rows, cols = grid_shape(shape, block)

@@ -98,10 +98,10 @@ def _from_byte_boundary(piece: Piece) -> tuple[Piece, int]:
     return (*piece[:-1], slice(columns.start - lead, columns.stop)), lead
 
 
-def values_reader(parts: Parts, outline: QuantSpec, shape: Sequence[int]) -> Reader:
+def values_reader(parts: Parts, quant_spec: QuantSpec, shape: Sequence[int]) -> Reader:
     """Return a function that dequantizes any piece of a QTensor to fp32."""
-    encoding, block, scale = recipe_of(outline.format).encoding, outline.block, parts.scale
-    if outline.swizzled:
+    encoding, block, scale = recipe_of(quant_spec.format).encoding, quant_spec.block, parts.scale
+    if quant_spec.swizzled:
         scale = unswizzled(scale, *grid_shape(shape, block)[-2:])
     # For each column of the dequantized tensor, this is the stored column that holds it.
     stored_at = None if parts.perm is None else parts.perm.argsort().unsqueeze(-2)
@@ -109,7 +109,7 @@ def values_reader(parts: Parts, outline: QuantSpec, shape: Sequence[int]) -> Rea
     def read(piece: Piece) -> Tensor:
         if stored_at is None:
             aligned, lead = _from_byte_boundary(piece)
-            values = _decoded(parts, outline, aligned)[..., lead:]
+            values = _decoded(parts, quant_spec, aligned)[..., lead:]
             columns = torch.arange(piece[-1].start, piece[-1].stop, device=values.device)
         else:
             columns = stored_at[(*piece[:-2], slice(None), piece[-1])]
@@ -124,9 +124,9 @@ def values_reader(parts: Parts, outline: QuantSpec, shape: Sequence[int]) -> Rea
     return read
 
 
-def _decoded(parts: Parts, outline: QuantSpec, piece: Piece) -> Tensor:
+def _decoded(parts: Parts, quant_spec: QuantSpec, piece: Piece) -> Tensor:
     """Return the unscaled values of the codes in `piece`, which must start on a byte."""
-    encoding, columns = recipe_of(outline.format).encoding, piece_shape(piece)[-1]
+    encoding, columns = recipe_of(quant_spec.format).encoding, piece_shape(piece)[-1]
     if parts.positions is None:
         packed = parts.codes[bytes_of(piece, encoding.bits)]
         return encoding.decode(unpack(packed, encoding.bits, columns))

@@ -53,7 +53,9 @@ def check_format(format: Any, sparse: bool = False) -> None:
         raise ValueError(f"format={format!r} must be one of {', '.join(known)}.")
 
 
-def settled(format: str, block: Block, scale_dtype: Any) -> tuple[Block, torch.dtype | None]:
+def resolved_block_and_dtype(
+    format: str, block: Block, scale_dtype: Any
+) -> tuple[Block, torch.dtype | None]:
     """Return the block and the scale dtype, filling in those that `format` implies.
 
     Raises an error if the caller's values conflict with the format's.

@@ -33,12 +33,12 @@ def parsed_block(block: Any) -> Block:
     return sizes[0], sizes[1]
 
 
-def turned(block: Block) -> Block:
+def transposed_block(block: Block) -> Block:
     """Return `block` with its rows and columns swapped."""
     return block and (block[1], block[0])
 
 
-def turned_shape(shape: Sequence[int], swaps: bool = True) -> tuple[int, ...]:
+def transposed_shape(shape: Sequence[int], swaps: bool = True) -> tuple[int, ...]:
     """Return `shape` with its last two dimensions swapped, or unchanged if `swaps` is false."""
     return (*shape[:-2], shape[-1], shape[-2]) if swaps else tuple(shape)
 

@@ -158,7 +158,7 @@ def with_terms_by_row(
             moved[index] = _unsummed(builder, index, moved) if index in backward else index
         pieces = tuple(Piece(moved[node], columns) for node, columns in result.pieces)
         results.append(result._replace(dims=(ROWS, *result.dims), pieces=pieces))
-    return program.holding(builder, results), tuple(changed)
+    return program.with_results(builder, results), tuple(changed)
 
 
 def _unsummed(builder: Builder, index: int, moved: dict[int, int]) -> int:
@@ -236,4 +236,4 @@ def ungrouped(program: Program, rows: int) -> Program:
         else result
         for result in plain.results
     ]
-    return plain.holding(builder, results)
+    return plain.with_results(builder, results)

@@ -18,7 +18,7 @@ _INTEGRAL_OPS = frozenset(
 )
 
 
-def are_whole(program: Program, results: Collection[Result]) -> bool:
+def are_integral(program: Program, results: Collection[Result]) -> bool:
     """Whether `results` hold only integers, given that the accumulators of `program` do.
 
     A float tensor or a run-time scalar may hold a fraction in some call, so neither counts.
@@ -36,7 +36,7 @@ def are_whole(program: Program, results: Collection[Result]) -> bool:
     return all(integral[piece.node] for result in results for piece in result.pieces)
 
 
-def with_whole_sums(program: Program, sources: Collection[int]) -> Program:
+def with_int32_accumulators(program: Program, sources: Collection[int]) -> Program:
     """Read the int8 matmuls in `sources` as int32, if any is converted to int32 or int64.
 
     Those conversions then skip fp32. Otherwise, `program` itself is returned.
@@ -61,6 +61,6 @@ def with_whole_sums(program: Program, sources: Collection[int]) -> Program:
     return program.rewritten(rewrite) if needed else program
 
 
-def whole_sources(nodes: Collection[Node]) -> set[int]:
+def int32_sources(nodes: Collection[Node]) -> set[int]:
     """Return the indices of the matmuls whose accumulators `nodes` read as int32."""
     return {node.source for node in nodes if node.op == "acc" and node.dtype == torch.int32}

@@ -37,7 +37,7 @@ template <int MmaTiles, int Cols, class T = float> struct WgmmaAccumulator {
   }
 
   // The same registers without the last MMA tile, for a tile whose group ends before those rows.
-  DEV auto& without_last_slab() {
+  DEV auto& without_last_mma_tile() {
     return reinterpret_cast<WgmmaAccumulator<MmaTiles - 1, Cols, T>&>(*this);
   }
 

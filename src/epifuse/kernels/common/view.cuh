@@ -45,7 +45,7 @@ template <class Index> struct RowIndex {
 };
 
 // Takes the place of a `RowIndex` where every row maps to itself.
-struct OwnRows {
+struct IdentityRows {
   DEV int at(int row) const { return row; }
 };
 
@@ -83,7 +83,7 @@ template <> struct VectorBits<16> {
 
 // Loads `VectorWidth` adjacent elements, which must be aligned to their total size. The last vector
 // of a row may therefore reach past the row's end, but never into another page.
-template <int VectorWidth, class T> DEV Array<T, VectorWidth> load_run(const T* first) {
+template <int VectorWidth, class T> DEV Array<T, VectorWidth> load_vector(const T* first) {
   using Bits = typename VectorBits<VectorWidth * sizeof(T)>::Type;
   return bit_cast<Array<T, VectorWidth>>(Bits(*reinterpret_cast<const Bits*>(first)));
 }
@@ -91,7 +91,7 @@ template <int VectorWidth, class T> DEV Array<T, VectorWidth> load_run(const T* 
 // Stores the first `count` elements of a vector. The memory after them is left alone, because it
 // may belong to another row or tensor.
 template <int VectorWidth, class T>
-DEV void store_run(T* first, const Array<T, VectorWidth>& values, int count) {
+DEV void store_vector(T* first, const Array<T, VectorWidth>& values, int count) {
   using Bits = typename VectorBits<VectorWidth * sizeof(T)>::Type;
   if (count >= VectorWidth) {
     *reinterpret_cast<Bits*>(first) = bit_cast<Bits>(values);

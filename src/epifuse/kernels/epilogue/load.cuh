@@ -51,14 +51,14 @@ template <class Tile, Along Axis, int Length> struct Vectors {
     template <class Loop> static DEV Array<T, Loop::VALUES> read(Thread thread, int subtile) {
       Array<T, Loop::VALUES> fragment;
 #pragma unroll
-      for (int i = 0; i < Loop::VALUES; i += Loop::RUN) {
+      for (int i = 0; i < Loop::VALUES; i += Loop::VECTOR_WIDTH) {
         if constexpr (Axis == Along::ROWS) {
-          const int row = Loop::local_row(thread, subtile) + Loop::row_in_block(thread.lane, i);
-          fragment[i] = fragment[i + Loop::RUN - 1] = at(thread, row);
-        } else if constexpr (Loop::RUN == 1) {
-          fragment[i] = at(thread, Loop::local_col(subtile) + Loop::col_in_block(thread.lane, i));
+          const int row = Loop::local_row(thread, subtile) + Loop::row_in_subtile(thread.lane, i);
+          fragment[i] = fragment[i + Loop::VECTOR_WIDTH - 1] = at(thread, row);
+        } else if constexpr (Loop::VECTOR_WIDTH == 1) {
+          fragment[i] = at(thread, Loop::local_col(subtile) + Loop::col_in_subtile(thread.lane, i));
         } else {
-          const int col = Loop::local_col(subtile) + Loop::col_in_block(thread.lane, i);
+          const int col = Loop::local_col(subtile) + Loop::col_in_subtile(thread.lane, i);
           const Pair<T> pair = reinterpret_cast<const Pair<T>&>(at(thread, col));
           fragment[i] = pair.first;
           fragment[i + 1] = pair.second;

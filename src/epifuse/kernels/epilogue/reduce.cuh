@@ -52,7 +52,7 @@ template <class Loop, class Reducer, int Group, int Stride = Loop::COLS> struct 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = Loop::first_row(work, thread, subtile) +
-                      Loop::row_in_block(thread.lane, Loop::value(half, 0));
+                      Loop::row_in_subtile(thread.lane, Loop::value(half, 0));
       if (row < work.row_end && work.col < tiles && thread.lane % 4 == 0)
 #pragma unroll
         for (int rank = 0; rank < Reducer::KEEP; ++rank)
@@ -96,8 +96,8 @@ template <class Loop, class Reducer, u32 Offset, u32 ConsumerBytes> struct Colum
     for (int j = 0; j < COLS; ++j) {
       const auto term = [&](int half) {
         const int i = Loop::value(half, j);
-        return Whole || Loop::row_in_block(thread.lane, i) < rows ? fragment[i]
-                                                                  : Reducer::padding();
+        return Whole || Loop::row_in_subtile(thread.lane, i) < rows ? fragment[i]
+                                                                    : Reducer::padding();
       };
       // The compiler would keep an addition to 0, since that changes -0.
       if constexpr (same_type<Reducer, Sum<T>>) states[j].total = term(0) + term(1);
@@ -121,7 +121,7 @@ template <class Loop, class Reducer, u32 Offset, u32 ConsumerBytes> struct Colum
     if (share % DOWN && COLS < DOWN) return;
 #pragma unroll
     for (int j = 0; j < (COLS + DOWN - 1) / DOWN; ++j) {
-      const int col = Loop::col_in_block(thread.lane, Loop::value(0, u32(share) / DOWN + j));
+      const int col = Loop::col_in_subtile(thread.lane, Loop::value(0, u32(share) / DOWN + j));
       Reducer& shared = at(thread, thread.warp_in_group(), Loop::local_col(subtile) + col);
       if (subtile >= Loop::ACROSS) scattered[j].merge(shared);
       shared = scattered[j];

@@ -23,8 +23,9 @@ template <class Loop, class T, Order Lines, class Map, class Buffers> struct Sta
   static constexpr bool TRANSPOSED = Lines == Order::COLUMN_MAJOR;
   static constexpr int LINE_BYTES = (TRANSPOSED ? Loop::ROWS : Loop::COLS) * sizeof(T);
   // The widest access that fits: ldmatrix and stmatrix, then pairs, and otherwise single elements.
-  static constexpr bool BY_MATRIX = sizeof(T) == 2 && Loop::RUN == 2 && Loop::COLS % 16 == 0;
-  static constexpr bool BY_PAIR = !TRANSPOSED && Loop::RUN == 2;
+  static constexpr bool BY_MATRIX =
+      sizeof(T) == 2 && Loop::VECTOR_WIDTH == 2 && Loop::COLS % 16 == 0;
+  static constexpr bool BY_PAIR = !TRANSPOSED && Loop::VECTOR_WIDTH == 2;
   static_assert(LINE_BYTES <= 128);
 
   // The swizzled byte offset of an element within the buffer.
@@ -36,7 +37,7 @@ template <class Loop, class T, Order Lines, class Map, class Buffers> struct Sta
 
   template <class Item> static DEV Item& item_at(u32 buffer, int lane, int i) {
     return shared_at<Item>(buffer +
-                           offset_of(Loop::row_in_block(lane, i), Loop::col_in_block(lane, i)));
+                           offset_of(Loop::row_in_subtile(lane, i), Loop::col_in_subtile(lane, i)));
   }
 
   // The address that a lane gives to ldmatrix or stmatrix. Values `i` to `i + 7` of all the lanes

@@ -25,10 +25,10 @@ struct DirectStore : Staging<Loop, T, Order::ROW_MAJOR, Map, Buffers> {
     for (int col = thread.lane % LANES_ACROSS * VectorWidth; col < cols;
          col += LANES_ACROSS * VectorWidth) {
       const i64 column = Map::at(i64(first_col + col));
-#pragma unroll(VectorWidth == 1 || !same_type<Rows, OwnRows> ? 4 : 1)
+#pragma unroll(VectorWidth == 1 || !same_type<Rows, IdentityRows> ? 4 : 1)
       for (int row = thread.lane / LANES_ACROSS; row < rows; row += WARP_THREADS / LANES_ACROSS)
         if (const int out_row = row_map.at(first_row + row);
-            same_type<Rows, OwnRows> || out_row >= 0)
+            same_type<Rows, IdentityRows> || out_row >= 0)
           reinterpret_cast<Bits&>(data[strides.at(work.batch, out_row, column)]) =
               shared_at<Bits>(buffer + DirectStore::offset_of(row, col));
     }
@@ -55,10 +55,10 @@ template <class Loop, class T, class Map> struct ReplicatedStore {
           value = thread.lane % 4 == next ? other : value;
         }
         const int row =
-            Loop::first_row(work, thread, subtile) + Loop::row_in_block(thread.lane, half);
+            Loop::first_row(work, thread, subtile) + Loop::row_in_subtile(thread.lane, half);
         const int within = first + thread.lane % 4, col = Loop::first_col(work, subtile) + within;
         if (row < work.row_end && within < Loop::COLS && col < width)
-          if (const int out_row = row_map.at(row); same_type<Rows, OwnRows> || out_row >= 0)
+          if (const int out_row = row_map.at(row); same_type<Rows, IdentityRows> || out_row >= 0)
             data[strides.at(work.batch, out_row, Map::at(i64(col)))] = cast<T>(value);
       }
   }

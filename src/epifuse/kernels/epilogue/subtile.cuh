@@ -16,12 +16,12 @@
 // - `Spread`: the columns are spread over the tiles along N. Otherwise each tile has all of them.
 template <class TileShape, class Accumulator, int VectorWidth, int TileCols, int ChunkCols,
           int Cols, bool Spread = true>
-struct Pass {
+struct EpilogueLoop {
   using Tile = TileShape;
   using Work = typename Tile::Work;
   using Thread = typename Tile::Thread;
   static constexpr int ROWS = Accumulator::WARP_ROWS, COLS = Cols, TILE_COLS = TileCols;
-  static constexpr int RUN = VectorWidth ? VectorWidth : 1,
+  static constexpr int VECTOR_WIDTH = VectorWidth ? VectorWidth : 1,
                        LANES = VectorWidth ? Accumulator::ROW_LANES : 1;
   static constexpr int VALUES = 2 * Cols / LANES;
   static constexpr int PARTS = ChunkCols / Cols, ACROSS = TileCols / Cols;
@@ -34,13 +34,15 @@ struct Pass {
 
   // Where value `i` of a fragment lies in its subtile. A lane has two rows, one in each half of the
   // 16.
-  static DEV int half(int i) { return i / RUN % 2; }
-  static DEV int row_in_block(int lane, int i) { return Accumulator::row(lane, half(i)); }
-  static DEV int col_in_block(int lane, int i) {
-    return (i / (2 * RUN) * LANES + lane % LANES) * RUN + i % RUN;
+  static DEV int half(int i) { return i / VECTOR_WIDTH % 2; }
+  static DEV int row_in_subtile(int lane, int i) { return Accumulator::row(lane, half(i)); }
+  static DEV int col_in_subtile(int lane, int i) {
+    return (i / (2 * VECTOR_WIDTH) * LANES + lane % LANES) * VECTOR_WIDTH + i % VECTOR_WIDTH;
   }
   // The index in a fragment of the `j`th value of the lane's row in that half.
-  static DEV int value(int half, int j) { return (j / RUN * 2 + half) * RUN + j % RUN; }
+  static DEV int value(int half, int j) {
+    return (j / VECTOR_WIDTH * 2 + half) * VECTOR_WIDTH + j % VECTOR_WIDTH;
+  }
 
   // Where a subtile starts: `local_` within the consumer's part of the tile, `first_` in the
   // matrix.
@@ -64,12 +66,12 @@ struct Pass {
   static DEV Corner corner(const Work& work, Thread thread, int subtile) {
     int col = first_col(work, subtile);
     asm volatile("" : "+r"(col));
-    return {first_row(work, thread, subtile) + row_in_block(thread.lane, 0),
-            col + col_in_block(thread.lane, 0), col};
+    return {first_row(work, thread, subtile) + row_in_subtile(thread.lane, 0),
+            col + col_in_subtile(thread.lane, 0), col};
   }
 
   // Whether the chunk is the last one of its rows.
-  static DEV bool ends_slab(int chunk) { return (chunk + 1) * PARTS % ACROSS == 0; }
+  static DEV bool ends_mma_tile(int chunk) { return (chunk + 1) * PARTS % ACROSS == 0; }
 
   // Copies one subtile out of the accumulator. `ColumnMap` maps the loop's columns to the
   // accumulator's. Registers cannot be indexed at run time, so this branches on `chunk`, which
@@ -87,7 +89,7 @@ struct Pass {
 #pragma unroll
       for (int i = 0; i < VALUES; ++i) {
         fragment[i] = acc.at(subtile / ACROSS, half(i),
-                             ColumnMap::at(local_col(subtile) + col_in_block(0, i)));
+                             ColumnMap::at(local_col(subtile) + col_in_subtile(0, i)));
         asm volatile("// chunk %1" : "+f"(fragment[i]) : "n"(First));
       }
       return fragment;
@@ -95,5 +97,5 @@ struct Pass {
   }
 
   // The loop that holds two adjacent columns for each column of this one.
-  using Paired = Pass<Tile, Accumulator, 2, 2 * TileCols, 2 * ChunkCols, 2 * Cols, Spread>;
+  using Paired = EpilogueLoop<Tile, Accumulator, 2, 2 * TileCols, 2 * ChunkCols, 2 * Cols, Spread>;
 };

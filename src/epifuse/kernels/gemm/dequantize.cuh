@@ -228,7 +228,7 @@ template <class Format, class T, class Scale, class Zero> struct Dequantizer {
     return can_shrink<Stream>(stream.current) & can_shrink<Stream>(stream.ahead);
   }
   template <class Stream> static DEV bool can_shrink(const typename Stream::Words& scales) {
-    constexpr int USED_BITS = 8 * sizeof(Scale) * Stream::RUN;
+    constexpr int USED_BITS = 8 * sizeof(Scale) * Stream::VECTOR_WIDTH;
     constexpr u32 ONES = same_type<Scale, bf16> ? BOTH_HALVES << 7 : 0x01010101;
     u32 offsets = 0;
 #pragma unroll

@@ -34,15 +34,16 @@ struct Absent {
 };
 
 // Prefetches the scales that a thread's `Count` rows need in each step of `Step` elements along K.
-// `Grid` is a generated `BlockGrid`, which finds a row by its position in the tile, and whose `RUN`
-// says how many scales one load may take.
+// `Grid` is a generated `BlockGrid`, which finds a row by its position in the tile, and whose
+// `VECTOR_WIDTH` says how many scales one load may take.
 //
 // A load queues behind TMA's loads, and can take longer than a step. So `Lanes` adjacent lanes that
 // have the same rows each fetch a different step, well ahead, and share the words by shuffles.
 template <class Grid, int Step, int Count, int Lanes = 4> struct ScaleStream {
   using T = typename Grid::Type;
   static constexpr int BLOCKS = Grid::COLS && Grid::COLS < Step ? Step / Grid::COLS : 1;
-  static constexpr int RUN = Grid::RUN < BLOCKS ? Grid::RUN : BLOCKS, WORDS = BLOCKS / RUN;
+  static constexpr int VECTOR_WIDTH = Grid::VECTOR_WIDTH < BLOCKS ? Grid::VECTOR_WIDTH : BLOCKS,
+                       WORDS = BLOCKS / VECTOR_WIDTH;
 
   // One step's scales of the thread's rows, packed as they were loaded.
   struct Words {
@@ -51,14 +52,16 @@ template <class Grid, int Step, int Count, int Lanes = 4> struct ScaleStream {
     // The scale of element `k` of the step, where `k` is known at compile time.
     DEV T at(int row, int k) const {
       const int block = k * BLOCKS / Step;
-      return bit_cast<Array<T, 4 / sizeof(T)>>(words[row][block / RUN])[block % RUN];
+      return bit_cast<Array<T, 4 / sizeof(T)>>(
+          words[row][block / VECTOR_WIDTH])[block % VECTOR_WIDTH];
     }
 
     // The scale for a `k` that differs between lanes. Registers cannot be indexed at run time, so
     // byte permutes select it.
     DEV T at_any(int row, u32 k) const {
       if constexpr (BLOCKS == 1) return at(row, 0);
-      const u32 block = k / (Step / BLOCKS), byte = block / RUN * 4 + block % RUN * sizeof(T);
+      const u32 block = k / (Step / BLOCKS),
+                byte = block / VECTOR_WIDTH * 4 + block % VECTOR_WIDTH * sizeof(T);
       const auto among_two = [&](int first) {
         return __byte_perm(words[row][first % WORDS], words[row][(first + 1) % WORDS],
                            byte % 8 * 0x1111 + 0x3210);
@@ -132,14 +135,14 @@ template <class Grid, int Step, int Count, int Lanes = 4> struct ScaleStream {
     Words fetched;
 #pragma unroll
     for (int word = 0; word < WORDS; ++word) {
-      const u32 block = min(first + word * RUN, grid.blocks() - RUN);
+      const u32 block = min(first + word * VECTOR_WIDTH, grid.blocks() - VECTOR_WIDTH);
       const i64 offset = Grid::offset(grid.stride(), block) * sizeof(T);
 #pragma unroll
       for (int row = 0; row < Count; ++row)
         // NVRTC 13.0 never finishes if such an address is turned back into a pointer to bytes.
         asm volatile("ld.global.L2::128B.u%2 %0, [%1];"
                      : "=r"(fetched.words[row][word])
-                     : "l"(addresses[row] + offset), "n"(8 * RUN * int(sizeof(T)))
+                     : "l"(addresses[row] + offset), "n"(8 * VECTOR_WIDTH * int(sizeof(T)))
                      : "memory");
     }
     return fetched;

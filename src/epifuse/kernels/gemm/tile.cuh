@@ -7,7 +7,7 @@
 // A multicast group is `M` by `N` CTAs on adjacent output tiles, which share operand tiles by TMA
 // multicast. A cluster is one multicast group or, if it `Splits` K, one group for each slice of K.
 // The launch sets the number of slices through the cluster's size.
-template <int M, int N, bool Splits> struct TeamShape {
+template <int M, int N, bool Splits> struct MulticastGroup {
   static constexpr int DOWN = M, ACROSS = N, SIZE = M * N;
   static constexpr bool SINGLE_CTA = SIZE == 1 && !Splits;
 

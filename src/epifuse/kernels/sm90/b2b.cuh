@@ -23,7 +23,7 @@ template <class T, int Cols> struct Intermediate {
       const u32 packed = bit_cast<u32>(
           pack<T>(values[Loop::value(half, first)], values[Loop::value(half, first + 1)]));
       words[Loop::local_col(subtile) / 4 + word] =
-          Loop::RUN == 2 ? packed : paired(packed, thread.lane);
+          Loop::VECTOR_WIDTH == 2 ? packed : paired(packed, thread.lane);
     }
   }
 

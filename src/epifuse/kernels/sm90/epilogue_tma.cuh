@@ -147,7 +147,7 @@ struct GroupStore : TmaStore<Loop, T, Order::ROW_MAJOR, Map, Buffers> {
       TmaStore<Loop, T, Order::ROW_MAJOR, Map, Buffers>::send(map, width, work, thread, subtile,
                                                               slot);
     else if (rows > 0)
-      DirectStore<Loop, T, Map, Buffers, 16 / sizeof(T)>::send(data, strides, OwnRows{}, width,
+      DirectStore<Loop, T, Map, Buffers, 16 / sizeof(T)>::send(data, strides, IdentityRows{}, width,
                                                                work, thread, subtile, slot);
   }
 };

@@ -58,7 +58,8 @@ template <int Lanes, int Down> struct ThreadGrid {
   // arrive merges them all, in an order that does not depend on which CTA that is. Returns true in
   // the threads that then hold the result.
   template <class States>
-  static DEV bool meet(States& states, u32 member, u32 members, States* partials, u32* semaphore) {
+  static DEV bool reduce_across_ctas(States& states, u32 member, u32 members, States* partials,
+                                     u32* semaphore) {
     merge_down(states);
     if (members > 1) {
       if (down() == 0) partials[member * Lanes + lane()] = states;
@@ -86,7 +87,8 @@ template <int Lanes, int Down> struct ThreadGrid {
 // chunk of the rows. A thread has `VectorWidth` columns. It loads a `Batch` of rows before it uses
 // any, even if a result shares their memory. The row chunks take batches in turn, so that the CTAs
 // move through memory together.
-template <int BatchAxes, u32 Outer, int VectorWidth, int Lanes, int Down, int Batch> struct Strip {
+template <int BatchAxes, u32 Outer, int VectorWidth, int Lanes, int Down, int Batch>
+struct ColReduceCta {
   using Coord = ::Coord<BatchAxes>;
   using Threads = ThreadGrid<Lanes, Down>;
   const ColReduceExtents<BatchAxes>& extents;
@@ -95,7 +97,7 @@ template <int BatchAxes, u32 Outer, int VectorWidth, int Lanes, int Down, int Ba
   const int col = (col_chunk * Lanes + Threads::lane()) * VectorWidth;
   Coord place{};
 
-  DEV Strip(const ColReduceExtents<BatchAxes>& extents) : extents(extents) {
+  DEV ColReduceCta(const ColReduceExtents<BatchAxes>& extents) : extents(extents) {
     place.template move_to<Outer>(blockIdx.x / col_chunks / row_chunks, extents.sizes);
   }
 
@@ -126,7 +128,7 @@ template <int BatchAxes, u32 Outer, int VectorWidth, int Lanes, int Down, int Ba
   // the column chunks too if `Across`. The kernel has `Reductions` such calls, whose semaphores are
   // interleaved. Returns true in the threads that hold the result.
   template <u32 Reduced, bool Across, int Reductions, class States>
-  DEV bool meet(States& states, void* partials, u32* semaphores) {
+  DEV bool reduce_across_ctas(States& states, void* partials, u32* semaphores) {
     u32 member = place.template position<Reduced>(extents.sizes) * row_chunks + row_chunk;
     u32 members = Coord::template count<Reduced>(extents.sizes) * row_chunks;
     u64 group = place.template position<Outer & ~Reduced>(extents.sizes);
@@ -137,7 +139,7 @@ template <int BatchAxes, u32 Outer, int VectorWidth, int Lanes, int Down, int Ba
       group = group * col_chunks + col_chunk;
     }
     constexpr int LANES = Across ? 1 : Lanes;
-    return ThreadGrid<LANES, Lanes * Down / LANES>::meet(
+    return ThreadGrid<LANES, Lanes * Down / LANES>::reduce_across_ctas(
         states, member, members, static_cast<States*>(partials) + group * members * LANES,
         semaphores + group * Reductions);
   }

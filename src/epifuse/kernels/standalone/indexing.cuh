@@ -58,7 +58,7 @@ struct Slices {
       Array<float, VectorWidth> terms[AtOnce];
 #pragma unroll
       for (int i = 0; i < AtOnce; ++i, term += stride)
-        terms[i] = i < remaining ? load_run<VectorWidth>(term) : Array<float, VectorWidth>{};
+        terms[i] = i < remaining ? load_vector<VectorWidth>(term) : Array<float, VectorWidth>{};
       if constexpr (More || VectorWidth > 1) keep_order();
 #pragma unroll
       for (int i = 0; i < AtOnce * VectorWidth; ++i)

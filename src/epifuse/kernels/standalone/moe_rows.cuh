@@ -102,8 +102,8 @@ template <int VectorWidth, int Vectors, int Batch, int Lanes, int Down> struct R
     if constexpr (Down > 1) {
       const u64 group = u64(row) * col_chunks + col_chunk;
       Totals* row_partials = static_cast<Totals*>(partials) + group * row_chunks * Lanes;
-      if (!ThreadGrid<Lanes, Down>::meet(totals, row_chunk, members, row_partials,
-                                         semaphores + group))
+      if (!ThreadGrid<Lanes, Down>::reduce_across_ctas(totals, row_chunk, members, row_partials,
+                                                       semaphores + group))
         return;
     }
     store(out + row * extents.width, totals);
@@ -146,7 +146,7 @@ template <int VectorWidth, int Vectors, int Batch, int Lanes, int Down> struct R
 #pragma unroll
       for (int i = 0; i < PIECE; ++i) values[i] = cast<Out>(totals.values[first + i]);
       if (col(first / VectorWidth) < u32(extents.width))
-        store_run(out_row + col(first / VectorWidth) + first % VectorWidth, values, PIECE);
+        store_vector(out_row + col(first / VectorWidth) + first % VectorWidth, values, PIECE);
     }
   }
 };
@@ -169,8 +169,9 @@ DEV void dot_rows(const RowExtents& extents, Matrix<In> source, Matrix<Left> lef
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
       const u32 col = min(first + i * Lanes * VectorWidth, width - VectorWidth);
-      source_values[i] = load_run<VectorWidth>(source.template vector_at<VectorWidth>(slot, col));
-      left_values[i] = load_run<VectorWidth>(left.template vector_at<VectorWidth>(row, col));
+      source_values[i] =
+          load_vector<VectorWidth>(source.template vector_at<VectorWidth>(slot, col));
+      left_values[i] = load_vector<VectorWidth>(left.template vector_at<VectorWidth>(row, col));
     }
     keep_order();
 #pragma unroll

@@ -8,19 +8,19 @@
 #include "standalone/indexing.cuh"
 
 // The run-time sizes: the number of jobs, and the size of each batch axis and of the rows.
-template <int BatchAxes> struct Extents {
+template <int BatchAxes> struct RowReduceExtents {
   i64 jobs, sizes[BatchAxes + 1];
 };
 
 // The `Threads` threads that share a job, which is one index along the `Outer` axes. Threads that
 // have no job repeat another one, and store nothing. A thread loads a `Batch` of vectors before it
 // uses any, even if a result shares their memory.
-template <int BatchAxes, u32 Outer, int Threads, int Batch> struct Team {
+template <int BatchAxes, u32 Outer, int Threads, int Batch> struct RowReduceThreads {
   Coord<BatchAxes> place{};
   int member = threadIdx.x % Threads;
   bool live;
 
-  DEV Team(const Extents<BatchAxes>& extents) {
+  DEV RowReduceThreads(const RowReduceExtents<BatchAxes>& extents) {
     const i64 job = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / Threads;
     live = job < extents.jobs;
     // Jobs run backwards, because what the previous kernel wrote last is still in L2.

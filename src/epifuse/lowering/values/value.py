@@ -177,7 +177,7 @@ def too_many_pieces() -> StepError:
     )
 
 
-def settled_roles(value: Value, rows: Shape) -> Roles:
+def inferred_roles(value: Value, rows: Shape) -> Roles:
     """Return the roles of `value`, inferring a leading axis from its size where a role is unknown.
 
     A role is unknown if the accumulator never reached that dimension. The dimension must match the

@@ -14,7 +14,15 @@ import numpy as np
 from epifuse.errors import refuse
 from epifuse.ir.column_map import Columns, Split, ravel, unravel
 from epifuse.ir.graph import COLUMNS, is_axis
-from epifuse.lowering.values.value import Building, Entry, Index, Roles, Shape, Value, settled_roles
+from epifuse.lowering.values.value import (
+    Building,
+    Entry,
+    Index,
+    Roles,
+    Shape,
+    Value,
+    inferred_roles,
+)
 
 
 def _view(value: Value, shape: Shape, roles: Roles, base_index: Callable[[Index], Index]) -> Value:
@@ -60,7 +68,7 @@ def expanded(value: Value, shape: Shape) -> Value:
 
 def taken_as_rows(value: Value, dims: Sequence[int], rows: Shape) -> Value:
     """Return `value`, with each of `dims` that matches a leading axis given that axis's role."""
-    inferred = settled_roles(value, rows)
+    inferred = inferred_roles(value, rows)
     roles = tuple(inferred[dim] if dim in dims else role for dim, role in enumerate(value.roles))
     return _view(value, value.shape, roles, lambda index: index)
 

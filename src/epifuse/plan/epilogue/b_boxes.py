@@ -57,7 +57,7 @@ class Cover:
     units: int  # the section's units in each tile
     tiles: int  # along N
     boxes: tuple[Box, ...]
-    held: tuple[AccPlacement, ...]
+    placements: tuple[AccPlacement, ...]
 
 
 class _Read(NamedTuple):
@@ -86,7 +86,7 @@ class _Read(NamedTuple):
 
 def least_units(section: Section) -> int:
     """Return the fewest units that fill whole cells in every loop of the section."""
-    spans = (loop.width // section.units for loop in section.passes if loop.run)
+    spans = (loop.width // section.units for loop in section.loops if loop.lane_cols)
     return math.lcm(*(CELL // math.gcd(CELL, span) for span in spans))
 
 
@@ -101,7 +101,7 @@ def cover(
             node.columns._replace(modes=node.columns.modes or ((1, 1),)),
             loop.width // section.units,
         )
-        for loop in section.passes
+        for loop in section.loops
         for index in loop.nodes
         if (node := epilogue.nodes[index]).op == "acc"
     }
@@ -133,7 +133,7 @@ def _cover(
 ) -> Cover | None:
     """Return the Cover that has `units` units in each tile, or None if they do not fit."""
     boxes: list[Box] = []
-    held, filled = [], [0] * len(phases)
+    placements, filled = [], [0] * len(phases)
     for read_group in read_groups:
         first = read_group[0]
         if units * max(read.span for read in read_group) > MAX_BOXES * tiling.n:
@@ -159,7 +159,7 @@ def _cover(
         for read, columns in zip(read_group, needed, strict=True):
             local = np.array(positions)[np.searchsorted(cells, columns // CELL)] + columns % CELL
             try:
-                held.append(AccPlacement(read.node, phase, Columns.fit(local)))
+                placements.append(AccPlacement(read.node, phase, Columns.fit(local)))
             except Split:
                 return None
-    return Cover(units, tiles, tuple(boxes), tuple(held))
+    return Cover(units, tiles, tuple(boxes), tuple(placements))

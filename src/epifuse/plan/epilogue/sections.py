@@ -36,7 +36,7 @@ class EpilogueLoop:
     """One loop over a tile's columns. `width`, `lane_cols` and `spread` are those of its tasks."""
 
     width: int
-    run: int
+    lane_cols: int
     spread: bool
     tasks: tuple[Task, ...]
     nodes: tuple[int, ...]  # computed for each element
@@ -47,7 +47,7 @@ class EpilogueLoop:
 
     @property
     def geometry(self) -> tuple[int, int, bool]:
-        return self.width, self.run, self.spread
+        return self.width, self.lane_cols, self.spread
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,11 @@ class Section:
     """The loops that a range of tiles runs, over columns that divide into `units` equal units."""
 
     units: int
-    passes: tuple[EpilogueLoop, ...]
+    loops: tuple[EpilogueLoop, ...]
 
     def tasks(self, *reaches: Reach) -> list[Task]:
         """Return the section's reductions that have one of `reaches`."""
-        return [task for loop in self.passes for task in loop.tasks if task.reach in reaches]
+        return [task for loop in self.loops for task in loop.tasks if task.reach in reaches]
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class Epilogue:
 
         picks_at = {index for index, node in enumerate(self.nodes) if node.op == "pick"}
         at_hand: dict[tuple[int, int, bool], set[int]] = {}
-        passes = []
+        loops = []
         for key in sorted(grouped, key=lambda key: (key[0], -key[1])):
             _, width, lane_cols, spread = key
             earlier = at_hand.setdefault(key[1:], set())
@@ -171,18 +171,18 @@ class Epilogue:
             per_element = [index for index in computed if index in self._per_element]
             earlier.update(index for index in per_element if self.nodes[index].op != "acc")
             cost = self._slots(per_element) + sum(map(self._reduction_slots, grouped[key]))
-            passes.append(
+            loops.append(
                 EpilogueLoop(
                     width, lane_cols, spread, tuple(grouped[key]), computed, hoisted, carried, cost
                 )
             )
-        return tuple(passes)
+        return tuple(loops)
 
     @property
     def reduces_along_rows(self) -> bool:
         return any(section.tasks(Reach.ROW, Reach.ROW_PART) for section in self.sections)
 
-    def feeds(self, task: Task) -> bool:
+    def makes_intermediate(self, task: Task) -> bool:
         """Whether the task's result goes to a second matmul in registers, instead of to memory."""
         return task.store is not None and self.accesses[task.store.view].is_intermediate
 

@@ -15,7 +15,7 @@ from epifuse.plan.epilogue.partition import Reach
 from epifuse.plan.epilogue.sections import Epilogue, EpilogueLoop, Section, Varies
 from epifuse.plan.problem.addressing import Order
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES
-from epifuse.plan.tile.tile_shape import BLOCK_ROWS, LINE_BYTES
+from epifuse.plan.tile.tile_shape import LINE_BYTES, SUBTILE_ROWS
 
 SUBTILE_WIDTHS = (64, 32, 16, 8)
 
@@ -33,22 +33,22 @@ class Staged(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return BLOCK_ROWS * self.cols * self.dtype.itemsize
+        return SUBTILE_ROWS * self.cols * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
-class Blocks:
+class Subtiles:
     """How one epilogue loop divides a tile's columns into subtiles, and what each one stages."""
 
     tile_cols: int
     chunk_cols: int
     cols: int  # of one subtile
-    sources: tuple[Staged, ...] = ()
-    sinks: tuple[Staged, ...] = ()
+    staged_loads: tuple[Staged, ...] = ()
+    staged_stores: tuple[Staged, ...] = ()
 
     @property
     def has_loads(self) -> bool:
-        return bool(self.sources)
+        return bool(self.staged_loads)
 
     @property
     def across(self) -> int:
@@ -58,12 +58,12 @@ class Blocks:
 
 def subtiles_of(
     epilogue: Epilogue, section: Section, cover: Cover, widest: int
-) -> tuple[Blocks, ...]:
+) -> tuple[Subtiles, ...]:
     """Return the Subtiles of each of the section's loops, at most `widest` columns wide."""
-    spans = [loop.width // section.units for loop in section.passes]
+    spans = [loop.width // section.units for loop in section.loops]
     wanted = [
-        _subtile_cols(epilogue, loop, cover.units * span, widest) if loop.run else 1
-        for loop, span in zip(section.passes, spans, strict=True)
+        _subtile_cols(epilogue, loop, cover.units * span, widest) if loop.lane_cols else 1
+        for loop, span in zip(section.loops, spans, strict=True)
     ]
     least = cover.units if section.tasks(Reach.ROW) else least_units(section)
     chunk = next(
@@ -73,23 +73,23 @@ def subtiles_of(
         and all(units * span % cols == 0 for span, cols in zip(spans, wanted, strict=True))
     )
     per_loop = []
-    for loop, span, cols in zip(section.passes, spans, wanted, strict=True):
-        if loop.run:
+    for loop, span, cols in zip(section.loops, spans, wanted, strict=True):
+        if loop.lane_cols:
             # An argument that TMA cannot load is read from global memory where it is used.
-            sources = tuple(filter(_suits_tma, _staged_loads(epilogue, loop, cols)))
+            staged_loads = tuple(filter(_suits_tma, _staged_loads(epilogue, loop, cols)))
             per_loop.append(
-                Blocks(
+                Subtiles(
                     cover.units * span,
                     chunk * span,
                     cols,
-                    sources,
+                    staged_loads,
                     _staged_stores(epilogue, loop, cols),
                 )
             )
         elif loop.spread:
-            per_loop.append(Blocks(cover.units * span, chunk * span, chunk * span))
+            per_loop.append(Subtiles(cover.units * span, chunk * span, chunk * span))
         else:
-            per_loop.append(Blocks(loop.width, loop.width, loop.width))
+            per_loop.append(Subtiles(loop.width, loop.width, loop.width))
     return tuple(per_loop)
 
 
@@ -119,12 +119,12 @@ def _holds(item: Staged, cols: int) -> bool:
     return cols * item.dtype.itemsize <= LINE_BYTES and (gaps % CELL != 0 or gaps % cols == 0)
 
 
-def _dense(columns: Columns, run: int) -> tuple[Columns, int] | None:
+def _dense(columns: Columns, lane_cols: int) -> tuple[Columns, int] | None:
     """If `columns` takes every other column, return all the columns and which half it takes.
 
     The half is 0 for the even columns and 1 for the odd ones.
     """
-    if run != 1 or not columns.modes or columns.modes[0][1] != 2 or columns.offset > 1:
+    if lane_cols != 1 or not columns.modes or columns.modes[0][1] != 2 or columns.offset > 1:
         return None
     return Columns(0, ((2 * columns.modes[0][0], 1), *columns.modes[1:])), columns.offset
 
@@ -151,7 +151,7 @@ def _staged_loads(epilogue: Epilogue, loop: EpilogueLoop, cols: int) -> tuple[St
             continue
         order = epilogue.accesses[node.source].order
         item = Staged(node.source, node.dtype, node.columns, order, (index,), cols)
-        if dense := _dense(node.columns, loop.run):
+        if dense := _dense(node.columns, loop.lane_cols):
             pair = staged.get((node.source, dense[0]), item._replace(nodes=(-1, -1))).nodes
             nodes = (index, pair[1]) if dense[1] == 0 else (pair[0], index)
             item = item._replace(columns=dense[0], nodes=nodes, cols=2 * cols)
@@ -164,18 +164,18 @@ def _staged_stores(epilogue: Epilogue, loop: EpilogueLoop, cols: int) -> tuple[S
 
     A view's even and odd columns share one entry.
     """
-    tasks = (task for task in loop.tasks if not epilogue.feeds(task))
+    tasks = (task for task in loop.tasks if not epilogue.makes_intermediate(task))
     stores = {(task.store.view, task.store.columns): task for task in tasks if task.store}
-    sinks = []
+    staged_stores = []
     for (view, columns), task in stores.items():
         order, dtype = epilogue.accesses[view].order, epilogue.nodes[task.node].dtype
         item = Staged(view, dtype, columns, order, (epilogue.value_of(task),), cols)
-        dense = _dense(columns, loop.run)
+        dense = _dense(columns, loop.lane_cols)
         partner = dense and stores.get((view, columns._replace(offset=1 - dense[1])))
         if dense and partner:
             if dense[1] == 1:
                 continue
             values = (*item.nodes, epilogue.value_of(partner))
             item = item._replace(columns=dense[0], nodes=values, cols=2 * cols)
-        sinks.append(item if _suits_tma(item) else item._replace(order=None))
-    return tuple(sinks)
+        staged_stores.append(item if _suits_tma(item) else item._replace(order=None))
+    return tuple(staged_stores)

@@ -15,7 +15,7 @@ from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec, GemmTraits
 from epifuse.plan.gemm.traits import without_sizes
 from epifuse.plan.problem.layout import View, ceil_div
-from epifuse.plan.problem.problem import Problem, Product
+from epifuse.plan.problem.problem import MatmulOperands, Problem
 from epifuse.plan.search.fitting import covers_of
 from epifuse.plan.search.planner import Choice, gemm_cycles, plan_gemm
 from epifuse.plan.tile.scheduler import Ranks
@@ -34,11 +34,15 @@ class CommonGpu(Gpu):
     """The resources that every rank's GPU has. Cards of one model group their SMs differently."""
 
     # How many clusters of 1, 2, ... CTAs run at once, with a CTA to an SM.
-    rooms: tuple[int, ...] = ()
+    cluster_capacities: tuple[int, ...] = ()
 
     def resident_clusters(self, size: int, max_sms: int | None = None, per_sm: int = 1) -> int:
         usual = super().resident_clusters(size, max_sms, per_sm)
-        return min(usual, self.rooms[size - 1] * per_sm) if size <= len(self.rooms) else usual
+        return (
+            min(usual, self.cluster_capacities[size - 1] * per_sm)
+            if size <= len(self.cluster_capacities)
+            else usual
+        )
 
 
 def prefers_two_shots(ranks: int, sum_bytes: int) -> bool:
@@ -79,8 +83,8 @@ def plan_for_ranks(problem: Problem, config: Config, gpu: Gpu, ranks: Ranks) -> 
 def _with_operands(
     problem: Problem, change_a: Callable[[View], View], change_b: Callable[[View], View]
 ) -> Problem:
-    products = (Product(change_a(a), change_b(b)) for a, b in problem.products)
-    return replace(problem, products=tuple(products))
+    matmuls = (MatmulOperands(change_a(a), change_b(b)) for a, b in problem.matmuls)
+    return replace(problem, matmuls=tuple(matmuls))
 
 
 def _k_major(operand: View) -> View:
@@ -108,7 +112,7 @@ def _with_fixed_owners(problem: Problem, config: Config, gpu: Gpu) -> Choice:
     whole, in_clusters = replace(config, split_k=1), replace(config, split_k_mode="cluster")
     if (config.split_k or 1) > 1:
         return plan_gemm(problem, in_clusters, gpu)
-    if grid.slices > 1 and grid.tiles <= grid.room:
+    if grid.slices > 1 and grid.tiles <= grid.clusters_per_wave:
         with contextlib.suppress(ValueError):  # the Config may leave no room for a cluster
             if gemm_cycles(problem, in_clusters, gpu) < gemm_cycles(problem, whole, gpu):
                 return plan_gemm(problem, in_clusters, gpu)

@@ -61,17 +61,17 @@ class B2bSpec:
     resident: bool  # the weights are loaded once, and stay in shared memory
 
     @property
-    def fed_cols(self) -> int:
-        return self.first.fed_cols
+    def hidden_tile_cols(self) -> int:
+        return self.first.hidden_tile_cols
 
     @property
-    def first_fed_tile(self) -> int:
+    def first_hidden_tile(self) -> int:
         """The first tile along N of the first matmul that computes a part of the intermediate."""
         starts = zip((0, *self.first.section_ends), self.first.sections, strict=False)
-        return next(start for start, section in starts if section.fed_cols)
+        return next(start for start, section in starts if section.hidden_tile_cols)
 
     @property
-    def rings(self) -> tuple[tuple[int, int], ...]:
+    def pipelines(self) -> tuple[tuple[int, int], ...]:
         """The number of stages and the bytes of one stage, for A and then for each B."""
         a_bytes = tile_bytes(self.first.traits.phases[0].a_k_major, self.first.tiling.m)
         weights = (
@@ -109,7 +109,7 @@ class B2bLayout:
 
     def __init__(self, spec: B2bSpec) -> None:
         *self.pipeline_offsets, start = itertools.accumulate(
-            (stages * size for stages, size in spec.rings), initial=0
+            (stages * size for stages, size in spec.pipelines), initial=0
         )
         self.first = SharedLayout(spec.first, start)
         self.second = SharedLayout(spec.second, self.first.total_bytes)
@@ -202,7 +202,10 @@ def _first_fits(stage: Sizeless, config: Config) -> list[_TileFit]:
     if sum(accesses[store.view].is_intermediate for store in graph.stores) != 1:
         raise Declined("the intermediate is joined from several pieces")
     for epilogue in epilogues_of(graph, accesses):
-        if not any(task.lane_cols and epilogue.feeds(task) for task in epilogue.partition.tasks):
+        if not any(
+            task.lane_cols and epilogue.makes_intermediate(task)
+            for task in epilogue.partition.tasks
+        ):
             continue
         fits = [fit for fit in _fits(stage, epilogue, _FIRST_WIDTHS) if _fills_steps(fit)]
         if fits:
@@ -220,7 +223,7 @@ def _first_fits(stage: Sizeless, config: Config) -> list[_TileFit]:
 def _fills_steps(fit: _TileFit) -> bool:
     """Whether each tile gives the second matmul whole steps along its K."""
     sections = tiled_sections(fit.epilogue, fit.covers, _STAGINGS[0].subtile_cols)
-    return sum(section.fed_cols for section in sections) % PANEL == 0
+    return sum(section.hidden_tile_cols for section in sections) % PANEL == 0
 
 
 def _second_fits(stage: Sizeless, config: Config) -> list[_TileFit]:
@@ -276,11 +279,16 @@ def _pipeline_choices(
 ) -> Iterator[B2bSpec]:
     """Yield the ways to size the pipelines, each with the fewest worthwhile stages of A."""
     steps, tiles, step = b2b_traits.steps, first.section_ends[-1], step_elements(first.traits.dtype)
-    fed_cols = first.fed_cols
+    hidden_tile_cols = first.hidden_tile_cols
     if resident:
-        stages = [(tiles * steps, ceil_div(b2b_traits.hidden, fed_cols) * fed_cols // step)]
+        stages = [
+            (
+                tiles * steps,
+                ceil_div(b2b_traits.hidden, hidden_tile_cols) * hidden_tile_cols // step,
+            )
+        ]
     else:
-        stages = [(depth, fed_cols // step * min(depth - 1, 2)) for depth in _STREAM_DEPTHS]
+        stages = [(depth, hidden_tile_cols // step * min(depth - 1, 2)) for depth in _STREAM_DEPTHS]
     for holds_a in (False,) if tiles == 1 else (True,) if resident else (True, False):
         for first_stages, second_stages in stages:
             fewest = steps + 1 if holds_a else min(steps + 1, 4) if resident else first_stages
@@ -293,6 +301,6 @@ def _pipeline_choices(
 def _filled(spec: B2bSpec, config: Config) -> B2bSpec | None:
     """Return `spec` with its spare shared memory given to A, or None if it does not fit."""
     spare_bytes = spec.first.traits.architecture.smem_bytes_per_cta() - spec.shared.total_bytes
-    most = spec.a_stages + spare_bytes // (spec.rings[0][1] + 2 * MBARRIER_BYTES)
+    most = spec.a_stages + spare_bytes // (spec.pipelines[0][1] + 2 * MBARRIER_BYTES)
     stages = config.stages or min(most, max(spec.a_stages, _USEFUL_STAGES))
     return replace(spec, a_stages=stages) if spec.a_stages <= stages <= most else None

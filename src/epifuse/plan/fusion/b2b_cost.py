@@ -1,6 +1,6 @@
 """Estimates how long a back-to-back kernel takes, in the cycles of `search/cost_model.py`.
 
-`tools/fit_pair_model.py` fits the rates to the timings in `tools/timings/`, and scores the picks.
+`tools/fit_b2b_model.py` fits the rates to the timings in `tools/timings/`, and scores the picks.
 """
 
 import math
@@ -13,7 +13,7 @@ from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.search.cost_features import wgmma_step_cycles
 from epifuse.plan.search.cost_model import slowest
 from epifuse.plan.tile.grid import Grid
-from epifuse.plan.tile.tile_shape import BLOCK_ROWS, MMA_TILE_ROWS, PANEL, WARPGROUP_THREADS
+from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, PANEL, SUBTILE_ROWS, WARPGROUP_THREADS
 
 
 class B2bRates(NamedTuple):
@@ -41,7 +41,7 @@ class _EpilogueWork(NamedTuple):
     """The work of one epilogue, for one consumer's rows."""
 
     issue_slots: float  # of a thread
-    blocks: float  # that a warp stages in shared memory
+    subtiles: float  # that a warp stages in shared memory
     row_bytes: float  # that the epilogue reads and writes for each row
 
 
@@ -49,25 +49,25 @@ def b2b_cycles(spec: B2bSpec, grid: Grid, gpu: Gpu, rates: B2bRates = B2B_RATES)
     """Return the estimated cycles of one launch."""
     first, second = spec.first, spec.second
     first_steps = first.section_ends[-1] * spec.steps
-    second_steps = ceil_div(spec.hidden, spec.fed_cols) * spec.fed_cols // PANEL
+    second_steps = ceil_div(spec.hidden, spec.hidden_tile_cols) * spec.hidden_tile_cols // PANEL
     step_cols = first_steps * first.tiling.n + second_steps * second.tiling.n
     tensor_cycles = wgmma_step_cycles(step_cols, gpu.architecture)
     first_work, second_work = _epilogue_work(first), _epilogue_work(second)
     issue_slots = first_work.issue_slots + second_work.issue_slots / grid.across
-    blocks = first_work.blocks + second_work.blocks / grid.across
+    subtiles = first_work.subtiles + second_work.subtiles / grid.across
     together = second.tiling.consumers * (
         rates.per_tensor_cycle * tensor_cycles
         + rates.per_issue_slot * issue_slots
-        + rates.per_subtile * blocks
+        + rates.per_subtile * subtiles
     )
     alone = (
         tensor_cycles
         + rates.per_first_tile * first.section_ends[-1]
-        + rates.per_lone_subtile * blocks
+        + rates.per_lone_subtile * subtiles
         + rates.per_lone_slot * issue_slots
     )
 
-    (a_stages, a_bytes), (b_stages, first_bytes), (_, second_bytes) = spec.rings
+    (a_stages, a_bytes), (b_stages, first_bytes), (_, second_bytes) = spec.pipelines
     weight_bytes = first_steps * first_bytes + second_steps * second_bytes
     loaded_bytes = a_bytes * (spec.steps if spec.holds_a else first_steps)
     loaded_bytes += weight_bytes * (not spec.resident)
@@ -82,7 +82,7 @@ def b2b_cycles(spec: B2bSpec, grid: Grid, gpu: Gpu, rates: B2bRates = B2B_RATES)
     fits_l2 = memory_bytes <= gpu.architecture.effective_l2_bytes
     memory_ns = 0 if fits_l2 else memory_bytes / gpu.memory_bytes_per_ns
 
-    waves = ceil_div(grid.units, grid.room)
+    waves = ceil_div(grid.units, grid.clusters_per_wave)
     periods = waves + rates.clock_droop * (waves - 1)
     busy: float = slowest(
         rates.overlap_norm,
@@ -99,14 +99,14 @@ def b2b_cycles(spec: B2bSpec, grid: Grid, gpu: Gpu, rates: B2bRates = B2B_RATES)
 def _epilogue_work(spec: GemmSpec) -> _EpilogueWork:
     """Return the epilogue's work for one consumer's rows, over all the tiles along N."""
     staged = [
-        (section.cover.tiles * blocks.across, item)
+        (section.cover.tiles * subtiles.across, item)
         for section in spec.sections
-        for blocks in section.blocks
-        for item in (*blocks.sources, *blocks.sinks)
+        for subtiles in section.subtiles
+        for item in (*subtiles.staged_loads, *subtiles.staged_stores)
     ]
     slots_per_row = sum(section.cover.tiles * section.slots_per_row for section in spec.sections)
     return _EpilogueWork(
         slots_per_row * MMA_TILE_ROWS / WARPGROUP_THREADS,
         sum(count for count, _ in staged),
-        sum(count * item.size_bytes for count, item in staged) / BLOCK_ROWS,
+        sum(count * item.size_bytes for count, item in staged) / SUBTILE_ROWS,
     )

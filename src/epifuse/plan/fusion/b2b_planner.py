@@ -35,14 +35,14 @@ class B2bChoice(NamedTuple):
 
 
 def b2b_choices(
-    first: Problem, second: Problem, fed_slot: int, config: Config, gpu: Gpu
+    first: Problem, second: Problem, intermediate_slot: int, config: Config, gpu: Gpu
 ) -> list[B2bChoice]:
     """Return the possible launches, fastest first, or raise `Declined`.
 
     `intermediate_slot` is the slot of the first problem's result that is the second problem's A.
     """
     choices = []
-    for spec in b2b_specs(_b2b_traits(first, second, fed_slot, config, gpu), config):
+    for spec in b2b_specs(_b2b_traits(first, second, intermediate_slot, config, gpu), config):
         (grid,) = launch_grids(second.extent, spec.second, config, gpu)
         choices.append(B2bChoice(spec, grid, b2b_cycles(spec, grid, gpu)))
     return sorted(choices, key=lambda choice: choice.cycles)
@@ -65,30 +65,30 @@ def wins(choice: B2bChoice, separate: Sequence[Problem], config: Config, gpu: Gp
     return choice.cycles * _MARGIN < apart
 
 
-def _check_order(first: Problem, second: Problem, fed_slot: int) -> None:
+def _check_order(first: Problem, second: Problem, intermediate_slot: int) -> None:
     """Raise `Declined` unless the second matmul reads the rows in the order of the first.
 
     A consumer passes its own rows on in registers, so it cannot reorder them.
     """
-    written = (view for view in first.views if view.slot == fed_slot)
-    if any(view.strides[:-1] != second.products[0].a.strides[:-1] for view in written):
+    written = (view for view in first.views if view.slot == intermediate_slot)
+    if any(view.strides[:-1] != second.matmuls[0].a.strides[:-1] for view in written):
         raise Declined("the intermediate's rows are not the first product's, as after a transpose")
 
 
 def _b2b_traits(
-    first: Problem, second: Problem, fed_slot: int, config: Config, gpu: Gpu
+    first: Problem, second: Problem, intermediate_slot: int, config: Config, gpu: Gpu
 ) -> B2bTraits:
-    _check_order(first, second, fed_slot)
+    _check_order(first, second, intermediate_slot)
     graph, accesses, traits = without_sizes(first, config, gpu.architecture)
     marked = tuple(
-        access._replace(is_intermediate=view.slot == fed_slot)
+        access._replace(is_intermediate=view.slot == intermediate_slot)
         for access, view in zip(accesses, first.views, strict=True)
     )
-    weights = (b for problem in (first, second) for _, b in problem.products)
+    weights = (b for problem in (first, second) for _, b in problem.matmuls)
     return B2bTraits(
         (graph, marked, traits),
         without_sizes(second, config, gpu.architecture),
-        ceil_div(max(first.products[0].a.cols, 1), step_elements(traits.dtype)),
-        second.products[0].a.cols,
+        ceil_div(max(first.matmuls[0].a.cols, 1), step_elements(traits.dtype)),
+        second.matmuls[0].a.cols,
         not any(any(b.batch_strides) for b in weights),
     )

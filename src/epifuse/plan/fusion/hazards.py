@@ -42,16 +42,16 @@ def gemm_touches(kernel: int, spec: GemmSpec, views: Sequence[View]) -> Iterator
         nodes = section.epilogue.nodes
         for view, columns in _reads(nodes, section.hoisted, views):
             yield Touch(kernel, thread_mapping=None, step=0, view=view, columns=columns)
-        for step, loop in enumerate(section.section.passes):
+        for step, loop in enumerate(section.section.loops):
             # A loop that is not spread over the tiles reads the same elements in every tile.
-            mapping = (section_index, loop.run) if loop.spread else None
+            mapping = (section_index, loop.lane_cols) if loop.spread else None
             yield from (
                 Touch(kernel, mapping, step, *read) for read in _reads(nodes, loop.nodes, views)
             )
             for store in (task.store for task in loop.tasks if task.store):
                 yield Touch(
                     kernel,
-                    (section_index, loop.run),
+                    (section_index, loop.lane_cols),
                     step,
                     views[store.view],
                     store.columns,
@@ -71,7 +71,11 @@ def standalone_touches(kernel: int, standalone: StandaloneKernel) -> Iterator[To
     else:
         walks = [
             *standalone.spec.walks,
-            *(walk for cross_cta in standalone.spec.meetings for walk in cross_cta.walks),
+            *(
+                walk
+                for cross_cta in standalone.spec.cross_cta_reductions
+                for walk in cross_cta.walks
+            ),
         ]
         work = [(mapping, walk.roots(nodes), walk.stores) for mapping, walk in enumerate(walks)]
     for step, (mapping, roots, stores) in enumerate(work):

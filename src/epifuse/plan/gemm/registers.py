@@ -6,7 +6,7 @@ from epifuse.ir.analysis import state_bytes
 from epifuse.ir.graph import Node
 from epifuse.plan.epilogue.partition import Reach
 from epifuse.plan.epilogue.sections import EpilogueLoop, Varies
-from epifuse.plan.epilogue.subtiles import Blocks
+from epifuse.plan.epilogue.subtiles import Subtiles
 from epifuse.plan.gemm.spec import GemmSpec, TiledSection
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.tile.operand_specs import piece_cols
@@ -25,15 +25,18 @@ def estimate_registers(spec: GemmSpec) -> int:
         for section in spec.sections
         for index in section.fetched
     )
-    working = max(_working_registers(s, *pair) for s in spec.sections for pair in s.passes)
+    working = max(_working_registers(s, *pair) for s in spec.sections for pair in s.loops)
     addressing = 16 + 2 * spec.traits.batch_axes + 2 * len(spec.sections)
     if spec.schedule.split in ("cluster", "stream"):
         # ptxas overlaps a rolled loop's long dependency chains until no register is left for the
         # split-K reduction.
         rolled = (
-            blocks for section in spec.sections if not section.unrolled for blocks in section.blocks
+            subtiles
+            for section in spec.sections
+            if not section.unrolled
+            for subtiles in section.subtiles
         )
-        addressing += 4 + max((blocks.cols**2 // 24 for blocks in rolled), default=0)
+        addressing += 4 + max((subtiles.cols**2 // 24 for subtiles in rolled), default=0)
     phases = range(len(spec.traits.phases))
     in_epilogue = spec.tiling.accumulator_registers * len(phases) + working
     sums = math.prod(spec.tiling.wgmma_shape) // 2 * len(phases)
@@ -48,7 +51,7 @@ def _loop_registers(spec: GemmSpec, index: int) -> int:
     step = spec.shapes[index].step
     # Each row has an address, and three sets of scale words: in use, waiting and being loaded.
     by_row = 2 * mma_tiles * sum(2 + 3 * grid.words(step) for grid in left.grids.values())
-    if phase.decoded:
+    if phase.dequantized:
         return by_row + 26 * max(mma_tiles, 1 + (step > MMA_TILE_ROWS))
     if not phase.promotes:
         return _ISOLATION_REGISTERS if spec.traits.mixes_groups else 0
@@ -65,22 +68,26 @@ def _is_position(node: Node) -> bool:
     return node.op == "column" and node.columns.last >= node.width - 1
 
 
-def _working_registers(section: TiledSection, loop: EpilogueLoop, blocks: Blocks) -> int:
+def _working_registers(section: TiledSection, loop: EpilogueLoop, subtiles: Subtiles) -> int:
     """Return the registers that one epilogue loop needs besides the accumulator.
 
     The accumulator's registers come free as an unrolled loop reads them.
     """
     nodes, variation = section.epilogue.nodes, section.epilogue.variation
-    values = blocks.cols // 2 if loop.run else 2 * blocks.cols
+    values = subtiles.cols // 2 if loop.lane_cols else 2 * subtiles.cols
     columns = sum(variation[index] is Varies.BY_COLUMN for index in loop.hoisted)
     rows = sum(variation[index] is Varies.BY_ROW for index in loop.hoisted)
     # A result takes the place of a fragment of the accumulator.
-    freed = max(sum(nodes[index].op == "acc" for index in loop.nodes), 1) if loop.run == 2 else 1
+    freed = (
+        max(sum(nodes[index].op == "acc" for index in loop.nodes), 1) if loop.lane_cols == 2 else 1
+    )
     # Bytes are not packed until they are stored, so they take more room than their size.
     staged = (
-        item.dtype.itemsize for item in (*blocks.sources, *blocks.sinks[freed:]) for _ in item.nodes
+        item.dtype.itemsize
+        for item in (*subtiles.staged_loads, *subtiles.staged_stores[freed:])
+        for _ in item.nodes
     )
-    in_staging = {index for item in blocks.sources for index in item.nodes}
+    in_staging = {index for item in subtiles.staged_loads for index in item.nodes}
     direct = [nodes[i] for i in loop.nodes if nodes[i].op == "input" and i not in in_staging]
     # The first value that is carried takes the place of the accumulator, if the loop is unrolled.
     carried = sum(max(nodes[index].dtype.itemsize // 4, 1) for index in loop.carried)
@@ -89,7 +96,7 @@ def _working_registers(section: TiledSection, loop: EpilogueLoop, blocks: Blocks
         state_bytes(nodes[task.reduction])
         // 2
         * (other_subtiles.chunk_cols // nodes[task.reduction].group or 1)
-        for other, other_subtiles in section.passes
+        for other, other_subtiles in section.loops
         for task in other.tasks
         if task.reach and task.reach is not Reach.COLUMN_PART
     )
@@ -100,11 +107,16 @@ def _working_registers(section: TiledSection, loop: EpilogueLoop, blocks: Blocks
             sum(2 * values if node.operands else values // 2 + 12 for node in direct),
             max(columns - 1, 0) * (values // 2 + 4),
             2 * rows,
-            max(carried, 0) * blocks.chunk_cols // 2,
+            max(carried, 0) * subtiles.chunk_cols // 2,
             2 * states,
             values * max(sum(terms) - 1, 0),
             max(values, 24) * any(_is_position(nodes[index]) for index in loop.nodes),
             values * (1 - freed if section.unrolled else 1),
-            16 * (loop.run != 2 or section.exchanges or any(not s.order for s in blocks.sinks)),
+            16
+            * (
+                loop.lane_cols != 2
+                or section.exchanges
+                or any(not s.order for s in subtiles.staged_stores)
+            ),
         ]
     )

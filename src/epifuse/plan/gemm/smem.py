@@ -15,10 +15,10 @@ from epifuse.plan.epilogue.subtiles import Staged
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.layout import round_up
 from epifuse.plan.tile.tile_shape import (
-    BLOCK_ROWS,
     LINE_BYTES,
     MMA_TILE_ROWS,
     PATCH_ROWS,
+    SUBTILE_ROWS,
     SWIZZLE_REPEAT_BYTES,
     WARPGROUP_THREADS,
     WARPGROUP_WARPS,
@@ -62,7 +62,7 @@ class SharedLayout:
         )
 
         self.transposer = (
-            self.exchange + 2 * warps * tiling.cluster_n * BLOCK_ROWS * self.exchange_state_bytes
+            self.exchange + 2 * warps * tiling.cluster_n * SUBTILE_ROWS * self.exchange_state_bytes
         )
         patches = tiling.consumers * (tiling.swapped + tiling.by_columns)
         self.total_bytes = self.transposer + patches * _PATCH_BYTES
@@ -74,10 +74,10 @@ class SharedLayout:
         self.pipeline_barriers = self._barriers(2 * spec.stages)
         self.pingpong_barriers = self._barriers(2)
         self.mailbox = self._barriers(_MAILBOX_WORDS * (spec.schedule.scheduler == "dynamic"))
-        self.join_barriers = self._barriers((1 + warps) * (spec.schedule.split == "cluster"))
+        self.split_k_barriers = self._barriers((1 + warps) * (spec.schedule.split == "cluster"))
         self.exchange_barriers = self._barriers(2 * warps * bool(exchanged))
         for section, loop_index in self.load_slot_bytes:
-            slots = spec.load_slots(spec.sections[section].blocks[loop_index])
+            slots = spec.load_slots(spec.sections[section].subtiles[loop_index])
             self.load_barriers[section, loop_index] = self._barriers(warps * slots)
 
     @property
@@ -103,13 +103,15 @@ class SharedLayout:
     def _place_staging(self, start: int) -> int:
         """Lay out one warp's store and load buffers from `start`, and return their size."""
         spec = self._spec
-        passes = [
-            ((index, loop_index), blocks)
+        loops = [
+            ((index, loop_index), subtiles)
             for index, section in enumerate(spec.sections)
-            for loop_index, blocks in enumerate(section.blocks)
+            for loop_index, subtiles in enumerate(section.subtiles)
         ]
         sizes = (
-            item.size_bytes for _, blocks in passes for item in (*blocks.sources, *blocks.sinks)
+            item.size_bytes
+            for _, subtiles in loops
+            for item in (*subtiles.staged_loads, *subtiles.staged_stores)
         )
         alignment = min(SWIZZLE_REPEAT_BYTES, max(sizes, default=1))
 
@@ -122,12 +124,14 @@ class SharedLayout:
             }
             return round_up(ends[-1], alignment)
 
-        self.store_slot_bytes = max(slot(key, blocks.sinks, start) for key, blocks in passes)
+        self.store_slot_bytes = max(
+            slot(key, subtiles.staged_stores, start) for key, subtiles in loops
+        )
         ends = [spec.staging.store_slots * self.store_slot_bytes] * len(spec.sections)
-        for key, blocks in passes:
-            if blocks.sources:
-                self.load_slot_bytes[key] = slot(key, blocks.sources, start + ends[key[0]])
-                ends[key[0]] += spec.load_slots(blocks) * self.load_slot_bytes[key]
+        for key, subtiles in loops:
+            if subtiles.staged_loads:
+                self.load_slot_bytes[key] = slot(key, subtiles.staged_loads, start + ends[key[0]])
+                ends[key[0]] += spec.load_slots(subtiles) * self.load_slot_bytes[key]
         return max(ends)
 
     def _place_vectors(self, index: int, start: int) -> int:
@@ -138,8 +142,8 @@ class SharedLayout:
             self.offsets[index, node] = start + end
             length = round_up(section.vector_length(node, self._spec.tiling), WARPGROUP_THREADS)
             end += length * nodes[node].dtype.itemsize
-        for loop, blocks in section.passes:
+        for loop, subtiles in section.loops:
             for task in (task for task in loop.tasks if task.reach is Reach.COLUMN_PART):
                 self.offsets[index, task.reduction] = start + end
-                end += WARPGROUP_WARPS * blocks.tile_cols * state_bytes(nodes[task.reduction])
+                end += WARPGROUP_WARPS * subtiles.tile_cols * state_bytes(nodes[task.reduction])
         return end

@@ -13,7 +13,7 @@ from epifuse.ir.graph import ancestors
 from epifuse.plan.epilogue.b_boxes import Cover
 from epifuse.plan.epilogue.partition import ROW_LANES, Reach
 from epifuse.plan.epilogue.sections import Epilogue, EpilogueLoop, Section, Varies
-from epifuse.plan.epilogue.subtiles import Blocks
+from epifuse.plan.epilogue.subtiles import Subtiles
 from epifuse.plan.problem.groups import Table
 from epifuse.plan.problem.layout import ceil_div, round_up
 from epifuse.plan.tile.operand_specs import SMALL_M_LAYERS, Phase, StageShape
@@ -61,8 +61,8 @@ class GemmTraits:
         return any(phase.a.index_dtype for phase in self.phases)
 
     @property
-    def unfolds(self) -> bool:
-        return self.phases[0].a.unfolded
+    def uses_im2col(self) -> bool:
+        return self.phases[0].a.is_im2col
 
     @property
     def dtype(self) -> torch.dtype:
@@ -81,11 +81,11 @@ class TiledSection:
     epilogue: Epilogue
     section: Section
     cover: Cover
-    blocks: tuple[Blocks, ...]  # one for each of the section's loops
+    subtiles: tuple[Subtiles, ...]  # one for each of the section's loops
 
     @property
-    def passes(self) -> Iterator[tuple[EpilogueLoop, Blocks]]:
-        return zip(self.section.passes, self.blocks, strict=True)
+    def loops(self) -> Iterator[tuple[EpilogueLoop, Subtiles]]:
+        return zip(self.section.loops, self.subtiles, strict=True)
 
     @property
     def exchanges(self) -> bool:
@@ -96,15 +96,19 @@ class TiledSection:
     def slots_per_row(self) -> int:
         """Issue slots for one row of a tile, summed over the lanes that hold it."""
         return sum(
-            loop.cost * blocks.tile_cols * (1 if loop.run else ROW_LANES)
-            for loop, blocks in self.passes
+            loop.cost * subtiles.tile_cols * (1 if loop.lane_cols else ROW_LANES)
+            for loop, subtiles in self.loops
         )
 
     @cached_property
-    def fed_cols(self) -> int:
+    def hidden_tile_cols(self) -> int:
         """How many columns each tile passes to a second matmul."""
-        feeds = self.epilogue.feeds
-        return sum(blocks.tile_cols for loop, blocks in self.passes if any(map(feeds, loop.tasks)))
+        makes_intermediate = self.epilogue.makes_intermediate
+        return sum(
+            subtiles.tile_cols
+            for loop, subtiles in self.loops
+            if any(map(makes_intermediate, loop.tasks))
+        )
 
     @property
     def cheap(self) -> bool:
@@ -117,19 +121,19 @@ class TiledSection:
 
         They must be if they fill a second matmul's A, because registers have no run-time index.
         """
-        return self.cheap or self.fed_cols > 0
+        return self.cheap or self.hidden_tile_cols > 0
 
     @cached_property
     def hoisted(self) -> list[int]:
         """The nodes that are computed once for each tile, row or column."""
         return ancestors(
-            self.epilogue.nodes, (i for loop in self.section.passes for i in loop.hoisted)
+            self.epilogue.nodes, (i for loop in self.section.loops for i in loop.hoisted)
         )
 
     @cached_property
     def vectors(self) -> list[int]:
         """The hoisted nodes that the loops read through shared memory."""
-        read = {index for loop in self.section.passes for index in loop.hoisted}
+        read = {index for loop in self.section.loops for index in loop.hoisted}
         return sorted(index for index in read if self.epilogue.variation[index] is not Varies.NEVER)
 
     def vector_length(self, index: int, tiling: Tiling) -> int:
@@ -189,7 +193,7 @@ class GemmSpec:
         share one.
         """
         tiling = self.tiling
-        dequantizes = tiling.swapped and any(phase.decoded for phase in self.traits.phases)
+        dequantizes = tiling.swapped and any(phase.dequantized for phase in self.traits.phases)
         return 1 + (dequantizes and tiling.consumers == 1 and tiling.n <= 2 * MMA_TILE_ROWS)
 
     def reorders(self, index: int) -> bool:
@@ -264,12 +268,12 @@ class GemmSpec:
         return any(section.exchanges for section in self.sections)
 
     @property
-    def fed_cols(self) -> int:
-        return sum(section.fed_cols for section in self.sections)
+    def hidden_tile_cols(self) -> int:
+        return sum(section.hidden_tile_cols for section in self.sections)
 
     @property
-    def feeds(self) -> bool:
-        return self.fed_cols > 0
+    def makes_intermediate(self) -> bool:
+        return self.hidden_tile_cols > 0
 
     @cached_property
     def section_ends(self) -> tuple[int, ...]:
@@ -286,10 +290,12 @@ class GemmSpec:
             )
         return tuple(ends[1:])
 
-    def subtile_count(self, blocks: Blocks) -> int:
+    def subtile_count(self, subtiles: Subtiles) -> int:
         """Return how many of these subtiles a warp has in each tile."""
-        return self.tiling.mma_tiles * blocks.across
+        return self.tiling.mma_tiles * subtiles.across
 
-    def load_slots(self, blocks: Blocks) -> int:
+    def load_slots(self, subtiles: Subtiles) -> int:
         """Return how many load buffers a warp has for the loop that these subtiles belong to."""
-        return min(self.staging.load_slots, self.subtile_count(blocks)) if blocks.has_loads else 0
+        return (
+            min(self.staging.load_slots, self.subtile_count(subtiles)) if subtiles.has_loads else 0
+        )

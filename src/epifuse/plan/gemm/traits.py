@@ -6,14 +6,14 @@ import torch
 
 from epifuse.arch import Architecture
 from epifuse.formats.numerics.dtypes import FP8
-from epifuse.ir.passes.int32_accumulate import whole_sources
+from epifuse.ir.passes.int32_accumulate import int32_sources
 from epifuse.plan.config import Config
 from epifuse.plan.epilogue.partition import Graph
 from epifuse.plan.gemm.spec import GemmTraits
 from epifuse.plan.problem.addressing import MAP_BATCH_AXES, Access, Order, access_of
 from epifuse.plan.problem.groups import Table
 from epifuse.plan.problem.layout import View
-from epifuse.plan.problem.problem import Problem, Product
+from epifuse.plan.problem.problem import MatmulOperands, Problem
 from epifuse.plan.tile.im2col import in_memory, merged_cols, mixes_groups
 from epifuse.plan.tile.operand_specs import Phase, operand_spec_of
 from epifuse.plan.tile.tile_shape import is_k_major, step_elements
@@ -35,9 +35,9 @@ def without_sizes(problem: Problem, config: Config, architecture: Architecture) 
             access._replace(order=None) if access.order is Order.COLUMN_MAJOR else access
             for access in accesses
         )
-    int32_matmuls = whole_sources(problem.nodes)
+    int32_matmuls = int32_sources(problem.nodes)
     phases: dict[object, Phase] = {}
-    for source, matmul in enumerate(problem.products):
+    for source, matmul in enumerate(problem.matmuls):
         alone = _phase(matmul, batch, source in int32_matmuls, config)
         if problem.groups:  # for the same reason, the axis that groups divide must be the outer one
             along_k = problem.groups.along_k
@@ -49,36 +49,38 @@ def without_sizes(problem: Problem, config: Config, architecture: Architecture) 
     def batch_mask(view: View) -> int:
         return access_of(view, batch).batch_mask
 
-    widths = tuple(b.rows for _, b in problem.products)
+    widths = tuple(b.rows for _, b in problem.matmuls)
     traits = GemmTraits(
         architecture,
         tuple(phases.values()),
         tuple(
             (batch_mask(a), batch_mask(b), batch_mask(b.parts.get("positions", b)))
-            for a, b in problem.products
+            for a, b in problem.matmuls
         ),
         min(len(batch), MAP_BATCH_AXES),
-        tuple(b.block_stride // step_elements(b.dtype) for _, b in problem.products),
+        tuple(b.block_stride // step_elements(b.dtype) for _, b in problem.matmuls),
         bool(config.batch_invariant),
         Table.of(problem),
-        merged_cols(problem.products[0].a),
-        mixes_groups(problem.products[0].a),
+        merged_cols(problem.matmuls[0].a),
+        mixes_groups(problem.matmuls[0].a),
     )
     assertions = frozenset(index for index, view in enumerate(problem.views) if view.asserts)
     shape = widths, len(batch), len(accesses), problem.groups_rows, assertions
     return Graph(problem.nodes, problem.stores, *shape), accesses, traits
 
 
-def _phase(matmul: Product, batch: tuple[int, ...], whole: bool, config: Config) -> Phase:
+def _phase(
+    matmul: MatmulOperands, batch: tuple[int, ...], int32_sums: bool, config: Config
+) -> Phase:
     """Return the Phase that would compute one matmul, with `sources` still empty."""
     # wgmma transposes only plain 16-bit operands, so the others are copied if they are not K-major.
     a_k_major, b_k_major = (
         bool(view.quant) or view.dtype.itemsize != 2 or is_k_major(access_of(view, batch))
         for view in matmul
     )
-    if image := matmul.a.unfolding:
-        a_k_major = not image.window.along_k
-    if matmul.b.unfolding:
+    if image := matmul.a.im2col_params:
+        a_k_major = not image.conv_params.along_k
+    if matmul.b.im2col_params:
         b_k_major = is_k_major(access_of(in_memory(matmul.b), (1, 1)))
     phase = Phase(
         (),
@@ -86,12 +88,12 @@ def _phase(matmul: Product, batch: tuple[int, ...], whole: bool, config: Config)
         b_k_major,
         operand_spec_of(matmul.a),
         operand_spec_of(matmul.b),
-        whole=whole,
+        int32_sums=int32_sums,
     )
     if phase.dtype in FP8:
         needs_promotion = not config.fast_accumulate
     elif phase.dtype is torch.int8:
-        needs_promotion = matmul.a.cols >= _INT8_DEPTH and not whole
+        needs_promotion = matmul.a.cols >= _INT8_DEPTH and not int32_sums
     else:
         return phase
     return phase._replace(promotes=needs_promotion or bool(phase.a.scale or phase.b.scale))
@@ -120,7 +122,7 @@ def within_traits(config: Config, traits: GemmTraits) -> Config:
             f"{config} is impossible with groups: only the GPU knows how many tiles they have. "
             "Use split_k_mode='cluster'."
         )
-    if any(phase.whole for phase in traits.phases):
+    if any(phase.int32_sums for phase in traits.phases):
         if (config.split_k or 1) > 1 or (config.split_k_mode and not config.split_k):
             raise ValueError(
                 f"{config} is impossible with these operands: slices of K meet in fp32, which "

@@ -37,7 +37,7 @@ def why_not_loadable(view: View) -> str | None:
     return None
 
 
-def store_obstacle(view: View) -> str | None:
+def why_not_storable(view: View) -> str | None:
     """Return why TMA cannot write `view` row by row, or None if it can."""
     reason = why_not_loadable(view)
     # TMA writes whole 16-byte units, and the bytes past a row's end may belong to another tensor.
@@ -97,7 +97,7 @@ def access_of(view: View, batch: tuple[int, ...], written: bool = False) -> Acce
     # An axis of size 1 counts as not broadcast, so that a batch of one needs no kernel of its own.
     pairs = list(zip(batch, view.batch_strides, strict=True))[-MAP_BATCH_AXES:]
     mask = sum(1 << axis for axis, (size, stride) in enumerate(pairs) if stride or size == 1)
-    direct = store_obstacle(lines) if written else view.scattered and why_not_loadable(lines)
+    direct = why_not_storable(lines) if written else view.scattered and why_not_loadable(lines)
     steps = view.offset, *view.strides[:-1]
     aligned = view.strides[-1] == 1 and view.base_aligned and not any(step % 8 for step in steps)
     in_words = aligned and view.dtype.itemsize == 1

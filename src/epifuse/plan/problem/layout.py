@@ -34,14 +34,14 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 class Packing(NamedTuple):
     """Where a QTensor operand's parts are. The operand's own slot holds the codes."""
 
-    outline: QuantSpec
+    quant_spec: QuantSpec
     parts: tuple[tuple[str, int], ...]  # the name and slot of each other part, such as the scales
 
 
 class Im2colParams(NamedTuple):
     """The channels-last tensor behind a convolution's operand, seen as an im2col matrix."""
 
-    window: ConvParams
+    conv_params: ConvParams
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     merged_groups: int  # how many of the convolution's groups are multiplied as one
@@ -60,7 +60,7 @@ class Layout(NamedTuple):
     packing: Packing | None = None  # if set, `dtype` and `strides` describe the codes
     swizzled: bool = False  # a result whose last two strides are those of tiles of 128 x 4
     # If set, `shape` and `strides` describe a matrix that is not in memory.
-    unfolding: Im2colParams | None = None
+    im2col_params: Im2colParams | None = None
 
     @classmethod
     def of(cls, tensor: torch.Tensor, by_value: bool = False) -> "Layout":
@@ -68,7 +68,7 @@ class Layout(NamedTuple):
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), aligned, by_value)
 
     @property
-    def is_narrow(self) -> bool:
+    def is_quantized(self) -> bool:
         """Whether this operand is a QTensor or has an 8-bit dtype."""
         return self.packing is not None or self.dtype.itemsize == 1
 
@@ -126,7 +126,7 @@ class View:
     # is the number of rows in memory.
     index: "View | None" = None
     cleared: bool = False  # zeroed before the kernels run, because they do not write all of it
-    unfolding: Im2colParams | None = None  # as in a Layout
+    im2col_params: Im2colParams | None = None  # as in a Layout
     asserts: bool = False  # the view has no memory, and storing True to it trips an assertion
 
     @property

@@ -25,7 +25,7 @@ class Store(NamedTuple):
     columns: Columns
 
 
-class Product(NamedTuple):
+class MatmulOperands(NamedTuple):
     """The two operands of one matmul: A as M by K, and B as N by K."""
 
     a: View
@@ -76,7 +76,7 @@ class Problem:
     stores: tuple[Store, ...]
     views: tuple[View, ...]
     sizes: tuple[int, ...]  # of the batch axes, at least one, and then M
-    products: tuple[Product, ...] = ()  # empty for the work of standalone kernels
+    matmuls: tuple[MatmulOperands, ...] = ()  # empty for the work of standalone kernels
     groups: Groups | None = None
 
     @property
@@ -89,11 +89,11 @@ class Problem:
 
     @property
     def extent(self) -> Extent:
-        n, depths = sum(b.rows for _, b in self.products), tuple(a.cols for a, _ in self.products)
+        n, depths = sum(b.rows for _, b in self.matmuls), tuple(a.cols for a, _ in self.matmuls)
         if self.groups is None:
-            image = self.products[0].a.unfolding
+            image = self.matmuls[0].a.im2col_params
             return Extent(
-                self.batch, self.m, n, depths, overlap=image.window.overlap if image else 1
+                self.batch, self.m, n, depths, overlap=image.conv_params.overlap if image else 1
             )
         (count,), length = self.batch, self.groups.offsets.cols
         if self.groups.along_k:
@@ -145,9 +145,9 @@ class Problem:
             node._replace(source=node.source + scalars) if node.op == "number" else node
             for node in self.nodes
         )
-        products = tuple(Product(*map(moved, matmul)) for matmul in self.products)
+        matmuls = tuple(MatmulOperands(*map(moved, matmul)) for matmul in self.matmuls)
         return Problem(
-            tuple(nodes), self.stores, tuple(map(moved, self.views)), self.sizes, products
+            tuple(nodes), self.stores, tuple(map(moved, self.views)), self.sizes, matmuls
         )
 
 
@@ -202,7 +202,7 @@ class Rewriter(Builder):
         self,
         stores: Sequence[Store],
         sizes: tuple[int, ...],
-        products: Sequence[Product] = (),
+        matmuls: Sequence[MatmulOperands] = (),
         groups: Groups | None = None,
     ) -> Problem:
         """Return the Problem that computes `stores`, dropping the nodes that they do not need.
@@ -222,4 +222,4 @@ class Rewriter(Builder):
             )
             for view in self.views
         )
-        return Problem(nodes, kept, tuple(padded), sizes, tuple(products), groups)
+        return Problem(nodes, kept, tuple(padded), sizes, tuple(matmuls), groups)

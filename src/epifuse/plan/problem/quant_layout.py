@@ -7,7 +7,7 @@ from typing import Any
 from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS
 from epifuse.formats.numerics.packing import row_bytes, swizzled_length
 from epifuse.formats.numerics.recipes import recipe_of
-from epifuse.formats.numerics.scale_blocks import grid_shape, turned, turned_shape
+from epifuse.formats.numerics.scale_blocks import grid_shape, transposed_block, transposed_shape
 from epifuse.formats.numerics.sparse import kept_count
 from epifuse.plan.problem.layout import Layout, QuantLayout, View
 
@@ -19,7 +19,7 @@ def part_layouts(operand: Layout, layouts: Sequence[Layout]) -> dict[str, tuple[
     """
     if operand.packing is None:
         return {}
-    (_, block, swizzled, transposed), parts = operand.packing.outline, {}
+    (_, block, swizzled, transposed), parts = operand.packing.quant_spec, {}
     for name, slot in operand.packing.parts:
         shape, strides = layouts[slot].shape, layouts[slot].strides
         if not shape:
@@ -27,9 +27,9 @@ def part_layouts(operand: Layout, layouts: Sequence[Layout]) -> dict[str, tuple[
         elif name == "perm":
             shape, strides = (*shape[:-1], 1, shape[-1]), (*strides[:-1], 0, strides[-1])
         elif name == "scale" and swizzled:
-            shape = grid_shape(turned_shape(operand.shape, transposed), block)
+            shape = grid_shape(transposed_shape(operand.shape, transposed), block)
             strides = (*strides[:-1], swizzled_length(1, shape[-1]), swizzled_length(1, 1))
-        shape, strides = (turned_shape(dims, transposed) for dims in (shape, strides))
+        shape, strides = (transposed_shape(dims, transposed) for dims in (shape, strides))
         parts[name] = slot, layouts[slot]._replace(shape=shape, strides=strides)
     return parts
 
@@ -41,10 +41,10 @@ def _quant_layout(operand: Layout, is_b: bool) -> QuantLayout:
     """
     if operand.packing is None:
         return QuantLayout(ELEMENTS[operand.dtype])
-    format, block, swizzled, transposed = operand.packing.outline
+    format, block, swizzled, transposed = operand.packing.quant_spec
     recipe, names = recipe_of(format), dict(operand.packing.parts)
     has_axis = recipe.encoding.bits < 8 or swizzled or "perm" in names
-    sizes = (turned(block) if transposed != is_b else block) or (0, 0)
+    sizes = (transposed_block(block) if transposed != is_b else block) or (0, 0)
     return QuantLayout(recipe.element, sizes, swizzled, has_axis and transposed != is_b)
 
 
@@ -62,7 +62,7 @@ def needs_own_rows(a: Layout) -> bool:
 
 def with_quant_layout(view: View, operand: Layout, parts: Mapping[str, View], is_b: bool) -> View:
     """Return `view` with the operand's QuantLayout and `parts` attached, if it is quantized."""
-    if not operand.is_narrow:
+    if not operand.is_quantized:
         return view
     quant, rows = _quant_layout(operand, is_b), operand.shape[-1 if is_b else -2]
     if scale := parts.get("scale"):

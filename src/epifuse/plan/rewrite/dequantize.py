@@ -14,14 +14,14 @@ from epifuse.plan.problem.layout import QuantLayout, View, ceil_div
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.tile.operand_specs import OperandSpec, operand_spec_of
 
-RUN = 8  # the columns that a thread writes at once
+VECTOR_WIDTH = 8  # the columns that a thread writes at once
 BATCH = 2  # the vectors that each thread writes
 
 
 class DequantizeSpec(NamedTuple):
     """Everything that decides the source of a dequantize kernel."""
 
-    feed: OperandSpec
+    operand: OperandSpec
     dtype: torch.dtype
     batch_axes: int
     lanes: int  # the threads that share a row
@@ -42,7 +42,7 @@ class DequantizeKernel(NamedTuple):
 
     @property
     def col_chunks(self) -> int:
-        return ceil_div(self.width, self.spec.lanes * BATCH * RUN)
+        return ceil_div(self.width, self.spec.lanes * BATCH * VECTOR_WIDTH)
 
     @property
     def ctas(self) -> int:
@@ -90,7 +90,7 @@ class DequantizeKernels:
             operand_spec_of(view),
             dtype,
             len(self._batch),
-            power_of_two(view.cols / RUN / BATCH, CTA_THREADS // 4),
+            power_of_two(view.cols / VECTOR_WIDTH / BATCH, CTA_THREADS // 4),
             view.strides[-1] == 1,
             has_global_scale=quant.global_scale is not None,
             gathers=order is not None,

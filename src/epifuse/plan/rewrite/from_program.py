@@ -13,7 +13,14 @@ from epifuse.ir.column_map import Columns, Split
 from epifuse.ir.graph import COLUMNS, LOOKUP, REDUCTIONS, ROWS, ConvParams, Node, Program, is_axis
 from epifuse.ir.passes.grouping import scattered_results
 from epifuse.plan.problem.layout import NO_MEMORY, Layout, View, dense_strides
-from epifuse.plan.problem.problem import MAX_EXTENT, Groups, Problem, Product, Rewriter, Store
+from epifuse.plan.problem.problem import (
+    MAX_EXTENT,
+    Groups,
+    MatmulOperands,
+    Problem,
+    Rewriter,
+    Store,
+)
 from epifuse.plan.problem.quant_layout import needs_own_rows, part_layouts, with_quant_layout
 from epifuse.plan.tile.im2col import as_matrices
 
@@ -33,7 +40,7 @@ class _Operand(NamedTuple):
     part: str  # empty for the operand itself
 
 
-class Bound(NamedTuple):
+class BoundProgram(NamedTuple):
     """A Program, and what a plan may assume about one call of it."""
 
     program: Program
@@ -45,7 +52,7 @@ def describe(
     program: Program, rows: tuple[int, ...], layouts: Sequence[Layout], a_sources: Sequence[int]
 ) -> Problem:
     """Return the Problem of one call. `rows` holds the sizes of the batch axes, and then M."""
-    call = Bound(program, layouts, a_sources)
+    call = BoundProgram(program, layouts, a_sources)
     if program.grouping is None:
         return describe_together([call], rows)[0]
     # The groups are the one batch axis, which is never merged with the rows.
@@ -55,23 +62,23 @@ def describe(
     return _over_axes(call, uses, leading, rows, [_Axis(size, at) for at, size in enumerate(rows)])
 
 
-def _index_layout(call: Bound, index: int) -> tuple[int, Layout]:
+def _index_layout(call: BoundProgram, index: int) -> tuple[int, Layout]:
     """Return the slot and layout of a grouped call's index tensor. Index 0 is the offsets."""
     slot = 2 * len(call.program.widths) + len(call.program.tensors) + index
     return slot, call.layouts[slot]
 
 
-def _index_view(call: Bound, index: int, name: str, choices: int) -> View:
+def _index_view(call: BoundProgram, index: int, name: str, choices: int) -> View:
     """Return an index tensor as a view whose `cols` is `choices`, the size of the indexed axis."""
     slot, layout = _index_layout(call, index)
     return View(name, slot, layout.dtype, layout.shape[0], choices, (0, layout.strides[0], 0))
 
 
-def describe_together(calls: Sequence[Bound], rows: tuple[int, ...]) -> list[Problem]:
+def describe_together(calls: Sequence[BoundProgram], rows: tuple[int, ...]) -> list[Problem]:
     """Return the calls' Problems over the same leading axes, so one kernel can run them all."""
     calls = [
-        call._replace(layouts=as_matrices(window, rows, call.layouts))
-        if (window := call.program.window)
+        call._replace(layouts=as_matrices(conv_params, rows, call.layouts))
+        if (conv_params := call.program.conv_params)
         else call
         for call in calls
     ]
@@ -97,7 +104,7 @@ def describe_together(calls: Sequence[Bound], rows: tuple[int, ...]) -> list[Pro
     return [_over_axes(*args, rows, axes) for args in zip(calls, uses, leading, strict=True)]
 
 
-def _uses(call: Bound, rows: tuple[int, ...]) -> _Uses:
+def _uses(call: BoundProgram, rows: tuple[int, ...]) -> _Uses:
     """Return the layout of everything that is read or written, and the role of each dimension.
 
     A row index and the range of a reduction count as tensors too, because they also limit which
@@ -133,7 +140,7 @@ def _uses(call: Bound, rows: tuple[int, ...]) -> _Uses:
 
 
 def _over_axes(
-    call: Bound,
+    call: BoundProgram,
     uses: _Uses,
     leading: dict[object, list[int]],
     rows: tuple[int, ...],
@@ -204,12 +211,14 @@ def _over_axes(
             part: matrix(_Operand(slot, part), f"the {part} of {name}", part_slot)
             for part, (part_slot, _) in part_layouts(layouts[slot], layouts).items()
         }
-        whole = replace(matrix(_Operand(slot, ""), name, slot), unfolding=layouts[slot].unfolding)
+        whole = replace(
+            matrix(_Operand(slot, ""), name, slot), im2col_params=layouts[slot].im2col_params
+        )
         return with_quant_layout(whole, layouts[slot], parts, is_b=slot % 2 == 1)
 
-    a_name, b_name = _operand_names(program.window)
-    products = [
-        Product(
+    a_name, b_name = _operand_names(program.conv_params)
+    matmuls = [
+        MatmulOperands(
             operand(f"a[{first}]" if any(a_sources) else a_name, 2 * first),
             operand(f"b[{source}]" if len(a_sources) > 1 else b_name, 2 * source + 1),
         )
@@ -217,14 +226,14 @@ def _over_axes(
     ]
     groups = None
     if grouping:
-        length = products[0].a.cols if grouping.along_k else rows[-1]
+        length = matmuls[0].a.cols if grouping.along_k else rows[-1]
         groups = Groups(_index_view(call, 0, "offsets", length), grouping.along_k)
-    return rewriter.problem(stores, tuple(axis.size for axis in axes), products, groups)
+    return rewriter.problem(stores, tuple(axis.size for axis in axes), matmuls, groups)
 
 
-def _operand_names(window: ConvParams | None) -> tuple[str, str]:
+def _operand_names(conv_params: ConvParams | None) -> tuple[str, str]:
     """Return the names by which messages refer to A and B."""
-    return ("x", "grad_output" if window.along_k else "weight") if window else ("a", "b")
+    return ("x", "grad_output" if conv_params.along_k else "weight") if conv_params else ("a", "b")
 
 
 def _bound(

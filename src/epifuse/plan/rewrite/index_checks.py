@@ -52,7 +52,7 @@ def with_index_checks(problem: Problem, config: Config) -> Problem:
         strides = (*(int(axis in problem.spans[index] and size > 1) for axis, size in sizes), 1)
         view = View("an index", NO_MEMORY, torch.bool, problem.m, width, strides, asserts=True)
         stores.append(Store(is_bad, *rewriter.placed(view, Columns.run(width))))
-    return rewriter.problem(stores, problem.sizes, problem.products, problem.groups)
+    return rewriter.problem(stores, problem.sizes, problem.matmuls, problem.groups)
 
 
 def checked_group_indices(problem: Problem) -> dict[str, View]:
@@ -60,7 +60,7 @@ def checked_group_indices(problem: Problem) -> dict[str, View]:
     if problem.groups is None or not problem.groups.checked:
         return {}
     views = {"offsets": problem.groups.offsets}
-    if gathers := [a.index for a, _ in problem.products if a.index]:
+    if gathers := [a.index for a, _ in problem.matmuls if a.index]:
         # The matmuls share one index, which must suit the A with the fewest rows.
         views["gather"] = min(gathers, key=lambda index: index.cols)
     if scatter := scatter_of(problem.views):

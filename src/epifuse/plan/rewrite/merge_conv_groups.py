@@ -16,7 +16,7 @@ import torch
 from epifuse.ir.column_map import Columns
 from epifuse.ir.graph import Node
 from epifuse.plan.problem.layout import NO_MEMORY, View, round_up
-from epifuse.plan.problem.problem import Problem, Product, Rewriter, Store
+from epifuse.plan.problem.problem import MatmulOperands, Problem, Rewriter, Store
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.tile.im2col import in_memory, merged_channels
 from epifuse.plan.tile.tile_shape import PANEL
@@ -31,7 +31,7 @@ class MergedGroups(NamedTuple):
 
     def notes(self) -> Iterator[str]:
         """Yield the sentences with which `explain` accounts for the extra kernels."""
-        image = self.gemm.products[0].a.unfolding
+        image = self.gemm.matmuls[0].a.im2col_params
         if image is None:
             return
         if image.merged_groups > 1:
@@ -41,18 +41,18 @@ class MergedGroups(NamedTuple):
             yield "A later kernel runs the epilogue, since the taps do not lie as the tiles do."
 
 
-def bundled(problem: Problem, workspaces: Workspaces) -> MergedGroups:
+def with_merged_groups(problem: Problem, workspaces: Workspaces) -> MergedGroups:
     """Split off the work that merged groups need. Any other problem is returned as the GEMM."""
-    image = problem.products[0].a.unfolding
+    image = problem.matmuls[0].a.im2col_params
     if image is None:
         return MergedGroups(problem)
-    if not image.window.along_k:
+    if not image.conv_params.along_k:
         return (
             _with_spread_weights(problem, workspaces)
             if image.merged_groups > 1
             else MergedGroups(problem)
         )
-    sizes = (1, math.prod(image.window.size) * round_up(merged_channels(image), PANEL))
+    sizes = (1, math.prod(image.conv_params.size) * round_up(merged_channels(image), PANEL))
     # The GEMM's rows are the padded channels of every tap. If the epilogue has the same rows, it
     # can stay in the GEMM kernel.
     if problem.sizes == sizes:
@@ -62,20 +62,27 @@ def bundled(problem: Problem, workspaces: Workspaces) -> MergedGroups:
 
 def _index_in_merged_groups(rewriter: Rewriter, col: int, a: View) -> int:
     """Add a node for which of its merged groups the matmul's column `col` belongs to."""
-    assert a.unfolding
-    cols = a.unfolding.width // a.unfolding.window.groups
+    assert a.im2col_params
+    cols = a.im2col_params.width // a.im2col_params.conv_params.groups
     group = rewriter.apply("floor_divide", torch.int32, col, rewriter.constant(cols, torch.int32))
     return rewriter.apply(
-        "remainder", torch.int32, group, rewriter.constant(a.unfolding.merged_groups, torch.int32)
+        "remainder",
+        torch.int32,
+        group,
+        rewriter.constant(a.im2col_params.merged_groups, torch.int32),
     )
 
 
 def _with_spread_weights(problem: Problem, workspaces: Workspaces) -> MergedGroups:
     """Add a kernel that writes the block-diagonal weights, and make the GEMM read those."""
-    ((a, b),) = problem.products
-    assert a.unfolding
-    assert b.unfolding
-    filters, sizes, channels = in_memory(b), b.unfolding.shape[:3], merged_channels(a.unfolding)
+    ((a, b),) = problem.matmuls
+    assert a.im2col_params
+    assert b.im2col_params
+    filters, sizes, channels = (
+        in_memory(b),
+        b.im2col_params.shape[:3],
+        merged_channels(a.im2col_params),
+    )
     spread = workspaces.take("the spread weights", b.dtype, sizes, range(3), channels, padded=True)
 
     rewriter = Rewriter()
@@ -90,18 +97,21 @@ def _with_spread_weights(problem: Problem, workspaces: Workspaces) -> MergedGrou
         [Store(value, *rewriter.placed(spread, Columns.run(channels)))], sizes
     )
 
-    unfolding = b.unfolding._replace(shape=(*sizes, channels), strides=spread.strides)
-    b = replace(b, slot=spread.slot, base_aligned=True, unfolding=unfolding)
-    return MergedGroups(replace(problem, products=(Product(a, b),)), before=(spreading,))
+    im2col_params = b.im2col_params._replace(shape=(*sizes, channels), strides=spread.strides)
+    b = replace(b, slot=spread.slot, base_aligned=True, im2col_params=im2col_params)
+    return MergedGroups(replace(problem, matmuls=(MatmulOperands(a, b),)), before=(spreading,))
 
 
 def _with_kept_diagonal(
     problem: Problem, sizes: tuple[int, int], workspaces: Workspaces
 ) -> MergedGroups:
     """Make the GEMM store every sum, and run the epilogue afterwards on the diagonal blocks."""
-    ((a, b),) = problem.products
-    assert a.unfolding
-    whole, channels = Columns.run(b.rows), a.unfolding.shape[-1] // a.unfolding.window.groups
+    ((a, b),) = problem.matmuls
+    assert a.im2col_params
+    whole, channels = (
+        Columns.run(b.rows),
+        a.im2col_params.shape[-1] // a.im2col_params.conv_params.groups,
+    )
     sums = workspaces.take("the bundles' sums", torch.float32, sizes, range(2), b.rows, padded=True)
     gemm = Problem(
         (Node.reading("acc", torch.float32, whole, source=0),),
@@ -109,7 +119,7 @@ def _with_kept_diagonal(
         (sums,),
         sizes,
         (
-            Product(
+            MatmulOperands(
                 replace(a, rows=sizes[1], strides=(0, 1, 0)),
                 replace(b, strides=(0, *b.strides[-2:])),
             ),

@@ -10,12 +10,12 @@ from epifuse.ir.graph import REDUCTIONS, Node, ancestors
 from epifuse.plan.epilogue.partition import Reach, Task, leaves
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, View, ceil_div, round_up
-from epifuse.plan.problem.problem import Problem, Product, Rewriter, Store
+from epifuse.plan.problem.problem import MatmulOperands, Problem, Rewriter, Store
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.tile.tile_shape import WARPGROUP_WARPS
 
 
-def ahead_of_product(problem: Problem, workspaces: Workspaces) -> tuple[Problem, Problem]:
+def split_off_pre_kernels(problem: Problem, workspaces: Workspaces) -> tuple[Problem, Problem]:
     """Split off the reductions that read only arguments, so that they can run before the GEMM.
 
     Returns the Problem that stores them to workspaces, and the Problem that reads them from there.
@@ -42,16 +42,16 @@ def ahead_of_product(problem: Problem, workspaces: Workspaces) -> tuple[Problem,
     rest = [store._replace(node=after.moved[store.node]) for store in problem.stores]
     return (
         before.problem([store for store, _ in stores.values()], problem.sizes),
-        after.problem(rest, problem.sizes, problem.products, problem.groups),
+        after.problem(rest, problem.sizes, problem.matmuls, problem.groups),
     )
 
 
-def after_products(problem: Problem, products: Mapping[int, View]) -> Problem:
+def epilogue_from_memory(problem: Problem, matmuls: Mapping[int, View]) -> Problem:
     """Return the whole epilogue as a Problem that reads each matmul's output from memory."""
     rewriter = Rewriter(problem.views)
     for index, node in enumerate(problem.nodes):
         rewriter.moved[index] = (
-            rewriter.read(products[node.source], node.columns)
+            rewriter.read(matmuls[node.source], node.columns)
             if node.op == "acc"
             else rewriter.copy(node)
         )
@@ -60,7 +60,7 @@ def after_products(problem: Problem, products: Mapping[int, View]) -> Problem:
     )
 
 
-def partial_products(problem: Problem, slices: int, workspaces: Workspaces) -> Problem:
+def split_k_gemm(problem: Problem, slices: int, workspaces: Workspaces) -> Problem:
     """Return the GEMM of a "global" split, which only stores fp32 partial sums.
 
     Its last batch axis counts the slices of K.
@@ -68,7 +68,7 @@ def partial_products(problem: Problem, slices: int, workspaces: Workspaces) -> P
     sizes = (*problem.batch, slices, problem.m)
     nodes, views = [], []
     for source in sorted({node.source for node in problem.nodes if node.op == "acc"}):
-        whole = Columns.run(problem.products[source].b.rows)
+        whole = Columns.run(problem.matmuls[source].b.rows)
         nodes.append(Node.reading("acc", torch.float32, whole, source=source))
         views.append(_spill_view("partial sums", nodes[-1], sizes, range(len(sizes)), workspaces))
 
@@ -76,11 +76,13 @@ def partial_products(problem: Problem, slices: int, workspaces: Workspaces) -> P
         return replace(view, strides=(*view.batch_strides, 0, *view.strides[-2:]))
 
     stores = tuple(Store(index, index, node.columns) for index, node in enumerate(nodes))
-    products = tuple(Product(a.mapped(broadcast), b.mapped(broadcast)) for a, b in problem.products)
-    return Problem(tuple(nodes), stores, tuple(views), sizes, products)
+    matmuls = tuple(
+        MatmulOperands(a.mapped(broadcast), b.mapped(broadcast)) for a, b in problem.matmuls
+    )
+    return Problem(tuple(nodes), stores, tuple(views), sizes, matmuls)
 
 
-def after_partial_products(problem: Problem, partial: Problem) -> Problem:
+def split_k_epilogue(problem: Problem, partial: Problem) -> Problem:
     """Return the whole epilogue, over the sum of the slices that the GEMM `partial` stores."""
 
     def summed(view: View) -> View:
@@ -89,7 +91,7 @@ def after_partial_products(problem: Problem, partial: Problem) -> Problem:
         return replace(view, strides=strides, slices=(partial.batch[-1], slice_stride))
 
     pairs = zip(partial.nodes, partial.views, strict=True)
-    return after_products(problem, {node.source: summed(view) for node, view in pairs})
+    return epilogue_from_memory(problem, {node.source: summed(view) for node, view in pairs})
 
 
 def _spill_view(
@@ -110,7 +112,7 @@ class PrePostKernels:
     rest: Problem  # the work for standalone kernels after the GEMM
 
 
-def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> PrePostKernels:
+def plan_post_kernels(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> PrePostKernels:
     """Take workspaces for the spills and partial reductions of `spec`, and build the later work."""
     partition = spec.epilogue.partition
     nodes, every_axis = partition.nodes, problem.stored_axes
@@ -188,7 +190,7 @@ def hand_over(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> PrePo
         elif index in in_memory:
             rewriter.moved[index] = rewriter.read(spilled[index], Columns.run(node.width))
         elif node.op == "acc":
-            rewriter.moved[index] = from_whole(node, problem.products[node.source].b.rows)
+            rewriter.moved[index] = from_whole(node, problem.matmuls[node.source].b.rows)
         elif node.op == "pick" and node.operands[0] in totals:
             rewriter.moved[index] = rewriter.moved[node.operands[0]]
         elif node.op == "pick" and node.operands[0] not in rewriter.moved:

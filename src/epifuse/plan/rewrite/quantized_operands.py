@@ -17,25 +17,25 @@ from epifuse.ir.graph import Node
 from epifuse.plan.config import Config
 from epifuse.plan.problem.groups import read_gathered
 from epifuse.plan.problem.layout import QuantLayout, View
-from epifuse.plan.problem.problem import Problem, Product, Rewriter
+from epifuse.plan.problem.problem import MatmulOperands, Problem, Rewriter
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.rewrite.dequantize import DequantizeKernel, DequantizeKernels
 from epifuse.plan.tile.operand_specs import LONGEST_STEP, PROMOTED_STEP, WGMMA_DEPTH
 
 
-def lowered(
+def lower_quantized_operands(
     problem: Problem, workspaces: Workspaces, config: Config
 ) -> tuple[Problem, list[DequantizeKernel]]:
     """Return the rewritten problem, and the dequantize kernels that must run before it."""
-    if not any(view.quant for matmul in problem.products for view in matmul):
+    if not any(view.quant for matmul in problem.matmuls for view in matmul):
         return problem, []
-    split = [(_factored(a, b), _factored(b, a)) for a, b in problem.products]
+    split = [(_factored(a, b), _factored(b, a)) for a, b in problem.matmuls]
     dequantize_kernels = DequantizeKernels(problem.batch, workspaces)
-    products = [
+    matmuls = [
         _with_supported_b(a, b, dequantize_kernels, problem.groups_rows) for (a, _), (b, _) in split
     ]
-    swaps = any(b.quant and (b.quant.positions or not a.quant) for a, b in products)
-    for index, (a, b) in enumerate(products):
+    swaps = any(b.quant and (b.quant.positions or not a.quant) for a, b in matmuls)
+    for index, (a, b) in enumerate(matmuls):
         # Only wgmma's left operand can be dequantized in registers, and B may have taken that side.
         taken = swaps or problem.groups  # a grouped kernel's producer moves whole lines of A
         if (
@@ -43,7 +43,7 @@ def lowered(
             and not b.quant
             and (taken or a.quant.perm or not _dequantizes_in_registers(a.quant))
         ):
-            products[index] = Product(dequantize_kernels.of(a, b.dtype), b)
+            matmuls[index] = MatmulOperands(dequantize_kernels.of(a, b.dtype), b)
 
     rewriter = Rewriter(problem.views)
     for index, node in enumerate(problem.nodes):
@@ -59,7 +59,7 @@ def lowered(
             rewriter.moved[index] = _scaled(rewriter, node, rewriter.moved[index], sides)
     stores = [store._replace(node=rewriter.moved[store.node]) for store in problem.stores]
     return rewriter.problem(
-        stores, problem.sizes, products, problem.groups
+        stores, problem.sizes, matmuls, problem.groups
     ), dequantize_kernels.planned
 
 
@@ -124,34 +124,34 @@ def _dequantizes_in_registers(quant: QuantLayout) -> bool:
 
 def _with_supported_b(
     a: View, b: View, dequantize_kernels: DequantizeKernels, grouped: bool
-) -> Product:
+) -> MatmulOperands:
     """Return the operands with B in a form that a main loop takes.
 
     Either operand may have to be dequantized for that.
     """
     if a.cols == 0:  # each operand is replaced by a column of zeros, whose dtype does not matter
-        return Product(*(replace(view, dtype=torch.bfloat16) for view in (a, b)))
+        return MatmulOperands(*(replace(view, dtype=torch.bfloat16) for view in (a, b)))
     if b.quant is None:
-        return Product(a, b)
+        return MatmulOperands(a, b)
     if a.quant:
         same_family = any(
             {a.quant.element, b.quant.element} <= family for family in HOPPER.wgmma_8bit_families
         )
         if same_family and _multiplies_directly(a.quant) and _multiplies_directly(b.quant):
-            return Product(a, b)
+            return MatmulOperands(a, b)
 
     dtype = torch.bfloat16 if a.quant else a.dtype
     if b.quant.positions:
         ready = b.quant.element == ELEMENTS[dtype] and not b.quant.scale
-        return Product(
+        return MatmulOperands(
             dequantize_kernels.of(a, dtype), b if ready else dequantize_kernels.of(b, dtype)
         )
     order = b.quant.perm
     # A cannot follow a different column order for each group, short of a copy of A for each.
     is_fixed = grouped or (a.quant and (a.quant.perm or a.quant.across))
     if not _dequantizes_in_registers(b.quant) or (order and is_fixed):
-        return Product(a, dequantize_kernels.of(b, dtype))
+        return MatmulOperands(a, dequantize_kernels.of(b, dtype))
     # B's columns stay in the order in which they are stored, and A's follow them.
-    return Product(
+    return MatmulOperands(
         dequantize_kernels.of(a, dtype, order), replace(b, quant=b.quant._replace(perm=None))
     )

@@ -15,10 +15,10 @@ from epifuse.plan.problem.problem import Extent
 from epifuse.plan.tile.grid import PARTIAL_STORE_STEPS, Grid
 from epifuse.plan.tile.operand_specs import piece_cols
 from epifuse.plan.tile.tile_shape import (
-    BLOCK_ROWS,
     LINE_BYTES,
     MMA_TILE_ROWS,
     PATCH_ROWS,
+    SUBTILE_ROWS,
     WARPGROUP_THREADS,
 )
 
@@ -51,7 +51,7 @@ class TileFeatures(NamedTuple):
     streams: float  # 1 if the kernel has a "stream" split, or else 0
     # The remaining fields describe one tile's epilogue.
     patches: float  # transposed, with swapped operands
-    blocks: float  # staged in shared memory
+    subtiles: float  # staged in shared memory
     loaded_subtiles: float
     exchanges: float  # of row reductions between the CTAs of a cluster
     elements: float
@@ -82,13 +82,13 @@ class LaunchFeatures(NamedTuple):
     intensity: float  # from 0 where memory bounds the matmul, to 1 where the tensor cores do
     stage_bytes: float
     cluster_bytes: float  # of partial sums that one CTA receives in a "cluster" split
-    meetings: float  # that the last unit takes part in
+    stream_k_reductions: float  # that the last unit takes part in
     stream_k_bytes: float
     partial_bytes: float  # that all the CTAs write to global memory
     summed_elements: float  # by a second kernel
 
 
-class Load(NamedTuple):
+class Features(NamedTuple):
     """All the inputs of the cost model, for one launch. `early` is each wave but the last."""
 
     tile: TileFeatures
@@ -97,16 +97,18 @@ class Load(NamedTuple):
     launch: LaunchFeatures
 
 
-def stacked(features: Sequence[Load]) -> Load:
+def stacked(features: Sequence[Features]) -> Features:
     """Return the features of many launches as one value, with an array in each field."""
     parts = zip(*features, strict=True)
-    return Load(*(type(part[0])(*np.array(part, dtype=float).T) for part in parts))
+    return Features(*(type(part[0])(*np.array(part, dtype=float).T) for part in parts))
 
 
-def loads_of(spec: GemmSpec, launches: Sequence[tuple[Extent, Grid]], gpu: Gpu) -> list[Load]:
+def features_of(
+    spec: GemmSpec, launches: Sequence[tuple[Extent, Grid]], gpu: Gpu
+) -> list[Features]:
     """Return the features of each of these launches of one kernel."""
     tile = _tile_features(spec)
-    return [Load(tile, *_launch_features(spec, extent, grid, gpu)) for extent, grid in launches]
+    return [Features(tile, *_launch_features(spec, extent, grid, gpu)) for extent, grid in launches]
 
 
 def _tile_features(spec: GemmSpec) -> TileFeatures:
@@ -138,7 +140,7 @@ def _step_cycles(spec: GemmSpec) -> tuple[float, float]:
     """Return the cycles of one step along K: for the SM's busiest unit, and for a lone consumer."""
     phase, tiling = spec.traits.phases[0], spec.tiling
     (mma_tiles, cols), consumers = tiling.wgmma_shape, tiling.consumers_per_tile
-    if operand := phase.decoded:
+    if operand := phase.dequantized:
         layers = spec.shapes[0].step / MMA_TILE_ROWS
         loop = _BY_WORDS if spec.reorders(0) else _BY_PAIRS
         cycles = loop.cycles * (1 if operand.bits == 4 else 1.4) + loop.column_cycles * cols
@@ -167,22 +169,22 @@ def _section_features(spec: GemmSpec, section: TiledSection) -> tuple[float, ...
     """Return the fields of `TileFeatures` from `subtiles` on, for one section's tile."""
     tiling = spec.tiling
     moved_bytes = sum(
-        item.size_bytes // BLOCK_ROWS * blocks.across
-        for blocks in section.blocks
-        for item in (*blocks.sources, *blocks.sinks)
+        item.size_bytes // SUBTILE_ROWS * subtiles.across
+        for subtiles in section.subtiles
+        for item in (*subtiles.staged_loads, *subtiles.staged_stores)
     )
     # Consumers that share a tile hide each other's latency, but share the issue slots.
     thread_rows = tiling.mma_tiles * MMA_TILE_ROWS / WARPGROUP_THREADS
     all_rows = thread_rows * tiling.consumers_per_tile
     return (
         sum(
-            spec.subtile_count(blocks)
-            for blocks in section.blocks
-            if blocks.sources or blocks.sinks
+            spec.subtile_count(subtiles)
+            for subtiles in section.subtiles
+            if subtiles.staged_loads or subtiles.staged_stores
         ),
-        sum(spec.subtile_count(blocks) for blocks in section.blocks if blocks.sources),
+        sum(spec.subtile_count(subtiles) for subtiles in section.subtiles if subtiles.staged_loads),
         len(section.section.tasks(Reach.ROW)) * section.exchanges * tiling.mma_tiles,
-        sum(blocks.tile_cols for blocks in section.blocks) * thread_rows,
+        sum(subtiles.tile_cols for subtiles in section.subtiles) * thread_rows,
         section.slots_per_row * all_rows,
         moved_bytes * all_rows,
     )
@@ -224,23 +226,30 @@ def _launch_features(
         )
 
     if grid.tail_tiles:
-        early = wave((grid.tiles - grid.tail_tiles) // grid.room, grid.room, k_steps)
-        clusters = min(grid.tail_tiles * grid.slices, grid.room)
+        early = wave(
+            (grid.tiles - grid.tail_tiles) // grid.clusters_per_wave,
+            grid.clusters_per_wave,
+            k_steps,
+        )
+        clusters = min(grid.tail_tiles * grid.slices, grid.clusters_per_wave)
         last = wave(1, clusters, _tail_steps(grid), grid.slices)
     else:
-        (waves, rest), steps = divmod(grid.units - 1, grid.room), ceil_div(k_steps, grid.slices)
-        early, last = wave(waves, grid.room, steps), wave(1, rest + 1, steps)
+        (waves, rest), steps = (
+            divmod(grid.units - 1, grid.clusters_per_wave),
+            ceil_div(k_steps, grid.slices),
+        )
+        early, last = wave(waves, grid.clusters_per_wave, steps), wave(1, rest + 1, steps)
 
     summed = grid.schedule.split == "global"
     cta_bytes = spec.sum_bytes * tiling.consumers_per_tile
     launch = LaunchFeatures(
         gpu.memory_bytes_per_ns,
         min(m * n / (m + n) / _BALANCED_ROWS, 1),
-        a_bytes * (1 + _IM2COL_LOSS * spec.traits.unfolds / tiling.cluster_n) + b_bytes,
+        a_bytes * (1 + _IM2COL_LOSS * spec.traits.uses_im2col / tiling.cluster_n) + b_bytes,
         spec.received_bytes(multicast_groups_per_cluster),
         (grid.slices - 1).bit_length() if grid.tail_tiles else 0,
         cta_bytes,
-        (grid.units if summed else grid.meetings) * tiling.cluster * cta_bytes,
+        (grid.units if summed else grid.stream_k_reductions) * tiling.cluster * cta_bytes,
         extent.elements * summed,
     )
     return early, last, launch
@@ -258,6 +267,6 @@ def _tail_steps(grid: Grid) -> float:
     """Return the length of a "stream" split's last wave, in steps along K."""
     share = grid.k_steps / (grid.slices + grid.lead)
     if not grid.lead:
-        return ceil_div(grid.tail_tiles * grid.slices, grid.room) * math.ceil(share)
-    ends = ceil_div(grid.tail_tiles, grid.room - grid.tail_tiles)
+        return ceil_div(grid.tail_tiles * grid.slices, grid.clusters_per_wave) * math.ceil(share)
+    ends = ceil_div(grid.tail_tiles, grid.clusters_per_wave - grid.tail_tiles)
     return max(share * (grid.lead + 1), (share + PARTIAL_STORE_STEPS) * ends - PARTIAL_STORE_STEPS)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epifuse.plan.search.cost_features import Load, Wave, stacked
+from epifuse.plan.search.cost_features import Features, Wave, stacked
 
 _ENERGY_WEIGHT = 0.03  # where memory decides the time, prefer the kernel that multiplies less
 
@@ -55,18 +55,18 @@ class Rates(NamedTuple):
 RATES = Rates()
 
 
-def estimate_cycles(features: Sequence[Load]) -> np.ndarray:
+def estimate_cycles(features: Sequence[Features]) -> np.ndarray:
     """Return the estimated cycles of each launch."""
     return cycles_of(stacked(features), RATES) if features else np.zeros(0)
 
 
-def cycles_of(features: Load, rates: Rates) -> Any:
+def cycles_of(features: Features, rates: Rates) -> Any:
     """Return the estimated cycles under `rates`. The fields of `features` may be arrays."""
     tile, launch = features.tile, features.launch
     epilogue = (
         rates.per_stream_tile * tile.streams
         + rates.per_patch * tile.patches
-        + rates.per_subtile * tile.blocks
+        + rates.per_subtile * tile.subtiles
         + rates.per_loaded_subtile * tile.loaded_subtiles
         + rates.load_latency * tile.exchanges
         + rates.per_element * tile.elements
@@ -91,7 +91,7 @@ def cycles_of(features: Load, rates: Rates) -> Any:
         + features.early.repeats * period
         + slowest(rates.overlap_norm, *_main_loop_cycles(features, features.last, rates))
         + epilogue
-        + launch.meetings
+        + launch.stream_k_reductions
         * (rates.stream_k_reduction + rates.per_stream_k_byte * launch.stream_k_bytes)
         + rates.per_partial_byte * launch.partial_bytes
         + rates.second_kernel * (launch.summed_elements > 0)
@@ -107,7 +107,7 @@ def slowest(norm: float, *limits: Any) -> Any:
     return sum(limit**norm for limit in limits) ** (1 / norm)
 
 
-def _main_loop_cycles(features: Load, wave: Wave, rates: Rates) -> tuple[Any, Any]:
+def _main_loop_cycles(features: Features, wave: Wave, rates: Rates) -> tuple[Any, Any]:
     """Return one unit's cycles if only its multiplications, or only its loads, held it up."""
     tile, launch, asked_bytes = features.tile, features.launch, wave.a_bytes + wave.b_bytes
     l2_bytes = (

@@ -100,7 +100,7 @@ def _of_one_width(
 
     def width(candidate: TileCandidate) -> tuple[int, ...]:
         tiling = candidate.tiling
-        return abs(tiling.n - 128), tiling.n, *tiling.team
+        return abs(tiling.n - 128), tiling.n, *tiling.multicast_shape
 
     chosen = min(map(width, feasible), default=None)
     return [candidate for candidate in feasible if width(candidate) == chosen]
@@ -201,7 +201,7 @@ def _keeps_to_merged_groups(cover: Cover, merged_cols: int) -> bool:
 
 def _splits_a_panel(traits: GemmTraits, tiling: Tiling) -> bool:
     """Whether a tile or a consumer would start in the middle of a panel of an MN-major A."""
-    if traits.unfolds and not traits.phases[0].a_k_major and tiling.m % PANEL:
+    if traits.uses_im2col and not traits.phases[0].a_k_major and tiling.m % PANEL:
         return True  # each panel has a tap of its own
     in_panels = not all(phase.a_k_major for phase in traits.phases)
     in_panels &= not tiling.by_columns

@@ -16,8 +16,8 @@ from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.gemm.traits import Sizeless, within_traits, without_sizes
 from epifuse.plan.problem.problem import Extent, Problem
 from epifuse.plan.problem.workspace import Workspaces
-from epifuse.plan.rewrite.pre_post_kernels import partial_products
-from epifuse.plan.search.cost_features import loads_of
+from epifuse.plan.rewrite.pre_post_kernels import split_k_gemm
+from epifuse.plan.search.cost_features import features_of
 from epifuse.plan.search.cost_model import estimate_cycles
 from epifuse.plan.search.fitting import fitted_specs, misfit_reason
 from epifuse.plan.search.shortlist import shortlist, suits_groups
@@ -71,7 +71,7 @@ class Choice(NamedTuple):
             route="hopper",
             arch=gpu.arch,
             tile=(tiling.m, tiling.n),
-            cluster=tiling.team,
+            cluster=tiling.multicast_shape,
             stages=self.spec.stages,
             consumers="pingpong" if tiling.pingpong else "cooperative",
             swap_operands=tiling.swapped,
@@ -100,7 +100,7 @@ def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> Choice:
 def gemm_cycles(problem: Problem, config: Config, gpu: Gpu) -> float:
     """Return the estimated cycles of the launch that `plan_gemm` picks."""
     spec, grid = plan_gemm(problem, config, gpu)
-    return float(estimate_cycles(loads_of(spec, [(problem.extent, grid)], gpu))[0])
+    return float(estimate_cycles(features_of(spec, [(problem.extent, grid)], gpu))[0])
 
 
 def candidates(problem: Problem, config: Config, gpu: Gpu) -> list[GemmSpec]:
@@ -179,11 +179,11 @@ def _ranked(extent: Extent, specs: list[GemmSpec], config: Config, gpu: Gpu) -> 
     for spec in specs:
         grids = list(launch_grids(extent, spec, config, gpu))
         choices += [Choice(spec, grid) for grid in grids]
-        features += loads_of(spec, [(extent, grid) for grid in grids], gpu)
+        features += features_of(spec, [(extent, grid) for grid in grids], gpu)
     return [choices[index] for index in estimate_cycles(features).argsort(kind="stable")]
 
 
-def rivals(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+def tuning_candidates(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
     """Return the Configs for `ef.tune` to time.
 
     They are the planner's own pick, the most promising of many more kernels, and the planner's pick
@@ -204,7 +204,10 @@ def rivals(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
 def _same_reductions(spec: GemmSpec, other: GemmSpec) -> bool:
     """Whether the two kernels add up the terms of any reduction in the same order."""
     reduces = any(task.reach for task in spec.epilogue.partition.tasks)
-    return not reduces or (spec.tiling.n, spec.tiling.team) == (other.tiling.n, other.tiling.team)
+    return not reduces or (spec.tiling.n, spec.tiling.multicast_shape) == (
+        other.tiling.n,
+        other.tiling.multicast_shape,
+    )
 
 
 def _reordered(chosen: Config, asked: Config) -> Iterator[Config]:
@@ -220,7 +223,5 @@ def _layer(problem: Problem, config: Config, gpu: Gpu) -> _Layer:
         config = replace(config, max_sms=min(config.max_sms or gpu.sm_count, gpu.sm_count))
     fused, sliced = without_sizes(problem, config, gpu.architecture), None
     if problem.groups is None:
-        sliced = without_sizes(
-            partial_products(problem, 2, Workspaces(0)), config, gpu.architecture
-        )
+        sliced = without_sizes(split_k_gemm(problem, 2, Workspaces(0)), config, gpu.architecture)
     return _Layer(fused, sliced, within_traits(config, fused[-1]))

@@ -8,7 +8,7 @@ from epifuse.arch import Gpu
 from epifuse.plan.config import Config
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.problem import Extent
-from epifuse.plan.search.cost_features import loads_of
+from epifuse.plan.search.cost_features import features_of
 from epifuse.plan.search.cost_model import estimate_cycles
 from epifuse.plan.search.split_k import launch_grids
 from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, Tiling
@@ -63,7 +63,7 @@ def _cycles(
             if _suits(spec.tiling, extent, gpu) and suits_groups(spec.tiling, extent)
             for grid in launch_grids(extent, spec, config, gpu)
         ]
-        features += loads_of(spec, launches, gpu)
+        features += features_of(spec, launches, gpu)
         rows += [row] * len(launches)
         cols += [samples.index(extent) for extent, _ in launches]
     cycles = np.full((len(specs), len(samples)), np.inf)

@@ -27,7 +27,7 @@ def launch_grids(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> It
         ceil_div(spec.section_ends[-1], tiling.cluster_n),
         gpu.resident_clusters(tiling.cluster, config.max_sms, spec.resident),
     )
-    if not unsplit.room:  # the GPU has fewer SMs than one cluster takes
+    if not unsplit.clusters_per_wave:  # the GPU has fewer SMs than one cluster takes
         return
     if extent.grouped_rows:
         unsplit = _for_groups(unsplit, extent, spec)
@@ -46,8 +46,10 @@ def launch_grids(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> It
             yield unsplit._replace(slices=slices, batch=(*extent.batch, slices)[-MAP_BATCH_AXES:])
         elif split == "stream":
             yield _with_split_tail(unsplit, slices)
-        elif room := gpu.resident_clusters(tiling.cluster * slices, config.max_sms, spec.resident):
-            yield unsplit._replace(slices=slices, room=room)
+        elif clusters_per_wave := gpu.resident_clusters(
+            tiling.cluster * slices, config.max_sms, spec.resident
+        ):
+            yield unsplit._replace(slices=slices, clusters_per_wave=clusters_per_wave)
 
 
 def _for_groups(even: Grid, extent: Extent, spec: GemmSpec) -> Grid:
@@ -71,15 +73,23 @@ def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
 
 def _useful_counts(unsplit: Grid, multicast_ctas: int, gpu: Gpu) -> list[int]:
     """Return the numbers of slices that fill one wave, or come near to it."""
-    tiles, room, steps = unsplit.tiles, unsplit.room, max(unsplit.phase_steps)
+    tiles, clusters_per_wave, steps = (
+        unsplit.tiles,
+        unsplit.clusters_per_wave,
+        max(unsplit.phase_steps),
+    )
     if unsplit.schedule.split == "cluster":
-        most = min(gpu.architecture.max_cluster_ctas // multicast_ctas, room // tiles, steps)
+        most = min(
+            gpu.architecture.max_cluster_ctas // multicast_ctas, clusters_per_wave // tiles, steps
+        )
         counts = {most, most - 1, most - 2, most // 2}
     elif unsplit.schedule.split == "global":
-        most = min(room // tiles, steps)
+        most = min(clusters_per_wave // tiles, steps)
         counts = {most, most // 2, most // 4}
-    elif tiles % room and tiles < _USEFUL_STREAM_WAVES * room:
-        most = min(max(room // (tiles % room), 2), _USEFUL_STREAM_SLICES, steps)
+    elif tiles % clusters_per_wave and tiles < _USEFUL_STREAM_WAVES * clusters_per_wave:
+        most = min(
+            max(clusters_per_wave // (tiles % clusters_per_wave), 2), _USEFUL_STREAM_SLICES, steps
+        )
         # And the most that take one reduction fewer.
         counts = {most, 1 << (most - 1).bit_length() >> 1}
     else:
@@ -89,10 +99,10 @@ def _useful_counts(unsplit: Grid, multicast_ctas: int, gpu: Gpu) -> list[int]:
 
 def _with_split_tail(unsplit: Grid, slices: int) -> Grid:
     """Return the stream-K grid that divides each tile of the last wave into `slices` slices."""
-    tail = (unsplit.tiles - 1) % unsplit.room + 1
+    tail = (unsplit.tiles - 1) % unsplit.clusters_per_wave + 1
     even = unsplit._replace(slices=slices, tail_tiles=tail)
     # If the last wave is over half full, each spare cluster takes the ends of several tiles.
-    spare = unsplit.room - tail
+    spare = unsplit.clusters_per_wave - tail
     if slices == 2 and 0 < spare < tail and unsplit.schedule.scheduler != "per_tile":
         ends, steps = ceil_div(tail, spare), max(unsplit.phase_steps)
         end_steps = (steps - PARTIAL_STORE_STEPS * ends) // (ends + 1)

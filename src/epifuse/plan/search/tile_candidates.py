@@ -30,13 +30,16 @@ class TileCandidate(NamedTuple):
 def _family(
     rows: int,
     widths: Iterable[int],
-    team: tuple[int, int] = (1, 1),
+    multicast_shape: tuple[int, int] = (1, 1),
     split: SplitMode | None = None,
     pingpong: bool = False,
 ) -> list[TileCandidate]:
     """Return a candidate for each width. A height that is no multiple of 64 swaps the operands."""
     swapped = rows % MMA_TILE_ROWS > 0
-    return [TileCandidate(Tiling(rows, n, pingpong, *team, swapped=swapped), split) for n in widths]
+    return [
+        TileCandidate(Tiling(rows, n, pingpong, *multicast_shape, swapped=swapped), split)
+        for n in widths
+    ]
 
 
 # For a matmul of several waves. The widths are spread so that one of them fills the last wave.
@@ -174,12 +177,12 @@ _IM2COL = CandidateSet(*map(_sharing_no_b, _DENSE))
 
 def candidate_set_for(traits: GemmTraits) -> CandidateSet:
     """Return the candidates that suit the problem's main loop."""
-    if traits.unfolds:
+    if traits.uses_im2col:
         return _IM2COL
     phases, groups_rows = traits.phases, traits.groups_rows
     if any(phase.swapped for phase in phases):
         candidate_set = _SWAPPED
-    elif any(phase.promotes or phase.decoded for phase in phases):
+    elif any(phase.promotes or phase.dequantized for phase in phases):
         candidate_set = _GROUPED_PROMOTING if groups_rows else _PROMOTING
     else:
         candidate_set = _GROUPED if groups_rows else _DENSE
@@ -223,9 +226,9 @@ def tile_candidates_for(
     """Return `usual`, and the further candidates that suit this epilogue's widths."""
     sections = epilogue.sections
     wide_units = any(
-        loop.width >= 64 * section.units > 64 for section in sections for loop in section.passes
+        loop.width >= 64 * section.units > 64 for section in sections for loop in section.loops
     )
-    widths = [loop.width for section in sections for loop in section.passes]
+    widths = [loop.width for section in sections for loop in section.loops]
     ragged = wide_units or any(width % 192 for width in widths)
     more: list[TileCandidate] = []
     if ragged and not traits.gathers:
@@ -244,11 +247,11 @@ def _for_whole_rows(epilogue: Epilogue) -> Iterator[TileCandidate]:
     """Yield candidates whose tile, or cluster of tiles, holds a whole row that is reduced."""
     for section in (section for section in epilogue.sections if section.tasks(Reach.ROW)):
         nodes = epilogue.nodes
-        reads = {i for loop in section.passes for i in loop.nodes if nodes[i].op == "acc"}
+        reads = {i for loop in section.loops for i in loop.nodes if nodes[i].op == "acc"}
         # Spreading a row thinly is worth it only to spare its elements a trip through memory.
-        reads_reduction = any(loop.spread and loop.run for loop in section.passes[1:])
+        reads_reduction = any(loop.spread and loop.lane_cols for loop in section.loops[1:])
         # Reads that overlap share columns, so try both ends of what the row may take.
-        widths = {max(loop.width for loop in section.passes), sum(nodes[i].width for i in reads)}
+        widths = {max(loop.width for loop in section.loops), sum(nodes[i].width for i in reads)}
         for width, across, granule in itertools.product(
             widths, CLUSTER_SIZES if reads_reduction else (1, 2), (16, 64)
         ):
@@ -306,9 +309,15 @@ def _with_choices(config: Config, usual: Sequence[TileCandidate]) -> Iterator[Ti
     candidates: Iterable[TileCandidate] = usual
     any_split = (None, *get_args(SplitMode))
     if config.tile:
-        (m, n), shapes = config.tile, [*_CLUSTERS, *(candidate.tiling.team for candidate in usual)]
+        (m, n), shapes = (
+            config.tile,
+            [*_CLUSTERS, *(candidate.tiling.multicast_shape for candidate in usual)],
+        )
         kinds = itertools.product(any_split, (False, True), dict.fromkeys(shapes))
-        candidates = (_family(m, [n], team, split, pingpong)[0] for split, pingpong, team in kinds)
+        candidates = (
+            _family(m, [n], multicast_shape, split, pingpong)[0]
+            for split, pingpong, multicast_shape in kinds
+        )
     for tiling, usual_split in candidates:
         if config.consumers:
             tiling = tiling._replace(pingpong=config.consumers == "pingpong")

@@ -85,14 +85,14 @@ class ColReduceSpec:
     elements: Elements
     outer: Axes  # a CTA takes one index along these axes
     walks: tuple[Walk, ...]
-    meetings: tuple[CrossCtaReduction, ...]
-    run: int
+    cross_cta_reductions: tuple[CrossCtaReduction, ...]
+    vector_width: int
     lanes: int  # threads across a column chunk
     down: int  # threads down a row chunk
     batch: int  # the rows that a thread loads before it uses any
     long: bool  # the rows cannot be counted in 32 bits
     reads: tuple[tuple[int, Axes], ...]  # the nodes that can be loaded ahead, and their axes
-    whole: frozenset[int | Store]  # the reads and stores that move a whole vector at once
+    vectorized: frozenset[int | Store]  # the reads and stores that move a whole vector at once
     saved: frozenset[int]  # the reductions that later kernels read
 
     @property
@@ -102,7 +102,7 @@ class ColReduceSpec:
     def states_layout(self, cross_cta: CrossCtaReduction) -> tuple[int, int]:
         """Return the size and alignment, in bytes, of one thread's partial results."""
         size = sum(state_bytes(self.elements.nodes[index]) for index in cross_cta.reductions)
-        size *= 1 if cross_cta.across else self.run
+        size *= 1 if cross_cta.across else self.vector_width
         alignment = power_of_two(size, MAX_ACCESS_BYTES)
         return round_up(size, alignment), alignment
 
@@ -115,9 +115,10 @@ class ColReduceSpec:
         """Room for partial results from each warp, or from each row of several warps."""
         warps = self.threads // WARP_THREADS
         layers = (
-            warps if cross_cta.across else min(warps, self.down) for cross_cta in self.meetings
+            warps if cross_cta.across else min(warps, self.down)
+            for cross_cta in self.cross_cta_reductions
         )
-        sizes = zip(layers, map(self.part_bytes, self.meetings), strict=True)
+        sizes = zip(layers, map(self.part_bytes, self.cross_cta_reductions), strict=True)
         return max((count * size for count, size in sizes if count > 1), default=0)
 
 
@@ -128,16 +129,16 @@ class ColReduceKernel(NamedTuple):
     problem: Problem
     reductions: dict[int, View]  # the workspace of each reduction that is saved, by node
     col_chunks: int
-    strips: int
+    row_chunks: int
     ctas: int
     # Each cross-CTA reduction's partial results; None for a lone CTA.
     parts: tuple[View | None, ...]
-    counters: int  # how many words count the CTAs' arrivals
+    semaphores: int  # how many words count the CTAs' arrivals
 
     @property
     def written_views(self) -> list[View]:
         spec = self.spec
-        work: list[Walk | CrossCtaReduction] = [*spec.walks, *spec.meetings]
+        work: list[Walk | CrossCtaReduction] = [*spec.walks, *spec.cross_cta_reductions]
         stored = [self.problem.views[store.view] for item in work for store in item.stores]
         saved = [self.reductions[index] for index in spec.saved]
         return [*stored, *saved, *filter(None, self.parts)]
@@ -149,7 +150,7 @@ class ColReduceDraft:
 
     outer: Axes
     walks: dict[tuple[Axes, int], Walk] = field(default_factory=dict)
-    meetings: dict[tuple[Axes, bool], CrossCtaReduction] = field(default_factory=dict)
+    cross_cta_reductions: dict[tuple[Axes, bool], CrossCtaReduction] = field(default_factory=dict)
 
     @property
     def reductions(self) -> list[int]:
@@ -161,7 +162,9 @@ class ColReduceDraft:
         self.walks[key] = _with(self.walks.get(key, Walk(*key)), item)
 
     def add_to_cross_cta(self, key: tuple[Axes, bool], item: int | Store) -> None:
-        self.meetings[key] = _with(self.meetings.get(key, CrossCtaReduction(*key)), item)
+        self.cross_cta_reductions[key] = _with(
+            self.cross_cta_reductions.get(key, CrossCtaReduction(*key)), item
+        )
 
     def covers(self, axes: Axes, width: int) -> bool:
         """Whether one of the walks already visits these elements."""
@@ -188,17 +191,17 @@ def _streams(traffic: Traffic, walk: Walk) -> bool:
     return changes or isinstance(traffic.key, Store)
 
 
-def _batch(walk: Walk, stream: Collection[Traffic], run: int, elements: Elements) -> int:
+def _batch(walk: Walk, stream: Collection[Traffic], vector_width: int, elements: Elements) -> int:
     """Return how many rows a thread loads ahead, within the limits on registers and code size."""
     nodes = elements.nodes
     needed = computed(nodes, walk.roots(nodes))
-    slots = run * sum(issue_slots(nodes[i], i in elements.approximated) for i in needed)
-    registers = sum(traffic.registers(run) for traffic in stream)
+    slots = vector_width * sum(issue_slots(nodes[i], i in elements.approximated) for i in needed)
+    registers = sum(traffic.registers(vector_width) for traffic in stream)
     most = min(LOADS_IN_FLIGHT // max(registers, 1), _MAX_BATCH_SLOTS // max(slots, 1))
     return power_of_two((most + 1) / 2, _MAX_BATCH)
 
 
-def _thread_layout(vectors: int, run: int, rows: int, reduces: bool) -> tuple[int, int]:
+def _thread_layout(vectors: int, vector_width: int, rows: int, reduces: bool) -> tuple[int, int]:
     """Return a CTA's threads across and down, for `rows` rows of `vectors` vectors each.
 
     A reduction has only three shapes, so that a new M seldom needs a new kernel.
@@ -213,7 +216,7 @@ def _thread_layout(vectors: int, run: int, rows: int, reduces: bool) -> tuple[in
         return max(power_of_two(vectors, CTA_THREADS // 2), WARP_THREADS), 1
     else:
         # Narrow column chunks need few row chunks, all of whose states one CTA must read.
-        deep = max(_DEEP_LANES, WARP_THREADS // run)
+        deep = max(_DEEP_LANES, WARP_THREADS // vector_width)
         lanes = power_of_two(vectors, deep if rows > 64 else WARP_THREADS)
     return lanes, CTA_THREADS // lanes
 
@@ -227,8 +230,11 @@ def col_reduce_kernel(
 ) -> ColReduceKernel:
     """Choose the thread layout and the grid for `draft`. `results` has the saved reductions."""
     elements, reductions = Elements.of(problem, config), frozenset(draft.reductions)
-    walks, meetings = tuple(draft.walks.values()), tuple(draft.meetings.values())
-    all_walks = [*walks, *(walk for cross_cta in meetings for walk in cross_cta.walks)]
+    walks, cross_cta_reductions = (
+        tuple(draft.walks.values()),
+        tuple(draft.cross_cta_reductions.values()),
+    )
+    all_walks = [*walks, *(walk for cross_cta in cross_cta_reductions for walk in cross_cta.walks)]
     earlier = {index: view for index, view in results.items() if index not in reductions}
     traffic = {
         walk: traffic_of(walk.roots(problem.nodes), walk.stores, problem, earlier)
@@ -238,37 +244,43 @@ def col_reduce_kernel(
     width = max(walk.width for walk in all_walks)
     rows = max(place_count(problem, walk.axes) for walk in walks)
     states_bytes = sum(state_bytes(problem.nodes[index]) for index in reductions)
-    run = widest_vector(width, streams, MAX_STATE_BYTES // max(states_bytes, 1))
+    vector_width = widest_vector(width, streams, MAX_STATE_BYTES // max(states_bytes, 1))
     moves = [move for walk in all_walks for move in traffic[walk]]
     spec = ColReduceSpec(
         elements,
         draft.outer,
         walks,
-        meetings,
-        run,
-        *_thread_layout(ceil_div(width, run), run, rows, bool(meetings)),
-        min(_batch(*pair, run, elements) for pair in zip(walks, streams, strict=True)),
+        cross_cta_reductions,
+        vector_width,
+        *_thread_layout(
+            ceil_div(width, vector_width), vector_width, rows, bool(cross_cta_reductions)
+        ),
+        min(_batch(*pair, vector_width, elements) for pair in zip(walks, streams, strict=True)),
         rows > MAX_EXTENT,
         tuple((t.key, Axes(t.view.axes)) for t in moves if isinstance(t.key, int)),
-        frozenset(move.key for move in moves if move.is_vectorized(run)),
+        frozenset(move.key for move in moves if move.is_vectorized(vector_width)),
         reductions.intersection(results),
     )
 
-    col_chunks, jobs = ceil_div(width, spec.lanes * run), place_count(problem, draft.outer)
-    strips = _row_chunks(spec, rows, col_chunks * (1 if config.batch_invariant else jobs))
-    ctas = jobs * col_chunks * strips
+    col_chunks, jobs = ceil_div(width, spec.lanes * vector_width), place_count(problem, draft.outer)
+    row_chunks = _row_chunks(spec, rows, col_chunks * (1 if config.batch_invariant else jobs))
+    ctas = jobs * col_chunks * row_chunks
     parts: list[View | None] = []
-    counters = 0
-    for cross_cta in meetings:
+    semaphores = 0
+    for cross_cta in cross_cta_reductions:
         members = (
-            place_count(problem, cross_cta.axes) * strips * (col_chunks if cross_cta.across else 1)
+            place_count(problem, cross_cta.axes)
+            * row_chunks
+            * (col_chunks if cross_cta.across else 1)
         )
         if members == 1:
             parts.append(None)
             continue
         parts.append(workspaces.take("parts", torch.uint8, [ctas], [0], spec.part_bytes(cross_cta)))
-        counters = max(counters, ctas // members * len(meetings))
-    return ColReduceKernel(spec, problem, results, col_chunks, strips, ctas, tuple(parts), counters)
+        semaphores = max(semaphores, ctas // members * len(cross_cta_reductions))
+    return ColReduceKernel(
+        spec, problem, results, col_chunks, row_chunks, ctas, tuple(parts), semaphores
+    )
 
 
 def _row_chunks(spec: ColReduceSpec, rows: int, ctas_per_row_chunk: int) -> int:
@@ -276,8 +288,8 @@ def _row_chunks(spec: ColReduceSpec, rows: int, ctas_per_row_chunk: int) -> int:
     batches = ceil_div(rows, spec.down * spec.batch)
     one_wave = ceil_div(batches, ceil_div(_WAVE_CTAS, ctas_per_row_chunk))
     ample = ceil_div(batches, ceil_div(_AMPLE_CTAS, ctas_per_row_chunk))
-    if not spec.meetings:
-        per_chunk = min(ample, ceil_div(_LEAST_ELEMENTS, spec.run * spec.batch))
+    if not spec.cross_cta_reductions:
+        per_chunk = min(ample, ceil_div(_LEAST_ELEMENTS, spec.vector_width * spec.batch))
     elif batches <= _CROSS_CTA_BATCHES or spec.down == 1:
         per_chunk = batches
     else:

@@ -60,7 +60,7 @@ class RowPlan(NamedTuple):
     choices: int  # the slots in each row of the index
     positions: int  # the number of terms in all the sums together
     col_chunks: int = 1
-    strips: int = 1  # the CTAs that share one long sum
+    row_chunks: int = 1  # the CTAs that share one long sum
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -68,14 +68,14 @@ class RowPlan(NamedTuple):
         return self[2:]
 
     @property
-    def counters(self) -> int:
+    def semaphores(self) -> int:
         """How many words count the arrivals of CTAs that share a sum."""
-        return self.out_rows * self.col_chunks * (self.strips > 1)
+        return self.out_rows * self.col_chunks * (self.row_chunks > 1)
 
     @property
     def parts_bytes(self) -> int:
         """The size of the workspace for those CTAs' partial sums."""
-        return self.counters * self.strips * self.spec.lanes * self.spec.totals_bytes
+        return self.semaphores * self.row_chunks * self.spec.lanes * self.spec.totals_bytes
 
 
 def plan_rows(
@@ -115,12 +115,12 @@ def plan_rows(
     lanes = power_of_two(row_vectors, THREADS // down)
     spec = RowSpec(work, *dtypes, run, 1, _LOADS_IN_FLIGHT, lanes, THREADS // lanes)
     col_chunks = ceil_div(row_vectors, lanes)
-    strips = min(
+    row_chunks = min(
         ceil_div(_LONG_SUM_CTAS_PER_SM * gpu.sm_count, col_chunks),
         ceil_div(positions, spec.batch * spec.down),
         max(_MOST_LONG_SUM_CTAS // (out_rows * col_chunks), 1),
     )
-    return RowPlan(spec, out_rows * col_chunks * strips, *sizes, col_chunks, strips)
+    return RowPlan(spec, out_rows * col_chunks * row_chunks, *sizes, col_chunks, row_chunks)
 
 
 def _widest_vector(matrix: Layout) -> int:

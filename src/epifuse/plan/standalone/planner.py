@@ -167,10 +167,10 @@ class _Placer:
         def in_a_walk(draft: _Draft, is_home: bool) -> bool:
             if is_home or not isinstance(draft, ColReduceDraft):
                 return False
-            only_stores = not draft.meetings and all(
+            only_stores = not draft.cross_cta_reductions and all(
                 walk_axes == axes for walk_axes, _ in draft.walks
             )
-            if not (only_stores or (draft.meetings and draft.covers(axes, width))):
+            if not (only_stores or (draft.cross_cta_reductions and draft.covers(axes, width))):
                 return False
             draft.add(axes, width, store)
             return True
@@ -182,7 +182,7 @@ class _Placer:
                 return draft.outer == axes
             # A thread holds only its own columns, of only one cross-CTA reduction's results.
             local_picks = [p for p in self._picks(store.node) if p.operands[0] in draft.reductions]
-            for key, cross_cta in draft.meetings.items():
+            for key, cross_cta in draft.cross_cta_reductions.items():
                 if (
                     draft.outer - cross_cta.axes == axes
                     and (width == 1 or not cross_cta.across)
@@ -195,7 +195,7 @@ class _Placer:
             return False
 
         def beside_reductions(draft: _Draft, is_home: bool) -> bool:
-            reduces = isinstance(draft, ColReduceDraft) and bool(draft.meetings)
+            reduces = isinstance(draft, ColReduceDraft) and bool(draft.cross_cta_reductions)
             return reduces and in_a_walk(draft, is_home)
 
         ways = beside_reductions, after_reductions, in_a_walk

@@ -28,10 +28,10 @@ class Step(NamedTuple):
     reduction: int = -1
     stores: tuple[Store, ...] = ()
     lanes: int = 1  # the threads that share each of a reduction's results
-    run: int = 1  # the adjacent columns that a thread takes at a time
+    vector_width: int = 1  # the adjacent columns that a thread takes at a time
     reads: tuple[int, ...] = ()  # the nodes that can be loaded ahead
     # The reads and stores that move a whole vector at once.
-    whole: frozenset[int | Store] = frozenset()
+    vectorized: frozenset[int | Store] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,19 @@ class RowReduceSpec:
     elements: Elements
     steps: tuple[Step, ...]
     outer: tuple[int, ...]  # the axes along which the jobs lie
-    team: int
+    threads_per_row: int
     batch: int  # the vectors that a thread loads before it uses any
 
     @property
     def threads(self) -> int:
-        return max(self.team, CTA_THREADS)
+        return max(self.threads_per_row, CTA_THREADS)
 
     @property
     def shared_bytes(self) -> int:
         """Room for a reduction state from each thread, if several warps share a row."""
         nodes = self.elements.nodes
         states = [state_bytes(nodes[step.reduction]) for step in self.steps if not step.stores]
-        return self.threads * max(states) * (self.team > WARP_THREADS)
+        return self.threads * max(states) * (self.threads_per_row > WARP_THREADS)
 
 
 class RowReduceKernel(NamedTuple):
@@ -69,7 +69,7 @@ class RowReduceKernel(NamedTuple):
 
     @property
     def ctas(self) -> int:
-        return ceil_div(self.jobs * self.spec.team, self.spec.threads)
+        return ceil_div(self.jobs * self.spec.threads_per_row, self.spec.threads)
 
     @property
     def written_views(self) -> list[View]:
@@ -111,39 +111,49 @@ def row_reduce_kernel(
         [step.width for step in draft.steps] + [node.groups * node.group for node in reductions]
     )
     small_states = max(map(state_bytes, reductions)) <= 8
-    team, batch = _threads_for_row(widest, MAX_CTA_THREADS if small_states else CTA_THREADS), _BATCH
+    threads_per_row, batch = (
+        _threads_for_row(widest, MAX_CTA_THREADS if small_states else CTA_THREADS),
+        _BATCH,
+    )
     if widest <= CTA_THREADS and any(view.slices for view in problem.views):
-        team, batch = power_of_two(widest, CTA_THREADS), 1  # a column is many loads already
+        threads_per_row, batch = (
+            power_of_two(widest, CTA_THREADS),
+            1,
+        )  # a column is many loads already
 
     def laid_out(step: Step) -> Step:
         node = nodes[step.reduction]
         roots = [store.node for store in step.stores] or node.operands
         traffic = traffic_of(roots, step.stores, problem, results)
         if step.stores:
-            lanes, run = 1, widest_vector(step.width, [traffic * batch], step.width // team)
+            lanes, vector_width = (
+                1,
+                widest_vector(step.width, [traffic * batch], step.width // threads_per_row),
+            )
         else:
             # The lanes and the vector width decide the order of the sum. The threads for each row
             # depend on which steps share the kernel, and the vector width on how the rows are
             # aligned, so a batch-invariant kernel uses neither.
             width, invariant = node.groups * node.group, config.batch_invariant
             lanes = power_of_two(
-                node.group / batch, _threads_for_row(width, CTA_THREADS) if invariant else team
+                node.group / batch,
+                _threads_for_row(width, CTA_THREADS) if invariant else threads_per_row,
             )
             most = math.gcd(node.group, power_of_two(node.group / lanes / 2, MAX_VECTOR_WIDTH))
-            run = (
+            vector_width = (
                 1
                 if invariant or not small_states
                 else widest_vector(width, [traffic * batch], most)
             )
         return step._replace(
             lanes=lanes,
-            run=run,
+            vector_width=vector_width,
             reads=tuple(move.key for move in traffic if isinstance(move.key, int)),
-            whole=frozenset(move.key for move in traffic if move.is_vectorized(run)),
+            vectorized=frozenset(move.key for move in traffic if move.is_vectorized(vector_width)),
         )
 
     steps = tuple(map(laid_out, draft.steps))
     spec = RowReduceSpec(
-        Elements.of(problem, config), steps, tuple(sorted(draft.outer)), team, batch
+        Elements.of(problem, config), steps, tuple(sorted(draft.outer)), threads_per_row, batch
     )
     return RowReduceKernel(spec, problem, results)

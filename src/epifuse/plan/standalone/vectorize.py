@@ -14,10 +14,10 @@ _VECTOR_WIDTHS = (MAX_VECTOR_WIDTH, 4, 2, 1)
 _MAX_ROW_REGISTERS = 64  # the most registers that one row's loads may take
 
 
-def is_uniform(columns: Columns, run: int) -> bool:
+def is_uniform(columns: Columns, vector_width: int) -> bool:
     """Whether all the elements of one vector come from the same column, as in a broadcast."""
-    size, stride = columns.modes[0] if columns.modes else (run, 0)
-    return run == 1 or (stride == 0 and size % run == 0)
+    size, stride = columns.modes[0] if columns.modes else (vector_width, 0)
+    return vector_width == 1 or (stride == 0 and size % vector_width == 0)
 
 
 class Traffic(NamedTuple):
@@ -27,7 +27,7 @@ class Traffic(NamedTuple):
     view: View
     columns: Columns
 
-    def is_vectorized(self, run: int) -> bool:
+    def is_vectorized(self, vector_width: int) -> bool:
         """Whether one aligned instruction can move a whole vector of this width."""
         view, size = self.view, self.view.dtype.itemsize
         (inner, stride), *outer = self.columns.modes or ((1, 0),)
@@ -37,16 +37,23 @@ class Traffic(NamedTuple):
         return (
             stride == view.strides[-1] == 1
             and view.base_aligned
-            and size < run * size <= MAX_ACCESS_BYTES
-            and all(step % run == 0 for step in steps)
+            and size < vector_width * size <= MAX_ACCESS_BYTES
+            and all(step % vector_width == 0 for step in steps)
         )
 
-    def registers(self, run: int) -> int:
+    def registers(self, vector_width: int) -> int:
         """Return the registers that hold one vector of this read, or 0 for a store."""
         if isinstance(self.key, Store):
             return 0
-        count, size = 1 if is_uniform(self.columns, run) else run, self.view.dtype.itemsize
-        words = ceil_div(count * size, 4) if self.is_vectorized(run) else count * ceil_div(size, 4)
+        count, size = (
+            1 if is_uniform(self.columns, vector_width) else vector_width,
+            self.view.dtype.itemsize,
+        )
+        words = (
+            ceil_div(count * size, 4)
+            if self.is_vectorized(vector_width)
+            else count * ceil_div(size, 4)
+        )
         return words * (slices_at_once(self.view) or 1)
 
 
@@ -76,15 +83,16 @@ def widest_vector(
     spoil the coalescing that single columns have.
     """
 
-    def suits(run: int) -> bool:
+    def suits(vector_width: int) -> bool:
         return (
-            run < 2 * width
-            and run <= most
+            vector_width < 2 * width
+            and vector_width <= most
             and all(
-                sum(t.registers(run) for t in stream) <= _MAX_ROW_REGISTERS for stream in streams
+                sum(t.registers(vector_width) for t in stream) <= _MAX_ROW_REGISTERS
+                for stream in streams
             )
             and all(
-                traffic.is_vectorized(run) or is_uniform(traffic.columns, run)
+                traffic.is_vectorized(vector_width) or is_uniform(traffic.columns, vector_width)
                 for stream in streams
                 for traffic in stream
                 if traffic.columns.width == width

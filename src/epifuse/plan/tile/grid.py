@@ -32,7 +32,7 @@ class Grid(NamedTuple):
     phase_steps: tuple[int, ...]  # each phase's steps along K
     down: float  # tiles along M; fractional only where it is an estimate
     across: int  # tiles along N
-    room: int  # the most clusters that run at once
+    clusters_per_wave: int  # the most clusters that run at once
     slices: int = 1  # of K
     tail_tiles: int = 0  # the tiles of the last wave, which a "stream" split divides into slices
     lead: int = 0  # of two such slices, the first is `lead + 1` times as long as the second
@@ -45,10 +45,10 @@ class Grid(NamedTuple):
 
     @property
     def units(self) -> int:
-        return self.tiles + self.meetings
+        return self.tiles + self.stream_k_reductions
 
     @property
-    def meetings(self) -> int:
+    def stream_k_reductions(self) -> int:
         """How many times a "stream" split adds one multicast group's partial sums to another's."""
         return self.tail_tiles * (self.slices - 1)
 
@@ -56,7 +56,9 @@ class Grid(NamedTuple):
     def clusters(self) -> int:
         """The number of clusters to launch."""
         units = self.most_units or self.units
-        return units if self.schedule.scheduler == "per_tile" else min(units, self.room)
+        return (
+            units if self.schedule.scheduler == "per_tile" else min(units, self.clusters_per_wave)
+        )
 
     @property
     def multicast_groups_per_cluster(self) -> int:

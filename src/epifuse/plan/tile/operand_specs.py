@@ -30,12 +30,12 @@ class BlockGrid(NamedTuple):
     rows: int  # the height of a block, or 0 for all the rows
     cols: int  # the width of a block, or 0 for all of K
     swizzled: bool
-    run: int  # how many of a row's values can be loaded as one 32-bit word
+    vector_width: int  # how many of a row's values can be loaded as one 32-bit word
 
     def words(self, step: int) -> int:
         """Return how many registers hold one row's values for `step` elements along K."""
         count = max(step // self.cols, 1) if self.cols else 1
-        return max(count // self.run, 1)
+        return max(count // self.vector_width, 1)
 
 
 class OperandSpec(NamedTuple):
@@ -46,7 +46,7 @@ class OperandSpec(NamedTuple):
     zero: BlockGrid | None = None
     sparse: bool = False
     index_dtype: torch.dtype | None = None  # of the gather index, if the operand is gathered
-    unfolded: bool = False  # the operand belongs to a convolution
+    is_im2col: bool = False  # the operand belongs to a convolution
 
     @property
     def bits(self) -> int:
@@ -65,8 +65,10 @@ class OperandSpec(NamedTuple):
 def operand_spec_of(operand: View) -> OperandSpec:
     quant, index_dtype = operand.quant, operand.index.dtype if operand.index else None
     if quant is None:
-        unfolded = operand.unfolding is not None
-        return OperandSpec(ELEMENTS.get(operand.dtype), index_dtype=index_dtype, unfolded=unfolded)
+        is_im2col = operand.im2col_params is not None
+        return OperandSpec(
+            ELEMENTS.get(operand.dtype), index_dtype=index_dtype, is_im2col=is_im2col
+        )
     scale = _grid(quant.scale, quant, quant.swizzled) if quant.scale else None
     zero = _grid(quant.zero, quant, swizzled=False) if quant.zero else None
     return OperandSpec(quant.element, scale, zero, quant.positions is not None, index_dtype)
@@ -75,8 +77,10 @@ def operand_spec_of(operand: View) -> OperandSpec:
 def _grid(part: View, quant: QuantLayout, swizzled: bool) -> BlockGrid:
     """Return the BlockGrid of `part`, which holds an operand's scales or zero points."""
     adjacent = part.aligned and (swizzled or part.strides[-1] == 1)
-    run = math.gcd(4 // part.dtype.itemsize, part.cols, *part.strides[:-1]) if adjacent else 1
-    return BlockGrid(part.dtype, *quant.block, swizzled, run)
+    vector_width = (
+        math.gcd(4 // part.dtype.itemsize, part.cols, *part.strides[:-1]) if adjacent else 1
+    )
+    return BlockGrid(part.dtype, *quant.block, swizzled, vector_width)
 
 
 class Phase(NamedTuple):
@@ -92,7 +96,7 @@ class Phase(NamedTuple):
     b: OperandSpec
     # Each step's sum is added to an fp32 accumulator outside the tensor cores.
     promotes: bool = False
-    whole: bool = False  # the accumulator holds the bits of int32 sums
+    int32_sums: bool = False  # the accumulator holds the bits of int32 sums
 
     @property
     def dtype(self) -> torch.dtype:
@@ -100,7 +104,7 @@ class Phase(NamedTuple):
         return max(self.a, self.b, key=lambda operand: operand.bits).dtype
 
     @property
-    def decoded(self) -> OperandSpec | None:
+    def dequantized(self) -> OperandSpec | None:
         """The operand that is dequantized in registers, if the two differ in width."""
         narrower = min(self.a, self.b, key=lambda operand: operand.bits)
         return narrower if self.a.bits != self.b.bits else None
@@ -111,7 +115,7 @@ class Phase(NamedTuple):
 
         Only wgmma's left operand can be dequantized or sparse.
         """
-        if self.b.sparse or self.decoded:
+        if self.b.sparse or self.dequantized:
             return self.b.sparse or self.b.bits < self.a.bits
         return None
 
@@ -121,7 +125,7 @@ class Phase(NamedTuple):
         step = step_elements(self.dtype) * layers
 
         def side(operand: OperandSpec, k_major: bool) -> Side:
-            if operand is self.decoded or operand.sparse:
+            if operand is self.dequantized or operand.sparse:
                 line_bytes = step * operand.bits // (16 if operand.sparse else 8)
                 return Side(k_major=True, line_bytes=line_bytes, layers=1)
             return Side(k_major, LINE_BYTES, layers)
@@ -135,7 +139,7 @@ class Phase(NamedTuple):
         More layers make the lines of codes longer, and long lines load faster. But the wider
         operand's tile must leave room for them, and the scales must fit in registers.
         """
-        if not (operand := self.decoded):
+        if not (operand := self.dequantized):
             return 1
         extent = tiling.m if self.swapped else tiling.n
         layers = SMALL_M_LAYERS if extent <= 32 and operand.bits == 4 else 2 if extent <= 128 else 1

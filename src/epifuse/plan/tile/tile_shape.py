@@ -17,7 +17,7 @@ SWIZZLE_REPEAT_BYTES = HOPPER.swizzle_rows * LINE_BYTES
 MAX_TILE_N = HOPPER.wgmma_max_n
 WARPGROUP_THREADS = HOPPER.warpgroup_threads
 WARPGROUP_WARPS = WARPGROUP_THREADS // WARP_THREADS
-BLOCK_ROWS = MMA_TILE_ROWS // WARPGROUP_WARPS  # a warp's share of an MMA tile
+SUBTILE_ROWS = MMA_TILE_ROWS // WARPGROUP_WARPS  # a warp's share of an MMA tile
 MAX_CLUSTER = HOPPER.max_cluster_ctas
 CLUSTER_SIZES = tuple(2**power for power in range(MAX_CLUSTER.bit_length()))
 
@@ -83,7 +83,7 @@ class Tiling(NamedTuple):
         return self.mma_tiles, self.n
 
     @property
-    def team(self) -> tuple[int, int]:
+    def multicast_shape(self) -> tuple[int, int]:
         return self.cluster_m, self.cluster_n
 
     @property
@@ -124,7 +124,7 @@ class Tiling(NamedTuple):
                 f"a {'pingpong' if self.pingpong else 'cooperative'} tile has one of {heights} "
                 "rows, or with swapped operands a height between those"
             )
-        if self.m % (step := BLOCK_ROWS * self.consumers_per_tile):
+        if self.m % (step := SUBTILE_ROWS * self.consumers_per_tile):
             return f"this tile's height must be a multiple of {step}, or 16 rows for each consumer"
         if self.n % 16 or self.n > MAX_TILE_N:
             return f"a tile's width is a multiple of 16, up to {MAX_TILE_N}"

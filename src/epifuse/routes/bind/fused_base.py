@@ -14,10 +14,10 @@ from epifuse.ir.graph import REDUCTIONS
 from epifuse.plan.config import Config
 from epifuse.plan.epilogue.partition import Reach, leaves
 from epifuse.plan.gemm.spec import GemmSpec
-from epifuse.plan.problem.addressing import MAP_BATCH_AXES, along_memory, store_obstacle
+from epifuse.plan.problem.addressing import MAP_BATCH_AXES, along_memory, why_not_storable
 from epifuse.plan.problem.groups import Labelling
 from epifuse.plan.problem.layout import View
-from epifuse.plan.problem.problem import Problem, Product
+from epifuse.plan.problem.problem import MatmulOperands, Problem
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.rewrite.dequantize import DequantizeKernel
 from epifuse.plan.rewrite.pre_post_kernels import PrePostKernels
@@ -53,7 +53,9 @@ class Part:
     params: Sequence[Param]
     post_kernels: PrePostKernels
     maps: Mapping[str, Mapped]
-    products: Sequence[Product] = ()  # for a main loop that reads operands or scales without TMA
+    matmuls: Sequence[
+        MatmulOperands
+    ] = ()  # for a main loop that reads operands or scales without TMA
     group_views: Mapping[str, View] = field(default_factory=dict)
 
     def arguments(
@@ -63,8 +65,8 @@ class Part:
         named = named_views(self.post_kernels.views, self.post_kernels.partials) | {
             **self.group_views
         }
-        for source, product in enumerate(self.products):
-            for side, operand in zip("ab", product, strict=True):
+        for source, operands in enumerate(self.matmuls):
+            for side, operand in zip("ab", operands, strict=True):
                 named[operand_name(side, source)] = operand
                 named |= {
                     part_name(side, source, part): view for part, view in operand.parts.items()
@@ -89,11 +91,14 @@ class Part:
         nodes, late_stores = self.spec.epilogue.nodes, self.spec.epilogue.partition.late_stores
         for section in self.spec.sections:
             for staged in (
-                staged for blocks in section.blocks for staged in blocks.sinks if not staged.order
+                staged
+                for subtiles in section.subtiles
+                for staged in subtiles.staged_stores
+                if not staged.order
             ):
                 view = self.post_kernels.views[staged.view]
                 reason = (
-                    store_obstacle(along_memory(view)) or "its columns are written in short runs"
+                    why_not_storable(along_memory(view)) or "its columns are written in short runs"
                 )
                 yield f"{view.name} is written without TMA, which is slower, because {reason}."
             if section.section.tasks(Reach.ROW_PART):

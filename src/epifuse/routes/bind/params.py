@@ -74,8 +74,8 @@ def standalone_step(kernel: StandaloneKernel, gpu: Gpu) -> KernelStep:
     if isinstance(kernel, RowReduceKernel):
         schedule["extents"] = (kernel.jobs, *kernel.problem.sizes)
     else:
-        schedule["extents"] = (kernel.col_chunks, kernel.strips, *kernel.problem.sizes)
-        schedule["semaphores"] = Semaphores(kernel.counters)
+        schedule["extents"] = (kernel.col_chunks, kernel.row_chunks, *kernel.problem.sizes)
+        schedule["semaphores"] = Semaphores(kernel.semaphores)
         for number, view in enumerate(kernel.parts):
             schedule[partials_name(number)] = view_slot(view) if view else 0
     launch = _launch_spec(generate_standalone(kernel.spec, gpu), kernel.ctas, views, schedule)
@@ -96,8 +96,10 @@ def _standalone_summary(kernel: StandaloneKernel) -> str:
     spec = kernel.spec
     together = stored([store for walk in spec.walks for store in walk.stores])
     together += [nodes[index].op for walk in spec.walks for index in walk.reductions]
-    afterwards = stored([store for reduction in spec.meetings for store in reduction.stores])
-    pace = f", {spec.run} columns at a time" if spec.run > 1 else ""
+    afterwards = stored(
+        [store for reduction in spec.cross_cta_reductions for store in reduction.stores]
+    )
+    pace = f", {spec.vector_width} columns at a time" if spec.vector_width > 1 else ""
     return f"{', then '.join([' and '.join(together), *afterwards])}, over memory{pace}"
 
 

@@ -172,14 +172,14 @@ def runner(
         for layout, _ in workspaces.taken
     ]
 
-    def run(tensors: list[torch.Tensor], numbers: Sequence[Any]) -> None:
+    def run(tensors: list[torch.Tensor], scalars: Sequence[Any]) -> None:
         for allocate in allocators:
             tensors.append(allocate())
         values: list[Any] = [*map(torch.Tensor.data_ptr, tensors)]
         for slot in scalar_slots:
             values[slot] = tensors[slot].item()
-        if numbers:
-            values += reversed(numbers)
+        if scalars:
+            values += reversed(scalars)
         for action, takes_tensors in actions:
             action(tensors if takes_tensors else values)
 

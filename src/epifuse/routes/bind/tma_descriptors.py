@@ -16,7 +16,7 @@ from epifuse.plan.problem.quant_layout import codes_of
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.tile.im2col import corners, in_memory
 from epifuse.plan.tile.operand_specs import POSITION_LINE_BYTES
-from epifuse.plan.tile.tile_shape import BLOCK_ROWS, PANEL
+from epifuse.plan.tile.tile_shape import PANEL, SUBTILE_ROWS
 from epifuse.routes.bind.params import view_slot
 from epifuse.runtime.arguments import Im2col, Map
 
@@ -28,15 +28,15 @@ class Mapped(NamedTuple):
     box: tuple[int, int]
     as_tf32: bool = False
     reads_ahead: bool = False
-    unfolding: Im2colParams | None = None  # if set, its first two sizes are the batch axes
+    im2col_params: Im2colParams | None = None  # if set, its first two sizes are the batch axes
     im2col: Im2col | None = None
 
     def argument(self, batch: Sequence[int], outer_index: Sequence[int]) -> Map:
         """Return the descriptor for the launch at `outer_index` of the host's batch loop."""
         view = self.view.at_outer_index(outer_index)
         element_bytes = view.dtype.itemsize
-        if self.unfolding:  # the kernel steps along these axes even if they are broadcast
-            axes = [*zip(self.unfolding.shape, view.batch_strides, strict=False)]
+        if self.im2col_params:  # the kernel steps along these axes even if they are broadcast
+            axes = [*zip(self.im2col_params.shape, view.batch_strides, strict=False)]
         else:
             pairs = zip(batch, view.batch_strides, strict=True)
             axes = [(count if stride else 1, stride) for count, stride in pairs]
@@ -69,7 +69,7 @@ def tensor_maps(
         elif param.need in (Need.OPERAND_MAP, Need.EDGE_MAP):
             descriptors[param.name] = _operand(param, problem, spec)
     for name, mapped in descriptors.items():
-        batch = mapped.unfolding.shape[:2] if mapped.unfolding else problem.batch
+        batch = mapped.im2col_params.shape[:2] if mapped.im2col_params else problem.batch
         descriptors[name] = mapped._replace(view=workspaces.addressable(mapped.view, batch))
     return descriptors
 
@@ -83,7 +83,7 @@ def group_views(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> dic
         return {}
     views = {"offsets": problem.groups.offsets}
     for number, phase in enumerate(spec.traits.phases):
-        a, name = problem.products[phase.sources[0]].a, gathered_name(number)
+        a, name = problem.matmuls[phase.sources[0]].a, gathered_name(number)
         if a.index:
             views[name] = workspaces.addressable(codes_of(a), problem.batch)
             views[f"{name}_index"] = a.index
@@ -93,7 +93,7 @@ def group_views(problem: Problem, spec: GemmSpec, workspaces: Workspaces) -> dic
 def _staged(view: View, cols: int) -> Mapped:
     """Return the descriptor of an epilogue's argument or result, whose box is one subtile."""
     lines = along_memory(view)
-    return Mapped(lines, (cols, BLOCK_ROWS) if lines is view else (BLOCK_ROWS, cols))
+    return Mapped(lines, (cols, SUBTILE_ROWS) if lines is view else (SUBTILE_ROWS, cols))
 
 
 def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
@@ -102,9 +102,9 @@ def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
     if isinstance(box := key.values if isinstance(key, PositionBox) else key, Box):
         extent, multicast_ctas, tile_step = box.width, tiling.cluster_m, box.step
         side = spec.shapes[box.phase].b
-        operand = problem.products[box.source].b
-        unfolding = operand.unfolding
-        full_view = in_memory(operand) if unfolding else codes_of(operand)
+        operand = problem.matmuls[box.source].b
+        im2col_params = operand.im2col_params
+        full_view = in_memory(operand) if im2col_params else codes_of(operand)
         if box is not key:
             full_view, side = (
                 operand.parts["positions"],
@@ -121,12 +121,14 @@ def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
             tiling.m,
             spec.shapes[key].a,
         )
-        view, unfolding = codes_of(problem.products[phase.sources[0]].a), None
-        if view.unfolding:
+        view, im2col_params = codes_of(problem.matmuls[phase.sources[0]].a), None
+        if view.im2col_params:
             return _image(view, (extent if side.k_major else PANEL) // multicast_ctas)
     step = side.line_bytes // view.dtype.itemsize
     if not side.k_major:
-        return Mapped(view.transposed(), (PANEL, step // multicast_ctas), unfolding=unfolding)
+        return Mapped(
+            view.transposed(), (PANEL, step // multicast_ctas), im2col_params=im2col_params
+        )
     box_rows = extent // multicast_ctas
     if param.need is Need.EDGE_MAP:
         in_last_tile = (view.rows - 1) % tile_step + 1 if tile_step else view.rows
@@ -135,12 +137,12 @@ def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
         rows = (ceil_div(view.cols, step) - 1) * view.block_stride // step + view.rows
         view = replace(view, rows=rows, cols=step, strides=(*view.batch_strides, step, 1))
     streams_codes = spec.resident > 1 and isinstance(key, Box)
-    return Mapped(view, (step, box_rows), view.dtype is torch.float32, streams_codes, unfolding)
+    return Mapped(view, (step, box_rows), view.dtype is torch.float32, streams_codes, im2col_params)
 
 
 def _image(a: View, pixels: int) -> Mapped:
     """Return the im2col descriptor of a convolution's input, whose box has `pixels` rows."""
-    assert a.unfolding
-    window = a.unfolding.window
-    im2col = Im2col(*(pair[::-1] for pair in (*corners(window), window.stride)))
-    return Mapped(in_memory(a), (PANEL, pixels), unfolding=a.unfolding, im2col=im2col)
+    assert a.im2col_params
+    conv_params = a.im2col_params.conv_params
+    im2col = Im2col(*(pair[::-1] for pair in (*corners(conv_params), conv_params.stride)))
+    return Mapped(in_memory(a), (PANEL, pixels), im2col_params=a.im2col_params, im2col=im2col)

@@ -1,7 +1,7 @@
 """Fit the back-to-back kernel's cost model. Fit it again after any change to a kernel's speed.
 
-    python tools/fit_pair_model.py measure h200_pairs.json   # two minutes on a GPU
-    python tools/fit_pair_model.py fit h200_pairs.json
+    python tools/fit_b2b_model.py measure h200_b2b.json   # two minutes on a GPU
+    python tools/fit_b2b_model.py fit h200_b2b.json
 
 `fit` prints the rates for `plan/fusion/b2b_cost.py`, and how the planner's choices compare with
 separate kernels. The shapes are random, so that the model is not fitted to the benchmarks' shapes.
@@ -27,7 +27,7 @@ import epifuse as ef
 from epifuse.api.explain import recorded
 from epifuse.arch import HOPPER, Gpu, gpu_of
 from epifuse.bench.gemm.dense import bias_residual
-from epifuse.bench.products import bias_gelu
+from epifuse.bench.operands import bias_gelu
 from epifuse.codegen.gemm.b2b import generate_b2b
 from epifuse.dispatch.run.b2b_call import b2b_call
 from epifuse.plan.fusion.b2b_cost import B2B_RATES, B2bRates, b2b_cycles
@@ -90,7 +90,7 @@ class Case(NamedTuple):
             second_call.tensors,
             forced,
         )
-        choices = b2b_choices(*call.route.problems, call.route.fed_slot, config, gpu)
+        choices = b2b_choices(*call.route.problems, call.route.intermediate_slot, config, gpu)
         return choices, [first_call.call.route.problem, second_call.call.route.problem]
 
 
