@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from doc_examples import EXAMPLES, ROOT, example_with
+from doc_examples import EXAMPLES, PAGES, ROOT, example_with
 from ranks import torchrun
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -45,6 +45,27 @@ def test_the_links_of_the_readme_lead_to_files():
     links = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / "README.md").read_text("utf-8"))
     assert links
     assert [link for link in links if not (ROOT / link).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_the_source_paths_on_a_page_exist(page):
+    """A path in backticks, or at the head of a diff, starts at the repository or at the package."""
+    text = page.read_text("utf-8")
+    paths = re.findall(r"`((?:\w+/)+(?:[\w-]+\.(?:py|cuh|md|json))?)`", text)
+    paths += re.findall(r"^--- (\S+)$", text, re.MULTILINE)
+    roots = ROOT, ROOT / "src" / "epifuse"
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
+
+
+def test_the_life_of_a_call_shows_what_its_script_prints(tmp_path, capsys):
+    page = "internals/life-of-a-call.md"
+    example_with(page, "print_nodes").run(tmp_path)
+    printed = {line.strip() for line in capsys.readouterr().out.splitlines()}
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    _call, *blocks = re.findall(r"^```(?:text|cuda)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    shown = [line.strip() for block in blocks for line in block.splitlines()]
+    assert shown
+    assert [line for line in shown if line not in printed] == []
 
 
 def test_the_example_of_a_quantized_model_fuses_every_layer(tmp_path, capsys):

@@ -21,7 +21,7 @@ If a tensor requires grad, the path forks after the recording:
 
 - `trace_chain.run_recorded_stage` also differentiates the epilogue, which gives a `TracedStage`.
 - `autograd.function.FusedMatmul.forward` launches a Program that stores the result and whatever the
-  backward pass needs, here the input of GELU.
+  backward pass needs, here the derivative of GELU.
 - `FusedMatmul.backward` calls `autograd.stage.BackwardContext.backward`. That runs the epilogue's
   backward Program for the gradients of `acc` and `bias`. Two matmuls in `autograd.operand_grads`
   then turn the gradient of `acc` into those of `x` (dgrad) and `w` (wgrad).
