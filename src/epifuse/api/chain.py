@@ -46,5 +46,5 @@ def chain(
     if torch.compiler.is_dynamo_compiling():
         from epifuse.compile.dynamo import run_in_dynamo  # importing Dynamo takes seconds
 
-        return run_in_dynamo(a, matmul_stages, None, out_dtype, config)
+        return run_in_dynamo(a, matmul_stages, out=None, out_dtype=out_dtype, config=config)
     return run_chain_eagerly(a, matmul_stages, out_dtype, config)

@@ -158,7 +158,7 @@ def _recorded_stage(a: Any, stage: Stage, out: Any, out_dtype: Any, config: Any)
     operands, rest, conv_params = under_autocast(paired(a, stage.b)), stage.args, stage.conv_params
     epilogue = identity if stage.f is None else stage.f
     with torch.no_grad():
-        tape = original_tape = record(operands, epilogue, rest, None, conv_params)
+        tape = original_tape = record(operands, epilogue, rest, conv_params=conv_params)
         if not conv_params:
             operands, tape, epilogue = transposed_if_useful(
                 operands, original_tape, epilogue, rest, stage.grad

@@ -83,7 +83,7 @@ def _sparse(prune: bool, w: Tensor) -> QTensor:
     if not isinstance(w, QTensor):
         parts = Parts(w, w.new_ones((), dtype=torch.float32))
         dtype = w.dtype if w.element_size() == 2 else torch.bfloat16
-        w = QTensor(parts, QuantSpec(ELEMENTS[w.dtype], None), w.shape, dtype)
+        w = QTensor(parts, QuantSpec(ELEMENTS[w.dtype], block=None), w.shape, dtype)
     if w.positions is not None:
         return w.clone()  # type: ignore[return-value]
     encoding = recipe_of(w.format).encoding

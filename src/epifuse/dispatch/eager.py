@@ -87,7 +87,7 @@ def run_eagerly(
         if grad is None
         else StageContext(buffers=buffers_of(grad, len(operands) // 2))
     )
-    tape = record(operands, epilogue, args, None, conv_params, stage_context)
+    tape = record(operands, epilogue, args, conv_params=conv_params, stage_context=stage_context)
     if tape.crosses_rows and not conv_params:
         operands, tape, epilogue = transposed_if_useful(operands, tape, epilogue, args, grad)
     tensors = operands + tape.tensors

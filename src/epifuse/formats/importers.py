@@ -132,7 +132,7 @@ def mxfp4_parts(blocks: Tensor, scales: Tensor) -> Imported:
             f"{_shapes(blocks=blocks, scales=scales)}, but MXFP4 has (..., N, K / 32, 16) and "
             "(..., N, K / 32). Pass both as the checkpoint holds them."
         )
-    return _assembled("mxfp4", None, codes=blocks.flatten(len(lead)), scale=scales)
+    return _assembled("mxfp4", block=None, codes=blocks.flatten(len(lead)), scale=scales)
 
 
 def compressed_tensors_parts(

@@ -13,7 +13,8 @@ from epifuse.formats.numerics.parts import Parts, QuantSpec
 from epifuse.formats.qtensor import QTensor, straight_through, value_dtype
 
 _LIBRARY = torch.library.Library("epifuse", "FRAGMENT")
-_LIBRARY.define("make_qtensor(Tensor value, Tensor?[] parts, str outline) -> Tensor")
+# Exported graphs store the operator's name and the names of its arguments, so neither may change.
+_LIBRARY.define("standing_for(Tensor value, Tensor?[] parts, str outline) -> Tensor")
 
 
 def make_qtensor(value: Tensor, parts: Parts, quant_spec: QuantSpec) -> Tensor:
@@ -22,7 +23,7 @@ def make_qtensor(value: Tensor, parts: Parts, quant_spec: QuantSpec) -> Tensor:
     The QTensor takes the shape and the dtype of `value`, whose elements are not read.
     """
     if torch.compiler.is_exporting():  # export records operators, but not a constructor
-        return torch.ops.epifuse.make_qtensor(value, [*parts], json.dumps(quant_spec))  # type: ignore[no-any-return]
+        return torch.ops.epifuse.standing_for(value, [*parts], json.dumps(quant_spec))  # type: ignore[no-any-return]
     return _construct(value, parts, quant_spec)
 
 
@@ -32,9 +33,9 @@ def _construct(value: Tensor, parts: Parts, quant_spec: QuantSpec) -> Tensor:
 
 
 def _run(value: Tensor, parts: list[Tensor], quant_spec: str) -> Tensor:
-    """Implement the `make_qtensor` operator, which takes the QuantSpec as JSON."""
+    """Implement `make_qtensor` as an operator, which takes the QuantSpec as JSON."""
     format, block, *flags = json.loads(quant_spec)
     return _construct(value, Parts(*parts), QuantSpec(format, block and tuple(block), *flags))
 
 
-_LIBRARY.impl("make_qtensor", _run, "CompositeImplicitAutograd")
+_LIBRARY.impl("standing_for", _run, "CompositeImplicitAutograd")

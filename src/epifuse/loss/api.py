@@ -62,7 +62,7 @@ def linear_cross_entropy(
         >>> ef.linear_cross_entropy(hidden[:, :-1], lm_head.weight, tokens[:, 1:]).backward()
     """
     check_options(ignore_index, reduction, label_smoothing, softcap)
-    checks.check_options(None, (), None, config)
+    checks.check_options(epilogue=None, args=(), grad=None, config=config)
     _check_tensors(x, weight, target, bias, class_weight)
     # Which of the three gradients the forward operator computes early, along with the loss.
     early = [

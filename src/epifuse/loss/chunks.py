@@ -138,7 +138,7 @@ class Head:
     def summary_and_gradients(self, wanted: Sequence[bool]) -> tuple[list[Tensor], list[Tensor]]:
         """Return the summary and the reduced loss's gradients, computing the body's logits once."""
         body, dtype = self._body, self._options.dtype
-        labels, unit = self._labels(None)
+        labels, unit = self._labels(grad_loss=None)
         if not body.stop:
             summary = self.summary()
             fill = self._recomputer(self._tail, labels, summary[0])
@@ -209,7 +209,7 @@ class Head:
         def weighted(scale: Tensor | None) -> Labels:
             on_target = self._on_target if scale is None else self._on_target * scale
             if self._smoothing is None:
-                return Labels(self._target, on_target, None, on_target)
+                return Labels(self._target, on_target, on_smoothing=None, in_all=on_target)
             counted = (~self._ignored).float() if scale is None else ~self._ignored * scale
             return Labels(
                 self._target, on_target, counted, on_target + counted * self._all_smoothing

@@ -96,7 +96,7 @@ def _scatter(combine: Callable[[Tensor, Any], Any]) -> Callable[..., Tensor]:
         index, dim = _checked(lowering, index, x.size(dim)), dim % x.dim()
         if options or _cropped(x, dim, index).shape != x.shape:
             raise refuse("it needs an index for every row, and takes no `reduce`")
-        source = _cropped(source, None, index) if isinstance(source, Tensor) else source
+        source = _cropped(source, dim=None, index=index) if isinstance(source, Tensor) else source
         result = x.clone()
         for i, match in enumerate(_matches(lowering, x, dim, index)):
             update = (

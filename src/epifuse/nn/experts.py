@@ -146,7 +146,7 @@ def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: T
     # need each expert's output. Otherwise `combine` applies the weights, which saves the launch
     # that sorts them by row.
     row_weights = (
-        combined(weights.reshape(-1, 1), order, None, slots.flatten()) if needs_grad else None
+        combined(weights.reshape(-1, 1), order, inverse=slots.flatten()) if needs_grad else None
     )
     y: Tensor = chain(
         x if quantize is None else quantize(x),

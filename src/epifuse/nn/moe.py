@@ -166,7 +166,7 @@ class MoE(torch.nn.Module):
             return tuple(matmul(tokens, router.weight.T, choose, getattr(router, "bias", None)))
         routed = router(tokens)
         if isinstance(routed, Tensor):
-            return choose(routed.float(), None)
+            return choose(routed.float(), bias=None)
         logits, weights, experts = routed  # as a router of transformers returns them
         return (weights, experts, logits.float()) if with_logits else (weights, experts)
 

@@ -145,7 +145,7 @@ class SectionWriter:
             vectors = [before, *vectors, sync] if vectors else [before]
         chunk = paragraphs(*(loop.chunk() for loop in self.loops))
         return paragraphs(
-            self._hoisted(None),
+            self._hoisted(vector=None),
             vectors,
             [
                 *(line for loop in self.loops for line in loop.before_chunks()),

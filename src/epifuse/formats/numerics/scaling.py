@@ -72,7 +72,7 @@ class Extents(NamedTuple):
         """Return the extents of blocks that have elements in both `self` and `other`."""
         extent = torch.maximum(self.extent, other.extent)
         if self.below is None or other.below is None:
-            return Extents(extent, None)
+            return Extents(extent, below=None)
         return Extents(extent, torch.maximum(self.below, other.below))
 
 
