@@ -23,7 +23,7 @@ from epifuse.runtime import disk_cache
 from epifuse.tuning import pick, trial_tensors
 from epifuse.tuning.verify import disagreement
 
-FAST, SLOW = (128, 128), (128, 192)  # tiles that the planner would not take for a small product
+FAST, SLOW = (128, 128), (128, 192)  # tiles that the planner would not take for a small matmul
 
 
 @pytest.fixture(autouse=True)

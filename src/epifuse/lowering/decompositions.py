@@ -265,7 +265,7 @@ def _sort_keys(lowering: Primitives, x: Tensor, dim: int, largest: bool) -> Tens
 def _decode_keys(
     lowering: Primitives, keys: Tensor, dtype: torch.dtype, largest: bool
 ) -> tuple[Tensor, Tensor]:
-    """Return the values and the indices that `keys` encode. This is the inverse of `_keys`."""
+    """Return the values and the indices that `keys` encode. This inverts `_sort_keys`."""
     order = (keys >> 32).int() if largest else ~(keys >> 32).int()
     values = lowering.apply("ordered_float", order) if dtype.is_floating_point else order
     return values.to(dtype), (~keys.int()).long()

@@ -4,7 +4,8 @@ To add an element type, add an entry to `ENCODINGS`. Its key becomes a format na
 `ef.quantize`. The entry gives the code's bits (4, 6 or 8), the largest value, the storage dtype,
 and the fields of its class:
 
-- `Float`: the mantissa bits and the exponent bias. An 8-bit float must be a PyTorch dtype.
+- `Float`: the mantissa bits and the exponent bias. An 8-bit float must be a PyTorch dtype, and
+  a smaller one may have at most 4 exponent bits.
 - `Integer`: the least value. A least value of 0 gives the format a zero point.
 - `Table`: the 16 values of a 4-bit code, in ascending order.
 
