@@ -225,6 +225,14 @@ def test_an_epilogue_that_dynamo_cannot_trace_runs_eagerly(cpu):
     assert_same(torch.compile(layer, backend="aot_eager"), layer, *cpu.operands())
 
 
+def test_the_operators_keep_the_names_that_exported_graphs_store():
+    stored = json.loads((Path(__file__).parents[1] / "data/version-1-operators.json").read_text())
+    for name, argument_names in stored.items():
+        arguments = getattr(torch.ops.epifuse, name).default._schema.arguments
+        assert [argument.name for argument in arguments[: len(argument_names)]] == argument_names
+        assert all(argument.has_default_value() for argument in arguments[len(argument_names) :])
+
+
 def test_a_graph_that_the_first_release_exported_still_trains(cpu):
     """The stored file holds the operator's arguments in such a graph, apart from the tensors."""
     stored = json.loads(
