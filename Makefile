@@ -29,7 +29,7 @@ compat: compat-oldest compat-newest
 
 TORCH_oldest := torch==2.11.*
 TORCH_newest := torch
-COMPAT_TESTS := tests/runtime/test_torch_compat.py tests/matmul/test_products.py \
+COMPAT_TESTS := tests/runtime/test_torch_compat.py tests/matmul/test_matmul.py \
 	tests/epilogues/test_tracing.py tests/autograd/test_autograd_state.py \
 	tests/compile/test_compile.py tests/compile/test_dispatch_modes.py \
 	tests/quantization/test_qtensor.py

@@ -341,7 +341,7 @@ def test_the_report_lists_what_was_left():
         "1.mlp": "its activation has parameters",
         "1.self_attn.q_proj": "Custom has no fused form",
     }
-    assert "model.layers.*.self_attn (2): Q, K and V in one product" in str(report)
+    assert "model.layers.*.self_attn (2): Q, K and V in one matmul" in str(report)
     assert report.swapped["model.layers.0.mlp"].endswith("but not around what is left")
     assert_same_step(model, theirs, batch("llama"))
 

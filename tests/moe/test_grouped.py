@@ -373,7 +373,7 @@ REFUSALS = {
     "For a weight stored as": lambda a, b, offsets: ef.grouped_matmul(a, b.mT, offsets),
     "1 to 1,024": lambda a, b, offsets: ef.grouped_matmul(a, b[:0], offsets[:0]),
     "`offsets` is on cpu": lambda a, b, o: ef.grouped_matmul(a.to("meta"), b.to("meta"), o),
-    "one for each of the product's": with_groups(None, scatter=index(0)),
+    "one for each of the matmul's": with_groups(None, scatter=index(0)),
     "needs `scatter`": with_groups(None, out_rows=3),
     "out_rows=-1": with_groups(None, scatter=torch.arange(ROWS), out_rows=-1),
     "need `offsets`": lambda a, b, offsets: ef.chain(a, ef.Stage(b[0], gather=offsets)),

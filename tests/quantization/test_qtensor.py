@@ -282,7 +282,7 @@ def test_in_a_module(as_parameter):
     assert_same_quantized(layer.half().weight, weight.half())
     assert torch.equal(layer.float().weight.dequantize(), weight.dequantize())
     other = Layer(ef.quantize(uneven(5, 40), "uint4", 8), as_parameter)
-    with pytest.raises(RuntimeError, match="quantised alike"):
+    with pytest.raises(RuntimeError, match="quantized alike"):
         layer.load_state_dict(other.state_dict())
     assert_same_quantized(layer.weight, weight)
 

@@ -456,6 +456,6 @@ def test_a_plan_has_only_our_kernels_and_can_be_passed_back(cpu, kinds):
     call = operands(cpu, *kinds, 40, 256, 1536)
     plan = ef.explain(ef.matmul, *call, config=ef.Config(arch="sm_90"))
     dequantizes_first = kinds in DEQUANTIZED_FIRST or kinds in SPARSE[-2:]
-    assert ("epifuse_expand" in [kernel.name for kernel in plan.kernels]) == dequantizes_first
+    assert ("epifuse_dequantize" in [kernel.name for kernel in plan.kernels]) == dequantizes_first
     assert all(kernel.source for kernel in plan.kernels)
     assert ef.explain(ef.matmul, *call, config=plan.config).source == plan.source

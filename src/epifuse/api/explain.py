@@ -29,7 +29,7 @@ from epifuse.lowering.subclass_results import FlattenSpec
 from epifuse.plan.config import Config
 from epifuse.routes.bind.report import Kernel, Plan
 
-_TRANSPOSED_NOTE = "It runs as b.mT @ a.mT, so that the blocks to be quantised lie along rows."
+_TRANSPOSED_NOTE = "It runs as b.mT @ a.mT, so that the blocks to be quantized lie along rows."
 
 
 class Recorded(NamedTuple):

@@ -69,7 +69,7 @@ def sparsify(w: Tensor, prune: bool = False) -> QTensor:
 def _check_quantized(w: QTensor) -> None:
     if w.axis != -1:
         raise ValueError(
-            f"`w` is {w} along axis -2, and must be an (..., N, K) weight that is quantised along "
+            f"`w` is {w} along axis -2, and must be an (..., N, K) weight that is quantized along "
             "K. Sparsify it before you transpose it."
         )
     encoding = recipe_of(w.format).encoding

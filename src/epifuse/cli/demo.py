@@ -46,7 +46,7 @@ def demo(
         times = Benchmark(
             {
                 "epifuse": lambda: ef.matmul(*call),
-                "cuBLAS, product only": lambda: x @ weight.T,
+                "cuBLAS, matmul only": lambda: x @ weight.T,
                 "PyTorch": in_pytorch,
             }
         ).sustained()

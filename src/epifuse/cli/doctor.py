@@ -68,4 +68,4 @@ def _check_device(device: str) -> str:
     actual = ef.matmul(x, x.T, lambda acc, row: (acc + row).relu().float(), x[0])
     torch.testing.assert_close(actual, (x.float() @ x.float().T + x[0]).relu(), rtol=0, atol=0)
     gpu_name = "" if device == "cpu" else f"{torch.cuda.get_device_name(device)}, "
-    return f"{gpu_name}a fused product is exact on the {ef.explain(ef.matmul, x, x).route} route"
+    return f"{gpu_name}a fused matmul is exact on the {ef.explain(ef.matmul, x, x).route} route"

@@ -419,7 +419,7 @@ def _check_grouped(traced_stage: TracedStage, rows: int, scatters: bool) -> None
         return
     if traced_stage.grad_quant:
         raise NotImplementedError(
-            "A grouped product's backward pass runs in the operands' dtype, since fp8 needs each "
+            "A grouped matmul's backward pass runs in the operands' dtype, since fp8 needs each "
             "group to start on a whole block. Leave `format` out of its ef.Grad."
         )
     if traced_stage.joint_graph.fixes_rows:

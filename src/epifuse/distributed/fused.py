@@ -30,7 +30,7 @@ def why_unfusable(
     if route != "hopper":
         return notes[0].partition("because ")[2].rstrip(".") if notes else f"of {config}"
     if 0 in (*rows, *program.widths) or not any(program.find("acc")):
-        return "the product is empty, or the epilogue ignores it"
+        return "the matmul is empty, or the epilogue ignores it"
     if any(
         isinstance(operand, QTensor) and operand.global_scale is not None for operand in operands
     ):

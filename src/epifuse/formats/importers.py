@@ -271,7 +271,7 @@ def _compressed_zero(zero_point: Tensor | None, format: str, scale: Tensor) -> T
     if not format.startswith("int"):
         if zero.float().any():
             raise ValueError(
-                f"`weight_zero_point` is not all 0, but {format} has no zero point. Dequantise the "
+                f"`weight_zero_point` is not all 0, but {format} has no zero point. Dequantize the "
                 "weight with compressed-tensors, and use ef.quantize."
             )
         return None
@@ -432,7 +432,7 @@ def _bit_width(name: str, words: int, count: int) -> int:
         sizes = " or ".join(map(str, widths)) or "more than 8"
         raise ValueError(
             f"`{name}` packs {count:,} values into {words:,} words, so each has {sizes} bits. Only "
-            "4 and 8 can be imported. Dequantise the weight with its own library, and use "
+            "4 and 8 can be imported. Dequantize the weight with its own library, and use "
             "ef.quantize."
         )
     return usual[0]

@@ -308,7 +308,7 @@ class QTensor(Wrapper):
         """
         dtype = self.dtype if dtype is None else dtype
         if not dtype.is_floating_point:
-            raise TypeError(f"A QTensor cannot dequantise to {dtype}. Use a floating dtype.")
+            raise TypeError(f"A QTensor cannot dequantize to {dtype}. Use a floating dtype.")
         return straight_through(self, lambda tensor: tensor._dequantized(dtype))
 
     def __matmul__(self, other: Tensor) -> Tensor:  # type: ignore[override]

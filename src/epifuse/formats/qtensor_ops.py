@@ -79,13 +79,13 @@ def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
         target_layouts.pop("global_scale", None)
     if alike and "global_scale" in source_layouts.keys() - target_layouts.keys():
         raise ValueError(
-            f"{source} has a global scale, and {target} has nowhere to keep one. Quantise the "
+            f"{source} has a global scale, and {target} has nowhere to keep one. Quantize the "
             "source with `global_scale=1.0`, or use load_state_dict(..., assign=True)."
         )
     if not alike or target_layouts != source_layouts:
         raise ValueError(
             f"{source} with parts {part_layouts(source)} cannot be copied into {target} with "
-            f"{part_layouts(target)}. They must be quantised alike, along one axis. To replace a "
+            f"{part_layouts(target)}. They must be quantized alike, along one axis. To replace a "
             "module's tensors, use load_state_dict(..., assign=True)."
         )
     parts = source._raw_parts.present()
@@ -107,7 +107,7 @@ def _check_shared_global_scale(target: "QTensor", new: Tensor) -> None:
     if target._is_slice and not current.is_meta and not torch.equal(current, new.to(current)):
         raise ValueError(
             f"{target} shares its global scale, {current.item():g}, with the rest of its batch, "
-            f"but the source's is {new.item():g}. Quantise the source with the target's, by "
+            f"but the source's is {new.item():g}. Quantize the source with the target's, by "
             "`global_scale=`, or copy the whole batch."
         )
 

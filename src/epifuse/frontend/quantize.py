@@ -102,7 +102,7 @@ class Quantized(SubclassResult):
 
     def __getattr__(self, name: str) -> NoReturn:
         refuse_here(
-            f"`{name}` of a quantised value", "use its `dequantize()`, or return it as it is"
+            f"`{name}` of a quantized value", "use its `dequantize()`, or return it as it is"
         )
 
     def flatten_result(self) -> tuple[Tensor, list[Tensor], Unflattener]:
@@ -153,9 +153,9 @@ class _QTensorBuilder(NamedTuple):
     @property
     def later_step(self) -> str:
         if self.deferred:
-            return "quantises stored fp32 values, because its blocks hold several rows"
+            return "quantizes stored fp32 values, because its blocks hold several rows"
         if self.swizzles:
-            return "swizzles the stored scales, whose rows are not the product's"
+            return "swizzles the stored scales, whose rows are not the matmul's"
         return ""
 
     def __call__(self, unstored_result: Tensor, *stored: Tensor) -> Tensor:

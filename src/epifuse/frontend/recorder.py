@@ -252,7 +252,7 @@ class Tape:
         if type(item) is PerGroup:
             if self._rows is None:
                 raise TypeError(
-                    "An argument is marked with ef.per_group, but the product has no groups. Use "
+                    "An argument is marked with ef.per_group, but the matmul has no groups. Use "
                     "ef.grouped_matmul, or give the ef.Stage its `offsets`."
                 )
             self.per_group += (len(self.tensors),)

@@ -55,7 +55,7 @@ def accelerate(
         walk.visit("", model)
         if weights and not walk.has_quantized:
             raise ValueError(
-                f"No weight can be quantised to {weights}. One must be in bfloat16 or float16, off "
+                f"No weight can be quantized to {weights}. One must be in bfloat16 or float16, off "
                 "the meta device, 128 x 128 or larger, and in a layer with no adapter or hook. "
                 "Convert the model, and add those afterwards."
             )

@@ -53,7 +53,7 @@ def _read(
 def _matches(lowering: Primitives, x: Tensor, dim: int, index: Tensor) -> Iterator[Tensor]:
     """For each slice of `index` along `dim`, yield a mask of the elements of `x` that it names."""
     if is_axis(lowering.value(x).roles[dim]):
-        raise refuse("it picks rows of the product, and only columns can be picked")
+        raise refuse("it picks rows of the matmul, and only columns can be picked")
     if index.size(dim) > MAX_TOP:
         raise refuse(
             f"it picks {index.size(dim)} columns of each row by value, and the limit is {MAX_TOP}"
@@ -142,7 +142,7 @@ def _index(
         )
     if len(by_dim) > 1:
         raise refuse(
-            "it indexes the product along several dimensions, as pooling does. Use `gather` along "
+            "it indexes the matmul along several dimensions, as pooling does. Use `gather` along "
             "one, or do that to the result"
         )
     flat = checked[first].reshape(-1, *(1,) * after)

@@ -87,9 +87,9 @@ def _stacked(layers: Sequence[Tensor], count: int) -> Tensor:
     first = quantized[0]
     if len(quantized) < len(layers) or not all(_can_stack(layer, first) for layer in quantized):
         raise ValueError(
-            f"Experts such as {first} cannot be joined. They must be quantised alike, in blocks "
+            f"Experts such as {first} cannot be joined. They must be quantized alike, in blocks "
             "that divide their rows, with no `perm`, swizzle or sparsity. Join their "
-            "`dequantize()`s and quantise that."
+            "`dequantize()`s and quantize that."
         )
     return QTensor.from_parts(
         stack([layer.codes for layer in quantized]),

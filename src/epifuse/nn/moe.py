@@ -195,7 +195,7 @@ def _checked_kind(block: Any) -> str:
     if child_kinds != sorted(_BLOCKS[kind]):
         raise TypeError(
             f"This {kind} holds {' and '.join(child_kinds)}, and must hold "
-            f"{' and '.join(_BLOCKS[kind])}, as an unquantised one of transformers 5 does. Use the "
+            f"{' and '.join(_BLOCKS[kind])}, as an unquantized one of transformers 5 does. Use the "
             "constructor and `load_state_dict`."
         )
     return kind

@@ -57,9 +57,7 @@ class LibraryRoute:
                 step * (size > 1) for size, step in zip(shape, dense_strides(shape), strict=True)
             )
             dtype = torch.int32 if source in self.int32_sources else torch.float32
-            self.accumulators[source] = View(
-                "a product", slot, dtype, problem.m, shape[-1], strides
-            )
+            self.accumulators[source] = View("a matmul", slot, dtype, problem.m, shape[-1], strides)
         self.workspaces = Workspaces(first_free_slot + len(self.used_sources))
         labels = RowLabels(problem, self.workspaces)
         self.problem = labels.ungrouped(epilogue_from_memory(problem, self.accumulators))
@@ -91,7 +89,7 @@ class LibraryRoute:
             " for each group, whose ends the host waits for" if self.program.grouping else ""
         )
         matmul = Kernel(
-            "torch.mm", f"a product{per_group}, written to a workspace in fp32{row_blocks}"
+            "torch.mm", f"a matmul{per_group}, written to a workspace in fp32{row_blocks}"
         )
         if self.program.conv_params:
             matmul = Kernel("F.conv2d", "a convolution of fp32 copies, written to a workspace")

@@ -50,7 +50,7 @@ class ReferenceRoute:
     def plan(self) -> Plan:
         kernels = (
             Kernel(
-                "F.conv2d" if self.program.conv_params else "torch.matmul", "the product, in fp32"
+                "F.conv2d" if self.program.conv_params else "torch.matmul", "the matmul, in fp32"
             ),
             Kernel("epilogue", f"{len(self.program.nodes)} nodes, each run by PyTorch"),
         )

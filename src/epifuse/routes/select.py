@@ -79,7 +79,7 @@ def select_route(
     if name != "hopper" and any(b.block_stride for _, b in operand_layouts):
         notes += ("Only the hopper route reads a K-blocked b, so each call unblocks a copy.",)
     if name != "hopper" and any(layout.is_quantized for pair in operand_layouts for layout in pair):
-        notes += ("Only the hopper route reads narrow operands, so each call decodes a copy.",)
+        notes += ("Only the hopper route reads quantized operands, so each call makes a copy.",)
     in_int8 = (
         all(layout.dtype is torch.int8 and not layout.packing for layout in pair)
         for pair in operand_layouts
@@ -101,7 +101,7 @@ def select_route(
         *rows,
         *program.widths,
     ):
-        notes = ("The product is empty, so no kernel runs.",)
+        notes = ("The matmul is empty, so no kernel runs.",)
         return ReferenceRoute(program, rows, layouts, reference, notes)
     # A plan drops an axis of size 1, and with it the means to leave a spare row out of a reduction.
     groups_rows = program.grouping and not program.grouping.along_k

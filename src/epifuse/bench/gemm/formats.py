@@ -18,7 +18,7 @@ from epifuse.runtime.timing import Benchmark
 
 TITLE = (
     "Speed relative to the peer, sustained. PyTorch is _scaled_mm, _int_mm or its semi-structured "
-    "product, and cuBLAS is dense in 16 bits. M x N x K"
+    "matmul, and cuBLAS is dense in 16 bits. M x N x K"
 )
 SUMMARISED = False
 FLAGS = ("--shape",)

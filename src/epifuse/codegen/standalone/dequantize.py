@@ -19,7 +19,7 @@ from epifuse.codegen.quant_types import element_type, grid_type, part_type, tabl
 from epifuse.plan.problem.elements import CTA_THREADS
 from epifuse.plan.rewrite.dequantize import BATCH, VECTOR_WIDTH, DequantizeSpec
 
-_NAME = "epifuse_expand"
+_NAME = "epifuse_dequantize"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -45,7 +45,7 @@ class AliasCheck:
         self._names = [
             *("ab"[slot % 2] for slot in range(operand_count)),
             *(f"the epilogue's tensor {index}" for index in range(first_part - operand_count)),
-            *["a part of a quantised operand"] * (first_out - first_part),
+            *["a part of a quantized operand"] * (first_out - first_part),
             *(f"result {index}" for index in range(len(is_supplied))),
         ]
         outs = [slot for slot, supplied in enumerate(is_supplied, first_out) if supplied]

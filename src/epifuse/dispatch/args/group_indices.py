@@ -102,7 +102,7 @@ def check_indices(indices: Indices, operands: Sequence[Any]) -> None:
     if indices.scatter is not None and indices.scatter.shape[0] != indices.row_count(a):
         raise ValueError(
             f"`scatter` has {indices.scatter.shape[0]:,} indices, and needs one for each of the "
-            f"product's {indices.row_count(a):,} rows. Use -1 for a row that is to be dropped."
+            f"matmul's {indices.row_count(a):,} rows. Use -1 for a row that is to be dropped."
         )
 
 

@@ -243,7 +243,7 @@ def _check_quantized(name: str, operand: QTensor, is_b: bool) -> None:
     if recipe_of(operand.format).block and not along_k:
         raise ValueError(
             f"{name} is {operand}, whose blocks do not run along K, as {operand.format} needs. "
-            "Quantise an (M, K) `a`, and an (N, K) weight whose `.T` is `b`."
+            "Quantize an (M, K) `a`, and an (N, K) weight whose `.T` is `b`."
         )
 
 

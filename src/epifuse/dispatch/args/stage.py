@@ -45,13 +45,13 @@ class Grad:
             raise TypeError(f"Grad recompute={self.recompute!r} must be True or False.")
         if self.format is None and self.block is not None:
             raise ValueError(
-                f"Grad block={self.block!r} needs a `format` to quantise to. Add format='e4m3'."
+                f"Grad block={self.block!r} needs a `format` to quantize to. Add format='e4m3'."
             )
         if self.format is not None:
             if self.format not in _GRADIENT_FORMATS:
                 raise ValueError(
                     f"Grad format={self.format!r} must be one of {', '.join(_GRADIENT_FORMATS)}. "
-                    "Leave it out to keep the backward products in the operands' dtype."
+                    "Leave it out to keep the backward matmuls in the operands' dtype."
                 )
             resolved_block_and_dtype(self.format, parsed_block(self.block), scale_dtype=None)
 

@@ -124,7 +124,7 @@ def sized(program: Program, tensors: Sequence[torch.Tensor]) -> Program:
     (rows, widths), shapes = call_sizes(program, tensors), tensor_shapes(program, tensors)
     if not fits(program, rows, widths, shapes):
         raise ValueError(
-            f"The epilogue's tensors {shapes} and products {[(*rows, n) for n in widths]} do "
+            f"The epilogue's tensors {shapes} and matmuls {[(*rows, n) for n in widths]} do "
             "not have the shapes that it was traced with."
         )
     return program.resized(widths[0]) if program.resizable else program

@@ -86,7 +86,7 @@ def outs_for(
     """
     outs = checks.for_each_result("out", out, visible)
     if any(outs[flatten_spec.place] is not None for flatten_spec in flatten_specs):
-        raise TypeError("A quantised result cannot be written to `out`. Give None in its place.")
+        raise TypeError("A quantized result cannot be written to `out`. Give None in its place.")
     return outs + (None,) * (count - visible)
 
 

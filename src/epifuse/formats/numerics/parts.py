@@ -91,7 +91,7 @@ def check_sparsable(parts: Parts, block: Block) -> None:
     """Raise ValueError unless a weight with these parts and this block can be stored as 2:4."""
     if parts.zero is not None or parts.perm is not None:
         raise ValueError(
-            "A 2:4 weight can have neither a zero point nor a `perm`. Quantise it symmetrically, "
+            "A 2:4 weight can have neither a zero point nor a `perm`. Quantize it symmetrically, "
             "with its columns in order."
         )
     if block is not None and block[1] != WHOLE and block[1] % GROUP:

@@ -25,7 +25,7 @@ _NORMS = ("q_norm", "k_norm")
 class Attention(Deferring):
     """Runs the module's original code, with projections that return precomputed Q, K and V."""
 
-    summary = "Q, K and V in one product"
+    summary = "Q, K and V in one matmul"
     inputs: ClassVar[tuple[str, ...]] = ("q_proj", "k_proj", "v_proj")
     output: ClassVar[str | None] = "o_proj"
 
@@ -59,7 +59,7 @@ class BertAttention(Attention):
 
 
 class GPT2Attention(Attention):
-    summary = "dropout in its last product"
+    summary = "dropout in its last matmul"
     inputs, output = (), "c_proj"
 
     def _after_attention(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class GPT2Attention(Attention):
 class RotaryAttention(Attention):
     """Attention that also applies the Q and K norms and the rotary embedding in the epilogue."""
 
-    summary = "Q, K and V in one product, with their norms and rotation"
+    summary = "Q, K and V in one matmul, with their norms and rotation"
     unrotating_forward: ClassVar[Any]
 
     @classmethod

@@ -16,7 +16,7 @@ from epifuse.nn.patch_detection import is_unpatched
 
 
 class Experts(Quantizable):
-    summary = "two grouped products, with the gate"
+    summary = "two grouped matmuls, with the gate"
     weight_names = WEIGHTS
     act_fn: Any
 

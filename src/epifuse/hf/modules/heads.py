@@ -15,7 +15,7 @@ _LOSSES = "loss.loss_utils"
 
 
 class CausalLM(Fused):
-    summary = "the last product and the loss, in training"
+    summary = "the last matmul and the loss, in training"
     usual_loss: ClassVar[Any]
 
     @classmethod

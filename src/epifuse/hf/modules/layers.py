@@ -16,7 +16,7 @@ from epifuse.torch_compat import children_of
 class Layer(Fused):
     """Runs the layer's original code, in which `residual + output` launches a Pending matmul."""
 
-    summary = "both residuals in the products before them"
+    summary = "both residuals in the matmuls before them"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         replaced = {name: deferred(child) for name, child in children_of(self).items()}
@@ -26,7 +26,7 @@ class Layer(Fused):
 
 
 class BertOutput(Fused):
-    summary = "a product with its dropout, residual and norm"
+    summary = "a matmul with its dropout, residual and norm"
 
     @classmethod
     def why_unsupported(cls, module: Any) -> str | None:

@@ -14,7 +14,7 @@ from epifuse.nn.linear import biased
 class Projection(Quantizable):
     """The fused form of `torch.nn.Linear`."""
 
-    summary = "a product and its bias"
+    summary = "a matmul and its bias"
     weight_names = ("weight",)
     weight: Tensor
     bias: Tensor | None

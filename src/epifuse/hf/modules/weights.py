@@ -131,7 +131,7 @@ class Quantizable(Fused):
         for original, *_ in self._sources().values():
             dtype = fn(original.new_empty(0)).dtype
             if dtype.itemsize != 2:
-                message = "Quantised weights need 16 bits, so the model takes its own back."
+                message = "Quantized weights need 16 bits, so the model takes its own back."
                 warnings.warn(message, stacklevel=1)
                 self._restore_weights()
                 break

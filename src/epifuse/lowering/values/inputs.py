@@ -27,7 +27,7 @@ def accumulator(builder: Builder, source: int, shape: Shape) -> Value:
 
     def build(index: Index) -> int:
         if index[:-1] != value.roles[:-1] or not isinstance(index[-1], Columns | None):
-            raise refuse("it moves the product's elements between rows. Do that to the result")
+            raise refuse("it moves the matmul's elements between rows. Do that to the result")
         columns, _ = _flat_columns(index, shape)
         return builder.add(Node.reading("acc", torch.float32, columns, source=source))
 

@@ -97,7 +97,7 @@ def broadcast(values: Sequence[Value]) -> tuple[Shape, Roles]:
         roles.append({value.roles[dim] for value in present} - {None} or {None})
     axes = [role for known in roles for role in known if is_axis(role)]
     if any(len(known) > 1 for known in roles) or len(set(axes)) < len(axes):
-        raise refuse("it pairs one row of the product with other rows. Do that to the result")
+        raise refuse("it pairs one row of the matmul with other rows. Do that to the result")
     return tuple(sizes), tuple(known.pop() for known in roles)
 
 

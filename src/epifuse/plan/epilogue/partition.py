@@ -197,7 +197,7 @@ class _Partitioner:
         lane_cols = max(filter(None, lane_cols_by_read.values()), default=0)
         for read, needed in lane_cols_by_read.items():
             if needed != lane_cols:
-                raise _Late(read, "it combines columns of the product that different threads hold")
+                raise _Late(read, "it combines columns of the matmul that different threads hold")
 
         picks = leaves(self.nodes, root, "pick")
         varied = [pick for pick in picks if self.nodes[pick].columns.modes]

@@ -145,7 +145,7 @@ def b2b_specs(b2b_traits: B2bTraits, config: Config) -> list[B2bSpec]:
         if traits.dtype.itemsize != 2:
             raise Declined("the operands are float32, and the kernel takes bfloat16 and float16")
         if len(traits.phases) > 1:
-            raise Declined(f"the {name} stage's products differ in their `a`, or in `b`'s layout")
+            raise Declined(f"the {name} stage's matmuls differ in their `a`, or in `b`'s layout")
     firsts, seconds = _first_fits(b2b_traits.first, config), _second_fits(b2b_traits.second, config)
 
     specs = []
@@ -215,7 +215,7 @@ def _first_fits(stage: Sizeless, config: Config) -> list[_TileFit]:
                 sorted(fits, key=lambda fit: fit.tiles * fit.cols > 1.2 * least), config
             )
     raise Declined(
-        "each column of the intermediate must follow from a few columns of the first product, or "
+        "each column of the intermediate must follow from a few columns of the first matmul, or "
         "from a row that fits one tile"
     )
 
@@ -238,7 +238,7 @@ def _second_fits(stage: Sizeless, config: Config) -> list[_TileFit]:
             fits = [*filter(None, [whole]), *_fits(stage, epilogue, narrower)]
         if fits:
             return _invariant_fits(fits, config)
-    raise Declined("the second epilogue does not read its product")
+    raise Declined("the second epilogue does not read its matmul")
 
 
 def _fitting(

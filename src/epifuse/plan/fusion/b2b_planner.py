@@ -72,7 +72,7 @@ def _check_order(first: Problem, second: Problem, intermediate_slot: int) -> Non
     """
     written = (view for view in first.views if view.slot == intermediate_slot)
     if any(view.strides[:-1] != second.matmuls[0].a.strides[:-1] for view in written):
-        raise Declined("the intermediate's rows are not the first product's, as after a transpose")
+        raise Declined("the intermediate's rows are not the first matmul's, as after a transpose")
 
 
 def _b2b_traits(

@@ -292,7 +292,7 @@ def _fewest_slices(config: Config) -> int:
 def _contradiction(config: Config) -> str | None:
     """Return why the options of `config` contradict each other, or None if they do not."""
     if config.stages == 1:
-        return "the ring needs at least 2 stages"
+        return "the pipeline needs at least 2 stages"
     if config.scheduler_host and config.scheduler not in (None, "dynamic"):
         return "only the dynamic scheduler fetches tiles, so no other has a host"
     if config.max_sms and config.scheduler == "per_tile":
@@ -344,7 +344,7 @@ def _why_unsupported(candidate: TileCandidate, config: Config) -> str | None:
     if reason := tiling.why_unsupported():
         return reason
     if candidate.split == "cluster" and tiling.pingpong:
-        return "a cluster's slices meet in the ring's stages, which pingpong consumers never leave"
+        return "a cluster adds its slices in the pipeline's stages, which pingpong never frees"
     if ctas > MAX_CLUSTER:
         return f"its slices need a cluster of {ctas} CTAs, and one has at most {MAX_CLUSTER}"
     if ctas > (config.max_sms or ctas):

@@ -129,7 +129,7 @@ def why_conv_unsupported(conv_params: ConvParams, image: Layout) -> str | None:
     if too_wide or any(offset not in corner_range for offset in offsets):
         return f"the padding or the window reaches over {corner_range[-1]} pixels, which TMA cannot"
     if (pixels := math.prod(result_pixels(conv_params, image.shape))) > MAX_EXTENT:
-        return f"the result has {pixels:,} pixels, and its loader counts to {MAX_EXTENT:,}"
+        return f"the result has {pixels:,} pixels, and the kernel counts to {MAX_EXTENT:,}"
     return None
 
 

@@ -110,7 +110,7 @@ class Part:
             for store in late_stores
             if not self.post_kernels.views[store.view].asserts
         ):
-            yield "Results that do not depend on the product are written by a later kernel."
+            yield "Results that do not depend on the matmul are written by a later kernel."
         for reason in self.spec.epilogue.partition.reasons:
             yield f"Part of the epilogue runs in a later kernel, because {reason}."
 
@@ -171,9 +171,9 @@ class KernelRoute:
 
     def _notes(self) -> Iterator[str]:
         for kernel in self.dequantize_kernels:
-            yield f"The product cannot take {kernel.name} as it is, so a kernel expands it first."
+            yield f"The matmul cannot take {kernel.name} as it is, so it is dequantized first."
         if any(node.op in REDUCTIONS for kernel in self.before for node in kernel.problem.nodes):
-            yield "A reduction of an argument alone runs in a kernel before the product."
+            yield "A reduction of an argument alone runs in a kernel before the matmul."
         for part in self.parts:
             yield from part.notes()
         if self.outer:
