@@ -344,7 +344,7 @@ def _why_unsupported(candidate: TileCandidate, config: Config) -> str | None:
     if reason := tiling.why_unsupported():
         return reason
     if candidate.split == "cluster" and tiling.pingpong:
-        return "a cluster adds its slices in the pipeline's stages, which pingpong never frees"
+        return "a cluster adds its slices in the stages, which pingpong consumers never free"
     if ctas > MAX_CLUSTER:
         return f"its slices need a cluster of {ctas} CTAs, and one has at most {MAX_CLUSTER}"
     if ctas > (config.max_sms or ctas):
