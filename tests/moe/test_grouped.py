@@ -206,6 +206,18 @@ WITHOUT_ROWS = {
     "viewed": lambda z, t: z.sum(0).view(1, -1),
     "largest": lambda z, t: z.amax(0).maximum(t),
 }
+# Epilogues whose values pass between kernels through a workspace.
+BESIDE_A_SUM = {
+    "spilled": lambda acc, t, x: acc.flip(1) + acc + x,
+    "wide": lambda acc, t, x: acc - acc.amax(1, keepdim=True),
+    "reduced_first": lambda acc, t, x: acc * x.amax(1, keepdim=True),
+    "looked_up": lambda acc, t, x: acc + t[x[:, :1].long() % 8],
+    "counted": lambda acc, t, x: acc - acc.mean(0),
+}
+
+
+def assert_route(target, *call, **options):
+    assert ef.explain(ef.grouped_matmul, *call, **options).route == target.route
 
 
 @pytest.mark.parametrize("name", WITHOUT_ROWS)
@@ -217,12 +229,10 @@ def test_one_row_gives_what_it_does_beside_a_spare_one(target, name, live, scatt
 
     def outcome(rows):
         places = torch.tensor([3, 0], device=target.device)[:rows]
-        y, z = ef.grouped_matmul(
-            *(a[:rows], b, offsets, lambda acc, t: (acc + t, WITHOUT_ROWS[name](acc + t, t))),
-            leaves[2],
-            **{"scatter": places, "out_rows": 4} if scatters else {},
-            config=target.config(),
-        )
+        call = a[:rows], b, offsets, lambda acc, t: (acc + t, WITHOUT_ROWS[name](acc + t, t))
+        options = {"scatter": places, "out_rows": 4} if scatters else {}
+        assert_route(target, *call, leaves[2], **options, config=target.config())
+        y, z = ef.grouped_matmul(*call, leaves[2], **options, config=target.config())
         return y if scatters else y[:1], z, torch.autograd.grad(y.sum() + z.sum(), leaves)
 
     torch.testing.assert_close(outcome(1), outcome(2))
@@ -235,16 +245,56 @@ def test_one_row_sums_a_per_group_argument(target, live):
 
     def outcome(rows):
         call = a[:rows], b, offsets, lambda acc, t: (acc + t).sum(0) + 1, ef.per_group(bias)
+        assert_route(target, *call, config=target.config())
         total = ef.grouped_matmul(*call, config=target.config())
         return total, torch.autograd.grad(total.sum(), bias)
 
     torch.testing.assert_close(outcome(1), outcome(2))
 
 
-def test_one_row_is_planned_for_a_kernel_unless_a_result_has_no_rows(cpu):
-    call = grouped_operands(cpu, (0, 1), spare=0)
-    for epilogue, route in ((F.relu, "hopper"), (lambda acc: acc.sum(0), "reference")):
-        assert ef.explain(ef.grouped_matmul, *call, epilogue, config=HOPPER).route == route
+@pytest.mark.parametrize("name", BESIDE_A_SUM)
+@pytest.mark.parametrize("live", [0, 1])
+def test_one_row_passes_through_workspaces(target, name, live):
+    n = 1200 if name == "wide" else 32
+    a, b, offsets = grouped_operands(target, (0, live), n=n, spare=2 - live)
+    t, x = target.grid(n).float(), target.grid(2, n)
+
+    def outcome(rows):
+        call = a[:rows], b, offsets, lambda acc, *args: (BESIDE_A_SUM[name](acc, *args), acc.sum(0))
+        assert_route(target, *call, t, x[:rows], config=target.config())
+        y, total = ef.grouped_matmul(*call, t, x[:rows], config=target.config())
+        return y[:1], total
+
+    torch.testing.assert_close(outcome(1), outcome(2))
+
+
+@pytest.mark.parametrize("name", [*WITHOUT_ROWS, *BESIDE_A_SUM])
+@pytest.mark.parametrize("route", ["hopper", "library"])
+@pytest.mark.parametrize("scatters", [False, True])
+def test_one_row_has_the_kernels_of_two(cpu, name, route, scatters):
+    a, b, offsets = grouped_operands(cpu, (0, 1), n=1200 if name == "wide" else 32, spare=1)
+    t, x = cpu.grid(b.shape[-1]).float(), cpu.grid(2, b.shape[-1])
+
+    def epilogue(acc, t, x):
+        if name in WITHOUT_ROWS:
+            return acc + t, WITHOUT_ROWS[name](acc + t, t)
+        return BESIDE_A_SUM[name](acc, t, x), acc.sum(0)
+
+    def plan(rows):
+        return ef.explain(
+            *(ef.grouped_matmul, a[:rows], b, offsets, epilogue, t, x[:rows]),
+            **{"scatter": torch.tensor([3, 0])[:rows], "out_rows": 4} if scatters else {},
+            config=ef.Config(route=route, arch="sm_90"),
+        )
+
+    assert plan(1).route == route
+    assert plan(1).source == plan(2).source
+
+
+def test_one_row_is_planned_for_a_kernel(cpu):
+    call = grouped_operands(cpu, (0, 1), n=96, spare=0)
+    for epilogue in (F.relu, lambda acc: acc.sum(0), lambda acc: ef.quantize(acc, "nvfp4")):
+        assert ef.explain(ef.grouped_matmul, *call, epilogue, config=HOPPER).route == "hopper"
     with pytest.raises(ef.UnsupportedEpilogue, match="single row"):
         ef.grouped_matmul(*call, lambda acc: (acc.squeeze(), acc.sum()))
 

@@ -54,7 +54,8 @@ class LibraryRoute:
             stored = (n if at in problem.stored_axes else 1 for at, n in enumerate(problem.sizes))
             shape = (*stored, problem.matmuls[source].b.rows)
             strides = tuple(
-                step * (size > 1) for size, step in zip(shape, dense_strides(shape), strict=True)
+                step if shape[axis] > 1 or axis in problem.kept_axes else 0
+                for axis, step in enumerate(dense_strides(shape))
             )
             dtype = torch.int32 if source in self.int32_sources else torch.float32
             self.accumulators[source] = View("a matmul", slot, dtype, problem.m, shape[-1], strides)

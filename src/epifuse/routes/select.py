@@ -7,7 +7,6 @@ import torch
 
 from epifuse.arch import GENERIC, HOPPER, Gpu, gpu_of
 from epifuse.ir.graph import Program
-from epifuse.ir.passes.grouping import needs_rows_axis
 from epifuse.ir.passes.int32_accumulate import with_int32_accumulators
 from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import Layout
@@ -102,11 +101,6 @@ def select_route(
         *program.widths,
     ):
         notes = ("The matmul is empty, so no kernel runs.",)
-        return ReferenceRoute(program, rows, layouts, reference, notes)
-    # A plan drops an axis of size 1, and with it the means to leave a spare row out of a reduction.
-    groups_rows = program.grouping and not program.grouping.along_k
-    if groups_rows and rows == (1,) and needs_rows_axis(program):
-        notes = ("The groups share a single row, and a result has no rows, so no kernel runs.",)
         return ReferenceRoute(program, rows, layouts, reference, notes)
     problem = with_index_checks(describe(program, rows, layouts, a_sources), config)
     if gpu is None or name == "reference":

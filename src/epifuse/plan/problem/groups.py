@@ -32,7 +32,7 @@ class Table(NamedTuple):
     def of(cls, problem: Problem) -> "Table | None":
         if problem.groups is None:
             return None
-        offsets, along_k, _ = problem.groups
+        offsets, along_k = problem.groups.offsets, problem.groups.along_k
         capacity = max(power_of_two(offsets.rows, MAX_GROUPS), WARP_THREADS)
         return cls(capacity, offsets.dtype, along_k)
 
@@ -68,7 +68,8 @@ class RowLabels:
         assert table
 
         def labels(name: str) -> View:
-            return self._workspaces.take(name, torch.int32, problem.sizes, problem.stored_axes, 1)
+            shape = problem.sizes, problem.stored_axes, 1
+            return self._workspaces.take(name, torch.int32, *shape, kept_axes=problem.kept_axes)
 
         if not self.planned:
             views = {"offsets": problem.groups.offsets, "groups": labels("the rows' groups")}
@@ -100,9 +101,11 @@ class RowLabels:
             else:
                 rewritten = over_live_rows(rewriter, node, live) if is_over_rows(node) else node
                 rewriter.moved[index] = rewriter.add(rewritten)
+        # Where a single row has been dropped as an axis, every result has that row.
+        drops_rows = part.m == 1 and not self._whole.kept_axes
         stores = []
         for store in part.stores:
-            value, has_rows = rewriter.moved[store.node], part.m == 1 or part.views[store.view].axes
+            value, has_rows = rewriter.moved[store.node], drops_rows or part.views[store.view].axes
             stores.append(store._replace(node=rewriter.masked(live, value) if has_rows else value))
         return rewriter.problem(stores, (1, part.m))
 

@@ -38,6 +38,9 @@ class Groups(NamedTuple):
     offsets: View  # a row for each group; `cols` is the length of the axis that the groups divide
     along_k: bool  # the groups divide K, as in a weight gradient, instead of the rows
     checked: bool = False  # a kernel asserts that the offsets and the indices are in range
+    # There is a single row, and the views that have rows step along it, as if there were more. That
+    # tells a value of the row, which may belong to no group, from a value that has no rows.
+    keeps_lone_row: bool = False
 
 
 class Extent(NamedTuple):
@@ -116,10 +119,21 @@ class Problem:
         """The leading axes that the matmul's output would have if it were stored."""
         return range(self.groups_rows, len(self.sizes))
 
+    @property
+    def kept_axes(self) -> tuple[int, ...]:
+        """The leading axes of size 1 that have strides. A plan drops every other axis of size 1."""
+        return (len(self.batch),) if self.groups and self.groups.keeps_lone_row else ()
+
+    @property
+    def stepped_axes(self) -> frozenset[int]:
+        """The leading axes along which a view may have a stride."""
+        longer = (axis for axis, size in enumerate(self.sizes) if size > 1)
+        return frozenset([*longer, *self.kept_axes])
+
     @cached_property
     def spans(self) -> tuple[frozenset[int], ...]:
         """For each node, the leading axes along which its value changes."""
-        every = frozenset(axis for axis, size in enumerate(self.sizes) if size > 1)
+        every = self.stepped_axes
         least = self.stored_axes.start  # a value that changes with the group changes with the row
         spans: list[frozenset[int]] = []
         for node in self.nodes:

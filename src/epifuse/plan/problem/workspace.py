@@ -48,11 +48,13 @@ class Workspaces:
         axes: Collection[int],
         cols: int,
         padded: bool = False,
+        kept_axes: Collection[int] = (),
     ) -> View:
         """Add a workspace with leading sizes `sizes` and `cols` columns, and return its view.
 
-        The view is broadcast along the leading axes that are not in `axes`. With `padded`, its rows
-        are padded so that TMA can address them.
+        The view is broadcast along the leading axes that are not in `axes`, and along those of size
+        1 that are not in `kept_axes`. With `padded`, its rows are padded so that TMA can address
+        them.
         """
         pitch = (
             round_up(cols, CACHE_LINE_BYTES // dtype.itemsize if cols > 64 else 16)
@@ -63,7 +65,8 @@ class Workspaces:
         layout = Layout(dtype, shape, dense_strides(shape))
         self.taken.append(Workspace(layout))
         strides = tuple(
-            step if size > 1 else 0 for size, step in zip(shape, layout.strides, strict=True)
+            step if shape[axis] > 1 or (axis in axes and axis in kept_axes) else 0
+            for axis, step in enumerate(layout.strides)
         )
         return View(name, self.first_slot + len(self.taken) - 1, dtype, sizes[-1], cols, strides)
 

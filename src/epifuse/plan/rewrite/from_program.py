@@ -11,7 +11,7 @@ import torch
 from epifuse.formats.numerics.packing import is_padded
 from epifuse.ir.column_map import Columns, Split
 from epifuse.ir.graph import COLUMNS, LOOKUP, REDUCTIONS, ROWS, ConvParams, Node, Program, is_axis
-from epifuse.ir.passes.grouping import scattered_results
+from epifuse.ir.passes.grouping import needs_rows_axis, scattered_results
 from epifuse.plan.problem.layout import NO_MEMORY, Layout, View, dense_strides
 from epifuse.plan.problem.problem import (
     MAX_EXTENT,
@@ -59,7 +59,23 @@ def describe(
     rows = (_index_layout(call, 0)[1].shape[0], rows[-1])
     uses = _uses(call, rows)
     leading = {key: _leading_strides(*use, len(rows)) for key, use in uses.items()}
-    return _over_axes(call, uses, leading, rows, [_Axis(size, at) for at, size in enumerate(rows)])
+    keeps_lone_row = rows[-1] == 1 and not program.grouping.along_k and needs_rows_axis(program)
+    if keeps_lone_row:
+        for key, (layout, roles) in uses.items():
+            if ROWS in roles and not isinstance(key, _Operand):
+                leading[key][-1] = _lone_row_stride(layout, roles.index(ROWS))
+    axes = [_Axis(rows[0], 0), _Axis(rows[1], 1, is_kept=keeps_lone_row)]
+    return _over_axes(call, uses, leading, rows, axes)
+
+
+def _lone_row_stride(layout: Layout, dim: int) -> int:
+    """Return a nonzero stride for `dim`, which has size 1.
+
+    No address depends on that stride, and PyTorch may report any. A stride of 0 or 1 would make the
+    tensor look broadcast or column-major, so it gives way to the length of the row.
+    """
+    stride = layout.strides[dim]
+    return stride if stride > 1 else max(layout.span_bytes // layout.dtype.itemsize, 1)
 
 
 def _index_layout(call: BoundProgram, index: int) -> tuple[int, Layout]:
@@ -156,7 +172,10 @@ def _over_axes(
     def viewed(key: object, name: str, slot: int, columns: Columns) -> tuple[View, Columns]:
         layout, roles = uses[key]
         cols, col_stride, columns, scattered = _column_strides(name, layout, roles, columns)
-        strides = (*(leading[key][axis.inner] if axis.size > 1 else 0 for axis in axes), col_stride)
+        strides = (
+            *(leading[key][axis.inner] if axis.is_stepped else 0 for axis in axes),
+            col_stride,
+        )
         lookups = tuple(
             step for step, role in zip(layout.strides, roles, strict=True) if role == LOOKUP
         )
@@ -227,7 +246,8 @@ def _over_axes(
     groups = None
     if grouping:
         length = matmuls[0].a.cols if grouping.along_k else rows[-1]
-        groups = Groups(_index_view(call, 0, "offsets", length), grouping.along_k)
+        offsets = _index_view(call, 0, "offsets", length)
+        groups = Groups(offsets, grouping.along_k, keeps_lone_row=axes[-1].is_kept)
     return rewriter.problem(stores, tuple(axis.size for axis in axes), matmuls, groups)
 
 
@@ -299,6 +319,11 @@ class _Axis(NamedTuple):
 
     size: int
     inner: int  # the innermost of those axes, whose stride the merged axis has
+    is_kept: bool = False  # the axis has strides although its size is 1
+
+    @property
+    def is_stepped(self) -> bool:
+        return self.size > 1 or self.is_kept
 
 
 def _merged_axes(sizes: Sequence[int], strides: Sequence[Sequence[int]]) -> list[_Axis]:

@@ -48,8 +48,8 @@ def with_index_checks(problem: Problem, config: Config) -> Problem:
             lowest = rewriter.add(Node("amin", torch.int32, (position,), group=width))
             position, width = rewriter.pick(lowest, Columns()), 1
         is_bad = rewriter.apply("lt", torch.bool, position, rewriter.constant(0, torch.int32))
-        sizes = enumerate(problem.sizes)
-        strides = (*(int(axis in problem.spans[index] and size > 1) for axis, size in sizes), 1)
+        axes = problem.spans[index] & problem.stepped_axes
+        strides = (*(int(axis in axes) for axis in range(len(problem.sizes))), 1)
         view = View("an index", NO_MEMORY, torch.bool, problem.m, width, strides, asserts=True)
         stores.append(Store(is_bad, *rewriter.placed(view, Columns.run(width))))
     return rewriter.problem(stores, problem.sizes, problem.matmuls, problem.groups)

@@ -1,6 +1,6 @@
 """Moves epilogue work before or after the GEMM kernel, and plans the workspaces that carry it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -33,9 +33,8 @@ def split_off_pre_kernels(problem: Problem, workspaces: Workspaces) -> tuple[Pro
         (reduction,) = node.operands
         if reduction not in stores:
             whole = Columns.run(problem.nodes[reduction].width)
-            view = workspaces.take(
-                "a reduction", node.dtype, problem.sizes, problem.spans[index], whole.width
-            )
+            shape = problem.sizes, problem.spans[index], whole.width
+            view = workspaces.take("a reduction", node.dtype, *shape, kept_axes=problem.kept_axes)
             store = Store(before.pick(before.moved[reduction], whole), *before.placed(view, whole))
             stores[reduction] = store, view
         after.moved[index] = after.read(stores[reduction][1], node.columns)
@@ -95,10 +94,17 @@ def split_k_epilogue(problem: Problem, partial: Problem) -> Problem:
 
 
 def _spill_view(
-    name: str, node: Node, sizes: tuple[int, ...], axes: range, workspaces: Workspaces
+    name: str,
+    node: Node,
+    sizes: tuple[int, ...],
+    axes: range,
+    workspaces: Workspaces,
+    kept_axes: Collection[int] = (),
 ) -> View:
     """Return the view of a new workspace to which the GEMM kernel stores `node` by TMA."""
-    view = workspaces.take(name, node.dtype, sizes, axes, node.width, padded=True)
+    view = workspaces.take(
+        name, node.dtype, sizes, axes, node.width, padded=True, kept_axes=kept_axes
+    )
     # TMA writes whole 16-byte units. Here the excess can go to the workspace's padding.
     return replace(view, cols=round_up(view.cols, TMA_ALIGNMENT_BYTES))
 
@@ -117,7 +123,9 @@ def plan_post_kernels(problem: Problem, spec: GemmSpec, workspaces: Workspaces) 
     partition = spec.epilogue.partition
     nodes, every_axis = partition.nodes, problem.stored_axes
     spilled = {
-        index: _spill_view("a spill", nodes[index], problem.sizes, every_axis, workspaces)
+        index: _spill_view(
+            "a spill", nodes[index], problem.sizes, every_axis, workspaces, problem.kept_axes
+        )
         for index in partition.spills
     }
 
@@ -134,7 +142,7 @@ def plan_post_kernels(problem: Problem, spec: GemmSpec, workspaces: Workspaces) 
         if task.reach is Reach.ROW_PART:
             width = tiles * node.keep
             view = partials[task.reduction] = workspaces.take(
-                "parts", node.dtype, problem.sizes, every_axis, width
+                "parts", node.dtype, problem.sizes, every_axis, width, kept_axes=problem.kept_axes
             )
             return rewriter.add(
                 node._replace(operands=(rewriter.read(view, Columns.run(width)),), group=width)

@@ -50,7 +50,9 @@ def plan_standalone_kernels(
     results: dict[int, View] = {}
     for index in sorted(placer.saved):
         node, axes = problem.nodes[index], problem.spans[index]
-        results[index] = workspaces.take("a reduction", node.dtype, problem.sizes, axes, node.width)
+        results[index] = workspaces.take(
+            "a reduction", node.dtype, problem.sizes, axes, node.width, kept_axes=axes
+        )
     return [
         row_reduce_kernel(draft, problem, results, config)
         if isinstance(draft, RowReduceDraft)
