@@ -171,6 +171,14 @@ class GemmSpec:
     staging: Staging
     sections: tuple[TiledSection, ...]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """The hash is kept, because it covers the whole epilogue and every plan looks specs up."""
+        return hash((self.traits, self.tiling, self.schedule, self.stages, self.sections))
+
     @property
     def epilogue(self) -> Epilogue:
         return self.sections[0].epilogue

@@ -1,5 +1,6 @@
 """The work that a launch gives to each part of the GPU. `cost_model.py` turns it into time."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -111,6 +112,7 @@ def features_of(
     return [Features(tile, *_launch_features(spec, extent, grid, gpu)) for extent, grid in launches]
 
 
+@functools.lru_cache(maxsize=4096)
 def _tile_features(spec: GemmSpec) -> TileFeatures:
     tiling, (mma_tiles, cols) = spec.tiling, spec.tiling.wgmma_shape
     sections = zip(*(_section_features(spec, section) for section in spec.sections), strict=True)
