@@ -1,20 +1,22 @@
 """Picks the Hopper GEMM kernel for a problem, and its grid, with no tuning run.
 
 A *layer* is a problem at any M, like a model's linear layer. Each layer gets a shortlist of
-kernels, and each call takes the one with the lowest estimated time.
+kernels, and each call takes the one with the lowest estimated time. A weight gradient has a fixed M
+and any K instead. It takes the kernel that is fastest at the nearest power of two of K.
 """
 
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from epifuse.arch import Gpu
+from epifuse.caching import Memo
 from epifuse.plan.config import Config
-from epifuse.plan.gemm.spec import GemmSpec
+from epifuse.plan.gemm.spec import GemmSpec, GemmTraits
 from epifuse.plan.gemm.traits import Sizeless, within_traits, without_sizes
-from epifuse.plan.problem.problem import Extent, Problem
+from epifuse.plan.problem.problem import MAX_EXTENT, Extent, Problem
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.rewrite.pre_post_kernels import split_k_gemm
 from epifuse.plan.search.cost_features import features_of
@@ -34,12 +36,18 @@ _FEW_WAVES_ROWS = (1, 4, 16, *range(32, 257, 32), 320, 384, 448, 576, 768, 1024,
 _MANY_WAVES_ROWS = (2500, 3300, 4096, 5800, 8192, 12000, 16384)
 _GROUP_ROWS = (2, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)  # in the average group
 _GROUP_COMPILATIONS = 8
+# The values of K for which a weight gradient's kernels are compiled ahead.
+_TOKEN_DEPTHS = tuple(2**power for power in range(6, 19))
 _LARGE_ELEMENTS = 2**23
 _TUNING_CANDIDATE_COUNT = 24
 
 
-class _Layer(NamedTuple):
-    """Everything that decides which kernels are possible, apart from the sizes."""
+@dataclass(frozen=True, eq=False)
+class _Layer:
+    """Everything that decides which kernels are possible, apart from the sizes.
+
+    `_layer` returns one object for equal layers, so caches need not hash the fields again.
+    """
 
     fused: Sizeless
     sliced: Sizeless | None  # the GEMM of a "global" split
@@ -55,6 +63,9 @@ class _Layer(NamedTuple):
         if self.sliced is None:
             return fused
         return fused + fitted_specs(*self.sliced, self.config, usual, partial_sums=True)
+
+
+_layers: Memo[_Layer] = Memo(1024)
 
 
 class Choice(NamedTuple):
@@ -86,11 +97,16 @@ class Choice(NamedTuple):
 def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> Choice:
     """Return the fastest choice on the layer's shortlist. Raise ValueError if none is possible."""
     layer = _layer(problem, config, gpu)
-    specs = _candidates(layer, problem.extent, gpu)
-    if choices := _ranked(problem.extent, specs, layer.config, gpu):
+    extent = problem.extent
+    specs = _candidates(layer, extent, gpu)
+    if choices := _ranked(extent, specs, layer.config, gpu):
         return choices[0]
+    if sums_over_tokens(layer.fused[-1]):  # its kernel may need a longer K than this one
+        specs = layer.specs(layer.candidate_set.usual)
+        if choices := _ranked(extent, specs, layer.config, gpu):
+            return choices[0]
     if specs:
-        reason = why_split_unsupported(problem.extent, specs[0], config.split_k or 2)
+        reason = why_split_unsupported(extent, specs[0], config.split_k or 2)
         reason = reason or f"one cluster takes more than the GPU's {gpu.sm_count} SMs"
     else:
         reason = misfit_reason(layer.fused[-1], layer.config)
@@ -108,19 +124,46 @@ def candidates(problem: Problem, config: Config, gpu: Gpu) -> list[GemmSpec]:
     return _candidates(_layer(problem, config, gpu), problem.extent, gpu)
 
 
+def specs_at_any_length(problem: Problem, config: Config, gpu: Gpu) -> list[GemmSpec]:
+    """Return every kernel that `plan_gemm` may pick for this layer, at any number of tokens."""
+    layer, extent = _layer(problem, config, gpu), problem.extent
+    if sums_over_tokens(layer.fused[-1]):
+        extents = [extent._replace(depths=(k,) * len(extent.depths)) for k in _TOKEN_DEPTHS]
+    elif problem.groups:
+        return _for_groups(layer, _any_rows(layer, extent), gpu)
+    else:
+        extents = [extent._replace(m=rows) for rows in (2, MAX_EXTENT)]
+    return [*dict.fromkeys(spec for other in extents for spec in _candidates(layer, other, gpu))]
+
+
+def sums_over_tokens(traits: GemmTraits) -> bool:
+    """Whether this looks like a weight gradient, whose M is fixed and whose K counts the tokens."""
+    return traits.groups.along_k if traits.groups else not traits.phases[0].a_k_major
+
+
 def _candidates(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
     """Return the layer's shortlist. A large matmul needs only the part that is quick to find."""
-    # The batch and K count only roughly, so that a new one seldom needs a new list.
-    batch, depths = _roughly(math.prod(extent.batch), 8), (_roughly(k, 2) for k in extent.depths)
-    any_rows = Extent((batch,), 0, extent.n, tuple(depths), overlap=extent.overlap)
-    if groups := layer.fused[-1].groups:
-        specs = _for_groups(layer, any_rows._replace(batch=(groups.capacity,)), gpu)
+    if sums_over_tokens(layer.fused[-1]):
+        depths = tuple(_roughly(max(k, _TOKEN_DEPTHS[0]), 2) for k in extent.depths)
+        return _for_depths(layer, extent._replace(depths=depths), gpu)
+    any_rows = _any_rows(layer, extent)
+    if layer.fused[-1].groups:
+        specs = _for_groups(layer, any_rows, gpu)
         return [spec for spec in specs if suits_groups(spec.tiling, extent)] or specs
     if _is_large(extent) and not layer.config.batch_invariant:
         return _for_many_waves(layer, any_rows, gpu) or _for_any_rows(layer, any_rows, gpu)
-    if not layer.fused[-1].phases[0].a_k_major:  # as in a weight gradient, whose M never changes
-        return layer.specs(layer.candidate_set.usual)
     return _for_any_rows(layer, any_rows, gpu)
+
+
+def _any_rows(layer: _Layer, extent: Extent) -> Extent:
+    """Return `extent` without M.
+
+    The batch and K count only roughly, so that a new one seldom needs a new shortlist.
+    """
+    groups = layer.fused[-1].groups
+    batch = groups.capacity if groups else _roughly(math.prod(extent.batch), 8)
+    depths = tuple(_roughly(k, 2) for k in extent.depths)
+    return Extent((batch,), 0, extent.n, depths, overlap=extent.overlap)
 
 
 def _is_large(extent: Extent) -> bool:
@@ -156,14 +199,22 @@ def _for_any_rows(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
 
 @functools.lru_cache(maxsize=1024)
 def _for_groups(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
-    """Return the shortlist of a grouped layer."""
+    """Return the shortlist of a layer whose rows are grouped."""
     specs = layer.specs(layer.candidate_set.usual)
-    if not layer.fused[-1].groups_rows:  # a weight gradient, whose M never changes
-        return specs
     (count,) = extent.batch
     shapes = [(touched, 1) for touched in (2, 8)] + [(count, rows) for rows in _GROUP_ROWS]
     samples = [extent._replace(batch=(n,), m=m, grouped_rows=n * m) for n, m in shapes]
     return shortlist(specs, samples, _GROUP_COMPILATIONS, layer.config, gpu)
+
+
+@functools.lru_cache(maxsize=4096)
+def _for_depths(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
+    """Return the fastest kernel for a weight gradient, in a list that is empty if none can run.
+
+    K does not decide how the tiles fill the waves, so that kernel suits a nearby K too.
+    """
+    choices = _ranked(extent, layer.specs(layer.candidate_set.usual), layer.config, gpu)
+    return [choice.spec for choice in choices[:1]]
 
 
 def every_choice(problem: Problem, config: Config, gpu: Gpu) -> list[Choice]:
@@ -175,11 +226,14 @@ def every_choice(problem: Problem, config: Config, gpu: Gpu) -> list[Choice]:
 
 def _ranked(extent: Extent, specs: list[GemmSpec], config: Config, gpu: Gpu) -> list[Choice]:
     """Return every launch of the kernels `specs`, fastest first."""
-    choices, features = [], []
-    for spec in specs:
-        grids = list(launch_grids(extent, spec, config, gpu))
-        choices += [Choice(spec, grid) for grid in grids]
-        features += features_of(spec, [(extent, grid) for grid in grids], gpu)
+    grids = [[*launch_grids(extent, spec, config, gpu)] for spec in specs]
+    launches = [pair for pair in zip(specs, grids, strict=True) if pair[1]]
+    choices = [Choice(spec, grid) for spec, spec_grids in launches for grid in spec_grids]
+    if len(choices) < 2:
+        return choices
+    features = []
+    for spec, spec_grids in launches:
+        features += features_of(spec, [(extent, grid) for grid in spec_grids], gpu)
     return [choices[index] for index in estimate_cycles(features).argsort(kind="stable")]
 
 
@@ -222,6 +276,8 @@ def _layer(problem: Problem, config: Config, gpu: Gpu) -> _Layer:
         # A limit on SMs rules out the candidates whose clusters are larger than this GPU.
         config = replace(config, max_sms=min(config.max_sms or gpu.sm_count, gpu.sm_count))
     fused, sliced = without_sizes(problem, config, gpu.architecture), None
+    if layer := _layers.get((fused, config)):
+        return layer
     if problem.groups is None:
         sliced = without_sizes(split_k_gemm(problem, 2, Workspaces(0)), config, gpu.architecture)
-    return _Layer(fused, sliced, within_traits(config, fused[-1]))
+    return _layers.put((fused, config), _Layer(fused, sliced, within_traits(config, fused[-1])))
