@@ -9,6 +9,8 @@ from helpers import Target
 # Inductor's search for vector instructions is slow. Inductor caches the outcome, so turning the
 # search off for one test alone would break the next test.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+# Most tests make a call once, so the kernels for its other lengths would never run.
+os.environ["EPIFUSE_COMPILE_AHEAD_THREADS"] = "0"
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
 
 from epifuse.caching import Memo
 from epifuse.errors import StepError, UnsupportedEpilogue
 from epifuse.formats.numerics.dtypes import compute_dtype, without_fp64
+from epifuse.formats.subclass import Wrapper
 from epifuse.frontend.arange import Positions
 from epifuse.frontend.function_mode import (
     RecordingFunctionMode,
@@ -28,7 +30,7 @@ from epifuse.frontend.function_mode import (
 from epifuse.frontend.proxy import FINISHED, Pool, Proxy, refuse_here
 from epifuse.frontend.scalars import REWRITES, VALUES_FROM, is_run_time
 from epifuse.frontend.shape_queries import Description, describe, requires_grad
-from epifuse.frontend.symbolic_sizes import example, same_size, with_sizes_marked
+from epifuse.frontend.symbolic_sizes import example, is_symbol, same_size, with_sizes_marked
 from epifuse.ir.graph import Dims, TensorType
 from epifuse.ir.passes.grouping import PerGroup
 from epifuse.lowering.steps import (
@@ -400,6 +402,13 @@ class Tape:
     def sizes(self) -> Sizes:
         rows, widths = self._sizes_of(self._operands)
         return rows if self._rows is None else (self._rows,), widths
+
+    @property
+    def is_in_a_model(self) -> bool:
+        """Whether B looks like a module's weight, or A's size is symbolic in a compiled graph."""
+        a, b = self._operands[:2]
+        is_weight = isinstance(b, Wrapper | Parameter) or b.requires_grad
+        return is_weight or any(map(is_symbol, a.shape))
 
     @property
     def shapes(self) -> list[torch.Size]:

@@ -12,6 +12,7 @@ from epifuse.hf.modules.weights import FORMATS, Quantizable, is_readable, quanti
 from epifuse.hf.patching.swapping import Fused, can_bypass, subclass, unswap_all
 from epifuse.hf.registry import NEEDS_NOTHING, fused_class
 from epifuse.hf.report import Report
+from epifuse.routes.compile_ahead import Ahead
 
 
 def accelerate(
@@ -62,6 +63,7 @@ def accelerate(
     except BaseException:
         unswap_all(model)
         raise
+    Ahead.runs_a_model = True  # a frozen model's calls would not show it
     return walk.report
 
 

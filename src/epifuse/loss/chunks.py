@@ -11,13 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from epifuse.api.explain import unbound_call
 from epifuse.api.matmul import matmul
+from epifuse.caching import Memo
 from epifuse.dispatch.autograd.function import for_backward
 from epifuse.dispatch.run.standalone_quantize import empty_operands
 from epifuse.loss import epilogues
 from epifuse.loss.epilogues import GROUP, Classes, Labels
 from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import ceil_div, round_up
+from epifuse.routes.async_compile import foresee
+from epifuse.routes.compile_ahead import thread_count
 from epifuse.torch_compat import assert_async
 
 # Each chunk rounds the weight's gradient once more, so the number of chunks is capped, however many
@@ -32,6 +36,7 @@ _BAD_TARGET = "epifuse: a `target` is neither one of the classes nor `ignore_ind
 # Given a range of tokens and a chunk's buffer, writes the gradient of those tokens' logits for one
 # range of classes.
 _Fill = Callable[[slice, Tensor], None]
+_foreseen: Memo[bool] = Memo(64)  # the heads for which `_foresee_later_chunks` has run
 
 
 class Options(NamedTuple):
@@ -49,6 +54,15 @@ def chunk_rows(tokens: int, classes: int) -> int:
     """Return the number of tokens in a chunk."""
     rows = max(ceil_div(tokens, _CHUNKS), _FEWEST_ROWS, _FEWEST_LOGITS // classes)
     return round_up(rows, _TILE_ROWS)
+
+
+def _chunks(tokens: int, classes: int) -> list[slice]:
+    """Return each chunk's tokens.
+
+    A last token on its own joins the chunk before it, since a single row has kernels of its own.
+    """
+    starts = range(0, max(tokens - 1, 1), chunk_rows(tokens, classes))
+    return [*map(slice, starts, [*starts[1:], tokens])]
 
 
 def empty_gradients(inputs: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor]:
@@ -251,23 +265,36 @@ class Head:
         grad_x, grad_weight, grad_bias = (
             next(remaining) if is_wanted else None for is_wanted in wanted
         )
-        step = min(chunk_rows(tokens, count), tokens)
-        buffer = self._x.new_empty(step, round_up(count, GROUP))[:, :count]
+        chunks = _chunks(tokens, count)
+        most_rows = max(rows.stop - rows.start for rows in chunks)
+        buffer = self._x.new_empty(most_rows, round_up(count, GROUP))[:, :count]
         column_sums = []
-        for start in range(0, tokens, step):
-            rows, chunk = slice(start, start + step), buffer[: tokens - start]
+        for rows in chunks:
+            chunk = buffer[: rows.stop - rows.start]
             for fill in fills:
                 fill(rows, chunk)
             if grad_x is not None:
                 self._gradient_matmul(chunk, self._weight, torch.mul, unit, out=grad_x[rows])
             if grad_weight is not None:
-                update = (_scale_and_add, unit, grad_weight) if start else (torch.mul, unit)
+                update = (_scale_and_add, unit, grad_weight) if rows.start else (torch.mul, unit)
                 self._gradient_matmul(chunk.T, self._x[rows], *update, out=grad_weight)
             if grad_bias is not None:
                 column_sums.append(chunk.sum(0, dtype=torch.float32))
+        if grad_weight is not None and len(chunks) == 1 and tokens > 1:
+            self._foresee_later_chunks(buffer, unit, grad_weight)
         if grad_bias is not None:
             grad_bias.copy_(torch.stack(column_sums).sum(0) * unit)
         return results
+
+    def _foresee_later_chunks(self, chunk: Tensor, unit: Tensor, grad_weight: Tensor) -> None:
+        """Compile ahead the matmul by which a longer call's later chunks add to `grad_weight`."""
+        config = for_backward(self._options.config)
+        key = grad_weight.shape, grad_weight.dtype, chunk.dtype, chunk.device, config
+        if not _foreseen.get(key) and thread_count():
+            update = _scale_and_add, unit, grad_weight
+            call = unbound_call(chunk.T, self._x, *update, out=grad_weight, config=config)
+            foresee(call.route, chunk.device)
+            _foreseen.put(key, result=True)
 
 
 def _scale_and_add(acc: Tensor, scale: Tensor, total: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from epifuse.dispatch.autograd.function import readable
 from epifuse.dispatch.interop.dispatch_modes import Matmul, register_matmuls
 from epifuse.loss.chunks import Head, Options, elementwise, empty_gradients
 from epifuse.plan.config import Config
+from epifuse.routes.compile_ahead import Ahead
 from epifuse.routes.reference import without_autocast
 from epifuse.torch_compat import backward_keeps_graph
 
@@ -30,6 +31,7 @@ _DIFFERENTIABLE = 3  # x, the weight and the bias
 def _head(*arguments: Any) -> Head:
     """Build a `Head` from the arguments that the two operators have in common."""
     x, weight, bias, target, class_weight, *options, config = arguments
+    Ahead.runs_a_model = True  # the matmuls see only detached tensors, and cannot tell
     parsed = Options._make([*options, config_from_text(config)])
     return Head(x, weight, bias, target, class_weight, parsed)
 

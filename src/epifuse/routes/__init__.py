@@ -12,6 +12,8 @@ returns the function that runs them.
 - `torch_matmul`, `torch_conv`: the PyTorch matmuls and convolutions of those last two routes.
 - `moe_sort`, `moe_rows`: run the mixture-of-experts kernels, or their PyTorch equivalents.
 - `tuned_configs`: stores and finds the configs that `ef.tune` has chosen.
-- `async_compile`: compiles kernels in the background, for `ef.warm_up`.
+- `other_lengths`: lists the kernels that a layer would run for other numbers of tokens.
+- `compile_ahead`: compiles those kernels in the background, if the layer is part of a model.
+- `async_compile`: runs calls on a fallback route while their kernels compile, for `ef.warm_up`.
 - `bind`: turns planned kernels into launches.
 """

@@ -43,6 +43,8 @@ class HopperRoute(KernelRoute):
     def __init__(self, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int) -> None:
         self.gpu, self.workspaces = gpu, Workspaces(first_free_slot)
         self.config = config
+        # The call as it was asked for, before any rewrite, and without a tuned config's choices.
+        self.requested, self.requested_config = problem, config
         problem, self.dequantize_kernels = lower_quantized_operands(
             problem, self.workspaces, config
         )

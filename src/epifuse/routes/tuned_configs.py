@@ -79,6 +79,7 @@ class _TunedRoute(HopperRoute):
         check_possible(tuned)
         tuned = dataclasses.replace(tuned, checked=config.checked)
         super().__init__(problem, gpu, tuned, first_free_slot)
+        self.requested_config = config
         self._untuned = problem, gpu, config, first_free_slot
 
     def tuning_candidates(self) -> list[Config]:

@@ -1,6 +1,7 @@
 """Compiles, caches and launches kernels. Compiling and caching need no GPU.
 
 - `nvrtc`: compiles CUDA text to a cubin.
+- `compile_queue`: compiles kernels in background threads.
 - `disk_cache`: keeps cubins and tuned configs on disk.
 - `driver`: CUDA contexts, loaded kernels and launch configurations.
 - `arguments`: describes what a launch puts in each field of a kernel's parameters.

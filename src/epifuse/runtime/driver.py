@@ -8,7 +8,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from epifuse.codegen.kernel_source import KernelSource
-from epifuse.runtime.nvrtc import build
+from epifuse.runtime.compile_queue import QUEUE
 
 
 def checked(outcome: tuple[Any, ...]) -> Any:
@@ -80,7 +80,7 @@ def load(source: KernelSource, device_index: int) -> Any:
     """Return the kernel's `CUfunction` on a device, compiling and loading it on first use."""
     key = source.text, device_index
     if key not in _loaded:
-        cubin = build(source).cubin
+        cubin = QUEUE.take(source).cubin
         with entered(device_index):
             module = checked(driver.cuModuleLoadData(cubin))
             function = checked(driver.cuModuleGetFunction(module, source.name.encode()))

@@ -27,6 +27,7 @@ from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, Layout
 from epifuse.routes.async_compile import WarmUpState
 from epifuse.routes.bind.report import Route, Runner
+from epifuse.routes.compile_ahead import compile_ahead
 from epifuse.routes.reference import ReferenceRoute
 from epifuse.routes.select import select_route
 from epifuse.routes.torch_matmul import is_capturing
@@ -90,6 +91,7 @@ def runner_of(route: Route, device: torch.device, config: Config) -> Runner:
             f"{gpu.arch if gpu else device}. "
             "Only ef.explain can plan for another device: leave `arch` out."
         )
+    compile_ahead(route, device)
     return route.bind(device)
 
 
@@ -183,7 +185,7 @@ class Call(Footprint):
         route = select_route(
             self.program, self.rows, self.layouts, self.a_sources, self.device, fallback
         )
-        return warming.with_fallback(self.route.sources, route.bind(self.device), bind)
+        return warming.with_fallback(self.route, route.bind(self.device), bind)
 
     @cached_property
     def _runner(self) -> Runner:

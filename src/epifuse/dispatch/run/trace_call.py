@@ -19,6 +19,7 @@ from epifuse.ir.graph import ConvParams, Program
 from epifuse.lowering.subclass_results import FlattenSpec
 from epifuse.lowering.values.inputs import SEED_WORDS
 from epifuse.plan.config import Config
+from epifuse.routes.compile_ahead import Ahead
 from epifuse.torch_compat import is_jit_tracing
 
 Epilogue = Callable[..., Any]
@@ -65,6 +66,8 @@ def traced(
     tape: Tape, epilogue: Epilogue, args: tuple[Any, ...], wanted: tuple[bool, ...] | None = None
 ) -> Trace:
     """Lower `tape`. If `wanted` says which tensors require grad, differentiate it too."""
+    if not Ahead.runs_a_model and (wanted is not None or tape.is_in_a_model):
+        Ahead.runs_a_model = True
     try:
         lowered = trace(tape.script(), tape.results, wanted)
     except StepError as error:

@@ -136,6 +136,11 @@ class ColReduceKernel(NamedTuple):
     semaphores: int  # how many words count the CTAs' arrivals
 
     @property
+    def depends_on_rows(self) -> bool:
+        """Whether another number of rows may need another kernel. See `_thread_layout`."""
+        return bool(self.spec.cross_cta_reductions)
+
+    @property
     def written_views(self) -> list[View]:
         spec = self.spec
         work: list[Walk | CrossCtaReduction] = [*spec.walks, *spec.cross_cta_reductions]

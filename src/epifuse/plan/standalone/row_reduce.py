@@ -64,6 +64,11 @@ class RowReduceKernel(NamedTuple):
     reductions: dict[int, View]  # each reduction's workspace, by node
 
     @property
+    def depends_on_rows(self) -> bool:
+        """Whether another number of rows may need another kernel."""
+        return False
+
+    @property
     def jobs(self) -> int:
         return math.prod(self.problem.sizes[axis] for axis in self.spec.outer)
 
