@@ -382,7 +382,8 @@ class Builder:
         """Add `node` unless an equal node exists. An elementwise node's width is inferred."""
         if node.operands and node.op != "pick" and node.op not in REDUCTIONS:
             widths = (self.nodes[operand].width for operand in node.operands)
-            node = node._replace(width=max(node.columns.width, *widths))
+            if (width := max(node.columns.width, *widths)) != node.width:
+                node = node._replace(width=width)
         index = self._indices.setdefault(node, len(self.nodes))
         if index == len(self.nodes):
             self.nodes.append(node)
@@ -433,6 +434,8 @@ class Builder:
     def finish(self, roots: Iterable[int]) -> tuple[tuple[Node, ...], dict[int, int]]:
         """Return only the nodes that `roots` need, and a map from their old indices to the new."""
         moved = {old: new for new, old in enumerate(ancestors(self.nodes, roots))}
+        if len(moved) == len(self.nodes):
+            return tuple(self.nodes), moved
         nodes = (
             node._replace(operands=tuple(moved[operand] for operand in node.operands))
             for node in (self.nodes[old] for old in moved)

@@ -5,7 +5,6 @@ writes each row's group to a workspace, and they look up per-group tensors with 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -76,7 +75,7 @@ class RowLabels:
             if scatter := scatter_of(problem.views):
                 views |= {
                     "scatter": scatter,
-                    "places": replace(labels("places"), cols=scatter.cols),
+                    "places": labels("places").changed(cols=scatter.cols),
                 }
             self.planned.append(Labelling(table, views))
         return self.planned[0].views
@@ -90,7 +89,7 @@ class RowLabels:
             return part
         labels = self._views()
         rewriter = Rewriter(
-            [replace(v, index=labels["places"]) if v.index else v for v in part.views]
+            [v.changed(index=labels["places"]) if v.index else v for v in part.views]
         )
         group, live = group_and_liveness(rewriter, rewriter.read(labels["groups"], Columns()))
         for index, node in enumerate(part.nodes):
@@ -114,7 +113,7 @@ def _looked_up(view: View, axis: int) -> View:
     """Return `view` with its leading axis `axis` indexed by a computed position instead."""
     strides = tuple(0 if other == axis else stride for other, stride in enumerate(view.strides))
     lookups = (*view.lookup_strides, view.strides[axis])
-    return replace(view, strides=strides, lookup_strides=lookups, index=None)
+    return view.changed(strides=strides, lookup_strides=lookups, index=None)
 
 
 def read_gathered(rewriter: Rewriter, view: View, columns: Columns) -> int:
@@ -123,8 +122,8 @@ def read_gathered(rewriter: Rewriter, view: View, columns: Columns) -> int:
     An index that is out of range reads a valid row instead.
     """
     if view.index is None or not view.strides[-2]:
-        return rewriter.read(replace(view, index=None), columns)
-    raw_row = rewriter.cast(rewriter.read(replace(view.index, cols=1), Columns()), torch.int64)
+        return rewriter.read(view.changed(index=None), columns)
+    raw_row = rewriter.cast(rewriter.read(view.index.changed(cols=1), Columns()), torch.int64)
     count = rewriter.size(view.index.name, view.index.cols, len(view.strides))
     row = rewriter.apply("in_range", torch.int32, raw_row, count)
     return rewriter.read(_looked_up(view, 1), columns, [group_and_liveness(rewriter, row)[0]])

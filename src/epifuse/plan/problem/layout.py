@@ -5,7 +5,7 @@ A call's tensors form one list, and a tensor's position in that list is its slot
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -146,22 +146,30 @@ class View:
     def parts(self) -> dict[str, "View"]:
         return self.quant.parts if self.quant else {}
 
+    def changed(self, **fields: Any) -> "View":
+        """Like `dataclasses.replace`, in a sixth of the time. A plan changes dozens of views."""
+        view = object.__new__(View)
+        view.__dict__.update(self.__dict__, **fields)
+        return view
+
     def mapped(self, change: Callable[["View"], "View"]) -> "View":
         """Return this operand with `change` applied to it and to each of its quantization parts."""
         if self.quant is None:
             return change(self)
         parts: dict[str, Any] = {name: change(part) for name, part in self.quant.parts.items()}
-        return replace(change(self), quant=self.quant._replace(**parts))
+        return change(self).changed(quant=self.quant._replace(**parts))
 
     def transposed(self) -> "View":
         strides = (*self.batch_strides, self.strides[-1], self.strides[-2])
-        return replace(self, rows=self.cols, cols=self.rows, strides=strides)
+        return self.changed(rows=self.cols, cols=self.rows, strides=strides)
 
     def narrowed(self, first_col: int, cols: int) -> "View":
         """Return the view of `cols` columns, starting at `first_col`."""
-        return replace(self, cols=cols, offset=self.offset + first_col * self.strides[-1])
+        return self.changed(cols=cols, offset=self.offset + first_col * self.strides[-1])
 
     def at_outer_index(self, index: Sequence[int]) -> "View":
         """Return the view at `index` along the first batch axes, which are dropped."""
+        if not index:
+            return self
         offset = sum(i * stride for i, stride in zip(index, self.strides, strict=False))
-        return replace(self, strides=self.strides[len(index) :], offset=self.offset + offset)
+        return self.changed(strides=self.strides[len(index) :], offset=self.offset + offset)

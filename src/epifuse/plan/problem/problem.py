@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -90,7 +90,7 @@ class Problem:
     def m(self) -> int:
         return self.sizes[-1]
 
-    @property
+    @cached_property
     def extent(self) -> Extent:
         n, depths = sum(b.rows for _, b in self.matmuls), tuple(a.cols for a, _ in self.matmuls)
         if self.groups is None:
@@ -153,7 +153,7 @@ class Problem:
         def moved(view: View) -> View:
             if view.slot == NO_MEMORY:
                 return view
-            return replace(view, slot=view.slot + slots, name=f"{view.name} of {owner}")
+            return view.changed(slot=view.slot + slots, name=f"{view.name} of {owner}")
 
         nodes = (
             node._replace(source=node.source + scalars) if node.op == "number" else node
@@ -210,7 +210,8 @@ class Rewriter(Builder):
 
     def copy(self, node: Node) -> int:
         """Add an old node, with its operands replaced by their new nodes."""
-        return self.add(node._replace(operands=tuple(self.moved[old] for old in node.operands)))
+        operands = tuple([self.moved[old] for old in node.operands])
+        return self.add(node if operands == node.operands else node._replace(operands=operands))
 
     def problem(
         self,
@@ -225,15 +226,10 @@ class Rewriter(Builder):
         """
         nodes, moved = self.finish(store.node for store in stores)
         kept = tuple(store._replace(node=moved[store.node]) for store in stores)
-        padded = (
-            replace(
-                view,
-                strides=(
-                    *view.strides[:-1],
-                    *[0] * (len(sizes) + 1 - len(view.strides)),
-                    view.strides[-1],
-                ),
-            )
-            for view in self.views
-        )
-        return Problem(nodes, kept, tuple(padded), sizes, tuple(matmuls), groups)
+
+        def padded(view: View) -> View:
+            if (missing := len(sizes) + 1 - len(view.strides)) <= 0:
+                return view
+            return view.changed(strides=(*view.strides[:-1], *[0] * missing, view.strides[-1]))
+
+        return Problem(nodes, kept, tuple(map(padded, self.views)), sizes, tuple(matmuls), groups)

@@ -1,7 +1,6 @@
 """Derives a quantized operand's `QuantLayout` from its `Layout`, and the extent of its codes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS
@@ -73,7 +72,7 @@ def with_quant_layout(view: View, operand: Layout, parts: Mapping[str, View], is
             block_rows = 1  # each of the View's rows is a matrix of its own
         quant = quant._replace(block=(block_rows, block_cols * (scale.cols > 1)))
     named: dict[str, Any] = dict(parts)
-    return replace(view, quant=quant._replace(**named))
+    return view.changed(quant=quant._replace(**named))
 
 
 def codes_of(view: View) -> View:
@@ -82,4 +81,4 @@ def codes_of(view: View) -> View:
         return view
     count = kept_count(view.cols) if view.quant.positions else view.cols
     cols = row_bytes(count, ENCODINGS[view.quant.element].bits) // view.dtype.itemsize
-    return replace(view, cols=cols, quant=None)
+    return view.changed(cols=cols, quant=None)

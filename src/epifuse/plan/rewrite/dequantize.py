@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -66,7 +65,7 @@ class DequantizeKernels:
             return view
         key = view, dtype, order
         if key not in self._outputs:
-            self._outputs[key] = replace(self._dequantized(view, dtype, order), index=view.index)
+            self._outputs[key] = self._dequantized(view, dtype, order).changed(index=view.index)
         return self._outputs[key]
 
     def _dequantized(self, view: View, dtype: torch.dtype, order: View | None) -> View:
@@ -74,13 +73,13 @@ class DequantizeKernels:
         quant = view.quant or QuantLayout(ELEMENTS[view.dtype])
         rows, cols = quant.block
         if quant.across:
-            transposed = replace(view, quant=quant._replace(block=(cols, rows), across=False))
+            transposed = view.changed(quant=quant._replace(block=(cols, rows), across=False))
             return self._dequantized(transposed.mapped(View.transposed), dtype, order).transposed()
         if quant.positions:
             dense = quant._replace(block=(rows, cols // GROUP * KEPT), positions=None)
-            kept = replace(view, cols=kept_count(view.cols), quant=dense)
+            kept = view.changed(cols=kept_count(view.cols), quant=dense)
             sparse = QuantLayout(ELEMENTS[dtype], positions=quant.positions)
-            return replace(self._dequantized(kept, dtype, order), cols=view.cols, quant=sparse)
+            return self._dequantized(kept, dtype, order).changed(cols=view.cols, quant=sparse)
 
         views = {"codes": view, **quant.parts, **({"perm": order} if order else {})}
         axes = {len(self._batch), *(axis for part in views.values() for axis in part.axes)}

@@ -1,11 +1,10 @@
 """Binds a Program to a call's layouts, giving a Problem with as few leading axes as possible."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from epifuse.formats.numerics.packing import is_padded
@@ -186,7 +185,7 @@ def _over_axes(
         """Give `view` the rows in memory, which may be fewer or more than the matmul's."""
         count, stride = index.cols, layout.strides[dim] * (layout.shape[dim] > 1)
         strides = (*view.batch_strides, stride, view.strides[-1])
-        return replace(view, rows=count, strides=strides, index=index)
+        return view.changed(rows=count, strides=strides, index=index)
 
     def target(result_index: int, columns: Columns) -> tuple[View, Columns]:
         layout = layouts[slot := first_output + result_index]
@@ -195,10 +194,10 @@ def _over_axes(
             index = _index_view(call, grouping.scatter, "scatter", layout.shape[0])
             # Even a single row in memory needs a nonzero stride, because the index chooses rows.
             apart = layout._replace(shape=(2,), strides=(layout.strides[0] or 1,))
-            view = replace(with_own_rows(view, apart, 0, index), cleared=True)
+            view = with_own_rows(view, apart, 0, index).changed(cleared=True)
         if layout.swizzled:
             cleared = view.cleared or is_padded(*layout.shape[-2:])
-            view = replace(view, swizzled_axis=len(axes) - 1, cleared=cleared)
+            view = view.changed(swizzled_axis=len(axes) - 1, cleared=cleared)
         return view, columns
 
     rewriter = Rewriter()
@@ -222,16 +221,16 @@ def _over_axes(
             return with_own_rows(view, uses[key][0], -2, index) if index else view
         depth = uses[key][0].shape[-2]
         strides = (*view.batch_strides, view.strides[-1], view.lookup_strides[0] * (depth > 1))
-        view = replace(view, rows=view.cols, cols=depth, strides=strides, lookup_strides=())
-        return replace(view, block_stride=uses[key][0].block_stride * (depth > 0))
+        view = view.changed(rows=view.cols, cols=depth, strides=strides, lookup_strides=())
+        return view.changed(block_stride=uses[key][0].block_stride * (depth > 0))
 
     def operand(name: str, slot: int) -> View:
         parts = {
             part: matrix(_Operand(slot, part), f"the {part} of {name}", part_slot)
             for part, (part_slot, _) in part_layouts(layouts[slot], layouts).items()
         }
-        whole = replace(
-            matrix(_Operand(slot, ""), name, slot), im2col_params=layouts[slot].im2col_params
+        whole = matrix(_Operand(slot, ""), name, slot).changed(
+            im2col_params=layouts[slot].im2col_params
         )
         return with_quant_layout(whole, layouts[slot], parts, is_b=slot % 2 == 1)
 
@@ -271,7 +270,7 @@ def _bound(
             *viewed(node, name, slot, node.columns), [rewriter.moved[i] for i in node.operands]
         )
     if node.op == "size":
-        count = int(np.prod([rows[axis + 1] for axis in node.axes if axis]))
+        count = math.prod(rows[axis + 1] for axis in node.axes if axis)
         return rewriter.size(str(node.axes), count, axis_count + 1)
     if node.op == "row" or node.op in REDUCTIONS:
         view, _ = viewed(node, "", NO_MEMORY, Columns())
@@ -302,7 +301,7 @@ def _column_strides(
         if role == COLUMNS and size != 1
     ]
     if all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(dims)):
-        return int(np.prod([size for size, _ in dims])), dims[-1][1] if dims else 0, columns, False
+        return math.prod(size for size, _ in dims), dims[-1][1] if dims else 0, columns, False
     # No single stride reaches all the columns, so count them in elements.
     elements = Columns(0, tuple(reversed(dims)))
     try:

@@ -98,7 +98,7 @@ def _with_spread_weights(problem: Problem, workspaces: Workspaces) -> MergedGrou
     )
 
     im2col_params = b.im2col_params._replace(shape=(*sizes, channels), strides=spread.strides)
-    b = replace(b, slot=spread.slot, base_aligned=True, im2col_params=im2col_params)
+    b = b.changed(slot=spread.slot, base_aligned=True, im2col_params=im2col_params)
     return MergedGroups(replace(problem, matmuls=(MatmulOperands(a, b),)), before=(spreading,))
 
 
@@ -120,15 +120,15 @@ def _with_kept_diagonal(
         sizes,
         (
             MatmulOperands(
-                replace(a, rows=sizes[1], strides=(0, 1, 0)),
-                replace(b, strides=(0, *b.strides[-2:])),
+                a.changed(rows=sizes[1], strides=(0, 1, 0)),
+                b.changed(strides=(0, *b.strides[-2:])),
             ),
         ),
     )
 
     pitch, rewriter = sums.strides[-2], Rewriter(problem.views)
     strides = (*(step * pitch for step in a.strides[:-1]), sums.strides[-1])
-    block = replace(sums, rows=problem.m, strides=strides, lookup_strides=(channels * pitch,))
+    block = sums.changed(rows=problem.m, strides=strides, lookup_strides=(channels * pitch,))
     for index, node in enumerate(problem.nodes):
         if node.op == "acc":
             col = rewriter.add(Node.reading("column", torch.int32, node.columns))

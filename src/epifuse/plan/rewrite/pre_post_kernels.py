@@ -1,12 +1,12 @@
 """Moves epilogue work before or after the GEMM kernel, and plans the workspaces that carry it."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from epifuse.ir.column_map import Columns
-from epifuse.ir.graph import REDUCTIONS, Node, ancestors
+from epifuse.ir.graph import REDUCTIONS, Node, ancestors, descendants
 from epifuse.plan.epilogue.partition import Reach, Task, leaves
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, View, ceil_div, round_up
@@ -20,12 +20,12 @@ def split_off_pre_kernels(problem: Problem, workspaces: Workspaces) -> tuple[Pro
 
     Returns the Problem that stores them to workspaces, and the Problem that reads them from there.
     """
+    from_accumulator = descendants(problem.nodes, lambda node: node.op == "acc")
+    if all(node.op != "pick" or at in from_accumulator for at, node in enumerate(problem.nodes)):
+        return Problem((), (), problem.views, problem.sizes), problem
     before, after = Rewriter(problem.views), Rewriter(problem.views)
     stores: dict[int, tuple[Store, View]] = {}
-    from_accumulator: set[int] = set()
     for index, node in enumerate(problem.nodes):
-        if node.op == "acc" or not from_accumulator.isdisjoint(node.operands):
-            from_accumulator.add(index)
         before.moved[index] = before.copy(node)
         if node.op != "pick" or index in from_accumulator:
             after.moved[index] = after.copy(node)
@@ -72,7 +72,7 @@ def split_k_gemm(problem: Problem, slices: int, workspaces: Workspaces) -> Probl
         views.append(_spill_view("partial sums", nodes[-1], sizes, range(len(sizes)), workspaces))
 
     def broadcast(view: View) -> View:
-        return replace(view, strides=(*view.batch_strides, 0, *view.strides[-2:]))
+        return view.changed(strides=(*view.batch_strides, 0, *view.strides[-2:]))
 
     stores = tuple(Store(index, index, node.columns) for index, node in enumerate(nodes))
     matmuls = tuple(
@@ -87,7 +87,7 @@ def split_k_epilogue(problem: Problem, partial: Problem) -> Problem:
     def summed(view: View) -> View:
         *batch_strides, slice_stride = view.batch_strides
         strides = (*batch_strides, *view.strides[-2:])
-        return replace(view, strides=strides, slices=(partial.batch[-1], slice_stride))
+        return view.changed(strides=strides, slices=(partial.batch[-1], slice_stride))
 
     pairs = zip(partial.nodes, partial.views, strict=True)
     return epilogue_from_memory(problem, {node.source: summed(view) for node, view in pairs})
@@ -106,7 +106,7 @@ def _spill_view(
         name, node.dtype, sizes, axes, node.width, padded=True, kept_axes=kept_axes
     )
     # TMA writes whole 16-byte units. Here the excess can go to the workspace's padding.
-    return replace(view, cols=round_up(view.cols, TMA_ALIGNMENT_BYTES))
+    return view.changed(cols=round_up(view.cols, TMA_ALIGNMENT_BYTES))
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ def plan_post_kernels(problem: Problem, spec: GemmSpec, workspaces: Workspaces) 
         strides = (*view.batch_strides, *[0] * (len(sizes) - row_axis), width, 1)
         sizes.append(count)
         new_axis[task.reduction] = len(sizes) - 1
-        read = rewriter.read(replace(view, cols=width, strides=strides), Columns.run(width))
+        read = rewriter.read(view.changed(cols=width, strides=strides), Columns.run(width))
         return (
             read
             if task.reach is Reach.TOTAL_PART

@@ -6,7 +6,6 @@ loop still cannot take is dequantized to 16 bits in memory by an earlier kernel.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 
 import torch
@@ -72,7 +71,7 @@ def _factored(view: View, other: View) -> tuple[View, list[View]]:
     if quant is None:
         return view, []
     if view.cols == 0:
-        return replace(view, quant=None), []
+        return view.changed(quant=None), []
     scale, overall, (rows, cols), factors = quant.scale, quant.global_scale, quant.block, []
     # The epilogue cannot read e8m0 scales, which are stored as bytes.
     plain = scale and scale.dtype.is_floating_point and not quant.swizzled
@@ -81,7 +80,7 @@ def _factored(view: View, other: View) -> tuple[View, list[View]]:
     beside_fp16 = other.quant is None and other.dtype is torch.float16
     if overall and not (scale and beside_fp16 and not _fits_fp16(quant)):
         factors, overall = [*factors, overall], None
-    return replace(view, quant=quant._replace(scale=scale, global_scale=overall)), factors
+    return view.changed(quant=quant._replace(scale=scale, global_scale=overall)), factors
 
 
 def _fits_fp16(quant: QuantLayout) -> bool:
@@ -94,7 +93,7 @@ def _fits_fp16(quant: QuantLayout) -> bool:
 def _along_columns(factor: View, rows: int) -> View:
     """Return a factor of B, which has a row for each output column, as a row vector."""
     strides = (*factor.batch_strides, 0, factor.strides[-2])
-    return replace(factor, rows=rows, cols=factor.rows, strides=strides)
+    return factor.changed(rows=rows, cols=factor.rows, strides=strides)
 
 
 def _scaled(rewriter: Rewriter, acc: Node, index: int, sides: Sequence[Sequence[View]]) -> int:
@@ -130,7 +129,7 @@ def _with_supported_b(
     Either operand may have to be dequantized for that.
     """
     if a.cols == 0:  # each operand is replaced by a column of zeros, whose dtype does not matter
-        return MatmulOperands(*(replace(view, dtype=torch.bfloat16) for view in (a, b)))
+        return MatmulOperands(*(view.changed(dtype=torch.bfloat16) for view in (a, b)))
     if b.quant is None:
         return MatmulOperands(a, b)
     if a.quant:
@@ -153,5 +152,5 @@ def _with_supported_b(
         return MatmulOperands(a, dequantize_kernels.of(b, dtype))
     # B's columns stay in the order in which they are stored, and A's follow them.
     return MatmulOperands(
-        dequantize_kernels.of(a, dtype, order), replace(b, quant=b.quant._replace(perm=None))
+        dequantize_kernels.of(a, dtype, order), b.changed(quant=b.quant._replace(perm=None))
     )

@@ -41,6 +41,8 @@ def plan_standalone_kernels(
     problem: Problem, workspaces: Workspaces, config: Config
 ) -> list[StandaloneKernel]:
     """Return the kernels that compute the problem's stores, in the order of their launches."""
+    if not problem.nodes:
+        return []
     problem = _with_totals(problem)
     placer = _Placer(problem)
     for index in _reductions_in_order(problem):
