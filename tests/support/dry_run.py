@@ -5,6 +5,7 @@ import pytest
 from epifuse.arch import Gpu
 from epifuse.caching import Memo
 from epifuse.dispatch.run.prepared_call import CallMemo
+from epifuse.loss import chunks
 from epifuse.routes import select
 from epifuse.routes.bind.fused_base import KernelRoute
 from epifuse.routes.compile_ahead import Ahead
@@ -12,7 +13,7 @@ from epifuse.routes.library import LibraryRoute
 
 
 class DryRun:
-    """Within a `with` block, calls leave their results uninitialized, and compile nothing.
+    """Within a `with` block, calls fill their results with zeros, and compile nothing.
 
     Attributes:
         bound: The kernels that calls have needed, as a dict from text to name.
@@ -27,7 +28,13 @@ class DryRun:
 
         def bind(route, device):
             self.bound |= {source.text: source.name for source in route.sources}
-            return lambda tensors, scalars: None
+            written = {slot for step in route.steps for slot in step.writes}
+
+            def run(tensors, scalars):
+                for slot in written.intersection(range(len(tensors))):
+                    tensors[slot].zero_()
+
+            return run
 
         def start_later(sources, threads):
             self.foreseen |= {source.text for source in sources}
@@ -42,6 +49,7 @@ class DryRun:
         patch.setattr(QUEUE, "start_later", start_later)
         patch.setattr(Ahead, "runs_a_model", False)
         patch.setattr(Ahead, "lengths", Memo(4096))
+        patch.setattr(chunks, "_foreseen", Memo(64))
         CallMemo.forget_all()
         return self
 

@@ -21,7 +21,8 @@ from epifuse.loss.epilogues import GROUP, Classes, Labels
 from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import ceil_div, round_up
 from epifuse.routes.async_compile import foresee
-from epifuse.routes.compile_ahead import thread_count
+from epifuse.routes.other_lengths import layer_of
+from epifuse.runtime.compile_threads import thread_count
 from epifuse.torch_compat import assert_async
 
 # Each chunk rounds the weight's gradient once more, so the number of chunks is capped, however many
@@ -293,7 +294,8 @@ class Head:
         if not _foreseen.get(key) and thread_count():
             update = _scale_and_add, unit, grad_weight
             call = unbound_call(chunk.T, self._x, *update, out=grad_weight, config=config)
-            foresee(call.route, chunk.device)
+            if layer := layer_of(call.route):
+                foresee(layer, chunk.device)
             _foreseen.put(key, result=True)
 
 

@@ -3,7 +3,6 @@
 Which kernel a call runs never depends on this module, so neither does any result.
 """
 
-import os
 from collections import defaultdict
 from typing import ClassVar
 
@@ -13,13 +12,13 @@ from epifuse.caching import Memo
 from epifuse.codegen.kernel_source import KernelSource
 from epifuse.routes.bind.report import Route
 from epifuse.routes.other_lengths import Layer, layer_of
+from epifuse.runtime.compile_threads import thread_count
 
-_MOST_THREADS = 16  # each compilation takes a few hundred megabytes
 _EVERY_LENGTH = -1
 
 
 class Ahead:
-    """What the process has shown of itself, and what has been compiled for it."""
+    """What kind of program this process runs, and what has been compiled ahead for it."""
 
     # The process trains, has module weights or has graphs with symbolic sizes. A script of one-off
     # calls has none of them, and should not compile a dozen kernels for each call.
@@ -27,22 +26,6 @@ class Ahead:
     # For each layer, the only length seen so far, or `_EVERY_LENGTH` once its kernels are listed.
     lengths: ClassVar[Memo[int]] = Memo(4096)
     unloaded: ClassVar[defaultdict[int, list[KernelSource]]] = defaultdict(list)  # by device
-
-
-def thread_count() -> int:
-    """Return how many threads may compile ahead. 0 turns that off."""
-    setting = os.environ.get("EPIFUSE_COMPILE_AHEAD_THREADS")
-    if not setting:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # torchrun's processes on this machine
-        share = (cores or 1) // max(int(ranks) if ranks.isdecimal() else 1, 1)
-        return min(max(share - 1, 1), _MOST_THREADS)
-    if not setting.isdecimal():
-        raise ValueError(
-            f"EPIFUSE_COMPILE_AHEAD_THREADS={setting!r} must be a whole number of threads, or 0 to "
-            "compile only what each call needs. Unset it to use the machine's cores."
-        )
-    return int(setting)
 
 
 def expects_new_lengths(layer: Layer) -> bool:
@@ -53,22 +36,28 @@ def expects_new_lengths(layer: Layer) -> bool:
 
 
 def compile_ahead(route: Route, device: torch.device) -> None:
-    """Start compiling the route's kernels, and then those of its layer's other lengths.
+    """Start compiling the route's kernels, and then those of its layer's other lengths."""
+    if (needed := route.sources) and thread_count():
+        from epifuse.runtime.compile_queue import QUEUE  # cuda-bindings is absent where CUDA is
 
-    This thread plans those other kernels while it would be waiting for NVRTC anyway. A background
-    thread would have to take the GIL from the calls that follow.
+        QUEUE.start_now(needed)
+        if layer := layer_of(route):
+            compile_other_lengths(layer, device)
+
+
+def compile_other_lengths(layer: Layer, device: torch.device) -> None:
+    """Start compiling all of a layer's kernels in the background, if it expects new lengths.
+
+    This thread plans those kernels while it would be waiting for NVRTC anyway. A background thread
+    would have to take the GIL from the calls that follow.
     """
-    if not (needed := route.sources) or not (threads := thread_count()):
-        return
-    from epifuse.runtime.compile_queue import QUEUE  # cuda-bindings is absent where CUDA is
-
-    QUEUE.start_now(needed)
-    layer = layer_of(route)
-    if layer is None or Ahead.lengths.get(layer.key) == _EVERY_LENGTH:
+    if Ahead.lengths.get(layer.key) == _EVERY_LENGTH or not (threads := thread_count()):
         return
     if not expects_new_lengths(layer):
         Ahead.lengths.put(layer.key, layer.length)
         return
+    from epifuse.runtime.compile_queue import QUEUE
+
     Ahead.lengths.put(layer.key, _EVERY_LENGTH)
     sources = [*dict.fromkeys(layer.list_sources())]
     QUEUE.start_later(sources, threads)

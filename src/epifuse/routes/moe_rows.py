@@ -10,6 +10,8 @@ from epifuse.arch import Gpu, gpu_of
 from epifuse.codegen.standalone.moe_rows import generate_rows
 from epifuse.plan.problem.layout import Layout
 from epifuse.plan.standalone.moe_rows import BAD_SLOT, Work, plan_rows
+from epifuse.routes.async_compile import foresee
+from epifuse.routes.other_lengths import segment_sum_layer
 from epifuse.runtime.arguments import Argument, Semaphores, Slot
 from epifuse.torch_compat import assert_async
 
@@ -72,6 +74,8 @@ def _kernel(
     }
     names = [*strides, "out", "parts"] if plan.parts_bytes else [*strides, "out"]
     arguments |= {name: Slot(position) for position, name in enumerate(names)}
+    if work is Work.SEGMENTS:
+        foresee(segment_sum_layer(source, index, out, gpu), device)
     launch = Launch(generate_rows(plan.spec, gpu), device.index, plan.ctas, 0, arguments)
 
     make_out = partial(torch.empty_strided, out.shape, out.strides, dtype=out.dtype, device=device)

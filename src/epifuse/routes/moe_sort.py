@@ -10,7 +10,9 @@ from epifuse.arch import Gpu
 from epifuse.codegen.standalone.moe_sort import RESULTS, generate_sort
 from epifuse.plan.problem.layout import Layout, round_up
 from epifuse.plan.standalone.moe_sort import plan_sort
+from epifuse.routes.async_compile import foresee
 from epifuse.routes.moe_rows import compiled_gpu
+from epifuse.routes.other_lengths import Layer
 from epifuse.runtime.arguments import Argument, Slot
 from epifuse.torch_compat import assert_async
 
@@ -47,10 +49,12 @@ def _kernels(layout: Layout, expert_count: int, device: torch.device, gpu: Gpu) 
         shapes.append((plan.ctas, plan.bins))
     else:
         arguments["cta_counts"] = 0
-    sources = (
+    counting, placing = (
         generate_sort(places, layout.dtype, round_up(plan.bins, _BINS_STEP), gpu)
-        for places in ((False, True) if plan.ctas > 1 else (True,))
+        for places in (False, True)
     )
+    foresee(Layer(placing, tokens, is_likely_to_vary=True, list_sources=lambda: [counting]), device)
+    sources = (counting, placing) if plan.ctas > 1 else (placing,)
     launches = [Launch(source, device.index, plan.ctas, 0, arguments) for source in sources]
     allocate = partial(torch.empty, dtype=torch.int32, device=device)
 

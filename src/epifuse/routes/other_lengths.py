@@ -4,7 +4,7 @@ A call's *length* is its number of tokens. That is M, except in a weight gradien
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,13 +12,16 @@ from typing import NamedTuple
 from epifuse.arch import Gpu
 from epifuse.codegen.kernel_source import KernelSource
 from epifuse.codegen.standalone.kernel import generate_standalone
+from epifuse.codegen.standalone.moe_rows import generate_rows
 from epifuse.plan.config import Config
 from epifuse.plan.problem.addressing import plain_access
 from epifuse.plan.problem.elements import FEW_SLICES
+from epifuse.plan.problem.layout import Layout
 from epifuse.plan.problem.problem import Problem
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.search.planner import Choice, specs_at_any_length, sums_over_tokens
 from epifuse.plan.search.split_k import launch_grids
+from epifuse.plan.standalone.moe_rows import Work, plan_rows
 from epifuse.plan.standalone.planner import plan_standalone_kernels
 from epifuse.routes.bind.report import Route
 from epifuse.routes.fused import HopperRoute
@@ -27,6 +30,7 @@ from epifuse.routes.library import LibraryRoute
 # A column reduction's kernel depends on which of a few ranges its row count lies in, and it may
 # count the GEMM's tiles instead of its rows. Each range spans a factor of 4 or more.
 _SAMPLE_ROWS = tuple(2 * 4**power for power in range(8))
+_SEGMENT_ROWS = tuple(2**power for power in range(9))  # longer segments all have one kernel
 _LEAST_MODEL_WIDTH = 128
 _AMPLE_DEPTH = 2**16  # a K that can be split into any useful number of slices
 
@@ -37,7 +41,7 @@ class Layer(NamedTuple):
     key: Hashable  # equal for the whole family
     length: int
     is_likely_to_vary: bool  # in a model, unlike a convolution or a layer of a toy's width
-    list_sources: Callable[[], Iterator[KernelSource]]  # of the whole family, with repeats
+    list_sources: Callable[[], Iterable[KernelSource]]  # of the whole family, with repeats
 
 
 def layer_of(route: Route) -> Layer | None:
@@ -47,6 +51,20 @@ def layer_of(route: Route) -> Layer | None:
     if isinstance(route, LibraryRoute):
         return _library_layer(route)
     return None
+
+
+def segment_sum_layer(source: Layout, ends: Layout, out: Layout, gpu: Gpu) -> Layer:
+    """Return the layer that sums each group's rows, whose kernel depends on their average count."""
+    length, width = source.shape
+
+    def list_sources() -> Iterator[KernelSource]:
+        for rows in _SEGMENT_ROWS:
+            resized = source._replace(shape=(rows * out.shape[0], width))
+            plan = plan_rows(Work.SEGMENTS, resized, ends, factor=None, out=out, gpu=gpu)
+            yield generate_rows(plan.spec, gpu)
+
+    key = source._replace(shape=(width,)), ends, out, gpu
+    return Layer(key, length, width >= _LEAST_MODEL_WIDTH, list_sources)
 
 
 def _fused_layer(route: HopperRoute) -> Layer | None:
@@ -72,7 +90,7 @@ def _library_layer(route: LibraryRoute) -> Layer | None:
     problem = route.problem
     if problem.m <= 1 or not any(kernel.depends_on_rows for kernel in route.standalone_kernels):
         return None
-    varies = max(node.width for node in problem.nodes) >= _LEAST_MODEL_WIDTH
+    varies = route.program.conv_params is None  # its few kernels are cheap, whatever their width
     key = _sizeless(problem), route.config, route.gpu
     return Layer(
         key, problem.m, varies, partial(_standalone_sources, problem, route.config, route.gpu)

@@ -2,6 +2,7 @@
 
 - `nvrtc`: compiles CUDA text to a cubin.
 - `compile_queue`: compiles kernels in background threads.
+- `compile_threads`: how many of those threads there are.
 - `disk_cache`: keeps cubins and tuned configs on disk.
 - `driver`: CUDA contexts, loaded kernels and launch configurations.
 - `arguments`: describes what a launch puts in each field of a kernel's parameters.

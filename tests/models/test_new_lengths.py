@@ -1,0 +1,93 @@
+"""A model's first step starts compiling every kernel that a step of another length will need."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from cases.models import MODELS, random_model
+from dry_run import DryRun
+
+import epifuse as ef
+
+pytest.importorskip("epifuse.runtime.nvrtc", reason="needs cuda-bindings")
+
+LENGTHS = (2, 3, 8, 17, 64, 65, 129, 257, 513, 1025)
+
+
+def accelerated(name, vocabulary=1000):
+    options = {"num_hidden_layers": 1, "max_position_embeddings": 2048, "vocab_size": vocabulary}
+    model = random_model(name, **options).bfloat16()
+    ef.accelerate(model)
+    return model
+
+
+def training_step(model, sequences):
+    def step(length):
+        model.zero_grad()
+        ids = torch.randint(100, (sequences, length))
+        model(input_ids=ids, labels=ids).loss.backward()
+
+    return step
+
+
+@pytest.mark.parametrize(("sequences", "first_length"), [(1, 40), (3, 700)])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("vit", "mistral")])
+def test_a_training_step_needs_no_new_kernel(name, sequences, first_length):
+    with DryRun() as run:
+        step = training_step(accelerated(name), sequences)
+        assert run.unforeseen(step, first_length, LENGTHS) == {}
+
+
+@pytest.mark.parametrize("first_length", [40, 1100])
+def test_a_loss_with_more_chunks_or_fewer_needs_no_new_kernel(first_length):
+    with DryRun() as run:
+        step = training_step(accelerated("llama", vocabulary=33001), sequences=1)
+        assert run.unforeseen(step, first_length, LENGTHS) == {}
+
+
+@torch.no_grad()
+def test_a_frozen_model_needs_no_new_kernel():
+    with DryRun() as run:
+        model = accelerated("llama").requires_grad_(False).eval()
+        assert run.unforeseen(lambda n: model(torch.randint(100, (1, n))), 40, LENGTHS) == {}
+
+
+STEPS = """
+import sys, torch, epifuse as ef
+from cases.models import random_model
+from epifuse.runtime import compile_queue, nvrtc
+
+torch.manual_seed(0)
+options = {"num_hidden_layers": 1, "attn_implementation": "eager"}
+model = random_model("gpt-oss", **options).to("cuda", torch.bfloat16)
+ef.accelerate(model)
+for length in (24, 3, 70, 300, 1100):
+    model.zero_grad()
+    ids = torch.randint(100, (1, length), device="cuda")
+    loss = model(input_ids=ids, labels=ids).loss
+    loss.backward()
+    gradient = model.model.layers[0].self_attn.q_proj.weight.grad
+    print(loss.item(), gradient.view(torch.int16).sum().item())
+    if sys.argv[1] == "ahead":
+        for future in compile_queue.QUEUE._builds.values():
+            future.result()
+        nvrtc._compile = None
+"""
+
+
+@pytest.mark.gpu
+def test_later_steps_compile_nothing_and_give_the_same_bits(tmp_path):
+    def run(role, threads):
+        paths = Path(ef.__file__).parents[1], Path(__file__).parents[1] / "support"
+        environment = {
+            "EPIFUSE_CACHE_DIR": str(tmp_path),
+            "EPIFUSE_COMPILE_AHEAD_THREADS": threads,
+            "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        }
+        command = sys.executable, "-c", STEPS, role
+        return subprocess.check_output(command, env=os.environ | environment)
+
+    assert run("ahead", "8") == run("on demand", "0")
