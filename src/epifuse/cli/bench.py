@@ -32,6 +32,7 @@ from epifuse.bench.layers import (
 )
 from epifuse.bench.report import Measurement, Options, Shape, as_json, table
 from epifuse.formats.numerics.dtypes import dtype_name
+from epifuse.runtime.compile_threads import THREADS_VARIABLE
 
 FAMILIES = {
     "dense": dense,
@@ -98,6 +99,7 @@ def bench(
         )
         raise typer.Exit(1)
 
+    os.environ[THREADS_VARIABLE] = "0"  # compiling in the background would disturb the timings
     if family == "distributed":
         with distributed.process_group() as rank:
             _run([family.value], options, json_path, reports=rank == 0)

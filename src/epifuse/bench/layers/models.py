@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from torch import Tensor
 import epifuse as ef
 from epifuse.bench.report import Measurement, Options
 from epifuse.bench.timing import in_a_new_process
+from epifuse.runtime.compile_threads import THREADS_VARIABLE
 from epifuse.runtime.timing import Benchmark
 from epifuse.torch_compat import foreach_sub_
 
@@ -25,6 +27,7 @@ _LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads"
 LLAMA_1B = {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 LLAMA_8B = {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 TRAINED_TOKENS, ENCODED_TOKENS, CACHED_TOKENS = (4, 2048), (64, 512), 512
+NEW_TOKENS = (4, 1531), (4, 750), (2, 601), (1, 509), (1, 150)  # in the steps after the first
 _TRAINING = "Llama-3.2-1B, a step of 4 x 2,048 tokens"
 _HEATING_ROUNDS, _TIMED_ROUNDS = 3, 9
 
@@ -91,16 +94,18 @@ def _trainer(options: Options) -> tuple[Any, Callable[..., Tensor]]:
     """Return a model, and a function that runs one training step on it or on a sharing copy.
 
     The step returns one weight's gradient. The learning rate is 0, so the weights do not change.
+    Its `shape` takes a smaller batch from the same tokens.
     """
     model = _model("LlamaForCausalLM", options, **LLAMA_1B, tie_word_embeddings=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     tokens, first = _tokens(model, TRAINED_TOKENS), model.model.layers[0].self_attn.v_proj.weight
 
-    def step(variant: Any, mask: Tensor | None = None) -> Tensor:
+    def step(
+        variant: Any, mask: Tensor | None = None, shape: tuple[int, int] = TRAINED_TOKENS
+    ) -> Tensor:
         optimizer.zero_grad()
-        variant(
-            input_ids=tokens, attention_mask=mask, labels=tokens, use_cache=False
-        ).loss.backward()
+        ids = tokens[: shape[0], : shape[1]].contiguous()
+        variant(input_ids=ids, attention_mask=mask, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
         return first.grad  # type: ignore[no-any-return]
 
@@ -192,17 +197,42 @@ def decoding(options: Options) -> list[Measurement]:
 
 
 def first_steps(options: Options) -> list[Measurement]:
-    """Time the first training step in a new process, with an empty kernel cache."""
+    """Time the first training step, and the first at each of some other lengths.
+
+    They run in a new process, with an empty kernel cache.
+    """
     torch.cuda.empty_cache()
+    measurements: list[Measurement] = in_a_new_process(_first_steps, options)[0]
+    return measurements
+
+
+def _first_steps(options: Options) -> list[Measurement]:
+    os.environ.pop(THREADS_VARIABLE, None)  # the other benchmarks compile nothing ahead
+    model, step = _trainer(options)
+    seconds = {"as it was": _seconds(partial(step, model))}
+    seconds["accelerated"] = _seconds(partial(step, accelerated := _accelerated(model)))
     return [
-        Measurement(f"That step's first run, {name}, empty cache", "eager", time_us)
-        for name, time_us in in_a_new_process(_first_steps_us, options)[0].items()
+        *(
+            Measurement(f"That step's first run, {name}, empty cache", "eager", 1e6 * taken)
+            for name, taken in seconds.items()
+        ),
+        *_at_new_lengths("accelerated", partial(step, accelerated), shorter_by=0),
+        # PyTorch also prepares for each length, and has now done so for the ones above.
+        *_at_new_lengths("as it was", partial(step, model), shorter_by=2),
     ]
 
 
-def _first_steps_us(options: Options) -> dict[str, float]:
-    model, step = _trainer(options)
-    return {
-        "as it was": 1e6 * _seconds(partial(step, model)),
-        "accelerated": 1e6 * _seconds(lambda: step(_accelerated(model))),
-    }
+def _at_new_lengths(name: str, step: Callable[..., Tensor], shorter_by: int) -> list[Measurement]:
+    """Time the first step at each new length. Its peer is a later step at the same length."""
+    steps = [partial(step, shape=(count, length - shorter_by)) for count, length in NEW_TOKENS]
+    firsts = [*map(_seconds, steps)]
+    laters = [statistics.median(_seconds(again) for _ in range(3)) for again in steps]
+    return [
+        Measurement(
+            f"A first step of {count} x {length:,} tokens",
+            f"{name}, against a later step",
+            1e6 * first,
+            1e6 * later,
+        )
+        for (count, length), first, later in zip(NEW_TOKENS, firsts, laters, strict=True)
+    ]
