@@ -307,8 +307,8 @@ def _gradients(
         rights = None if gathers else stage_grads.rights()
         for index, slot in enumerate(slots[at].lefts):
             if stage_grads.lefts[index].terms:
-                form = context.forms[2 * context.stage.a_indices.index(index)]
-                gradients[slot] = stage_grads.lefts[index].total(form, config)
+                grad_layout = context.grad_layouts[2 * context.stage.a_indices.index(index)]
+                gradients[slot] = stage_grads.lefts[index].total(grad_layout, config)
         for group_slots, group_gradients in (
             (slots[at].rights, rights or stage_grads.rights()),
             (slots[at].tensors, stage_grads.tensors),

@@ -75,41 +75,51 @@ class DgradTerms(NamedTuple):
     keeps_groups: bool = False  # see `TracedStage.keeps_groups`
     conv_params: ConvParams | None = None  # of a convolution that is not a plain matmul
 
-    def total(self, form: GradLayout, config: Config) -> torch.Tensor:
+    def total(self, grad_layout: GradLayout, config: Config) -> torch.Tensor:
         """Launch the matmuls, and return their sum."""
         if self.conv_params:
             factors, scale = self.terms[0]
             if scale is None:
-                return input_gradient(*factors, self.conv_params, form.shape, form.dtype, config)
-            launcher = functools.partial(_scaled_input_gradient, self.conv_params, form, config)
+                return input_gradient(
+                    *factors, self.conv_params, grad_layout.shape, grad_layout.dtype, config
+                )
+            launcher = functools.partial(
+                _scaled_input_gradient, self.conv_params, grad_layout, config
+            )
             gradient: torch.Tensor = launched(launcher, [*factors, scale], [])[0]
             return gradient
         if self.indices is None:
-            return summed_matmuls(self.terms, form, config)
+            return summed_matmuls(self.terms, grad_layout, config)
         offsets, gather, inverse, *_ = self.indices
-        wide = form.dtype if gather is None or form.dtype.itemsize > 1 else torch.float32
+        wide = (
+            grad_layout.dtype if gather is None or grad_layout.dtype.itemsize > 1 else torch.float32
+        )
         total: list[torch.Tensor] = []
         for position, term in enumerate(self.terms, 1):
             stored = wide if position == len(self.terms) else torch.float32
             program = matmul_program(
-                1, int(form.shape[-1]), stored, adds=bool(total), scales=bool(term.scales)
+                1, int(grad_layout.shape[-1]), stored, adds=bool(total), scales=bool(term.scales)
             )
             program, tensors = grouped(program, total + term.scales, offsets)
             total = run_program(program, [*term.factors], tensors, [], config)
         if inverse is not None:
             total = [summed_rows(total[0], inverse)]
         elif gather is not None:
-            total = [summed_by_index(total[0], gather, form.shape[0])]
-        return total[0] if wide is form.dtype else total[0].to(form.dtype)
+            total = [summed_by_index(total[0], gather, grad_layout.shape[0])]
+        return total[0] if wide is grad_layout.dtype else total[0].to(grad_layout.dtype)
 
 
 def _scaled_input_gradient(
-    conv_params: ConvParams, form: GradLayout, config: Config, tensors: list[torch.Tensor], *_: Any
+    conv_params: ConvParams,
+    grad_layout: GradLayout,
+    config: Config,
+    tensors: list[torch.Tensor],
+    *_: Any,
 ) -> list[torch.Tensor]:
     """A Launcher for `input_gradient`, if the ScaledGradient has a scale."""
     values, taps, scale = tensors
-    total = input_gradient(values, taps, conv_params, form.shape, torch.float32, config)
-    return [total.mul_(scale).to(form.dtype)]
+    total = input_gradient(values, taps, conv_params, grad_layout.shape, torch.float32, config)
+    return [total.mul_(scale).to(grad_layout.dtype)]
 
 
 def scaled_weight_gradient(
@@ -130,7 +140,7 @@ def scaled_weight_gradient(
 def group_sums(
     term: Term,
     offsets: torch.Tensor,
-    form: GradLayout,
+    grad_layout: GradLayout,
     config: Config,
     out: torch.Tensor | None,
     adds: bool,
@@ -139,17 +149,19 @@ def group_sums(
 
     The result goes to `out` if that is given. With `adds`, it is added to `out`.
     """
-    left, right = term.factors[::-1] if form.by_columns else term.factors
-    outs = [] if out is None else [out.mT if form.by_columns else out]
-    program = matmul_program(2, int(right.shape[-1]), form.dtype, adds, scales=bool(term.scales))
+    left, right = term.factors[::-1] if grad_layout.by_columns else term.factors
+    outs = [] if out is None else [out.mT if grad_layout.by_columns else out]
+    program = matmul_program(
+        2, int(right.shape[-1]), grad_layout.dtype, adds, scales=bool(term.scales)
+    )
     addends = outs if adds else []
     program, tensors = grouped(program, addends + term.scales, offsets, along_k=True)
     (total,) = run_program(program, [left.mT, right], tensors, [], config, outs)
-    return total.mT if form.by_columns else total
+    return total.mT if grad_layout.by_columns else total
 
 
 def group_sums_in_parts(
-    form: GradLayout,
+    grad_layout: GradLayout,
     config: Config,
     tensors: list[torch.Tensor],
     _scalars: Sequence[Any],
@@ -160,14 +172,16 @@ def group_sums_in_parts(
     scale = scales[0] if scales else None
     if into:
         total = into[0]
-    elif form.by_columns:
-        total = gradient.new_empty(transposed_shape(form.shape), dtype=form.dtype).mT
+    elif grad_layout.by_columns:
+        total = gradient.new_empty(transposed_shape(grad_layout.shape), dtype=grad_layout.dtype).mT
     else:
-        total = gradient.new_empty(form.shape, dtype=form.dtype)
+        total = gradient.new_empty(grad_layout.shape, dtype=grad_layout.dtype)
     for start in range(0, a.shape[1], PART_COLS):
         part = slice(start, start + PART_COLS)
         rows = taken_rows(a[:, part], gather)
-        group_sums(Term((rows, gradient), scale), offsets, form, config, total[:, part], bool(into))
+        group_sums(
+            Term((rows, gradient), scale), offsets, grad_layout, config, total[:, part], bool(into)
+        )
         del rows  # before the next part is copied
     return [total]
 
@@ -187,11 +201,13 @@ def transposed(operand: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return QTensor(operand._raw_parts, quant_spec, transposed_shape(operand.shape), operand.dtype)
 
 
-def quantized_factors(term: Factors, form: GradLayout, grad_quant: GradQuant | None) -> Factors:
+def quantized_factors(
+    term: Factors, grad_layout: GradLayout, grad_quant: GradQuant | None
+) -> Factors:
     """Quantize both factors along the axis that their matmul sums over, as `grad_quant` says."""
     if grad_quant is None:
         return term
-    left, right = _folded(*term, form.shape)
+    left, right = _folded(*term, grad_layout.shape)
 
     def quantized(factor: torch.Tensor) -> torch.Tensor:
         wide = factor.bfloat16() if factor.dtype.itemsize == 1 else factor
@@ -201,30 +217,36 @@ def quantized_factors(term: Factors, form: GradLayout, grad_quant: GradQuant | N
 
 
 def summed_matmuls(
-    terms: Sequence[Term], form: GradLayout, config: Config, into: torch.Tensor | None = None
+    terms: Sequence[Term], grad_layout: GradLayout, config: Config, into: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Launch `terms`, and sum them in fp32, also over the batch axes that `form` broadcasts along.
+    """Launch `terms`, and sum them in fp32, also over the batch axes that the gradient lacks.
 
     With `into`, the sum is added to that tensor in place.
     """
-    if form.by_columns:
+    if grad_layout.by_columns:
         swapped = [Term((right.mT, left.mT), scale) for (left, right), scale in terms]
-        row_major = GradLayout(transposed_shape(form.shape), by_columns=False, dtype=form.dtype)
+        row_major = GradLayout(
+            transposed_shape(grad_layout.shape), by_columns=False, dtype=grad_layout.dtype
+        )
         return summed_matmuls(swapped, row_major, config, None if into is None else into.mT).mT
     total = into
     for position, term in enumerate(terms, 1):
-        left, right = _folded(*term.factors, form.shape)
-        rank, stored = max(left.dim(), right.dim()) - 1, form.dtype
+        left, right = _folded(*term.factors, grad_layout.shape)
+        rank, stored = max(left.dim(), right.dim()) - 1, grad_layout.dtype
         if position < len(terms):
             stored = torch.float32
         program = matmul_program(
-            rank, int(form.shape[-1]), stored, adds=total is not None, scales=bool(term.scales)
+            rank,
+            int(grad_layout.shape[-1]),
+            stored,
+            adds=total is not None,
+            scales=bool(term.scales),
         )
         addends = [] if total is None else [_with_rank(total, rank + 1)]
         outs = addends if into is not None else []
         (total,) = run_program(program, [left, right], addends + term.scales, [], config, outs)
     assert total is not None
-    return _with_rank(total, len(form.shape))
+    return _with_rank(total, len(grad_layout.shape))
 
 
 def _with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:

@@ -111,7 +111,7 @@ class BackwardContext:
     stage: TracedStage
     save_plan: _SavePlan
     rows: tuple[Any, ...]  # the accumulators' leading sizes
-    forms: list[GradLayout]  # of the operands
+    grad_layouts: list[GradLayout]  # of the operands
     first_result: GradLayout
     dtype: torch.dtype  # of the accumulators' gradients
     tensor_dtypes: list[torch.dtype]
@@ -148,16 +148,22 @@ class BackwardContext:
         lefts = [launches.empty_dgrad() for _ in set(self.stage.a_indices)]
         for source, gradient in enumerate(gradients):
             if gradient is not None and needs.lefts[source]:
-                b, form = saved[2 * source + 1], self.forms[2 * source]
-                term = Term(launches.left_factors(gradient.values, b, form), gradient.scale)
+                b, grad_layout = saved[2 * source + 1], self.grad_layouts[2 * source]
+                term = Term(launches.left_factors(gradient.values, b, grad_layout), gradient.scale)
                 lefts[self.stage.a_indices[source]].terms.append(term)
 
         def rights() -> list[torch.Tensor | None]:
             b_gradients: list[torch.Tensor | None] = [None] * count
             for source, (gradient, buffer) in enumerate(zip(gradients, buffers, strict=False)):
                 if gradient is not None and needs.rights[source]:
-                    form = self.forms[2 * source + 1] if buffer is None else GradLayout.of(buffer)
-                    total = launches.right_gradient(saved[2 * source], gradient, form, buffer)
+                    grad_layout = (
+                        self.grad_layouts[2 * source + 1]
+                        if buffer is None
+                        else GradLayout.of(buffer)
+                    )
+                    total = launches.right_gradient(
+                        saved[2 * source], gradient, grad_layout, buffer
+                    )
                     b_gradients[source] = total if buffer is None else None
             saved.clear()
             return b_gradients
@@ -194,10 +200,10 @@ class BackwardContext:
         ):
             fused_term = upstream.terms.pop()
         if upstream.terms:
-            form = (
+            grad_layout = (
                 self.first_result._replace(dtype=torch.float32) if fused_term else self.first_result
             )
-            cotangents[0] = upstream.total(form, launches.config)
+            cotangents[0] = upstream.total(grad_layout, launches.config)
 
         targets = [self.dtype] * count + self.tensor_dtypes
         cotangent_spec = Cotangents(
@@ -215,20 +221,22 @@ class BackwardContext:
             if (reference := joint_graph.gradients[source]) and reference[0] == RESULT
         }
         grouped = launches.grouped(passes.outputs)
-        step = specialize_backward(
+        specialized = specialize_backward(
             passes.backward, cotangent_spec, dtypes, may_alias, grouped, (*scaled_results.values(),)
         )
 
         inputs = saved[2 * count :] + (fused_term.scales if fused_term else [])
         inputs[cotangent_spec.first : cotangent_spec.first + len(cotangents)] = cotangents
         operands: list[Any] = []
-        for source in step.matmul_sources:
+        for source in specialized.matmul_sources:
             operands += (
                 fused_term.factors
                 if fused_term and source == UPSTREAM_MATMUL
                 else saved[2 * source : 2 * source + 2]
             )
-        stored = launches.run(step, operands, [inputs[source] for source in step.tensors], scalars)
+        stored = launches.run(
+            specialized, operands, [inputs[source] for source in specialized.tensors], scalars
+        )
         scales = dict(zip(scaled_results, stored[len(passes.outputs) :], strict=True))
         results = dict(zip(passes.outputs, stored, strict=False))
         gradients = joint_graph.finished(results, needed, self.device)
@@ -305,9 +313,9 @@ def forward_and_save(
         if indices
         else sizes_under(stage.conv_params)(operands)[0]
     )
-    forms = [*map(GradLayout.of, operands)]
+    grad_layouts = [*map(GradLayout.of, operands)]
     if stage.conv_params:  # an image's gradient is channels-last
-        forms[0] = forms[0]._replace(by_columns=False)
+        grad_layouts[0] = grad_layouts[0]._replace(by_columns=False)
     save_plan = _save_plan(stage, needs, len(rows), dtype)
     results = stage.run(save_plan.passes.forward, lefts, stage_args, scalars, config)
     count = len(stage.program.results)
@@ -320,7 +328,7 @@ def forward_and_save(
         [*operands, *stage_args.tensors, *absent, *intermediates], save_plan.is_saved, strict=True
     )
     context = BackwardContext(
-        *(stage, save_plan, rows, forms),
+        *(stage, save_plan, rows, grad_layouts),
         GradLayout(tuple(results[0].shape), by_columns=False, dtype=results[0].dtype),
         dtype,
         [without_fp64(tensor.dtype) for tensor in stage_args.tensors],

@@ -75,19 +75,21 @@ class StageBackward:
 
     def run(
         self,
-        step: SpecializedBackward,
+        specialized: SpecializedBackward,
         operands: list[Any],
         values: list[Any],
         scalars: Sequence[Any],
     ) -> list[Any]:
         """Launch the backward Program, if there is one, and return the gradients that it gives."""
-        if step.program:
+        if specialized.program:
             operands = operands or empty_operands(self.rows, 1, self.device)
             # Only a matmul that is not recomputed had the batch axes.
             if matmul_sizes(operands)[0] != self.rows:
                 operands[0] = _with_batch(operands[0], self.rows[:-1])
-            values = values + run_program(step.program, operands, values, scalars, self.config)
-        return [None if index is None else values[index] for index in step.places]
+            values = values + run_program(
+                specialized.program, operands, values, scalars, self.config
+            )
+        return [None if index is None else values[index] for index in specialized.places]
 
     def finished(self, gradients: list[Any], dtypes: Sequence[torch.dtype]) -> list[Any]:
         """Convert the gradients to their final `dtypes`."""
@@ -97,18 +99,20 @@ class StageBackward:
         ]
 
     def right_gradient(
-        self, a: Tensor, gradient: ScaledGradient, form: GradLayout, into: Any
+        self, a: Tensor, gradient: ScaledGradient, grad_layout: GradLayout, into: Any
     ) -> Tensor:
         """Launch the wgrad, `a.mT @ gradient`. If `into` is given, add the result to it."""
         factors = quantized_factors(
-            (transposed(a, self.dtype), gradient.values), form, self.stage.grad_quant
+            (transposed(a, self.dtype), gradient.values), grad_layout, self.stage.grad_quant
         )
         term = Term(factors, gradient.scale)
-        return summed_matmuls([term], form, _without_invariance(self.config), into)
+        return summed_matmuls([term], grad_layout, _without_invariance(self.config), into)
 
-    def left_factors(self, gradient: Tensor, b: Tensor, form: GradLayout) -> Factors:
+    def left_factors(self, gradient: Tensor, b: Tensor, grad_layout: GradLayout) -> Factors:
         """The two factors of the dgrad, `gradient @ b.mT`."""
-        return quantized_factors((gradient, transposed(b, self.dtype)), form, self.stage.grad_quant)
+        return quantized_factors(
+            (gradient, transposed(b, self.dtype)), grad_layout, self.stage.grad_quant
+        )
 
 
 @dataclass
@@ -138,28 +142,30 @@ class GroupedStageBackward(StageBackward):
 
     def run(
         self,
-        step: SpecializedBackward,
+        specialized: SpecializedBackward,
         operands: list[Tensor],
         values: list[Any],
         scalars: Sequence[Any],
     ) -> list[Any]:
         offsets, gather, _, scatter, *_ = self.indices
-        for slot, source in enumerate(step.tensors):
+        for slot, source in enumerate(specialized.tensors):
             if self._is_scattered(source):
                 values[slot] = _taken(values[slot], scatter)
-        if step.program:
+        if specialized.program:
             program, tensors = grouped(
-                *(step.program, values, offsets, gather),
-                [source != UPSTREAM_MATMUL for source in step.matmul_sources] or [False],
+                *(specialized.program, values, offsets, gather),
+                [source != UPSTREAM_MATMUL for source in specialized.matmul_sources] or [False],
                 per_group=tuple(
-                    i for i, source in enumerate(step.tensors) if source in self.stage.per_group
+                    i
+                    for i, source in enumerate(specialized.tensors)
+                    if source in self.stage.per_group
                 ),
             )
             operands = operands or empty_operands(self.rows, 1, self.device)
             values = values + run_program(program, operands, tensors, scalars, self.config)
         return [
             None if index is None else _ByRow(values[index]) if by_row else values[index]
-            for index, by_row in zip(step.places, step.by_row, strict=True)
+            for index, by_row in zip(specialized.places, specialized.by_row, strict=True)
         ]
 
     def _is_scattered(self, source: int) -> bool:
@@ -185,12 +191,12 @@ class GroupedStageBackward(StageBackward):
         return super().finished(gradients, dtypes)
 
     def right_gradient(
-        self, a: Tensor, gradient: ScaledGradient, form: GradLayout, into: Any
+        self, a: Tensor, gradient: ScaledGradient, grad_layout: GradLayout, into: Any
     ) -> Tensor:
         offsets, gather, config = *self.indices[:2], _without_invariance(self.config)
         values, scale = gradient
         if gather is not None and self._copies_in_parts(a, values):
-            launcher = functools.partial(group_sums_in_parts, form, config)
+            launcher = functools.partial(group_sums_in_parts, grad_layout, config)
             tensors, outs = [a, gather, values, offsets], [] if into is None else [into]
             tensors += [] if scale is None else [scale]
             total: Tensor = launched(launcher, tensors, [], outs)[0]
@@ -201,7 +207,7 @@ class GroupedStageBackward(StageBackward):
             rows = rows.to(self.dtype) if is_low_precision(rows) else rows
             self._taken = a, rows if gather is None else taken_rows(rows, gather)
         term = Term((self._taken[1], values), scale)
-        return group_sums(term, offsets, form, config, into, adds=into is not None)
+        return group_sums(term, offsets, grad_layout, config, into, adds=into is not None)
 
     def _copies_in_parts(self, a: Tensor, gradient: Tensor) -> bool:
         """Whether the copy of A's gathered rows is large enough to make in parts, to save memory.
@@ -236,36 +242,38 @@ class ConvStageBackward(StageBackward):
 
     def run(
         self,
-        step: SpecializedBackward,
+        specialized: SpecializedBackward,
         operands: list[Any],
         values: list[Any],
         scalars: Sequence[Any],
     ) -> list[Any]:
-        if step.program:
+        if specialized.program:
             assert self.stage.joint_graph
             conv_params = (
                 self.conv_params
-                if any(source != UPSTREAM_MATMUL for source in step.matmul_sources)
+                if any(source != UPSTREAM_MATMUL for source in specialized.matmul_sources)
                 else POINTWISE
             )
-            if self.next_conv and UPSTREAM_MATMUL in step.matmul_sources:
+            if self.next_conv and UPSTREAM_MATMUL in specialized.matmul_sources:
                 conv_params = stride_phases(self.next_conv, self.first_result.shape)[0].conv_params
             # Only results that PyTorch goes on to view must be contiguous.
             program = (
-                step.program if self.stage.joint_graph.deferred else _in_any_order(step.program)
+                specialized.program
+                if self.stage.joint_graph.deferred
+                else _in_any_order(specialized.program)
             )
             program = with_conv_params(
                 program, conv_params._replace(channels_last=self.conv_params.channels_last)
             )
             operands = operands or empty_operands(self.rows, 1, self.device)
             values = values + run_program(program, operands, values, scalars, self.config)
-        return [None if index is None else values[index] for index in step.places]
+        return [None if index is None else values[index] for index in specialized.places]
 
     def right_gradient(
-        self, a: Tensor, gradient: ScaledGradient, form: GradLayout, into: Any
+        self, a: Tensor, gradient: ScaledGradient, grad_layout: GradLayout, into: Any
     ) -> Tensor:
         if self.conv_params.is_pointwise:
-            return super().right_gradient(a, gradient, form, into)
+            return super().right_gradient(a, gradient, grad_layout, into)
         (values, scale), config = gradient, _without_invariance(self.config)
         if scale is None:
             return weight_gradient(a, values, self.conv_params, config, into)
@@ -274,7 +282,7 @@ class ConvStageBackward(StageBackward):
         total: Tensor = launched(launcher, [a, values, scale], [], outs)[0]
         return total
 
-    def left_factors(self, gradient: Tensor, b: Tensor, form: GradLayout) -> Factors:
+    def left_factors(self, gradient: Tensor, b: Tensor, grad_layout: GradLayout) -> Factors:
         return gradient, transposed_taps(b, self.conv_params.groups)
 
 
