@@ -31,7 +31,7 @@ write_free_code: Memo[Any] = Memo(4096)
 
 def code_of(epilogue: Callable[..., Any]) -> Any:
     """Return what all closures of `epilogue` share: its code object, or a callable's class."""
-    if isinstance(epilogue, FunctionType):
+    if type(epilogue) is FunctionType:
         return epilogue.__code__
     if isinstance(epilogue, partial):
         return code_of(epilogue.func)

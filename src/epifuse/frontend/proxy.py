@@ -22,6 +22,7 @@ BINARY = (
     *("and", "or", "xor", "lshift", "rshift"),
 )
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_USUAL_BINARY = ("add", "sub", "mul", "truediv")
 _UNARY = ("neg", "pos", "abs", "invert")
 # Members whose answer depends only on the tensor's shape, or only on its dtype.
 _FROM_SHAPE = ("ndim", "size", "dim", "ndimension", "numel", "nelement", "is_contiguous")
@@ -123,6 +124,11 @@ def _operator(function: Any) -> Callable[..., Any]:
     return lambda *args: args[0].pool.tape.call(function, args)
 
 
+def _binary_operator(function: Any) -> Callable[..., Any]:
+    """Like `_operator`, but faster, for one whose arguments are recorded as they are."""
+    return lambda self, other: self.pool.tape.call_operator(function, self, other)
+
+
 def _reflected(function: Any) -> Callable[..., Any]:
     """Return a reflected operator, such as `__radd__`, that records `function(other, self)`."""
     return lambda self, other: self.pool.tape.call(function, (other, self))
@@ -216,6 +222,8 @@ def _members() -> dict[str, Any]:
         "setitem",
     ):
         members[f"__{name}__"] = _operator(getattr(operator, f"__{name}__"))
+    for name in _USUAL_BINARY:
+        members[f"__{name}__"] = _binary_operator(getattr(operator, f"__{name}__"))
     for name in BINARY:
         # Tensor.__rpow__ wraps its base in a new tensor, whose value a replay could not see.
         function = torch.pow if name == "pow" else getattr(operator, f"__{name}__")

@@ -8,6 +8,7 @@ fresh lambda never causes a miss. `lowering.steps` describes how a step is encod
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import filterfalse
 from numbers import Integral, Real
 from sys import getrefcount
 from typing import Any, NamedTuple, NoReturn
@@ -102,6 +103,7 @@ _idle_pools: list[Pool] = []
 _descriptions: Memo[Any] = Memo(4096)
 _grad_flags: Memo[bool] = Memo(4096)
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
+_is_inference = Tensor.is_inference
 
 
 class Tape:
@@ -112,24 +114,18 @@ class Tape:
     """
 
     __slots__ = (
-        *(
-            "_captured",
-            "_grad_mode",
-            "_operands",
-            "_pool",
-            "_positions",
-            "_sizes_of",
-            "_function_mode",
-        ),
-        *("flatten_specs", "crosses_rows", "results", "scalars", "single", "steps", "tensors"),
-        *("_grad_mode_of_call", "_rows", "_stage_context", "_versions", "per_group", "visible"),
-        "computes_global_scale",
+        *("_captured", "_function_mode", "_grad_mode", "_grad_mode_of_call", "_operands", "_pool"),
+        *("_positions", "_rows", "_sizes_of", "_stage_context", "_versions", "_watched"),
+        *("computes_global_scale", "crosses_rows", "flatten_specs", "per_group", "results"),
+        *("scalars", "single", "steps", "tensors", "visible"),
     )
 
     results: tuple[int, ...]  # the steps whose values were returned
     single: bool  # the epilogue returned a tensor, not a tuple
     visible: int  # the number of results that the caller sees. The rest are parts of QTensors
     flatten_specs: tuple[FlattenSpec, ...]  # how to rebuild each QTensor result from its parts
+    _watched: list[Tensor]  # the tensors that kernels will read, and that have a version counter
+    _versions: list[int]  # the version of each when it was first seen
 
     def __init__(
         self,
@@ -152,7 +148,6 @@ class Tape:
         self.tensors: list[torch.Tensor] = []  # arguments and captured tensors, in step order
         self.scalars: list[Any] = []  # the value for each FLOAT or INTEGER mark in the steps
         self._captured: dict[int, tuple[int]] = {}  # references to steps, by the tensor's id
-        self._versions: list[tuple[Tensor, int]] = []  # each tensor's version when first seen
         self._function_mode: RecordingFunctionMode | None = None
         self._positions: Positions | None = None
         self._grad_mode = self._grad_mode_of_call = is_grad_enabled()
@@ -185,10 +180,8 @@ class Tape:
                 self._function_mode = self._positions = None
         # Reuse the pool only if the epilogue kept none of its proxies. A kept proxy would silently
         # become a value of the pool's next tape.
-        for proxy in pool.proxies[: len(self.steps)]:
-            if getrefcount(proxy) > _UNHELD_REFERENCES:
-                return
-        _idle_pools.append(pool)
+        if max(map(getrefcount, pool.proxies[: len(self.steps)])) <= _UNHELD_REFERENCES:
+            _idle_pools.append(pool)
 
     def _inputs(self, args: tuple[Any, ...]) -> list[Any]:
         """Return the epilogue's arguments, and note the version of each tensor that is read."""
@@ -196,11 +189,17 @@ class Tape:
         while 2 * len(inputs) < len(self._operands):
             inputs.append(self.append(ACCUMULATOR))
         for item in args:
-            inputs.append(self.argument(item))
-        for tensor in self.tensors_read():
-            # An operand that is not a tensor is refused later, with a better message.
-            if isinstance(tensor, Tensor) and not tensor.is_inference():
-                self._versions.append((tensor, version_of(tensor)))
+            if isinstance(item, Tensor):  # the usual case of `argument`, without the call
+                self.tensors.append(item)
+                inputs.append(self.append(ARGUMENT))
+            else:
+                inputs.append(self.argument(item))
+        tensors = self.tensors_read()
+        try:
+            self._watched = [*filterfalse(_is_inference, tensors)]
+        except TypeError:  # an operand that is not a tensor is refused later, with a better message
+            self._watched = []
+        self._versions = [*map(version_of, self._watched)]
         return inputs
 
     def _run_in_function_mode(self, epilogue: Callable[..., Any], inputs: list[Any]) -> Any:
@@ -216,8 +215,10 @@ class Tape:
         tensors = self._operands + self.tensors
         if self._stage_context is not NO_STAGE_CONTEXT:
             previous, _, indices = self._stage_context
-            tensors += [index for index in indices if index is not None]
-            tensors += previous.tensors_read() if previous else []
+            if indices:
+                tensors += [index for index in indices if index is not None]
+            if previous:
+                tensors += previous.tensors_read()
         return tensors
 
     def _finish(self, outcome: Any) -> None:
@@ -226,7 +227,7 @@ class Tape:
             self.results, self.single = outcome.reference, True
             self.visible, self.flatten_specs = 1, ()
         else:
-            self.single = not isinstance(outcome, tuple | list)
+            self.single = not isinstance(outcome, (tuple, list))
             returned = [outcome] if self.single else outcome
             (results, self.flatten_specs), self.visible = flatten_results(returned), len(returned)
             if not results or not all(isinstance(result, torch.Tensor) for result in results):
@@ -235,9 +236,8 @@ class Tape:
                     "It must return a tensor or a tuple of them."
                 )
             self.results = tuple(self._encode(result)[0] for result in results)
-        for tensor, version in self._versions:
-            if version_of(tensor) != version:
-                refuse_changed_tensor()
+        if [*map(version_of, self._watched)] != self._versions:
+            refuse_changed_tensor()
 
     def outcome(self, results: list[torch.Tensor]) -> Any:
         """Arrange the kernel's outputs as the epilogue returned them, rebuilding any QTensors."""
@@ -249,7 +249,7 @@ class Tape:
         if isinstance(item, torch.Tensor):
             self.tensors.append(item)
             return self.append(ARGUMENT)
-        if isinstance(item, tuple | list | dict):
+        if isinstance(item, (tuple, list, dict)):
             return tree_map_only((torch.Tensor, PerGroup), self.argument, item)
         if type(item) is PerGroup:
             if self._rows is None:
@@ -318,6 +318,17 @@ class Tape:
             self._unpacked(proxy, _MULTI_OUTPUT[function]) if function in _MULTI_OUTPUT else proxy
         )
 
+    def call_operator(self, function: Any, left: Proxy, right: Any) -> Any:
+        """`call`, for a binary operator that is not in `REWRITES`. It is faster for two proxies."""
+        if (
+            type(right) is Proxy
+            and right.pool is self._pool
+            and is_grad_enabled() is self._grad_mode
+            and not self._positions
+        ):
+            return self.append((function, (left.reference, right.reference), ()))
+        return self.call(function, (left, right))
+
     def _note_grad_mode(self) -> None:
         """Record that grad mode has changed since the last step."""
         self._grad_mode = not self._grad_mode
@@ -357,7 +368,7 @@ class Tape:
             return item.reference
         if isinstance(item, torch.Tensor):
             return self._capture(item)
-        if isinstance(item, tuple | list):
+        if isinstance(item, (tuple, list)):
             return (list if kind is list else tuple, tuple(map(self._encode, item)))
         if kind is slice:
             return (slice, tuple(map(self._encode, (item.start, item.stop, item.step))))
@@ -379,7 +390,8 @@ class Tape:
             if tensor.is_inference():
                 self.enable_function_mode()
             else:
-                self._versions.append((tensor, version_of(tensor)))
+                self._watched.append(tensor)
+                self._versions.append(version_of(tensor))
             self.tensors.append(tensor)
             self._captured[id(tensor)] = self.append(CAPTURE).reference
         return self._captured[id(tensor)]
@@ -555,7 +567,7 @@ def _unheld_references() -> int:
     The count is measured, since it depends on the version of Python.
     """
     held_once = [object()]
-    return next(getrefcount(item) for item in held_once[:1])
+    return max(map(getrefcount, held_once[:1]))
 
 
 _UNHELD_REFERENCES = _unheld_references()

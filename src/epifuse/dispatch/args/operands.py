@@ -28,10 +28,11 @@ _PAIRINGS = (
     "Convert one with `.to()`."
 )
 MAX_MATMULS = 4
+_SEQUENCES = (tuple, list)
 
 
 def is_several(operand: Any) -> bool:
-    return isinstance(operand, (tuple, list))
+    return isinstance(operand, _SEQUENCES)
 
 
 def is_low_precision(operand: torch.Tensor) -> bool:
@@ -81,8 +82,9 @@ def working_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
 
 def intermediate_dtype(operands: Sequence[torch.Tensor], next_b: Any) -> torch.dtype:
     """The dtype in which a stage passes its first result to the next stage, whose B is `next_b`."""
-    if not all(is_low_precision(operand) for operand in operands):
-        return working_dtype(operands)
+    for operand in operands:
+        if not is_low_precision(operand):
+            return operand.dtype
     rights = [operand for operand in paired(a=None, b=next_b) if isinstance(operand, torch.Tensor)]
     if matmul_dtype(operands) is torch.int32 and any(b.dtype is torch.int8 for b in rights):
         return torch.int8
@@ -91,15 +93,20 @@ def intermediate_dtype(operands: Sequence[torch.Tensor], next_b: Any) -> torch.d
 
 def paired(a: Any, b: Any) -> list[torch.Tensor]:
     """Interleave `a` and `b` into the list of operands. A single tensor serves every matmul."""
-    count = len(b) if is_several(b) else len(a) if is_several(a) else 1
-    a_each, b_each = (side if is_several(side) else [side] * count for side in (a, b))
-    if len(a_each) != count or not 0 < count <= MAX_MATMULS:
+    a_is_several, b_is_several = isinstance(a, _SEQUENCES), isinstance(b, _SEQUENCES)
+    if not (a_is_several or b_is_several):
+        return [a, b]
+    count = len(b) if b_is_several else len(a)
+    if (a_is_several and len(a) != count) or not 0 < count <= MAX_MATMULS:
         of_a, of_b = (len(side) if is_several(side) else 1 for side in (a, b))
         raise ValueError(
             f"There are {of_a} of `a` and {of_b} of `b`. Give 1 to {MAX_MATMULS} "
             "b's, with one `a` for all or one for each."
         )
-    return [operand for pair in zip(a_each, b_each, strict=True) for operand in pair]
+    operands = []
+    for source in range(count):
+        operands += [a[source] if a_is_several else a, b[source] if b_is_several else b]
+    return operands
 
 
 def _autocast_dtype(first: Any) -> torch.dtype | None:
