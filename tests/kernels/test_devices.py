@@ -67,8 +67,8 @@ def test_a_launch_stays_on_a_green_contexts_sms():
     seen = torch.zeros(2, 256, dtype=torch.int32, device="cuda")
     with green_context(16):  # the kernel is first loaded here
         launch = Launch(source, 0, 4096, 0, {"seen": Slot(0), "seen_strides": (0, 1)})
-        launch([seen[0].data_ptr()])
-    launch([seen[1].data_ptr()])
+        launch.run([seen[0].data_ptr()])
+    launch.run([seen[1].data_ptr()])
     assert seen.sum(1).tolist() == [16, torch.cuda.get_device_properties(0).multi_processor_count]
 
 

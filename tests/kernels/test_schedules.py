@@ -91,7 +91,7 @@ def test_each_order_is_the_one_it_names(raster):
         grid = Grid(schedule, (1,), 64 * down, (1,), down, across, clusters_per_wave=1)
         places = torch.full((grid.units, 2), -1, dtype=torch.int32, device="cuda")
         arguments = {"grid": grid.words(), "places": Slot(0)}
-        Launch(source, 0, grid.units, 0, arguments)([places.data_ptr()])
+        Launch(source, 0, grid.units, 0, arguments).run([places.data_ptr()])
         assert list(map(tuple, places.tolist())) == expected_order(raster, down, across)
 
 

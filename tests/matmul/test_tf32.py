@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import epifuse as ef
-from epifuse.dispatch.run import prepared_call
+from epifuse.dispatch.run import call_cache, prepared_call
 from epifuse.routes import select
 
 MATMUL = torch.backends.cuda.matmul
@@ -60,7 +60,7 @@ def as_operator(a, b):
 def test_only_fp32_calls_are_planned_for_each_setting(cpu, monkeypatch, traced, dtype, expected):
     operands, plans = cpu.operands(dtype=dtype), []
     function = as_operator(*operands) if traced else ef.matmul
-    prepared_call.CallMemo.forget_all()
+    call_cache.forget_all()
     monkeypatch.setattr(
         prepared_call, "select_route", lambda *a: plans.append(a) or select.select_route(*a)
     )

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from epifuse.arch import Gpu
 from epifuse.codegen.standalone.moe_rows import generate_rows
 from epifuse.dispatch.run import moe_rows
-from epifuse.dispatch.run.launch_replay import repeated
+from epifuse.dispatch.run.launch_replay import replay_for
 from epifuse.plan.problem.layout import Layout
 from epifuse.plan.standalone.moe_rows import Work, plan_rows
 
@@ -139,7 +139,7 @@ def test_a_recorded_launch_list_replays_the_row_kernels(on):
 
     for _ in range(3):
         y, index = on.grid(9, 16), slots_into(9, 20, device=on.device)
-        (actual,), _ = repeated(work, [y, index], (), work)
+        (actual,), _ = replay_for(work, [y, index]).run([y, index], (), work)
         picks = selection(index, 9)
         assert_exact(actual, picks.T @ picks @ y.double(), y.dtype)
     assert len(runs) == 1

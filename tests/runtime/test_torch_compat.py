@@ -22,7 +22,11 @@ TORCH_ATTRIBUTES = {
     *dir(torch.ops.aten.mm),
 }
 # A build without CUDA lacks these names.
-CUDA_ONLY = {"torch._C:_cuda_getCurrentRawStream", "torch._C:_cusparselt.mm_search"}
+CUDA_ONLY = {
+    "torch._C:_cuda_getCurrentRawStream",
+    "torch._C:_cuda_getDevice",
+    "torch._C:_cusparselt.mm_search",
+}
 
 
 def is_private(name):

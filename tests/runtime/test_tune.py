@@ -15,7 +15,7 @@ import epifuse as ef
 from epifuse.api.explain import unbound_call
 from epifuse.arch import Gpu
 from epifuse.cli.main import app
-from epifuse.dispatch.run import prepared_call
+from epifuse.dispatch.run import call_cache, prepared_call
 from epifuse.routes import select, tuned_configs
 from epifuse.routes.fused import HopperRoute
 from epifuse.routes.reference import ReferenceRoute
@@ -31,9 +31,9 @@ def _no_tuned_configs(tmp_path, monkeypatch):
     monkeypatch.setenv("EPIFUSE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(tuned_configs, "_unwritten", {})
     torch._dynamo.reset()
-    prepared_call.CallMemo.forget_all()
+    call_cache.forget_all()
     yield
-    prepared_call.CallMemo.forget_all()
+    call_cache.forget_all()
 
 
 @pytest.fixture

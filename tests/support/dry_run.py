@@ -4,7 +4,7 @@ import pytest
 
 from epifuse.arch import Gpu
 from epifuse.caching import Memo
-from epifuse.dispatch.run.prepared_call import CallMemo
+from epifuse.dispatch.run import call_cache
 from epifuse.loss import chunks
 from epifuse.routes import select
 from epifuse.routes.bind.fused_base import KernelRoute
@@ -50,12 +50,12 @@ class DryRun:
         patch.setattr(Ahead, "runs_a_model", False)
         patch.setattr(Ahead, "lengths", Memo(4096))
         patch.setattr(chunks, "_foreseen", Memo(64))
-        CallMemo.forget_all()
+        call_cache.forget_all()
         return self
 
     def __exit__(self, *_):
         self._patch.undo()
-        CallMemo.forget_all()
+        call_cache.forget_all()
 
     def unforeseen(self, step, first_length, lengths):
         """Return the names of the kernels that each length needs and the first did not prepare."""

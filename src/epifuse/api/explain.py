@@ -163,9 +163,7 @@ def _recorded_stage(a: Any, stage: Stage, out: Any, out_dtype: Any, config: Any)
             operands, tape, epilogue = transposed_if_useful(
                 operands, original_tape, epilogue, rest, stage.grad
             )
-        traced, call, _ = prepare(
-            operands, tape, epilogue, rest, out, out_dtype, config, conv_params
-        )
+        traced, call = prepare(operands, tape, epilogue, rest, out, out_dtype, config, conv_params)
     outs = outs_of(tape, out)
     tensors, is_transposed = operands + tape.tensors, tape is not original_tape
     return Recorded(

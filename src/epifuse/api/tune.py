@@ -12,7 +12,8 @@ import torch
 
 from epifuse.api.explain import RECORDERS, Recorded, check_function
 from epifuse.dispatch.args.subclass_operands import unwrapped
-from epifuse.dispatch.run.prepared_call import Call, CallMemo
+from epifuse.dispatch.run import call_cache
+from epifuse.dispatch.run.prepared_call import Call
 from epifuse.dispatch.run.trace_call import draw_seed
 from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import Layout
@@ -76,7 +77,7 @@ def tune(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
         with torch.cuda.device_of(recorded.tensors[0]):
             best_config = _search(recorded, recorded.call.route.tuning_candidates())
         store_tuned_config(recorded.call.tuned_config_key, best_config)
-        CallMemo.forget_all()
+        call_cache.forget_all()
         return record(*args, **kwargs).plan()
 
 

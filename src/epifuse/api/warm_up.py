@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import as_completed
 
-from epifuse.dispatch.run.prepared_call import CallMemo
+from epifuse.dispatch.run import call_cache
 from epifuse.progress import with_progress
 from epifuse.routes.async_compile import WarmUpState
 
@@ -26,7 +26,7 @@ def warm_up() -> Iterator[None]:
         yield
         return
     warming = WarmUpState.current = WarmUpState()
-    CallMemo.forget_all()
+    call_cache.forget_all()
     try:
         yield
         if builds := [*warming.builds.values()]:
@@ -34,5 +34,5 @@ def warm_up() -> Iterator[None]:
                 build.result()
     finally:
         WarmUpState.current = None
-        CallMemo.forget_all()
+        call_cache.forget_all()
         warming.pool.shutdown(cancel_futures=True)

@@ -241,7 +241,7 @@ class _FusedMatmul(BaseHOP):
             )
         a = [inputs[node] for node in starts[0].args[0][::2]]
         dtypes = [ends[-1].args[0][0], *(dtype for end in ends for dtype in end.args[0][1:])]
-        return trace_chain(a, stages, dtypes, config, symbolic=True).run(config)
+        return trace_chain(a, stages, dtypes, config, symbolic=True).run()
 
 
 class _FusedMatmulVariable(BaseHOPVariable):

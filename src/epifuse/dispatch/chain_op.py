@@ -77,15 +77,28 @@ def _parsed(
     )
 
 
-def _run(
-    tensors: list[torch.Tensor], fixed: list[float], live: list[Any], *texts: str
-) -> list[torch.Tensor]:
-    """The operator's implementation below autograd."""
-    stages, tensors, scalars, config = _parsed(tensors, fixed, live, *texts)
-    if has_device_scalars(live):
-        stages, tensors = _reading_device_scalars(stages, tensors, scalars)
-        scalars = without_tensors(scalars)
-    return run_chain_forward(stages, tensors, scalars, config)
+class ChainHandle:
+    """The operator's implementation below autograd, for one value of its JSON arguments."""
+
+    def __init__(self, stages_json: str, config: str) -> None:
+        self._stages, self._config = stages_from_text(stages_json), config_from_text(config)
+
+    def __call__(
+        self, tensors: list[torch.Tensor], fixed: list[float], live: list[Any]
+    ) -> list[torch.Tensor]:
+        stages: Sequence[TracedStage] = self._stages
+        scalars = joined_scalars(fixed, live) if fixed else []
+        if has_device_scalars(live):
+            stages, tensors = _reading_device_scalars(stages, tensors, scalars)
+            scalars = without_tensors(scalars)
+        return run_chain_forward(stages, tensors, scalars, self._config)
+
+
+chain_handle = functools.lru_cache(maxsize=1024)(ChainHandle)
+
+
+def _run(*args: Any) -> list[torch.Tensor]:
+    return chain_handle(*args[-2:])(*args[:-2])
 
 
 def _reading_device_scalars(

@@ -1,8 +1,8 @@
 """The entry points of calls that Dynamo is not tracing.
 
-`run_eagerly` is the hot path. Once it has seen an epilogue with some tensor layouts, a call without
-gradients costs one recording of the epilogue, one cache look-up and one launch. Calls that are
-grouped, chained, differentiated or seen by a tracer go on to `trace_chain`.
+`run_eagerly` is the hot path. Once it has seen an epilogue with some tensor layouts, a call costs
+one recording of the epilogue, one look-up in the call cache, and its launches. Calls that are
+grouped, chained, seen by a tracer or given a `b_into` go on to `trace_chain`.
 """
 
 from collections.abc import Sequence
@@ -10,13 +10,17 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
+from torch import get_default_dtype, is_grad_enabled
 
 from epifuse.dispatch.args import checks
+from epifuse.dispatch.args.checks import TRACING_TYPES
 from epifuse.dispatch.args.operands import paired, result_dtype, under_autocast
-from epifuse.dispatch.args.stage import Grad, Stage, StageWithConv, buffers_of
+from epifuse.dispatch.args.stage import Grad, Stage, backward_options, buffers_of
 from epifuse.dispatch.args.subclass_operands import unwrapped
+from epifuse.dispatch.run import call_cache
+from epifuse.dispatch.run.launch_replay import Launcher
 from epifuse.dispatch.run.matmul_op import copied_out
-from epifuse.dispatch.run.prepared_call import Call, CallMemo, shares_a, signature
+from epifuse.dispatch.run.prepared_call import Call
 from epifuse.dispatch.run.trace_call import (
     Epilogue,
     blank_seed,
@@ -30,6 +34,8 @@ from epifuse.dispatch.run.trace_call import (
 )
 from epifuse.dispatch.run.transposed_gemm import transposed_if_useful
 from epifuse.dispatch.trace_chain import (
+    StageOptions,
+    launcher_with_grad,
     requires_grad,
     run_recorded_stage,
     trace_chain,
@@ -40,24 +46,15 @@ from epifuse.frontend.trace import Trace
 from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.conv import with_conv_params
 from epifuse.plan.config import Config
-from epifuse.routes.select import allows_tf32
 from epifuse.torch_compat import dispatch_mode_count, is_transformed
 
 
-class Prepared(NamedTuple):
-    """A cached trace, and the `Call` that launches its Program."""
+class _Prepared(NamedTuple):
+    """What the call cache holds for a call of one stage."""
 
-    trace: Trace
-    call: Call
-    # The Program also depends on `variant`. Most do not, so the usual cache key leaves it out.
-    varies: bool
-
-    def variant(self, tape: Tape) -> Any:
-        """The rest of the key: the scalars compiled into the Program, and the TF32 setting."""
-        return self.trace.constants(tape.scalars), allows_tf32()
-
-
-_prepared: CallMemo[Prepared] = CallMemo()
+    launcher: Launcher  # it takes the operands, the epilogue's tensors, and then any seed
+    draws: bool  # the epilogue uses random numbers, and so needs a seed
+    unwraps: bool  # the launcher takes the parts of QTensors and K-blocked weights
 
 
 def run_eagerly(
@@ -79,61 +76,70 @@ def run_eagerly(
     # The usual options need no check.
     if not (type(epilogue) is FunctionType and grad is None and config is None):
         checks.check_options(epilogue, args, grad, config)
-    epilogue = identity if epilogue is None else epilogue
-    operands = [a, b] if type(a) is type(b) is torch.Tensor else paired(a, b)
-    operands = under_autocast(operands)
-    stage_context = (
-        NO_STAGE_CONTEXT
-        if grad is None
-        else StageContext(buffers=buffers_of(grad, len(operands) // 2))
-    )
-    tape = record(operands, epilogue, args, conv_params=conv_params, stage_context=stage_context)
+        epilogue = identity if epilogue is None else epilogue
+    operands = under_autocast(paired(a, b))
+    stage_context, accumulates = NO_STAGE_CONTEXT, False
+    if grad is not None:
+        stage_context = StageContext(buffers=buffers_of(grad, len(operands) // 2))
+        accumulates = grad.b_into is not None and is_grad_enabled()
+    tape = record(operands, epilogue, args, None, conv_params, stage_context)
     if tape.crosses_rows and not conv_params:
         operands, tape, epilogue = transposed_if_useful(operands, tape, epilogue, args, grad)
+    # A tracer or another dispatch mode would not see a bare launch.
+    symbolic = dispatch_mode_count() > 0 or type(operands[0]) in TRACING_TYPES
+    if symbolic or accumulates:
+        options = StageOptions(epilogue, args, grad, conv_params)
+        return run_recorded_stage(operands, tape, options, out, out_dtype, config, symbolic)
+
     tensors = operands + tape.tensors
     outs = () if out is None else outs_of(tape, out)
-    all_tensors = [*tensors, *outs] if outs else tensors
-    differentiates = torch.is_grad_enabled() and (
-        requires_grad(all_tensors) or (grad is not None and grad.b_into is not None)
-    )
-    if differentiates and any(tensor is not None for tensor in outs):
-        checks.refuse_out_with_grad()
-    # A tracer or another dispatch mode would not see a bare launch.
-    symbolic = bool(dispatch_mode_count()) or type(operands[0]) in checks.TRACING_TYPES
-    if differentiates or symbolic:
-        check_invariance(tape, config)
-        stage = StageWithConv(conv_params, b, epilogue, *args, grad=grad)
-        return run_recorded_stage(operands, tape, stage, out, out_dtype, config, symbolic)
+    guarded = [*tensors, *outs] if outs else tensors
     try:
-        key: Any = (
+        work = (
             tuple(tape.steps),
             tape.results,
-            len(operands) > 2 and shares_a(operands),
             tuple(out_dtype) if type(out_dtype) is list else out_dtype,
+            grad and backward_options(grad),
             config,
             conv_params,
-            torch.get_default_dtype(),
-            *map(signature, all_tensors),
+            is_grad_enabled(),
+            get_default_dtype(),
+            operands[0].numel(),
+            operands[1].shape,
         )
-        prepared = _prepared.get(key)
-    except (TypeError, RuntimeError):
-        # The key fails on an invalid argument, for which `prepare` raises a better message.
-        prepare(operands, tape, epilogue, args, out, out_dtype, config, conv_params)
+        prepared = call_cache.find(work, guarded, tape.scalars)
+    except (AttributeError, TypeError, RuntimeError):
+        # The look-up fails on an invalid argument, for which preparing raises a better message.
+        options = StageOptions(epilogue, args, grad, conv_params)
+        _prepare_launcher(operands, tape, options, out, out_dtype, config)
         raise
-    if prepared and prepared.varies:
-        prepared = _prepared.get((key, prepared.variant(tape)))
-    # Only `prepare` refuses tensors that are inside a torch.func transform.
+    # Only preparing refuses tensors that are inside a torch.func transform.
     if prepared is None or is_transformed():
-        prepared = prepare(operands, tape, epilogue, args, out, out_dtype, config, conv_params)
-        _prepared.put(key, prepared)
-        if prepared.varies:
-            _prepared.put((key, prepared.variant(tape)), prepared)
-    if prepared.trace.draws:  # an epilogue with random numbers takes a seed as its last tensor
-        tensors.append(draw_seed(prepared.call.device))
-    if prepared.call.unwraps:
-        tensors = unwrapped(tensors)
-    results = prepared.call(tensors, tape.scalars, outs)
-    return tape.outcome(results)
+        options = StageOptions(epilogue, args, grad, conv_params)
+        prepared, constants = _prepare_launcher(operands, tape, options, out, out_dtype, config)
+        call_cache.store(work, guarded, prepared, tape.scalars, constants)
+
+    launcher, draws, unwraps = prepared
+    if draws:
+        tensors.append(draw_seed(operands[0].device))
+    return tape.outcome(launcher(unwrapped(tensors) if unwraps else tensors, tape.scalars, outs))
+
+
+def _prepare_launcher(
+    operands: list[torch.Tensor],
+    tape: Tape,
+    options: StageOptions,
+    out: Any,
+    out_dtype: Any,
+    config: Config | None,
+) -> tuple[_Prepared, tuple[int, ...]]:
+    """Do the work of a cache miss. Also returns the slots of the scalars that are compiled in."""
+    if is_grad_enabled() and requires_grad([*operands, *tape.tensors, *outs_of(tape, out)]):
+        launcher, stage_trace = launcher_with_grad(operands, tape, options, out, out_dtype, config)
+        return _Prepared(launcher, stage_trace.draws, unwraps=False), stage_trace.constant_slots
+    epilogue, args, _, conv_params = options
+    trace, call = prepare(operands, tape, epilogue, args, out, out_dtype, config, conv_params)
+    return _Prepared(call, trace.draws, call.unwraps), trace.constant_slots
 
 
 def run_stage_eagerly(a: Any, stage: Stage, out: Any, out_dtype: Any, config: Config | None) -> Any:
@@ -147,7 +153,7 @@ def run_chain_eagerly(
 ) -> Any:
     """Run `ef.chain`."""
     chain = trace_chain(a, stages, out_dtype, config)
-    results = chain.run(config)
+    results = chain.run()
     return results[0] if chain.single else tuple(results)
 
 
@@ -157,9 +163,9 @@ def run_grouped_eagerly(
     """Run `ef.grouped_matmul`. The kernel writes `out` itself, unless traced or differentiated."""
     chain = trace_single_stage(a, stage, out, out_dtype, config)
     if out is None or chain.symbolic or chain.differentiates:
-        results = copied_out(chain.run(config), out)
+        results = copied_out(chain.run(), out)
     else:
-        results = chain.run_into(out, config)
+        results = chain.run_into(out)
     return results[0] if chain.single else tuple(results)
 
 
@@ -172,8 +178,8 @@ def prepare(
     out_dtype: Any,
     config: Config | None,
     conv_params: ConvParams | None,
-) -> Prepared:
-    """Do the work of a cache miss: check the arguments, lower the tape and plan the kernels."""
+) -> tuple[Trace, Call]:
+    """Check the arguments, lower the tape, and plan the kernels of a call without gradients."""
     check_invariance(tape, config)
     outs = outs_of(tape, out)
     trace, a = checked_trace(operands, tape, epilogue, args), operands[0]
@@ -186,5 +192,4 @@ def prepare(
             checks.check_memory(tensor)
     if trace.draws:
         tensors.append(blank_seed(a.device))
-    varies = bool(trace.constant_slots) or a.dtype == torch.float32
-    return Prepared(trace, Call(program, tensors, outs, config), varies)
+    return trace, Call(program, tensors, outs, config)

@@ -91,10 +91,11 @@ def matmul_all_reduce(
         may_fuse = device.type == "cuda" and algorithm != "collective"
         node = node_of(group, device, timeout_s) if may_fuse else None
         exchange = Exchange(weakref.ref(group), node, algorithm, timeout_s)
-        traced.stages[0] = rank_stage = over_ranks(stage, exchange)
+        rank_stage = over_ranks(stage, exchange)
+        traced.replace_stages([rank_stage])
         if rank_stage.draws:
             share_seed(traced.tensors[-1], group, timeout_s)
-    results = traced.run(config)
+    results = traced.run()
     return results[0] if traced.single else tuple(results)
 
 

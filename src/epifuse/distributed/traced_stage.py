@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from epifuse.dispatch.args.operands import matmul_sizes
+from epifuse.dispatch.run import call_cache
 from epifuse.dispatch.run.launch_replay import Launcher, launched
-from epifuse.dispatch.run.matmul_op import sized
-from epifuse.dispatch.run.prepared_call import CallMemo, signature
+from epifuse.dispatch.run.program_handle import sized
 from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage
 from epifuse.distributed.collective import run_collectively
 from epifuse.distributed.fused import FusedCall, are_raw_int8, why_unfusable
@@ -28,7 +28,6 @@ from epifuse.ir.graph import Program
 from epifuse.ir.passes.int32_accumulate import with_int32_accumulators
 from epifuse.plan.config import Config
 from epifuse.plan.fusion.allreduce import prefers_two_shots
-from epifuse.routes.select import allows_tf32
 
 Algorithm = Literal["one_shot", "two_shot", "collective"]
 
@@ -93,9 +92,6 @@ class Exchange(NamedTuple):
         return fused
 
 
-_launchers: CallMemo[Launcher] = CallMemo()
-
-
 def _refuse_integer_sums(program: Program, operands: list[Tensor]) -> None:
     """Raise if `program` needs exact int32 sums, since the ranks add their sums in fp32."""
     raw = map(are_raw_int8, operands[::2], operands[1::2])
@@ -126,10 +122,10 @@ class TracedRankStage(TracedStage):
     ) -> list[Tensor]:
         operands = self.operands(lefts, share.rights)
         inputs = operands + share.tensors
-        key = self, program, config, allows_tf32(), *map(signature, inputs)
-        launcher = _launchers.get(key) or _launchers.put(
-            key, self.exchange.launcher(program, operands, share.tensors, config)
+        prepare = functools.partial(
+            self.exchange.launcher, program, operands, share.tensors, config
         )
+        launcher = call_cache.find_or_prepare((self, program, config), inputs, prepare)
         return launched(launcher, inputs, scalars)
 
 

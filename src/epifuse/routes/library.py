@@ -103,6 +103,8 @@ class LibraryRoute:
 
     def bind(self, device: torch.device) -> Runner:
         run_epilogue = runner(self.steps, self.workspaces, self.problem.views, device)
+        if not self.used_sources:
+            return run_epilogue
 
         def run(tensors: list[torch.Tensor], scalars: Sequence[Any]) -> None:
             with without_autocast(device):

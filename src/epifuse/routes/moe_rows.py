@@ -85,7 +85,7 @@ def _kernel(
     def run(*tensors: Tensor) -> Tensor:
         result = make_out()
         everything = (*tensors, result, make_parts()) if has_parts else (*tensors, result)
-        launch([*map(Tensor.data_ptr, everything)])
+        launch.run([*map(Tensor.data_ptr, everything)])
         return result
 
     def run_sorted(y: Tensor, slots: Tensor, *weights: Tensor) -> Tensor:

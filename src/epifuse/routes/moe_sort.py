@@ -62,7 +62,7 @@ def _kernels(layout: Layout, expert_count: int, device: torch.device, gpu: Gpu) 
         buffers = [*map(allocate, shapes)]
         addresses = [experts.data_ptr(), *map(Tensor.data_ptr, buffers)]
         for launch in launches:
-            launch(addresses)
+            launch.run(addresses)
         return buffers[: len(RESULTS)]
 
     return run

@@ -6,6 +6,7 @@
 - `disk_cache`: keeps cubins and tuned configs on disk.
 - `driver`: CUDA contexts, loaded kernels and launch configurations.
 - `arguments`: describes what a launch puts in each field of a kernel's parameters.
+- `allocation`: allocates a call's results and workspaces.
 - `launch`: a prepared launch, which each call patches with its addresses.
 - `tensor_map`: encodes and patches TMA descriptors.
 - `semaphores`: zeroed words of global memory, with which CTAs count their arrivals.

@@ -20,14 +20,11 @@ from epifuse.runtime.driver import (
 )
 from epifuse.runtime.semaphores import zeroed_semaphores
 from epifuse.runtime.tensor_map import TensorMap
-from epifuse.torch_compat import current_raw_stream
+from epifuse.torch_compat import current_device, current_raw_stream
 
 
 class Launch:
-    """A loaded kernel with its parameter struct, which is filled once except for the `Slot`s.
-
-    Call it with the list of values that the slots index. It launches on PyTorch's current stream.
-    """
+    """A loaded kernel with its parameter struct, which is filled once except for the `Slot`s."""
 
     def __init__(
         self,
@@ -52,19 +49,16 @@ class Launch:
         # The padding aligns the start, and covers the device struct's own rounded-up size.
         memory = ctypes.create_string_buffer(ctypes.sizeof(host_type) + 2 * TENSOR_MAP_BYTES)
         self._params = host_type.from_buffer(memory, -ctypes.addressof(memory) % TENSOR_MAP_BYTES)
-        start = ctypes.addressof(self._params)
-        self._pointer = ctypes.c_void_p(start)
+        self._pointer = ctypes.c_void_p(ctypes.addressof(self._params))
         self._pointer_address = ctypes.addressof(self._pointer)
 
-        self._maps: list[TensorMap] = []
+        fields_by_map: dict[Map, list[Any]] = {}
         self._slots: list[tuple[str, int, int]] = []
         self._semaphores: list[tuple[str, int]] = []
         for param in source.params.params:
             argument = arguments[param.name]
             if isinstance(argument, Map):
-                self._maps.append(
-                    TensorMap(argument, start + getattr(host_type, param.name).offset)
-                )
+                fields_by_map.setdefault(argument, []).append(getattr(self._params, param.name))
             elif isinstance(argument, Slot):
                 self._slots.append((param.name, *argument))
             elif isinstance(argument, Semaphores):
@@ -72,24 +66,41 @@ class Launch:
                     self._semaphores.append((param.name, argument.length))
             else:
                 setattr(self._params, param.name, argument)
+        self._maps = [TensorMap(layout, fields) for layout, fields in fields_by_map.items()]
 
-    def __call__(self, values: Sequence[Any]) -> None:
+    def run(self, values: Sequence[Any]) -> None:
+        """Launch on PyTorch's current stream. `values` is the list that the slots index."""
         context = int(driver.cuCtxGetCurrent()[1])
         # Another context of the same device is a green context, where PyTorch's kernels run too.
         if context != self._primary_context and current_device_index() != self._device_index:
-            with entered(self._device_index):
-                return self(values)
-        stream = current_raw_stream(self._device_index)
+            self._enter_context_and_launch(values, has_context=bool(context))
+            return
+        stream, params = current_raw_stream(self._device_index), self._params
         with self._lock:
             for tensor_map in self._maps:
                 if values[tensor_map.slot] != tensor_map.address:
                     tensor_map.point_at(values[tensor_map.slot])
             for name, slot, offset in self._slots:
                 # Adding 0 would turn -0.0 into 0.0.
-                setattr(self._params, name, values[slot] + offset if offset else values[slot])
+                setattr(params, name, values[slot] + offset if offset else values[slot])
             for name, count in self._semaphores:
-                address = zeroed_semaphores(self._device_index, context, stream, count)
-                setattr(self._params, name, address)
+                setattr(params, name, zeroed_semaphores(self._device_index, context, stream, count))
             if stream != self._stream:
                 self._config.hStream = self._stream = stream
-            checked(driver.cuLaunchKernelEx(self._config, self._function, self._pointer_address, 0))
+            outcome = driver.cuLaunchKernelEx(
+                self._config, self._function, self._pointer_address, 0
+            )
+        if outcome[0]:
+            checked(outcome)
+
+    def _enter_context_and_launch(self, values: Sequence[Any], has_context: bool) -> None:
+        """Launch from a thread whose context is missing, or is that of another device.
+
+        A new thread, such as autograd's, has no context. If PyTorch's current device is the
+        kernel's, the thread keeps that device's context, as after any call of the CUDA runtime.
+        """
+        if not has_context and current_device() == self._device_index:
+            checked(driver.cuCtxSetCurrent(primary_context(self._device_index)))
+            return self.run(values)
+        with entered(self._device_index):
+            return self.run(values)

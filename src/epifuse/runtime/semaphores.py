@@ -18,6 +18,7 @@ from epifuse.runtime.driver import checked, entered
 _SEMAPHORE_BYTES = 4
 _MIN_BLOCK_BYTES = 2048
 _ARENA_BYTES = 2**20
+_NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
 
 class _Block(NamedTuple):
@@ -36,10 +37,13 @@ def zeroed_semaphores(device_index: int, context: int, stream: int, count: int) 
 
     The context tells streams apart, since each green context has its own default stream.
     """
-    outcome = driver.cuStreamGetCaptureInfo(stream)
-    checked(outcome)
-    capturing = outcome[1] != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
-    key = context, stream, int(outcome[2]) if capturing else -1
+    capture_id = -1
+    # This query takes a third of the time of the one that gives the capture's ID.
+    if checked(driver.cuStreamIsCapturing(stream)) != _NOT_CAPTURING:
+        outcome = driver.cuStreamGetCaptureInfo(stream)
+        checked(outcome)
+        capture_id = int(outcome[2])
+    key = context, stream, capture_id
     block = _blocks.get(key, _NO_BLOCK)
     if block.size_bytes < count * _SEMAPHORE_BYTES:
         size_bytes = max(1 << (count * _SEMAPHORE_BYTES - 1).bit_length(), _MIN_BLOCK_BYTES)

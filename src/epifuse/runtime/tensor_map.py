@@ -1,6 +1,8 @@
 """A TMA descriptor that lives inside a launch's parameters."""
 
 import ctypes
+from collections.abc import Sequence
+from typing import Any
 
 from cuda.bindings import driver
 
@@ -29,13 +31,21 @@ _SWIZZLES = {
 
 
 class TensorMap:
-    """A `CUtensorMap` at `host_address`, which is encoded when it first gets a tensor's address."""
+    """A `CUtensorMap` in `fields`, which is encoded when it first gets a tensor's address.
 
-    def __init__(self, layout: Map, host_address: int) -> None:
+    A kernel may take one descriptor in several fields. The driver then writes the first field, and
+    the others are copies.
+    """
+
+    __slots__ = ("_copies", "_field", "_handle", "_layout", "address", "offset_bytes", "slot")
+
+    def __init__(self, layout: Map, fields: Sequence[Any]) -> None:
+        """Each of `fields` is a ctypes array within the kernel's parameters."""
         self.slot, self.offset_bytes = layout.slot
         self.address: int | None = None
         self._layout = layout
-        self._handle = driver.CUtensorMap(_ptr=host_address)
+        self._handle = driver.CUtensorMap(_ptr=ctypes.addressof(fields[0]))
+        self._field, *self._copies = (memoryview(field).cast("B") for field in fields)
 
     def point_at(self, address: int) -> None:
         """Set the tensor's address. The thread must have a current CUDA context.
@@ -46,6 +56,8 @@ class TensorMap:
             self._encode(address + self.offset_bytes)
         else:
             checked(driver.cuTensorMapReplaceAddress(self._handle, address + self.offset_bytes))
+        for copy in self._copies:
+            copy[:] = self._field
         self.address = address
 
     def _encode(self, address: int) -> None:

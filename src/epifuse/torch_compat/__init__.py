@@ -6,6 +6,7 @@ is PyTorch's own object, looked up once, so a call costs nothing extra and Dynam
 
 - `lookup`: finds a name, and makes the placeholder and its message.
 - `dynamo`: Dynamo's names, kept apart because Dynamo takes seconds to import.
+- `inductor`: Inductor's names, likewise.
 """
 
 import sys
@@ -21,7 +22,7 @@ from torch.autograd import forward_ad
 from torch.nn import Module
 from torch.nn.modules import module as every_module
 
-from epifuse.torch_compat.lookup import find, find_on_call, find_or_warn, needs
+from epifuse.torch_compat.lookup import Missing, find, find_on_call, find_or_warn, needs
 
 Guard = Callable[..., AbstractContextManager[Any]]
 
@@ -65,6 +66,15 @@ current_raw_stream: Callable[[int], int] = find(
     "launching a kernel",
     fallback=lambda device_index: torch.cuda.current_stream(device_index).cuda_stream,
 )
+current_device: Callable[[], int] = find(
+    "torch._C:_cuda_getDevice", "launching a kernel", fallback=torch.cuda.current_device
+)
+# It takes a backend and an operation.
+fp32_precision_of: Callable[[str, str], str] = find(
+    "torch._C:_get_fp32_precision_getter",
+    _CALLS,
+    fallback=lambda backend, op: getattr(getattr(torch.backends, backend), op).fp32_precision,
+)
 dispatch_mode_count: Callable[[], int] = find("torch._C:_len_torch_dispatch_stack", _CALLS)
 are_functorch_transforms_active: Callable[[], bool] = find(
     "torch._C:_are_functorch_transforms_active", _CALLS
@@ -81,6 +91,32 @@ def is_transformed() -> bool:
     Tangents and transforms do not show in a call's signature, so then every call is checked.
     """
     return forward_ad._current_level >= 0 or are_functorch_transforms_active() or is_jit_tracing()
+
+
+# The shortcuts that `torch.compile` uses in place of slower public functions.
+
+# It takes sizes and strides, which must be exact tuples, and a dtype. It uses the current device.
+empty_strided_cuda: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = find(
+    "torch._C:_dynamo.guards._empty_strided_cuda",
+    "launching a kernel",
+    fallback=lambda sizes, strides, dtype: torch.empty_strided(
+        sizes, strides, dtype=dtype, device="cuda"
+    ),
+)
+_TensorGuards = find("torch._C:_dynamo.guards.TensorGuards", _CALLS)
+
+
+def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
+    """A test, in C++, of whether as many other tensors are like `tensors`. It keeps no tensor.
+
+    The test compares types, dispatch keys, dtypes, devices, `requires_grad`, sizes and strides. It
+    also fails if a tensor is passed twice, or if the thread's dispatch state has changed. A caller
+    therefore needs a slower way to decide, and so this PyTorch may lack the test altogether.
+    """
+    if isinstance(_TensorGuards, Missing):
+        return lambda *_: False
+    guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
 
 
 # Tracing and lowering an epilogue.
@@ -131,6 +167,12 @@ is_zero_tensor: Callable[[Tensor], bool] = find("torch:Tensor._is_zerotensor", _
 will_engine_execute_node: Callable[[Any], bool] = find(
     "torch._C:_will_engine_execute_node", _GRADIENTS
 )
+# False under `autograd.grad` and `backward(inputs=...)`, which run only some nodes of the graph.
+runs_whole_graph: Callable[[], bool] = find(
+    "torch.autograd:Variable._execution_engine.is_checkpoint_valid",
+    _GRADIENTS,
+    fallback=lambda: False,
+)
 top_saved_tensors_hooks: Callable[[bool], Any] = find(
     "torch._C:_autograd._top_saved_tensors_default_hooks", _GRADIENTS
 )
@@ -153,6 +195,7 @@ AFTER_AUTOGRAD_KEYS: Any = find("torch._C:_after_autograd_keyset", _GRAPHS)
 dispatch_below_autograd: Guard = needs(_GRAPHS, "torch._C:_after_autograd_keyset")(
     find("torch._C:_AutoDispatchBelowAutograd", _GRAPHS)
 )
+INDUCTOR_CODEGEN_MODULE = "torch._inductor.codegen.custom_extern_kernel_codegen"
 check_symbolic: Callable[[Any], None] = find("torch:_check", _GRAPHS)
 base_of: Callable[[Tensor], Tensor | None] = needs(_GRAPHS, "torch:Tensor._base")(
     attrgetter("_base")

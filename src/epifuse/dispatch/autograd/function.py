@@ -4,7 +4,7 @@ Throughout, `flags` says for each of the chain's tensors whether its gradient is
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -21,14 +21,17 @@ from epifuse.dispatch.autograd.stage import (
     forward_and_save,
 )
 from epifuse.dispatch.run.chain_forward import run_stages
-from epifuse.dispatch.run.launch_replay import Tensors, repeated
+from epifuse.dispatch.run.launch_replay import Replay, Tensors, replay_for
 from epifuse.dispatch.run.matmul_op import is_traced, plain_scalars
 from epifuse.dispatch.run.traced_stage import TracedStage, scalars_by_stage, split_by_stage
 from epifuse.plan.config import Config
 from epifuse.torch_compat import (
+    are_functorch_transforms_active,
+    fp32_precision_of,
     is_functorch_wrapped_tensor,
     is_legacy_batched_tensor,
     is_zero_tensor,
+    runs_whole_graph,
     top_saved_tensors_hooks,
     will_engine_execute_node,
 )
@@ -40,6 +43,7 @@ class _Chain(NamedTuple):
     stages: Sequence[TracedStage]
     scalars: Sequence[Any]
     config: Config
+    replay: Replay | None  # of the forward pass, if the caller has already looked it up
 
     def needs(self, flags: Sequence[bool]) -> list[NeedsGrad]:
         """Which gradients each stage must compute. An A needs one if an earlier stage needs any."""
@@ -115,16 +119,18 @@ class _Chain(NamedTuple):
 class _ForwardRecord:
     """What a forward pass saved, apart from the tensors. Calls with the same layouts share one."""
 
-    flags: list[bool]  # which of the chain's tensors have a gradient
+    flags: tuple[bool, ...]  # which of the chain's tensors have a gradient
     buffers: list[int]  # the slots of the `b_into` buffers
     differentiable: list[bool]  # for each result
     contexts: list[BackwardContext | None] | None  # None if only the inputs were saved
     counts: list[int]  # how many tensors each stage saved
+    saved_count: int  # the sum of `counts`
     holds_wrappers: bool  # some of those tensors are QTensors or K-blocked weights
+    defers: bool  # PyTorch computes part of some gradient
 
 
 def _forward(
-    chain: _Chain, asked: Sequence[bool], tensors: Tensors
+    tensors: Tensors, chain: _Chain, asked: Sequence[bool]
 ) -> tuple[Tensors, _ForwardRecord]:
     """Return the results followed by the tensors to save, and the record that describes them."""
     flags, slots_by_stage = (
@@ -146,8 +152,16 @@ def _forward(
     to_save = [tensor for of_stage in saved_by_stage for tensor in of_stage]
     holds_wrappers = any(type(tensor) in WRAPPER_TYPES for tensor in to_save)
     differentiable, counts = chain.is_differentiable(flags), [*map(len, saved_by_stage)]
+    defers = any(stage.joint_graph and stage.joint_graph.deferred for stage in chain.stages)
     return results + to_save, _ForwardRecord(
-        flags, buffers, differentiable, contexts, counts, holds_wrappers
+        tuple(flags),
+        buffers,
+        differentiable,
+        contexts,
+        counts,
+        len(to_save),
+        holds_wrappers,
+        defers,
     )
 
 
@@ -165,7 +179,7 @@ def parts_to_check(to_save: Tensors) -> Tensors:
 
 
 def _backward(
-    chain: _Chain, saved: _ForwardRecord, flags: list[bool], tensors: Tensors
+    tensors: Tensors, chain: _Chain, record: _ForwardRecord, flags: Sequence[bool]
 ) -> tuple[Tensors, None]:
     """Return the gradient of each of the chain's tensors.
 
@@ -173,24 +187,13 @@ def _backward(
     each tensor can be freed after its last use.
     """
     rest = iter(tensors)
-    saved_by_stage = [[*islice(rest, count)] for count in saved.counts]
-    buffers, cotangents = dict(zip(saved.buffers, rest, strict=False)), [*rest]
+    saved_by_stage = [[*islice(rest, count)] for count in record.counts]
+    buffers, cotangents = dict(zip(record.buffers, rest, strict=False)), [*rest]
     tensors.clear()
-    contexts = saved.contexts
+    contexts = record.contexts
     if contexts is None:
-        contexts, saved_by_stage = chain.forward_and_save(saved_by_stage[0], saved.flags)[1:]
+        contexts, saved_by_stage = chain.forward_and_save(saved_by_stage[0], record.flags)[1:]
     return _gradients(chain, contexts, saved_by_stage, cotangents, flags, buffers), None
-
-
-def _run(key: Any, chain: _Chain, tensors: Tensors, work: Callable[[Tensors], Any]) -> Any:
-    """Run `work` through launch replay, unless it is traced or PyTorch computes part of a gradient.
-
-    Only our own launches can be replayed.
-    """
-    defers = any(stage.joint_graph and stage.joint_graph.deferred for stage in chain.stages)
-    if defers or is_traced(tensors):
-        return work(tensors)
-    return repeated(key, tensors, plain_scalars(chain.scalars), work)
 
 
 class FusedMatmul(torch.autograd.Function):
@@ -198,18 +201,25 @@ class FusedMatmul(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, chain: _Chain, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        asked = ctx.needs_input_grad[1:]
-        key = *chain.stages, chain.config, asked
-        outcome, saved = _run(key, chain, [*tensors], functools.partial(_forward, chain, asked))
-        ctx.chain, ctx.saved, ctx.buffers = chain, saved, [tensors[at] for at in saved.buffers]
-        results = outcome[: len(saved.differentiable)]
+        stages, scalars, config, replay = chain
+        asked, inputs = ctx.needs_input_grad[1:], [*tensors]
+        if replay is None and not is_traced(inputs):
+            key = *stages, config, asked, inputs[0].shape, inputs[1].shape
+            replay, scalars = replay_for(key, inputs), plain_scalars(scalars)
+        if replay is None:
+            outcome, record = _forward(inputs, chain, asked)
+        else:
+            outcome, record = replay.run(inputs, scalars, _forward, chain, asked)
+        ctx.chain, ctx.record = chain, record
+        if record.buffers:
+            ctx.buffers = [tensors[slot] for slot in record.buffers]
+        results = outcome[: len(record.differentiable)]
         to_save = outcome[len(results) :]
-        ctx.saved_count = len(to_save)
-        if saved.holds_wrappers:
+        if record.holds_wrappers:
             to_save += parts_to_check(to_save)
         ctx.save_for_backward(*to_save)
-        if False in saved.differentiable:
-            pairs = zip(results, saved.differentiable, strict=True)
+        if False in record.differentiable:
+            pairs = zip(results, record.differentiable, strict=True)
             ctx.mark_non_differentiable(*(result for result, flag in pairs if not flag))
         ctx.set_materialize_grads(False)
         return tuple(results)
@@ -223,14 +233,30 @@ class FusedMatmul(torch.autograd.Function):
                 "epifuse has no second derivatives, so its backward pass cannot run with "
                 "create_graph=True. Use PyTorch's own operations for this layer."
             )
-        tensors = [*ctx.saved_tensors[: ctx.saved_count], *ctx.buffers, *map(readable, cotangents)]
+        chain, record = ctx.chain, ctx.record
+        tensors = [*ctx.saved_tensors[: record.saved_count]]
+        if record.buffers:
+            tensors += ctx.buffers
+        tensors += map(readable, cotangents)
         ctx.maybe_clear_saved_tensors()
-        edges = zip(ctx.saved.flags, ctx.next_functions, strict=True)
-        flags = [flag and (node is None or _is_awaited(node)) for flag, (node, _) in edges]
-        work = functools.partial(_backward, ctx.chain, ctx.saved, flags)
-        # The magnitude of a scalar decides whether an fp16 gradient takes a scale.
-        key = ctx.saved, *flags, *map(is_moderate, ctx.chain.scalars)
-        return None, *_run(key, ctx.chain, tensors, work)[0]
+        flags = record.flags
+        if not runs_whole_graph():
+            edges = zip(flags, ctx.next_functions, strict=True)
+            flags = tuple(flag and (node is None or _is_awaited(node)) for flag, (node, _) in edges)
+        if record.defers or is_traced(tensors):  # only our own launches can be replayed
+            return None, *_backward(tensors, chain, record, flags)[0]
+        # The gradients may be fp32 though no input is, so the TF32 setting is always in the key.
+        key: tuple[Any, ...] = record, flags, fp32_precision_of("cuda", "matmul")
+        if (
+            scalars := chain.scalars
+        ):  # the magnitude of each decides whether an fp16 gradient takes a scale
+            key, scalars = (*key, *map(is_moderate, scalars)), plain_scalars(scalars)
+        replay = replay_for(key, tensors)
+        return None, *replay.run(tensors, scalars, _backward, chain, record, flags)[0]
+
+
+# `Function.apply` without its Python wrapper, which only `torch.func` and `setup_context` need.
+_apply_directly = super(torch.autograd.Function, FusedMatmul).apply
 
 
 def readable(cotangent: torch.Tensor | None) -> torch.Tensor | None:
@@ -324,6 +350,8 @@ def run_with_grad(
     tensors: Sequence[torch.Tensor],
     scalars: Sequence[Any],
     config: Config,
+    replay: Replay | None = None,
 ) -> list[torch.Tensor]:
-    """Run a chain under autograd. Returns as `run_chain_forward` does."""
-    return list(FusedMatmul.apply(_Chain(stages, scalars, config), *tensors))  # type: ignore[no-untyped-call]
+    """Run a chain under autograd. The arguments and results are those of `run_chain_forward`."""
+    apply = FusedMatmul.apply if are_functorch_transforms_active() else _apply_directly
+    return [*apply(_Chain(stages, scalars, config, replay), *tensors)]  # type: ignore[no-untyped-call]

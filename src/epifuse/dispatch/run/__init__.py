@@ -2,6 +2,9 @@
 
 - `trace_call`: records an epilogue, and lowers the recording to a Program.
 - `prepared_call`: `Call`, a Program bound to tensor layouts, which allocates results and launches.
+- `call_cache`: the one cache from a call's work and layouts to what launches it.
+- `guard`: tells whether a call's tensors have the layouts of a cache entry.
+- `program_handle`: stands for a Program and its Config in that cache.
 - `matmul_op`: `run_program`, and the `epifuse::matmul` operator that it uses under a tracer.
 - `traced_stage`: one traced stage of a chain, and its slice of the chain's tensors.
 - `chain_forward`: a chain's forward pass when nothing is saved for a backward pass.

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from epifuse.dispatch.args.subclass_operands import unwrapped
+from epifuse.dispatch.run import call_cache
 from epifuse.dispatch.run.b2b_call import B2bCall, b2b_call
-from epifuse.dispatch.run.launch_replay import launched, repeated
-from epifuse.dispatch.run.matmul_op import is_traced, plain_scalars, sized
-from epifuse.dispatch.run.prepared_call import Call, CallMemo, signature
+from epifuse.dispatch.run.launch_replay import Replay, launched, replay_for
+from epifuse.dispatch.run.matmul_op import is_traced, plain_scalars
+from epifuse.dispatch.run.prepared_call import Call
+from epifuse.dispatch.run.program_handle import sized
 from epifuse.dispatch.run.traced_stage import (
     StageArgs,
     TracedStage,
@@ -23,12 +25,8 @@ from epifuse.dispatch.run.traced_stage import (
 from epifuse.ir.passes.conv import with_conv_params
 from epifuse.plan.config import Config
 from epifuse.routes.bind.report import Plan
-from epifuse.routes.select import allows_tf32
 
 Tensors = list[torch.Tensor]
-
-# Each entry is a list of one item, so that a cached None differs from a miss.
-_b2b_calls: CallMemo[list[B2bCall | None]] = CallMemo()
 
 
 def _tensors(stage: TracedStage, lefts: Tensors, stage_args: StageArgs) -> Tensors:
@@ -53,17 +51,16 @@ def _find_b2b(
         stages[0].placeholder(lefts, args_by_stage[0]),
     )
     second = _tensors(stages[1], [placeholder], args_by_stage[1])
-    key = (*stages[:2], config, allows_tf32(), *map(signature, first + second))
-    entry = _b2b_calls.get(key)
-    if entry is None:
+
+    def prepare() -> tuple[B2bCall | None]:  # a tuple, so that a cached None differs from a miss
         first_program, second_program = (
             sized(with_conv_params(stage.program, stage.conv_params), tensors)
             for stage, tensors in zip(stages, (first, second), strict=False)
         )
-        entry = _b2b_calls.put(
-            key, [b2b_call(first_program, second_program, first, second, config)]
-        )
-    return (entry[0], first, second) if entry[0] else None
+        return (b2b_call(first_program, second_program, first, second, config),)
+
+    (call,) = call_cache.find_or_prepare(("b2b", *stages[:2], config), first + second, prepare)
+    return (call, first, second) if call else None
 
 
 def _run_b2b(
@@ -86,21 +83,29 @@ def _run_b2b(
 
 
 def run_chain_forward(
-    stages: Sequence[TracedStage], tensors: Tensors, scalars: Sequence[Any], config: Config
+    stages: Sequence[TracedStage],
+    tensors: Tensors,
+    scalars: Sequence[Any],
+    config: Config,
+    replay: Replay | None = None,
 ) -> Tensors:
     """Run a chain without autograd, replaying the launches of an earlier call if there was one.
 
-    Returns the last stage's first result, and then the other results of every stage.
+    Returns the last stage's first result, and then the other results of every stage. A caller that
+    has already looked up the chain and its layouts passes their `replay`.
     """
-    if is_traced(tensors):
-        return run_stages(stages, tensors, scalars, config, allow_b2b=False)
-    values = plain_scalars(scalars)
-    return repeated(
-        (*stages, config),
-        [*tensors],
-        values,
-        lambda inputs: (run_stages(stages, inputs, values, config, allow_b2b=True), None),
-    )[0]
+    if replay is None:
+        if is_traced(tensors):
+            return run_stages(stages, tensors, scalars, config, allow_b2b=False)
+        replay = replay_for((*stages, config, tensors[0].shape, tensors[1].shape), tensors)
+        scalars = scalars and plain_scalars(scalars)
+    return replay.run([*tensors], scalars, _launch_stages, stages, scalars, config)[0]
+
+
+def _launch_stages(
+    tensors: Tensors, stages: Sequence[TracedStage], scalars: Sequence[Any], config: Config
+) -> tuple[Tensors, None]:
+    return run_stages(stages, tensors, scalars, config, allow_b2b=True), None
 
 
 def run_stages(

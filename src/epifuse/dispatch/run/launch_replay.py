@@ -1,59 +1,74 @@
 """Record the launches of a first call, and replay them without the Python that chose them.
 
 For a small layer, that Python takes longer than the kernels do. Which launches it makes, and on
-which views, follows from the layouts of its tensors alone. So `repeated` keys the recorded launch
-list by those layouts, and `launched` is the hook through which each launch is recorded.
+which views, follows from the layouts of its tensors alone. So an entry of the call cache may hold a
+`Replay`, and `launched` is the hook through which each launch is recorded.
 """
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from epifuse.dispatch.args.subclass_operands import WRAPPER_TYPES, unwrapped
-from epifuse.dispatch.run.prepared_call import CallMemo, signature
-from epifuse.routes.select import allows_tf32
+from epifuse.dispatch.run import call_cache
 
 Facts = TypeVar("Facts")
 Tensors = list[Any]  # some may be None
 # Takes tensors, scalars and `out`s, and returns the results, as a Call does.
 Launcher = Callable[[list[torch.Tensor], Sequence[Any], Sequence[torch.Tensor]], Tensors]
-# Where a replay finds a tensor: a slot, and the view to take of it, if any. The slots hold the
-# inputs, then the parts of quantized inputs, and then the results of each launch.
-_Source = tuple[int, Callable[[Any], Any] | None]
+Work = Callable[..., tuple[Tensors, Facts]]
+
+
+class _Sources(NamedTuple):
+    """Where a replay finds a list of tensors.
+
+    The slots hold the inputs, then the parts of quantized inputs, and then the results of the
+    launches and any constants.
+    """
+
+    slots: list[int]
+    # The position in the list, the shape and the strides of each tensor that is a view of its slot.
+    views: list[tuple[int, tuple[int, ...], tuple[int, ...]]]
+
+    def fetch(self, slots: Tensors) -> Tensors:
+        tensors = [*map(slots.__getitem__, self.slots)]
+        for position, shape, strides in self.views:
+            tensors[position] = tensors[position].as_strided(shape, strides)
+        return tensors
 
 
 class _Launch(NamedTuple):
     """One recorded launch."""
 
     launcher: Launcher
-    tensors: list[_Source]
-    outs: list[_Source]
-    scalar_count: int  # the launcher takes this many scalars from the end of the call's list
+    tensors: _Sources
+    outs: _Sources | None
+    scalars: slice  # the end of the call's list that the launcher takes
+    results: slice  # the slots of its results
     spent: list[int]  # the slots that nothing reads afterwards, and that can therefore be freed
 
 
 class _LaunchList(NamedTuple):
-    """The recorded launches of one call. Calling it replays them on new tensors in `slots`."""
+    """The recorded launches of one call."""
 
-    steps: list[_Launch]
-    results: list[_Source]
-
-    def __call__(self, slots: Tensors, scalars: Sequence[Any]) -> Tensors:
-        for launcher, tensors, outs, count, spent in self.steps:
-            launch_scalars = scalars[len(scalars) - count :]
-            slots += launcher(_fetched(tensors, slots), launch_scalars, _fetched(outs, slots))
-            for slot in spent:
-                slots[slot] = None
-        return _fetched(self.results, slots)
+    launches: list[_Launch]
+    later_slots: Tensors  # the constants, with None where a launch will put a result
+    results: _Sources
 
 
-def _fetched(sources: list[_Source], slots: Tensors) -> Tensors:
-    return [view(slots[slot]) if view else slots[slot] for slot, view in sources]
+class _Recording(NamedTuple):
+    """What the first call of a `Replay` leaves for the later ones."""
+
+    launch_list: _LaunchList | None  # None if the work must be done again on every call
+    facts: Any
+    wrapper_slots: list[int]  # the inputs that are QTensors or K-blocked weights
+    # The pairs of inputs that had the same address. The recorder could not tell their views apart,
+    # so the launch list is right only while they have.
+    overlaps: list[tuple[int, int]]
 
 
 class _Recorder:
@@ -63,42 +78,80 @@ class _Recorder:
     """
 
     def __init__(self, inputs: Tensors) -> None:
-        self.steps: list[_Launch] = []
+        self._launches: list[_Launch] = []
         # False once a tensor turns up that no recorded launch made. The call then cannot be
         # replayed.
-        self.is_complete = True
+        self._is_complete = True
+        self._input_count = len(inputs)
         self._tensors: list[Any] = []
+        self._constants: dict[int, torch.Tensor | None] = {}  # None, or an empty tensor, by slot
         self._memory: dict[Hashable, int] = {}
-        self.add(inputs)
+        self._add(inputs)
 
-    def add(self, tensors: Tensors) -> None:
-        """Give each of `tensors` the next slot."""
+    def run(
+        self,
+        launcher: Launcher,
+        tensors: Tensors,
+        scalars: Sequence[Any],
+        outs: Sequence[Any],
+        needs_views: bool,
+    ) -> Tensors:
+        """Call `launcher`, and record that."""
+        read, written = self._sources(tensors), self._sources(outs) if outs else None
+        token = _recorder.set(None)  # a replay of this launcher repeats its inner launches
+        try:
+            results = launcher(tensors, scalars, outs)
+        finally:
+            _recorder.reset(token)
+        if not needs_views:
+            read.views.clear()
+        taken_scalars = slice(-len(scalars), None) if scalars else slice(0)
+        self._launches.append(
+            _Launch(launcher, read, written, taken_scalars, self._add(results), [])
+        )
+        return results
+
+    def _add(self, tensors: Tensors) -> slice:
+        """Give each of `tensors` the next slot, and return those slots."""
+        first_slot = len(self._tensors)
         for tensor in tensors:
             if tensor is not None and type(tensor) not in WRAPPER_TYPES:
                 self._memory.setdefault(_memory_of(tensor), len(self._tensors))
             self._tensors.append(None if tensor is None else weakref.ref(tensor))
+        return slice(first_slot, len(self._tensors))
 
-    def source(self, tensor: torch.Tensor | None) -> _Source:
-        """Find `tensor` in the slots, either as itself or as a view with the same start address."""
-        if tensor is None:
-            return 0, lambda _: None
+    def _sources(self, tensors: Sequence[Any]) -> _Sources:
+        """Find each tensor in the slots, as itself or as a view with the same start address."""
+        sources = _Sources([], [])
+        for position, tensor in enumerate(tensors):
+            slot = None if tensor is None else self._slot_of(tensor)
+            if slot is None and (tensor is None or not (tensor.numel() or tensor.requires_grad)):
+                slot = self._add([None]).start
+                self._constants[slot] = tensor
+            elif slot is None:
+                if type(tensor) not in WRAPPER_TYPES:
+                    slot = self._memory.get(_memory_of(tensor))
+                self._is_complete &= slot is not None
+                sources.views.append((position, tuple(tensor.shape), tensor.stride()))
+            sources.slots.append(slot or 0)
+        return sources
+
+    def _slot_of(self, tensor: torch.Tensor) -> int | None:
         for slot, reference in enumerate(self._tensors):
             if reference and reference() is tensor:
-                return slot, None
-        if not tensor.numel() and not tensor.requires_grad:
-            return 0, lambda _: tensor
-        base_slot = None if type(tensor) in WRAPPER_TYPES else self._memory.get(_memory_of(tensor))
-        self.is_complete &= base_slot is not None
-        return base_slot or 0, methodcaller("as_strided", tensor.shape, tensor.stride())
+                return slot
+        return None
 
     def launch_list(self, results: Tensors) -> _LaunchList | None:
         """Finish the recording. Returns None if it cannot be replayed."""
-        sources = [*map(self.source, results)]
-        read = {slot for slot, _ in sources}
-        for step in reversed(self.steps):
-            step.spent.extend({slot for slot, _ in step.tensors + step.outs} - read)
-            read.update(step.spent)
-        return _LaunchList(self.steps, sources) if self.is_complete else None
+        sources = self._sources(results)
+        read = {*sources.slots, *self._constants}
+        for launch in reversed(self._launches):
+            slots = launch.tensors.slots + (launch.outs.slots if launch.outs else [])
+            launch.spent.extend({*slots} - read)
+            read.update(slots)
+        later_slots = [*map(self._constants.get, range(self._input_count, len(self._tensors)))]
+        return _LaunchList(self._launches, later_slots, sources) if self._is_complete else None
 
 
 def _memory_of(tensor: torch.Tensor) -> Hashable:
@@ -107,7 +160,6 @@ def _memory_of(tensor: torch.Tensor) -> Hashable:
 
 
 _recorder: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)
-_launch_lists: CallMemo[tuple[_LaunchList | None, Any]] = CallMemo()
 
 
 def launched(
@@ -115,54 +167,91 @@ def launched(
     tensors: list[torch.Tensor],
     scalars: Sequence[Any],
     outs: Sequence[torch.Tensor] = (),
+    needs_views: bool = True,
 ) -> Tensors:
-    """Call `launcher`, and record the launch if `repeated` is recording."""
+    """Call `launcher`, and record the launch if a `Replay` is recording.
+
+    With `needs_views=False`, the launcher reads only the addresses of `tensors`. A replay then
+    passes it the base of a view, which saves making the view again.
+    """
     recorder = _recorder.get()
     if recorder is None:
         return launcher(tensors, scalars, outs)
-    read, written = ([*map(recorder.source, group)] for group in (tensors, outs))
-    recorder.steps.append(_Launch(launcher, read, written, len(scalars), []))
-    token = _recorder.set(None)  # a replay of this launcher repeats its inner launches
-    try:
-        results = launcher(tensors, scalars, outs)
-    finally:
-        _recorder.reset(token)
-    recorder.add(results)
-    return results
+    return recorder.run(launcher, tensors, scalars, outs, needs_views)
 
 
-def repeated(
-    key: Hashable,
-    tensors: Tensors,
-    scalars: Sequence[Any],
-    work: Callable[[Tensors], tuple[Tensors, Facts]],
-) -> tuple[Tensors, Facts]:
-    """Return `work(tensors)`, by replaying its launches if `key` and the layouts have been seen.
+class Replay:
+    """The launches of some work, for one set of layouts. The first call records them.
 
-    `work` returns its results and some *facts*: any Python value, which is cached and returned by
-    replays too. `work` may change the list `tensors`. It must write to tensors only through
-    `launched`, and must pass each launch a suffix of `scalars`.
+    A `Replay` does not check layouts. The entry of the call cache that holds it does.
     """
-    parts = unwrapped([tensor for tensor in tensors if type(tensor) in WRAPPER_TYPES])
-    addresses = [
-        None if tensor is None or type(tensor) in WRAPPER_TYPES else tensor.data_ptr()
-        for tensor in tensors + parts
-    ]
-    # The key also says which tensors have the same address, as the recorder cannot tell them apart.
-    key = (key, allows_tf32(), *map(addresses.index, addresses), *map(signature, tensors))
-    entry = _launch_lists.get(key)
-    if entry:
-        launch_list, facts = entry
+
+    __slots__ = ("_recording", "_without_overlaps")
+
+    def __init__(self) -> None:
+        self._recording: _Recording | None = None
+        self._without_overlaps: Replay | None = None  # for inputs that lack a recorded overlap
+
+    def run(
+        self, tensors: Tensors, scalars: Sequence[Any], work: Work[Facts], *options: Any
+    ) -> tuple[Tensors, Facts]:
+        """Return `work(tensors, *options)`. Only the first call needs to run `work`.
+
+        `work` returns its results and some *facts*: any Python value, which replays return too.
+        `work` and a replay may change the list `tensors`. `work` must write to tensors only through
+        `launched`, and must pass each launch a suffix of `scalars`.
+        """
+        if _recorder.get() is not None:  # the launches belong to the recording that is under way
+            return work(tensors, *options)
+        if self._recording is None:
+            return self._record(tensors, work, options)
+        launch_list, facts, wrapper_slots, overlaps = self._recording
         if launch_list is None:
-            return work(tensors)[0], facts
-        tensors += parts
-        parts.clear()
-        return launch_list(tensors, scalars), facts
-    recorder = _Recorder(tensors + parts)
-    token = _recorder.set(recorder)
-    try:
-        results, facts = work(tensors)
-    finally:
-        _recorder.reset(token)
-    _launch_lists.put(key, (None if 0 in addresses else recorder.launch_list(results), facts))
-    return results, facts
+            return work(tensors, *options)[0], facts
+        input_count = len(tensors)
+        if wrapper_slots:
+            tensors += unwrapped([tensors[slot] for slot in wrapper_slots])
+        for slot, other_slot in overlaps:
+            if tensors[slot].data_ptr() != tensors[other_slot].data_ptr():
+                del tensors[input_count:]
+                self._without_overlaps = self._without_overlaps or Replay()
+                return self._without_overlaps.run(tensors, scalars, work, *options)
+
+        launches, later_slots, results = launch_list
+        tensors += later_slots
+        for launcher, read, outs, taken_scalars, written, spent in launches:
+            tensors[written] = launcher(
+                read.fetch(tensors), scalars[taken_scalars], outs.fetch(tensors) if outs else ()
+            )
+            for slot in spent:
+                tensors[slot] = None
+        return results.fetch(tensors), facts
+
+    def _record(
+        self, tensors: Tensors, work: Work[Facts], options: Sequence[Any]
+    ) -> tuple[Tensors, Facts]:
+        wrapper_slots = [slot for slot, item in enumerate(tensors) if type(item) in WRAPPER_TYPES]
+        inputs = tensors + unwrapped([tensors[slot] for slot in wrapper_slots])
+        addresses = {
+            slot: tensor.data_ptr()
+            for slot, tensor in enumerate(inputs)
+            if tensor is not None and slot not in wrapper_slots
+        }
+        first_slots = {address: slot for slot, address in reversed(addresses.items())}
+        pairs = [(slot, first_slots[address]) for slot, address in addresses.items()]
+        overlaps = [(slot, first_slot) for slot, first_slot in pairs if slot != first_slot]
+        recorder = _Recorder(inputs)
+        del inputs  # `work` may free a tensor after its last use
+        token = _recorder.set(recorder)
+        try:
+            results, facts = work(tensors, *options)
+        finally:
+            _recorder.reset(token)
+        launch_list = None if 0 in first_slots else recorder.launch_list(results)
+        self._recording = _Recording(launch_list, facts, wrapper_slots, overlaps)
+        return results, facts
+
+
+def replay_for(key: Hashable, tensors: Tensors) -> Replay:
+    """Return the cached `Replay` of the work that `key` names, for the layouts of `tensors`."""
+    return call_cache.find(key, tensors) or call_cache.store(key, tensors, Replay())

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from epifuse.dispatch.args import checks
-from epifuse.dispatch.args.config_json import config_from_text, config_text
-from epifuse.dispatch.args.shapes import call_sizes, empty_results, tensor_shapes
+from epifuse.dispatch.args.config_json import config_text
+from epifuse.dispatch.args.shapes import empty_results
 from epifuse.dispatch.args.subclass_operands import (
     WRAPPER_TYPES,
-    Wrapping,
     unwrapped,
     wrapped,
     wrappings_from_text,
@@ -29,15 +28,13 @@ from epifuse.dispatch.interop.cuda_graph_scalars import (
     without_tensors,
 )
 from epifuse.dispatch.interop.dispatch_modes import Matmul, program_matmuls, register_matmuls
-from epifuse.dispatch.run.launch_replay import launched
-from epifuse.dispatch.run.prepared_call import Call, CallMemo, shares_a, signature
+from epifuse.dispatch.run.program_handle import program_handle
 from epifuse.dispatch.run.trace_call import Epilogue, traced
 from epifuse.frontend.recorder import Tape
 from epifuse.frontend.symbolic_sizes import is_symbol
-from epifuse.frontend.trace import Trace, fits
+from epifuse.frontend.trace import Trace
 from epifuse.ir.graph import Program
 from epifuse.plan.config import Config
-from epifuse.routes.select import allows_tf32
 from epifuse.torch_compat import check_symbolic, dispatch_mode_count
 
 # Not `custom_op`, whose wrappers would double the host time of a call.
@@ -49,7 +46,6 @@ LIBRARY.define(
 )
 _UNTRACED_TYPES = frozenset([*checks.PLAIN_TYPES, *WRAPPER_TYPES, type(None)])
 _NO_WRAPPINGS = wrappings_text([])
-_calls: CallMemo[Call] = CallMemo()
 _parse_program = functools.lru_cache(maxsize=1024)(Program.from_text)
 
 
@@ -70,8 +66,8 @@ def run_program(
     """Run `program` and return its results. A scalar that a graph computes is a 0-d tensor."""
     texts, inputs = (program.text, config_text(config)), operands + tensors
     if not is_traced(inputs):
-        values, wrappings = plain_scalars(scalars), wrappings_of(operands)
-        return _launch(unwrapped(inputs), len(operands), values, *texts, wrappings, outs)
+        handle = program_handle(*texts, wrappings_of(operands))
+        return handle.launch(unwrapped(inputs), plain_scalars(scalars), outs)
     # The operator has no gradient of its own. An A that two matmuls share must stay one tensor.
     detached = {
         id(tensor): tensor.detach() if tensor.requires_grad else tensor for tensor in inputs
@@ -119,67 +115,38 @@ def _symbol_as_tensor(symbol: Any) -> torch.Tensor:
     return torch.ones((), dtype=dtype, device="cpu").mul(symbol)
 
 
-def sized(program: Program, tensors: Sequence[torch.Tensor]) -> Program:
-    """Fit `program` to the sizes of `tensors`, which a graph may have been traced without."""
-    (rows, widths), shapes = call_sizes(program, tensors), tensor_shapes(program, tensors)
-    if not fits(program, rows, widths, shapes):
-        raise ValueError(
-            f"The epilogue's tensors {shapes} and matmuls {[(*rows, n) for n in widths]} do "
-            "not have the shapes that it was traced with."
-        )
-    return program.resized(widths[0]) if program.resizable else program
+class MatmulHandle:
+    """The operator's implementation for one value of its JSON arguments.
+
+    It takes unwrapped tensors.
+    """
+
+    def __init__(self, program: str, config: str, wrappings: str) -> None:
+        self._options = config, wrappings_from_text(wrappings)
+        self.program_handle = program_handle(program, *self._options)
+
+    def __call__(
+        self,
+        operands: list[torch.Tensor],
+        tensors: list[torch.Tensor],
+        fixed: list[float],
+        live: list[torch.Tensor | None],
+    ) -> list[torch.Tensor]:
+        handle, scalars = self.program_handle, joined_scalars(fixed, live)
+        if not has_device_scalars(live):
+            return handle.launch(operands + tensors, plain_scalars(scalars))
+        rewritten, scalar_tensors = read_scalars_from_tensors(handle.program, scalars)
+        end = len(handle.program.tensors)  # any indices and quantized operands' parts follow
+        inputs = [*operands, *tensors[:end], *scalar_tensors, *tensors[end:]]
+        handle = program_handle(rewritten.text, *self._options)
+        return handle.launch(inputs, without_tensors(scalars))
 
 
-def _launch(
-    plain: list[torch.Tensor],
-    operand_count: int,
-    scalars: Sequence[Any],
-    program: str,
-    config: str,
-    wrappings: tuple[Wrapping, ...],
-    outs: Sequence[torch.Tensor] = (),
-) -> list[torch.Tensor]:
-    """Look up or build the Call for the unwrapped tensors `plain`, and launch it."""
-    key = (
-        program,
-        config,
-        operand_count > 2 and shares_a(plain[:operand_count]),
-        plain[0].dtype is torch.float32 and allows_tf32(),
-        wrappings,
-        *map(signature, [*plain, *outs] if outs else plain),
-    )
-    call = _calls.get(key)
-    if call is None:
-        for tensor in plain:
-            checks.check_memory(tensor)
-        tensors = wrapped(plain, wrappings)
-        parsed = sized(Program.from_text(program), tensors)
-        result_outs: Sequence[torch.Tensor | None] = [*outs] or [None] * len(parsed.results)
-        call = _calls.put(key, Call(parsed, tensors, result_outs, config_from_text(config)))
-    return launched(call, plain, scalars, outs)
+matmul_handle = functools.lru_cache(maxsize=4096)(MatmulHandle)
 
 
-def _run(
-    operands: list[torch.Tensor],
-    tensors: list[torch.Tensor],
-    scalars: list[float],
-    live_numbers: list[torch.Tensor | None],
-    program: str,
-    config: str,
-    wrappings: str,
-) -> list[torch.Tensor]:
-    """The operator's implementation. It takes unwrapped tensors, and their `wrappings`."""
-    values = joined_scalars(scalars, live_numbers)
-    if has_device_scalars(live_numbers):
-        original = _parse_program(program)
-        rewritten, scalar_tensors = read_scalars_from_tensors(original, values)
-        end = len(original.tensors)  # any indices and quantized operands' parts follow
-        tensors = [*tensors[:end], *scalar_tensors, *tensors[end:]]
-        program, values = rewritten.text, without_tensors(values)
-    else:
-        values = plain_scalars(values)
-    parsed = wrappings_from_text(wrappings)
-    return _launch(operands + tensors, len(operands), values, program, config, parsed)
+def _run(*args: Any) -> list[torch.Tensor]:
+    return matmul_handle(*args[-3:])(*args[:-3])
 
 
 LIBRARY.impl("matmul", _run, "CompositeExplicitAutograd")
@@ -215,6 +182,8 @@ for _kind in WRAPPER_TYPES:
 
 def copied_out(results: Sequence[torch.Tensor], out: Any) -> list[torch.Tensor]:
     """Copy `results` into `out`. A traced graph is functional, so the compiler must see a copy."""
+    if out is None:
+        return list(results)
     filled = []
     for result, target in zip(
         results, checks.for_each_result("out", out, len(results)), strict=True

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epifuse.caching import Memo
 from epifuse.dispatch.args import checks
+from epifuse.dispatch.run import call_cache
 from epifuse.dispatch.run.launch_replay import Launcher, launched
 from epifuse.dispatch.run.matmul_op import LIBRARY, is_traced
-from epifuse.dispatch.run.prepared_call import signature
 from epifuse.formats.numerics.dtypes import INDEX_DTYPES
 from epifuse.plan.problem.layout import Layout, dense_strides
 from epifuse.plan.standalone.moe_rows import Work
@@ -27,7 +26,6 @@ LIBRARY.define(
     "rows(str work, Tensor[] tensors, SymInt out_rows, ScalarType dtype) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_launchers: Memo[Launcher] = Memo(4096)
 
 
 def taken_rows(x: Tensor, index: Tensor) -> Tensor:
@@ -74,15 +72,18 @@ def dotted_rows(y: Tensor, slots: Tensor, x: Tensor, dtype: torch.dtype) -> Tens
 def _run(work: Work, tensors: list[Tensor], out_rows: int, dtype: torch.dtype) -> Tensor:
     """Launch directly, or through the `epifuse::rows` operator if a tracer is active."""
     if not (torch.compiler.is_dynamo_compiling() or is_traced(tensors)):
-        return _launch(work.value, tensors, out_rows, dtype)
+        return launch_rows(work.value, tensors, out_rows, dtype)
     detached = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
     result: Tensor = torch.ops.epifuse.rows(work.value, detached, out_rows, dtype)
     return result
 
 
-def _launch(work: str, tensors: list[Tensor], out_rows: int, dtype: torch.dtype) -> Tensor:
-    key = (work, out_rows, dtype, *map(signature, tensors))
-    launcher = _launchers.get(key) or _launchers.put(key, _prepared(work, tensors, out_rows, dtype))
+def launch_rows(work: str, tensors: list[Tensor], out_rows: int, dtype: torch.dtype) -> Tensor:
+    """The operator's implementation."""
+    key = work, out_rows, dtype, tensors[0].shape
+    launcher = call_cache.find(key, tensors) or call_cache.store(
+        key, tensors, _prepared(work, tensors, out_rows, dtype)
+    )
     result: Tensor = launched(launcher, tensors, ())[0]
     return result
 
@@ -126,7 +127,7 @@ def _shape(work: str, tensors: Sequence[Tensor], out_rows: int) -> tuple[Any, ..
     return out_rows, tensors[1 if work == Work.DOTS.value else 0].shape[1]
 
 
-LIBRARY.impl("rows", _launch, "CompositeExplicitAutograd")
+LIBRARY.impl("rows", launch_rows, "CompositeExplicitAutograd")
 
 
 @torch.library.register_fake("epifuse::rows", lib=LIBRARY)

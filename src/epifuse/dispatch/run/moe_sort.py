@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from epifuse.caching import Memo
 from epifuse.dispatch.args import checks
+from epifuse.dispatch.run import call_cache
 from epifuse.dispatch.run.matmul_op import LIBRARY, is_traced
-from epifuse.dispatch.run.prepared_call import signature
 from epifuse.plan.problem.layout import Layout
 from epifuse.routes.moe_sort import Sorter, bind_sort, result_shapes
 
@@ -14,27 +13,28 @@ LIBRARY.define(
     "sort_choices(Tensor experts, SymInt expert_count) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_sorters: Memo[Sorter] = Memo(4096)
 
 
 def sort_choices(experts: Tensor, expert_count: int) -> list[Tensor]:
     """Sort the (tokens, choices) tensor `experts`, and return the fields of `ef.moe.Routing`."""
     if torch.compiler.is_dynamo_compiling() or is_traced([experts]):
         return list(torch.ops.epifuse.sort_choices(experts, expert_count))
-    return _launch(experts, expert_count)
+    return launch_sort(experts, expert_count)
 
 
-def _launch(experts: Tensor, expert_count: int) -> list[Tensor]:
-    key = expert_count, signature(experts)
-    sorter = _sorters.get(key)
+def launch_sort(experts: Tensor, expert_count: int) -> list[Tensor]:
+    """The operator's implementation."""
+    key = "sort", expert_count
+    sorter: Sorter | None = call_cache.find(key, [experts])
     if sorter is None:
         checks.check_memory(experts)
         checks.check_extents([experts.numel()])
-        sorter = _sorters.put(key, bind_sort(Layout.of(experts), expert_count, experts.device))
+        sorter = bind_sort(Layout.of(experts), expert_count, experts.device)
+        call_cache.store(key, [experts], sorter)
     return sorter(experts)
 
 
-LIBRARY.impl("sort_choices", _launch, "CompositeExplicitAutograd")
+LIBRARY.impl("sort_choices", launch_sort, "CompositeExplicitAutograd")
 
 
 @torch.library.register_fake("epifuse::sort_choices", lib=LIBRARY)

@@ -5,75 +5,30 @@ route, and planning. Calling it only allocates the results and launches.
 """
 
 import itertools
-import operator
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any
 
 import torch
 
 from epifuse.arch import Gpu, gpu_of
-from epifuse.caching import Memo
 from epifuse.dispatch.args import checks
 from epifuse.dispatch.args.aliasing import AliasCheck
-from epifuse.dispatch.args.checks import PLAIN_TYPES
 from epifuse.dispatch.args.group_indices import check_values
 from epifuse.dispatch.args.shapes import call_sizes, new_layouts, result_shapes
 from epifuse.dispatch.args.subclass_operands import operand_layouts, unwrapped
-from epifuse.formats.k_blocked import KBlocked
-from epifuse.formats.qtensor import QTensor
 from epifuse.ir.graph import Program
 from epifuse.plan.config import Config
-from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, Layout
+from epifuse.plan.problem.layout import Layout
 from epifuse.routes.async_compile import WarmUpState
 from epifuse.routes.bind.report import Route, Runner
+from epifuse.routes.bind.steps import ADDRESS_ONLY_RUNNERS
 from epifuse.routes.compile_ahead import compile_ahead
 from epifuse.routes.reference import ReferenceRoute
 from epifuse.routes.select import select_route
 from epifuse.routes.torch_matmul import is_capturing
 from epifuse.routes.tuned_configs import tuned_config_key
-
-Entry = TypeVar("Entry")
-
-
-class CallMemo(Memo[Entry]):
-    """A cache of prepared calls. `ef.tune` clears every such cache, as it changes plans."""
-
-    _tables: ClassVar[list["CallMemo[Any]"]] = []
-
-    def __init__(self) -> None:
-        super().__init__(4096)
-        self._tables.append(self)
-
-    @classmethod
-    def forget_all(cls) -> None:
-        for table in cls._tables:
-            table.clear()
-
-
-def signature(tensor: Any) -> Any:
-    """A cache key with everything about `tensor` that the checks and the plan depend on.
-
-    Raises unless `tensor` is None, a plain tensor, a QTensor or a K-blocked weight.
-    """
-    if type(tensor) not in PLAIN_TYPES:
-        if tensor is None:
-            return None
-        if type(tensor) not in (KBlocked, QTensor):
-            raise TypeError(f"{type(tensor).__name__} is not a plain tensor.")
-        outer = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
-        if type(tensor) is KBlocked:
-            return outer, tensor.transposed, signature(tensor.blocks)
-        return outer, tensor._quant_spec, *map(signature, tensor._raw_parts)
-    return (
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        tensor.device,
-        (tensor.data_ptr() or 0.5) % TMA_ALIGNMENT_BYTES,  # 0.5 tells a null address apart
-        tensor.requires_grad,
-        tensor.is_neg(),
-    )
+from epifuse.runtime.allocation import allocator
 
 
 def shares_a(operands: Sequence[torch.Tensor]) -> tuple[int, ...]:
@@ -125,9 +80,7 @@ class Footprint:
         self.makers, shapes = [], result_shapes(program, tensors, sizes)
         for result, shape, out in zip(program.results, shapes, outs, strict=True):
             seen, new = new_layouts(result, shape)
-            self.makers.append(
-                partial(torch.empty_strided, *new[1:3], dtype=new.dtype, device=self.device)
-            )
+            self.makers.append(allocator(new.shape, new.strides, new.dtype, self.device))
             if out is not None:
                 checks.check_out(out, shape, self.device)
             elif seen is not new:
@@ -135,6 +88,23 @@ class Footprint:
             memory.append(new if out is None else Layout.of(out))
         self.layouts = [wrapped.get(slot, layout) for slot, layout in enumerate(memory)]
         self.a_sources = shares_a(operands)
+
+    def fits_results(self, buffers: Sequence[torch.Tensor | None]) -> bool:
+        """Whether each of `buffers` is None, or is laid out as the result in its place is."""
+        layouts = self.memory[len(self.memory) - len(self.makers) :]
+        return all(
+            buffer is None
+            or (
+                buffer.device == self.device and _placement(Layout.of(buffer)) == _placement(layout)
+            )
+            for buffer, layout in zip(buffers, layouts, strict=True)
+        )
+
+
+def _placement(layout: Layout) -> tuple[Any, ...]:
+    """What decides where a tensor's elements are. The stride of an axis of size 1 does not."""
+    strides = [step for size, step in zip(layout.shape, layout.strides, strict=True) if size > 1]
+    return layout.dtype, layout.shape, strides, layout.aligned
 
 
 class Call(Footprint):
@@ -153,6 +123,7 @@ class Call(Footprint):
             program, self.rows, self.layouts, self.a_sources, self.device, self.config
         )
         is_supplied = [out is not None and not out.is_meta for out in outs]
+        self._writes_outs = any(out is not None for out in outs)
         self._aliases = None
         if any(is_supplied):
             conflicts = self.route.conflicts
@@ -206,25 +177,37 @@ class Call(Footprint):
 
         return checked
 
+    @cached_property
+    def reads_only_addresses(self) -> bool:
+        """Whether any tensor that starts at the same address can stand for an input."""
+        return not self._writes_outs and self._runner in ADDRESS_ONLY_RUNNERS
+
     def __call__(
         self,
         tensors: list[torch.Tensor],
         scalars: Sequence[Any],
         outs: Sequence[torch.Tensor | None] = (),
     ) -> list[torch.Tensor]:
-        """Launch on unwrapped `tensors`, and return the results. Those not in `outs` are new."""
+        """Launch on unwrapped `tensors`, and return the results. Those not in `outs` are new.
+
+        A Call that was planned for new results takes `outs` too, if they have the same layouts and
+        are as fresh.
+        """
+        results: list[Any] = [*outs]
         if not outs:
-            results = [*map(operator.call, self.makers)]
+            for make in self.makers:
+                results.append(make())
             self._runner(tensors + results, scalars)
             return results
 
-        results = [
-            make() if out is None else out for out, make in zip(outs, self.makers, strict=True)
-        ]
+        for index, out in enumerate(outs):
+            if out is None:
+                results[index] = self.makers[index]()
         all_tensors = tensors + results
         if self._aliases:
             self._aliases.separate(all_tensors)
         self._runner(all_tensors, scalars)
-        # Autograd must learn of the write, in case it has saved one of these tensors.
-        torch.autograd.graph.increment_version(results)
+        if self._writes_outs:
+            # Autograd must learn of the write, in case it has saved one of these tensors.
+            torch.autograd.graph.increment_version(results)
         return results

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from epifuse.arch import gpu_of
-from epifuse.caching import Memo
+from epifuse.dispatch.run.launch_replay import replay_for
 from epifuse.dispatch.run.matmul_op import is_traced, run_program
 from epifuse.dispatch.run.trace_call import record, traced
 from epifuse.errors import UnsupportedEpilogue
@@ -41,7 +41,6 @@ from epifuse.plan.problem.problem import MAX_EXTENT
 from epifuse.torch_compat import is_transformed
 
 _CONFIG = Config()
-_programs: Memo[list[Program | None]] = Memo(1024)
 
 
 def empty_operands(rows: Sequence[Any], width: int, device: torch.device) -> list[Tensor]:
@@ -84,20 +83,29 @@ def parts_by_kernels(
         matrices = {name: part for name, part in banded.present().items() if part.dim()}
         return banded._replace(**{name: part.flatten(-3, -2) for name, part in matrices.items()})
 
-    operands = empty_operands(values.shape[:-1], values.shape[-1], values.device)
-    arguments = values.resolve_neg(), scale, global_scale
-    options = scaling, swizzles, _needs_transpose(values)
-    key = (
-        options,
-        *(None if tensor is None else (tensor.shape, tensor.dtype) for tensor in arguments),
-    )
-    (program,) = _programs.get(key) or _programs.put(key, [_program(operands, arguments, *options)])
-    if program is None:
+    arguments = [values.resolve_neg(), scale, global_scale]
+    replay = replay_for(("quantize", scaling, swizzles, values.shape), arguments)
+    stored, is_fused = replay.run(arguments, (), _launch_quantize, scaling, swizzles)
+    if not is_fused:
         return None
-    tensors = [argument for argument in arguments if argument is not None]
-    stored = [*run_program(program, operands, tensors, [], _CONFIG)]
     global_scale = stored.pop() if scaling.computes_global_scale else None
     return Parts(*stored)._replace(global_scale=global_scale)
+
+
+def _launch_quantize(
+    arguments: list[Any], scaling: Scaling, swizzles: bool
+) -> tuple[list[Tensor], bool]:
+    """Quantize the values with any given scale and global scale, which are the `arguments`.
+
+    Returns what the kernels stored, and False if the quantization cannot be fused.
+    """
+    values = arguments[0]
+    operands = empty_operands(values.shape[:-1], values.shape[-1], values.device)
+    program = _program(operands, tuple(arguments), scaling, swizzles, _needs_transpose(values))
+    if program is None:
+        return [], False
+    tensors = [argument for argument in arguments if argument is not None]
+    return [*run_program(program, operands, tensors, [], _CONFIG)], True
 
 
 def _needs_transpose(values: Tensor) -> bool:

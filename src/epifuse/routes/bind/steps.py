@@ -6,8 +6,9 @@ which count the call's tensors and then its workspaces.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 
@@ -15,7 +16,12 @@ from epifuse.codegen.kernel_source import KernelSource
 from epifuse.plan.problem.layout import View
 from epifuse.plan.problem.workspace import Copy, Workspaces
 from epifuse.routes.bind.report import Kernel, Runner
+from epifuse.runtime.allocation import allocator
 from epifuse.runtime.arguments import Argument, Map, Slot
+
+# The runners that read nothing of a tensor but its address. A runner that wraps one is not among
+# them.
+ADDRESS_ONLY_RUNNERS: WeakSet[Runner] = WeakSet()
 
 
 class LaunchSpec(NamedTuple):
@@ -159,23 +165,22 @@ def runner(
     for step in steps:
         if isinstance(step, KernelStep):
             actions += [
-                (Launch(source, device.index, clusters, cluster_ctas, arguments), False)
+                (Launch(source, device.index, clusters, cluster_ctas, arguments).run, False)
                 for source, clusters, arguments, cluster_ctas in step.launches
             ]
         else:
             actions.append((step.run, True))
-    scalar_slots = {view.slot for view in views if view.by_value}
+    scalar_slots = tuple({view.slot for view in views if view.by_value})
     allocators = [
-        partial(
-            torch.empty_strided, layout.shape, layout.strides, dtype=layout.dtype, device=device
-        )
+        allocator(layout.shape, layout.strides, layout.dtype, device)
         for layout, _ in workspaces.taken
     ]
+    address_of = torch.Tensor.data_ptr
 
     def run(tensors: list[torch.Tensor], scalars: Sequence[Any]) -> None:
         for allocate in allocators:
             tensors.append(allocate())
-        values: list[Any] = [*map(torch.Tensor.data_ptr, tensors)]
+        values: list[Any] = [*map(address_of, tensors)]
         for slot in scalar_slots:
             values[slot] = tensors[slot].item()
         if scalars:
@@ -183,4 +188,6 @@ def runner(
         for action, takes_tensors in actions:
             action(tensors if takes_tensors else values)
 
+    if not scalar_slots and all(isinstance(step, KernelStep) for step in steps):
+        ADDRESS_ONLY_RUNNERS.add(run)
     return run
