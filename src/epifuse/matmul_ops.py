@@ -2,7 +2,7 @@
 
 import torch
 
-import epifuse.dispatch.chain_op
+import epifuse.dispatch.graph_calls
 import epifuse.loss.op  # noqa: F401 (these imports define the operators)
 from epifuse.torch_compat import OpOverload
 
