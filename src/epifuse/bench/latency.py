@@ -1,4 +1,4 @@
-"""Benchmarks of host time: the first call in a process, and every later call."""
+"""Benchmarks of host time: the first call in a process, and later calls, eager and compiled."""
 
 import time
 from collections.abc import Callable
@@ -16,9 +16,12 @@ TITLE = "Host time of bias + GELU"
 SUMMARISED = False
 FLAGS = ()
 
+_GRAPH_CALLS = 32  # enough to hide the cost of entering a compiled graph
+
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
-    return [partial(_first_calls, options.dtype), partial(_later_calls, options.dtype)]
+    measures = _first_calls, _inference, _training, _compiled
+    return [partial(measure, options.dtype) for measure in measures]
 
 
 def _layer(size: int, dtype: torch.dtype) -> list[torch.Tensor]:
@@ -45,16 +48,55 @@ def _first_call_us(dtype: torch.dtype) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def _later_calls(dtype: torch.dtype) -> list[Measurement]:
-    x, weight, bias = _layer(256, dtype)
-    times = host_microseconds(
-        {
-            "ours": lambda: ef.matmul(x, weight.T, bias_gelu, bias),
-            "peer": lambda: F.gelu(F.linear(x, weight, bias), approximate="tanh"),
-        }
-    )
+def _fused(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return ef.matmul(x, weight.T, bias_gelu, bias)  # type: ignore[no-any-return]
+
+
+def _unfused(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+
+def _inference(dtype: torch.dtype) -> list[Measurement]:
+    layer = _layer(256, dtype)
+    times = host_microseconds({"ours": partial(_fused, *layer), "peer": partial(_unfused, *layer)})
+    label = "each later call, against F.gelu(F.linear(...))"
+    return [Measurement(label, "time", times["ours"], times["peer"])]
+
+
+def _training(dtype: torch.dtype) -> list[Measurement]:
+    leaves = [tensor.requires_grad_() for tensor in _layer(256, dtype)]
+    cotangent = torch.randn_like(leaves[0])
+
+    def step(layer: Callable[..., torch.Tensor]) -> None:
+        torch.autograd.backward(layer(*leaves), cotangent)
+        for leaf in leaves:
+            leaf.grad = None
+
+    times = host_microseconds({"ours": partial(step, _fused), "peer": partial(step, _unfused)})
+    return [Measurement("the same, with its backward pass", "time", times["ours"], times["peer"])]
+
+
+def _compiled(dtype: torch.dtype) -> list[Measurement]:
+    """Time a graph of many layers. Each has its own weight, so each launch has new addresses."""
+    x, _, bias = _layer(256, dtype)
+    weights = [_layer(256, dtype)[1] / 16 for _ in range(_GRAPH_CALLS)]
+
+    def ours(hidden: torch.Tensor) -> torch.Tensor:
+        for weight in weights:
+            hidden = _fused(hidden, weight, bias)
+        return hidden
+
+    def peer(hidden: torch.Tensor) -> torch.Tensor:
+        for weight in weights:
+            hidden = torch.mm(hidden, weight.T)
+        return hidden
+
+    graphs = {
+        name: partial(torch.compile(layers, fullgraph=True), x)
+        for name, layers in (("ours", ours), ("peer", peer))
+    }
+    times = host_microseconds(graphs, calls=10)
+    ours_us, peer_us = times["ours"] / _GRAPH_CALLS, times["peer"] / _GRAPH_CALLS
     return [
-        Measurement(
-            "each later call, against F.gelu(F.linear(...))", "time", times["ours"], times["peer"]
-        )
+        Measurement("each call in a compiled graph, against torch.mm", "time", ours_us, peer_us)
     ]
