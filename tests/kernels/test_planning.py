@@ -3,15 +3,20 @@
 import itertools
 import math
 import random
+import statistics
 from typing import get_args
 
 import pytest
 import torch
 import torch.nn.functional as F
+from builds import route_of
 
 import epifuse as ef
 from epifuse.bench.gemm.random_shapes import shapes
 from epifuse.plan.config import Raster, SchedulerHost, SplitMode
+from epifuse.plan.search import planner
+from epifuse.plan.search.cost_features import features_of
+from epifuse.plan.search.cost_model import estimate_cycles
 from epifuse.plan.tile.grid import divisor
 
 
@@ -167,6 +172,22 @@ def test_varying_m_needs_few_kernels(n, k, residual):
         explained = plan(meta(m, k), meta(n, k).T, *((torch.add, meta(m, n)) if residual else ()))
         sources |= {kernel.source for kernel in explained.kernels}
     assert len(sources) <= 12
+
+
+@pytest.mark.parametrize(("n", "k"), [(2048, 2048), (16384, 2048), (3584, 5600), (256, 12000)])
+def test_a_new_m_estimates_few_kernels_and_loses_little(n, k):
+    config, losses, counts = ef.Config(), [], []
+    for m in range(3, 2000, 37):
+        route = route_of(meta(m, k), meta(n, k).T)
+        extent, gpu = route.problem.extent, route.gpu
+        listed = planner.candidates(route.problem, config, gpu)
+        layer = planner._layer(route.problem, config, gpu)
+        counts.append(len(planner._candidates(layer, extent, gpu, prunes=True)) / len(listed))
+        best = planner._ranked(extent, listed, config, gpu)[0]
+        (least,) = estimate_cycles(features_of(best.spec, [(extent, best.grid)], gpu))
+        losses.append(planner.gemm_cycles(route.problem, config, gpu) / least)
+    assert statistics.fmean(counts) < 0.75
+    assert statistics.fmean(losses) < 1.005
 
 
 def test_division_by_multiplication_is_exact():

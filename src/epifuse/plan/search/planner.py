@@ -22,7 +22,7 @@ from epifuse.plan.rewrite.pre_post_kernels import split_k_gemm
 from epifuse.plan.search.cost_features import features_of
 from epifuse.plan.search.cost_model import estimate_cycles
 from epifuse.plan.search.fitting import fitted_specs, misfit_reason
-from epifuse.plan.search.shortlist import shortlist, suits_groups
+from epifuse.plan.search.shortlist import Shortlist, shortlist, suits_groups
 from epifuse.plan.search.split_k import launch_grids, why_split_unsupported
 from epifuse.plan.search.tile_candidates import CandidateSet, TileCandidate, candidate_set_for
 from epifuse.plan.tile.grid import Grid
@@ -98,13 +98,13 @@ def plan_gemm(problem: Problem, config: Config, gpu: Gpu) -> Choice:
     """Return the fastest choice on the layer's shortlist. Raise ValueError if none is possible."""
     layer = _layer(problem, config, gpu)
     extent = problem.extent
-    specs = _candidates(layer, extent, gpu)
+    specs = _candidates(layer, extent, gpu, prunes=True)
     if choices := _ranked(extent, specs, layer.config, gpu):
         return choices[0]
-    if sums_over_tokens(layer.fused[-1]):  # its kernel may need a longer K than this one
-        specs = layer.specs(layer.candidate_set.usual)
-        if choices := _ranked(extent, specs, layer.config, gpu):
-            return choices[0]
+    # Those kernels were chosen for a rounded K, and may need a longer one than this.
+    specs = layer.specs(layer.candidate_set.usual)
+    if choices := _ranked(extent, specs, layer.config, gpu):
+        return choices[0]
     if specs:
         reason = why_split_unsupported(extent, specs[0], config.split_k or 2)
         reason = reason or f"one cluster takes more than the GPU's {gpu.sm_count} SMs"
@@ -141,8 +141,11 @@ def sums_over_tokens(traits: GemmTraits) -> bool:
     return traits.groups.along_k if traits.groups else not traits.phases[0].a_k_major
 
 
-def _candidates(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
-    """Return the layer's shortlist. A large matmul needs only the part that is quick to find."""
+def _candidates(layer: _Layer, extent: Extent, gpu: Gpu, prunes: bool = False) -> list[GemmSpec]:
+    """Return the layer's shortlist. A large matmul needs only the part that is quick to find.
+
+    With `prunes`, leave out kernels that cannot win at this M, to save their estimates.
+    """
     if sums_over_tokens(layer.fused[-1]):
         depths = tuple(_roughly(max(k, _TOKEN_DEPTHS[0]), 2) for k in extent.depths)
         return _for_depths(layer, extent._replace(depths=depths), gpu)
@@ -151,8 +154,11 @@ def _candidates(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
         specs = _for_groups(layer, any_rows, gpu)
         return [spec for spec in specs if suits_groups(spec.tiling, extent)] or specs
     if _is_large(extent) and not layer.config.batch_invariant:
-        return _for_many_waves(layer, any_rows, gpu) or _for_any_rows(layer, any_rows, gpu)
-    return _for_any_rows(layer, any_rows, gpu)
+        return _for_many_waves(layer, any_rows, gpu) or _for_any_rows(layer, any_rows, gpu).specs
+    listed = _for_any_rows(layer, any_rows, gpu)
+    # The estimates of a batch are for a size that may be far from this one.
+    is_prunable = prunes and math.prod(extent.batch) == 1
+    return listed.contenders(extent.m) if is_prunable else listed.specs
 
 
 def _any_rows(layer: _Layer, extent: Extent) -> Extent:
@@ -180,11 +186,11 @@ def _for_many_waves(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
     """Return the layer's shortlist for large M."""
     samples = [extent._replace(m=rows) for rows in _MANY_WAVES_ROWS]
     specs = layer.specs(layer.candidate_set.many_waves)
-    return shortlist(specs, samples, _MANY_WAVES_COMPILATIONS, layer.config, gpu)
+    return shortlist(specs, samples, _MANY_WAVES_COMPILATIONS, layer.config, gpu).specs
 
 
 @functools.lru_cache(maxsize=1024)
-def _for_any_rows(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
+def _for_any_rows(layer: _Layer, extent: Extent, gpu: Gpu) -> Shortlist:
     """Return the layer's shortlist for every M, which includes the shortlist for large M."""
     every = (extent._replace(m=rows) for rows in _FEW_WAVES_ROWS + _MANY_WAVES_ROWS)
     samples = [sample for sample in every if not _is_large(sample)]
@@ -204,7 +210,7 @@ def _for_groups(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
     (count,) = extent.batch
     shapes = [(touched, 1) for touched in (2, 8)] + [(count, rows) for rows in _GROUP_ROWS]
     samples = [extent._replace(batch=(n,), m=m, grouped_rows=n * m) for n, m in shapes]
-    return shortlist(specs, samples, _GROUP_COMPILATIONS, layer.config, gpu)
+    return shortlist(specs, samples, _GROUP_COMPILATIONS, layer.config, gpu).specs
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,6 +1,9 @@
 """Selects the few kernels that serve one layer at every M, so that a new M seldom compiles."""
 
+import bisect
+import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +22,28 @@ _LEAST_GAIN = 0.03
 _MOST_WAVES = 3
 _TILE_TO_GROUP_ROWS, _LOWEST_TILE_ROWS = 4, 16
 _SMALL_TILE_ELEMENTS = 128 * 96
+_CONTENDER_SLACK = 1.03  # a split of K can make a kernel a little faster at a greater M
+
+
+class Shortlist(NamedTuple):
+    """The chosen kernels, with the estimates that they were chosen by, if any were needed."""
+
+    specs: list[GemmSpec]
+    rows: Sequence[int] = ()  # the M of each sample
+    cycles: np.ndarray = np.zeros((0, 0))  # by kernel and sample
+
+    def contenders(self, rows: int) -> list[GemmSpec]:
+        """Return the kernels that may be the fastest for M = `rows`. The samples must ascend.
+
+        Time grows with M. So a kernel cannot win between two samples if it takes longer at the
+        lower one than some kernel takes at the upper one.
+        """
+        upper = bisect.bisect_left(self.rows, rows)
+        if upper == len(self.rows):
+            return self.specs
+        least = self.cycles[:, max(upper - 1, 0) : upper + 1].min(1)
+        may_win = least <= self.cycles[:, upper].min() * _CONTENDER_SLACK
+        return [*itertools.compress(self.specs, may_win)]
 
 
 def shortlist(
@@ -28,16 +53,16 @@ def shortlist(
     config: Config,
     gpu: Gpu,
     kept: Sequence[GemmSpec] = (),
-) -> list[GemmSpec]:
+) -> Shortlist:
     """Return the kernels that serve `samples` best, within a budget of `compilations`.
 
     Starting from `kept`, this greedily adds the kernel that helps the samples most.
     """
     summed = np.array([spec.schedule.split == "global" for spec in specs])
     if len(specs) + _SUMMING_KERNELS * summed.any() <= compilations:
-        return list(specs)
-    cycles = _cycles(specs, samples, config, gpu)
-    cycles = cycles[:, np.isfinite(cycles).any(0)]
+        return Shortlist(list(specs))
+    estimates = _cycles(specs, samples, config, gpu)
+    cycles = estimates[:, np.isfinite(estimates).any(0)]
     losses = np.minimum(cycles / cycles.min(0), 4) ** _AVERSION
     kept_keys = {(spec.tiling, spec.schedule) for spec in kept}
     chosen = [i for i, spec in enumerate(specs) if (spec.tiling, spec.schedule) in kept_keys]
@@ -47,7 +72,8 @@ def shortlist(
         budget_left = compilations - len(chosen) - _SUMMING_KERNELS * summed[chosen].any()
         gains = (now - np.minimum(now, losses)).sum(1) * (costs <= budget_left)
         if gains.max() < _LEAST_GAIN:
-            return [specs[index] for index in sorted(chosen)] or list(specs)
+            indices, rows = sorted(chosen) or range(len(specs)), [sample.m for sample in samples]
+            return Shortlist([specs[index] for index in indices], rows, estimates[indices])
         chosen.append(int((gains / costs).argmax()))
 
 
