@@ -47,4 +47,4 @@ def in_a_new_process(work: Callable[[Any], Any], argument: Any, runs: int = 1) -
 
 def _use_cache(folder: str) -> None:
     os.environ["EPIFUSE_CACHE_DIR"] = folder
-    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC keeps a cache of its own
+    os.environ["CUDA_CACHE_PATH"] = os.path.join(folder, "cuda")  # NVRTC keeps a cache of its own

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import itertools
 import os
 import statistics
 import time
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import epifuse as ef
 from epifuse.bench.report import Measurement, Options
@@ -27,9 +29,10 @@ _LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads"
 LLAMA_1B = {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 LLAMA_8B = {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 TRAINED_TOKENS, ENCODED_TOKENS, CACHED_TOKENS = (4, 2048), (64, 512), 512
-NEW_TOKENS = (4, 1531), (4, 750), (2, 601), (1, 509), (1, 150)  # in the steps after the first
+NEW_TOKENS = (4, 1531), (4, 750), (1, 509), (1, 150)  # in the steps after the first
 _TRAINING = "Llama-3.2-1B, a step of 4 x 2,048 tokens"
 _HEATING_ROUNDS, _TIMED_ROUNDS = 3, 9
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
@@ -210,16 +213,23 @@ def _first_steps(options: Options) -> list[Measurement]:
     os.environ.pop(THREADS_VARIABLE, None)  # the other benchmarks compile nothing ahead
     model, step = _trainer(options)
     seconds = {"as it was": _seconds(partial(step, model))}
-    seconds["accelerated"] = _seconds(partial(step, accelerated := _accelerated(model)))
-    return [
-        *(
-            Measurement(f"That step's first run, {name}, empty cache", "eager", 1e6 * taken)
-            for name, taken in seconds.items()
-        ),
-        *_at_new_lengths("accelerated", partial(step, accelerated), shorter_by=0),
-        # PyTorch also prepares for each length, and has now done so for the ones above.
-        *_at_new_lengths("as it was", partial(step, model), shorter_by=2),
+    with sdpa_kernel(_NOT_CUDNN):
+        step(model)  # this loads the other attention's kernels
+    variants = {"accelerated": _accelerated(model), "as it was": model}
+    seconds["accelerated"] = _seconds(partial(step, variants["accelerated"]))
+    measurements = [
+        Measurement(f"That step's first run, {name}, empty cache", "eager", 1e6 * taken)
+        for name, taken in seconds.items()
     ]
+    # cuDNN's attention also prepares for each length, so no two series share a length.
+    shorter_by = itertools.count(0, 2)
+    with sdpa_kernel(_NOT_CUDNN):
+        for name, variant in variants.items():
+            series = f"{name}, without cuDNN"
+            measurements += _at_new_lengths(series, partial(step, variant), next(shorter_by))
+    for name, variant in variants.items():
+        measurements += _at_new_lengths(name, partial(step, variant), next(shorter_by))
+    return measurements
 
 
 def _at_new_lengths(name: str, step: Callable[..., Tensor], shorter_by: int) -> list[Measurement]:
@@ -229,8 +239,8 @@ def _at_new_lengths(name: str, step: Callable[..., Tensor], shorter_by: int) -> 
     laters = [statistics.median(_seconds(again) for _ in range(3)) for again in steps]
     return [
         Measurement(
-            f"A first step of {count} x {length:,} tokens",
-            f"{name}, against a later step",
+            f"A first step of about {count} x {length:,} tokens, against a later one",
+            name,
             1e6 * first,
             1e6 * later,
         )
