@@ -17,10 +17,10 @@ pytest.importorskip("epifuse.runtime.nvrtc", reason="needs cuda-bindings")
 LENGTHS = (2, 3, 8, 17, 64, 65, 129, 257, 513, 1025)
 
 
-def accelerated(name, vocabulary=1000):
+def accelerated(name, vocabulary=1000, weights=None):
     options = {"num_hidden_layers": 1, "max_position_embeddings": 2048, "vocab_size": vocabulary}
-    model = random_model(name, **options).bfloat16()
-    ef.accelerate(model)
+    model = random_model(name, **options, intermediate_size=256).bfloat16()
+    ef.accelerate(model, weights=weights)
     return model
 
 
@@ -48,10 +48,18 @@ def test_a_loss_with_more_chunks_or_fewer_needs_no_new_kernel(first_length):
         assert run.unforeseen(step, first_length, LENGTHS) == {}
 
 
-@torch.no_grad()
-def test_a_frozen_model_needs_no_new_kernel():
+def test_a_compiled_step_needs_no_new_kernel():
     with DryRun() as run:
-        model = accelerated("llama").requires_grad_(False).eval()
+        model = accelerated("llama")
+        model.compile(dynamic=True, backend="aot_eager")
+        assert run.unforeseen(training_step(model, sequences=2), 40, LENGTHS) == {}
+
+
+@pytest.mark.parametrize("weights", [None, "int4"])
+@torch.no_grad()
+def test_a_frozen_model_needs_no_new_kernel(weights):
+    with DryRun() as run:
+        model = accelerated("llama", weights=weights).requires_grad_(False).eval()
         assert run.unforeseen(lambda n: model(torch.randint(100, (1, n))), 40, LENGTHS) == {}
 
 

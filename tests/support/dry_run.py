@@ -60,6 +60,7 @@ class DryRun:
     def unforeseen(self, step, first_length, lengths):
         """Return the names of the kernels that each length needs and the first did not prepare."""
         step(first_length)
+        assert self.bound
         ready, missing = self.foreseen | set(self.bound), {}
         for length in lengths:
             step(length)
