@@ -55,7 +55,9 @@ class TensorMap:
         if self.address is None:
             self._encode(address + self.offset_bytes)
         else:
-            checked(driver.cuTensorMapReplaceAddress(self._handle, address + self.offset_bytes))
+            outcome = driver.cuTensorMapReplaceAddress(self._handle, address + self.offset_bytes)
+            if outcome[0]:
+                checked(outcome)
         for copy in self._copies:
             copy[:] = self._field
         self.address = address

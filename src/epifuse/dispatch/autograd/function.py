@@ -6,7 +6,6 @@ Throughout, `flags` says for each of the chain's tensors whether its gradient is
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -123,8 +122,8 @@ class _ForwardRecord:
     buffers: list[int]  # the slots of the `b_into` buffers
     differentiable: list[bool]  # for each result
     contexts: list[BackwardContext | None] | None  # None if only the inputs were saved
-    counts: list[int]  # how many tensors each stage saved
-    saved_count: int  # the sum of `counts`
+    is_saved: list[list[bool]]  # for each stage, which of its `SavedTensors` are not None
+    saved_count: int
     holds_wrappers: bool  # some of those tensors are QTensors or K-blocked weights
     defers: bool  # PyTorch computes part of some gradient
 
@@ -149,16 +148,15 @@ def _forward(
         ]
     else:
         results, contexts, saved_by_stage = chain.forward_and_save(tensors, flags)
-    to_save = [tensor for of_stage in saved_by_stage for tensor in of_stage]
+    to_save = [tensor for saved in saved_by_stage for tensor in saved if tensor is not None]
     holds_wrappers = any(type(tensor) in WRAPPER_TYPES for tensor in to_save)
-    differentiable, counts = chain.is_differentiable(flags), [*map(len, saved_by_stage)]
     defers = any(stage.joint_graph and stage.joint_graph.deferred for stage in chain.stages)
     return results + to_save, _ForwardRecord(
         tuple(flags),
         buffers,
-        differentiable,
+        chain.is_differentiable(flags),
         contexts,
-        counts,
+        [[tensor is not None for tensor in saved] for saved in saved_by_stage],
         len(to_save),
         holds_wrappers,
         defers,
@@ -187,7 +185,9 @@ def _backward(
     each tensor can be freed after its last use.
     """
     rest = iter(tensors)
-    saved_by_stage = [[*islice(rest, count)] for count in record.counts]
+    saved_by_stage: list[Tensors] = [
+        [next(rest) if flag else None for flag in mask] for mask in record.is_saved
+    ]
     buffers, cotangents = dict(zip(record.buffers, rest, strict=False)), [*rest]
     tensors.clear()
     contexts = record.contexts
@@ -237,7 +237,8 @@ class FusedMatmul(torch.autograd.Function):
         tensors = [*ctx.saved_tensors[: record.saved_count]]
         if record.buffers:
             tensors += ctx.buffers
-        tensors += map(readable, cotangents)
+        for cotangent in cotangents:
+            tensors.append(readable(cotangent))
         ctx.maybe_clear_saved_tensors()
         flags = record.flags
         if not runs_whole_graph():
@@ -270,7 +271,8 @@ def readable(cotangent: torch.Tensor | None) -> torch.Tensor | None:
     if is_zero_tensor(cotangent):  # the gradient of `sgn`, for one
         return cotangent.new_zeros(cotangent.shape)
     # In PyTorch 2.11, `to_dense` of a tensor that is being traced loses the tracer's wrapper.
-    return (cotangent if cotangent.layout is torch.strided else cotangent.to_dense()).resolve_neg()
+    dense = cotangent if cotangent.layout is torch.strided else cotangent.to_dense()
+    return dense.resolve_neg() if dense.is_neg() else dense
 
 
 def _is_awaited(node: Any) -> bool:
