@@ -21,10 +21,11 @@ from epifuse.dispatch.args.stage import Stage
 from epifuse.dispatch.eager import prepare
 from epifuse.dispatch.run.chain_forward import joined_plan, plan_stages
 from epifuse.dispatch.run.prepared_call import Call
-from epifuse.dispatch.run.trace_call import identity, outs_of, record
+from epifuse.dispatch.run.trace_call import outs_of, record
 from epifuse.dispatch.run.transposed_gemm import transposed_if_useful
 from epifuse.dispatch.trace_chain import TracedChain, trace_chain, trace_single_stage
 from epifuse.formats.qtensor import QTensor
+from epifuse.frontend.self_contained import identity
 from epifuse.lowering.subclass_results import FlattenSpec
 from epifuse.plan.config import Config
 from epifuse.routes.bind.report import Kernel, Plan

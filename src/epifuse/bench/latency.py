@@ -52,15 +52,22 @@ def _fused(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.T
     return ef.matmul(x, weight.T, bias_gelu, bias)  # type: ignore[no-any-return]
 
 
+def _fused_closure(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return ef.matmul(x, weight.T, lambda acc: F.gelu(acc + bias, approximate="tanh"))  # type: ignore[no-any-return]
+
+
 def _unfused(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     return F.gelu(F.linear(x, weight, bias), approximate="tanh")
 
 
 def _inference(dtype: torch.dtype) -> list[Measurement]:
-    layer = _layer(256, dtype)
-    times = host_microseconds({"ours": partial(_fused, *layer), "peer": partial(_unfused, *layer)})
-    label = "each later call, against F.gelu(F.linear(...))"
-    return [Measurement(label, "time", times["ours"], times["peer"])]
+    layer, ways = _layer(256, dtype), {"ours": _fused, "closure": _fused_closure, "peer": _unfused}
+    times = host_microseconds({name: partial(way, *layer) for name, way in ways.items()})
+    labels = {
+        "ours": "each later call, against F.gelu(F.linear(...))",
+        "closure": "the same, with the bias in a closure",
+    }
+    return [Measurement(labels[name], "time", times[name], times["peer"]) for name in labels]
 
 
 def _training(dtype: torch.dtype) -> list[Measurement]:
@@ -73,7 +80,7 @@ def _training(dtype: torch.dtype) -> list[Measurement]:
             leaf.grad = None
 
     times = host_microseconds({"ours": partial(step, _fused), "peer": partial(step, _unfused)})
-    return [Measurement("the same, with its backward pass", "time", times["ours"], times["peer"])]
+    return [Measurement("each call with its backward pass", "time", times["ours"], times["peer"])]
 
 
 def _compiled(dtype: torch.dtype) -> list[Measurement]:

@@ -33,13 +33,14 @@ from epifuse.dispatch.eager import (
 )
 from epifuse.dispatch.run.matmul_op import copied_out, traced_with_symbols
 from epifuse.dispatch.run.standalone_quantize import quantize_eagerly
-from epifuse.dispatch.run.trace_call import Epilogue, identity, record, stored
+from epifuse.dispatch.run.trace_call import Epilogue, record, stored
 from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage
 from epifuse.dispatch.run.transposed_gemm import transposed_if_useful
 from epifuse.dispatch.trace_chain import requires_grad, trace_chain
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.numerics.dtypes import compute_dtype
 from epifuse.frontend.proxy import Proxy
+from epifuse.frontend.self_contained import identity
 from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.grouping import PerGroup
 from epifuse.lowering.subclass_results import unflatten_results

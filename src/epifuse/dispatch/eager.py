@@ -1,8 +1,8 @@
 """The entry points of calls that Dynamo is not tracing.
 
 `run_eagerly` is the hot path. Once it has seen an epilogue with some tensor layouts, a call costs
-one recording of the epilogue, one look-up in the call cache, and its launches. Calls that are
-grouped, chained, seen by a tracer or given a `b_into` go on to `trace_chain`.
+at most one recording of the epilogue, one look-up in the call cache, and its launches. Calls that
+are grouped, chained, seen by a tracer or given a `b_into` go on to `trace_chain`.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,6 @@ from epifuse.dispatch.run.trace_call import (
     check_invariance,
     checked_trace,
     draw_seed,
-    identity,
     outs_of,
     record,
     stored,
@@ -42,6 +41,7 @@ from epifuse.dispatch.trace_chain import (
     trace_single_stage,
 )
 from epifuse.frontend.recorder import NO_STAGE_CONTEXT, StageContext, Tape
+from epifuse.frontend.self_contained import identity
 from epifuse.frontend.trace import Trace
 from epifuse.ir.graph import ConvParams
 from epifuse.ir.passes.conv import with_conv_params
@@ -70,8 +70,8 @@ def run_eagerly(
 ) -> Any:
     """Run `ef.matmul`, or a convolution if `conv_params` is given.
 
-    The epilogue is recorded on every call, because it may capture other tensors or scalars, or take
-    another branch, each time.
+    Most epilogues are recorded on every call, because they may capture other tensors or scalars, or
+    take another branch, each time.
     """
     # The usual options need no check.
     if not (type(epilogue) is FunctionType and grad is None and config is None):

@@ -38,7 +38,6 @@ from epifuse.dispatch.run.trace_call import (
     check_invariance,
     checked_trace,
     draw_seed,
-    identity,
     outs_for,
     outs_of,
     record,
@@ -49,6 +48,7 @@ from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage, split_by_s
 from epifuse.dispatch.run.transposed_gemm import transposed_if_useful
 from epifuse.formats.qtensor import QTensor
 from epifuse.frontend.recorder import NO_STAGE_CONTEXT, StageContext, Tape
+from epifuse.frontend.self_contained import identity
 from epifuse.frontend.symbolic_sizes import example
 from epifuse.frontend.trace import Trace
 from epifuse.ir.graph import ConvParams, Program

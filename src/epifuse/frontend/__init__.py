@@ -4,7 +4,8 @@ A call goes through three phases. Only the last is slow, and it runs only on a c
 
 - **Record.** The epilogue runs on *proxies*, which are tensors without data. A `Tape` notes each
   PyTorch call as a *step*, and collects the tensors and Python scalars that the steps use. This
-  happens on every eager call, so the result always reflects the function's current closure.
+  happens on every eager call, so the result always reflects the function's current closure. Only an
+  epilogue whose steps cannot change is recorded just once.
 - **Key.** The steps are hashable, and hold neither tensors nor most scalars' values. Caches are
   keyed by the steps, never by the function's identity. So a fresh lambda that does the same thing
   is a hit, and so is a new value of `alpha`.
@@ -16,6 +17,7 @@ Start with `recorder`, and then read `trace`.
 
 - `proxy`: `Proxy`, the tensor subclass that forwards every PyTorch call to a tape.
 - `recorder`: `Tape`, which runs an epilogue and encodes its calls as steps.
+- `self_contained`: recognizes those epilogues, and keeps their steps.
 - `scalars`: rewrites calls, so that their Python scalars can be run-time values.
 - `function_mode`: sees calls that involve no proxy, to record `arange` and refuse writes.
 - `arange`: decides which uses of `torch.arange` are fused, and which run eagerly.

@@ -1,8 +1,8 @@
 """`Tape`, which runs an epilogue on proxies and records each PyTorch call as a step.
 
-Recording happens on every eager call, so this module is written for speed. Caches are keyed by the
-steps, not by the function's identity. A changed closure therefore never gives a stale kernel, and a
-fresh lambda never causes a miss. `lowering.steps` describes how a step is encoded.
+Most epilogues are recorded on every eager call, so this module is written for speed. Caches are
+keyed by the steps, not by the function's identity. A changed closure therefore never gives a stale
+kernel, and a fresh lambda never causes a miss. `lowering.steps` describes how a step is encoded.
 """
 
 import operator
@@ -91,7 +91,7 @@ _CONSTANT_TYPES = frozenset(
 )
 _INTEGER_TYPES = (int, torch.SymInt)
 # The functions that return several tensors, and the tuple type that each returns.
-_MULTI_OUTPUT: dict[Any, Any] = {
+MULTI_OUTPUT: dict[Any, Any] = {
     function: getattr(torch.return_types, function.__name__, tuple)
     for function in _functions_and_methods(
         *("chunk", "split", "split_with_sizes", "tensor_split", "hsplit", "unbind"),
@@ -116,8 +116,8 @@ class Tape:
     __slots__ = (
         *("_captured", "_function_mode", "_grad_mode", "_grad_mode_of_call", "_operands", "_pool"),
         *("_positions", "_rows", "_sizes_of", "_stage_context", "_versions", "_watched"),
-        *("computes_global_scale", "crosses_rows", "flatten_specs", "per_group", "results"),
-        *("scalars", "single", "steps", "tensors", "visible"),
+        *("computes_global_scale", "crosses_rows", "flatten_specs", "operand_count", "per_group"),
+        *("results", "scalars", "single", "steps", "tensors", "visible"),
     )
 
     results: tuple[int, ...]  # the steps whose values were returned
@@ -140,7 +140,7 @@ class Tape:
         grouped matmul, the epilogue sees all the groups as one matrix, and `rows` is its height.
         """
         self._operands, self._sizes_of, self._rows = operands, sizes_of, rows
-        self._stage_context = stage_context
+        self.operand_count, self._stage_context = len(operands), stage_context
         # Indices in `tensors` of the `ef.per_group` arguments, whose first axis the epilogue does
         # not see.
         self.per_group: tuple[int, ...] = ()
@@ -183,10 +183,23 @@ class Tape:
         if max(map(getrefcount, pool.proxies[: len(self.steps)])) <= _UNHELD_REFERENCES:
             _idle_pools.append(pool)
 
+    def fill(
+        self,
+        steps: list[Step],
+        tensors: list[torch.Tensor],
+        scalars: list[Any],
+        results: tuple[int, ...],
+        single: bool,
+    ) -> None:
+        """Take, in place of a run, the outcome of one that returned only plain tensors."""
+        self.steps, self.tensors, self.scalars = steps, tensors, scalars
+        self.results, self.single = results, single
+        self.visible, self.flatten_specs = len(results), ()
+
     def _inputs(self, args: tuple[Any, ...]) -> list[Any]:
         """Return the epilogue's arguments, and note the version of each tensor that is read."""
         inputs = [self.append(ACCUMULATOR)]
-        while 2 * len(inputs) < len(self._operands):
+        while 2 * len(inputs) < self.operand_count:
             inputs.append(self.append(ACCUMULATOR))
         for item in args:
             if isinstance(item, Tensor):  # the usual case of `argument`, without the call
@@ -314,9 +327,7 @@ class Tape:
                     item = self._encode_integer(function, item)
                 keywords += ((name, item),)
         proxy = self.append((function, tuple(encoded), keywords))
-        return (
-            self._unpacked(proxy, _MULTI_OUTPUT[function]) if function in _MULTI_OUTPUT else proxy
-        )
+        return self._unpacked(proxy, MULTI_OUTPUT[function]) if function in MULTI_OUTPUT else proxy
 
     def call_operator(self, function: Any, left: Proxy, right: Any) -> Any:
         """`call`, for a binary operator that is not in `REWRITES`. It is faster for two proxies."""

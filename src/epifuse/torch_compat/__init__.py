@@ -130,6 +130,9 @@ is_alias_of: Callable[[Tensor, Tensor], bool] = find(
 is_torch_function_enabled: Callable[[], bool] = find(
     "torch._C:_is_torch_function_enabled", _EPILOGUES
 )
+is_function_mode_enabled: Callable[[], bool] = find(
+    "torch._C:_is_torch_function_mode_enabled", _EPILOGUES, fallback=lambda: True
+)
 enable_torch_function: Guard = find("torch._C:_EnableTorchFunction", _EPILOGUES)
 disable_torch_function: Guard = find("torch._C:DisableTorchFunction", "`arange` in an epilogue")
 push_function_mode: Callable[[Any], None] = find("torch.overrides:_push_mode", _EPILOGUES)

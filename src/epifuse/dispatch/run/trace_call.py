@@ -14,6 +14,7 @@ from epifuse.dispatch.args.operands import matmul_sizes, sizes_under
 from epifuse.dispatch.args.subclass_operands import unwrapped
 from epifuse.errors import StepError
 from epifuse.frontend.recorder import NO_STAGE_CONTEXT, StageContext, Tape
+from epifuse.frontend.self_contained import run_or_recall
 from epifuse.frontend.trace import Trace, trace
 from epifuse.ir.graph import ConvParams, Program
 from epifuse.lowering.subclass_results import FlattenSpec
@@ -23,11 +24,6 @@ from epifuse.routes.compile_ahead import Ahead
 from epifuse.torch_compat import is_jit_tracing
 
 Epilogue = Callable[..., Any]
-
-
-def identity(*accumulators: Any) -> Any:
-    """The epilogue of a call that gives none."""
-    return accumulators if len(accumulators) > 1 else accumulators[0]
 
 
 def record(
@@ -42,7 +38,7 @@ def record(
     sizes_of = matmul_sizes if conv_params is None else sizes_under(conv_params)
     tape = Tape(operands, sizes_of, rows, stage_context)
     try:
-        tape.run(epilogue, args)
+        run_or_recall(tape, epilogue, args)
     except StepError as error:
         tape.blame(error, epilogue, args)
     return tape
