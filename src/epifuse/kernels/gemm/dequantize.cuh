@@ -220,19 +220,11 @@ template <class Format, class T, class Scale, class Zero> struct Dequantizer {
   // from the lowest of the 64 binades, a good exponent has neither of its upper two bits set. Only
   // a bad exponent borrows from its neighbour, so one subtraction serves all the scales in a word.
   template <class Stream> static DEV bool can_shrink(const Stream& stream) {
-    return can_shrink<Stream>(stream.current);
-  }
-  // The check before a tile's first step also reads the scales that are fetched ahead. Otherwise
-  // ptxas would move their loads behind the check, and the tile would wait for memory twice.
-  template <class Stream> static DEV bool can_start_shrunk(const Stream& stream) {
-    return can_shrink<Stream>(stream.current) & can_shrink<Stream>(stream.ahead);
-  }
-  template <class Stream> static DEV bool can_shrink(const typename Stream::Words& scales) {
     constexpr int USED_BITS = 8 * sizeof(Scale) * Stream::VECTOR_WIDTH;
     constexpr u32 ONES = same_type<Scale, bf16> ? BOTH_HALVES << 7 : 0x01010101;
     u32 offsets = 0;
 #pragma unroll
-    for (const auto& row : scales.words)
+    for (const auto& row : stream.current.words)
 #pragma unroll
       for (const u32 word : row) offsets |= word - (127 + END_EXPONENT - 64) * ONES;
     return !(offsets & 0xC0 * ONES & ~0u >> (32 - USED_BITS));

@@ -109,13 +109,12 @@ template <class Grid, int Step, int Count, int Lanes = 4> struct ScaleStream {
     return bit_cast<Array<T, 4 / sizeof(T)>>(word(step, holder, row, 0))[0];
   }
 
-  DEV void finish(int step) {
-    finish(step, [] {});
-  }
+  // Whether `step` is the first of the `Lanes` steps whose words `current` holds.
+  DEV bool is_refilled(int step) const { return u32(step - first_step) % Lanes == 0; }
 
-  // Ends a step. After every `Lanes` steps, `current` takes the prefetched words, the next loads
-  // start, and `on_refilled` is called.
-  template <class Callback> DEV void finish(int step, Callback on_refilled) {
+  // Ends a step. After every `Lanes` steps, `current` takes the prefetched words, and the next
+  // loads start.
+  DEV void finish(int step) {
     if (u32(step - first_step) % Lanes != Lanes - 1) return;
     // Shuffles, unlike a plain copy, leave `ahead` free before its loads start. After a copy, ptxas
     // would load into a third register, and at once wait for the load in order to move it.
@@ -125,7 +124,6 @@ template <class Grid, int Step, int Count, int Lanes = 4> struct ScaleStream {
           __shfl_sync(ALL_LANES, ahead.words[i / WORDS][i % WORDS], lane);
     keep_order();
     ahead = fetch(step + 1 + Lanes);
-    on_refilled();
   }
 
   // Loads the words of this lane's step among the `Lanes` that start at `step`. Past the end of K
@@ -157,7 +155,7 @@ template <int Step, int Count, int Lanes> struct ScaleStream<Absent, Step, Count
   template <class Position> DEV ScaleStream(const Absent&, int, int, Position) {}
   DEV Words for_step(int) const { return {}; }
   DEV Absent from_holder(int, u32, int) const { return {}; }
-  template <class... Callback> DEV void finish(int, Callback...) {}
+  DEV void finish(int) {}
 };
 
 // A scale or a zero point as a float, or `neutral` if the operand has none.

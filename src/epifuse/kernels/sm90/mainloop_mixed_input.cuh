@@ -88,19 +88,16 @@ struct MixedInputMainLoop {
     const CodeReader<Quantized, Dequant::BITS> reader(first, thread.lane);
     const Dequant dequantizer{};
     u32 previous = 0;
-    int step = steps.begin, end = steps.end;
-    // The warps of a warpgroup must issue the same wgmma instructions, so they decide together.
-    if constexpr (Shrunk && Dequant::CHECKS_SCALES)
-      if (any_in_warpgroup(thread.consumer(), !Dequant::can_start_shrunk(scale_stream))) end = step;
-    const auto check_scales_from = [&](int next_step) {
-      if constexpr (Shrunk && Dequant::CHECKS_SCALES)
-        if (any_in_warpgroup(thread.consumer(), !Dequant::can_shrink(scale_stream)))
-          end = next_step;
-    };
+    int step = steps.begin;
     sums.pin();
 
 #pragma unroll 1
-    for (; step < end; ++step, position.advance()) {
+    for (; step < steps.end; ++step, position.advance()) {
+      // The warps of a warpgroup must issue the same wgmma instructions, so they decide together.
+      if constexpr (Shrunk && Dequant::CHECKS_SCALES)
+        if (scale_stream.is_refilled(step) &&
+            any_in_warpgroup(thread.consumer(), !Dequant::can_shrink(scale_stream)))
+          break;
       const u32 stage = Pipeline::offset(position.slot);
       const u64 wide = Swapped ? A::descriptor(stage) + A::distance(thread.a_start(), 0)
                                : B::descriptor(stage + A::BYTES);
@@ -116,7 +113,7 @@ struct MixedInputMainLoop {
       const auto zero = zero_stream.for_step(step);
       // A proxy fence waits for loads in flight, so the streams fetch after it.
       Pipeline::wait_for_wgmma_operands(position);
-      scale_stream.finish(step, [&] { check_scales_from(step + 1); });
+      scale_stream.finish(step);
       zero_stream.finish(step);
       Words ahead = read(0);
 #pragma unroll

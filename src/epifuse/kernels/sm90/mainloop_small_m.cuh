@@ -57,20 +57,17 @@ template <class Pipeline, class A, class B, class Dequant> struct SmallMMainLoop
         layer * A::LAYER_BYTES + line * A::LINE_BYTES + (first_k % LANE_K * 2 ^ line * 16);
     const u32 b_start = A::BYTES + first * B::LINE_BYTES + (first_k / 2 ^ line * 16);
 
-    int step = steps.begin, end = steps.end;
-    if constexpr (Shrunk && Dequant::CHECKS_SCALES)
-      if (!__all_sync(ALL_LANES, Dequant::can_start_shrunk(scale_stream))) end = step;
-    const auto check_scales_from = [&](int next_step) {
-      if constexpr (Shrunk && Dequant::CHECKS_SCALES)
-        if (!__all_sync(ALL_LANES, Dequant::can_shrink(scale_stream))) end = next_step;
-    };
-
+    int step = steps.begin;
 #pragma unroll 1
-    for (; step < end; ++step, position.advance()) {
+    for (; step < steps.end; ++step, position.advance()) {
+      if constexpr (Shrunk && Dequant::CHECKS_SCALES)
+        if (scale_stream.is_refilled(step) &&
+            !__all_sync(ALL_LANES, Dequant::can_shrink(scale_stream)))
+          break;
       const u32 stage = Pipeline::offset(position.slot);
       const auto scale = scale_stream.for_step(step);
       const auto zero = zero_stream.for_step(step);
-      scale_stream.finish(step, [&] { check_scales_from(step + 1); });
+      scale_stream.finish(step);
       zero_stream.finish(step);
       Pipeline::wait_until_full(position);
 #pragma unroll
