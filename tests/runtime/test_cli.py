@@ -73,7 +73,9 @@ def test_bench_says_that_it_needs_a_gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["decode", "small_outputs", "random", "formats"])
+@pytest.mark.parametrize(
+    "family", ["linear", "decode", "medium_m", "small_outputs", "random", "formats"]
+)
 def test_the_families_of_shapes(family):
     outcome = run("bench", family, "--shape", "8x256x512", "--shape", "16x256x512")
     assert outcome.exit_code == 0

@@ -19,6 +19,8 @@ from epifuse.bench.gemm import (
     dense,
     epilogues,
     formats,
+    linear,
+    medium_m,
     random_shapes,
     small_outputs,
 )
@@ -36,8 +38,10 @@ from epifuse.runtime.compile_threads import THREADS_VARIABLE
 
 FAMILIES = {
     "dense": dense,
+    "linear": linear,
     "epilogues": epilogues,
     "decode": decode,
+    "medium_m": medium_m,
     "small_outputs": small_outputs,
     "random": random_shapes,
     "formats": formats,

@@ -11,6 +11,7 @@ import torch
 Name = TypeVar("Name", bound=Hashable)
 
 _MAX_CALLS_PER_REPLAY = 200
+_SPACER_BYTES = 2**28
 
 
 class Benchmark(Generic[Name]):
@@ -55,14 +56,30 @@ class Benchmark(Generic[Name]):
             round_times.append(self._round(self._random.sample(names, len(names))))
         return round_times
 
-    def burst(self, name: Name, rounds: int = 5, rest_s: float = 0.2) -> float:
-        """Return one call's median time on a rested GPU, before the power limit slows its clock."""
-        time.sleep(rest_s)
-        return statistics.median(self._round([name])[name] for _ in range(rounds))
+    def bursts(
+        self, rounds: int = 7, cool_s: float = 1.0, rest_s: float = 0.015
+    ) -> dict[Name, float]:
+        """Return each call's median time on a GPU that stays under its power limit.
+
+        The GPU first idles for `cool_s`, and then for `rest_s` before each replay.
+        """
+        spacer = torch.empty(_SPACER_BYTES, dtype=torch.uint8, device="cuda")
+        samples: dict[Name, list[float]] = {name: [] for name in self._graphs}
+        torch.cuda.synchronize()
+        time.sleep(cool_s)
+        for _ in range(rounds):
+            for name in self._random.sample(list(samples), len(samples)):
+                time.sleep(rest_s)
+                spacer.zero_()  # keeps the GPU busy while the host launches the replay
+                samples[name].append(self._times([name])[name])
+        return {name: statistics.median(times) for name, times in samples.items()}
 
     def _round(self, names: list[Name]) -> dict[Name, float]:
         # An untimed replay goes first, so that no timed one waits for the host.
         self._graphs[names[-1]][0].replay()
+        return self._times(names)
+
+    def _times(self, names: list[Name]) -> dict[Name, float]:
         events = {name: _replay(self._graphs[name][0]) for name in names}
         torch.cuda.synchronize()
         return {

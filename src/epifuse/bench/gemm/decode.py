@@ -22,11 +22,8 @@ from epifuse.runtime.timing import Benchmark
 TITLE = "Speed relative to the peer, sustained, with weights rotated out of L2. M x N x K"
 SUMMARISED = True
 FLAGS = ("--shape",)
-SHAPES: list[Shape] = [
-    (m, n, k)
-    for n, k in ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336))
-    for m in (1, 8, 32, 128)
-]
+WEIGHT_SHAPES = (4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336)  # of Llama-3-8B
+SHAPES: list[Shape] = [(m, n, k) for n, k in WEIGHT_SHAPES for m in (1, 8, 32, 128)]
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:

@@ -76,9 +76,8 @@ def _measure(shape: Shape, options: Options) -> list[Measurement]:
         for name, mode in (("compile", "default"), ("max-autotune", "max-autotune-no-cudagraphs")):
             peers[name] = partial(torch.compile(_in_pytorch, mode=mode, dynamic=False), a, b, bias)
 
-    benchmark = Benchmark({**ours, **peers})
-    sustained = benchmark.sustained()
-    burst = {name: benchmark.burst(name) for name in sustained}
+    benchmark = Benchmark({**ours, **peers}, replay_ms=1.5)
+    burst, sustained = benchmark.bursts(), benchmark.sustained()
     return [
         Measurement(
             label(shape),
