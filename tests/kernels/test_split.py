@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from builds import route_of
 from cases.kernel_families import (
     EVERY_TILE_CANDIDATE,
     SPLIT,
@@ -9,6 +10,7 @@ from cases.kernel_families import (
     operands_with_majors,
     takes_transposed_a,
     tile_label,
+    tile_options,
 )
 from cases.structures import CASES
 from helpers import assert_rounded, faults_on_two_streams, guarded, in_float64
@@ -135,3 +137,35 @@ def test_unequal_splits_on_fewer_sms_than_planned(hopper, monkeypatch, resident)
     a, b = hopper.operands(128 * 22 + resident - 32, 1280, 4096)
     kernel = {"tile": (128, 128), "cluster": (1, 1), "consumers": "cooperative"}
     hopper.check(a / 8, b, config=hopper.config(**kernel, split_k=2, split_k_mode="stream"))
+
+
+@pytest.mark.parametrize("scheduler", ["static", "dynamic"])
+@pytest.mark.parametrize(("tail_tiles", "slices"), [(17, 2), (9, 3), (7, 4), (5, 5)])
+def test_spare_sms_take_short_last_slices(hopper, tail_tiles, slices, scheduler):
+    m = 128 * (23 + tail_tiles) - 5
+    (a, b), (down, up) = hopper.operands(m, 120, 8200), hopper.operands(m, 120, 72)
+    kernel = tile_options(128, 128, "cooperative", split_k=slices, split_k_mode="stream")
+    kernel |= {"max_sms": 23, "scheduler": scheduler}
+    assert route_of(a, b, **kernel).grid.short_steps
+    config = hopper.config(**kernel)
+    hopper.check(a / 8, b, config=config)
+    actual = ef.matmul((a / 8, down), (b, up), torch.add, config=config)
+    assert_rounded(actual, in_float64((a / 8, down), (b, up), torch.add))
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4])
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1)], ids=str)
+def test_staggered_consumers_at_every_short_k(hopper, cluster, stages):
+    """Staggering starts where K has as many steps as the pipeline has stages."""
+    kernel = tile_options(128, 256, "cooperative", cluster, stages=stages, max_sms=4)
+    for steps in range(1, 2 * stages + 2):
+        a, b = hopper.operands(1100, 1000, 64 * steps)
+        assert route_of(a, b, **kernel).spec.stagger_steps == stages - 1
+        hopper.check(a, b, torch.add, hopper.grid(1100, 1000), config=hopper.config(**kernel))
+
+
+@pytest.mark.parametrize("rows", [8, 256])
+def test_a_weight_that_l2_evicts_first(hopper, rows):
+    a, b = hopper.operands(rows, 8192, 4096)
+    assert route_of(a, b).grid.streams_b
+    hopper.check(a / 8, b)

@@ -123,7 +123,11 @@ def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
         types[loop] = template("SparseMainLoop", "Pipeline", stage)
     else:
         types = {stage: template("DenseStage", *sides, mma, swapped)}
-        types[loop] = template("WgmmaMainLoop", "Tile", "Pipeline", stage)
+        steps = spec.stagger_steps
+        stagger = (
+            [named("StaggerSteps", steps)] if steps and phase is spec.traits.phases[-1] else []
+        )
+        types[loop] = template("WgmmaMainLoop", "Tile", "Pipeline", stage, *stagger)
     if phase.promotes:
         piece = template("WgmmaAccumulator", 1, piece_cols(tiling), "i32" if integer else "float")
         types[loop] = template("PromotedMainLoop", "Pipeline", stage, piece, swapped)

@@ -145,6 +145,7 @@ def b_boxes(
             continue
         name, (_, mask, position_mask) = f"b{section}_{number}", spec.traits.batch_masks[box.source]
         span = [f"work.col * {box.step}", params.integer(f"{name}_end", box.end - box.start)]
+        span.append("params.grid.streams_b != 0")
         if block_lines := spec.traits.block_lines[box.source]:
             span.append(params.integer(f"{name}_block_lines", block_lines))
         box_offset = offset + box.position * shape.b.line_bytes

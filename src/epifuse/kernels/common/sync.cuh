@@ -63,3 +63,11 @@ template <int Consumers> DEV void sync_consumers() {
   asm volatile("bar.sync %0, %1;" ::"n"(1 + Consumers), "n"(Consumers * WARPGROUP_THREADS)
                : "memory");
 }
+
+// Of two consumers, one waits until the other has signalled. They use the next named barrier.
+DEV void wait_for_other_consumer() {
+  asm volatile("bar.sync 4, %0;" ::"n"(2 * WARPGROUP_THREADS) : "memory");
+}
+DEV void signal_other_consumer() {
+  asm volatile("bar.arrive 4, %0;" ::"n"(2 * WARPGROUP_THREADS) : "memory");
+}

@@ -58,17 +58,17 @@ template <bool AlongM, u32 Width, class Division = Divisor> struct Raster {
   }
 };
 
-// One phase's steps along K, divided into shares for split-K. Each share has `share_steps` steps,
-// and the first `longer_shares` have one more.
+// One phase's steps along K, divided into slices for split-K. Each slice has `slice_steps` steps,
+// and the first `longer_slices` have one more. The last slice ends with K, and so may have fewer.
 struct KSteps {
-  u32 steps, share_steps, longer_shares;
+  u32 steps, slice_steps, longer_slices;
 
-  DEV int boundary(u32 share) const { return share * share_steps + min(share, longer_shares); }
+  DEV int start(u32 slice) const { return slice * slice_steps + min(slice, longer_slices); }
 
-  // The steps of the shares from `first` to `end`. A short phase may have no step left for a slice,
-  // which then takes one step past the end of K, where TMA loads zeros.
-  DEV StepRange shares(u32 first, u32 end) const {
-    return {boundary(first), max(boundary(end), boundary(first) + 1)};
+  // A short phase may have no step left for a slice, which then takes one step past the end of K,
+  // where TMA loads zeros.
+  DEV StepRange of_slice(u32 slice) const {
+    return {start(slice), max(min(start(slice + 1), int(steps)), start(slice) + 1)};
   }
 };
 
@@ -88,7 +88,8 @@ template <class TileShape, class Order, Split Mode> struct TileGrid {
   using Groups = typename Tile::Groups;
 
   u32 all_units, rows, whole_tiles, slices;
-  u32 extra_first_shares;  // how many more shares of K the first slice has than the others
+  u32 long_slices;  // if a tail tile's last slice is short, the number of all the other slices
+  u32 streams_b;    // whether B is read only once, and so should not displace A from L2
   Divisor tail_tiles, tiles_per_matrix;
   Order order;
   Divisor batch_sizes[Tile::BATCH_AXES];
@@ -140,11 +141,11 @@ template <class TileShape, class Order, Split Mode> struct TileGrid {
     }
 
     const bool whole = Mode == Split::NONE || (Mode == Split::STREAM && work.tail_index < 0);
-    const u32 end = work.slice + extra_first_shares + 1, first = work.slice ? end - 1 : 0;
 #pragma unroll
     for (int phase = 0; phase < Tile::PHASES; ++phase) {
       const KSteps phase_steps = k_steps_of(phase, matrix);
-      work.k[phase] = whole ? StepRange{0, int(phase_steps.steps)} : phase_steps.shares(first, end);
+      work.k[phase] =
+          whole ? StepRange{0, int(phase_steps.steps)} : phase_steps.of_slice(work.slice);
     }
     return work;
   }
@@ -159,13 +160,12 @@ template <class TileShape, class Order, Split Mode> struct TileGrid {
     }
   }
 
-  // The unit that a cluster takes after `unit` under static persistent scheduling. A long first
-  // slice of a stream-K tile is its cluster's last unit, and the clusters without one share out all
-  // the short slices.
+  // The unit that a cluster takes after `unit` under static persistent scheduling. A long slice of
+  // a stream-K tile is its cluster's last unit, and the clusters without one share out all the
+  // short slices.
   DEV u32 after(u32 unit) const {
-    const u32 clusters = Multicast::clusters(), long_slices = tail_tiles.value;
-    if (Mode != Split::STREAM || !extra_first_shares || unit < whole_tiles ||
-        clusters <= long_slices)
+    const u32 clusters = Multicast::clusters();
+    if (Mode != Split::STREAM || unit < whole_tiles || clusters <= long_slices)
       return unit + clusters;
     return unit < whole_tiles + long_slices ? all_units : unit + clusters - long_slices;
   }

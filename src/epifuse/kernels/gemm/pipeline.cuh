@@ -29,6 +29,7 @@ template <class Tile, int Stages, int StageBytes, u32 BarrierOffset, u32 Offset 
 struct StagePipeline {
   using Position = PipelinePosition<Stages>;
   using Multicast = typename Tile::Multicast;
+  static constexpr int STAGES = Stages;
   static constexpr bool IS_GATHERED = Tile::GATHER_WARPS > 0;
 
   static DEV u32 offset(u32 slot) { return Offset + slot * StageBytes; }

@@ -38,19 +38,40 @@ DEV Box<BatchAxes> box_at(const TensorMap& map, int inner, int outer, Array<int,
   if constexpr (Axes == 2) TMA_FOR_RANK(OPCODE, ".4d", BEFORE, "%3, %4", AFTER, ##__VA_ARGS__); \
   if constexpr (Axes == 3) TMA_FOR_RANK(OPCODE, ".5d", BEFORE, "%3, %4, %5", AFTER, ##__VA_ARGS__)
 
+// The cache policy for lines that L2 should evict before any others. Other loads take no policy at
+// all: one made with `evict_normal` is not the default, and slows lines that many SMs read.
+DEV u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+#define TMA_LOAD(QUALIFIERS, AFTER, ...)                                                           \
+  TMA("cp.async.bulk.tensor",                                                                      \
+      ".shared::cluster.global.mbarrier::complete_tx::bytes" QUALIFIERS " [%6], ", ", [%7]" AFTER, \
+      "r"(shared_address(offset)), "r"(full.address), ##__VA_ARGS__)
+
 // Loads a box to `offset` in shared memory. Elements outside the tensor arrive as zeros, and count
 // towards the transaction bytes of `full`.
-template <int Axes> DEV void tma_load(const Box<Axes>& box, u32 offset, Barrier full) {
-  TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%6], ",
-      ", [%7]", "r"(shared_address(offset)), "r"(full.address));
+template <int Axes>
+DEV void tma_load(const Box<Axes>& box, u32 offset, Barrier full, bool evicts_first = false) {
+  if (evicts_first) {
+    TMA_LOAD(".L2::cache_hint", ", %8", "l"(evict_first_policy()));
+  } else {
+    TMA_LOAD("", "");
+  }
 }
 
 // Loads a box to the same `offset` in each CTA of the mask `ctas`, and signals each CTA's `full`.
 template <int Axes>
-DEV void tma_multicast(const Box<Axes>& box, u32 offset, Barrier full, u16 ctas) {
-  TMA("cp.async.bulk.tensor",
-      ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6], ",
-      ", [%7], %8", "r"(shared_address(offset)), "r"(full.address), "h"(ctas));
+DEV void tma_multicast(const Box<Axes>& box, u32 offset, Barrier full, u16 ctas,
+                       bool evicts_first) {
+  if (evicts_first) {
+    TMA_LOAD(".multicast::cluster.L2::cache_hint", ", %8, %9", "h"(ctas),
+             "l"(evict_first_policy()));
+  } else {
+    TMA_LOAD(".multicast::cluster", ", %8", "h"(ctas));
+  }
 }
 
 // A position in a batch of images: x, y, and the image's index.

@@ -35,7 +35,14 @@ template <class A, class B, class Mma, bool Swapped> struct DenseStage {
 };
 
 // Issues each step's wgmma instructions while those of the previous step are still running.
-template <class Tile, class Pipeline, class Stage> struct WgmmaMainLoop {
+//
+// Two cooperative consumers that ended a tile together would leave the tensor cores idle during
+// their epilogues. So consumer 1 delays its last `StaggerSteps` steps until consumer 0 has issued
+// all of its own. Consumer 0's epilogue then overlaps those steps, and consumer 1's epilogue
+// overlaps consumer 0's first steps of the next tile.
+template <class Tile, class Pipeline, class Stage, int StaggerSteps = 0> struct WgmmaMainLoop {
+  // The waiting consumer keeps a stage for each delayed step, and one for the step before them.
+  static_assert(StaggerSteps < Pipeline::STAGES);
   static constexpr int PARTS = Stage::PARTS;
   // The part of a step after which the previous stage is released. A consumer that has a tile to
   // itself must keep its wgmma queue full before it waits. Consumers that share a tile cover each
@@ -50,9 +57,15 @@ template <class Tile, class Pipeline, class Stage> struct WgmmaMainLoop {
     // The first step is peeled, so that ptxas sees that it ignores the accumulator's old values.
     // The epilogue may then reuse the registers that it has read.
     u32 slot = step<true>(acc, position, 0, thread);
+    // In a shorter tile, consumer 0 could signal before consumer 1 has taken the previous signal.
+    const bool staggers = StaggerSteps && steps.count() >= Pipeline::STAGES;
+    const int first_delayed = staggers && thread.consumer() == 1 ? StaggerSteps : -1;
 #pragma unroll 1
-    for (int done = 1; done < steps.count(); ++done)
+    for (int steps_left = steps.count() - 1; steps_left > 0; --steps_left) {
+      if (steps_left == first_delayed) wait_for_other_consumer();
       slot = step<false>(acc, position, slot, thread);
+    }
+    if (staggers && thread.consumer() == 0) signal_other_consumer();
     on_issued();
     wgmma_wait<0>();
     acc.pin();

@@ -56,6 +56,7 @@ struct OperandBox {
   const TensorMap& map;
   const TensorMap& edge_map;  // K-major only: its box has just the lines of the last share
   const int first, end;
+  const bool evicts_first = false;  // from L2
   // A K-blocked matrix is mapped as one line wide, with this many lines for each step.
   const int block_lines = 0;
 
@@ -81,8 +82,8 @@ struct OperandBox {
     const auto copy = [&](const TensorMap& box_map, int inner, int outer, u32 panel) {
       const auto box = box_at<BatchMask>(box_map, inner, outer, batch);
       const u32 offset = stage + Offset + line * Layout::LINE_BYTES + panel * Layout::PANEL_BYTES;
-      if constexpr (Sharers == 1) tma_load(box, offset, full);
-      else tma_multicast(box, offset, full, ctas);
+      if constexpr (Sharers == 1) tma_load(box, offset, full, evicts_first);
+      else tma_multicast(box, offset, full, ctas, evicts_first);
     };
     if constexpr (K_MAJOR) {
       const int lines_left = end - first - line, row = first + line + step * block_lines;

@@ -31,6 +31,7 @@ MAX_UNROLLED_COST = 26
 # The registers that the producer needs beyond its usual 24: to find groups, or to gather rows (not
 # counting the rows' addresses).
 _GROUPING_REGISTERS, _GATHERING_REGISTERS = 16, 10
+_STAGGERED_COLS, _MAX_STAGGER_STEPS = 128, 4
 _SMALL_M = 16  # with more rows, `mma` loses more to wgmma than dequantizing whole words saves
 
 
@@ -231,6 +232,22 @@ class GemmSpec:
     def gather_warps(self) -> int:
         """The warps that gather rows of A: all that the producer's warpgroup has to spare."""
         return self.traits.gathers * (2 if self.schedule.host == "own_warp" else 3)
+
+    @property
+    def stagger_steps(self) -> int:
+        """The steps by which one cooperative consumer ends a tile before the other, or 0.
+
+        The consumers must be free to drift apart. They are not if they wait for each other after
+        the main loop, or if one of them may have no rows in a tile.
+        """
+        tiling, phase = self.tiling, self.traits.phases[-1]
+        plain_loop = not (phase.dequantized or phase.promotes or phase.b.sparse)
+        meet = tiling.by_columns or self.schedule.split == "cluster" or self.schedule.ranks
+        if tiling.consumers_per_tile != 2 or meet or self.traits.groups or not plain_loop:
+            return 0
+        # A consumer with a smaller share cannot keep the tensor cores busy alone.
+        is_large = math.prod(tiling.wgmma_shape) >= _STAGGERED_COLS
+        return min(self.stages - 1, _MAX_STAGGER_STEPS) if is_large else 0
 
     @property
     def skips_mma_tile(self) -> bool:

@@ -1,7 +1,6 @@
 """The work that a launch gives to each part of the GPU. `cost_model.py` turns it into time."""
 
 import functools
-import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from epifuse.plan.epilogue.partition import Reach
 from epifuse.plan.gemm.spec import GemmSpec, TiledSection
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.problem.problem import Extent
-from epifuse.plan.tile.grid import PARTIAL_STORE_STEPS, Grid
+from epifuse.plan.tile.grid import Grid
 from epifuse.plan.tile.operand_specs import piece_cols
 from epifuse.plan.tile.tile_shape import (
     LINE_BYTES,
@@ -50,6 +49,7 @@ class TileFeatures(NamedTuple):
     stages: float
     pingpong: float  # 1 if ping-pong consumers overlap their epilogues, or else 0
     streams: float  # 1 if the kernel has a "stream" split, or else 0
+    stagger_cycles: float  # of the steps that one cooperative consumer runs after the other's last
     # The remaining fields describe one tile's epilogue.
     patches: float  # transposed, with swapped operands
     subtiles: float  # staged in shared memory
@@ -125,6 +125,7 @@ def _tile_features(spec: GemmSpec) -> TileFeatures:
         spec.stages,
         tiling.pingpong and spec.schedule.scheduler != "per_tile",
         spec.schedule.split == "stream",
+        spec.stagger_steps * tensor_cycles / 2,
         mma_tiles * ceil_div(cols, PATCH_ROWS) * tiling.swapped,
         *(statistics.fmean(values, weights) for values in sections),
     )
@@ -267,8 +268,7 @@ def _patch(grid: Grid, clusters: float) -> tuple[float, float]:
 
 def _tail_steps(grid: Grid) -> float:
     """Return the length of a "stream" split's last wave, in steps along K."""
-    share = grid.k_steps / (grid.slices + grid.lead)
-    if not grid.lead:
-        return ceil_div(grid.tail_tiles * grid.slices, grid.clusters_per_wave) * math.ceil(share)
-    ends = ceil_div(grid.tail_tiles, grid.clusters_per_wave - grid.tail_tiles)
-    return max(share * (grid.lead + 1), (share + PARTIAL_STORE_STEPS) * ends - PARTIAL_STORE_STEPS)
+    if grid.short_steps:
+        return ceil_div(grid.k_steps - grid.short_steps, grid.slices - 1)
+    waves = ceil_div(grid.tail_tiles * grid.slices, grid.clusters_per_wave)
+    return waves * ceil_div(grid.k_steps, grid.slices)

@@ -1,5 +1,6 @@
 """The grids with which one kernel may be launched: with K whole, or split into slices."""
 
+import math
 from collections.abc import Iterator
 
 from epifuse.arch import Gpu
@@ -31,6 +32,7 @@ def launch_grids(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> It
         return
     if extent.grouped_rows:
         unsplit = _for_groups(unsplit, extent, spec)
+    unsplit = unsplit._replace(streams_b=_streams_b(unsplit, extent, spec, gpu))
     if split != "global" and (config.split_k == 1 or not (config.split_k or config.split_k_mode)):
         yield unsplit
     if split is None or config.split_k == 1:
@@ -64,6 +66,20 @@ def _for_groups(even: Grid, extent: Extent, spec: GemmSpec) -> Grid:
     return even._replace(down=down, rows=rows, most_units=most * even.across)
 
 
+def _streams_b(grid: Grid, extent: Extent, spec: GemmSpec, gpu: Gpu) -> bool:
+    """Whether all the tiles that need a line of B read it together, and only A fits in L2."""
+    if grid.schedule.along_m or grid.down > grid.schedule.band_width:
+        return False
+    stage, (_, b_batch_mask, _) = spec.shapes[0], spec.traits.batch_masks[0]
+    matrices = math.prod(extent.batch)
+    if matrices > 1 and not b_batch_mask:
+        return False
+    a_bytes = extent.rows * stage.a.line_bytes * stage.a.layers * grid.k_steps
+    b_bytes = matrices * extent.n * stage.b.line_bytes * stage.b.layers * grid.k_steps
+    # Up to twice L2's effective size, a part of B may stay there for the next call.
+    return a_bytes < gpu.architecture.effective_l2_bytes < b_bytes / 2
+
+
 def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
     return tuple(
         ceil_div(max(extent.depths[phase.sources[0]], 1), shape.step)
@@ -87,11 +103,13 @@ def _useful_counts(unsplit: Grid, multicast_ctas: int, gpu: Gpu) -> list[int]:
         most = min(clusters_per_wave // tiles, steps)
         counts = {most, most // 2, most // 4}
     elif tiles % clusters_per_wave and tiles < _USEFUL_STREAM_WAVES * clusters_per_wave:
-        most = min(
-            max(clusters_per_wave // (tiles % clusters_per_wave), 2), _USEFUL_STREAM_SLICES, steps
-        )
+        equal, spare = divmod(clusters_per_wave, tiles % clusters_per_wave)
+        # A further, short slice gives the spare clusters work.
+        counts = {
+            min(count, _USEFUL_STREAM_SLICES, steps) for count in (equal, equal + (spare > 0))
+        }
         # And the most that take one reduction fewer.
-        counts = {most, 1 << (most - 1).bit_length() >> 1}
+        counts.add(1 << (min(counts) - 1).bit_length() >> 1)
     else:
         counts = set()
     return sorted(count for count in counts if count > 1)
@@ -101,13 +119,13 @@ def _with_split_tail(unsplit: Grid, slices: int) -> Grid:
     """Return the stream-K grid that divides each tile of the last wave into `slices` slices."""
     tail = (unsplit.tiles - 1) % unsplit.clusters_per_wave + 1
     even = unsplit._replace(slices=slices, tail_tiles=tail)
-    # If the last wave is over half full, each spare cluster takes the ends of several tiles.
-    spare = unsplit.clusters_per_wave - tail
-    if slices == 2 and 0 < spare < tail and unsplit.schedule.scheduler != "per_tile":
-        ends, steps = ceil_div(tail, spare), max(unsplit.phase_steps)
-        end_steps = (steps - PARTIAL_STORE_STEPS * ends) // (ends + 1)
-        if end_steps > 0:
-            return even._replace(lead=ceil_div(steps, end_steps) - 2)
+    # If there are clusters for all the slices but the last, each spare cluster takes the last
+    # slices of several tiles. Those are short, so that all the clusters finish together.
+    spare = unsplit.clusters_per_wave - tail * (slices - 1)
+    if 0 < spare < tail and unsplit.schedule.scheduler != "per_tile":
+        shares = ceil_div(tail, spare) * (slices - 1)
+        short_steps = (unsplit.k_steps - PARTIAL_STORE_STEPS * shares) // (shares + 1)
+        return even._replace(short_steps=max(short_steps, 0))
     return even
 
 

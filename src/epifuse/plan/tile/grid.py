@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from epifuse.plan.tile.scheduler import Schedule
 
-PARTIAL_STORE_STEPS = (
-    6  # the time to write a slice's partial sums to global memory, in steps along K
-)
+# The time to write a slice's partial sums to global memory, in steps along K.
+PARTIAL_STORE_STEPS = 6
 
 
 def divisor(value: int) -> tuple[int, int, int]:
@@ -33,9 +32,11 @@ class Grid(NamedTuple):
     down: float  # tiles along M; fractional only where it is an estimate
     across: int  # tiles along N
     clusters_per_wave: int  # the most clusters that run at once
+    streams_b: bool = False  # B is read once and is too large for L2, while A can stay there
     slices: int = 1  # of K
     tail_tiles: int = 0  # the tiles of the last wave, which a "stream" split divides into slices
-    lead: int = 0  # of two such slices, the first is `lead + 1` times as long as the second
+    # If not 0, the last of those slices is shorter than the others, and has this many steps.
+    short_steps: int = 0
     # With groups of rows, an upper bound on the units. `batch` and `down` are then only estimates.
     most_units: int = 0
 
@@ -51,6 +52,11 @@ class Grid(NamedTuple):
     def stream_k_reductions(self) -> int:
         """How many times a "stream" split adds one multicast group's partial sums to another's."""
         return self.tail_tiles * (self.slices - 1)
+
+    @property
+    def long_slices(self) -> int:
+        """How many of a "stream" split's units are longer than a tile's last slice."""
+        return self.stream_k_reductions if self.short_steps else 0
 
     @property
     def clusters(self) -> int:
@@ -76,20 +82,26 @@ class Grid(NamedTuple):
     @staticmethod
     def word_count(batch_axes: int, phases: int) -> int:
         """Return the length of `words()`."""
-        return 7 + 3 * (4 + batch_axes + phases)
+        return 8 + 3 * (4 + batch_axes + phases)
 
     def words(self) -> tuple[int, ...]:
         """Return the fields of the kernel's `TileGrid`, as 32-bit words."""
         down, width = 1 if self.most_units else int(self.down), self.schedule.band_width
         length, breadth = (down, self.across) if self.schedule.along_m else (self.across, down)
-        shares = self.slices + self.lead
         return (
-            *(self.units, self.rows, self.tiles - self.tail_tiles, self.slices, self.lead),
+            *(self.units, self.rows, self.tiles - self.tail_tiles, self.slices, self.long_slices),
+            int(self.streams_b),
             *divisor(self.tail_tiles or 1),
             *divisor(down * self.across),
             *(length, breadth // width),
             *divisor(min(width, breadth) * length),
             *divisor(breadth % width or 1),
             *(word for size in self.batch for word in divisor(size)),
-            *(word for steps in self.phase_steps for word in (steps, *divmod(steps, shares))),
+            *(word for steps in self.phase_steps for word in (steps, *self._divided(steps))),
         )
+
+    def _divided(self, steps: int) -> tuple[int, int]:
+        """Return the steps of one slice of a phase, and how many slices have one step more."""
+        if not self.short_steps:
+            return divmod(steps, self.slices)
+        return divmod(steps - steps * self.short_steps // self.k_steps, self.slices - 1)

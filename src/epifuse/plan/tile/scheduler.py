@@ -56,8 +56,10 @@ def _usual_raster(tiling: Tiling) -> Raster:
 
     L2 serves a line faster when many SMs want it at once. The tiles in flight should therefore span
     few tiles of the operand that multicast does not cover: a low band when that operand is A, and a
-    tall band when it is B. A tall band of the tallest tiles would not fit in L2.
+    tall band when it is B. The largest tiles ask less of L2, and do best with a band that keeps the
+    tiles in flight about square, which asks least of memory.
     """
-    if tiling.cluster_m == tiling.cluster_n or (tiling.m > 192 and tiling.cluster_n > 1):
+    shared_side = tiling.m if tiling.cluster_n > tiling.cluster_m else tiling.n
+    if tiling.cluster_m == tiling.cluster_n or shared_side > 192:
         return "zigzag_n8"
     return "zigzag_n4" if tiling.cluster_m > tiling.cluster_n else "zigzag_n32"
