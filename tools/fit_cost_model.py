@@ -1,6 +1,6 @@
 """Fit the planner's cost model to timings. Fit it again after any change to the kernel's speed.
 
-    python tools/fit_cost_model.py measure h100.json --seed 1   # two minutes on each kind of GPU
+    python tools/fit_cost_model.py measure h100.json --seed 1   # ten minutes on each kind of GPU
     python tools/fit_cost_model.py fit h100.json h200.json
 
 `fit` prints the rates for `plan/search/cost_model.py`, and how much slower the planner's choices
@@ -37,7 +37,8 @@ from epifuse.runtime.timing import Benchmark
 app = typer.Typer(add_completion=False)
 TIMED_PER_CASE = 18
 KINDS = ["plain", "GELU", "plain", "residual", "plain", "B transposed"]
-_ROTATED_BYTES = 2**27
+_ROTATED_BYTES, _MOST_ROTATED_ROWS = 2**27, 750
+_REGIMES = "burst", "sustained"
 
 
 def _gelu_and_residual(acc: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor) -> Any:
@@ -115,7 +116,7 @@ def name_of(choice: planner.Choice) -> str:
 
 
 def cases(seed: int) -> Iterator[Case]:
-    """Yield random cases: each range of M, long K, short K with a costly epilogue, and batches."""
+    """Yield random cases: each range of M, training, long K, costly epilogues, and batches."""
     rng, kinds = random.Random(f"fit {seed}"), itertools.cycle(KINDS)
 
     def size(least: int, most: int, step: int = 64) -> int:
@@ -126,6 +127,13 @@ def cases(seed: int) -> Iterator[Case]:
             m = size(max(most_rows // 2, 1), most_rows, 1) if most_rows > 32 else size(1, 32, 1)
             n, k = (rng.choice([size(512, 16384), 64 * rng.randint(8, 256)]) for _ in "nk")
             yield Case(1, m, n, min(k, 2**32 // (m * n) * 64), next(kinds))
+        for _ in range(4):
+            yield Case(1, size(130, 750, 1), size(2048, 16384), size(1024, 16384), next(kinds))
+        # The three matmuls of a layer in training.
+        tokens, outputs, inputs = size(2048, 16384, 1), size(768, 12288, 256), size(768, 8192, 256)
+        yield Case(1, tokens, outputs, inputs, "plain")
+        yield Case(1, tokens, inputs, outputs, "B transposed")
+        yield Case(1, outputs, inputs, tokens, "both transposed")
         yield Case(1, size(128, 2048), size(128, 2048), size(8192, 131072), "both transposed")
         for kind in ("GELU", "GELU and residual"):
             yield Case(1, size(3000, 20000, 1), size(1024, 8192), size(256, 1536), kind)
@@ -142,31 +150,40 @@ def build(seed: int = 0, bytes_per_ns: int = HOPPER.default_memory_bytes_per_ns)
 
 @app.command()
 def measure(path: Path, seed: int = 0) -> None:
-    """Time the most promising launches, and cuBLAS. Weights that would stay in L2 are rotated."""
+    """Time the most promising launches and cuBLAS, on a rested card and on a hot one.
+
+    Weights that would stay in L2 are rotated.
+    """
     gpu = gpu_of(torch.device("cuda", 0))
     with path.open("w") as lines:
         print(json.dumps([gpu.capability, gpu.sm_count, gpu.memory_bytes_per_ns]), file=lines)
         for case in cases(seed):
             a, b, *rest = case.arguments("cuda")
-            copies = min(_ROTATED_BYTES // b.nbytes, 32) if case.m <= 512 else 0
+            copies = min(_ROTATED_BYTES // b.nbytes, 32) if case.m <= _MOST_ROTATED_ROWS else 0
             weights = [b, *(b.clone() for _ in range(copies))]
             calls = {
                 name: in_turn(partial(ef.matmul, config=config), a, weights, *rest)
                 for name, config in case.likeliest(gpu).items()
             }
             calls["cuBLAS"] = in_turn(torch.matmul, a, weights)
-            # Only a long replay on a hot GPU shows how a kernel's power draw lowers the clock.
-            replay_ms, heat_s = (3, 0.3) if case.m > 512 else (1, 0.02)
-            times = Benchmark(calls, replay_ms).sustained(rounds=5, heat_s=heat_s)
-            rounded = {name: round(time_us, 1) for name, time_us in times.items()}
+            benchmark, is_large = Benchmark(calls, replay_ms=1), case.m > _MOST_ROTATED_ROWS
+            regimes = {
+                "burst": benchmark.bursts(rounds=3, rest_s=0.005),
+                "sustained": benchmark.sustained(rounds=5, heat_s=0.7 if is_large else 0),
+            }
+            rounded = {
+                regime: {name: round(time_us, 2) for name, time_us in times.items()}
+                for regime, times in regimes.items()
+            }
             print(json.dumps([case, rounded], separators=(",", ":")), file=lines, flush=True)
 
 
 class Timed(NamedTuple):
-    """The measured times of one case's launches, by name."""
+    """The measured times of one case's launches in one regime, by name."""
 
     gpu: Gpu
     case: Case
+    regime: str
     cublas_us: float
     times_us: dict[str, float]
 
@@ -175,10 +192,11 @@ def read(path: Path) -> list[Timed]:
     """Read a file that `measure` wrote, dropping launches that the planner no longer offers."""
     gpu_fields, *records = map(json.loads, path.read_text().splitlines())
     timings = []
-    for fields, times in records:
+    for fields, regimes in records:
         gpu, case = Gpu.of(*gpu_fields), Case(*fields)
-        known = {name: time_us for name, time_us in times.items() if name in case.launches(gpu)}
-        timings.append(Timed(gpu, case, times["cuBLAS"], known))
+        for regime, times in regimes.items():
+            known = {name: time_us for name, time_us in times.items() if name in case.launches(gpu)}
+            timings.append(Timed(gpu, case, regime, times["cuBLAS"], known))
     return timings
 
 
@@ -219,11 +237,12 @@ def fit(paths: list[Path]) -> None:
     files = {path: read(path) for path in paths}
     print(fitted_rates([timed for timings in files.values() for timed in timings]))
     print("With the rates in plan/search/cost_model.py, and leaving out picks that were not timed:")
-    for path, timings in files.items():
-        picks = ((timed.times_us, timed.case.pick(timed.gpu)) for timed in timings)
+    for (path, timings), regime in itertools.product(files.items(), _REGIMES):
+        picks = ((t.times_us, t.case.pick(t.gpu)) for t in timings if t.regime == regime)
         losses = [times[pick] / min(times.values()) - 1 for times, pick in picks if pick in times]
-        mean, worst = statistics.mean(losses), max(losses)
-        print(f"{path}: {len(losses)} picks lose {mean:.1%}, and {worst:.1%} at worst")
+        if losses:
+            mean, worst = statistics.mean(losses), max(losses)
+            print(f"{path}, {regime}: {len(losses)} picks lose {mean:.1%}, {worst:.1%} at worst")
 
 
 if __name__ == "__main__":

@@ -156,6 +156,25 @@ def test_impossible_configs_are_refused_with_the_reason(options, reason):
         plan(meta(512, 512), meta(512, 512), **options)
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "streams_b"),
+    [
+        (16, 14336, 4096, True),
+        (400, 4096, 14336, True),
+        (16, 4096, 4096, False),
+        (8192, 14336, 4096, False),
+    ],
+)
+def test_only_a_large_weight_that_is_read_once_is_evicted_first(m, n, k, streams_b):
+    route = route_of(meta(m, k), meta(n, k).T)
+    assert route.grid.streams_b == streams_b
+
+
+@pytest.mark.parametrize(("n", "k"), [(2048, 8192), (4096, 4096), (4096, 14336)])
+def test_a_long_k_takes_a_tile_that_l2_can_feed_at_full_clock(n, k):
+    assert math.prod(plan(meta(8192, k), meta(n, k).T).config.tile) >= 128 * 192
+
+
 def test_tiles_grow_with_the_problem():
     areas = []
     for size in (128, 1000, 8192):

@@ -18,7 +18,7 @@ from epifuse.plan.tile.tile_shape import MAX_TILE_N, step_elements
 
 _MARGIN = 1.2  # the factor by which one kernel must beat two, to allow for the estimates' errors
 # The part of each separate kernel's estimate that the previous kernel hides.
-_HIDDEN_LAUNCH_CYCLES = 1700
+_HIDDEN_LAUNCH_CYCLES = 2600
 
 
 class B2bChoice(NamedTuple):

@@ -1,7 +1,8 @@
 """Estimates how long a GEMM launch takes, well enough to rank the candidates.
 
-`tools/fit_cost_model.py` fits the rates to the sustained timings in `tools/timings/`, and scores
-the planner's picks on each card.
+`tools/fit_cost_model.py` fits the rates to the timings in `tools/timings/`, and scores the
+planner's picks on each card. The timings come from rested cards as well as hot ones, because a real
+step lies between the two: attention and pointwise kernels let the card cool.
 """
 
 from collections.abc import Sequence
@@ -12,44 +13,46 @@ import numpy as np
 from epifuse.plan.search.cost_features import Features, Wave, stacked
 
 _ENERGY_WEIGHT = 0.03  # where memory decides the time, prefer the kernel that multiplies less
+_SECOND_LAUNCH_MARGIN = 700  # the cycles that a second kernel must gain, since it costs host time
 
 
 class Rates(NamedTuple):
     """The model's fitted parameters, in cycles unless the name says otherwise."""
 
-    launch: float = 3840
-    overlap_norm: float = 11.8  # the norm with which `slowest` combines work that overlaps
-    load_norm: float = 6.77  # the same, for the limits on loading operands
-    step_floor: float = 183  # the least that a step along K takes
-    load_bytes_per_cycle: float = 81.1  # into one SM
-    l2_bytes_per_cycle: float = 6110  # out of L2, to all the SMs
-    coalescing: float = 0.144  # a line that r clusters read at once costs L2 r^-this for each
-    memory_cycles_per_ns: float = 1.86
-    clock_droop: float = 0.178  # under the tensor cores' full load
-    per_pair_byte: float = 0.00176  # two neighbouring SMs share one queue of requests
+    launch: float = 4710
+    overlap_norm: float = 10.4  # the norm with which `slowest` combines work that overlaps
+    load_norm: float = 7.13  # the same, for the limits on loading operands
+    step_floor: float = 190  # the least that a step along K takes
+    load_bytes_per_cycle: float = 70.1  # into one SM
+    l2_bytes_per_cycle: float = 4100  # out of L2, to all the SMs
+    coalescing: float = 0.569  # a line that r clusters read at once costs L2 r^-this for each
+    memory_cycles_per_ns: float = 1.97
+    clock_droop: float = 0.166  # under the tensor cores' full load
+    per_pair_byte: float = 0.00304  # two neighbouring SMs share one queue of requests
     per_pair_miss_byte: float = 0.018
-    followers: float = 0.611  # of r clusters that read a line at once, r^this wait for memory
-    load_latency: float = 1600
-    memory_latency: float = 231
-    per_l2_byte: float = 6.04e-07  # the power that moving operands takes from the tensor cores
-    per_memory_byte: float = 1.58e-05
-    per_stream_tile: float = 234  # to find a unit that may be a slice
-    per_element: float = 0.521
-    per_issue_slot: float = 0.65
-    per_element_byte: float = 3.41
-    per_subtile: float = 136
-    per_loaded_subtile: float = 192
-    per_shared_slot: float = 1.79  # more, in a ping-pong epilogue that runs beside wgmma
-    per_pingpong_switch: float = 1180  # for one ping-pong consumer to take over from the other
-    load_leak: float = 0.556  # the share of a cooperative epilogue during which loading stops
-    per_patch: float = 279
-    cluster_reduction: float = 968
-    per_cluster_byte: float = 0.0552
-    stream_k_reduction: float = 1310
-    per_stream_k_byte: float = 0.0342
-    per_partial_byte: float = 0.00038
-    second_kernel: float = 2380
-    per_summed_element: float = 0.000402
+    followers: float = 0.625  # of r clusters that read a line at once, r^this wait for memory
+    load_latency: float = 1800
+    memory_latency: float = 25.6
+    per_l2_byte: float = 4.21e-05  # the power that moving operands takes from the tensor cores
+    per_memory_byte: float = 1.01e-05
+    per_stream_tile: float = 173  # to find a unit that may be a slice
+    per_element: float = 2.31
+    per_issue_slot: float = 0.601
+    per_element_byte: float = 3.66
+    per_subtile: float = 137
+    per_loaded_subtile: float = 164
+    per_shared_slot: float = 1.94  # more, in a ping-pong epilogue that runs beside wgmma
+    per_pingpong_switch: float = 1090  # for one ping-pong consumer to take over from the other
+    load_leak: float = 0.713  # the share of a cooperative epilogue during which loading stops
+    stagger_share: float = 0.698  # how much of a consumer's delayed steps hides an epilogue
+    per_patch: float = 306
+    cluster_reduction: float = 983
+    per_cluster_byte: float = 0.0631
+    stream_k_reduction: float = 2350
+    per_stream_k_byte: float = 0.0199
+    per_partial_byte: float = 0.000354
+    second_kernel: float = 1890
+    per_summed_element: float = 0.00177
 
 
 RATES = Rates()
@@ -57,7 +60,11 @@ RATES = Rates()
 
 def estimate_cycles(features: Sequence[Features]) -> np.ndarray:
     """Return the estimated cycles of each launch."""
-    return cycles_of(stacked(features), RATES) if features else np.zeros(0)
+    if not features:
+        return np.zeros(0)
+    columns = stacked(features)
+    cycles: np.ndarray = cycles_of(columns, RATES)
+    return cycles + _SECOND_LAUNCH_MARGIN * (columns.launch.summed_elements > 0)
 
 
 def cycles_of(features: Features, rates: Rates) -> Any:
@@ -77,10 +84,11 @@ def cycles_of(features: Features, rates: Rates) -> Any:
     )
     compute_cycles, load_cycles = _main_loop_cycles(features, features.early, rates)
     cooperative = 1 - tile.pingpong
+    exposed = np.maximum(epilogue - rates.stagger_share * tile.stagger_cycles, 0) * cooperative
     beside_wgmma = epilogue + rates.per_shared_slot * tile.issue_slots + rates.per_pingpong_switch
     period = slowest(
         rates.overlap_norm,
-        compute_cycles + epilogue * cooperative,
+        compute_cycles + exposed,
         load_cycles + epilogue * cooperative * rates.load_leak,
         (slowest(rates.overlap_norm, compute_cycles, load_cycles) + beside_wgmma)
         / 2
@@ -126,12 +134,12 @@ def _main_loop_cycles(features: Features, wave: Wave, rates: Rates) -> tuple[Any
         + rates.per_memory_byte * memory_bytes
     )
     clock = 1 / (1 + rates.clock_droop * launch.intensity)
-    pair = rates.per_pair_byte * asked_bytes + rates.per_pair_miss_byte * missed_bytes * clock
+    pair = (rates.per_pair_byte * asked_bytes + rates.per_pair_miss_byte * missed_bytes) * clock
     load_cycles = slowest(
         rates.load_norm,
         launch.stage_bytes / rates.load_bytes_per_cycle,
         pair * wave.pair_share,
-        l2_bytes / rates.l2_bytes_per_cycle,
+        l2_bytes / rates.l2_bytes_per_cycle * clock,
         memory_bytes / launch.memory_bytes_per_ns * rates.memory_cycles_per_ns * clock,
         (rates.load_latency + rates.memory_latency * missed_bytes / asked_bytes)
         / (tile.stages - 1),

@@ -32,8 +32,14 @@ _MANY_WAVES_COMPILATIONS = 4  # how many of those may be for large M
 _LATER_KERNELS = 2  # set aside for finishing an epilogue that the GEMM kernel cannot
 # The values of M that a layer's kernels are chosen for. They lie closest together where a tile's
 # height matters most.
-_FEW_WAVES_ROWS = (1, 4, 16, *range(32, 257, 32), 320, 384, 448, 576, 768, 1024, 1400, 2048)
-_MANY_WAVES_ROWS = (2500, 3300, 4096, 5800, 8192, 12000, 16384)
+_FEW_WAVES_ROWS = (
+    *(1, 4, 8, 16, *range(32, 385, 32), *range(448, 769, 64)),
+    *(896, 1024, 1150, 1400, 1700, 2048),
+)
+_MANY_WAVES_ROWS = (
+    *(2200, 2500, 2800, 3072, 3300, 3700, 4096),
+    *(4600, 5200, 5800, 6800, 8192, 10000, 12000, 16384),
+)
 _GROUP_ROWS = (2, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)  # in the average group
 _GROUP_COMPILATIONS = 8
 # The values of K for which a weight gradient's kernels are compiled ahead.
