@@ -15,11 +15,12 @@ def warm_up() -> Iterator[None]:
 
     Inside the block, calls from every thread take the "reference" route, which runs in plain
     PyTorch. Its results are correct, but it is slow and takes more memory. Leaving the block waits
-    until the kernels are in the disk cache, and shows the progress.
+    until the kernels are in the disk cache, and shows the progress. For a model, any length above
+    one token also compiles the kernels of all the other lengths.
 
     Examples:
         >>> with ef.warm_up():
-        ...     for tokens in (1, 16, 2048):
+        ...     for tokens in (1, 16):
         ...         model(ids[:, :tokens])
     """
     if WarmUpState.current:
