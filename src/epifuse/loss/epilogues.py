@@ -54,7 +54,9 @@ def summarise_and_keep(
 
 def gradient(acc: Tensor, classes: Classes, labels: Labels, logsumexp: Tensor) -> Tensor:
     """Return the gradient of the logits, which are computed from `acc`."""
-    return _gradient(_logits(acc, classes), classes, labels, logsumexp)
+    return _gradient(
+        _logits(acc, classes), _is_target(acc, labels.target), classes, labels, logsumexp
+    )
 
 
 def gradient_from_kept(
@@ -62,7 +64,8 @@ def gradient_from_kept(
 ) -> Tensor:
     """Return the gradient of the logits, which are rebuilt from `summarise_and_keep`'s results."""
     logits = (distances.unflatten(-1, (-1, GROUP)) + peaks.unsqueeze(-1)).flatten(-2)
-    return _gradient(logits, classes, labels, logsumexp)
+    # The shape of a value that is computed from arguments alone would be traced for each length.
+    return _gradient(logits, _is_target(distances, labels.target), classes, labels, logsumexp)
 
 
 def _logits(acc: Tensor, classes: Classes) -> Tensor:
@@ -87,9 +90,11 @@ def _summary(
     return [torch.logaddexp(summary[0], others[0]), *map(torch.add, summary[1:], others[1:])]
 
 
-def _gradient(logits: Tensor, classes: Classes, labels: Labels, logsumexp: Tensor) -> Tensor:
+def _gradient(
+    logits: Tensor, is_target: Tensor, classes: Classes, labels: Labels, logsumexp: Tensor
+) -> Tensor:
     result = (logits - logsumexp).exp() * labels.in_all
-    result = torch.where(_is_target(logits, labels.target), result - labels.on_target, result)
+    result = torch.where(is_target, result - labels.on_target, result)
     if classes.smoothing is not None and labels.on_smoothing is not None:
         result = result - labels.on_smoothing * classes.smoothing
     if classes.softcap is not None:
