@@ -163,8 +163,9 @@ def _candidates(layer: _Layer, extent: Extent, gpu: Gpu, prunes: bool = False) -
         return _for_many_waves(layer, any_rows, gpu) or _for_any_rows(layer, any_rows, gpu).specs
     listed = _for_any_rows(layer, any_rows, gpu)
     # The estimates of a batch are for a size that may be far from this one.
-    is_prunable = prunes and math.prod(extent.batch) == 1
-    return listed.contenders(extent.m) if is_prunable else listed.specs
+    if not prunes or math.prod(extent.batch) > 1:
+        return listed.specs
+    return listed.contenders(extent.m, max(sum(extent.depths), 1) / sum(any_rows.depths))
 
 
 def _any_rows(layer: _Layer, extent: Extent) -> Extent:

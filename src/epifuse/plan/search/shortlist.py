@@ -32,17 +32,19 @@ class Shortlist(NamedTuple):
     rows: Sequence[int] = ()  # the M of each sample
     cycles: np.ndarray = np.zeros((0, 0))  # by kernel and sample
 
-    def contenders(self, rows: int) -> list[GemmSpec]:
+    def contenders(self, rows: int, depth_ratio: float) -> list[GemmSpec]:
         """Return the kernels that may be the fastest for M = `rows`. The samples must ascend.
 
         Time grows with M. So a kernel cannot win between two samples if it takes longer at the
-        lower one than some kernel takes at the upper one.
+        lower one than some kernel takes at the upper one. `depth_ratio` is the call's K over that
+        of the samples, whose estimates are the less certain the further it is from 1.
         """
         upper = bisect.bisect_left(self.rows, rows)
         if upper == len(self.rows):
             return self.specs
         least = self.cycles[:, max(upper - 1, 0) : upper + 1].min(1)
-        may_win = least <= self.cycles[:, upper].min() * _CONTENDER_SLACK
+        slack = _CONTENDER_SLACK * max(depth_ratio, 1 / depth_ratio) ** 0.5
+        may_win = least <= self.cycles[:, upper].min() * slack
         return [*itertools.compress(self.specs, may_win)]
 
 
