@@ -136,8 +136,8 @@ def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
     if view.block_stride:  # a K-blocked operand's blocks lie one under the other
         rows = (ceil_div(view.cols, step) - 1) * view.block_stride // step + view.rows
         view = replace(view, rows=rows, cols=step, strides=(*view.batch_strides, step, 1))
-    reads_ahead = isinstance(key, Box)  # B is usually a weight, which comes from memory
-    return Mapped(view, (step, box_rows), view.dtype is torch.float32, reads_ahead, im2col_params)
+    streams_codes = spec.resident > 1 and isinstance(key, Box)
+    return Mapped(view, (step, box_rows), view.dtype is torch.float32, streams_codes, im2col_params)
 
 
 def _image(a: View, pixels: int) -> Mapped:
