@@ -38,7 +38,7 @@ app = typer.Typer(add_completion=False)
 TIMED_PER_CASE = 18
 KINDS = ["plain", "GELU", "plain", "residual", "plain", "B transposed"]
 _ROTATED_BYTES, _MOST_ROTATED_ROWS = 2**27, 750
-_REGIMES = "burst", "sustained"
+_REGIME_WEIGHTS = {"burst": 2, "sustained": 1}  # a real step is nearer to a rested card
 
 
 def _gelu_and_residual(acc: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor) -> Any:
@@ -210,6 +210,7 @@ def fitted_rates(timings: list[Timed]) -> Rates:
     measured = np.log([time_us for timed in timings for time_us in timed.times_us.values()])
     counts = [len(timed.times_us) for timed in timings]
     starts, start = np.cumsum([0, *counts[:-1]]), np.log(RATES)
+    regime_weights = np.repeat([_REGIME_WEIGHTS[timed.regime] for timed in timings], counts)
 
     def by_case(reduce: np.ufunc, values: np.ndarray) -> np.ndarray:
         return np.repeat(reduce.reduceat(values, starts), counts)
@@ -225,7 +226,9 @@ def fitted_rates(timings: list[Timed]) -> Rates:
         weights, ratios = np.exp(-5 * np.minimum(*behind)), estimated - measured
         offsets = by_case(np.add, weights * ratios) / by_case(np.add, weights)
         # The second term keeps a rate at its current value if the timings do not constrain it.
-        return np.concatenate([weights * (ratios - offsets), 0.02 * (logs - start)])
+        return np.concatenate(
+            [regime_weights * weights * (ratios - offsets), 0.02 * (logs - start)]
+        )
 
     solution = least_squares(errors, start, loss="soft_l1", f_scale=0.02, max_nfev=60)
     return Rates(*(float(f"{rate:.3g}") for rate in np.exp(solution.x)))
@@ -237,7 +240,7 @@ def fit(paths: list[Path]) -> None:
     files = {path: read(path) for path in paths}
     print(fitted_rates([timed for timings in files.values() for timed in timings]))
     print("With the rates in plan/search/cost_model.py, and leaving out picks that were not timed:")
-    for (path, timings), regime in itertools.product(files.items(), _REGIMES):
+    for (path, timings), regime in itertools.product(files.items(), _REGIME_WEIGHTS):
         picks = ((t.times_us, t.case.pick(t.gpu)) for t in timings if t.regime == regime)
         losses = [times[pick] / min(times.values()) - 1 for times, pick in picks if pick in times]
         if losses:

@@ -15,6 +15,7 @@ from epifuse.plan.problem.layout import NO_MEMORY, View, ceil_div
 
 # TMA's coordinates are signed 32-bit, and the last cluster's tiles reach past the matrix.
 MAX_EXTENT = HOPPER.tma_coordinate_limit - HOPPER.max_cluster_ctas * HOPPER.wgmma_max_n
+_CACHE_LINE_BYTES = 128
 
 
 class Store(NamedTuple):
@@ -52,6 +53,7 @@ class Extent(NamedTuple):
     depths: tuple[int, ...]  # each matmul's K
     grouped_rows: int = 0  # summed over the groups. If nonzero, `batch` and `m` are expected values
     overlap: float = 1  # how many positions of a convolution's filter cover each input pixel
+    straddles: bool = False  # both operands' rows start within L2's lines, as with K = 1000
 
     @property
     def rows(self) -> int:
@@ -60,6 +62,11 @@ class Extent(NamedTuple):
     @property
     def elements(self) -> int:
         return self.rows * self.n
+
+
+def _straddles_cache_lines(operand: View) -> bool:
+    pitch_bytes = max(operand.strides[-2:]) * operand.dtype.itemsize
+    return pitch_bytes % _CACHE_LINE_BYTES > 0
 
 
 @dataclass(frozen=True)
@@ -94,10 +101,10 @@ class Problem:
     def extent(self) -> Extent:
         n, depths = sum(b.rows for _, b in self.matmuls), tuple(a.cols for a, _ in self.matmuls)
         if self.groups is None:
-            image = self.matmuls[0].a.im2col_params
-            return Extent(
-                self.batch, self.m, n, depths, overlap=image.conv_params.overlap if image else 1
-            )
+            if image := self.matmuls[0].a.im2col_params:
+                return Extent(self.batch, self.m, n, depths, overlap=image.conv_params.overlap)
+            straddles = all(map(_straddles_cache_lines, self.matmuls[0]))
+            return Extent(self.batch, self.m, n, depths, straddles=straddles)
         (count,), length = self.batch, self.groups.offsets.cols
         if self.groups.along_k:
             return Extent(self.batch, self.m, n, (ceil_div(length, count),))

@@ -25,6 +25,7 @@ from epifuse.plan.tile.tile_shape import (
 _BALANCED_ROWS = 256  # from about this many rows, the tensor cores bound a matmul, not memory
 _RESULT_BYTES = 2
 _GATHERED_LINE_CYCLES = 0.2, 1.0  # lost by wgmma for each gathered row: cooperative, then ping-pong
+_STRADDLING_COST = 1.5  # to L2, of a line that lies across two of its own, beside an aligned one
 _IM2COL_LOSS = 1.5  # TMA's extra time for an im2col line, in units of a plain line's time
 
 
@@ -216,6 +217,8 @@ def _launch_features(
     tile_result_bytes = min(tiling.m, m) * tiling.n * _RESULT_BYTES
     tile_result_bytes *= extent.elements * _RESULT_BYTES > l2_bytes
 
+    l2_cost = _STRADDLING_COST if extent.straddles else 1
+
     def wave(repeats: int, clusters: int, steps: float, slices_apart: int = 1) -> Wave:
         groups = clusters * multicast_groups_per_cluster
         ctas, a_all, b_all = groups * tiling.cluster, groups * group_a_bytes, groups * group_b_bytes
@@ -223,8 +226,8 @@ def _launch_features(
         a_readers = (grid.across if a_stays else across) * extent.overlap
         return Wave(
             *(repeats, steps, ctas / gpu.sm_count, ceil_div(2 * ctas, gpu.sm_count) / ctas),
-            *(a_all, across, 0 if a_in_l2 else a_all / a_readers),
-            *(b_all, down, b_all / (grid.down if n < l2_columns else down)),
+            *(a_all * l2_cost, across, 0 if a_in_l2 else a_all / a_readers),
+            *(b_all * l2_cost, down, b_all / (grid.down if n < l2_columns else down)),
             ctas * tile_result_bytes / steps,
         )
 

@@ -19,40 +19,40 @@ _SECOND_LAUNCH_MARGIN = 700  # the cycles that a second kernel must gain, since 
 class Rates(NamedTuple):
     """The model's fitted parameters, in cycles unless the name says otherwise."""
 
-    launch: float = 4710
-    overlap_norm: float = 10.4  # the norm with which `slowest` combines work that overlaps
-    load_norm: float = 7.13  # the same, for the limits on loading operands
-    step_floor: float = 190  # the least that a step along K takes
-    load_bytes_per_cycle: float = 70.1  # into one SM
-    l2_bytes_per_cycle: float = 4100  # out of L2, to all the SMs
-    coalescing: float = 0.569  # a line that r clusters read at once costs L2 r^-this for each
-    memory_cycles_per_ns: float = 1.97
-    clock_droop: float = 0.166  # under the tensor cores' full load
-    per_pair_byte: float = 0.00304  # two neighbouring SMs share one queue of requests
-    per_pair_miss_byte: float = 0.018
-    followers: float = 0.625  # of r clusters that read a line at once, r^this wait for memory
-    load_latency: float = 1800
-    memory_latency: float = 25.6
-    per_l2_byte: float = 4.21e-05  # the power that moving operands takes from the tensor cores
-    per_memory_byte: float = 1.01e-05
-    per_stream_tile: float = 173  # to find a unit that may be a slice
-    per_element: float = 2.31
-    per_issue_slot: float = 0.601
-    per_element_byte: float = 3.66
-    per_subtile: float = 137
-    per_loaded_subtile: float = 164
-    per_shared_slot: float = 1.94  # more, in a ping-pong epilogue that runs beside wgmma
-    per_pingpong_switch: float = 1090  # for one ping-pong consumer to take over from the other
-    load_leak: float = 0.713  # the share of a cooperative epilogue during which loading stops
-    stagger_share: float = 0.698  # how much of a consumer's delayed steps hides an epilogue
-    per_patch: float = 306
-    cluster_reduction: float = 983
-    per_cluster_byte: float = 0.0631
-    stream_k_reduction: float = 2350
-    per_stream_k_byte: float = 0.0199
-    per_partial_byte: float = 0.000354
-    second_kernel: float = 1890
-    per_summed_element: float = 0.00177
+    launch: float = 4810
+    overlap_norm: float = 9.12  # the norm with which `slowest` combines work that overlaps
+    load_norm: float = 6.91  # the same, for the limits on loading operands
+    step_floor: float = 186  # the least that a step along K takes
+    load_bytes_per_cycle: float = 69.9  # into one SM
+    l2_bytes_per_cycle: float = 4230  # out of L2, to all the SMs
+    coalescing: float = 0.503  # a line that r clusters read at once costs L2 r^-this for each
+    memory_cycles_per_ns: float = 2.01
+    clock_droop: float = 0.161  # under the tensor cores' full load
+    per_pair_byte: float = 0.00235  # two neighbouring SMs share one queue of requests
+    per_pair_miss_byte: float = 0.0197
+    followers: float = 0.608  # of r clusters that read a line at once, r^this wait for memory
+    load_latency: float = 1770
+    memory_latency: float = 18.8
+    per_l2_byte: float = 5.36e-05  # the power that moving operands takes from the tensor cores
+    per_memory_byte: float = 1.24e-05
+    per_stream_tile: float = 168  # to find a unit that may be a slice
+    per_element: float = 2.69
+    per_issue_slot: float = 0.561
+    per_element_byte: float = 3.3
+    per_subtile: float = 135
+    per_loaded_subtile: float = 159
+    per_shared_slot: float = 1.97  # more, in a ping-pong epilogue that runs beside wgmma
+    per_pingpong_switch: float = 1040  # for one ping-pong consumer to take over from the other
+    load_leak: float = 0.734  # the share of a cooperative epilogue during which loading stops
+    stagger_share: float = 0.68  # how much of a consumer's delayed steps hides an epilogue
+    per_patch: float = 308
+    cluster_reduction: float = 977
+    per_cluster_byte: float = 0.063
+    stream_k_reduction: float = 2410
+    per_stream_k_byte: float = 0.0197
+    per_partial_byte: float = 0.000342
+    second_kernel: float = 1970
+    per_summed_element: float = 0.00181
 
 
 RATES = Rates()
@@ -63,8 +63,8 @@ def estimate_cycles(features: Sequence[Features]) -> np.ndarray:
     if not features:
         return np.zeros(0)
     columns = stacked(features)
-    cycles: np.ndarray = cycles_of(columns, RATES)
-    return cycles + _SECOND_LAUNCH_MARGIN * (columns.launch.summed_elements > 0)
+    margins = _SECOND_LAUNCH_MARGIN * (columns.launch.summed_elements > 0)
+    return np.asarray(cycles_of(columns, RATES) + margins)
 
 
 def cycles_of(features: Features, rates: Rates) -> Any:

@@ -176,7 +176,7 @@ def _any_rows(layer: _Layer, extent: Extent) -> Extent:
     groups = layer.fused[-1].groups
     batch = groups.capacity if groups else _roughly(math.prod(extent.batch), 8)
     depths = tuple(_roughly(k, 2) for k in extent.depths)
-    return Extent((batch,), 0, extent.n, depths, overlap=extent.overlap)
+    return Extent((batch,), 0, extent.n, depths, overlap=extent.overlap, straddles=extent.straddles)
 
 
 def _is_large(extent: Extent) -> bool:
