@@ -3,6 +3,7 @@
 import functools
 import sys
 import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -147,6 +148,16 @@ def test_one_function_with_other_numbers_of_inputs(cpu):
         cpu.check(a, (b, b), torch.mul)
         cpu.check(a, b)
         cpu.check(a, (b, b))
+
+
+def test_a_bound_methods_tensor_is_not_kept(cpu):
+    a, b = cpu.operands()
+    for _ in range(2):
+        residual = cpu.grid(70, 88)
+        reference = weakref.ref(residual)
+        assert torch.equal(ef.matmul(a, b, residual.add), ef.matmul(a, b, torch.add, residual))
+        del residual
+        assert reference() is None
 
 
 def test_a_function_mode_sees_every_call(cpu):

@@ -79,7 +79,8 @@ def run_or_recall(tape: Tape, epilogue: Callable[..., Any], args: tuple[Any, ...
         tape.run(epilogue, args)
     elif recording is None:
         tape.run(epilogue, args)
-        if type(epilogue) in _FUNCTION_TYPES:
+        # The entry would keep a bound method's object alive, such as the tensor of `residual.add`.
+        if type(epilogue) in _FUNCTION_TYPES and not _is_bound(epilogue):
             bindings = _bindings_if_self_contained(epilogue, tape)
             outcome = [*tape.steps], [*tape.scalars], tape.results, tape.single
             _recordings.put(key, _Recording(code, bindings, *outcome))
@@ -91,6 +92,11 @@ def run_or_recall(tape: Tape, epilogue: Callable[..., Any], args: tuple[Any, ...
                 tape.run(epilogue, args)
                 return
         tape.fill(steps, [*args], [*scalars], results, single)
+
+
+def _is_bound(function: Any) -> bool:
+    """Whether `function` is a method of some object. A module's builtin functions are not."""
+    return not isinstance(getattr(function, "__self__", None), ModuleType | None)
 
 
 def _bindings_if_self_contained(epilogue: Any, tape: Tape) -> list[_Binding] | None:
