@@ -96,6 +96,27 @@ def test_gradients(on):
         torch.testing.assert_close(step(compiled, *inputs)[:2], step(layers, *inputs)[:2])
 
 
+def joined(x, w, v):
+    return torch.cat([ef.matmul(x, w), ef.matmul(x, v)])
+
+
+def combined(x, w, v):
+    return ef.moe.combine(x, torch.arange(64, device=x.device).view(32, 2))
+
+
+@pytest.mark.parametrize("function", [joined, combined])
+def test_a_cotangent_may_be_lazily_zero_or_negated(cpu, function):
+    x, w, v = new_inputs(cpu)
+    compiled = torch.compile(function, fullgraph=True)
+    cotangent = cpu.grid(*function(x.requires_grad_(), w, v).shape)
+    zeros = torch._efficientzerotensor(cotangent.shape, dtype=cotangent.dtype)
+    for lazy in (cotangent, zeros, torch._neg_view(cotangent)):
+        (actual,), (expected,) = (
+            torch.autograd.grad(run(x, w, v), x, lazy) for run in (compiled, function)
+        )
+        torch.testing.assert_close(actual, expected)
+
+
 @on_each_device
 def test_a_branch(on):
     def function(x, w, v, flag):

@@ -45,6 +45,7 @@ CALLS = {
     "freed": lambda: [matrix(), without_memory()],
     "requires grad": lambda: [matrix(), matrix().requires_grad_()],
     "negated": lambda: [matrix(), torch._neg_view(matrix())],
+    "lazily zero": lambda: [matrix(), torch._efficientzerotensor(65, 64, dtype=torch.bfloat16)[1:]],
     "quantized": lambda: [matrix(), quantized()],
     "quantized twice": lambda: twice(quantized()),
     "two quantized": lambda: [quantized(), quantized()],

@@ -20,7 +20,7 @@ from epifuse.dispatch.run.matmul_op import matmul_handle
 from epifuse.dispatch.run.moe_rows import launch_rows
 from epifuse.dispatch.run.moe_sort import launch_sort
 from epifuse.dispatch.run.prepared_call import Call
-from epifuse.torch_compat import dispatch_mode_count
+from epifuse.torch_compat import dispatch_mode_count, is_zero_tensor, tree_leaves
 
 # Pairs of operands' slots that are to hold one object.
 Repeats = Sequence[tuple[int, int]]
@@ -43,9 +43,13 @@ class GraphCall:
     def run(self, *args: Any) -> Any:
         for slot, first_slot in self._repeats:
             args[0][slot] = args[0][first_slot]
-        if dispatch_mode_count():  # a mode, such as the FLOP counter, must see the operator
-            return self._operator(*args, *self._texts)
-        return self._handle(*args)
+        if not dispatch_mode_count():  # a mode, such as the FLOP counter, must see the operator
+            try:
+                return self._handle(*args)
+            except (TypeError, ValueError):  # a test ahead of the call would slow every call
+                if not _needs_dispatcher(args):
+                    raise
+        return self._operator(*args, *self._texts)
 
 
 class GraphMatmul:
@@ -69,17 +73,33 @@ class GraphMatmul:
         for slot, first_slot in self._repeats:
             slots[slot] = slots[first_slot]
         inputs = slots[: self._input_count]
-        if dispatch_mode_count():
+        if dispatch_mode_count() or not (
+            prepared := call_cache.find(self, slots) or self._prepare(slots)
+        ):
             tensors = inputs[: self._operand_count], inputs[self._operand_count :]
             live = [None] * len(scalars)
             return torch.ops.epifuse.matmul(*tensors, scalars, live, *self._texts)  # type: ignore[no-any-return]
-        call, buffers_fit = call_cache.find(self, slots) or self._prepare(slots)
+        call, buffers_fit = prepared
         return call(inputs, scalars, slots[self._input_count :] if buffers_fit else ())
 
-    def _prepare(self, slots: list[Any]) -> tuple[Call, bool]:
-        """Plan as for new results, so that a graph runs the same kernels as an eager call."""
+    def _prepare(self, slots: list[Any]) -> tuple[Call, bool] | None:
+        """Plan as for new results, so that a graph runs the same kernels as an eager call.
+
+        Returns None if only the operator can take these tensors.
+        """
+        if _needs_dispatcher(slots):
+            return None
         call = self._handle.call_for(slots[: self._input_count])
         return call_cache.store(self, slots, (call, call.fits_results(slots[self._input_count :])))
+
+
+def _needs_dispatcher(args: Sequence[Any]) -> bool:
+    """Whether a tensor in `args` is lazily zero or negated, which the dispatcher would resolve.
+
+    Autograd may pass such a cotangent to a compiled backward pass.
+    """
+    tensors = [item for item in tree_leaves(args) if isinstance(item, torch.Tensor)]
+    return any(is_zero_tensor(tensor) or tensor.is_neg() for tensor in tensors)
 
 
 call_directly(_HANDLES, GraphCall, GraphMatmul)

@@ -82,6 +82,7 @@ are_functorch_transforms_active: Callable[[], bool] = find(
 is_functorch_wrapped_tensor: Callable[[Tensor], bool] = find(
     "torch._C:_functorch.is_functorch_wrapped_tensor", _CALLS
 )
+is_zero_tensor: Callable[[Tensor], bool] = find("torch:Tensor._is_zerotensor", _CALLS)
 
 
 @needs(_CALLS, "torch.autograd.forward_ad:_current_level")
@@ -166,7 +167,6 @@ force_view_replay: Guard = find(
 is_legacy_batched_tensor: Callable[[Tensor], bool] = find(
     "torch._C:_functorch.is_legacy_batchedtensor", _GRADIENTS
 )
-is_zero_tensor: Callable[[Tensor], bool] = find("torch:Tensor._is_zerotensor", _GRADIENTS)
 will_engine_execute_node: Callable[[Any], bool] = find(
     "torch._C:_will_engine_execute_node", _GRADIENTS
 )

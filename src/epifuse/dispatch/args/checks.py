@@ -11,7 +11,12 @@ from epifuse.formats.numerics.dtypes import STORABLE, dtype_names
 from epifuse.formats.qtensor import QTensor
 from epifuse.plan.config import Config
 from epifuse.plan.problem.problem import MAX_EXTENT
-from epifuse.torch_compat import FakeTensor, FunctionalTensor, is_functorch_wrapped_tensor
+from epifuse.torch_compat import (
+    FakeTensor,
+    FunctionalTensor,
+    is_functorch_wrapped_tensor,
+    is_zero_tensor,
+)
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
@@ -55,6 +60,8 @@ def check_memory(tensor: torch.Tensor) -> None:
     name = f"A tensor of shape {tuple(tensor.shape)}"
     if tensor.is_neg():
         raise TypeError(f"{name} is a lazily negated view. Pass its `resolve_neg()`.")
+    if is_zero_tensor(tensor) and tensor.numel():
+        raise TypeError(f"{name} is lazily zero, and so has no memory. Pass its `clone()`.")
     if is_functorch_wrapped_tensor(tensor):
         raise NotImplementedError(
             f"{name} is inside a torch.func transform, which epifuse does not support."

@@ -11,7 +11,7 @@ from epifuse.dispatch.args.checks import PLAIN_TYPES
 from epifuse.dispatch.args.subclass_operands import WRAPPER_TYPES
 from epifuse.formats.k_blocked import KBlocked
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES
-from epifuse.torch_compat import tensor_guard
+from epifuse.torch_compat import is_zero_tensor, tensor_guard
 
 _NULL = 0.5  # stands for a null address, whose remainder then differs from that of any other
 
@@ -32,6 +32,7 @@ def _signature(tensor: Any) -> Hashable:
             (tensor.data_ptr() or _NULL) % TMA_ALIGNMENT_BYTES,
             tensor.requires_grad,
             tensor.is_neg(),
+            is_zero_tensor(tensor),  # a view of one has an address that is not null
         )
     if tensor is None:
         return None
