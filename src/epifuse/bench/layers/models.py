@@ -31,13 +31,21 @@ LLAMA_8B = {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidd
 TRAINED_TOKENS, ENCODED_TOKENS, CACHED_TOKENS = (4, 2048), (64, 512), 512
 NEW_TOKENS = (4, 1531), (4, 750), (1, 509), (1, 150)  # in the steps after the first
 _TRAINING = "Llama-3.2-1B, a step of 4 x 2,048 tokens"
+FEW_LAYERS = {
+    "Llama-3-8B, 4 layers, 4 x 2,048 tokens": (LLAMA_8B, TRAINED_TOKENS),
+    "Llama-3.2-1B, 4 layers, 512 tokens": (LLAMA_1B, (1, 512)),
+}
+_UNMASKED_ATTENTION = "sdpa_without_a_mask"
 _HEATING_ROUNDS, _TIMED_ROUNDS = 3, 9
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     """The models are fixed, so `--shape` does not apply. Without transformers there are none."""
-    benchmarks = (training, encoding, decoding, first_steps)
+    benchmarks: list[Callable[[Options], list[Measurement]]]
+    benchmarks = [training, encoding, decoding, first_steps]
+    if options.torch_compile:
+        benchmarks += [partial(few_layers, name) for name in FEW_LAYERS]
     return [
         partial(benchmark, options)
         for benchmark in benchmarks
@@ -155,6 +163,33 @@ def _padding_mask() -> Tensor:
     count, length = TRAINED_TOKENS
     lengths = length - length // 16 * torch.arange(count, device="cuda")
     return (torch.arange(length, device="cuda") < lengths[:, None]).long()
+
+
+def few_layers(name: str, options: Options) -> list[Measurement]:
+    """Time the compiled forward and backward pass of one of `FEW_LAYERS`, with equal attention.
+
+    Compiled, transformers builds a mask for "sdpa" that the accelerated model skips. It builds none
+    for the same function under another name.
+    """
+    attention = importlib.import_module("transformers").AttentionInterface
+    attention.register(_UNMASKED_ATTENTION, attention()["sdpa"])
+    sizes, shape = FEW_LAYERS[name]
+    model = _model("LlamaForCausalLM", options, **{**sizes, "num_hidden_layers": 4})
+    model.set_attn_implementation(_UNMASKED_ATTENTION)
+    tokens, first = _tokens(model, shape), model.model.layers[0].self_attn.v_proj.weight
+
+    def step(variant: Any) -> Any:
+        model.zero_grad()
+        variant(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        return first.grad
+
+    torch.compiler.reset()
+    variants = {"ours": _accelerated(model), "peer": _sharing_copy(model)}
+    for variant in variants.values():
+        variant.compile(dynamic=False)
+    _check("A gradient", step(variants["ours"]), step(variants["peer"]), 2**-3)
+    times = _side_by_side({side: partial(step, variant) for side, variant in variants.items()}, 3)
+    return [Measurement(name, "both compiled, same attention", times["ours"], times["peer"])]
 
 
 @torch.inference_mode()
