@@ -364,9 +364,9 @@ def test_fp8_sums_are_accurate_unless_fast_ones_are_asked_for(hopper):
     a = row.to(E4M3)
     accurate, fast = (
         hopper.matmul(
-            a, a.T, out_dtype=F32, config=hopper.config(fast_accumulate=fast_accumulate)
+            a, a.T, out_dtype=F32, config=hopper.config(fast_accumulate=fast, split_k=1)
         ).item()
-        for fast_accumulate in (None, True)
+        for fast in (None, True)  # a split of K would add its slices in fp32
     )
     assert abs(accurate - 73_727) <= 128 < abs(fast - 73_727)
 
