@@ -1,9 +1,9 @@
 """A process group's state for the fused algorithms: topology, symmetric memory, error flags."""
 
 import atexit
+import ctypes
 import logging
 import weakref
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -78,7 +78,7 @@ class Node:
             # The tensor may start at any offset in the shared allocation.
             offset = memory.data_ptr() - handle.buffer_ptrs[group.rank()]
             seats = tuple(address + offset for address in handle.buffer_ptrs)
-            _mapped.append((memory, handle))
+            _keep_forever((memory, handle))
             self._peers = Peers(gpu, group.rank(), seats, self.faults.address)
         return self._peers
 
@@ -98,7 +98,14 @@ class Node:
 
 _nodes: weakref.WeakKeyDictionary[dist.ProcessGroup, Node] = weakref.WeakKeyDictionary()
 _last_streams: dict[torch.device, torch.cuda.Stream] = {}
-_mapped: list[Any] = []  # never freed, since a slower rank or a CUDA graph may still use it
+
+
+def _keep_forever(memory: object) -> None:
+    """Never free `memory`, which a slower rank or a CUDA graph may still use.
+
+    A global would be freed at exit, and that aborts the process if a kernel has given up.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
 
 
 def node_of(group: dist.ProcessGroup, device: torch.device, timeout_s: float) -> Node:
