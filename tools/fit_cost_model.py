@@ -241,7 +241,8 @@ def fit(paths: list[Path]) -> None:
     print(fitted_rates([timed for timings in files.values() for timed in timings]))
     print("With the rates in plan/search/cost_model.py, and leaving out picks that were not timed:")
     for (path, timings), regime in itertools.product(files.items(), _REGIME_WEIGHTS):
-        picks = ((t.times_us, t.case.pick(t.gpu)) for t in timings if t.regime == regime)
+        in_regime = (timed for timed in timings if timed.regime == regime)
+        picks = ((timed.times_us, timed.case.pick(timed.gpu)) for timed in in_regime)
         losses = [times[pick] / min(times.values()) - 1 for times, pick in picks if pick in times]
         if losses:
             mean, worst = statistics.mean(losses), max(losses)

@@ -52,6 +52,12 @@ def rotated_copies(weight_bytes: int) -> int:
     return min(1 + _ROTATED_BYTES // weight_bytes, _MAX_COPIES)
 
 
+def rotated_weights(options: Options, n: int, k: int) -> list[torch.Tensor]:
+    """Return enough random K x N weights to rotate, each laid out as a linear layer's is."""
+    copies = rotated_copies(n * k * options.dtype.itemsize)
+    return [normal(options, n, k, fan_in=k).T for _ in range(copies)]
+
+
 def in_turn(
     matmul: Callable[..., object], a: torch.Tensor, weights: Sequence[torch.Tensor], *rest: object
 ) -> Call:

@@ -17,7 +17,7 @@ Start with `recorder`, and then read `trace`.
 
 - `proxy`: `Proxy`, the tensor subclass that forwards every PyTorch call to a tape.
 - `recorder`: `Tape`, which runs an epilogue and encodes its calls as steps.
-- `self_contained`: recognizes those epilogues, and keeps their steps.
+- `self_contained`: recognizes an epilogue whose steps cannot change, and keeps the steps.
 - `scalars`: rewrites calls, so that their Python scalars can be run-time values.
 - `function_mode`: sees calls that involve no proxy, to record `arange` and refuse writes.
 - `arange`: decides which uses of `torch.arange` are fused, and which run eagerly.

@@ -30,8 +30,8 @@ class CompileQueue:
         self._urgent = ThreadPoolExecutor(thread_name_prefix="epifuse-compile")
         self._background: ThreadPoolExecutor | None = None
         # The builds since the queue was last idle, and when the first of them was added.
-        self._burst: list[Future[Binary]] = []
-        self._burst_start = 0.0
+        self._builds_since_idle: list[Future[Binary]] = []
+        self._busy_since_s = 0.0
 
     def start_now(self, sources: Iterable[KernelSource]) -> None:
         """Compile `sources` side by side, ahead of the kernels that are waiting."""
@@ -64,16 +64,16 @@ class CompileQueue:
             self._taken.add(source.text)
         if future is None or future.cancel():
             return build(source)
-        if wait([future], self._burst_start + _QUIET_SECONDS - time.monotonic()).not_done:
-            wait_with_progress("epifuse: Compiling kernels", future, [*self._burst])
+        if wait([future], self._busy_since_s + _QUIET_SECONDS - time.monotonic()).not_done:
+            wait_with_progress("epifuse: Compiling kernels", future, [*self._builds_since_idle])
         return build(source) if future.exception() else future.result()
 
     def _submit(self, pool: ThreadPoolExecutor, source: KernelSource) -> None:
-        if all(future.done() for future in reversed(self._burst)):
-            self._burst, self._burst_start = [], time.monotonic()
+        if all(future.done() for future in reversed(self._builds_since_idle)):
+            self._builds_since_idle, self._busy_since_s = [], time.monotonic()
         with contextlib.suppress(RuntimeError):  # the interpreter is exiting
             self._builds[source.text] = future = pool.submit(_build_unless_exiting, pool, source)
-            self._burst.append(future)
+            self._builds_since_idle.append(future)
 
 
 def _build_unless_exiting(pool: ThreadPoolExecutor, source: KernelSource) -> Binary:

@@ -13,7 +13,7 @@ from epifuse.bench.operands import (
     in_turn,
     label,
     normal,
-    rotated_copies,
+    rotated_weights,
     streamer,
 )
 from epifuse.bench.report import Measurement, Options, Shape
@@ -32,8 +32,7 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
 
 def _measure(shape: Shape, options: Options) -> list[Measurement]:
     m, n, k = shape
-    copies = rotated_copies(n * k * options.dtype.itemsize)
-    a, weights = normal(options, m, k), [normal(options, n, k, fan_in=k).T for _ in range(copies)]
+    a, weights = normal(options, m, k), rotated_weights(options, n, k)
     ours = {"plain": checked(a, weights)}
     for name, call in transformer_calls(partial(normal, options), m, n):
         checked_epilogue(a, weights[0], *call)

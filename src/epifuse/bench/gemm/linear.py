@@ -33,7 +33,7 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     return [partial(_measure, shape, options) for shape in options.shapes or SHAPES]
 
 
-def matmuls(shape: Shape, options: Options) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+def _matmuls(shape: Shape, options: Options) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     """Return the operands of a layer's matmuls, in the layouts that training gives them."""
     tokens, outputs, inputs = shape
     x, weight = normal(options, tokens, inputs), normal(options, outputs, inputs, fan_in=inputs)
@@ -46,12 +46,19 @@ def matmuls(shape: Shape, options: Options) -> dict[str, tuple[torch.Tensor, tor
 
 
 def _measure(shape: Shape, options: Options) -> list[Measurement]:
-    operands = matmuls(shape, options)
+    operands = _matmuls(shape, options)
     ours = {(name, "ours"): checked(a, [b]) for name, (a, b) in operands.items()}
     peers = {(name, "peer"): partial(torch.mm, a, b) for name, (a, b) in operands.items()}
     benchmark = Benchmark({**ours, **peers}, replay_ms=1.5)
-    regimes = benchmark.bursts(), benchmark.sustained()
-    burst, sustained = (
-        {name: (t[name, "ours"], t[name, "peer"]) for name in operands} for t in regimes
-    )
-    return [Measurement(label(shape), name, *sustained[name], *burst[name]) for name in operands]
+    burst, sustained = benchmark.bursts(), benchmark.sustained()
+    return [
+        Measurement(
+            label(shape),
+            name,
+            sustained[name, "ours"],
+            sustained[name, "peer"],
+            burst[name, "ours"],
+            burst[name, "peer"],
+        )
+        for name in operands
+    ]

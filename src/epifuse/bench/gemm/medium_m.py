@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from epifuse.bench.gemm.decode import WEIGHT_SHAPES
-from epifuse.bench.operands import checked, in_turn, label, normal, rotated_copies
+from epifuse.bench.operands import checked, in_turn, label, normal, rotated_weights
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.runtime.timing import Benchmark
 
@@ -29,8 +29,7 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
 
 def _measure(shape: Shape, options: Options) -> list[Measurement]:
     m, n, k = shape
-    copies = rotated_copies(n * k * options.dtype.itemsize)
-    a, weights = normal(options, m, k), [normal(options, n, k, fan_in=k).T for _ in range(copies)]
+    a, weights = normal(options, m, k), rotated_weights(options, n, k)
     calls = {"ours": checked(a, weights), "cuBLAS": in_turn(torch.mm, a, weights)}
     times = Benchmark(calls).sustained(heat_s=0.3)
     return [Measurement(label((n, k)), f"M = {m}", times["ours"], times["cuBLAS"])]

@@ -144,10 +144,10 @@ def b_boxes(
         if box.phase != phase_index:
             continue
         name, (_, mask, position_mask) = f"b{section}_{number}", spec.traits.batch_masks[box.source]
-        span = [f"work.col * {box.step}", params.integer(f"{name}_end", box.end - box.start)]
-        span.append("params.grid.streams_b != 0")
+        end = params.integer(f"{name}_end", box.end - box.start)
+        box_args = [f"work.col * {box.step}", end, "params.grid.streams_b != 0"]
         if block_lines := spec.traits.block_lines[box.source]:
-            span.append(params.integer(f"{name}_block_lines", block_lines))
+            box_args.append(params.integer(f"{name}_block_lines", block_lines))
         box_offset = offset + box.position * shape.b.line_bytes
         kind = _box_type(box.width, shape.b, phase.b.dtype.itemsize, "DOWN", mask, box_offset)
         maps = _maps(params, name, box, phase.b_k_major)
@@ -155,10 +155,10 @@ def b_boxes(
             kind = _box_type(
                 box.width, shape.b, phase.b.dtype.itemsize, "DOWN", 0b11, box_offset, "Taps"
             )
-            fields = f"{{{', '.join((*maps, *span))}}}", im2col_field(params)
+            fields = f"{{{', '.join((*maps, *box_args))}}}", im2col_field(params)
             declarations[name] = _declared(template("TapBox", kind), name, *fields)
         else:
-            declarations[name] = _declared(_layered(kind, cols, shape.b), name, *maps, *span)
+            declarations[name] = _declared(_layered(kind, cols, shape.b), name, *maps, *box_args)
         if phase.b.sparse:
             name, side = (
                 f"{name}_positions",
@@ -168,7 +168,7 @@ def b_boxes(
             kind = _box_type(box.width, side, 1, "DOWN", position_mask, box_offset)
             kind = template("Twice", kind) if phase.b.bits == 16 else kind
             maps = _maps(params, name, PositionBox(box), has_edge=True)
-            declarations[name] = _declared(kind, name, *maps, *span)
+            declarations[name] = _declared(kind, name, *maps, *box_args)
     return declarations
 
 

@@ -248,9 +248,8 @@ class FusedMatmul(torch.autograd.Function):
             return None, *_backward(tensors, chain, record, flags)[0]
         # The gradients may be fp32 though no input is, so the TF32 setting is always in the key.
         key: tuple[Any, ...] = record, flags, fp32_precision_of("cuda", "matmul")
-        if (
-            scalars := chain.scalars
-        ):  # the magnitude of each decides whether an fp16 gradient takes a scale
+        scalars = chain.scalars
+        if scalars:  # a scalar's magnitude decides whether an fp16 gradient takes a scale
             key, scalars = (*key, *map(is_moderate, scalars)), plain_scalars(scalars)
         replay = replay_for(key, tensors)
         return None, *replay.run(tensors, scalars, _backward, chain, record, flags)[0]

@@ -254,4 +254,4 @@ class Replay:
 
 def replay_for(key: Hashable, tensors: Tensors) -> Replay:
     """Return the cached `Replay` of the work that `key` names, for the layouts of `tensors`."""
-    return call_cache.find(key, tensors) or call_cache.store(key, tensors, Replay())
+    return call_cache.find_or_prepare(key, tensors, Replay)

@@ -81,8 +81,8 @@ def _run(work: Work, tensors: list[Tensor], out_rows: int, dtype: torch.dtype) -
 def launch_rows(work: str, tensors: list[Tensor], out_rows: int, dtype: torch.dtype) -> Tensor:
     """The operator's implementation."""
     key = work, out_rows, dtype, tensors[0].shape
-    launcher = call_cache.find(key, tensors) or call_cache.store(
-        key, tensors, _prepared(work, tensors, out_rows, dtype)
+    launcher = call_cache.find_or_prepare(
+        key, tensors, lambda: _prepared(work, tensors, out_rows, dtype)
     )
     result: Tensor = launched(launcher, tensors, ())[0]
     return result

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from epifuse.dispatch.args import checks
-from epifuse.dispatch.args.operands import matmul_sizes, sizes_under
+from epifuse.dispatch.args.operands import sizes_under
 from epifuse.dispatch.args.subclass_operands import unwrapped
 from epifuse.errors import StepError
 from epifuse.frontend.recorder import NO_STAGE_CONTEXT, StageContext, Tape
@@ -35,8 +35,7 @@ def record(
     stage_context: StageContext = NO_STAGE_CONTEXT,
 ) -> Tape:
     """Call `epilogue` on proxies, and return the Tape. Only a grouped matmul passes `rows`."""
-    sizes_of = matmul_sizes if conv_params is None else sizes_under(conv_params)
-    tape = Tape(operands, sizes_of, rows, stage_context)
+    tape = Tape(operands, sizes_under(conv_params), rows, stage_context)
     try:
         run_or_recall(tape, epilogue, args)
     except StepError as error:

@@ -31,7 +31,9 @@ MAX_UNROLLED_COST = 26
 # The registers that the producer needs beyond its usual 24: to find groups, or to gather rows (not
 # counting the rows' addresses).
 _GROUPING_REGISTERS, _GATHERING_REGISTERS = 16, 10
-_STAGGERED_COLS, _MAX_STAGGER_STEPS = 128, 4
+# To keep the tensor cores busy alone, a consumer needs this many columns, over all its MMA tiles.
+_MIN_STAGGERED_COLS = 128
+_MAX_STAGGER_STEPS = 4  # the most steps along K by which one consumer leads the other
 _SMALL_M = 16  # with more rows, `mma` loses more to wgmma than dequantizing whole words saves
 
 
@@ -242,11 +244,10 @@ class GemmSpec:
         """
         tiling, phase = self.tiling, self.traits.phases[-1]
         plain_loop = not (phase.dequantized or phase.promotes or phase.b.sparse)
-        meet = tiling.by_columns or self.schedule.split == "cluster" or self.schedule.ranks
-        if tiling.consumers_per_tile != 2 or meet or self.traits.groups or not plain_loop:
+        synchronized = tiling.by_columns or self.schedule.split == "cluster" or self.schedule.ranks
+        if tiling.consumers_per_tile != 2 or synchronized or self.traits.groups or not plain_loop:
             return 0
-        # A consumer with a smaller share cannot keep the tensor cores busy alone.
-        is_large = math.prod(tiling.wgmma_shape) >= _STAGGERED_COLS
+        is_large = math.prod(tiling.wgmma_shape) >= _MIN_STAGGERED_COLS
         return min(self.stages - 1, _MAX_STAGGER_STEPS) if is_large else 0
 
     @property

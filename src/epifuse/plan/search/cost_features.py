@@ -25,7 +25,8 @@ from epifuse.plan.tile.tile_shape import (
 _BALANCED_ROWS = 256  # from about this many rows, the tensor cores bound a matmul, not memory
 _RESULT_BYTES = 2
 _GATHERED_LINE_CYCLES = 0.2, 1.0  # lost by wgmma for each gathered row: cooperative, then ping-pong
-_STRADDLING_COST = 1.5  # to L2, of a line that lies across two of its own, beside an aligned one
+# A load that straddles two cache lines costs L2 this many times as much as an aligned load.
+_STRADDLING_COST = 1.5
 _IM2COL_LOSS = 1.5  # TMA's extra time for an im2col line, in units of a plain line's time
 
 

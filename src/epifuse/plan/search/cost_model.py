@@ -62,9 +62,9 @@ def estimate_cycles(features: Sequence[Features]) -> np.ndarray:
     """Return the estimated cycles of each launch."""
     if not features:
         return np.zeros(0)
-    columns = stacked(features)
-    margins = _SECOND_LAUNCH_MARGIN * (columns.launch.summed_elements > 0)
-    return np.asarray(cycles_of(columns, RATES) + margins)
+    feature_arrays = stacked(features)
+    margins = _SECOND_LAUNCH_MARGIN * (feature_arrays.launch.summed_elements > 0)
+    return np.asarray(cycles_of(feature_arrays, RATES) + margins)
 
 
 def cycles_of(features: Features, rates: Rates) -> Any:
@@ -84,11 +84,11 @@ def cycles_of(features: Features, rates: Rates) -> Any:
     )
     compute_cycles, load_cycles = _main_loop_cycles(features, features.early, rates)
     cooperative = 1 - tile.pingpong
-    exposed = np.maximum(epilogue - rates.stagger_share * tile.stagger_cycles, 0) * cooperative
+    unhidden_epilogue = np.maximum(epilogue - rates.stagger_share * tile.stagger_cycles, 0)
     beside_wgmma = epilogue + rates.per_shared_slot * tile.issue_slots + rates.per_pingpong_switch
     period = slowest(
         rates.overlap_norm,
-        compute_cycles + exposed,
+        compute_cycles + unhidden_epilogue * cooperative,
         load_cycles + epilogue * cooperative * rates.load_leak,
         (slowest(rates.overlap_norm, compute_cycles, load_cycles) + beside_wgmma)
         / 2

@@ -239,14 +239,12 @@ def every_choice(problem: Problem, config: Config, gpu: Gpu) -> list[Choice]:
 
 def _ranked(extent: Extent, specs: list[GemmSpec], config: Config, gpu: Gpu) -> list[Choice]:
     """Return every launch of the kernels `specs`, fastest first."""
-    grids = [[*launch_grids(extent, spec, config, gpu)] for spec in specs]
-    launches = [pair for pair in zip(specs, grids, strict=True) if pair[1]]
-    choices = [Choice(spec, grid) for spec, spec_grids in launches for grid in spec_grids]
+    choices = [
+        Choice(spec, grid) for spec in specs for grid in launch_grids(extent, spec, config, gpu)
+    ]
     if len(choices) < 2:
         return choices
-    features = []
-    for spec, spec_grids in launches:
-        features += features_of(spec, [(extent, grid) for grid in spec_grids], gpu)
+    features = [features_of(spec, [(extent, grid)], gpu)[0] for spec, grid in choices]
     return [choices[index] for index in estimate_cycles(features).argsort(kind="stable")]
 
 

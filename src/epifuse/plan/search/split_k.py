@@ -9,11 +9,13 @@ from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.addressing import MAP_BATCH_AXES
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.problem.problem import Extent
-from epifuse.plan.tile.grid import PARTIAL_STORE_STEPS, Grid
+from epifuse.plan.tile.grid import Grid
 
 MAX_SLICES = 256
 _USEFUL_STREAM_SLICES = 8  # each doubling adds a trip through L2
 _USEFUL_STREAM_WAVES = 16
+# The time to write a slice's partial sums to global memory, in steps along K.
+_PARTIAL_STORE_STEPS = 6
 
 
 def launch_grids(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterator[Grid]:
@@ -123,8 +125,9 @@ def _with_split_tail(unsplit: Grid, slices: int) -> Grid:
     # slices of several tiles. Those are short, so that all the clusters finish together.
     spare = unsplit.clusters_per_wave - tail * (slices - 1)
     if 0 < spare < tail and unsplit.schedule.scheduler != "per_tile":
-        shares = ceil_div(tail, spare) * (slices - 1)
-        short_steps = (unsplit.k_steps - PARTIAL_STORE_STEPS * shares) // (shares + 1)
+        # A tile's long slices together take as long as this many short slices and their stores.
+        short_count = ceil_div(tail, spare) * (slices - 1)
+        short_steps = (unsplit.k_steps - _PARTIAL_STORE_STEPS * short_count) // (short_count + 1)
         return even._replace(short_steps=max(short_steps, 0))
     return even
 

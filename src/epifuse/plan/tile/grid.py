@@ -8,9 +8,6 @@ from typing import NamedTuple
 
 from epifuse.plan.tile.scheduler import Schedule
 
-# The time to write a slice's partial sums to global memory, in steps along K.
-PARTIAL_STORE_STEPS = 6
-
 
 def divisor(value: int) -> tuple[int, int, int]:
     """Return `value`, and a multiplier and shift that divide any number below 2^31 by `value`."""
