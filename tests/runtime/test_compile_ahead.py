@@ -109,7 +109,7 @@ def test_the_threads_fit_the_cores_of_this_process(quota, ranks, threads, monkey
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(compile_threads, "_CPU_QUOTA", tmp_path / "cpu.max")
-    monkeypatch.setattr(compile_threads, "_cores", compile_threads._cores.__wrapped__)
+    monkeypatch.setattr(compile_threads, "cores", compile_threads.cores.__wrapped__)
     assert compile_threads.thread_count() == threads
 
 

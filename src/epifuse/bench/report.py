@@ -76,6 +76,8 @@ def _cell(item: Measurement | None) -> str:
     if item.ours_bytes is not None and item.peer_bytes is not None:
         memory = f"{item.ours_bytes / 2**20:,.0f} MiB against {item.peer_bytes / 2**20:,.0f}"
         return f"{_ratios(item.speed_ups)}, {item.ours_us / 1e3:.2f} ms, {memory}"
+    if item.peer_us and item.peer_us > 1e6:
+        return f"{_ratios(item.speed_ups)}, {item.ours_us / 1e6:.1f} s"
     if item.peer_us:
         return f"{_ratios(item.speed_ups)}, {item.ours_us:.1f} us"
     return f"{item.ours_us / 1e6:.2f} s"

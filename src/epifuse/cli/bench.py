@@ -25,6 +25,7 @@ from epifuse.bench.gemm import (
     small_outputs,
 )
 from epifuse.bench.layers import (
+    backend,
     convolutions,
     distributed,
     grouped,
@@ -51,6 +52,7 @@ FAMILIES = {
     "convolutions": convolutions,
     "other_convolutions": other_convolutions,
     "models": models,
+    "backend": backend,
     "latency": latency,
     "distributed": distributed,
 }

@@ -14,7 +14,7 @@ def thread_count() -> int:
     setting = os.environ.get(THREADS_VARIABLE)
     if not setting:
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # torchrun's processes on this machine
-        share = _cores() // max(int(ranks) if ranks.isdecimal() else 1, 1)
+        share = cores() // max(int(ranks) if ranks.isdecimal() else 1, 1)
         return min(max(share - 1, 1), _MOST_THREADS)
     if not setting.isdecimal():
         raise ValueError(
@@ -25,14 +25,14 @@ def thread_count() -> int:
 
 
 @functools.cache
-def _cores() -> int:
+def cores() -> int:
     """Return the cores that this process may keep busy.
 
     A container that exceeds its quota has all its threads paused, whatever their priority.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         quota, period = map(int, _CPU_QUOTA.read_text().split())
     except (OSError, ValueError):  # there is no such file, or the quota is "max"
-        return cores or 1
-    return min(cores or 1, quota // period)
+        return count or 1
+    return min(count or 1, quota // period)

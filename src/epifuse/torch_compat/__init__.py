@@ -298,7 +298,7 @@ def nvlink_counts() -> Any:
     return detect(native._autograd.DeviceType.CUDA, "nvlink").matrix
 
 
-# The kernels that the benchmarks compare with.
+# The kernels that the benchmarks compare with, and a setting that they change.
 
 addmm_activation: Callable[..., Tensor] = find("torch:_addmm_activation", _BENCHMARKS)
 grouped_mm: Callable[..., Tensor] = find("torch:_grouped_mm", _BENCHMARKS)
@@ -307,3 +307,4 @@ scaled_mm: Callable[..., Tensor] = find("torch:_scaled_mm", _BENCHMARKS)
 cusparselt_mm: Callable[..., Tensor] = find("torch:_cslt_sparse_mm", _BENCHMARKS)
 cusparselt_search: Callable[..., Any] = find("torch._C:_cusparselt.mm_search", _BENCHMARKS)
 foreach_sub_: Callable[..., Any] = find("torch:_foreach_sub_", _BENCHMARKS)
+patch_aot_config: Guard = find_on_call("torch._functorch.config:patch", _BENCHMARKS)

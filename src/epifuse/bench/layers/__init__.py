@@ -5,5 +5,7 @@
 - `convolutions.py`: ResNet-50's convolutions.
 - `other_convolutions.py`: convolutions with few channels or many groups, chains, and gradients.
 - `models.py`: Hugging Face models under `ef.accelerate`.
+- `backend.py`: whole models under `torch.compile(backend="epifuse")`. `workloads.py` lists them,
+  `plain_models.py` defines two, and `contestants.py` runs each in a process of its own.
 - `distributed.py`: a tensor-parallel layer, with one process for each GPU.
 """

@@ -165,17 +165,22 @@ def _padding_mask() -> Tensor:
     return (torch.arange(length, device="cuda") < lengths[:, None]).long()
 
 
-def few_layers(name: str, options: Options) -> list[Measurement]:
-    """Time the compiled forward and backward pass of one of `FEW_LAYERS`, with equal attention.
+def unmasked_attention() -> str:
+    """Return the name of an attention that is transformers' "sdpa", but is given no mask.
 
-    Compiled, transformers builds a mask for "sdpa" that the accelerated model skips. It builds none
-    for the same function under another name.
+    Compiled, transformers builds a mask for "sdpa" that an unpadded batch does not need, and that
+    an accelerated model skips. It builds none for the same function under another name.
     """
     attention = importlib.import_module("transformers").AttentionInterface
     attention.register(_UNMASKED_ATTENTION, attention()["sdpa"])
+    return _UNMASKED_ATTENTION
+
+
+def few_layers(name: str, options: Options) -> list[Measurement]:
+    """Time the compiled forward and backward pass of one of `FEW_LAYERS`, with equal attention."""
     sizes, shape = FEW_LAYERS[name]
     model = _model("LlamaForCausalLM", options, **{**sizes, "num_hidden_layers": 4})
-    model.set_attn_implementation(_UNMASKED_ATTENTION)
+    model.set_attn_implementation(unmasked_attention())
     tokens, first = _tokens(model, shape), model.model.layers[0].self_attn.v_proj.weight
 
     def step(variant: Any) -> Any:

@@ -1,0 +1,47 @@
+"""`epifuse bench backend`, with tiny models on the CPU."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from epifuse.bench.layers import backend
+from epifuse.bench.layers.contestants import Contestant, FirstStep, Step
+from epifuse.bench.layers.workloads import WORKLOADS
+from epifuse.bench.report import Options, table
+
+GPT = dataclasses.replace(
+    WORKLOADS["gpt"], sizes={"width": 32, "heads": 2, "vocabulary": 64}, batch=(2, 8), layers=1
+)
+
+
+def test_a_failure_loses_only_its_own_row(monkeypatch, capsys):
+    broken = dataclasses.replace(GPT, title="A broken model", sizes={})
+    monkeypatch.setattr(backend, "WORKLOADS", {"broken": broken, "gpt": GPT})
+    monkeypatch.setattr(backend, "SIDES", {side: {"backend": "eager"} for side in backend.SIDES})
+    monkeypatch.setattr(backend, "Contestant", lambda *args, **_: Contestant(*args, "cpu"))
+    monkeypatch.setattr(Step, "peak_bytes", id)  # any integer, since the CPU keeps no statistics
+    measurements = backend._compare(["broken", "gpt"], Options())
+    assert [(item.case, item.comparison) for item in measurements] == [
+        (GPT.title, "torch.compile"),
+        (GPT.title, "first step"),
+    ]
+    assert table("", measurements, summarised=True).row_count == 1
+    assert "A broken model failed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["loss", "gradient", "nan", "missing"])
+def test_the_check_finds_a_wrong_step(fault):
+    peer = Step(GPT, {"backend": "eager"}, torch.bfloat16, "cpu").first()
+    backend.check(GPT, peer, peer)
+    output, gradients = dict(peer.output), dict(peer.gradients)
+    name = "tokens.weight"
+    if fault == "loss":
+        output["output"] = output["output"] * 1.02
+    elif fault == "missing":
+        del gradients[name]
+    else:
+        gradients[name] = gradients[name] * (np.nan if fault == "nan" else -1)
+    with pytest.raises(AssertionError, match="differ"):
+        backend.check(GPT, FirstStep(0, output, gradients), peer)
