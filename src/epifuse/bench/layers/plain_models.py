@@ -35,8 +35,8 @@ class GptBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
-        update: Tensor = self.mlp(self.mlp_norm(x))
-        return x + update
+        result: Tensor = x + self.mlp(self.mlp_norm(x))
+        return result
 
 
 class Gpt(nn.Module):
@@ -71,8 +71,8 @@ class DitBlock(nn.Module):
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition).chunk(6, -1)
         x = x + gate * self.attention(_modulated(x, shift, scale))
-        update: Tensor = mlp_gate * self.mlp(_modulated(x, mlp_shift, mlp_scale))
-        return x + update
+        result: Tensor = x + mlp_gate * self.mlp(_modulated(x, mlp_shift, mlp_scale))
+        return result
 
 
 class Dit(nn.Module):
