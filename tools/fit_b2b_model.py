@@ -24,7 +24,7 @@ import torch.nn.functional as F
 import typer
 
 import epifuse as ef
-from epifuse.api.explain import recorded
+from epifuse.api.recorders import recorded
 from epifuse.arch import HOPPER, Gpu, gpu_of
 from epifuse.bench.gemm.dense import bias_residual
 from epifuse.bench.operands import bias_gelu

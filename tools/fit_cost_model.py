@@ -24,7 +24,7 @@ import torch
 import typer
 
 import epifuse as ef
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 from epifuse.arch import HOPPER, Gpu, gpu_of
 from epifuse.bench.gemm.dense import bias_residual
 from epifuse.bench.operands import bias_gelu, in_turn

@@ -16,6 +16,7 @@ it at run time. Each entry below imports only from the entries above it.
 - `tuning`: checks and times candidate kernels for `ef.tune`.
 - `dispatch`, `compile`: the path of a call through autograd and `torch.compile`.
 - `api`, `casts`, `fusions`, `moe`, `loss`, `matmul_ops`: the public functions.
+- `backend`: the `torch.compile` backend, and `ef.explain`.
 - `nn`, `distributed`: modules, and tensor parallelism.
 - `hf`: `ef.accelerate`, for Hugging Face models.
 - `bench`, `cli`: the benchmarks and the `epifuse` command.
@@ -24,13 +25,13 @@ it at run time. Each entry below imports only from the entries above it.
 from epifuse import distributed, fusions, moe, nn
 from epifuse.api.chain import chain
 from epifuse.api.conv2d import conv2d, conv2d_weight_grad
-from epifuse.api.explain import explain
 from epifuse.api.grouped_matmul import grouped_matmul
 from epifuse.api.matmul import matmul
 from epifuse.api.quantize import quantize
 from epifuse.api.sparsify import sparsify
 from epifuse.api.tune import tune
 from epifuse.api.warm_up import warm_up
+from epifuse.backend.explain import explain
 from epifuse.casts import cast, pack_bits, unpack_bits
 from epifuse.dispatch.args.conv_stage import ConvStage
 from epifuse.dispatch.args.stage import Grad, Stage, per_group

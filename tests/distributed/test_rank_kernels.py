@@ -14,7 +14,7 @@ from ranks import spawn
 from typer.testing import CliRunner
 
 import epifuse as ef
-from epifuse.api.explain import recorded
+from epifuse.api.recorders import recorded
 from epifuse.cli.main import app
 from epifuse.distributed.topology import GpuInfo, Topology
 from epifuse.distributed.traced_stage import Exchange

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 from epifuse.frontend import trace
 
 

@@ -7,7 +7,7 @@ from gradients import check_matmul_gradients, recorded_calls
 from helpers import assert_rounded, in_float64
 
 import epifuse as ef
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 
 
 def recorded_programs():

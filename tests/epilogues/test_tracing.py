@@ -10,7 +10,7 @@ from cases.elementwise import ACTIVATIONS, ARITHMETIC
 from cases.structures import CASES
 
 import epifuse as ef
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 from epifuse.frontend import shape_queries, trace
 from epifuse.ir.graph import Program
 from epifuse.ir.op_table import OPS

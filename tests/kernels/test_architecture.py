@@ -9,7 +9,7 @@ import torch
 
 import epifuse as ef
 from epifuse import arch
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 from epifuse.arch import HOPPER, Architecture, Gpu
 from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.search.planner import plan_gemm

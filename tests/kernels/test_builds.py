@@ -18,7 +18,7 @@ from cases.structures import CASES
 from helpers import Target
 
 import epifuse as ef
-from epifuse.api.explain import recorded_grouped
+from epifuse.api.recorders import recorded_grouped
 from epifuse.codegen.gemm.kernel import generate_gemm
 from epifuse.plan.search import planner
 

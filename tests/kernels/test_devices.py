@@ -10,7 +10,7 @@ from cases.groups import grouped_in_float64, grouped_operands
 from helpers import assert_rounded
 
 import epifuse as ef
-from epifuse.api.explain import RECORDERS
+from epifuse.api.recorders import RECORDERS
 from epifuse.arch import Gpu
 from epifuse.codegen.kernel_source import KernelSource, ParamsStruct
 

@@ -5,7 +5,7 @@ import torch
 from helpers import Target, faults_on_two_streams, guarded, in_float64
 
 import epifuse as ef
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 
 META = Target("hopper", "meta")
 

@@ -8,7 +8,7 @@ from cases.random_calls import possible_program
 from helpers import Target
 
 import epifuse as ef
-from epifuse.api.explain import RECORDERS
+from epifuse.api.recorders import RECORDERS
 from epifuse.routes.bind.steps import FillStep, in_dependency_order
 
 

@@ -14,7 +14,7 @@ from builds import assert_all_clean
 from cases.groups import gather_of, grouped_operands, scatter_of
 
 import epifuse as ef
-from epifuse.api.explain import recorded_grouped
+from epifuse.api.recorders import recorded_grouped
 
 SETUP = """
 import torch

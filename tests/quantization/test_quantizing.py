@@ -17,7 +17,7 @@ from quantize_oracles import (
 )
 
 import epifuse as ef
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 from epifuse.ir.analysis import approximated_nodes
 
 # Each entry has the format, its options, and the number of kernels that it takes on Hopper.

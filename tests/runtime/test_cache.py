@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import epifuse as ef
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 from epifuse.runtime import disk_cache
 
 nvrtc = pytest.importorskip("epifuse.runtime.nvrtc", reason="needs cuda-bindings")

@@ -12,7 +12,7 @@ from helpers import as_tuple
 from typer.testing import CliRunner
 
 import epifuse as ef
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 from epifuse.arch import Gpu
 from epifuse.cli.main import app
 from epifuse.dispatch.run import call_cache, prepared_call

@@ -11,7 +11,7 @@ import torch
 from helpers import in_cuda_graph
 
 import epifuse as ef
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 from epifuse.runtime import disk_cache
 
 pytest.importorskip("epifuse.runtime.nvrtc", reason="needs cuda-bindings")

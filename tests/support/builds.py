@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import epifuse as ef
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 
 nvrtc = pytest.importorskip("epifuse.runtime.nvrtc", reason="needs cuda-bindings")
 

@@ -3,7 +3,7 @@
 from helpers import Target
 
 import epifuse as ef
-from epifuse.api.explain import recorded
+from epifuse.api.recorders import recorded
 from epifuse.arch import HOPPER, Gpu
 from epifuse.distributed.fused import FusedCall
 from epifuse.plan.fusion.allreduce import SEATS_PER_SM

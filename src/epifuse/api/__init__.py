@@ -8,7 +8,7 @@ A function that runs a matmul only gathers its arguments, and hands them to `dis
 - `grouped_matmul.py`: `ef.grouped_matmul`, with a weight for each group of rows.
 - `conv2d.py`: `ef.conv2d` and `ef.conv2d_weight_grad`.
 - `quantize.py`, `sparsify.py`: `ef.quantize` and `ef.sparsify`, which make a `QTensor`.
-- `explain.py`: `ef.explain`, which plans a call without running it.
+- `recorders.py`: plans a call without running it, for `ef.explain` and `ef.tune`.
 - `tune.py`: `ef.tune`, which times candidate kernels and keeps the fastest.
 - `warm_up.py`: `ef.warm_up`, which compiles many kernels in parallel.
 """

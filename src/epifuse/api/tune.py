@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from epifuse.api.explain import RECORDERS, Recorded, check_function
+from epifuse.api.recorders import RECORDERS, Recorded, check_function
 from epifuse.dispatch.args.subclass_operands import unwrapped
 from epifuse.dispatch.run import call_cache
 from epifuse.dispatch.run.prepared_call import Call

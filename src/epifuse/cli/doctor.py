@@ -9,7 +9,7 @@ import torch
 import typer
 
 import epifuse as ef
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 from epifuse.arch import HOPPER
 from epifuse.routes.fused import HopperRoute
 from epifuse.runtime.disk_cache import cache_dir

@@ -135,6 +135,11 @@ def trace(
     return _traces.put((key, fresh.constants(script.scalars), sizes), fresh)
 
 
+def lower_exactly(script: Script, results: tuple[int, ...]) -> Program:
+    """Return the Program for a `script` that has no run-time scalars, without cache or probes."""
+    return _lower(results, script, {}).program
+
+
 def fits(
     program: Program, rows: Sequence[int], widths: Sequence[int], shapes: Sequence[Sequence[int]]
 ) -> bool:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from epifuse.api.explain import unbound_call
 from epifuse.api.matmul import matmul
+from epifuse.api.recorders import unbound_call
 from epifuse.caching import Memo
 from epifuse.dispatch.autograd.function import for_backward
 from epifuse.dispatch.run.standalone_quantize import empty_operands

@@ -374,6 +374,20 @@ def _stack(lowering: Primitives, parts: Sequence[Tensor], dim: int = 0) -> Tenso
     return torch.cat([part.unsqueeze(dim) for part in parts], dim)
 
 
+@decomposition("slice_scatter")
+def _slice_scatter(lowering: Primitives, x: Tensor, part: Tensor, *where: int | None) -> Tensor:
+    result = x.clone()
+    torch.ops.aten.slice(result, *where).copy_(part)
+    return result
+
+
+@decomposition("select_scatter")
+def _select_scatter(lowering: Primitives, x: Tensor, part: Tensor, dim: int, index: int) -> Tensor:
+    result = x.clone()
+    result.select(dim, index).copy_(part)
+    return result
+
+
 @decomposition("slice_backward")
 def _slice_backward(
     lowering: Primitives, gradient: Tensor, shape: Sequence[int], *where: int | None

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import epifuse as ef
-from epifuse.api.explain import unbound_call
+from epifuse.api.recorders import unbound_call
 from epifuse.bench.operands import checked, label, normal
 from epifuse.bench.report import Measurement, Options, Shape
 from epifuse.routes.fused import HopperRoute

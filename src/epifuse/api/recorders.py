@@ -1,7 +1,4 @@
-"""`ef.explain`, and the recorders that check, trace and plan a call without running it.
-
-`ef.tune`, the benchmarks and the tests use the recorders too.
-"""
+"""Recorders, which trace and plan a call without running it, for `ef.explain` and `ef.tune`."""
 
 import dataclasses
 import inspect
@@ -49,35 +46,6 @@ class Recorded(NamedTuple):
         plan = _with_later_steps(self.call.route.plan(), self.flatten_specs)
         notes = (*plan.notes, _TRANSPOSED_NOTE) if self.is_transposed else plan.notes
         return dataclasses.replace(plan, notes=notes)
-
-
-def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
-    """Return the plan of `function(*args, **kwargs)`, without compiling or running any kernel.
-
-    The plan describes the forward pass as it runs when no tensor requires grad. With
-    `config=ef.Config(arch="sm_90")` no GPU is needed, and the tensors may be on the CPU or the meta
-    device.
-
-    Args:
-        function: `ef.matmul`, `ef.grouped_matmul`, `ef.conv2d`, `ef.conv2d_weight_grad` or
-            `ef.chain`.
-        *args: The positional arguments of `function`.
-        **kwargs: The keyword arguments of `function`.
-
-    Returns:
-        An `ef.Plan`. Print it to see the route and the kernels, or read its `source` for the
-        generated CUDA.
-
-    Raises:
-        TypeError: If `function` is not one of the functions above.
-
-    Examples:
-        >>> print(ef.explain(ef.matmul, x, weight.T, torch.relu))
-    """
-    check_function("explain", function, *RECORDERS, chain)
-    if function is chain:
-        return _chain_plan(*args, **kwargs)
-    return RECORDERS[function](*args, **kwargs).plan()
 
 
 def check_function(caller: str, function: Any, *known: Callable[..., Any]) -> None:
@@ -199,3 +167,12 @@ RECORDERS: dict[Any, Callable[..., Recorded]] = {
     conv2d: _recorded_convolution,
     conv2d_weight_grad: _recorded_weight_gradient,
 }
+
+
+def _planner(recorder: Callable[..., Recorded]) -> Callable[..., Plan]:
+    return lambda *args, **kwargs: recorder(*args, **kwargs).plan()
+
+
+# For each public function that `ef.explain` plans, the function that returns a call's Plan.
+PLANNERS = {function: _planner(recorder) for function, recorder in RECORDERS.items()}
+PLANNERS[chain] = _chain_plan

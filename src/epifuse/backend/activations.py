@@ -1,0 +1,30 @@
+"""Keeps activations whole until their matmuls have been fused, and decomposes the rest afterwards.
+
+An epilogue has fast forms of these operators, which it cannot recognize once decomposed.
+"""
+
+import torch
+from torch.fx import Graph
+
+from epifuse.backend.graph_edits import inline
+
+aten = torch.ops.aten
+
+KEPT_WHOLE = (
+    aten.gelu.default,
+    aten.gelu_backward.default,
+    aten.silu.default,
+    aten.silu_backward.default,
+)
+
+
+def decompose_activations(graph: Graph) -> None:
+    """Decompose the operators of `KEPT_WHOLE` that remain, as Inductor would have at the start."""
+    for operator in KEPT_WHOLE:
+        for node in graph.find_nodes(op="call_function", target=operator):
+            inline(
+                graph,
+                node,
+                lambda args, kwargs, operator=operator: operator(*args, **kwargs),
+                [node.args, node.kwargs],
+            )

@@ -1,0 +1,71 @@
+"""Chooses the fastest way to run a group of matmuls: with one of its epilogues, or not fused."""
+
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from epifuse.backend.cut import Cuts
+from epifuse.backend.epilogues import Epilogue, LoweringFailed, epilogue_of
+from epifuse.backend.estimates import Estimate, fused_estimate, library_us, traffic_us
+from epifuse.backend.grouping import Group
+from epifuse.backend.matmuls import Matmul
+from epifuse.backend.regions import Region
+from epifuse.backend.roles import Unfusable
+from epifuse.backend.target import Target
+from epifuse.torch_compat.backend import inductor_config
+
+# A fused call must gain this share of the time, since the estimates are rough.
+_MARGIN = 0.01
+
+
+class Choice(NamedTuple):
+    """The best fused call for a Region, and the times of all its members with and without it."""
+
+    region: Region
+    epilogue: Epilogue
+    estimate: Estimate
+    fused_us: float
+    unfused_us: float
+
+    @property
+    def pays(self) -> bool:
+        return self.fused_us < (1 - _MARGIN) * self.unfused_us
+
+
+def choose(group: Group, target: Target) -> Choice:
+    """Return the best fused call for `group`, or raise `Unfusable` if there is none."""
+    excluded: dict[Node, str] = {}
+    while True:
+        try:
+            return _best_cut(Region(group, excluded), target)
+        except LoweringFailed as failure:
+            if failure.node in excluded or any(failure.node is m.node for m in group.matmuls):
+                raise Unfusable(failure.reason) from failure
+            excluded[failure.node] = failure.reason
+
+
+def _best_cut(region: Region, target: Target) -> Choice:
+    cuts, matmuls = Cuts(region), region.group.matmuls
+    unfused_us = sum(library_us(matmul, _plain(matmul, target)) for matmul in matmuls)
+    unfused_us += traffic_us(cuts.inductor_bytes([matmul.node for matmul in matmuls]), target)
+    choices, refusal = [], Unfusable()
+    for fused in cuts.candidates():
+        try:
+            epilogue = epilogue_of(region, fused, inductor_config.emulate_precision_casts)
+            estimate = fused_estimate(epilogue, target)
+        except Unfusable as error:
+            refusal = error
+            continue
+        fused_us = estimate.time_us + traffic_us(cuts.inductor_bytes(fused), target)
+        choices.append(Choice(region, epilogue, estimate, fused_us, unfused_us))
+        if target.fuses_regardless:
+            break
+    if not choices:
+        raise refusal
+    return min(choices, key=lambda choice: choice.fused_us)
+
+
+def _plain(matmul: Matmul, target: Target) -> Estimate:
+    """Return the estimate of `matmul` alone."""
+    alone = Region(Group.of_one(matmul), dict.fromkeys(matmul.node.users, ""))
+    return fused_estimate(epilogue_of(alone, [matmul.node], rounds_every_step=False), target)

@@ -1,0 +1,73 @@
+"""`compile_graph`, which `torch.compile(model, backend="epifuse")` calls for each graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from epifuse.backend.activations import KEPT_WHOLE
+from epifuse.backend.fusion import Observer
+from epifuse.backend.passes import with_passes
+from epifuse.backend.target import Target
+from epifuse.plan.config import Config
+from epifuse.torch_compat import tree_leaves
+from epifuse.torch_compat.backend import (
+    DecompositionsExcept,
+    compile_fx,
+    inductor_config,
+    inductor_options,
+    reset_cuda_graphs,
+)
+
+# Inductor must run its passes, and generate Python, which alone can call epifuse's operators.
+_NEEDED_SETTINGS = {"use_post_grad_passes": True, "cpp_wrapper": False, "fx_wrapper": False}
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs with Inductor, with fused kernels wherever they are faster.
+
+    `mode` and `options` are Inductor's. One more option, "config", is an `ef.Config` for the fused
+    calls.
+    """
+    options = dict(options or {})
+    config = options.pop("config", None) or Config()
+    if not isinstance(config, Config):
+        raise TypeError(f'The option "config" must be an ef.Config, not {config!r}.')
+    return compile_with(module, example_inputs, inductor_options(mode, options), config)
+
+
+# `torch.compiler.reset` calls this, as it does for Inductor.
+compile_graph.reset = reset_cuda_graphs  # type: ignore[attr-defined]
+
+
+def compile_with(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    options: dict[str, Any],
+    config: Config,
+    observer: Observer = lambda *_: None,
+    **hooks: Any,
+) -> Callable[..., Any]:
+    """Run Inductor with the backend's passes. `hooks` are further arguments of its `compile_fx`."""
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    tensors = [item for item in [*example_inputs, *values] if isinstance(item, torch.Tensor)]
+    targets = Target.all_of((tensor.device for tensor in tensors), config)
+    if targets and _allows_fusion(options):
+        options = with_passes(options, config, targets, observer)
+        with inductor_config.patch(options):  # some options change the decompositions
+            hooks["decompositions"] = DecompositionsExcept(tuple(map(str, KEPT_WHOLE)))
+    return compile_fx(module, example_inputs, config_patches=options, **hooks)  # type: ignore[no-any-return]
+
+
+def _allows_fusion(options: dict[str, Any]) -> bool:
+    return all(
+        options.get(name, getattr(inductor_config, name)) == needed
+        for name, needed in _NEEDED_SETTINGS.items()
+    )

@@ -1,0 +1,331 @@
+"""Turns the fused side of a Region's cut into a Program, and the arguments of its call."""
+
+import functools
+import operator
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from epifuse.backend.matmuls import Argument, size_of
+from epifuse.backend.operations import (
+    CAST,
+    Kind,
+    Operation,
+    element_count,
+    operation_of,
+    shape,
+    users_through_views,
+    value,
+)
+from epifuse.backend.regions import Region, Term
+from epifuse.backend.roles import RowAxes, Rows, Unfusable
+from epifuse.backend.sizes import ONE, Shape, Size, hints
+from epifuse.errors import StepError
+from epifuse.formats.numerics.dtypes import FP8, compute_dtype
+from epifuse.frontend.trace import MAX_RESULTS, lower_exactly
+from epifuse.ir.graph import Program, TensorType
+from epifuse.lowering.steps import ACCUMULATOR, ARGUMENT, FixedFloat, Script, Step, probe_size
+
+# The arguments that say where or how a tensor is stored, which an epilogue decides for itself.
+_PLACEMENT = ("memory_format", "layout", "device", "pin_memory")
+
+
+class Output(NamedTuple):
+    """A member that a fused call returns, with its dimensions in their `order` in memory."""
+
+    node: Node
+    order: tuple[int, ...]
+
+
+class Epilogue(NamedTuple):
+    """A Program, and what its call takes from the graph and gives back to it."""
+
+    program: Program
+    operands: list[Argument]
+    tensors: list[Argument]
+    outputs: list[Output]
+    computed: list[Node]  # the members and producers, in the graph's order
+
+
+class LoweringFailed(Exception):
+    """The Program cannot express `node`, for the `reason` that lowering gave."""
+
+    def __init__(self, node: Node, reason: str) -> None:
+        self.node, self.reason = node, reason
+
+
+class _Ref(NamedTuple):
+    """The value of an earlier step."""
+
+    step: int
+
+
+def epilogue_of(region: Region, fused: Collection[Node], rounds_every_step: bool) -> Epilogue:
+    """Return the Epilogue that computes the members `fused`. Raises `Unfusable` or LoweringFailed.
+
+    Like Inductor's kernels, it keeps values in fp32 until they are stored. With
+    `rounds_every_step`, it rounds each to its dtype, as eager PyTorch does.
+    """
+    stored = _stored_members(region, fused)
+    if len(stored) > MAX_RESULTS:
+        raise Unfusable(f"it would store {len(stored)} tensors, and the limit is {MAX_RESULTS}")
+    writer = _ScriptWriter(region, stored, rounds_every_step)
+    outputs = [Output(node, _memory_order(node)) for node in stored]
+    results = tuple(map(writer.result, outputs))
+    try:
+        program = _lowered(writer.script(), results)
+    except StepError as error:
+        if error.step < len(region.group.matmuls):
+            raise Unfusable(error.reason) from error
+        raise LoweringFailed(writer.origins[error.step], error.reason) from error
+    operands = [each for matmul in region.group.matmuls for each in matmul.operands(writer.axes)]
+    computed = sorted({term.node for term in writer.terms if term in region.operands})
+    return Epilogue(program, operands, writer.arguments, outputs, computed)
+
+
+@functools.lru_cache(maxsize=1024)
+def _lowered(script: Script, results: tuple[int, ...]) -> Program:
+    """Lower `script`. A model's layers have equal scripts, whatever the number of rows."""
+    return lower_exactly(script, results)
+
+
+def _stored_members(region: Region, fused: Collection[Node]) -> list[Node]:
+    """Return those of `fused` that the rest of the graph reads.
+
+    A slice stays a view of its base if the base is stored anyway, or if little else would be.
+    """
+    stored: list[Node] = []
+    kept = set(fused)
+    for node in region.members:
+        if node not in kept:
+            continue
+        readers = [*users_through_views(node)]
+        slices = [reader for reader in readers if reader in kept and _is_slice(reader)]
+        passed_on = [each for each in slices if not kept.issuperset(users_through_views(each))]
+        covers = sum(map(element_count, passed_on)) >= element_count(node)
+        if covers or not kept.issuperset(readers) or not all(map(_may_be_dense, passed_on)):
+            stored.append(node)
+            kept.difference_update(_slices_of(node))
+    return stored
+
+
+def _is_slice(node: Node) -> bool:
+    return (operation := operation_of(node)) is not None and operation.kind is Kind.SLICE
+
+
+def _slices_of(node: Node) -> list[Node]:
+    slices = filter(_is_slice, users_through_views(node))
+    return [each for direct in slices for each in [direct, *_slices_of(direct)]]
+
+
+def _may_be_dense(view: Node) -> bool:
+    """Whether the slice `view` may become a tensor of its own, and so have other strides."""
+    reads_strides = (
+        view.graph.find_nodes(op="call_function", target=target)
+        for target in (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_scatter.default)
+    )
+    # A backward graph learns the strides of saved tensors only if they are constants.
+    return all(size.is_static for size in shape(view)) and not any(reads_strides)
+
+
+def _memory_order(node: Node) -> tuple[int, ...]:
+    """Return the node's dimensions from the outermost in memory to the innermost."""
+    sizes, strides = hints(value(node).shape), hints(value(node).stride())
+    long = [dim for dim, size in enumerate(sizes) if size > 1]
+    by_stride = iter(sorted(long, key=lambda dim: -strides[dim]))
+    return tuple(next(by_stride) if dim in long else dim for dim in range(len(sizes)))
+
+
+class _ScriptWriter:
+    """Writes the steps that compute some members, over shapes in which each axis is a dimension.
+
+    The leading axes get huge, distinct sizes. The Program then holds for any number of rows, and
+    lowering cannot mistake columns for rows.
+
+    Attributes:
+        axes: The fewest leading axes that those members need.
+        terms: The members, producers and loaded tensors that they need, each after its operands.
+        origins: For each step, the node that it comes from.
+    """
+
+    def __init__(self, region: Region, stored: Collection[Node], rounds_every_step: bool) -> None:
+        self._region, self._stored, self._rounds_every_step = region, stored, rounds_every_step
+        matmuls = region.group.matmuls
+        self.terms: dict[Term, None] = {}
+        for node in [*(matmul.node for matmul in matmuls), *stored]:
+            self._collect(region.term(node))
+        self.axes = RowAxes().refined(role for term in self.terms for role in term.roles)
+        *leading, _ = self._split(region.term(matmuls[0].node))
+        self._leading = [axis for dim in leading for axis in dim]
+        self._steps: list[Step] = [ACCUMULATOR] * len(matmuls)
+        self.origins = [matmul.node for matmul in matmuls]
+        self._values: dict[Term, _Ref] = {}
+        self._rounded: dict[Node, _Ref] = {}  # in the node's own dtype
+        self._loads: dict[tuple[Argument, TensorType], _Ref] = {}
+        self._known: dict[Step, _Ref] = {}
+        for term in self.terms:
+            self._origin = term.node
+            self._values[term] = self._rounded_if_stored(term, self._compute(term))
+
+    def script(self) -> Script:
+        widths = tuple(matmul.sizes[-2].hint for matmul in self._region.group.matmuls)
+        rows, types = tuple(map(self._probe, self._leading)), tuple(t for _, t in self._loads)
+        return Script(tuple(self._steps), rows, widths, types, scalars=())
+
+    @property
+    def arguments(self) -> list[Argument]:
+        return [argument for argument, _ in self._loads]
+
+    def result(self, output: Output) -> int:
+        """Add the steps that lay a stored member out in memory, and return the last one."""
+        self._origin, term = output.node, self._region.term(output.node)
+        order = self._axes_of(term, output.order)
+        ordered = self._call(torch.permute, self._rounded[output.node], order)
+        return self._call(Tensor.contiguous, ordered).step
+
+    def _collect(self, root: Term) -> None:
+        pending = [root]
+        while pending:
+            operands = self._region.operands.get(pending[-1], {}).values()
+            if missing := [operand for operand in operands if operand not in self.terms]:
+                pending.append(missing[0])
+            else:
+                self.terms[pending.pop()] = None
+
+    def _split(self, term: Term) -> list[list[Rows | Size]]:
+        return self.axes.split(shape(term.node), term.roles)
+
+    def _probe(self, axis: Rows | Size) -> int:
+        """Return the size that `axis` has in the script."""
+        if not isinstance(axis, Rows):
+            return axis.hint
+        return probe_size(len(self._leading)) + 2 * self._leading.index(axis) + 1
+
+    def _shape(self, term: Term) -> list[int]:
+        return [self._probe(axis) for dim in self._split(term) for axis in dim]
+
+    def _axes_of(self, term: Term, dims: Collection[int]) -> list[int]:
+        """Return the script's dimensions that make up the node's `dims`."""
+        counts = [len(dim) for dim in self._split(term)]
+        return [sum(counts[: dim % len(counts)]) + i for dim in dims for i in range(counts[dim])]
+
+    def _call(self, function: Any, *args: Any, **kwargs: Any) -> _Ref:
+        keywords = tuple((name, _encoded(argument)) for name, argument in kwargs.items())
+        step = function, tuple(map(_encoded, args)), keywords
+        if step not in self._known:
+            self._known[step] = self._add(step)
+        return self._known[step]
+
+    def _add(self, step: Step) -> _Ref:
+        self._steps.append(step)
+        self.origins.append(self._origin)
+        return _Ref(len(self._steps) - 1)
+
+    def _rounded_if_stored(self, term: Term, computed: _Ref) -> _Ref:
+        """Round a stored value before its other uses, so that they agree with what is stored."""
+        node, dtype = term.node, value(term.node).dtype
+        is_stored = node in self._stored
+        if not is_stored and not (term in self._region.operands and self._rounds(dtype)):
+            return computed
+        rounded = self._call(Tensor.to, computed, dtype)
+        if is_stored:
+            self._rounded[node] = rounded
+        return self._call(Tensor.to, rounded, compute_dtype(dtype))
+
+    def _rounds(self, dtype: torch.dtype) -> bool:
+        return self._rounds_every_step or dtype in FP8
+
+    def _compute(self, term: Term) -> _Ref:
+        if term not in self._region.operands:
+            return self._load(term)
+        for source, matmul in enumerate(self._region.group.matmuls):
+            if matmul.node is term.node:
+                total = self._scaled(_Ref(source), matmul.alpha)
+                if matmul.bias is None:
+                    return total
+                bias = self._scaled(self._broadcast(matmul.bias, term), matmul.beta)
+                return self._call(torch.add, total, bias)
+        operation = operation_of(term.node)
+        assert operation
+        return self._operate(term, operation)
+
+    def _scaled(self, ref: _Ref, scale: float) -> _Ref:
+        return ref if scale == 1 else self._call(torch.mul, ref, scale)
+
+    def _load(self, term: Term) -> _Ref:
+        sizes: Shape = tuple(size_of(axis) for dim in self._split(term) for axis in dim)
+        key = (
+            Argument(term.node, sizes),
+            TensorType(tuple(self._shape(term)), value(term.node).dtype),
+        )
+        if key not in self._loads:
+            self._loads[key] = self._add(ARGUMENT)
+        return self._loads[key]
+
+    def _broadcast(self, operand: Node, user: Term) -> _Ref:
+        """Return `operand`, with a size of 1 for each axis along which `user` repeats it."""
+        term = self._region.operands[user][operand]
+        own, dims = self._split(term), self._split(user)
+        pairs = zip(own, dims[len(dims) - len(own) :], strict=True)
+        aligned = [
+            axis for dim, wide in pairs for axis in (dim * len(wide) if dim == [ONE] else dim)
+        ]
+        if len(aligned) == len(self._shape(term)):
+            return self._values[term]
+        return self._call(torch.reshape, self._values[term], [*map(self._probe, aligned)])
+
+    def _operate(self, term: Term, operation: Operation) -> _Ref:
+        """Add the steps of `operation`, with its dimensions translated to the script's."""
+        kind, operands = operation.kind, self._region.operands[term]
+        if kind is Kind.FILL:
+            fill = operation.arguments.get("fill_value", operation.arguments.get("s"))
+            dtype = value(term.node).dtype
+            filled = self._call(torch.full, self._shape(term), fill, dtype=dtype)
+            return self._call(Tensor.to, filled, compute_dtype(dtype))
+        first = operands[operation.operands[0]]
+        if kind is Kind.RESHAPE:
+            return self._call(torch.reshape, self._values[first], self._shape(term))
+        if kind is Kind.EXPAND:
+            return self._call(Tensor.expand, self._broadcast(first.node, term), self._shape(term))
+        if kind is Kind.PERMUTE:
+            order = self._axes_of(first, operation.arguments["dims"])
+            return self._call(torch.permute, self._values[first], order)
+        if operation.target is CAST:
+            return self._call(Tensor.to, self._values[first], compute_dtype(value(term.node).dtype))
+
+        def translated(name: str, argument: Any) -> Any:
+            if name == "dim":
+                axes = self._axes_of(first, operation.dims)
+                return axes if kind is Kind.REDUCTION else axes[0]
+            if isinstance(argument, list | tuple):
+                return [translated(name, item) for item in argument]
+            if not isinstance(argument, Node):
+                return compute_dtype(argument) if isinstance(argument, torch.dtype) else argument
+            if kind is Kind.POINTWISE:
+                return self._broadcast(argument, term)
+            return self._values[operands[argument]]
+
+        keyword_only = operation.keyword_only
+        arguments = {name: translated(name, item) for name, item in operation.arguments.items()}
+        args = [item for name, item in arguments.items() if name not in keyword_only]
+        kwargs = {name: arguments[name] for name in keyword_only if name not in _PLACEMENT}
+        outcome = self._call(operation.target, *args, **kwargs)
+        if operation.item is not None:
+            outcome = self._call(operator.getitem, outcome, operation.item)
+        if kind is Kind.REDUCTION:
+            return self._call(torch.reshape, outcome, self._shape(term))
+        return outcome
+
+
+def _encoded(argument: Any) -> Any:
+    """Encode a step's argument as `lowering.steps` has it. Numbers become constants."""
+    if isinstance(argument, _Ref):
+        return (argument.step,)
+    if isinstance(argument, list | tuple):
+        return list, tuple(map(_encoded, argument))
+    if isinstance(argument, bool):
+        return bool, argument
+    return FixedFloat(argument) if isinstance(argument, float) else argument

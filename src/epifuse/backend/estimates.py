@@ -1,0 +1,121 @@
+"""Estimates the time of a fused call, and of the library's matmul that it would replace."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from epifuse.backend.cut import LAUNCH_BYTES
+from epifuse.backend.epilogues import Epilogue
+from epifuse.backend.matmuls import Argument, Matmul
+from epifuse.backend.operations import value
+from epifuse.backend.roles import Unfusable
+from epifuse.backend.sizes import hints
+from epifuse.backend.target import Target
+from epifuse.dispatch.run.prepared_call import Footprint
+from epifuse.ir.graph import Program
+from epifuse.plan.problem.layout import View
+from epifuse.plan.search.planner import gemm_cycles
+from epifuse.routes.fused import HopperRoute
+from epifuse.routes.select import select_route
+
+_CYCLES_PER_US = 1650  # the ratio of the cost model's cycles to the times in `tools/timings`
+_ATTAINED_BANDWIDTH = 0.85  # the share of the peak that a kernel bound by memory reaches
+
+
+class _Strided(NamedTuple):
+    """A tensor's layout in the call that was traced."""
+
+    dtype: torch.dtype
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+class Estimate(NamedTuple):
+    route: HopperRoute
+    time_us: float
+
+
+def traffic_us(size_bytes: float, target: Target) -> float:
+    return size_bytes / (1000 * _ATTAINED_BANDWIDTH * target.gpu.memory_bytes_per_ns)
+
+
+def fused_estimate(epilogue: Epilogue, target: Target) -> Estimate:
+    """Plan the call at the sizes that were traced. Raises `Unfusable` if no kernel can run it."""
+    arguments = [*epilogue.operands, *epilogue.tensors]
+    firsts = tuple(arguments.index(argument) for argument in arguments)
+    return _planned(epilogue.program, tuple(map(_strided, arguments)), firsts, target)
+
+
+def library_us(matmul: Matmul, plain: Estimate) -> float:
+    """Return cuBLAS's time for `matmul`, given the estimate of our kernel with no epilogue.
+
+    The ratios are those of `epifuse bench`'s families `linear`, `decode` and `medium_m`.
+    """
+    rows, _, depth = (size.hint for size in matmul.sizes[-3:])
+    is_weight_gradient = hints(value(matmul.a).stride())[-1] != 1
+    if is_weight_gradient or len(matmul.sizes) > 3:
+        speed = 0.98
+    elif rows <= 128:
+        speed = 1.05
+    elif rows < 1024:
+        speed = 0.95
+    else:
+        speed = 1.08 if depth <= 1024 else 1.03 if depth <= 2048 else 1.0
+    return speed * plain.time_us
+
+
+def _strided(argument: Argument) -> _Strided:
+    fake = value(argument.node)
+    (offset,), sizes = hints([fake.storage_offset()]), hints(fake.shape)
+    tensor = _meta(_Strided(fake.dtype, sizes, hints(fake.stride()), offset))
+    view = tensor.reshape([size.hint for size in argument.sizes])
+    return _Strided(fake.dtype, tuple(view.shape), view.stride(), offset)
+
+
+def _meta(strided: _Strided) -> torch.Tensor:
+    dtype, sizes, strides, offset = strided
+    span = offset + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True)) + 1
+    return torch.empty(span, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
+
+
+@functools.lru_cache(maxsize=1024)
+def _planned(
+    program: Program, layouts: Sequence[_Strided], firsts: Sequence[int], target: Target
+) -> Estimate:
+    """`firsts` has, for each tensor, the first slot that holds the same one."""
+    distinct = [*map(_meta, layouts)]
+    call = Footprint(program, [distinct[slot] for slot in firsts], [None] * len(program.results))
+    config = target.planning_config
+    try:
+        route = select_route(
+            program, call.rows, call.layouts, call.a_sources, target.device, config
+        )
+    except ValueError as error:
+        raise Unfusable(f"no kernel can run it ({error})") from error
+    if not isinstance(route, HopperRoute):
+        raise Unfusable(" ".join(route.plan().notes) or "nothing reads its result")
+    gemm_us = gemm_cycles(route.problem, route.config, route.gpu) / _CYCLES_PER_US
+    return Estimate(route, gemm_us + traffic_us(_other_bytes(route), target))
+
+
+def _other_bytes(route: HopperRoute) -> float:
+    """Return the traffic of the copies and kernels around the GEMM kernel, launches included."""
+    copies = [layout.span_bytes for layout, copy in route.workspaces.taken if copy]
+    # The GEMM's own estimate has the kernel that sums the slices of a global split.
+    after = route.after[1:] if route.spec.schedule.split == "global" else route.after
+    total = sum(2 * size_bytes + LAUNCH_BYTES for size_bytes in copies)
+    for kernel in [*route.before, *after]:
+        problem = kernel.problem
+        used = {node.source for node in problem.nodes if node.op == "input"}
+        used |= {store.view for store in problem.stores}
+        views = (problem.views[index] for index in used)
+        total += LAUNCH_BYTES + sum(_view_bytes(view, problem.sizes) for view in views)
+    return total
+
+
+def _view_bytes(view: View, sizes: Sequence[int]) -> int:
+    return math.prod(sizes[axis] for axis in view.axes) * view.cols * view.dtype.itemsize

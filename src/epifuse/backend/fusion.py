@@ -1,0 +1,78 @@
+"""The pass over a forward, backward or inference graph that fuses each of its matmuls."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from torch.fx import Graph, Node
+
+from epifuse.backend.choice import Choice, choose
+from epifuse.backend.grouping import Group, as_group, groups_of
+from epifuse.backend.matmuls import Matmul, matmul_of
+from epifuse.backend.operations import value
+from epifuse.backend.ordering import number_segments
+from epifuse.backend.rewrite import insert_call
+from epifuse.backend.roles import Unfusable
+from epifuse.backend.target import Target
+from epifuse.plan.config import Config
+from epifuse.routes.compile_ahead import Ahead, compile_ahead
+from epifuse.torch_compat.backend import outside_dispatch_modes
+
+_log = logging.getLogger(__name__)
+
+# Is told of each group of matmuls: the Choice that was considered, if any, and why the group is not
+# fused, which is None if it is.
+Observer = Callable[[Sequence[Matmul], Choice | None, str | None], None]
+
+
+def fuse_matmuls(graph: Graph, config: Config, observer: Observer) -> None:
+    """Replace the matmuls of `graph`, and the glue around them, wherever that is faster."""
+    number_segments(graph)
+    candidates = []
+    for matmul in filter(None, map(matmul_of, graph.nodes)):
+        try:
+            _target(matmul, config)
+            matmul.check()
+            candidates.append(matmul)
+        except Unfusable as refusal:
+            observer([matmul], None, str(refusal))
+    pending = groups_of(candidates)[::-1]
+    while pending:
+        nodes = pending.pop()
+        if not _fuse(nodes, config, observer):
+            pending += [(node,) for node in nodes]
+            pending.sort(key=lambda nodes: nodes[0], reverse=True)
+
+
+def _target(matmul: Matmul, config: Config) -> Target:
+    device = value(matmul.node).device
+    if not (target := Target.of(device, config)):
+        raise Unfusable(f"it is on {device}, which has no fused kernels")
+    return target
+
+
+def _fuse(nodes: Sequence[Node], config: Config, observer: Observer) -> bool:
+    """Fuse the matmuls `nodes`, or leave them. Return False if each should be tried by itself."""
+    matmuls = [matmul for node in nodes if (matmul := matmul_of(node))]
+    group = as_group(matmuls) if len(matmuls) > 1 else Group.of_one(matmuls[0])
+    if group is None:
+        return False
+    target, choice = _target(matmuls[0], config), None
+    try:
+        with outside_dispatch_modes():
+            choice = choose(group, target)
+        if not (choice.pays or target.fuses_regardless):
+            raise Unfusable("a fused kernel would be no faster")
+        observer(matmuls, choice, None)
+        insert_call(choice.epilogue, group.place, config)
+    except Unfusable as refusal:
+        if len(matmuls) == 1:
+            observer(matmuls, choice, str(refusal))
+        return len(matmuls) == 1
+    except Exception as error:  # Inductor can still compile the graph, so the user's model runs
+        _log.warning("Left %s to Inductor, after an error in epifuse.", nodes, exc_info=True)
+        observer(matmuls, None, f"of an error in epifuse: {error!r}")
+        return True
+    if target.runs_fused_kernels:  # NVRTC then works while Inductor compiles the rest
+        Ahead.runs_a_model |= not all(size.is_static for size in matmuls[0].sizes)
+        compile_ahead(choice.estimate.route, target.device)
+    return True

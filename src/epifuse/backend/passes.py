@@ -1,0 +1,69 @@
+"""The passes that the backend gives Inductor, and the key under which their work is cached."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+from epifuse.backend.activations import decompose_activations
+from epifuse.backend.fusion import Observer, fuse_matmuls
+from epifuse.backend.saving import mark_stored_sums, remove_marks
+from epifuse.backend.scales import move_scales
+from epifuse.backend.target import Target
+from epifuse.plan.config import Config
+from epifuse.torch_compat.backend import CustomGraphPass, hash_files, inductor_config
+
+_JOINT_HOOK, _POST_GRAD_HOOK = "joint_custom_post_pass", "post_grad_custom_pre_pass"
+
+
+class _Pass(CustomGraphPass):
+    """Runs the user's own passes for one of Inductor's hooks, and then `rewrite`."""
+
+    def __init__(self, rewrite: Callable[[Graph], None], key: str, earlier: Any) -> None:
+        self._rewrite, self._key = rewrite, key
+        self._earlier = [*earlier] if isinstance(earlier, Sequence) else [*filter(None, [earlier])]
+
+    def __call__(self, graph: Graph) -> None:
+        for earlier in self._earlier:
+            earlier(graph)
+        self._rewrite(graph)
+
+    def __deepcopy__(self, memo: Any) -> "_Pass":
+        return self  # Inductor copies its settings
+
+    def uuid(self) -> Any:
+        """Return what identifies the passes, or None if Inductor must not cache their result."""
+        keys = [getattr(earlier, "uuid", lambda: None)() for earlier in self._earlier]
+        return None if None in keys else (_source_hash(), self._key, *keys)
+
+
+def with_passes(
+    options: dict[str, Any], config: Config, targets: Sequence[Target], observer: Observer
+) -> dict[str, Any]:
+    """Return Inductor's `options` with the backend's passes added."""
+
+    def on_joint_graph(graph: Graph) -> None:
+        mark_stored_sums(graph, config)
+
+    def after_partitioning(graph: Graph) -> None:
+        remove_marks(graph)
+        move_scales(graph, config)
+        fuse_matmuls(graph, config, observer)
+        decompose_activations(graph)
+
+    cards = [(t.gpu.arch, t.gpu.sm_count, t.gpu.memory_bytes_per_ns) for t in targets]
+    key = repr((config, cards, torch.backends.cuda.matmul.fp32_precision))
+    rewrites = {_JOINT_HOOK: on_joint_graph, _POST_GRAD_HOOK: after_partitioning}
+    return options | {
+        hook: _Pass(rewrite, key, options.get(hook, getattr(inductor_config, hook)))
+        for hook, rewrite in rewrites.items()
+    }
+
+
+@functools.cache
+def _source_hash() -> bytes:
+    """Return a hash of the package's code. Any of it may change what is fused, or a Program."""
+    return hash_files(tuple(sorted(map(str, Path(__file__).parents[1].rglob("*.py")))))

@@ -1,0 +1,91 @@
+"""Runs the backend's passes on a model's graphs, only to report what they would fuse."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from epifuse.backend.choice import Choice
+from epifuse.backend.entry import compile_with
+from epifuse.backend.matmuls import Matmul
+from epifuse.backend.operations import name_of, operation_of
+from epifuse.backend.report import GraphReport, MatmulReport, users_lines
+from epifuse.backend.target import Target
+from epifuse.plan.config import Config
+from epifuse.torch_compat import tree_leaves
+from epifuse.torch_compat.backend import compiling_once, without_codegen
+
+_NO_GPU = (
+    "There is no H100 or H200 among the devices of these tensors, so the backend would leave "
+    'everything to Inductor. To see what it does on one, pass config=ef.Config(arch="sm_90").'
+)
+
+
+def survey(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], config: Config
+) -> GraphReport:
+    """Call `function` once, as eager PyTorch, and report on the graphs that Dynamo finds in it."""
+    tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, torch.Tensor)]
+    if tensors and not Target.all_of((tensor.device for tensor in tensors), config):
+        raise ValueError(_NO_GPU)
+    surveyor = _Surveyor(config)
+    with compiling_once(surveyor.backend) as backend:
+        torch.compile(function, backend=backend, dynamic=False)(*args, **kwargs)
+    return GraphReport(tuple(surveyor.entries))
+
+
+class _Surveyor:
+    """A backend that notes what the real one would do, and leaves each graph as it was."""
+
+    def __init__(self, config: Config) -> None:
+        self.entries: list[MatmulReport] = []
+        self._config, self._graph = config, "forward"
+
+    def backend(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        original = copy.deepcopy(module)  # Inductor changes the graph that it is given
+        self._graph = "forward"
+        compile_with(module, example_inputs, {}, self._config, self._note, inner_compile=self._run)
+        return original.forward
+
+    def _run(self, module: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Any:
+        kinds = (kind for kind in ("backward", "inference") if options.get(f"is_{kind}"))
+        self._graph = next(kinds, "forward")
+        return without_codegen(module, example_inputs)
+
+    def _note(self, matmuls: Sequence[Matmul], choice: Choice | None, reason: str | None) -> None:
+        sizes = tuple(tuple(size.hint for size in matmul.sizes) for matmul in matmuls)
+        sources = users_lines(matmul.node.meta.get("stack_trace") for matmul in matmuls)
+        speedup = choice and round(choice.unfused_us / choice.fused_us, 2)
+        if reason or choice is None:
+            self.entries.append(MatmulReport(self._graph, sizes, sources, (), (), reason, speedup))
+            return
+        nodes = {matmul.node for matmul in matmuls}
+        names = ["bias" for matmul in matmuls if matmul.bias]
+        names += [name_of(node) for node in choice.epilogue.computed if _computes(node, nodes)]
+        fused, plan = tuple(dict.fromkeys(names)), choice.estimate.route.plan()
+        self.entries.append(
+            MatmulReport(self._graph, sizes, sources, fused, _left(choice), None, speedup, plan)
+        )
+
+
+def _computes(node: Node, matmuls: set[Node]) -> bool:
+    operation = operation_of(node)
+    return node not in matmuls and not (operation and operation.kind.is_view)
+
+
+def _left(choice: Choice) -> tuple[tuple[str, str], ...]:
+    """Return the first operations after the fused ones, and why each stays with Inductor."""
+    region, fused = choice.region, set(choice.epilogue.computed)
+    left = {}
+    for node in region.members:
+        if node not in fused and fused.intersection(region.member_operands(node)):
+            if _computes(node, set()):
+                left[name_of(node)] = "it is estimated to be faster in a kernel of Inductor's"
+            else:
+                fused.add(node)
+    for node, reason in region.refusals.items():
+        if reason and _computes(node, set()) and fused.intersection(node.all_input_nodes):
+            left[name_of(node)] = reason
+    return tuple(left.items())

@@ -1,0 +1,112 @@
+"""The private names with which the `torch.compile` backend drives Inductor, and edits its graphs.
+
+Importing this module imports Inductor, which takes seconds. Only the backend imports the module, so
+a missing name raises its error at once.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from epifuse.torch_compat.lookup import require
+
+_BACKEND = "the torch.compile backend"
+_COMPILE_FX = "torch._inductor.compile_fx"
+_PASSES = "torch._inductor.custom_graph_pass"
+
+if TYPE_CHECKING:
+    from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
+else:
+    CustomGraphPass = require(f"{_PASSES}:CustomGraphPass", _BACKEND)
+
+hash_files: Callable[[tuple[str, ...]], bytes] = require(f"{_PASSES}:get_hash_for_files", _BACKEND)
+compile_fx: Callable[..., Any] = require(f"{_COMPILE_FX}:compile_fx", _BACKEND)
+inductor_config: Any = require("torch._inductor:config", _BACKEND)
+outside_dispatch_modes: Callable[[], AbstractContextManager[Any]] = require(
+    "torch.utils._python_dispatch:_disable_current_modes", _BACKEND
+)
+_InductorWrapper = require("torch:_TorchCompileInductorWrapper", _BACKEND)
+_decompositions = require("torch._inductor.decomposition:select_decomp_table", _BACKEND)
+_state = require("torch._inductor.virtualized:V", _BACKEND)
+_python_dispatcher = require("torch._dispatch.python:enable_python_dispatcher", _BACKEND)
+_make_fx = require("torch.fx.experimental.proxy_tensor:make_fx", _BACKEND)
+_autograd_config = require("torch._functorch:config", _BACKEND)
+_Translator = require("torch._dynamo.symbolic_convert:InstructionTranslator", _BACKEND)
+
+
+def inductor_options(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Check `torch.compile`'s `mode` and `options`, and return the settings that they stand for."""
+    return _InductorWrapper(mode, options, None).config  # type: ignore[no-any-return]
+
+
+def reset_cuda_graphs() -> None:
+    require("torch._inductor.cudagraph_trees:reset_cudagraph_trees", _BACKEND)()
+
+
+class DecompositionsExcept(dict[Any, Any]):
+    """Inductor's decompositions, without those of the operators that have one of `names`."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        super().__init__(
+            (op, rule) for op, rule in _decompositions().items() if str(op) not in names
+        )
+        self._names = names
+
+    def __reduce__(self) -> Any:
+        """Inductor pickles the table for its cache key, and could not pickle the entries."""
+        return type(self), (self._names,)
+
+
+@contextlib.contextmanager
+def computing_fake_values() -> Iterator[None]:
+    """Run operators on the fake tensors of the graph that Inductor is compiling."""
+    with _state.fake_mode, _python_dispatcher(), torch.no_grad():
+        yield
+
+
+def trace_with_decompositions(
+    function: Callable[..., Any], inputs: Sequence[Any]
+) -> torch.fx.GraphModule:
+    """Trace `function` on fake `inputs`, into the operators that Inductor expects."""
+    return _make_fx(function, _decompositions())(*inputs)  # type: ignore[no-any-return]
+
+
+def without_codegen(module: torch.fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Any:
+    """An `inner_compile` for `compile_fx`, which runs the custom pass and interprets the graph."""
+    require("torch._inductor.fx_passes.post_grad:view_to_reshape", _BACKEND)(module)
+    with torch.no_grad():
+        fake_mode = require(f"{_COMPILE_FX}:fake_tensor_prop", _BACKEND)(module, example_inputs)
+    graphs = [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    with _state.set_fake_mode(fake_mode):
+        for graph in graphs if inductor_config.post_grad_custom_pre_pass else ():
+            inductor_config.post_grad_custom_pre_pass(graph.graph)
+            graph.graph.lint()
+            graph.recompile()
+    compiled = require("torch._inductor.output_code:MockFXGraphCacheOutput", _BACKEND)
+    return compiled(lambda inputs: module(*inputs))
+
+
+@contextlib.contextmanager
+def compiling_once(backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """Yield `backend`, for graphs that compile at once, backward too, and are not kept.
+
+    Dynamo allows a function only a few graphs, which must stay free for the user's own backend.
+    """
+    traced_code = []
+
+    def noting_code(*args: Any) -> Any:
+        traced_code.append(_Translator.current_tx().f_code)
+        return backend(*args)
+
+    uncached = _autograd_config.patch(
+        enable_autograd_cache=False, force_non_lazy_backward_lowering=True
+    )
+    try:
+        with uncached:
+            yield noting_code
+    finally:
+        for code in traced_code:
+            require("torch._dynamo.eval_frame:reset_code", _BACKEND)(code)
