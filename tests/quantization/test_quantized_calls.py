@@ -15,6 +15,7 @@ from epifuse.dispatch.args.subclass_operands import (
     unwrapped,
     wrapped,
     wrappings_from_text,
+    wrappings_of,
     wrappings_text,
 )
 from epifuse.tuning.trial_tensors import exact_operands, rotated_operands
@@ -123,7 +124,7 @@ def test_opcheck(cpu):
         biased(a, b.T, bias)
     ((matmul_operands, tensors, *rest, _),) = calls
     plain = unwrapped([*matmul_operands, *tensors])
-    arguments = plain[:2], plain[2:], *rest, wrappings_text(matmul_operands)
+    arguments = plain[:2], plain[2:], *rest, wrappings_text(wrappings_of(matmul_operands))
     outcome = torch.library.opcheck(torch.ops.epifuse.matmul.default, arguments)
     assert set(outcome.values()) == {"SUCCESS"}
 
@@ -133,7 +134,8 @@ def test_opcheck(cpu):
 def test_an_operand_is_rebuilt_from_its_parts(cpu, kind, k):
     a, b = operands(cpu, "mxfp4", kind, 5, 8, k)
     originals = [a, b, a, b.clone()]
-    rebuilt = wrapped(unwrapped(originals), wrappings_from_text(wrappings_text(originals)))
+    text = wrappings_text(wrappings_of(originals))
+    rebuilt = wrapped(unwrapped(originals), wrappings_from_text(text))
     assert rebuilt[2] is rebuilt[0]
     for tensor, original in zip(rebuilt, originals, strict=True):
         assert_same_quantized(tensor, original)

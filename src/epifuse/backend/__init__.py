@@ -7,7 +7,7 @@ import.
 - `entry`, `passes`, `target`: the entry point, its passes in order, and the card to fuse for.
 - `saving`, `scales`, `activations`: rewrites that prepare a graph for fusion, or clean up after it.
 - `fusion`: the loop over a graph's matmuls. For each it uses these modules, in this order:
-    - `matmuls`, `grouping`: what a matmul is, and which matmuls may share a kernel.
+    - `matmuls`, `forms`, `grouping`: what a matmul is, and which matmuls may share a kernel.
     - `regions`: all the nodes that an epilogue could compute.
     - `cut`: which of those to fuse, by the memory traffic on each side.
     - `epilogues`: their Program.

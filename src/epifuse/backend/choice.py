@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from epifuse.backend.cut import Cuts
 from epifuse.backend.epilogues import Epilogue, LoweringFailed, epilogue_of
-from epifuse.backend.estimates import Estimate, fused_estimate, library_us, traffic_us
+from epifuse.backend.estimates import Estimate, fused_estimate, traffic_us
 from epifuse.backend.grouping import Group
 from epifuse.backend.matmuls import Matmul
 from epifuse.backend.regions import Region
@@ -46,7 +46,7 @@ def choose(group: Group, target: Target) -> Choice:
 
 def _best_cut(region: Region, target: Target) -> Choice:
     cuts, matmuls = Cuts(region), region.group.matmuls
-    unfused_us = sum(library_us(matmul, _plain(matmul, target)) for matmul in matmuls)
+    unfused_us = sum(matmul.library_us(_plain(matmul, target).time_us) for matmul in matmuls)
     unfused_us += traffic_us(cuts.inductor_bytes([matmul.node for matmul in matmuls]), target)
     choices, refusal = [], Unfusable()
     for fused in cuts.candidates():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from epifuse.backend.matmuls import Argument, size_of
+from epifuse.backend.matmuls import Argument, Matmul, size_of
 from epifuse.backend.operations import (
     CAST,
     Kind,
@@ -23,6 +23,7 @@ from epifuse.backend.operations import (
 from epifuse.backend.regions import Region, Term
 from epifuse.backend.roles import RowAxes, Rows, Unfusable
 from epifuse.backend.sizes import ONE, Shape, Size, hints
+from epifuse.dispatch.args.subclass_operands import Wrapping
 from epifuse.errors import StepError
 from epifuse.formats.numerics.dtypes import FP8, compute_dtype
 from epifuse.frontend.trace import MAX_RESULTS, lower_exactly
@@ -48,6 +49,7 @@ class Epilogue(NamedTuple):
     tensors: list[Argument]
     outputs: list[Output]
     computed: list[Node]  # the members and producers, in the graph's order
+    wrappings: tuple[Wrapping, ...]
 
 
 class LoweringFailed(Exception):
@@ -81,9 +83,10 @@ def epilogue_of(region: Region, fused: Collection[Node], rounds_every_step: bool
         if error.step < len(region.group.matmuls):
             raise Unfusable(error.reason) from error
         raise LoweringFailed(writer.origins[error.step], error.reason) from error
-    operands = [each for matmul in region.group.matmuls for each in matmul.operands(writer.axes)]
+    matmuls = region.group.matmuls
+    program, operands, trailing, wrappings = matmuls[0].bind(program, matmuls, writer.axes)
     computed = sorted({term.node for term in writer.terms if term in region.operands})
-    return Epilogue(program, operands, writer.arguments, outputs, computed)
+    return Epilogue(program, operands, [*writer.arguments, *trailing], outputs, computed, wrappings)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -158,8 +161,8 @@ class _ScriptWriter:
         for node in [*(matmul.node for matmul in matmuls), *stored]:
             self._collect(region.term(node))
         self.axes = RowAxes().refined(role for term in self.terms for role in term.roles)
-        *leading, _ = self._split(region.term(matmuls[0].node))
-        self._leading = [axis for dim in leading for axis in dim]
+        dims = self._split(region.term(matmuls[0].node))
+        self._leading = [axis for dim in matmuls[0].accumulator_order[:-1] for axis in dims[dim]]
         self._steps: list[Step] = [ACCUMULATOR] * len(matmuls)
         self.origins = [matmul.node for matmul in matmuls]
         self._values: dict[Term, _Ref] = {}
@@ -243,14 +246,23 @@ class _ScriptWriter:
             return self._load(term)
         for source, matmul in enumerate(self._region.group.matmuls):
             if matmul.node is term.node:
-                total = self._scaled(_Ref(source), matmul.alpha)
-                if matmul.bias is None:
-                    return total
-                bias = self._scaled(self._broadcast(matmul.bias, term), matmul.beta)
-                return self._call(torch.add, total, bias)
+                return self._multiply(matmul, _Ref(source), term)
         operation = operation_of(term.node)
         assert operation
         return self._operate(term, operation)
+
+    def _multiply(self, matmul: Matmul, total: _Ref, term: Term) -> _Ref:
+        """Add the steps that turn the accumulator `total` into the value of the matmul's node."""
+        order = self._axes_of(term, matmul.accumulator_order)
+        if order != sorted(order):
+            total = self._call(torch.permute, total, [*map(order.index, sorted(order))])
+        for factor in matmul.factors:
+            total = self._call(torch.mul, total, self._broadcast(factor, term))
+        total = self._scaled(total, matmul.alpha)
+        if matmul.bias is None:
+            return total
+        bias = self._scaled(self._broadcast(matmul.bias, term), matmul.beta)
+        return self._call(torch.add, total, bias)
 
     def _scaled(self, ref: _Ref, scale: float) -> _Ref:
         return ref if scale == 1 else self._call(torch.mul, ref, scale)

@@ -1,4 +1,4 @@
-"""Estimates the time of a fused call, and of the library's matmul that it would replace."""
+"""Estimates the time of a fused call."""
 
 import functools
 import math
@@ -9,11 +9,12 @@ import torch
 
 from epifuse.backend.cut import LAUNCH_BYTES
 from epifuse.backend.epilogues import Epilogue
-from epifuse.backend.matmuls import Argument, Matmul
+from epifuse.backend.matmuls import Argument
 from epifuse.backend.operations import value
 from epifuse.backend.roles import Unfusable
 from epifuse.backend.sizes import hints
 from epifuse.backend.target import Target
+from epifuse.dispatch.args.subclass_operands import Wrapping, wrapped
 from epifuse.dispatch.run.prepared_call import Footprint
 from epifuse.ir.graph import Program
 from epifuse.plan.problem.layout import View
@@ -47,25 +48,8 @@ def fused_estimate(epilogue: Epilogue, target: Target) -> Estimate:
     """Plan the call at the sizes that were traced. Raises `Unfusable` if no kernel can run it."""
     arguments = [*epilogue.operands, *epilogue.tensors]
     firsts = tuple(arguments.index(argument) for argument in arguments)
-    return _planned(epilogue.program, tuple(map(_strided, arguments)), firsts, target)
-
-
-def library_us(matmul: Matmul, plain: Estimate) -> float:
-    """Return cuBLAS's time for `matmul`, given the estimate of our kernel with no epilogue.
-
-    The ratios are those of `epifuse bench`'s families `linear`, `decode` and `medium_m`.
-    """
-    rows, _, depth = (size.hint for size in matmul.sizes[-3:])
-    is_weight_gradient = hints(value(matmul.a).stride())[-1] != 1
-    if is_weight_gradient or len(matmul.sizes) > 3:
-        speed = 0.98
-    elif rows <= 128:
-        speed = 1.05
-    elif rows < 1024:
-        speed = 0.95
-    else:
-        speed = 1.08 if depth <= 1024 else 1.03 if depth <= 2048 else 1.0
-    return speed * plain.time_us
+    layouts = tuple(map(_strided, arguments))
+    return _planned(epilogue.program, layouts, firsts, epilogue.wrappings, target)
 
 
 def _strided(argument: Argument) -> _Strided:
@@ -73,6 +57,7 @@ def _strided(argument: Argument) -> _Strided:
     (offset,), sizes = hints([fake.storage_offset()]), hints(fake.shape)
     tensor = _meta(_Strided(fake.dtype, sizes, hints(fake.stride()), offset))
     view = tensor.reshape([size.hint for size in argument.sizes])
+    view = view.permute(argument.order) if argument.order else view
     return _Strided(fake.dtype, tuple(view.shape), view.stride(), offset)
 
 
@@ -84,11 +69,16 @@ def _meta(strided: _Strided) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def _planned(
-    program: Program, layouts: Sequence[_Strided], firsts: Sequence[int], target: Target
+    program: Program,
+    layouts: Sequence[_Strided],
+    firsts: Sequence[int],
+    wrappings: Sequence[Wrapping],
+    target: Target,
 ) -> Estimate:
     """`firsts` has, for each tensor, the first slot that holds the same one."""
     distinct = [*map(_meta, layouts)]
-    call = Footprint(program, [distinct[slot] for slot in firsts], [None] * len(program.results))
+    tensors = wrapped([distinct[slot] for slot in firsts], wrappings)
+    call = Footprint(program, tensors, [None] * len(program.results))
     config = target.planning_config
     try:
         route = select_route(

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from torch.fx import Graph, Node
 
 from epifuse.backend.choice import Choice, choose
+from epifuse.backend.forms.recognition import any_matmul_of
 from epifuse.backend.grouping import Group, as_group, groups_of
-from epifuse.backend.matmuls import Matmul, matmul_of
+from epifuse.backend.matmuls import Matmul
 from epifuse.backend.operations import value
 from epifuse.backend.ordering import number_segments
 from epifuse.backend.rewrite import insert_call
@@ -28,7 +29,7 @@ def fuse_matmuls(graph: Graph, config: Config, observer: Observer) -> None:
     """Replace the matmuls of `graph`, and the glue around them, wherever that is faster."""
     number_segments(graph)
     candidates = []
-    for matmul in filter(None, map(matmul_of, graph.nodes)):
+    for matmul in filter(None, map(any_matmul_of, graph.nodes)):
         try:
             _target(matmul, config)
             matmul.check()
@@ -45,14 +46,14 @@ def fuse_matmuls(graph: Graph, config: Config, observer: Observer) -> None:
 
 def _target(matmul: Matmul, config: Config) -> Target:
     device = value(matmul.node).device
-    if not (target := Target.of(device, config)):
+    if not (target := Target.of(device, matmul.configured(config))):
         raise Unfusable(f"it is on {device}, which has no fused kernels")
     return target
 
 
 def _fuse(nodes: Sequence[Node], config: Config, observer: Observer) -> bool:
     """Fuse the matmuls `nodes`, or leave them. Return False if each should be tried by itself."""
-    matmuls = [matmul for node in nodes if (matmul := matmul_of(node))]
+    matmuls = [matmul for node in nodes if (matmul := any_matmul_of(node))]
     group = as_group(matmuls) if len(matmuls) > 1 else Group.of_one(matmuls[0])
     if group is None:
         return False
@@ -63,7 +64,7 @@ def _fuse(nodes: Sequence[Node], config: Config, observer: Observer) -> bool:
         if not (choice.pays or target.fuses_regardless):
             raise Unfusable("a fused kernel would be no faster")
         observer(matmuls, choice, None)
-        insert_call(choice.epilogue, group.place, config)
+        insert_call(choice.epilogue, group.place, target.config)
     except Unfusable as refusal:
         if len(matmuls) == 1:
             observer(matmuls, choice, str(refusal))

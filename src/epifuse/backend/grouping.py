@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from epifuse.backend.matmuls import Matmul, matmul_of
-from epifuse.backend.operations import CAST, Kind, operation_of, runs_in_a_library, users, value
+from epifuse.backend.forms.recognition import any_matmul_of
+from epifuse.backend.matmuls import Matmul
+from epifuse.backend.operations import CAST, Kind, operation_of, runs_in_a_library, users
 from epifuse.backend.ordering import Horizon, segment_of
 from epifuse.dispatch.args.operands import MAX_MATMULS
 
@@ -64,8 +65,7 @@ def as_group(matmuls: Sequence[Matmul]) -> Group | None:
 
 
 def _form(matmul: Matmul) -> tuple[object, ...]:
-    """What the matmuls of one kernel must have in common."""
-    return type(matmul), value(matmul.a).dtype, matmul.sizes[:-2], segment_of(matmul.node)
+    return matmul.form, segment_of(matmul.node)
 
 
 def _identity(node: Node) -> Hashable:
@@ -105,6 +105,6 @@ def _are_neighbours(first: Node, last: Node) -> bool:
     while (node := node.next) is not last:
         if runs_in_a_library(node):
             between += 1
-            if between > _MOST_BETWEEN or not matmul_of(node):
+            if between > _MOST_BETWEEN or not any_matmul_of(node):
                 return False
     return True

@@ -1,5 +1,6 @@
 """`Matmul`, a node of an ATen graph around which a fused kernel can be built."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,8 +9,11 @@ from torch.fx import Node
 
 from epifuse.backend.operations import arguments_of, shape, value
 from epifuse.backend.roles import Roles, RowAxes, Rows, Unfusable, row_roles
-from epifuse.backend.sizes import ONE, Shape, Size
+from epifuse.backend.sizes import ONE, Shape, Size, hints
+from epifuse.dispatch.args.subclass_operands import Wrapping
 from epifuse.formats.numerics.dtypes import dtype_name
+from epifuse.ir.graph import Program
+from epifuse.plan.config import Config
 from epifuse.routes.select import allows_tf32
 
 aten = torch.ops.aten
@@ -28,11 +32,24 @@ class Argument(NamedTuple):
 
     node: Node
     sizes: Shape
+    order: tuple[int, ...] = ()  # how those dimensions are then permuted, if they are
+
+
+class Binding(NamedTuple):
+    """A Program as one form of matmul runs it, and what that call takes besides the epilogue's."""
+
+    program: Program
+    operands: list[Argument]
+    trailing: Sequence[Argument] = ()  # the tensors that follow the epilogue's own
+    wrappings: tuple[Wrapping, ...] = ()
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """The node `node`, whose value is `alpha * (a @ b) + beta * bias`, for each of a batch."""
+    """The node `node`, whose value is `alpha * (a @ b) + beta * bias`, for each of a batch.
+
+    The subclasses in `forms` are convolutions, and the other kinds of matmul.
+    """
 
     node: Node
     a: Node
@@ -40,10 +57,21 @@ class Matmul:
     bias: Node | None = None
     alpha: Any = 1
     beta: Any = 1
+    factors: tuple[Node, ...] = ()  # tensors that broadcast over the product, and multiply it
 
     @property
     def roles(self) -> Roles:
         return (*row_roles(shape(self.node)[:-1]), None)
+
+    @property
+    def axes(self) -> RowAxes:
+        """The leading axes from which an epilogue starts."""
+        return RowAxes().refined(self.roles)
+
+    @property
+    def accumulator_order(self) -> tuple[int, ...]:
+        """The node's dimensions in the order of the accumulator's, whose last is the columns."""
+        return tuple(range(value(self.node).dim()))
 
     @property
     def sizes(self) -> Shape:
@@ -51,8 +79,17 @@ class Matmul:
         return (*shape(self.node), shape(self.a)[-1])
 
     @property
+    def form(self) -> tuple[object, ...]:
+        """What the matmuls of one kernel must have in common."""
+        return type(self), value(self.a).dtype, self.sizes[:-2]
+
+    @property
+    def broadcast_inputs(self) -> list[Node]:
+        return [*self.factors, *filter(None, [self.bias])]
+
+    @property
     def inputs(self) -> list[Node]:
-        return [self.a, self.b, *filter(None, [self.bias])]
+        return [self.a, self.b, *self.broadcast_inputs]
 
     def check(self) -> None:
         """Raise `Unfusable` unless a fused kernel can compute this matmul."""
@@ -67,6 +104,31 @@ class Matmul:
             raise Unfusable("it is in float32, and PyTorch's precision setting forbids TF32")
         if dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise Unfusable(f"it is in {dtype_name(dtype)}")
+
+    def configured(self, config: Config) -> Config:
+        """Return the Config of this matmul's fused call, given the backend's."""
+        return config
+
+    def library_us(self, plain_us: float) -> float:
+        """Return cuBLAS's time for this matmul, given that of our kernel with no epilogue.
+
+        The ratios are those of `epifuse bench`'s families `linear`, `decode` and `medium_m`.
+        """
+        rows, _, depth = (size.hint for size in self.sizes[-3:])
+        is_weight_gradient = hints(value(self.a).stride())[-1] != 1
+        if is_weight_gradient or len(self.sizes) > 3:
+            speed = 0.98
+        elif rows <= 128:
+            speed = 1.05
+        elif rows < 1024:
+            speed = 0.95
+        else:
+            speed = 1.08 if depth <= 1024 else 1.03 if depth <= 2048 else 1.0
+        return speed * plain_us
+
+    def bind(self, program: Program, group: Sequence["Matmul"], axes: RowAxes) -> Binding:
+        """Bind the epilogue `program` of `group`, whose first matmul this is, to its operands."""
+        return Binding(program, [each for matmul in group for each in matmul.operands(axes)])
 
     def operands(self, axes: RowAxes) -> list[Argument]:
         """Return A and B, over the leading `axes`. B is broadcast along those that divide M."""

@@ -22,7 +22,7 @@ from epifuse.backend.operations import (
     value,
 )
 from epifuse.backend.ordering import Horizon, segment_of
-from epifuse.backend.roles import Roles, RowAxes, Unfusable, operand_roles, result_roles
+from epifuse.backend.roles import Roles, Unfusable, operand_roles, result_roles
 from epifuse.backend.sizes import ONE
 from epifuse.formats.numerics.dtypes import STORABLE
 
@@ -56,13 +56,13 @@ class Region:
         self.operands: dict[Term, dict[Node, Term]] = {}
         self.refusals: dict[Node, str] = {}
         self._horizon = Horizon(group.place, [matmul.node for matmul in group.matmuls])
-        self._axes = RowAxes().refined(group.matmuls[0].roles)
+        self._axes = group.matmuls[0].axes
         self._elements = sum(element_count(matmul.node) for matmul in group.matmuls)
 
         for matmul in group.matmuls:
             self.members[matmul.node] = matmul.roles
-            biases = [matmul.bias] if matmul.bias else []
-            terms = {bias: Term(bias, _broadcast_roles(matmul.roles, bias)) for bias in biases}
+            inputs = matmul.broadcast_inputs
+            terms = {node: Term(node, _broadcast_roles(matmul.roles, node)) for node in inputs}
             self.operands[self.term(matmul.node)] = terms
             for term in terms.values():
                 self._add_producers(term)

@@ -21,11 +21,14 @@ def insert_call(epilogue: Epilogue, place: Node, config: Config) -> None:
     arguments = [*epilogue.operands, *epilogue.tensors]
     hoist((argument.node for argument in arguments), place)
     # Matmuls that share an A must get the same node for it.
-    nodes = {argument: reshaped(place, *argument) for argument in dict.fromkeys(arguments)}
+    nodes = {
+        argument: permuted(place, reshaped(place, argument.node, argument.sizes), argument.order)
+        for argument in dict.fromkeys(arguments)
+    }
     operands, tensors = (
         [nodes[each] for each in part] for part in (epilogue.operands, epilogue.tensors)
     )
-    texts = epilogue.program.text, config_text(config), wrappings_text([])
+    texts = epilogue.program.text, config_text(config), wrappings_text(epilogue.wrappings)
     results = call(place, torch.ops.epifuse.matmul.default, operands, tensors, [], [], *texts)
     replacements = {}
     for index, (node, order) in enumerate(epilogue.outputs):

@@ -51,12 +51,15 @@ class RowAxes:
     """The leading axes of an epilogue, as the steps at which one axis ends and the next begins."""
 
     steps: frozenset[Size] = frozenset({ONE})
+    is_fixed: bool = False  # the kernel knows only these axes, as for a convolution's pixels
 
     def refined(self, roles: Iterable[Rows | None]) -> "RowAxes":
         """Return axes that can express `roles` too, or raise `Unfusable`."""
         steps = self.steps.union(*((role.step, role.span) for role in roles if role))
         if len(steps) == len(self.steps):
             return self
+        if self.is_fixed:
+            raise Unfusable("it divides the rows, which this kind of matmul does not allow")
         ordered = sorted(steps, key=lambda step: step.hint)
         if len(steps) > _MAX_AXES + 1 or not all(
             outer.over(inner) for inner, outer in itertools.pairwise(ordered)

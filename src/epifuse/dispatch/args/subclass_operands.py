@@ -55,8 +55,8 @@ def wrappings_of(operands: Sequence[Any]) -> tuple[Wrapping, ...]:
     return tuple(wrappings)
 
 
-def wrappings_text(operands: Sequence[Any]) -> str:
-    return json.dumps(wrappings_of(operands), separators=(",", ":"))
+def wrappings_text(wrappings: Sequence[Wrapping]) -> str:
+    return json.dumps(wrappings, separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -173,7 +173,7 @@ def _unwrap(_: Any, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str
     """Call the operator again on unwrapped tensors, so that a lowered graph has only plain ones."""
     operands, tensors, *rest, _ = args
     plain, count = unwrapped([*operands, *tensors]), len(operands)
-    return op(plain[:count], plain[count:], *rest, wrappings_text(operands))
+    return op(plain[:count], plain[count:], *rest, wrappings_text(wrappings_of(operands)))
 
 
 for _kind in WRAPPER_TYPES:
