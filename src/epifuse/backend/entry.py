@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from epifuse.backend.activations import KEPT_WHOLE
+from epifuse.backend.cross_entropy import fuse_cross_entropy
 from epifuse.backend.fusion import Observer
 from epifuse.backend.passes import with_passes
 from epifuse.backend.target import Target
@@ -53,6 +54,7 @@ def compile_with(
     options: dict[str, Any],
     config: Config,
     observer: Observer = lambda *_: None,
+    loss_observer: Callable[[Node, str | None], None] = lambda *_: None,
     **hooks: Any,
 ) -> Callable[..., Any]:
     """Run Inductor with the backend's passes. `hooks` are further arguments of its `compile_fx`."""
@@ -60,6 +62,8 @@ def compile_with(
     tensors = [item for item in [*example_inputs, *values] if isinstance(item, torch.Tensor)]
     targets = Target.all_of((tensor.device for tensor in tensors), config)
     if targets and _allows_fusion(options):
+        for linear, reason in fuse_cross_entropy(module, config):
+            loss_observer(linear, reason)
         options = with_passes(options, config, targets, observer)
         with inductor_config.patch(options):  # some options change the decompositions
             hooks["decompositions"] = DecompositionsExcept(tuple(map(str, KEPT_WHOLE)))

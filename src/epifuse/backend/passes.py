@@ -9,6 +9,8 @@ import torch
 from torch.fx import Graph
 
 from epifuse.backend.activations import decompose_activations
+from epifuse.backend.complex_numbers import to_real_arithmetic
+from epifuse.backend.cross_entropy import keep_losses
 from epifuse.backend.fusion import Observer, fuse_matmuls
 from epifuse.backend.saving import mark_stored_sums, remove_marks
 from epifuse.backend.scales import move_scales
@@ -46,6 +48,8 @@ def with_passes(
     """Return Inductor's `options` with the backend's passes added."""
 
     def on_joint_graph(graph: Graph) -> None:
+        to_real_arithmetic(graph)
+        keep_losses(graph)
         mark_stored_sums(graph, config)
 
     def after_partitioning(graph: Graph) -> None:

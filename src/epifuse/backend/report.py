@@ -40,9 +40,10 @@ class MatmulReport:
         sizes = " and ".join(" x ".join(map(str, each)) for each in self.sizes)
         lines = [f"{self.graph} {sizes}", *(f"  at     {source}" for source in self.sources)]
         if self.reason:
-            return "\n".join([*lines, f"  left   the matmul, because {self.reason}"])
-        estimate = f" (estimated {self.speedup:.2f}x)" if self.speedup else ""
-        lines.append(f"  fused  {', '.join(self.fused) or 'the matmul alone'}{estimate}")
+            lines.append(f"  left   the matmul, because {self.reason}")
+        else:
+            estimate = f" (estimated {self.speedup:.2f}x)" if self.speedup else ""
+            lines.append(f"  fused  {', '.join(self.fused) or 'the matmul alone'}{estimate}")
         return "\n".join([*lines, *(f"  left   {op}, because {why}" for op, why in self.left)])
 
 

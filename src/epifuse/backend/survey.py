@@ -42,11 +42,16 @@ class _Surveyor:
     def __init__(self, config: Config) -> None:
         self.entries: list[MatmulReport] = []
         self._config, self._graph = config, "forward"
+        self._unfused_losses: dict[Any, str] = {}  # the reasons, by the layer's sizes and sources
 
     def backend(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         original = copy.deepcopy(module)  # Inductor changes the graph that it is given
         self._graph = "forward"
-        compile_with(module, example_inputs, {}, self._config, self._note, inner_compile=self._run)
+        # Inductor's constant folding replaces each result on the meta device with an empty tensor.
+        on_meta = any(isinstance(item, torch.Tensor) and item.is_meta for item in example_inputs)
+        options = {"joint_graph_constant_folding": False} if on_meta else {}
+        notes = self._note, self._note_loss
+        compile_with(module, example_inputs, options, self._config, *notes, inner_compile=self._run)
         return original.forward
 
     def _run(self, module: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Any:
@@ -54,19 +59,33 @@ class _Surveyor:
         self._graph = next(kinds, "forward")
         return without_codegen(module, example_inputs)
 
+    def _note_loss(self, linear: Node, reason: str | None) -> None:
+        sizes, sources = (linear.meta["sizes"],), users_lines([linear.meta.get("stack_trace")])
+        if reason:
+            self._unfused_losses[sizes, sources] = reason
+        else:
+            graph = "forward" if linear.meta["example_value"].requires_grad else "inference"
+            self.entries.append(MatmulReport(graph, sizes, sources, ("cross_entropy",)))
+
     def _note(self, matmuls: Sequence[Matmul], choice: Choice | None, reason: str | None) -> None:
         sizes = tuple(tuple(size.hint for size in matmul.sizes) for matmul in matmuls)
         sources = users_lines(matmul.node.meta.get("stack_trace") for matmul in matmuls)
         speedup = choice and round(choice.unfused_us / choice.fused_us, 2)
+        why_no_loss = self._unfused_losses.pop((sizes, sources), None)
+        left = (("cross_entropy", why_no_loss),) if why_no_loss else ()
         if reason or choice is None:
-            self.entries.append(MatmulReport(self._graph, sizes, sources, (), (), reason, speedup))
+            self.entries.append(
+                MatmulReport(self._graph, sizes, sources, (), left, reason, speedup)
+            )
             return
         nodes = {matmul.node for matmul in matmuls}
         names = ["bias" for matmul in matmuls if matmul.bias]
         names += [name_of(node) for node in choice.epilogue.computed if _computes(node, nodes)]
         fused, plan = tuple(dict.fromkeys(names)), choice.estimate.route.plan()
         self.entries.append(
-            MatmulReport(self._graph, sizes, sources, fused, _left(choice), None, speedup, plan)
+            MatmulReport(
+                self._graph, sizes, sources, fused, left + _left(choice), None, speedup, plan
+            )
         )
 
 
