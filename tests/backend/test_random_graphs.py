@@ -7,8 +7,6 @@ from cases.random_graphs import RandomGraph
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_graph_keeps_its_results_and_gradients(target, seed):
-    if target.route == "library":
-        pytest.skip("the backend does not choose this route")
     graph = RandomGraph(seed)
     compiled = compiled_without_codegen(graph, target.config(), fullgraph=True, dynamic=False)
     inputs = [x.to(target.device) for x in graph.inputs()]
@@ -18,8 +16,6 @@ def test_a_random_graph_keeps_its_results_and_gradients(target, seed):
 
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_a_random_graph_serves_any_number_of_rows(target, seed):
-    if target.route == "library":
-        pytest.skip("the backend does not choose this route")
     graph = RandomGraph(seed)
     compiled = compiled_without_codegen(graph, target.config(), fullgraph=True)
     counts = []

@@ -4,6 +4,7 @@ import torch
 
 import epifuse as ef
 from epifuse.backend.entry import compile_with
+from epifuse.backend.operations import operation_of
 from epifuse.torch_compat.backend import without_codegen
 
 REFERENCE = ef.Config(route="reference")
@@ -25,7 +26,9 @@ def compiled_without_codegen(function, config=REFERENCE, **options):
             assert "an error in epifuse" not in reason
             left.append(reason)
         else:
-            fused.append([str(node.target) for node in choice.epilogue.computed])
+            fused.append(
+                [str((operation_of(node) or node).target) for node in choice.epilogue.computed]
+            )
 
     def backend(module, example_inputs):
         with torch._functorch.config.patch(

@@ -7,7 +7,7 @@ import.
 - `entry`, `passes`, `target`: the entry point, its passes in order, and the card to fuse for.
 - `cross_entropy`, `logits`, `dynamo_nodes`: the rewrite of a linear layer and its loss.
 - `complex_numbers`: the rewrite of complex products, as in RoPE, in real arithmetic.
-- `saving`, `scales`, `activations`: rewrites that prepare a graph for fusion, or clean up after it.
+- `saving`, `scales`, `joins`, `activations`: rewrites before and after fusion.
 - `fusion`: the loop over a graph's matmuls. For each it uses these modules, in this order:
     - `matmuls`, `forms`, `grouping`: what a matmul is, and which matmuls may share a kernel.
     - `regions`: all the nodes that an epilogue could compute.

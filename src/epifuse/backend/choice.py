@@ -7,8 +7,8 @@ from torch.fx import Node
 from epifuse.backend.cut import Cuts
 from epifuse.backend.epilogues import Epilogue, LoweringFailed, epilogue_of
 from epifuse.backend.estimates import Estimate, fused_estimate, traffic_us
+from epifuse.backend.forms.recognition import any_matmul_of
 from epifuse.backend.grouping import Group
-from epifuse.backend.matmuls import Matmul
 from epifuse.backend.regions import Region
 from epifuse.backend.roles import Unfusable
 from epifuse.backend.target import Target
@@ -46,14 +46,17 @@ def choose(group: Group, target: Target) -> Choice:
 
 def _best_cut(region: Region, target: Target) -> Choice:
     cuts, matmuls = Cuts(region), region.group.matmuls
-    unfused_us = sum(matmul.library_us(_plain(matmul, target).time_us) for matmul in matmuls)
+    unfused_us = sum(_library_us(matmul.node, target) for matmul in matmuls)
     unfused_us += traffic_us(cuts.inductor_bytes([matmul.node for matmul in matmuls]), target)
-    choices, refusal = [], Unfusable()
+    choices: list[Choice] = []
+    refusal = Unfusable()
     for fused in cuts.candidates():
         try:
             epilogue = epilogue_of(region, fused, inductor_config.emulate_precision_casts)
             estimate = fused_estimate(epilogue, target)
         except Unfusable as error:
+            if len(matmuls) > 1 and not choices:  # fewer matmuls may keep their whole epilogue
+                raise
             refusal = error
             continue
         fused_us = estimate.time_us + traffic_us(cuts.inductor_bytes(fused), target)
@@ -65,7 +68,10 @@ def _best_cut(region: Region, target: Target) -> Choice:
     return min(choices, key=lambda choice: choice.fused_us)
 
 
-def _plain(matmul: Matmul, target: Target) -> Estimate:
-    """Return the estimate of `matmul` alone."""
-    alone = Region(Group.of_one(matmul), dict.fromkeys(matmul.node.users, ""))
-    return fused_estimate(epilogue_of(alone, [matmul.node], rounds_every_step=False), target)
+def _library_us(node: Node, target: Target) -> float:
+    """Return the time of the matmul `node` in the library that Inductor would call."""
+    matmul = any_matmul_of(node)
+    assert matmul
+    alone = Region(Group.of_one(matmul), dict.fromkeys(node.users, ""))
+    plain = fused_estimate(epilogue_of(alone, [node], rounds_every_step=False), target)
+    return matmul.library_us(plain.time_us)

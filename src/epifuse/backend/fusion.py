@@ -40,8 +40,7 @@ def fuse_matmuls(graph: Graph, config: Config, observer: Observer) -> None:
     while pending:
         nodes = pending.pop()
         if not _fuse(nodes, config, observer):
-            pending += [(node,) for node in nodes]
-            pending.sort(key=lambda nodes: nodes[0], reverse=True)
+            pending += [nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]]
 
 
 def _target(matmul: Matmul, config: Config) -> Target:
@@ -52,7 +51,7 @@ def _target(matmul: Matmul, config: Config) -> Target:
 
 
 def _fuse(nodes: Sequence[Node], config: Config, observer: Observer) -> bool:
-    """Fuse the matmuls `nodes`, or leave them. Return False if each should be tried by itself."""
+    """Fuse the matmuls `nodes`, or leave them. Return False if fewer should be tried."""
     matmuls = [matmul for node in nodes if (matmul := any_matmul_of(node))]
     group = as_group(matmuls) if len(matmuls) > 1 else Group.of_one(matmuls[0])
     if group is None:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from epifuse.backend.forms.recognition import any_matmul_of
+from epifuse.backend.forms.transposed import Transposed
 from epifuse.backend.matmuls import Matmul
 from epifuse.backend.operations import CAST, Kind, operation_of, runs_in_a_library, users
 from epifuse.backend.ordering import Horizon, segment_of
@@ -35,6 +36,7 @@ def groups_of(matmuls: Sequence[Matmul]) -> list[tuple[Node, ...]]:
 
     The runs hold nodes, because fusing an earlier run replaces the operands of a later one.
     """
+    by_node = {matmul.node: matmul for matmul in matmuls}
     sums, siblings = defaultdict(list), defaultdict(list)
     for matmul in matmuls:
         sums[_end_of_sum(matmul.node), _form(matmul)].append(matmul.node)
@@ -43,6 +45,9 @@ def groups_of(matmuls: Sequence[Matmul]) -> list[tuple[Node, ...]]:
     for matmul in matmuls:
         if matmul.node not in summed:
             siblings[_identity(matmul.a), _form(matmul)].append(matmul.node)
+    for key, nodes in [*siblings.items()]:
+        if len(nodes) == 1 and (flipped := Transposed.of(by_node[nodes[0]])):
+            siblings[_identity(flipped.a), _form(flipped)] += siblings.pop(key)
     by_last = [(run[-1], run) for run in runs]
     by_first = [(run[0], run) for nodes in siblings.values() for run in _runs(nodes)]
     return [run for _, run in sorted(by_last + by_first, key=lambda pair: pair[0])]
@@ -53,15 +58,23 @@ def as_group(matmuls: Sequence[Matmul]) -> Group | None:
 
     Matmuls that share an A run in the first one's place, and a sum's terms in the last one's.
     """
+    if group := _sharing_a(matmuls):
+        return group
+    if len({_end_of_sum(matmul.node) for matmul in matmuls}) == 1:
+        return Group(tuple(matmuls), matmuls[-1].node)
+    flipped = [*filter(None, map(Transposed.of, matmuls))]
+    return _sharing_a(flipped) if len(flipped) == len(matmuls) else None
+
+
+def _sharing_a(matmuls: Sequence[Matmul]) -> Group | None:
     first, *others = matmuls
-    if all(_identity(other.a) == _identity(first.a) for other in others):
-        horizon = Horizon(first.node, [matmul.node for matmul in matmuls])
-        shared = [replace(other, a=first.a) for other in others]
-        if all(horizon.reaches(node) for other in shared for node in other.inputs):
-            return Group((first, *shared), first.node)
-    if len({_end_of_sum(matmul.node) for matmul in matmuls}) > 1:
+    if any((_identity(each.a), each.form) != (_identity(first.a), first.form) for each in others):
         return None
-    return Group(tuple(matmuls), others[-1].node)
+    horizon = Horizon(first.node, [matmul.node for matmul in matmuls])
+    shared = [replace(other, a=first.a) for other in others]
+    if not all(horizon.reaches(node) for other in shared for node in other.inputs):
+        return None
+    return Group((first, *shared), first.node)
 
 
 def _form(matmul: Matmul) -> tuple[object, ...]:

@@ -84,6 +84,11 @@ class Matmul:
         return type(self), value(self.a).dtype, self.sizes[:-2]
 
     @property
+    def sums_over_tokens(self) -> bool:
+        """Whether this looks like a weight's gradient, whose A is transposed."""
+        return hints(value(self.a).stride())[-1] != 1
+
+    @property
     def broadcast_inputs(self) -> list[Node]:
         return [*self.factors, *filter(None, [self.bias])]
 
@@ -115,8 +120,7 @@ class Matmul:
         The ratios are those of `epifuse bench`'s families `linear`, `decode` and `medium_m`.
         """
         rows, _, depth = (size.hint for size in self.sizes[-3:])
-        is_weight_gradient = hints(value(self.a).stride())[-1] != 1
-        if is_weight_gradient or len(self.sizes) > 3:
+        if self.sums_over_tokens or len(self.sizes) > 3:
             speed = 0.98
         elif rows <= 128:
             speed = 1.05

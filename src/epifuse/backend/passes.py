@@ -12,11 +12,17 @@ from epifuse.backend.activations import decompose_activations
 from epifuse.backend.complex_numbers import to_real_arithmetic
 from epifuse.backend.cross_entropy import keep_losses
 from epifuse.backend.fusion import Observer, fuse_matmuls
+from epifuse.backend.joins import split_joined_operands
 from epifuse.backend.saving import mark_stored_sums, remove_marks
 from epifuse.backend.scales import move_scales
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
-from epifuse.torch_compat.backend import CustomGraphPass, hash_files, inductor_config
+from epifuse.torch_compat.backend import (
+    CustomGraphPass,
+    hash_files,
+    inductor_config,
+    remove_identities,
+)
 
 _JOINT_HOOK, _POST_GRAD_HOOK = "joint_custom_post_pass", "post_grad_custom_pre_pass"
 
@@ -54,7 +60,9 @@ def with_passes(
 
     def after_partitioning(graph: Graph) -> None:
         remove_marks(graph)
+        remove_identities(graph)
         move_scales(graph, config)
+        split_joined_operands(graph, config)
         fuse_matmuls(graph, config, observer)
         decompose_activations(graph)
 

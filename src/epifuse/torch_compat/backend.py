@@ -15,6 +15,7 @@ from epifuse.torch_compat.lookup import require
 
 _BACKEND = "the torch.compile backend"
 _COMPILE_FX = "torch._inductor.compile_fx"
+_POST_GRAD = "torch._inductor.fx_passes.post_grad"
 _PASSES = "torch._inductor.custom_graph_pass"
 
 if TYPE_CHECKING:
@@ -27,6 +28,10 @@ compile_fx: Callable[..., Any] = require(f"{_COMPILE_FX}:compile_fx", _BACKEND)
 inductor_config: Any = require("torch._inductor:config", _BACKEND)
 outside_dispatch_modes: Callable[[], AbstractContextManager[Any]] = require(
     "torch.utils._python_dispatch:_disable_current_modes", _BACKEND
+)
+# It removes the clones, casts and views that change nothing, from a graph.
+remove_identities: Callable[[torch.fx.Graph], None] = require(
+    f"{_POST_GRAD}:remove_noop_ops", _BACKEND
 )
 _InductorWrapper = require("torch:_TorchCompileInductorWrapper", _BACKEND)
 _decompositions = require("torch._inductor.decomposition:select_decomp_table", _BACKEND)
@@ -76,7 +81,7 @@ def trace_with_decompositions(
 
 def without_codegen(module: torch.fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Any:
     """An `inner_compile` for `compile_fx`, which runs the custom pass and interprets the graph."""
-    require("torch._inductor.fx_passes.post_grad:view_to_reshape", _BACKEND)(module)
+    require(f"{_POST_GRAD}:view_to_reshape", _BACKEND)(module)
     with torch.no_grad():
         fake_mode = require(f"{_COMPILE_FX}:fake_tensor_prop", _BACKEND)(module, example_inputs)
     graphs = [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]

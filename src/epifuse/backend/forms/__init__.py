@@ -1,4 +1,5 @@
 """The other operators around which a fused kernel can be built, each a subclass of `Matmul`.
 
+- `transposed`: a weight gradient that runs as its transpose.
 - `recognition`: finds the form of a node.
 """

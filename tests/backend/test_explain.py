@@ -1,0 +1,58 @@
+"""`ef.explain` of a model, which also shows the backend's decisions at real sizes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import epifuse as ef
+
+HOPPER = ef.Config(arch="sm_90")
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(768, 3072), nn.Linear(3072, 768)
+
+    def forward(self, x):
+        hidden = F.gelu(self.up(x))
+        return (x + self.down(hidden)).cumsum(1)
+
+
+def on_meta(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def test_it_lists_what_is_fused_and_left_with_the_users_lines():
+    model = Mlp().to("meta", torch.bfloat16)
+    report = ef.explain(model, on_meta(16, 1024, 768), config=HOPPER)
+    up, down, *backward = report.matmuls
+    assert (up.graph, up.sizes, up.fused) == ("forward", ((16384, 3072, 768),), ("bias", "gelu"))
+    assert up.plan.route == "hopper"
+    assert up.sources[0].endswith("hidden = F.gelu(self.up(x))")
+    assert "cumsum" in dict(down.left)
+    assert [entry.graph for entry in backward] == ["backward"] * 3
+    assert any("gelu_backward" in entry.fused for entry in backward)
+    assert all(__file__ in entry.sources[0] for entry in backward)
+    assert "forward 16384 x 3072 x 768\n  at" in str(report)
+
+
+def test_a_large_matmul_with_nothing_to_fuse_is_left():
+    report = ef.explain(torch.matmul, on_meta(8192, 8192), on_meta(8192, 8192), config=HOPPER)
+    assert "left   the matmul, because a fused kernel would be no faster" in str(report)
+
+
+def test_it_can_be_called_again_and_again_and_leaves_torch_compile_alone():
+    def layer(x, w):
+        return (x @ w).relu()
+
+    x = torch.randn(64, 64, dtype=torch.bfloat16)
+    for _ in range(torch._dynamo.config.recompile_limit + 1):
+        assert len(ef.explain(layer, x, x, config=HOPPER).matmuls) == 1
+    assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(x, x), layer(x, x))
+
+
+def test_it_asks_for_an_architecture_without_a_gpu():
+    with pytest.raises(ValueError, match='arch="sm_90"'):
+        ef.explain(torch.matmul, torch.ones(8, 8), torch.ones(8, 8))

@@ -1,0 +1,226 @@
+"""`backend="epifuse"` through all of Inductor: its modes and options, its caches, and its users."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from backend import REFERENCE, assert_as_accurate, compiled_without_codegen
+from ranks import spawn
+from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import run_and_get_code
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+import epifuse as ef
+from epifuse.backend import fusion
+from epifuse.backend.entry import compile_graph
+
+D = 64
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch.compiler.reset()
+    counters.clear()
+
+
+def block(x, up, down, gain):
+    x = x + F.gelu(F.layer_norm(x, (D,), gain) @ up.T) @ down.T
+    return F.silu(x)
+
+
+def inputs_of(target, rows=(2, 40)):
+    up, down = target.normal(2 * D, D) / 8, target.normal(D, 2 * D) / 11
+    return [target.normal(*rows, D), up, down, target.normal(D)]
+
+
+def compiled(function, target, options=(), **keywords):
+    options = {"config": target.config(), **dict(options)}
+    return torch.compile(function, backend=compile_graph, options=options, **keywords)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(D), nn.Linear(D, 2 * D), nn.Linear(2 * D, D)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(self.norm(x))))
+
+
+def gradients(model, x):
+    model.zero_grad()
+    model(x).float().square().mean().backward()
+    return [getattr(p.grad, "full_tensor", p.grad.clone)() for p in model.parameters()]
+
+
+def assert_close_gradients(ours, theirs):
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert (actual - expected).float().norm() <= 2**-5 * expected.float().norm()
+
+
+def test_one_graph_serves_any_rows_as_accurately_as_inductor(target):
+    ours = compiled(block, target, fullgraph=True, dynamic=True)
+    peer = torch.compile(lambda *inputs: block(*inputs), dynamic=True)
+    for rows in [(2, 40), (3, 7), (5, 300)]:
+        assert_as_accurate(ours, block, inputs_of(target, rows), peer=peer)
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+def test_the_generated_code_has_no_library_matmul(target):
+    def step(*inputs):
+        compiled(block, target)(*inputs).sum().backward()
+
+    _, sources = run_and_get_code(step, *(x.requires_grad_() for x in inputs_of(target)))
+    calls = [source.count("epifuse_call_") for source in sources]
+    assert len(calls) == 2
+    assert all(calls)
+    assert not any(
+        "extern_kernels.mm" in source or "epifuse.stored.default(" in source for source in sources
+    )
+
+
+def test_without_fused_kernels_it_is_inductor(cpu):
+    inputs = inputs_of(cpu)
+    result, (source,) = run_and_get_code(torch.compile(block, backend=compile_graph), *inputs)
+    assert "epifuse_call" not in source
+    assert torch.equal(result, torch.compile(block)(*inputs))
+
+
+def test_bad_options_are_refused(cpu):
+    for options, message in [({"config": "fast"}, "ef.Config"), ({"fuse": True}, "option fuse")]:
+        with pytest.raises(Exception, match=message):
+            torch.compile(block, backend=compile_graph, options=options)(*inputs_of(cpu))
+
+
+def test_the_users_own_pass_still_runs(cpu):
+    class Counting(CustomGraphPass):
+        def __call__(self, graph):
+            counters["test"]["matmuls"] += sum(
+                n.target is torch.ops.aten.mm.default for n in graph.nodes
+            )
+
+        def uuid(self):
+            return None
+
+    compiled(block, cpu, {"post_grad_custom_pre_pass": Counting()})(*inputs_of(cpu))
+    assert counters["test"]["matmuls"] == 2
+
+
+def test_an_error_in_the_pass_leaves_the_matmul_to_inductor(cpu, monkeypatch, caplog):
+    monkeypatch.setattr(fusion, "choose", lambda *_: 1 / 0)
+    ours = compiled(block, cpu, {"fx_graph_cache": False})
+    assert_as_accurate(ours, block, inputs_of(cpu), trains=False)
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_graph_breaks_checkpoints_and_explicit_calls(target):
+    def model(x, up, down, gain):
+        x = checkpoint(block, x, up, down, gain, use_reentrant=False)
+        torch._dynamo.graph_break()
+        hidden = F.relu(x @ up.T) if x.dtype == torch.float64 else ef.matmul(x, up.T, F.relu)
+        return torch.cond(x.sum() > -1e9, lambda h: F.silu(h @ down.T), lambda h: x * 1, [hidden])
+
+    assert_as_accurate(compiled(model, target), model, inputs_of(target))
+
+
+def test_dropout_draws_inductors_numbers(target):
+    def layer(x, up, *_):
+        return F.dropout(x @ up.T, 0.5) + 1
+
+    results = []
+    for function in compiled(layer, target), torch.compile(lambda *inputs: layer(*inputs)):
+        torch.manual_seed(1)
+        inputs = inputs_of(target)
+        results.append(function(*inputs))
+    torch.testing.assert_close(*results, atol=2**-5, rtol=2**-6)
+
+
+def test_autocast_with_regional_compilation(target):
+    model = nn.Sequential(Block(), Block(), Block()).to(target.device)
+    ours, x = copy.deepcopy(model), target.normal(2, 40, D, dtype=torch.float32).requires_grad_()
+    for layer in ours:
+        layer.compile(backend=compile_graph, options={"config": target.config()})
+    mixed = torch.autocast(target.device, torch.bfloat16)
+    for each in model, ours:
+        each.forward = mixed(each.forward)
+    assert_close_gradients(gradients(ours, x), gradients(model, x))
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead", "max-autotune-no-cudagraphs"])
+def test_default_arguments_on_a_gpu(hopper, mode):
+    model = nn.Sequential(Block(), Block()).to("cuda", torch.bfloat16)
+    ours = torch.compile(copy.deepcopy(model), backend=compile_graph, mode=mode)
+    for _ in range(4):
+        x = hopper.normal(8, 256, D)
+        assert_close_gradients(gradients(ours, x), gradients(model, x))
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert any(entry.reason is None for entry in ef.explain(model, x).matmuls)
+
+
+SECOND_PROCESS = """
+import sys, torch
+from torch._dynamo.utils import counters
+assert "epifuse" not in sys.modules
+from epifuse import Config
+
+x = torch.randn(40, 64, dtype=torch.bfloat16, device="{device}", requires_grad=True)
+layer = torch.compile(
+    lambda x: (x.T @ x).relu(), backend="epifuse", options=dict(config=Config(route="{route}"))
+)
+layer(x).sum().backward()
+print(counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_miss"])
+"""
+
+
+def test_a_second_process_compiles_from_the_caches(target, tmp_path):
+    command = [sys.executable, "-c", SECOND_PROCESS.format(**vars(target))]
+    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    printed = [subprocess.check_output(command, env=environment, text=True) for _ in range(2)]
+    assert [text.split() for text in printed] == [["0", "2"], ["1", "0"]]
+
+
+def parallel_steps(index, size, device):
+    """Each way to parallelize gives the gradients of the whole model on the same data."""
+    mesh = init_device_mesh(device, (size,))
+    model = nn.Sequential(Block(), Block()).to(device, torch.bfloat16)
+    x = torch.randn(2, 40, D, dtype=torch.bfloat16, device=device)
+    expected = gradients(model, x)
+
+    def in_shards(copied):
+        for layer in copied:
+            fully_shard(layer, mesh=mesh)
+        return fully_shard(copied, mesh=mesh)
+
+    def in_columns(copied):
+        return parallelize_module(
+            copied, mesh, {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()}
+        )
+
+    for parallelize in nn.parallel.DistributedDataParallel, in_shards, in_columns:
+        parallel = parallelize(copy.deepcopy(model))
+        if device == "cuda":
+            torch.compiler.reset()
+            options = {"config": ef.Config(route="hopper")}
+            ours = torch.compile(parallel, backend=compile_graph, options=options)
+        else:
+            ours = compiled_without_codegen(parallel, REFERENCE)
+            ours.zero_grad, ours.parameters = parallel.zero_grad, parallel.parameters
+        assert_close_gradients(gradients(ours, x), expected)
+        assert device == "cuda" or ours.fused
+    dist.barrier()
+
+
+def test_ddp_fsdp2_and_tensor_parallelism(target, tmp_path):
+    size, backend = (1, "nccl") if target.device == "cuda" else (2, "gloo")
+    spawn(size, tmp_path, parallel_steps, target.device, backend=backend)
