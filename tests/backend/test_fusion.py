@@ -150,6 +150,19 @@ def test_a_stored_value_is_rounded_before_its_other_uses(target):
     assert torch.equal(distances, logits - logits.amax(-1, keepdim=True))
 
 
+def test_comparisons_and_roundings_see_what_eager_pytorch_does(target):
+    def steps(x, w, product):
+        y = (x @ w.T) * 1
+        return (y == product) & (y * 0 + 0.1 == 0.1) | (y > 1e9), y.floor() + y.int()
+
+    x, w = target.grid(B, S, 16 * D) * 16, target.grid(D, 16 * D) * 3
+    compiled = compiled_without_codegen(steps, target.config())
+    matches, whole = compiled(x, w, x @ w.T)
+    assert names_in(compiled.fused) >= {"eq", "floor"}
+    assert matches.all()
+    assert torch.equal(whole, steps(x, w, x @ w.T)[1])
+
+
 def test_results_keep_their_strides_and_their_aliases(target):
     def views(x, w):
         y = (x @ w.T).tanh()

@@ -30,9 +30,6 @@ from epifuse.frontend.trace import MAX_RESULTS, lower_exactly
 from epifuse.ir.graph import Program, TensorType
 from epifuse.lowering.steps import ACCUMULATOR, ARGUMENT, FixedFloat, Script, Step, probe_size
 
-# The arguments that say where or how a tensor is stored, which an epilogue decides for itself.
-_PLACEMENT = ("memory_format", "layout", "device", "pin_memory")
-
 
 class Output(NamedTuple):
     """A member that a fused call returns, with its dimensions in their `order` in memory."""
@@ -289,6 +286,21 @@ class _ScriptWriter:
             return self._values[term]
         return self._call(torch.reshape, self._values[term], [*map(self._probe, aligned)])
 
+    def _operate_on_rounded(self, term: Term, operation: Operation) -> _Ref:
+        """Add a comparison or a rounding, in the operands' own dtypes.
+
+        It must see the values that eager PyTorch does, or `x @ w == y` would fail.
+        """
+        args, kwargs = operation.call_arguments(
+            lambda _, argument: (
+                self._call(Tensor.to, self._broadcast(argument, term), value(argument).dtype)
+                if isinstance(argument, Node)
+                else argument
+            )
+        )
+        outcome = self._call(operation.target, *args, **kwargs)
+        return self._call(Tensor.to, outcome, compute_dtype(value(term.node).dtype))
+
     def _operate(self, term: Term, operation: Operation) -> _Ref:
         """Add the steps of `operation`, with its dimensions translated to the script's."""
         kind, operands = operation.kind, self._region.operands[term]
@@ -305,6 +317,8 @@ class _ScriptWriter:
         if kind is Kind.PERMUTE:
             order = self._axes_of(first, operation.arguments["dims"])
             return self._call(torch.permute, self._values[first], order)
+        if operation.is_discontinuous:
+            return self._operate_on_rounded(term, operation)
         if operation.target is CAST:
             return self._call(Tensor.to, self._values[first], compute_dtype(value(term.node).dtype))
 
@@ -320,10 +334,7 @@ class _ScriptWriter:
                 return self._broadcast(argument, term)
             return self._values[operands[argument]]
 
-        keyword_only = operation.keyword_only
-        arguments = {name: translated(name, item) for name, item in operation.arguments.items()}
-        args = [item for name, item in arguments.items() if name not in keyword_only]
-        kwargs = {name: arguments[name] for name in keyword_only if name not in _PLACEMENT}
+        args, kwargs = operation.call_arguments(translated)
         outcome = self._call(operation.target, *args, **kwargs)
         if operation.item is not None:
             outcome = self._call(operator.getitem, outcome, operation.item)

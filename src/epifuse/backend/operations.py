@@ -3,7 +3,7 @@
 import enum
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,12 @@ _NAMES = {
     Kind.FILL: ("full", "scalar_tensor"),
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names}
+_STEP_FUNCTIONS = frozenset(
+    [
+        *("eq", "ne", "lt", "le", "gt", "ge", "isinf"),
+        *("floor", "ceil", "round", "trunc", "floor_divide", "remainder", "fmod"),
+    ]
+)
 # Inductor calls a library for these operators, so their operands must be in memory.
 _LIBRARY_WORDS = ("mm", "convolution", "attention", "sort", "topk", "histc")
 
@@ -70,8 +76,23 @@ class Operation(NamedTuple):
         return [node for node in dict.fromkeys(nodes) if is_tensor(node)]
 
     @property
-    def keyword_only(self) -> list[str]:
-        return [formal.name for formal in schema_of(self.target).arguments if formal.kwarg_only]
+    def is_discontinuous(self) -> bool:
+        """Whether the smallest change in an operand can change the result by a whole step."""
+        name = self.target.overloadpacket.__name__
+        is_to_integer = self.target is CAST and not self.arguments["dtype"].is_floating_point
+        return name in _STEP_FUNCTIONS or is_to_integer or bool(self.arguments.get("rounding_mode"))
+
+    def call_arguments(
+        self, convert: Callable[[str, Any], Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Return the positional and the keyword arguments, each as `convert(name, argument)`."""
+        args, kwargs = [], {}
+        for formal in schema_of(self.target).arguments:
+            if not formal.kwarg_only:
+                args.append(convert(formal.name, self.arguments[formal.name]))
+            elif formal.name != "memory_format":  # an epilogue lays out only what it stores
+                kwargs[formal.name] = convert(formal.name, self.arguments[formal.name])
+        return args, kwargs
 
     @property
     def dims(self) -> list[int]:
