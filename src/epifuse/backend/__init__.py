@@ -12,7 +12,7 @@ import.
     - `matmuls`, `forms`, `grouping`: what a matmul is, and which matmuls may share a kernel.
     - `regions`: all the nodes that an epilogue could compute.
     - `cut`: which of those to fuse, by the memory traffic on each side.
-    - `epilogues`: their Program.
+    - `epilogues`, `moments`: their Program.
     - `estimates`, `choice`: its time, and whether that beats Inductor's.
     - `rewrite`: the call in their place.
 - `operations`, `roles`, `sizes`, `ordering`, `graph_edits`: facts about nodes, and edits to graphs.

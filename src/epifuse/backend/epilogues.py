@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from epifuse.backend.matmuls import Argument, Matmul, size_of
+from epifuse.backend.moments import over_rows
 from epifuse.backend.operations import (
     CAST,
     Kind,
     Operation,
     element_count,
+    memory_order,
     operation_of,
     shape,
     users_through_views,
@@ -22,7 +24,7 @@ from epifuse.backend.operations import (
 )
 from epifuse.backend.regions import Region, Term
 from epifuse.backend.roles import RowAxes, Rows, Unfusable
-from epifuse.backend.sizes import ONE, Shape, Size, hints
+from epifuse.backend.sizes import ONE, Shape, Size
 from epifuse.dispatch.args.subclass_operands import Wrapping
 from epifuse.errors import StepError
 from epifuse.formats.numerics.dtypes import FP8, compute_dtype
@@ -72,7 +74,7 @@ def epilogue_of(region: Region, fused: Collection[Node], rounds_every_step: bool
     if len(stored) > MAX_RESULTS:
         raise Unfusable(f"it would store {len(stored)} tensors, and the limit is {MAX_RESULTS}")
     writer = _ScriptWriter(region, stored, rounds_every_step)
-    outputs = [Output(node, _memory_order(node)) for node in stored]
+    outputs = [Output(node, memory_order(node)) for node in stored]
     results = tuple(map(writer.result, outputs))
     try:
         program = _lowered(writer.script(), results)
@@ -129,14 +131,6 @@ def _may_be_dense(view: Node) -> bool:
     )
     # A backward graph learns the strides of saved tensors only if they are constants.
     return all(size.is_static for size in shape(view)) and not any(reads_strides)
-
-
-def _memory_order(node: Node) -> tuple[int, ...]:
-    """Return the node's dimensions from the outermost in memory to the innermost."""
-    sizes, strides = hints(value(node).shape), hints(value(node).stride())
-    long = [dim for dim, size in enumerate(sizes) if size > 1]
-    by_stride = iter(sorted(long, key=lambda dim: -strides[dim]))
-    return tuple(next(by_stride) if dim in long else dim for dim in range(len(sizes)))
 
 
 class _ScriptWriter:
@@ -335,7 +329,9 @@ class _ScriptWriter:
             return self._values[operands[argument]]
 
         args, kwargs = operation.call_arguments(translated)
-        outcome = self._call(operation.target, *args, **kwargs)
+        reduces_rows = kind is Kind.REDUCTION and any(first.roles[dim] for dim in operation.dims)
+        function = over_rows(operation) if reduces_rows else operation.target
+        outcome = self._call(function, *args, **kwargs)
         if operation.item is not None:
             outcome = self._call(operator.getitem, outcome, operation.item)
         if kind is Kind.REDUCTION:

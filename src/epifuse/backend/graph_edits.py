@@ -27,11 +27,16 @@ _INHERITED = (
 _SIZE_OPERATORS = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
 
 
-def call(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-    """Add a call of `target` ahead of the node `before`."""
+def fake_value(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Return the result of `target`, for the fake values of the nodes among its arguments."""
     fake_args, fake_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
     with computing_fake_values():
-        fake = target(*fake_args, **fake_kwargs)
+        return target(*fake_args, **fake_kwargs)
+
+
+def call(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """Add a call of `target` ahead of the node `before`."""
+    fake = fake_value(target, args, kwargs)
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     node.meta.update({key: before.meta[key] for key in _INHERITED if key in before.meta}, val=fake)

@@ -149,6 +149,14 @@ def shape(node: Node) -> Shape:
     return shape_of(value(node))
 
 
+def memory_order(node: Node) -> tuple[int, ...]:
+    """Return the node's dimensions from the outermost in memory to the innermost."""
+    sizes, strides = hints(value(node).shape), hints(value(node).stride())
+    long = [dim for dim, size in enumerate(sizes) if size > 1]
+    by_stride = iter(sorted(long, key=lambda dim: -strides[dim]))
+    return tuple(next(by_stride) if dim in long else dim for dim in range(len(sizes)))
+
+
 def element_count(node: Node) -> int:
     """Return how many distinct elements the node had in the traced call. Broadcasts count once."""
     sizes, strides = hints(value(node).shape), hints(value(node).stride())

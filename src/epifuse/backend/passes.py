@@ -11,6 +11,8 @@ from torch.fx import Graph
 from epifuse.backend.activations import decompose_activations
 from epifuse.backend.complex_numbers import to_real_arithmetic
 from epifuse.backend.cross_entropy import keep_losses
+from epifuse.backend.forms.channels_last import prepare_convolutions
+from epifuse.backend.forms.convolutions import drop_fused_gradients
 from epifuse.backend.fusion import Observer, fuse_matmuls
 from epifuse.backend.joins import split_joined_operands
 from epifuse.backend.saving import mark_stored_sums, remove_marks
@@ -63,7 +65,9 @@ def with_passes(
         remove_identities(graph)
         move_scales(graph, config)
         split_joined_operands(graph, config)
+        prepare_convolutions(graph, config)
         fuse_matmuls(graph, config, observer)
+        drop_fused_gradients(graph)
         decompose_activations(graph)
 
     cards = [(t.gpu.arch, t.gpu.sm_count, t.gpu.memory_bytes_per_ns) for t in targets]

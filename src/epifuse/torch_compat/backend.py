@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from epifuse.torch_compat import tree_leaves
 from epifuse.torch_compat.lookup import require
 
 _BACKEND = "the torch.compile backend"
@@ -79,6 +80,22 @@ def trace_with_decompositions(
     return _make_fx(function, _decompositions())(*inputs)  # type: ignore[no-any-return]
 
 
+def inductor_converts_layouts(graph: torch.fx.Graph, is_inference: bool) -> bool:
+    """Whether Inductor would make the convolutions of `graph` channels-last on a GPU."""
+    decide = require("torch._inductor.graph:GraphLowering.decide_layout_opt", _BACKEND)
+    # With oneDNN, it converts every graph that is on the CPU.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        return bool(decide(graph.owning_module, is_inference=is_inference))
+
+
+def visible_outputs(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """Return the results of `graph` whose strides the user sees, unlike those of saved tensors."""
+    output = graph.output_node()
+    results = tree_leaves(output.args)
+    visible = output.meta.get("user_visible_output_idxs", range(len(results)))
+    return [results[index] for index in visible]
+
+
 def without_codegen(module: torch.fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Any:
     """An `inner_compile` for `compile_fx`, which runs the custom pass and interprets the graph."""
     require(f"{_POST_GRAD}:view_to_reshape", _BACKEND)(module)
@@ -90,8 +107,19 @@ def without_codegen(module: torch.fx.GraphModule, example_inputs: Sequence[Any],
             inductor_config.post_grad_custom_pre_pass(graph.graph)
             graph.graph.lint()
             graph.recompile()
+    context = require("torch._guards:TracingContext", _BACKEND).try_get()
+    if context and context.output_strides is not None:  # the backward graph is traced with these
+        results = tree_leaves(module.graph.output_node().args)
+        context.output_strides += [_constant_strides(result) for result in results]
     compiled = require("torch._inductor.output_code:MockFXGraphCacheOutput", _BACKEND)
     return compiled(lambda inputs: module(*inputs))
+
+
+def _constant_strides(result: Any) -> tuple[int, ...] | None:
+    fake = result.meta.get("val") if isinstance(result, torch.fx.Node) else None
+    if isinstance(fake, torch.Tensor) and all(type(step) is int for step in fake.stride()):
+        return fake.stride()
+    return None
 
 
 @contextlib.contextmanager

@@ -2,4 +2,5 @@
 
 - `transposed`: a weight gradient that runs as its transpose.
 - `recognition`: finds the form of a node.
+- `convolutions`, `channels_last`: a convolution or its input's gradient, and their layouts.
 """

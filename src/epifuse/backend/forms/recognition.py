@@ -2,9 +2,10 @@
 
 from torch.fx import Node
 
+from epifuse.backend.forms.convolutions import convolution_of
 from epifuse.backend.matmuls import Matmul, matmul_of
 
-_RECOGNIZERS = (matmul_of,)
+_RECOGNIZERS = (matmul_of, convolution_of)
 
 
 def any_matmul_of(node: Node) -> Matmul | None:
