@@ -15,6 +15,7 @@ from cases.kernel_families import (
     tile_label,
 )
 from cases.structures import CASES
+from cases.sums import SUMS
 from helpers import Target
 
 import epifuse as ef
@@ -72,6 +73,12 @@ def test_the_library_route_on_other_gpus(arch):
 @pytest.mark.parametrize("name", CASES)
 def test_structured_epilogues_on_large_tiles(name):
     assert_all_clean(route_of(*CASES[name].call(Target("hopper", "meta"), (4, 8192), k=2048)))
+
+
+@pytest.mark.parametrize("majors", ["KK", "MM"])
+@pytest.mark.parametrize("name", ["four", "halves", "own tails", "own tails and tiles"])
+def test_matmuls_that_share_an_accumulator(name, majors):
+    assert_all_clean(route_of(*SUMS[name].call(meta, 8192, 4096, majors)))
 
 
 @pytest.mark.parametrize("name", ["columns", "layer_norm", "router", "rope_by_position"])

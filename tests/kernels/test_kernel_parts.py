@@ -15,6 +15,7 @@ from cases.convolutions import (
 )
 from cases.kernel_families import SPLIT, check_epilogue, tile_options
 from cases.structures import CASES
+from cases.sums import SUMS
 from gradients import leaves_of
 from helpers import assert_rounded, assert_same_quantized, in_float64
 from rank_kernels import SEATS, fused_all_reduce_call
@@ -41,6 +42,11 @@ STRUCTURES = ["rows_over_tiles", "everything", "softmax_in_a_cluster", "wide_rou
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_schedules(hopper, name):
     check_epilogue(hopper, SCHEDULES[name], "everything", [(333, 200, 264), (131, 77, 203)])
+
+
+@pytest.mark.parametrize("name", ["pingpong", "stream"])
+def test_matmuls_that_share_an_accumulator(hopper, name):
+    hopper.check(*SUMS["four"].call(hopper.grid), config=hopper.config(**SCHEDULES[name]))
 
 
 @pytest.mark.parametrize("name", STRUCTURES)

@@ -22,6 +22,7 @@ from epifuse.plan.rewrite.pre_post_kernels import (
     split_off_pre_kernels,
 )
 from epifuse.plan.rewrite.quantized_operands import lower_quantized_operands
+from epifuse.plan.rewrite.summed_matmuls import with_shared_accumulators
 from epifuse.plan.search.planner import Choice, plan_gemm, tuning_candidates
 from epifuse.plan.standalone.planner import StandaloneKernel, plan_standalone_kernels
 from epifuse.plan.tile.im2col import grouped_layout_words, im2col_words
@@ -51,7 +52,8 @@ class HopperRoute(KernelRoute):
         problem, pre_merge, post_merge = self._merged_groups = with_merged_groups(
             problem, self.workspaces
         )
-        pre_problem, self.problem = split_off_pre_kernels(problem, self.workspaces)
+        pre_problem, problem = split_off_pre_kernels(problem, self.workspaces)
+        self.problem = self._with_shared_accumulators(problem)
         labels = RowLabels(self.problem, self.workspaces)
         self.before = self._standalone_kernels(*pre_merge, labels.ungrouped(pre_problem))
         self.spec, self.grid = self.choice = self._choose()
@@ -94,6 +96,9 @@ class HopperRoute(KernelRoute):
         """
         return tuning_candidates(self.problem, self.config, self.gpu)
 
+    def _with_shared_accumulators(self, problem: Problem) -> Problem:
+        return with_shared_accumulators(problem, self.config)
+
     def _choose(self) -> Choice:
         return plan_gemm(self.problem, self.config, self.gpu)
 
@@ -121,7 +126,14 @@ class HopperRoute(KernelRoute):
     def _summary(self) -> str:
         problem, spec = self.problem, self.spec
         matrices, phase = math.prod(problem.batch), spec.traits.phases[0]
-        sizes = " and ".join(f"{problem.m} x {b.rows} x {b.cols}" for _, b in problem.matmuls)
+        sizes = " and ".join(
+            " + ".join(
+                f"{problem.m} x {b.rows} x {problem.matmuls[term].b.cols}"
+                for term in spec.traits.terms(source)
+            )
+            for source, (_, b) in enumerate(problem.matmuls)
+            if source not in problem.addends
+        )
         a_major, b_major = (
             "K-major" if k_major else "MN-major" for k_major in (phase.a_k_major, phase.b_k_major)
         )

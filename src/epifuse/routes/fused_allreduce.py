@@ -48,6 +48,10 @@ class RankRoute(HopperRoute):
         words = *peers.seats, peers.faults, round(timeout_s * 1e9), rank_and_call
         self.schedule = {**self.schedule, "peers": words}
 
+    def _with_shared_accumulators(self, problem: Problem) -> Problem:
+        """Share none, since that depends on the operands' layouts, which may differ by rank."""
+        return problem
+
     def _choose(self) -> Choice:
         return plan_for_ranks(self.problem, self.config, self.gpu, self._ranks)
 

@@ -10,5 +10,6 @@
 - `random_calls`: seeded random calls that combine many features.
 - `random_epilogues`: seeded random epilogues.
 - `structures`: epilogues that reduce, select, index or rearrange columns.
+- `sums`: epilogues that add up several matmuls.
 - `views`: strided, offset and broadcast views.
 """

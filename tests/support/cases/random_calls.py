@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from helpers import as_tuple
 
 import epifuse as ef
 from cases import groups, low_precision
@@ -101,6 +102,13 @@ def _epilogue(seed, product_count, is_image, *tensors):
     return tuple(results)
 
 
+def _with_tails(epilogue, product_count, *tensors):
+    """Add the two accumulators that follow the first `product_count` to the first of all."""
+    first, *others = tensors[:product_count]
+    one, two, *arguments = tensors[product_count:]
+    return epilogue(one + first + two, *others, *arguments)
+
+
 class RandomProgram:
     def __init__(self, target, seed):
         self.target, self.seed = target, seed
@@ -164,8 +172,14 @@ class RandomProgram:
         a = self._operand(layouts, (*self.batch, rows, self.k), 0)
         b = self._weights(layouts, *(self.batch if layouts.random() < 0.2 else ()))
         by_matrix = self.target.grid(*self.batch, 1, ARGUMENT_COLS)
-        rest = self._epilogue_and_arguments(layouts, (*self.batch, rows), by_matrix)
-        return Call(ef.matmul, (a, b, *rest), {})
+        epilogue, *rest = self._epilogue_and_arguments(layouts, (*self.batch, rows), by_matrix)
+        if not self.is_quantized and layouts.random() < 0.4:
+            depths = layouts.choice([8, 64]), layouts.randint(1, 200)
+            tails = (self._operand(layouts, (*self.batch, rows, k), 0) for k in depths)
+            a = (*[a] * self.product_count, *tails)
+            b = (*as_tuple(b), *(self._operand(layouts, (self.n, k), 1).mT for k in depths))
+            epilogue = partial(_with_tails, epilogue, self.product_count)
+        return Call(ef.matmul, (a, b, epilogue, *rest), {})
 
     def _grouped(self, rng, layouts, rows):
         target, count = self.target, layouts.choice([1, 3, 8])

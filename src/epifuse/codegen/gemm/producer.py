@@ -1,7 +1,8 @@
 """Generates the producer struct of a fused kernel, which loads A and B into the pipeline.
 
 A box is the rectangle of an operand that one TMA load copies. Each pipeline stage takes one box of
-A, and one box of B for each range of columns that the tile holds.
+A, and one box of B for each range of columns that the tile holds. Matmuls that share an accumulator
+fill the stages one after another, so the consumers see a single matmul.
 """
 
 import ctypes
@@ -9,7 +10,7 @@ import ctypes
 from epifuse.codegen.cuda_text import CUDA_TYPES, braced, commented, paragraphs, template
 from epifuse.codegen.epilogue.struct import by_section
 from epifuse.codegen.groups import gather_index
-from epifuse.codegen.kernel_source import Need, ParamsStruct, gathered_name
+from epifuse.codegen.kernel_source import Need, ParamsStruct, gathered_name, operand_name
 from epifuse.plan.epilogue.b_boxes import PositionBox
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.tile.im2col import IM2COL_WORDS
@@ -57,10 +58,29 @@ def map_prefetches(params: ParamsStruct) -> list[str]:
 def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[str]:
     lines = []
     for index, shape in enumerate(spec.shapes):
-        a_bytes = shape.a.size_bytes(spec.tiling.m)
-        boxes = a_box(spec, params, index, section) | b_boxes(spec, params, section, index, a_bytes)
-        lines += loading("Pipeline", f"work.k[{index}]", boxes)
+        a_bytes, steps = shape.a.size_bytes(spec.tiling.m), f"work.k[{index}]"
+        *earlier, _ = terms = _terms(spec, section, index)
+        if earlier:
+            lines.append(f"StepRange steps{index} = {steps};")
+            steps = f"steps{index}"
+        for term, source in enumerate(terms):
+            boxes = a_box(spec, params, index, section, term)
+            boxes |= b_boxes(spec, params, section, index, a_bytes, term)
+            # The last matmul takes all the steps that are left. If another section's sum is longer,
+            # some of them lie past the end of K, where TMA loads zeros.
+            taken = steps
+            if source in earlier:
+                depth = params.extent(operand_name("a", source), Need.COLUMNS)
+                taken = f"{steps}.take_matmul<{shape.step}>({depth})"
+            lines += loading("Pipeline", taken, boxes)
     return lines
+
+
+def _terms(spec: GemmSpec, section: int, phase: int) -> tuple[int, ...]:
+    """Return the matmuls whose A a section loads in one phase, in order."""
+    first, boxes = spec.traits.phases[phase].sources[0], spec.sections[section].cover.boxes
+    addends = next((spec.traits.terms(box.source)[1:] for box in boxes if box.phase == phase), ())
+    return first, *addends
 
 
 def _gather(spec: GemmSpec, params: ParamsStruct) -> str:
@@ -92,13 +112,16 @@ def loading(pipeline: str, steps: str, boxes: dict[str, str]) -> list[str]:
     return [*boxes.values(), f"load_stages<Tile, {pipeline}>({arguments});"]
 
 
-def a_box(spec: GemmSpec, params: ParamsStruct, index: int, section: int = 0) -> dict[str, str]:
-    """Return the name and declaration of phase `index`'s box of A.
+def a_box(
+    spec: GemmSpec, params: ParamsStruct, index: int, section: int = 0, term: int = 0
+) -> dict[str, str]:
+    """Return the name and declaration of phase `index`'s box of A, for one `term` of a sum.
 
-    The key of its TMA descriptor is the phase's index.
+    The key of its TMA descriptor is the phase's index and the matmul's.
     """
-    phase, name = spec.traits.phases[index], f"a{index}"
-    mask = spec.traits.batch_masks[phase.sources[0]][0]
+    phase, source = spec.traits.phases[index], _terms(spec, section, index)[term]
+    name = f"a{index}_addend{source}" if term else f"a{index}"
+    mask = spec.traits.batch_masks[source][0]
     side, end = spec.shapes[index].a, "work.row_end"
     if phase.a.index_dtype:
         return {name: f"const NoBox {name};"}
@@ -107,7 +130,8 @@ def a_box(spec: GemmSpec, params: ParamsStruct, index: int, section: int = 0) ->
     kind = _box_type("Tile::M", side, phase.a.dtype.itemsize, "ACROSS", mask, 0)
     if spec.traits.groups_rows:
         end = f"decltype({name})::with_whole_shares(work.row, {end})"
-    maps = _maps(params, name, index, has_edge=phase.a_k_major and not spec.traits.groups_rows)
+    has_edge = phase.a_k_major and not spec.traits.groups_rows
+    maps = _maps(params, name, (index, source), has_edge)
     return {name: _declared(_layered(kind, "Tile::M", side), name, *maps, "work.row", end)}
 
 
@@ -121,7 +145,7 @@ def _image_box(spec: GemmSpec, params: ParamsStruct, name: str, section: int) ->
     kind = template(
         "ImageBox", "Tile", operand_tile("Tile::M", spec.shapes[0].a), "Multicast::ACROSS"
     )
-    image = params.tensor_map(name, Need.OPERAND_MAP, 0)
+    image = params.tensor_map(name, Need.OPERAND_MAP, (0, 0))
     im2col, channel = im2col_field(params), "0"
     if spec.traits.merged_cols:
         (box,) = spec.sections[section].cover.boxes
@@ -131,20 +155,23 @@ def _image_box(spec: GemmSpec, params: ParamsStruct, name: str, section: int) ->
 
 
 def b_boxes(
-    spec: GemmSpec, params: ParamsStruct, section: int, phase_index: int, offset: int
+    spec: GemmSpec, params: ParamsStruct, section: int, phase_index: int, offset: int, term: int = 0
 ) -> dict[str, str]:
-    """Return the names and declarations of a phase's boxes of B in one section.
+    """Return the names and declarations of a phase's boxes of B, in one section and term.
 
     The boxes start at byte `offset` of the stage. The key of each TMA descriptor is the `Box`. A
     sparse B has a second box for the positions of its nonzeros.
     """
     declarations, phase = {}, spec.traits.phases[phase_index]
     shape, cols = spec.shapes[phase_index], spec.tiling.n
-    for number, box in enumerate(spec.sections[section].cover.boxes):
-        if box.phase != phase_index:
+    for number, first_box in enumerate(spec.sections[section].cover.boxes):
+        if first_box.phase != phase_index:
             continue
+        box = first_box._replace(source=spec.traits.terms(first_box.source)[term])
         name, (_, mask, position_mask) = f"b{section}_{number}", spec.traits.batch_masks[box.source]
         end = params.integer(f"{name}_end", box.end - box.start)
+        if term:
+            name += f"_addend{box.source}"
         box_args = [f"work.col * {box.step}", end, "params.grid.streams_b != 0"]
         if block_lines := spec.traits.block_lines[box.source]:
             box_args.append(params.integer(f"{name}_block_lines", block_lines))

@@ -33,6 +33,15 @@ struct StepRange {
   int begin, end;
 
   DEV int count() const { return end - begin; }
+
+  // For a sum of matmuls, whose steps are numbered through. Removes and returns the steps of the
+  // first matmul, whose K is `depth`, and renumbers the rest from the start of the next matmul.
+  template <u32 StepDepth> DEV StepRange take_matmul(u32 depth) {
+    const int steps = (depth + StepDepth - 1) / StepDepth;
+    const StepRange taken{begin, min(end, steps)};
+    *this = {max(begin - steps, 0), end - steps};
+    return taken;
+  }
 };
 
 // A CTA that computes output tiles of `TileM` by `TileN`. Warpgroup 0 is the producer, and

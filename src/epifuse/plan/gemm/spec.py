@@ -54,6 +54,11 @@ class GemmTraits:
     # A step multiplies other convolution groups' channels by zeros, so a NaN in a sum may come from
     # another group.
     mixes_groups: bool = False
+    sums: tuple[tuple[int, ...], ...] = ()  # as in a Problem. A phase lists only the first of each
+
+    def terms(self, source: int) -> tuple[int, ...]:
+        """Return the matmuls that run in turn into the accumulator of matmul `source`."""
+        return next((sources for sources in self.sums if sources[0] == source), (source,))
 
     @property
     def groups_rows(self) -> bool:

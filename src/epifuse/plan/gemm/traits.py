@@ -6,6 +6,7 @@ import torch
 
 from epifuse.arch import Architecture
 from epifuse.formats.numerics.dtypes import FP8
+from epifuse.ir.graph import descendants
 from epifuse.ir.passes.int32_accumulate import int32_sources
 from epifuse.plan.config import Config
 from epifuse.plan.epilogue.partition import Graph
@@ -38,11 +39,13 @@ def without_sizes(problem: Problem, config: Config, architecture: Architecture) 
     int32_matmuls = int32_sources(problem.nodes)
     phases: dict[object, Phase] = {}
     for source, matmul in enumerate(problem.matmuls):
+        if source in problem.addends:
+            continue
         alone = _phase(matmul, batch, source in int32_matmuls, config)
         if problem.groups:  # for the same reason, the axis that groups divide must be the outer one
             along_k = problem.groups.along_k
             alone = alone._replace(a_k_major=not along_k, b_k_major=alone.b_k_major and not along_k)
-        key = matmul.a, alone, _grid_steps(matmul.b)
+        key = matmul.a, alone, _grid_steps(matmul.b), _shared_addends(problem, source)
         phase = phases.get(key, alone)
         phases[key] = phase._replace(sources=(*phase.sources, source))
 
@@ -63,6 +66,7 @@ def without_sizes(problem: Problem, config: Config, architecture: Architecture) 
         Table.of(problem),
         merged_cols(problem.matmuls[0].a),
         mixes_groups(problem.matmuls[0].a),
+        problem.sums,
     )
     assertions = frozenset(index for index, view in enumerate(problem.views) if view.asserts)
     shape = widths, len(batch), len(accesses), problem.groups_rows, assertions
@@ -97,6 +101,20 @@ def _phase(
     else:
         return phase
     return phase._replace(promotes=needs_promotion or bool(phase.a.scale or phase.b.scale))
+
+
+def _shared_addends(problem: Problem, source: int) -> tuple[View, ...]:
+    """Return the A of each addend of matmul `source`, if its tiles may hold another matmul too.
+
+    The matmuls in one tile of a phase share every A. A matmul that the epilogue combines with no
+    other has tiles of its own, which can load whichever addends it has.
+    """
+    addends = [addend for first, *rest in problem.sums if first == source for addend in rest]
+    if not addends:
+        return ()
+    from_this = descendants(problem.nodes, lambda node: node.op == "acc" and node.source == source)
+    from_rest = descendants(problem.nodes, lambda node: node.op == "acc" and node.source != source)
+    return tuple(problem.matmuls[addend].a for addend in addends) if from_this & from_rest else ()
 
 
 def _grid_steps(b: View) -> tuple[tuple[int, int], ...]:

@@ -11,7 +11,7 @@ import torch
 from epifuse.arch import HOPPER
 from epifuse.ir.column_map import Columns
 from epifuse.ir.graph import REDUCTIONS, Builder, Node
-from epifuse.plan.problem.layout import NO_MEMORY, View, ceil_div
+from epifuse.plan.problem.layout import NO_MEMORY, View, ceil_div, round_up
 
 # TMA's coordinates are signed 32-bit, and the last cluster's tiles reach past the matrix.
 MAX_EXTENT = HOPPER.tma_coordinate_limit - HOPPER.max_cluster_ctas * HOPPER.wgmma_max_n
@@ -49,8 +49,8 @@ class Extent(NamedTuple):
 
     batch: tuple[int, ...]
     m: int
-    n: int  # summed over the matmuls
-    depths: tuple[int, ...]  # each matmul's K
+    n: int  # summed over the accumulators
+    depths: tuple[int, ...]  # each matmul's K. The first of a sum has the K of all, and the rest 0
     grouped_rows: int = 0  # summed over the groups. If nonzero, `batch` and `m` are expected values
     overlap: float = 1  # how many positions of a convolution's filter cover each input pixel
     straddles: bool = False  # both operands' rows start within L2's lines, as with K = 1000
@@ -88,6 +88,13 @@ class Problem:
     sizes: tuple[int, ...]  # of the batch axes, at least one, and then M
     matmuls: tuple[MatmulOperands, ...] = ()  # empty for the work of standalone kernels
     groups: Groups | None = None
+    # The matmuls that share each accumulator, where several do. The `acc` nodes name the first, and
+    # the others are its *addends*.
+    sums: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def addends(self) -> list[int]:
+        return [source for sources in self.sums for source in sources[1:]]
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -99,11 +106,13 @@ class Problem:
 
     @cached_property
     def extent(self) -> Extent:
-        n, depths = sum(b.rows for _, b in self.matmuls), tuple(a.cols for a, _ in self.matmuls)
+        addends, depths = self.addends, self._depths()
+        n = sum(b.rows for source, (_, b) in enumerate(self.matmuls) if source not in addends)
         if self.groups is None:
             if image := self.matmuls[0].a.im2col_params:
                 return Extent(self.batch, self.m, n, depths, overlap=image.conv_params.overlap)
-            straddles = all(map(_straddles_cache_lines, self.matmuls[0]))
+            deepest = self.matmuls[depths.index(max(depths))]
+            straddles = all(map(_straddles_cache_lines, deepest))
             return Extent(self.batch, self.m, n, depths, straddles=straddles)
         (count,), length = self.batch, self.groups.offsets.cols
         if self.groups.along_k:
@@ -111,6 +120,14 @@ class Problem:
         # The expected number of groups that get any row, if rows are dealt out at random.
         touched = max(round(count * (1 - (1 - 1 / count) ** length)), 1)
         return Extent((touched,), ceil_div(length, touched), n, depths, length)
+
+    def _depths(self) -> tuple[int, ...]:
+        """Return `Extent.depths`. Each matmul of a sum takes a whole number of steps along K."""
+        depths = [a.cols for a, _ in self.matmuls]
+        for first, *addends in self.sums:
+            step = HOPPER.max_swizzle_bytes // self.matmuls[first].a.dtype.itemsize
+            depths[first] = sum(round_up(depths[source], step) for source in (first, *addends))
+        return tuple(0 if source in self.addends else k for source, k in enumerate(depths))
 
     @property
     def groups_rows(self) -> bool:

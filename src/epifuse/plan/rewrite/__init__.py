@@ -6,4 +6,5 @@
 - `dequantize`: plans the kernel that writes an operand to memory in 16 bits.
 - `merge_conv_groups`: multiplies small convolution groups as one block-diagonal matrix.
 - `pre_post_kernels`: moves epilogue work out of the GEMM kernel, through workspaces.
+- `summed_matmuls`: gives one accumulator to the matmuls that are only read through their sum.
 """

@@ -78,7 +78,7 @@ def split_k_gemm(problem: Problem, slices: int, workspaces: Workspaces) -> Probl
     matmuls = tuple(
         MatmulOperands(a.mapped(broadcast), b.mapped(broadcast)) for a, b in problem.matmuls
     )
-    return Problem(tuple(nodes), stores, tuple(views), sizes, matmuls)
+    return Problem(tuple(nodes), stores, tuple(views), sizes, matmuls, sums=problem.sums)
 
 
 def split_k_epilogue(problem: Problem, partial: Problem) -> Problem:

@@ -84,7 +84,7 @@ def _streams_b(grid: Grid, extent: Extent, spec: GemmSpec, gpu: Gpu) -> bool:
 
 def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
     return tuple(
-        ceil_div(max(extent.depths[phase.sources[0]], 1), shape.step)
+        ceil_div(max(1, *(extent.depths[source] for source in phase.sources)), shape.step)
         for phase, shape in zip(spec.traits.phases, spec.shapes, strict=True)
     )
 

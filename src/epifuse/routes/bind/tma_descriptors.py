@@ -114,14 +114,14 @@ def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
         start, count = box.start, box.end - box.start
         view = full_view.transposed().narrowed(start if count else 0, count or 1).transposed()
     else:
-        phase = spec.traits.phases[key]
+        phase, source = key
         extent, multicast_ctas, tile_step, side = (
             tiling.m,
             tiling.cluster_n,
             tiling.m,
-            spec.shapes[key].a,
+            spec.shapes[phase].a,
         )
-        view, im2col_params = codes_of(problem.matmuls[phase.sources[0]].a), None
+        view, im2col_params = codes_of(problem.matmuls[source].a), None
         if view.im2col_params:
             return _image(view, (extent if side.k_major else PANEL) // multicast_ctas)
     step = side.line_bytes // view.dtype.itemsize
