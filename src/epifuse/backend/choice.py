@@ -50,13 +50,13 @@ def _best_cut(region: Region, target: Target) -> Choice:
     unfused_us += traffic_us(cuts.inductor_bytes([matmul.node for matmul in matmuls]), target)
     choices: list[Choice] = []
     refusal = Unfusable()
-    for fused in cuts.candidates():
+    for attempt, fused in enumerate(cuts.candidates()):
+        if attempt and not choices and len(fused) == len(matmuls) > 1:
+            break  # fewer matmuls may be able to keep an epilogue
         try:
             epilogue = epilogue_of(region, fused, inductor_config.emulate_precision_casts)
             estimate = fused_estimate(epilogue, target)
         except Unfusable as error:
-            if len(matmuls) > 1 and not choices:  # fewer matmuls may keep their whole epilogue
-                raise
             refusal = error
             continue
         fused_us = estimate.time_us + traffic_us(cuts.inductor_bytes(fused), target)

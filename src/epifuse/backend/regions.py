@@ -18,7 +18,9 @@ from epifuse.backend.operations import (
     operation_of,
     runs_in_a_library,
     shape,
+    size_bytes,
     users,
+    users_through_views,
     value,
 )
 from epifuse.backend.ordering import Horizon, segment_of
@@ -28,6 +30,8 @@ from epifuse.formats.numerics.dtypes import STORABLE
 
 _MOST_MEMBERS = 200
 _MOST_PRODUCERS = 12  # the longest chain of producers that a region takes in
+_MOST_SOURCE_DEPTH = 6
+_BROADCAST_ALLOWANCE = 1.25  # for the rows' and columns' values that come with a full-size source
 
 
 class Term(NamedTuple):
@@ -194,6 +198,10 @@ class Region:
             return behind is not None and behind.kind not in (Kind.SLICE, Kind.REDUCTION)
         if kind not in (Kind.POINTWISE, Kind.JOIN) or needs_memory(term.node):
             return False
+        # Inductor computes a value with other uses anyway, and its sources may be many.
+        is_shared = len([*users_through_views(term.node)]) > 1
+        if is_shared and _source_bytes(term.node) > _BROADCAST_ALLOWANCE * size_bytes(term.node):
+            return False
         # The epilogue computes a row's or a column's value once for a tile. Any other value is
         # computed for each element, which is a waste if it is broadcast, as RoPE's cosines are.
         sizes = [*zip(shape(term.node), term.roles, strict=True)]
@@ -203,6 +211,17 @@ class Region:
         every_row = rows == max(step.hint for step in self._axes.steps)
         is_broadcast = not every_row or element_count(term.node) * 8 <= self._elements
         return not (by_row and by_column and is_broadcast)
+
+
+def _source_bytes(node: Node, depth: int = 0) -> float:
+    """Return the fewest bytes that an epilogue must load, if it computes `node` itself."""
+    operation = operation_of(node)
+    if not operation or operation.kind is Kind.REDUCTION or depth == _MOST_SOURCE_DEPTH:
+        return math.inf
+    return sum(
+        min(size_bytes(operand), _source_bytes(operand, depth + 1))
+        for operand in operation.operands
+    )
 
 
 def _only_passes_on(operation: Operation) -> bool:
