@@ -299,9 +299,8 @@ class _ScriptWriter:
         """Add the steps of `operation`, with its dimensions translated to the script's."""
         kind, operands = operation.kind, self._region.operands[term]
         if kind is Kind.FILL:
-            fill = operation.arguments.get("fill_value", operation.arguments.get("s"))
             dtype = value(term.node).dtype
-            filled = self._call(torch.full, self._shape(term), fill, dtype=dtype)
+            filled = self._call(torch.full, self._shape(term), operation.fill, dtype=dtype)
             return self._call(Tensor.to, filled, compute_dtype(dtype))
         first = operands[operation.operands[0]]
         if kind is Kind.RESHAPE:

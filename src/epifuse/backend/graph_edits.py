@@ -71,7 +71,7 @@ def reshaped(before: Node, node: Node, sizes: Shape) -> Node:
     """Return `node` in the shape `sizes`."""
     if shape(node) == sizes:
         return node
-    return call(before, aten.reshape.default, node, [_size_node(before, s.expr) for s in sizes])
+    return call(before, aten.reshape.default, node, [size_node(before, s.expr) for s in sizes])
 
 
 def permuted(before: Node, node: Node, order: Sequence[int]) -> Node:
@@ -80,7 +80,7 @@ def permuted(before: Node, node: Node, order: Sequence[int]) -> Node:
     return call(before, aten.permute.default, node, list(order))
 
 
-def _size_node(before: Node, expr: Any) -> Any:
+def size_node(before: Node, expr: Any) -> Any:
     """Return the size `expr` as an int, or as a node that computes it from the graph's inputs."""
     if isinstance(expr, int) or expr.is_Integer:
         return int(expr)
@@ -98,7 +98,7 @@ def _size_node(before: Node, expr: Any) -> Any:
         combine, parts = _SIZE_OPERATORS[name], expr.args
     else:
         raise Unfusable(f"the size {expr} does not follow from the graph's inputs")
-    nodes = [_size_node(before, part) for part in parts]
+    nodes = [size_node(before, part) for part in parts]
     return functools.reduce(functools.partial(call, before, combine), nodes)
 
 

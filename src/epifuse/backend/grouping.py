@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from epifuse.backend.forms.recognition import any_matmul_of
+from epifuse.backend.forms.recognition import multiplies
 from epifuse.backend.forms.transposed import Transposed
 from epifuse.backend.matmuls import Matmul
 from epifuse.backend.operations import CAST, Kind, operation_of, runs_in_a_library, users
@@ -118,6 +118,6 @@ def _are_neighbours(first: Node, last: Node) -> bool:
     while (node := node.next) is not last:
         if runs_in_a_library(node):
             between += 1
-            if between > _MOST_BETWEEN or not any_matmul_of(node):
+            if between > _MOST_BETWEEN or not multiplies(node):
                 return False
     return True

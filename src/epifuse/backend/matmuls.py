@@ -98,13 +98,16 @@ class Matmul:
 
     def check(self) -> None:
         """Raise `Unfusable` unless a fused kernel can compute this matmul."""
-        dtype = value(self.node).dtype
         if not all(size.hint for size in self.sizes):
             raise Unfusable("it is empty, or a size depends on a tensor's values")
         if not self.sizes[-2].is_static:
             raise Unfusable("its number of columns changes from call to call")
         if isinstance(self.alpha, Node) or isinstance(self.beta, Node):
             raise Unfusable("its scale changes from call to call")
+        self.check_dtypes()
+
+    def check_dtypes(self) -> None:
+        dtype = value(self.node).dtype
         if dtype is torch.float32 and not allows_tf32():
             raise Unfusable("it is in float32, and PyTorch's precision setting forbids TF32")
         if dtype not in (torch.bfloat16, torch.float16, torch.float32):

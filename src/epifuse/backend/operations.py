@@ -24,6 +24,7 @@ class Kind(enum.Enum):
     POINTWISE = enum.auto()
     REDUCTION = enum.auto()
     FILL = enum.auto()  # a constant
+    LOOKUP = enum.auto()  # `table[indices]`
 
     @property
     def is_whole_view(self) -> bool:
@@ -46,6 +47,7 @@ _NAMES = {
     Kind.POINTWISE: ("clone", "gelu", "gelu_backward", "silu", "silu_backward"),
     Kind.REDUCTION: ("sum", "mean", "amax", "amin", "var", "var_mean", "logsumexp"),
     Kind.FILL: ("full", "scalar_tensor"),
+    Kind.LOOKUP: ("index",),
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names}
 _STEP_FUNCTIONS = frozenset(
@@ -93,6 +95,11 @@ class Operation(NamedTuple):
             elif formal.name != "memory_format":  # an epilogue lays out only what it stores
                 kwargs[formal.name] = convert(formal.name, self.arguments[formal.name])
         return args, kwargs
+
+    @property
+    def fill(self) -> Any:
+        """The value of a constant."""
+        return self.arguments.get("fill_value", self.arguments.get("s"))
 
     @property
     def dims(self) -> list[int]:

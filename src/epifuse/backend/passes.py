@@ -13,6 +13,7 @@ from epifuse.backend.complex_numbers import to_real_arithmetic
 from epifuse.backend.cross_entropy import keep_losses
 from epifuse.backend.forms.channels_last import prepare_convolutions
 from epifuse.backend.forms.convolutions import drop_fused_gradients
+from epifuse.backend.forms.grouped import expose_gathers
 from epifuse.backend.fusion import Observer, fuse_matmuls
 from epifuse.backend.joins import split_joined_operands
 from epifuse.backend.saving import mark_stored_sums, remove_marks
@@ -66,6 +67,7 @@ def with_passes(
         move_scales(graph, config)
         split_joined_operands(graph, config)
         prepare_convolutions(graph, config)
+        expose_gathers(graph, config)
         fuse_matmuls(graph, config, observer)
         drop_fused_gradients(graph)
         decompose_activations(graph)

@@ -127,7 +127,10 @@ class Region:
             elif not self.spans_rows(operand) and not _only_passes_on(operation):
                 raise Unfusable("it needs a reduction over rows, which ends after the kernel")
         _check_columns(node, roles)
-        if element_count(node) > self._elements:
+        # A gate's gradient joins two values that are each as large as the matmul's.
+        sizes = [element_count(each) for each in operation.operands if each in self.members]
+        held = sum(sizes) if operation.kind is Kind.JOIN else max(sizes)
+        if element_count(node) > max(self._elements, held):
             raise Unfusable("its result is larger than the matmul's")
         self._axes = self._axes.refined(roles)
         self.members[node], self.operands[Term(node, roles)] = roles, terms
@@ -196,7 +199,12 @@ class Region:
         if kind.is_whole_view:  # the call can take a view, so look for what lies behind it
             behind = operation_of(operation.operands[0])
             return behind is not None and behind.kind not in (Kind.SLICE, Kind.REDUCTION)
-        if kind not in (Kind.POINTWISE, Kind.JOIN) or needs_memory(term.node):
+        if kind not in (Kind.POINTWISE, Kind.JOIN, Kind.LOOKUP) or needs_memory(term.node):
+            return False
+        # Only a small table, such as each expert's bias, stays in the cache.
+        if kind is Kind.LOOKUP and 8 * element_count(operation.operands[0]) > element_count(
+            term.node
+        ):
             return False
         # Inductor computes a value with other uses anyway, and its sources may be many.
         is_shared = len([*users_through_views(term.node)]) > 1

@@ -84,6 +84,8 @@ def result_roles(node: Node, operation: Operation, known: Mapping[Node, Roles]) 
     kind, sizes = operation.kind, shape(node)
     operands = [operand for operand in operation.operands if operand in known]
     roles = known[operands[0]]
+    if kind is Kind.LOOKUP:
+        raise Unfusable("it picks elements by an index")
     if kind is Kind.RESHAPE:
         return _reshaped(roles, shape(operands[0]), sizes)
     if kind is Kind.PERMUTE:
@@ -115,6 +117,11 @@ def operand_roles(node: Node, operation: Operation, roles: Roles, operand: Node)
     if kind in (Kind.POINTWISE, Kind.EXPAND):
         pairs = zip(sizes, roles[len(roles) - len(sizes) :], strict=True)
         return tuple(None if size == ONE else role for size, role in pairs)
+    if kind is Kind.LOOKUP:
+        index, *others = operation.arguments["indices"]
+        if index is None or others or any(roles[len(shape(index)) :]):
+            raise Unfusable("it does not look up a table's rows")
+        return roles[: len(sizes)] if operand is index else (None,) * len(sizes)
     (dim,) = operation.dims
     if len(sizes) > len(roles):
         return (*roles[:dim], None, *roles[dim:])

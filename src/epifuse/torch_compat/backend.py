@@ -34,6 +34,10 @@ outside_dispatch_modes: Callable[[], AbstractContextManager[Any]] = require(
 remove_identities: Callable[[torch.fx.Graph], None] = require(
     f"{_POST_GRAD}:remove_noop_ops", _BACKEND
 )
+GROUPED_MM, SCALED_MM, SCALED_MM_V2 = (
+    require(f"torch:ops.aten.{name}.default", _BACKEND)
+    for name in ("_grouped_mm", "_scaled_mm", "_scaled_mm_v2")
+)
 _InductorWrapper = require("torch:_TorchCompileInductorWrapper", _BACKEND)
 _decompositions = require("torch._inductor.decomposition:select_decomp_table", _BACKEND)
 _state = require("torch._inductor.virtualized:V", _BACKEND)

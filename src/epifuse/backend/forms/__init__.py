@@ -3,4 +3,7 @@
 - `transposed`: a weight gradient that runs as its transpose.
 - `recognition`: finds the form of a node.
 - `convolutions`, `channels_last`: a convolution or its input's gradient, and their layouts.
+- `grouped`, `dead_rows`: a grouped matmul, and the rows past its last group.
+- `scaled`: a matmul in fp8.
+- `explicit`: one of epifuse's own calls that has no epilogue to speak of.
 """

@@ -105,11 +105,9 @@ class Convolution(Matmul):
 
     def check_geometry(self) -> None:
         """Raise `Unfusable` unless a fused kernel could compute this, in the right layout."""
-        options, dtype = self._options, value(self.node).dtype
+        options = self._options
         if options["transposed"] or value(self.b).dim() != 4:
             raise Unfusable("it is a transposed convolution, or is not 2-D")
-        if dtype not in (torch.bfloat16, torch.float16):
-            raise Unfusable(f"it is a convolution in {dtype_name(dtype)}")
         numbers = [*options["stride"], *options["padding"], *options["dilation"], options["groups"]]
         if any(isinstance(number, Node) for number in numbers) or not _is_static(self.b):
             raise Unfusable("its filter changes from call to call")
@@ -122,11 +120,15 @@ class Convolution(Matmul):
         if params.groups > 1 and value(self.b).shape[1] == 1:
             raise Unfusable("it is a depthwise convolution, for which cuDNN is faster")
         sizes = tuple(shape(self.a)[dim].hint for dim in _TO_PIXELS)
-        image = Layout(dtype, sizes, dense_strides(sizes))
+        image = Layout(value(self.a).dtype, sizes, dense_strides(sizes))
         if is_stem(params, image):
             raise Unfusable("cuDNN is faster for a large filter over so few channels")
         if reason := why_conv_unsupported(params, image):
             raise Unfusable(reason)
+
+    def check_dtypes(self) -> None:
+        if (dtype := value(self.node).dtype) not in (torch.bfloat16, torch.float16):
+            raise Unfusable(f"it is a convolution in {dtype_name(dtype)}")
 
     def library_us(self, plain_us: float) -> float:
         """Return cuDNN's time. The ratios are those of `epifuse bench`'s two convolution families.

@@ -1,0 +1,134 @@
+"""`Explicit`: a call of `epifuse::matmul` that only stores its product, or adds a bias to it.
+
+Layers with quantized weights reach the graph in this form. The call is made again with a longer
+epilogue, and its operands keep their formats.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from epifuse.backend.matmuls import Argument, Binding, Matmul, size_of
+from epifuse.backend.operations import arguments_of, shape, value
+from epifuse.backend.roles import RowAxes, Unfusable
+from epifuse.backend.sizes import ONE, Shape, Size, product
+from epifuse.dispatch.args.config_json import config_from_text
+from epifuse.dispatch.args.subclass_operands import Wrapping, wrapped, wrappings_from_text
+from epifuse.formats.numerics.dtypes import dtype_name
+from epifuse.formats.numerics.recipes import VALUE_DTYPES
+from epifuse.ir.column_map import Columns
+from epifuse.ir.graph import COLUMNS, Program
+from epifuse.plan.config import Config
+from epifuse.torch_compat.backend import computing_fake_values
+
+
+@dataclass(frozen=True)
+class Explicit(Matmul):
+    """The result `node` of such a call. An operand that has a Wrapping is only its codes."""
+
+    wrappings: tuple[Wrapping, ...] = ()
+    parts: tuple[Node, ...] = ()  # the operands' other parts, such as scales
+    depth: Size = ONE  # K
+
+    @property
+    def _a_wrappings(self) -> tuple[Wrapping, ...]:
+        return tuple(wrapping for wrapping in self.wrappings if wrapping.slot == 0)
+
+    @property
+    def axes(self) -> RowAxes:
+        return replace(super().axes, is_fixed=bool(self._a_wrappings))
+
+    @property
+    def sizes(self) -> Shape:
+        *rows, columns = shape(self.node)
+        return product(rows), columns, self.depth
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """A kernel has one main loop, so its operands have one format."""
+        a_parts = self.parts[: sum(len(wrapping.parts) for wrapping in self._a_wrappings)]
+        formats = value(self.b).dtype, *(wrapping[:3] for wrapping in self.wrappings)
+        return *super().form, shape(self.node)[:-1], formats, a_parts
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [*super().inputs, *self.parts]
+
+    def check(self) -> None:
+        (source,) = self.node.all_input_nodes
+        if config_from_text(arguments_of(source)["config"]) != Config():
+            raise Unfusable("it is a call of epifuse's with a Config of its own")
+        super().check()
+
+    def check_dtypes(self) -> None:
+        if (dtype := value(self.node).dtype) not in VALUE_DTYPES:
+            raise Unfusable(f"its result is in {dtype_name(dtype)}")
+
+    def library_us(self, plain_us: float) -> float:
+        return plain_us
+
+    def bind(self, program: Program, group: Sequence[Matmul], axes: RowAxes) -> Binding:
+        operands = [each for matmul in group for each in matmul.operands(axes)]
+        parts, wrappings = [], []
+        for source, matmul in enumerate(group):
+            assert isinstance(matmul, Explicit)
+            parts += [Argument(part, shape(part)) for part in matmul.parts]
+            for wrapping in matmul.wrappings:
+                slot = 2 * source + wrapping.slot
+                first_slot = slot if wrapping.slot else operands.index(operands[slot])
+                wrappings.append(wrapping._replace(slot=slot, first_slot=first_slot))
+        return Binding(program, operands, parts, tuple(wrappings))
+
+    def operands(self, axes: RowAxes) -> list[Argument]:
+        *leading, _ = axes.split(shape(self.node), self.roles)
+        rows = (size_of(axis) for dim in leading for axis in dim)
+        sizes = shape(self.a) if self._a_wrappings else (*rows, self.depth)
+        return [Argument(self.a, sizes), Argument(self.b, shape(self.b))]
+
+
+def explicit_of(node: Node) -> Explicit | None:
+    """Return the Explicit that `node` is, if it is one."""
+    if node.target is not operator.getitem:
+        return None
+    (source,) = node.all_input_nodes
+    if source.target is not torch.ops.epifuse.matmul.default or len(source.meta["val"]) != 1:
+        return None
+    operands, tensors, _, _, text, _, formats = arguments_of(source).values()
+    program, wrappings = Program.from_text(text), wrappings_from_text(formats)
+    if (biases := _biases(program)) is None:
+        return None
+    with computing_fake_values():
+        a, b, *_ = wrapped([*map(value, [*operands, *tensors])], wrappings)
+    if b.dim() != 2 or a.dim() != value(node).dim():
+        return None
+    bias = tensors[biases[0]] if biases else None
+    parts, depth = tuple(tensors[len(program.tensors) :]), Size.of(a.shape[-1])
+    return Explicit(
+        node, operands[0], operands[1], bias, wrappings=wrappings, parts=parts, depth=depth
+    )
+
+
+def _biases(program: Program) -> list[int] | None:
+    """Return the tensors that `program` adds to its product, or None if it does anything else."""
+    (result,), (width, *others) = program.results, program.widths
+    if others or program.grouping or program.conv_params or len(result.pieces) != 1:
+        return None
+    (piece,), whole, rank = result.pieces, Columns.run(width), len(result.dims)
+    has_rows = all(size in (dim - rank, 1) for dim, size in enumerate(result.dims[:-1]))
+    is_stored_as_it_is = has_rows and result.dims[-1:] == (width,) and piece.columns == whole
+    if not is_stored_as_it_is or result.swizzled or result.channels_last:
+        return None
+    total = program.nodes[piece.node]
+    total = program.nodes[total.operands[0]] if total.op == "cast" else total
+    terms = [program.nodes[index] for index in total.operands] if total.op == "add" else [total]
+    terms = [program.nodes[term.operands[0]] if term.op == "cast" else term for term in terms]
+    biases = [term for term in terms if term.op == "input" and term.axes == (COLUMNS,)]
+    products = [term for term in terms if term.op == "acc"]
+    if len(products) != 1 or len(biases) + 1 != len(terms):
+        return None
+    is_whole = all(term.columns == whole for term in terms)
+    has_width = all(program.tensors[bias.source] == (width,) for bias in biases)
+    return [bias.source for bias in biases] if is_whole and has_width else None
