@@ -36,6 +36,11 @@ def test_a_sum_has_the_plan_of_one_matmul(majors, m, n):
     assert f"{m} x {n} x 2048 + {m} x {n} x 512 + " in str(summed.plan())
 
 
+def test_ctas_that_share_a_add_up_the_same_matmuls():
+    route = route_of(*SUMS["one tail"].call(meta), tile=(64, 256), cluster=(1, 2))
+    assert route.spec.section_ends == (2, 4)
+
+
 def test_other_layouts_and_batch_invariance_keep_their_accumulators():
     a, b = (meta(64, 256), meta(64, 16)), (meta(256, 128), meta(16, 128))
     assert route_of(a, b, torch.add).problem.sums

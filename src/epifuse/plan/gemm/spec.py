@@ -310,15 +310,14 @@ class GemmSpec:
     def section_ends(self) -> tuple[int, ...]:
         """Where each section ends, in tiles along N.
 
-        The CTAs of a cluster that exchange row reductions must all be in one section.
+        The CTAs of a cluster must all be in one section if they exchange row reductions. So they
+        must if sections may add up different matmuls, because they share each A by multicast.
         """
-        ends = [0]
+        sources = {box.source for section in self.sections for box in section.cover.boxes}
+        in_one_section = self.exchanges or (self.traits.sums and len(sources) > 1)
+        granule, ends = self.tiling.cluster_n if in_one_section else 1, [0]
         for section in self.sections:
-            ends.append(
-                round_up(
-                    ends[-1] + section.cover.tiles, self.tiling.cluster_n if self.exchanges else 1
-                )
-            )
+            ends.append(round_up(ends[-1] + section.cover.tiles, granule))
         return tuple(ends[1:])
 
     def subtile_count(self, subtiles: Subtiles) -> int:
