@@ -1,13 +1,15 @@
-"""Train a small GPT twice from one seed, with epifuse's modules and with PyTorch's.
+"""Train one plain PyTorch GPT twice: under `torch.compile`, and with `backend="epifuse"`.
 
     python examples/train_gpt.py
 
-The script reads text as bytes, prints both losses as it goes, and plots them. On a GPU it trains
-under bf16 autocast. On a CPU it trains a smaller model in fp32.
+The script reads text as bytes, trains from one seed both ways, and plots the losses and the times.
+On a GPU it trains under bf16 autocast. On a CPU it trains a smaller model in fp32, and the backend
+leaves everything to Inductor.
 """
 
+import statistics
 import time
-from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Annotated, NamedTuple
@@ -16,13 +18,12 @@ import torch
 import torch.nn.functional as F
 import typer
 from matplotlib.figure import Figure
+from rich.progress import track
 from torch import Tensor, nn
 
-import epifuse as ef
-
 VOCABULARY = 256
-HEAD_WIDTH = 32
-REPORTS = 10
+HEAD_WIDTH = 64
+BACKENDS = {"torch.compile": "inductor", "epifuse": "epifuse"}
 
 
 class Size(NamedTuple):
@@ -34,26 +35,16 @@ class Size(NamedTuple):
     learning_rate: float
 
 
-SIZES = {"cpu": Size(2, 64, 64, 16, 200, 3e-3), "cuda": Size(4, 384, 256, 64, 300, 1e-3)}
-
-
-class PlainHead(nn.Linear):
-    """PyTorch's equivalent of `ef.nn.LinearCrossEntropy`."""
-
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return F.cross_entropy(super().forward(x).flatten(0, -2), target.flatten())
+SIZES = {"cpu": Size(1, 64, 64, 16, 200, 3e-3), "cuda": Size(4, 768, 512, 32, 300, 5e-4)}
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, fused: bool) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        linear = ef.nn.Linear if fused else nn.Linear
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.out = linear(width, 3 * width), linear(width, width)
-        self.mlp = (
-            ef.nn.MLP(width, 4 * width)
-            if fused
-            else nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -64,55 +55,61 @@ class Block(nn.Module):
 
 
 class Gpt(nn.Module):
-    def __init__(self, size: Size, fused: bool) -> None:
+    def __init__(self, size: Size) -> None:
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, size.width)
         self.positions = nn.Embedding(size.context, size.width)
-        self.blocks = nn.Sequential(*(Block(size.width, fused) for _ in range(size.layers)))
+        self.blocks = nn.Sequential(*(Block(size.width) for _ in range(size.layers)))
         self.norm = nn.LayerNorm(size.width)
-        head = ef.nn.LinearCrossEntropy if fused else PlainHead
-        self.head = head(size.width, VOCABULARY, bias=False)
+        self.head = nn.Linear(size.width, VOCABULARY, bias=False)
 
     def forward(self, windows: Tensor) -> Tensor:
         x = self.tokens(windows[:, :-1]) + self.positions.weight
-        return self.head(self.norm(self.blocks(x)), windows[:, 1:])
+        logits = self.head(self.norm(self.blocks(x)))
+        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
-def training(data: Tensor, size: Size, seed: int, fused: bool) -> Iterator[float]:
-    """Train a model, and yield each step's loss.
+class Trainer:
+    """One run of training, with each step's loss and seconds so far. The first step compiles."""
 
-    epifuse's modules draw their weights as PyTorch's do, so one seed gives both the same start.
-    """
-    torch.manual_seed(seed)
-    model, batches = Gpt(size, fused).to(data.device), torch.Generator().manual_seed(seed)
-    optimiser = torch.optim.AdamW(model.parameters(), size.learning_rate, betas=(0.9, 0.95))
-    warm_up = max(size.steps // 10, 1)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min((step + 1) / warm_up, 1 - step / size.steps)
-    )
-    windows = data.unfold(0, size.context + 1, 1)
-    for _ in range(size.steps):
-        batch = windows[torch.randint(len(windows), (size.batch,), generator=batches)].long()
-        with torch.autocast(data.device.type, torch.bfloat16, enabled=data.is_cuda):
-            loss = model(batch)
-        optimiser.zero_grad()
+    def __init__(self, data: Tensor, size: Size, seed: int, backend: str) -> None:
+        torch.manual_seed(seed)
+        self.model = torch.compile(Gpt(size).to(data.device), backend=backend)
+        self.optimiser = torch.optim.AdamW(
+            self.model.parameters(), size.learning_rate, betas=(0.9, 0.95), fused=True
+        )
+        warm_up = max(size.steps // 10, 1)
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(
+            self.optimiser, lambda step: min((step + 1) / warm_up, 1 - step / size.steps)
+        )
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
+
+    def step(self, batch: Tensor) -> None:
+        start = time.perf_counter()
+        with torch.autocast(batch.device.type, torch.bfloat16, enabled=batch.is_cuda):
+            loss = self.model(batch)
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimiser.step()
-        schedule.step()
-        yield loss.item()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        self.schedule.step()
+        self.losses.append(loss.item())  # this waits for the GPU
+        self.seconds.append(time.perf_counter() - start)
 
 
-def plot(losses: list[tuple[float, float]], title: str, path: Path) -> None:
-    figure = Figure(figsize=(7, 5), layout="constrained")
-    curves, gaps = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    steps, (plain, fused) = range(1, len(losses) + 1), zip(*losses, strict=True)
-    curves.plot(steps, plain, label="PyTorch", linewidth=2.5)
-    curves.plot(steps, fused, label="epifuse", linewidth=1)
-    curves.set(title=title, ylabel="Loss, in nats a byte")
-    curves.legend()
-    gaps.plot(steps, [ours - theirs for theirs, ours in losses], color="grey", linewidth=1)
-    gaps.set(xlabel="Step", ylabel="Difference")
+def plot(trainers: dict[str, Trainer], title: str, path: Path) -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    for (name, trainer), width in zip(trainers.items(), (2.5, 1), strict=True):
+        steps = range(1, len(trainer.losses) + 1)
+        by_step.plot(steps, trainer.losses, label=name, linewidth=width)
+        elapsed = [*accumulate(trainer.seconds[1:], initial=0)]
+        by_time.plot(elapsed, trainer.losses, linewidth=width)
+    by_step.set(xlabel="Step", ylabel="Loss, in nats a byte")
+    by_step.legend()
+    by_time.set(xlabel="Seconds after the first step, which compiles")
+    figure.suptitle(title)
     figure.savefig(path, dpi=150)
 
 
@@ -121,7 +118,7 @@ def main(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="Default: Python's language reference."),
     ] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Default: 300, or 200 on a CPU.")] = None,
+    steps: Annotated[int | None, typer.Option(min=2, help="Default: 300, or 200 on a CPU.")] = None,
     seed: int = 0,
     output: Annotated[Path, typer.Option(dir_okay=False, help="For the plot.")] = Path(
         "losses.png"
@@ -137,18 +134,23 @@ def main(
     data = torch.frombuffer(bytearray(content), dtype=torch.uint8).to(device)
 
     where = torch.cuda.get_device_name() if data.is_cuda else "the CPU"
-    title = f"{size.layers} layers of width {size.width}, on {where}"
+    title = f"A GPT of depth {size.layers} and width {size.width}, on {where}"
     print(f"{title}. {len(data):,} bytes of text, {size.batch * size.context:,} a step.")
-    print(f"{'step':>6}{'PyTorch':>10}{'epifuse':>10}")
-    losses, start = [], time.perf_counter()
-    runs = (training(data, size, seed, fused) for fused in (False, True))
-    for step, (plain, fused) in enumerate(zip(*runs, strict=True), 1):
-        losses.append((plain, fused))
-        if step in (1, size.steps) or step % max(size.steps // REPORTS, 1) == 0:
-            print(f"{step:>6}{plain:>10.4f}{fused:>10.4f}")
-    largest = max(abs(plain - fused) for plain, fused in losses)
-    print(f"The losses differ by at most {largest:.1e}. Took {time.perf_counter() - start:.0f} s.")
-    plot(losses, title, output)
+    trainers = {name: Trainer(data, size, seed, backend) for name, backend in BACKENDS.items()}
+    windows = data.unfold(0, size.context + 1, 1)
+    # The runs take turns, so that a GPU that heats up slows both alike.
+    for _ in track(range(size.steps), "Training", transient=True):
+        batch = windows[torch.randint(len(windows), (size.batch,))].long()
+        for trainer in trainers.values():
+            trainer.step(batch)
+
+    print(f"{'':14}{'last loss':>10}{'ms a step':>11}")
+    for name, trainer in trainers.items():
+        milliseconds = 1e3 * statistics.median(trainer.seconds[1:])
+        print(f"{name:14}{trainer.losses[-1]:10.4f}{milliseconds:11.2f}")
+    pairs = zip(*(trainer.losses for trainer in trainers.values()), strict=True)
+    print(f"The losses differ by at most {max(abs(plain - fused) for plain, fused in pairs):.1e}.")
+    plot(trainers, title, output)
     print(f"Wrote {output}")
 
 
