@@ -32,16 +32,22 @@ TORCH_newest := torch
 COMPAT_TESTS := tests/runtime/test_torch_compat.py tests/matmul/test_matmul.py \
 	tests/epilogues/test_tracing.py tests/autograd/test_autograd_state.py \
 	tests/compile/test_compile.py tests/compile/test_dispatch_modes.py \
-	tests/quantization/test_qtensor.py
+	tests/quantization/test_qtensor.py tests/backend/test_cross_entropy.py \
+	tests/backend/test_complex_numbers.py
+# timm needs torchvision, which does not load beside every build of PyTorch. It does beside the one
+# that pip installs with it, so the tests of timm's architectures run here.
+PACKAGES_newest := timm
+TESTS_newest := tests/backend/test_architectures.py
 # These tests are slow: they build C++ with Inductor, or check the arithmetic of every format.
 COMPAT_SKIPS := inductor or each_block or any_magnitude
 
 compat-%:
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install --quiet --upgrade '$(TORCH_$*)' --editable . pytest pytest-xdist
+	.venv-$*/bin/pip install --quiet --upgrade '$(TORCH_$*)' $(PACKAGES_$*) --editable . \
+		pytest pytest-xdist
 	.venv-$*/bin/python -c 'import epifuse, torch; print("PyTorch", torch.__version__)'
 	.venv-$*/bin/pytest -q -n auto --maxprocesses 12 -m 'not gpu' -k 'not ($(COMPAT_SKIPS))' \
-		$(COMPAT_TESTS)
+		$(COMPAT_TESTS) $(TESTS_$*)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
