@@ -11,6 +11,7 @@ from epifuse.backend.entry import compile_graph
 
 M, N, K = 48, 256, 512
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+BY_ROW = F.ScalingType.RowWise.value
 # The shapes of A's and B's scales.
 SCALES = {
     "tensor": ((), ()),
@@ -72,8 +73,10 @@ def test_the_newer_operator_serves_any_number_of_rows(target):
     def layer(x, w, scale_x, scale_w):
         if not torch.compiler.is_compiling():
             return scaled_mm(x, w, scale_x, scale_w).relu()
-        by_row = F.ScalingType.RowWise
-        return F.scaled_mm(x.to(E4M3), w.to(E4M3).T, scale_x, by_row, scale_w, by_row).relu()
+        # PyTorch 2.11 cannot trace `F.scaled_mm`, which calls this operator.
+        scaling = [scale_x], [BY_ROW], [0], [scale_w], [BY_ROW], [0]
+        arguments = x.to(E4M3), w.to(E4M3).T, *scaling, None, x.dtype
+        return torch.ops.aten._scaled_mm_v2(*arguments).relu()
 
     compiled, (x, w, scale_x, scale_w) = (
         compiled_without_codegen(layer, target.config(), fullgraph=True),
@@ -90,5 +93,6 @@ def test_the_operator_chooses_the_accumulation(cpu, is_fast):
         return scaled_mm(*inputs, use_fast_accum=is_fast).relu()
 
     config = ef.Config(arch="sm_90", fast_accumulate=not is_fast)
-    (entry,) = ef.explain(layer, *inputs_of(cpu, "row"), config=config).matmuls
+    inputs = [x.to("meta") for x in inputs_of(cpu, "row")]
+    (entry,) = ef.explain(layer, *inputs, config=config).matmuls
     assert bool(entry.plan.config.fast_accumulate) == is_fast

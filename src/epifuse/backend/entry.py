@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 
 from epifuse.backend.activations import KEPT_WHOLE
 from epifuse.backend.cross_entropy import fuse_cross_entropy
+from epifuse.backend.forms.quantized_linears import fuse_quantized_linears
 from epifuse.backend.fusion import Observer
 from epifuse.backend.passes import with_passes
 from epifuse.backend.target import Target
@@ -64,6 +65,7 @@ def compile_with(
     if targets and _allows_fusion(options):
         for linear, reason in fuse_cross_entropy(module, config):
             loss_observer(linear, reason)
+        fuse_quantized_linears(module, config)
         options = with_passes(options, config, targets, observer)
         with inductor_config.patch(options):  # some options change the decompositions
             hooks["decompositions"] = DecompositionsExcept(tuple(map(str, KEPT_WHOLE)))

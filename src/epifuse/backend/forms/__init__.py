@@ -5,5 +5,5 @@
 - `convolutions`, `channels_last`: a convolution or its input's gradient, and their layouts.
 - `grouped`, `dead_rows`: a grouped matmul, and the rows past its last group.
 - `scaled`: a matmul in fp8.
-- `explicit`: one of epifuse's own calls that has no epilogue to speak of.
+- `explicit`, `quantized_linears`: a plain call of epifuse's own, such as a quantized layer becomes.
 """

@@ -32,6 +32,7 @@ class Explicit(Matmul):
     wrappings: tuple[Wrapping, ...] = ()
     parts: tuple[Node, ...] = ()  # the operands' other parts, such as scales
     depth: Size = ONE  # K
+    own_config: str = ""  # as JSON
 
     @property
     def _a_wrappings(self) -> tuple[Wrapping, ...]:
@@ -51,17 +52,16 @@ class Explicit(Matmul):
         """A kernel has one main loop, so its operands have one format."""
         a_parts = self.parts[: sum(len(wrapping.parts) for wrapping in self._a_wrappings)]
         formats = value(self.b).dtype, *(wrapping[:3] for wrapping in self.wrappings)
-        return *super().form, shape(self.node)[:-1], formats, a_parts
+        return *super().form, shape(self.node)[:-1], formats, a_parts, self.own_config
 
     @property
     def inputs(self) -> list[Node]:
         return [*super().inputs, *self.parts]
 
-    def check(self) -> None:
-        (source,) = self.node.all_input_nodes
-        if config_from_text(arguments_of(source)["config"]) != Config():
-            raise Unfusable("it is a call of epifuse's with a Config of its own")
-        super().check()
+    def configured(self, config: Config) -> Config:
+        """The options that the call itself has set come before the backend's."""
+        options = vars(config_from_text(self.own_config)).items()
+        return replace(config, **{name: option for name, option in options if option is not None})
 
     def check_dtypes(self) -> None:
         if (dtype := value(self.node).dtype) not in VALUE_DTYPES:
@@ -96,7 +96,7 @@ def explicit_of(node: Node) -> Explicit | None:
     (source,) = node.all_input_nodes
     if source.target is not torch.ops.epifuse.matmul.default or len(source.meta["val"]) != 1:
         return None
-    operands, tensors, _, _, text, _, formats = arguments_of(source).values()
+    operands, tensors, _, _, text, config, formats = arguments_of(source).values()
     program, wrappings = Program.from_text(text), wrappings_from_text(formats)
     if (biases := _biases(program)) is None:
         return None
@@ -107,7 +107,14 @@ def explicit_of(node: Node) -> Explicit | None:
     bias = tensors[biases[0]] if biases else None
     parts, depth = tuple(tensors[len(program.tensors) :]), Size.of(a.shape[-1])
     return Explicit(
-        node, operands[0], operands[1], bias, wrappings=wrappings, parts=parts, depth=depth
+        node,
+        operands[0],
+        operands[1],
+        bias,
+        wrappings=wrappings,
+        parts=parts,
+        depth=depth,
+        own_config=config,
     )
 
 
