@@ -32,6 +32,7 @@ from epifuse.dispatch.run.matmul_op import (
     run_program,
     traced_with_symbols,
 )
+from epifuse.dispatch.run.prepared_call import DEFAULT_CONFIG
 from epifuse.dispatch.run.trace_call import (
     Epilogue,
     blank_seed,
@@ -57,7 +58,6 @@ from epifuse.lowering.subclass_results import FlattenSpec, unflatten_results
 from epifuse.plan.config import Config
 from epifuse.torch_compat import is_transformed
 
-DEFAULT_CONFIG = Config()
 # Stages compare by identity. Calls that differ only in their rows get the same object, and so share
 # all that is cached for a stage, such as the partition of its joint graph.
 _shared_stage = functools.lru_cache(maxsize=4096)(TracedStage)

@@ -1,5 +1,6 @@
 """Chooses a call's route: the fastest one that the device, the operands and the Config allow."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from epifuse.routes.fused import HopperRoute
 from epifuse.routes.library import LibraryRoute
 from epifuse.routes.reference import ReferenceRoute
 from epifuse.routes.tuned_configs import tuned_config_key, tuned_route
+
+_route_config = functools.cache(Config)  # making a Config checks every field, which is slow
 
 
 def allows_tf32() -> bool:
@@ -88,7 +91,7 @@ def select_route(
     )
     invariant = config.batch_invariant
     checked = config.checked if gpu else None  # a CPU always raises
-    reference = Config(route="reference", batch_invariant=invariant, checked=checked)
+    reference = _route_config(route="reference", batch_invariant=invariant, checked=checked)
 
     # A grouped kernel needs a row of memory to fall back on, for an index that is out of range.
     # The TMA descriptor of an image needs some memory too.
@@ -112,7 +115,7 @@ def select_route(
                 return tuned
         return HopperRoute(problem, gpu, config, len(layouts))
     # An epilogue that ignores the accumulator needs no GEMM on either route.
-    library = Config(route=name, arch=gpu.arch, batch_invariant=invariant, checked=config.checked)
+    library = _route_config(route=name, arch=gpu.arch, batch_invariant=invariant, checked=checked)
     return LibraryRoute(program, problem, rows, layouts, gpu, library, notes)
 
 

@@ -1,6 +1,7 @@
 """Stores the configs that `ef.tune` has chosen, and makes the route that runs such a config."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Sequence
 
@@ -32,7 +33,6 @@ def tuned_config_key(
     The key omits PyTorch's TF32 setting. Only the hopper route is tuned, so fp32 operands imply
     that TF32 is allowed.
     """
-    card = torch.cuda.get_device_properties(device)
     # An axis of size 1 may have any stride, and a compiled graph often gives it another.
     tensors = [
         layout._replace(
@@ -40,13 +40,20 @@ def tuned_config_key(
         )
         for layout in layouts
     ]
+    card, requested = torch.cuda.get_device_properties(device), _kernel_options(config)
+    return (
+        f"{card.name} {card.multi_processor_count} {program.text} {tensors} {a_sources} {requested}"
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel_options(config: Config) -> str:
+    """Return the text of the options that can change which kernel is the fastest."""
     invariant = config.batch_invariant or None
     requested = dataclasses.replace(
         config, route=None, arch=None, back_to_back=None, checked=None, batch_invariant=invariant
     )
-    return (
-        f"{card.name} {card.multi_processor_count} {program.text} {tensors} {a_sources} {requested}"
-    )
+    return str(requested)
 
 
 def store_tuned_config(key: str, tuned: Config) -> None:

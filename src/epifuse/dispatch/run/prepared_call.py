@@ -30,6 +30,8 @@ from epifuse.routes.torch_matmul import is_capturing
 from epifuse.routes.tuned_configs import tuned_config_key
 from epifuse.runtime.allocation import allocator
 
+DEFAULT_CONFIG = Config()
+
 
 def shares_a(operands: Sequence[torch.Tensor]) -> tuple[int, ...]:
     """For each matmul, the index of the first matmul that has the same A."""
@@ -118,7 +120,7 @@ class Call(Footprint):
         config: Config | None,
     ) -> None:
         super().__init__(program, tensors, outs)
-        self.config, operands = config or Config(), 2 * len(program.widths)
+        self.config, operands = config or DEFAULT_CONFIG, 2 * len(program.widths)
         self.route = select_route(
             program, self.rows, self.layouts, self.a_sources, self.device, self.config
         )

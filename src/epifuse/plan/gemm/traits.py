@@ -11,7 +11,7 @@ from epifuse.ir.passes.int32_accumulate import int32_sources
 from epifuse.plan.config import Config
 from epifuse.plan.epilogue.partition import Graph
 from epifuse.plan.gemm.spec import GemmTraits
-from epifuse.plan.problem.addressing import MAP_BATCH_AXES, Access, Order, access_of
+from epifuse.plan.problem.addressing import MAP_BATCH_AXES, Access, Order, access_of, batch_mask_of
 from epifuse.plan.problem.groups import Table
 from epifuse.plan.problem.layout import View
 from epifuse.plan.problem.problem import MatmulOperands, Problem
@@ -50,7 +50,7 @@ def without_sizes(problem: Problem, config: Config, architecture: Architecture) 
         phases[key] = phase._replace(sources=(*phase.sources, source))
 
     def batch_mask(view: View) -> int:
-        return access_of(view, batch).batch_mask
+        return batch_mask_of(view, batch)
 
     widths = tuple(b.rows for _, b in problem.matmuls)
     traits = GemmTraits(

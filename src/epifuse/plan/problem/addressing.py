@@ -94,13 +94,16 @@ def access_of(view: View, batch: tuple[int, ...], written: bool = False) -> Acce
     """
     lines = along_memory(view)
     order = Order.ROW_MAJOR if lines is view else Order.COLUMN_MAJOR
+    direct = why_not_storable(lines) if written else view.scattered and why_not_loadable(lines)
+    in_bytes = view.dtype.itemsize == 1 and view.strides[-1] == 1 and view.base_aligned
+    in_words = in_bytes and not any(step % 8 for step in (view.offset, *view.strides[:-1]))
+    return plain_access(view)._replace(
+        order=None if direct else order, batch_mask=batch_mask_of(view, batch), in_words=in_words
+    )
+
+
+def batch_mask_of(view: View, batch: tuple[int, ...]) -> int:
+    """Return the `batch_mask` of the view's Access."""
     # An axis of size 1 counts as not broadcast, so that a batch of one needs no kernel of its own.
     pairs = list(zip(batch, view.batch_strides, strict=True))[-MAP_BATCH_AXES:]
-    mask = sum(1 << axis for axis, (size, stride) in enumerate(pairs) if stride or size == 1)
-    direct = why_not_storable(lines) if written else view.scattered and why_not_loadable(lines)
-    steps = view.offset, *view.strides[:-1]
-    aligned = view.strides[-1] == 1 and view.base_aligned and not any(step % 8 for step in steps)
-    in_words = aligned and view.dtype.itemsize == 1
-    return plain_access(view)._replace(
-        order=None if direct else order, batch_mask=mask, in_words=in_words
-    )
+    return sum([1 << axis for axis, (size, stride) in enumerate(pairs) if stride or size == 1])

@@ -199,9 +199,11 @@ class Rewriter(Builder):
 
     def view_index(self, view: View) -> int:
         """Return the index of `view`, adding the view if it is new."""
-        if view not in self.views:
-            self.views.append(view)
-        return self.views.index(view)
+        for index, other in enumerate(self.views):
+            if other.slot == view.slot and other == view:  # comparing whole views is slow
+                return index
+        self.views.append(view)
+        return len(self.views) - 1
 
     def placed(self, view: View, columns: Columns) -> tuple[int, Columns]:
         """Return the index of a view that starts at the first of `columns`, and the columns in it.

@@ -14,6 +14,7 @@ from epifuse.plan.search.cost_features import Features, Wave, stacked
 
 _ENERGY_WEIGHT = 0.03  # where memory decides the time, prefer the kernel that multiplies less
 _SECOND_LAUNCH_MARGIN = 700  # the cycles that a second kernel must gain, since it costs host time
+_LEAST_STACKED = 10  # NumPy's overhead makes it quicker to estimate fewer launches one by one
 
 
 class Rates(NamedTuple):
@@ -60,11 +61,14 @@ RATES = Rates()
 
 def estimate_cycles(features: Sequence[Features]) -> np.ndarray:
     """Return the estimated cycles of each launch."""
-    if not features:
-        return np.zeros(0)
-    feature_arrays = stacked(features)
-    margins = _SECOND_LAUNCH_MARGIN * (feature_arrays.launch.summed_elements > 0)
-    return np.asarray(cycles_of(feature_arrays, RATES) + margins)
+    if len(features) < _LEAST_STACKED:
+        return np.array([*map(_with_margin, features)])
+    return np.asarray(_with_margin(stacked(features)))
+
+
+def _with_margin(features: Features) -> Any:
+    margin = _SECOND_LAUNCH_MARGIN * (features.launch.summed_elements > 0)
+    return cycles_of(features, RATES) + margin
 
 
 def cycles_of(features: Features, rates: Rates) -> Any:
@@ -112,7 +116,7 @@ def slowest(norm: float, *limits: Any) -> Any:
 
     Two limits that are close also hinder each other, and the more so under a low norm.
     """
-    return sum(limit**norm for limit in limits) ** (1 / norm)
+    return sum([limit**norm for limit in limits]) ** (1 / norm)
 
 
 def _main_loop_cycles(features: Features, wave: Wave, rates: Rates) -> tuple[Any, Any]:

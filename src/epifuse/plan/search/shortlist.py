@@ -1,7 +1,6 @@
 """Selects the few kernels that serve one layer at every M, so that a new M seldom compiles."""
 
 import bisect
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,10 +41,10 @@ class Shortlist(NamedTuple):
         upper = bisect.bisect_left(self.rows, rows)
         if upper == len(self.rows):
             return self.specs
-        least = self.cycles[:, max(upper - 1, 0) : upper + 1].min(1)
-        slack = _CONTENDER_SLACK * max(depth_ratio, 1 / depth_ratio) ** 0.5
-        may_win = least <= self.cycles[:, upper].min() * slack
-        return [*itertools.compress(self.specs, may_win)]
+        below, above = (self.cycles[:, sample].tolist() for sample in (max(upper - 1, 0), upper))
+        limit = min(above) * _CONTENDER_SLACK * max(depth_ratio, 1 / depth_ratio) ** 0.5
+        leasts = zip(self.specs, map(min, below, above), strict=True)
+        return [spec for spec, least in leasts if least <= limit]
 
 
 def shortlist(
