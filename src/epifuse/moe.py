@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from epifuse.dispatch.args.checks import PLAIN_TYPES, check_tensor
+from epifuse.dispatch.args.checks import check_tensor
 from epifuse.dispatch.moe_combine import combined
 from epifuse.dispatch.run.moe_rows import ROW_DTYPES
 from epifuse.dispatch.run.moe_sort import sort_choices
 from epifuse.formats.numerics.dtypes import INDEX_DTYPES, dtype_name, dtype_names
+from epifuse.formats.subclass import PLAIN_TYPES
 from epifuse.ir.passes.grouping import MAX_GROUPS
 
 __all__ = ["Routing", "combine", "sort"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from epifuse.dispatch.args.checks import PLAIN_TYPES
+from epifuse.formats.subclass import PLAIN_TYPES
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES
 
 

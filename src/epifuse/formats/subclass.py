@@ -1,4 +1,4 @@
-"""The base class of `QTensor` and `KBlocked`, and the view operators that both support."""
+"""The plain tensor types, and the base class and view operators of `QTensor` and `KBlocked`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
@@ -6,6 +6,8 @@ from typing import Any, NoReturn, Self
 import torch
 
 from epifuse.torch_compat import disabled_torch_function, make_wrapper_subclass, track_versions
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # these override no operator
 
 aten = torch.ops.aten
 Rules = dict[Any, Callable[..., torch.Tensor]]

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from epifuse.caching import Memo
+from epifuse.formats.subclass import PLAIN_TYPES
 from epifuse.frontend.recorder import MULTI_OUTPUT, Tape
 from epifuse.frontend.scalars import REWRITES
 from epifuse.lowering.steps import ACCUMULATOR, ARGUMENT, Step
@@ -39,7 +40,7 @@ _OPERATIONS = frozenset(
 )
 _ATTRIBUTES = frozenset(["LOAD_ATTR", "LOAD_METHOD"])
 _FUNCTION_TYPES = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
-_PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
+_ARGUMENT_TYPES = frozenset(PLAIN_TYPES)
 
 
 # A module's `__dict__` or None for the epilogue's globals, a name, and what that name referred to.
@@ -73,7 +74,7 @@ def run_or_recall(tape: Tape, epilogue: Callable[..., Any], args: tuple[Any, ...
     # A function mode would see the epilogue's calls, and might change them.
     if (
         (recording is not None and recording.bindings is None)
-        or not _PLAIN_TYPES.issuperset(map(type, args))
+        or not _ARGUMENT_TYPES.issuperset(map(type, args))
         or is_function_mode_enabled()
     ):
         tape.run(epilogue, args)

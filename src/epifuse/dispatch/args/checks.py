@@ -9,6 +9,7 @@ from epifuse.dispatch.args.stage import Grad, Stage
 from epifuse.formats.k_blocked import KBlocked
 from epifuse.formats.numerics.dtypes import STORABLE, dtype_names
 from epifuse.formats.qtensor import QTensor
+from epifuse.formats.subclass import PLAIN_TYPES
 from epifuse.plan.config import Config
 from epifuse.plan.problem.problem import MAX_EXTENT
 from epifuse.torch_compat import (
@@ -18,7 +19,6 @@ from epifuse.torch_compat import (
     is_zero_tensor,
 )
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
 

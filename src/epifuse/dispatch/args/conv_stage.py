@@ -16,6 +16,7 @@ from torch import SymInt, Tensor
 from epifuse.dispatch.args import checks
 from epifuse.dispatch.args.stage import Grad, Stage, StageWithConv
 from epifuse.formats.qtensor import QTensor
+from epifuse.formats.subclass import PLAIN_TYPES
 from epifuse.ir.graph import ConvParams, Pair
 from epifuse.ir.passes.conv import result_pixels
 
@@ -171,7 +172,7 @@ def _grad_by_taps(stage: ConvStage) -> Grad | None:
 
 
 def _check_rank(name: str, tensor: Any, shape: str) -> None:
-    if type(tensor) not in checks.PLAIN_TYPES or tensor.is_sparse:
+    if type(tensor) not in PLAIN_TYPES or tensor.is_sparse:
         checks.check_tensor(name, tensor)
     if tensor.dim() != 4:
         raise ValueError(

@@ -82,9 +82,8 @@ def working_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
 
 def intermediate_dtype(operands: Sequence[torch.Tensor], next_b: Any) -> torch.dtype:
     """The dtype in which a stage passes its first result to the next stage, whose B is `next_b`."""
-    for operand in operands:
-        if not is_low_precision(operand):
-            return operand.dtype
+    if not all(map(is_low_precision, operands)):
+        return working_dtype(operands)
     rights = [operand for operand in paired(a=None, b=next_b) if isinstance(operand, torch.Tensor)]
     if matmul_dtype(operands) is torch.int32 and any(b.dtype is torch.int8 for b in rights):
         return torch.int8

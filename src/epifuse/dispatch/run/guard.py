@@ -7,9 +7,9 @@ the keys would be equal, but may also fail there.
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from epifuse.dispatch.args.checks import PLAIN_TYPES
 from epifuse.dispatch.args.subclass_operands import WRAPPER_TYPES
 from epifuse.formats.k_blocked import KBlocked
+from epifuse.formats.subclass import PLAIN_TYPES
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES
 from epifuse.torch_compat import is_zero_tensor, tensor_guard
 

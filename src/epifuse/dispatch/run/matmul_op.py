@@ -30,6 +30,7 @@ from epifuse.dispatch.interop.cuda_graph_scalars import (
 from epifuse.dispatch.interop.dispatch_modes import Matmul, program_matmuls, register_matmuls
 from epifuse.dispatch.run.program_handle import program_handle
 from epifuse.dispatch.run.trace_call import Epilogue, traced
+from epifuse.formats.subclass import PLAIN_TYPES
 from epifuse.frontend.recorder import Tape
 from epifuse.frontend.symbolic_sizes import is_symbol
 from epifuse.frontend.trace import Trace
@@ -44,7 +45,7 @@ LIBRARY.define(
     "str program, str config, str wrappings) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_UNTRACED_TYPES = frozenset([*checks.PLAIN_TYPES, *WRAPPER_TYPES, type(None)])
+_UNTRACED_TYPES = frozenset([*PLAIN_TYPES, *WRAPPER_TYPES, type(None)])
 _NO_WRAPPINGS = wrappings_text([])
 _parse_program = functools.lru_cache(maxsize=1024)(Program.from_text)
 

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from epifuse.api.quantize import quantize
-from epifuse.dispatch.args.checks import PLAIN_TYPES, TRACING_TYPES
+from epifuse.dispatch.args.checks import TRACING_TYPES
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.qtensor_ops import part_layouts
+from epifuse.formats.subclass import PLAIN_TYPES
 from epifuse.hf.patching.swapping import Fused
 from epifuse.torch_compat import parameters_of, version_of
 
