@@ -30,6 +30,10 @@ from epifuse.plan.epilogue.partition import MAX_GROUP
 LAUNCH_BYTES = 8 * 2**20
 # An epilogue's loads and stores overlap the matmul, so they cost about this share of Inductor's.
 _FUSED_SHARE = 0.4
+# Inductor keeps a row of up to this many columns in registers, and loops twice over a wider one. On
+# an H200, the loops take as long as moving these further bytes for each element.
+_PERSISTENT_COLUMNS = 1024
+_LOOP_BYTES, _WELFORD_BYTES = 1.5, 9
 
 
 class _Charge(NamedTuple):
@@ -150,12 +154,25 @@ class Cuts:
         over_rows = [node for node in wide if not self._region.spans_rows(node)]
         if wide:
             yield _Charge(LAUNCH_BYTES / 2, wide, is_inductors=False)
+        for node in wide:
+            if node not in over_rows:
+                yield _Charge(self._rereading_bytes(node), if_left=[node])
         if over_rows:
             # Inductor reads the elements once more, and reduces them in two steps.
             sources = (self._region.member_operands(node)[0] for node in over_rows)
             elements = max(map(element_count, sources))
             itemsize = value(self._region.group.place).dtype.itemsize
             yield _Charge(elements * itemsize + LAUNCH_BYTES, if_left=over_rows)
+
+    def _rereading_bytes(self, reduction: Node) -> float:
+        """Return what Inductor's kernel for a reduction along rows costs beyond its traffic."""
+        operation, (source,) = self._operations[reduction], self._region.member_operands(reduction)
+        assert operation
+        is_looped = element_count(source) > _PERSISTENT_COLUMNS * element_count(reduction)
+        is_variance = "var" in operation.target.name()
+        # A mean and its variance are two nodes, which share the cost.
+        per_element = (_WELFORD_BYTES / 2 if is_variance else _LOOP_BYTES) if is_looped else 0
+        return per_element * element_count(source)
 
     def _cheapest(self, left: Collection[Node]) -> frozenset[Node]:
         """Return the fused side of the minimum cut that leaves at least `left` to Inductor."""

@@ -32,6 +32,8 @@ from epifuse.frontend.trace import MAX_RESULTS, lower_exactly
 from epifuse.ir.graph import Program, TensorType
 from epifuse.lowering.steps import ACCUMULATOR, ARGUMENT, FixedFloat, Script, Step, probe_size
 
+_EXTREMES = (torch.ops.aten.amax, torch.ops.aten.amin, torch.ops.aten.logsumexp)
+
 
 class Output(NamedTuple):
     """A member that a fused call returns, with its dimensions in their `order` in memory."""
@@ -154,6 +156,9 @@ class _ScriptWriter:
         self.axes = RowAxes().refined(role for term in self.terms for role in term.roles)
         dims = self._split(region.term(matmuls[0].node))
         self._leading = [axis for dim in matmuls[0].accumulator_order[:-1] for axis in dims[dim]]
+        # A backward pass compares a stored value with its stored maximum, or subtracts the two.
+        operations = filter(None, (operation_of(term.node) for term in self.terms))
+        self._has_extremes = any(each.target.overloadpacket in _EXTREMES for each in operations)
         self._steps: list[Step] = [ACCUMULATOR] * len(matmuls)
         self.origins = [matmul.node for matmul in matmuls]
         self._values: dict[Term, _Ref] = {}
@@ -219,18 +224,15 @@ class _ScriptWriter:
         return _Ref(len(self._steps) - 1)
 
     def _rounded_if_stored(self, term: Term, computed: _Ref) -> _Ref:
-        """Round a stored value before its other uses, so that they agree with what is stored."""
+        """Round the value if it is stored, and return what its other uses are to read."""
         node, dtype = term.node, value(term.node).dtype
         is_stored = node in self._stored
-        if not is_stored and not (term in self._region.operands and self._rounds(dtype)):
-            return computed
-        rounded = self._call(Tensor.to, computed, dtype)
         if is_stored:
-            self._rounded[node] = rounded
-        return self._call(Tensor.to, rounded, compute_dtype(dtype))
-
-    def _rounds(self, dtype: torch.dtype) -> bool:
-        return self._rounds_every_step or dtype in FP8
+            self._rounded[node] = self._call(Tensor.to, computed, dtype)
+        rounds = self._rounds_every_step or dtype in FP8 or (is_stored and self._has_extremes)
+        if not rounds or term not in self._region.operands:
+            return computed
+        return self._call(Tensor.to, self._call(Tensor.to, computed, dtype), compute_dtype(dtype))
 
     def _compute(self, term: Term) -> _Ref:
         if term not in self._region.operands:

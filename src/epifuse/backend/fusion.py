@@ -15,7 +15,7 @@ from epifuse.backend.rewrite import insert_call
 from epifuse.backend.roles import Unfusable
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
-from epifuse.routes.compile_ahead import Ahead, compile_ahead
+from epifuse.routes.compile_ahead import Ahead
 from epifuse.torch_compat.backend import outside_dispatch_modes
 
 _log = logging.getLogger(__name__)
@@ -73,6 +73,8 @@ def _fuse(nodes: Sequence[Node], config: Config, observer: Observer) -> bool:
         observer(matmuls, None, f"of an error in epifuse: {error!r}")
         return True
     if target.runs_fused_kernels:  # NVRTC then works while Inductor compiles the rest
+        from epifuse.runtime.compile_queue import QUEUE  # cuda-bindings is absent where CUDA is
+
         Ahead.runs_a_model |= not all(size.is_static for size in matmuls[0].sizes)
-        compile_ahead(choice.estimate.route, target.device)
+        QUEUE.start_now(choice.estimate.route.sources)
     return True

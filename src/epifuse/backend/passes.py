@@ -14,9 +14,10 @@ from epifuse.backend.cross_entropy import keep_losses
 from epifuse.backend.forms.channels_last import prepare_convolutions
 from epifuse.backend.forms.convolutions import drop_fused_gradients
 from epifuse.backend.forms.grouped import expose_gathers
+from epifuse.backend.forms.stems import rewrite_stems
 from epifuse.backend.fusion import Observer, fuse_matmuls
 from epifuse.backend.joins import split_joined_operands
-from epifuse.backend.saving import mark_stored_sums, remove_marks
+from epifuse.backend.saving import mark_stored_values, remove_marks
 from epifuse.backend.scales import move_scales
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
@@ -59,7 +60,8 @@ def with_passes(
     def on_joint_graph(graph: Graph) -> None:
         to_real_arithmetic(graph)
         keep_losses(graph)
-        mark_stored_sums(graph, config)
+        remove_identities(graph)  # the partitioner would save both a tensor and its copy
+        mark_stored_values(graph, config)
 
     def after_partitioning(graph: Graph) -> None:
         remove_marks(graph)
@@ -67,6 +69,7 @@ def with_passes(
         move_scales(graph, config)
         split_joined_operands(graph, config)
         prepare_convolutions(graph, config)
+        rewrite_stems(graph, config)
         expose_gathers(graph, config)
         fuse_matmuls(graph, config, observer)
         drop_fused_gradients(graph)

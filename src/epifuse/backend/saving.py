@@ -2,7 +2,8 @@
 
 PyTorch's partitioner takes a matmul's result to be in memory, and the residual stream to be cheap
 to recompute from it. Once the addition is fused, the opposite holds: the sum is stored, and saving
-the matmul's result would cost another store.
+the matmul's result would cost another store. A table that an epilogue loads, such as RoPE's
+cosines, is stored too, and Inductor would compute it again for each head and each sequence.
 """
 
 import torch
@@ -10,9 +11,20 @@ from torch.fx import Graph, Node
 
 from epifuse.backend.graph_edits import call
 from epifuse.backend.matmuls import matmul_of
-from epifuse.backend.operations import Kind, element_count, operation_of, size_bytes, users, value
+from epifuse.backend.operations import (
+    Kind,
+    element_count,
+    is_tensor,
+    operation_of,
+    size_bytes,
+    users,
+    users_through_views,
+    value,
+)
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
+
+aten = torch.ops.aten
 
 # The identity. The partitioner neither recomputes an unknown operator, nor expects it to be fused.
 torch.library.define("epifuse::stored", "(Tensor x) -> Tensor")
@@ -21,24 +33,29 @@ torch.library.register_fake("epifuse::stored", torch.empty_like)
 _STORED = torch.ops.epifuse.stored.default
 
 
-def mark_stored_sums(joint_graph: Graph, config: Config) -> None:
-    """Mark the residual stream after each forward matmul as stored, for the partitioner."""
-    for matmul in [*filter(None, map(matmul_of, joint_graph.nodes))]:
-        is_forward = matmul.node.meta.get("partitioner_tag") == "is_forward"
-        if not (is_forward and Target.of(value(matmul.node).device, config)):
-            continue
-        if (total := _residual_sum(matmul.node)) and "recompute" not in total.meta:
-            readers = [*total.users]
-            marked = call(total.next, _STORED, total)
-            marked.meta["partitioner_tag"] = "is_forward"
-            marked.meta.pop("recompute", None)
-            marked.meta.pop("ac_graph_id", None)
+_COSTLY = (aten.sin.default, aten.cos.default, aten.exp.default)
+_TABLE_REPEATS = 8  # a table is broadcast at least this many times
+
+
+def mark_stored_values(joint_graph: Graph, config: Config) -> None:
+    """Mark the residual stream and the tables of the forward pass as stored."""
+    stored = []
+    for node in joint_graph.nodes:
+        if node.meta.get("partitioner_tag") == "is_forward":
+            stored.append(_table(node) if node.target in _COSTLY else None)
+            stored.append(_residual_sum(node) if matmul_of(node) else None)
+    for node in dict.fromkeys(filter(None, stored)):
+        readers = [*node.users]
+        is_free = "recompute" not in node.meta and all(reader.op != "output" for reader in readers)
+        if is_free and Target.of(value(node).device, config):
+            marked = call(node.next, _STORED, node)
+            marked.meta = {"val": value(marked), "partitioner_tag": "is_forward"}
             for reader in readers:
-                reader.replace_input_with(total, marked)
+                reader.replace_input_with(node, marked)
 
 
 def remove_marks(graph: Graph) -> None:
-    """Undo `mark_stored_sums` in a forward or backward graph."""
+    """Undo `mark_stored_values` in a forward or backward graph."""
     for node in graph.find_nodes(op="call_function", target=_STORED):
         node.replace_all_uses_with(node.args[0])
         graph.erase_node(node)
@@ -53,8 +70,19 @@ def _residual_sum(matmul: Node) -> Node | None:
             return None
         (node,) = readers
     operation = operation_of(node)
-    if not operation or operation.target is not torch.ops.aten.add.Tensor:
+    if not operation or operation.target is not aten.add.Tensor:
         return None
     terms = [term for term in operation.operands if element_count(term) == element_count(matmul)]
     is_residual = len(terms) == 2 and size_bytes(node) == max(map(size_bytes, terms))
-    return node if is_residual and all(reader.op != "output" for reader in readers) else None
+    return node if is_residual else None
+
+
+def _table(node: Node) -> Node | None:
+    """Follow `node` through its scaling and casts, and return the end if that is only broadcast."""
+    readers = [*users_through_views(node)]
+    operation = operation_of(readers[0]) if len(readers) == 1 else None
+    if operation and operation.kind is Kind.POINTWISE and len(operation.operands) == 1:
+        return _table(readers[0])
+    least = _TABLE_REPEATS * element_count(node)
+    is_broadcast = all(is_tensor(each) and element_count(each) >= least for each in readers)
+    return node if readers and least and is_broadcast else None

@@ -1,5 +1,6 @@
 """The other operators around which a fused kernel can be built, each a subclass of `Matmul`.
 
+- `stems`: rewrites convolutions over very few channels.
 - `transposed`: a weight gradient that runs as its transpose.
 - `recognition`: finds the form of a node.
 - `convolutions`, `channels_last`: a convolution or its input's gradient, and their layouts.
