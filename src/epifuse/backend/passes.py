@@ -11,8 +11,7 @@ from torch.fx import Graph
 from epifuse.backend.activations import decompose_activations
 from epifuse.backend.complex_numbers import to_real_arithmetic
 from epifuse.backend.cross_entropy import keep_losses
-from epifuse.backend.forms.channels_last import prepare_convolutions
-from epifuse.backend.forms.convolutions import drop_fused_gradients
+from epifuse.backend.forms.convolution_passes import drop_fused_gradients, prepare_convolutions
 from epifuse.backend.forms.grouped import expose_gathers
 from epifuse.backend.forms.stems import rewrite_stems
 from epifuse.backend.fusion import Observer, fuse_matmuls

@@ -3,7 +3,8 @@
 - `stems`: rewrites convolutions over very few channels.
 - `transposed`: a weight gradient that runs as its transpose.
 - `recognition`: finds the form of a node.
-- `convolutions`, `channels_last`: a convolution or its input's gradient, and their layouts.
+- `convolutions`: a convolution, or its input's gradient.
+- `convolution_passes`, `channels_last`: prepare a graph for those, above all its layouts.
 - `grouped`, `dead_rows`: a grouped matmul, and the rows past its last group.
 - `scaled`: a matmul in fp8.
 - `explicit`, `quantized_linears`: a plain call of epifuse's own, such as a quantized layer becomes.

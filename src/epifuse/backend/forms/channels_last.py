@@ -14,11 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from epifuse.backend.forms.convolutions import (
-    Convolution,
-    convolution_of,
     is_channels_last,
-    separate_bias,
-    unshare_widened_images,
 )
 from epifuse.backend.graph_edits import call, fake_value, permuted
 from epifuse.backend.matmuls import matmul_of
@@ -30,14 +26,10 @@ from epifuse.backend.operations import (
     shape,
     value,
 )
-from epifuse.backend.roles import Unfusable
 from epifuse.backend.sizes import hints
-from epifuse.backend.target import Target
-from epifuse.plan.config import Config
 from epifuse.torch_compat import OpOverload, tree_map_only
 from epifuse.torch_compat.backend import (
     computing_fake_values,
-    inductor_converts_layouts,
     visible_outputs,
 )
 
@@ -48,33 +40,12 @@ _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 _STRIDE_WORDS = ("stride", "resize", "storage", "contiguous")
 
 
-def prepare_convolutions(graph: Graph, config: Config) -> None:
-    """Give the convolutions the layouts that they will run in, and separate their biases."""
-    convolutions = [*filter(None, map(convolution_of, graph.nodes))]
-    fusable = [each for each in convolutions if _may_fuse(each, config)]
-    if not fusable:
-        return
-    trains = any("partitioner_tag" in each.node.meta for each in convolutions)
-    converts_all = inductor_converts_layouts(graph, is_inference=not trains)
-    converted = {
-        each.source
-        for each in (convolutions if converts_all else fusable)
-        if value(each.b).dim() == 4
-        and (converts_all or is_channels_last(each.node) or is_channels_last(each.a))
-    }
-    _Conversion(graph, saves_copies=converts_all).run(converted)
-    for convolution in fusable:
-        if is_channels_last(convolution.node):
-            separate_bias(convolution)
-    unshare_widened_images(graph)
+def convert_to_channels_last(graph: Graph, sources: Collection[Node], saves_copies: bool) -> None:
+    """Make the operands of the convolutions `sources` channels-last, and all that follows them.
 
-
-def _may_fuse(convolution: Convolution, config: Config) -> bool:
-    try:
-        convolution.check_geometry()
-    except Unfusable:
-        return False
-    return Target.of(value(convolution.node).device, config) is not None
+    With `saves_copies`, the backward pass gets the converted operands too.
+    """
+    _Conversion(graph, saves_copies).run(sources)
 
 
 class _Conversion:
@@ -85,7 +56,6 @@ class _Conversion:
     """
 
     def __init__(self, graph: Graph, saves_copies: bool) -> None:
-        """With `saves_copies`, the backward pass gets the converted operands too."""
         self._graph, self._saves_copies = graph, saves_copies
         self._pinned: set[Node] = set()
         self._stale: set[Node] = set()

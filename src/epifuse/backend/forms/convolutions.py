@@ -9,17 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from epifuse.backend.graph_edits import call
 from epifuse.backend.matmuls import Argument, Binding, Matmul
 from epifuse.backend.operations import (
-    CAST,
     arguments_of,
-    needs_memory,
-    operation_of,
     shape,
-    size_bytes,
     value,
 )
 from epifuse.backend.roles import Roles, RowAxes, Unfusable, row_roles
@@ -35,6 +30,7 @@ aten = torch.ops.aten
 
 _TO_PIXELS = (0, 2, 3, 1)
 _TO_TAPS, _TO_TRANSPOSED_TAPS = (2, 3, 1, 0), (2, 3, 0, 1)
+_LIBRARY_TIME = 0.9  # relative to our kernel's with no epilogue, in a profile of ResNet-50
 
 
 @dataclass(frozen=True)
@@ -131,16 +127,13 @@ class Convolution(Matmul):
             raise Unfusable(f"it is a convolution in {dtype_name(dtype)}")
 
     def library_us(self, plain_us: float) -> float:
-        """Return cuDNN's time. The ratios are those of `epifuse bench`'s two convolution families.
-
-        Our kernel pads each tap's channels, and the columns, to a whole panel. cuDNN does not.
-        """
+        """Return cuDNN's time. Unlike our kernel, it pads neither channels nor columns to 64."""
         params, columns = self.params, self.sizes[1].hint
         if params.is_pointwise:
-            return plain_us
+            return _LIBRARY_TIME * plain_us
         channels = shape(self.a)[1].hint
         used = channels / round_up(channels, PANEL) * min(columns / PANEL, 1)
-        return (1.1 if params.groups == 1 else 0.9) * used * plain_us
+        return _LIBRARY_TIME * used * plain_us
 
     def bind(self, program: Program, group: Sequence[Matmul], axes: RowAxes) -> Binding:
         return super().bind(with_conv_params(program, self.params), group, axes)
@@ -175,44 +168,3 @@ def is_channels_last(node: Node) -> bool:
 
 def _is_static(node: Node) -> bool:
     return all(size.is_static for size in shape(node))
-
-
-def separate_bias(convolution: Convolution) -> None:
-    """Add the convolution's bias in a node of its own. Inductor adds it apart from cuDNN too."""
-    node, arguments = convolution.node, arguments_of(convolution.source)
-    if convolution.is_dgrad or (bias := arguments["bias"]) is None:
-        return
-    readers, after = [*node.users], node.next
-    column = call(after, aten.reshape.default, bias, [-1, 1, 1])
-    total = call(after, aten.add.Tensor, node, column)
-    for added in column, total:
-        added.meta.update(node.meta, val=value(added))
-    node.args, node.kwargs = (*(arguments | {"bias": None}).values(),), {}
-    for reader in readers:
-        reader.replace_input_with(node, total)
-
-
-def unshare_widened_images(graph: Graph) -> None:
-    """Give each reader of an image in fp32 its own cast from 16 bits.
-
-    Batch norm's gradient reads one such cast both in its sums and after them. A kernel that
-    computed the sums would have to store that cast, at twice the size.
-    """
-    for cast in graph.find_nodes(op="call_function", target=CAST):
-        source = cast.all_input_nodes[0]
-        if value(cast).dim() == 4 and size_bytes(cast) > size_bytes(source):
-            for reader in [*cast.users][1:]:
-                if operation_of(reader) and not needs_memory(cast):
-                    own = call(cast.next, CAST, source, value(cast).dtype)
-                    own.meta.update(cast.meta, val=value(own))
-                    reader.replace_input_with(cast, own)
-
-
-def drop_fused_gradients(graph: Graph) -> None:
-    """Keep cuDNN from computing the input gradients that fused calls have taken over."""
-    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        arguments = arguments_of(node)
-        wanted, *others = arguments["output_mask"]
-        if wanted and not any(user.args[1] == 0 for user in node.users):
-            arguments["output_mask"] = [False, *others]
-            node.args, node.kwargs = (*arguments.values(),), {}

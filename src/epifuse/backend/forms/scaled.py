@@ -13,7 +13,7 @@ from torch.fx import Node
 from epifuse.backend.matmuls import Argument, Binding, Matmul
 from epifuse.backend.operations import arguments_of, nodes_in, shape, value
 from epifuse.backend.roles import RowAxes, Unfusable
-from epifuse.backend.sizes import ONE, Size
+from epifuse.backend.sizes import ONE, hints
 from epifuse.dispatch.args.subclass_operands import Wrapping
 from epifuse.formats.numerics.dtypes import dtype_name
 from epifuse.formats.numerics.parts import QuantSpec
@@ -67,7 +67,7 @@ class Scaled(Matmul):
     @property
     def _b_block(self) -> int:
         """How many of B's columns share a block's scale."""
-        return 1 if shape(self.block_scales[1])[1] == self.sizes[1] else _BLOCK
+        return 1 if shape(self.block_scales[1])[1].hint == self.sizes[1].hint else _BLOCK
 
     def bind(self, program: Program, group: Sequence[Matmul], axes: RowAxes) -> Binding:
         if not self.block_scales:
@@ -101,11 +101,13 @@ def scaled_of(node: Node) -> Scaled | None:
     is_usual = not (arguments.get("scale_result") or arguments.get("contraction_dim"))
     if len(scales) != 2 or not is_usual or not recipes <= _UNBLOCKED_RECIPES:
         return matmul
-    (m, n, k), (of_a, of_b) = matmul.sizes, map(shape, scales)
-    whole = (), (ONE,), (ONE, ONE)
-    if of_a in (*whole, (m, ONE)) and of_b in (*whole, (ONE, n)):
+    # The operator demands that these sizes match, but may have left their symbols distinct.
+    m, n, k = (size.hint for size in matmul.sizes)
+    of_a, of_b = (hints(value(scale).shape) for scale in scales)
+    whole = (), (1,), (1, 1)
+    if of_a in (*whole, (m, 1)) and of_b in (*whole, (1, n)):
         return replace(matmul, factors=scales)
-    steps, panels = (size.over(Size(_BLOCK, _BLOCK)) for size in (k, n))
+    steps, panels = k / _BLOCK, n / _BLOCK
     if not recipes and of_a == (m, steps) and of_b in ((steps, panels), (steps, n)):
         return replace(matmul, block_scales=scales)
     return matmul
