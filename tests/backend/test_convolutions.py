@@ -95,6 +95,16 @@ def test_batch_statistics_survive_a_large_mean(target, dtype):
     assert "aten.var_mean.correction" in compiled.fused[0]
 
 
+def test_batch_norm_takes_a_constant_channel_to_zero(target):
+    """The statistics must be of the values that are stored, or rounding would pass for a signal."""
+
+    def normalized(x, w):
+        return F.batch_norm(F.conv2d(x, w), None, None, training=True)
+
+    x, w = torch.ones_like(images(target, 2, C, 8, 8)), weight(target, C, C, 1, 1)
+    assert compiled_without_codegen(normalized, target.config())(x, w).abs().max() < 1e-3
+
+
 @pytest.mark.parametrize(
     "after",
     [

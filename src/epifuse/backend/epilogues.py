@@ -32,7 +32,8 @@ from epifuse.frontend.trace import MAX_RESULTS, lower_exactly
 from epifuse.ir.graph import Program, TensorType
 from epifuse.lowering.steps import ACCUMULATOR, ARGUMENT, FixedFloat, Script, Step, probe_size
 
-_EXTREMES = (torch.ops.aten.amax, torch.ops.aten.amin, torch.ops.aten.logsumexp)
+# The reductions whose results must agree with the values that are stored.
+_COMPARED = [getattr(torch.ops.aten, name) for name in ("amax", "amin", "logsumexp", "var_mean")]
 
 
 class Output(NamedTuple):
@@ -157,8 +158,9 @@ class _ScriptWriter:
         dims = self._split(region.term(matmuls[0].node))
         self._leading = [axis for dim in matmuls[0].accumulator_order[:-1] for axis in dims[dim]]
         # A backward pass compares a stored value with its stored maximum, or subtracts the two.
+        # A norm subtracts a stored mean from a stored value, and magnifies the difference.
         operations = filter(None, (operation_of(term.node) for term in self.terms))
-        self._has_extremes = any(each.target.overloadpacket in _EXTREMES for each in operations)
+        self._rounds_stored = any(each.target.overloadpacket in _COMPARED for each in operations)
         self._steps: list[Step] = [ACCUMULATOR] * len(matmuls)
         self.origins = [matmul.node for matmul in matmuls]
         self._values: dict[Term, _Ref] = {}
@@ -229,7 +231,7 @@ class _ScriptWriter:
         is_stored = node in self._stored
         if is_stored:
             self._rounded[node] = self._call(Tensor.to, computed, dtype)
-        rounds = self._rounds_every_step or dtype in FP8 or (is_stored and self._has_extremes)
+        rounds = self._rounds_every_step or dtype in FP8 or (is_stored and self._rounds_stored)
         if not rounds or term not in self._region.operands:
             return computed
         return self._call(Tensor.to, self._call(Tensor.to, computed, dtype), compute_dtype(dtype))
