@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import epifuse as ef
 from epifuse.backend.cross_entropy import fuse_cross_entropy
+from epifuse.backend.returned_logits import reattaching
 
 BF16, CLASSES, WIDTH = torch.bfloat16, 72, 16
 H100 = ef.Config(arch="sm_90")
@@ -30,9 +31,11 @@ def rewritten(function, config=REFERENCE, **options):
     """Compile `function` with this rewrite alone. The result's `reasons` has the outcomes."""
 
     def backend(module, example_inputs):
-        run.reasons += [reason for _, reason in fuse_cross_entropy(module, config)]
+        outcomes, returned = fuse_cross_entropy(module, config)
+        run.reasons += [reason for _, reason in outcomes]
         module.graph.lint()
-        return torch._dynamo.lookup_backend("aot_eager")(module, example_inputs)
+        compiled = torch._dynamo.lookup_backend("aot_eager")(module, example_inputs)
+        return reattaching(compiled, returned)
 
     def run(*args):
         return compiled(*args)
@@ -273,11 +276,8 @@ def test_anything_else_is_left_with_a_reason(name):
     assert reason in given
 
 
-def test_returned_logits_and_subclasses_are_left():
+def test_subclasses_are_left():
     x, w, b, t = problem()
-    compiled = rewritten(lambda: (logits := F.linear(x, w), flat_loss(logits, t)))
-    compiled()
-    assert "returns them" in compiled.reasons[0]
     compiled = rewritten(plain)
     with torch.no_grad():
         compiled(TwoTensor(x.detach(), x.detach() + 1), w, b, t)
@@ -289,9 +289,12 @@ def errors(function, inputs, exact):
     return results, [(a - b).norm() / b.norm() for a, b in zip(results, exact, strict=True)]
 
 
-@pytest.mark.parametrize("name", ["plain", "shifted", "soft cap", "scale of a module"])
+@pytest.mark.parametrize(
+    "name", ["plain", "shifted", "soft cap", "scale of a module", "classes second"]
+)
 @pytest.mark.parametrize("precision", ["bf16", "autocast outside", "autocast inside"])
-def test_16_bits_are_as_accurate_as_eager(target, name, precision):
+@pytest.mark.parametrize("width", [WIDTH, 256], ids=["early", "stored"])
+def test_16_bits_are_as_accurate_as_eager(target, name, precision, width):
     def function(*inputs):
         if precision != "autocast inside":
             return FUSED[name](*inputs)
@@ -299,7 +302,7 @@ def test_16_bits_are_as_accurate_as_eager(target, name, precision):
             return FUSED[name](*inputs)
 
     dtype = BF16 if precision == "bf16" else torch.float32
-    *leaves, labels = inputs = problem(dtype, tokens=(8, 32), device=target.device)
+    *leaves, labels = inputs = problem(dtype, (8, 32), width=width, device=target.device)
     exact = with_gradients(FUSED[name], *(leaf.double() for leaf in leaves), labels)
     compiled = rewritten(function, target.config(), fullgraph=True)
     with torch.autocast(target.device, BF16, enabled=precision == "autocast outside"):
@@ -311,15 +314,140 @@ def test_16_bits_are_as_accurate_as_eager(target, name, precision):
     assert all(mine <= 1.5 * eager for mine, eager in zip(ours[1:], eagers[1:], strict=True))
 
 
+def returning(logits_of, loss_of=flat_loss):
+    """Return a function that gives both the loss and the logits."""
+
+    def function(x, w, b, t):
+        logits = logits_of(x, w, b)
+        return loss_of(logits, t), logits
+
+    return function
+
+
+def twice_and_with_its_input(x, w, b, t):
+    x = x.sin()
+    logits = F.linear(x[:, :], w)
+    return flat_loss(logits.float(), t), logits, x, logits
+
+
+def two_heads(x, w, b, t):
+    first, second = F.linear(x, w), F.linear(x.cos(), w, b)
+    return flat_loss(first, t) + flat_loss(second, t), first, second
+
+
+RETURNED = {
+    "plain": returning(F.linear),
+    "widened": returning(lambda x, w, b: (x @ w.T).float()),
+    "capped": returning(lambda x, w, b: (F.linear(x, w, b) / 2).tanh() * 3),
+    "frozen weight": returning(F.linear),
+    "shifted": returning(F.linear, lambda z, t: flat_loss(z[:, :-1].float(), t[:, 1:])),
+    "each token": returning(
+        F.linear, lambda z, t: F.cross_entropy(z[1:].permute(1, 2, 0), t[1:].T, reduction="none")
+    ),
+    "twice, and with its input": twice_and_with_its_input,
+    "two heads": two_heads,
+}
+
+
+def gradients_through(function, used, *inputs):
+    """Return the function's results, and the gradients of a sum over those that are `used`."""
+    results = function(*inputs)
+    total = sum(
+        (result * torch.arange(result.numel(), device=result.device).cos().view_as(result)).mean()
+        for result in results[used]
+    )
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
+    return *results, *gradients
+
+
+def check_returned(compiled, function, inputs, used):
+    *leaves, labels = inputs
+    exact = gradients_through(function, used, *(leaf.double() for leaf in leaves), labels)
+    actual, eager = (gradients_through(each, used, *inputs) for each in (compiled, function))
+    for ours, theirs, truth in zip(actual, eager, exact, strict=True):
+        for fact in "shape", "dtype", "requires_grad":
+            assert getattr(ours, fact) == getattr(theirs, fact)
+        assert (ours - truth).norm() <= max(1.5 * (theirs - truth).norm(), 2**-8 * truth.norm())
+
+
+@pytest.mark.parametrize("name", RETURNED)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_returned_logits_keep_their_values_and_gradients(target, name, autocast):
+    def function(*inputs):
+        with torch.autocast(target.device, BF16, enabled=autocast):
+            return RETURNED[name](*inputs)
+
+    inputs = problem(torch.float32 if autocast else BF16, (8, 32), device=target.device)
+    inputs[1].requires_grad_(name != "frozen weight")
+    compiled = rewritten(function, target.config(), fullgraph=True)
+    for used in slice(1), slice(1, None), slice(None):  # the loss, the logits, and both
+        check_returned(compiled, function, inputs, used)
+    assert set(compiled.reasons) == {None}
+
+
+@pytest.mark.parametrize("name", ["plain", "shifted"])
+def test_returned_logits_of_any_number_of_tokens_share_one_graph(name):
+    compiled = rewritten(RETURNED[name], fullgraph=True, dynamic=True)
+    check_returned(compiled, RETURNED[name], problem(BF16, (4, 17)), slice(None))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_returned(compiled, RETURNED[name], problem(BF16, (5, 31)), slice(None))
+    assert compiled.reasons == [None]
+
+
+def test_returned_logits_may_be_written_to_and_get_no_gradient_of_zeros():
+    inputs = problem(BF16, tokens=(4, 33))
+    compiled = compiled_without_codegen(RETURNED["plain"])
+    expected = torch.autograd.grad(compiled(*inputs)[0], inputs[:3])
+    loss, logits = compiled(*inputs)
+    logits.mul_(2)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        actual = torch.autograd.grad(loss, inputs[:3])
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert not [event for event in profile.events() if [4, 33, CLASSES] in event.input_shapes]
+
+
+def weight_updated_after(x, w, b, t):
+    results = returning(F.linear)(x.detach(), w, b, t)
+    with torch.no_grad():
+        w.mul_(1)
+    return results
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (returning(F.linear, lambda z, t: flat_loss(z / 2, t)), "in another form"),
+        (returning(lambda *xs: F.linear(*xs).log_softmax(-1)), "in another form"),
+        (
+            returning(lambda *xs: F.linear(*xs)[1:], lambda z, t: flat_loss(z, t[1:])),
+            "another form",
+        ),
+        (returning(F.linear, lambda z, t: flat_loss(z, t, label_smoothing=0.1)), "smoothing"),
+        (returning(lambda x, w, b: F.linear(x, w * 2)), "computes its weight"),
+        (lambda *xs: checkpoint(RETURNED["plain"], *xs, use_reentrant=False), "checkpointing"),
+        (torch.no_grad()(RETURNED["plain"]), "in training"),
+        (weight_updated_after, "may write"),
+    ],
+)
+def test_other_returned_logits_are_left_with_a_reason(function, reason):
+    inputs, compiled = problem(BF16), rewritten(function)
+    torch.testing.assert_close(compiled(*inputs), function(*inputs))
+    (given,) = compiled.reasons
+    assert reason in given
+
+
 @pytest.mark.parametrize(
     ("tokens", "classes", "width", "options", "reason"),
     [
         (8192, 128256, 4096, {}, None),
         (16384, 50304, 768, {"reduction": "none"}, None),
         (2048, 128256, 4096, {"frozen": True}, None),
-        (2048, 128256, 4096, {}, "so few tokens"),
+        (512, 128256, 2048, {}, None),
+        (2048, 128256, 4096, {"dtype": torch.float16}, "so few tokens"),
         (128, 1000, 768, {}, "so small"),
-        (8192, 128256, 4096, {"reduction": "none"}, "twice"),
+        (8192, 128256, 4096, {"reduction": "none"}, None),
+        (8192, 128256, 4096, {"reduction": "none", "dtype": torch.float16}, "twice"),
         (8192, 128256, 4096, {"dtype": torch.float32}, "16 bits"),
     ],
 )
@@ -329,7 +457,7 @@ def test_only_sizes_that_gain_are_fused(tokens, classes, width, options, reason)
     outcomes = []
 
     def backend(module, _):
-        outcomes.extend(fuse_cross_entropy(copy.deepcopy(module), H100))
+        outcomes.extend(fuse_cross_entropy(copy.deepcopy(module), H100)[0])
         return module
 
     def function():
@@ -382,10 +510,10 @@ from epifuse.backend.entry import compile_graph
 def loss(x, weight, target):
     return F.cross_entropy(F.linear(x, weight)[:, :-1].flatten(0, 1).float(), target)
 
-x, weight = (torch.randn(s).bfloat16().requires_grad_() for s in [(2, 9, 16), (72, 16)])
+x, weight = (torch.randn(s).bfloat16().requires_grad_() for s in [(2, 33, 16), (72, 16)])
 options = {"config": ef.Config(route="reference")}
 compiled = torch.compile(loss, backend=compile_graph, options=options)
-_, (forward, backward) = run_and_get_code(lambda: compiled(x, weight, torch.arange(16)).backward())
+_, (forward, backward) = run_and_get_code(lambda: compiled(x, weight, torch.arange(64)).backward())
 hits = counters["aot_autograd"]["autograd_cache_hit"]
 print(json.dumps({"hits": hits, "forward": forward, "backward": backward}))
 """
@@ -403,7 +531,10 @@ def test_inductor_scales_the_gradient_in_place_and_a_second_process_hits_the_cac
     assert "empty_strided_cpu((72, 16)" not in first["backward"]
 
 
-def test_cuda_graphs_capture_the_fused_loss(hopper):
+@pytest.mark.parametrize(
+    "function", [lambda *inputs: [shifted(*inputs)], RETURNED["shifted"]], ids=["alone", "logits"]
+)
+def test_cuda_graphs_capture_the_fused_loss(hopper, function):
     from torch._dynamo.utils import counters
 
     from epifuse.backend.entry import compile_graph
@@ -411,10 +542,13 @@ def test_cuda_graphs_capture_the_fused_loss(hopper):
     torch.compiler.reset()
     counters.clear()
     options = {"config": hopper.config(), "triton.cudagraphs": True}
-    compiled = torch.compile(shifted, backend=compile_graph, options=options)
+    compiled = torch.compile(function, backend=compile_graph, options=options)
     for _ in range(4):  # a warm-up, the capture, and two replays
         inputs = problem(BF16, tokens=(8, 33), classes=200, width=64, device="cuda")
-        actual, expected = (with_gradients(each, *inputs) for each in (compiled, shifted))
+        torch.compiler.cudagraph_mark_step_begin()
+        actual, expected = (
+            gradients_through(each, slice(None), *inputs) for each in (compiled, function)
+        )
         for ours, eager in zip(actual, expected, strict=True):
             assert (ours - eager).norm() <= 2**-6 * eager.norm()
     assert not counters["inductor"]["cudagraph_skips"]

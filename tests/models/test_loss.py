@@ -1,6 +1,7 @@
 """`ef.linear_cross_entropy`, against `F.cross_entropy` in float64."""
 
 import math
+import re
 from functools import partial
 
 import pytest
@@ -10,8 +11,12 @@ from helpers import in_cuda_graph
 from torch.utils.checkpoint import checkpoint
 
 import epifuse as ef
+from epifuse.arch import Gpu
+from epifuse.codegen.standalone.loss_rows import generate_loss_rows
 from epifuse.dispatch.args.config_json import config_text
-from epifuse.loss import chunks, op
+from epifuse.dispatch.run.prepared_call import Call
+from epifuse.loss import chunks, exponentials, op, stored_op
+from epifuse.routes import loss_rows
 
 REDUCTIONS = ["mean", "sum", "none"]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -25,12 +30,13 @@ def matmul_shapes(monkeypatch):
     """Collect the (M, K, N) of each matmul that runs."""
     shapes = []
 
-    def matmul(a, b, *args, **options):
+    def launch(call, tensors, *args, launch=Call.__call__):
+        a, b = tensors[:2]
         if a.shape[1]:
             shapes.append((*a.shape, b.shape[1]))
-        return ef.matmul(a, b, *args, **options)
+        return launch(call, tensors, *args)
 
-    monkeypatch.setattr(chunks, "matmul", matmul)
+    monkeypatch.setattr(Call, "__call__", launch)
     return shapes
 
 
@@ -160,6 +166,50 @@ def test_huge_logits(target, reduction):
     x = (x.detach() * 2**17).requires_grad_()  # logit differences overflow fp16
     tied = logits_of(x, weight).topk(2).values.diff()[:, 0] == 0
     check(target, x, weight, labels.masked_fill(tied, -100), reduction=reduction)
+
+
+def stored_loss(x, weight, labels, bias, config, reduction="mean", softcap=None):
+    """The operator that the backend uses where it holds all the exponentials."""
+    options = None, -100, reduction, softcap, config_text(config), False
+    return stored_op.forward(x, weight, bias, labels, *options)[0]
+
+
+@pytest.mark.parametrize("run", [ef.linear_cross_entropy, stored_loss], ids=["chunked", "stored"])
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+@pytest.mark.parametrize("softcap", [None, 70.0])
+def test_targets_at_every_distance_below_the_largest_logit(target, run, reduction, softcap):
+    """The exponentials' sums run from 0, through the rescaled and the overflowing, to infinity."""
+    x, weight, labels = problem(target, 600, 333)
+    bias = torch.arange(333, device=target.device).roll(100) * -0.75 + 120
+    labels = torch.where(labels < 0, labels, torch.arange(600, device=target.device) % 333)
+    options = {"reduction": reduction, "softcap": softcap}
+    check(target, x, weight, labels, bias.requires_grad_(), run, **options)
+
+
+@pytest.mark.parametrize("largest", [0, 208], ids=["body", "tail"])
+@pytest.mark.parametrize("distance", [30, 34, 87, 88.7, 89, 1e4, 1e30])
+def test_the_loss_of_an_unlikely_target_is_precise_in_training(target, largest, distance):
+    x, weight, labels = problem(target, 8)
+    bias = torch.zeros(209, device=target.device)
+    bias[largest], bias[9:11] = distance, distance - 2
+    check(target, x, weight, labels.fill_(5), bias)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("place", ["x", "target", "body", "tail", "every class"])
+def test_logits_that_are_not_finite_reach_the_loss_as_in_pytorch(target, value, place):
+    x, weight, labels = problem(target, 8)
+    bias = torch.zeros(209, device=target.device)
+    places = {"target": 5, "body": 70, "tail": 208, "every class": slice(None)}
+    tensor, index = (x.detach(), (2, 0)) if place == "x" else (bias, places[place])
+    tensor[index] = value
+    loss = ef.linear_cross_entropy(x, weight, labels.fill_(5), bias=bias, config=target.config())
+    expected = loss_of(logits_of(x, weight, bias), labels)
+    torch.testing.assert_close(loss, expected.float(), equal_nan=True)
+    for ours, theirs in zip(
+        *(torch.autograd.grad(z, (x, weight)) for z in (loss, expected)), strict=True
+    ):
+        assert ours.isfinite().all() == theirs.isfinite().all()
 
 
 def test_confident_predictions_keep_their_small_gradients(target):
@@ -326,6 +376,37 @@ def test_training_shapes_need_no_copies_and_no_slow_stores(monkeypatch):
         assert plan.workspace_bytes < 8192 * 50257 * 2 / 16
 
 
+@pytest.fixture
+def fake_driver(monkeypatch):
+    from fake_driver import FakeDriver
+
+    monkeypatch.setattr(loss_rows, "compiled_gpu", lambda device: Gpu.named("sm_90"))
+    with FakeDriver() as driver:
+        yield driver
+
+
+def test_a_repeated_call_in_bf16_only_launches(cpu, fake_driver, monkeypatch):
+    def launched_names():
+        fake_driver.launches.clear()
+        ef.linear_cross_entropy(*problem(cpu, k=64))
+        return [re.search(r"void epifuse_([a-z]+)", item.text)[1] for item in fake_driver.launches]
+
+    first = launched_names()
+    monkeypatch.delattr(exponentials, "recorded")
+    assert launched_names() == first
+    # Each chunk has three matmuls, and no pass over its logits.
+    assert [first.count(name) for name in ("start", "finish")] == [1, 3]
+    assert len(first) <= 1 + 3 * 5
+
+
+@pytest.mark.parametrize("step", ["start", "finish"])
+@pytest.mark.parametrize(("vector_width", "arch"), [(8, "sm_90"), (1, "sm_80")])
+def test_the_row_kernels_compile_without_spills(step, vector_width, arch):
+    nvrtc = pytest.importorskip("epifuse.runtime.nvrtc")
+    source = generate_loss_rows(step, vector_width, BF16, FP32, Gpu.named(arch))
+    assert " 0 bytes spill stores" in nvrtc.build(source).log
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_autocast_with_fp32_weights(target, reduction, dtype):
@@ -411,6 +492,7 @@ def test_a_cuda_graph_follows_its_inputs(hopper, reduction):
     graph, captured = in_cuda_graph(step)
     for _ in range(2):
         labels.random_(209)[::5] = -100
+        x.detach().mul_(16)  # until rows overflow
         graph.replay()
         torch.testing.assert_close(captured, step(), rtol=0, atol=0)
 

@@ -5,7 +5,8 @@ read `fusion`. Only `explain` and `report` are imported with epifuse, since Indu
 import.
 
 - `entry`, `passes`, `target`: the entry point, its passes in order, and the card to fuse for.
-- `cross_entropy`, `logits`, `dynamo_nodes`: the rewrite of a linear layer and its loss.
+- `cross_entropy`, `logits`, `returned_logits`, `dynamo_nodes`: the rewrite of a linear layer and
+  its loss.
 - `complex_numbers`: the rewrite of complex products, as in RoPE, in real arithmetic.
 - `saving`, `scales`, `joins`, `activations`: rewrites before and after fusion.
 - `fusion`: the loop over a graph's matmuls. For each it uses these modules, in this order:

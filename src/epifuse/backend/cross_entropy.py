@@ -1,8 +1,9 @@
-"""Replaces a linear layer and its cross-entropy with the fused loss, which stores no logits.
+"""Replaces a linear layer and its cross-entropy with the fused loss.
 
 This rewrites Dynamo's graph, ahead of autograd, because it changes what the backward pass saves.
 """
 
+import enum
 import logging
 import math
 import operator
@@ -21,15 +22,17 @@ from epifuse.backend.dynamo_nodes import (
     may_write,
 )
 from epifuse.backend.logits import Logits, Step, follow, path_to
+from epifuse.backend.returned_logits import ReturnedLogits, check_returnable, return_detached
 from epifuse.backend.roles import Unfusable
 from epifuse.backend.sizes import hints
 from epifuse.backend.target import Target
 from epifuse.dispatch.args.config_json import config_text
 from epifuse.formats.numerics.dtypes import dtype_name
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
-from epifuse.loss import op  # noqa: F401 (it defines the operator)
-from epifuse.loss.chunks import chunk_rows
+from epifuse.loss import op, stored_op  # noqa: F401 (they define the operators)
+from epifuse.loss.chunks import split_tokens
 from epifuse.plan.config import Config
+from epifuse.routes.loss_rows import VECTOR
 from epifuse.torch_compat import FakeTensor
 
 # A linear layer's node, and None if it was fused, or else why it was not.
@@ -43,23 +46,41 @@ _PARAMETERS = (
     *("reduce", "reduction", "label_smoothing"),
 )
 _FUSED_LOSS = torch.ops.epifuse.linear_cross_entropy.default
+_STORED_LOSS = torch.ops.epifuse.stored_cross_entropy.default
+_EARLY_POSITION = 11  # of `early` among the arguments of `_FUSED_LOSS`
+_CHUNKS = 2  # larger matmuls are faster, and Inductor would hold all the logits
 
-# The fused loss takes this long on the host, and this much more for each chunk of tokens.
+# The loss from exponentials saves three passes over the logits, and adds three small kernels.
+_FEWEST_LOGITS = 2**24
+# Any other fused loss takes this long on the host, and this much more for each chunk of tokens.
 _HOST_US, _HOST_US_PER_CHUNK = 500, 700
 _EXPOSED_SHARE = 0.5  # of that time; the rest passes while the GPU finishes earlier layers
 _FLOPS_PER_US = 600e6
-# Fusing saves about three passes over the logits. It adds about four and a half over the weight's
-# gradient, which each chunk adds to, and the backward pass scales.
+# Gradients that are computed early add passes over the weight's gradient, which each chunk adds to
+# and the backward pass scales. These are weighed against the passes saved over the logits.
 _LOGIT_PASSES, _GRADIENT_PASSES = 3, 4.5
 _WIDEST_RECOMPUTED = 1024  # with a larger K, a fourth matmul takes longer than the saved passes
 
 
-def fuse_cross_entropy(module: GraphModule, config: Config) -> list[Outcome]:
+class _Gradients(enum.Enum):
+    """How a fused loss gets its gradients."""
+
+    NONE = enum.auto()
+    EARLY = enum.auto()  # in the forward pass, one chunk of tokens at a time
+    RECOMPUTED = enum.auto()  # in the backward pass, which computes the logits again
+    STORED = enum.auto()  # in the backward pass, from the exponentials of all the logits
+
+
+def fuse_cross_entropy(
+    module: GraphModule, config: Config
+) -> tuple[list[Outcome], list[ReturnedLogits]]:
     """Fuse each loss in `module` that follows a linear layer, and say what became of each layer.
 
     A layer's node has its matmul's M, N and K in `meta["sizes"]`, since fusing erases the node.
+    The second result is for `reattaching`, which must wrap the compiled graph.
     """
     outcomes: list[Outcome] = []
+    returned: list[ReturnedLogits] = []
     for submodule, is_checkpointed in _with_checkpoints(module, is_checkpointed=False):
         for loss in [*submodule.graph.nodes]:
             if not (path := _path_to_loss(loss)):
@@ -68,7 +89,8 @@ def fuse_cross_entropy(module: GraphModule, config: Config) -> list[Outcome]:
             width = hints(example(bound(path[0], "input")["input"]).shape)[-1]
             path[0].meta["sizes"] = math.prod(tokens), classes, width
             try:
-                _fuse(loss, follow(path), config, is_checkpointed)
+                if detached := _fuse(loss, follow(path), config, is_checkpointed):
+                    returned.append(detached)
                 submodule.recompile()
                 outcomes.append((path[0], None))
             except Unfusable as refusal:
@@ -76,7 +98,7 @@ def fuse_cross_entropy(module: GraphModule, config: Config) -> list[Outcome]:
             except Exception as error:  # the loss is replaced last, so the graph is still right
                 _log.warning("Left %s to Inductor, after an error in epifuse.", loss, exc_info=True)
                 outcomes.append((path[0], f"of an error in epifuse: {error!r}"))
-    return outcomes
+    return outcomes, returned
 
 
 def keep_losses(joint_graph: Graph) -> None:
@@ -85,7 +107,7 @@ def keep_losses(joint_graph: Graph) -> None:
     Such a loss saves one number for each token, and its backward pass recomputes the logits.
     """
     for node in joint_graph.find_nodes(op="call_function", target=_FUSED_LOSS):
-        wants_early_gradients = any(node.args[-1])
+        wants_early_gradients = any(node.args[_EARLY_POSITION])
         if "recompute" in node.meta and not wants_early_gradients:
             for part in node, *node.users:
                 part.meta["recompute"] = CheckpointPolicy.MUST_SAVE
@@ -108,47 +130,88 @@ def _path_to_loss(node: Node) -> list[Node]:
     return path_to(bound(node, *_PARAMETERS)["input"])
 
 
-def _fuse(loss: Node, logits: Logits, config: Config, is_checkpointed: bool) -> None:
+def _fuse(
+    loss: Node, logits: Logits, config: Config, is_checkpointed: bool
+) -> ReturnedLogits | None:
     """Replace `loss`. Raises `Unfusable`, with the graph unchanged, if the loss should stay."""
     arguments = bound(loss, *_PARAMETERS)
     target = Target.of(example(loss).device, config)
     if target is None:
         raise Unfusable(f"there are no fused kernels for {example(loss).device}")
     _check_meaning(loss, logits, arguments)
-    reduction = arguments.get("reduction", "mean")
-    # Gradients that are computed along with the loss must be kept, which checkpointing is to avoid.
-    is_early = reduction != "none" and not is_checkpointed
-    trains = example(loss).requires_grad
+    reduction, smoothing = arguments.get("reduction", "mean"), arguments.get("label_smoothing", 0.0)
+    dtype, classes = example(logits.nodes[0]).dtype, logits.nodes[0].meta["sizes"][1]
+    has_exponentials = dtype == torch.bfloat16 and smoothing == 0 and classes >= VECTOR
+    gradients = _choose_gradients(loss, logits, reduction, has_exponentials, is_checkpointed)
+    if logits.returned:
+        if gradients is not _Gradients.STORED:
+            raise Unfusable(
+                "the graph returns its logits, which only a bf16 loss can do, in training, without "
+                "label smoothing or checkpointing"
+            )
+        check_returnable(logits, logits.returned)
     if not target.fuses_regardless:
-        _check_speed(logits, trains, is_early, is_checkpointed)
+        _check_speed(logits, gradients, has_exponentials, is_checkpointed)
 
-    x, weight, bias, softcap = _operands(loss, logits)
-    if not trains:  # the layer may have run under `no_grad`, and the loss outside it
-        x, weight, bias = (item and insert_call(loss, "detach", item) for item in (x, weight, bias))
-    early = [
-        bool(is_early and trains and item and example(item).requires_grad)
-        for item in (logits.x, logits.weight, logits.bias)
-    ]
-    results = insert_call(
-        loss,
-        _FUSED_LOSS,
-        *(x, weight, bias),
+    labels, rows = (
         insert_call(loss, "long", insert_call(loss, "flatten", arguments["target"])),
-        arguments.get("weight"),
-        arguments.get("ignore_index", -100),
-        reduction,
-        arguments.get("label_smoothing", 0.0),
-        softcap,
-        example(logits.nodes[0]).dtype,  # autocast's, if it was on
-        config_text(config),
-        early,
+        None,
     )
+    ignore_index = arguments.get("ignore_index", -100)
+    if logits.returned and any(step is not Step.RESHAPE for _, step in logits.rearranged):
+        # The logits of all the tokens are needed, so the targets move to their tokens instead.
+        x = insert_call(loss, "flatten", logits.x, 0, -2)
+        rows, count = _rows_taken(loss, logits), _size(loss, x, 0)
+        ignored = insert_call(loss, "new_full", labels, [count], ignore_index)
+        labels = insert_call(loss, "index_put", ignored, [rows], labels)
+    else:
+        x = _rearranged(loss, logits, logits.x)
+    x, weight, bias, softcap = _operands(loss, logits, x)
+    if dtype == torch.bfloat16:
+        x = insert_call(loss, "bfloat16", x)  # Inductor fuses autocast's cast with what precedes it
+    if gradients is _Gradients.NONE:  # the layer may have run under `no_grad`, and the loss outside
+        x, weight, bias = (item and insert_call(loss, "detach", item) for item in (x, weight, bias))
+
+    shared = bias, labels, arguments.get("weight"), ignore_index, reduction
+    if gradients is _Gradients.STORED:
+        weight = insert_call(loss, "bfloat16", weight)
+        options: Any = softcap, config_text(config), logits.returned is not None
+        results = insert_call(loss, _STORED_LOSS, x, weight, *shared, *options)
+    else:
+        early = [
+            bool(gradients is _Gradients.EARLY and item and example(item).requires_grad)
+            for item in (logits.x, logits.weight, logits.bias)
+        ]
+        options = smoothing, softcap, dtype, config_text(config), early, _CHUNKS
+        results = insert_call(loss, _FUSED_LOSS, x, weight, *shared, *options)
     result = insert_call(loss, operator.getitem, results, 0)
     if reduction == "none":
+        result = insert_call(loss, operator.getitem, result, rows) if rows else result
         result = insert_call(loss, "view_as", result, arguments["target"])
-    loss.replace_all_uses_with(insert_call(loss, "to", result, example(loss).dtype))
+    result = insert_call(loss, "to", result, example(loss).dtype)
+
+    returned = None
+    if node := logits.returned:
+        sizes = [_size(loss, node, dim) for dim in range(example(node).dim())]
+        detached = insert_call(loss, "view", insert_call(loss, operator.getitem, results, 3), sizes)
+        detached = insert_call(loss, "to", detached, example(node).dtype)
+        returned = return_detached(logits, node, detached, [x, *filter(None, [bias])], softcap)
+    loss.replace_all_uses_with(result)
     loss.graph.erase_node(loss)
     _erase(logits)
+    return returned
+
+
+def _choose_gradients(
+    loss: Node, logits: Logits, reduction: str, has_exponentials: bool, is_checkpointed: bool
+) -> _Gradients:
+    if not example(loss).requires_grad:
+        return _Gradients.NONE
+    if is_checkpointed:  # anything else keeps large tensors, which checkpointing is to avoid
+        return _Gradients.RECOMPUTED
+    if has_exponentials and (logits.returned or reduction == "none" or _has_few_tokens(logits)):
+        return _Gradients.STORED
+    return _Gradients.RECOMPUTED if reduction == "none" else _Gradients.EARLY
 
 
 def _check_meaning(loss: Node, logits: Logits, arguments: dict[str, Any]) -> None:
@@ -181,37 +244,69 @@ def _check_meaning(loss: Node, logits: Logits, arguments: dict[str, Any]) -> Non
         raise Unfusable("only a bias that is added after it has a gradient")
 
 
-def _check_speed(logits: Logits, trains: bool, is_early: bool, is_checkpointed: bool) -> None:
-    """Raise `Unfusable` if the fused loss is estimated to be slower than Inductor's."""
-    _, classes, width = logits.nodes[0].meta["sizes"]
-    tokens = math.prod(hints(example(logits.nodes[-1]).shape)) // classes
-    dtype, weight = example(logits.nodes[0]).dtype, example(logits.weight)
-    if dtype.itemsize > 2 or width % 8:
-        raise Unfusable("the fused loss is fast only in 16 bits, with a K that is a multiple of 8")
-    gradients = trains * sum(example(node).requires_grad for node in (logits.x, logits.weight))
-    chunks = math.ceil(tokens / chunk_rows(tokens, classes)) if trains else 0
-    gpu_us = 2 * tokens * classes * width * (1 + gradients) / _FLOPS_PER_US
-    if gpu_us < _EXPOSED_SHARE * (_HOST_US + chunks * _HOST_US_PER_CHUNK):
-        raise Unfusable("the loss is so small that launching its fused kernels would take longer")
-    if trains and not (is_early or is_checkpointed) and width > _WIDEST_RECOMPUTED:
-        raise Unfusable("a loss for each token would have to compute the logits twice")
+def _token_count(logits: Logits) -> int:
+    """Return about how many tokens the loss takes."""
+    classes: int = logits.nodes[0].meta["sizes"][1]
+    return math.prod(hints(example(logits.nodes[-1]).shape)) // classes
+
+
+def _has_few_tokens(logits: Logits) -> bool:
+    """Whether an early gradient of the weight would move more bytes than fusing saves."""
+    weight, width = example(logits.weight), logits.nodes[0].meta["sizes"][2]
     gradient_bytes = width * (2 if weight.dtype == torch.bfloat16 else 4)
-    is_short = _LOGIT_PASSES * tokens * dtype.itemsize < _GRADIENT_PASSES * gradient_bytes
-    if trains and weight.requires_grad and is_short:
+    logit_bytes = _token_count(logits) * example(logits.nodes[0]).dtype.itemsize
+    is_short = _LOGIT_PASSES * logit_bytes < _GRADIENT_PASSES * gradient_bytes
+    return bool(weight.requires_grad and is_short)
+
+
+def _check_speed(
+    logits: Logits, gradients: _Gradients, has_exponentials: bool, is_checkpointed: bool
+) -> None:
+    """Raise `Unfusable` if the fused loss is estimated to be slower than Inductor's."""
+    (_, classes, width), tokens = logits.nodes[0].meta["sizes"], _token_count(logits)
+    if example(logits.nodes[0]).dtype.itemsize > 2 or width % 8:
+        raise Unfusable("the fused loss is fast only in 16 bits, with a K that is a multiple of 8")
+    trains = gradients is not _Gradients.NONE
+    if has_exponentials and gradients in (_Gradients.EARLY, _Gradients.STORED):
+        is_small = tokens * classes < _FEWEST_LOGITS
+    else:
+        matmuls = 1 + trains * sum(example(n).requires_grad for n in (logits.x, logits.weight))
+        chunks = len(split_tokens(tokens, classes, _CHUNKS)) if trains else 0
+        gpu_us = 2 * tokens * classes * width * matmuls / _FLOPS_PER_US
+        is_small = gpu_us < _EXPOSED_SHARE * (_HOST_US + chunks * _HOST_US_PER_CHUNK)
+    if is_small:
+        raise Unfusable("the loss is so small that launching its fused kernels would take longer")
+    if gradients is _Gradients.RECOMPUTED and not is_checkpointed and width > _WIDEST_RECOMPUTED:
+        raise Unfusable("a loss for each token would have to compute the logits twice")
+    if trains and gradients is not _Gradients.STORED and _has_few_tokens(logits):
         raise Unfusable("with so few tokens, storing the logits is faster than the fused loss")
 
 
-def _operands(loss: Node, logits: Logits) -> tuple[Any, Any, Any, float | None]:
-    """Add the nodes for the fused loss's `x`, weight and bias. Return those, and its soft cap."""
-    x, weight, bias = logits.x, logits.weight, logits.bias
-    width = _size(loss, x, -1)
+def _rearranged(loss: Node, logits: Logits, tokens: Node) -> Node:
+    """Move and select the rows of `tokens` as the graph does the logits, and return a matrix."""
+    width = _size(loss, tokens, -1)
     for node, step in logits.rearranged:
         if step is Step.RESHAPE:
             sizes = [_size(loss, node, dim) for dim in range(example(node).dim() - 1)]
-            x = insert_call(loss, "reshape", x, [*sizes, width])
+            tokens = insert_call(loss, "reshape", tokens, [*sizes, width])
         else:
-            x = insert_call(loss, node.target, x, *node.args[1:], **node.kwargs)
-    x = insert_call(loss, "flatten", insert_call(loss, "movedim", x, 1, -1), 0, -2)
+            tokens = insert_call(loss, node.target, tokens, *node.args[1:], **node.kwargs)
+    return insert_call(loss, "flatten", insert_call(loss, "movedim", tokens, 1, -1), 0, -2)
+
+
+def _rows_taken(loss: Node, logits: Logits) -> Node:
+    """Return the index of each token that the loss takes, among all the layer's tokens."""
+    x = logits.x
+    count = _size(loss, insert_call(loss, "flatten", x, 0, -2), 0)
+    sizes = [_size(loss, x, dim) for dim in range(example(x).dim() - 1)]
+    every_row = insert_call(loss, torch.arange, count, device=example(x).device)
+    taken = _rearranged(loss, logits, insert_call(loss, "view", every_row, [*sizes, 1]))
+    return insert_call(loss, "flatten", taken)
+
+
+def _operands(loss: Node, logits: Logits, x: Node) -> tuple[Any, Any, Any, float | None]:
+    """Add the nodes for the fused loss's `x`, weight and bias. Return those, and its soft cap."""
+    weight, bias = logits.weight, logits.bias
     if logits.is_weight_transposed:
         weight = insert_call(loss, "t", weight)
 

@@ -13,6 +13,8 @@ from epifuse.torch_compat import FakeTensor, tree_leaves
 
 _PYTORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "_operator")
 _SIZE_READERS = ("size", "shape", "dim", "numel")
+# These return their argument if they have nothing to do, and never write to it.
+_CONVERSIONS = ("to", "type", "type_as", "contiguous", "flatten", "float", "bfloat16", "half")
 
 
 def example(argument: Any) -> Any:
@@ -54,6 +56,9 @@ def may_write(node: Node, tensors: Sequence[Node]) -> bool:
 
     PyTorch's own functions return the tensor that they write to, or else return nothing.
     """
+    is_ours = getattr(node.target, "namespace", None) == "epifuse"  # none of those writes
+    if is_ours or called_name(node) in _CONVERSIONS:
+        return False
     storages = _storages(tensors)
     aliases = [item for item in node.all_input_nodes if _storages([item]) & storages]
     results = tree_leaves(example(node))

@@ -11,6 +11,7 @@ from epifuse.backend.cross_entropy import fuse_cross_entropy
 from epifuse.backend.forms.quantized_linears import fuse_quantized_linears
 from epifuse.backend.fusion import Observer
 from epifuse.backend.passes import with_passes
+from epifuse.backend.returned_logits import ReturnedLogits, reattaching
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 from epifuse.torch_compat import tree_leaves
@@ -62,14 +63,17 @@ def compile_with(
     values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     tensors = [item for item in [*example_inputs, *values] if isinstance(item, torch.Tensor)]
     targets = Target.all_of((tensor.device for tensor in tensors), config)
+    returned: list[ReturnedLogits] = []
     if targets and _allows_fusion(options):
-        for linear, reason in fuse_cross_entropy(module, config):
+        outcomes, returned = fuse_cross_entropy(module, config)
+        for linear, reason in outcomes:
             loss_observer(linear, reason)
         fuse_quantized_linears(module, config)
         options = with_passes(options, config, targets, observer)
         with inductor_config.patch(options):  # some options change the decompositions
             hooks["decompositions"] = DecompositionsExcept(tuple(map(str, KEPT_WHOLE)))
-    return compile_fx(module, example_inputs, config_patches=options, **hooks)  # type: ignore[no-any-return]
+    compiled = compile_fx(module, example_inputs, config_patches=options, **hooks)
+    return reattaching(compiled, returned)
 
 
 def _allows_fusion(options: dict[str, Any]) -> bool:

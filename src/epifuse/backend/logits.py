@@ -45,6 +45,7 @@ _NAMES = {
     Step.LOG_SOFTMAX: "log_softmax",
 }
 _STEPS = {name: step for step, names in _NAMES.items() for name in names.split()}
+_ARITHMETIC = {Step.ADD, Step.MULTIPLY, Step.DIVIDE, Step.TANH}
 
 
 @dataclass
@@ -58,6 +59,8 @@ class Logits:
         inner_factors: The numbers that multiply the logits before any tanh, with exponents of 1 or
             -1. A symbolic number is a node.
         outer_factors: Those that multiply the tanh, or None if there is no tanh.
+        returned: The one of `nodes` that the graph returns, if any. It holds the logits that the
+            loss takes, for all the layer's tokens and in their order.
     """
 
     x: Node
@@ -70,6 +73,7 @@ class Logits:
     inner_factors: list[tuple[Any, int]] = field(default_factory=list)
     outer_factors: list[tuple[Any, int]] | None = None
     is_normalized: bool = False  # whether they have been through `log_softmax`
+    returned: Node | None = None
 
     @property
     def operands(self) -> list[Node]:
@@ -101,7 +105,7 @@ def _is_floating(value: Any) -> bool:
 
 
 def follow(path: list[Node]) -> Logits:
-    """Return the logits at the end of `path`. Raises `Unfusable` if they must be stored."""
+    """Return the logits at the end of `path`. Raises `Unfusable` if no fused loss fits."""
     linear = path[0]
     is_matmul = called_name(linear) != "linear"
     arguments = bound(linear, "input", "weight", "bias")
@@ -115,9 +119,24 @@ def follow(path: list[Node]) -> Logits:
     for node in path[1:]:
         _advance(logits, node)
         logits.nodes.append(node)
-    if any(len(readers(node)) > 1 for node in path):
-        raise Unfusable("something else reads its logits, or the graph returns them")
+    for position, node in enumerate(path):
+        others = [reader for reader in readers(node) if reader.op != "output"]
+        if len(others) > 1:
+            raise Unfusable("something else reads its logits")
+        if len(others) < len(readers(node)):
+            _take_return(logits, position)
     return logits
+
+
+def _take_return(logits: Logits, position: int) -> None:
+    """Note that the graph returns the node at that position among `logits.nodes`."""
+    steps = [_STEPS.get(called_name(node) or "") for node in logits.nodes]
+    before, after, node = {*steps[: position + 1]}, {*steps[position + 1 :]}, logits.nodes[position]
+    is_whole = not before & {Step.PERMUTE, Step.INDEX} and example(node).is_contiguous()
+    is_final = Step.LOG_SOFTMAX not in before and not after & _ARITHMETIC
+    if logits.returned or not (is_whole and is_final):
+        raise Unfusable("the graph returns its logits in another form than the loss takes")
+    logits.returned = node
 
 
 def _advance(logits: Logits, node: Node) -> None:

@@ -1,7 +1,7 @@
-"""The matmuls of the loss, which take one chunk of tokens at a time.
+"""The loss in any dtype and with any options, from matmuls that take one chunk of tokens at a time.
 
 The logits' gradient is held for only one chunk, and two matmuls turn it into the gradients of `x`
-and of the weight before the next chunk overwrites it.
+and of the weight before the next chunk overwrites it. `exponentials.py` is faster where it applies.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ from epifuse.torch_compat import assert_async
 
 # Each chunk rounds the weight's gradient once more, so the number of chunks is capped, however many
 # tokens there are.
-_CHUNKS = 6
+CHUNKS = 6
 _TILE_ROWS = 128
 _FEWEST_ROWS = 512  # a smaller chunk mostly waits to load the weight and its gradient
 _FEWEST_LOGITS = 2**24
@@ -49,20 +49,16 @@ class Options(NamedTuple):
     softcap: float | None
     dtype: torch.dtype  # the dtype of the matmuls' operands
     config: Config
+    chunks: int = CHUNKS  # the most chunks into which the tokens are split
 
 
-def chunk_rows(tokens: int, classes: int) -> int:
-    """Return the number of tokens in a chunk."""
-    rows = max(ceil_div(tokens, _CHUNKS), _FEWEST_ROWS, _FEWEST_LOGITS // classes)
-    return round_up(rows, _TILE_ROWS)
-
-
-def _chunks(tokens: int, classes: int) -> list[slice]:
+def split_tokens(tokens: int, classes: int, most_chunks: int) -> list[slice]:
     """Return each chunk's tokens.
 
     A last token on its own joins the chunk before it, since a single row has kernels of its own.
     """
-    starts = range(0, max(tokens - 1, 1), chunk_rows(tokens, classes))
+    rows = max(ceil_div(tokens, most_chunks), _FEWEST_ROWS, _FEWEST_LOGITS // classes)
+    starts = range(0, max(tokens - 1, 1), round_up(rows, _TILE_ROWS))
     return [*map(slice, starts, [*starts[1:], tokens])]
 
 
@@ -266,7 +262,7 @@ class Head:
         grad_x, grad_weight, grad_bias = (
             next(remaining) if is_wanted else None for is_wanted in wanted
         )
-        chunks = _chunks(tokens, count)
+        chunks = split_tokens(tokens, count, self._options.chunks)
         most_rows = max(rows.stop - rows.start for rows in chunks)
         buffer = self._x.new_empty(most_rows, round_up(count, GROUP))[:, :count]
         column_sums = []

@@ -26,6 +26,31 @@ class Labels(NamedTuple):
     in_all: Tensor  # the sum of the weights over all the classes
 
 
+def exponentials(
+    acc: Tensor, shift: Tensor, target: Tensor, bias: Tensor | None, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """Return `exp(logits - shift)` with 0 at the target, times a cap's derivative, and its sums.
+
+    The sums leave out the derivative.
+    """
+    logits = _logits(acc, Classes(bias, softcap, smoothing=None))
+    values = torch.where(_is_target(acc, target), 0.0, (logits - shift).exp())
+    stored = values if softcap is None else values * _slope(logits, softcap)
+    return stored, values.sum(-1, keepdim=True)
+
+
+def exponentials_and_logits(
+    acc: Tensor, shift: Tensor, target: Tensor, bias: Tensor | None, softcap: float | None
+) -> tuple[Tensor, ...]:
+    """Return the results of `exponentials`, and then the logits."""
+    logits = _logits(acc, Classes(bias, softcap, smoothing=None))
+    return *exponentials(acc, shift, target, bias, softcap), logits
+
+
+def column_sums(_: Tensor, values: Tensor, factors: Tensor) -> Tensor:
+    return (values * factors).sum(0)
+
+
 def summarise(
     acc: Tensor, classes: Classes, target: Tensor, others: Sequence[Tensor] = ()
 ) -> list[Tensor]:
@@ -73,6 +98,10 @@ def _logits(acc: Tensor, classes: Classes) -> Tensor:
     return logits if cap is None else cap * (logits * (1 / cap)).tanh()
 
 
+def _slope(capped: Tensor, softcap: float) -> Tensor:
+    return (1 - (capped * (1 / softcap)).square()).relu()
+
+
 def _is_target(logits: Tensor, target: Tensor) -> Tensor:
     return torch.arange(logits.shape[-1], dtype=target.dtype, device=logits.device) == target
 
@@ -98,5 +127,5 @@ def _gradient(
     if classes.smoothing is not None and labels.on_smoothing is not None:
         result = result - labels.on_smoothing * classes.smoothing
     if classes.softcap is not None:
-        result = result * (1 - (logits * (1 / classes.softcap)).square()).relu()
+        result = result * _slope(logits, classes.softcap)
     return result

@@ -13,7 +13,8 @@ from torch import Tensor
 from epifuse.dispatch.args.config_json import config_from_text
 from epifuse.dispatch.autograd.function import readable
 from epifuse.dispatch.interop.dispatch_modes import Matmul, register_matmuls
-from epifuse.loss.chunks import Head, Options, elementwise, empty_gradients
+from epifuse.loss import exponentials
+from epifuse.loss.chunks import CHUNKS, Head, Options, elementwise, empty_gradients
 from epifuse.plan.config import Config
 from epifuse.routes.compile_ahead import Ahead
 from epifuse.routes.reference import without_autocast
@@ -24,19 +25,21 @@ _OPTIONS = (
     "SymInt ignore_index, str reduction, float label_smoothing, float? softcap, ScalarType dtype, "
     "str config"
 )
-_INPUT_COUNT = 5
+_INPUT_COUNT, _SHARED_COUNT = 5, 11  # the inputs, and those and the options
 _DIFFERENTIABLE = 3  # x, the weight and the bias
 
 
-def _head(*arguments: Any) -> Head:
-    """Build a `Head` from the arguments that the two operators have in common."""
-    x, weight, bias, target, class_weight, *options, config = arguments
+def _parsed(arguments: Sequence[Any], chunks: int = CHUNKS) -> tuple[Sequence[Any], Options]:
+    """Return the inputs and the options, from the arguments that the two operators share."""
+    *options, config = arguments[_INPUT_COUNT:_SHARED_COUNT]
     Ahead.runs_a_model = True  # the matmuls see only detached tensors, and cannot tell
-    parsed = Options._make([*options, config_from_text(config)])
-    return Head(x, weight, bias, target, class_weight, parsed)
+    return arguments[:_INPUT_COUNT], Options._make([*options, config_from_text(config), chunks])
 
 
-def _check_targets(target: Tensor, count: int, ignore_index: int) -> None:
+def check_targets(target: Tensor, count: int, ignore_index: int) -> None:
+    """On the CPU, raise IndexError for a target that is out of range. A GPU asserts instead."""
+    if not target.is_cpu:
+        return
     wrong = target[((target < 0) | (target >= count)) & (target != ignore_index)]
     if len(wrong):
         raise IndexError(
@@ -48,15 +51,18 @@ def _check_targets(target: Tensor, count: int, ignore_index: int) -> None:
 @torch.library.custom_op(
     "epifuse::linear_cross_entropy",
     mutates_args=(),
-    schema=f"({_INPUTS}, {_OPTIONS}, bool[] early) -> Tensor[]",
+    schema=f"({_INPUTS}, {_OPTIONS}, bool[] early, int chunks={CHUNKS}) -> Tensor[]",
 )
 def forward(*arguments: Any) -> list[Tensor]:
     """Return the loss, each token's logsumexp, and the gradients that `early` asks for."""
-    x, weight, _, target, _, ignore_index, *_, early = arguments
-    if target.is_cpu:
-        _check_targets(target, len(weight), ignore_index)
+    early, *chunks = arguments[_SHARED_COUNT:]
+    inputs, options = _parsed(arguments, *chunks)
+    x, weight, bias, target, class_weight = inputs
+    check_targets(target, len(weight), options.ignore_index)
     with without_autocast(x.device):
-        head = _head(*arguments[:-1])
+        if any(early) and exponentials.applies(x, weight, options):
+            return exponentials.loss_and_gradients(inputs, options, early)
+        head = Head(x, weight, bias, target, class_weight, options)
         summary, gradients = (
             head.summary_and_gradients(early) if any(early) else (head.summary(), [])
         )
@@ -65,7 +71,7 @@ def forward(*arguments: Any) -> list[Tensor]:
 
 @forward.register_fake
 def _forward_results(*arguments: Any) -> list[Tensor]:
-    x, weight, bias, _, _, _, reduction, *_, early = arguments
+    x, weight, bias, _, _, _, reduction, *_, early = arguments[: _SHARED_COUNT + 1]
     shapes = x.shape[:1] if reduction == "none" else (), (x.shape[0], 1)
     return [
         *(x.new_empty(shape, dtype=torch.float32) for shape in shapes),
@@ -80,8 +86,13 @@ def _forward_results(*arguments: Any) -> list[Tensor]:
 )
 def recompute(*arguments: Any) -> list[Tensor]:
     """Return the gradients that `wanted` asks for, given the gradient of the loss."""
-    with without_autocast(arguments[0].device):
-        return _head(*arguments[:-3]).gradients(*arguments[-3:])
+    (inputs, options), (logsumexp, incoming, wanted) = _parsed(arguments), arguments[-3:]
+    x, weight, bias, target, class_weight = inputs
+    with without_autocast(x.device):
+        if exponentials.applies(x, weight, options):
+            return exponentials.loss_and_gradients(inputs, options, wanted, incoming)[2:]
+        head = Head(x, weight, bias, target, class_weight, options)
+        return head.gradients(logsumexp, incoming, wanted)
 
 
 @recompute.register_fake
@@ -91,7 +102,7 @@ def _recomputed_results(*arguments: Any) -> list[Tensor]:
 
 def _matmuls(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Matmul]:
     """List either operator's matmuls: the logits, and one as large for each operand's gradient."""
-    of_x, of_weight, _ = rest[-1]
+    of_x, of_weight, _ = next(flags for flags in rest if isinstance(flags, list | tuple))
     logits = Matmul(x, weight, x.shape[0], x.shape[1], weight.shape[0], adds=bias is not None)
     return [logits, *(logits._replace(is_gradient=True) for flag in (of_x, of_weight) if flag)]
 
@@ -102,7 +113,7 @@ register_matmuls(torch.ops.epifuse.linear_cross_entropy_backward.default, _matmu
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     """Save the early gradients if they are the ones wanted, or else what `recompute` needs."""
-    tensors, (*ctx.options, early) = inputs[:_INPUT_COUNT], inputs[_INPUT_COUNT:]
+    tensors, (*ctx.options, early, _) = inputs[:_INPUT_COUNT], inputs[_INPUT_COUNT:]
     ctx.wanted = [
         tensor is not None and tensor.requires_grad for tensor in tensors[:_DIFFERENTIABLE]
     ]

@@ -7,4 +7,5 @@
 - `dequantize`: the kernel that writes a quantized operand out in 16 bits.
 - `moe_sort`: the kernels that sort tokens by expert.
 - `moe_rows`: the kernels that sum indexed rows, or take dot products with them.
+- `loss_rows`: the kernels on either side of a cross-entropy's matmul.
 """
