@@ -50,16 +50,19 @@ template <class Tile, Along Axis, int Length> struct Vectors {
     // Broadcasts the vector to the shape of a subtile's fragment.
     template <class Loop> static DEV Array<T, Loop::VALUES> read(Thread thread, int subtile) {
       Array<T, Loop::VALUES> fragment;
+      // Distances from one pointer become immediate offsets. A sum of 32-bit offsets might wrap, so
+      // the compiler would give each of them a register.
+      const T* const first = &at(thread, Loop::col_in_subtile(thread.lane, 0));
 #pragma unroll
       for (int i = 0; i < Loop::VALUES; i += Loop::VECTOR_WIDTH) {
+        const int col = Loop::local_col(subtile) + Loop::col_in_subtile(0, i);
         if constexpr (Axis == Along::ROWS) {
           const int row = Loop::local_row(thread, subtile) + Loop::row_in_subtile(thread.lane, i);
           fragment[i] = fragment[i + Loop::VECTOR_WIDTH - 1] = at(thread, row);
         } else if constexpr (Loop::VECTOR_WIDTH == 1) {
-          fragment[i] = at(thread, Loop::local_col(subtile) + Loop::col_in_subtile(thread.lane, i));
+          fragment[i] = first[col];
         } else {
-          const int col = Loop::local_col(subtile) + Loop::col_in_subtile(thread.lane, i);
-          const Pair<T> pair = reinterpret_cast<const Pair<T>&>(at(thread, col));
+          const Pair<T> pair = reinterpret_cast<const Pair<T>&>(first[col]);
           fragment[i] = pair.first;
           fragment[i + 1] = pair.second;
         }
