@@ -7,6 +7,7 @@ import pytest
 import torch
 from builds import meta, nvrtc, route_of
 from cases.groups import grouped_in_float64, grouped_operands
+from cases.kernel_families import SHARED_ROWS
 from helpers import assert_rounded
 
 import epifuse as ef
@@ -47,6 +48,12 @@ def test_a_green_context_orders_our_kernels_after_pytorchs(hopper):
         for _ in range(5):
             check()
     check()
+
+
+def test_ctas_that_wait_for_each_other_fit_the_smallest_green_context(hopper):
+    call = *hopper.operands(5000, 1024, 72), lambda acc: acc.softmax(-1)
+    with green_context(8):
+        hopper.check(*call, config=hopper.config(**SHARED_ROWS[0]))
 
 
 @pytest.mark.gpu

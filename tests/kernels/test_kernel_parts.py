@@ -13,7 +13,7 @@ from cases.convolutions import (
     check_image_gradients,
     conv_chain,
 )
-from cases.kernel_families import SPLIT, check_epilogue, tile_options
+from cases.kernel_families import SHARED_ROWS, SPLIT, check_epilogue, tile_options
 from cases.structures import CASES
 from cases.sums import SUMS
 from gradients import leaves_of
@@ -47,6 +47,11 @@ def test_schedules(hopper, name):
 @pytest.mark.parametrize("name", ["pingpong", "stream"])
 def test_matmuls_that_share_an_accumulator(hopper, name):
     hopper.check(*SUMS["four"].call(hopper.grid), config=hopper.config(**SCHEDULES[name]))
+
+
+def test_a_row_that_clusters_share(hopper):
+    config = hopper.config(**SHARED_ROWS[0], max_sms=8)
+    hopper.check(*CASES["softmax_in_a_cluster"].call(hopper, (2, 333)), config=config)
 
 
 @pytest.mark.parametrize("name", STRUCTURES)

@@ -77,6 +77,10 @@ class ParamsStruct:
         """Add a field that the route fills by name: an array of `count` of the ctypes `item`."""
         return self.add(name, cuda_type, item * count, Need.SCHEDULE)
 
+    def semaphores(self) -> str:
+        """Add the semaphores' pointer. The scheduler uses the first, and a reduction the rest."""
+        return self.add("semaphores", "u32*", ctypes.c_uint64, Need.SCHEDULE)
+
     def number(self, slot: int, dtype: torch.dtype) -> str:
         """Add a Python scalar. An integer is a double, since compiled graphs pass it as a float."""
         if dtype.is_floating_point:
@@ -196,6 +200,8 @@ class KernelSource:
     cluster: int = 0  # the fewest CTAs in a cluster, or 0 for a launch without clusters
     persistent: bool = False  # each CTA loops over the work, so the grid can have any size
     starts_early: bool = False  # the kernel uses programmatic dependent launch
+    # This many consecutive clusters wait for each other, so the grid must be a multiple of it.
+    waiting_clusters: int = 1
 
     @property
     def allows_fmad(self) -> bool:

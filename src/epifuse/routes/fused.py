@@ -10,6 +10,7 @@ from epifuse.codegen.gemm.kernel import generate_gemm
 from epifuse.formats.numerics.dtypes import dtype_name
 from epifuse.plan.config import Config
 from epifuse.plan.fusion.hazards import conflicts, gemm_touches, standalone_touches
+from epifuse.plan.gemm.global_memory import reduction_memory
 from epifuse.plan.problem.addressing import MAP_BATCH_AXES
 from epifuse.plan.problem.groups import RowLabels
 from epifuse.plan.problem.problem import Problem
@@ -66,13 +67,12 @@ class HopperRoute(KernelRoute):
         rest = labels.ungrouped(rest or self.post_kernels.rest)
         self.after, self.labellings = self._standalone_kernels(rest, *post_merge), labels.planned
         self.outer = self.gemm.batch[:-MAP_BATCH_AXES]
-        self.stream_k_reductions = self.grid.stream_k_reductions * self.spec.tiling.cluster
-        self.stream_k_reductions *= self.spec.tiling.consumers_per_tile
-        needs_semaphores = self.stream_k_reductions or self.spec.schedule.scheduler == "dynamic"
+        semaphores, partial_bytes = reduction_memory(self.spec, self.grid)
+        needs_semaphores = semaphores or self.spec.schedule.scheduler == "dynamic"
         self.schedule = {
             "grid": self.grid.words(),
-            "semaphores": Semaphores(1 + self.stream_k_reductions if needs_semaphores else 0),
-            "partials": self._partials(),
+            "semaphores": Semaphores(1 + semaphores if needs_semaphores else 0),
+            "partials": self._partials(partial_bytes),
             "im2col": im2col_words(self.gemm.matmuls[0].a),
             "grouped_layout": grouped_layout_words(*self.gemm.matmuls[0]),
         }
@@ -109,14 +109,11 @@ class HopperRoute(KernelRoute):
             for kernel in plan_standalone_kernels(problem, self.workspaces, self.config)
         ]
 
-    def _partials(self) -> Argument:
-        """Allocate the workspace of stream-K's partial accumulators, and return its argument.
-
-        For each reduction, the first consumer to arrive leaves its accumulator there.
-        """
-        if not self.stream_k_reductions:
+    def _partials(self, size_bytes: int) -> Argument:
+        """Allocate the workspace in which CTAs pass partial sums on, and return its argument."""
+        if not size_bytes:
             return 0
-        count = self.stream_k_reductions * self.spec.sum_bytes // torch.float32.itemsize
+        count = size_bytes // torch.float32.itemsize
         self.scratch_views = [self.workspaces.take("partial sums", torch.float32, [1], (), count)]
         return view_slot(self.scratch_views[0])
 

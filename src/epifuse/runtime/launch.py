@@ -39,7 +39,13 @@ class Launch:
         self._primary_context = int(primary_context(device_index))
         self._function = load(source, device_index)
         if source.persistent:
-            clusters = min(clusters, resident_clusters(source, device_index, cluster_ctas) or 1)
+            resident = resident_clusters(source, device_index, cluster_ctas) or 1
+            if resident < source.waiting_clusters:
+                raise RuntimeError(
+                    f"{source.name} needs {source.waiting_clusters} clusters to run at once, and "
+                    f"the GPU holds {resident}. Set Config.max_sms to the SMs that are available."
+                )
+            clusters = min(clusters, resident - resident % source.waiting_clusters)
         self._config = launch_config(source, clusters, cluster_ctas)
         self._stream: int | None = None
         # The driver copies the parameters during the launch, so the lock covers the launch too.

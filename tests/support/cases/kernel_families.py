@@ -54,6 +54,12 @@ SPLIT = [
     tile_options(128, 128, "pingpong", (1, 2), split_k_mode="stream", split_k=3),
     tile_options(32, 128, "cooperative", split_k_mode="stream", split_k=7),
 ]
+# Tilings whose clusters share a row that is reduced, if it is wider than one of them.
+SHARED_ROWS = [
+    tile_options(128, 128, "pingpong", (1, 2)),
+    tile_options(128, 256, "cooperative", (2, 1)),
+    tile_options(192, 80, "cooperative", (1, 2)),
+]
 
 # Each entry has an epilogue, and the shapes of its arguments for an M x N accumulator.
 EPILOGUES = {

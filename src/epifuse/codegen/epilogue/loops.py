@@ -231,11 +231,12 @@ class LoopWriter:
         lines += unrolled(
             "part", f"{self.name}::PARTS", paragraphs(reads, self._compute(), self._send())
         )
-        for task in self.reductions:
+        exchanged = self.loop.row_reductions if self.section.exchanges else []
+        if exchanged:
+            lines.append(f"exchange.finish({', '.join(f'reduction{i}' for i in exchanged)});")
+        for task in (task for task in self.reductions if task.reduction not in exchanged):
             state = f"reduction{task.reduction}"
-            if task.reach is Reach.ROW and self.section.exchanges:
-                lines.append(f"exchange.finish({state});")
-            elif task.reach in (Reach.GROUPS, Reach.ROW):
+            if task.reach in (Reach.GROUPS, Reach.ROW):
                 lines.append(f"{state}.finish();")
             elif task.reach is Reach.ROW_PART:
                 lines.append(f"if ({self.name}::ends_mma_tile(chunk))")
@@ -410,7 +411,7 @@ class LoopWriter:
 
     def _overhangs(self, task: Task) -> bool:
         """Whether columns past the edge could reach the reduction's results."""
-        tiles = self.spec.tiling.cluster_n if self.section.exchanges else self.section.cover.tiles
+        tiles = self.spec.row_ctas if self.section.exchanges else self.section.cover.tiles
         along_row = task.reach not in (Reach.GROUPS, Reach.COLUMN_PART)
         return along_row and tiles * self.subtiles.tile_cols > task.width
 

@@ -1,8 +1,9 @@
 """Generates the `Epilogue` struct of a fused kernel, which sends each tile to its section."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 
-from epifuse.codegen.cuda_text import aliases, braced, commented, paragraphs, template
+from epifuse.codegen.cuda_text import aliases, braced, commented, named, paragraphs, template
 from epifuse.codegen.epilogue.section import SectionWriter
 from epifuse.codegen.expression import Expressions, columns_type
 from epifuse.codegen.kernel_source import Need, ParamsStruct
@@ -43,6 +44,17 @@ def _clear_spare_rows(spec: GemmSpec, params: ParamsStruct) -> Iterator[str]:
             yield f"{clear}({tensor}, params.grid.rows, {width}, thread);"
 
 
+def _exchange(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> tuple[str, str]:
+    """Return the type that completes row reductions across CTAs, and its initializer's fields."""
+    if spec.schedule.row_clusters == 1:
+        smem_layout = shared.exchange_state_bytes, shared.exchange, shared.exchange_barriers
+        return template("ClusterRowExchange", "Tile", *smem_layout), "thread"
+    sizes = named("Ranks", spec.row_ctas), named("StateWords", spec.epilogue.row_state_bytes // 4)
+    messages = params.add("partials", "uint4*", ctypes.c_uint64, Need.SCHEDULE)
+    fields = f"thread, {messages}, {params.semaphores()} + 1"
+    return template("GlobalRowExchange", "Tile", *sizes), fields
+
+
 def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> list[str]:
     """Return the text of each section's struct, followed by the `Epilogue` struct."""
     epilogue = spec.epilogue
@@ -56,9 +68,8 @@ def epilogue_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct)
         "stores",
     )
     if spec.exchanges:
-        smem_layout = shared.exchange_state_bytes, shared.exchange, shared.exchange_barriers
-        types["Exchange"] = template("RowExchange", "Tile", *smem_layout)
-        state, queues = [*state, "Exchange exchange{thread};"], "stores, exchange"
+        types["Exchange"], fields = _exchange(spec, shared, params)
+        state, queues = [*state, f"Exchange exchange{{{fields}}};"], "stores, exchange"
     run = "DEV void run(const Accumulators& acc, const Tile::Work& work"
     if spec.makes_intermediate:
         run, queues = f"{run}, Hidden& hidden", f"{queues}, hidden"

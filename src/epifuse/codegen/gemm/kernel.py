@@ -81,7 +81,8 @@ def kernel_source(
     persistent = spec.schedule.scheduler != "per_tile"
     architecture = spec.traits.architecture
     target, early = architecture.nvrtc_target, architecture.has_dependent_launch
-    return KernelSource(name, target, text + "\n", params, *launch, persistent, starts_early=early)
+    schedule = persistent, early, spec.schedule.row_clusters
+    return KernelSource(name, target, text + "\n", params, *launch, *schedule)
 
 
 def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:
@@ -127,17 +128,12 @@ def accumulator_types(spec: GemmSpec) -> dict[str, str]:
     }
 
 
-def _semaphores(params: ParamsStruct) -> str:
-    """Add the semaphores' pointer. The scheduler uses the first, and stream-K uses the rest."""
-    return params.add("semaphores", "u32*", ctypes.c_uint64, Need.SCHEDULE)
-
-
 def _scheduler(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> str:
     """Return the declaration of the tile scheduler."""
     if spec.schedule.host:
         host = f"Role::{spec.schedule.host.upper()}"
         kind = template("DynamicScheduler", "Grid", host, shared.mailbox)
-        return f"{kind} scheduler{{params.grid, {_semaphores(params)}}};"
+        return f"{kind} scheduler{{params.grid, {params.semaphores()}}};"
     persistent = named("Persistent", spec.schedule.scheduler == "static")
     return f"{template('StaticScheduler', 'Grid', persistent)} scheduler{{params.grid}};"
 
@@ -147,7 +143,7 @@ def _split_k_reduction(spec: GemmSpec, shared: SharedLayout, params: ParamsStruc
     if spec.schedule.split == "stream":
         partials = params.add("partials", "float4*", ctypes.c_uint64, Need.SCHEDULE)
         return (
-            f"StreamK<Tile> reduction{{params.grid.slices, {partials}, {_semaphores(params)} + 1}};"
+            f"StreamK<Tile> reduction{{params.grid.slices, {partials}, {params.semaphores()} + 1}};"
         )
     local = "NoSplitK"
     if spec.schedule.split == "cluster":

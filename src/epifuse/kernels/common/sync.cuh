@@ -36,6 +36,22 @@ DEV u32 load_acquiring(const u32* semaphore) {
   return count;
 }
 
+// Accesses to global memory that other CTAs may race with. Each half of the 16 bytes is atomic.
+DEV void store_relaxed(uint4* address, uint4 words) {
+  const auto halves = bit_cast<Array<u64, 2>>(words);
+  asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(halves[0]),
+               "l"(halves[1])
+               : "memory");
+}
+DEV uint4 load_relaxed(const uint4* address) {
+  Array<u64, 2> halves;
+  asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(halves[0]), "=l"(halves[1])
+               : "l"(address)
+               : "memory");
+  return bit_cast<uint4>(halves);
+}
+
 // A scheduling barrier for ptxas, which moves arithmetic past waits, fences and branches, but not
 // past a profiler event.
 DEV void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }

@@ -1,11 +1,10 @@
 // Epilogue reductions along the rows or the columns of a tile. Values are combined in a fixed
 // order, so results are reproducible bit for bit. A reduction that spans several tiles either
-// stores partial results for a later kernel, or exchanges them within a cluster.
+// stores partial results for a later kernel, or exchanges them (`epilogue/row_exchange.cuh`).
 #pragma once
 
 #include "common/reducers.cuh"
 #include "epilogue/subtile.cuh"
-#include "gemm/pipeline.cuh"
 
 constexpr int gcd(int x, int y) { return x ? gcd(y % x, x) : y; }
 
@@ -13,6 +12,7 @@ constexpr int gcd(int x, int y) { return x ? gcd(y % x, x) : y; }
 // the columns that are added. A reducer's rounding may depend on how many columns it takes at a
 // time, so that number, `SEGMENT`, always divides `Stride`.
 template <class Loop, class Reducer, int Group, int Stride = Loop::COLS> struct RowReduction {
+  using State = Reducer;
   using T = typename Reducer::Value;
   using Work = typename Loop::Work;
   using Thread = typename Loop::Thread;
@@ -122,7 +122,7 @@ template <class Loop, class Reducer, u32 Offset, u32 ConsumerBytes> struct Colum
 #pragma unroll
     for (int j = 0; j < (COLS + DOWN - 1) / DOWN; ++j) {
       const int col = Loop::col_in_subtile(thread.lane, Loop::value(0, u32(share) / DOWN + j));
-      Reducer& shared = at(thread, thread.warp_in_group(), Loop::local_col(subtile) + col);
+      Reducer& shared = (&at(thread, thread.warp_in_group(), col))[Loop::local_col(subtile)];
       if (subtile >= Loop::ACROSS) scattered[j].merge(shared);
       shared = scattered[j];
     }
@@ -141,51 +141,5 @@ template <class Loop, class Reducer, u32 Offset, u32 ConsumerBytes> struct Colum
       partials[strides.at(work.batch, row / Loop::Tile::CONSUMER_ROWS, first_col + col)] =
           state.result(0);
     }
-  }
-};
-
-// Completes a row reduction whose columns are spread over the CTAs of a multicast group. Each warp
-// writes its states into the shared memory of the same warp in every CTA, and merges what it
-// receives. A warp may be one exchange ahead of its peers, so there are two buffers.
-template <class Tile, int StateBytes, u32 Offset, u32 BarrierOffset> struct RowExchange {
-  using Multicast = typename Tile::Multicast;
-  static constexpr int ROWS = 16, RANKS = Multicast::SIZE;
-  const typename Tile::Thread thread;
-  PipelinePosition<2> position;
-
-  static DEV void init() {
-    for (int index = 0; index < 2 * Tile::CONSUMER_WARPS; ++index)
-      Barrier::at(BarrierOffset, index).init(1);
-  }
-
-  template <class Reduction> DEV void finish(Reduction& reduction) {
-    reduction.finish();
-    merge(reduction.states[0][0], reduction.states[1][0]);
-  }
-
-  template <class Reducer> DEV void merge(Reducer& upper, Reducer& lower) {
-    const u32 buffer = thread.warp * 2 + position.slot;
-    const auto offset_of = [&](int rank, int half) {
-      return Offset + ((buffer * RANKS + rank) * ROWS + half * 8 + thread.lane / 4) * StateBytes;
-    };
-    const Barrier arrived = Barrier::at(BarrierOffset, buffer);
-    __syncwarp();  // all lanes must have read the last exchange before a peer can pass this one
-    if (elect_lane()) arrived.arrive_expecting(RANKS * ROWS * sizeof(Reducer));
-    for (int rank = thread.lane % 4; rank < RANKS; rank += 4) {
-      const u32 peer = Multicast::first_in_cluster() + rank;
-      send_to_cta(peer, offset_of(Multicast::rank_n(), 0), bit_cast<Words<Reducer>>(upper),
-                  arrived);
-      send_to_cta(peer, offset_of(Multicast::rank_n(), 1), bit_cast<Words<Reducer>>(lower),
-                  arrived);
-    }
-    arrived.wait(position.parity);
-    upper = shared_at<Reducer>(offset_of(0, 0));
-    lower = shared_at<Reducer>(offset_of(0, 1));
-#pragma unroll 1
-    for (int rank = 1; rank < RANKS; ++rank) {
-      upper.merge(shared_at<Reducer>(offset_of(rank, 0)));
-      lower.merge(shared_at<Reducer>(offset_of(rank, 1)));
-    }
-    position.advance();
   }
 };

@@ -7,6 +7,7 @@
 #include "common/math.cuh"
 #include "epilogue/load.cuh"
 #include "epilogue/reduce.cuh"
+#include "epilogue/row_exchange.cuh"
 #include "epilogue/store.cuh"
 #include "epilogue/transpose.cuh"
 #include "gemm/pipeline.cuh"

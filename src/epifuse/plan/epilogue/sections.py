@@ -12,10 +12,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from epifuse.ir.analysis import issue_slots
-from epifuse.ir.graph import Node, ancestors
+from epifuse.ir.analysis import issue_slots, state_bytes
+from epifuse.ir.graph import Node, ancestors, descendants
 from epifuse.plan.epilogue.partition import Partition, Reach, Task, leaves
 from epifuse.plan.problem.addressing import Access
+from epifuse.plan.problem.layout import round_up
 
 # A function of the column index alone is not hoisted if it takes at most this many issue slots.
 _CHEAP_SLOTS = 6
@@ -49,6 +50,11 @@ class EpilogueLoop:
     def geometry(self) -> tuple[int, int, bool]:
         return self.width, self.lane_cols, self.spread
 
+    @property
+    def row_reductions(self) -> list[int]:
+        """The nodes that reduce whole rows in this loop."""
+        return [task.reduction for task in self.tasks if task.reach is Reach.ROW]
+
 
 @dataclass(frozen=True)
 class Section:
@@ -61,6 +67,11 @@ class Section:
         """Return the section's reductions that have one of `reaches`."""
         return [task for loop in self.loops for task in loop.tasks if task.reach in reaches]
 
+    @property
+    def applies_reductions(self) -> bool:
+        """Whether a later loop goes over the elements again, as in a softmax or a norm."""
+        return any(loop.spread and loop.lane_cols for loop in self.loops[1:])
+
 
 @dataclass(frozen=True)
 class Epilogue:
@@ -70,6 +81,9 @@ class Epilogue:
     accesses: tuple[Access, ...]  # one for each view, including the spills' views
     row_axis: int
     approximated: frozenset[int]  # the nodes that may use fast approximate instructions
+    # A later loop carries over only what depends on the accumulator. It loads its arguments again,
+    # which takes shared memory instead of registers.
+    reloads: bool = False
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -157,6 +171,7 @@ class Epilogue:
 
         picks_at = {index for index, node in enumerate(self.nodes) if node.op == "pick"}
         at_hand: dict[tuple[int, int, bool], set[int]] = {}
+        from_accumulator = descendants(self.nodes, lambda node: node.op == "acc", picks_at)
         loops = []
         for key in sorted(grouped, key=lambda key: (key[0], -key[1])):
             _, width, lane_cols, spread = key
@@ -169,7 +184,8 @@ class Epilogue:
                 tuple(i for i in needed if i in kind) for kind in (hoistable, earlier)
             )
             per_element = [index for index in computed if index in self._per_element]
-            earlier.update(index for index in per_element if self.nodes[index].op != "acc")
+            kept = from_accumulator.intersection(per_element) if self.reloads else per_element
+            earlier.update(index for index in kept if self.nodes[index].op != "acc")
             cost = self._slots(per_element) + sum(map(self._reduction_slots, grouped[key]))
             loops.append(
                 EpilogueLoop(
@@ -181,6 +197,19 @@ class Epilogue:
     @property
     def reduces_along_rows(self) -> bool:
         return any(section.tasks(Reach.ROW, Reach.ROW_PART) for section in self.sections)
+
+    @cached_property
+    def row_state_bytes(self) -> int:
+        """The size of the states of all the row reductions of one loop, at most.
+
+        This is an upper bound, since each state is padded to the widest alignment among them.
+        """
+        sizes = [0]
+        for loop in (loop for section in self.sections for loop in section.loops):
+            nodes = [self.nodes[index] for index in loop.row_reductions]
+            alignment = max((node.dtype.itemsize for node in nodes), default=1)
+            sizes.append(sum(round_up(state_bytes(node), alignment) for node in nodes))
+        return max(sizes)
 
     def makes_intermediate(self, task: Task) -> bool:
         """Whether the task's result goes to a second matmul in registers, instead of to memory."""

@@ -125,7 +125,8 @@ def _suited(spec: GemmSpec, traits: GemmTraits, slices: int) -> GemmSpec:
     same_phases = [phase.sources for phase in traits.phases] == [
         p.sources for p in spec.traits.phases
     ]
-    if not same_phases or covers_of(traits, spec.epilogue, spec.tiling) != covers:
+    rank_covers = covers_of(traits, spec.epilogue, spec.tiling, spec.schedule.row_clusters)
+    if not same_phases or rank_covers != covers:
         return spec
     for stages in range(spec.stages, 1, -1):
         adapted = replace(spec, traits=traits, stages=stages)

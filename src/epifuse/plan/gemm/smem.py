@@ -54,9 +54,8 @@ class SharedLayout:
         )
         self.exchange = start + tiling.consumers * self.consumer_bytes
         nodes = spec.epilogue.nodes
-        exchanged = [
-            task for s in spec.sections if s.exchanges for task in s.section.tasks(Reach.ROW)
-        ]
+        in_cluster = (s for s in spec.sections if s.exchanges and spec.schedule.row_clusters == 1)
+        exchanged = [task for section in in_cluster for task in section.section.tasks(Reach.ROW)]
         self.exchange_state_bytes = round_up(
             max((state_bytes(nodes[t.reduction]) for t in exchanged), default=0), 8
         )

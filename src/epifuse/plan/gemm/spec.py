@@ -97,7 +97,7 @@ class TiledSection:
 
     @property
     def exchanges(self) -> bool:
-        """Whether the CTAs of a cluster each hold a part of a row that is reduced."""
+        """Whether several CTAs each hold a part of a row that is reduced."""
         return self.cover.tiles > 1 and bool(self.section.tasks(Reach.ROW))
 
     @cached_property
@@ -297,6 +297,11 @@ class GemmSpec:
     @property
     def exchanges(self) -> bool:
         return any(section.exchanges for section in self.sections)
+
+    @property
+    def row_ctas(self) -> int:
+        """The number of CTAs that exchange a row's reductions, if any do."""
+        return self.tiling.cluster_n * self.schedule.row_clusters
 
     @property
     def hidden_tile_cols(self) -> int:

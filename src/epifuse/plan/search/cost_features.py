@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from epifuse.arch import Architecture, Gpu
-from epifuse.plan.epilogue.partition import Reach
 from epifuse.plan.gemm.spec import GemmSpec, TiledSection
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.problem.problem import Extent
@@ -57,6 +56,7 @@ class TileFeatures(NamedTuple):
     subtiles: float  # staged in shared memory
     loaded_subtiles: float
     exchanges: float  # of row reductions between the CTAs of a cluster
+    global_exchanges: float  # the same between clusters, where one serves all of a loop's
     elements: float
     issue_slots: float
     element_bytes: float
@@ -181,6 +181,9 @@ def _section_features(spec: GemmSpec, section: TiledSection) -> tuple[float, ...
     # Consumers that share a tile hide each other's latency, but share the issue slots.
     thread_rows = tiling.mma_tiles * MMA_TILE_ROWS / WARPGROUP_THREADS
     all_rows = thread_rows * tiling.consumers_per_tile
+    loops = section.section.loops if section.exchanges else ()
+    reductions = [len(loop.row_reductions) for loop in loops if loop.row_reductions]
+    is_global = spec.schedule.row_clusters > 1
     return (
         sum(
             spec.subtile_count(subtiles)
@@ -188,7 +191,8 @@ def _section_features(spec: GemmSpec, section: TiledSection) -> tuple[float, ...
             if subtiles.staged_loads or subtiles.staged_stores
         ),
         sum(spec.subtile_count(subtiles) for subtiles in section.subtiles if subtiles.staged_loads),
-        len(section.section.tasks(Reach.ROW)) * section.exchanges * tiling.mma_tiles,
+        sum(reductions) * tiling.mma_tiles * (not is_global),
+        len(reductions) * tiling.mma_tiles * is_global,
         sum(subtiles.tile_cols for subtiles in section.subtiles) * thread_rows,
         section.slots_per_row * all_rows,
         moved_bytes * all_rows,

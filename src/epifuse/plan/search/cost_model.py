@@ -42,6 +42,7 @@ class Rates(NamedTuple):
     per_element_byte: float = 3.3
     per_subtile: float = 135
     per_loaded_subtile: float = 159
+    per_global_exchange: float = 2500
     per_shared_slot: float = 1.97  # more, in a ping-pong epilogue that runs beside wgmma
     per_pingpong_switch: float = 1040  # for one ping-pong consumer to take over from the other
     load_leak: float = 0.734  # the share of a cooperative epilogue during which loading stops
@@ -80,6 +81,7 @@ def cycles_of(features: Features, rates: Rates) -> Any:
         + rates.per_subtile * tile.subtiles
         + rates.per_loaded_subtile * tile.loaded_subtiles
         + rates.load_latency * tile.exchanges
+        + rates.per_global_exchange * tile.global_exchanges
         + rates.per_element * tile.elements
         + rates.per_issue_slot * tile.issue_slots
         + rates.per_element_byte * tile.element_bytes

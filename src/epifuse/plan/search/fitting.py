@@ -14,6 +14,7 @@ from epifuse.plan.gemm.registers import estimate_registers
 from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec, GemmTraits, Staging, TiledSection
 from epifuse.plan.problem.addressing import Access
+from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.search.tile_candidates import (
     USUAL,
     TileCandidate,
@@ -21,10 +22,13 @@ from epifuse.plan.search.tile_candidates import (
     tile_candidates_for,
 )
 from epifuse.plan.tile.scheduler import Schedule
-from epifuse.plan.tile.tile_shape import PANEL, Tiling
+from epifuse.plan.tile.tile_shape import MAX_CLUSTER, MMA_TILE_ROWS, PANEL, Tiling
 
 MAX_SECTIONS = 8
 _USEFUL_STAGES = 16
+# The most CTAs that may wait for each other. Any context that can run a cluster holds this many.
+_MAX_WAITING_CTAS = MAX_CLUSTER
+_MAX_GLOBAL_STATE_BYTES = 16  # a lane polls for two CTAs' states at once, in registers
 # In order of preference, each with the fewest pipeline stages that make it worthwhile. A subtile
 # costs about 350 cycles whatever its width, which matters more than a fifth stage.
 _STAGINGS = (
@@ -65,8 +69,11 @@ def fitted_specs(
             break
         if traits.batch_invariant:
             candidates = _of_one_width(traits, epilogue, candidates)
+        variants = _variants(epilogue)
         specs = [
-            spec for candidate in candidates if (spec := _fit(traits, epilogue, candidate, config))
+            spec
+            for candidate in candidates
+            if (spec := _first_without_spills(traits, variants, candidate, config))
         ]
         if specs:
             return [s for s in specs if not _spills(s)] or [min(specs, key=_excess_registers)]
@@ -106,6 +113,27 @@ def _of_one_width(
     return [candidate for candidate in feasible if width(candidate) == chosen]
 
 
+def _variants(epilogue: Epilogue) -> list[Epilogue]:
+    """Return `epilogue`, and then the form that needs fewer registers if there is one."""
+    if not any(loop.carried for section in epilogue.sections for loop in section.loops):
+        return [epilogue]
+    reloading = replace(epilogue, reloads=True)
+    return [epilogue] if reloading.sections == epilogue.sections else [epilogue, reloading]
+
+
+def _first_without_spills(
+    traits: GemmTraits, variants: list[Epilogue], candidate: TileCandidate, config: Config
+) -> GemmSpec | None:
+    """Return the first variant's spec that does not spill, or else the one that spills least."""
+    specs = []
+    for epilogue in variants:
+        if spec := _fit(traits, epilogue, candidate, config):
+            if not _spills(spec):
+                return spec
+            specs.append(spec)
+    return min(specs, key=_excess_registers, default=None)
+
+
 def _excess_registers(spec: GemmSpec) -> int:
     return estimate_registers(spec) - spec.register_limit
 
@@ -114,14 +142,19 @@ def _spills(spec: GemmSpec) -> bool:
     return _excess_registers(spec) > 0
 
 
-def covers_of(traits: GemmTraits, epilogue: Epilogue, tiling: Tiling) -> list[Cover] | None:
-    """Return each section's Cover for this tiling, or None if any section does not fit."""
+def covers_of(
+    traits: GemmTraits, epilogue: Epilogue, tiling: Tiling, row_clusters: int = 1
+) -> list[Cover] | None:
+    """Return each section's Cover for this tiling, or None if any section does not fit.
+
+    A row that is reduced may span as many as `row_clusters` clusters.
+    """
     if not tiling.has_room_for(len(traits.phases)):
         return None
     covers = []
     for section in epilogue.sections:
         fitted = cover(epilogue, section, traits.phases, tiling)
-        reach_tiles = tiling.cluster_n if tiling.cluster_m == 1 else 1
+        reach_tiles = row_clusters * tiling.cluster_n if tiling.cluster_m == 1 else row_clusters
         if fitted is None or (section.tasks(Reach.ROW) and fitted.tiles > reach_tiles):
             return None
         covers.append(fitted)
@@ -147,13 +180,17 @@ def _fit(
     """
     tiling, schedule = candidate.tiling, Schedule.of(*candidate, config, traits.groups_rows)
     tiling = tiling.sharing_columns() if traits.swapped else tiling
-    covers = covers_of(traits, epilogue, tiling)
+    row_clusters = _most_row_clusters(traits, epilogue, tiling, schedule, config)
+    covers = covers_of(traits, epilogue, tiling, row_clusters)
     if (
         covers is None
         or _splits_a_panel(traits, tiling)
         or _straddles_merged_groups(traits, tiling, covers)
     ):
         return None
+    if row_clusters > 1 and covers[0].tiles > tiling.cluster_n:
+        row_clusters = ceil_div(covers[0].tiles, tiling.cluster_n)
+        schedule = schedule._replace(raster="along_n", row_clusters=row_clusters)
 
     @functools.cache
     def tiled(cols: int) -> tuple[TiledSection, ...]:
@@ -170,6 +207,28 @@ def _fit(
             stages = config.stages or min(stages + shared.spare_stages, _USEFUL_STAGES)
             return _with_spare_buffers(replace(spec, stages=stages))
     return None
+
+
+def _most_row_clusters(
+    traits: GemmTraits, epilogue: Epilogue, tiling: Tiling, schedule: Schedule, config: Config
+) -> int:
+    """Return how many clusters may share a row, and exchange its reductions through memory.
+
+    They must take the row's tiles at the same time, so the schedule must be static and run along N.
+    The exchange is slower than a cluster's, which only large tiles make up for.
+    """
+    section, *others = epilogue.sections
+    suits_epilogue = (
+        not others
+        and section.applies_reductions
+        and 0 < epilogue.row_state_bytes <= _MAX_GLOBAL_STATE_BYTES
+    )
+    in_order = schedule.scheduler == "static" and config.raster in (None, "along_n")
+    is_whole = not (schedule.split or traits.groups or traits.batch_invariant)
+    is_large = tiling.cluster == 2 and tiling.m > MMA_TILE_ROWS and not tiling.swapped
+    if not (suits_epilogue and in_order and is_whole and is_large):
+        return 1
+    return min(config.max_sms or _MAX_WAITING_CTAS, _MAX_WAITING_CTAS) // tiling.cluster
 
 
 def _with_spare_buffers(spec: GemmSpec) -> GemmSpec:

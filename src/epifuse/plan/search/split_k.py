@@ -21,6 +21,7 @@ _PARTIAL_STORE_STEPS = 6
 def launch_grids(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterator[Grid]:
     """Yield the grids that `config` allows and that are worth an estimate."""
     tiling, split = spec.tiling, spec.schedule.split
+    resident = gpu.resident_clusters(tiling.cluster, config.max_sms, spec.resident)
     unsplit = Grid(
         spec.schedule,
         extent.batch[-MAP_BATCH_AXES:],
@@ -28,7 +29,7 @@ def launch_grids(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> It
         _phase_steps(extent, spec),
         ceil_div(extent.m, tiling.m * tiling.cluster_m),
         ceil_div(spec.section_ends[-1], tiling.cluster_n),
-        gpu.resident_clusters(tiling.cluster, config.max_sms, spec.resident),
+        resident - resident % spec.schedule.row_clusters,
     )
     if not unsplit.clusters_per_wave:  # the GPU has fewer SMs than one cluster takes
         return

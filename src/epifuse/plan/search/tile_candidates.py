@@ -220,6 +220,8 @@ _FOR_WIDE_UNITS = (
 )
 # For many rows and few columns, as a convolution often has.
 _FOR_SMALL_N = (*_family(128, (64,), pingpong=True), *_family(192, (64, 96), pingpong=True))
+# For a row that several clusters share. Multicast along the row lets it span the most tiles.
+_FOR_SHARED_ROWS = _family(128, (256, 192, 128), (1, 2))
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _ROW_SHAPES = ((128, True), (128, False), (64, True), (64, False))
 
@@ -253,7 +255,9 @@ def _for_whole_rows(epilogue: Epilogue) -> Iterator[TileCandidate]:
         nodes = epilogue.nodes
         reads = {i for loop in section.loops for i in loop.nodes if nodes[i].op == "acc"}
         # Spreading a row thinly is worth it only to spare its elements a trip through memory.
-        reads_reduction = any(loop.spread and loop.lane_cols for loop in section.loops[1:])
+        reads_reduction = section.applies_reductions
+        if reads_reduction:
+            yield from _FOR_SHARED_ROWS
         # Reads that overlap share columns, so try both ends of what the row may take.
         widths = {max(loop.width for loop in section.loops), sum(nodes[i].width for i in reads)}
         for width, across, granule in itertools.product(

@@ -23,6 +23,9 @@ class Schedule(NamedTuple):
     # `max_sms` is set, so a successor must not start early and take the spare SMs.
     limited: bool = False
     ranks: Ranks | None = None
+    # This many consecutive clusters take one row of tiles together, and exchange its reductions
+    # through global memory.
+    row_clusters: int = 1
 
     @classmethod
     def of(
