@@ -151,6 +151,20 @@ def test_one_graph_serves_any_batch_and_image_size(target):
     assert counts == [5, 10, 10]
 
 
+def test_inductor_converts_inference_at_any_size(target):
+    def strided(x, first, second, *_):
+        return F.conv2d(F.max_pool2d(F.conv2d(x, first, padding=1).relu(), 2), second).relu()
+
+    torch.compiler.reset()
+    compiled = torch.compile(strided, backend=compile_graph, options={"config": target.config()})
+
+    def run():
+        for size in [(2, 6, 7), (3, 9, 8), (5, 7, 12)]:
+            assert_as_accurate(compiled, strided, block_inputs(target, NCHW, size), trains=False)
+
+    assert [text.count("= epifuse_call") for text in run_and_get_code(run)[1]] == [2, 2]
+
+
 @LAYOUTS
 def test_inductor_runs_a_block(target, layout):
     torch.compiler.reset()

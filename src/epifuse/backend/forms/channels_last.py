@@ -95,6 +95,8 @@ class _Conversion:
 
     def _update(self, node: Node) -> None:
         """Compute the fake value of `node` again, and pass on any change in its strides."""
+        if node.target is aten.view.default:  # the new strides may not allow a view
+            node.target = aten.reshape.default
         old = node.meta["val"]
         order = memory_order(node) if is_tensor(node) else ()
         node.meta["val"] = fake_value(node.target, node.args, node.kwargs)  # type: ignore[arg-type]

@@ -1,5 +1,7 @@
 """The rewrites of a graph's convolutions that come before their fusion, and the one after it."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.fx import Graph
 
@@ -11,13 +13,14 @@ from epifuse.backend.operations import (
     arguments_of,
     needs_memory,
     operation_of,
+    shape,
     size_bytes,
     value,
 )
 from epifuse.backend.roles import Unfusable
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
-from epifuse.torch_compat.backend import inductor_converts_layouts
+from epifuse.torch_compat.backend import inductor_config, inductor_converts_layouts
 
 aten = torch.ops.aten
 
@@ -28,8 +31,7 @@ def prepare_convolutions(graph: Graph, config: Config) -> None:
     fusable = [each for each in convolutions if _may_fuse(each, config)]
     if not fusable:
         return
-    trains = any("partitioner_tag" in each.node.meta for each in convolutions)
-    converts_all = inductor_converts_layouts(graph, is_inference=not trains)
+    converts_all = _converts_all(graph, convolutions)
     sources = {
         each.source
         for each in (convolutions if converts_all else fusable)
@@ -49,6 +51,16 @@ def drop_fused_gradients(graph: Graph) -> None:
         arguments, read = arguments_of(node), {user.args[1] for user in node.users}
         mask = [wanted and index in read for index, wanted in enumerate(arguments["output_mask"])]
         node.args, node.kwargs = (*(arguments | {"output_mask": mask}).values(),), {}
+
+
+def _converts_all(graph: Graph, convolutions: Sequence[Convolution]) -> bool:
+    """Whether to make all the convolutions channels-last, whatever layouts they were traced in."""
+    trains = any("partitioner_tag" in each.node.meta for each in convolutions)
+    if trains or all(size.is_static for each in convolutions for size in shape(each.a)):
+        return inductor_converts_layouts(graph, is_inference=not trains)
+    # Inductor converts no graph with dynamic sizes, though only a backward pass needs static ones.
+    has_groups = any(arguments_of(each.source)["groups"] != 1 for each in convolutions)
+    return inductor_config.layout_optimization and not has_groups
 
 
 def _may_fuse(convolution: Convolution, config: Config) -> bool:
