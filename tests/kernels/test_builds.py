@@ -54,6 +54,12 @@ def test_dynamic_schedulers(choice, host):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_an_accumulator_that_is_rounded_and_used_again(dtype):
+    a, b = meta(8192, 2048, dtype=dtype), meta(128, 2048, dtype=dtype).T
+    assert_all_clean(route_of(a, b, lambda acc: (acc, acc.to(dtype).float().softmax(-1))))
+
+
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_every_op_on_both_routes(name):
     call = (meta(70, 40), meta(40, 88), ARITHMETIC[name], meta(70, 88))

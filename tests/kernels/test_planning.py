@@ -218,8 +218,8 @@ def test_division_by_multiplication_is_exact():
         assert ((dividend * multiplier >> 32) + dividend) % 2**32 >> shift == dividend // value
 
 
-def test_explain_accepts_parameters_and_only_epifuse_calls():
+def test_explain_accepts_parameters_and_only_functions():
     weight = torch.nn.Linear(8, 8).weight
     assert ef.explain(ef.matmul, weight, weight.T).route == "reference"
-    with pytest.raises(TypeError, match=r"ef\.matmul"):
-        ef.explain(torch.matmul, weight, weight)
+    with pytest.raises(TypeError, match="a function or a module"):
+        ef.explain(weight, weight)

@@ -30,6 +30,7 @@ from epifuse.errors import StepError
 from epifuse.formats.numerics.dtypes import FP8, compute_dtype
 from epifuse.frontend.trace import MAX_RESULTS, lower_exactly
 from epifuse.ir.graph import Program, TensorType
+from epifuse.lowering.decompositions import COARSE
 from epifuse.lowering.steps import ACCUMULATOR, ARGUMENT, FixedFloat, Script, Step, probe_size
 
 # The reductions whose results must agree with the values that are stored.
@@ -230,7 +231,12 @@ class _ScriptWriter:
         node, dtype = term.node, value(term.node).dtype
         is_stored = node in self._stored
         if is_stored:
-            self._rounded[node] = self._call(Tensor.to, computed, dtype)
+            # The fast approximations err far less than the rounding of a 16-bit matmul's result.
+            is_coarse = dtype.itemsize > value(self._region.group.place).element_size()
+            marked = (
+                self._call(COARSE, computed) if is_coarse and dtype is torch.float32 else computed
+            )
+            self._rounded[node] = self._call(Tensor.to, marked, dtype)
         rounds = self._rounds_every_step or dtype in FP8 or (is_stored and self._rounds_stored)
         if not rounds or term not in self._region.operands:
             return computed

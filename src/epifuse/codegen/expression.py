@@ -116,10 +116,16 @@ class Expressions:
                         f"{operand} * {self.params.lookups(node.source, len(operands))}[{position}]"
                     )
                 return f"{data}[{' + '.join(terms)}]"
+            case "cast" if self._rounds_an_accumulator(node):
+                return f"cast_accumulator<{self.type(index)}>({operands[0]})"
             case "cast" | "saturate":
                 return f"{node.op}<{self.type(index)}>({operands[0]})"
         op = OPS[node.op]
         return (op.fast_cuda if index in self.approximated else op.cuda).format(*operands)
+
+    def _rounds_an_accumulator(self, cast: Node) -> bool:
+        source = self.nodes[cast.operands[0]]
+        return source.op == "acc" and cast.dtype in (torch.bfloat16, torch.float16)
 
 
 def _literal(node: Node) -> str:

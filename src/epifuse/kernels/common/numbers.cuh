@@ -117,3 +117,11 @@ PACK_IN_HARDWARE(bf16, "cvt.rn.bf16x2.f32", u32, "=r")
 PACK_IN_HARDWARE(f16, "cvt.rn.f16x2.f32", u32, "=r")
 PACK_IN_HARDWARE(e4m3, "cvt.rn.satfinite.e4m3x2.f32", u16, "=h")
 PACK_IN_HARDWARE(e5m2, "cvt.rn.satfinite.e5m2x2.f32", u16, "=h")
+
+// Rounds one register of an accumulator to 16 bits. ptxas would merge two plain casts into one
+// conversion ahead of the wait for wgmma, and then serialize the kernel's wgmma instructions. It
+// leaves a conversion to the upper half of a pair where it is.
+template <class T> DEV T cast_accumulator(float value) {
+  const Pair<T> pair = pack<T>(0.0f, value);
+  return {u16(reinterpret_cast<const u32&>(pair) >> 16)};
+}
