@@ -3,7 +3,7 @@
 import enum
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -210,9 +210,10 @@ def runs_in_a_library(node: Node) -> bool:
     )
 
 
-def needs_memory(node: Node) -> bool:
+def needs_memory(node: Node, apart_from: Container[Node] = ()) -> bool:
     """Whether Inductor would have to store the node, for a library's kernel or as an output."""
-    return any(user.op == "output" or runs_in_a_library(user) for user in users_through_views(node))
+    readers = (user for user in users_through_views(node) if user not in apart_from)
+    return any(reader.op == "output" or runs_in_a_library(reader) for reader in readers)
 
 
 def name_of(node: Node) -> str:

@@ -22,6 +22,7 @@ from epifuse.backend.operations import (
     users,
     users_through_views,
     value,
+    viewed,
 )
 from epifuse.backend.ordering import Horizon, segment_of
 from epifuse.backend.roles import Roles, Unfusable, operand_roles, result_roles
@@ -199,7 +200,12 @@ class Region:
         if kind.is_whole_view:  # the call can take a view, so look for what lies behind it
             behind = operation_of(operation.operands[0])
             return behind is not None and behind.kind not in (Kind.SLICE, Kind.REDUCTION)
-        if kind not in (Kind.POINTWISE, Kind.JOIN, Kind.LOOKUP) or needs_memory(term.node):
+        if kind not in (Kind.POINTWISE, Kind.JOIN, Kind.LOOKUP):
+            return False
+        # A matmul reads its bias in the epilogue, and only its A and B from memory.
+        matmuls = self.group.matmuls
+        as_bias = [each.node for each in matmuls if term.node not in map(viewed, (each.a, each.b))]
+        if needs_memory(term.node, apart_from=as_bias):
             return False
         # Only a small table, such as each expert's bias, stays in the cache.
         if kind is Kind.LOOKUP and 8 * element_count(operation.operands[0]) > element_count(
