@@ -59,8 +59,10 @@ def _converts_all(graph: Graph, convolutions: Sequence[Convolution]) -> bool:
     if trains or all(size.is_static for each in convolutions for size in shape(each.a)):
         return inductor_converts_layouts(graph, is_inference=not trains)
     # Inductor converts no graph with dynamic sizes, though only a backward pass needs static ones.
-    has_groups = any(arguments_of(each.source)["groups"] != 1 for each in convolutions)
-    return inductor_config.layout_optimization and not has_groups
+    # Its other rule for inference is that groups of several channels are faster as they are.
+    grouped = (each for each in convolutions if arguments_of(each.source)["groups"] != 1)
+    has_wide_groups = any(shape(each.b)[1].hint > 1 for each in grouped)
+    return inductor_config.layout_optimization and not has_wide_groups
 
 
 def _may_fuse(convolution: Convolution, config: Config) -> bool:
