@@ -36,9 +36,9 @@ template <int Threads, int VectorWidth, class Bias, class ClassWeight> struct Lo
   // With a larger sum, the row's factor would bring `scaled_x` close to underflow. Such a row is
   // multiplied by `SHRINK`, which is exact.
   static constexpr float LARGE_SUM = 0x1p48f, SHRINK = 0x1p-80f;
-  // With a larger sum, an exponential may have overflowed. Those below `NEGLIGIBLE` then add so
-  // little that their rounding to bf16 does not show in the loss.
-  static constexpr float OVERFLOWING_SUM = 0x1p126f, NEGLIGIBLE = 0x1p90f;
+  // With a larger sum, an exponential may have overflowed. Each one below `NEGLIGIBLE` is then
+  // under 1/64 of the sum, and its rounding to bf16 hardly shows in a loss that is above 87.
+  static constexpr float OVERFLOWING_SUM = 0x1p126f, NEGLIGIBLE = 0x1p120f;
 
   const LossExtents& extents;
   const float softcap;
@@ -140,8 +140,7 @@ template <int Threads, int VectorWidth, class Bias, class ClassWeight> struct Lo
     } else if (!(others < OVERFLOWING_SUM)) {
       softmax = recompute(row, token, column, shift);
     } else if (others > LARGE_SUM) {
-      for (u32 i = threadIdx.x; i < u32(extents.classes); i += Threads)
-        row[i] = cast<bf16>(widen(row[i]) * SHRINK);
+      shrink(row);
       softmax.of_target *= SHRINK;
       softmax.of_others *= SHRINK;
     }
@@ -178,6 +177,17 @@ template <int Threads, int VectorWidth, class Bias, class ClassWeight> struct Lo
       sum.total += exponential;
     }
     return across_cta(sum);
+  }
+
+  // A row is aligned and padded to whole vectors, whatever the layout of x.
+  DEV void shrink(bf16* row) const {
+    constexpr int WIDTH = 8;
+    for (u32 first = threadIdx.x * WIDTH; first < u32(extents.classes); first += Threads * WIDTH) {
+      auto values = load_vector<WIDTH>(row + first);
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) values[i] = cast<bf16>(widen(values[i]) * SHRINK);
+      store_vector(row + first, values, WIDTH);
+    }
   }
 
   // Rewrites a row that has overflowed, relative to its largest logit.
