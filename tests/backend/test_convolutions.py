@@ -180,12 +180,13 @@ def test_inductor_runs_a_block(target, layout):
     ("layer", "reason"),
     [
         (nn.Conv2d(128, 128, 3), None),
+        (nn.Conv2d(24, 64, (7, 1), (2, 1)), None),
         (nn.Conv2d(3, 64, 7, 2), "so few channels"),
         (nn.Conv2d(32, 32, 3), "no faster"),
         (nn.Conv2d(144, 144, 3, groups=144), "depthwise"),
         (nn.ConvTranspose2d(64, 64, 2, 2), "transposed"),
     ],
-    ids=["dense", "stem", "narrow", "depthwise", "transposed"],
+    ids=["dense", "folded_stem", "stem", "narrow", "depthwise", "transposed"],
 )
 def test_the_estimate_leaves_what_cudnn_does_better(layer, reason):
     model = nn.Sequential(layer, nn.ReLU()).to("meta", torch.bfloat16).requires_grad_(False)

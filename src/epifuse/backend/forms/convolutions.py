@@ -127,12 +127,16 @@ class Convolution(Matmul):
             raise Unfusable(f"it is a convolution in {dtype_name(dtype)}")
 
     def library_us(self, plain_us: float) -> float:
-        """Return cuDNN's time. Unlike our kernel, it pads neither channels nor columns to 64."""
+        """Return cuDNN's time. Our kernel pads the columns, and each tap's channels, to 64.
+
+        cuDNN has kernels for fewer columns, and for 16 channels or a multiple of 32.
+        """
         params, columns = self.params, self.sizes[1].hint
         if params.is_pointwise:
             return _LIBRARY_TIME * plain_us
         channels = shape(self.a)[1].hint
-        used = channels / round_up(channels, PANEL) * min(columns / PANEL, 1)
+        step = PANEL // 2 if channels <= 16 or channels % 32 == 0 else PANEL
+        used = round_up(channels, step) / round_up(channels, PANEL) * min(columns / PANEL, 1)
         return _LIBRARY_TIME * used * plain_us
 
     def bind(self, program: Program, group: Sequence[Matmul], axes: RowAxes) -> Binding:
