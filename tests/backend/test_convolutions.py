@@ -189,7 +189,8 @@ def test_inductor_runs_a_block(target, layout):
     ids=["dense", "folded_stem", "stem", "narrow", "depthwise", "transposed"],
 )
 def test_the_estimate_leaves_what_cudnn_does_better(layer, reason):
-    model = nn.Sequential(layer, nn.ReLU()).to("meta", torch.bfloat16).requires_grad_(False)
+    model = nn.Sequential(layer, nn.ReLU(), nn.MaxPool2d(3, 2))
+    model.to("meta", torch.bfloat16).requires_grad_(False)
     x = torch.empty(64, layer.in_channels, 56, 56, dtype=torch.bfloat16, device="meta")
     x = x.contiguous(memory_format=CHANNELS_LAST)
     (entry,) = ef.explain(model, x, config=ef.Config(arch="sm_90")).matmuls

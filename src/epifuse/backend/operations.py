@@ -211,9 +211,12 @@ def runs_in_a_library(node: Node) -> bool:
 
 
 def needs_memory(node: Node, apart_from: Container[Node] = ()) -> bool:
-    """Whether Inductor would have to store the node, for a library's kernel or as an output."""
+    """Whether Inductor stores the node: for a library's kernel, for pooling or as an output."""
     readers = (user for user in users_through_views(node) if user not in apart_from)
-    return any(reader.op == "output" or runs_in_a_library(reader) for reader in readers)
+    return any(
+        reader.op == "output" or runs_in_a_library(reader) or "_pool" in str(reader.target)
+        for reader in readers
+    )
 
 
 def name_of(node: Node) -> str:
