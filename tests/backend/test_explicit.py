@@ -130,6 +130,12 @@ def test_a_call_keeps_its_own_config():
     assert (entry.fused, entry.plan.config.tile) == (("relu",), (64, 64))
 
 
+def test_explain_says_that_a_call_with_nothing_to_take_in_is_still_fused():
+    x = torch.empty(512, 512, dtype=torch.bfloat16, device="meta")
+    (entry,) = ef.explain(explicit_linear, x, x.clone(), config=ef.Config(arch="sm_90")).matmuls
+    assert "already runs in a kernel of epifuse's" in entry.reason
+
+
 def test_a_weight_whose_blocks_run_the_other_way_is_dequantized(target):
     weight = FORMATS["nvfp4"](target.normal(D, D) / 11)
     compiled = compiled_without_codegen(lambda x: (x @ weight).relu(), target.config())

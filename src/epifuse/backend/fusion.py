@@ -61,7 +61,7 @@ def _fuse(nodes: Sequence[Node], config: Config, observer: Observer) -> bool:
         with outside_dispatch_modes():
             choice = choose(group, target)
         if not (choice.pays or target.fuses_regardless):
-            raise Unfusable("a fused kernel would be no faster")
+            raise Unfusable(matmuls[0].NO_GAIN)
         observer(matmuls, choice, None)
         insert_call(choice.epilogue, group.place, target.config)
     except Unfusable as refusal:

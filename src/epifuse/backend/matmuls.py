@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -50,6 +50,8 @@ class Matmul:
 
     The subclasses in `forms` are convolutions, and the other kinds of matmul.
     """
+
+    NO_GAIN: ClassVar[str] = "a fused kernel would be no faster"  # why the estimate leaves it
 
     node: Node
     a: Node

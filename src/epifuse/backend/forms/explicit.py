@@ -29,6 +29,8 @@ from epifuse.torch_compat.backend import computing_fake_values
 class Explicit(Matmul):
     """The result `node` of such a call. An operand that has a Wrapping is only its codes."""
 
+    NO_GAIN = "it already runs in a kernel of epifuse's, which a longer epilogue would not speed up"
+
     wrappings: tuple[Wrapping, ...] = ()
     parts: tuple[Node, ...] = ()  # the operands' other parts, such as scales
     depth: Size = ONE  # K
