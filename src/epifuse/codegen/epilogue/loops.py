@@ -151,10 +151,6 @@ class LoopWriter:
             "DEV void load(const Tile::Work& work, int subtile, u32 slot, Barrier full) const",
             (f"{name}::load({arguments}, slot, full);" for name, arguments in reads),
         )
-        prefetch = braced(
-            "DEV void prefetch_to_l2(const Tile::Work& work, int subtile) const",
-            (f"{name}::prefetch_to_l2({arguments});" for name, arguments in reads),
-        )
         struct_name = f"Loads{self.key[1]}"
         subtile_bytes = sum(staged.size_bytes for staged in self.subtiles.staged_loads)
         depth, barriers = self.spec.load_slots(self.subtiles), self.shared.load_barriers[self.key]
@@ -162,7 +158,7 @@ class LoopWriter:
         return [
             braced(
                 f"struct {struct_name}",
-                ["const Params& params;", "const Tile::Thread thread;", load, prefetch],
+                ["const Params& params;", "const Tile::Thread thread;", load],
                 ";",
             ),
             f"{queue} {self.queue}{{{{params, thread}}}};",

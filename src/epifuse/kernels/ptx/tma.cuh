@@ -104,10 +104,6 @@ DEV void tma_multicast(const Im2colBox& box, u32 offset, Barrier full, u16 ctas)
   TMA_IM2COL(".multicast::cluster", ", %9", "h"(ctas));
 }
 
-template <int Axes> DEV void tma_prefetch_to_l2(const Box<Axes>& box) {
-  TMA("cp.async.bulk.prefetch.tensor", ".L2.global ", "");
-}
-
 // Stores a box from `offset` in shared memory. Elements outside the tensor are dropped.
 template <int Axes> DEV void tma_store(const Box<Axes>& box, u32 offset) {
   TMA("cp.async.bulk.tensor", ".global.shared::cta.bulk_group ", ", [%6]",

@@ -40,15 +40,11 @@ struct TmaLoad : TmaStaging<Loop, T, Lines, Map, Buffers> {
     tma_load(TmaLoad::template box<BatchMask>(map, work, thread, subtile),
              Buffers::at(thread.warp, slot), full);
   }
-  static DEV void prefetch_to_l2(const TensorMap& map, const Work& work, Thread thread,
-                                 int subtile) {
-    tma_prefetch_to_l2(TmaLoad::template box<BatchMask>(map, work, thread, subtile));
-  }
 };
 
 // Keeps a warp's next `Depth` subtiles of a loop's full-size arguments in flight. The generated
-// `Loads` has `load(work, subtile, slot, barrier)` and `prefetch_to_l2(work, subtile)`, which cover
-// all those arguments. One subtile of them all is `SubtileBytes`.
+// `Loads` has `load(work, subtile, slot, barrier)`, which covers all those arguments. One subtile
+// of them all is `SubtileBytes`.
 template <class Loop, class Loads, int Depth, int SubtileBytes, u32 BarrierOffset>
 struct LoadQueue {
   using Work = typename Loop::Work;
@@ -66,16 +62,14 @@ struct LoadQueue {
     hand_to_tma();
   }
 
-  // Requests a tile's first subtiles. The rest have no buffer yet, and are prefetched to L2.
+  // Requests a tile's first subtiles. The rest are not prefetched to L2. All the SMs would do that
+  // at once, and the operands' loads would wait behind it for longer than the epilogue saves.
   DEV void start_tile(const Work& work) const {
     if (!elect_lane()) return;
     PipelinePosition<Depth> ahead = position;
 #pragma unroll 1
     for (int subtile = 0; subtile < Depth; ++subtile, ahead.advance())
       request(work, subtile, ahead.slot);
-#pragma unroll 1
-    for (int subtile = Depth; subtile < Loop::SUBTILES; ++subtile)
-      loads.prefetch_to_l2(work, subtile);
   }
 
   // Waits for the next subtile, and returns its slot.
