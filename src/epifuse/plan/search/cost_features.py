@@ -2,30 +2,36 @@
 
 import functools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from epifuse.arch import Architecture, Gpu
+from epifuse.plan.epilogue.partition import Reach
+from epifuse.plan.epilogue.subtiles import Staged, Subtiles
 from epifuse.plan.gemm.spec import GemmSpec, TiledSection
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.problem.problem import Extent
 from epifuse.plan.tile.grid import Grid
-from epifuse.plan.tile.operand_specs import piece_cols
+from epifuse.plan.tile.operand_specs import Side, piece_cols
 from epifuse.plan.tile.tile_shape import (
     LINE_BYTES,
     MMA_TILE_ROWS,
+    PANEL,
     PATCH_ROWS,
     SUBTILE_ROWS,
     WARPGROUP_THREADS,
 )
 
 _BALANCED_ROWS = 256  # from about this many rows, the tensor cores bound a matmul, not memory
-_RESULT_BYTES = 2
+_RESULT_BYTES = 2  # the least for each element, which the other rates were fitted with
 _GATHERED_LINE_CYCLES = 0.2, 1.0  # lost by wgmma for each gathered row: cooperative, then ping-pong
 # A load that straddles two cache lines costs L2 this many times as much as an aligned load.
 _STRADDLING_COST = 1.5
+# An SM caches 8,192 instructions, and the rest of the kernel needs some of them.
+_CACHED_INSTRUCTIONS = 6000
+_STAGING_INSTRUCTIONS = 46  # to wait for a subtile's buffer and hand it to TMA
 _IM2COL_LOSS = 1.5  # TMA's extra time for an im2col line, in units of a plain line's time
 
 
@@ -51,10 +57,12 @@ class TileFeatures(NamedTuple):
     pingpong: float  # 1 if ping-pong consumers overlap their epilogues, or else 0
     streams: float  # 1 if the kernel has a "stream" split, or else 0
     stagger_cycles: float  # of the steps that one cooperative consumer runs after the other's last
+    uncached_code: float  # the epilogue's instructions beyond the cache, over those within it
     # The remaining fields describe one tile's epilogue.
     patches: float  # transposed, with swapped operands
     subtiles: float  # staged in shared memory
     loaded_subtiles: float
+    column_sums: float  # of one subtile each
     exchanges: float  # of row reductions between the CTAs of a cluster
     global_exchanges: float  # the same between clusters, where one serves all of a loop's
     elements: float
@@ -75,7 +83,9 @@ class Wave(NamedTuple):
     b_bytes: float
     b_readers: float
     b_memory_bytes: float
-    written_bytes: float
+    epilogue_bytes: float  # of the results and the full-size arguments that miss L2
+    argument_bytes: float  # the arguments' part of those
+    narrow_requests: float  # for each line of L2 that holds several rows of an MN-major operand
 
 
 class LaunchFeatures(NamedTuple):
@@ -128,9 +138,23 @@ def _tile_features(spec: GemmSpec) -> TileFeatures:
         tiling.pingpong and spec.schedule.scheduler != "per_tile",
         spec.schedule.split == "stream",
         spec.stagger_steps * tensor_cycles / 2,
+        max(_epilogue_instructions(spec) / _CACHED_INSTRUCTIONS - 1, 0),
         mma_tiles * ceil_div(cols, PATCH_ROWS) * tiling.swapped,
         *(statistics.fmean(values, weights) for values in sections),
     )
+
+
+def _epilogue_instructions(spec: GemmSpec) -> float:
+    """Return the length of the code of all the sections that are unrolled. The others are short."""
+    thread_rows = spec.tiling.mma_tiles * MMA_TILE_ROWS / WARPGROUP_THREADS
+    unrolled = [section for section in spec.sections if section.unrolled]
+    stagings = sum(
+        spec.subtile_count(subtiles) * (subtiles.has_loads + bool(subtiles.staged_stores))
+        for section in unrolled
+        for subtiles in section.subtiles
+    )
+    slots = sum(section.slots_per_row for section in unrolled) * thread_rows
+    return slots + stagings * _STAGING_INSTRUCTIONS
 
 
 def wgmma_step_cycles(cols: int, architecture: Architecture) -> float:
@@ -191,6 +215,11 @@ def _section_features(spec: GemmSpec, section: TiledSection) -> tuple[float, ...
             if subtiles.staged_loads or subtiles.staged_stores
         ),
         sum(spec.subtile_count(subtiles) for subtiles in section.subtiles if subtiles.staged_loads),
+        sum(
+            spec.subtile_count(subtiles) * (task.reach is Reach.COLUMN_PART)
+            for loop, subtiles in section.loops
+            for task in loop.tasks
+        ),
         sum(reductions) * tiling.mma_tiles * (not is_global),
         len(reductions) * tiling.mma_tiles * is_global,
         sum(subtiles.tile_cols for subtiles in section.subtiles) * thread_rows,
@@ -219,8 +248,8 @@ def _launch_features(
     band_rows = grid.schedule.band_width * tiling.m * tiling.cluster_m
     a_stays = (m if grid.schedule.along_m else min(m, band_rows)) < l2_lines
     a_in_l2 = extent.rows < l2_lines / 2  # left there by the previous kernel
-    tile_result_bytes = min(tiling.m, m) * tiling.n * _RESULT_BYTES
-    tile_result_bytes *= extent.elements * _RESULT_BYTES > l2_bytes
+    element_bytes, argument_bytes = _streamed_bytes(spec)
+    streamed_elements = min(tiling.m, m) * tiling.n * (extent.elements * element_bytes > l2_bytes)
 
     l2_cost = _STRADDLING_COST if extent.straddles else 1
 
@@ -229,11 +258,14 @@ def _launch_features(
         ctas, a_all, b_all = groups * tiling.cluster, groups * group_a_bytes, groups * group_b_bytes
         down, across = _patch(grid, clusters / slices_apart)
         a_readers = (grid.across if a_stays else across) * extent.overlap
+        a_requests, b_requests = across * _requests(stage.a, m), down * _requests(stage.b, n)
         return Wave(
             *(repeats, steps, ctas / gpu.sm_count, ceil_div(2 * ctas, gpu.sm_count) / ctas),
             *(a_all * l2_cost, across, 0 if a_in_l2 else a_all / a_readers),
             *(b_all * l2_cost, down, b_all / (grid.down if n < l2_columns else down)),
-            ctas * tile_result_bytes / steps,
+            ctas * streamed_elements * element_bytes / steps,
+            ctas * streamed_elements * argument_bytes / steps,
+            max(a_requests, b_requests),
         )
 
     if grid.tail_tiles:
@@ -264,6 +296,42 @@ def _launch_features(
         extent.elements * summed,
     )
     return early, last, launch
+
+
+@functools.lru_cache(maxsize=4096)
+def _streamed_bytes(spec: GemmSpec) -> tuple[float, float]:
+    """Return the epilogue's traffic with memory for each element: in all, and for its arguments.
+
+    An argument that repeats along the row, as RoPE's tables do for each head, stays in L2. So does
+    one that a later loop loads again.
+    """
+    if spec.schedule.split == "global":  # the partial sums have a rate of their own
+        return _RESULT_BYTES, 0
+
+    def per_element(staged_in: Callable[[Subtiles], Sequence[Staged]]) -> float:
+        row_bytes = {
+            (number, item.view, item.columns): item.size_bytes / SUBTILE_ROWS * subtiles.across
+            for number, section in enumerate(spec.sections)
+            for subtiles in section.subtiles
+            for item in staged_in(subtiles)
+            if all(stride for _, stride in item.columns.modes)
+        }
+        tiles = [section.cover.tiles for section in spec.sections]
+        total = sum(size * tiles[number] for (number, *_), size in row_bytes.items())
+        return total / (sum(tiles) * spec.tiling.n)
+
+    loaded = per_element(lambda subtiles: subtiles.staged_loads)
+    stored = per_element(lambda subtiles: subtiles.staged_stores)
+    return loaded + max(stored, _RESULT_BYTES), loaded
+
+
+def _requests(side: Side, extent: int) -> float:
+    """Return how often one box asks for each line of a narrow MN-major operand, or else 0.
+
+    TMA asks for each row separately, and all the CTAs ask for the same few lines, as with a LoRA
+    factor of rank 8.
+    """
+    return 0 if side.k_major or extent >= PANEL else PANEL / extent
 
 
 def _patch(grid: Grid, clusters: float) -> tuple[float, float]:

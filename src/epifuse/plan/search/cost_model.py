@@ -26,6 +26,7 @@ class Rates(NamedTuple):
     step_floor: float = 186  # the least that a step along K takes
     load_bytes_per_cycle: float = 69.9  # into one SM
     l2_bytes_per_cycle: float = 4230  # out of L2, to all the SMs
+    per_narrow_request: float = 1.3  # for one line of L2, which serves its requests in turn
     coalescing: float = 0.503  # a line that r clusters read at once costs L2 r^-this for each
     memory_cycles_per_ns: float = 2.01
     clock_droop: float = 0.161  # under the tensor cores' full load
@@ -36,13 +37,16 @@ class Rates(NamedTuple):
     memory_latency: float = 18.8
     per_l2_byte: float = 5.36e-05  # the power that moving operands takes from the tensor cores
     per_memory_byte: float = 1.24e-05
+    per_argument_byte: float = 1.45e-04  # the epilogue's loads delay those of the operands
     per_stream_tile: float = 168  # to find a unit that may be a slice
     per_element: float = 2.69
     per_issue_slot: float = 0.561
     per_element_byte: float = 3.3
     per_subtile: float = 135
     per_loaded_subtile: float = 159
-    per_global_exchange: float = 2500
+    per_column_sum: float = 213
+    per_global_exchange: float = 1800
+    per_uncached_code: float = 4.3  # how much fetching instructions lengthens an epilogue
     per_shared_slot: float = 1.97  # more, in a ping-pong epilogue that runs beside wgmma
     per_pingpong_switch: float = 1040  # for one ping-pong consumer to take over from the other
     load_leak: float = 0.734  # the share of a cooperative epilogue during which loading stops
@@ -80,6 +84,7 @@ def cycles_of(features: Features, rates: Rates) -> Any:
         + rates.per_patch * tile.patches
         + rates.per_subtile * tile.subtiles
         + rates.per_loaded_subtile * tile.loaded_subtiles
+        + rates.per_column_sum * tile.column_sums
         + rates.load_latency * tile.exchanges
         + rates.per_global_exchange * tile.global_exchanges
         + rates.per_element * tile.elements
@@ -87,7 +92,7 @@ def cycles_of(features: Features, rates: Rates) -> Any:
         + rates.per_element_byte * tile.element_bytes
         + rates.cluster_reduction * (launch.cluster_bytes > 0)
         + rates.per_cluster_byte * launch.cluster_bytes
-    )
+    ) * (1 + rates.per_uncached_code * tile.uncached_code)
     compute_cycles, load_cycles = _main_loop_cycles(features, features.early, rates)
     cooperative = 1 - tile.pingpong
     unhidden_epilogue = np.maximum(epilogue - rates.stagger_share * tile.stagger_cycles, 0)
@@ -132,12 +137,13 @@ def _main_loop_cycles(features: Features, wave: Wave, rates: Rates) -> tuple[Any
         wave.a_memory_bytes * wave.a_readers**rates.followers
         + wave.b_memory_bytes * wave.b_readers**rates.followers
     )
-    memory_bytes = wave.a_memory_bytes + wave.b_memory_bytes + wave.written_bytes
+    memory_bytes = wave.a_memory_bytes + wave.b_memory_bytes + wave.epilogue_bytes
     shared_cycles = tile.tensor_cycles * np.ceil(wave.busy_share)
     compute_cycles = (
         slowest(rates.overlap_norm, shared_cycles, tile.serial_cycles, rates.step_floor)
         + rates.per_l2_byte * l2_bytes
         + rates.per_memory_byte * memory_bytes
+        + rates.per_argument_byte * wave.argument_bytes
     )
     clock = 1 / (1 + rates.clock_droop * launch.intensity)
     pair = (rates.per_pair_byte * asked_bytes + rates.per_pair_miss_byte * missed_bytes) * clock
@@ -146,6 +152,7 @@ def _main_loop_cycles(features: Features, wave: Wave, rates: Rates) -> tuple[Any
         launch.stage_bytes / rates.load_bytes_per_cycle,
         pair * wave.pair_share,
         l2_bytes / rates.l2_bytes_per_cycle * clock,
+        rates.per_narrow_request * wave.narrow_requests,
         memory_bytes / launch.memory_bytes_per_ns * rates.memory_cycles_per_ns * clock,
         (rates.load_latency + rates.memory_latency * missed_bytes / asked_bytes)
         / (tile.stages - 1),

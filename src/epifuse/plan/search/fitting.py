@@ -32,10 +32,12 @@ _MAX_GLOBAL_STATE_BYTES = 16  # a lane polls for two CTAs' states at once, in re
 # In order of preference, each with the fewest pipeline stages that make it worthwhile. A subtile
 # costs about 350 cycles whatever its width, which matters more than a fifth stage.
 _STAGINGS = (
-    *((Staging(cols, 2, 1), stages) for stages in (4, 3, 2) for cols in (64, 32)),
-    (Staging(16, 2, 1), 2),
+    *((Staging(cols, 2, 1), 4) for cols in (64, 32)),
+    *((Staging(cols, 2, 1), stages) for stages in (3, 2) for cols in (64, 32, 16)),
     (Staging(16, 1, 1), 2),
 )
+# A ping-pong consumer hides its epilogue, and loses more to a short pipeline.
+_PINGPONG_STAGINGS = (*_STAGINGS[:2], (Staging(16, 2, 1), 4), *_STAGINGS[2:])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -196,7 +198,8 @@ def _fit(
     def tiled(cols: int) -> tuple[TiledSection, ...]:
         return tiled_sections(epilogue, covers, cols)
 
-    for staging, fewest_stages in _STAGINGS:
+    stagings = _PINGPONG_STAGINGS if tiling.pingpong and not tiling.swapped else _STAGINGS
+    for staging, fewest_stages in stagings:
         stages = config.stages or fewest_stages
         spec = GemmSpec(traits, tiling, schedule, stages, staging, tiled(staging.subtile_cols))
         if spec.exchanges and candidate.split == "stream":
