@@ -1,6 +1,7 @@
 """Rows that several clusters share, whose reductions are exchanged through global memory."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 from builds import assert_all_clean, meta, route_of
 from cases.kernel_families import SHARED_ROWS, tile_label
@@ -61,6 +62,24 @@ def test_two_graphs_on_two_streams_give_the_same_bits(hopper):
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_builds(name):
     assert_all_clean(route_of(*EPILOGUES[name].call(META), **SHARED_ROWS[0]))
+
+
+def _layer_norm_backward(acc, x, mean, scale, gain, residual):
+    normed, scaled = (x - mean) * scale, acc * gain
+    means = (terms.mean(-1, keepdim=True) for terms in (scaled, scaled * normed))
+    grad = (scaled - next(means) - normed * next(means)) * scale + residual
+    return grad, (acc * normed).sum(0), acc.sum(0), grad.sum(0)
+
+
+@pytest.mark.parametrize("n", [768, 1152, 2048])
+def test_a_norms_backward_pass_takes_wide_tiles_without_spills(n):
+    x, residual = meta(8192, n), meta(8192, n)
+    statistics = (meta(8192, 1, dtype=torch.float32) for _ in range(2))
+    arguments = x, *statistics, meta(n), residual
+    route = route_of(meta(8192, 4 * n), meta(4 * n, n), _layer_norm_backward, *arguments)
+    assert route.spec.tiling.m == 128
+    assert len(route.sources) == 2  # the second kernel finishes the column sums
+    assert_all_clean(route)
 
 
 @pytest.mark.parametrize("max_sms", [None, 6, 7, 100])

@@ -91,6 +91,12 @@ template <class Tile, int Ranks, int StateWords> struct GlobalRowExchange {
 
   static DEV void init() {}
 
+  // The `asm` keeps the compiler from holding the messages' addresses in registers between uses.
+  static DEV u32 lane() {
+    u32 index;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+    return index;
+  }
   static DEV u32 rank() {
     return Multicast::cluster() % (Ranks / Multicast::ACROSS) * Multicast::ACROSS +
            Multicast::rank_n();
@@ -102,7 +108,7 @@ template <class Tile, int Ranks, int StateWords> struct GlobalRowExchange {
   }
   DEV uint4* message(u32 buffer, u32 sender, int word) const {
     return workspace + ((channel() * 2 + buffer) * Ranks + sender) * RANK_MESSAGES +
-           word * MESSAGES + thread.lane / ROW_LANES;
+           word * MESSAGES + lane() / ROW_LANES;
   }
 
   template <class... Reductions> DEV void finish(Reductions&... reductions) {
@@ -144,7 +150,7 @@ template <class Tile, int Ranks, int StateWords> struct GlobalRowExchange {
   // The lanes of a row divide the senders between them, and then merge what they have read.
   template <class State> DEV void receive(State& upper, State& lower) const {
     constexpr int SENDERS = (Ranks + ROW_LANES - 1) / ROW_LANES;
-    const int first_sender = thread.lane % ROW_LANES;
+    const int first_sender = lane() % ROW_LANES;
     Words<State> uppers[SENDERS], lowers[SENDERS];
     bool arrived;
     do {

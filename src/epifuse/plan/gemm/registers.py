@@ -25,7 +25,7 @@ def estimate_registers(spec: GemmSpec) -> int:
         for section in spec.sections
         for index in section.fetched
     )
-    working = max(_working_registers(s, *pair) for s in spec.sections for pair in s.loops)
+    working = max(_working_registers(spec, s, *pair) for s in spec.sections for pair in s.loops)
     addressing = 16 + 2 * spec.traits.batch_axes + 2 * len(spec.sections)
     if spec.schedule.split in ("cluster", "stream"):
         # ptxas overlaps a rolled loop's long dependency chains until no register is left for the
@@ -68,7 +68,19 @@ def _is_position(node: Node) -> bool:
     return node.op == "column" and node.columns.last >= node.width - 1
 
 
-def _working_registers(section: TiledSection, loop: EpilogueLoop, subtiles: Subtiles) -> int:
+def _exchange_registers(spec: GemmSpec) -> int:
+    """Return the registers for exchanging a row's reductions between CTAs.
+
+    ptxas keeps addresses from one MMA tile's exchange for the next.
+    """
+    if spec.schedule.row_clusters == 1:
+        return 16
+    return 4 if spec.tiling.mma_tiles == 1 else 14
+
+
+def _working_registers(
+    spec: GemmSpec, section: TiledSection, loop: EpilogueLoop, subtiles: Subtiles
+) -> int:
     """Return the registers that one epilogue loop needs besides the accumulator.
 
     The accumulator's registers come free as an unrolled loop reads them.
@@ -101,6 +113,7 @@ def _working_registers(section: TiledSection, loop: EpilogueLoop, subtiles: Subt
         if task.reach and task.reach is not Reach.COLUMN_PART
     )
     terms = [nodes[task.node].dtype.itemsize // 4 for task in loop.tasks if task.reach]
+    is_irregular = loop.lane_cols != 2 or any(not s.order for s in subtiles.staged_stores)
     return sum(
         [
             values * sum(2 if size == 2 else max(size, 4) for size in staged) // 4,
@@ -112,11 +125,6 @@ def _working_registers(section: TiledSection, loop: EpilogueLoop, subtiles: Subt
             values * max(sum(terms) - 1, 0),
             max(values, 24) * any(_is_position(nodes[index]) for index in loop.nodes),
             values * (1 - freed if section.unrolled else 1),
-            16
-            * (
-                loop.lane_cols != 2
-                or section.exchanges
-                or any(not s.order for s in subtiles.staged_stores)
-            ),
+            max(16 * is_irregular, _exchange_registers(spec) * section.exchanges),
         ]
     )
