@@ -46,6 +46,7 @@ nav:
   - Home: index.md
   - quickstart.md
   - Guides:
+      - guides/torch-compile.md
       - guides/models.md
       - guides/epilogues.md
       - guides/training.md
@@ -58,6 +59,7 @@ nav:
       - guides/coming-from-cutlass.md
   - Reference:
       - reference/api.md
+      - reference/backend.md
       - reference/calls.md
       - reference/config.md
       - reference/epilogue-ops.md
@@ -77,5 +79,6 @@ nav:
       - internals/architecture.md
       - internals/glossary.md
       - internals/life-of-a-call.md
+      - internals/backend.md
       - internals/kernel.md
       - internals/extending.md
