@@ -19,6 +19,7 @@ from epifuse.dispatch.run.prepared_call import Footprint
 from epifuse.ir.graph import Program
 from epifuse.plan.problem.layout import View
 from epifuse.plan.search.planner import gemm_cycles
+from epifuse.plan.standalone.row_reduce import RowReduceKernel
 from epifuse.routes.fused import HopperRoute
 from epifuse.routes.select import select_route
 
@@ -95,8 +96,10 @@ def _planned(
 def _other_bytes(route: HopperRoute) -> float:
     """Return the traffic of the copies and kernels around the GEMM kernel, launches included."""
     copies = [layout.span_bytes for layout, copy in route.workspaces.taken if copy]
-    # The GEMM's own estimate has the kernel that sums the slices of a global split.
-    after = route.after[1:] if route.spec.schedule.split == "global" else route.after
+    after = route.after
+    # The GEMM's own estimate has a kernel that sums a global split's slices, in a single pass.
+    if route.spec.schedule.split == "global" and not isinstance(after[0], RowReduceKernel):
+        after = after[1:]
     total = sum(2 * size_bytes + LAUNCH_BYTES for size_bytes in copies)
     for kernel in [*route.before, *after]:
         problem = kernel.problem

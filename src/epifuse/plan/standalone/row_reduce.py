@@ -120,11 +120,10 @@ def row_reduce_kernel(
         _threads_for_row(widest, MAX_CTA_THREADS if small_states else CTA_THREADS),
         _BATCH,
     )
-    if widest <= CTA_THREADS and any(view.slices for view in problem.views):
-        threads_per_row, batch = (
-            power_of_two(widest, CTA_THREADS),
-            1,
-        )  # a column is many loads already
+    if any(view.slices for view in problem.views):
+        # A column of split-K slices is many loads in turn, so each thread takes few columns.
+        most_threads = 2 * CTA_THREADS if small_states else CTA_THREADS
+        threads_per_row, batch = max(power_of_two(widest, most_threads), threads_per_row), 1
 
     def laid_out(step: Step) -> Step:
         node = nodes[step.reduction]
