@@ -13,7 +13,7 @@ from backend import REFERENCE, assert_as_accurate, compiled_without_codegen
 from ranks import spawn
 from torch import nn
 from torch._dynamo.utils import counters
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor import custom_graph_pass
 from torch._inductor.utils import run_and_get_code
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -102,9 +102,14 @@ def test_bad_options_are_refused(cpu):
             torch.compile(block, backend=compile_graph, options=options)(*inputs_of(cpu))
 
 
-def test_the_users_own_pass_still_runs(cpu):
-    class Counting(CustomGraphPass):
-        def __call__(self, graph):
+@pytest.mark.parametrize("base", ["CustomGraphPass", "CustomInferenceAwareGraphPass"])
+def test_the_users_own_pass_still_runs(cpu, base):
+    if not hasattr(custom_graph_pass, base):
+        pytest.skip(f"This PyTorch has no {base}.")
+
+    class Counting(getattr(custom_graph_pass, base)):
+        def __call__(self, graph, **context):
+            assert context == ({} if base == "CustomGraphPass" else {"is_inference": True})
             counters["test"]["matmuls"] += sum(
                 n.target is torch.ops.aten.mm.default for n in graph.nodes
             )

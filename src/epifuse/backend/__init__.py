@@ -8,7 +8,7 @@ import.
 - `cross_entropy`, `logits`, `returned_logits`, `dynamo_nodes`: the rewrite of a linear layer and
   its loss.
 - `complex_numbers`: the rewrite of complex products, as in RoPE, in real arithmetic.
-- `saving`, `scales`, `joins`, `activations`: rewrites before and after fusion.
+- `saving`, `scales`, `joins`, `embeddings`, `activations`: rewrites before and after fusion.
 - `fusion`: the loop over a graph's matmuls. For each it uses these modules, in this order:
     - `matmuls`, `forms`, `grouping`: what a matmul is, and which matmuls may share a kernel.
     - `regions`: all the nodes that an epilogue could compute.

@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 
 from epifuse.backend.activations import KEPT_WHOLE
 from epifuse.backend.cross_entropy import fuse_cross_entropy
+from epifuse.backend.embeddings import EMBEDDING_GRADIENT
 from epifuse.backend.forms.quantized_linears import fuse_quantized_linears
 from epifuse.backend.fusion import Observer
 from epifuse.backend.passes import with_passes
@@ -71,7 +72,8 @@ def compile_with(
         fuse_quantized_linears(module, config)
         options = with_passes(options, config, targets, observer)
         with inductor_config.patch(options):  # some options change the decompositions
-            hooks["decompositions"] = DecompositionsExcept(tuple(map(str, KEPT_WHOLE)))
+            whole = (*KEPT_WHOLE, EMBEDDING_GRADIENT)
+            hooks["decompositions"] = DecompositionsExcept(tuple(map(str, whole)))
     compiled = compile_fx(module, example_inputs, config_patches=options, **hooks)
     return reattaching(compiled, returned)
 

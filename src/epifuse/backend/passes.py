@@ -11,6 +11,7 @@ from torch.fx import Graph
 from epifuse.backend.activations import decompose_activations
 from epifuse.backend.complex_numbers import to_real_arithmetic
 from epifuse.backend.cross_entropy import keep_losses
+from epifuse.backend.embeddings import rewrite_embedding_gradients
 from epifuse.backend.forms.convolution_passes import drop_fused_gradients, prepare_convolutions
 from epifuse.backend.forms.grouped import expose_gathers
 from epifuse.backend.forms.stems import rewrite_stems
@@ -21,7 +22,7 @@ from epifuse.backend.scales import move_scales
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 from epifuse.torch_compat.backend import (
-    CustomGraphPass,
+    GraphPass,
     hash_files,
     inductor_config,
     remove_identities,
@@ -30,16 +31,16 @@ from epifuse.torch_compat.backend import (
 _JOINT_HOOK, _POST_GRAD_HOOK = "joint_custom_post_pass", "post_grad_custom_pre_pass"
 
 
-class _Pass(CustomGraphPass):
+class _Pass(GraphPass):
     """Runs the user's own passes for one of Inductor's hooks, and then `rewrite`."""
 
     def __init__(self, rewrite: Callable[[Graph], None], key: str, earlier: Any) -> None:
         self._rewrite, self._key = rewrite, key
         self._earlier = [*earlier] if isinstance(earlier, Sequence) else [*filter(None, [earlier])]
 
-    def __call__(self, graph: Graph) -> None:
+    def __call__(self, graph: Graph, **context: Any) -> None:
         for earlier in self._earlier:
-            earlier(graph)
+            earlier(graph, **(context if isinstance(earlier, GraphPass) else {}))
         self._rewrite(graph)
 
     def __deepcopy__(self, memo: Any) -> "_Pass":
@@ -64,6 +65,7 @@ def with_passes(
 
     def after_partitioning(graph: Graph) -> None:
         remove_marks(graph)
+        rewrite_embedding_gradients(graph, config)
         remove_identities(graph)
         move_scales(graph, config)
         split_joined_operands(graph, config)

@@ -20,9 +20,14 @@ _POST_GRAD = "torch._inductor.fx_passes.post_grad"
 _PASSES = "torch._inductor.custom_graph_pass"
 
 if TYPE_CHECKING:
-    from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
+    GraphPass = object
 else:
-    CustomGraphPass = require(f"{_PASSES}:CustomGraphPass", _BACKEND)
+    # The base of a pass that is also given `is_inference`, in the releases that have one.
+    GraphPass = getattr(
+        require("torch._inductor:custom_graph_pass", _BACKEND),
+        "CustomInferenceAwareGraphPass",
+        require(f"{_PASSES}:CustomGraphPass", _BACKEND),
+    )
 
 hash_files: Callable[[tuple[str, ...]], bytes] = require(f"{_PASSES}:get_hash_for_files", _BACKEND)
 compile_fx: Callable[..., Any] = require(f"{_COMPILE_FX}:compile_fx", _BACKEND)
