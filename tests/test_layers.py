@@ -18,7 +18,9 @@ LAYERS = [
     *("codegen", "codegen.standalone", "codegen.epilogue", "codegen.gemm"),
     *("runtime", "routes.bind", "routes", "tuning"),
     *("dispatch.args", "dispatch.interop", "dispatch.run", "dispatch.autograd", "dispatch"),
-    *("compile", "api", "casts", "fusions", "moe", "loss", "matmul_ops", "backend"),
+    *("compile", "api", "casts", "fusions", "moe", "loss", "matmul_ops"),
+    *("backend.target", "backend.graph", "backend.forms", "backend.fusion", "backend.rewrites"),
+    "backend",
     *("nn", "distributed"),
     *("hf.patching", "hf.modules", "hf"),
     "",  # `epifuse` itself, which the benchmarks and the command line use as a user would

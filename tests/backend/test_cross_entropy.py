@@ -13,8 +13,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import epifuse as ef
-from epifuse.backend.cross_entropy import fuse_cross_entropy
-from epifuse.backend.returned_logits import reattaching
+from epifuse.backend.rewrites.cross_entropy import fuse_cross_entropy
+from epifuse.backend.rewrites.returned_logits import reattaching
 
 BF16, CLASSES, WIDTH = torch.bfloat16, 72, 16
 H100 = ef.Config(arch="sm_90")

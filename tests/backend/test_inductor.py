@@ -21,8 +21,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import epifuse as ef
-from epifuse.backend import fusion
 from epifuse.backend.entry import compile_graph
+from epifuse.backend.fusion import fuse
 
 D = 64
 
@@ -122,7 +122,7 @@ def test_the_users_own_pass_still_runs(cpu, base):
 
 
 def test_an_error_in_the_pass_leaves_the_matmul_to_inductor(cpu, monkeypatch, caplog):
-    monkeypatch.setattr(fusion, "choose", lambda *_: 1 / 0)
+    monkeypatch.setattr(fuse, "choose", lambda *_: 1 / 0)
     ours = compiled(block, cpu, {"fx_graph_cache": False})
     assert_as_accurate(ours, block, inputs_of(cpu), trains=False)
     assert "ZeroDivisionError" in caplog.text

@@ -4,7 +4,7 @@ import torch
 
 import epifuse as ef
 from epifuse.backend.entry import compile_with
-from epifuse.backend.operations import operation_of
+from epifuse.backend.graph.operations import operation_of
 from epifuse.torch_compat.backend import without_codegen
 
 REFERENCE = ef.Config(route="reference")

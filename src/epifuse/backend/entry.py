@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from epifuse.backend.activations import KEPT_WHOLE
-from epifuse.backend.cross_entropy import fuse_cross_entropy
-from epifuse.backend.embeddings import EMBEDDING_GRADIENT
 from epifuse.backend.forms.quantized_linears import fuse_quantized_linears
-from epifuse.backend.fusion import Observer
+from epifuse.backend.fusion.fuse import Observer
 from epifuse.backend.passes import with_passes
-from epifuse.backend.returned_logits import ReturnedLogits, reattaching
+from epifuse.backend.rewrites.activations import KEPT_WHOLE
+from epifuse.backend.rewrites.cross_entropy import fuse_cross_entropy
+from epifuse.backend.rewrites.embeddings import EMBEDDING_GRADIENT
+from epifuse.backend.rewrites.returned_logits import ReturnedLogits, reattaching
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 from epifuse.torch_compat import tree_leaves

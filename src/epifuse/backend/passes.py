@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from epifuse.backend.activations import decompose_activations
-from epifuse.backend.complex_numbers import to_real_arithmetic
-from epifuse.backend.cross_entropy import keep_losses
-from epifuse.backend.embeddings import rewrite_embedding_gradients
 from epifuse.backend.forms.convolution_passes import drop_fused_gradients, prepare_convolutions
 from epifuse.backend.forms.grouped import expose_gathers
 from epifuse.backend.forms.stems import rewrite_stems
-from epifuse.backend.fusion import Observer, fuse_matmuls
-from epifuse.backend.joins import split_joined_operands
-from epifuse.backend.saving import mark_stored_values, remove_marks
-from epifuse.backend.scales import move_scales
+from epifuse.backend.fusion.fuse import Observer, fuse_matmuls
+from epifuse.backend.rewrites.activations import decompose_activations
+from epifuse.backend.rewrites.complex_numbers import to_real_arithmetic
+from epifuse.backend.rewrites.cross_entropy import keep_losses
+from epifuse.backend.rewrites.embeddings import rewrite_embedding_gradients
+from epifuse.backend.rewrites.joins import split_joined_operands
+from epifuse.backend.rewrites.saving import mark_stored_values, remove_marks
+from epifuse.backend.rewrites.scales import move_scales
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 from epifuse.torch_compat.backend import (

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from epifuse.backend.choice import Choice
 from epifuse.backend.entry import compile_with
-from epifuse.backend.matmuls import Matmul
-from epifuse.backend.operations import name_of, operation_of
+from epifuse.backend.forms.matmuls import Matmul
+from epifuse.backend.fusion.choice import Choice
+from epifuse.backend.graph.operations import name_of, operation_of
 from epifuse.backend.report import GraphReport, MatmulReport, users_lines
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config

@@ -1,5 +1,6 @@
-"""The other operators around which a fused kernel can be built, each a subclass of `Matmul`.
+"""The operators around which a fused kernel can be built, each a `Matmul` or a subclass of it.
 
+- `matmuls`: `Matmul` itself, for `mm`, `addmm` and their batched forms.
 - `stems`: rewrites convolutions over very few channels.
 - `transposed`: a weight gradient that runs as its transpose.
 - `recognition`: finds the form of a node.

@@ -16,9 +16,9 @@ from torch.fx import Graph, Node
 from epifuse.backend.forms.convolutions import (
     is_channels_last,
 )
-from epifuse.backend.graph_edits import call, fake_value, permuted
-from epifuse.backend.matmuls import matmul_of
-from epifuse.backend.operations import (
+from epifuse.backend.forms.matmuls import matmul_of
+from epifuse.backend.graph.edits import call, fake_value, permuted
+from epifuse.backend.graph.operations import (
     is_tensor,
     memory_order,
     operation_of,
@@ -26,7 +26,7 @@ from epifuse.backend.operations import (
     shape,
     value,
 )
-from epifuse.backend.sizes import hints
+from epifuse.backend.graph.sizes import hints
 from epifuse.torch_compat import OpOverload, tree_map_only
 from epifuse.torch_compat.backend import (
     computing_fake_values,

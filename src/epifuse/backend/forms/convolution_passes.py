@@ -7,8 +7,8 @@ from torch.fx import Graph
 
 from epifuse.backend.forms.channels_last import convert_to_channels_last
 from epifuse.backend.forms.convolutions import Convolution, convolution_of, is_channels_last
-from epifuse.backend.graph_edits import call
-from epifuse.backend.operations import (
+from epifuse.backend.graph.edits import call
+from epifuse.backend.graph.operations import (
     CAST,
     arguments_of,
     needs_memory,
@@ -17,7 +17,7 @@ from epifuse.backend.operations import (
     size_bytes,
     value,
 )
-from epifuse.backend.roles import Unfusable
+from epifuse.backend.graph.roles import Unfusable
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 from epifuse.torch_compat.backend import inductor_config, inductor_converts_layouts

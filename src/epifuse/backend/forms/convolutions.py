@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from epifuse.backend.matmuls import Argument, Binding, Matmul
-from epifuse.backend.operations import (
+from epifuse.backend.forms.matmuls import Argument, Binding, Matmul
+from epifuse.backend.graph.operations import (
     arguments_of,
     shape,
     value,
 )
-from epifuse.backend.roles import Roles, RowAxes, Unfusable, row_roles
-from epifuse.backend.sizes import Shape, hints, product
+from epifuse.backend.graph.roles import Roles, RowAxes, Unfusable, row_roles
+from epifuse.backend.graph.sizes import Shape, hints, product
 from epifuse.formats.numerics.dtypes import dtype_name
 from epifuse.ir.graph import ConvParams, Program
 from epifuse.ir.passes.conv import with_conv_params

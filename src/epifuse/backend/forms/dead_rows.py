@@ -9,7 +9,7 @@ import enum
 
 import torch
 
-from epifuse.backend.roles import Unfusable
+from epifuse.backend.graph.roles import Unfusable
 from epifuse.ir.graph import Node, Program
 from epifuse.ir.op_table import OPS
 from epifuse.ir.passes.grouping import is_over_rows

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
-from epifuse.backend.matmuls import Argument, Binding, Matmul, size_of
-from epifuse.backend.operations import arguments_of, shape, value
-from epifuse.backend.roles import RowAxes, Unfusable
-from epifuse.backend.sizes import ONE, Shape, Size, product
+from epifuse.backend.forms.matmuls import Argument, Binding, Matmul, size_of
+from epifuse.backend.graph.operations import arguments_of, shape, value
+from epifuse.backend.graph.roles import RowAxes, Unfusable
+from epifuse.backend.graph.sizes import ONE, Shape, Size, product
 from epifuse.dispatch.args.config_json import config_from_text
 from epifuse.dispatch.args.subclass_operands import Wrapping, wrapped, wrappings_from_text
 from epifuse.formats.numerics.dtypes import dtype_name

@@ -8,11 +8,11 @@ import torch
 from torch.fx import Graph, Node
 
 from epifuse.backend.forms.dead_rows import check_dead_rows
-from epifuse.backend.graph_edits import call, erase_unused, reshaped, size_node
-from epifuse.backend.matmuls import Argument, Binding, Matmul
-from epifuse.backend.operations import Kind, arguments_of, operation_of, shape, value
-from epifuse.backend.roles import RowAxes, Unfusable
-from epifuse.backend.sizes import ONE, hints
+from epifuse.backend.forms.matmuls import Argument, Binding, Matmul
+from epifuse.backend.graph.edits import call, erase_unused, reshaped, size_node
+from epifuse.backend.graph.operations import Kind, arguments_of, operation_of, shape, value
+from epifuse.backend.graph.roles import RowAxes, Unfusable
+from epifuse.backend.graph.sizes import ONE, hints
 from epifuse.backend.target import Target
 from epifuse.ir.graph import REDUCTIONS, Grouping, Program
 from epifuse.ir.passes.grouping import MAX_GROUPS

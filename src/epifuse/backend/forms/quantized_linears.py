@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from epifuse.api.matmul import matmul
-from epifuse.backend.dynamo_nodes import bound, called_name, example, insert_call
+from epifuse.backend.graph.dynamo_nodes import bound, called_name, example, insert_call
 from epifuse.backend.target import Target
 from epifuse.dispatch.args.config_json import config_from_text, config_text
 from epifuse.formats.qtensor import QTensor

@@ -7,8 +7,8 @@ from torch.fx import Node
 from epifuse.backend.forms.convolutions import convolution_of
 from epifuse.backend.forms.explicit import explicit_of
 from epifuse.backend.forms.grouped import grouped_of
+from epifuse.backend.forms.matmuls import Matmul, matmul_of
 from epifuse.backend.forms.scaled import scaled_of
-from epifuse.backend.matmuls import Matmul, matmul_of
 
 _RECOGNIZERS = (matmul_of, convolution_of, grouped_of, scaled_of, explicit_of)
 

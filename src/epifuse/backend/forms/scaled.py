@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
-from epifuse.backend.matmuls import Argument, Binding, Matmul
-from epifuse.backend.operations import arguments_of, nodes_in, shape, value
-from epifuse.backend.roles import RowAxes, Unfusable
-from epifuse.backend.sizes import ONE, hints
+from epifuse.backend.forms.matmuls import Argument, Binding, Matmul
+from epifuse.backend.graph.operations import arguments_of, nodes_in, shape, value
+from epifuse.backend.graph.roles import RowAxes, Unfusable
+from epifuse.backend.graph.sizes import ONE, hints
 from epifuse.dispatch.args.subclass_operands import Wrapping
 from epifuse.formats.numerics.dtypes import dtype_name
 from epifuse.formats.numerics.parts import QuantSpec

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from epifuse.backend.forms.convolutions import is_channels_last
-from epifuse.backend.graph_edits import erase_unused, inline
-from epifuse.backend.operations import arguments_of, memory_order, shape, value
+from epifuse.backend.graph.edits import erase_unused, inline
+from epifuse.backend.graph.operations import arguments_of, memory_order, shape, value
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from epifuse.backend.matmuls import Argument, Matmul, size_of
-from epifuse.backend.operations import shape
-from epifuse.backend.roles import Roles, RowAxes, row_roles
-from epifuse.backend.sizes import Shape
+from epifuse.backend.forms.matmuls import Argument, Matmul, size_of
+from epifuse.backend.graph.operations import shape
+from epifuse.backend.graph.roles import Roles, RowAxes, row_roles
+from epifuse.backend.graph.sizes import Shape
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch.fx import Node
 
-from epifuse.backend.operations import arguments_of, shape, value
-from epifuse.backend.roles import Roles, RowAxes, Rows, Unfusable, row_roles
-from epifuse.backend.sizes import ONE, Shape, Size, hints
+from epifuse.backend.graph.operations import arguments_of, shape, value
+from epifuse.backend.graph.roles import Roles, RowAxes, Rows, Unfusable, row_roles
+from epifuse.backend.graph.sizes import ONE, Shape, Size, hints
 from epifuse.dispatch.args.subclass_operands import Wrapping
 from epifuse.formats.numerics.dtypes import dtype_name
 from epifuse.ir.graph import Program

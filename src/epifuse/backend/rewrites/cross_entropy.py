@@ -14,17 +14,21 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from epifuse.backend.dynamo_nodes import (
+from epifuse.backend.graph.dynamo_nodes import (
     bound,
     called_name,
     example,
     insert_call,
     may_write,
 )
-from epifuse.backend.logits import Logits, Step, follow, path_to
-from epifuse.backend.returned_logits import ReturnedLogits, check_returnable, return_detached
-from epifuse.backend.roles import Unfusable
-from epifuse.backend.sizes import hints
+from epifuse.backend.graph.roles import Unfusable
+from epifuse.backend.graph.sizes import hints
+from epifuse.backend.rewrites.logits import Logits, Step, follow, path_to
+from epifuse.backend.rewrites.returned_logits import (
+    ReturnedLogits,
+    check_returnable,
+    return_detached,
+)
 from epifuse.backend.target import Target
 from epifuse.dispatch.args.config_json import config_text
 from epifuse.formats.numerics.dtypes import dtype_name

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from epifuse.backend.matmuls import Argument, Matmul, size_of
-from epifuse.backend.moments import over_rows
-from epifuse.backend.operations import (
+from epifuse.backend.forms.matmuls import Argument, Matmul, size_of
+from epifuse.backend.fusion.moments import over_rows
+from epifuse.backend.fusion.regions import Region, Term
+from epifuse.backend.graph.operations import (
     CAST,
     Kind,
     Operation,
@@ -22,9 +23,8 @@ from epifuse.backend.operations import (
     users_through_views,
     value,
 )
-from epifuse.backend.regions import Region, Term
-from epifuse.backend.roles import RowAxes, Rows, Unfusable
-from epifuse.backend.sizes import ONE, Shape, Size
+from epifuse.backend.graph.roles import RowAxes, Rows, Unfusable
+from epifuse.backend.graph.sizes import ONE, Shape, Size
 from epifuse.dispatch.args.subclass_operands import Wrapping
 from epifuse.errors import StepError
 from epifuse.formats.numerics.dtypes import FP8, compute_dtype

@@ -8,9 +8,9 @@ fp32 have so wide a range that the order of the factors cannot cause an overflow
 import torch
 from torch.fx import Graph, Node
 
-from epifuse.backend.graph_edits import call
-from epifuse.backend.matmuls import Matmul, matmul_of
-from epifuse.backend.operations import (
+from epifuse.backend.forms.matmuls import Matmul, matmul_of
+from epifuse.backend.graph.edits import call
+from epifuse.backend.graph.operations import (
     CAST,
     Kind,
     element_count,

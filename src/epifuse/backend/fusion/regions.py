@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from epifuse.backend.grouping import Group
-from epifuse.backend.operations import (
+from epifuse.backend.fusion.grouping import Group
+from epifuse.backend.graph.operations import (
     CAST,
     Kind,
     Operation,
@@ -24,9 +24,9 @@ from epifuse.backend.operations import (
     value,
     viewed,
 )
-from epifuse.backend.ordering import Horizon, segment_of
-from epifuse.backend.roles import Roles, Unfusable, operand_roles, result_roles
-from epifuse.backend.sizes import ONE
+from epifuse.backend.graph.ordering import Horizon, segment_of
+from epifuse.backend.graph.roles import Roles, Unfusable, operand_roles, result_roles
+from epifuse.backend.graph.sizes import ONE
 from epifuse.formats.numerics.dtypes import STORABLE
 
 _MOST_MEMBERS = 200

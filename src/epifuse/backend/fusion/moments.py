@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epifuse.backend.operations import CAST, Operation, operation_of, value, viewed
+from epifuse.backend.graph.operations import CAST, Operation, operation_of, value, viewed
 
 aten = torch.ops.aten
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import networkx
 from torch.fx import Node
 
-from epifuse.backend.operations import (
+from epifuse.backend.fusion.regions import Region
+from epifuse.backend.graph.operations import (
     Kind,
     element_count,
     needs_memory,
@@ -22,8 +23,7 @@ from epifuse.backend.operations import (
     value,
     viewed,
 )
-from epifuse.backend.regions import Region
-from epifuse.backend.sizes import product
+from epifuse.backend.graph.sizes import product
 from epifuse.plan.epilogue.partition import MAX_GROUP
 
 # A kernel's launch costs about as much time as moving this many bytes.

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from epifuse.backend.dynamo_nodes import called_name, example, may_write
-from epifuse.backend.logits import Logits
-from epifuse.backend.roles import Unfusable
+from epifuse.backend.graph.dynamo_nodes import called_name, example, may_write
+from epifuse.backend.graph.roles import Unfusable
+from epifuse.backend.rewrites.logits import Logits
 from epifuse.routes.loss_rows import VECTOR
 from epifuse.routes.reference import without_autocast
 

@@ -5,9 +5,9 @@ import operator
 import torch
 from torch.fx import Node
 
-from epifuse.backend.epilogues import Epilogue
-from epifuse.backend.graph_edits import call, erase_unused, hoist, permuted, reshaped, sink
-from epifuse.backend.operations import shape
+from epifuse.backend.fusion.epilogues import Epilogue
+from epifuse.backend.graph.edits import call, erase_unused, hoist, permuted, reshaped, sink
+from epifuse.backend.graph.operations import shape
 from epifuse.dispatch.args.config_json import config_text
 from epifuse.dispatch.args.subclass_operands import wrappings_text
 from epifuse.plan.config import Config

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from epifuse.backend.graph_edits import call, erase_unused, permuted, reshaped
-from epifuse.backend.matmuls import Matmul, matmul_of
-from epifuse.backend.operations import (
+from epifuse.backend.forms.matmuls import Matmul, matmul_of
+from epifuse.backend.graph.edits import call, erase_unused, permuted, reshaped
+from epifuse.backend.graph.operations import (
     Kind,
     arguments_of,
     element_count,
@@ -25,8 +25,8 @@ from epifuse.backend.operations import (
     value,
     viewed,
 )
-from epifuse.backend.roles import Unfusable
-from epifuse.backend.sizes import Size, product
+from epifuse.backend.graph.roles import Unfusable
+from epifuse.backend.graph.sizes import Size, product
 from epifuse.backend.target import Target
 from epifuse.dispatch.args.operands import MAX_MATMULS
 from epifuse.plan.config import Config

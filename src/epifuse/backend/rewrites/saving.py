@@ -9,9 +9,9 @@ cosines, is stored too, and Inductor would compute it again for each head and ea
 import torch
 from torch.fx import Graph, Node
 
-from epifuse.backend.graph_edits import call
-from epifuse.backend.matmuls import matmul_of
-from epifuse.backend.operations import (
+from epifuse.backend.forms.matmuls import matmul_of
+from epifuse.backend.graph.edits import call
+from epifuse.backend.graph.operations import (
     Kind,
     element_count,
     is_tensor,

@@ -8,9 +8,9 @@ graph, the rewrite also keeps the backward pass from saving complex tensors.
 import torch
 from torch.fx import Graph, Node
 
-from epifuse.backend.graph_edits import call, erase_unused, permuted
-from epifuse.backend.operations import is_tensor, value
-from epifuse.backend.sizes import hints
+from epifuse.backend.graph.edits import call, erase_unused, permuted
+from epifuse.backend.graph.operations import is_tensor, value
+from epifuse.backend.graph.sizes import hints
 
 aten = torch.ops.aten
 

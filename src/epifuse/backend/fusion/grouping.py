@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from epifuse.backend.forms.matmuls import Matmul
 from epifuse.backend.forms.recognition import multiplies
 from epifuse.backend.forms.transposed import Transposed
-from epifuse.backend.matmuls import Matmul
-from epifuse.backend.operations import CAST, Kind, operation_of, runs_in_a_library, users
-from epifuse.backend.ordering import Horizon, segment_of
+from epifuse.backend.graph.operations import CAST, Kind, operation_of, runs_in_a_library, users
+from epifuse.backend.graph.ordering import Horizon, segment_of
 from epifuse.dispatch.args.operands import MAX_MATMULS
 
 # The matmuls of a group lie at most this many other matmuls apart. Running one earlier or later

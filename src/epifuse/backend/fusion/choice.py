@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from epifuse.backend.cut import Cuts
-from epifuse.backend.epilogues import Epilogue, LoweringFailed, epilogue_of
-from epifuse.backend.estimates import Estimate, fused_estimate, traffic_us
 from epifuse.backend.forms.recognition import any_matmul_of
-from epifuse.backend.grouping import Group
-from epifuse.backend.regions import Region
-from epifuse.backend.roles import Unfusable
+from epifuse.backend.fusion.cut import Cuts
+from epifuse.backend.fusion.epilogues import Epilogue, LoweringFailed, epilogue_of
+from epifuse.backend.fusion.estimates import Estimate, fused_estimate, traffic_us
+from epifuse.backend.fusion.grouping import Group
+from epifuse.backend.fusion.regions import Region
+from epifuse.backend.graph.roles import Unfusable
 from epifuse.backend.target import Target
 from epifuse.torch_compat.backend import inductor_config
 

@@ -6,7 +6,7 @@ An epilogue has fast forms of these operators, which it cannot recognize once de
 import torch
 from torch.fx import Graph
 
-from epifuse.backend.graph_edits import inline
+from epifuse.backend.graph.edits import inline
 
 aten = torch.ops.aten
 

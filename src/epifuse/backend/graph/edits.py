@@ -9,10 +9,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from epifuse.backend.operations import is_tensor, shape, value
-from epifuse.backend.ordering import SEGMENT
-from epifuse.backend.roles import Unfusable
-from epifuse.backend.sizes import Shape, Size
+from epifuse.backend.graph.operations import is_tensor, shape, value
+from epifuse.backend.graph.ordering import SEGMENT
+from epifuse.backend.graph.roles import Unfusable
+from epifuse.backend.graph.sizes import Shape, Size
 from epifuse.torch_compat import tree_leaves
 from epifuse.torch_compat.backend import computing_fake_values, trace_with_decompositions
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from epifuse.backend.sizes import Shape, hints, shape_of
+from epifuse.backend.graph.sizes import Shape, hints, shape_of
 from epifuse.torch_compat import OpOverload, schema_of
 
 aten, prims = torch.ops.aten, torch.ops.prims

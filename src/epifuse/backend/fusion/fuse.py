@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import Graph, Node
 
-from epifuse.backend.choice import Choice, choose
+from epifuse.backend.forms.matmuls import Matmul
 from epifuse.backend.forms.recognition import any_matmul_of
-from epifuse.backend.grouping import Group, as_group, groups_of
-from epifuse.backend.matmuls import Matmul
-from epifuse.backend.operations import value
-from epifuse.backend.ordering import number_segments
-from epifuse.backend.rewrite import insert_call
-from epifuse.backend.roles import Unfusable
+from epifuse.backend.fusion.choice import Choice, choose
+from epifuse.backend.fusion.grouping import Group, as_group, groups_of
+from epifuse.backend.fusion.replace import insert_call
+from epifuse.backend.graph.operations import value
+from epifuse.backend.graph.ordering import number_segments
+from epifuse.backend.graph.roles import Unfusable
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 from epifuse.routes.compile_ahead import Ahead

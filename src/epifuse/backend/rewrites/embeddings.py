@@ -10,9 +10,9 @@ import functools
 import torch
 from torch.fx import Graph, Node
 
-from epifuse.backend.cut import LAUNCH_BYTES
-from epifuse.backend.graph_edits import erase_unused, inline
-from epifuse.backend.operations import arguments_of, element_count, is_tensor, shape, value
+from epifuse.backend.fusion.cut import LAUNCH_BYTES
+from epifuse.backend.graph.edits import erase_unused, inline
+from epifuse.backend.graph.operations import arguments_of, element_count, is_tensor, shape, value
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from epifuse.backend.operations import Kind, Operation, shape
-from epifuse.backend.sizes import ONE, Shape, Size, product
+from epifuse.backend.graph.operations import Kind, Operation, shape
+from epifuse.backend.graph.sizes import ONE, Shape, Size, product
 
 _MAX_AXES = 4
 

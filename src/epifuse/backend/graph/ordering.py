@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from epifuse.backend.operations import operation_of, runs_in_a_library
+from epifuse.backend.graph.operations import operation_of, runs_in_a_library
 from epifuse.torch_compat import OpOverload, schema_of
 
 SEGMENT = "epifuse_segment"  # the key of `segment_of` in a node's metadata

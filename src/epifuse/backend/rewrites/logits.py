@@ -13,9 +13,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from epifuse.backend.dynamo_nodes import bound, called_name, example, readers
-from epifuse.backend.roles import Unfusable
-from epifuse.backend.sizes import shape_of
+from epifuse.backend.graph.dynamo_nodes import bound, called_name, example, readers
+from epifuse.backend.graph.roles import Unfusable
+from epifuse.backend.graph.sizes import shape_of
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 
 

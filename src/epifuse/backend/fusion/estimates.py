@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from epifuse.backend.cut import LAUNCH_BYTES
-from epifuse.backend.epilogues import Epilogue
-from epifuse.backend.matmuls import Argument
-from epifuse.backend.operations import value
-from epifuse.backend.roles import Unfusable
-from epifuse.backend.sizes import hints
+from epifuse.backend.forms.matmuls import Argument
+from epifuse.backend.fusion.cut import LAUNCH_BYTES
+from epifuse.backend.fusion.epilogues import Epilogue
+from epifuse.backend.graph.operations import value
+from epifuse.backend.graph.roles import Unfusable
+from epifuse.backend.graph.sizes import hints
 from epifuse.backend.target import Target
 from epifuse.dispatch.args.subclass_operands import Wrapping, wrapped
 from epifuse.dispatch.run.prepared_call import Footprint
