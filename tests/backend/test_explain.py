@@ -43,6 +43,12 @@ def test_a_large_matmul_with_nothing_to_fuse_is_left():
     assert "left   the matmul, because a fused kernel would be no faster" in str(report)
 
 
+def test_it_lists_a_kind_of_matmul_that_it_cannot_fuse():
+    a, b = torch.ones(32, 16, dtype=torch.int8), torch.ones(16, 24, dtype=torch.int8)
+    (entry,) = ef.explain(lambda: torch._int_mm(a, b), config=HOPPER).matmuls
+    assert (entry.sizes, entry.reason) == (((32, 24, 16),), "no fused kernel computes `int_mm`")
+
+
 def test_it_can_be_called_again_and_again_and_leaves_torch_compile_alone():
     def layer(x, w):
         return (x @ w).relu()

@@ -23,11 +23,12 @@ def test_a_failure_loses_only_its_own_row(monkeypatch, capsys):
     monkeypatch.setattr(backend, "Contestant", lambda *args, **_: Contestant(*args, "cpu"))
     monkeypatch.setattr(Step, "peak_bytes", id)  # any integer, since the CPU keeps no statistics
     measurements = backend._compare(["broken", "gpt"], Options())
-    assert [(item.case, item.comparison) for item in measurements] == [
-        (GPT.title, "torch.compile"),
-        (GPT.title, "first step"),
+    assert [(item.case, item.comparison, item.has_failed) for item in measurements] == [
+        (broken.title, "torch.compile", True),
+        (GPT.title, "torch.compile", False),
+        (GPT.title, "first step", False),
     ]
-    assert table("", measurements, summarised=True).row_count == 1
+    assert next(table("", measurements, summarised=True).columns[1].cells) == "failed"
     assert "A broken model failed" in capsys.readouterr().err
 
 

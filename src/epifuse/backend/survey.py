@@ -9,12 +9,14 @@ from torch.fx import GraphModule, Node
 
 from epifuse.backend.entry import compile_with
 from epifuse.backend.forms.matmuls import Matmul
+from epifuse.backend.forms.recognition import multiplies
 from epifuse.backend.fusion.choice import Choice
-from epifuse.backend.graph.operations import name_of, operation_of
+from epifuse.backend.graph.operations import is_tensor, name_of, operation_of, value
+from epifuse.backend.graph.sizes import hints
 from epifuse.backend.report import GraphReport, MatmulReport, users_lines
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
-from epifuse.torch_compat import tree_leaves
+from epifuse.torch_compat import OpOverload, tree_leaves
 from epifuse.torch_compat.backend import compiling_once, without_codegen
 
 _NO_GPU = (
@@ -57,7 +59,16 @@ class _Surveyor:
     def _run(self, module: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Any:
         kinds = (kind for kind in ("backward", "inference") if options.get(f"is_{kind}"))
         self._graph = next(kinds, "forward")
+        for node in module.graph.nodes:
+            if _is_unknown_matmul(node):
+                self._note_unknown(node)
         return without_codegen(module, example_inputs)
+
+    def _note_unknown(self, node: Node) -> None:
+        sizes = hints([*value(node).shape, *value(node.all_input_nodes[0]).shape[-1:]])
+        sources = users_lines([node.meta.get("stack_trace")])
+        reason = f"no fused kernel computes `{name_of(node)}`"
+        self.entries.append(MatmulReport(self._graph, (sizes,), sources, reason=reason))
 
     def _note_loss(self, linear: Node, reason: str | None) -> None:
         sizes, sources = (linear.meta["sizes"],), users_lines([linear.meta.get("stack_trace")])
@@ -87,6 +98,12 @@ class _Surveyor:
                 self._graph, sizes, sources, fused, left + _left(choice), None, speedup, plan
             )
         )
+
+
+def _is_unknown_matmul(node: Node) -> bool:
+    """Whether `node` is a matmul of PyTorch's that has no form here, such as `_int_mm`."""
+    is_matmul = isinstance(node.target, OpOverload) and "mm" in node.target.name().split("_")
+    return is_matmul and is_tensor(node) and not multiplies(node)
 
 
 def _computes(node: Node, matmuls: set[Node]) -> bool:

@@ -45,6 +45,7 @@ class Measurement:
     peer_burst_us: float | None = None
     ours_bytes: int | None = None  # peak memory
     peer_bytes: int | None = None
+    has_failed: bool = False  # the case raised an error or gave a wrong result, and has no time
 
     @property
     def speed_ups(self) -> list[float]:
@@ -61,8 +62,9 @@ def table(title: str, measurements: Sequence[Measurement], summarised: bool) -> 
     result = Table("", *comparisons, title=title, box=box.MARKDOWN)
     for case in cases:
         result.add_row(case, *(_cell(cells.get((case, comparison))) for comparison in comparisons))
-    columns = [[m.speed_ups for m in measurements if m.comparison == name] for name in comparisons]
-    for name, summary in _SUMMARIES.items() if summarised and len(cases) > 1 else ():
+    timed = [item for item in measurements if not item.has_failed]
+    columns = [[m.speed_ups for m in timed if m.comparison == name] for name in comparisons]
+    for name, summary in _SUMMARIES.items() if summarised and len(cases) > 1 and timed else ():
         figures = ([*map(summary, zip(*column, strict=True))] for column in columns)
         result.add_row(name, *map(_ratios, figures))
     return result
@@ -71,6 +73,8 @@ def table(title: str, measurements: Sequence[Measurement], summarised: bool) -> 
 def _cell(item: Measurement | None) -> str:
     if item is None:
         return ""
+    if item.has_failed:
+        return "failed"
     if item.ours_burst_us:
         return _ratios(item.speed_ups)
     if item.ours_bytes is not None and item.peer_bytes is not None:

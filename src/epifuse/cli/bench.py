@@ -131,6 +131,8 @@ def _run(names: list[str], options: Options, json_path: Path | None, reports: bo
         Console(quiet=not reports).print(table(title, results[name], module.SUMMARISED))
         if json_path and reports:
             json_path.write_text(json.dumps(as_json(results, options), indent=1) + "\n")
+    if any(item.has_failed for measurements in results.values() for item in measurements):
+        raise typer.Exit(1)
 
 
 def _parse_shape(text: str) -> Shape:

@@ -74,8 +74,9 @@ def _compare(names: Sequence[str], options: Options) -> list[Measurement]:
                     row[AUTOTUNED] = start(name, AUTOTUNED, cores())
                 measurements += _measure(WORKLOADS[name], row)
             except Exception:
-                print(f"{WORKLOADS[name].title} failed, and has no row:", file=sys.stderr)
+                print(f"{WORKLOADS[name].title} failed:", file=sys.stderr)
                 traceback.print_exc()
+                measurements.append(Measurement(WORKLOADS[name].title, PEER, 0, has_failed=True))
             for contestant in row.values():
                 contestant.close()
         return measurements
