@@ -209,6 +209,16 @@ def test_a_new_m_estimates_few_kernels_and_loses_little(n, k):
     assert statistics.fmean(losses) < 1.005
 
 
+def test_static_sizes_get_a_kernel_that_is_at_least_as_fast():
+    gains, layers = [], [(2048, 2048), (3584, 5600), (256, 12000)]
+    for m, (n, k) in itertools.product((1, 2, 45, 200, 333, 512, 1500, 5000), layers):
+        routes = [route_of(meta(m, k), meta(n, k).T, dynamic=flag) for flag in (None, False)]
+        usual, static = (planner.gemm_cycles(r.problem, r.config, r.gpu) for r in routes)
+        gains.append(usual / static)
+    assert min(gains) > 0.99
+    assert max(gains) > 1
+
+
 def test_division_by_multiplication_is_exact():
     rng = random.Random(0)
     values = [1, 2, 3, 7, 64, 2**31 - 1, *(rng.randrange(1, 2**20) for _ in range(50))]

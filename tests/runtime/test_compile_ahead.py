@@ -75,6 +75,15 @@ def test_a_call_that_trains_compiles_ahead_from_its_first_length():
         assert run.unforeseen(lambda n: linear(n, weight).sum().backward(), 64, LENGTHS[:-2]) == {}
 
 
+def test_a_call_whose_sizes_are_static_compiles_nothing_ahead():
+    weight = torch.empty(256, 560, dtype=torch.bfloat16, requires_grad=True)
+    x, config = torch.empty(64, 256, dtype=torch.bfloat16), ef.Config(dynamic=False)
+    with DryRun() as run:
+        ef.matmul(x, weight, F.gelu, config=config).sum().backward()
+        assert run.bound
+        assert not run.foreseen
+
+
 def test_the_variable_turns_it_off(monkeypatch):
     weight = torch.empty(256, 560, dtype=torch.bfloat16, requires_grad=True)
     with DryRun() as run, monkeypatch.context() as patch:

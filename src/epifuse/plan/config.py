@@ -22,7 +22,14 @@ Raster = Literal[
     "zigzag_n32",
 ]
 
-_FLAGS = ("batch_invariant", "checked", "fast_accumulate", "swap_operands", "back_to_back")
+_FLAGS = (
+    "batch_invariant",
+    "checked",
+    "dynamic",
+    "fast_accumulate",
+    "swap_operands",
+    "back_to_back",
+)
 _CHOICES = {
     "route": Route,
     "consumers": Consumers,
@@ -52,6 +59,9 @@ class Config:
             By default, an index that is out of range trips a device-side assertion. With True, a
             grouped call waits for the GPU and raises an exception instead. False skips the checks.
             On the CPU, a bad index always raises.
+        dynamic: False says that the call's sizes will not change. The planner then takes the best
+            kernel for just those sizes, in much less time, and compiles none ahead for other
+            lengths. By default it takes one of a few kernels that serve any number of rows.
         fast_accumulate: Accumulate an fp8 matmul entirely on the tensor cores, which keep about 14
             bits of the sum, instead of adding partial sums in fp32. This has no effect when the
             operands' scales change along K.
@@ -90,6 +100,7 @@ class Config:
     arch: str | None = None
     batch_invariant: bool | None = None
     checked: bool | None = None
+    dynamic: bool | None = None
     fast_accumulate: bool | None = None
     tile: tuple[int, int] | None = None
     cluster: tuple[int, int] | None = None

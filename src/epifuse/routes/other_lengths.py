@@ -46,9 +46,9 @@ class Layer(NamedTuple):
 
 def layer_of(route: Route) -> Layer | None:
     """Return the layer that `route` runs, or None if no kernels can be foreseen from this call."""
-    if isinstance(route, HopperRoute):
+    if isinstance(route, HopperRoute) and route.requested_config.dynamic is not False:
         return _fused_layer(route)
-    if isinstance(route, LibraryRoute):
+    if isinstance(route, LibraryRoute) and route.config.dynamic is not False:
         return _library_layer(route)
     return None
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -49,11 +50,8 @@ def tuned_config_key(
 @functools.lru_cache(maxsize=256)
 def _kernel_options(config: Config) -> str:
     """Return the text of the options that can change which kernel is the fastest."""
-    invariant = config.batch_invariant or None
-    requested = dataclasses.replace(
-        config, route=None, arch=None, back_to_back=None, checked=None, batch_invariant=invariant
-    )
-    return str(requested)
+    unset: Any = dict.fromkeys(("route", "arch", "back_to_back", "checked", "dynamic"))
+    return str(dataclasses.replace(config, batch_invariant=config.batch_invariant or None, **unset))
 
 
 def store_tuned_config(key: str, tuned: Config) -> None:

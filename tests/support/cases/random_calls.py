@@ -128,7 +128,10 @@ class RandomProgram:
         """Draw fields of an `ef.Config`. Some draws are impossible with this program's operands."""
         rng = self._rng
         choices = rng.choice([{}, rng.choice(EVERY_TILE_CANDIDATE), rng.choice(BY_REQUEST + SPLIT)])
-        return choices | rng.choice([{}, {"max_sms": rng.choice([8, 19])}, rng.choice(SCHEDULERS)])
+        choices = choices | rng.choice(
+            [{}, {"max_sms": rng.choice([8, 19])}, rng.choice(SCHEDULERS)]
+        )
+        return choices | ({"dynamic": False} if self.seed % 3 == 0 else {})
 
     def draw(self, number):
         """Return the call with the given draw number.

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch.fx import Graph, Node
 
@@ -44,8 +45,10 @@ def fuse_matmuls(graph: Graph, config: Config, observer: Observer) -> None:
 
 
 def _target(matmul: Matmul, config: Config) -> Target:
-    device = value(matmul.node).device
-    if not (target := Target.of(device, matmul.configured(config))):
+    device, config = value(matmul.node).device, matmul.configured(config)
+    if config.dynamic is None and all(size.is_static for size in matmul.sizes):
+        config = replace(config, dynamic=False)
+    if not (target := Target.of(device, config)):
         raise Unfusable(f"it is on {device}, which has no fused kernels")
     return target
 

@@ -293,6 +293,7 @@ def for_backward(config: Config) -> Config:
         route=config.route,
         batch_invariant=config.batch_invariant,
         checked=False,
+        dynamic=config.dynamic,
         max_sms=config.max_sms,
     )
 

@@ -327,4 +327,4 @@ def _without_invariance(config: Config) -> Config:
 
     A sum over the batch has no rows to keep independent, and is too slow without split-K.
     """
-    return Config(route=config.route, max_sms=config.max_sms)
+    return Config(route=config.route, dynamic=config.dynamic, max_sms=config.max_sms)

@@ -2,7 +2,8 @@
 
 A *layer* is a problem at any M, like a model's linear layer. Each layer gets a shortlist of
 kernels, and each call takes the one with the lowest estimated time. A weight gradient has a fixed M
-and any K instead. It takes the kernel that is fastest at the nearest power of two of K.
+and any K instead. It takes the kernel that is fastest at the nearest power of two of K. Under
+`Config(dynamic=False)`, a call has a shortlist for its own sizes alone.
 """
 
 import functools
@@ -152,13 +153,16 @@ def _candidates(layer: _Layer, extent: Extent, gpu: Gpu, prunes: bool = False) -
 
     With `prunes`, leave out kernels that cannot win at this M, to save their estimates.
     """
+    is_static = layer.config.dynamic is False and not layer.config.batch_invariant
     if sums_over_tokens(layer.fused[-1]):
         depths = tuple(_roughly(max(k, _TOKEN_DEPTHS[0]), 2) for k in extent.depths)
-        return _for_depths(layer, extent._replace(depths=depths), gpu)
+        return _for_depths(layer, extent if is_static else extent._replace(depths=depths), gpu)
     any_rows = _any_rows(layer, extent)
     if layer.fused[-1].groups:
         specs = _for_groups(layer, any_rows, gpu)
         return [spec for spec in specs if suits_groups(spec.tiling, extent)] or specs
+    if is_static:
+        return _for_one_extent(layer, extent, gpu)
     if _is_large(extent) and not layer.config.batch_invariant:
         return _for_many_waves(layer, any_rows, gpu) or _for_any_rows(layer, any_rows, gpu).specs
     listed = _for_any_rows(layer, any_rows, gpu)
@@ -208,6 +212,14 @@ def _for_any_rows(layer: _Layer, extent: Extent, gpu: Gpu) -> Shortlist:
     return shortlist(
         layer.specs(layer.candidate_set.usual), samples, compilations, layer.config, gpu, kept
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def _for_one_extent(layer: _Layer, extent: Extent, gpu: Gpu) -> list[GemmSpec]:
+    """Return the shortlist of a call whose sizes do not change."""
+    specs = layer.specs(layer.candidate_set.many_waves) if _is_large(extent) else []
+    specs = specs or layer.specs(layer.candidate_set.usual)
+    return shortlist(specs, [extent], _MANY_WAVES_COMPILATIONS, layer.config, gpu).specs
 
 
 @functools.lru_cache(maxsize=1024)
