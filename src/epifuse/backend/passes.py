@@ -12,6 +12,7 @@ from epifuse.backend.forms.convolution_passes import drop_fused_gradients, prepa
 from epifuse.backend.forms.grouped import expose_gathers
 from epifuse.backend.forms.stems import rewrite_stems
 from epifuse.backend.fusion.fuse import Observer, fuse_matmuls
+from epifuse.backend.graph.aliases import update_views
 from epifuse.backend.rewrites.activations import decompose_activations
 from epifuse.backend.rewrites.complex_numbers import to_real_arithmetic
 from epifuse.backend.rewrites.cross_entropy import keep_losses
@@ -60,12 +61,15 @@ def with_passes(
     def on_joint_graph(graph: Graph) -> None:
         to_real_arithmetic(graph)
         keep_losses(graph)
+        update_views(graph)
         remove_identities(graph)  # the partitioner would save both a tensor and its copy
         mark_stored_values(graph, config)
+        update_views(graph)
 
     def after_partitioning(graph: Graph) -> None:
         remove_marks(graph)
         rewrite_embedding_gradients(graph, config)
+        update_views(graph)
         remove_identities(graph)
         move_scales(graph, config)
         split_joined_operands(graph, config)
@@ -75,6 +79,7 @@ def with_passes(
         fuse_matmuls(graph, config, observer)
         drop_fused_gradients(graph)
         decompose_activations(graph)
+        update_views(graph)
 
     cards = [(t.gpu.arch, t.gpu.sm_count, t.gpu.memory_bytes_per_ns) for t in targets]
     key = repr((config, cards, torch.backends.cuda.matmul.fp32_precision))

@@ -17,6 +17,7 @@ from epifuse.backend.forms.convolutions import (
     is_channels_last,
 )
 from epifuse.backend.forms.matmuls import matmul_of
+from epifuse.backend.graph.aliases import is_view
 from epifuse.backend.graph.edits import call, fake_value, permuted
 from epifuse.backend.graph.operations import (
     is_tensor,
@@ -65,7 +66,7 @@ class _Conversion:
         self._kept.update(visible_outputs(graph))
         for node in reversed(graph.nodes):
             if node.op == "call_function" and (
-                not _takes_any_strides(node) or (node in self._kept and _is_view(node))
+                not _takes_any_strides(node) or (node in self._kept and is_view(node))
             ):
                 self._pinned.add(node)
                 self._kept.update(node.all_input_nodes)
@@ -122,12 +123,6 @@ def _as_on_a_gpu(result: torch.Tensor) -> torch.Tensor:
         return result
     with computing_fake_values():
         return result.contiguous(memory_format=torch.channels_last)
-
-
-def _is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
-    return isinstance(node.target, OpOverload) and node.target.is_view
 
 
 def _takes_any_strides(node: Node) -> bool:

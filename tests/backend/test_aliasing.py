@@ -1,0 +1,31 @@
+"""Rewritten graphs share memory only where eager PyTorch does, which Inductor's reuse relies on."""
+
+import torch
+import torch.nn.functional as F
+from backend import assert_as_accurate
+
+from epifuse.backend.entry import compile_graph
+
+
+def compiled(function, target):
+    torch.compiler.reset()
+    return torch.compile(function, backend=compile_graph, options={"config": target.config()})
+
+
+def test_the_backward_pass_does_not_overwrite_a_returned_residual(target):
+    def layer(x, weight, gain):
+        hidden = x + x @ weight
+        return hidden.view(4, 8, 64), hidden.sin() * gain
+
+    inputs = [target.normal(32, 64), target.normal(64, 64) / 8, target.normal(64)]
+    assert_as_accurate(compiled(layer, target), layer, inputs)
+
+
+def test_a_returned_copy_is_not_its_original(target):
+    def activate(x):
+        hidden = F.gelu(x)
+        return hidden.view(4, 8, 64), hidden.clone()
+
+    view, copy = compiled(activate, target)(x := target.normal(32, 64))
+    view.zero_()
+    torch.testing.assert_close(copy, F.gelu(x))
