@@ -151,6 +151,16 @@ def test_one_graph_serves_any_batch_and_image_size(target):
     assert counts == [5, 10, 10]
 
 
+def test_a_converted_image_may_be_asked_for_its_size(target):
+    def upsampled(x, w):
+        return F.interpolate(F.conv2d(x, w, stride=2).tanh(), scale_factor=2)
+
+    compiled = compiled_without_codegen(upsampled, target.config())
+    for size in [(2, 6, 7), (3, 9, 8), (5, 7, 12)]:
+        assert_as_accurate(compiled, upsampled, block_inputs(target, NCHW, size)[:2], trains=False)
+    assert len(compiled.fused) == 2
+
+
 def test_inductor_converts_inference_at_any_size(target):
     def strided(x, first, second, *_):
         return F.conv2d(F.max_pool2d(F.conv2d(x, first, padding=1).relu(), 2), second).relu()

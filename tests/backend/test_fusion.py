@@ -196,6 +196,14 @@ def test_a_bias_is_ignored_where_beta_is_zero(target):
     torch.testing.assert_close(result, x @ w)
 
 
+def test_a_product_of_two_numbers_is_no_scale_to_move(target):
+    def by_rows(x, w):
+        return x @ w * torch.mul(len(x), 0.5)
+
+    compiled = compiled_without_codegen(by_rows, target.config(), dynamic=True)
+    assert_as_accurate(compiled, by_rows, inputs_of([(S, D), W], target), trains=False)
+
+
 def test_what_an_epilogue_cannot_express_stays_outside(target):
     def awkward(x, w, index):
         y = x @ w.T

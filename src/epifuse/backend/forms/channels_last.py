@@ -108,7 +108,7 @@ class _Conversion:
             return
         readers = [user for user in node.users if user in self._pinned or user.op == "output"]
         self._stale.update(node.users)
-        if node in self._kept and order != memory_order(node):
+        if node in self._kept and is_tensor(node) and order != memory_order(node):
             after = node.next
             in_memory = permuted(after, node, order)
             copy = call(after, aten.clone.default, in_memory, memory_format=torch.contiguous_format)

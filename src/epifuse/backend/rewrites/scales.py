@@ -14,6 +14,7 @@ from epifuse.backend.graph.operations import (
     CAST,
     Kind,
     element_count,
+    is_tensor,
     operation_of,
     users,
     users_through_views,
@@ -30,6 +31,8 @@ def move_scales(graph: Graph, config: Config) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         scaled, factor = node.args
         if type(factor) not in (int, float) or not 2**-16 <= abs(factor) <= 2**16:
+            continue
+        if not (isinstance(scaled, Node) and is_tensor(scaled)):  # `torch.mul` takes two numbers
             continue
         tensor = value(node)
         if (
