@@ -21,6 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import epifuse as ef
+from epifuse.backend import passes
 from epifuse.backend.entry import compile_graph
 from epifuse.backend.fusion import fuse
 
@@ -126,6 +127,24 @@ def test_an_error_in_the_pass_leaves_the_matmul_to_inductor(cpu, monkeypatch, ca
     ours = compiled(block, cpu, {"fx_graph_cache": False})
     assert_as_accurate(ours, block, inputs_of(cpu), trains=False)
     assert "ZeroDivisionError" in caplog.text
+    caplog.clear()
+
+
+def test_a_rewrite_that_fails_midway_is_undone(cpu, monkeypatch, caplog):
+    def spoil(graph, _):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+        graph.call_function(torch.ops.aten.neg.default)
+        raise ZeroDivisionError
+
+    for name in "mark_stored_values", "move_scales":
+        monkeypatch.setattr(passes, name, spoil)
+    ours = compiled_without_codegen(block)
+    assert_as_accurate(ours, block, inputs_of(cpu))
+    assert len(ours.fused) == 6
+    assert caplog.text.count("Skipped spoil") == 3
+    caplog.clear()
 
 
 def test_graph_breaks_checkpoints_and_explicit_calls(target):

@@ -1,6 +1,7 @@
 """The passes that the backend gives Inductor, and the key under which their work is cached."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from epifuse.backend.forms.grouped import expose_gathers
 from epifuse.backend.forms.stems import rewrite_stems
 from epifuse.backend.fusion.fuse import Observer, fuse_matmuls
 from epifuse.backend.graph.aliases import update_views
-from epifuse.backend.rewrites.activations import decompose_activations
+from epifuse.backend.graph.undo import undone_on_error
+from epifuse.backend.rewrites.activations import KEPT_WHOLE, decompose
 from epifuse.backend.rewrites.complex_numbers import to_real_arithmetic
 from epifuse.backend.rewrites.cross_entropy import keep_losses
-from epifuse.backend.rewrites.embeddings import rewrite_embedding_gradients
+from epifuse.backend.rewrites.embeddings import EMBEDDING_GRADIENT, rewrite_embedding_gradients
 from epifuse.backend.rewrites.joins import split_joined_operands
 from epifuse.backend.rewrites.saving import mark_stored_values, remove_marks
 from epifuse.backend.rewrites.scales import move_scales
@@ -28,6 +30,8 @@ from epifuse.torch_compat.backend import (
     inductor_config,
     remove_identities,
 )
+
+_log = logging.getLogger(__name__)
 
 _JOINT_HOOK, _POST_GRAD_HOOK = "joint_custom_post_pass", "post_grad_custom_pre_pass"
 
@@ -59,27 +63,25 @@ def with_passes(
     """Return Inductor's `options` with the backend's passes added."""
 
     def on_joint_graph(graph: Graph) -> None:
-        to_real_arithmetic(graph)
-        keep_losses(graph)
-        update_views(graph)
+        _attempt(to_real_arithmetic, graph)
+        _attempt(keep_losses, graph)
         remove_identities(graph)  # the partitioner would save both a tensor and its copy
-        mark_stored_values(graph, config)
-        update_views(graph)
+        _attempt(mark_stored_values, graph, config)
 
     def after_partitioning(graph: Graph) -> None:
         remove_marks(graph)
-        rewrite_embedding_gradients(graph, config)
         update_views(graph)
+        _attempt(rewrite_embedding_gradients, graph, config)
+        decompose(graph, [EMBEDDING_GRADIENT])
         remove_identities(graph)
-        move_scales(graph, config)
-        split_joined_operands(graph, config)
-        prepare_convolutions(graph, config)
-        rewrite_stems(graph, config)
-        expose_gathers(graph, config)
-        fuse_matmuls(graph, config, observer)
+        _attempt(move_scales, graph, config)
+        _attempt(split_joined_operands, graph, config)
+        _attempt(prepare_convolutions, graph, config)
+        _attempt(rewrite_stems, graph, config)
+        _attempt(expose_gathers, graph, config)
+        _attempt(fuse_matmuls, graph, config, observer)
         drop_fused_gradients(graph)
-        decompose_activations(graph)
-        update_views(graph)
+        decompose(graph, KEPT_WHOLE)
 
     cards = [(t.gpu.arch, t.gpu.sm_count, t.gpu.memory_bytes_per_ns) for t in targets]
     key = repr((config, cards, torch.backends.cuda.matmul.fp32_precision))
@@ -88,6 +90,16 @@ def with_passes(
         hook: _Pass(rewrite, key, options.get(hook, getattr(inductor_config, hook)))
         for hook, rewrite in rewrites.items()
     }
+
+
+def _attempt(rewrite: Callable[..., None], graph: Graph, *args: Any) -> None:
+    """Run a rewrite that is only for speed. If it fails, the graph goes on without it."""
+    try:
+        with undone_on_error(graph):
+            rewrite(graph, *args)
+            update_views(graph)
+    except Exception:
+        _log.warning("Skipped %s, after an error in epifuse.", rewrite.__name__, exc_info=True)
 
 
 @functools.cache

@@ -3,10 +3,14 @@
 An epilogue has fast forms of these operators, which it cannot recognize once decomposed.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch.fx import Graph
 
+from epifuse.backend.graph.aliases import update_views
 from epifuse.backend.graph.edits import inline
+from epifuse.torch_compat import OpOverload
 
 aten = torch.ops.aten
 
@@ -18,9 +22,9 @@ KEPT_WHOLE = (
 )
 
 
-def decompose_activations(graph: Graph) -> None:
-    """Decompose the operators of `KEPT_WHOLE` that remain, as Inductor would have at the start."""
-    for operator in KEPT_WHOLE:
+def decompose(graph: Graph, operators: Iterable[OpOverload]) -> None:
+    """Decompose the calls of `operators` that remain, as Inductor would have at the start."""
+    for operator in operators:
         for node in graph.find_nodes(op="call_function", target=operator):
             inline(
                 graph,
@@ -28,3 +32,4 @@ def decompose_activations(graph: Graph) -> None:
                 lambda args, kwargs, operator=operator: operator(*args, **kwargs),
                 [node.args, node.kwargs],
             )
+    update_views(graph)

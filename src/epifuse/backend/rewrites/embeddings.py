@@ -26,13 +26,13 @@ _ADDED_LAUNCHES = 4
 
 
 def rewrite_embedding_gradients(graph: Graph, config: Config) -> None:
-    """Replace each `EMBEDDING_GRADIENT`, with the sparse form or with Inductor's decomposition."""
+    """Replace each `EMBEDDING_GRADIENT` with the sparse form, if that is faster."""
     for node in graph.find_nodes(op="call_function", target=EMBEDDING_GRADIENT):
-        rows, indices, _, padding_index, _ = arguments = [*arguments_of(node).values()]
+        rows, indices, _, padding_index, _ = arguments_of(node).values()
         total, addend = _sum_with(node) or (node, None)
         if not _gains(node, addend, config):
-            inline(graph, node, EMBEDDING_GRADIENT, arguments)
-        elif addend:
+            continue
+        if addend:
             inline(graph, total, _add_rows, [addend, rows, indices, padding_index])
             erase_unused([node])
         else:
