@@ -113,3 +113,11 @@ def test_other_uses_of_complex_tensors_keep_their_values(case):
     x, weight, table = problem()
     table = table.conj() if case == "conjugate view" else table.requires_grad_(case == "learned")
     check(compiled_without_codegen(function), function, x, weight, table)
+
+
+def test_a_product_with_a_number_keeps_its_gradient():
+    def function(pairs):
+        return torch.view_as_real(torch.view_as_complex(pairs) * 1j)
+
+    pairs = torch.randn(8, 2, dtype=torch.float64, requires_grad=True)
+    check(compiled_without_codegen(function), function, pairs)

@@ -5,6 +5,8 @@ complex numbers, so each such product would be a kernel of its own, between two 
 graph, the rewrite also keeps the backward pass from saving complex tensors.
 """
 
+from typing import Any, TypeGuard
+
 import torch
 from torch.fx import Graph, Node
 
@@ -54,9 +56,15 @@ def _complex_operands(node: Node) -> list[Node]:
 def _is_product(node: Node) -> bool:
     """Whether the node multiplies two complex tensors of one dtype."""
     return node.target is aten.mul.Tensor and all(
-        isinstance(item, Node) and is_tensor(item) and value(item).dtype == value(node).dtype
-        for item in node.args
+        _is_true_tensor(item) and value(item).dtype == value(node).dtype for item in node.args
     )
+
+
+def _is_true_tensor(item: Any) -> TypeGuard[Node]:
+    """Whether `item` is a tensor, and not a Python number's conjugate, which is traced as one."""
+    if not (isinstance(item, Node) and is_tensor(item)):
+        return False
+    return _name(item) not in _CONJUGATES or isinstance(item.args[0], Node)
 
 
 def _ancestors(last: Node) -> set[Node]:
