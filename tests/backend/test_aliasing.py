@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from backend import assert_as_accurate
+from backend import assert_as_accurate, compiled_without_codegen
 
 from epifuse.backend.entry import compile_graph
 
@@ -29,3 +29,15 @@ def test_a_returned_copy_is_not_its_original(target):
     view, copy = compiled(activate, target)(x := target.normal(32, 64))
     view.zero_()
     torch.testing.assert_close(copy, F.gelu(x))
+
+
+def test_returned_slices_still_overlap(target):
+    def windows(x, weight):
+        hidden = (x @ weight).tanh()
+        return hidden[:, :16], hidden[:, 8:24]
+
+    function = compiled_without_codegen(windows, target.config())
+    first, second = function(target.normal(32, 64), target.normal(64, 64))
+    first.zero_()
+    assert function.fused
+    assert second.any(0).tolist() == [False] * 8 + [True] * 8

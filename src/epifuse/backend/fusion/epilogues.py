@@ -12,12 +12,14 @@ from torch.fx import Node
 from epifuse.backend.forms.matmuls import Argument, Matmul, size_of
 from epifuse.backend.fusion.moments import over_rows
 from epifuse.backend.fusion.regions import Region, Term
+from epifuse.backend.graph.aliases import storages
 from epifuse.backend.graph.operations import (
     CAST,
     Kind,
     Operation,
     element_count,
     memory_order,
+    nodes_in,
     operation_of,
     shape,
     users_through_views,
@@ -32,6 +34,7 @@ from epifuse.frontend.trace import MAX_RESULTS, lower_exactly
 from epifuse.ir.graph import Program, TensorType
 from epifuse.lowering.decompositions import COARSE
 from epifuse.lowering.steps import ACCUMULATOR, ARGUMENT, FixedFloat, Script, Step, probe_size
+from epifuse.torch_compat.backend import visible_outputs
 
 # The reductions whose results must agree with the values that are stored.
 _COMPARED = [getattr(torch.ops.aten, name) for name in ("amax", "amin", "logsumexp", "var_mean")]
@@ -133,6 +136,8 @@ def _may_be_dense(view: Node) -> bool:
         view.graph.find_nodes(op="call_function", target=target)
         for target in (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_scatter.default)
     )
+    if storages(view) & storages(*nodes_in(visible_outputs(view.graph))):
+        return False
     # A backward graph learns the strides of saved tensors only if they are constants.
     return all(size.is_static for size in shape(view)) and not any(reads_strides)
 
