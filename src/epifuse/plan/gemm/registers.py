@@ -122,6 +122,8 @@ def _working_registers(
             2 * rows,
             max(carried, 0) * subtiles.chunk_cols // 2,
             2 * states,
+            # ptxas starts a subtile's loads while it still transposes a swapped tile.
+            16 * (spec.tiling.swapped and len(subtiles.staged_loads) > 1),
             values * max(sum(terms) - 1, 0),
             max(values, 24) * any(_is_position(nodes[index]) for index in loop.nodes),
             values * (1 - freed if section.unrolled else 1),
