@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backend import REFERENCE, compiled_without_codegen
+from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -284,6 +285,21 @@ def test_subclasses_are_left():
     assert "subclass" in compiled.reasons[0]
 
 
+def test_a_loss_under_forward_mode_keeps_its_tangent():
+    def tangent(x, w, b, t):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(plain(forward_ad.make_dual(x, x * 2), w, b, t)).tangent
+
+    inputs = [tensor.detach() for tensor in problem()]
+    torch.testing.assert_close(rewritten(tangent)(*inputs), tangent(*inputs))
+
+
+def test_a_checkpoint_around_the_compiled_loss_sees_only_real_tensors():
+    compiled = rewritten(plain)
+    check(lambda *inputs: checkpoint(compiled, *inputs, use_reentrant=False), plain, problem())
+    assert compiled.reasons == [None]
+
+
 def errors(function, inputs, exact):
     results = with_gradients(function, *inputs)
     return results, [(a - b).norm() / b.norm() for a, b in zip(results, exact, strict=True)]
@@ -405,6 +421,12 @@ def test_returned_logits_may_be_written_to_and_get_no_gradient_of_zeros():
         actual = torch.autograd.grad(loss, inputs[:3])
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert not [event for event in profile.events() if [4, 33, CLASSES] in event.input_shapes]
+
+
+def test_returned_logits_keep_their_gradient_if_the_graph_enables_it():
+    function = torch.enable_grad()(RETURNED["plain"])
+    compiled = torch.no_grad()(rewritten(function))
+    check_returned(compiled, function, problem(BF16), slice(None))
 
 
 def weight_updated_after(x, w, b, t):

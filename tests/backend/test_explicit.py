@@ -1,10 +1,14 @@
 """The backend extends epifuse's own plain calls, and makes them of layers with QTensor weights."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from backend import assert_as_accurate, compiled_without_codegen
 from torch._inductor.utils import run_and_get_code
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import epifuse as ef
 from epifuse.backend.entry import compile_graph
@@ -74,6 +78,27 @@ def test_gradients_pass_through_frozen_weights(target, linear):
     compiled = compiled_without_codegen(mlp, target.config(), fullgraph=True)
     assert_as_accurate(compiled, expected, [target.normal(2, 9, D), target.normal(D)])
     assert "aten.silu.default" in compiled.fused[0]
+
+
+def test_a_checkpoint_may_wrap_compiled_quantized_layers(target):
+    mlp, expected = mlp_of(target, "int4", F.linear)
+    compiled = compiled_without_codegen(mlp, target.config())
+    wrapped = functools.partial(checkpoint, compiled, use_reentrant=False)
+    assert_as_accurate(wrapped, expected, [target.normal(9, D), target.normal(D)])
+    assert "aten.silu.default" in compiled.fused[0]
+
+
+def test_quantized_layers_keep_a_forward_derivative(target):
+    def tangent_of(function):
+        def tangent(x, bias):
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x), bias)).tangent
+
+        return tangent
+
+    tangent, expected = map(tangent_of, mlp_of(target, "int4", F.linear))
+    compiled = compiled_without_codegen(tangent, target.config())
+    assert_as_accurate(compiled, expected, [target.normal(9, D), target.normal(D)], trains=False)
 
 
 def test_projections_of_quantized_rows_share_a_kernel_with_rope(target):

@@ -35,6 +35,10 @@ inductor_config: Any = require("torch._inductor:config", _BACKEND)
 outside_dispatch_modes: Callable[[], AbstractContextManager[Any]] = require(
     "torch.utils._python_dispatch:_disable_current_modes", _BACKEND
 )
+outside_saved_tensor_hooks: Callable[[], AbstractContextManager[Any]] = require(
+    "torch._dynamo.utils:_disable_saved_tensors_hooks_during_tracing", _BACKEND
+)
+ENTER_DUAL_LEVEL = "_enter_dual_level"  # the name of the function that begins forward-mode AD
 # It removes the clones, casts and views that change nothing, from a graph.
 remove_identities: Callable[[torch.fx.Graph], None] = require(
     f"{_POST_GRAD}:remove_noop_ops", _BACKEND

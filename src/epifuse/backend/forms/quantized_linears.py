@@ -11,7 +11,13 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from epifuse.api.matmul import matmul
-from epifuse.backend.graph.dynamo_nodes import bound, called_name, example, insert_call
+from epifuse.backend.graph.dynamo_nodes import (
+    bound,
+    called_name,
+    example,
+    insert_call,
+    takes_derivatives,
+)
 from epifuse.backend.target import Target
 from epifuse.dispatch.args.config_json import config_from_text, config_text
 from epifuse.formats.qtensor import QTensor
@@ -33,6 +39,8 @@ torch.library.impl("epifuse::linear", "CompositeImplicitAutograd", _linear)
 
 def fuse_quantized_linears(module: GraphModule, config: Config) -> None:
     """Replace the linear layers of `module` whose weights are frozen QTensors."""
+    if takes_derivatives(module):
+        return
     for submodule in module.modules():
         if isinstance(submodule, GraphModule):
             layers = [node for node in submodule.graph.nodes if _is_quantized_layer(node, config)]

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from epifuse.torch_compat import FakeTensor, tree_leaves
+from epifuse.torch_compat.backend import ENTER_DUAL_LEVEL, outside_saved_tensor_hooks
 
 _PYTORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "_operator")
 _SIZE_READERS = ("size", "shape", "dim", "numel")
@@ -51,6 +52,16 @@ def readers(node: Node) -> list[Node]:
     return [user for user in node.users if called_name(user) not in _SIZE_READERS]
 
 
+def takes_derivatives(module: GraphModule) -> bool:
+    """Whether the graph differentiates by itself. Fused calls have no second or forward form."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    targets = (node.target for graph in graphs for node in graph.nodes)
+    return any(
+        target is torch.autograd.grad or getattr(target, "__name__", None) == ENTER_DUAL_LEVEL
+        for target in targets
+    )
+
+
 def may_write(node: Node, tensors: Sequence[Node]) -> bool:
     """Whether the node may change the elements of any of `tensors`, or of a view of them.
 
@@ -77,7 +88,8 @@ def _storages(nodes: Sequence[Node]) -> set[StorageWeakRef]:
 def insert_call(before: Node, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:
     """Add a call of a function, or of the method named `target`, ahead of the node `before`."""
     fake_args, fake_kwargs = map_arg((args, kwargs), example)
-    with example(before).fake_mode:
+    # The caller's hooks, such as those of a checkpoint around the graph, must not see fake tensors.
+    with example(before).fake_mode, outside_saved_tensor_hooks():
         if isinstance(target, str):
             fake = getattr(fake_args[0], target)(*fake_args[1:], **fake_kwargs)
         else:

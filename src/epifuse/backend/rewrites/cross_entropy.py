@@ -20,6 +20,7 @@ from epifuse.backend.graph.dynamo_nodes import (
     example,
     insert_call,
     may_write,
+    takes_derivatives,
 )
 from epifuse.backend.graph.roles import Unfusable
 from epifuse.backend.graph.sizes import hints
@@ -93,6 +94,8 @@ def fuse_cross_entropy(
             width = hints(example(bound(path[0], "input")["input"]).shape)[-1]
             path[0].meta["sizes"] = math.prod(tokens), classes, width
             try:
+                if takes_derivatives(module):
+                    raise Unfusable("the graph takes derivatives itself, perhaps second or forward")
                 if detached := _fuse(loss, follow(path), config, is_checkpointed):
                     returned.append(detached)
                 submodule.recompile()
@@ -239,8 +242,6 @@ def _check_meaning(loss: Node, logits: Logits, arguments: dict[str, Any]) -> Non
     if any(0 in hints(example(node).shape) for node in (logits.x, *logits.nodes)):
         raise Unfusable("it is empty, or its sizes depend on a tensor's values")
     nodes = [*loss.graph.nodes]
-    if any(node.target is torch.autograd.grad for node in nodes):
-        raise Unfusable("the graph takes gradients itself, perhaps of the second order")
     between = nodes[nodes.index(logits.nodes[0]) : nodes.index(loss)]
     if any(may_write(node, logits.operands) for node in between if node not in logits.nodes):
         raise Unfusable("one of its operands may be written to before the loss")

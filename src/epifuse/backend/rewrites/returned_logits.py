@@ -34,6 +34,8 @@ class ReturnedLogits(NamedTuple):
 
 def check_returnable(logits: Logits, returned: Node) -> None:
     """Raise `Unfusable` unless the node `returned` can be detached and joined again."""
+    if not torch.is_grad_enabled():  # an operand that views an input would come back detached
+        raise Unfusable("the graph returns its logits, and is called under `no_grad`")
     nodes = [*returned.graph.nodes]
     later = (node for node in nodes[nodes.index(logits.nodes[0]) : -1] if node not in logits.nodes)
     if any(may_write(node, logits.operands) for node in later):
