@@ -9,6 +9,7 @@ from cases.structures import CASES, Case, columns, full
 from helpers import Target, faults_on_two_streams
 
 import epifuse as ef
+from epifuse.plan.search.planner import every_choice
 
 
 def _with_two_sums(acc, x, residual):
@@ -105,6 +106,22 @@ def test_the_tiles_of_a_row_run_together(max_sms):
 def test_no_cta_waits_for_one_that_may_not_be_running(options):
     route = route_of(*CASES["layer_norm"].call(META, (16384,)), **SHARED_ROWS[0] | options)
     assert route.source.waiting_clusters == 1
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("n", [768, 1536, 2048])
+def test_no_large_cluster_exchanges_between_pingpong_consumers(n, batch_invariant):
+    route = route_of(
+        meta(8192, 4 * n), meta(4 * n, n), lambda x: x.softmax(-1), batch_invariant=batch_invariant
+    )
+    tilings = [spec.tiling for spec, _ in every_choice(route.problem, route.config, route.gpu)]
+    assert tilings
+    assert all(
+        tiling.m * tiling.cluster <= 256
+        for tiling in tilings
+        if tiling.pingpong and tiling.cluster > 2
+    )
+    assert len(route.sources) == 1
 
 
 def test_a_plans_config_gives_the_same_plan():
