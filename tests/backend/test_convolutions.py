@@ -151,6 +151,16 @@ def test_one_graph_serves_any_batch_and_image_size(target):
     assert counts == [5, 10, 10]
 
 
+def test_a_dynamic_side_may_shrink_to_one_pixel(target):
+    def strided(x, w):
+        return F.conv2d(x, w, stride=2).tanh()
+
+    compiled = compiled_without_codegen(strided, target.config())
+    for size in [(2, 6, 7), (3, 3, 9), (3, 9, 8)]:
+        inputs = block_inputs(target, CHANNELS_LAST, size)[:2]
+        assert_as_accurate(compiled, strided, inputs, trains=False)
+
+
 def test_a_converted_image_may_be_asked_for_its_size(target):
     def upsampled(x, w):
         return F.interpolate(F.conv2d(x, w, stride=2).tanh(), scale_factor=2)

@@ -61,6 +61,8 @@ class RowAxes:
         if self.is_fixed:
             raise Unfusable("it divides the rows, which this kind of matmul does not allow")
         ordered = sorted(steps, key=lambda step: step.hint)
+        if len({step.hint for step in steps}) < len(steps):  # the hints must order the axes
+            raise Unfusable("a size that changes from call to call is 1 in this one")
         if len(steps) > _MAX_AXES + 1 or not all(
             outer.over(inner) for inner, outer in itertools.pairwise(ordered)
         ):
