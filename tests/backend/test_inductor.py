@@ -169,6 +169,21 @@ def test_dropout_draws_inductors_numbers(target):
     torch.testing.assert_close(*results, atol=2**-5, rtol=2**-6)
 
 
+@pytest.mark.parametrize(
+    "drop",
+    [F.dropout, lambda y: y * (0.9 + torch.rand_like(y[:, :1])).floor()],
+    ids=["dropout", "drop_path"],
+)
+def test_a_recomputed_mask_is_that_of_the_forward_pass(target, drop):
+    def layer(x, weight):
+        return checkpoint(lambda x: drop(x @ weight), x, use_reentrant=False)
+
+    x = (target.normal(4096, D).abs() + 1).requires_grad_()
+    result = compiled(layer, target)(x, torch.eye(D).to(x))
+    result.sum().backward()
+    assert torch.equal(x.grad != 0, result != 0)
+
+
 def test_autocast_with_regional_compilation(target):
     model = nn.Sequential(Block(), Block(), Block()).to(target.device)
     ours, x = copy.deepcopy(model), target.normal(2, 40, D, dtype=torch.float32).requires_grad_()

@@ -2,9 +2,11 @@
 
 import heapq
 import math
+import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
 from epifuse.backend.fusion.grouping import Group
@@ -29,6 +31,7 @@ from epifuse.backend.graph.roles import Roles, Unfusable, operand_roles, result_
 from epifuse.backend.graph.sizes import ONE
 from epifuse.formats.numerics.dtypes import STORABLE
 
+_16_BIT_FLOATS = (torch.bfloat16, torch.float16)
 _MOST_MEMBERS = 200
 _MOST_PRODUCERS = 12  # the longest chain of producers that a region takes in
 _MOST_SOURCE_DEPTH = 6
@@ -200,7 +203,7 @@ class Region:
         if kind.is_whole_view:  # the call can take a view, so look for what lies behind it
             behind = operation_of(operation.operands[0])
             return behind is not None and behind.kind not in (Kind.SLICE, Kind.REDUCTION)
-        if kind not in (Kind.POINTWISE, Kind.JOIN, Kind.LOOKUP):
+        if kind not in (Kind.POINTWISE, Kind.JOIN, Kind.LOOKUP) or _hangs_on_rounding(operation):
             return False
         # A matmul reads its bias in the epilogue, and only its A and B from memory.
         matmuls = self.group.matmuls
@@ -225,6 +228,25 @@ class Region:
         every_row = rows == max(step.hint for step in self._axes.steps)
         is_broadcast = not every_row or element_count(term.node) * 8 <= self._elements
         return not (by_row and by_column and is_broadcast)
+
+
+def _hangs_on_rounding(operation: Operation) -> bool:
+    """Whether the result may jump if an operand is rounded, which Inductor's kernels skip.
+
+    A backward pass may compute such a value again, such as dropout's mask under checkpointing. The
+    two passes agree only if Inductor computes it in both.
+    """
+    if not operation.is_discontinuous or operation.arguments.get("other") == 0:
+        return False
+    narrow = (each for each in operation.operands if value(each).dtype in _16_BIT_FLOATS)
+    return any(not _is_in_memory(operand) for operand in narrow)
+
+
+def _is_in_memory(node: Node) -> bool:
+    while (operation := operation_of(node)) and operation.kind.is_view:
+        node = operation.operands[0]
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return source.op != "call_function" or runs_in_a_library(source)
 
 
 def _source_bytes(node: Node, depth: int = 0) -> float:
