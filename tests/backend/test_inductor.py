@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from backend import REFERENCE, assert_as_accurate, compiled_without_codegen
+from backend import REFERENCE, assert_as_accurate, compiled_without_codegen, results_and_gradients
 from ranks import spawn
 from torch import nn
 from torch._dynamo.utils import counters
@@ -182,6 +182,15 @@ def test_a_recomputed_mask_is_that_of_the_forward_pass(target, drop):
     result = compiled(layer, target)(x, torch.eye(D).to(x))
     result.sum().backward()
     assert torch.equal(x.grad != 0, result != 0)
+
+
+def test_the_gradient_of_a_maximum_finds_its_element(target):
+    def pooled(x, weight):
+        return (x @ weight).float().square().log1p().amax(1)
+
+    inputs = [target.grid(4, 32, D), target.grid(D, D) / 8]
+    ours, theirs = (results_and_gradients(f, inputs) for f in (compiled(pooled, target), pooled))
+    assert_close_gradients(ours, theirs)
 
 
 def test_autocast_with_regional_compilation(target):

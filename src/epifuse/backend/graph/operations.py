@@ -219,6 +219,11 @@ def needs_memory(node: Node, apart_from: Container[Node] = ()) -> bool:
     )
 
 
+def operator_name(node: Node) -> str:
+    """Return the name of the node's operator without its overload, or "" if it calls none."""
+    return getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+
+
 def name_of(node: Node) -> str:
     """Return the name of the operator that the user called, of which the node may be a part."""
     target = node.meta.get("original_aten", node.target)

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from epifuse.backend.graph.edits import call, erase_unused, permuted
-from epifuse.backend.graph.operations import is_tensor, value
+from epifuse.backend.graph.operations import is_tensor, operator_name, value
 from epifuse.backend.graph.sizes import hints
 
 aten = torch.ops.aten
@@ -45,10 +45,6 @@ def to_real_arithmetic(graph: Graph) -> None:
     erase_unused(ends)
 
 
-def _name(node: Node) -> str:
-    return getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
-
-
 def _complex_operands(node: Node) -> list[Node]:
     return [item for item in node.all_input_nodes if is_tensor(item) and value(item).is_complex()]
 
@@ -64,7 +60,7 @@ def _is_true_tensor(item: Any) -> TypeGuard[Node]:
     """Whether `item` is a tensor, and not a Python number's conjugate, which is traced as one."""
     if not (isinstance(item, Node) and is_tensor(item)):
         return False
-    return _name(item) not in _CONJUGATES or isinstance(item.args[0], Node)
+    return operator_name(item) not in _CONJUGATES or isinstance(item.args[0], Node)
 
 
 def _ancestors(last: Node) -> set[Node]:
@@ -74,7 +70,10 @@ def _ancestors(last: Node) -> set[Node]:
         node = pending.pop()
         is_known = (
             node.target in (aten.view_as_complex.default, *_COPIES)
-            or (_name(node) in (*_CONJUGATES, *_REARRANGEMENTS) and node.target != aten.view.dtype)
+            or (
+                operator_name(node) in (*_CONJUGATES, *_REARRANGEMENTS)
+                and node.target != aten.view.dtype
+            )
             or _is_product(node)
         )
         if is_known and node not in nodes and getattr(node.target, "namespace", "") == "aten":
@@ -105,7 +104,7 @@ def _computed_parts(node: Node, parts: dict[Node, _Parts]) -> _Parts:
     a, b = parts[first]
     if node.target in _COPIES:
         return a, b
-    if _name(node) in _CONJUGATES:
+    if operator_name(node) in _CONJUGATES:
         return a, call(node, aten.neg.default, b)
     if _is_product(node):
         c, d = parts[node.all_input_nodes[-1]]
@@ -114,7 +113,7 @@ def _computed_parts(node: Node, parts: dict[Node, _Parts]) -> _Parts:
         )
         return call(node, aten.sub.Tensor, ac, bd), call(node, aten.add.Tensor, ad, bc)
     # A part has other strides than its complex tensor, so a view of it may need a copy.
-    target = aten.reshape.default if _name(node).endswith("view") else node.target
+    target = aten.reshape.default if operator_name(node).endswith("view") else node.target
     assert callable(target)
     real, imaginary = (call(node, target, part, *others, **node.kwargs) for part in (a, b))
     return real, imaginary

@@ -4,18 +4,27 @@ PyTorch's partitioner takes a matmul's result to be in memory, and the residual 
 to recompute from it. Once the addition is fused, the opposite holds: the sum is stored, and saving
 the matmul's result would cost another store. A table that an epilogue loads, such as RoPE's
 cosines, is stored too, and Inductor would compute it again for each head and each sequence.
+
+A maximum's gradient goes to the elements that equal it. They must not be computed again, since an
+epilogue and Inductor may differ in the last bit, and then none would be equal.
 """
+
+import itertools
+import operator
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from epifuse.backend.forms.matmuls import matmul_of
 from epifuse.backend.graph.edits import call
 from epifuse.backend.graph.operations import (
+    CAST,
     Kind,
     element_count,
     is_tensor,
     operation_of,
+    operator_name,
     size_bytes,
     users,
     users_through_views,
@@ -34,20 +43,32 @@ _STORED = torch.ops.epifuse.stored.default
 
 
 _COSTLY = (aten.sin.default, aten.cos.default, aten.exp.default)
+_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _TABLE_REPEATS = 8  # a table is broadcast at least this many times
+# These operators can return some of their operand's elements, which their gradients search for.
+_SELECTIONS = (
+    *("amax", "amin", "aminmax", "max", "min", "median", "nanmedian"),
+    *("scatter_reduce", "index_reduce", "segment_reduce"),
+)
 
 
 def mark_stored_values(joint_graph: Graph, config: Config) -> None:
-    """Mark the residual stream and the tables of the forward pass as stored."""
-    stored = []
+    """Mark the residual stream, the tables and the operands of maxima as stored."""
+    stored, searched = [], []
     for node in joint_graph.nodes:
-        if node.meta.get("partitioner_tag") == "is_forward":
+        if _is_forward(node):
             stored.append(_table(node) if node.target in _COSTLY else None)
             stored.append(_residual_sum(node) if matmul_of(node) else None)
-    for node in dict.fromkeys(filter(None, stored)):
-        readers = [*node.users]
-        is_free = "recompute" not in node.meta and all(reader.op != "output" for reader in readers)
-        if is_free and Target.of(value(node).device, config):
+        elif node.target is aten.eq.Tensor:
+            searched.append(_searched(node))
+    free = (
+        node
+        for node in filter(None, stored)
+        if "recompute" not in node.meta and all(reader.op != "output" for reader in node.users)
+    )
+    for node in dict.fromkeys([*free, *filter(None, searched)]):
+        if Target.of(value(node).device, config):
+            readers = [reader for reader in node.users if reader.op != "output"]
             marked = call(node.next, _STORED, node)
             marked.meta = {"val": value(marked), "partitioner_tag": "is_forward"}
             for reader in readers:
@@ -59,6 +80,34 @@ def remove_marks(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=_STORED):
         node.replace_all_uses_with(node.args[0])
         graph.erase_node(node)
+
+
+def _is_forward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_forward"
+
+
+def _searched(comparison: Node) -> Node | None:
+    """Return the forward value in which the backward node `comparison` searches for a maximum."""
+    sides = []
+    for node in comparison.all_input_nodes:
+        while not _is_forward(node) and node.all_input_nodes:
+            node = node.all_input_nodes[0]
+        sides.append(node)
+    for elements, selected in itertools.permutations(sides, 2):
+        if elements.op == "call_function" and is_tensor(elements) and _is_kept_selection(selected):
+            return elements
+    return None
+
+
+def _is_kept_selection(node: Node) -> bool:
+    """Whether `node` is a maximum or the like, perhaps cast, that no checkpoint computes again."""
+    while operator_name(node) not in _SELECTIONS:
+        operation = operation_of(node)
+        is_passed_on = operation and (operation.kind.is_view or operation.target is CAST)
+        if not (is_passed_on or node.target is operator.getitem):
+            return False
+        node = node.all_input_nodes[0]
+    return node.meta.get("recompute") not in _RECOMPUTED
 
 
 def _residual_sum(matmul: Node) -> Node | None:
