@@ -151,6 +151,19 @@ def test_one_graph_serves_any_batch_and_image_size(target):
     assert counts == [5, 10, 10]
 
 
+def test_a_mask_may_select_from_a_converted_image(target):
+    def selected(x, w, mask):
+        return F.conv2d(x, w).tanh()[mask].sum(0)
+
+    torch.compiler.reset()
+    options = {"config": target.config()}
+    compiled = torch.compile(selected, backend=compile_graph, options=options, fullgraph=True)
+    mask = torch.tensor([True, False, True], device=target.device)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        inputs = [*block_inputs(target, NCHW)[:2], mask]
+        assert_as_accurate(compiled, selected, inputs, trains=False)
+
+
 def test_a_dynamic_side_may_shrink_to_one_pixel(target):
     def strided(x, w):
         return F.conv2d(x, w, stride=2).tanh()

@@ -127,11 +127,13 @@ def _as_on_a_gpu(result: torch.Tensor) -> torch.Tensor:
 
 def _takes_any_strides(node: Node) -> bool:
     """Whether the node computes the same values, at no extra cost, from operands in any layout."""
+    if "unbacked_bindings" in node.meta:  # computing its fake value again would make new symbols
+        return False
     if node.target in (operator.getitem, *_CONVOLUTIONS, *_SPLITS):
         return True
     if operation_of(node) or matmul_of(node):
         return True
-    if not isinstance(node.target, OpOverload) or "unbacked_bindings" in node.meta:
+    if not isinstance(node.target, OpOverload):
         return False
     reads_strides = node.target.is_view or any(word in node.target.name() for word in _STRIDE_WORDS)
     return not (reads_strides or runs_in_a_library(node) or node.is_impure(impure_random=False))
