@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import assert_same_quantized
 
 import epifuse as ef
@@ -240,6 +241,24 @@ def test_the_matmul_operator_takes_any_batch_axes(batch, shape):
     q, x = ef.quantize(torch.randn(*batch, 32, 32), "e4m3", (1, -1)), torch.randn(shape)
     assert torch.equal(q @ x, q.dequantize() @ x)
     assert torch.equal(x @ q, x @ q.dequantize())
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("trains", [False, True])
+def test_linear_and_matmul_take_inputs_that_are_not_contiguous(trains, backend):
+    q, batch = (ef.quantize(torch.randn(*sizes, 24, 32), "e4m3", (1, -1)) for sizes in [(), (3,)])
+
+    def layers(x, weight, weights):
+        linears = (F.linear(view, weight) for view in (x[:, -2:], x.transpose(0, 1)))
+        return [*linears, torch.matmul(weight, x.mT), torch.matmul(x, weights.mT)]
+
+    x = torch.randn(3, 5, 32, requires_grad=trains)
+    function = torch.compile(layers, backend=backend) if backend else layers
+    results, expected = function(x, q, batch), layers(x, q.dequantize(), batch.dequantize())
+    torch.testing.assert_close(results, expected)
+    if trains:
+        ours, theirs = (sum(y.square().sum() for y in ys) for ys in (results, expected))
+        torch.testing.assert_close(torch.autograd.grad(ours, x), torch.autograd.grad(theirs, x))
 
 
 def test_writes_and_other_views_raise_and_change_nothing():

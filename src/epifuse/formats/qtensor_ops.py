@@ -4,6 +4,7 @@ A few operators have a rule that works on the parts, and so keeps the tensor qua
 operator that only reads a QTensor gets the dequantized values.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -63,6 +64,19 @@ def _converted(tensor: "QTensor", dtype: torch.dtype | None = None, **options: A
 
 def _detach(tensor: "QTensor") -> Tensor:
     return tensor._map_parts(Tensor.detach)._viewing(tensor)
+
+
+def _expand(tensor: "QTensor", sizes: Sequence[int], **options: Any) -> Tensor:
+    """Implement `expand`, with which `torch.matmul` broadcasts an operand. The result is dense."""
+    if tuple(sizes) == tensor.shape:
+        return tensor._matrix_view(transpose=False)
+    return _dense(tensor).expand(sizes, **options)
+
+
+def _view(tensor: "QTensor", sizes: Sequence[int]) -> Tensor:
+    if tuple(sizes) != tensor.shape:
+        tensor._refuse(f"a view in the shape {tuple(sizes)}")
+    return tensor._matrix_view(transpose=False)
 
 
 def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
@@ -131,4 +145,6 @@ _RULES: Rules = VIEW_RULES | {
     aten_to_copy: _converted,
     aten.copy_.default: tracking_versions(_copy),
     aten.empty_like.default: _empty_like,
+    aten.expand.default: _expand,
+    aten.view.default: _view,
 }
