@@ -14,6 +14,7 @@ from ranks import spawn
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import custom_graph_pass
+from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import run_and_get_code
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -95,6 +96,30 @@ def test_without_fused_kernels_it_is_inductor(cpu):
     result, (source,) = run_and_get_code(torch.compile(block, backend=compile_graph), *inputs)
     assert "epifuse_call" not in source
     assert torch.equal(result, torch.compile(block)(*inputs))
+
+
+def test_the_text_of_a_node_does_not_grow_with_the_layers_before_it(cpu, monkeypatch):
+    """Inductor formats a custom operator's arguments, which took hours after a dozen layers."""
+    lengths, lower = [], GraphLowering.call_function
+
+    def measuring(graph, target, args, kwargs):
+        lengths.append(len(str(args)) if target is torch.ops.aten.cumsum.default else 0)
+        return lower(graph, target, args, kwargs)
+
+    def layers(x, weight, count):
+        for _ in range(count):
+            x = x + x @ weight
+        return x.cumsum(0)
+
+    def text_length(count):
+        lengths.clear()
+        function = compiled(lambda *inputs: layers(*inputs, count), cpu, {"fx_graph_cache": False})
+        function(cpu.normal(8, D), cpu.normal(D, D) / 64)
+        torch.compiler.reset()
+        return max(lengths)
+
+    monkeypatch.setattr(GraphLowering, "call_function", measuring)
+    assert 0 < text_length(6) < 2 * text_length(1)
 
 
 def test_bad_options_are_refused(cpu):

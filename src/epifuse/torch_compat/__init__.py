@@ -6,7 +6,8 @@ is PyTorch's own object, looked up once, so a call costs nothing extra and Dynam
 
 - `lookup`: finds a name, and makes the placeholder and its message.
 - `dynamo`: Dynamo's names, kept apart because Dynamo takes seconds to import.
-- `inductor`: Inductor's names, likewise.
+- `inductor`: Inductor's names, likewise. `inductor_text` shortens the text of its nodes.
+- `backend`: the names that only the `torch.compile` backend uses.
 """
 
 import sys

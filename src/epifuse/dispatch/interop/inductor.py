@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from epifuse.dispatch.interop.after_import import after_import
 from epifuse.torch_compat import INDUCTOR_CODEGEN_MODULE
+from epifuse.torch_compat.inductor_text import INDUCTOR_IR_MODULE, shorten_node_text
 
 if TYPE_CHECKING:
     from epifuse.torch_compat.inductor import CallSite
@@ -33,6 +34,7 @@ def call_directly(names: Iterable[str], graph_call: type, graph_matmul: type) ->
             replace_call_line(f"torch.ops.epifuse.{name}.default", write)
 
     after_import(INDUCTOR_CODEGEN_MODULE, register)
+    after_import(INDUCTOR_IR_MODULE, shorten_node_text)
 
 
 def _call_code(name: str, graph_call: type, graph_matmul: type, site: "CallSite") -> str:
