@@ -124,6 +124,13 @@ def test_no_large_cluster_exchanges_between_pingpong_consumers(n, batch_invarian
     assert len(route.sources) == 1
 
 
+def test_not_even_a_config_makes_pingpong_consumers_exchange_in_a_cluster_of_eight():
+    options = {"tile": (128, 192), "cluster": (1, 8), "consumers": "pingpong"}
+    route = route_of(meta(8192, 6144), meta(6144, 1536), lambda x: x.softmax(-1), **options)
+    assert not route.spec.exchanges
+    assert len(route.sources) == 2
+
+
 def test_a_plans_config_gives_the_same_plan():
     call = meta(16384, 3072), meta(768, 3072).T, lambda x: F.layer_norm(x, (768,))
     route = route_of(*call)

@@ -204,12 +204,23 @@ def _fit(
         spec = GemmSpec(traits, tiling, schedule, stages, staging, tiled(staging.subtile_cols))
         if spec.exchanges and candidate.split == "stream":
             return None  # the parts of a row might end up in different clusters
+        if spec.exchanges and _is_unsafe_exchange(tiling):
+            return None
         if (staging.subtile_cols == 16 or not _spills(spec)) and (
             shared := SharedLayout(spec)
         ).fits:
             stages = config.stages or min(stages + shared.spare_stages, _USEFUL_STAGES)
             return _with_spare_buffers(replace(spec, stages=stages))
     return None
+
+
+def _is_unsafe_exchange(tiling: Tiling) -> bool:
+    """Whether the tiling resembles one whose row exchange ends in launch failures.
+
+    That is ping-pong 128 x 192 in a cluster of eight, and the cause is not known.
+    """
+    largest_cluster = 4 if tiling.m <= MMA_TILE_ROWS else 2
+    return tiling.pingpong and tiling.cluster > largest_cluster
 
 
 def _most_row_clusters(

@@ -266,11 +266,6 @@ def _for_whole_rows(epilogue: Epilogue) -> Iterator[TileCandidate]:
             cols = round_up(ceil_div(width, across), granule)
             if cols <= MAX_TILE_N and (across == 1 or cols >= 64):
                 for rows, pingpong in _ROW_SHAPES:
-                    # A 128 x 192 ping-pong kernel that exchanged in a cluster of eight has ended in
-                    # launch failures on an H200, and the cause is not known. So none is offered
-                    # with a cluster that large, nor with that many rows in a cluster of four.
-                    if pingpong and across >= (MAX_CLUSTER if rows == MMA_TILE_ROWS else 4):
-                        continue
                     splits = rows == MMA_TILE_ROWS and not pingpong and across < MAX_CLUSTER
                     tiling = Tiling(rows, cols, pingpong, 1, across)
                     yield TileCandidate(tiling, "cluster" if splits else None)
