@@ -19,7 +19,7 @@ def main(file: Path) -> None:
     speeds = {
         timing["case"]: timing["peer_us"] / timing["ours_us"]
         for timing in run["families"]["backend"]
-        if timing["comparison"] == "torch.compile"
+        if timing["comparison"] == "torch.compile" and not timing["has_failed"]
     }
     models = sorted(speeds, key=speeds.__getitem__)
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "epifuse"}
@@ -32,10 +32,10 @@ def main(file: Path) -> None:
     )
     axes.bar_label(bars, [f"{speeds[model]:.2f}x" for model in models], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(x=0.12)
+    axes.margins(x=0.15)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("Speed relative to torch.compile")
-    axes.set_title(f"Forward and backward unless noted, on an {run['gpu']}")
+    axes.set_title(f"Forward and backward unless noted, {run['gpu']}")
     figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 
