@@ -40,7 +40,7 @@ from epifuse.formats.k_blocked import KBlocked, block_k
 from epifuse.formats.qtensor import QTensor, _unpickle_qtensor  # noqa: F401 (pickles name it)
 from epifuse.formats.safetensors_io import load_file, save_file
 from epifuse.hf.accelerate import accelerate
-from epifuse.loss.api import linear_cross_entropy
+from epifuse.loss.api import linear_cross_entropy, token_log_probs
 from epifuse.matmul_ops import MATMUL_OPS
 from epifuse.plan.config import Config
 from epifuse.routes.bind.report import Plan
@@ -75,6 +75,7 @@ __all__ = [
     "quantize",
     "save_file",
     "sparsify",
+    "token_log_probs",
     "tune",
     "unpack_bits",
     "warm_up",

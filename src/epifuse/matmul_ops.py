@@ -3,6 +3,7 @@
 import torch
 
 import epifuse.dispatch.graph_calls
+import epifuse.loss.log_probs_op
 import epifuse.loss.op  # noqa: F401 (these imports define the operators)
 from epifuse.torch_compat import OpOverload
 
@@ -10,6 +11,7 @@ MATMUL_OPS: tuple[OpOverload, ...] = (
     torch.ops.epifuse.matmul.default,
     torch.ops.epifuse.chain.default,
     torch.ops.epifuse.linear_cross_entropy.default,
+    torch.ops.epifuse.token_log_probs.default,
 )
 """The PyTorch operators that contain epifuse's matmuls.
 

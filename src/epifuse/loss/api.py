@@ -1,7 +1,7 @@
-"""`ef.linear_cross_entropy`, and the checks of its arguments."""
+"""`ef.linear_cross_entropy` and `ef.token_log_probs`, and the checks of their arguments."""
 
 import math
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -10,12 +10,22 @@ from epifuse.dispatch.args import checks
 from epifuse.dispatch.args.config_json import traceable_config_text
 from epifuse.formats.numerics.dtypes import dtype_name, dtype_names
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
-from epifuse.loss import op
+from epifuse.loss import log_probs_op, op
+from epifuse.loss.log_probs import spread
 from epifuse.plan.config import Config
 
 Reduction = Literal["none", "mean", "sum"]
 
 _REDUCTIONS = get_args(Reduction)
+
+
+class TokenLogProbs(NamedTuple):
+    """The result of `ef.token_log_probs` with extras. A field that was not asked for is None."""
+
+    log_probs: Tensor
+    entropy: Tensor | None
+    logsumexp: Tensor | None
+    argmax: Tensor | None
 
 
 def linear_cross_entropy(
@@ -89,6 +99,90 @@ def linear_cross_entropy(
     return loss.view(target.shape) if reduction == "none" else loss
 
 
+def token_log_probs(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    return_entropy: bool = False,
+    return_logsumexp: bool = False,
+    return_argmax: bool = False,
+    config: Config | None = None,
+) -> Any:
+    """Compute the log-probability of each token's target, without storing all the logits.
+
+    The logits are `F.linear(x, weight, bias) * logit_scale`, then capped, and then divided by
+    `temperature`. Every result describes these final logits. Gradients flow from every result but
+    the arg-max, and the backward pass computes the logits again, one chunk of tokens at a time.
+
+    Args:
+        x: The tokens' features, of shape (..., K), in bfloat16, float16 or float32.
+        weight: The layer's weight, of shape (classes, K), in the dtype of `x`. Under autocast, the
+            two dtypes may differ.
+        target: The index of each token's class, of shape (...). It is not shifted. An index out of
+            range raises on the CPU, and trips a device-side assertion on a GPU.
+        bias: The layer's bias, of shape (classes,). Without `softcap`, -inf rules a class out.
+        ignore_index: The target value of tokens whose log-probability, entropy and logsumexp are 0,
+            with no gradient. Such a token still has its arg-max.
+        temperature: The positive number that divides the logits, after any soft cap.
+        logit_scale: The positive number that multiplies the logits, before any soft cap.
+        softcap: If given, each logit `z` is replaced by `softcap * tanh(z / softcap)`.
+        return_entropy: Whether to compute the entropy of each token's distribution, in nats.
+        return_logsumexp: Whether to compute the logsumexp of each token's logits.
+        return_argmax: Whether to find each token's likeliest class. The first wins a tie.
+        config: An `ef.Config` that overrides the planner's choices. Options that shape a kernel
+            apply to the matmuls that compute the logits.
+
+    Returns:
+        The log-probabilities, in float32 and with the shape of `target`. If any `return_` option is
+        set, a named tuple `(log_probs, entropy, logsumexp, argmax)` of tensors with that shape, in
+        which those that were not asked for are None. The arg-max is int64.
+
+    Raises:
+        IndexError: On the CPU, if a target is neither a class nor `ignore_index`.
+
+    Examples:
+        >>> log_probs = ef.token_log_probs(hidden[:, :-1], lm_head.weight, tokens[:, 1:])
+        >>> result = ef.token_log_probs(hidden, lm_head.weight, labels, return_entropy=True)
+        >>> objective = advantages * result.log_probs + 0.01 * result.entropy
+    """
+    check_options(ignore_index, reduction="none", label_smoothing=0, softcap=softcap)
+    for name, number in (("temperature", temperature), ("logit_scale", logit_scale)):
+        if not _is_positive(number):
+            raise ValueError(f"{name}={number!r} must be a positive, finite Python number.")
+    extras = {
+        "return_entropy": return_entropy,
+        "return_logsumexp": return_logsumexp,
+        "return_argmax": return_argmax,
+    }
+    for name, flag in extras.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name}={flag!r} must be True or False.")
+    checks.check_options(epilogue=None, args=(), grad=None, config=config)
+    _check_tensors(x, weight, target, bias, class_weight=None)
+    flags = [*extras.values()]
+    results = log_probs_op.forward(
+        x.reshape(target.numel(), x.shape[-1]),
+        weight,
+        bias,
+        target.reshape(-1).long(),
+        ignore_index,
+        temperature,
+        logit_scale,
+        softcap,
+        _operand_dtype(x, weight),
+        traceable_config_text(config),
+        flags,
+    )
+    log_probs, *others = [result.view(target.shape) for result in results[: 1 + sum(flags)]]
+    return TokenLogProbs(log_probs, *spread(others, flags)) if others else log_probs
+
+
 def check_options(ignore_index: Any, reduction: Any, label_smoothing: Any, softcap: Any) -> None:
     if not isinstance(ignore_index, (int, torch.SymInt)):
         raise TypeError(f"ignore_index={ignore_index!r} must be an integer.")
@@ -96,8 +190,12 @@ def check_options(ignore_index: Any, reduction: Any, label_smoothing: Any, softc
         raise ValueError(f"reduction={reduction!r} must be one of {_REDUCTIONS}.")
     if not (isinstance(label_smoothing, (int, float)) and 0 <= label_smoothing <= 1):
         raise ValueError(f"label_smoothing={label_smoothing!r} must be a number from 0 to 1.")
-    if not (softcap is None or (isinstance(softcap, (int, float)) and 0 < softcap < math.inf)):
+    if not (softcap is None or _is_positive(softcap)):
         raise ValueError(f"softcap={softcap!r} must be a positive, finite number, or None.")
+
+
+def _is_positive(number: Any) -> bool:
+    return isinstance(number, (int, float)) and 0 < number < math.inf
 
 
 def _check_tensors(x: Any, weight: Any, target: Any, bias: Any, class_weight: Any) -> None:

@@ -36,7 +36,7 @@ _BAD_TARGET = "epifuse: a `target` is neither one of the classes nor `ignore_ind
 
 # Given a range of tokens and a chunk's buffer, writes the gradient of those tokens' logits for one
 # range of classes.
-_Fill = Callable[[slice, Tensor], None]
+Fill = Callable[[slice, Tensor], None]
 _foreseen: Memo[bool] = Memo(64)  # the heads for which `_foresee_later_chunks` has run
 
 
@@ -62,6 +62,12 @@ def split_tokens(tokens: int, classes: int, most_chunks: int) -> list[slice]:
     return [*map(slice, starts, [*starts[1:], tokens])]
 
 
+def split_classes(classes: int, group: int) -> tuple[slice, slice]:
+    """Return the classes that fill whole groups of `group`, and those that remain."""
+    whole = classes - classes % group
+    return slice(0, whole), slice(whole, classes)
+
+
 def empty_gradients(inputs: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor]:
     """Allocate the wanted gradients of `x`, the weight and the bias.
 
@@ -83,117 +89,50 @@ def elementwise(epilogue: Callable[..., Tensor], *args: Any, out: Tensor, config
     matmul(a, b, epilogue, *args, out=out, config=config)
 
 
-class Head:
-    """The loss and gradients of one call.
+def fp16_boost(magnitudes: Tensor) -> Tensor:
+    """Return the power of two that moves the largest of `magnitudes` to the top of fp16's range.
+
+    Most probabilities are below fp16's normal range, so the logits' gradient is scaled by this.
+    """
+    exponent = magnitudes.amax().log2().ceil().clamp(min=-100)
+    return (_FP16_TOP_EXPONENT - exponent).exp2()
+
+
+def rows_of(tensors: Sequence[Tensor | None], rows: slice) -> list[Any]:
+    return [tensor if tensor is None else tensor[rows] for tensor in tensors]
+
+
+class ChunkedLayer:
+    """The output layer of one call, which turns chunks of the logits' gradient into its inputs'.
 
     The classes are split in two. The *body* has those that fill whole groups of `GROUP`, so that
     TMA can store rows of their logits. The *tail* has the few that remain. The tail's logits are
     never stored, since computing them twice costs next to nothing.
-
-    A *summary* is the per-token values from which the loss follows: see `epilogues.summarise`.
     """
 
     def __init__(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        target: Tensor,
-        class_weight: Tensor | None,
-        options: Options,
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options
     ) -> None:
         self._inputs, self._options = (x, weight, bias), options
         self._x, self._weight = x.detach().to(options.dtype), weight.detach().to(options.dtype)
         self._logits_matmul = partial(matmul, config=options.config)
         self._gradient_matmul = partial(matmul, config=for_backward(options.config))
         count = len(weight)
-        self._body = slice(0, count - count % GROUP)
-        self._tail = slice(self._body.stop, count)
+        self._body, self._tail = split_classes(count, GROUP)
+        self._smoothing: Tensor | float | None = None
 
         target = target[:, None]
         clamped = target.clamp(0, count - 1)
         self._target, self._ignored = clamped.int(), target == options.ignore_index
-        share = options.label_smoothing / count
-        self._smoothing: Tensor | float | None = share or None
-        self._all_smoothing: Tensor | float = options.label_smoothing
-        if class_weight is None:
-            weights = torch.ones_like(target, dtype=torch.float32)
-        else:
-            class_weight = class_weight.detach().float()
-            weights = class_weight[clamped]
-            if share:
-                self._smoothing = class_weight * share
-                self._all_smoothing = self._smoothing.sum()
-        if options.config.checked is False:
-            weights.masked_fill_(clamped != target, torch.nan)
-        else:
-            assert_async(((clamped == target) | self._ignored).all(), _BAD_TARGET)
-        weights.masked_fill_(self._ignored, 0)
-        self._divisor = weights.sum() if options.reduction == "mean" else weights.new_ones(())
-        self._on_target = weights * (1 - options.label_smoothing) if share else weights
+        self._is_class = clamped == target
+        if options.config.checked is not False:
+            assert_async((self._is_class | self._ignored).all(), _BAD_TARGET)
 
-    def summary(self) -> list[Tensor]:
-        """Return the summary of all the classes, from one matmul that stores no logits."""
-        return self._summary(slice(0, len(self._weight)))
-
-    def loss(self, summary: Sequence[Tensor]) -> Tensor:
-        """Return the loss, with its reduction applied, from the summary of all the classes."""
-        logsumexp, of_target, *smoothed = summary
-        losses = (logsumexp - of_target) * self._on_target
-        if smoothed:
-            losses += logsumexp * self._all_smoothing - smoothed[0]
-        # The result must not be a view, or autograd would forbid the caller to update it in place.
-        losses = torch.where(self._ignored[:, 0], 0.0, losses[:, 0])
-        return losses if self._options.reduction == "none" else losses.sum() / self._divisor
-
-    def summary_and_gradients(self, wanted: Sequence[bool]) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the summary and the reduced loss's gradients, computing the body's logits once."""
-        body, dtype = self._body, self._options.dtype
-        labels, unit = self._labels(grad_loss=None)
-        if not body.stop:
-            summary = self.summary()
-            fill = self._recomputer(self._tail, labels, summary[0])
-            return summary, self._gradients([fill], unit, wanted)
-
-        tail_summary = self._summary(self._tail) if self._tail.stop > body.stop else []
-        summary = [
-            torch.empty_like(self._on_target)
-            for _ in range(2 + bool(self._options.label_smoothing))
-        ]
-        classes, weight = self._classes(body), self._weight[body].T
-
-        def fill_body(rows: slice, chunk: Tensor) -> None:
-            chunk, row_labels, outs = (
-                chunk[:, body],
-                _labels_of(labels, rows),
-                _rows_of(summary, rows),
-            )
-            distances = chunk if dtype == torch.float32 else chunk.view(torch.float16)
-            peaks, *_ = self._logits_matmul(
-                self._x[rows],
-                weight,
-                epilogues.summarise_and_keep,
-                classes,
-                row_labels.target,
-                _rows_of(tail_summary, rows),
-                out=(None, distances, *outs),
-            )
-            kept = peaks, distances, classes, row_labels, outs[0]
-            elementwise(epilogues.gradient_from_kept, *kept, out=chunk, config=self._options.config)
-
-        fills: list[_Fill] = [fill_body]
-        if tail_summary:
-            fills.append(self._recomputer(self._tail, labels, summary[0]))
-        return summary, self._gradients(fills, unit, wanted)
-
-    def gradients(
-        self, logsumexp: Tensor, grad_loss: Tensor, wanted: Sequence[bool]
-    ) -> list[Tensor]:
-        """Return the inputs' gradients, given that of the loss. The logits are recomputed."""
-        labels, unit = self._labels(grad_loss.reshape(-1, 1))
-        ranges = [columns for columns in (self._body, self._tail) if columns.stop > columns.start]
-        fills = [self._recomputer(columns, labels, logsumexp) for columns in ranges]
-        return self._gradients(fills, unit, wanted)
+    def _masked(self, values: Tensor) -> Tensor:
+        """Return a column of `values`, with 0 for an ignored token and NaN for a bad target."""
+        if self._options.config.checked is False:
+            values = torch.where(self._is_class, values, torch.nan)
+        return torch.where(self._ignored, 0.0, values)
 
     def _classes(self, columns: slice) -> Classes:
         bias, smoothing = self._inputs[2], self._smoothing
@@ -203,55 +142,12 @@ class Head:
             smoothing[columns] if isinstance(smoothing, Tensor) else smoothing,
         )
 
-    def _summary(self, columns: slice) -> list[Tensor]:
-        arguments = self._classes(columns), self._target - columns.start
-        return [
-            *self._logits_matmul(self._x, self._weight[columns].T, epilogues.summarise, *arguments)
-        ]
-
-    def _labels(self, grad_loss: Tensor | None) -> tuple[Labels, Tensor]:
-        """Return the tokens' `Labels`, and a unit by which to multiply the logits' gradient.
-
-        The unit divides by a mean's total weight, and undoes the scaling that fp16 needs.
-        """
-        # With every target ignored the mean is NaN, but PyTorch's gradients are 0.
-        unit = self._divisor.reciprocal().masked_fill_(self._divisor == 0, 0)
-
-        def weighted(scale: Tensor | None) -> Labels:
-            on_target = self._on_target if scale is None else self._on_target * scale
-            if self._smoothing is None:
-                return Labels(self._target, on_target, on_smoothing=None, in_all=on_target)
-            counted = (~self._ignored).float() if scale is None else ~self._ignored * scale
-            return Labels(
-                self._target, on_target, counted, on_target + counted * self._all_smoothing
-            )
-
-        if grad_loss is not None:
-            grad_loss = grad_loss.masked_fill(self._ignored, 0)
-        labels = weighted(grad_loss)
-        if self._options.dtype != torch.float16 or not len(self._x):
-            return labels, unit
-        # Most probabilities are below fp16's normal range, so scale the gradient by a power of two
-        # that moves its largest term to the top of that range.
-        exponent = labels.in_all.abs().amax().log2().ceil().clamp(min=-100)
-        boost = (_FP16_TOP_EXPONENT - exponent).exp2()
-        return weighted(boost if grad_loss is None else grad_loss * boost), unit / boost
-
-    def _recomputer(self, columns: slice, labels: Labels, logsumexp: Tensor) -> _Fill:
-        """Return a `_Fill` that recomputes the logits of `columns`, and stores their gradient."""
-        classes, weight = self._classes(columns), self._weight[columns].T
-        labels = labels._replace(target=labels.target - columns.start)
-
-        def fill(rows: slice, chunk: Tensor) -> None:
-            arguments = classes, _labels_of(labels, rows), logsumexp[rows]
-            self._logits_matmul(
-                self._x[rows], weight, epilogues.gradient, *arguments, out=chunk[:, columns]
-            )
-
-        return fill
+    def _ranges(self) -> list[slice]:
+        """Return the body and the tail, unless they are empty."""
+        return [columns for columns in (self._body, self._tail) if columns.stop > columns.start]
 
     def _gradients(
-        self, fills: Sequence[_Fill], unit: Tensor, wanted: Sequence[bool]
+        self, fills: Sequence[Fill], unit: Tensor, wanted: Sequence[bool]
     ) -> list[Tensor]:
         """Fill each chunk with the logits' gradient, and reduce it to the inputs' gradients."""
         tokens, count = len(self._x), len(self._weight)
@@ -295,13 +191,147 @@ class Head:
             _foreseen.put(key, result=True)
 
 
+class Head(ChunkedLayer):
+    """The loss and gradients of one call.
+
+    A *summary* is the per-token values from which the loss follows: see `epilogues.summarise`.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        class_weight: Tensor | None,
+        options: Options,
+    ) -> None:
+        super().__init__(x, weight, bias, target, options)
+        share = options.label_smoothing / len(weight)
+        self._smoothing = share or None
+        self._all_smoothing: Tensor | float = options.label_smoothing
+        if class_weight is None:
+            weights = torch.ones_like(self._target, dtype=torch.float32)
+        else:
+            class_weight = class_weight.detach().float()
+            weights = class_weight[self._target]
+            if share:
+                self._smoothing = class_weight * share
+                self._all_smoothing = self._smoothing.sum()
+        weights = self._masked(weights)
+        self._divisor = weights.sum() if options.reduction == "mean" else weights.new_ones(())
+        self._on_target = weights * (1 - options.label_smoothing) if share else weights
+
+    def summary(self) -> list[Tensor]:
+        """Return the summary of all the classes, from one matmul that stores no logits."""
+        return self._summary(slice(0, len(self._weight)))
+
+    def loss(self, summary: Sequence[Tensor]) -> Tensor:
+        """Return the loss, with its reduction applied, from the summary of all the classes."""
+        logsumexp, of_target, *smoothed = summary
+        losses = (logsumexp - of_target) * self._on_target
+        if smoothed:
+            losses += logsumexp * self._all_smoothing - smoothed[0]
+        # The result must not be a view, or autograd would forbid the caller to update it in place.
+        losses = torch.where(self._ignored[:, 0], 0.0, losses[:, 0])
+        return losses if self._options.reduction == "none" else losses.sum() / self._divisor
+
+    def summary_and_gradients(self, wanted: Sequence[bool]) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the summary and the reduced loss's gradients, computing the body's logits once."""
+        body, dtype = self._body, self._options.dtype
+        labels, unit = self._labels(grad_loss=None)
+        if not body.stop:
+            summary = self.summary()
+            fill = self._recomputer(self._tail, labels, summary[0])
+            return summary, self._gradients([fill], unit, wanted)
+
+        tail_summary = self._summary(self._tail) if self._tail.stop > body.stop else []
+        summary = [
+            torch.empty_like(self._on_target)
+            for _ in range(2 + bool(self._options.label_smoothing))
+        ]
+        classes, weight = self._classes(body), self._weight[body].T
+
+        def fill_body(rows: slice, chunk: Tensor) -> None:
+            chunk, row_labels, outs = (
+                chunk[:, body],
+                _labels_of(labels, rows),
+                rows_of(summary, rows),
+            )
+            distances = chunk if dtype == torch.float32 else chunk.view(torch.float16)
+            peaks, *_ = self._logits_matmul(
+                self._x[rows],
+                weight,
+                epilogues.summarise_and_keep,
+                classes,
+                row_labels.target,
+                rows_of(tail_summary, rows),
+                out=(None, distances, *outs),
+            )
+            kept = peaks, distances, classes, row_labels, outs[0]
+            elementwise(epilogues.gradient_from_kept, *kept, out=chunk, config=self._options.config)
+
+        fills: list[Fill] = [fill_body]
+        if tail_summary:
+            fills.append(self._recomputer(self._tail, labels, summary[0]))
+        return summary, self._gradients(fills, unit, wanted)
+
+    def gradients(
+        self, logsumexp: Tensor, grad_loss: Tensor, wanted: Sequence[bool]
+    ) -> list[Tensor]:
+        """Return the inputs' gradients, given that of the loss. The logits are recomputed."""
+        labels, unit = self._labels(grad_loss.reshape(-1, 1))
+        fills = [self._recomputer(columns, labels, logsumexp) for columns in self._ranges()]
+        return self._gradients(fills, unit, wanted)
+
+    def _summary(self, columns: slice) -> list[Tensor]:
+        arguments = self._classes(columns), self._target - columns.start
+        return [
+            *self._logits_matmul(self._x, self._weight[columns].T, epilogues.summarise, *arguments)
+        ]
+
+    def _labels(self, grad_loss: Tensor | None) -> tuple[Labels, Tensor]:
+        """Return the tokens' `Labels`, and a unit by which to multiply the logits' gradient.
+
+        The unit divides by a mean's total weight, and undoes the scaling that fp16 needs.
+        """
+        # With every target ignored the mean is NaN, but PyTorch's gradients are 0.
+        unit = self._divisor.reciprocal().masked_fill_(self._divisor == 0, 0)
+
+        def weighted(scale: Tensor | None) -> Labels:
+            on_target = self._on_target if scale is None else self._on_target * scale
+            if self._smoothing is None:
+                return Labels(self._target, on_target, on_smoothing=None, in_all=on_target)
+            counted = (~self._ignored).float() if scale is None else ~self._ignored * scale
+            return Labels(
+                self._target, on_target, counted, on_target + counted * self._all_smoothing
+            )
+
+        if grad_loss is not None:
+            grad_loss = grad_loss.masked_fill(self._ignored, 0)
+        labels = weighted(grad_loss)
+        if self._options.dtype != torch.float16 or not len(self._x):
+            return labels, unit
+        boost = fp16_boost(labels.in_all.abs())
+        return weighted(boost if grad_loss is None else grad_loss * boost), unit / boost
+
+    def _recomputer(self, columns: slice, labels: Labels, logsumexp: Tensor) -> Fill:
+        """Return a `Fill` that recomputes the logits of `columns`, and stores their gradient."""
+        classes, weight = self._classes(columns), self._weight[columns].T
+        labels = labels._replace(target=labels.target - columns.start)
+
+        def fill(rows: slice, chunk: Tensor) -> None:
+            arguments = classes, _labels_of(labels, rows), logsumexp[rows]
+            self._logits_matmul(
+                self._x[rows], weight, epilogues.gradient, *arguments, out=chunk[:, columns]
+            )
+
+        return fill
+
+
 def _scale_and_add(acc: Tensor, scale: Tensor, total: Tensor) -> Tensor:
     return acc * scale + total
 
 
-def _rows_of(tensors: Sequence[Tensor], rows: slice) -> list[Tensor]:
-    return [tensor[rows] for tensor in tensors]
-
-
 def _labels_of(labels: Labels, rows: slice) -> Labels:
-    return Labels._make(tensor if tensor is None else tensor[rows] for tensor in labels)
+    return Labels._make(rows_of(labels, rows))

@@ -100,26 +100,52 @@ def _recomputed_results(*arguments: Any) -> list[Tensor]:
     return empty_gradients(arguments[:_DIFFERENTIABLE], arguments[-1])
 
 
-def _matmuls(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Matmul]:
-    """List either operator's matmuls: the logits, and one as large for each operand's gradient."""
-    of_x, of_weight, _ = next(flags for flags in rest if isinstance(flags, list | tuple))
+def layer_matmuls(
+    x: Tensor, weight: Tensor, bias: Tensor | None, wanted: Sequence[bool] = ()
+) -> list[Matmul]:
+    """List the logits' matmul, and one as large for each operand whose gradient is `wanted`."""
     logits = Matmul(x, weight, x.shape[0], x.shape[1], weight.shape[0], adds=bias is not None)
-    return [logits, *(logits._replace(is_gradient=True) for flag in (of_x, of_weight) if flag)]
+    return [logits, *(logits._replace(is_gradient=True) for flag in wanted[:2] if flag)]
+
+
+def _matmuls(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Matmul]:
+    wanted = next(flags for flags in rest if isinstance(flags, list | tuple))
+    return layer_matmuls(x, weight, bias, wanted)
 
 
 register_matmuls(torch.ops.epifuse.linear_cross_entropy.default, _matmuls)
 register_matmuls(torch.ops.epifuse.linear_cross_entropy_backward.default, _matmuls)
 
 
+def note_wanted(ctx: Any, inputs: Sequence[Any]) -> None:
+    """Note in `ctx` which of `x`, the weight and the bias need a gradient, and in which dtypes."""
+    tensors = inputs[:_DIFFERENTIABLE]
+    ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in tensors]
+    ctx.dtypes = [
+        tensor.dtype for tensor, wanted in zip(tensors, ctx.wanted, strict=True) if wanted
+    ]
+
+
+def input_gradients(ctx: Any, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    """Return a gradient or None for each argument, given the gradients that `ctx.wanted` lists."""
+    results = (gradient.to(dtype) for gradient, dtype in zip(gradients, ctx.dtypes, strict=True))
+    others = (None,) * (len(ctx.needs_input_grad) - _DIFFERENTIABLE)
+    return *(next(results) if wanted else None for wanted in ctx.wanted), *others
+
+
+def refuse_create_graph(function: str, unfused: str) -> None:
+    """Raise if the backward pass of `function` is being recorded, and suggest `unfused`."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            f"{function} has no second derivative, so it cannot run under create_graph=True. "
+            f"Use {unfused} there."
+        )
+
+
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     """Save the early gradients if they are the ones wanted, or else what `recompute` needs."""
     tensors, (*ctx.options, early, _) = inputs[:_INPUT_COUNT], inputs[_INPUT_COUNT:]
-    ctx.wanted = [
-        tensor is not None and tensor.requires_grad for tensor in tensors[:_DIFFERENTIABLE]
-    ]
-    ctx.dtypes = [
-        tensor.dtype for tensor, wanted in zip(tensors, ctx.wanted, strict=False) if wanted
-    ]
+    note_wanted(ctx, tensors)
     ctx.is_early = list(early) == ctx.wanted
     _, logsumexp, *gradients = output
     ctx.mark_non_differentiable(logsumexp, *gradients)
@@ -130,11 +156,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
 def _backward(ctx: Any, grad_outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
     if torch.compiler.is_dynamo_compiling():  # under compiled autograd
         return torch.compiler.disable(_backward)(ctx, grad_outputs)  # type: ignore[no-any-return]
-    if torch.is_grad_enabled():
-        raise NotImplementedError(
-            "ef.linear_cross_entropy has no second derivative, so it cannot run under "
-            "create_graph=True. Use F.cross_entropy(F.linear(x, weight), target) there."
-        )
+    refuse_create_graph("ef.linear_cross_entropy", "F.cross_entropy(F.linear(x, weight), target)")
     grad_loss, saved = readable(grad_outputs[0]), ctx.saved_tensors
     if grad_loss is None:
         return (None,) * len(ctx.needs_input_grad)
@@ -143,9 +165,7 @@ def _backward(ctx: Any, grad_outputs: list[Tensor]) -> tuple[Tensor | None, ...]
         gradients = [_scaled(gradient, grad_loss, config) for gradient in saved]
     else:
         gradients = recompute(*saved[:-1], *ctx.options, saved[-1], grad_loss, ctx.wanted)
-    results = (gradient.to(dtype) for gradient, dtype in zip(gradients, ctx.dtypes, strict=True))
-    others = (None,) * (len(ctx.needs_input_grad) - _DIFFERENTIABLE)
-    return *(next(results) if wanted else None for wanted in ctx.wanted), *others
+    return input_gradients(ctx, gradients)
 
 
 def _scaled(gradient: Tensor, factor: Tensor, config: Config) -> Tensor:

@@ -1,6 +1,6 @@
 """The benchmark families for whole layers and models.
 
-- `training.py`: the forward and backward passes of MLPs and of the cross-entropy loss.
+- `training.py`: the forward and backward passes of MLPs, the loss and the log-probabilities.
 - `grouped.py`: grouped matmuls and mixture-of-experts layers.
 - `convolutions.py`: ResNet-50's convolutions.
 - `other_convolutions.py`: convolutions with few channels or many groups, chains, and gradients.

@@ -28,6 +28,7 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
         mlp: [(16384, 3072, 768)],
         gated_mlp: [(16384, 14336, 4096)],
         loss: [(8192, 128256, 4096), (8192, 50257, 768)],
+        log_probs: [(8192, 128256, 4096)],
     }
     return [
         partial(measure, shape, options)
@@ -54,13 +55,32 @@ def loss(shape: Shape, options: Options) -> list[Measurement]:
     def plain(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(x, weight).float(), target)
 
+    grad_output = torch.ones((), device="cuda")
+    return _of_head("Cross-entropy", shape, options, ef.linear_cross_entropy, plain, grad_output)
+
+
+def log_probs(shape: Shape, options: Options) -> list[Measurement]:
+    def plain(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return F.linear(x, weight).float().log_softmax(-1).gather(-1, target[:, None])[:, 0]
+
+    grad_output = (0.5 + torch.rand(shape[0], device="cuda")) / shape[0]
+    return _of_head("Log-probabilities", shape, options, ef.token_log_probs, plain, grad_output)
+
+
+def _of_head(
+    name: str,
+    shape: Shape,
+    options: Options,
+    fused: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    grad_output: Tensor,
+) -> list[Measurement]:
     tokens, classes, k = shape
     x, weight = normal(options, tokens, k), normal(options, classes, k, fan_in=k)
     leaves = x.requires_grad_(), weight.requires_grad_()
     inputs = *leaves, torch.randint(classes, (tokens,), device="cuda")
-    scale = torch.full((), 2.0**16 if options.dtype == torch.float16 else 1.0, device="cuda")
-    name = f"Cross-entropy, {label(shape)}"
-    return compared(name, ef.linear_cross_entropy, plain, inputs, leaves, scale)
+    scale = 2.0**16 if options.dtype == torch.float16 else 1.0
+    return compared(f"{name}, {label(shape)}", fused, plain, inputs, leaves, grad_output * scale)
 
 
 def _of_module(
