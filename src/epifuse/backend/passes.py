@@ -16,6 +16,7 @@ from epifuse.backend.fusion.fuse import Observer, fuse_matmuls
 from epifuse.backend.graph.aliases import update_views
 from epifuse.backend.graph.undo import undone_on_error
 from epifuse.backend.rewrites.activations import KEPT_WHOLE, decompose
+from epifuse.backend.rewrites.batching import batch_small_kernels
 from epifuse.backend.rewrites.complex_numbers import to_real_arithmetic
 from epifuse.backend.rewrites.cross_entropy import keep_losses
 from epifuse.backend.rewrites.embeddings import EMBEDDING_GRADIENT, rewrite_embedding_gradients
@@ -82,6 +83,7 @@ def with_passes(
         _attempt(fuse_matmuls, graph, config, observer)
         drop_fused_gradients(graph)
         decompose(graph, KEPT_WHOLE)
+        _attempt(batch_small_kernels, graph, config)
 
     cards = [(t.gpu.arch, t.gpu.sm_count, t.gpu.memory_bytes_per_ns) for t in targets]
     key = repr((config, cards, torch.backends.cuda.matmul.fp32_precision))

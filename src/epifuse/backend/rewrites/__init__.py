@@ -6,4 +6,5 @@
 - `embeddings`: an embedding's gradient, and its sum with a tied layer's.
 - `scales`, `joins`: constant factors and `cat`s next to a matmul.
 - `activations`: decomposes the activations that were not fused.
+- `batching`: small casts and updates, many to a kernel.
 """
