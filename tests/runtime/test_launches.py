@@ -113,6 +113,20 @@ def test_a_quantized_weight_has_all_its_parts_patched(cpu, driver):
     assert driver.run(step, *calls[0]) == driver.run(step, *calls[1])
 
 
+def test_workspaces_share_one_allocation(cpu, driver):
+    def moments(x, w):
+        return ef.matmul(x, w.T, lambda acc: (acc, acc.sum(0), acc.square().sum(0)))
+
+    *launches, results = driver.run(moments, cpu.grid(1000, 64), cpu.grid(72, 64))
+    assert len(driver.allocated) == len(results) + 1
+    given = {name for _, names, _ in launches for name in names.values() if name}
+    results_memory = {name[0] for name, *_ in results}
+    offsets = sorted(offset for memory, offset in given if memory not in {0, 1, *results_memory})
+    assert len(offsets) == 2
+    assert offsets[1] % 512 == 0
+    assert 2 * offsets[1] == driver.allocated[-1].nbytes()
+
+
 def test_a_replay_takes_the_new_scalars(cpu, driver):
     x, w, *_ = new_inputs(cpu, trains=True)
     for alpha in (0.5, 0.75, 3.0):

@@ -4,6 +4,7 @@ A step is a generated kernel, a padded copy or a fill with zeros. Steps name ten
 which count the call's tensors and then its workspaces.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ from weakref import WeakSet
 import torch
 
 from epifuse.codegen.kernel_source import KernelSource
-from epifuse.plan.problem.layout import View
+from epifuse.plan.problem.layout import View, round_up
 from epifuse.plan.problem.workspace import Copy, Workspaces
 from epifuse.routes.bind.report import Kernel, Runner
 from epifuse.runtime.allocation import allocator
@@ -22,6 +23,8 @@ from epifuse.runtime.arguments import Argument, Map, Slot
 # The runners that read nothing of a tensor but its address. A runner that wraps one is not among
 # them.
 ADDRESS_ONLY_RUNNERS: WeakSet[Runner] = WeakSet()
+# Workspaces that share an allocation are aligned as PyTorch's allocator would align each of them.
+_WORKSPACE_ALIGNMENT_BYTES = 512
 
 
 class LaunchSpec(NamedTuple):
@@ -171,16 +174,23 @@ def runner(
         else:
             actions.append((step.run, True))
     scalar_slots = tuple({view.slot for view in views if view.by_value})
-    allocators = [
-        allocator(layout.shape, layout.strides, layout.dtype, device)
-        for layout, _ in workspaces.taken
-    ]
+    layouts = [workspace.layout for workspace in workspaces.taken]
+    only_launches = all(isinstance(step, KernelStep) for step in steps)
+    later_offsets: list[int] = []
+    if only_launches and len(layouts) > 1:  # kernels need only addresses, so one allocation serves
+        sizes = (round_up(layout.span_bytes, _WORKSPACE_ALIGNMENT_BYTES) for layout in layouts)
+        *later_offsets, total_bytes = itertools.accumulate(sizes)
+        allocators = [allocator((total_bytes,), (1,), torch.uint8, device)]
+    else:
+        allocators = [allocator(each.shape, each.strides, each.dtype, device) for each in layouts]
     address_of = torch.Tensor.data_ptr
 
     def run(tensors: list[torch.Tensor], scalars: Sequence[Any]) -> None:
         for allocate in allocators:
             tensors.append(allocate())
         values: list[Any] = [*map(address_of, tensors)]
+        if later_offsets:
+            values += map(values[-1].__add__, later_offsets)
         for slot in scalar_slots:
             values[slot] = tensors[slot].item()
         if scalars:
@@ -188,6 +198,6 @@ def runner(
         for action, takes_tensors in actions:
             action(tensors if takes_tensors else values)
 
-    if not scalar_slots and all(isinstance(step, KernelStep) for step in steps):
+    if only_launches and not scalar_slots:
         ADDRESS_ONLY_RUNNERS.add(run)
     return run
