@@ -109,7 +109,7 @@ def test_inductor_runs_the_batches_for_any_batch_size(target, batches):
     model = convolutional(target, torch.channels_last)
     _, sources = run_and_get_code(assert_trains_as_eager, target, model, compile_model, [8, 5, 16])
     assert len(sources) == 2
-    assert batches[UPDATES]
+    assert batches[UPDATES] == [12]
     assert len(batches[VALUES]) == 2
     assert target.device == "cpu" or all("triton_for_fused" in source for source in sources)
 

@@ -223,7 +223,7 @@ def _steps_to(source: Node, device: torch.device) -> set[Node] | None:
     """
     steps, pending = set(), [source]
     while pending:
-        if (node := pending.pop()) in steps:
+        if (node := pending.pop()) in steps or _is_known_number(node):
             continue
         if not _is_static(node, _SMALL_BYTES) or value(node).device != device:
             return None
@@ -233,6 +233,12 @@ def _steps_to(source: Node, device: torch.device) -> set[Node] | None:
                 return None
             pending += node.all_input_nodes
     return steps
+
+
+def _is_known_number(node: Node) -> bool:
+    """Whether the node is a number that follows from the inputs' sizes."""
+    number = node.meta.get("val")
+    return isinstance(number, torch.SymInt | torch.SymFloat) and number.node.hint is not None
 
 
 def _is_private(state: Node, update: Node, steps: set[Node]) -> bool:
