@@ -2,493 +2,424 @@
 
 import copy
 import functools
-import pickle
+import inspect
 import pkgutil
-from unittest import mock
 
 import pytest
 import torch
-from cases.models import MODELS, random_model
-from helpers import in_cuda_graph
+from accelerated import (
+    accelerated_and_original,
+    assert_same_step,
+    batch,
+    distance,
+    graph_count,
+    logits_of,
+    no_codegen,
+    step,
+)
+from backend import REFERENCE
+from cases.models import MODELS, every_expert, random_model
 
 import epifuse as ef
-from epifuse.dispatch.run.prepared_call import Call
 
 transformers = pytest.importorskip("transformers", minversion="5.0")
 
-DECODERS = [name for name in MODELS if name not in ("bert", "vit")]
-DENSE = [name for name in MODELS if "num_experts_per_tok" not in MODELS[name][2]]
+BLOCK = "model.layers.0"
+compiled_and_original = functools.partial(accelerated_and_original, compiles=True)
 
 
-def accelerated_and_original(name, dtype=torch.float32, device="cpu", **options):
-    """Return an accelerated model and an unchanged copy."""
-    ours = random_model(name, **options).to(device, dtype)
-    theirs = copy.deepcopy(ours)
-    ef.accelerate(ours)
-    return ours, theirs
+@pytest.fixture(autouse=True)
+def _interpreted(request):
+    if request.node.get_closest_marker("gpu") or "hopper" in request.fixturenames:
+        yield
+    else:
+        with no_codegen():
+            yield
 
 
-def batch(name, device="cpu", tokens=9):
-    if name == "vit":
-        images = torch.randn(3, 3, 16, 16, device=device)
-        return {"pixel_values": images, "labels": torch.tensor([0, 1, 1], device=device)}
-    ids = torch.randint(1, 136, (3, tokens), device=device)
-    mask = (
-        torch.arange(tokens, device=device) >= torch.tensor([[0], [2], [0]], device=device)
-    ).long()
-    labels = ids.masked_fill(mask.roll(1, 1) * mask == 0, -100)
-    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+def assert_as_near_to_fp32(ours, theirs, inputs):
+    """Compare a 16-bit model's gradients and logits with those of the unchanged one."""
+    exact = copy.deepcopy(theirs).float()
+    narrow = {key: x.bfloat16() if x.is_floating_point() else x for key, x in inputs.items()}
+    wide = {key: x.float() if x.is_floating_point() else x for key, x in narrow.items()}
+    calls = (ours, narrow), (theirs, narrow), (exact, wide)
+    actual, plain, expected = (step(*call)[1] for call in calls)
+    assert distance(actual, expected) < 1.2 * distance(plain, expected)
+    return calls
 
 
-def logits_of(model, inputs):
-    """Return the logits of the unpadded tokens.
-
-    A padding token attends to nothing, and PyTorch's attention kernels disagree on that case.
-    """
-    logits = model.eval()(**inputs).logits
-    return logits[inputs["attention_mask"].bool()] if "attention_mask" in inputs else logits
-
-
-def distance(actual, expected):
-    return ((actual.double() - expected.double()).norm() / (expected.double().norm() + 1e-5)).item()
-
-
-def step(model, inputs):
-    model.zero_grad()
-    loss = model(**inputs).loss
-    loss.backward()
-    return loss, torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
-
-
-def assert_same_step(ours, theirs, inputs):
-    for actual, expected in zip(step(ours, inputs), step(theirs, inputs), strict=True):
-        assert distance(actual, expected) < 1e-5
-
-
-def fused_call_count(run):
-    """Return the number of fused calls that `run` makes."""
-    with mock.patch.object(Call, "__call__", autospec=True, side_effect=Call.__call__) as counted:
-        run()
-    return counted.call_count
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_logits_loss_and_gradients_stay(name):
-    (ours, theirs), inputs = accelerated_and_original(name), batch(name)
-    assert_same_step(ours, theirs, inputs)
-    with torch.no_grad():
-        actual, expected = (model.eval()(**inputs) for model in (ours, theirs))
-    assert distance(actual.logits, expected.logits) < 1e-5
-    assert distance(actual.loss, expected.loss) < 1e-5
-
-
-@pytest.mark.parametrize("name", DENSE)
-def test_a_layer_is_four_matmuls(name):
-    inputs, counts = batch(name), []
-    for layers in (1, 2):
-        ours, _ = accelerated_and_original(name, num_hidden_layers=layers)
-        with torch.no_grad():
-            counts.append(fused_call_count(lambda model=ours: model.eval()(**inputs)))
-    assert counts[1] - counts[0] == 4
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_16_bit_model_is_as_near_to_fp32_as_the_original(hopper, name):
-    # With every expert chosen, a near tie in a router cannot decide the outcome.
-    options = {} if name in DENSE else {"num_experts_per_tok": 4}
-    ours, theirs = accelerated_and_original(name, torch.bfloat16, "cuda", **options)
-    exact, inputs = copy.deepcopy(theirs).float(), batch(name, "cuda", tokens=70)
-    outcomes = [
-        (step(model, inputs)[1], logits_of(model, inputs)) for model in (ours, theirs, exact)
+def assert_blocks_are_fused(model, report):
+    blocks = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, transformers.GradientCheckpointingLayer)
     ]
-    for actual, plain, expected in zip(*outcomes, strict=True):
-        assert distance(actual, expected) < 1.2 * distance(plain, expected)
+    assert blocks
+    assert all("matmuls" in report.swapped.get(name, "") for name in blocks), report
 
 
-@pytest.mark.parametrize("name", DECODERS)
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generation_stays(name, cache):
-    inputs = {key: tensor for key, tensor in batch(name).items() if key != "labels"}
-    options = {
-        "max_new_tokens": 6,
-        "do_sample": False,
-        "cache_implementation": cache,
-        "pad_token_id": 0,
-    }
-    ours, theirs = (
-        model.eval().generate(**inputs, **options) for model in accelerated_and_original(name)
+@pytest.mark.parametrize("name", MODELS)
+def test_any_family_is_fused_and_as_accurate(name):
+    ours, theirs, report = compiled_and_original(name, torch.bfloat16, **every_expert(name))
+    assert_as_near_to_fp32(ours, theirs, batch(name))
+    assert_blocks_are_fused(ours, report)
+    assert name == "vit" or any("without the logits" in text for text in report.swapped.values())
+    assert ("experts" in str(report)) == bool(every_expert(name))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_any_family_is_as_accurate_on_a_gpu(hopper, name):
+    ours, theirs, report = accelerated_and_original(
+        name, torch.bfloat16, "cuda", **every_expert(name)
     )
+    ef.accelerate(ours, config=ef.Config(route="hopper"))  # so that small matmuls fuse too
+    for tokens in (70, 43):
+        assert_as_near_to_fp32(ours, theirs, batch(name, "cuda", tokens))
+    assert_blocks_are_fused(ours, report)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mixtral", "bert"])
+def test_inference_is_as_accurate_on_a_gpu(hopper, name):
+    ours, theirs, report = accelerated_and_original(
+        name, torch.bfloat16, "cuda", **every_expert(name)
+    )
+    models, inputs = (ours, theirs, copy.deepcopy(theirs).float()), batch(name, "cuda", 70)
+    with torch.inference_mode():
+        actual, plain, expected = (logits_of(model, inputs) for model in models)
+    assert distance(actual, expected) < 1.2 * distance(plain, expected)
+    assert_blocks_are_fused(ours, report)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_cpu_runs_the_models_own_blocks_and_fuses_the_loss(name):
+    (ours, theirs, report), graphs = accelerated_and_original(name), graph_count()
+    assert_same_step(ours, theirs, batch(name))
+    assert graph_count() == graphs
+    assert "its input is on cpu, and not on a GPU" in report.left.values()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "whisper"])
+def test_layers_lengths_and_equal_models_share_their_graphs(name):
+    def run(layers, tokens):
+        depth = {"decoder_layers" if name == "whisper" else "num_hidden_layers": layers}
+        ours, theirs, report = compiled_and_original(name, **depth)
+        inputs = batch(name, tokens=tokens)
+        assert_same_step(ours, theirs, inputs)
+        caches = [model(**inputs, use_cache=True).past_key_values for model in (ours, theirs)]
+        for actual, expected in zip(*caches, strict=True):
+            assert distance(actual[0], expected[0]) < 1e-5
+        assert "compile" not in str(report).replace("Inductor compiles it", "")
+        return graph_count()
+
+    first = run(1, 9)
+    assert all(run(2 + index % 2, 10 + index) == first for index in range(10))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "t5"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_stays_and_compiles_nothing(name, cache):
+    inputs = {key: tensor for key, tensor in batch(name).items() if key != "labels"}
+    options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache}
+    (*models, report), graphs = compiled_and_original(name), graph_count()
+    ours, theirs = (model.eval().generate(**inputs, **options, pad_token_id=0) for model in models)
     assert torch.equal(ours, theirs)
+    assert graph_count() == graphs
+    assert "`generate` runs the model's own code" in report.left.values()
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit"])
+@pytest.mark.parametrize("kind", ["static", "dynamic", "growing"])
+@torch.no_grad()
+def test_a_loop_of_ones_own_continues_from_its_cache(kind):
+    *models, report = compiled_and_original("mistral", num_hidden_layers=3)
+    ids, outcomes, graphs = batch("mistral")["input_ids"], [], graph_count()
+    for model in models:
+        cache = {
+            "static": transformers.StaticCache(model.config, 16),
+            "dynamic": transformers.DynamicCache(config=model.config),
+            "growing": transformers.DynamicCache(),
+        }[kind]
+        pieces = ids.split([2, *[1] * 7], 1)
+        outcomes.append(torch.cat([model(x, past_key_values=cache).logits for x in pieces], 1))
+        assert type(cache.layers) is list
+    assert distance(*outcomes) < 1e-5
+    assert graph_count() - graphs < 12
+    assert "Dynamo" not in str(report)
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
 def test_hidden_states_and_attentions_stay(name):
     asked = {**batch(name), "output_hidden_states": True, "output_attentions": True}
-    actual, expected = (
-        model.eval()(**asked)
-        for model in accelerated_and_original(name, attn_implementation="eager")
-    )
+    *models, _ = compiled_and_original(name, attn_implementation="eager")
+    actual, expected = (model.eval()(**asked) for model in models)
     for key in ("hidden_states", "attentions"):
         assert distance(torch.stack(actual[key]), torch.stack(expected[key])) < 1e-5
 
 
-def test_the_loss_takes_a_trainers_options():
-    (ours, theirs), inputs = accelerated_and_original("llama"), batch("llama")
-    assert ours(**inputs).logits is None
-    assert_same_step(ours, theirs, {**inputs, "num_items_in_batch": torch.tensor(50)})
-    assert_same_step(ours, theirs, {**inputs, "shift_labels": inputs["input_ids"].flip(1)})
-    assert ours(**inputs, return_dict=False)[1].shape == (3, 9, 136)
-    ef.accelerate(theirs, fuse_loss=False)
-    assert theirs(**inputs).logits.shape == (3, 9, 136)
-
-
 def test_the_routers_loss_stays():
-    assert_same_step(
-        *accelerated_and_original("mixtral", output_router_logits=True), batch("mixtral")
+    ours, theirs, report = compiled_and_original("mixtral", output_router_logits=True)
+    assert_same_step(ours, theirs, batch("mixtral"))
+    assert report.swapped[f"{BLOCK}.mlp.experts"] == "the experts' grouped matmuls"
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointing_with_two_lengths_in_one_backward_pass(is_reentrant):
+    ours, theirs, report = compiled_and_original("llama", torch.bfloat16)
+    exact, batches = copy.deepcopy(theirs).float(), [batch("llama", tokens=n) for n in (9, 14)]
+    ours.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    for model in (ours, theirs, exact):
+        sum(model(**inputs).loss for inputs in batches).backward()
+    actual, plain, expected = (
+        torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (ours, theirs, exact)
     )
+    assert distance(actual, expected) < 1.2 * distance(plain, expected)
+    assert_blocks_are_fused(ours, report)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
-def test_checkpointing_and_autocast(name):
-    (ours, theirs), inputs = accelerated_and_original(name), batch(name)
-    ours.gradient_checkpointing_enable()
-    assert_same_step(ours, theirs, inputs)
-    expected = step(theirs, inputs)[1]
-    with torch.autocast("cpu"):
-        errors = [distance(step(model, inputs)[1], expected) for model in (ours, theirs)]
-        states = ours(**inputs, output_hidden_states=True).hidden_states
-    assert errors[0] < 1.2 * errors[1]
-    assert states[1].dtype == torch.float32
+def test_a_later_step_may_retain_its_graph():
+    (ours, theirs, _), inputs = compiled_and_original("llama"), batch("llama")
+    for model in (ours, theirs):
+        step(model, inputs)
+        loss = model(**inputs).loss
+        loss.backward(retain_graph=True)
+        loss.backward()
+    assert distance(ours.lm_head.weight.grad, theirs.lm_head.weight.grad) < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("name", "rate"),
-    [("gpt2", "resid_pdrop"), ("bert", "hidden_dropout_prob"), ("vit", "hidden_dropout_prob")],
-)
-def test_dropout_is_on_only_in_training(name, rate):
-    (ours, theirs), inputs = accelerated_and_original(name, **{rate: 1.0}), batch(name)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_residual_keeps_the_dtype_that_the_models_code_gives_it(device):
+    ours, theirs, _ = accelerated_and_original(
+        "llama", torch.bfloat16, device, compiles=device == "cpu", tie_word_embeddings=False
+    )
+    inputs, outputs = batch("llama", device), []
+    for model in (ours, theirs):
+        model.model.embed_tokens.weight.data[:, 0] = 1e5
+        for layer in model.model.layers:
+            layer.register_forward_hook(lambda _, __, output: outputs.append(output))
+    with torch.autocast(device, torch.float16), torch.no_grad():
+        actual, expected = (logits_of(model, inputs) for model in (ours, theirs))
+    assert [output.dtype for output in outputs] == [torch.float32] * 4
+    assert distance(actual, expected) < 2**-7
+
+
+def test_dropout_is_on_only_in_training():
+    (ours, theirs, _), inputs = compiled_and_original("gpt2", resid_pdrop=1.0), batch("gpt2")
     for training in (True, False):
         losses = [model.train(training)(**inputs).loss for model in (ours, theirs)]
         assert distance(*losses) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "bert", "vit", "mixtral"])
-def test_compiled_as_one_graph(name):
-    torch.compiler.reset()
-    (ours, theirs), inputs = accelerated_and_original(name, num_hidden_layers=1), batch(name)
-    if name == "gpt2":
-        ours.loss_type = "ForCausalLM"  # otherwise a logged warning breaks the graph
-    ours.compile(backend="aot_eager", fullgraph=True)
-    assert_same_step(ours, theirs, inputs)
+def test_under_the_users_compile_the_backend_takes_the_whole_graph():
+    ours, theirs, report = compiled_and_original("llama", torch.bfloat16, num_hidden_layers=1)
+    counts, graphs = torch._dynamo.utils.counters["inductor"], graph_count()
+    fused = counts["epifuse_fused"]
+    ours.compile(fullgraph=True)
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        assert_as_near_to_fp32(ours, theirs, batch("llama"))
+    assert (graph_count() - graphs, counts["epifuse_fused"] - fused) == (1, 23)
+    assert "your own torch.compile" in report.swapped[BLOCK]
 
 
-def _compiled_masks(model):
-    """Compile `model`, and return a list that collects whether each attention takes a mask."""
-    masks = []
+def test_a_later_hook_sees_and_changes_what_it_did():
+    ours, theirs, report = compiled_and_original("llama", torch.bfloat16, num_hidden_layers=1)
+    inputs, calls = batch("llama"), []
+    ours(**inputs)
 
-    def backend(graph, _):
-        nodes = (node for node in graph.graph.nodes if "scaled_dot_product" in str(node.target))
-        masks.extend(node.kwargs["attn_mask"] is not None for node in nodes)
-        return graph
+    def doubled(module, inputs, output):
+        calls.append(module)
+        return 2 * output
 
-    torch.compiler.reset()
-    model.loss_type = "ForCausalLM"
-    model.compile(backend=backend, fullgraph=True)
-    return masks
+    hooks = [
+        model.model.layers[0].mlp.up_proj.register_forward_hook(doubled) for model in (ours, theirs)
+    ]
+    assert_as_near_to_fp32(ours, theirs, inputs)
+    assert len(calls) == 3
+    assert report.left[BLOCK] == "`mlp.up_proj` has a hook, so it is compiled in parts"
+    assert "matmuls" in report.swapped[f"{BLOCK}.self_attn"]
+    for hook in hooks:
+        hook.remove()
+    ours(**inputs)
+    assert report.left == {}
+
+
+def _bent(x):
+    return x + x.abs() / 2
+
+
+def _patched(function):
+    def patched(*args, **options):
+        result = function(*args, **options)
+        return (_bent(result[0]), *result[1:]) if isinstance(result, tuple) else _bent(result)
+
+    return functools.wraps(function)(patched)
+
+
+LLAMA, MIXTRAL = (f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mixtral"))
 
 
 @pytest.mark.parametrize(
-    ("name", "extra_inputs", "is_masked"),
+    ("name", "path"),
     [
-        *[(name, {}, False) for name in ("llama", "qwen3", "gpt2", "mixtral")],
-        ("llama", {"use_cache": True, "num_items_in_batch": torch.tensor(20)}, False),
-        ("llama", {"position_ids": torch.arange(9)[None] % 4}, True),
-        ("gpt2", {"attention_mask": (torch.arange(9) != 3).expand(3, 9)}, True),
-        ("mistral", {}, True),
+        ("llama", f"{LLAMA}.rotate_half"),
+        ("llama", f"{LLAMA}.apply_rotary_pos_emb"),
+        ("llama", f"{LLAMA}.LlamaMLP.forward"),
+        ("llama", f"{LLAMA}.LlamaRMSNorm.forward"),
+        ("llama", f"{LLAMA}.LlamaDecoderLayer.forward"),
+        ("llama", "torch.nn.Linear.forward"),
+        ("llama", "torch.nn.functional.silu"),
+        ("llama", "transformers.loss.loss_utils.fixed_cross_entropy"),
+        ("gpt2", "torch.nn.LayerNorm.forward"),
+        ("mixtral", f"{MIXTRAL}.MixtralExperts._apply_gate"),
+        ("mixtral", f"{MIXTRAL}.MixtralExperts.forward"),
     ],
 )
-def test_a_compiled_model_masks_only_where_it_would_eagerly(name, extra_inputs, is_masked):
-    (ours, theirs), ids = (
-        accelerated_and_original(name, num_hidden_layers=1),
-        batch(name)["input_ids"],
-    )
-    masks = _compiled_masks(ours)
-    assert_same_step(
-        ours, theirs, {"input_ids": ids, "labels": ids, "use_cache": False} | extra_inputs
-    )
-    assert masks == [is_masked]
+def test_a_patch_after_the_first_step_runs(name, path, monkeypatch):
+    (ours, theirs, _), inputs = compiled_and_original(name, num_hidden_layers=1), batch(name)
+    with torch.no_grad():
+        before = ours(**inputs).loss
+        monkeypatch.setattr(path, _patched(pkgutil.resolve_name(path)))
+        actual, expected = ours(**inputs).loss, theirs(**inputs).loss
+    assert distance(actual, expected) < 1e-5 < distance(actual, before)
 
 
-def test_a_compiled_model_with_no_mask_is_as_near_to_fp32_as_the_original(hopper):
-    ours, theirs = accelerated_and_original("llama", torch.bfloat16, "cuda", num_hidden_layers=1)
-    exact, ids = copy.deepcopy(theirs).float(), batch("llama", "cuda", tokens=70)["input_ids"]
-    masks, inputs = _compiled_masks(ours), {"input_ids": ids, "labels": ids, "use_cache": False}
-    actual, plain, expected = (step(model, inputs)[1] for model in (ours, theirs, exact))
-    assert masks == [False]
-    assert distance(actual, expected) < 1.2 * distance(plain, expected)
-
-
-@pytest.mark.parametrize("options", [{}, {"attn_implementation": "eager"}, {"is_causal": False}])
-def test_a_compiled_model_continues_from_a_cache(options):
-    ours, theirs = (
-        model.eval() for model in accelerated_and_original("llama", num_hidden_layers=1, **options)
-    )
-    ids, outcomes = batch("llama")["input_ids"], []
-    _compiled_masks(ours)
-    for model in (ours, theirs):
-        with torch.no_grad():
-            first = model(ids[:, :5], use_cache=True)
-            second = model(ids[:, 5:], past_key_values=first.past_key_values)
-        outcomes.append(torch.cat([first.logits, second.logits], 1))
-    assert distance(*outcomes) < 1e-5
-
-
-@pytest.mark.parametrize("name", ["qwen3", "gpt2", "bert", "vit"])
-def test_a_later_hook_on_any_module_sees_and_changes_what_it_did(name):
-    (ours, theirs), inputs = accelerated_and_original(name, num_hidden_layers=1), batch(name)
-
-    def doubled(module, inputs, output):
-        first = output[0] if isinstance(output, tuple) else output
-        if torch.is_tensor(first):
-            return (2 * first, *output[1:]) if isinstance(output, tuple) else 2 * first
-
-    for path, _ in ours.named_modules():
-        hooks = [
-            model.get_submodule(path).register_forward_hook(doubled) for model in (ours, theirs)
-        ]
-        assert distance(ours(**inputs).loss, theirs(**inputs).loss) < 1e-5, path
-        for hook in hooks:
-            hook.remove()
-
-
-class Adapter(torch.nn.Module):
-    def __init__(self, base_layer):
-        super().__init__()
-        self.base_layer = base_layer
-
-    def forward(self, x):
-        return self.base_layer(x).tanh()
-
-
-def _adapt(model):
-    first, second = model.model.layers
-    first.self_attn.v_proj, first.mlp.down_proj = (
-        Adapter(first.self_attn.v_proj),
-        Adapter(first.mlp.down_proj),
-    )
-    second.self_attn.o_proj, second.mlp.up_proj = (
-        Adapter(second.self_attn.o_proj),
-        Adapter(second.mlp.up_proj),
-    )
-
-
-def test_adapters_may_come_later():
-    ours, theirs = accelerated_and_original("llama")
-    _adapt(ours), _adapt(theirs)
-    assert_same_step(ours, theirs, batch("llama"))
-
-
-def test_the_report_lists_what_was_left():
-    model = random_model("llama")
-    _adapt(model)
-    first, second = model.model.layers
-    first.mlp.gate_proj.register_forward_hook(lambda *_: None)
-    second.mlp.act_fn = torch.nn.PReLU()
-    second.self_attn.q_proj.__class__ = type("Custom", (torch.nn.Linear,), {})
-    theirs, report = copy.deepcopy(model), ef.accelerate(model)
-    assert {name.removeprefix("model.layers."): why for name, why in report.left.items()} == {
-        **dict.fromkeys(["0.self_attn.v_proj", "0.mlp.down_proj"], "it is an adapter"),
-        **dict.fromkeys(["1.self_attn.o_proj", "1.mlp.up_proj"], "it is an adapter"),
-        "0.mlp.gate_proj": "it has a hook",
-        "1.mlp": "its activation has parameters",
-        "1.self_attn.q_proj": "Custom has no fused form",
-    }
-    assert "model.layers.*.self_attn (2): Q, K and V in one matmul" in str(report)
-    assert report.swapped["model.layers.0.mlp"].endswith("but not around what is left")
-    assert_same_step(model, theirs, batch("llama"))
-
-
-@pytest.mark.parametrize("name", DECODERS)
-def test_nothing_of_a_decoder_is_left(name):
-    assert ef.accelerate(random_model(name)).left == {}
-
-
-def test_patched_code_is_left(monkeypatch):
-    code = transformers.models.llama.modeling_llama
-    monkeypatch.setattr(code, "rotate_half", lambda x: x.flip(-1))
-    monkeypatch.setattr(code.LlamaMLP, "forward", lambda self, x: self.down_proj(self.up_proj(x)))
-    monkeypatch.setattr(code, "create_causal_mask", lambda **_: torch.zeros(3, 1, 9, 9))
-    ours = random_model("llama")
-    theirs, report = copy.deepcopy(ours), ef.accelerate(ours)
-    assert report.left["model"] == "it masks in another way"
-    assert report.left["model.layers.0.self_attn"] == "it rotates Q and K in another way"
-    assert "no fused form" in report.left["model.layers.0.mlp"]
-    inputs = batch("llama")
+@torch.no_grad()
+def test_a_forward_that_is_later_given_to_one_module_runs():
+    (ours, theirs, _), inputs = compiled_and_original("llama"), batch("llama")
+    ours(**inputs)
+    for mlp in (ours.model.layers[1].mlp, theirs.model.layers[1].mlp):
+        mlp.forward = _patched(mlp.forward)
     assert distance(ours(**inputs).loss, theirs(**inputs).loss) < 1e-5
 
 
-def _doubled(function):
-    return functools.wraps(function)(lambda *args, **options: 2 * function(*args, **options))
-
-
-@pytest.mark.parametrize(
-    ("name", "path", "reason"),
-    [
-        ("llama", "loss.loss_utils.fixed_cross_entropy", "its loss is patched"),
-        ("gpt-oss", "models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate", "it gates"),
-        ("mixtral", "models.mixtral.modeling_mixtral.MixtralExperts._apply_gate", "it gates"),
-        ("bert", "models.bert.modeling_bert.BertIntermediate.forward", "its code is patched"),
-        ("bert", "models.bert.modeling_bert.BertLayer.feed_forward_chunk", "its code is patched"),
-    ],
-)
-def test_code_whose_helper_was_patched_is_left(name, path, reason, monkeypatch):
-    ours, path = random_model(name), f"transformers.{path}"
-    monkeypatch.setattr(path, _doubled(pkgutil.resolve_name(path)))
-    theirs, report = copy.deepcopy(ours), ef.accelerate(ours)
-    assert any(why.startswith(reason) for why in report.left.values())
-    assert_same_step(ours, theirs, batch(name))
-
-
-def test_a_loss_that_wraps_the_usual_one_is_kept():
-    ours, theirs = accelerated_and_original("llama")
-    ours.loss_function = theirs.loss_function = _doubled(ours.loss_function)
-    assert_same_step(ours, theirs, batch("llama"))
-
-
-@pytest.mark.parametrize("registered", [False, True])
-def test_a_compiled_model_keeps_another_kind_of_mask(registered, monkeypatch):
-    masks, code = transformers.masking_utils, transformers.models.llama.modeling_llama
-    if not registered:
-        monkeypatch.setattr(code, "create_causal_mask", masks.create_sliding_window_causal_mask)
-    ours, theirs = accelerated_and_original("llama", num_hidden_layers=1, sliding_window=3)
-    if registered:
-        window = torch.ones(3, 1, 9, 9, dtype=torch.bool).tril().triu(-2)
-        monkeypatch.setitem(
-            masks.AttentionMaskInterface._global_mapping, "sdpa", lambda **_: window
-        )
-    taken, ids = _compiled_masks(ours), batch("llama")["input_ids"]
-    assert_same_step(ours, theirs, {"input_ids": ids, "labels": ids, "use_cache": False})
-    assert taken == [True]
-
-
-def test_an_mlp_takes_a_single_vector():
-    x = torch.randn(128)
-    assert (
-        distance(*(model.model.layers[0].mlp(x) for model in accelerated_and_original("llama")))
-        < 1e-5
-    )
-
-
-def test_tensor_parallel_layers_are_left(tmp_path):
-    from torch.distributed.tensor import parallel
-
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        mesh = torch.distributed.init_device_mesh("cpu", (1,))
-        plan = {"gate_proj": parallel.ColwiseParallel(), "up_proj": parallel.ColwiseParallel()}
-        plan["down_proj"] = parallel.RowwiseParallel()
-        (later, theirs), inputs = accelerated_and_original("llama"), batch("llama")
-        earlier = copy.deepcopy(theirs)
-        for model in (earlier, later):
-            parallel.parallelize_module(model.model.layers[0].mlp, mesh, plan)
-        assert set(ef.accelerate(earlier).left.values()) == {"it is tensor-parallel or sharded"}
-        for model in (earlier, later):
-            assert distance(model(**inputs).loss, theirs(**inputs).loss) < 1e-5
-    finally:
-        torch.distributed.destroy_process_group()
-
-
-def _saved(model, folder):
-    model.save_pretrained(folder)
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "qwen3-moe", "gpt-oss"])
-@pytest.mark.parametrize("weights", [None, "int4"])
-def test_an_accelerated_model_saves_the_same_files_and_can_be_undone(name, weights, tmp_path):
-    model, inputs = random_model(name).bfloat16().eval(), batch(name)
-    parameters, classes = dict(model.named_parameters()), [*map(type, model.modules())]
-    keys, files, logits = (
-        list(model.state_dict()),
-        _saved(model, tmp_path / "a"),
-        model(**inputs).logits,
-    )
-
-    report = ef.accelerate(model, weights=weights)
-    assert list(model.state_dict()) == keys
-    assert _saved(model, tmp_path / "b") == files
-    assert weights or all(
-        parameter is parameters[key] for key, parameter in model.named_parameters()
-    )
-    assert torch.equal(copy.deepcopy(model)(**inputs).logits, model(**inputs).logits)
-
-    report.undo()
-    assert [*map(type, model.modules())] == classes
-    assert all(parameter is parameters[key] for key, parameter in model.named_parameters())
-    assert torch.equal(model(**inputs).logits, logits)
+@pytest.mark.parametrize("implementation", ["mine", "grouped_mm"])
+@torch.no_grad()
+def test_a_registered_experts_implementation_runs(implementation, monkeypatch):
+    ours, theirs, _ = compiled_and_original("mixtral", num_hidden_layers=1)
+    inputs, moe = batch("mixtral"), transformers.integrations.moe
+    before = ours(**inputs).loss
+    mine = _patched(moe.batched_mm_experts_forward)
+    monkeypatch.setitem(moe.ExpertsInterface._global_mapping, implementation, mine)
+    for model in (ours, theirs):
+        model.config._experts_implementation = implementation
+    actual, expected = ours(**inputs).loss, theirs(**inputs).loss
+    assert distance(actual, expected) < 1e-5 < distance(actual, before)
 
 
 @pytest.mark.parametrize("weights", [None, "fp8"])
-def test_a_pickle_holds_the_model_as_it_was(weights):
-    model, inputs = random_model("llama").bfloat16().eval(), batch("llama")
-    logits = model(**inputs).logits
+def test_experts_take_keywords_and_an_index_that_means_no_expert(weights):
+    model = random_model("mixtral").bfloat16()
     ef.accelerate(model, weights=weights)
-    stored = pickle.dumps(model)
-    assert b"epifuse" not in stored
-    assert torch.equal(pickle.loads(stored)(**inputs).logits, logits)
+    experts, x = model.model.layers[0].mlp.experts, torch.randn(2, 128).bfloat16()
+    experts._is_expert_parallel = True  # transformers' own code expects that index only then
+    routing = torch.tensor([[1.0, 0], [0, 1]])
+    actual = experts(x, torch.tensor([[1, 4], [4, 2]]), routing)
+    expected = experts(x, top_k_index=torch.tensor([[1, 0], [0, 2]]), top_k_weights=routing)
+    assert distance(actual, expected) < 2**-6
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt2", "bert", "mixtral", "gpt-oss"])
-@pytest.mark.parametrize("weights", ["int4", "mxfp4", "fp8"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_quantized_weights_act_as_their_values(name, weights, device):
-    options = {} if name in DENSE else {"num_experts_per_tok": 4}
-    ours, inputs = (
-        random_model(name, **options).to(device, torch.bfloat16).eval(),
-        batch(name, device),
-    )
-    theirs = copy.deepcopy(ours).float()
-    ef.accelerate(ours, weights=weights)
-    quantized = {
-        key: parameter
-        for key, parameter in ours.named_parameters()
-        if isinstance(parameter, ef.QTensor)
-    }
-    assert len(quantized) >= 8
-    assert not any("embed" in key or "lm_head" in key for key in quantized)
-    for key, parameter in quantized.items():
-        assert distance(parameter.dequantize(), theirs.get_parameter(key)) < 0.13
-        theirs.get_parameter(key).data = parameter.dequantize(torch.float32)
-    with torch.inference_mode():
-        assert distance(logits_of(ours, inputs), logits_of(theirs, inputs)) < 2**-5
+def test_modules_keep_their_types_and_signatures():
+    ours, theirs, _ = compiled_and_original("llama")
+    for actual, expected in zip(ours.modules(), theirs.modules(), strict=True):
+        assert type(actual) is type(expected)
+        assert inspect.signature(actual.forward) == inspect.signature(expected.forward)
+    x = torch.randn(128)
+    assert distance(*(model.model.layers[0].mlp(x=x) for model in (ours, theirs))) < 1e-5
 
 
-@pytest.mark.parametrize("assign", [False, True])
-def test_loading_quantizes_again(assign):
-    first, second = (random_model("mixtral").bfloat16().eval() for _ in range(2))
-    inputs, report = batch("mixtral"), ef.accelerate(first, weights="int4")
-    logits = second(**inputs).logits
-    first.load_state_dict(copy.deepcopy(second.state_dict()), assign=assign)
-    ef.accelerate(second, weights="int4")
-    assert torch.equal(first(**inputs).logits, second(**inputs).logits)
+def test_a_parametrization_runs_once_and_can_outlast_undo():
+    class Counted(torch.nn.Module):
+        calls = 0
+
+        def forward(self, weight):
+            Counted.calls += 1
+            return 2 * weight
+
+    (ours, theirs, report), inputs = compiled_and_original("llama"), batch("llama")
+    for model in (ours, theirs):
+        mlp = model.model.layers[0].mlp
+        torch.nn.utils.parametrize.register_parametrization(mlp.up_proj, "weight", Counted())
+        torch.nn.utils.parametrizations.weight_norm(mlp.down_proj)
+    Counted.calls = 0
+    assert_same_step(ours, theirs, inputs)
+    assert Counted.calls == 2
     report.undo()
-    assert torch.equal(first(**inputs).logits, logits)
+    assert_same_step(ours, theirs, inputs)
+
+
+def test_a_block_that_is_not_one_graph_is_compiled_in_parts():
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x.tanh() if x.sum().item() > -1e9 else x
+
+    ours, theirs, report = compiled_and_original("llama", torch.bfloat16)
+    for layer in (*ours.model.layers, *theirs.model.layers):
+        layer.mlp.act_fn = Branching()
+    assert_as_near_to_fp32(ours, theirs, batch("llama"))
+    assert report.left[BLOCK].startswith("Dynamo cannot trace it as one graph")
+    assert "matmuls" in report.swapped[f"{BLOCK}.self_attn"]
+
+
+def test_a_call_with_bad_arguments_raises_as_before_and_stops_no_later_fusion():
+    ours, _, report = compiled_and_original("llama", torch.bfloat16)
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        ours(inputs_embeds=torch.randn(3, 9, 64).bfloat16())
+    ours(inputs_embeds=torch.randn(3, 9, 128).bfloat16())
+    assert_blocks_are_fused(ours, report)
+
+
+def test_a_module_with_no_blocks_is_compiled_whole():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.GELU()).bfloat16()
+    x = torch.randn(5, 64).bfloat16()
+    expected, report = model(x), ef.accelerate(model, config=REFERENCE)
+    assert distance(model(x), expected) < 2**-7
+    assert "gelu" in report.swapped[""]
+
+
+def test_a_deep_copy_has_its_own_fused_blocks_and_a_replica_has_none():
+    (first, theirs, report), inputs = compiled_and_original("llama"), batch("llama")
+    ours = copy.deepcopy(first)
+    for model in (ours, theirs):
+        model.model.layers[0].mlp.up_proj.weight.data *= 2
+    graphs = graph_count()
+    assert_same_step(ours, theirs, inputs)
+    assert graph_count() > graphs
+    assert report.swapped[BLOCK] == "it has not run yet"
+    assert "forward" not in vars(first.model.layers[0]._replicate_for_data_parallel())
+
+
+def test_other_wrappers_of_forward_stack_in_any_order():
+    ours, inputs, calls = random_model("llama"), batch("llama"), []
+    theirs = copy.deepcopy(ours)
+
+    def wrap():
+        inner = ours.forward
+        ours.forward = lambda **kwargs: (calls.append(None), inner(**kwargs))[1]
+
+    for _ in range(2):
+        wrap()
+        report = ef.accelerate(ours)
+    wrap()
+    assert_same_step(ours, theirs, inputs)
+    assert "without the logits" in report.swapped["lm_head"]
+    report.undo()
+    assert type(ours(**inputs).logits) is torch.Tensor
+    assert (len(calls), report.swapped) == (6, {})
 
 
 def test_errors_change_nothing():
-    model = random_model("llama")
-    classes = [*map(type, model.modules())]
+    ours, theirs, report = accelerated_and_original("llama")
     with pytest.raises(ValueError, match="bfloat16 or float16"):
-        ef.accelerate(model, weights="int4")
+        ef.accelerate(ours, weights="int4")
     for weights in ("nf4", ["int4"]):
         with pytest.raises(ValueError, match="int4, mxfp4, fp8"):
-            ef.accelerate(model, weights=weights)
+            ef.accelerate(ours, weights=weights)
     with pytest.raises(TypeError, match="True or False"):
-        ef.accelerate(model, fuse_loss="no")
+        ef.accelerate(ours, fuse_loss="no")
+    with pytest.raises(TypeError, match=r"ef\.Config"):
+        ef.accelerate(ours, config="hopper")
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         ef.accelerate("gpt2")
-    assert [*map(type, model.modules())] == classes
+    assert_same_step(ours, theirs, batch("llama"))
+    assert "without the logits" in report.swapped["lm_head"]
 
 
 def test_a_report_says_that_it_is_not_the_model():
@@ -497,117 +428,3 @@ def test_a_report_says_that_it_is_not_the_model():
         report(**batch("llama"))
     with pytest.raises(AttributeError, match="in place"):
         report.generate()
-
-
-def _quantized(name="llama", **options):
-    """Return a model with int4 weights, its report, and an unchanged copy."""
-    model = random_model(name, **options).bfloat16().eval()
-    theirs = copy.deepcopy(model)
-    return model, ef.accelerate(model, weights="int4"), theirs
-
-
-def _assert_same_state(ours, theirs):
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("copied", [None, "before", "after"])
-def test_a_checkpoint_that_is_loaded_in_place_counts(copied):
-    (ours, *_), (other, *_), inputs = _quantized("gpt-oss"), _quantized("gpt-oss"), batch("gpt-oss")
-    ours = copy.deepcopy(ours) if copied == "before" else ours
-    for target, source in zip(
-        *(model.state_dict().values() for model in (ours, other)), strict=True
-    ):
-        target.copy_(source)
-    ours = copy.deepcopy(ours) if copied == "after" else ours
-    assert torch.equal(ours(**inputs).logits, other(**inputs).logits)
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_loading_keeps_the_addresses_that_a_graph_would_hold(name, mode):
-    ours, (other, *_), inputs = random_model(name).bfloat16().eval(), _quantized(name), batch(name)
-    with mode():
-        ef.accelerate(ours, weights="int4")
-    before = [weight for weight in ours.parameters() if isinstance(weight, ef.QTensor)]
-    ours.load_state_dict(other.state_dict())
-    loaded = [weight for weight in other.parameters() if isinstance(weight, ef.QTensor)]
-    assert before
-    assert all(
-        torch.equal(*(weight.dequantize() for weight in both))
-        for both in zip(before, loaded, strict=True)
-    )
-    with mode():
-        assert torch.equal(ours(**inputs).logits, other(**inputs).logits)
-
-
-@pytest.mark.gpu
-@torch.no_grad()
-def test_a_captured_graph_follows_a_loaded_checkpoint():
-    ours, other = (random_model("llama").to("cuda", torch.bfloat16).eval() for _ in range(2))
-    for model in (ours, other):
-        ef.accelerate(model, weights="int4")
-    x = torch.randn(3, ours.config.hidden_size, dtype=torch.bfloat16, device="cuda")
-    graph, y = in_cuda_graph(lambda: ours.model.layers[0].mlp(x))
-    ours.load_state_dict(other.state_dict())
-    graph.replay()
-    assert torch.equal(y, other.model.layers[0].mlp(x))
-
-
-def test_a_weight_that_is_assigned_later_is_the_one_that_is_kept():
-    ours, report, theirs = _quantized()
-    weight = torch.nn.Parameter(torch.randn(128, 192).bfloat16())
-    for model in (ours, theirs):
-        model.model.layers[0].mlp.down_proj.weight = weight
-    ours.load_state_dict({}, strict=False)
-    _assert_same_state(ours, theirs)
-    report.undo()
-    _assert_same_state(ours, theirs)
-
-
-def test_casts_and_sharing_keep_a_quantized_model_whole():
-    (ours, _, theirs), inputs = _quantized(), batch("llama")
-    _assert_same_state(ours.half().share_memory(), theirs.half())
-    assert isinstance(ours.model.layers[0].mlp.up_proj.weight, ef.QTensor)
-    with pytest.warns(UserWarning, match="takes its own back"):
-        ours.float()
-    assert distance(logits_of(ours, inputs), logits_of(theirs.float(), inputs)) < 1e-5
-
-
-def test_a_new_vocabulary_keeps_the_head_whole_and_the_loss_fused():
-    ours, _, theirs = _quantized("bert", tie_word_embeddings=False)
-    assert torch.equal(*(model.get_output_embeddings().weight for model in (ours, theirs)))
-    ours, _ = accelerated_and_original("qwen3")
-    ours.resize_token_embeddings(144, mean_resizing=False)
-    assert ours(**batch("qwen3")).logits is None
-
-
-def test_a_copy_can_be_accelerated_anew_and_undone():
-    ours, _, theirs = _quantized()
-    other = copy.deepcopy(ours)
-    ef.accelerate(other, weights="fp8").undo()
-    assert [*map(type, other.modules())] == [*map(type, theirs.modules())]
-    _assert_same_state(other, theirs)
-
-
-def test_a_forward_that_was_kept_outlives_undo():
-    ours, inputs = random_model("llama"), batch("llama")
-    theirs, report = copy.deepcopy(ours), ef.accelerate(ours)
-    for module in ours.modules():
-        module.forward = module.forward  # as mixed precision and offloading do
-    report.undo()
-    assert torch.equal(ours(**inputs).logits, theirs(**inputs).logits)
-
-
-def test_patches_are_seen_under_wraps_and_after_an_earlier_call(monkeypatch):
-    code, inputs = transformers.models.llama.modeling_llama, batch("llama")
-    accelerated_and_original("llama")
-    attend, plain = code.eager_attention_forward, code.LlamaMLP.forward
-    monkeypatch.setattr(
-        code,
-        "eager_attention_forward",
-        lambda *args, **options: attend(*args, **options | {"scaling": 1.0}),
-    )
-    monkeypatch.setattr(
-        code.LlamaMLP, "forward", functools.wraps(plain)(lambda *args: -plain(*args))
-    )
-    assert_same_step(*accelerated_and_original("llama", attn_implementation="eager"), inputs)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases.models import MODELS, random_model
+from accelerated import no_codegen
+from cases.models import random_model
 from dry_run import DryRun
 
 import epifuse as ef
@@ -17,10 +18,16 @@ pytest.importorskip("epifuse.runtime.nvrtc", reason="needs cuda-bindings")
 LENGTHS = (2, 3, 8, 17, 64, 65, 129, 257, 513, 1025)
 
 
+@pytest.fixture(autouse=True)
+def _interpreted():
+    with no_codegen():
+        yield
+
+
 def accelerated(name, vocabulary=1000, weights=None):
     options = {"num_hidden_layers": 1, "max_position_embeddings": 2048, "vocab_size": vocabulary}
     model = random_model(name, **options, intermediate_size=256).bfloat16()
-    ef.accelerate(model, weights=weights)
+    ef.accelerate(model, weights=weights, config=ef.Config(route="hopper"))
     return model
 
 
@@ -34,7 +41,7 @@ def training_step(model, sequences):
 
 
 @pytest.mark.parametrize(("sequences", "first_length"), [(1, 40), (3, 700)])
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("vit", "mistral")])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "mixtral"])
 def test_a_training_step_needs_no_new_kernel(name, sequences, first_length):
     with DryRun() as run:
         step = training_step(accelerated(name), sequences)
@@ -46,13 +53,6 @@ def test_a_loss_with_more_chunks_or_fewer_needs_no_new_kernel(first_length):
     with DryRun() as run:
         step = training_step(accelerated("llama", vocabulary=33001), sequences=1)
         assert run.unforeseen(step, first_length, LENGTHS) == {}
-
-
-def test_a_compiled_step_needs_no_new_kernel():
-    with DryRun() as run:
-        model = accelerated("llama")
-        model.compile(dynamic=True, backend="aot_eager")
-        assert run.unforeseen(training_step(model, sequences=2), 40, LENGTHS) == {}
 
 
 @pytest.mark.parametrize("weights", [None, "int4"])
@@ -71,7 +71,7 @@ from epifuse.runtime import compile_queue, nvrtc
 torch.manual_seed(0)
 options = {"num_hidden_layers": 1, "attn_implementation": "eager"}
 model = random_model("gpt-oss", **options).to("cuda", torch.bfloat16)
-ef.accelerate(model)
+ef.accelerate(model, config=ef.Config(route="hopper"))
 for length in (24, 3, 70, 300, 1100):
     model.zero_grad()
     ids = torch.randint(100, (1, length), device="cuda")

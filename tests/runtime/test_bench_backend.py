@@ -1,28 +1,31 @@
 """`epifuse bench backend`, with tiny models on the CPU."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 import torch
 
-from epifuse.bench.layers import backend
+from epifuse.bench.layers import backend, comparison
 from epifuse.bench.layers.contestants import Contestant, FirstStep, Step
 from epifuse.bench.layers.workloads import WORKLOADS
-from epifuse.bench.report import Options, table
+from epifuse.bench.report import table
 
 GPT = dataclasses.replace(
     WORKLOADS["gpt"], sizes={"width": 32, "heads": 2, "vocabulary": 64}, batch=(2, 8), layers=1
 )
+EAGER = functools.partial(backend.compiled, backend="eager")
 
 
 def test_a_failure_loses_only_its_own_row(monkeypatch, capsys):
     broken = dataclasses.replace(GPT, title="A broken model", sizes={})
-    monkeypatch.setattr(backend, "WORKLOADS", {"broken": broken, "gpt": GPT})
-    monkeypatch.setattr(backend, "SIDES", {side: {"backend": "eager"} for side in backend.SIDES})
-    monkeypatch.setattr(backend, "Contestant", lambda *args, **_: Contestant(*args, "cpu"))
+    monkeypatch.setattr(comparison, "Contestant", lambda *args, **_: Contestant(*args, "cpu"))
     monkeypatch.setattr(Step, "peak_bytes", id)  # any integer, since the CPU keeps no statistics
-    measurements = backend._compare(["broken", "gpt"], Options())
+    measurements = comparison.compare(
+        [comparison.Row(each, dict.fromkeys(backend.SIDES, EAGER)) for each in (broken, GPT)],
+        torch.bfloat16,
+    )
     assert [(item.case, item.comparison, item.has_failed) for item in measurements] == [
         (broken.title, "torch.compile", True),
         (GPT.title, "torch.compile", False),
@@ -34,8 +37,8 @@ def test_a_failure_loses_only_its_own_row(monkeypatch, capsys):
 
 @pytest.mark.parametrize("fault", ["loss", "gradient", "nan", "missing"])
 def test_the_check_finds_a_wrong_step(fault):
-    peer = Step(GPT, {"backend": "eager"}, torch.bfloat16, "cpu").first()
-    backend.check(GPT, peer, peer)
+    peer = Step(GPT, EAGER, torch.bfloat16, "cpu").first()
+    comparison.check(GPT, peer, peer)
     output, gradients = dict(peer.output), dict(peer.gradients)
     name = "tokens.weight"
     if fault == "loss":
@@ -45,4 +48,4 @@ def test_the_check_finds_a_wrong_step(fault):
     else:
         gradients[name] = gradients[name] * (np.nan if fault == "nan" else -1)
     with pytest.raises(AssertionError, match="differ"):
-        backend.check(GPT, FirstStep(0, output, gradients), peer)
+        comparison.check(GPT, FirstStep(0, output, gradients), peer)

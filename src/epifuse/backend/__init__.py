@@ -6,6 +6,7 @@ import.
 
 - `entry`, `passes`: the entry point, and its passes in order.
 - `explain`, `survey`, `report`: `ef.explain`.
+- `tally`: what a compiled graph has fused, for the report of `ef.accelerate`.
 - `rewrites`: the passes before and after fusion.
 - `fusion`: the pass that fuses each matmul.
 - `forms`: the operators that count as matmuls.

@@ -13,6 +13,7 @@ from epifuse.backend.rewrites.activations import KEPT_WHOLE
 from epifuse.backend.rewrites.cross_entropy import fuse_cross_entropy
 from epifuse.backend.rewrites.embeddings import EMBEDDING_GRADIENT
 from epifuse.backend.rewrites.returned_logits import ReturnedLogits, reattaching
+from epifuse.backend.tally import count
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 from epifuse.torch_compat import tree_leaves
@@ -56,7 +57,7 @@ def compile_with(
     example_inputs: Sequence[Any],
     options: dict[str, Any],
     config: Config,
-    observer: Observer = lambda *_: None,
+    observer: Observer = count,
     loss_observer: Callable[[Node, str | None], None] = lambda *_: None,
     **hooks: Any,
 ) -> Callable[..., Any]:

@@ -11,9 +11,10 @@ from epifuse.backend.entry import compile_with
 from epifuse.backend.forms.matmuls import Matmul
 from epifuse.backend.forms.recognition import multiplies
 from epifuse.backend.fusion.choice import Choice
-from epifuse.backend.graph.operations import is_tensor, name_of, operation_of, value
+from epifuse.backend.graph.operations import is_tensor, name_of, value
 from epifuse.backend.graph.sizes import hints
 from epifuse.backend.report import GraphReport, MatmulReport, users_lines
+from epifuse.backend.tally import computes, fused_operations
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 from epifuse.torch_compat import OpOverload, tree_leaves
@@ -89,10 +90,7 @@ class _Surveyor:
                 MatmulReport(self._graph, sizes, sources, (), left, reason, speedup)
             )
             return
-        nodes = {matmul.node for matmul in matmuls}
-        names = ["bias" for matmul in matmuls if matmul.bias]
-        names += [name_of(node) for node in choice.epilogue.computed if _computes(node, nodes)]
-        fused, plan = tuple(dict.fromkeys(names)), choice.estimate.route.plan()
+        fused, plan = fused_operations(matmuls, choice), choice.estimate.route.plan()
         self.entries.append(
             MatmulReport(
                 self._graph, sizes, sources, fused, left + _left(choice), None, speedup, plan
@@ -106,22 +104,17 @@ def _is_unknown_matmul(node: Node) -> bool:
     return is_matmul and is_tensor(node) and not multiplies(node)
 
 
-def _computes(node: Node, matmuls: set[Node]) -> bool:
-    operation = operation_of(node)
-    return node not in matmuls and not (operation and operation.kind.is_view)
-
-
 def _left(choice: Choice) -> tuple[tuple[str, str], ...]:
     """Return the first operations after the fused ones, and why each stays with Inductor."""
     region, fused = choice.region, set(choice.epilogue.computed)
     left = {}
     for node in region.members:
         if node not in fused and fused.intersection(region.member_operands(node)):
-            if _computes(node, set()):
+            if computes(node):
                 left[name_of(node)] = "it is estimated to be faster in a kernel of Inductor's"
             else:
                 fused.add(node)
     for node, reason in region.refusals.items():
-        if reason and _computes(node, set()) and fused.intersection(node.all_input_nodes):
+        if reason and computes(node) and fused.intersection(node.all_input_nodes):
             left[name_of(node)] = reason
     return tuple(left.items())

@@ -35,16 +35,23 @@ def host_microseconds(
 def in_a_new_process(work: Callable[[Any], Any], argument: Any, runs: int = 1) -> list[Any]:
     """Run `work(argument)` `runs` times, each in a new process, and return the results.
 
-    The processes share one kernel cache, which starts empty.
+    The processes share their caches, which start empty.
     """
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, spawn, _use_cache, (folder,), max_tasks_per_child=1) as pool,
+        ProcessPoolExecutor(
+            1, spawn, set_environment, (cache_variables(folder),), max_tasks_per_child=1
+        ) as pool,
     ):
         return [pool.submit(work, argument).result() for _ in range(runs)]
 
 
-def _use_cache(folder: str) -> None:
-    os.environ["EPIFUSE_CACHE_DIR"] = folder
-    os.environ["CUDA_CACHE_PATH"] = os.path.join(folder, "cuda")  # NVRTC keeps a cache of its own
+def cache_variables(folder: str) -> dict[str, str]:
+    """Return the environment that puts each compiler's cache in `folder`. CUDA's is for NVRTC."""
+    names = "EPIFUSE_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+    return {name: os.path.join(folder, name) for name in names}
+
+
+def set_environment(variables: Mapping[str, str]) -> None:
+    os.environ.update(variables)

@@ -1,8 +1,15 @@
-"""`ef.accelerate`: fuse the layers of a Hugging Face transformers model, in place.
+"""`ef.accelerate`: fuse a Hugging Face transformers model in place, whatever its family.
 
-- `accelerate`: walks the model, and swaps each module that has a fused form.
-- `registry`: which class of transformers gets which fused form.
-- `report`: what was swapped and what was left, and how to undo it.
-- `modules`: the fused forms.
-- `patching`: the mechanics of giving a module a new forward pass.
+The model's own code says what runs. The backend compiles that code, one repeated block at a time.
+Only the loss, the experts and quantized weights need more than a block's graph can show.
+
+- `accelerate`: the public function. `changes`: finds the modules to change.
+- `report`, `outcomes`: what each module fused in its last call.
+- `regions`: when a module is compiled, and what runs if it cannot be.
+- `graphs`: the graphs that all the blocks of a class share. `caches`: hides a layer's index.
+  `patches`: notices that their code has changed.
+- `heads`: makes a language model's head defer its logits. `logits`: the tensor that it returns.
+  `losses`: what is computed from that tensor without the logits.
+- `experts`, `weights`: a mixture's experts, and quantized weights.
+- `overrides`: gives one module another method, and leaves its class alone.
 """

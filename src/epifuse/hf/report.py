@@ -1,36 +1,49 @@
-"""What `ef.accelerate` did to a model, and how to undo it."""
+"""What an accelerated model fuses, and how to undo that."""
 
 import re
 from collections import Counter
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, NoReturn
 
-import torch
+from torch.nn import Module
 
-from epifuse.hf.patching.swapping import unswap_all
+from epifuse.hf.overrides import undo_all
 
 _NOT_A_MODEL = "ef.accelerate changes the model in place, so go on using the one that you gave it."
 
 
+class Entry(NamedTuple):
+    """What one module fuses, or why it does not."""
+
+    name: str
+    is_fused: bool
+    text: str
+
+
 class Report:
-    """What `ef.accelerate` did to a model.
+    """What an accelerated model fused in its last call. It follows the model as that runs.
 
     Printing a report gives a summary, in which layers that differ only in their index share a line,
     with `*` for the index.
-
-    Attributes:
-        swapped: What each changed module now fuses, by the module's name in the model.
-        left: Why each other module that multiplies matrices was not changed, by name.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
-        self.swapped: dict[str, str] = {}
-        self.left: dict[str, str] = {}
+    def __init__(self, model: Module, entries_of: Callable[[Module], Iterable[Entry]]) -> None:
+        self._model, self._entries_of = model, entries_of
+
+    @property
+    def swapped(self) -> dict[str, str]:
+        """What each module fused, by the module's name in the model."""
+        return {name: text for name, is_fused, text in self._entries_of(self._model) if is_fused}
+
+    @property
+    def left(self) -> dict[str, str]:
+        """Why each other module that multiplies matrices fused nothing, by name."""
+        entries = self._entries_of(self._model)
+        return {name: text for name, is_fused, text in entries if not is_fused}
 
     def undo(self) -> None:
-        """Restore every module's original class, and any weights that were quantized."""
-        unswap_all(self._model)
-        self.swapped.clear()
+        """Restore every module's own code, and any weights that were quantized."""
+        undo_all(self._model)
 
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(f"A report cannot be called. {_NOT_A_MODEL}")

@@ -80,8 +80,13 @@ class Experts(torch.nn.Module):
             (self.gate_up_proj_bias, self.down_proj_bias),
         )
         matrices = (gate_up, down) if self.is_transposed else (gate_up.mT, down.mT)
-        layers = ExpertLayers(*matrices, *biases, self.glu, self.is_transposed, self.quantize)
+        layers = ExpertLayers(*matrices, *biases, self._activation, self.quantize)
         return through_experts(layers, x, experts, weights)
+
+    def _activation(self, acc: Tensor) -> Tensor:
+        """gpt-oss interleaves the gate and up columns. Otherwise the gate's come first."""
+        gate, up = (acc[..., ::2], acc[..., 1::2]) if self.is_transposed else acc.chunk(2, -1)
+        return self.glu(up, gate)
 
     def _check(self, x: Tensor, experts: Tensor, weights: Tensor) -> None:
         fits = x.shape[1:] == (self.in_features,) and experts.shape[:1] == x.shape[:1]
@@ -121,21 +126,18 @@ class ExpertLayers(NamedTuple):
     down: Tensor
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
-    glu: Glu
-    alternates: bool  # gate and up columns are interleaved; otherwise the gate's come first
+    activation: Activation  # from the first layer's output to the second layer's input
     quantize: Quantizer | None = None
 
 
 def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """Sort the tokens `x` by their `experts`, run both layers, and sum the weighted results."""
-    gate_up, down, gate_up_bias, down_bias, glu, alternates, quantize = layers
+    gate_up, down, gate_up_bias, down_bias, activation, quantize = layers
     offsets, gather, slots, order = sort(experts, gate_up.shape[0])
     tokens = Inverted(gather, slots)
 
     def hidden(acc: Tensor, bias: Tensor | None, weight: Tensor | None) -> Tensor:
-        acc = biased(acc, bias)
-        gate, up = (acc[..., ::2], acc[..., 1::2]) if alternates else acc.chunk(2, -1)
-        values = _weighted(glu(up, gate), weight)
+        values = _weighted(activation(biased(acc, bias)), weight)
         return values if quantize is None else quantize(values)
 
     inputs = x, weights, gate_up, down, gate_up_bias, down_bias

@@ -225,6 +225,7 @@ def is_tracing_for_cuda_graph() -> bool:
 
 # Tensor subclasses.
 
+disable_subclass_functions: Guard = find("torch._C:DisableTorchFunctionSubclass", _LAYERS)
 disabled_torch_function: Any = find("torch._C:_disabled_torch_function_impl", _SUBCLASSES)
 aten_to_copy: OpOverload = find("torch:ops.aten._to_copy.default", _SUBCLASSES)
 # PyTorch excludes the key that counts versions inside `__torch_dispatch__`. This guard restores it.
@@ -257,11 +258,24 @@ def parameters_of(module: Module) -> dict[str, Any]:
     return module._parameters
 
 
-@needs(_LAYERS, "torch.nn:Module._compiled_call_impl")
-def is_compiled_in_place(module: Module) -> bool:
-    """Whether `module.compile()` has been called."""
-    return module._compiled_call_impl is not None
+def is_sharded_between_calls(module: Module) -> bool:
+    """Whether FSDP or DeepSpeed's ZeRO-3 may free the weights of `module` once it has run."""
+    is_zero_3 = any(hasattr(weight, "ds_id") for weight in module.parameters())
+    return is_zero_3 or getattr(module, "_is_fsdp_managed_module", False)
 
+
+aten_log_softmax: OpOverload = find("torch:ops.aten._log_softmax.default", _LAYERS)
+aten_unsafe_view: Any = find("torch:ops.aten._unsafe_view", _LAYERS)
+# The methods through which a module is replicated, moved or cast, saved and loaded.
+REPLICATE_METHOD, APPLY_METHOD, SAVE_METHOD, LOAD_METHOD = (
+    find(f"torch.nn:Module.{name}", _LAYERS) and name
+    for name in (
+        "_replicate_for_data_parallel",
+        "_apply",
+        "_save_to_state_dict",
+        "_load_from_state_dict",
+    )
+)
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 

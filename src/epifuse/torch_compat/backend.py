@@ -5,6 +5,7 @@ a missing name raises its error at once.
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,8 @@ else:
 hash_files: Callable[[tuple[str, ...]], bytes] = require(f"{_PASSES}:get_hash_for_files", _BACKEND)
 compile_fx: Callable[..., Any] = require(f"{_COMPILE_FX}:compile_fx", _BACKEND)
 inductor_config: Any = require("torch._inductor:config", _BACKEND)
+# Statistics by category. A graph in Inductor's cache keeps what it added under "inductor".
+counters: dict[str, Counter[str]] = require("torch._dynamo.utils:counters", _BACKEND)
 outside_dispatch_modes: Callable[[], AbstractContextManager[Any]] = require(
     "torch.utils._python_dispatch:_disable_current_modes", _BACKEND
 )
@@ -46,6 +49,10 @@ remove_identities: Callable[[torch.fx.Graph], None] = require(
 GROUPED_MM, SCALED_MM, SCALED_MM_V2 = (
     require(f"torch:ops.aten.{name}.default", _BACKEND)
     for name in ("_grouped_mm", "_scaled_mm", "_scaled_mm_v2")
+)
+FOREACH_COPY, FOREACH_COPY_IN_PLACE = (
+    require(f"torch:ops.aten.{name}.default", _BACKEND)
+    for name in ("_foreach_copy", "_foreach_copy_")
 )
 _InductorWrapper = require("torch:_TorchCompileInductorWrapper", _BACKEND)
 _decompositions = require("torch._inductor.decomposition:select_decomp_table", _BACKEND)

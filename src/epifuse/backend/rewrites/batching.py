@@ -35,6 +35,7 @@ from epifuse.backend.graph.operations import (
 from epifuse.backend.graph.ordering import number_segments, segment_of
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
+from epifuse.torch_compat.backend import FOREACH_COPY, FOREACH_COPY_IN_PLACE
 
 aten = torch.ops.aten
 
@@ -56,7 +57,7 @@ def batch_small_kernels(graph: Graph, config: Config) -> None:
         _compute_together(batch, place)
     for batch in _batches(_private_updates(graph, config), _only_copies_between):
         states, sources = zip(*(update.args[:2] for update in batch), strict=True)
-        call(batch[-1], aten._foreach_copy_.default, [*states], [*sources])
+        call(batch[-1], FOREACH_COPY_IN_PLACE, [*states], [*sources])
         for update in batch:
             graph.erase_node(update)
 
@@ -174,7 +175,7 @@ def _compute_together(nodes: list[Node], place: Node) -> None:
         call(place, aten.empty_strided.default, *layout, dtype=fake.dtype, device=fake.device)
         for layout, fake in zip(layouts, map(value, nodes), strict=True)
     ]
-    batch = call(place, aten._foreach_copy.default, models, nodes)
+    batch = call(place, FOREACH_COPY, models, nodes)
     # Without `as_strided`, Inductor would choose the strides, and might pad them.
     copies = [
         call(place, aten.as_strided.default, call(place, operator.getitem, batch, index), *layout)

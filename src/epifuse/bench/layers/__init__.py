@@ -4,8 +4,9 @@
 - `grouped.py`: grouped matmuls and mixture-of-experts layers.
 - `convolutions.py`: ResNet-50's convolutions.
 - `other_convolutions.py`: convolutions with few channels or many groups, chains, and gradients.
-- `models.py`: Hugging Face models under `ef.accelerate`.
+- `models.py`: Hugging Face models under `ef.accelerate`. `fine_tuning.py` compares that with Liger.
 - `backend.py`: whole models under `torch.compile(backend="epifuse")`. `workloads.py` lists them,
-  `plain_models.py` defines two, and `contestants.py` runs each in a process of its own.
+  `plain_models.py` defines two, `contestants.py` runs each in a process of its own, and
+  `comparison.py` checks and times those processes.
 - `distributed.py`: a tensor-parallel layer, with one process for each GPU.
 """

@@ -7,7 +7,6 @@ import gc
 import importlib
 import itertools
 import multiprocessing
-import os
 import random
 import re
 import statistics
@@ -21,10 +20,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epifuse.bench.layers.workloads import Workload
+from epifuse.bench.layers.workloads import Instance, Workload
+from epifuse.bench.timing import cache_variables, set_environment
 from epifuse.torch_compat import patch_aot_config
 
 T = TypeVar("T")
+Side = Callable[[Instance], Callable[..., Any]]  # speeds a model up, and returns its function
 Samples = dict[str, np.ndarray[Any, Any]]  # evenly spaced elements of some tensors, by name
 
 _SAMPLE_SIZE = 2**14
@@ -41,25 +42,24 @@ class FirstStep(NamedTuple):
 
 
 class Step:
-    """The forward and backward pass of one compiled workload, with no optimizer."""
+    """The forward and backward pass of one workload, with no optimizer."""
 
     current: "Step"  # the one that this process has built
 
-    def __init__(
-        self, workload: Workload, keywords: Mapping[str, Any], dtype: torch.dtype, device: str
-    ) -> None:
+    def __init__(self, workload: Workload, side: Side, dtype: torch.dtype, device: str) -> None:
         torch.manual_seed(0)
         with torch.device(device):
-            self.model, function, self._inputs = workload.build(workload, dtype)
+            instance = workload.build(workload, dtype)
+        self.model, _, self._inputs = instance
         self.model.train(workload.trains)
-        self._function = torch.compile(function, dynamic=False, **keywords)
+        self._function = side(instance)
         self._trains, self._device = workload.trains, torch.get_device_module(device)
         self._autocast = torch.autocast(device, dtype, enabled=workload.autocasts)
 
     def __call__(self) -> Tensor:
         self.model.zero_grad()
         with self._autocast, torch.set_grad_enabled(self._trains):
-            result = self._function(*self._inputs)
+            result: Any = self._function(*self._inputs)
         output: Tensor = getattr(result, "loss", result)
         del result  # a trainer does not keep the logits through the backward pass
         if self._trains:
@@ -125,10 +125,6 @@ def relative_error(actual: Samples, expected: Samples) -> float:
     return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
 
 
-def _set_environment(variables: Mapping[str, str]) -> None:
-    os.environ.update(variables)
-
-
 def _build(workload: Workload, *arguments: Any) -> FirstStep:
     for package in workload.packages:  # an import would put its own tensors on the default device
         importlib.import_module(package)
@@ -153,21 +149,18 @@ class Contestant:
     def __init__(
         self,
         workload: Workload,
-        keywords: Mapping[str, Any],
+        side: Side,
         dtype: torch.dtype,
         device: str = "cuda",
         compile_threads: int = 1,
     ) -> None:
-        """`keywords` are for `torch.compile`, and `compile_threads` is Inductor's setting."""
+        """`compile_threads` is Inductor's setting."""
         self._caches = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        folders = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "EPIFUSE_CACHE_DIR"
-        variables = {
-            name: os.path.join(self._caches.name, name) for name in (*folders, "CUDA_CACHE_PATH")
-        }
+        variables = cache_variables(self._caches.name)
         variables["TORCHINDUCTOR_COMPILE_THREADS"] = str(compile_threads)
         spawn = multiprocessing.get_context("spawn")
-        self._pool = ProcessPoolExecutor(1, spawn, _set_environment, (variables,))
-        self.first_step = self._pool.submit(_build, workload, keywords, dtype, device)
+        self._pool = ProcessPoolExecutor(1, spawn, set_environment, (variables,))
+        self.first_step = self._pool.submit(_build, workload, side, dtype, device)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         """Have the process call `function` with its `Step` and `arguments`."""

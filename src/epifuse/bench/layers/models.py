@@ -6,13 +6,13 @@ import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import epifuse as ef
 from epifuse.bench.report import Measurement, Options
@@ -23,29 +23,21 @@ from epifuse.torch_compat import foreach_sub_
 
 TITLE = "Speed relative to the model as it was, sustained, and peak memory"
 SUMMARISED = False
-FLAGS = ("--compile",)
+FLAGS = ()
 
 _LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_1B = {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 LLAMA_8B = {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 TRAINED_TOKENS, ENCODED_TOKENS, CACHED_TOKENS = (4, 2048), (64, 512), 512
 NEW_TOKENS = (4, 1531), (4, 750), (1, 509), (1, 150)  # in the steps after the first
+_GENERATED_TOKENS = 16
 _TRAINING = "Llama-3.2-1B, a step of 4 x 2,048 tokens"
-FEW_LAYERS = {
-    "Llama-3-8B, 4 layers, 4 x 2,048 tokens": (LLAMA_8B, TRAINED_TOKENS),
-    "Llama-3.2-1B, 4 layers, 512 tokens": (LLAMA_1B, (1, 512)),
-}
-_UNMASKED_ATTENTION = "sdpa_without_a_mask"
 _HEATING_ROUNDS, _TIMED_ROUNDS = 3, 9
-_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     """The models are fixed, so `--shape` does not apply. Without transformers there are none."""
-    benchmarks: list[Callable[[Options], list[Measurement]]]
-    benchmarks = [training, encoding, decoding, first_steps]
-    if options.torch_compile:
-        benchmarks += [partial(few_layers, name) for name in FEW_LAYERS]
+    benchmarks = training, encoding, decoding, generation, first_steps
     return [
         partial(benchmark, options)
         for benchmark in benchmarks
@@ -88,7 +80,7 @@ def _seconds(call: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _side_by_side(calls: dict[Any, Callable[[], object]], repeats: int = 1) -> dict[Any, float]:
+def _side_by_side(calls: Mapping[Any, Callable[[], object]], repeats: int = 1) -> dict[Any, float]:
     """Time `calls` in alternation, and return their medians in microseconds.
 
     No CUDA graph is used, because under capture transformers always builds an attention mask.
@@ -111,12 +103,10 @@ def _trainer(options: Options) -> tuple[Any, Callable[..., Tensor]]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     tokens, first = _tokens(model, TRAINED_TOKENS), model.model.layers[0].self_attn.v_proj.weight
 
-    def step(
-        variant: Any, mask: Tensor | None = None, shape: tuple[int, int] = TRAINED_TOKENS
-    ) -> Tensor:
+    def step(variant: Any, shape: tuple[int, int] = TRAINED_TOKENS) -> Tensor:
         optimizer.zero_grad()
         ids = tokens[: shape[0], : shape[1]].contiguous()
-        variant(input_ids=ids, attention_mask=mask, labels=ids, use_cache=False).loss.backward()
+        variant(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
         return first.grad  # type: ignore[no-any-return]
 
@@ -125,76 +115,16 @@ def _trainer(options: Options) -> tuple[Any, Callable[..., Tensor]]:
 
 def training(options: Options) -> list[Measurement]:
     model, step = _trainer(options)
-    rows: dict[str, tuple[Any, Tensor | None]] = {"eager": ((_accelerated(model), model), None)}
-    if options.torch_compile:
-        torch.compiler.reset()
-        compiled = _accelerated(model), _sharing_copy(model)
-        for variant in compiled:
-            variant.compile(dynamic=False)
-        rows["both compiled"] = compiled, None
-        rows["both compiled, padded"] = compiled, _padding_mask()
-    steps: dict[Any, Callable[[], object]] = {}
+    steps = {"ours": partial(step, _accelerated(model)), "peer": partial(step, model)}
+    _check("A gradient", steps["ours"](), steps["peer"](), 2**-3)
     peaks = {}
-    for name, (pair, mask) in rows.items():
-        expected = step(model, mask)
-        for variant in pair:
-            _check("A gradient", step(variant, mask), expected, 2**-3)
-            torch.cuda.reset_peak_memory_stats()
-            step(variant, mask)
-            peaks[name, variant] = torch.cuda.max_memory_allocated()
-            steps[name, variant] = partial(step, variant, mask)
+    for name, call in steps.items():
+        torch.cuda.reset_peak_memory_stats()
+        call()
+        peaks[name] = torch.cuda.max_memory_allocated()
     times = _side_by_side(steps)
-    keys = {name: [(name, variant) for variant in pair] for name, (pair, _) in rows.items()}
-    return [
-        Measurement(
-            _TRAINING,
-            name,
-            times[ours],
-            times[peer],
-            ours_bytes=peaks[ours],
-            peer_bytes=peaks[peer],
-        )
-        for name, (ours, peer) in keys.items()
-    ]
-
-
-def _padding_mask() -> Tensor:
-    """Return an attention mask in which each sequence is a sixteenth shorter than the last."""
-    count, length = TRAINED_TOKENS
-    lengths = length - length // 16 * torch.arange(count, device="cuda")
-    return (torch.arange(length, device="cuda") < lengths[:, None]).long()
-
-
-def unmasked_attention() -> str:
-    """Return the name of an attention that is transformers' "sdpa", but is given no mask.
-
-    Compiled, transformers builds a mask for "sdpa" that an unpadded batch does not need, and that
-    an accelerated model skips. It builds none for the same function under another name.
-    """
-    attention = importlib.import_module("transformers").AttentionInterface
-    attention.register(_UNMASKED_ATTENTION, attention()["sdpa"])
-    return _UNMASKED_ATTENTION
-
-
-def few_layers(name: str, options: Options) -> list[Measurement]:
-    """Time the compiled forward and backward pass of one of `FEW_LAYERS`, with equal attention."""
-    sizes, shape = FEW_LAYERS[name]
-    model = _model("LlamaForCausalLM", options, **{**sizes, "num_hidden_layers": 4})
-    model.set_attn_implementation(unmasked_attention())
-    tokens, first = _tokens(model, shape), model.model.layers[0].self_attn.v_proj.weight
-
-    def step(variant: Any) -> Any:
-        model.zero_grad()
-        variant(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
-        return first.grad
-
-    torch.compiler.reset()
-    variants = {"ours": _accelerated(model), "peer": _sharing_copy(model)}
-    for variant in variants.values():
-        variant.compile(dynamic=False)
-    _check("A gradient", step(variants["ours"]), step(variants["peer"]), 2**-3)
-    times = _side_by_side({side: partial(step, variant) for side, variant in variants.items()}, 3)
-    return [Measurement(name, "both compiled, same attention", times["ours"], times["peer"])]
+    row = Measurement(_TRAINING, "eager", times["ours"], times["peer"])
+    return [replace(row, ours_bytes=peaks["ours"], peer_bytes=peaks["peer"])]
 
 
 @torch.inference_mode()
@@ -239,34 +169,42 @@ def decoding(options: Options) -> list[Measurement]:
     ]
 
 
+def generation(options: Options) -> list[Measurement]:
+    model = _model("LlamaForCausalLM", options, **LLAMA_1B, tie_word_embeddings=True).eval()
+    lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), _GENERATED_TOKENS)
+    prompt, variants = _tokens(model, (1, 64)), {"ours": _accelerated(model), "peer": model}
+    calls = {name: partial(each.generate, prompt, **lengths) for name, each in variants.items()}
+    if not torch.equal(calls["ours"](), calls["peer"]()):
+        raise AssertionError("The generated tokens differ from the model's own.")
+    times = _side_by_side(calls)
+    case = f"Llama-3.2-1B, plain `generate` of {_GENERATED_TOKENS} tokens"
+    return [Measurement(case, "eager", times["ours"], times["peer"])]
+
+
 def first_steps(options: Options) -> list[Measurement]:
     """Time the first training step, and the first at each of some other lengths.
 
-    They run in a new process, with an empty kernel cache.
+    They run in a new process with empty caches. A second process finds those caches warm.
     """
     torch.cuda.empty_cache()
-    measurements: list[Measurement] = in_a_new_process(_first_steps, options)[0]
-    return measurements
+    cold, warm = in_a_new_process(_first_steps, options, runs=2)
+    return [cold[0], replace(warm[0], case="That step's first run, warm caches"), *cold[1:]]
 
 
 def _first_steps(options: Options) -> list[Measurement]:
     os.environ.pop(THREADS_VARIABLE, None)  # the other benchmarks compile nothing ahead
     model, step = _trainer(options)
-    seconds = {"as it was": _seconds(partial(step, model))}
-    with sdpa_kernel(_NOT_CUDNN):
-        step(model)  # this loads the other attention's kernels
-    variants = {"accelerated": _accelerated(model), "as it was": model}
-    seconds["accelerated"] = _seconds(partial(step, variants["accelerated"]))
+    peer_seconds = _seconds(partial(step, model))
+    variants = {"accelerated": _sharing_copy(model), "as it was": model}
+    seconds = _seconds(partial(ef.accelerate, variants["accelerated"]))
+    seconds += _seconds(partial(step, variants["accelerated"]))
     measurements = [
-        Measurement(f"That step's first run, {name}, empty cache", "eager", 1e6 * taken)
-        for name, taken in seconds.items()
+        Measurement(
+            "That step's first run, empty caches", "eager", 1e6 * seconds, 1e6 * peer_seconds
+        )
     ]
-    # cuDNN's attention also prepares for each length, so no two series share a length.
+    # cuDNN's attention also prepares for each length, so the two series share no length.
     shorter_by = itertools.count(0, 2)
-    with sdpa_kernel(_NOT_CUDNN):
-        for name, variant in variants.items():
-            series = f"{name}, without cuDNN"
-            measurements += _at_new_lengths(series, partial(step, variant), next(shorter_by))
     for name, variant in variants.items():
         measurements += _at_new_lengths(name, partial(step, variant), next(shorter_by))
     return measurements

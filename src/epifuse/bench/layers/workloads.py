@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from epifuse.bench.layers.models import LLAMA_1B, LLAMA_8B, TRAINED_TOKENS, unmasked_attention
+from epifuse.bench.layers.models import LLAMA_1B, LLAMA_8B, TRAINED_TOKENS
 from epifuse.bench.layers.plain_models import Dit, Gpt
 
 
@@ -51,13 +51,24 @@ class Workload:
     layers: int = 4
 
 
+def _unmasked_attention(transformers: Any) -> str:
+    """Return the name of an attention that is transformers' "sdpa", but is given no mask.
+
+    Compiled, transformers builds a mask for "sdpa" that an unpadded batch does not need. It builds
+    none for the same function under another name.
+    """
+    name, attention = "sdpa_without_a_mask", transformers.AttentionInterface
+    attention.register(name, attention()["sdpa"])
+    return name
+
+
 def _language_model(workload: Workload, dtype: torch.dtype) -> Any:
     transformers = importlib.import_module("transformers")
     config = transformers.AutoConfig.for_model(
         **{**workload.sizes, "num_hidden_layers": workload.layers}, use_cache=False
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    model.set_attn_implementation(unmasked_attention())
+    model.set_attn_implementation(_unmasked_attention(transformers))
     return model
 
 

@@ -1,0 +1,71 @@
+"""Counts what the backend fuses in a graph, even if the graph comes from Inductor's cache.
+
+No pass runs for a cached graph. But Inductor stores with each graph what it added to Inductor's
+counters, and adds that again on loading it. So the counts are kept there.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from epifuse.backend.forms.matmuls import Matmul
+from epifuse.backend.fusion.choice import Choice
+from epifuse.backend.graph.operations import name_of, operation_of
+from epifuse.torch_compat.backend import counters
+
+_FUSED, _OPERATION, _LEFT = "epifuse_fused", "epifuse_operation:", "epifuse_left:"
+_EXPERTS = "epifuse_experts"
+
+
+class Tally(NamedTuple):
+    """The matmuls of a forward graph and of its backward graph."""
+
+    fused_count: int
+    operations: tuple[str, ...]  # in their epilogues
+    left: Counter[str]  # the other matmuls, by why each stays with Inductor
+    has_experts: bool  # their fused calls were in the graph already, and are not counted
+
+
+def count(matmuls: Sequence[Matmul], choice: Choice | None, reason: str | None) -> None:
+    """The `Observer` that counts."""
+    if reason or choice is None:
+        counters["inductor"][f"{_LEFT}{reason}"] += len(matmuls)
+    else:
+        counters["inductor"][_FUSED] += len(matmuls)
+        counters["inductor"].update(_OPERATION + name for name in fused_operations(matmuls, choice))
+
+
+def count_experts() -> None:
+    counters["inductor"][_EXPERTS] += 1
+
+
+def counts() -> Counter[str]:
+    return counters["inductor"].copy()
+
+
+def tally_since(earlier: Counter[str]) -> Tally:
+    """Return what has been compiled since `counts` returned `earlier`."""
+    added = counts() - earlier
+
+    def under(prefix: str) -> Counter[str]:
+        keys = (key for key in added if key.startswith(prefix))
+        return Counter({key.removeprefix(prefix): added[key] for key in keys})
+
+    return Tally(added[_FUSED], tuple(sorted(under(_OPERATION))), under(_LEFT), _EXPERTS in added)
+
+
+def fused_operations(matmuls: Sequence[Matmul], choice: Choice) -> tuple[str, ...]:
+    """Return the names of the operations in the epilogue of a fused call."""
+    nodes = {matmul.node for matmul in matmuls}
+    names = ["bias" for matmul in matmuls if matmul.bias]
+    names += [
+        name_of(node) for node in choice.epilogue.computed if node not in nodes and computes(node)
+    ]
+    return tuple(dict.fromkeys(names))
+
+
+def computes(node: Node) -> bool:
+    operation = operation_of(node)
+    return not (operation and operation.kind.is_view)

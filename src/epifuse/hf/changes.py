@@ -1,0 +1,98 @@
+"""Finds the modules of a model that `ef.accelerate` changes, and changes them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.nn import Module, ModuleList
+
+from epifuse.hf.experts import add_experts
+from epifuse.hf.heads import add_head
+from epifuse.hf.overrides import State, attach, states_of, undo_all
+from epifuse.hf.regions import History, add_region, is_composite, spare_generation
+from epifuse.hf.weights import follow_originals_in, quantizable_layers, quantize_layer
+from epifuse.plan.config import Config
+
+_LAYER_BASE = "GradientCheckpointingLayer"  # the base class of transformers' repeated blocks
+
+
+@dataclass
+class Request(State):
+    """The arguments of the call that accelerated a module."""
+
+    weights: str | None
+    fuse_loss: bool
+    config: Config
+
+
+def replace_changes(model: Module, request: Request) -> None:
+    """Undo any earlier call, and carry out `request`. On an error, the earlier call stands."""
+    if request.weights and not quantizable_layers(model):
+        raise ValueError(
+            f"No weight can be quantized to {request.weights}. One must be in bfloat16 or float16, "
+            "off the meta device, 128 x 128 or larger, and in a layer with no adapter or hook. "
+            "Convert the model, and add those afterwards."
+        )
+    earlier = [(each, state) for each in model.modules() for state in states_of(each, Request)]
+    undo_all(model)
+    try:
+        _change(model, request)
+    except BaseException:
+        undo_all(model)
+        for module, earlier_request in earlier:
+            _change(module, earlier_request)
+        raise
+
+
+def _change(model: Module, request: Request) -> None:
+    layers = quantizable_layers(model) if request.weights else []
+    attach(model, request)
+    for module in model.modules():
+        add_experts(module, request.config)
+    for layer in layers:
+        quantize_layer(layer, str(request.weights))
+    history = History()
+    for module in _regions(model):
+        add_region(module, request.config, history)
+        follow_originals_in(module)
+    for module in model.modules():
+        if hasattr(type(module), "generate"):
+            spare_generation(module)
+        if request.fuse_loss and head_of(module) is not None:
+            add_head(module, request.config)
+
+
+def head_of(model: Any) -> Module | None:
+    """Return the layer that computes the logits of `model`, if it is a language model."""
+    find = getattr(type(model), "get_output_embeddings", None)
+    head = find and find(model)
+    return head if isinstance(head, Module) else None
+
+
+def _regions(model: Module) -> list[Module]:
+    """Return the repeated blocks, and the norms beside them. A model with none is one region."""
+    blocks = [*dict.fromkeys(_blocks(model))]
+    inside = {module for block in blocks for module in block.modules()}
+    norms = {type(module) for module in inside if is_composite(module) and not has_matrix(module)}
+    outside = [module for module in model.modules() if module not in inside]
+    return [*blocks, *(module for module in outside if type(module) in norms)] or [model]
+
+
+def _blocks(module: Module, is_listed: bool = False) -> Iterator[Module]:
+    """A block is one of transformers' layers, or else a member of a list with none of those."""
+    is_member = is_listed and not isinstance(module, ModuleList) and is_composite(module)
+    if _is_layer(module) or (
+        is_member and has_matrix(module) and not any(map(_is_layer, module.modules()))
+    ):
+        yield module
+    else:
+        for child in module.children():
+            yield from _blocks(child, isinstance(module, ModuleList))
+
+
+def _is_layer(module: Module) -> bool:
+    return any(base.__name__ == _LAYER_BASE for base in type(module).__mro__)
+
+
+def has_matrix(module: Module, recurse: bool = True) -> bool:
+    return any(parameter.dim() > 1 for parameter in module.parameters(recurse))

@@ -1,0 +1,123 @@
+"""Runs a module with transformers' experts interface as two grouped matmuls.
+
+The interface says how the weights are laid out, and the module's own `_apply_gate` is the first
+matmul's epilogue. These kernels also gather and combine the rows, which the backend leaves to
+Inductor. The block around the experts, with its router, is the model's own code.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from epifuse.backend.tally import count_experts
+from epifuse.backend.target import Target
+from epifuse.dispatch.args.checks import TRACING_TYPES
+from epifuse.formats.numerics.recipes import VALUE_DTYPES
+from epifuse.formats.qtensor import QTensor
+from epifuse.formats.subclass import PLAIN_TYPES
+from epifuse.hf.overrides import State, has_foreign_forward, override
+from epifuse.ir.passes.grouping import MAX_GROUPS
+from epifuse.nn.experts import ExpertLayers, through_experts
+from epifuse.nn.linear import has_hooks
+from epifuse.nn.patch_detection import is_unpatched
+from epifuse.plan.config import Config
+from epifuse.torch_compat import parameters_of
+from epifuse.torch_compat.regions import while_tracing
+
+# The implementations that are plain PyTorch. A user who selects any other gets that one.
+_REPLACED_IMPLEMENTATIONS = ("auto", "eager", "grouped_mm", "batched_mm")
+_READABLE_TYPES = (*PLAIN_TYPES, *TRACING_TYPES, QTensor)
+
+
+@dataclass
+class Experts(State):
+    """The code that the grouped matmuls stand in for. If a patch replaces it, the patch runs."""
+
+    forward: Callable[..., Any]
+    implementations: dict[str, Callable[..., Any] | None]
+    always_has_kernels: bool
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether the kernels accept the type and dtype of `tensor`."""
+    return type(tensor) in _READABLE_TYPES and tensor.dtype in VALUE_DTYPES
+
+
+def weight_names(module: Any) -> tuple[str, ...]:
+    """Return the names of the two weights of an experts module, and nothing for another module."""
+    has_interface = {"has_gate", "is_transposed", "config"} <= vars(module).keys()
+    return _names(module.has_gate) if has_interface else ()
+
+
+def _names(has_gate: bool) -> tuple[str, str]:
+    return "gate_up_proj" if has_gate else "up_proj", "down_proj"
+
+
+def add_experts(module: Any, config: Config) -> None:
+    """Override the `forward` of `module`, if it is an experts module that the kernels can run."""
+    forward = type(module).forward
+    if not weight_names(module) or has_foreign_forward(module) or not is_unpatched(forward):
+        return
+    if getattr(module, "has_post_expert_norm", False) or len(module.down_proj) > MAX_GROUPS:
+        return
+    interface = _interface()
+    registered = {name: interface.get(name) for name in _REPLACED_IMPLEMENTATIONS}
+    published = {
+        name: function
+        for name, function in registered.items()
+        if function is None or is_unpatched(function)
+    }
+    always_has_kernels = Target.of(torch.device("cpu"), config) is not None
+    override(module, "forward", _forward, Experts(forward, published, always_has_kernels))
+
+
+def _interface() -> Any:
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS  # an optional package
+
+    return ALL_EXPERTS_FUNCTIONS
+
+
+@torch.compiler.assume_constant_result
+def _has_kernels(device: torch.device) -> bool:
+    return Target.of(device, Config()) is not None
+
+
+def _forward(module: Any, inner: Any, state: Experts, /, *args: Any, **kwargs: Any) -> Any:
+    names = _names(module.has_gate)
+    if kwargs or len(args) != 3 or not _runs_published_code(module, state):
+        return inner(*args, **kwargs)
+    x, experts, routing_weights = args
+    is_quantized = isinstance(parameters_of(module).get("down_proj"), QTensor)
+    is_fused = torch.compiler.is_dynamo_compiling() and (
+        state.always_has_kernels or _has_kernels(x.device)
+    )
+    if not (is_quantized or is_fused):
+        return inner(*args)
+    weights = [getattr(module, name) for name in names]
+    if not all(map(is_readable, (x, *weights))):
+        return inner(*args)
+    first, second = weights if module.is_transposed else (weight.mT for weight in weights)
+    first_bias, second_bias = (
+        getattr(module, f"{name}_bias") if module.has_bias else None for name in names
+    )
+    activation = module._apply_gate if module.has_gate else module.act_fn
+    layers = ExpertLayers(first, second, first_bias, second_bias, activation)
+    while_tracing(_count)
+    return through_experts(layers, x, experts, routing_weights).to(x.dtype)
+
+
+def _count(_: Any) -> None:
+    count_experts()
+
+
+def _runs_published_code(module: Any, state: Experts) -> bool:
+    name = module.config._experts_implementation or "eager"
+    return (
+        type(module).forward is state.forward
+        and name in state.implementations
+        and _interface().get(name) is state.implementations[name]
+        and not has_hooks(getattr(module, "act_fn", None))
+    )

@@ -1,0 +1,100 @@
+"""Puts into words what each changed module did in its last call."""
+
+from collections.abc import Iterator
+
+from torch.nn import Module
+
+from epifuse.backend.tally import Tally
+from epifuse.hf.changes import Request, has_matrix, head_of
+from epifuse.hf.heads import Head
+from epifuse.hf.logits import Usage
+from epifuse.hf.overrides import states_of
+from epifuse.hf.regions import Region, Uncompiled, UnderUsersCompile
+from epifuse.hf.report import Entry
+from epifuse.hf.weights import Quantized
+
+_UNDER_USERS_COMPILE = (
+    "it is part of your own torch.compile, where `ef.explain` shows what is fused"
+)
+
+
+def entries_of(model: Module) -> Iterator[Entry]:
+    """Yield an entry for each region, head and quantized layer, and for each other matmul."""
+    if not any(any(states_of(module, Request)) for module in model.modules()):
+        return
+    heads: dict[Module | None, Head] = {}
+    for module in model.modules():  # an outer model is called first, and its head is the same
+        for state in states_of(module, Head):
+            if head_of(module) not in heads or heads[head_of(module)].outcome is None:
+                heads[head_of(module)] = state
+    yield from _visit("", model, heads)
+    for name, module in model.named_modules():
+        if (weights := next(states_of(module, Quantized), None)) and weights.sources:
+            yield Entry(name, is_fused=True, text=f"its weights, in {weights.format}")
+
+
+def _visit(
+    name: str, module: Module, heads: dict[Module | None, Head], is_in_region: bool = False
+) -> Iterator[Entry]:
+    if module in heads:
+        yield Entry(name, *_of_head(heads[module]))
+        return
+    if region := next(states_of(module, Region), None):
+        is_in_region = True
+        if has_matrix(module):
+            yield Entry(name, *_of_region(region))
+        if not (isinstance(region.outcome, Uncompiled) and region.outcome.is_split):
+            return
+    elif not is_in_region and _multiplies(module):
+        yield Entry(name, is_fused=False, text="it is outside the repeated blocks")
+    for key, child in module.named_children():
+        yield from _visit(f"{name}.{key}".removeprefix("."), child, heads, is_in_region)
+
+
+def _multiplies(module: Module) -> bool:
+    is_lookup = "Embedding" in type(module).__name__
+    return (
+        has_matrix(module, recurse=False)
+        and not is_lookup
+        and not any(states_of(module, Quantized))
+    )
+
+
+def _of_region(region: Region) -> tuple[bool, str]:
+    match region.outcome:
+        case Uncompiled(reason, is_split):
+            return False, f"{reason}, so it is compiled in parts" if is_split else reason
+        case Tally() as tally:
+            return _of_tally(tally)
+        case UnderUsersCompile():
+            return True, _UNDER_USERS_COMPILE
+    return True, "it has not run yet"
+
+
+def _of_tally(tally: Tally) -> tuple[bool, str]:
+    count, operations, left, has_experts = tally
+    because = f", because {', or '.join(sorted(left))}" if left else ""
+    parts = ["the experts' grouped matmuls"] if has_experts else []
+    if count:
+        epilogues = f" ({', '.join(operations)})" if operations else ""
+        parts.append(f"{count} of {count + left.total()} matmuls{epilogues}")
+    if not parts:
+        return False, f"Inductor compiles it, and no matmul is fused{because}"
+    return True, ", and ".join(parts) + (f". The rest are not fused{because}" if left else "")
+
+
+def _of_head(head: Head) -> tuple[bool, str]:
+    match head.outcome:
+        case str(reason):
+            return False, f"it computed the logits, because {reason}"
+        case Usage(is_loss_fused=True, is_computed=True):
+            return True, "the matmul and the loss. The logits were computed too, for other code"
+        case Usage(is_loss_fused=True):
+            return True, "the matmul and the loss, without the logits"
+        case Usage(is_computed=True):
+            return False, "it computed the logits, because the loss has no fused form"
+        case Usage():
+            return False, "no loss has been computed from its logits"
+        case UnderUsersCompile():
+            return True, _UNDER_USERS_COMPILE
+    return True, "it has not run yet"

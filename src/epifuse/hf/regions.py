@@ -1,0 +1,212 @@
+"""Runs a module as one compiled graph, or else runs its Python and compiles its submodules.
+
+A *region* is a module that is run in this way. At first these are a model's repeated blocks.
+"""
+
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, ModuleDict, ModuleList
+
+from epifuse.backend.entry import compile_graph
+from epifuse.backend.tally import Tally
+from epifuse.hf.caches import hiding_layer_index
+from epifuse.hf.graphs import CannotCompileError, Forward, Run, graphs_of
+from epifuse.hf.overrides import State, override, states_of
+from epifuse.plan.config import Config
+from epifuse.torch_compat import (
+    children_of,
+    dispatch_mode_count,
+    has_own_hooks,
+    is_jit_tracing,
+    is_transformed,
+)
+from epifuse.torch_compat.regions import replace_inductor, traced_local, while_tracing
+
+# The most graphs that one model compiles for one class. Code that counts its calls, or that depends
+# on a layer's index, would otherwise compile without end.
+_GRAPH_BUDGET = 32
+_ERROR_CHARACTERS = 200
+
+
+@dataclass
+class History:
+    """What the regions of one model have compiled, and have failed to."""
+
+    graph_counts: Counter[type] = field(default_factory=Counter)
+    failures: dict[tuple[Any, ...], "Uncompiled"] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Uncompiled:
+    """Why a call ran as Python, and whether its submodules were compiled in its place."""
+
+    reason: str
+    is_split: bool = False
+
+
+class UnderUsersCompile:
+    """The outcome of a call that is part of a graph of the user's own `torch.compile`."""
+
+
+@dataclass
+class Region(State):
+    config: Config
+    history: History
+    layer_idx: int | None
+    outcome: Tally | Uncompiled | UnderUsersCompile | None = None  # of its last call
+
+
+class _Generation(threading.local):
+    is_running = False
+
+
+_GENERATION = _Generation()
+_GENERATING = Uncompiled("`generate` runs the model's own code")
+_OBSERVED = Uncompiled("a dispatch mode, a tracer or a transform of torch.func is active")
+
+
+def add_region(module: Module, config: Config, history: History) -> None:
+    if not any(states_of(module, Region)):
+        indices = (vars(each).get("layer_idx") for each in module.modules())
+        layer_idx = next((index for index in indices if type(index) is int), None)
+        override(module, "forward", _forward, Region(config, history, layer_idx))
+
+
+def spare_generation(model: Module) -> None:
+    """Keep `model.generate` from compiling, which takes longer than most calls of it do."""
+    override(model, "generate", _generate, State())
+
+
+def _generate(_: Module, inner: Forward, __: State, /, *args: Any, **kwargs: Any) -> Any:
+    was_running, _GENERATION.is_running = _GENERATION.is_running, True
+    try:
+        return inner(*args, **kwargs)
+    finally:
+        _GENERATION.is_running = was_running
+
+
+def _forward(module: Module, inner: Forward, state: Region, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        while_tracing(join_users_graph)
+        return inner(*args, **kwargs)
+    if _GENERATION.is_running:
+        state.outcome = _GENERATING
+        return inner(*args, **kwargs)
+    return _run(module, inner, state, args, kwargs)
+
+
+def join_users_graph(context: Any) -> None:
+    """Under the user's plain `torch.compile`, have the backend compile the whole graph.
+
+    The function that is being traced has its override's state in a variable named `state`.
+    """
+    state = traced_local(context, "state")
+
+    def backend(*graph: Any, options: dict[str, Any]) -> Callable[..., Any]:
+        return compile_graph(*graph, options={**options, "config": state.config})
+
+    replace_inductor(context, backend)
+    state.outcome = UnderUsersCompile()
+
+
+@torch.compiler.disable
+def _run(
+    module: Module, inner: Forward, region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    arguments = (*args, *kwargs.values())
+    outcome: Run | Uncompiled | None = _why_never(region.config, arguments)
+    if outcome is None:
+        graphs = graphs_of(type(module).__name__, region.config)
+        with hiding_layer_index(arguments, region.layer_idx):
+            outcome = graphs.run(inner, args, kwargs) or _compile_and_run(
+                module,
+                region,
+                arguments,
+                lambda: graphs.compile_and_run(module, inner, args, kwargs),
+            )
+    if isinstance(outcome, Run):
+        region.outcome = outcome.tally
+        return outcome.result
+    region.outcome = outcome
+    if outcome.is_split:
+        for part in _parts(module):
+            add_region(part, region.config, region.history)
+    try:
+        return inner(*args, **kwargs)
+    except Exception:  # it was the arguments that were at fault, so a later call may compile
+        region.history.failures.pop(_kind_of_call(module, arguments), None)
+        raise
+
+
+def _why_never(config: Config, arguments: tuple[Any, ...]) -> Uncompiled | None:
+    """Return why no graph may run for this call, not even one that is compiled already."""
+    if dispatch_mode_count() or is_transformed() or is_jit_tracing():
+        return _OBSERVED
+    device = next((item.device for item in arguments if isinstance(item, Tensor)), None)
+    # A caller who names a route or an architecture gets fused calls on any device.
+    if device is None or not (device.type == "cuda" or config.route or config.arch):
+        return Uncompiled(f"its input is on {device or 'no device'}, and not on a GPU")
+    return None
+
+
+def _compile_and_run(
+    module: Module,
+    region: Region,
+    arguments: tuple[Any, ...],
+    attempt: Callable[[], Run | None],
+) -> Run | Uncompiled:
+    history, kind = region.history, _kind_of_call(module, arguments)
+    # A compiled hook would lose its side effects, or compile again for each of them.
+    for name, submodule in itertools.islice(module.named_modules(), 1, None):
+        if has_own_hooks(submodule):
+            return Uncompiled(f"`{name}` has a hook", is_split=True)
+    if kind in history.failures:
+        return history.failures[kind]
+    if history.graph_counts[type(module)] >= _GRAPH_BUDGET:
+        return Uncompiled(f"its class has compiled {_GRAPH_BUDGET} graphs already", is_split=True)
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return Uncompiled("a CUDA graph was captured before any call like this one")
+    try:
+        run = attempt()
+    except CannotCompileError as failure:
+        return history.failures.setdefault(kind, _described(failure.__cause__))
+    history.graph_counts[type(module)] += run is not None
+    return run or Uncompiled("torch.compile is switched off")
+
+
+def _kind_of_call(module: Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return what calls have in common if they would fail to compile for the same reason."""
+    structure = tuple((type(each), type(each).forward) for each in module.modules())
+    return structure, tuple(map(type, arguments)), module.training, torch.is_grad_enabled()
+
+
+def _described(error: BaseException | None) -> Uncompiled:
+    inductor_error = getattr(error, "inner_exception", None)
+    lines = str(inductor_error or error).strip().splitlines() or [""]
+    text = f"{type(inductor_error or error).__name__}: {lines[0][:_ERROR_CHARACTERS]}"
+    if inductor_error:
+        return Uncompiled(f"Inductor cannot compile it ({text})")
+    return Uncompiled(f"Dynamo cannot trace it as one graph ({text})", is_split=True)
+
+
+def _parts(module: Module) -> Iterator[Module]:
+    """Yield the children that gain from compiling, which a single operator does not."""
+    for child in module.children():
+        if isinstance(child, ModuleList | ModuleDict):
+            yield from _parts(child)
+        elif is_composite(child):
+            yield child
+
+
+def is_composite(module: Module) -> bool:
+    """Whether `module` has parameters, and is more than one of PyTorch's own layers."""
+    is_builtin = type(module).forward.__module__.startswith("torch.nn.")
+    has_children = bool(children_of(module))
+    return (has_children or not is_builtin) and next(module.parameters(), None) is not None
