@@ -115,13 +115,19 @@ def hoist(nodes: Iterable[Node], before: Node) -> None:
 
 def sink(nodes: Iterable[Node], before: Node) -> None:
     """Move whatever depends on `nodes` and is ahead of `before`, to just ahead of `before`."""
-    early, pending = set(), [user for node in nodes for user in node.users]
+    readers = [user for node in nodes for user in node.users]
+    for node in dependents_before(readers, before):
+        before.prepend(node)
+
+
+def dependents_before(nodes: Iterable[Node], end: Node) -> list[Node]:
+    """Return `nodes` and whatever depends on them, as far as they are ahead of `end`, in order."""
+    early, pending = set(), [*nodes]
     while pending:
-        if (node := pending.pop()) < before and node not in early:
+        if (node := pending.pop()) < end and node not in early:
             early.add(node)
             pending += node.users
-    for node in sorted(early):
-        before.prepend(node)
+    return sorted(early)
 
 
 def erase_unused(nodes: Iterable[Node]) -> None:

@@ -147,6 +147,11 @@ def is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
 
+def is_forward(node: Node) -> bool:
+    """Whether a node of a joint graph belongs to the forward pass."""
+    return node.meta.get("partitioner_tag") == "is_forward"
+
+
 def value(node: Node) -> torch.Tensor:
     """Return the fake tensor that stands for the node's value."""
     return node.meta["val"]  # type: ignore[no-any-return]

@@ -22,6 +22,7 @@ from epifuse.backend.graph.operations import (
     CAST,
     Kind,
     element_count,
+    is_forward,
     is_tensor,
     operation_of,
     operator_name,
@@ -56,7 +57,7 @@ def mark_stored_values(joint_graph: Graph, config: Config) -> None:
     """Mark the residual stream, the tables and the operands of maxima as stored."""
     stored, searched = [], []
     for node in joint_graph.nodes:
-        if _is_forward(node):
+        if is_forward(node):
             stored.append(_table(node) if node.target in _COSTLY else None)
             stored.append(_residual_sum(node) if matmul_of(node) else None)
         elif node.target is aten.eq.Tensor:
@@ -82,15 +83,11 @@ def remove_marks(graph: Graph) -> None:
         graph.erase_node(node)
 
 
-def _is_forward(node: Node) -> bool:
-    return node.meta.get("partitioner_tag") == "is_forward"
-
-
 def _searched(comparison: Node) -> Node | None:
     """Return the forward value in which the backward node `comparison` searches for a maximum."""
     sides = []
     for node in comparison.all_input_nodes:
-        while not _is_forward(node) and node.all_input_nodes:
+        while not is_forward(node) and node.all_input_nodes:
             node = node.all_input_nodes[0]
         sides.append(node)
     for elements, selected in itertools.permutations(sides, 2):
