@@ -542,3 +542,13 @@ def test_bad_arguments(cpu, change, error, message):
     sound = {"x": cpu.grid(4, 8), "weight": cpu.grid(5, 8), "target": torch.arange(4)}
     with pytest.raises(error, match=message):
         ef.linear_cross_entropy(**(sound | change))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "classes", "count"),
+    [(129, 1000, 1), (8192, 2**17, 6), (8192, 2**18, 8), (2**20, 2**18, 8)],
+)
+def test_the_chunks_cover_the_tokens_and_stay_few(tokens, classes, count):
+    parts = chunks.split_tokens(tokens, classes, chunks.CHUNKS)
+    assert [part.start for part in parts] == [0, *(part.stop for part in parts[:-1])]
+    assert (len(parts), parts[-1].stop) == (count, tokens)

@@ -31,6 +31,7 @@ CHUNKS = 6
 _TILE_ROWS = 128
 _FEWEST_ROWS = 512  # a smaller chunk mostly waits to load the weight and its gradient
 _FEWEST_LOGITS = 2**24
+_AMPLE_LOGITS = 2**28  # a larger chunk is no faster
 _FP16_TOP_EXPONENT = 14
 _BAD_TARGET = "epifuse: a `target` is neither one of the classes nor `ignore_index`"
 
@@ -49,15 +50,18 @@ class Options(NamedTuple):
     softcap: float | None
     dtype: torch.dtype  # the dtype of the matmuls' operands
     config: Config
-    chunks: int = CHUNKS  # the most chunks into which the tokens are split
+    chunks: int = CHUNKS  # the usual number of chunks into which the tokens are split
 
 
-def split_tokens(tokens: int, classes: int, most_chunks: int) -> list[slice]:
+def split_tokens(tokens: int, classes: int, usual_chunks: int) -> list[slice]:
     """Return each chunk's tokens.
 
-    A last token on its own joins the chunk before it, since a single row has kernels of its own.
+    There are up to a third more than `usual_chunks` if those would be very large. A last token on
+    its own joins the chunk before it, since a single row has kernels of its own.
     """
-    rows = max(ceil_div(tokens, most_chunks), _FEWEST_ROWS, _FEWEST_LOGITS // classes)
+    usual_rows = min(ceil_div(tokens, usual_chunks), _AMPLE_LOGITS // classes)
+    fewest_rows = max(_FEWEST_ROWS, _FEWEST_LOGITS // classes)
+    rows = max(usual_rows, fewest_rows, ceil_div(tokens, usual_chunks * 4 // 3))
     starts = range(0, max(tokens - 1, 1), round_up(rows, _TILE_ROWS))
     return [*map(slice, starts, [*starts[1:], tokens])]
 
