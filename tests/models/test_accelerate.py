@@ -115,6 +115,17 @@ def test_layers_lengths_and_equal_models_share_their_graphs(name):
     assert all(run(2 + index % 2, 10 + index) == first for index in range(10))
 
 
+def test_frozen_embeddings_give_the_first_layer_no_graph_of_its_own():
+    (ours, theirs, _), inputs = compiled_and_original("llama"), batch("llama")
+    step(ours, inputs)
+    graphs = graph_count()
+    for model in (ours, theirs):
+        model.model.embed_tokens.requires_grad_(False)
+    assert_same_step(ours, theirs, inputs)
+    assert graph_count() == graphs
+    assert not ours.requires_grad_(False)(**inputs).loss.requires_grad
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "t5"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generation_stays_and_compiles_nothing(name, cache):

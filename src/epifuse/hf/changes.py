@@ -9,11 +9,9 @@ from torch.nn import Module, ModuleList
 from epifuse.hf.experts import add_experts
 from epifuse.hf.heads import add_head
 from epifuse.hf.overrides import State, attach, states_of, undo_all
-from epifuse.hf.regions import History, add_region, is_composite, spare_generation
+from epifuse.hf.regions import History, add_region, is_composite, is_layer, spare_generation
 from epifuse.hf.weights import follow_originals_in, quantizable_layers, quantize_layer
 from epifuse.plan.config import Config
-
-_LAYER_BASE = "GradientCheckpointingLayer"  # the base class of transformers' repeated blocks
 
 
 @dataclass
@@ -81,17 +79,13 @@ def _regions(model: Module) -> list[Module]:
 def _blocks(module: Module, is_listed: bool = False) -> Iterator[Module]:
     """A block is one of transformers' layers, or else a member of a list with none of those."""
     is_member = is_listed and not isinstance(module, ModuleList) and is_composite(module)
-    if _is_layer(module) or (
-        is_member and has_matrix(module) and not any(map(_is_layer, module.modules()))
+    if is_layer(module) or (
+        is_member and has_matrix(module) and not any(map(is_layer, module.modules()))
     ):
         yield module
     else:
         for child in module.children():
             yield from _blocks(child, isinstance(module, ModuleList))
-
-
-def _is_layer(module: Module) -> bool:
-    return any(base.__name__ == _LAYER_BASE for base in type(module).__mro__)
 
 
 def has_matrix(module: Module, recurse: bool = True) -> bool:

@@ -33,6 +33,7 @@ from epifuse.torch_compat.regions import replace_inductor, traced_local, while_t
 # on a layer's index, would otherwise compile without end.
 _GRAPH_BUDGET = 32
 _ERROR_CHARACTERS = 200
+_LAYER_BASE = "GradientCheckpointingLayer"  # the base class of transformers' repeated blocks
 
 
 @dataclass
@@ -124,12 +125,13 @@ def _run(
     outcome: Run | Uncompiled | None = _why_never(region.config, arguments)
     if outcome is None:
         graphs = graphs_of(type(module).__name__, region.config)
+        inputs = _as_in_later_layers(module, args)
         with hiding_layer_index(arguments, region.layer_idx):
-            outcome = graphs.run(inner, args, kwargs) or _compile_and_run(
+            outcome = graphs.run(inner, inputs, kwargs) or _compile_and_run(
                 module,
                 region,
                 arguments,
-                lambda: graphs.compile_and_run(module, inner, args, kwargs),
+                lambda: graphs.compile_and_run(module, inner, inputs, kwargs),
             )
     if isinstance(outcome, Run):
         region.outcome = outcome.tally
@@ -143,6 +145,22 @@ def _run(
     except Exception:  # it was the arguments that were at fault, so a later call may compile
         region.history.failures.pop(_kind_of_call(module, arguments), None)
         raise
+
+
+def _as_in_later_layers(module: Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Have the input of the first layer that trains require grad, as those of the later ones do.
+
+    Behind frozen embeddings, as in LoRA, that layer would otherwise double the time to compile.
+    The wasted gradient is a small part of one layer. A layer never writes to its input, since
+    transformers may checkpoint it.
+    """
+    x = args[0] if args else None
+    if type(x) is not Tensor or x.requires_grad or not torch.is_grad_enabled():
+        return args
+    trains = is_layer(module) and any(each.requires_grad for each in module.parameters())
+    if not trains or not x.is_floating_point() or x.is_inference():
+        return args
+    return x.detach().requires_grad_(), *args[1:]
 
 
 def _why_never(config: Config, arguments: tuple[Any, ...]) -> Uncompiled | None:
@@ -210,3 +228,8 @@ def is_composite(module: Module) -> bool:
     is_builtin = type(module).forward.__module__.startswith("torch.nn.")
     has_children = bool(children_of(module))
     return (has_children or not is_builtin) and next(module.parameters(), None) is not None
+
+
+def is_layer(module: Module) -> bool:
+    """Whether `module` is one of transformers' repeated blocks."""
+    return any(base.__name__ == _LAYER_BASE for base in type(module).__mro__)
