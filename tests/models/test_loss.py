@@ -343,12 +343,13 @@ def test_only_the_matmuls_that_are_needed_run(cpu, matmul_shapes, wanted, reduct
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_evaluation_is_one_matmul(target, matmul_shapes, mode):
+def test_evaluation_is_one_matmul_on_hopper_and_chunked_elsewhere(target, matmul_shapes, mode):
     x, weight, labels = problem(target)
     with mode():
         loss = ef.linear_cross_entropy(x.clone(), weight, labels, config=target.config())
     torch.testing.assert_close(loss, loss_of(logits_of(x, weight), labels).float().detach())
-    assert matmul_shapes == [(300, 40, 209)]
+    rows = [300] if target.route == "hopper" else [128, 128, 44]
+    assert matmul_shapes == [(count, 40, 209) for count in rows]
 
 
 def test_training_shapes_need_no_copies_and_no_slow_stores(monkeypatch):

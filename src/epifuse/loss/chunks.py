@@ -22,6 +22,7 @@ from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import ceil_div, round_up
 from epifuse.routes.async_compile import foresee
 from epifuse.routes.other_lengths import layer_of
+from epifuse.routes.select import route_for
 from epifuse.runtime.compile_threads import thread_count
 from epifuse.torch_compat import assert_async
 
@@ -150,6 +151,16 @@ class ChunkedLayer:
         """Return the body and the tail, unless they are empty."""
         return [columns for columns in (self._body, self._tail) if columns.stop > columns.start]
 
+    def _reduced_by_token(self, reduce: Callable[[slice], Sequence[Tensor]]) -> list[Tensor]:
+        """Join the results of `reduce` for all the tokens. On Hopper, one call takes them all."""
+        options, tokens = self._options, len(self._x)
+        chunks = [slice(0, tokens)]
+        route, *_ = route_for(options.dtype, self._x.device, options.config)
+        if route != "hopper" or options.config.tile:  # the matmul may then store its logits
+            chunks = split_tokens(tokens, len(self._weight), options.chunks)
+        parts = [*map(reduce, chunks)]
+        return [*parts[0]] if len(parts) == 1 else [*map(torch.cat, zip(*parts, strict=True))]
+
     def _gradients(
         self, fills: Sequence[Fill], unit: Tensor, wanted: Sequence[bool]
     ) -> list[Tensor]:
@@ -227,7 +238,7 @@ class Head(ChunkedLayer):
         self._on_target = weights * (1 - options.label_smoothing) if share else weights
 
     def summary(self) -> list[Tensor]:
-        """Return the summary of all the classes, from one matmul that stores no logits."""
+        """Return the summary of all the classes, without storing the logits."""
         return self._summary(slice(0, len(self._weight)))
 
     def loss(self, summary: Sequence[Tensor]) -> Tensor:
@@ -289,10 +300,11 @@ class Head(ChunkedLayer):
         return self._gradients(fills, unit, wanted)
 
     def _summary(self, columns: slice) -> list[Tensor]:
-        arguments = self._classes(columns), self._target - columns.start
-        return [
-            *self._logits_matmul(self._x, self._weight[columns].T, epilogues.summarise, *arguments)
-        ]
+        weight, target = self._weight[columns].T, self._target - columns.start
+        epilogue = epilogues.summarise, self._classes(columns)
+        return self._reduced_by_token(
+            lambda rows: [*self._logits_matmul(self._x[rows], weight, *epilogue, target[rows])]
+        )
 
     def _labels(self, grad_loss: Tensor | None) -> tuple[Labels, Tensor]:
         """Return the tokens' `Labels`, and a unit by which to multiply the logits' gradient.

@@ -18,10 +18,8 @@ from epifuse.loss.chunks import (
     fp16_boost,
     rows_of,
     split_classes,
-    split_tokens,
 )
 from epifuse.loss.epilogues import FAR_BELOW, WIDE_GROUP, Extras, Groups, Slopes, Softmax
-from epifuse.routes.select import route_for
 
 
 def spread(values: Sequence[Any], present: Sequence[bool]) -> list[Any]:
@@ -42,14 +40,8 @@ class LogProbs(ChunkedLayer):
         self._scale = scale
 
     def softmax(self, extras: Extras) -> Softmax:
-        """Return each token's softmax. On Hopper, one matmul takes all the tokens."""
-        options, tokens = self._options, len(self._x)
-        chunks = [slice(0, tokens)]
-        route, *_ = route_for(options.dtype, self._x.device, options.config)
-        if route != "hopper" or options.config.tile:  # the matmul may then store its logits
-            chunks = split_tokens(tokens, len(self._weight), options.chunks)
-        parts = [self._softmax_of(rows, extras) for rows in chunks]
-        fields = parts[0] if len(parts) == 1 else [*map(torch.cat, zip(*parts, strict=True))]
+        """Return each token's softmax."""
+        fields = self._reduced_by_token(lambda rows: self._softmax_of(rows, extras))
         return Softmax(*spread(fields, [True, True, True, extras.entropy, extras.argmax]))
 
     def results(self, softmax: Softmax, extras: Extras) -> list[Tensor]:
