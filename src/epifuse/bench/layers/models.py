@@ -15,6 +15,10 @@ import torch
 from torch import Tensor
 
 import epifuse as ef
+from epifuse.bench.layers.backend import compiled
+from epifuse.bench.layers.comparison import OURS, Row, cases_of
+from epifuse.bench.layers.fine_tuning import accelerated
+from epifuse.bench.layers.workloads import LLAMA_1B, LLAMA_8B, TRAINED_TOKENS, WORKLOADS
 from epifuse.bench.report import Measurement, Options
 from epifuse.bench.timing import in_a_new_process
 from epifuse.runtime.compile_threads import THREADS_VARIABLE
@@ -23,26 +27,24 @@ from epifuse.torch_compat import foreach_sub_
 
 TITLE = "Speed relative to the model as it was, sustained, and peak memory"
 SUMMARISED = False
-FLAGS = ()
+FLAGS = ("--compile",)
 
-_LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
-LLAMA_1B = {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-LLAMA_8B = {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-TRAINED_TOKENS, ENCODED_TOKENS, CACHED_TOKENS = (4, 2048), (64, 512), 512
+ENCODED_TOKENS, CACHED_TOKENS = (64, 512), 512
 NEW_TOKENS = (4, 1531), (4, 750), (1, 509), (1, 150)  # in the steps after the first
 _GENERATED_TOKENS = 16
+_COMPILED_WORKLOADS = "llama1b", "llama1b_512", "llama8b"  # of 4 layers, for `--compile`
 _TRAINING = "Llama-3.2-1B, a step of 4 x 2,048 tokens"
 _HEATING_ROUNDS, _TIMED_ROUNDS = 3, 9
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     """The models are fixed, so `--shape` does not apply. Without transformers there are none."""
+    if not importlib.util.find_spec("transformers"):
+        return []
     benchmarks = training, encoding, decoding, generation, first_steps
-    return [
-        partial(benchmark, options)
-        for benchmark in benchmarks
-        if importlib.util.find_spec("transformers")
-    ]
+    sides = {OURS: accelerated, "torch.compile": compiled}
+    rows = [Row(WORKLOADS[name], sides) for name in _COMPILED_WORKLOADS if options.torch_compile]
+    return [*cases_of(rows, options.dtype), *(partial(each, options) for each in benchmarks)]
 
 
 def _model(kind: str, options: Options, **sizes: Any) -> Any:

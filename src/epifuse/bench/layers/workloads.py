@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from epifuse.bench.layers.models import LLAMA_1B, LLAMA_8B, TRAINED_TOKENS
 from epifuse.bench.layers.plain_models import Dit, Gpt
 
 
@@ -144,6 +143,10 @@ def _resnet(workload: Workload, dtype: torch.dtype) -> Instance:
     return _classifier(model, workload, dtype)
 
 
+TRAINED_TOKENS = 4, 2048
+_LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA_1B = {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+LLAMA_8B = {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 _TIED_LLAMA = {"model_type": "llama", "tie_word_embeddings": True}
 _LLAMA_1B = {**LLAMA_1B, **_TIED_LLAMA}
 _LLAMA_3B = {**_LLAMA_1B, "hidden_size": 3072, "num_attention_heads": 24}
