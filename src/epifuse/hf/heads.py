@@ -25,6 +25,7 @@ from epifuse.torch_compat.regions import while_tracing
 # The keywords that show that a loss will follow. A `Trainer` that smooths the labels keeps them
 # from the model, but still passes their number.
 _LOSS_KEYWORDS = "labels", "shift_labels", "num_items_in_batch"
+_BYPASSED = "other code has bypassed the head, as TRL's trainers do for their own chunked loss"
 
 DeferredLogits.SHORTCUTS = SHORTCUTS
 
@@ -37,25 +38,47 @@ class Head(State):
     outcome: Usage | UnderUsersCompile | str | None = None  # a string says why it was not deferred
 
 
+@dataclass
+class _Backbone(State):
+    """The state of the part of a model that comes before its head."""
+
+    head: Head
+
+
 def add_head(model: Module, config: Config) -> None:
-    override(model, "forward", _forward, Head(config))
+    override(model, "forward", _forward, state := Head(config))
+    backbone = getattr(model, "base_model", model)
+    if isinstance(backbone, Module) and backbone is not model:
+        override(backbone, "forward", _backbone_forward, _Backbone(state))
+
+
+def _backbone_forward(_: Module, inner: Any, state: _Backbone, /, *args: Any, **kwargs: Any) -> Any:
+    """Forget the head's last outcome, since this may be all of the model that a caller runs."""
+    if not torch.compiler.is_compiling():
+        state.head.outcome = _BYPASSED
+    return inner(*args, **kwargs)
 
 
 def _forward(model: Any, inner: Any, state: Head, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         while_tracing(join_users_graph)
         return inner(*args, **kwargs)
-    if not (model.training and torch.is_grad_enabled()):
-        state.outcome = "the model is not training"
+    if not model.training:
+        reason = "the model is not training"
+    elif not torch.is_grad_enabled():
+        reason = "gradients are disabled"
     elif all(kwargs.get(keyword) is None for keyword in _LOSS_KEYWORDS):
-        state.outcome = "the model was given no `labels=`"
+        reason = "the model was given no `labels=`"
     elif is_transformed() or is_jit_tracing():
-        state.outcome = "a tracer or a transform of torch.func is active"
+        reason = "a tracer or a transform of torch.func is active"
     else:
-        state.outcome = "it does not call `F.linear` on ordinary tensors"
+        state.outcome = _BYPASSED
         with _deferring(model.get_output_embeddings(), state):
             return inner(*args, **kwargs)
-    return inner(*args, **kwargs)
+    try:
+        return inner(*args, **kwargs)
+    finally:
+        state.outcome = reason
 
 
 @contextlib.contextmanager
@@ -65,6 +88,7 @@ def _deferring(head: Module, state: Head) -> Iterator[None]:
 
     def enter(*_: Any) -> None:
         if threading.get_ident() == thread:
+            state.outcome = "it does not call `F.linear` on ordinary tensors"
             mode.enter_context(_DeferLinear(state, is_sharded_between_calls(head)))
 
     def leave(*_: Any) -> None:
@@ -105,7 +129,6 @@ class _DeferLinear(TorchFunctionMode):
         x = input.reshape(-1, input.shape[-1])
         operands = Operands(x, weight, bias, dtype, self._state.config)
         if self._is_sharded:
-            operands.is_sharded = True
             operands.copy_weights()
         self._state.outcome = operands.usage
         return deferred_linear(operands, input.shape[:-1])

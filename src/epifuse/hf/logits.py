@@ -5,6 +5,7 @@ and a few pointwise operators keep it deferred. `losses` then computes a loss fr
 the head, and any other operator computes the values first.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -61,8 +62,8 @@ class Operands:
     ) -> None:
         self.x, self.weight, self.bias, self.dtype, self.config = x, weight, bias, dtype, config
         self.usage = Usage()
-        self.is_sharded = False
         self.is_watched = False  # a hook waits for the gradient of the logits
+        self.fsdp_hooks: list[Callable[[Tensor], Any]] = []  # on the logits, innermost unit first
         self.uncomputed: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._is_copied, self._versions = False, self._current_versions()
 
@@ -89,6 +90,14 @@ class Operands:
     def cast(self) -> list[Tensor]:
         self.check()
         return [tensor.detach().to(self.dtype) for tensor in self._tensors()]
+
+    def add_fsdp_hooks(self, result: Tensor) -> None:
+        """Give `result` FSDP's hooks on the logits, which its backward pass will not reach.
+
+        They gather the weights of the head's unit and of the units around it.
+        """
+        for hook in reversed(self.fsdp_hooks) if result.requires_grad else ():
+            result.register_hook(hook)
 
     def outlive_step(self, result: Tensor) -> None:
         """Copy the weights when the backward pass reaches `result`, if the logits may yet be read.
@@ -180,9 +189,10 @@ class DeferredLogits(Tensor):
             if func in _RAW_METHODS and isinstance(args[0], cls):
                 plain = args[0].computed().detach().requires_grad_(args[0].requires_grad)
                 return func(plain, *args[1:], **kwargs)
-            if func in (Tensor.register_hook, Tensor.retain_grad):
-                operands = args[0].buffer.operands
-                operands.is_watched = not operands.is_sharded  # FSDP's hook only gathers weights
+            if func is Tensor.register_hook and _is_from_fsdp(args[1]):
+                args[0].buffer.operands.fsdp_hooks.append(args[1])
+            elif func in (Tensor.register_hook, Tensor.retain_grad):
+                args[0].buffer.operands.is_watched = True
             shortcut = cls.SHORTCUTS.get(func)
             result = shortcut(*args, **kwargs) if shortcut else None
             return func(*args, **kwargs) if result is None else result
@@ -199,6 +209,11 @@ class DeferredLogits(Tensor):
                     return deferred
             args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs))
             return func(*args, **kwargs)
+
+
+def _is_from_fsdp(hook: Any) -> bool:
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp.")
 
 
 def _deferred(func: Any, tensor: DeferredLogits, args: Any, kwargs: Any) -> DeferredLogits | None:

@@ -46,6 +46,7 @@ class _Formula(NamedTuple):
 
     def finish(self, result: Tensor) -> Tensor:
         self.operands.usage.is_loss_fused = True
+        self.operands.add_fsdp_hooks(result)
         self.operands.outlive_step(result)
         return result
 

@@ -86,7 +86,7 @@ def _of_tally(tally: Tally) -> tuple[bool, str]:
 def _of_head(head: Head) -> tuple[bool, str]:
     match head.outcome:
         case str(reason):
-            return False, f"it computed the logits, because {reason}"
+            return False, f"the loss is not fused, because {reason}"
         case Usage(is_loss_fused=True, is_computed=True):
             return True, "the matmul and the loss. The logits were computed too, for other code"
         case Usage(is_loss_fused=True):

@@ -21,6 +21,7 @@ T = TypeVar("T")
 Behavior = Callable[..., Any]
 
 _OVERRIDES = "_epifuse_overrides"
+_BEFORE_ACCELERATE = "_original_forward"  # set when Accelerate wraps `forward` in an autocast
 
 
 class State:
@@ -61,7 +62,11 @@ def override(module: Module, name: str, behavior: Behavior, state: State) -> Non
     original = getattr(type(module), name)
     function.__name__, function.__doc__ = name, original.__doc__
     function.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
-    _add(module, _Override(state, name, function, vars(module).get(name)))
+    previous = vars(module).get(name)
+    if _BEFORE_ACCELERATE in vars(module) and hasattr(previous, "__wrapped__"):
+        # `unwrap_model` follows these links, and would bind this method twice if they ended here.
+        function.__wrapped__ = previous.__wrapped__  # type: ignore[attr-defined,union-attr]
+    _add(module, _Override(state, name, function, previous))
     vars(module)[name] = MethodType(function, module)
 
 
