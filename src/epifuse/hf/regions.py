@@ -121,7 +121,7 @@ def join_users_graph(context: Any) -> None:
 def _run(
     module: Module, inner: Forward, region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    arguments = (*args, *kwargs.values())
+    arguments, failure_count = (*args, *kwargs.values()), len(region.history.failures)
     outcome: Run | Uncompiled | None = _why_never(region.config, arguments)
     if outcome is None:
         graphs = graphs_of(type(module).__name__, region.config)
@@ -136,14 +136,17 @@ def _run(
     if isinstance(outcome, Run):
         region.outcome = outcome.tally
         return outcome.result
-    region.outcome = outcome
+    region.outcome, has_just_failed = outcome, len(region.history.failures) > failure_count
     if outcome.is_split:
         for part in _parts(module):
             add_region(part, region.config, region.history)
     try:
         return inner(*args, **kwargs)
-    except Exception:  # it was the arguments that were at fault, so a later call may compile
-        region.history.failures.pop(_kind_of_call(module, arguments), None)
+    except Exception:
+        # If the arguments were at fault, a later call may compile. An older failure stands, since
+        # checkpointing ends each recomputation with an exception.
+        if has_just_failed:
+            region.history.failures.pop(_kind_of_call(module, arguments), None)
         raise
 
 
