@@ -11,6 +11,8 @@ from helpers import Target
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 # Most tests make a call once, so the kernels for its other lengths would never run.
 os.environ["EPIFUSE_COMPILE_AHEAD_THREADS"] = "0"
+# TRL's trainers would otherwise report each run to Hugging Face.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
