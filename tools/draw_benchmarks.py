@@ -33,15 +33,6 @@ ROWS = {
     ),
     "Small M, MXFP4 / Humming with PDL": ("formats", "ours / Humming, PDL", "MXFP4"),
     "Small M, int4, bf16 scales / Humming with PDL": ("formats", "ours / Humming, PDL", "int4.*L2"),
-    "Llama-3.2-1B training / eager": ("models", "eager", "a step of"),
-    # Without padding, only the peer builds an attention mask, so that case does not measure fusion.
-    "Llama-3.2-1B training / torch.compile, same attention": (
-        "models",
-        "both compiled, padded",
-        "",
-    ),
-    "BERT-base inference / eager": ("models", "eager", "BERT"),
-    "Llama-3-8B decoding in a CUDA graph, int4 / bf16": ("models", "eager", "int4"),
 }
 # Speeds from docs/reference/benchmarks.md that `epifuse bench` does not measure. The command times
 # int4 only with bf16 scales, which would overstate what the default arguments give.
