@@ -48,6 +48,7 @@ nav:
   - Guides:
       - guides/torch-compile.md
       - guides/models.md
+      - guides/fine-tuning.md
       - guides/epilogues.md
       - guides/training.md
       - guides/quantization.md

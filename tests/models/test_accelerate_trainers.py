@@ -2,6 +2,8 @@
 
 import copy
 import random
+import re
+import runpy
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -10,6 +12,7 @@ import pytest
 import torch
 from accelerated import assert_same_step, batch, distance
 from cases.models import random_model
+from doc_examples import ROOT
 from fine_tuning import (
     FUSED_LOSS,
     accelerate,
@@ -301,3 +304,17 @@ def test_accelerate_can_remove_its_autocast(is_first):
     assert head_entry(report) == FUSED_LOSS
     assert_same_step(accelerator.unwrap_model(ours, keep_fp32_wrapper=False), theirs, inputs)
     assert (head_entry(report) == FUSED_LOSS) == is_first
+
+
+def test_the_example_trains_a_folders_model_to_the_same_losses(tmp_path, capsys, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for part in (random_model("llama"), tokenizer()):
+        part.save_pretrained("model")
+    (text := tmp_path / "text").write_text("".join(texts(0)))
+    example = runpy.run_path(ROOT / "examples" / "fine_tune.py")
+    example["main"]("model", text, steps=4)
+    printed = capsys.readouterr().out
+    assert FUSED_LOSS in printed
+    assert float(re.search(r"differ by at most (\S+)\.\n", printed)[1]) < 1e-4
+    assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")

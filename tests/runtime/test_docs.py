@@ -29,6 +29,8 @@ def _isolated(tmp_path, monkeypatch):
 def test_an_example_runs_alone(example, device, tmp_path):
     if "transformers" in example.code:
         pytest.importorskip("transformers", minversion="5.0")
+    for package in re.findall(r"^from (peft|trl) import", example.code, re.MULTILINE):
+        pytest.importorskip(package)
     if example.needs_torchrun:
         torchrun(2, example.write(tmp_path, device))
     else:
