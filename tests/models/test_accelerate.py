@@ -1,9 +1,11 @@
 """`ef.accelerate` on small random models of transformers, against the unchanged models."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import pkgutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -19,6 +21,9 @@ from accelerated import (
 )
 from backend import REFERENCE
 from cases.models import MODELS, every_expert, random_model
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import epifuse as ef
 
@@ -166,8 +171,26 @@ def test_hidden_states_and_attentions_stay(name):
         assert distance(torch.stack(actual[key]), torch.stack(expected[key])) < 1e-5
 
 
-def test_the_routers_loss_stays():
+@torch.no_grad()
+def test_asking_for_hidden_states_leaves_the_blocks_whole():
+    *models, report = compiled_and_original("llama", attn_implementation="eager")
+    inputs, graphs = batch("llama"), graph_count()
+    for key in ("hidden_states", "logits", "attentions"):
+        asked = {} if key == "logits" else {f"output_{key}": True}
+        actual, expected = (torch.stack([*model(**inputs, **asked)[key]]) for model in models)
+        assert distance(actual, expected) < 1e-5
+        if key != "attentions":
+            assert report.left[BLOCK].startswith("Inductor compiles it")
+        if key == "hidden_states":
+            assert graph_count() - graphs == 2  # a layer's, and the last norm's
+    assert report.left[BLOCK].startswith("a call has asked for the output of `self_attn`")
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_the_routers_loss_stays(is_checkpointed):
     ours, theirs, report = compiled_and_original("mixtral", output_router_logits=True)
+    if is_checkpointed:
+        ours.gradient_checkpointing_enable({"use_reentrant": False})
     assert_same_step(ours, theirs, batch("mixtral"))
     assert report.swapped[f"{BLOCK}.mlp.experts"] == "the experts' grouped matmuls"
 
@@ -184,6 +207,48 @@ def test_checkpointing_with_two_lengths_in_one_backward_pass(is_reentrant):
     )
     assert distance(actual, expected) < 1.2 * distance(plain, expected)
     assert_blocks_are_fused(ours, report)
+
+
+def test_a_checkpoint_runs_its_own_graph_again_and_not_a_later_one():
+    class Summing(torch.nn.Linear):
+        def forward(self, x):  # a graph saves a sum of many rows, but not of few
+            x = super().forward(x)
+            return (x * x.square().sum(2, keepdim=True).sin()) @ self.weight
+
+    ours, inputs = Summing(16, 16), [torch.randn(2, 3, rows, 16) / 8 for rows in (2, 30)]
+    theirs, graphs = copy.deepcopy(ours), graph_count()
+    ef.accelerate(ours, config=REFERENCE)
+    for model in (ours, theirs):
+        sum(checkpoint(model, x, use_reentrant=False).sum() for x in inputs).backward()
+    assert graph_count() - graphs == 2
+    assert distance(ours.weight.grad, theirs.weight.grad) < 1e-5
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("watcher", ["hook", "global hook", "mode"])
+def test_a_checkpoint_repeats_a_forward_pass_that_alone_was_watched(watcher, is_reentrant):
+    options = {"attention_dropout": 0.5, "attn_implementation": "eager", "num_hidden_layers": 1}
+    ours, theirs, _ = compiled_and_original("llama", **options)
+    inputs, gradients = batch("llama"), []
+    for model in (ours, theirs):
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        with contextlib.ExitStack() as watching:
+            if watcher == "hook":
+                projection = model.model.layers[0].self_attn.q_proj
+                watching.enter_context(projection.register_forward_hook(_ignore))
+            elif watcher == "global hook":
+                watching.enter_context(register_module_forward_hook(_ignore))
+            else:
+                watching.enter_context(FlopCounterMode(display=False))
+            torch.manual_seed(0)
+            loss = model(**inputs).loss
+        loss.backward()
+        gradients.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+    assert distance(*gradients) < 1e-5
+
+
+def _ignore(*_):
+    pass
 
 
 def test_a_later_step_may_retain_its_graph():
@@ -250,6 +315,30 @@ def test_a_later_hook_sees_and_changes_what_it_did():
         hook.remove()
     ours(**inputs)
     assert report.left == {}
+
+
+@torch.no_grad()
+def test_a_later_hook_for_all_modules_sees_each_of_them():
+    (ours, theirs, report), inputs, seen = compiled_and_original("llama"), batch("llama"), ([], [])
+    ours(**inputs)
+    for model, kinds in zip((ours, theirs), seen, strict=True):
+        with register_module_forward_hook(lambda each, *_, to=kinds: to.append(type(each))):
+            model(**inputs)
+    assert seen[0] == seen[1]
+    assert report.left[BLOCK] == "a hook is registered for all modules"
+
+
+@torch.no_grad()
+def test_threads_compile_each_graph_once():
+    ours, theirs, report = compiled_and_original("llama")
+    batches, graphs = [batch("llama") for _ in range(40)], graph_count()
+    with ThreadPoolExecutor(len(batches)) as pool:
+        results = [*pool.map(torch.no_grad(functools.partial(logits_of, ours)), batches)]
+    for actual, inputs in zip(results, batches, strict=True):
+        assert distance(actual, logits_of(theirs, inputs)) < 1e-5
+    assert graph_count() - graphs == 2  # a layer's, and the last norm's
+    ours(**batches[0], use_cache=False)  # the waiting threads have not used up the budget
+    assert report.left[BLOCK].startswith("Inductor compiles it")
 
 
 def _bent(x):
@@ -367,6 +456,27 @@ def test_a_block_that_is_not_one_graph_is_compiled_in_parts():
     assert_as_near_to_fp32(ours, theirs, batch("llama"))
     assert report.left[BLOCK].startswith("Dynamo cannot trace it as one graph")
     assert "matmuls" in report.swapped[f"{BLOCK}.self_attn"]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "reason"),
+    [((6, 7, 8, 9), "it has a Python loop whose length changes"), ((4000, 6), "it unrolls to")],
+)
+@torch.no_grad()
+def test_a_loop_over_the_tokens_is_left_to_python(lengths, reason):
+    class Recurrent(torch.nn.Linear):
+        def forward(self, x):
+            state = 0
+            for index in range(len(x)):
+                state = x[index] + state / 2
+            return super().forward(state)
+
+    ours, graphs = Recurrent(16, 16), graph_count()
+    theirs, report = copy.deepcopy(ours), ef.accelerate(ours, config=REFERENCE)
+    for x in (torch.randn(length, 16) for length in lengths):
+        assert distance(ours(x), theirs(x)) < 1e-5
+    assert report.left[""].startswith(reason)
+    assert graph_count() - graphs <= 1
 
 
 def test_a_call_with_bad_arguments_raises_as_before_and_stops_no_later_fusion():

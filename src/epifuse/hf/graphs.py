@@ -15,10 +15,17 @@ from torch.nn import Module
 from epifuse.backend.entry import compile_graph
 from epifuse.backend.tally import Tally, counts, tally_since
 from epifuse.hf.caches import DYNAMIC_SOURCES
+from epifuse.hf.hooks import skipping_recorders
+from epifuse.hf.loops import NODE_LIMIT, LoopError, Loops
 from epifuse.hf.patches import TracedCode, check_calls
 from epifuse.plan.config import Config
 from epifuse.torch_compat import tree_leaves
-from epifuse.torch_compat.regions import compiling_shared_graph, mark_dynamic, without_compiling
+from epifuse.torch_compat.regions import (
+    compiling_shared_graph,
+    limiting_nodes,
+    mark_dynamic,
+    without_compiling,
+)
 
 Forward = Callable[..., Any]
 
@@ -62,7 +69,7 @@ class Graphs:
         function = FunctionType(_call.__code__.replace(co_name=self._name), globals())
         self._cached = without_compiling(function)
         self._compiling = torch.compile(function, backend=self._backend, fullgraph=True)
-        self._traced_code = TracedCode()
+        self._traced_code, self._loops = TracedCode(), Loops()
 
     def run(self, forward: Forward, args: Sequence[Any], kwargs: dict[str, Any]) -> Run | None:
         """Run a graph whose guards hold, or return None if there is none."""
@@ -81,7 +88,13 @@ class Graphs:
             mark_dynamic(tensor, _varying_dims(tensor, is_first=index == 0))
         _RUNNING.tally, _RUNNING.counts_before_tracing = None, counts()
         try:
-            with compiling_shared_graph(DYNAMIC_SOURCES, _GRAPH_LIMIT):
+            with (
+                skipping_recorders(),
+                limiting_nodes(
+                    NODE_LIMIT, LoopError(f"it unrolls to over {NODE_LIMIT} operations")
+                ),
+                compiling_shared_graph(DYNAMIC_SOURCES, _GRAPH_LIMIT),
+            ):
                 return _as_run(self._compiling(forward, args, kwargs))
         except Exception as error:
             if _RUNNING.tally is not None:
@@ -90,6 +103,7 @@ class Graphs:
 
     def _backend(self, module: GraphModule, example_inputs: Sequence[Any]) -> Forward:
         check_calls(module.graph)
+        self._loops.check(module.graph)
         compiled = compile_graph(module, example_inputs, options={"config": self._config})
         tally = tally_since(_RUNNING.counts_before_tracing)
 

@@ -32,7 +32,8 @@ class TracedCode:
 
     def _watch(self, owner: Any, names: set[str]) -> None:
         getter = operator.attrgetter(*names)
-        self._owners[id(owner)] = weakref.ref(owner), getter, getter(owner)
+        # The dictionary is a new one, since another thread may be reading the old one.
+        self._owners = self._owners | {id(owner): (weakref.ref(owner), getter, getter(owner))}
 
     def is_patched(self) -> bool:
         try:

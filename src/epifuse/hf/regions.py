@@ -3,7 +3,6 @@
 A *region* is a module that is run in this way. At first these are a model's repeated blocks.
 """
 
-import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,16 +17,24 @@ from epifuse.backend.entry import compile_graph
 from epifuse.backend.tally import Tally
 from epifuse.hf.caches import hiding_layer_index
 from epifuse.hf.graphs import CannotCompileError, Forward, Run, graphs_of
+from epifuse.hf.hooks import has_global_hooks, hooked_part, recorded_part
+from epifuse.hf.loops import LoopError
 from epifuse.hf.overrides import State, override, states_of
 from epifuse.plan.config import Config
 from epifuse.torch_compat import (
     children_of,
     dispatch_mode_count,
-    has_own_hooks,
     is_jit_tracing,
     is_transformed,
 )
-from epifuse.torch_compat.regions import replace_inductor, traced_local, while_tracing
+from epifuse.torch_compat.regions import (
+    compile_lock,
+    is_in_autograd_function,
+    is_in_backward,
+    replace_inductor,
+    traced_local,
+    while_tracing,
+)
 
 # The most graphs that one model compiles for one class. Code that counts its calls, or that depends
 # on a layer's index, would otherwise compile without end.
@@ -50,6 +57,7 @@ class Uncompiled:
 
     reason: str
     is_split: bool = False
+    may_pass: bool = False  # the reason may be gone by the backward pass
 
 
 class UnderUsersCompile:
@@ -62,6 +70,8 @@ class Region(State):
     history: History
     layer_idx: int | None
     outcome: Tally | Uncompiled | UnderUsersCompile | None = None  # of its last call
+    recorded: str | None = None  # a submodule whose output some call has asked for
+    to_repeat: Uncompiled | None = None  # if a checkpoint runs it again in the backward pass
 
 
 class _Generation(threading.local):
@@ -70,7 +80,10 @@ class _Generation(threading.local):
 
 _GENERATION = _Generation()
 _GENERATING = Uncompiled("`generate` runs the model's own code")
-_OBSERVED = Uncompiled("a dispatch mode, a tracer or a transform of torch.func is active")
+_OBSERVED = Uncompiled(
+    "a dispatch mode, a tracer or a transform of torch.func is active", may_pass=True
+)
+_HOOKED = Uncompiled("a hook is registered for all modules", may_pass=True)
 
 
 def add_region(module: Module, config: Config, history: History) -> None:
@@ -94,7 +107,8 @@ def _generate(_: Module, inner: Forward, __: State, /, *args: Any, **kwargs: Any
 
 
 def _forward(module: Module, inner: Forward, state: Region, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
+    # `is_compiling` would also be true while another thread compiles.
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
         while_tracing(join_users_graph)
         return inner(*args, **kwargs)
     if _GENERATION.is_running:
@@ -122,7 +136,7 @@ def _run(
     module: Module, inner: Forward, region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     arguments, failure_count = (*args, *kwargs.values()), len(region.history.failures)
-    outcome: Run | Uncompiled | None = _why_never(region.config, arguments)
+    outcome: Run | Uncompiled | None = _why_never(module, region, arguments)
     if outcome is None:
         graphs = graphs_of(type(module).__name__, region.config)
         inputs = _as_in_later_layers(module, args)
@@ -131,8 +145,11 @@ def _run(
                 module,
                 region,
                 arguments,
+                lambda: graphs.run(inner, inputs, kwargs),
                 lambda: graphs.compile_and_run(module, inner, inputs, kwargs),
             )
+    if region.to_repeat or isinstance(outcome, Uncompiled):
+        _note_for_checkpoint(region, outcome)
     if isinstance(outcome, Run):
         region.outcome = outcome.tally
         return outcome.result
@@ -148,6 +165,15 @@ def _run(
         if has_just_failed:
             region.history.failures.pop(_kind_of_call(module, arguments), None)
         raise
+
+
+def _note_for_checkpoint(region: Region, outcome: Run | Uncompiled) -> None:
+    """Have a checkpoint's second run use Python if its first did, though a hook has gone since.
+
+    A graph would save other tensors than the model's own code did, and draw other dropout masks.
+    """
+    if (torch.is_grad_enabled() or is_in_autograd_function()) and not is_in_backward():
+        region.to_repeat = outcome if isinstance(outcome, Uncompiled) and outcome.may_pass else None
 
 
 def _as_in_later_layers(module: Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -166,14 +192,23 @@ def _as_in_later_layers(module: Module, args: tuple[Any, ...]) -> tuple[Any, ...
     return x.detach().requires_grad_(), *args[1:]
 
 
-def _why_never(config: Config, arguments: tuple[Any, ...]) -> Uncompiled | None:
+def _why_never(module: Module, region: Region, arguments: tuple[Any, ...]) -> Uncompiled | None:
     """Return why no graph may run for this call, not even one that is compiled already."""
+    if region.to_repeat and is_in_backward():
+        return region.to_repeat
     if dispatch_mode_count() or is_transformed() or is_jit_tracing():
         return _OBSERVED
+    if has_global_hooks():
+        return _HOOKED
+    config = region.config
     device = next((item.device for item in arguments if isinstance(item, Tensor)), None)
     # A caller who names a route or an architecture gets fused calls on any device.
     if device is None or not (device.type == "cuda" or config.route or config.arch):
         return Uncompiled(f"its input is on {device or 'no device'}, and not on a GPU")
+    # This lasts, because the backward pass of a checkpoint asks for no outputs.
+    region.recorded = region.recorded or recorded_part(module)
+    if region.recorded:
+        return Uncompiled(f"a call has asked for the output of `{region.recorded}`", is_split=True)
     return None
 
 
@@ -181,25 +216,27 @@ def _compile_and_run(
     module: Module,
     region: Region,
     arguments: tuple[Any, ...],
+    run_cached: Callable[[], Run | None],
     attempt: Callable[[], Run | None],
 ) -> Run | Uncompiled:
     history, kind = region.history, _kind_of_call(module, arguments)
-    # A compiled hook would lose its side effects, or compile again for each of them.
-    for name, submodule in itertools.islice(module.named_modules(), 1, None):
-        if has_own_hooks(submodule):
-            return Uncompiled(f"`{name}` has a hook", is_split=True)
+    if name := hooked_part(module):
+        return Uncompiled(f"`{name}` has a hook", is_split=True, may_pass=True)
     if kind in history.failures:
         return history.failures[kind]
     if history.graph_counts[type(module)] >= _GRAPH_BUDGET:
         return Uncompiled(f"its class has compiled {_GRAPH_BUDGET} graphs already", is_split=True)
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return Uncompiled("a CUDA graph was captured before any call like this one")
-    try:
-        run = attempt()
-    except CannotCompileError as failure:
-        return history.failures.setdefault(kind, _described(failure.__cause__))
-    history.graph_counts[type(module)] += run is not None
-    return run or Uncompiled("torch.compile is switched off")
+    with compile_lock:
+        if settled := history.failures.get(kind) or run_cached():  # by another thread, meanwhile
+            return settled
+        try:
+            run = attempt()
+        except CannotCompileError as failure:
+            return history.failures.setdefault(kind, _described(failure.__cause__))
+        history.graph_counts[type(module)] += run is not None
+    return run or Uncompiled("torch.compile is switched off", may_pass=True)
 
 
 def _kind_of_call(module: Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -210,6 +247,8 @@ def _kind_of_call(module: Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]
 
 def _described(error: BaseException | None) -> Uncompiled:
     inductor_error = getattr(error, "inner_exception", None)
+    if isinstance(loop := inductor_error or error, LoopError):
+        return Uncompiled(str(loop), is_split=True)
     lines = str(inductor_error or error).strip().splitlines() or [""]
     text = f"{type(inductor_error or error).__name__}: {lines[0][:_ERROR_CHARACTERS]}"
     if inductor_error:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -22,6 +23,12 @@ mark_dynamic: Callable[[torch.Tensor, list[int]], None] = require(
 while_tracing: Callable[[Callable[[Any], None]], None] = require(
     "torch._dynamo.comptime:comptime", _ACCELERATE
 )
+# Dynamo holds this lock while it compiles. A thread may take it again.
+compile_lock = require("torch._dynamo.convert_frame:compile_lock", _ACCELERATE)
+_try_last_used_graph_first = require("torch._C._dynamo.eval_frame:_set_lru_cache", _ACCELERATE)
+_backward_pass_id = require("torch._C:_current_graph_task_id", _ACCELERATE)
+_is_forward_ad_enabled = require("torch._C:_is_fwd_grad_enabled", _ACCELERATE)
+_Tracer = require("torch._dynamo.output_graph:SubgraphTracer", _ACCELERATE)
 _dynamo_config = require("torch._dynamo:config", _ACCELERATE)
 _compiler_config: Any = torch.compiler.config
 _InductorWrapper = require("torch:_TorchCompileInductorWrapper", _ACCELERATE)
@@ -35,8 +42,13 @@ require(_FIND_DONATIONS, _ACCELERATE)
 def compiling_shared_graph(dynamic_sources: str, graph_limit: int) -> Iterator[None]:
     """Set up Dynamo for a graph that stands in for the eager code of many modules.
 
-    The integers whose sources match the pattern `dynamic_sources` are traced as symbols.
+    The integers whose sources match the pattern `dynamic_sources` are traced as symbols. The
+    caller holds `compile_lock`, since some of these settings are for all threads.
     """
+    # A checkpoint must run the same graph twice, though a more general one has been compiled in
+    # between. That one would save other tensors, and PyTorch compares only their shapes. So the
+    # oldest graph that fits must run, from now on and in the whole process.
+    _try_last_used_graph_first(False)
     dynamo = _dynamo_config.patch(
         skip_nnmodule_hook_guards=False,  # a hook may be added later
         skip_fsdp_guards=False,  # sharded layers may differ, as in their attention windows
@@ -57,6 +69,46 @@ def compiling_shared_graph(dynamic_sources: str, graph_limit: int) -> Iterator[N
     )
     with dynamo, autograd, no_donation, settings:
         yield
+
+
+def traced_as_constant(function: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Do as `torch.compiler.assume_constant_result` does, for a while."""
+    return mock.patch.object(function, "_dynamo_marked_constant", True, create=True)
+
+
+def is_in_backward() -> bool:
+    return bool(_backward_pass_id() != -1)
+
+
+def is_in_autograd_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, as in a reentrant checkpoint."""
+    return not (_is_forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
+@contextlib.contextmanager
+def limiting_nodes(limit: int, error: Exception) -> Iterator[None]:
+    """Stop Dynamo as soon as a graph has more than `limit` nodes, and raise `error`."""
+    create_node, is_over = _Tracer.create_node, False
+
+    def counting(tracer: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_over
+        if is_over := is_over or len(tracer.graph.nodes) > limit:
+            raise RuntimeError(*error.args)
+        return create_node(tracer, *args, **kwargs)
+
+    try:
+        with mock.patch.object(_Tracer, "create_node", counting):
+            yield
+    except Exception:  # Dynamo has wrapped it in an error of its own
+        if is_over:
+            raise error from None
+        raise
+
+
+def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Return the hooks that a call of `module` runs, without the global ones."""
+    forward = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return [*forward, *module._backward_pre_hooks.values(), *module._backward_hooks.values()]
 
 
 def traced_local(context: Any, name: str) -> Any:
