@@ -120,6 +120,18 @@ def test_layers_lengths_and_equal_models_share_their_graphs(name):
     assert all(run(2 + index % 2, 10 + index) == first for index in range(10))
 
 
+@torch.no_grad()
+def test_layers_share_a_graph_if_their_index_has_another_name():
+    sizes = {"vocab_size": 136, "hidden_size": 64, "num_layers": 3, "num_heads": 2}
+    config = transformers.GPTNeoConfig(**sizes, attention_types=[[["global"], 3]])
+    ours, ids = transformers.GPTNeoModel(config).eval(), batch("llama")["input_ids"]
+    expected, graphs = ours(ids).past_key_values, graph_count()
+    ef.accelerate(ours, config=REFERENCE)
+    for actual, layer in zip(ours(ids).past_key_values, expected, strict=True):
+        assert distance(actual[0], layer[0]) < 1e-5
+    assert graph_count() - graphs == 1
+
+
 def test_frozen_embeddings_give_the_first_layer_no_graph_of_its_own():
     (ours, theirs, _), inputs = compiled_and_original("llama"), batch("llama")
     step(ours, inputs)

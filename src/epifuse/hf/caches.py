@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
+INDEX_NAMES = "layer_idx", "layer_id"  # the attributes in which a module may keep its layer's index
 # Dynamo's names for the integers that it must trace as symbols.
-DYNAMIC_SOURCES = r".*\b(layer_idx|layer_count)\b('\])?$"
+DYNAMIC_SOURCES = rf".*\b({'|'.join(INDEX_NAMES)}|layer_count)\b('\])?$"
 
 
 class _ByLayer:

@@ -15,7 +15,7 @@ from torch.nn import Module, ModuleDict, ModuleList
 
 from epifuse.backend.entry import compile_graph
 from epifuse.backend.tally import Tally
-from epifuse.hf.caches import hiding_layer_index
+from epifuse.hf.caches import INDEX_NAMES, hiding_layer_index
 from epifuse.hf.graphs import CannotCompileError, Forward, Run, graphs_of
 from epifuse.hf.hooks import has_global_hooks, hooked_part, recorded_part
 from epifuse.hf.loops import LoopError
@@ -88,7 +88,7 @@ _HOOKED = Uncompiled("a hook is registered for all modules", may_pass=True)
 
 def add_region(module: Module, config: Config, history: History) -> None:
     if not any(states_of(module, Region)):
-        indices = (vars(each).get("layer_idx") for each in module.modules())
+        indices = (vars(each).get(name) for name in INDEX_NAMES for each in module.modules())
         layer_idx = next((index for index in indices if type(index) is int), None)
         override(module, "forward", _forward, Region(config, history, layer_idx))
 
