@@ -5,7 +5,7 @@ Only the loss, the experts and quantized weights need more than a block's graph 
 
 - `accelerate`: the public function. `changes`: finds the modules to change.
 - `report`, `outcomes`: what each module fused in its last call.
-- `regions`: when a module is compiled, and what runs if it cannot be.
+- `compiling`: when a module is compiled, and what runs if it cannot be.
 - `graphs`: the graphs that all the blocks of a class share. `caches`: hides a layer's index.
   `patches`: notices that their code has changed.
 - `hooks`: which hooks a graph may skip. `loops`: refuses a loop over the tokens.

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.nn import Module, ModuleList
 
+from epifuse.hf.compiling import History, add_compiling, is_composite, is_layer, spare_generation
 from epifuse.hf.experts import add_experts
 from epifuse.hf.heads import add_head
 from epifuse.hf.overrides import State, attach, states_of, undo_all
-from epifuse.hf.regions import History, add_region, is_composite, is_layer, spare_generation
 from epifuse.hf.weights import follow_originals_in, quantizable_layers, quantize_layer
 from epifuse.plan.config import Config
 
@@ -50,8 +50,8 @@ def _change(model: Module, request: Request) -> None:
     for layer in layers:
         quantize_layer(layer, str(request.weights))
     history = History()
-    for module in _regions(model):
-        add_region(module, request.config, history)
+    for module in _to_compile(model):
+        add_compiling(module, request.config, history)
         follow_originals_in(module)
     for module in model.modules():
         if hasattr(type(module), "generate"):
@@ -67,8 +67,8 @@ def head_of(model: Any) -> Module | None:
     return head if isinstance(head, Module) else None
 
 
-def _regions(model: Module) -> list[Module]:
-    """Return the repeated blocks, and the norms beside them. A model with none is one region."""
+def _to_compile(model: Module) -> list[Module]:
+    """Return the repeated blocks, and the norms beside them. A model with none compiles whole."""
     blocks = [*dict.fromkeys(_blocks(model))]
     inside = {module for block in blocks for module in block.modules()}
     norms = {type(module) for module in inside if is_composite(module) and not has_matrix(module)}

@@ -25,7 +25,7 @@ from epifuse.nn.linear import has_hooks
 from epifuse.nn.patch_detection import is_unpatched
 from epifuse.plan.config import Config
 from epifuse.torch_compat import parameters_of
-from epifuse.torch_compat.regions import while_tracing
+from epifuse.torch_compat.shared_graphs import while_tracing
 
 # The implementations that are plain PyTorch. A user who selects any other gets that one.
 _REPLACED_IMPLEMENTATIONS = ("auto", "eager", "grouped_mm", "batched_mm")

@@ -20,7 +20,7 @@ from epifuse.hf.loops import NODE_LIMIT, LoopError, Loops
 from epifuse.hf.patches import TracedCode, check_calls
 from epifuse.plan.config import Config
 from epifuse.torch_compat import tree_leaves
-from epifuse.torch_compat.regions import (
+from epifuse.torch_compat.shared_graphs import (
     compiling_shared_graph,
     limiting_nodes,
     mark_dynamic,

@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.subclass import PLAIN_TYPES
+from epifuse.hf.compiling import UnderUsersCompile, join_users_graph
 from epifuse.hf.logits import DeferredLogits, Operands, Usage, deferred_linear
 from epifuse.hf.losses import SHORTCUTS
 from epifuse.hf.overrides import State, override
-from epifuse.hf.regions import UnderUsersCompile, join_users_graph
 from epifuse.plan.config import Config
 from epifuse.torch_compat import is_jit_tracing, is_sharded_between_calls, is_transformed
-from epifuse.torch_compat.regions import while_tracing
+from epifuse.torch_compat.shared_graphs import while_tracing
 
 # The keywords that show that a loss will follow. A `Trainer` that smooths the labels keeps them
 # from the model, but still passes their number.

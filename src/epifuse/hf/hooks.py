@@ -14,7 +14,7 @@ from typing import Any
 from torch.nn import Module
 
 from epifuse.torch_compat import has_own_hooks
-from epifuse.torch_compat.regions import hooks_of, traced_as_constant
+from epifuse.torch_compat.shared_graphs import hooks_of, traced_as_constant
 
 _RECORDING = "transformers.utils.output_capturing"
 _WITHOUT_HOOKS = Module()

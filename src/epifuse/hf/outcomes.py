@@ -6,10 +6,10 @@ from torch.nn import Module
 
 from epifuse.backend.tally import Tally
 from epifuse.hf.changes import Request, has_matrix, head_of
+from epifuse.hf.compiling import Compiled, Uncompiled, UnderUsersCompile
 from epifuse.hf.heads import Head
 from epifuse.hf.logits import Usage
 from epifuse.hf.overrides import states_of
-from epifuse.hf.regions import Region, Uncompiled, UnderUsersCompile
 from epifuse.hf.report import Entry
 from epifuse.hf.weights import Quantized
 
@@ -19,7 +19,7 @@ _UNDER_USERS_COMPILE = (
 
 
 def entries_of(model: Module) -> Iterator[Entry]:
-    """Yield an entry for each region, head and quantized layer, and for each other matmul."""
+    """Yield an entry for each state, head and quantized layer, and for each other matmul."""
     if not any(any(states_of(module, Request)) for module in model.modules()):
         return
     heads: dict[Module | None, Head] = {}
@@ -34,21 +34,21 @@ def entries_of(model: Module) -> Iterator[Entry]:
 
 
 def _visit(
-    name: str, module: Module, heads: dict[Module | None, Head], is_in_region: bool = False
+    name: str, module: Module, heads: dict[Module | None, Head], is_in_compiled: bool = False
 ) -> Iterator[Entry]:
     if module in heads:
         yield Entry(name, *_of_head(heads[module]))
         return
-    if region := next(states_of(module, Region), None):
-        is_in_region = True
+    if state := next(states_of(module, Compiled), None):
+        is_in_compiled = True
         if has_matrix(module):
-            yield Entry(name, *_of_region(region))
-        if not (isinstance(region.outcome, Uncompiled) and region.outcome.is_split):
+            yield Entry(name, *_of_compiled(state))
+        if not (isinstance(state.outcome, Uncompiled) and state.outcome.is_split):
             return
-    elif not is_in_region and _multiplies(module):
+    elif not is_in_compiled and _multiplies(module):
         yield Entry(name, is_fused=False, text="it is outside the repeated blocks")
     for key, child in module.named_children():
-        yield from _visit(f"{name}.{key}".removeprefix("."), child, heads, is_in_region)
+        yield from _visit(f"{name}.{key}".removeprefix("."), child, heads, is_in_compiled)
 
 
 def _multiplies(module: Module) -> bool:
@@ -60,8 +60,8 @@ def _multiplies(module: Module) -> bool:
     )
 
 
-def _of_region(region: Region) -> tuple[bool, str]:
-    match region.outcome:
+def _of_compiled(state: Compiled) -> tuple[bool, str]:
+    match state.outcome:
         case Uncompiled(reason, is_split):
             return False, f"{reason}, so it is compiled in parts" if is_split else reason
         case Tally() as tally:

@@ -1,6 +1,6 @@
 """Runs a module as one compiled graph, or else runs its Python and compiles its submodules.
 
-A *region* is a module that is run in this way. At first these are a model's repeated blocks.
+At first, the modules that run in this way are a model's repeated blocks.
 """
 
 import threading
@@ -27,7 +27,7 @@ from epifuse.torch_compat import (
     is_jit_tracing,
     is_transformed,
 )
-from epifuse.torch_compat.regions import (
+from epifuse.torch_compat.shared_graphs import (
     compile_lock,
     is_in_autograd_function,
     is_in_backward,
@@ -45,7 +45,7 @@ _LAYER_BASE = "GradientCheckpointingLayer"  # the base class of transformers' re
 
 @dataclass
 class History:
-    """What the regions of one model have compiled, and have failed to."""
+    """What the modules of one model have compiled, and have failed to."""
 
     graph_counts: Counter[type] = field(default_factory=Counter)
     failures: dict[tuple[Any, ...], "Uncompiled"] = field(default_factory=dict)
@@ -65,7 +65,9 @@ class UnderUsersCompile:
 
 
 @dataclass
-class Region(State):
+class Compiled(State):
+    """The state of a module that runs as a graph whenever it can."""
+
     config: Config
     history: History
     layer_idx: int | None
@@ -86,11 +88,11 @@ _OBSERVED = Uncompiled(
 _HOOKED = Uncompiled("a hook is registered for all modules", may_pass=True)
 
 
-def add_region(module: Module, config: Config, history: History) -> None:
-    if not any(states_of(module, Region)):
+def add_compiling(module: Module, config: Config, history: History) -> None:
+    if not any(states_of(module, Compiled)):
         indices = (vars(each).get(name) for name in INDEX_NAMES for each in module.modules())
         layer_idx = next((index for index in indices if type(index) is int), None)
-        override(module, "forward", _forward, Region(config, history, layer_idx))
+        override(module, "forward", _forward, Compiled(config, history, layer_idx))
 
 
 def spare_generation(model: Module) -> None:
@@ -106,7 +108,7 @@ def _generate(_: Module, inner: Forward, __: State, /, *args: Any, **kwargs: Any
         _GENERATION.is_running = was_running
 
 
-def _forward(module: Module, inner: Forward, state: Region, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(module: Module, inner: Forward, state: Compiled, /, *args: Any, **kwargs: Any) -> Any:
     # `is_compiling` would also be true while another thread compiles.
     if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
         while_tracing(join_users_graph)
@@ -133,47 +135,47 @@ def join_users_graph(context: Any) -> None:
 
 @torch.compiler.disable
 def _run(
-    module: Module, inner: Forward, region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: Module, inner: Forward, state: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    arguments, failure_count = (*args, *kwargs.values()), len(region.history.failures)
-    outcome: Run | Uncompiled | None = _why_never(module, region, arguments)
+    arguments, failure_count = (*args, *kwargs.values()), len(state.history.failures)
+    outcome: Run | Uncompiled | None = _why_never(module, state, arguments)
     if outcome is None:
-        graphs = graphs_of(type(module).__name__, region.config)
+        graphs = graphs_of(type(module).__name__, state.config)
         inputs = _as_in_later_layers(module, args)
-        with hiding_layer_index(arguments, region.layer_idx):
+        with hiding_layer_index(arguments, state.layer_idx):
             outcome = graphs.run(inner, inputs, kwargs) or _compile_and_run(
                 module,
-                region,
+                state,
                 arguments,
                 lambda: graphs.run(inner, inputs, kwargs),
                 lambda: graphs.compile_and_run(module, inner, inputs, kwargs),
             )
-    if region.to_repeat or isinstance(outcome, Uncompiled):
-        _note_for_checkpoint(region, outcome)
+    if state.to_repeat or isinstance(outcome, Uncompiled):
+        _note_for_checkpoint(state, outcome)
     if isinstance(outcome, Run):
-        region.outcome = outcome.tally
+        state.outcome = outcome.tally
         return outcome.result
-    region.outcome, has_just_failed = outcome, len(region.history.failures) > failure_count
+    state.outcome, has_just_failed = outcome, len(state.history.failures) > failure_count
     if outcome.is_split:
         for part in _parts(module):
-            add_region(part, region.config, region.history)
+            add_compiling(part, state.config, state.history)
     try:
         return inner(*args, **kwargs)
     except Exception:
         # If the arguments were at fault, a later call may compile. An older failure stands, since
         # checkpointing ends each recomputation with an exception.
         if has_just_failed:
-            region.history.failures.pop(_kind_of_call(module, arguments), None)
+            state.history.failures.pop(_kind_of_call(module, arguments), None)
         raise
 
 
-def _note_for_checkpoint(region: Region, outcome: Run | Uncompiled) -> None:
+def _note_for_checkpoint(state: Compiled, outcome: Run | Uncompiled) -> None:
     """Have a checkpoint's second run use Python if its first did, though a hook has gone since.
 
     A graph would save other tensors than the model's own code did, and draw other dropout masks.
     """
     if (torch.is_grad_enabled() or is_in_autograd_function()) and not is_in_backward():
-        region.to_repeat = outcome if isinstance(outcome, Uncompiled) and outcome.may_pass else None
+        state.to_repeat = outcome if isinstance(outcome, Uncompiled) and outcome.may_pass else None
 
 
 def _as_in_later_layers(module: Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -192,34 +194,34 @@ def _as_in_later_layers(module: Module, args: tuple[Any, ...]) -> tuple[Any, ...
     return x.detach().requires_grad_(), *args[1:]
 
 
-def _why_never(module: Module, region: Region, arguments: tuple[Any, ...]) -> Uncompiled | None:
+def _why_never(module: Module, state: Compiled, arguments: tuple[Any, ...]) -> Uncompiled | None:
     """Return why no graph may run for this call, not even one that is compiled already."""
-    if region.to_repeat and is_in_backward():
-        return region.to_repeat
+    if state.to_repeat and is_in_backward():
+        return state.to_repeat
     if dispatch_mode_count() or is_transformed() or is_jit_tracing():
         return _OBSERVED
     if has_global_hooks():
         return _HOOKED
-    config = region.config
+    config = state.config
     device = next((item.device for item in arguments if isinstance(item, Tensor)), None)
-    # A caller who names a route or an architecture gets fused calls on any device.
-    if device is None or not (device.type == "cuda" or config.route or config.arch):
+    # A caller who names a route gets fused calls on any device.
+    if device is None or not (device.type == "cuda" or config.route):
         return Uncompiled(f"its input is on {device or 'no device'}, and not on a GPU")
     # This lasts, because the backward pass of a checkpoint asks for no outputs.
-    region.recorded = region.recorded or recorded_part(module)
-    if region.recorded:
-        return Uncompiled(f"a call has asked for the output of `{region.recorded}`", is_split=True)
+    state.recorded = state.recorded or recorded_part(module)
+    if state.recorded:
+        return Uncompiled(f"a call has asked for the output of `{state.recorded}`", is_split=True)
     return None
 
 
 def _compile_and_run(
     module: Module,
-    region: Region,
+    state: Compiled,
     arguments: tuple[Any, ...],
     run_cached: Callable[[], Run | None],
     attempt: Callable[[], Run | None],
 ) -> Run | Uncompiled:
-    history, kind = region.history, _kind_of_call(module, arguments)
+    history, kind = state.history, _kind_of_call(module, arguments)
     if name := hooked_part(module):
         return Uncompiled(f"`{name}` has a hook", is_split=True, may_pass=True)
     if kind in history.failures:
