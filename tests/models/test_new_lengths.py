@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerated import no_codegen
+from backend import assert_as_accurate, compiled_without_codegen
 from cases.models import random_model
 from dry_run import DryRun
 
@@ -63,14 +64,48 @@ def test_a_frozen_model_needs_no_new_kernel(weights):
         assert run.unforeseen(lambda n: model(torch.randint(100, (1, n))), 40, LENGTHS) == {}
 
 
+@pytest.mark.parametrize("rereads", [False, True])
+def test_contiguous_heads_need_no_new_kernel(rereads):
+    """The distance between such heads depends on the length."""
+
+    def heads(x, weight, earlier):
+        y = (x @ weight.T).unflatten(-1, (-1, 32)).transpose(1, 2)
+        return (y.relu() + earlier if rereads else y.relu()).contiguous()
+
+    def inputs(length):
+        shapes = (2, length, 128), (256, 128), (2, 8, length, 32)
+        return [torch.randn(shape).bfloat16() for shape in shapes]
+
+    def compiled(route):
+        function = compiled_without_codegen(heads, ef.Config(route=route))
+
+        def run(x, weight, earlier):
+            torch._dynamo.mark_dynamic(x, 1)
+            torch._dynamo.mark_dynamic(earlier, 2)
+            return function(x, weight, earlier)
+
+        return function, run
+
+    with DryRun() as dry_run:
+        function, run = compiled("hopper")
+        assert dry_run.unforeseen(lambda n: run(*inputs(n)), 40, (48, 70, 300)) == {}
+    assert ("aten.relu.default" in function.fused[0]) != rereads
+    _, run = compiled("reference")
+    assert_as_accurate(run, heads, inputs(70), trains=False)
+    assert run(*inputs(48)).is_contiguous()
+
+
 STEPS = """
 import sys, torch, epifuse as ef
 from cases.models import random_model
 from epifuse.runtime import compile_queue, nvrtc
 
 torch.manual_seed(0)
-options = {"num_hidden_layers": 1, "attn_implementation": "eager"}
-model = random_model("gpt-oss", **options).to("cuda", torch.bfloat16)
+# The math backend is deterministic, and leaves attention's matmuls to cuBLAS, in fp32. Fused, those
+# would not compile ahead.
+for backend in ("cudnn", "flash", "mem_efficient"):
+    getattr(torch.backends.cuda, f"enable_{backend}_sdp")(False)
+model = random_model("mixtral", num_hidden_layers=1).to("cuda", torch.bfloat16)
 ef.accelerate(model, config=ef.Config(route="hopper"))
 for length in (24, 3, 70, 300, 1100):
     model.zero_grad()

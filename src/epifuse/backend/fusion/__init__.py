@@ -5,7 +5,7 @@
 - `grouping`: which matmuls may share a kernel.
 - `regions`: all the nodes that an epilogue could compute.
 - `cut`: which of those to fuse, by the memory traffic on each side.
-- `epilogues`, `moments`: their Program.
+- `epilogues`, `moments`, `layouts`: their Program.
 - `estimates`, `choice`: its time, and whether that beats Inductor's.
 - `replace`: the call in their place.
 """

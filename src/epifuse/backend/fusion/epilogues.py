@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from epifuse.backend.forms.matmuls import Argument, Matmul, size_of
+from epifuse.backend.fusion.layouts import has_fixed_column_strides, stored_order
 from epifuse.backend.fusion.moments import over_rows
 from epifuse.backend.fusion.regions import Region, Term
 from epifuse.backend.graph.aliases import storages
@@ -18,7 +19,6 @@ from epifuse.backend.graph.operations import (
     Kind,
     Operation,
     element_count,
-    memory_order,
     nodes_in,
     operation_of,
     shape,
@@ -81,7 +81,13 @@ def epilogue_of(region: Region, fused: Collection[Node], rounds_every_step: bool
     if len(stored) > MAX_RESULTS:
         raise Unfusable(f"it would store {len(stored)} tensors, and the limit is {MAX_RESULTS}")
     writer = _ScriptWriter(region, stored, rounds_every_step)
-    outputs = [Output(node, memory_order(node)) for node in stored]
+    for term in writer.terms:
+        loaded = (
+            each for each in region.operands.get(term, {}).values() if each not in region.operands
+        )
+        if not all(map(has_fixed_column_strides, loaded)):
+            raise LoweringFailed(term.node, "the layout of its operand changes from call to call")
+    outputs = [Output(node, stored_order(region.term(node))) for node in stored]
     results = tuple(map(writer.result, outputs))
     try:
         program = _lowered(writer.script(), results)

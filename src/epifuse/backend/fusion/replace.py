@@ -7,10 +7,12 @@ from torch.fx import Node
 
 from epifuse.backend.fusion.epilogues import Epilogue
 from epifuse.backend.graph.edits import call, erase_unused, hoist, permuted, reshaped, sink
-from epifuse.backend.graph.operations import shape
+from epifuse.backend.graph.operations import memory_order, shape
 from epifuse.dispatch.args.config_json import config_text
 from epifuse.dispatch.args.subclass_operands import wrappings_text
 from epifuse.plan.config import Config
+
+_CLONE = torch.ops.aten.clone.default
 
 
 def insert_call(epilogue: Epilogue, place: Node, config: Config) -> None:
@@ -34,7 +36,10 @@ def insert_call(epilogue: Epilogue, place: Node, config: Config) -> None:
     for index, (node, order) in enumerate(epilogue.outputs):
         result = call(place, operator.getitem, results, index)
         in_memory = reshaped(place, result, tuple(shape(node)[dim] for dim in order))
-        replacements[node] = permuted(place, in_memory, [*map(order.index, range(len(order)))])
+        if (expected := memory_order(node)) != order:
+            reordered = permuted(place, in_memory, [*map(order.index, expected)])
+            in_memory = call(place, _CLONE, reordered, memory_format=torch.contiguous_format)
+        replacements[node] = permuted(place, in_memory, [*map(expected.index, range(len(order)))])
     for node, replacement in replacements.items():
         node.replace_all_uses_with(replacement)
     sink(replacements.values(), place)  # the first terms of a sum had earlier users
