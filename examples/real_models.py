@@ -78,8 +78,9 @@ def embeddings(
     exact = embedded()
     model.half()
     plain = (embedded() - exact).norm(dim=1).max()
-    print(ef.accelerate(model))
+    report = ef.accelerate(model)
     fused = (embedded() - exact).norm(dim=1).max()
+    print(report)
     print(
         f"Worst error of {len(exact)} unit vectors: {plain:.1e} as it was, {fused:.1e} accelerated"
     )
