@@ -233,3 +233,12 @@ def test_explain_accepts_parameters_and_only_functions():
     assert ef.explain(ef.matmul, weight, weight.T).route == "reference"
     with pytest.raises(TypeError, match="a function or a module"):
         ef.explain(weight, weight)
+
+
+def test_naming_the_route_makes_no_second_shortlist():
+    """The backend estimates a call under one Config, and then runs it under another."""
+    a, b = meta(300, 1096), meta(1096, 776)
+    estimated = route_of(a, b, torch.relu)
+    misses = planner._for_any_rows.cache_info().misses
+    assert route_of(a, b, torch.relu, route="hopper").spec == estimated.spec
+    assert planner._for_any_rows.cache_info().misses == misses

@@ -294,7 +294,14 @@ def _reordered(chosen: Config, asked: Config) -> Iterator[Config]:
             yield replace(chosen, raster=raster)
 
 
+@functools.lru_cache(maxsize=1024)
+def _without_route(config: Config) -> Config:
+    """Drop the fields that only led here, so that an estimate and its call share a shortlist."""
+    return replace(config, route=None, arch=None)
+
+
 def _layer(problem: Problem, config: Config, gpu: Gpu) -> _Layer:
+    config = _without_route(config)
     if gpu.sm_count < gpu.architecture.max_cluster_ctas and config.scheduler != "per_tile":
         # A limit on SMs rules out the candidates whose clusters are larger than this GPU.
         config = replace(config, max_sms=min(config.max_sms or gpu.sm_count, gpu.sm_count))
