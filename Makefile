@@ -9,7 +9,7 @@ demo: .venv/ready
 	$(BIN)/epifuse demo
 
 test: .venv/ready
-	$(BIN)/pytest -q -n auto --maxprocesses 12
+	$(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 # Every part of the kernels once, and some random combinations of them. It needs a GPU.
 quick: .venv/ready
