@@ -14,7 +14,6 @@ import epifuse as ef
 from epifuse.arch import Gpu
 from epifuse.codegen.standalone.loss_rows import generate_loss_rows
 from epifuse.dispatch.args.config_json import config_text
-from epifuse.dispatch.run.prepared_call import Call
 from epifuse.loss import chunks, exponentials, op, stored_op
 from epifuse.routes import loss_rows
 
@@ -24,26 +23,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 # covers one rounding each of the shifted logits, their gradient, three chunks and the scaling.
 TOLERANCE = {BF16: 2**-7, FP16: 2**-9, FP32: 2**-18}
 
-
-@pytest.fixture
-def matmul_shapes(monkeypatch):
-    """Collect the (M, K, N) of each matmul that runs."""
-    shapes = []
-
-    def launch(call, tensors, *args, launch=Call.__call__):
-        a, b = tensors[:2]
-        if a.shape[1]:
-            shapes.append((*a.shape, b.shape[1]))
-        return launch(call, tensors, *args)
-
-    monkeypatch.setattr(Call, "__call__", launch)
-    return shapes
-
-
-@pytest.fixture(autouse=True)
-def _small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "_FEWEST_ROWS", 1)
-    monkeypatch.setattr(chunks, "_FEWEST_LOGITS", 1)
+pytestmark = pytest.mark.usefixtures("_small_chunks")
 
 
 def problem(target, tokens=300, classes=209, k=40, dtype=BF16):

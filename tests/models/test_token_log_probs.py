@@ -17,7 +17,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import epifuse as ef
 from epifuse.api.recorders import unbound_call
 from epifuse.dispatch.args.config_json import config_text
-from epifuse.dispatch.run.prepared_call import Call
 from epifuse.loss import chunks, log_probs_op
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -27,24 +26,7 @@ TOLERANCE = {BF16: 2**-7, FP16: 2**-9, FP32: 2**-18}
 EXTRAS = {"return_entropy": True, "return_logsumexp": True, "return_argmax": True}
 DIFFERENTIABLE = "log_probs", "entropy", "logsumexp"
 
-
-@pytest.fixture
-def matmul_shapes(monkeypatch):
-    """Collect the (M, K, N) of each matmul that runs."""
-    shapes, launch = [], Call.__call__
-
-    def noted(call, tensors, *args):
-        shapes.append((*tensors[0].shape, tensors[1].shape[1]))
-        return launch(call, tensors, *args)
-
-    monkeypatch.setattr(Call, "__call__", noted)
-    return shapes
-
-
-@pytest.fixture(autouse=True)
-def _small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "_FEWEST_ROWS", 1)
-    monkeypatch.setattr(chunks, "_FEWEST_LOGITS", 1)
+pytestmark = pytest.mark.usefixtures("_small_chunks")
 
 
 def problem(target, tokens=300, classes=337, k=40, dtype=BF16):

@@ -10,7 +10,7 @@ from epifuse.backend.graph.sizes import ONE
 
 
 def has_fixed_column_strides(term: Term) -> bool:
-    """Whether no dimension of a varying size lies between two of the columns' in memory."""
+    """Whether no dimension of a varying size lies between two column dimensions in memory."""
     sizes, order = shape(term.node), memory_order(term.node)
     places = [i for i, dim in enumerate(order) if not term.roles[dim] and sizes[dim] != ONE]
     return not places or all(sizes[dim].is_static for dim in order[places[0] : places[-1]])
