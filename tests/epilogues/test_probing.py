@@ -1,17 +1,8 @@
 """Finding which scalars are run-time values takes few lowerings, however many scalars there are."""
 
-import pytest
 import torch
 
 from epifuse.api.recorders import unbound_call
-from epifuse.frontend import trace
-
-
-@pytest.fixture
-def lowerings(monkeypatch):
-    seen, replay = [], trace.replay
-    monkeypatch.setattr(trace, "replay", lambda *args: seen.append(args) or replay(*args))
-    return seen
 
 
 def powers(acc, count, scale):
@@ -22,16 +13,16 @@ def powers(acc, count, scale):
     return total
 
 
-def test_the_lowerings_do_not_grow_with_the_constants(cpu, lowerings):
+def test_the_lowerings_do_not_grow_with_the_constants(cpu, replays):
     counts = []
     for count in (20, 100):
-        lowerings.clear()
+        replays.clear()
         cpu.check(*cpu.operands(8, 8), powers, count, 0.5)
-        counts.append(len(lowerings))
+        counts.append(len(replays))
     assert counts[0] == counts[1] <= 16
-    lowerings.clear()
+    replays.clear()
     cpu.check(*cpu.operands(8, 8), powers, 100, 0.25)
-    assert lowerings == []
+    assert replays == []
 
 
 def test_one_constant_among_its_like_leaves_the_others_run_time_values(cpu):

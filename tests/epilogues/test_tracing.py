@@ -11,21 +11,12 @@ from cases.structures import CASES
 
 import epifuse as ef
 from epifuse.api.recorders import unbound_call
-from epifuse.frontend import shape_queries, trace
 from epifuse.ir.graph import Program
 from epifuse.ir.op_table import OPS
 
 
 def program_of(a, b, *rest):
     return unbound_call(a, b, *rest).route.program
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    seen, replay = [], trace.replay
-    monkeypatch.setattr(trace, "replay", lambda *args: seen.append(args) or replay(*args))
-    monkeypatch.setattr(shape_queries, "replay", trace.replay)
-    return seen
 
 
 @pytest.mark.parametrize(
@@ -54,7 +45,7 @@ def test_a_new_m_or_batch_size_is_not_traced_again(cpu, replays):
     for index, (batch, m) in enumerate([(2, 70), (3, 88), (88, 2), (5, 5)]):
         a, b, scale = cpu.grid(batch, m, 8), cpu.grid(8, 88), cpu.grid(m)
         cpu.check(a, b, lambda acc, scale: acc * scale[:, None] / acc.shape[-2], scale)
-        assert index == 0 or replays == []
+        assert bool(replays) == (index == 0)
         replays.clear()
 
 
@@ -68,7 +59,7 @@ def test_a_remembered_trace_still_checks_shapes(cpu):
 def test_structured_epilogues_are_not_traced_again_either(cpu, replays, name):
     for index, rows in enumerate([(3, 70), (5, 90), (7, 11)]):
         cpu.check(*CASES[name].call(cpu, rows))
-        assert index == 0 or replays == []
+        assert bool(replays) == (index == 0)
         replays.clear()
 
 
