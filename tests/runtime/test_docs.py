@@ -70,12 +70,12 @@ def test_the_life_of_a_call_shows_what_its_script_prints(tmp_path, capsys):
     assert [line for line in shown if line not in printed] == []
 
 
-def test_the_example_of_a_quantized_model_fuses_every_layer(tmp_path, capsys):
+def test_the_example_of_a_quantized_model_quantizes_every_projection(tmp_path, capsys):
     pytest.importorskip("transformers", minversion="5.0")
-    example_with("guides/models.md", "int4").run(tmp_path)
-    printed = capsys.readouterr().out
-    assert "Left nothing." in printed
-    assert "in int4" in printed
+    model = example_with("guides/models.md", "int4").run(tmp_path)["model"]
+    projections = [module for name, module in model.named_modules() if name.endswith("_proj")]
+    assert [type(module.weight) for module in projections] == [ef.QTensor] * 14
+    assert capsys.readouterr().out.count("_proj (2): its weights, in int4") == 7
 
 
 def test_the_example_of_selective_checkpointing_does_not_repeat_its_matmul(tmp_path):
