@@ -16,7 +16,7 @@ from torch.nn import Module, ModuleDict, ModuleList
 from epifuse.backend.entry import compile_graph
 from epifuse.backend.tally import Tally
 from epifuse.hf.caches import INDEX_NAMES, hiding_layer_index
-from epifuse.hf.graphs import CannotCompileError, Forward, Run, graphs_of
+from epifuse.hf.graphs import CannotCompileError, Forward, Graphs, Run, graphs_of
 from epifuse.hf.hooks import has_global_hooks, hooked_part, recorded_part
 from epifuse.hf.loops import LoopError
 from epifuse.hf.overrides import State, override, states_of
@@ -141,15 +141,9 @@ def _run(
     outcome: Run | Uncompiled | None = _why_never(module, state, arguments)
     if outcome is None:
         graphs = graphs_of(type(module).__name__, state.config)
-        inputs = _as_in_later_layers(module, args)
+        call = inner, _as_in_later_layers(module, args), kwargs
         with hiding_layer_index(arguments, state.layer_idx):
-            outcome = graphs.run(inner, inputs, kwargs) or _compile_and_run(
-                module,
-                state,
-                arguments,
-                lambda: graphs.run(inner, inputs, kwargs),
-                lambda: graphs.compile_and_run(module, inner, inputs, kwargs),
-            )
+            outcome = graphs.run(*call) or _compile_and_run(module, state, arguments, graphs, call)
     if state.to_repeat or isinstance(outcome, Uncompiled):
         _note_for_checkpoint(state, outcome)
     if isinstance(outcome, Run):
@@ -218,8 +212,8 @@ def _compile_and_run(
     module: Module,
     state: Compiled,
     arguments: tuple[Any, ...],
-    run_cached: Callable[[], Run | None],
-    attempt: Callable[[], Run | None],
+    graphs: Graphs,
+    call: tuple[Forward, tuple[Any, ...], dict[str, Any]],
 ) -> Run | Uncompiled:
     history, kind = state.history, _kind_of_call(module, arguments)
     if name := hooked_part(module):
@@ -231,10 +225,11 @@ def _compile_and_run(
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return Uncompiled("a CUDA graph was captured before any call like this one")
     with compile_lock:
-        if settled := history.failures.get(kind) or run_cached():  # by another thread, meanwhile
+        # Another thread may have compiled this call, or failed to, while this one waited.
+        if settled := history.failures.get(kind) or graphs.run(*call):
             return settled
         try:
-            run = attempt()
+            run = graphs.compile_and_run(module, *call)
         except CannotCompileError as failure:
             return history.failures.setdefault(kind, _described(failure.__cause__))
         history.graph_counts[type(module)] += run is not None

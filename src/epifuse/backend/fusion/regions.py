@@ -2,7 +2,6 @@
 
 import heapq
 import math
-import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from epifuse.backend.graph.operations import (
     needs_memory,
     nodes_in,
     operation_of,
+    producing_call,
     runs_in_a_library,
     shape,
     size_bytes,
@@ -245,7 +245,7 @@ def _hangs_on_rounding(operation: Operation) -> bool:
 def _is_in_memory(node: Node) -> bool:
     while (operation := operation_of(node)) and operation.kind.is_view:
         node = operation.operands[0]
-    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    source = producing_call(node)
     return source.op != "call_function" or runs_in_a_library(source)
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import operator
 
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -13,6 +12,7 @@ from epifuse.backend.graph.operations import (
     is_tensor,
     needs_memory,
     operation_of,
+    producing_call,
     runs_in_a_library,
     size_bytes,
     value,
@@ -29,7 +29,7 @@ def storage_bytes(node: Node) -> int:
 
 
 def is_library_result(node: Node) -> bool:
-    return runs_in_a_library(node.all_input_nodes[0] if node.target is operator.getitem else node)
+    return runs_in_a_library(producing_call(node))
 
 
 class Headroom:
@@ -48,9 +48,9 @@ class Headroom:
             sources = filter(is_tensor, node.all_input_nodes)
             deaths |= dict.fromkeys(storages(node, *sources), place)
             if _is_stored(node):
-                maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+                birth = self._places[producing_call(node)]
                 for storage in storages(node):
-                    births.setdefault(storage, (self._places[maker], storage_bytes(node)))
+                    births.setdefault(storage, (birth, storage_bytes(node)))
         inputs = graph.find_nodes(op="placeholder")
         kept = storages(*(node for node in inputs if node.name.startswith(_KEPT_INPUTS)))
         changes = [0] * (len(self._places) + 1)

@@ -204,6 +204,11 @@ def viewed(node: Node) -> Node:
     return node
 
 
+def producing_call(node: Node) -> Node:
+    """Return the call that computes the node, which for one of several results is another node."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
 def runs_in_a_library(node: Node) -> bool:
     """Whether the node is a kernel of its own, such as a matmul, attention or a custom operator."""
     if not isinstance(node.target, OpOverload):

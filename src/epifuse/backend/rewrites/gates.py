@@ -35,7 +35,7 @@ def recompute_products(joint_graph: Graph, config: Config) -> None:
     """Give the backward matmuls that read a gate's product a copy that the backward pass makes."""
     for product in joint_graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         # Under a checkpoint, the forward epilogue runs again and stores the product anyway.
-        if not (is_forward(product) and _is_gate(product)) or "recompute" in product.meta:
+        if "recompute" in product.meta or not (is_forward(product) and _has_like_factors(product)):
             continue
         paths = [*_paths(product)]
         backward = [path for path in paths if not is_forward(path[-1])]
@@ -46,7 +46,7 @@ def recompute_products(joint_graph: Graph, config: Config) -> None:
             _recompute(product, use, backward)
 
 
-def _is_gate(product: Node) -> bool:
+def _has_like_factors(product: Node) -> bool:
     """Whether `product` has two distinct factors, each with its shape, layout and dtype."""
     factors = [*filter(is_tensor, product.all_input_nodes)]
     forms = {
@@ -76,7 +76,7 @@ def _use_of_gradient(product: Node) -> Node | None:
         for factor in product.all_input_nodes
     )
     uses = (side[gradient] for gradient in first.keys() & second.keys() for side in (first, second))
-    return min(filter(_is_gate, uses), default=None)
+    return min(filter(_has_like_factors, uses), default=None)
 
 
 def _recompute(product: Node, use: Node, paths: list[Path]) -> None:
