@@ -28,7 +28,8 @@ def small_kernel():
     return unbound_call(x, x, torch.relu, config=ef.Config(arch="sm_90")).route.source
 
 
-def build_when_all_are_ready(barrier):
+def build_when_all_are_ready(barrier, folder):
+    os.environ["EPIFUSE_CACHE_DIR"] = folder  # the fork server may have an earlier test's folder
     source = small_kernel()
     barrier.wait()
     assert nvrtc.build(source).cubin.startswith(b"\x7fELF")
@@ -37,10 +38,8 @@ def build_when_all_are_ready(barrier):
 def test_eight_processes_fill_one_empty_folder():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["epifuse"])
-    barrier = context.Barrier(8, timeout=120)
-    processes = [
-        context.Process(target=build_when_all_are_ready, args=(barrier,)) for _ in range(8)
-    ]
+    arguments = context.Barrier(8, timeout=120), str(disk_cache.cache_dir())
+    processes = [context.Process(target=build_when_all_are_ready, args=arguments) for _ in range(8)]
     for process in processes:
         process.start()
     for process in processes:
