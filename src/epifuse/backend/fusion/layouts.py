@@ -1,4 +1,4 @@
-"""Keeps the number of tokens out of a kernel's source, where each new one would wait for NVRTC.
+"""Keeps the number of tokens out of a kernel's source, so that a new length needs no new kernel.
 
 A kernel has the distance between its groups of columns as a constant. In a contiguous tensor of
 shape (heads, tokens, features), that distance depends on the tokens.

@@ -205,7 +205,7 @@ def viewed(node: Node) -> Node:
 
 
 def producing_call(node: Node) -> Node:
-    """Return the call that computes the node, which for one of several results is another node."""
+    """Return the call whose result a `getitem` node selects, or else the node itself."""
     return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 

@@ -296,7 +296,7 @@ def _reordered(chosen: Config, asked: Config) -> Iterator[Config]:
 
 @functools.lru_cache(maxsize=1024)
 def _without_route(config: Config) -> Config:
-    """Drop the fields that only led here, so that an estimate and its call share a shortlist."""
+    """Drop `route` and `arch`, so that the backend's estimate and its call share a shortlist."""
     return replace(config, route=None, arch=None)
 
 
