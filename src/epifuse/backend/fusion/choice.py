@@ -1,5 +1,6 @@
 """Chooses the fastest way to run a group of matmuls: with one of its epilogues, or not fused."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -69,9 +70,14 @@ def _best_cut(region: Region, target: Target) -> Choice:
 
 
 def _library_us(node: Node, target: Target) -> float:
-    """Return the time of the matmul `node` in the library that Inductor would call."""
+    """Return the time of the matmul `node` in the library that Inductor would call.
+
+    A library picks a kernel for each call's own sizes. Planning for the traced sizes alone models
+    that, and is much quicker than choosing a shortlist for every M.
+    """
     matmul = any_matmul_of(node)
     assert matmul
+    target = replace(target, config=replace(target.config, dynamic=False))
     alone = Region(Group.of_one(matmul), dict.fromkeys(node.users, ""))
     plain = fused_estimate(epilogue_of(alone, [node], rounds_every_step=False), target)
     return matmul.library_us(plain.time_us)
