@@ -47,6 +47,9 @@ class Step:
     current: "Step"  # the one that this process has built
 
     def __init__(self, workload: Workload, side: Side, dtype: torch.dtype, device: str) -> None:
+        # Inside the block below, an import would put its own tensors on the device.
+        for package in workload.packages:
+            importlib.import_module(package)
         torch.manual_seed(0)
         with torch.device(device):
             instance = workload.build(workload, dtype)
@@ -125,10 +128,8 @@ def relative_error(actual: Samples, expected: Samples) -> float:
     return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
 
 
-def _build(workload: Workload, *arguments: Any) -> FirstStep:
-    for package in workload.packages:  # an import would put its own tensors on the default device
-        importlib.import_module(package)
-    Step.current = Step(workload, *arguments)
+def _build(*arguments: Any) -> FirstStep:
+    Step.current = Step(*arguments)
     try:
         return Step.current.first()
     finally:

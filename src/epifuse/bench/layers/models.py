@@ -17,7 +17,8 @@ from torch import Tensor
 import epifuse as ef
 from epifuse.bench.layers.backend import compiled
 from epifuse.bench.layers.comparison import OURS, Row, cases_of
-from epifuse.bench.layers.fine_tuning import accelerated
+from epifuse.bench.layers.contestants import Step
+from epifuse.bench.layers.fine_tuning import accelerated, as_it_is
 from epifuse.bench.layers.workloads import LLAMA_1B, LLAMA_8B, TRAINED_TOKENS, WORKLOADS
 from epifuse.bench.report import Measurement, Options
 from epifuse.bench.timing import in_a_new_process
@@ -41,7 +42,7 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     """The models are fixed, so `--shape` does not apply. Without transformers there are none."""
     if not importlib.util.find_spec("transformers"):
         return []
-    benchmarks = training, encoding, decoding, generation, first_steps
+    benchmarks = training, encoding, decoding, generation, first_steps, first_lora_step
     sides = {OURS: accelerated, "torch.compile": compiled}
     rows = [Row(WORKLOADS[name], sides) for name in _COMPILED_WORKLOADS if options.torch_compile]
     return [*cases_of(rows, options.dtype), *(partial(each, options) for each in benchmarks)]
@@ -226,3 +227,25 @@ def _at_new_lengths(name: str, step: Callable[..., Tensor], shorter_by: int) -> 
         )
         for (count, length), first, later in zip(NEW_TOKENS, firsts, laters, strict=True)
     ]
+
+
+def first_lora_step(options: Options) -> list[Measurement]:
+    """Time the first step with an adapter on every linear layer, which has more to compile."""
+    if not importlib.util.find_spec("peft"):
+        return []
+    cold, warm = in_a_new_process(_first_lora_step, options, runs=2)
+    return [
+        Measurement(f"The first step with LoRA, {caches} caches", "eager", *microseconds)
+        for caches, microseconds in (("empty", cold), ("warm", warm))
+    ]
+
+
+def _first_lora_step(options: Options) -> tuple[float, float]:
+    """Return the microseconds of the first step with `ef.accelerate`, and of the first without."""
+    os.environ.pop(THREADS_VARIABLE, None)
+    sizes = WORKLOADS["llama1b"].sizes
+    workload = replace(WORKLOADS["lora"], sizes=sizes, layers=sizes["num_hidden_layers"])
+    step = Step(workload, as_it_is, options.dtype, "cuda")
+    peer_seconds = step.seconds()
+    seconds = _seconds(partial(ef.accelerate, step.model)) + step.seconds()
+    return 1e6 * seconds, 1e6 * peer_seconds
