@@ -24,6 +24,11 @@ from epifuse.backend.rewrites.gates import recompute_products
 from epifuse.backend.rewrites.joins import split_joined_operands
 from epifuse.backend.rewrites.saving import mark_stored_values, remove_marks
 from epifuse.backend.rewrites.scales import move_scales
+from epifuse.backend.rewrites.snapshots import (
+    remove_private_copies,
+    resolve_snapshots,
+    snapshot_overwritten_inputs,
+)
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 from epifuse.torch_compat.backend import (
@@ -67,12 +72,14 @@ def with_passes(
     def on_joint_graph(graph: Graph) -> None:
         _attempt(to_real_arithmetic, graph)
         _attempt(keep_losses, graph)
-        remove_identities(graph)  # the partitioner would save both a tensor and its copy
+        _attempt(remove_private_copies, graph)
+        _attempt(snapshot_overwritten_inputs, graph)
         _attempt(recompute_products, graph, config)
         _attempt(mark_stored_values, graph, config)
 
     def after_partitioning(graph: Graph) -> None:
         remove_marks(graph)
+        resolve_snapshots(graph)
         update_views(graph)
         _attempt(rewrite_embedding_gradients, graph, config)
         decompose(graph, [EMBEDDING_GRADIENT])

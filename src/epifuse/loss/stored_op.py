@@ -63,12 +63,17 @@ def _matmuls(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> list[Ma
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:2], *output[1:3])
+    # As in eager PyTorch, an operand is saved only for the other's gradient, so it may be changed.
+    x, weight = inputs[:2]
+    ctx.classes = weight.shape[0]
+    ctx.save_for_backward(
+        x if weight.requires_grad else None, weight if x.requires_grad else None, *output[1:3]
+    )
 
 
 def _backward(ctx: Any, grad_outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
     x, weight, stored, factors = ctx.saved_tensors
-    stored, factors = stored[:, : weight.shape[0]], factors * grad_outputs[0].reshape(-1, 1)
+    stored, factors = stored[:, : ctx.classes], factors * grad_outputs[0].reshape(-1, 1)
     of_x, of_weight, of_bias, *others = ctx.needs_input_grad
     return (
         (stored @ weight) * factors if of_x else None,

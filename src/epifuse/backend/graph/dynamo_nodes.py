@@ -70,8 +70,7 @@ def may_write(node: Node, tensors: Sequence[Node]) -> bool:
     is_ours = getattr(node.target, "namespace", None) == "epifuse"  # none of those writes
     if is_ours or called_name(node) in _CONVERSIONS:
         return False
-    storages = _storages(tensors)
-    aliases = [item for item in node.all_input_nodes if _storages([item]) & storages]
+    aliases = [item for item in node.all_input_nodes if shares_memory(item, tensors)]
     results = tree_leaves(example(node))
     if node.op == "call_function" and node.target is operator.setitem:
         return node.args[0] in aliases
@@ -80,8 +79,17 @@ def may_write(node: Node, tensors: Sequence[Node]) -> bool:
     return any(result is example(alias) for result in results for alias in aliases)
 
 
+def shares_memory(node: Node, others: Sequence[Node]) -> bool:
+    return bool(_storages([node]) & _storages(others))
+
+
+def tensors_of(*nodes: Node) -> list[torch.Tensor]:
+    """Return the plain fake tensors among the values of `nodes`."""
+    return [item for item in tree_leaves([*map(example, nodes)]) if type(item) is FakeTensor]
+
+
 def _storages(nodes: Sequence[Node]) -> set[StorageWeakRef]:
-    tensors = (item for item in tree_leaves([*map(example, nodes)]) if type(item) is FakeTensor)
+    tensors = tensors_of(*nodes)
     return {StorageWeakRef(t.untyped_storage()) for t in tensors if t.layout == torch.strided}
 
 

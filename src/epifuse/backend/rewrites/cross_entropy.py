@@ -30,6 +30,7 @@ from epifuse.backend.rewrites.returned_logits import (
     check_returnable,
     return_detached,
 )
+from epifuse.backend.rewrites.snapshots import SNAPSHOT
 from epifuse.backend.target import Target
 from epifuse.dispatch.args.config_json import config_text
 from epifuse.formats.numerics.dtypes import dtype_name
@@ -179,9 +180,14 @@ def _fuse(
     if gradients is _Gradients.NONE:  # the layer may have run under `no_grad`, and the loss outside
         x, weight, bias = (item and insert_call(loss, "detach", item) for item in (x, weight, bias))
 
-    shared = bias, labels, arguments.get("weight"), ignore_index, reduction
     if gradients is _Gradients.STORED:
         weight = insert_call(loss, "bfloat16", weight)
+    recomputes = gradients is _Gradients.RECOMPUTED and not is_checkpointed
+    if recomputes or (logits.returned and softcap is not None):
+        x, weight, bias = _kept_for_recomputing(loss, dtype, x, weight, bias)
+
+    shared = bias, labels, arguments.get("weight"), ignore_index, reduction
+    if gradients is _Gradients.STORED:
         options: Any = softcap, config_text(config), logits.returned is not None
         results = insert_call(loss, _STORED_LOSS, x, weight, *shared, *options)
     else:
@@ -202,7 +208,7 @@ def _fuse(
         sizes = [_size(loss, node, dim) for dim in range(example(node).dim())]
         detached = insert_call(loss, "view", insert_call(loss, operator.getitem, results, 3), sizes)
         detached = insert_call(loss, "to", detached, example(node).dtype)
-        returned = return_detached(logits, node, detached, [x, *filter(None, [bias])], softcap)
+        returned = return_detached(logits, node, detached, (x, weight, bias), softcap)
     loss.replace_all_uses_with(result)
     loss.graph.erase_node(loss)
     _erase(logits)
@@ -328,6 +334,22 @@ def _operands(loss: Node, logits: Logits, x: Node) -> tuple[Any, Any, Any, float
         x = insert_call(loss, apply, x, factor)
         bias = bias and insert_call(loss, apply, insert_call(loss, "float", bias), factor)
     return x, weight, bias, softcap
+
+
+def _kept_for_recomputing(
+    loss: Node, dtype: torch.dtype, x: Node, weight: Node, bias: Node | None
+) -> tuple[Node, Node, Node | None]:
+    """Return operands from which the backward pass can compute the logits again.
+
+    Eager PyTorch saves each of `x` and the weight in `dtype`, and only for the other's gradient.
+    The user may overwrite anything else, so the backward pass gets a snapshot of it.
+    """
+
+    def kept(operand: Node, other: Node) -> Node:
+        cast = insert_call(loss, "to", operand, dtype)
+        return cast if example(other).requires_grad else insert_call(loss, SNAPSHOT, cast)
+
+    return kept(x, weight), kept(weight, x), bias and insert_call(loss, SNAPSHOT, bias)
 
 
 def _product(factors: list[tuple[Any, int]]) -> float:

@@ -13,7 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from epifuse.backend.graph.dynamo_nodes import called_name, example, may_write
+from epifuse.backend.graph.dynamo_nodes import (
+    called_name,
+    example,
+    insert_call,
+    may_write,
+    shares_memory,
+    tensors_of,
+)
 from epifuse.backend.graph.roles import Unfusable
 from epifuse.backend.rewrites.logits import Logits
 from epifuse.routes.loss_rows import VECTOR
@@ -28,7 +35,8 @@ class ReturnedLogits(NamedTuple):
     positions: list[int]  # among the outputs
     weight: int  # its position among the inputs
     is_weight_transposed: bool
-    operands: slice  # the outputs that were added: `x`, and any bias
+    operands: slice  # the outputs that were added: any copy of the weight, `x`, and any bias
+    has_weight_copy: bool
     softcap: float | None
 
 
@@ -40,12 +48,24 @@ def check_returnable(logits: Logits, returned: Node) -> None:
     later = (node for node in nodes[nodes.index(logits.nodes[0]) : -1] if node not in logits.nodes)
     if any(may_write(node, logits.operands) for node in later):
         raise Unfusable("the graph returns its logits, and may write to one of its operands")
+    if _has_view_without_gradient(nodes, logits.operands):
+        raise Unfusable("the graph returns its logits, and views an operand under `no_grad`")
     weight, _ = _weight_input(logits)
     is_detached = example(weight).requires_grad != example(logits.weight).requires_grad
     if weight.op != "placeholder" or is_detached:
         raise Unfusable("the graph returns its logits, and computes its weight")
     if example(returned).shape[-1] % VECTOR:
         raise Unfusable(f"the graph returns its logits, whose rows are not a multiple of {VECTOR}")
+
+
+def _has_view_without_gradient(nodes: Sequence[Node], operands: Sequence[Node]) -> bool:
+    """Whether a view of an operand was taken under `no_grad`, which stops its gradient.
+
+    Such a view claims to require a gradient. As a result of the graph it would really pass one on.
+    """
+    inputs = {id(example(node)) for node in nodes if node.op == "placeholder"}
+    views = (view for node in nodes if shares_memory(node, operands) for view in tensors_of(node))
+    return any(view.requires_grad and view.is_leaf and id(view) not in inputs for view in views)
 
 
 def _weight_input(logits: Logits) -> tuple[Node, bool]:
@@ -58,9 +78,21 @@ def _weight_input(logits: Logits) -> tuple[Node, bool]:
 
 
 def return_detached(
-    logits: Logits, returned: Node, detached: Node, operands: list[Node], softcap: float | None
+    logits: Logits,
+    returned: Node,
+    detached: Node,
+    layer: tuple[Node, Node, Node | None],
+    softcap: float | None,
 ) -> ReturnedLogits:
-    """Have the graph return `detached` in place of `returned`, and `operands` after the rest."""
+    """Have the graph return `detached` in place of `returned`, and operands after the rest.
+
+    `layer` is the fused loss's `x`, weight and bias. If that weight is a copy, as under autocast,
+    the gradient must read the copy, since the user may overwrite the original.
+    """
+    x, used_weight, bias = layer
+    operands = [x, *filter(None, [bias])]
+    if has_weight_copy := not shares_memory(used_weight, [logits.weight]):
+        operands.insert(0, insert_call(detached, "detach", used_weight))
     output: Any = returned.graph.output_node()
     results = [*output.args[0]]
     positions = [position for position, result in enumerate(results) if result is returned]
@@ -68,7 +100,7 @@ def return_detached(
     weight, is_transposed = _weight_input(logits)
     position = returned.graph.find_nodes(op="placeholder").index(weight)
     added = slice(len(results), len(results) + len(operands))
-    return ReturnedLogits(positions, position, is_transposed, added, softcap)
+    return ReturnedLogits(positions, position, is_transposed, added, has_weight_copy, softcap)
 
 
 def reattaching(
@@ -79,10 +111,13 @@ def reattaching(
     def run(*inputs: Any) -> Any:
         outputs = [*compiled(*inputs)]
         with torch.enable_grad():  # the graph may have ended by turning it off
-            for positions, weight_position, is_transposed, operands, softcap in returned:
-                weight = inputs[weight_position].T if is_transposed else inputs[weight_position]
-                logits = _Reattach.apply(outputs[positions[0]], softcap, weight, *outputs[operands])  # type: ignore[no-untyped-call]
-                for position in positions:
+            for each in returned:
+                weight = inputs[each.weight].T if each.is_weight_transposed else inputs[each.weight]
+                operands = outputs[each.operands]
+                used_weight = operands.pop(0) if each.has_weight_copy else weight.detach()
+                detached = outputs[each.positions[0]]
+                logits = _Reattach.apply(detached, each.softcap, used_weight, weight, *operands)  # type: ignore[no-untyped-call]
+                for position in each.positions:
                     outputs[position] = logits
         return outputs[: returned[0].operands.start]
 
@@ -94,24 +129,36 @@ class _Reattach(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, softcap: float | None, weight: Tensor, x: Tensor, *bias: Tensor
+        ctx: Any,
+        logits: Tensor,
+        softcap: float | None,
+        used_weight: Tensor,
+        weight: Tensor,
+        x: Tensor,
+        *bias: Tensor,
     ) -> Tensor:
-        ctx.softcap = softcap
-        ctx.save_for_backward(weight, x, *bias)
+        """`weight` gets the gradient, and `used_weight` has its values in the dtype of `x`."""
+        ctx.softcap, ctx.dtype, ctx.classes = softcap, x.dtype, len(weight)
+        if softcap is None:  # save no more than eager PyTorch, so that the rest may be changed
+            ctx.save_for_backward(
+                used_weight if x.requires_grad else None, x if weight.requires_grad else None
+            )
+        else:
+            ctx.save_for_backward(used_weight, x, *bias)
         return logits.detach()  # autograd would forbid writing to an input that is returned
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, x, *bias = ctx.saved_tensors
-        _, _, of_weight, of_x, *of_bias = ctx.needs_input_grad
-        with without_autocast(x.device):
-            weight, grad = weight.to(x.dtype), grad.reshape(len(x), len(weight))
+        _, _, _, of_weight, of_x, *of_bias = ctx.needs_input_grad
+        with without_autocast(grad.device):
+            grad = grad.reshape(-1, ctx.classes)
             if ctx.softcap is not None:
                 uncapped = F.linear(x, weight, *(item.to(x.dtype) for item in bias))
                 grad = torch.ops.aten.tanh_backward(grad, (uncapped / ctx.softcap).tanh())
-            grad = grad.to(x.dtype)
+            grad = grad.to(ctx.dtype)
             return (
-                *(None, None),
+                *(None, None, None),
                 grad.T @ x if of_weight else None,
                 grad @ weight if of_x else None,
                 *(grad.sum(0, dtype=torch.float32) if wanted else None for wanted in of_bias),

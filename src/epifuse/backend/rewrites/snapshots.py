@@ -1,0 +1,81 @@
+"""Keeps the backward pass from reading a tensor that the user's code may have overwritten.
+
+Eager PyTorch often saves a copy, such as autocast's, or does not need the tensor at all. A program
+may then change the original before the backward pass, as it does with a codebook or a queue.
+Inductor removes such copies before it chooses what to save.
+
+A *snapshot* is a copy that lasts until that choice is made. If it is saved it becomes a `clone`,
+which Inductor keeps only if its source is an input or a result of the graph. Any other is free.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from epifuse.backend.graph.aliases import storages
+from epifuse.backend.graph.edits import call, fake_value
+from epifuse.backend.graph.operations import CAST, is_forward, value
+from epifuse.torch_compat.backend import remove_identities
+
+aten = torch.ops.aten
+
+torch.library.define("epifuse::snapshot", "(Tensor x) -> Tensor")
+torch.library.impl("epifuse::snapshot", "default", torch.clone)
+torch.library.register_fake("epifuse::snapshot", torch.empty_like)
+torch.library.register_autograd("epifuse::snapshot", lambda _, grad: grad)
+SNAPSHOT = torch.ops.epifuse.snapshot.default
+
+
+def snapshot_overwritten_inputs(joint_graph: Graph) -> None:
+    """Have the graph read a snapshot of each input that its forward pass overwrites."""
+    for write in joint_graph.find_nodes(op="call_function", target=aten.copy_.default):
+        original = write.all_input_nodes[0]
+        if (
+            original.op != "placeholder"
+            or write.meta.get("partitioner_tag") != "must_be_in_forward"
+        ):
+            continue
+        readers = [user for user in original.users if _reads_elements(user, original)]
+        if any(map(is_forward, readers)) and _is_dense(original):
+            snapshot = call(min(readers), SNAPSHOT, original)
+            snapshot.meta = {"val": value(snapshot), "partitioner_tag": "is_forward"}
+            for reader in readers:
+                reader.replace_input_with(original, snapshot)
+
+
+def _reads_elements(user: Node, original: Node) -> bool:
+    is_write = user.target is aten.copy_.default and user.args[0] is original
+    return not is_write and user.op != "output" and bool(storages(user))
+
+
+def _is_dense(node: Node) -> bool:
+    """Whether a copy has the strides of `node`, so that the same views can be taken of it."""
+    return bool(fake_value(SNAPSHOT, (node,), {}).stride() == value(node).stride())
+
+
+def remove_private_copies(joint_graph: Graph) -> None:
+    """Remove the casts that change nothing, except those of tensors that the user can reach.
+
+    Inductor leaves such a cast where it folds a round trip through fp32. The partitioner would save
+    both the tensor and that copy.
+    """
+    output = joint_graph.output_node()
+    reachable = storages(*joint_graph.find_nodes(op="placeholder"), *output.all_input_nodes)
+    casts = joint_graph.find_nodes(op="call_function", target=CAST)
+    kept = [cast for cast in casts if storages(*cast.all_input_nodes) & reachable]
+    # Inductor keeps a copy of an input or of a result, if that copy is a result too.
+    results: Any = output.args[0]
+    output.args = (type(results)([*results, *kept]),)
+    remove_identities(joint_graph)
+    output.args = (output.args[0][: len(results)],)  # type: ignore[index]
+
+
+def resolve_snapshots(graph: Graph) -> None:
+    """After partitioning, turn each saved snapshot into a `clone`, and remove the others."""
+    saved = storages(*graph.output_node().all_input_nodes)
+    for node in graph.find_nodes(op="call_function", target=SNAPSHOT):
+        (source,) = node.all_input_nodes
+        is_saved = storages(node) & saved
+        node.replace_all_uses_with(call(node, aten.clone.default, source) if is_saved else source)
+        graph.erase_node(node)
