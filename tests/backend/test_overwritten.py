@@ -39,10 +39,8 @@ def without_codegen(target):
 COPIES = {"autocast's copy": lambda book: book.float(), "a clone": lambda book: book.clone()}
 
 
-@pytest.mark.parametrize(
-    ("copy", "is_in_graph"),
-    [("autocast's copy", True), ("autocast's copy", False), ("a clone", True)],
-)
+@pytest.mark.parametrize("is_in_graph", [False, True])
+@pytest.mark.parametrize("copy", COPIES)
 def test_a_codebook(target, copy, is_in_graph):
     def gradients_with(compiler):
         book, x = target.normal(64, 32) / 4, target.normal(16, 32).float().requires_grad_()
@@ -59,6 +57,43 @@ def test_a_codebook(target, copy, is_in_graph):
         return x.grad, book
 
     assert_like_eager(gradients_with, with_inductor(target))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_state_moves_to_its_history_before_it_is_updated(target, trains):
+    def results_with(compiler):
+        state, history, other = (target.normal(16, 16) for _ in range(3))
+
+        def step(x):
+            y = (x @ state.clone()).tanh()
+            with torch.no_grad():
+                oldest = other.clone()
+                other.copy_(history.T)
+                history.copy_(state)
+                state.copy_(y + oldest)
+            return y
+
+        return compiler(step)(target.normal(16, 16).requires_grad_(trains)), state, history, other
+
+    assert_like_eager(results_with, with_inductor(target))
+
+
+def test_a_clone_of_an_input_may_be_written_to_and_returned(cpu):
+    def results_with(compiler):
+        x, weight = cpu.normal(16, 32).requires_grad_(), cpu.normal(32, 32)
+
+        def function(x):
+            copy = x[:, ::2].clone()
+            row = copy[3]
+            copy[2:] *= 2
+            return copy, copy @ weight[:16] + row.sum()
+
+        copy, y = compiler(function)(x)
+        (copy.sum() + y.square().sum()).backward()
+        overwrite(copy)
+        return x, x.grad, y
+
+    assert_like_eager(results_with, without_codegen(cpu))
 
 
 def head(returns=False, softcap=None, **options):

@@ -13,6 +13,7 @@ from epifuse.backend.rewrites.activations import KEPT_WHOLE
 from epifuse.backend.rewrites.cross_entropy import fuse_cross_entropy
 from epifuse.backend.rewrites.embeddings import EMBEDDING_GRADIENT
 from epifuse.backend.rewrites.returned_logits import ReturnedLogits, reattaching
+from epifuse.backend.rewrites.snapshots import snapshot_clones
 from epifuse.backend.tally import count
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
@@ -71,6 +72,7 @@ def compile_with(
         for linear, reason in outcomes:
             loss_observer(linear, reason)
         fuse_quantized_linears(module, config)
+        snapshot_clones(module)
         options = with_passes(options, config, targets, observer)
         with inductor_config.patch(options):  # some options change the decompositions
             whole = (*KEPT_WHOLE, EMBEDDING_GRADIENT)

@@ -27,6 +27,7 @@ from epifuse.backend.rewrites.scales import move_scales
 from epifuse.backend.rewrites.snapshots import (
     remove_private_copies,
     resolve_snapshots,
+    snapshot_moved_inputs,
     snapshot_overwritten_inputs,
 )
 from epifuse.backend.target import Target
@@ -84,6 +85,7 @@ def with_passes(
         _attempt(rewrite_embedding_gradients, graph, config)
         decompose(graph, [EMBEDDING_GRADIENT])
         remove_identities(graph)
+        _attempt(snapshot_moved_inputs, graph)
         _attempt(move_scales, graph, config)
         _attempt(split_joined_operands, graph, config)
         _attempt(prepare_convolutions, graph, config)

@@ -1,4 +1,4 @@
-"""Keeps the backward pass from reading a tensor that the user's code may have overwritten.
+"""Keeps a graph from reading a tensor after the user's code has overwritten it.
 
 Eager PyTorch often saves a copy, such as autocast's, or does not need the tensor at all. A program
 may then change the original before the backward pass, as it does with a codebook or a queue.
@@ -11,10 +11,18 @@ which Inductor keeps only if its source is an input or a result of the graph. An
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from epifuse.backend.graph.aliases import storages
-from epifuse.backend.graph.edits import call, fake_value
+from epifuse.backend.graph.dynamo_nodes import (
+    called_name,
+    insert_call,
+    shares_memory,
+    takes_derivatives,
+    tensors_of,
+)
+from epifuse.backend.graph.edits import call, fake_value, hoist
 from epifuse.backend.graph.operations import CAST, is_forward, value
 from epifuse.torch_compat.backend import remove_identities
 
@@ -25,6 +33,21 @@ torch.library.impl("epifuse::snapshot", "default", torch.clone)
 torch.library.register_fake("epifuse::snapshot", torch.empty_like)
 torch.library.register_autograd("epifuse::snapshot", lambda _, grad: grad)
 SNAPSHOT = torch.ops.epifuse.snapshot.default
+
+
+def snapshot_clones(module: GraphModule) -> None:
+    """In Dynamo's graph, keep each `clone` of an input until the choice of what to save."""
+    nodes, inputs = [*module.graph.nodes], module.graph.find_nodes(op="placeholder")
+    if takes_derivatives(module) or not any(item.requires_grad for item in tensors_of(*nodes)):
+        return
+    for clone in (node for node in nodes if called_name(node) == "clone"):
+        if tensors_of(clone) and shares_memory(clone.all_input_nodes[0], inputs):
+            readers = [*clone.users]
+            snapshot = insert_call(clone, SNAPSHOT, clone)
+            clone.append(snapshot)
+            for reader in readers:
+                reader.replace_input_with(clone, snapshot)
+    module.recompile()
 
 
 def snapshot_overwritten_inputs(joint_graph: Graph) -> None:
@@ -69,6 +92,22 @@ def remove_private_copies(joint_graph: Graph) -> None:
     output.args = (type(results)([*results, *kept]),)
     remove_identities(joint_graph)
     output.args = (output.args[0][: len(results)],)  # type: ignore[index]
+
+
+def snapshot_moved_inputs(graph: Graph) -> None:
+    """Where one input is copied to another, read it before the graph overwrites it.
+
+    The writes to inputs come last, in the order of the inputs and not of the user's code. This
+    snapshot stays, since Inductor would remove a `clone`.
+    """
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    first_writes: dict[StorageWeakRef, Node] = {}
+    for write in writes:
+        target, source = write.all_input_nodes[0], write.all_input_nodes[-1]
+        if earlier := [first_writes[each] for each in storages(source) if each in first_writes]:
+            hoist([source], earlier[0])
+            write.update_arg(1, call(earlier[0], SNAPSHOT, source))
+        first_writes = dict.fromkeys(storages(target), write) | first_writes
 
 
 def resolve_snapshots(graph: Graph) -> None:
