@@ -2,7 +2,8 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -110,10 +111,13 @@ class Features(NamedTuple):
     launch: LaunchFeatures
 
 
-def stacked(features: Sequence[Features]) -> Features:
+def stacked(features: Iterable[Features]) -> Features:
     """Return the features of many launches as one value, with an array in each field."""
-    parts = zip(*features, strict=True)
-    return Features(*(type(part[0])(*np.array(part, dtype=float).T) for part in parts))
+    kinds = TileFeatures, Wave, Wave, LaunchFeatures
+    widths = [len(kind._fields) for kind in kinds]
+    numbers = np.fromiter(chain.from_iterable(chain.from_iterable(features)), float)
+    parts = np.split(numbers.reshape(-1, sum(widths)).T, np.cumsum(widths)[:-1])
+    return Features._make(kind._make(part) for kind, part in zip(kinds, parts, strict=True))
 
 
 def features_of(
@@ -281,7 +285,9 @@ def _launch_features(
             divmod(grid.units - 1, grid.clusters_per_wave),
             ceil_div(k_steps, grid.slices),
         )
-        early, last = wave(waves, grid.clusters_per_wave, steps), wave(1, rest + 1, steps)
+        last = wave(1, rest + 1, steps)
+        # Most launches with a split have one wave. An early wave that never runs needs no work.
+        early = wave(waves, grid.clusters_per_wave, steps) if waves else Wave(0, *last[1:])
 
     summed = grid.schedule.split == "global"
     cta_bytes = spec.sum_bytes * tiling.consumers_per_tile

@@ -5,7 +5,8 @@ planner's picks on each card. The timings come from rested cards as well as hot 
 step lies between the two: attention and pointwise kernels let the card cool.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,11 +65,12 @@ class Rates(NamedTuple):
 RATES = Rates()
 
 
-def estimate_cycles(features: Sequence[Features]) -> np.ndarray:
+def estimate_cycles(features: Iterable[Features]) -> np.ndarray:
     """Return the estimated cycles of each launch."""
-    if len(features) < _LEAST_STACKED:
-        return np.array([*map(_with_margin, features)])
-    return np.asarray(_with_margin(stacked(features)))
+    rest = iter(features)
+    if len(first := [*islice(rest, _LEAST_STACKED)]) < _LEAST_STACKED:
+        return np.array([*map(_with_margin, first)])
+    return np.asarray(_with_margin(stacked(chain(first, rest))))
 
 
 def _with_margin(features: Features) -> Any:

@@ -1,7 +1,7 @@
 """Selects the few kernels that serve one layer at every M, so that a new M seldom compiles."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from epifuse.arch import Gpu
 from epifuse.plan.config import Config
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.problem.problem import Extent
-from epifuse.plan.search.cost_features import features_of
+from epifuse.plan.search.cost_features import Features, features_of
 from epifuse.plan.search.cost_model import estimate_cycles
 from epifuse.plan.search.split_k import launch_grids
 from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, Tiling
@@ -82,19 +82,23 @@ def _cycles(
     specs: Sequence[GemmSpec], samples: Sequence[Extent], config: Config, gpu: Gpu
 ) -> np.ndarray:
     """Return the estimated cycles by kernel and sample, each with its best split of K."""
-    features, rows, cols = [], [], []
-    for row, spec in enumerate(specs):
-        launches = [
-            (extent, grid)
-            for extent in samples
-            if _suits(spec.tiling, extent, gpu) and suits_groups(spec.tiling, extent)
-            for grid in launch_grids(extent, spec, config, gpu)
-        ]
-        features += features_of(spec, launches, gpu)
-        rows += [row] * len(launches)
-        cols += [samples.index(extent) for extent, _ in launches]
+    rows: list[int] = []
+    cols: list[int] = []
+
+    # A list of all the features would set off full garbage collections, which take long in a
+    # process that holds a model's graphs.
+    def features() -> Iterator[Features]:
+        for row, spec in enumerate(specs):
+            for col, extent in enumerate(samples):
+                if _suits(spec.tiling, extent, gpu) and suits_groups(spec.tiling, extent):
+                    launches = [(extent, grid) for grid in launch_grids(extent, spec, config, gpu)]
+                    rows.extend([row] * len(launches))
+                    cols.extend([col] * len(launches))
+                    yield from features_of(spec, launches, gpu)
+
+    estimates = estimate_cycles(features())
     cycles = np.full((len(specs), len(samples)), np.inf)
-    np.minimum.at(cycles, (np.array(rows, int), np.array(cols, int)), estimate_cycles(features))
+    np.minimum.at(cycles, (np.array(rows, int), np.array(cols, int)), estimates)
     return cycles
 
 
