@@ -4,7 +4,7 @@ import functools
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -113,7 +113,7 @@ class Features(NamedTuple):
 
 def stacked(features: Iterable[Features]) -> Features:
     """Return the features of many launches as one value, with an array in each field."""
-    kinds = TileFeatures, Wave, Wave, LaunchFeatures
+    kinds: list[Any] = [TileFeatures, Wave, Wave, LaunchFeatures]
     widths = [len(kind._fields) for kind in kinds]
     numbers = np.fromiter(chain.from_iterable(chain.from_iterable(features)), float)
     parts = np.split(numbers.reshape(-1, sum(widths)).T, np.cumsum(widths)[:-1])
