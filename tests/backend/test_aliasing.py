@@ -2,14 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from backend import assert_as_accurate, compiled_without_codegen
-
-from epifuse.backend.entry import compile_graph
-
-
-def compiled(function, target):
-    torch.compiler.reset()
-    return torch.compile(function, backend=compile_graph, options={"config": target.config()})
+from backend import assert_as_accurate, compiled_with_codegen, compiled_without_codegen
 
 
 def test_the_backward_pass_does_not_overwrite_a_returned_residual(target):
@@ -18,7 +11,7 @@ def test_the_backward_pass_does_not_overwrite_a_returned_residual(target):
         return hidden.view(4, 8, 64), hidden.sin() * gain
 
     inputs = [target.normal(32, 64), target.normal(64, 64) / 8, target.normal(64)]
-    assert_as_accurate(compiled(layer, target), layer, inputs)
+    assert_as_accurate(compiled_with_codegen(layer, target.config()), layer, inputs)
 
 
 def test_a_returned_copy_is_not_its_original(target):
@@ -26,7 +19,7 @@ def test_a_returned_copy_is_not_its_original(target):
         hidden = F.gelu(x)
         return hidden.view(4, 8, 64), hidden.clone()
 
-    view, copy = compiled(activate, target)(x := target.normal(32, 64))
+    view, copy = compiled_with_codegen(activate, target.config())(x := target.normal(32, 64))
     view.zero_()
     torch.testing.assert_close(copy, F.gelu(x))
 

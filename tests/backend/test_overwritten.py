@@ -3,9 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from backend import compiled_without_codegen
-
-from epifuse.backend.entry import compile_graph
+from backend import compiled_with_codegen, compiled_without_codegen
 
 BF16 = torch.bfloat16
 
@@ -27,9 +25,8 @@ def overwrite(*tensors):
         tensor.copy_(1 - tensor.flip(-1))
 
 
-def with_inductor(target):
-    torch.compiler.reset()
-    return lambda f: torch.compile(f, backend=compile_graph, options={"config": target.config()})
+def with_codegen(target):
+    return lambda function: compiled_with_codegen(function, target.config())
 
 
 def without_codegen(target):
@@ -56,7 +53,7 @@ def test_a_codebook(target, copy, is_in_graph):
         loss.backward()
         return x.grad, book
 
-    assert_like_eager(gradients_with, with_inductor(target))
+    assert_like_eager(gradients_with, with_codegen(target))
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -75,7 +72,7 @@ def test_a_state_moves_to_its_history_before_it_is_updated(target, trains):
 
         return compiler(step)(target.normal(16, 16).requires_grad_(trains)), state, history, other
 
-    assert_like_eager(results_with, with_inductor(target))
+    assert_like_eager(results_with, with_codegen(target))
 
 
 def test_a_clone_of_an_input_may_be_written_to_and_returned(cpu):

@@ -3,7 +3,7 @@
 import torch
 
 import epifuse as ef
-from epifuse.backend.entry import compile_with
+from epifuse.backend.entry import compile_graph, compile_with
 from epifuse.backend.graph.operations import operation_of
 from epifuse.torch_compat.backend import without_codegen
 
@@ -11,6 +11,12 @@ REFERENCE = ef.Config(route="reference")
 # A rewritten graph's error may exceed that of eager PyTorch by this factor, since they round at
 # different points. A mistake in the rewriting gives an error of about 1.
 ERROR_FACTOR = 2
+
+
+def compiled_with_codegen(function, config):
+    """Compile `function` as a user would, for a test that depends on Inductor's own passes."""
+    torch.compiler.reset()
+    return torch.compile(function, backend=compile_graph, options={"config": config})
 
 
 def compiled_without_codegen(function, config=REFERENCE, **options):

@@ -25,9 +25,9 @@ from epifuse.backend.rewrites.joins import split_joined_operands
 from epifuse.backend.rewrites.saving import mark_stored_values, remove_marks
 from epifuse.backend.rewrites.scales import move_scales
 from epifuse.backend.rewrites.snapshots import (
-    remove_private_copies,
+    remove_identity_casts,
     resolve_snapshots,
-    snapshot_moved_inputs,
+    snapshot_copied_inputs,
     snapshot_overwritten_inputs,
 )
 from epifuse.backend.target import Target
@@ -73,7 +73,7 @@ def with_passes(
     def on_joint_graph(graph: Graph) -> None:
         _attempt(to_real_arithmetic, graph)
         _attempt(keep_losses, graph)
-        _attempt(remove_private_copies, graph)
+        _attempt(remove_identity_casts, graph)
         _attempt(snapshot_overwritten_inputs, graph)
         _attempt(recompute_products, graph, config)
         _attempt(mark_stored_values, graph, config)
@@ -85,7 +85,7 @@ def with_passes(
         _attempt(rewrite_embedding_gradients, graph, config)
         decompose(graph, [EMBEDDING_GRADIENT])
         remove_identities(graph)
-        _attempt(snapshot_moved_inputs, graph)
+        _attempt(snapshot_copied_inputs, graph)
         _attempt(move_scales, graph, config)
         _attempt(split_joined_operands, graph, config)
         _attempt(prepare_convolutions, graph, config)

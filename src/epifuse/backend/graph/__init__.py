@@ -7,4 +7,5 @@
 - `memory`: how much memory a graph holds at each node.
 - `edits`: adds, moves and removes ATen nodes.
 - `dynamo_nodes`: the same for Dynamo's graph, whose nodes are the user's own calls.
+- `identities`: copies that PyTorch's compiler cannot see through.
 """

@@ -70,7 +70,8 @@ def may_write(node: Node, tensors: Sequence[Node]) -> bool:
     is_ours = getattr(node.target, "namespace", None) == "epifuse"  # none of those writes
     if is_ours or called_name(node) in _CONVERSIONS:
         return False
-    aliases = [item for item in node.all_input_nodes if shares_memory(item, tensors)]
+    storages = _storages(tensors)
+    aliases = [item for item in node.all_input_nodes if _storages([item]) & storages]
     results = tree_leaves(example(node))
     if node.op == "call_function" and node.target is operator.setitem:
         return node.args[0] in aliases

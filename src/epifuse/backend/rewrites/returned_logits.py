@@ -81,15 +81,15 @@ def return_detached(
     logits: Logits,
     returned: Node,
     detached: Node,
-    layer: tuple[Node, Node, Node | None],
+    loss_operands: tuple[Node, Node, Node | None],
     softcap: float | None,
 ) -> ReturnedLogits:
     """Have the graph return `detached` in place of `returned`, and operands after the rest.
 
-    `layer` is the fused loss's `x`, weight and bias. If that weight is a copy, as under autocast,
-    the gradient must read the copy, since the user may overwrite the original.
+    `loss_operands` are the fused loss's `x`, weight and bias. If that weight is a copy, as under
+    autocast, the gradient must read the copy, since the user may overwrite the original.
     """
-    x, used_weight, bias = layer
+    x, used_weight, bias = loss_operands
     operands = [x, *filter(None, [bias])]
     if has_weight_copy := not shares_memory(used_weight, [logits.weight]):
         operands.insert(0, insert_call(detached, "detach", used_weight))

@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from epifuse.backend.forms.matmuls import matmul_of
-from epifuse.backend.graph.edits import call
+from epifuse.backend.graph.identities import define_identity, read_through
 from epifuse.backend.graph.operations import (
     CAST,
     Kind,
@@ -36,13 +36,7 @@ from epifuse.plan.config import Config
 
 aten = torch.ops.aten
 
-# The identity. The partitioner neither recomputes an unknown operator, nor expects it to be fused.
-torch.library.define("epifuse::stored", "(Tensor x) -> Tensor")
-torch.library.impl("epifuse::stored", "default", torch.clone)
-torch.library.register_fake("epifuse::stored", torch.empty_like)
-_STORED = torch.ops.epifuse.stored.default
-
-
+_STORED = define_identity("stored")
 _COSTLY = (aten.sin.default, aten.cos.default, aten.exp.default)
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _TABLE_REPEATS = 8  # a table is broadcast at least this many times
@@ -70,10 +64,7 @@ def mark_stored_values(joint_graph: Graph, config: Config) -> None:
     for node in dict.fromkeys([*free, *filter(None, searched)]):
         if Target.of(value(node).device, config):
             readers = [reader for reader in node.users if reader.op != "output"]
-            marked = call(node.next, _STORED, node)
-            marked.meta = {"val": value(marked), "partitioner_tag": "is_forward"}
-            for reader in readers:
-                reader.replace_input_with(node, marked)
+            read_through(_STORED, node, readers, before=node.next)
 
 
 def remove_marks(graph: Graph) -> None:

@@ -5,7 +5,8 @@ may then change the original before the backward pass, as it does with a codeboo
 Inductor removes such copies before it chooses what to save.
 
 A *snapshot* is a copy that lasts until that choice is made. If it is saved it becomes a `clone`,
-which Inductor keeps only if its source is an input or a result of the graph. Any other is free.
+which Inductor keeps only if its source is an input or a result of the graph. Any other snapshot
+is removed, and costs nothing.
 """
 
 from typing import Any
@@ -23,16 +24,13 @@ from epifuse.backend.graph.dynamo_nodes import (
     tensors_of,
 )
 from epifuse.backend.graph.edits import call, fake_value, hoist
+from epifuse.backend.graph.identities import define_identity, read_through
 from epifuse.backend.graph.operations import CAST, is_forward, value
 from epifuse.torch_compat.backend import remove_identities
 
 aten = torch.ops.aten
 
-torch.library.define("epifuse::snapshot", "(Tensor x) -> Tensor")
-torch.library.impl("epifuse::snapshot", "default", torch.clone)
-torch.library.register_fake("epifuse::snapshot", torch.empty_like)
-torch.library.register_autograd("epifuse::snapshot", lambda _, grad: grad)
-SNAPSHOT = torch.ops.epifuse.snapshot.default
+SNAPSHOT = define_identity("snapshot")
 
 
 def snapshot_clones(module: GraphModule) -> None:
@@ -47,24 +45,20 @@ def snapshot_clones(module: GraphModule) -> None:
             clone.append(snapshot)
             for reader in readers:
                 reader.replace_input_with(clone, snapshot)
-    module.recompile()
+    if module.graph.find_nodes(op="call_function", target=SNAPSHOT):
+        module.recompile()
 
 
 def snapshot_overwritten_inputs(joint_graph: Graph) -> None:
     """Have the graph read a snapshot of each input that its forward pass overwrites."""
     for write in joint_graph.find_nodes(op="call_function", target=aten.copy_.default):
         original = write.all_input_nodes[0]
-        if (
-            original.op != "placeholder"
-            or write.meta.get("partitioner_tag") != "must_be_in_forward"
-        ):
+        is_forward_write = write.meta.get("partitioner_tag") == "must_be_in_forward"
+        if original.op != "placeholder" or not is_forward_write:
             continue
         readers = [user for user in original.users if _reads_elements(user, original)]
         if any(map(is_forward, readers)) and _is_dense(original):
-            snapshot = call(min(readers), SNAPSHOT, original)
-            snapshot.meta = {"val": value(snapshot), "partitioner_tag": "is_forward"}
-            for reader in readers:
-                reader.replace_input_with(original, snapshot)
+            read_through(SNAPSHOT, original, readers, before=min(readers))
 
 
 def _reads_elements(user: Node, original: Node) -> bool:
@@ -77,16 +71,16 @@ def _is_dense(node: Node) -> bool:
     return bool(fake_value(SNAPSHOT, (node,), {}).stride() == value(node).stride())
 
 
-def remove_private_copies(joint_graph: Graph) -> None:
-    """Remove the casts that change nothing, except those of tensors that the user can reach.
+def remove_identity_casts(joint_graph: Graph) -> None:
+    """Remove the casts that change nothing, except those of the graph's inputs and results.
 
     Inductor leaves such a cast where it folds a round trip through fp32. The partitioner would save
     both the tensor and that copy.
     """
     output = joint_graph.output_node()
-    reachable = storages(*joint_graph.find_nodes(op="placeholder"), *output.all_input_nodes)
+    user_storages = storages(*joint_graph.find_nodes(op="placeholder"), *output.all_input_nodes)
     casts = joint_graph.find_nodes(op="call_function", target=CAST)
-    kept = [cast for cast in casts if storages(*cast.all_input_nodes) & reachable]
+    kept = [cast for cast in casts if storages(*cast.all_input_nodes) & user_storages]
     # Inductor keeps a copy of an input or of a result, if that copy is a result too.
     results: Any = output.args[0]
     output.args = (type(results)([*results, *kept]),)
@@ -94,7 +88,7 @@ def remove_private_copies(joint_graph: Graph) -> None:
     output.args = (output.args[0][: len(results)],)  # type: ignore[index]
 
 
-def snapshot_moved_inputs(graph: Graph) -> None:
+def snapshot_copied_inputs(graph: Graph) -> None:
     """Where one input is copied to another, read it before the graph overwrites it.
 
     The writes to inputs come last, in the order of the inputs and not of the user's code. This
