@@ -32,10 +32,11 @@ FLAGS = ("--compile",)
 
 ENCODED_TOKENS, CACHED_TOKENS = (64, 512), 512
 NEW_TOKENS = (4, 1531), (4, 750), (1, 509), (1, 150)  # in the steps after the first
-_GENERATED_TOKENS = 16
+# The host bounds `generate`, and its speed drifts. So the calls are short, and there are many.
+_GENERATED_TOKENS, _GENERATION_ROUNDS = 4, 100
 _COMPILED_WORKLOADS = "llama1b", "llama1b_512", "llama8b"  # of 4 layers, for `--compile`
 _TRAINING = "Llama-3.2-1B, a step of 4 x 2,048 tokens"
-_HEATING_ROUNDS, _TIMED_ROUNDS = 3, 9
+_HEATING_ROUNDS = 3
 
 
 def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
@@ -83,14 +84,17 @@ def _seconds(call: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _side_by_side(calls: Mapping[Any, Callable[[], object]], repeats: int = 1) -> dict[Any, float]:
-    """Time `calls` in alternation, and return their medians in microseconds.
+def _side_by_side(
+    calls: Mapping[Any, Callable[[], object]], repeats: int = 1, timed_rounds: int = 9
+) -> dict[Any, float]:
+    """Time `calls` in alternating order, and return their medians in microseconds.
 
     No CUDA graph is used, because under capture transformers always builds an attention mask.
     """
+    orders = itertools.cycle([[*calls], [*reversed([*calls])]])
     rounds = [
-        {name: _seconds(call, repeats) for name, call in calls.items()}
-        for _ in range(_HEATING_ROUNDS + _TIMED_ROUNDS)
+        {name: _seconds(calls[name], repeats) for name in next(orders)}
+        for _ in range(_HEATING_ROUNDS + timed_rounds)
     ]
     timed = rounds[_HEATING_ROUNDS:]
     return {name: 1e6 * statistics.median(lap[name] for lap in timed) for name in calls}
@@ -179,7 +183,7 @@ def generation(options: Options) -> list[Measurement]:
     calls = {name: partial(each.generate, prompt, **lengths) for name, each in variants.items()}
     if not torch.equal(calls["ours"](), calls["peer"]()):
         raise AssertionError("The generated tokens differ from the model's own.")
-    times = _side_by_side(calls)
+    times = _side_by_side(calls, timed_rounds=_GENERATION_ROUNDS)
     case = f"Llama-3.2-1B, plain `generate` of {_GENERATED_TOKENS} tokens"
     return [Measurement(case, "eager", times["ours"], times["peer"])]
 
