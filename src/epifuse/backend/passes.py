@@ -20,8 +20,8 @@ from epifuse.backend.rewrites.batching import batch_small_kernels
 from epifuse.backend.rewrites.complex_numbers import to_real_arithmetic
 from epifuse.backend.rewrites.cross_entropy import keep_losses
 from epifuse.backend.rewrites.embeddings import EMBEDDING_GRADIENT, rewrite_embedding_gradients
-from epifuse.backend.rewrites.gates import recompute_products
 from epifuse.backend.rewrites.joins import split_joined_operands
+from epifuse.backend.rewrites.recomputation import recompute_one_activation, recompute_products
 from epifuse.backend.rewrites.saving import mark_stored_values, remove_marks
 from epifuse.backend.rewrites.scales import move_scales
 from epifuse.backend.rewrites.snapshots import (
@@ -76,6 +76,7 @@ def with_passes(
         _attempt(remove_identity_casts, graph)
         _attempt(snapshot_overwritten_inputs, graph)
         _attempt(recompute_products, graph, config)
+        _attempt(recompute_one_activation, graph, config)
         _attempt(mark_stored_values, graph, config)
 
     def after_partitioning(graph: Graph) -> None:

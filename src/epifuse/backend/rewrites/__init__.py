@@ -2,7 +2,7 @@
 
 - `cross_entropy`, `logits`, `returned_logits`: a linear layer and its loss.
 - `complex_numbers`: complex products, as in RoPE, in real arithmetic.
-- `saving`, `gates`, `snapshots`: which tensors the backward pass gets.
+- `saving`, `recomputation`, `snapshots`: which tensors the backward pass gets.
 - `embeddings`: an embedding's gradient, and its sum with a tied layer's.
 - `scales`, `joins`: constant factors and `cat`s next to a matmul.
 - `activations`: decomposes the activations that were not fused.

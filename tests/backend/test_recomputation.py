@@ -1,4 +1,4 @@
-"""A gate's product is computed again in the backward pass, and is not saved."""
+"""A gate's product, or one of several activations, is computed again instead of being saved."""
 
 import pytest
 import torch
@@ -40,7 +40,26 @@ def checkpointed(*inputs):
     return checkpoint(swiglu, *inputs, use_reentrant=False)
 
 
-# Each case has its inputs' shapes, and the number of tensors of the product's size that it saves.
+def one_gelu(x, up, down):
+    return F.gelu(x @ up.T) @ down.T
+
+
+def two_gelus(x, up, down):
+    x = x + F.gelu(x @ up.T, approximate="tanh") @ down.T
+    return x + F.gelu(x @ up.T) @ down.T
+
+
+def three_silus(x, up, down):
+    for _ in range(3):
+        x = x + F.silu(x @ up.T) @ down.T
+    return x
+
+
+def narrow_and_wide(x, narrow, up, down):
+    return one_gelu(F.gelu(x @ narrow.T) @ narrow, up, down)
+
+
+# Each case has its inputs' shapes, and the number of tensors of the hidden size that it saves.
 CASES = {
     swiglu: ([X, UP, UP, DOWN], 2),
     packed: ([X, (2 * H, D), DOWN], 2),
@@ -48,6 +67,10 @@ CASES = {
     also_returned: ([X, UP, UP, DOWN], 3),
     with_itself: ([X, UP, UP], 3),
     checkpointed: ([X, UP, UP, DOWN], 0),
+    one_gelu: ([X, UP, DOWN], 2),
+    two_gelus: ([X, UP, DOWN], 3),
+    three_silus: ([X, UP, DOWN], 5),
+    narrow_and_wide: ([X, (32, D), UP, DOWN], 1),
 }
 
 
@@ -58,7 +81,7 @@ def random_inputs(shapes, device="cpu"):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
-def test_a_product_is_saved_only_if_other_code_needs_it(function, dynamic):
+def test_how_many_hidden_values_are_saved(function, dynamic):
     (shapes, expected), saved = CASES[function], {}
     compiled = compiled_without_codegen(function, dynamic=dynamic, fullgraph=True)
     inputs = random_inputs(shapes)
@@ -80,8 +103,17 @@ def test_the_epilogue_of_the_gates_gradient_stores_the_product():
     assert epilogue.count("aten.mul.Tensor") == 3
 
 
+def test_the_epilogue_of_one_activations_gradient_stores_it():
+    compiled = compiled_without_codegen(two_gelus)
+    assert_as_accurate(compiled, two_gelus, random_inputs(CASES[two_gelus][0]))
+    gradients = [names for names in compiled.fused if "aten.gelu_backward.default" in names]
+    assert [names.count("aten.gelu.default") for names in gradients] == [0, 1]
+
+
 @pytest.mark.parametrize("route", ["hopper", None])
-def test_the_product_on_a_gpu(hopper, route):
-    """Without a route, these small matmuls may leave the product to a kernel of Inductor's."""
-    compiled = torch.compile(swiglu, backend="epifuse", options={"config": ef.Config(route=route)})
-    assert_as_accurate(compiled, swiglu, random_inputs(CASES[swiglu][0], "cuda"))
+@pytest.mark.parametrize("function", [swiglu, two_gelus, three_silus], ids=lambda f: f.__name__)
+def test_recomputing_on_a_gpu(hopper, function, route):
+    """Without a route, these small matmuls may leave the value to a kernel of Inductor's."""
+    options = {"config": ef.Config(route=route)}
+    compiled = torch.compile(function, backend="epifuse", options=options)
+    assert_as_accurate(compiled, function, random_inputs(CASES[function][0], "cuda"))
