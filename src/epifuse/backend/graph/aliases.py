@@ -13,6 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from epifuse.backend.graph.edits import fake_value
 from epifuse.torch_compat import OpOverload, tree_leaves
 
+aten = torch.ops.aten
+
 
 def storages(*nodes: Node) -> set[StorageWeakRef]:
     values = tree_leaves([node.meta.get("val") for node in nodes])
@@ -33,4 +35,7 @@ def update_views(graph: Graph) -> None:
     for node in filter(is_view, graph.nodes):
         has_moved = not storages(node) <= storages(node.all_input_nodes[0])
         if has_moved and "unbacked_bindings" not in node.meta:
-            node.meta["val"] = fake_value(node.target, node.args, node.kwargs)
+            # The new base may have strides that `view` refuses, as the slice of a matmul that
+            # Inductor has padded does. Inductor runs every `view` as a `reshape`, which can copy.
+            target = aten.reshape.default if node.target is aten.view.default else node.target
+            node.meta["val"] = fake_value(target, node.args, node.kwargs)
