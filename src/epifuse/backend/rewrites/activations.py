@@ -4,6 +4,7 @@ An epilogue has fast forms of these operators, which it cannot recognize once de
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.fx import Graph
@@ -14,12 +15,11 @@ from epifuse.torch_compat import OpOverload
 
 aten = torch.ops.aten
 
-KEPT_WHOLE = (
-    aten.gelu.default,
-    aten.gelu_backward.default,
-    aten.silu.default,
-    aten.silu_backward.default,
-)
+BACKWARD_OF_ACTIVATION: dict[Any, OpOverload] = {
+    aten.gelu.default: aten.gelu_backward.default,
+    aten.silu.default: aten.silu_backward.default,
+}
+KEPT_WHOLE = tuple(operator for pair in BACKWARD_OF_ACTIVATION.items() for operator in pair)
 
 
 def decompose(graph: Graph, operators: Iterable[OpOverload]) -> None:

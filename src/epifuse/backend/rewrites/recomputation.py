@@ -4,7 +4,8 @@ A gated MLP saves both factors, for each other's gradients, and their product, f
 gradient. The epilogue that multiplies the product's gradient by each factor has loaded both, so one
 more store gives the product back. That spares a fifth of a Llama layer's saved activations.
 
-The gradient of a plain activation can store that activation in the same way.
+The epilogue that differentiates a GELU or SiLU has loaded its input, so it can likewise store the
+activation's result again.
 """
 
 from collections.abc import Iterator
@@ -26,17 +27,13 @@ from epifuse.backend.graph.operations import (
     users,
     value,
 )
+from epifuse.backend.rewrites.activations import BACKWARD_OF_ACTIVATION
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
 
 aten = torch.ops.aten
 
 Path = tuple[Node, ...]  # the views and casts that lead from a value, and last their reader
-
-_GRADIENTS: dict[object, object] = {
-    aten.gelu.default: aten.gelu_backward.default,
-    aten.silu.default: aten.silu_backward.default,
-}
 
 
 def recompute_products(joint_graph: Graph, config: Config) -> None:
@@ -49,17 +46,18 @@ def recompute_products(joint_graph: Graph, config: Config) -> None:
 
 
 def recompute_one_activation(joint_graph: Graph, config: Config) -> None:
-    """Do the same for the largest of several activations, and for the first if they are equal.
+    """Have the backward pass compute the largest activation again, if a graph saves several.
 
     A fused call holds all its results at once, which can raise the backward pass's peak of memory
-    by one tensor. One activation makes up for that. Each further one would only add a store.
+    by one tensor. Saving one activation less makes up for that tensor, and computing more of them
+    again would cost a store each. Of activations with equal sizes, the first is chosen.
     """
     candidates = [
-        (activation, gradient, paths)
+        (activation, backward, paths)
         for activation in joint_graph.nodes
-        if activation.target in _GRADIENTS and is_forward(activation)
+        if activation.target in BACKWARD_OF_ACTIVATION and is_forward(activation)
         if (paths := _backward_paths(activation, config))
-        if (gradient := _gradient_of(activation))
+        if (backward := _backward_of(activation))
     ]
     if len(candidates) > 1:
         _recompute(*max(candidates, key=lambda candidate: size_bytes(candidate[0])))
@@ -75,12 +73,14 @@ def _backward_paths(node: Node, config: Config) -> list[Path]:
     return [path for path in paths if is_for_matmuls and not is_forward(path[-1])]
 
 
-def _gradient_of(activation: Node) -> Node | None:
-    """Return the backward node that differentiates `activation`, if it has the same form."""
-    (operand,) = activation.all_input_nodes
-    gradients = (user for user in operand.users if user.target is _GRADIENTS[activation.target])
-    like = (user for user in gradients if user.args[1] is operand and _has_like_operands(user))
-    return next((user for user in like if not is_forward(user)), None)
+def _backward_of(activation: Node) -> Node | None:
+    """Return the node that differentiates `activation`, if that node's operands are alike."""
+    (operand,), target = activation.all_input_nodes, BACKWARD_OF_ACTIVATION[activation.target]
+    for user in operand.users:
+        is_its_backward = user.target is target and user.args[1] is operand and not is_forward(user)
+        if is_its_backward and _has_like_operands(user):
+            return user
+    return None
 
 
 def _has_like_operands(result: Node) -> bool:

@@ -32,7 +32,7 @@ FLAGS = ("--compile",)
 
 ENCODED_TOKENS, CACHED_TOKENS = (64, 512), 512
 NEW_TOKENS = (4, 1531), (4, 750), (1, 509), (1, 150)  # in the steps after the first
-# The host bounds `generate`, and its speed drifts. So the calls are short, and there are many.
+# The host bounds `generate`, and the host's speed drifts. So many short calls are timed.
 _GENERATED_TOKENS, _GENERATION_ROUNDS = 4, 100
 _COMPILED_WORKLOADS = "llama1b", "llama1b_512", "llama8b"  # of 4 layers, for `--compile`
 _TRAINING = "Llama-3.2-1B, a step of 4 x 2,048 tokens"
