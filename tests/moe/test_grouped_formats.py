@@ -1,5 +1,7 @@
 """Grouped matmuls with low-precision operands, and with quantized results."""
 
+import itertools
+
 import pytest
 import torch
 from cases import low_precision
@@ -13,9 +15,12 @@ from cases.groups import (
     offsets_of,
     scatter_of,
 )
-from cases.low_precision import BF16, BLOCK_FP8, INT4, NATIVE, operand
+from cases.low_precision import BF16, BLOCK_FP8, FP8_TILES, INT4, NATIVE, operand
 
 import epifuse as ef
+from epifuse.autodiff.specialize import matmul_program
+from epifuse.dispatch.args.group_indices import grouped
+from epifuse.dispatch.run.matmul_op import run_program
 
 G, ROWS = len(COUNTS), sum(COUNTS) + SPARE_ROWS
 KINDS = [
@@ -57,6 +62,46 @@ def test_small_and_large_groups(hopper, kinds, counts):
         gather_of(hopper, sum(counts), 300),
     )
     check_grouped(hopper, *call, lambda acc: torch.mul(*acc.chunk(2, 1)) / 64, gather=gather)
+
+
+def check_groups_along_k(target, kinds, steps, m, n, **choice):
+    """Check a weight gradient whose groups have these numbers of steps, followed by NaNs."""
+    ends = [128 * end for end in itertools.accumulate(steps)]
+    a, b = (
+        operand(target, (rows, ends[-1] + 256), kind)
+        for rows, kind in zip((m, n), kinds, strict=True)
+    )
+    spans = [slice(*bounds) for bounds in itertools.pairwise([0, *ends])]
+    expected = torch.stack([a.double()[:, span] @ b.double()[:, span].T for span in spans])
+    for factor in (a, b):
+        factor.codes.view(torch.uint8)[:, ends[-1] :] = 0x7F
+        factor.scale[:, ends[-1] // 128 :] = torch.nan
+    offsets = torch.tensor(ends, dtype=torch.int32, device=target.device)
+    program, tensors = grouped(
+        matmul_program(2, n, torch.float32, adds=False), [], offsets, along_k=True
+    )
+    target.poison_free_memory(expected)
+    (actual,) = run_program(program, [a, b.T], tensors, [], target.config(**choice))
+    assert torch.equal(actual.double(), expected)
+
+
+@low_precision.for_each_pairing([FP8_TILES, BLOCK_FP8, (BLOCK_FP8[0],) * 2])
+def test_fp8_groups_along_k(target, kinds):
+    check_groups_along_k(target, kinds, (0, 3, 0, 1, 9, 0), 200, 328)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {},
+        {"tile": (128, 256), "cluster": (2, 1)},
+        {"tile": (128, 128), "split_k": 3, "split_k_mode": "cluster"},
+        {"tile": (64, 128), "consumers": "pingpong"},
+    ],
+    ids=str,
+)
+def test_fp8_groups_along_k_in_many_waves(hopper, choice):
+    check_groups_along_k(hopper, FP8_TILES, (2, 0, 17, 1, 0, 8), 2048, 1536, **choice)
 
 
 def test_int8_sums_stay_whole(target):

@@ -26,9 +26,11 @@ _CHECK_NAME = "epifuse_check_groups"
 
 def table_type(table: Table, tile_rows: int, offset: int) -> str:
     """Return the type of the table of groups, which is at byte `offset` of shared memory."""
-    divided = "Divided::DEPTH" if table.along_k else "Divided::ROWS"
+    axis = "STEPS" if table.in_whole_steps else "DEPTH" if table.along_k else "ROWS"
     sizes = named("Capacity", table.capacity), named("TileRows", tile_rows)
-    return template("GroupTable", divided, CUDA_TYPES[table.offsets_dtype], *sizes, offset)
+    return template(
+        "GroupTable", f"Divided::{axis}", CUDA_TYPES[table.offsets_dtype], *sizes, offset
+    )
 
 
 def table_value(table: Table, params: ParamsStruct) -> str:

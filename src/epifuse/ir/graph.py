@@ -61,6 +61,8 @@ Pair = tuple[int, int]  # a value for an image's height, and a value for its wid
 
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "logsumexp", "top"})
 
+COPY_BLOCK = 128  # the elements along K that share a scale in a `QuantizedCopy`
+
 
 class Node(NamedTuple):
     """One operation of a Program. It has a value for each row and each of `width` columns.
@@ -126,6 +128,24 @@ class Piece(NamedTuple):
     columns: Columns
 
 
+class QuantizedCopy(NamedTuple):
+    """How a value of shape (..., M, N) is stored as fp8 codes, with an fp32 scale for each block.
+
+    The codes are contiguous, and have the value's shape. If they are `transposed`, their shape is
+    (..., N, M), with M padded by zeros to a multiple of `COPY_BLOCK`. A block is `block_rows` rows
+    of the codes, which is 1 or `COPY_BLOCK`, by `COPY_BLOCK` columns. The scales are contiguous,
+    and in the codes' orientation. Both are those of `ef.quantize` with its default scales.
+    """
+
+    block_rows: int
+    transposed: bool
+
+    @property
+    def spans_rows(self) -> bool:
+        """Whether a block has elements of several of the value's rows."""
+        return self.transposed or self.block_rows > 1
+
+
 class Result(NamedTuple):
     """One output tensor of a Program: its shape, its layout, and the nodes that fill it.
 
@@ -142,6 +162,13 @@ class Result(NamedTuple):
     # Set when a grouped matmul was traced with a single row, and no dimension of this result is
     # that row. `dims` alone cannot tell a single row from a broadcast.
     rowless: bool = False
+    # Set for two consecutive results, with equal `dims` and equal pieces in fp32. The first holds
+    # the codes of that value, and the second the scales.
+    copy: QuantizedCopy | None = None
+
+    @property
+    def holds_scales(self) -> bool:
+        return self.copy is not None and self.dtype is torch.float32
 
     @property
     def memory_order(self) -> list[int]:
@@ -173,7 +200,9 @@ class Grouping(NamedTuple):
     # the number of rows in a scattered result.
     scatter: int = 0
     scattered: int = 0  # the number of leading results that are scattered, if they have rows
-    along_k: bool = False  # the groups divide K, and each gives a matrix of the result (wgrad)
+    # The groups divide K, and each gives a matrix of the result (wgrad). The operands have 16 bits,
+    # or else both are fp8 and every offset is a multiple of 128.
+    along_k: bool = False
 
 
 class ConvParams(NamedTuple):
@@ -252,6 +281,7 @@ class Program:
             )
             for dims, kind, parts, *flags in outputs
         )
+        results = (each._replace(copy=each.copy and QuantizedCopy(*each.copy)) for each in results)
         variants = grouping and Grouping(*grouping), conv_params and ConvParams(*conv_params)
         return cls(tuple(nodes), tuple(results), widths, tensors, resizable, *variants)
 
@@ -302,7 +332,9 @@ class Program:
         """Return this Program with each result converted to the corresponding one of `dtypes`."""
         builder = Builder(self.nodes)
         results = [
-            result._replace(
+            result
+            if result.copy
+            else result._replace(
                 dtype=dtype,
                 pieces=tuple(Piece(builder.store(n, dtype), c) for n, c in result.pieces),
             )

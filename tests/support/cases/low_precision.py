@@ -18,6 +18,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ROW, TILE = (1, -1), (128, 128)
 INT4 = ("int4", 128, BF16)
 BLOCK_FP8 = ("e4m3", 128), ("e4m3", TILE)
+FP8_TILES = ("e4m3", TILE), ("e4m3", TILE)  # as in a weight gradient
 
 NATIVE = [
     (E4M3, E4M3),

@@ -144,16 +144,25 @@ template <class TileShape, class Order, Split Mode> struct TileGrid {
 #pragma unroll
     for (int phase = 0; phase < Tile::PHASES; ++phase) {
       const KSteps phase_steps = k_steps_of(phase, matrix);
-      work.k[phase] =
-          whole ? StepRange{0, int(phase_steps.steps)} : phase_steps.of_slice(work.slice);
+      if constexpr (Tile::GROUPS_STEPS) {
+        // The steps count from the start of K, and an empty group or slice has none.
+        const int first = Groups::first_tile(matrix);
+        work.k[phase] = {first + phase_steps.start(work.slice),
+                         first + phase_steps.start(work.slice + 1)};
+      } else {
+        work.k[phase] =
+            whole ? StepRange{0, int(phase_steps.steps)} : phase_steps.of_slice(work.slice);
+      }
     }
     return work;
   }
 
-  // The steps along K of one phase. When groups divide K, an empty group has one step, of zeros.
+  // The steps along K of one phase. With `GROUPS_DEPTH`, an empty group has one step, of zeros.
   DEV KSteps k_steps_of(int phase, u32 matrix) const {
-    if constexpr (Tile::GROUPS_DEPTH) {
-      const u32 steps = max(Groups::first_tile(matrix + 1) - Groups::first_tile(matrix), 1);
+    if constexpr (Tile::GROUPS_DEPTH || Tile::GROUPS_STEPS) {
+      const u32 steps =
+          max(Groups::first_tile(matrix + 1) - Groups::first_tile(matrix), int(Tile::GROUPS_DEPTH));
+      if (Mode == Split::NONE && Tile::GROUPS_STEPS) return {steps, steps, 0};
       return {steps, steps / slices, steps % slices};
     } else {
       return k_steps[phase];

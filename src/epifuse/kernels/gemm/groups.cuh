@@ -6,8 +6,9 @@
 #include "common/view.cuh"
 #include "ptx/dependent_launch.cuh"
 
-// The axis that the groups divide. `DEPTH` is K, as in the gradient of grouped weights.
-enum class Divided { NOTHING, ROWS, DEPTH };
+// The axis that the groups divide. `DEPTH` is K, as in the gradient of grouped weights. `STEPS` is
+// K too, where every group is a whole number of steps.
+enum class Divided { NOTHING, ROWS, DEPTH, STEPS };
 
 // Takes the place of a `GroupTable` in an ordinary GEMM.
 struct NoGroups {

@@ -60,6 +60,7 @@ struct TileShape {
   using Groups = GroupEnds;
   static constexpr bool GROUPS_ROWS = Groups::DIVIDED == Divided::ROWS;
   static constexpr bool GROUPS_DEPTH = Groups::DIVIDED == Divided::DEPTH;
+  static constexpr bool GROUPS_STEPS = Groups::DIVIDED == Divided::STEPS;
   static constexpr int GATHER_WARPS = GatherWarps;
   static constexpr int M = TileM, N = TileN;
   static constexpr int CONSUMERS = Consumers, CONSUMER_WARPS = Consumers * WARPGROUP_WARPS;

@@ -51,7 +51,7 @@ template <class Pipeline, class Stage, class Piece, bool Swapped> struct Promote
     ColumnScales<Right, STEP, Sums::COLS> columns(right, steps.begin, thread.lane,
                                                   Swapped ? thread.a_start() : 0);
     sums = {};
-    Pipeline::wait_for_wgmma_operands(position);
+    if (steps.count() > 0) Pipeline::wait_for_wgmma_operands(position);  // a group may be empty
 
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step) {

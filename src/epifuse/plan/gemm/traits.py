@@ -38,12 +38,16 @@ def without_sizes(problem: Problem, config: Config, architecture: Architecture) 
         )
     int32_matmuls = int32_sources(problem.nodes)
     phases: dict[object, Phase] = {}
+    groups = Table.of(problem)
     for source, matmul in enumerate(problem.matmuls):
         if source in problem.addends:
             continue
         alone = _phase(matmul, batch, source in int32_matmuls, config)
-        if problem.groups:  # for the same reason, the axis that groups divide must be the outer one
-            along_k = problem.groups.along_k
+        if groups and groups.in_whole_steps:
+            assert alone.a.bits == alone.b.bits == 8, "only 8-bit operands are grouped along K"
+            alone = alone._replace(promotes=True)  # the one main loop that can run for no steps
+        elif groups:  # for the same reason, the axis that groups divide must be the outer one
+            along_k = groups.along_k
             alone = alone._replace(a_k_major=not along_k, b_k_major=alone.b_k_major and not along_k)
         key = matmul.a, alone, _grid_steps(matmul.b), _shared_addends(problem, source)
         phase = phases.get(key, alone)
@@ -63,7 +67,7 @@ def without_sizes(problem: Problem, config: Config, architecture: Architecture) 
         min(len(batch), MAP_BATCH_AXES),
         tuple(b.block_stride // step_elements(b.dtype) for _, b in problem.matmuls),
         bool(config.batch_invariant),
-        Table.of(problem),
+        groups,
         merged_cols(problem.matmuls[0].a),
         mixes_groups(problem.matmuls[0].a),
         problem.sums,

@@ -26,6 +26,7 @@ class Table(NamedTuple):
     capacity: int  # in groups, rounded up so that a new count seldom needs a new kernel
     offsets_dtype: torch.dtype
     along_k: bool  # the groups divide K instead of the rows
+    in_whole_steps: bool = False  # they divide K at multiples of a step, as 8-bit operands must
 
     @classmethod
     def of(cls, problem: Problem) -> "Table | None":
@@ -33,7 +34,8 @@ class Table(NamedTuple):
             return None
         offsets, along_k = problem.groups.offsets, problem.groups.along_k
         capacity = max(power_of_two(offsets.rows, MAX_GROUPS), WARP_THREADS)
-        return cls(capacity, offsets.dtype, along_k)
+        is_quantized = any(view.quant for matmul in problem.matmuls for view in matmul)
+        return cls(capacity, offsets.dtype, along_k, along_k and is_quantized)
 
     @property
     def size_bytes(self) -> int:
