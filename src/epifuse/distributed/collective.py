@@ -13,7 +13,7 @@ from torch import Tensor
 from epifuse.autodiff.specialize import matmul_program
 from epifuse.dispatch.args.operands import matmul_sizes
 from epifuse.dispatch.run.matmul_op import run_program
-from epifuse.dispatch.run.standalone_quantize import empty_operands
+from epifuse.dispatch.run.quantized_copies import empty_operands
 from epifuse.ir.graph import COLUMNS, Builder, Node, Program
 from epifuse.plan.config import Config
 from epifuse.routes.fused_allreduce import digest

@@ -18,7 +18,7 @@ from epifuse.caching import Memo
 from epifuse.errors import StepError, refuse
 from epifuse.frontend.one_row import with_many_rows, with_rowless_marked
 from epifuse.frontend.scalar_probing import probe_values, run_time_slots
-from epifuse.ir.graph import Program, TensorType
+from epifuse.ir.graph import ANY_SIZE, Dims, Program, TensorType
 from epifuse.ir.joint_graph import JointGraph
 from epifuse.ir.passes.align_splits import cut_results
 from epifuse.ir.passes.topk_values_only import without_unread_keys
@@ -144,10 +144,12 @@ def fits(
     program: Program, rows: Sequence[int], widths: Sequence[int], shapes: Sequence[Sequence[int]]
 ) -> bool:
     """Whether the accumulators and the tensors have the shapes that `program` expects."""
-    return program.shape(program.widths, rows, widths) == tuple(widths) and all(
-        program.shape(dims, rows, widths) == tuple(shape)
-        for dims, shape in zip(program.tensors, shapes, strict=False)
-    )
+
+    def has_shape(dims: Dims, shape: Sequence[int]) -> bool:
+        first = dims[:1] == (ANY_SIZE,)
+        return program.shape(dims[first:], rows, widths) == tuple(shape[first:])
+
+    return has_shape(program.widths, widths) and all(map(has_shape, program.tensors, shapes))
 
 
 def _generalized(script: Script, lower: Callable[[Script], Trace]) -> Trace:

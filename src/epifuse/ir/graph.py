@@ -57,6 +57,7 @@ UPSTREAM_MATMUL = -1
 # A shape in which a negative entry names a leading axis, and stands for that axis's run-time size.
 # For example, (ROWS, 64) is M x 64.
 Dims = tuple[int, ...]
+ANY_SIZE = -1  # the first of a tensor's `Dims`, if it is only looked up and may have any length
 Pair = tuple[int, int]  # a value for an image's height, and a value for its width
 
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "logsumexp", "top"})

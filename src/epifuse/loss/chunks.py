@@ -15,7 +15,7 @@ from epifuse.api.matmul import matmul
 from epifuse.api.recorders import unbound_call
 from epifuse.caching import Memo
 from epifuse.dispatch.autograd.function import for_backward
-from epifuse.dispatch.run.standalone_quantize import empty_operands
+from epifuse.dispatch.run.quantized_copies import empty_operands
 from epifuse.loss import epilogues
 from epifuse.loss.epilogues import GROUP, Classes, Labels
 from epifuse.plan.config import Config

@@ -17,7 +17,7 @@ from epifuse.api.recorders import recorded
 from epifuse.dispatch.autograd.function import for_backward
 from epifuse.dispatch.run import call_cache
 from epifuse.dispatch.run.prepared_call import Call
-from epifuse.dispatch.run.standalone_quantize import empty_operands
+from epifuse.dispatch.run.quantized_copies import empty_operands
 from epifuse.loss import epilogues
 from epifuse.loss.chunks import Options, empty_gradients, split_tokens
 from epifuse.plan.config import Config

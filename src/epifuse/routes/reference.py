@@ -7,10 +7,13 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from epifuse.codegen.kernel_source import KernelSource
+from epifuse.formats.numerics.encodings import ELEMENTS
 from epifuse.formats.numerics.packing import swizzled
-from epifuse.ir.graph import Program
+from epifuse.formats.numerics.scaling import Scaling, quantized
+from epifuse.ir.graph import COPY_BLOCK, Program, QuantizedCopy
 from epifuse.ir.interpreter import interpret
 from epifuse.ir.passes.grouping import scattered_results, ungrouped
 from epifuse.ir.passes.int32_accumulate import int32_sources
@@ -67,10 +70,13 @@ class ReferenceRoute:
         if program.grouping and not program.grouping.along_k:
             groups, destinations = self._labels(indices_of(program, tensors))
             program, arguments = self._ungrouped, [*arguments, groups]
-        # A swizzled or scattered result is computed in a plain buffer, and then rearranged.
+        # A swizzled, scattered or quantized result is computed in a plain buffer first.
         buffers = [
-            out.new_empty(program.shape(result.dims, self.rows, program.widths))
-            if result.pieces and (result.swizzled or index in scattered)
+            out.new_empty(
+                program.shape(result.dims, self.rows, program.widths),
+                dtype=torch.float32 if result.copy else None,
+            )
+            if result.pieces and (result.swizzled or result.copy or index in scattered)
             else out
             for index, (result, out) in enumerate(zip(program.results, outs, strict=True))
         ]
@@ -81,7 +87,10 @@ class ReferenceRoute:
             checked = self.config.checked is not False
             interpret(program, accumulators, arguments, scalars, buffers, self._by_row, checked)
         for index, (buffer, out) in enumerate(zip(buffers, outs, strict=True)):
-            if buffer is not out:
+            if copy := program.results[index].copy:
+                if program.results[index].holds_scales:
+                    _quantize_into(outs[index - 1], out, buffer, copy)
+            elif buffer is not out:
                 layout = self.layouts[index - len(outs)]
                 if destinations is not None and index in scattered:
                     buffer = _scattered(buffer, destinations, layout.shape[0])
@@ -129,6 +138,18 @@ class ReferenceRoute:
     @cached_property
     def _int32_sources(self) -> Collection[int]:
         return int32_sources(self.program.nodes)
+
+
+def _quantize_into(
+    codes: torch.Tensor, scales: torch.Tensor, value: torch.Tensor, copy: QuantizedCopy
+) -> None:
+    """Fill the two results of a quantized copy of the fp32 `value`."""
+    if copy.transposed:
+        value = F.pad(value.mT, (0, codes.shape[-1] - value.shape[-2]))
+    block = copy.block_rows, COPY_BLOCK
+    scaling = Scaling(ELEMENTS[codes.dtype], block, torch.float32, "nearest")
+    for out, part in zip((codes, scales), quantized(value, scaling, None, None), strict=False):
+        out.copy_(part)
 
 
 def _scattered(rows: torch.Tensor, destinations: torch.Tensor, count: int) -> torch.Tensor:

@@ -10,8 +10,9 @@ import torch
 
 from epifuse.dispatch.args.operands import sizes_under
 from epifuse.formats.numerics.packing import swizzled_length
+from epifuse.formats.numerics.scale_blocks import grid_shape, transposed_shape
 from epifuse.frontend.recorder import Sizes
-from epifuse.ir.graph import Program, Result
+from epifuse.ir.graph import COPY_BLOCK, Program, Result
 from epifuse.ir.passes.grouping import scattered_results
 from epifuse.plan.problem.layout import Layout, dense_strides
 from epifuse.routes.torch_matmul import indices_of
@@ -38,7 +39,7 @@ def tensor_shapes(program: Program, tensors: Sequence[torch.Tensor]) -> list[Sha
 
 
 def result_shapes(program: Program, tensors: Sequence[torch.Tensor], sizes: Sizes) -> list[Shape]:
-    """The logical shape of each result. Swizzled scales have their shape before the swizzle."""
+    """The logical shape of each result. That is before any swizzle, and a copy's is its value's."""
     shapes = [program.shape(result.dims, *sizes) for result in program.results]
     for index in scattered_results(program, sizes[0][-1]):
         assert program.grouping
@@ -52,11 +53,27 @@ def _flat(shape: Shape) -> Shape:
     return *shape[:-2], swizzled_length(*shape[-2:])
 
 
+def _copy_shape(result: Result, shape: Shape) -> Shape:
+    """The shape in which the codes or the scales of a quantized copy are stored."""
+    assert result.copy
+    block_rows, transposed = result.copy
+    stored = transposed_shape(shape, transposed)
+    grid = grid_shape(stored, (block_rows, COPY_BLOCK))
+    if result.holds_scales:
+        return grid
+    return (*stored[:-1], grid[-1] * COPY_BLOCK) if transposed else stored
+
+
 def new_layouts(result: Result, shape: Shape) -> tuple[Layout, Layout]:
     """The Layouts of a result that the call allocates: as the plan sees it, and as PyTorch does.
 
-    The two are the same object unless the result is swizzled.
+    The two are the same object unless the result is swizzled, or is part of a quantized copy.
     """
+    if result.copy:
+        stored = _copy_shape(result, shape)
+        memory = Layout(result.dtype, stored, dense_strides(stored))
+        strides = transposed_shape(memory.strides, result.copy.transposed)
+        return Layout(result.dtype, shape, strides), memory
     if result.swizzled:
         memory = Layout(result.dtype, _flat(shape), dense_strides(_flat(shape)))
         strides = *memory.strides[:-1], swizzled_length(1, shape[-1]), swizzled_length(1, 1)
@@ -76,6 +93,8 @@ def empty_results(program: Program, tensors: Sequence[torch.Tensor]) -> list[tor
     def empty(result: Result, shape: Shape) -> torch.Tensor:
         if result.swizzled:
             return torch.empty(_flat(shape), dtype=result.dtype, device=device)
+        if result.copy:
+            return torch.empty(_copy_shape(result, shape), dtype=result.dtype, device=device)
         if not result.pieces:
             return torch.empty_strided(shape, [0] * len(shape), dtype=result.dtype, device=device)
         return torch.empty_permuted(shape, result.memory_order, dtype=result.dtype, device=device)

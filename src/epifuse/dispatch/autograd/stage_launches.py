@@ -29,7 +29,7 @@ from epifuse.dispatch.autograd.operand_grads import (
 from epifuse.dispatch.run.launch_replay import launched
 from epifuse.dispatch.run.matmul_op import is_traced, run_program
 from epifuse.dispatch.run.moe_rows import summed_segments, taken_rows
-from epifuse.dispatch.run.standalone_quantize import empty_operands
+from epifuse.dispatch.run.quantized_copies import empty_operands
 from epifuse.dispatch.run.traced_stage import TracedStage
 from epifuse.formats.qtensor import QTensor
 from epifuse.ir.graph import UPSTREAM_MATMUL, ConvParams, Program

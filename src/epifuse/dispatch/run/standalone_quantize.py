@@ -4,7 +4,6 @@ On a GPU this reuses the epilogue compiler. It builds a matmul with K = 0, which
 passes the tensor as an argument of the epilogue. Elsewhere, PyTorch does the work.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from epifuse.arch import gpu_of
 from epifuse.dispatch.run.launch_replay import replay_for
 from epifuse.dispatch.run.matmul_op import is_traced, run_program
+from epifuse.dispatch.run.quantized_copies import empty_operands
 from epifuse.dispatch.run.trace_call import record, traced
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.numerics.dtypes import READABLE
@@ -41,12 +41,6 @@ from epifuse.plan.problem.problem import MAX_EXTENT
 from epifuse.torch_compat import is_transformed
 
 _CONFIG = Config()
-
-
-def empty_operands(rows: Sequence[Any], width: int, device: torch.device) -> list[Tensor]:
-    """An A and a B with K = 0, which give their sizes to a Program that has no real matmul."""
-    shapes = (*rows, 0), (0, width)
-    return [torch.empty(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
 
 
 def has_kernels(values: Tensor) -> bool:

@@ -12,7 +12,7 @@ import torch
 
 from epifuse.arch import HOPPER
 from epifuse.formats.numerics.parts import QuantSpec
-from epifuse.ir.graph import ConvParams
+from epifuse.ir.graph import ConvParams, QuantizedCopy
 
 TMA_ALIGNMENT_BYTES = HOPPER.tma_alignment_bytes
 NO_MEMORY = -1  # the slot of a view with no tensor: each element's value is its own address
@@ -128,6 +128,10 @@ class View:
     cleared: bool = False  # zeroed before the kernels run, because they do not write all of it
     im2col_params: Im2colParams | None = None  # as in a Layout
     asserts: bool = False  # the view has no memory, and storing True to it trips an assertion
+    # For a result's fp8 codes, to which fp32 values are stored: their blocks, and the view of their
+    # scales. Both views have the value's orientation, and the scales' strides step between blocks.
+    copy: QuantizedCopy | None = None
+    copy_scales: "View | None" = None
 
     @property
     def aligned(self) -> bool:

@@ -210,7 +210,7 @@ class Rewriter(Builder):
 
         The offset moves into the view, so that a kernel's source does not depend on it.
         """
-        if view.swizzled_axis is not None:  # in a swizzled view, no offset selects a column
+        if view.swizzled_axis is not None or view.copy:  # no single offset selects a column
             return self.view_index(view), columns
         first = columns.first
         # The even and odd columns of one range share a view, so that one copy moves both.

@@ -141,7 +141,7 @@ def _uses(call: BoundProgram, rows: tuple[int, ...]) -> _Uses:
             layouts[first_output + index],
             [min(d, COLUMNS) for d in result.dims],
         )
-        if result.swizzled:
+        if result.swizzled or result.copy:
             uses[_OWN_ROWS] = Layout(torch.int64, rows[-1:], (1,)), (-2,)
     per_group = program.grouping.per_group if program.grouping else ()
     for node in program.nodes:
@@ -195,6 +195,9 @@ def _over_axes(
             # Even a single row in memory needs a nonzero stride, because the index chooses rows.
             apart = layout._replace(shape=(2,), strides=(layout.strides[0] or 1,))
             view = with_own_rows(view, apart, 0, index).changed(cleared=True)
+        if copy := program.results[result_index].copy:
+            scales, _ = viewed(slot + 1, f"result {result_index + 1}", slot + 1, columns)
+            view = view.changed(copy=copy, copy_scales=scales)
         if layout.swizzled:
             cleared = view.cleared or is_padded(*layout.shape[-2:])
             view = view.changed(swizzled_axis=len(axes) - 1, cleared=cleared)
@@ -206,6 +209,7 @@ def _over_axes(
     stores = [
         Store(rewriter.moved[node], *rewriter.placed(*target(result_index, columns)))
         for result_index, result in enumerate(program.results)
+        if not result.holds_scales
         for node, columns in result.pieces
     ]
 
