@@ -9,6 +9,7 @@ from torch.nn import Parameter
 from torch.types import Device
 
 from epifuse.api.chain import chain
+from epifuse.dispatch.args.precision import Precision
 from epifuse.dispatch.args.stage import Inverted, Stage, per_group
 from epifuse.dispatch.moe_combine import combined
 from epifuse.formats.qtensor import QTensor
@@ -128,11 +129,12 @@ class ExpertLayers(NamedTuple):
     down_bias: Tensor | None
     activation: Activation  # from the first layer's output to the second layer's input
     quantize: Quantizer | None = None
+    precision: Precision | None = None
 
 
 def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """Sort the tokens `x` by their `experts`, run both layers, and sum the weighted results."""
-    gate_up, down, gate_up_bias, down_bias, activation, quantize = layers
+    gate_up, down, gate_up_bias, down_bias, activation, quantize, _ = layers
     offsets, gather, slots, order = sort(experts, gate_up.shape[0])
     tokens = Inverted(gather, slots)
 
