@@ -57,7 +57,7 @@ class ParamsStruct:
     """
 
     def __init__(self, batch_axes: int, prefix: str = "") -> None:
-        self._batch_axes, self._prefix = batch_axes, prefix
+        self.batch_axes, self._prefix = batch_axes, prefix
         self._fields: dict[str, Param] = {}
 
     def add(self, name: str, cuda_type: str, host_type: Any, need: Need, key: Any = None) -> str:
@@ -139,11 +139,11 @@ class ParamsStruct:
 
         `axis` is clamped, because the host loops over batch axes that a TMA descriptor cannot hold.
         """
-        kind = f"SwizzledStrides<{self._batch_axes}, {min(axis, self._batch_axes)}>"
+        kind = f"SwizzledStrides<{self.batch_axes}, {min(axis, self.batch_axes)}>"
         self._strides(f"view{view}", view, kind)
 
     def _strides(self, name: str, view: int | str, kind: str = "") -> str:
-        types = kind or f"Strides<{self._batch_axes}>", ctypes.c_int64 * (self._batch_axes + 2)
+        types = kind or f"Strides<{self.batch_axes}>", ctypes.c_int64 * (self.batch_axes + 2)
         return self.add(f"{name}_strides", *types, Need.STRIDES, view)
 
     @property
@@ -173,6 +173,10 @@ class ParamsStruct:
 
 def reduction_name(node: int) -> str:
     return f"reduced{node}"
+
+
+def copy_scales_name(view: int) -> str:
+    return f"scales_of_view{view}"
 
 
 def gathered_name(phase: int) -> str:

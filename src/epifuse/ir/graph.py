@@ -136,6 +136,9 @@ class QuantizedCopy(NamedTuple):
     (..., N, M), with M padded by zeros to a multiple of `COPY_BLOCK`. A block is `block_rows` rows
     of the codes, which is 1 or `COPY_BLOCK`, by `COPY_BLOCK` columns. The scales are contiguous,
     and in the codes' orientation. Both are those of `ef.quantize` with its default scales.
+
+    A grouped matmul may have a copy that `spans_rows` only if every offset is a multiple of
+    `COPY_BLOCK`. Its copies have unspecified values for the rows past the last group.
     """
 
     block_rows: int

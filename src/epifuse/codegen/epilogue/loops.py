@@ -16,6 +16,7 @@ import torch
 from epifuse.codegen.cuda_text import CUDA_TYPES, braced, named, paragraphs, template, unrolled
 from epifuse.codegen.expression import Expressions, Where, column_at, columns_type, reducer_type
 from epifuse.codegen.kernel_source import Need, reduction_name
+from epifuse.codegen.quantized_copies import copy_of
 from epifuse.ir.column_map import Columns
 from epifuse.plan.epilogue.b_boxes import CELL
 from epifuse.plan.epilogue.partition import Reach, Task, repeats
@@ -55,6 +56,7 @@ class LoopWriter:
         self.b2b_tasks = [
             task for task in self.loop.tasks if spec.epilogue.makes_intermediate(task)
         ]
+        self.quantized = spec.epilogue.quantized_values(self.loop)
 
     def _staged(self, kind: str, views: tuple[Staged, ...]) -> Iterator[tuple[str, Staged]]:
         return ((f"{kind}{self.key[1]}_{index}", staged) for index, staged in enumerate(views))
@@ -216,6 +218,8 @@ class LoopWriter:
     def chunk(self) -> list[str]:
         """Return the lines that run the loop over one chunk, and finish its row reductions."""
         lines = self._declare_reductions(Reach.GROUPS, Reach.ROW)
+        quantizer = template("EpilogueQuantizer", self.name, self.shared.quantizer)
+        lines += [f"{quantizer} quantizer{self.key[1]}_{index};" for index in self.quantized]
         lines += [
             f"{self.name}::Chunk<{self.expressions.type(i)}> {self._carrier(i)};"
             for i in self._carried_out()
@@ -382,6 +386,9 @@ class LoopWriter:
             index = self.section.epilogue.value_of(task)
             fragments.append(f"{name}::Fragment<{expressions.type(index)}> result{number};")
             element.append(f"result{number}[i] = {expressions.name(index)};")
+        for index in self.quantized:
+            fragments.append(f"{name}::Fragment<float> unquantized{index};")
+            element.append(f"unquantized{index}[i] = {expressions.name(index)};")
         for task in self.reductions:
             fragments.append(
                 f"{name}::Fragment<{expressions.type(task.node)}> terms{task.reduction};"
@@ -453,6 +460,22 @@ class LoopWriter:
         lines += self._staged_stores()
         if self.subtiles.staged_loads:
             lines.append(f"{self.queue}.refill(work, subtile);")
+        return lines + self._quantizing()
+
+    def _quantizing(self) -> list[str]:
+        """Return the lines that collect a block's subtiles, and store its copies after the last."""
+        lines = []
+        for index in self.quantized:
+            quantizer = f"quantizer{self.key[1]}_{index}"
+            copies = (
+                copy_of(task.store, self.expressions)
+                for task in self.loop.tasks
+                if task.store and task.node == index and self.spec.epilogue.copy_of(task)
+            )
+            stores = [f"{quantizer}.store({copy}, {self.width}, work, thread);" for copy in copies]
+            finish = [f"{quantizer}.finish({_CONTEXT});", *stores]
+            lines.append(f"{quantizer}.add(part, unquantized{index});")
+            lines.append(braced(f"if ({quantizer}.ends_block(part))", finish))
         return lines
 
     def _staged_stores(self) -> list[str]:

@@ -30,14 +30,15 @@ def by_section(spec: GemmSpec, params: ParamsStruct, call: Callable[[int, str], 
 def _clear_spare_rows(spec: GemmSpec, params: ParamsStruct) -> Iterator[str]:
     """Yield the statements that zero the rows of a grouped GEMM's results that are in no group.
 
-    Two kinds of result are skipped. A spill's spare rows are never used, and a scattered result is
-    zeroed as a whole before the kernel.
+    The spare rows of a spill and of a quantized copy are never used, and a scattered result is
+    zeroed as a whole before the kernel, so those are skipped.
     """
     epilogue = spec.epilogue
     first_spill = len(epilogue.accesses) - len(epilogue.partition.spills)
     stores = (task.store for task in epilogue.partition.tasks if task.store)
     for number, (node, view, columns) in enumerate(stores if spec.traits.groups_rows else ()):
-        if view < first_spill and not epilogue.accesses[view].index_dtype:
+        access = epilogue.accesses[view]
+        if view < first_spill and not (access.index_dtype or access.copy):
             tensor = ", ".join(params.tensor(view, epilogue.nodes[node].dtype))
             width = params.integer(f"cleared_width{number}", columns.width)
             clear = template("clear_spare_rows", "Tile", columns_type(columns))

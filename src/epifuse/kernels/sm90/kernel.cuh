@@ -6,6 +6,7 @@
 
 #include "common/math.cuh"
 #include "epilogue/load.cuh"
+#include "epilogue/quantize.cuh"
 #include "epilogue/reduce.cuh"
 #include "epilogue/row_exchange.cuh"
 #include "epilogue/store.cuh"

@@ -76,8 +76,10 @@ class Graph(NamedTuple):
     row_axis: int
     view_count: int
     groups_rows: bool = False
-    # The views that assert, which only a later kernel can store to.
-    assertions: frozenset[int] = frozenset()
+    # The views that only a later kernel can store to: those that assert, and the quantized copies
+    # that have partial blocks.
+    late_views: frozenset[int] = frozenset()
+    copies: frozenset[int] = frozenset()  # the views that are quantized copies
 
 
 def partition(graph: Graph, whole_rows: bool, seeds: dict[int, str]) -> Partition:
@@ -149,8 +151,9 @@ class _Partitioner:
             store
             for store in self.graph.stores
             if store.node not in self.late
-            and store.view not in self.graph.assertions
+            and store.view not in self.graph.late_views
             and self._needs_accumulator(store.node)
+            and (store.view not in self.graph.copies or self._has_adjacent_columns(store))
         ]
         late_stores = tuple(store for store in self.graph.stores if store not in early)
         spills = self._spills(late_stores)
@@ -167,6 +170,10 @@ class _Partitioner:
 
     def _needs_accumulator(self, index: int) -> bool:
         return bool(leaves(self.nodes, index, "acc") or leaves(self.nodes, index, "pick"))
+
+    def _has_adjacent_columns(self, store: Store) -> bool:
+        """Whether each lane computes pairs of the stored columns, as the quantizer needs."""
+        return self._task(store.node, store.columns.width).lane_cols == 2
 
     def _spills(self, late_stores: tuple[Store, ...]) -> tuple[int, ...]:
         """Return what later kernels cannot recompute: accumulator values and whole reductions."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from epifuse.ir.analysis import issue_slots, state_bytes
-from epifuse.ir.graph import Node, ancestors, descendants
+from epifuse.ir.graph import COPY_BLOCK, Node, QuantizedCopy, ancestors, descendants
 from epifuse.plan.epilogue.partition import Partition, Reach, Task, leaves
 from epifuse.plan.problem.addressing import Access
 from epifuse.plan.problem.layout import round_up
@@ -21,6 +21,7 @@ from epifuse.plan.problem.layout import round_up
 # A function of the column index alone is not hoisted if it takes at most this many issue slots.
 _CHEAP_SLOTS = 6
 _MAX_VECTORS = 24  # if a loop would read more hoisted vectors than this, only inputs are hoisted
+_COPY_SLOTS = 4  # for each element of a quantized copy: its maximum, scaling, rounding and staging
 
 
 class Varies(enum.Flag):
@@ -141,9 +142,10 @@ class Epilogue:
         """Return the most independent units into which the tasks' columns divide."""
         counts = []
         for task in (task for task in tasks if task.spread):
-            counts.append(
-                self.nodes[task.reduction].groups if task.reach is Reach.GROUPS else task.width
-            )
+            if task.reach is Reach.GROUPS:
+                counts.append(self.nodes[task.reduction].groups)
+            else:
+                counts.append(task.width // COPY_BLOCK if self.copy_of(task) else task.width)
             for leaf in (leaf for leaf in self._leaves[task.node] if leaf.columns.modes):
                 size, stride = leaf.columns.modes[-1]
                 even = stride > 0
@@ -187,6 +189,7 @@ class Epilogue:
             kept = from_accumulator.intersection(per_element) if self.reloads else per_element
             earlier.update(index for index in kept if self.nodes[index].op != "acc")
             cost = self._slots(per_element) + sum(map(self._reduction_slots, grouped[key]))
+            cost += _COPY_SLOTS * sum(bool(self.copy_of(task)) for task in grouped[key])
             loops.append(
                 EpilogueLoop(
                     width, lane_cols, spread, tuple(grouped[key]), computed, hoisted, carried, cost
@@ -215,13 +218,31 @@ class Epilogue:
         """Whether the task's result goes to a second matmul in registers, instead of to memory."""
         return task.store is not None and self.accesses[task.store.view].is_intermediate
 
+    def copy_of(self, task: Task) -> QuantizedCopy | None:
+        """Return the quantized copy that the task stores, if it stores one."""
+        return task.store and self.accesses[task.store.view].copy
+
+    def quantized_values(self, loop: EpilogueLoop) -> list[int]:
+        """Return the nodes of which the loop stores quantized copies."""
+        return [*dict.fromkeys(task.node for task in loop.tasks if self.copy_of(task))]
+
+    @cached_property
+    def copies(self) -> list[QuantizedCopy]:
+        return [*filter(None, map(self.copy_of, self.partition.tasks))]
+
+    @property
+    def joins_consumers(self) -> bool:
+        """Whether a block's scale needs the rows of both consumers, which then run in step."""
+        return any(copy.spans_rows for copy in self.copies)
+
     def value_of(self, task: Task) -> int:
         """Return the node that a loop computes for `task`.
 
         A final cast is left to the epilogue store, which converts two elements at once.
         """
         node = self.nodes[task.node]
-        return node.operands[0] if task.store and node.op == "cast" else task.node
+        is_staged = task.store and not self.copy_of(task)
+        return node.operands[0] if is_staged and node.op == "cast" else task.node
 
     def _hoistable(self, roots: list[int], lane_cols: int, picks: set[int]) -> set[int]:
         """Return the nodes behind `roots` that are computed once for each tile, row or column."""

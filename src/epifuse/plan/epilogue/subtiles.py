@@ -164,7 +164,7 @@ def _staged_stores(epilogue: Epilogue, loop: EpilogueLoop, cols: int) -> tuple[S
 
     A view's even and odd columns share one entry.
     """
-    tasks = (task for task in loop.tasks if not epilogue.makes_intermediate(task))
+    tasks = (t for t in loop.tasks if not (epilogue.makes_intermediate(t) or epilogue.copy_of(t)))
     stores = {(task.store.view, task.store.columns): task for task in tasks if task.store}
     staged_stores = []
     for (view, columns), task in stores.items():

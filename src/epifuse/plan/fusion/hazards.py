@@ -11,6 +11,7 @@ from epifuse.plan.problem.elements import computed
 from epifuse.plan.problem.layout import View
 from epifuse.plan.problem.problem import Store
 from epifuse.plan.standalone.planner import StandaloneKernel
+from epifuse.plan.standalone.quantizer import QuantizerKernel
 from epifuse.plan.standalone.row_reduce import RowReduceKernel
 
 
@@ -68,6 +69,8 @@ def standalone_touches(kernel: int, standalone: StandaloneKernel) -> Iterator[To
             (0, [s.node for s in step.stores] or nodes[step.reduction].operands, step.stores)
             for step in standalone.spec.steps
         ]
+    elif isinstance(standalone, QuantizerKernel):
+        work = [(at, [value.node], value.stores) for at, value in enumerate(standalone.spec.values)]
     else:
         walks = [
             *standalone.spec.walks,

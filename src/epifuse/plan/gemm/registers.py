@@ -3,7 +3,7 @@
 import math
 
 from epifuse.ir.analysis import state_bytes
-from epifuse.ir.graph import Node
+from epifuse.ir.graph import COPY_BLOCK, Node
 from epifuse.plan.epilogue.partition import Reach
 from epifuse.plan.epilogue.sections import EpilogueLoop, Varies
 from epifuse.plan.epilogue.subtiles import Subtiles
@@ -78,6 +78,15 @@ def _exchange_registers(spec: GemmSpec) -> int:
     return 4 if spec.tiling.mma_tiles == 1 else 14
 
 
+def _quantizer_registers(section: TiledSection, loop: EpilogueLoop) -> int:
+    """Return the registers for the blocks that the loop quantizes, less those that come free."""
+    epilogue = section.epilogue
+    if not (held := len(epilogue.quantized_values(loop))):
+        return 0
+    freed = sum(epilogue.nodes[index].op == "acc" for index in loop.nodes) + len(loop.carried)
+    return max(held - freed, 0) * COPY_BLOCK // 2
+
+
 def _working_registers(
     spec: GemmSpec, section: TiledSection, loop: EpilogueLoop, subtiles: Subtiles
 ) -> int:
@@ -122,6 +131,7 @@ def _working_registers(
             2 * rows,
             max(carried, 0) * subtiles.chunk_cols // 2,
             2 * states,
+            _quantizer_registers(section, loop),
             # ptxas starts a subtile's loads while it still transposes a swapped tile.
             16 * (spec.tiling.swapped and len(subtiles.staged_loads) > 1),
             values * max(sum(terms) - 1, 0),

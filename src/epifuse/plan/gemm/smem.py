@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 
 from epifuse.arch import MBARRIER_BYTES
 from epifuse.ir.analysis import state_bytes
+from epifuse.ir.graph import COPY_BLOCK
 from epifuse.plan.epilogue.partition import Reach
 from epifuse.plan.epilogue.subtiles import Staged
 from epifuse.plan.gemm.spec import GemmSpec
@@ -25,6 +26,9 @@ from epifuse.plan.tile.tile_shape import (
 )
 
 _PATCH_BYTES = PATCH_ROWS * 68 * 4  # the buffer of one `Transposer`
+# An `EpilogueQuantizer` has a padded buffer for each warp, and then factors and maxima.
+_QUANTIZER_WARP_BYTES = SUBTILE_ROWS * COPY_BLOCK + 16
+_QUANTIZER_SCALE_BYTES = 4 * (COPY_BLOCK + 2 * WARPGROUP_WARPS)
 _MAILBOX_WORDS = 6  # the dynamic scheduler's five barriers, and one word for its two messages
 
 
@@ -64,7 +68,9 @@ class SharedLayout:
             self.exchange + 2 * warps * tiling.cluster_n * SUBTILE_ROWS * self.exchange_state_bytes
         )
         patches = tiling.consumers * (tiling.swapped + tiling.by_columns)
-        self.total_bytes = self.transposer + patches * _PATCH_BYTES
+        self.quantizer = self.total_bytes = self.transposer + patches * _PATCH_BYTES
+        if spec.epilogue.copies:
+            self.total_bytes += warps * _QUANTIZER_WARP_BYTES + _QUANTIZER_SCALE_BYTES
         # With swapped operands, the last MMA tile may read past the last stage, for unused sums.
         overrun_bytes = -tiling.n % MMA_TILE_ROWS * LINE_BYTES * tiling.swapped
         self.total_bytes = max(self.total_bytes, stages_bytes + overrun_bytes)

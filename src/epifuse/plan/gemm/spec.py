@@ -127,9 +127,11 @@ class TiledSection:
     def unrolled(self) -> bool:
         """Whether the loops over a tile are unrolled.
 
-        They must be if they fill a second matmul's A, because registers have no run-time index.
+        They must be if they fill a second matmul's A, because registers have no run-time index. So
+        must loops that quantize, which need the accumulator's registers as those come free.
         """
-        return self.cheap or self.hidden_tile_cols > 0
+        quantizes = any(map(self.epilogue.quantized_values, self.section.loops))
+        return self.cheap or self.hidden_tile_cols > 0 or quantizes
 
     @cached_property
     def hoisted(self) -> list[int]:
@@ -250,6 +252,7 @@ class GemmSpec:
         tiling, phase = self.tiling, self.traits.phases[-1]
         plain_loop = not (phase.dequantized or phase.promotes or phase.b.sparse)
         synchronized = tiling.by_columns or self.schedule.split == "cluster" or self.schedule.ranks
+        synchronized = synchronized or self.epilogue.joins_consumers
         if tiling.consumers_per_tile != 2 or synchronized or self.traits.groups or not plain_loop:
             return 0
         is_large = math.prod(tiling.wgmma_shape) >= _MIN_STAGGERED_COLS

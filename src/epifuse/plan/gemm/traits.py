@@ -6,15 +6,16 @@ import torch
 
 from epifuse.arch import Architecture
 from epifuse.formats.numerics.dtypes import FP8
-from epifuse.ir.graph import descendants
+from epifuse.ir.graph import COPY_BLOCK, descendants
 from epifuse.ir.passes.int32_accumulate import int32_sources
+from epifuse.ir.passes.quantized_copies import is_in_whole_blocks
 from epifuse.plan.config import Config
 from epifuse.plan.epilogue.partition import Graph
 from epifuse.plan.gemm.spec import GemmTraits
 from epifuse.plan.problem.addressing import MAP_BATCH_AXES, Access, Order, access_of, batch_mask_of
 from epifuse.plan.problem.groups import Table
 from epifuse.plan.problem.layout import View
-from epifuse.plan.problem.problem import MatmulOperands, Problem
+from epifuse.plan.problem.problem import MatmulOperands, Problem, Store
 from epifuse.plan.tile.im2col import in_memory, merged_cols, mixes_groups
 from epifuse.plan.tile.operand_specs import Phase, operand_spec_of
 from epifuse.plan.tile.tile_shape import is_k_major, step_elements
@@ -72,9 +73,20 @@ def without_sizes(problem: Problem, config: Config, architecture: Architecture) 
         mixes_groups(problem.matmuls[0].a),
         problem.sums,
     )
-    assertions = frozenset(index for index, view in enumerate(problem.views) if view.asserts)
-    shape = widths, len(batch), len(accesses), problem.groups_rows, assertions
+    copies = frozenset(index for index, view in enumerate(problem.views) if view.copy)
+    shape = widths, len(batch), len(accesses), problem.groups_rows, _late_views(problem), copies
     return Graph(problem.nodes, problem.stores, *shape), accesses, traits
+
+
+def _late_views(problem: Problem) -> frozenset[int]:
+    """Return `Graph.late_views`."""
+
+    def is_late(store: Store) -> bool:
+        view = problem.views[store.view]
+        is_whole = view.cols % COPY_BLOCK == 0 and is_in_whole_blocks(store.columns, view.cols)
+        return view.asserts or (view.copy is not None and not is_whole)
+
+    return frozenset(store.view for store in problem.stores if is_late(store))
 
 
 def _phase(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from epifuse.arch import HOPPER
+from epifuse.ir.graph import QuantizedCopy
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, View, round_up
 
 # Two axes of a tensor map are the rows and columns. The host loops over any further batch axes.
@@ -72,6 +73,8 @@ class Access(NamedTuple):
     swizzled_axis: int | None = None
     index_dtype: torch.dtype | None = None  # of the scatter index, if the rows are scattered
     asserts: bool = False  # as in a View
+    copy: QuantizedCopy | None = None  # as in a View
+    copy_dtype: torch.dtype | None = None  # of that copy's codes
 
 
 def plain_access(view: View) -> Access:
@@ -83,6 +86,8 @@ def plain_access(view: View) -> Access:
         swizzled_axis=view.swizzled_axis,
         index_dtype=view.index.dtype if view.index else None,
         asserts=view.asserts,
+        copy=view.copy,
+        copy_dtype=view.dtype if view.copy else None,
     )
 
 

@@ -150,6 +150,11 @@ class View:
     def parts(self) -> dict[str, "View"]:
         return self.quant.parts if self.quant else {}
 
+    @property
+    def with_scales(self) -> list["View"]:
+        """All that a store to this view writes."""
+        return [self, self.copy_scales] if self.copy_scales else [self]
+
     def changed(self, **fields: Any) -> "View":
         """Like `dataclasses.replace`, in a sixth of the time. A plan changes dozens of views."""
         view = object.__new__(View)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from epifuse.ir.analysis import approximated_nodes
+from epifuse.ir.graph import COPY_BLOCK
 from epifuse.plan.config import Config
 from epifuse.plan.epilogue.b_boxes import Cover, cover
 from epifuse.plan.epilogue.partition import Graph, Reach, partition
@@ -69,6 +70,8 @@ def fitted_specs(
             candidates = [candidate for candidate in candidates if candidate.split != "stream"]
         if not candidates:
             break
+        if epilogue.joins_consumers:
+            candidates = _with_joined_consumers(candidates, config)
         if traits.batch_invariant:
             candidates = _of_one_width(traits, epilogue, candidates)
         variants = _variants(epilogue)
@@ -92,6 +95,19 @@ def epilogues_of(graph: Graph, accesses: tuple[Access, ...]) -> Iterator[Epilogu
         yield Epilogue(
             parts, accesses + (Access(),) * len(parts.spills), graph.row_axis, approximated
         )
+
+
+def _with_joined_consumers(candidates: list[TileCandidate], config: Config) -> list[TileCandidate]:
+    """Keep the tiles in which two consumers hold the rows of a quantized block between them.
+
+    Both must run each tile's epilogue in one CTA, so K cannot be split.
+    """
+    must_split = (config.split_k or 1) > 1 or config.split_k_mode
+    return [
+        TileCandidate(tiling)
+        for tiling in dict.fromkeys(candidate.tiling for candidate in candidates)
+        if tiling.m == COPY_BLOCK and tiling.consumers_per_tile == 2 and not must_split
+    ]
 
 
 def _of_one_width(

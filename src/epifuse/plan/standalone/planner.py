@@ -1,7 +1,8 @@
 """Divides an epilogue over tensors in memory between standalone kernels.
 
 A row reduction kernel (`row_reduce.py`) reduces along each row. A column reduction kernel
-(`col_reduce.py`) reduces over the rows. Both can also store results.
+(`col_reduce.py`) reduces over the rows. Both can also store results. A quantizer kernel
+(`quantizer.py`) comes last, and stores the quantized copies.
 """
 
 from collections import Counter
@@ -24,6 +25,12 @@ from epifuse.plan.standalone.col_reduce import (
     col_reduce_kernel,
     place_count,
 )
+from epifuse.plan.standalone.quantizer import (
+    QuantizerKernel,
+    QuantizerSpec,
+    quantizer_kernel,
+    split_off_ragged_copies,
+)
 from epifuse.plan.standalone.row_reduce import (
     RowReduceDraft,
     RowReduceKernel,
@@ -32,8 +39,8 @@ from epifuse.plan.standalone.row_reduce import (
     row_reduce_kernel,
 )
 
-StandaloneKernel = RowReduceKernel | ColReduceKernel
-StandaloneSpec = RowReduceSpec | ColReduceSpec
+StandaloneKernel = RowReduceKernel | ColReduceKernel | QuantizerKernel
+StandaloneSpec = RowReduceSpec | ColReduceSpec | QuantizerSpec
 _Draft = RowReduceDraft | ColReduceDraft
 
 
@@ -43,24 +50,33 @@ def plan_standalone_kernels(
     """Return the kernels that compute the problem's stores, in the order of their launches."""
     if not problem.nodes:
         return []
-    problem = _with_totals(problem)
+    parts = split_off_ragged_copies(problem, workspaces)
+    return [kernel for part in parts for kernel in _kernels(_with_totals(part), workspaces, config)]
+
+
+def _kernels(problem: Problem, workspaces: Workspaces, config: Config) -> list[StandaloneKernel]:
     placer = _Placer(problem)
     for index in _reductions_in_order(problem):
         placer.place_reduction(index)
+    copies = [store for store in problem.stores if problem.views[store.view].copy]
     for store in problem.stores:
-        placer.place_store(store)
+        if store in copies:
+            placer.save_reductions_behind(store.node)
+        else:
+            placer.place_store(store)
     results: dict[int, View] = {}
     for index in sorted(placer.saved):
         node, axes = problem.nodes[index], problem.spans[index]
         results[index] = workspaces.take(
             "a reduction", node.dtype, problem.sizes, axes, node.width, kept_axes=axes
         )
-    return [
+    kernels: list[StandaloneKernel] = [
         row_reduce_kernel(draft, problem, results, config)
         if isinstance(draft, RowReduceDraft)
         else col_reduce_kernel(draft, problem, results, workspaces, config)
         for draft in placer.drafts
     ]
+    return [*kernels, quantizer_kernel(copies, problem, results, config)] if copies else kernels
 
 
 def _with_totals(problem: Problem) -> Problem:
@@ -108,6 +124,10 @@ class _Placer:
 
     def _picks(self, root: int) -> list[Node]:
         return [self.nodes[index] for index in leaves(self.nodes, root, "pick")]
+
+    def save_reductions_behind(self, root: int) -> None:
+        """Let a kernel after all the drafts compute `root`."""
+        self.saved.update(pick.operands[0] for pick in self._picks(root))
 
     def _latest_home(self, root: int) -> int:
         """Return the last draft that computes a reduction which `root` reads, or -1."""

@@ -32,6 +32,7 @@ class Traffic(NamedTuple):
         view, size = self.view, self.view.dtype.itemsize
         (inner, stride), *outer = self.columns.modes or ((1, 0),)
         steps = [view.offset + self.columns.offset, *view.strides[:-1], *view.slices[1:]]
+        steps += view.lookup_strides
         if outer:
             steps += [inner, *(step for _, step in outer)]
         return (

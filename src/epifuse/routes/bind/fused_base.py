@@ -83,7 +83,7 @@ class Part:
     @property
     def written_views(self) -> list[View]:
         stores = (task.store for task in self.spec.epilogue.partition.tasks if task.store)
-        stored = [self.post_kernels.views[store.view] for store in stores]
+        stored = [v for store in stores for v in self.post_kernels.views[store.view].with_scales]
         return [*stored, *self.post_kernels.partials.values()]
 
     def notes(self) -> Iterator[str]:

@@ -6,7 +6,13 @@ from typing import Any
 
 from epifuse.arch import Gpu
 from epifuse.codegen.groups import generate_group_check, generate_labelling
-from epifuse.codegen.kernel_source import KernelSource, Need, Param, reduction_name
+from epifuse.codegen.kernel_source import (
+    KernelSource,
+    Need,
+    Param,
+    copy_scales_name,
+    reduction_name,
+)
 from epifuse.codegen.standalone.col_reduce import partials_name
 from epifuse.codegen.standalone.dequantize import generate_dequantize
 from epifuse.codegen.standalone.kernel import generate_standalone
@@ -17,6 +23,7 @@ from epifuse.plan.problem.problem import Problem, Store
 from epifuse.plan.rewrite.dequantize import DequantizeKernel
 from epifuse.plan.rewrite.index_checks import ROWS_PER_CHECKING_CTA, checked_group_indices
 from epifuse.plan.standalone.planner import StandaloneKernel
+from epifuse.plan.standalone.quantizer import QuantizerKernel
 from epifuse.plan.standalone.row_reduce import RowReduceKernel
 from epifuse.routes.bind.steps import KernelStep, LaunchSpec, slots_of
 from epifuse.runtime.arguments import Argument, Semaphores, Slot
@@ -32,6 +39,7 @@ def named_views(views: Sequence[View], reductions: Mapping[int, View]) -> dict[A
     scatter = scatter_of(views)
     return {
         **dict(enumerate(views)),
+        **{copy_scales_name(i): v.copy_scales for i, v in enumerate(views) if v.copy_scales},
         **{reduction_name(node): view for node, view in reductions.items()},
         **({"scatter": scatter} if scatter else {}),
     }
@@ -73,6 +81,8 @@ def standalone_step(kernel: StandaloneKernel, gpu: Gpu) -> KernelStep:
     schedule: dict[str, Argument] = {}
     if isinstance(kernel, RowReduceKernel):
         schedule["extents"] = (kernel.jobs, *kernel.problem.sizes)
+    elif isinstance(kernel, QuantizerKernel):
+        schedule["extents"] = (kernel.col_tiles, kernel.row_tiles, *kernel.problem.sizes)
     else:
         schedule["extents"] = (kernel.col_chunks, kernel.row_chunks, *kernel.problem.sizes)
         schedule["semaphores"] = Semaphores(kernel.semaphores)
@@ -93,6 +103,9 @@ def _standalone_summary(kernel: StandaloneKernel) -> str:
     if isinstance(kernel, RowReduceKernel):
         steps = (stored(step.stores) or [nodes[step.reduction].op] for step in kernel.spec.steps)
         return f"{', then '.join(map(' and '.join, steps))}, over memory"
+    if isinstance(kernel, QuantizerKernel):
+        copies = (views[store.view].name for value in kernel.spec.values for store in value.stores)
+        return f"quantizes to {' and '.join(dict.fromkeys(copies))}, over memory"
     spec = kernel.spec
     together = stored([store for walk in spec.walks for store in walk.stores])
     together += [nodes[index].op for walk in spec.walks for index in walk.reductions]

@@ -1,0 +1,50 @@
+// What the GEMM epilogue and the standalone quantizer share: a block's scale, the packing of fp8
+// codes, and where a quantized copy's codes and scales are. `QuantizedCopy` in `ir/graph.py`
+// defines the layouts.
+#pragma once
+
+#include "common/math.cuh"
+#include "common/view.cuh"
+
+constexpr int COPY_BLOCK = 128;
+
+// The scale under which a block's largest magnitude is the largest code, and the factor that turns
+// values into codes. A NaN or an infinity reaches the scale, and so every sum that reads the block.
+template <class T> struct BlockScale {
+  static constexpr float LARGEST_CODE = same_type<T, e4m3> ? 448 : 57344, LEAST_SCALE = 0x1p-126f;
+  const float scale, factor;
+
+  DEV explicit BlockScale(float amax)
+      : scale(maximum(amax / LARGEST_CODE, LEAST_SCALE)), factor(1 / scale) {}
+};
+
+// Rounds four values to fp8, and packs them with the first in the lowest byte.
+template <class T> DEV u32 four_codes(float first, float second, float third, float fourth) {
+#if __CUDA_ARCH__ >= 890
+  return bit_cast<u32>(Array<Pair<T>, 2>{pack<T>(first, second), pack<T>(third, fourth)});
+#else
+  return bit_cast<u32>(Array<T, 4>{cast<T>(first), cast<T>(second), cast<T>(third), cast<T>(fourth)});
+#endif
+}
+
+// One quantized copy of a value, or of the value's columns from `first_col` on. Rows and columns
+// are always the value's, even if the codes are `Transposed`.
+template <class T, int BlockRows, bool Transposed, int BatchAxes> struct QuantizedCopy {
+  using Code = T;
+  static constexpr bool TRANSPOSED = Transposed;
+  static constexpr int ROWS_PER_SCALE = Transposed ? COPY_BLOCK : BlockRows,
+                       COLS_PER_SCALE = Transposed ? BlockRows : COPY_BLOCK;
+  T* const codes;
+  const Strides<BatchAxes>& code_strides;
+  float* const scales;
+  const Strides<BatchAxes>& scale_strides;
+  const int first_col;
+
+  template <class Batch> DEV T* code(const Batch& batch, int row, int col) const {
+    if constexpr (Transposed) return codes + code_strides.at(batch, 0, first_col + col) + row;
+    else return codes + code_strides.at(batch, row, 0) + first_col + col;
+  }
+  template <class Batch> DEV float& scale(const Batch& batch, u32 row, u32 col) const {
+    return scales[scale_strides.at(batch, row / ROWS_PER_SCALE, (first_col + col) / COLS_PER_SCALE)];
+  }
+};
