@@ -96,7 +96,7 @@ def _search(recorded: Recorded, candidates: Sequence[Config]) -> Config:
     expected = Call(program, tensors, [None] * len(recorded.outs), library)(trial_tensors, scalars)
     outs = [
         empty_with_layout(new if out is None else out)
-        if result.pieces and not result.swizzled
+        if result.pieces and not (result.swizzled or result.copy)
         else None
         for out, new, result in zip(recorded.outs, expected, program.results, strict=True)
     ]

@@ -78,7 +78,10 @@ def partition_joint_graph(
 
     whole = replace(joint, results=joint.results[: len(plain.results)], tensors=plain.tensors)
     results = [
-        result._replace(dtype=final.dtype, pieces=partitioner.stored(result.pieces, final.dtype))
+        result._replace(
+            dtype=final.dtype,
+            pieces=partitioner.stored(result.pieces, torch.float32 if final.copy else final.dtype),
+        )
         for result, final in zip(whole.results, plain.results, strict=True)
     ]
     forward = whole.with_results(

@@ -7,6 +7,7 @@ the kernel's one parameter, and how to launch it. Nothing here needs a GPU or a 
 - `kernel_source`: `KernelSource`, and the `ParamsStruct` that collects a kernel's parameters.
 - `expression`: IR nodes as CUDA expressions.
 - `quant_types`: the CUDA types of quantized elements, scales and zero points.
+- `quantized_copies`: where a kernel stores a value's fp8 codes and their scales.
 - `groups`: a grouped GEMM's table of groups, and the kernels that label and check its rows.
 - `standalone`: kernels that have no GEMM.
 - `epilogue`: the epilogue of a fused kernel.

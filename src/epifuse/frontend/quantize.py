@@ -3,9 +3,10 @@
 Quantizing takes dozens of PyTorch operations, which would be too slow to record on every call. So
 it is recorded as a single step, whose function runs only when the step is lowered.
 
-An epilogue can quantize only in blocks that lie within one row. Where a block spans rows, the
+An epilogue computes scales only for blocks that lie within one row. Where a block spans rows, the
 quantization is *deferred*: the recorded steps store fp32 values, and a later kernel quantizes them.
-The tape notes this in `crosses_rows`, so that the caller can try the transposed GEMM instead.
+The tape notes this in `crosses_rows`, so that the caller can try the transposed GEMM instead. Or
+the caller lets the kernel quantize those values as it stores them, if they suit a `QuantizedCopy`.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from epifuse.formats.numerics.dtypes import FP8
 from epifuse.formats.numerics.options import QuantizeOptions
 from epifuse.formats.numerics.packing import pack, row_bytes, swizzled, swizzled_length
 from epifuse.formats.numerics.parts import Parts, QuantSpec
@@ -34,9 +36,15 @@ from epifuse.formats.numerics.scaling import (
 )
 from epifuse.formats.straight_through import make_qtensor
 from epifuse.frontend.proxy import Proxy, refuse_here
-from epifuse.ir.graph import ROWS
+from epifuse.ir.graph import COPY_BLOCK, ROWS, QuantizedCopy
 from epifuse.lowering.decompositions import COARSE
-from epifuse.lowering.subclass_results import SubclassResult, Unflattener, to_be_swizzled, unstored
+from epifuse.lowering.subclass_results import (
+    SubclassResult,
+    ToBeCopied,
+    Unflattener,
+    to_be_swizzled,
+    unstored,
+)
 
 Convert = Callable[[QuantizeOptions, Tensor], Parts]  # quantizes a real tensor
 
@@ -59,6 +67,7 @@ class Quantized(SubclassResult):
         self._deferred = convert if _crosses_rows(x, request) else None
         if self._deferred:
             self._tape.crosses_rows = True
+            self._tape.has_copies |= _as_copy(x, request) is not None
             self._stored = self._tape.call(kept, (x, scale, global_scale))
         else:
             self._stored = self._tape.call(quantize, self._arguments)
@@ -105,8 +114,21 @@ class Quantized(SubclassResult):
             f"`{name}` of a quantized value", "use its `dequantize()`, or return it as it is"
         )
 
+    def _flatten_copy(self, copy: QuantizedCopy) -> tuple[Tensor, list[Tensor], Unflattener]:
+        scaling, quant_spec, *_ = self._request
+        value = self._tape.call(COARSE, (self._stored[0],))
+        dtypes = {"codes": scaling.encoding.dtype, "scale": scaling.dtype}
+        parts = [self._tape.call(ToBeCopied(copy, dtype), (value,)) for dtype in dtypes.values()]
+        builder = _QTensorBuilder(
+            scaling, quant_spec, tuple(dtypes), deferred=None, swizzles=False, copy=copy
+        )
+        return self._tape.call(unstored, (self._x,)), parts, builder
+
     def flatten_result(self) -> tuple[Tensor, list[Tensor], Unflattener]:
         scaling, quant_spec, scale, global_scale = self._request
+        may_copy = self._deferred and self._tape.stores_copies
+        if may_copy and (copy := _as_copy(self._x, self._request)):
+            return self._flatten_copy(copy)
         present = {"values": True, "scale": scale is not None}
         if not self._deferred:
             present = {"codes": True, "scale": True, "zero": scaling.has_zero}
@@ -130,6 +152,26 @@ def _has_matmul_rows(x: Proxy, transposed: bool) -> bool:
     return rows in (ROWS, 1) and columns >= 0 and all(dim < ROWS or dim == 1 for dim in batch)
 
 
+def suits_a_copy(scaling: Scaling, *user_scales: Tensor | None) -> bool:
+    """Whether a `QuantizedCopy` can have this format, these blocks and these scales."""
+    return (
+        scaling.encoding.dtype in FP8
+        and scaling.block in ((1, COPY_BLOCK), (COPY_BLOCK, COPY_BLOCK))
+        and scaling == Scaling(scaling.format, scaling.block, torch.float32, "nearest")
+        and all(scale is None for scale in user_scales)
+    )
+
+
+def _as_copy(x: Proxy, request: QuantizeOptions) -> QuantizedCopy | None:
+    """Return the QuantizedCopy that `request` asks for, if it is one."""
+    scaling, quant_spec, scale, global_scale = request
+    rows = x.pool.tape.dims_of(x.reference[0])[-2]
+    has_rows = rows == ROWS and _has_matmul_rows(x, transposed=False)
+    if scaling.block and has_rows and suits_a_copy(scaling, scale, global_scale):
+        return QuantizedCopy(scaling.block[0], quant_spec.transposed)
+    return None
+
+
 def _crosses_rows(x: Proxy, request: QuantizeOptions) -> bool:
     """Whether a block, or a byte of packed codes, holds some of the matmul's rows but not all."""
     scaling, quant_spec, *_ = request
@@ -149,6 +191,7 @@ class _QTensorBuilder(NamedTuple):
     names: tuple[str, ...]  # of the stored tensors, in order
     deferred: Convert | None  # quantizes the stored fp32 values, if quantization was deferred
     swizzles: bool  # the scales were stored unswizzled, and must be swizzled afterwards
+    copy: QuantizedCopy | None = None  # the layout of the stored tensors, if they are a copy
 
     @property
     def later_step(self) -> str:
@@ -168,6 +211,9 @@ class _QTensorBuilder(NamedTuple):
         else:
             parts = Parts(**by_name)
             parts = parts._replace(scale=swizzled(parts.scale)) if self.swizzles else parts
+            if self.copy and self.copy.transposed:  # a QTensor's rows are not padded
+                codes = parts.codes.narrow(-1, 0, unstored_result.shape[-2])
+                parts = parts._replace(codes=codes.contiguous())
         return make_qtensor(unstored_result, parts, self.quant_spec)
 
     def placeholder(self, unstored_result: Tensor) -> Tensor:

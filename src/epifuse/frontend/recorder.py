@@ -73,6 +73,7 @@ class StageContext(NamedTuple):
     previous: "Tape | None" = None  # the stage of a chain whose first result is this stage's A
     buffers: Sequence[Any] = ()  # for each matmul, its `b_into` or None
     indices: Sequence[Any] = ()  # a grouped stage's index tensors, with None for any it lacks
+    stores_copies: bool = False  # the call's kernel may store a `QuantizedCopy` that spans rows
 
 
 NO_STAGE_CONTEXT = StageContext()
@@ -117,7 +118,7 @@ class Tape:
         *("_captured", "_function_mode", "_grad_mode", "_grad_mode_of_call", "_operands", "_pool"),
         *("_positions", "_rows", "_sizes_of", "_stage_context", "_versions", "_watched"),
         *("computes_global_scale", "crosses_rows", "flatten_specs", "operand_count", "per_group"),
-        *("results", "scalars", "single", "steps", "tensors", "visible"),
+        *("has_copies", "results", "scalars", "single", "steps", "tensors", "visible"),
     )
 
     results: tuple[int, ...]  # the steps whose values were returned
@@ -153,8 +154,13 @@ class Tape:
         self._grad_mode = self._grad_mode_of_call = is_grad_enabled()
         # Whether the epilogue quantizes in blocks that span rows, which needs the transposed GEMM.
         self.crosses_rows = False
+        self.has_copies = False  # some of those blocks are the blocks of a `QuantizedCopy`
         # Whether the epilogue quantizes with a global scale that depends on all the rows.
         self.computes_global_scale = False
+
+    @property
+    def stores_copies(self) -> bool:
+        return self._stage_context.stores_copies
 
     def run(self, epilogue: Callable[..., Any], args: tuple[Any, ...]) -> None:
         """Call `epilogue` with proxies for the accumulators and for the tensors in `args`."""
@@ -227,7 +233,7 @@ class Tape:
         """Return the tensors that the kernels of this stage and of earlier stages will read."""
         tensors = self._operands + self.tensors
         if self._stage_context is not NO_STAGE_CONTEXT:
-            previous, _, indices = self._stage_context
+            previous, _, indices, _ = self._stage_context
             if indices:
                 tensors += [index for index in indices if index is not None]
             if previous:
@@ -478,7 +484,7 @@ class Tape:
 
     def _accumulators_require_grad(self) -> list[bool]:
         """Return whether each matmul's accumulator requires grad."""
-        previous, buffers, _ = self._stage_context
+        previous, buffers, *_ = self._stage_context
         # In a later stage of a chain, A is a placeholder that carries no history.
         inherited = previous is not None and previous.requires_grad(previous.results[0])
         flags = [getattr(operand, "requires_grad", False) for operand in self._operands]

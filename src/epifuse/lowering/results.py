@@ -8,7 +8,7 @@ from epifuse.errors import refuse
 from epifuse.ir.graph import Dims, Piece, Program, Result, is_axis
 from epifuse.lowering.aten import Lowering
 from epifuse.lowering.steps import Script, step_name
-from epifuse.lowering.subclass_results import to_be_swizzled, unstored
+from epifuse.lowering.subclass_results import ToBeCopied, to_be_swizzled, unstored
 from epifuse.lowering.values.value import Value, inferred_roles, pieces
 
 
@@ -31,6 +31,8 @@ def returned(lowering: Lowering, step: int) -> Result:
     channels_last = contiguous and ("memory_format", torch.channels_last) in script.steps[step][2]
     swizzled = script.steps[step][0] is to_be_swizzled
     result = result_of(lowering.value(outcome), script)
+    if isinstance(part := script.steps[step][0], ToBeCopied):
+        return result._replace(dtype=part.dtype, contiguous=True, copy=part.copy)
     return result._replace(contiguous=contiguous, swizzled=swizzled, channels_last=channels_last)
 
 

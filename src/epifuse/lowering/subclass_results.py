@@ -6,9 +6,13 @@ memory. The subclass's parts are appended after all the results that the caller 
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
+
+from epifuse.ir.graph import QuantizedCopy
 
 
 class Unflattener(Protocol):
@@ -49,6 +53,20 @@ def unstored(x: Tensor) -> Tensor:
 def to_be_swizzled(x: Tensor) -> Tensor:
     """The step that marks scales to be stored swizzled. Their rows must be the matmul's rows."""
     return x.clone()
+
+
+@dataclass(frozen=True)
+class ToBeCopied:
+    """The step that marks an fp32 value to be stored as one part of a quantized copy.
+
+    The part is the scales if `dtype` is fp32, and otherwise the codes.
+    """
+
+    copy: QuantizedCopy
+    dtype: torch.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.clone()
 
 
 def flatten_results(results: Sequence[Any]) -> tuple[list[Any], tuple[FlattenSpec, ...]]:

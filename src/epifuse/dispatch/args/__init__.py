@@ -8,5 +8,6 @@
 - `group_indices`: the offsets, gather and scatter tensors of a grouped matmul.
 - `shapes`: the shapes and strides of a call's results.
 - `aliasing`: checks that `out` does not overlap the other tensors.
+- `precision`: the argument that asks for training in fp8.
 - `config_json`: a Config as a string, for the arguments of an operator.
 """

@@ -12,7 +12,7 @@ from torch import Tensor
 from epifuse.arch import gpu_of
 from epifuse.dispatch.run.launch_replay import replay_for
 from epifuse.dispatch.run.matmul_op import is_traced, run_program
-from epifuse.dispatch.run.quantized_copies import empty_operands
+from epifuse.dispatch.run.quantized_copies import empty_operands, quantized_copies
 from epifuse.dispatch.run.trace_call import record, traced
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.numerics.dtypes import READABLE
@@ -32,8 +32,8 @@ from epifuse.formats.numerics.scaling import (
 from epifuse.formats.qtensor import QTensor, value_dtype
 from epifuse.formats.straight_through import make_qtensor
 from epifuse.frontend.proxy import Proxy
-from epifuse.frontend.quantize import Quantized, find_global_scale, quantize
-from epifuse.ir.graph import Program
+from epifuse.frontend.quantize import Quantized, find_global_scale, quantize, suits_a_copy
+from epifuse.ir.graph import Program, QuantizedCopy
 from epifuse.lowering.subclass_results import to_be_swizzled
 from epifuse.plan.config import Config
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, Layout
@@ -64,6 +64,10 @@ def parts_by_kernels(
     if scale is not None and scale.dtype not in READABLE:
         return None
     block_rows, block_cols = scaling.block or (WHOLE, WHOLE)
+    if scaling.format == "e4m3" and suits_a_copy(scaling, scale, global_scale):
+        is_column_major = values.stride(-2) == 1 < values.stride(-1)
+        if is_column_major or block_rows > 1:
+            return _parts_by_quantizer(values, QuantizedCopy(block_rows, is_column_major))
     if block_rows > 1:
         if values.shape[-2] % block_rows or not (scale is None or scaling.relative):
             return None
@@ -84,6 +88,13 @@ def parts_by_kernels(
         return None
     global_scale = stored.pop() if scaling.computes_global_scale else None
     return Parts(*stored)._replace(global_scale=global_scale)
+
+
+def _parts_by_quantizer(values: Tensor, copy: QuantizedCopy) -> Parts:
+    """Quantize `values` in the one kernel that transposes, and that takes blocks of many rows."""
+    source = values.mT if copy.transposed else values
+    ((codes, scales),) = quantized_copies(source.resolve_neg(), (copy,), _CONFIG)
+    return Parts(codes[..., : values.shape[-1]], scales)
 
 
 def _launch_quantize(

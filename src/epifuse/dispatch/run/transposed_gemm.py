@@ -1,7 +1,8 @@
 """Compute a matmul as `b.mT @ a.mT`, so that its epilogue can quantize along columns.
 
 An epilogue finds a scale most easily when its block lies within one row. Blocks that run down a
-column, such as 128 x 1, do lie within a row of the transposed matmul.
+column, such as 128 x 1, do lie within a row of the transposed matmul. If the epilogue quantizes in
+both directions, transposing does not help, but the kernel can still store fp8 in blocks of 128.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from epifuse.dispatch.run.trace_call import Epilogue, record, traced
 from epifuse.errors import UnsupportedEpilogue
 from epifuse.formats.k_blocked import KBlocked
 from epifuse.formats.qtensor import QTensor
-from epifuse.frontend.recorder import Tape
+from epifuse.frontend.recorder import StageContext, Tape
 from epifuse.frontend.symbolic_sizes import is_symbol
 
 Recording = tuple[list[torch.Tensor], Tape, Epilogue]
@@ -31,14 +32,23 @@ def transposed_if_useful(
     args: tuple[Any, ...],
     grad: Grad | None,
 ) -> Recording:
-    """Record the call again as `b.mT @ a.mT`, if that lets its kernel quantize.
+    """Record the call again, as `b.mT @ a.mT` or with quantized copies, so that it can quantize.
 
     Returns the operands, tape and epilogue to use, which are otherwise those that were passed.
     """
-    original = operands, tape, epilogue
-    if not (tape.crosses_rows and _can_swap(operands)) or (grad and grad.b_into is not None):
-        return original
+    if grad and grad.b_into is not None:
+        return operands, tape, epilogue
+    if _can_swap(operands) and (transposed := _transposed(operands, tape, epilogue, args)):
+        return transposed
+    if tape.has_copies:
+        tape = record(operands, epilogue, args, stage_context=StageContext(stores_copies=True))
+    return operands, tape, epilogue
 
+
+def _transposed(
+    operands: list[torch.Tensor], tape: Tape, epilogue: Epilogue, args: tuple[Any, ...]
+) -> Recording | None:
+    """Return the transposed call, or None if it could not quantize either."""
     count = len(operands) // 2
 
     def of_transpose(*inputs: Any) -> Any:
@@ -46,7 +56,7 @@ def transposed_if_useful(
 
     # M would become N, for which a graph allows only one value.
     if is_symbol(operands[0].shape[-2]) and _is_traceable(tape, epilogue, args):
-        return original
+        return None
     key = (
         tape.script()._replace(scalars=()),
         tape.results,
@@ -63,7 +73,7 @@ def transposed_if_useful(
                 _transposes.put(key, True)
                 return swapped, swapped_tape, of_transpose
         _transposes.put(key, False)
-    return original
+    return None
 
 
 def _can_swap(operands: list[torch.Tensor]) -> bool:

@@ -18,13 +18,25 @@ template <class T> struct BlockScale {
       : scale(maximum(amax / LARGEST_CODE, LEAST_SCALE)), factor(1 / scale) {}
 };
 
-// Rounds four values to fp8, and packs them with the first in the lowest byte.
+#define FOUR_CODES(TYPE)                                           \
+  asm("{.reg .b16 low, high;"                                      \
+      " cvt.rn.satfinite." TYPE "x2.f32 low, %2, %1;"              \
+      " cvt.rn.satfinite." TYPE "x2.f32 high, %4, %3;"             \
+      " mov.b32 %0, {low, high};}"                                 \
+      : "=r"(word)                                                 \
+      : "f"(first), "f"(second), "f"(third), "f"(fourth))
+
+// Rounds four values to fp8, and packs them with the first in the lowest byte. This takes two
+// instructions, where the compiler would take the pairs of `pack` apart and join them again.
 template <class T> DEV u32 four_codes(float first, float second, float third, float fourth) {
+  u32 word;
 #if __CUDA_ARCH__ >= 890
-  return bit_cast<u32>(Array<Pair<T>, 2>{pack<T>(first, second), pack<T>(third, fourth)});
+  if constexpr (same_type<T, e4m3>) FOUR_CODES("e4m3");
+  else FOUR_CODES("e5m2");
 #else
-  return bit_cast<u32>(Array<T, 4>{cast<T>(first), cast<T>(second), cast<T>(third), cast<T>(fourth)});
+  word = bit_cast<u32>(Array<T, 4>{cast<T>(first), cast<T>(second), cast<T>(third), cast<T>(fourth)});
 #endif
+  return word;
 }
 
 // One quantized copy of a value, or of the value's columns from `first_col` on. Rows and columns

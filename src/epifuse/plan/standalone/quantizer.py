@@ -39,9 +39,13 @@ class QuantizerSpec:
     vectorized: frozenset[int | Store]  # the reads and stores that move a whole vector at once
 
     threads = CTA_THREADS
-    resident = 2  # CTAs in one SM, so that one's loads overlap the other's arithmetic
     # `Quantizer::Shared`: the transposed codes, each warp's maxima and the columns' factors.
     shared_bytes = COPY_BLOCK**2 + 4 * (8 * (COPY_BLOCK + 1) + COPY_BLOCK)
+
+    @property
+    def resident(self) -> int:
+        """The CTAs in one SM. Loads of single elements need too many registers for a second."""
+        return 2 if all(value.vector_width > 1 for value in self.values) else 1
 
 
 class QuantizerKernel(NamedTuple):
