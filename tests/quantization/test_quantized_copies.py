@@ -74,12 +74,19 @@ def test_zeros_outliers_and_tiny_values(target):
 def test_a_value_that_is_not_finite_stays_so(target, bad):
     x = target.normal(200, 256)
     x[150, 3] = bad
-    assert_copies(target, x)
-    for parts, copy in zip(
-        quantized_copies(x, EVERY_COPY, target.config()), EVERY_COPY, strict=True
-    ):
-        values = parts.as_a(copy).dequantize()
-        assert not values[(3, 150) if copy.transposed else (150, 3)].isfinite()
+    copies = quantized_copies(x, EVERY_COPY, target.config())
+    for (codes, scales), copy in zip(copies, EVERY_COPY, strict=True):
+        row, col = (3, 150) if copy.transposed else (150, 3)
+        assert codes.float()[row, col].isnan()
+        assert (~scales.isfinite()).nonzero().tolist() == [[row // copy.block_rows, col // 128]]
+
+
+@pytest.mark.parametrize("bad", [torch.inf, -torch.inf, torch.nan])
+def test_a_copy_that_saturates_is_that_of_quantize(target, bad):
+    x, copies = target.normal(200, 256), tuple(c._replace(saturates=True) for c in EVERY_COPY)
+    x[150, 3] = bad
+    for parts, copy in zip(quantized_copies(x, copies, target.config()), copies, strict=True):
+        assert_is_copy(parts, x, copy)
 
 
 def test_a_program_keeps_its_copies_in_its_text():

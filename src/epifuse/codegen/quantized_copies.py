@@ -13,9 +13,10 @@ def copy_of(store: Store, expressions: Expressions) -> str:
     access, params = expressions.accesses[store.view], expressions.params
     assert access.copy
     assert access.copy_dtype
-    (block_rows, transposed), dtype = access.copy, access.copy_dtype
+    (block_rows, transposed, saturates), dtype = access.copy, access.copy_dtype
     layout = named("BlockRows", block_rows), named("Transposed", transposed)
-    kind = template("QuantizedCopy", CUDA_TYPES[dtype], *layout, params.batch_axes)
+    scale = template("BlockScale", CUDA_TYPES[dtype], named("Saturates", saturates))
+    kind = template("QuantizedCopy", scale, *layout, params.batch_axes)
     codes = params.tensor(store.view, dtype)
     scales = params.tensor(copy_scales_name(store.view), torch.float32)
     first_col = named("first_col", store.columns.offset)

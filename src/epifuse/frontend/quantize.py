@@ -168,7 +168,7 @@ def _as_copy(x: Proxy, request: QuantizeOptions) -> QuantizedCopy | None:
     rows = x.pool.tape.dims_of(x.reference[0])[-2]
     has_rows = rows == ROWS and _has_matmul_rows(x, transposed=False)
     if scaling.block and has_rows and suits_a_copy(scaling, scale, global_scale):
-        return QuantizedCopy(scaling.block[0], quant_spec.transposed)
+        return QuantizedCopy(scaling.block[0], quant_spec.transposed, saturates=True)
     return None
 
 

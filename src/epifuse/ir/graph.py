@@ -143,6 +143,9 @@ class QuantizedCopy(NamedTuple):
 
     block_rows: int
     transposed: bool
+    # An infinity gets the largest code and the largest finite scale, as from `ef.quantize`.
+    # Otherwise its scale is infinite and its code is NaN, so that no matmul can make it finite.
+    saturates: bool = False
 
     @property
     def spans_rows(self) -> bool:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from epifuse.codegen.kernel_source import KernelSource
 from epifuse.formats.numerics.encodings import ELEMENTS
 from epifuse.formats.numerics.packing import swizzled
+from epifuse.formats.numerics.scale_blocks import block_maxima
 from epifuse.formats.numerics.scaling import Scaling, quantized
 from epifuse.ir.graph import COPY_BLOCK, Program, QuantizedCopy
 from epifuse.ir.interpreter import interpret
@@ -29,6 +30,8 @@ from epifuse.routes.torch_matmul import (
     int32_matmul,
     plain_operands,
 )
+
+_FP8_NAN = 0x7F  # in both e4m3 and e5m2
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -148,8 +151,12 @@ def _quantize_into(
         value = F.pad(value.mT, (0, codes.shape[-1] - value.shape[-2]))
     block = copy.block_rows, COPY_BLOCK
     scaling = Scaling(ELEMENTS[codes.dtype], block, torch.float32, "nearest")
-    for out, part in zip((codes, scales), quantized(value, scaling, None, None), strict=False):
-        out.copy_(part)
+    found_codes, found_scales, _ = quantized(value, scaling, None, None)
+    codes.copy_(found_codes)
+    scales.copy_(found_scales)
+    if not copy.saturates:
+        codes.view(torch.uint8).masked_fill_(value.isinf(), _FP8_NAN)
+        scales.masked_fill_(block_maxima(value.abs(), block).isinf(), torch.inf)
 
 
 def _scattered(rows: torch.Tensor, destinations: torch.Tensor, count: int) -> torch.Tensor:

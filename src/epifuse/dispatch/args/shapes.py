@@ -56,7 +56,7 @@ def _flat(shape: Shape) -> Shape:
 def _copy_shape(result: Result, shape: Shape) -> Shape:
     """The shape in which the codes or the scales of a quantized copy are stored."""
     assert result.copy
-    block_rows, transposed = result.copy
+    block_rows, transposed, _ = result.copy
     stored = transposed_shape(shape, transposed)
     grid = grid_shape(stored, (block_rows, COPY_BLOCK))
     if result.holds_scales:

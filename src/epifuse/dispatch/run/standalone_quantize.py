@@ -67,7 +67,8 @@ def parts_by_kernels(
     if scaling.format == "e4m3" and suits_a_copy(scaling, scale, global_scale):
         is_column_major = values.stride(-2) == 1 < values.stride(-1)
         if is_column_major or block_rows > 1:
-            return _parts_by_quantizer(values, QuantizedCopy(block_rows, is_column_major))
+            copy = QuantizedCopy(block_rows, is_column_major, saturates=True)
+            return _parts_by_quantizer(values, copy)
     if block_rows > 1:
         if values.shape[-2] % block_rows or not (scale is None or scaling.relative):
             return None

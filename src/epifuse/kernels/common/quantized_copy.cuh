@@ -9,13 +9,18 @@
 constexpr int COPY_BLOCK = 128;
 
 // The scale under which a block's largest magnitude is the largest code, and the factor that turns
-// values into codes. A NaN or an infinity reaches the scale, and so every sum that reads the block.
-template <class T> struct BlockScale {
-  static constexpr float LARGEST_CODE = same_type<T, e4m3> ? 448 : 57344, LEAST_SCALE = 0x1p-126f;
-  const float scale, factor;
+// values into codes. A NaN reaches the scale, and so every sum that reads the block. So does an
+// infinity, unless the scale `Saturates`.
+template <class T, bool Saturates> struct BlockScale {
+  using Code = T;
+  static constexpr float LARGEST_CODE = same_type<T, e4m3> ? 448 : 57344;
+  static constexpr float LEAST = 0x1p-126f, GREATEST = 0x1.fffffep127f;
+  float scale, factor;
 
-  DEV explicit BlockScale(float amax)
-      : scale(maximum(amax / LARGEST_CODE, LEAST_SCALE)), factor(1 / scale) {}
+  DEV explicit BlockScale(float amax) : scale(maximum(amax / LARGEST_CODE, LEAST)) {
+    if constexpr (Saturates) scale = minimum(scale, GREATEST);
+    factor = 1 / scale;
+  }
 };
 
 #define FOUR_CODES(TYPE)                                           \
@@ -41,18 +46,19 @@ template <class T> DEV u32 four_codes(float first, float second, float third, fl
 
 // One quantized copy of a value, or of the value's columns from `first_col` on. Rows and columns
 // are always the value's, even if the codes are `Transposed`.
-template <class T, int BlockRows, bool Transposed, int BatchAxes> struct QuantizedCopy {
-  using Code = T;
+template <class ScaleRule, int BlockRows, bool Transposed, int BatchAxes> struct QuantizedCopy {
+  using Scale = ScaleRule;  // a `BlockScale`
+  using Code = typename Scale::Code;
   static constexpr bool TRANSPOSED = Transposed;
   static constexpr int ROWS_PER_SCALE = Transposed ? COPY_BLOCK : BlockRows,
                        COLS_PER_SCALE = Transposed ? BlockRows : COPY_BLOCK;
-  T* const codes;
+  Code* const codes;
   const Strides<BatchAxes>& code_strides;
   float* const scales;
   const Strides<BatchAxes>& scale_strides;
   const int first_col;
 
-  template <class Batch> DEV T* code(const Batch& batch, int row, int col) const {
+  template <class Batch> DEV Code* code(const Batch& batch, int row, int col) const {
     if constexpr (Transposed) return codes + code_strides.at(batch, 0, first_col + col) + row;
     else return codes + code_strides.at(batch, row, 0) + first_col + col;
   }

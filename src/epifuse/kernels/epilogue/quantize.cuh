@@ -60,7 +60,7 @@ template <class Loop, u32 Offset> struct EpilogueQuantizer {
   // Stores one copy of a value that is `width` columns wide, which is a multiple of 128.
   template <class Copy>
   DEV void store(const Copy& copy, int width, const Work& work, Thread thread) const {
-    using Scale = BlockScale<typename Copy::Code>;
+    using Scale = typename Copy::Scale;
     if (first_col >= width || work.row >= work.row_end) return;
     if constexpr (Copy::ROWS_PER_SCALE == 1) {
       // Even lanes divide for the upper row, and odd lanes for the lower one.
@@ -128,7 +128,7 @@ template <class Loop, u32 Offset> struct EpilogueQuantizer {
     }
     sync_tile();
     if (const int col = thread.in_group(); thread.consumer() == 0) {
-      const BlockScale<typename Copy::Code> block(over_warps(Offset + 4 * col, WARP_BYTES));
+      const typename Copy::Scale block(over_warps(Offset + 4 * col, WARP_BYTES));
       copy.scale(work.batch, work.row, first_col + col) = block.scale;
       shared_at<float>(FACTORS + 4 * col) = block.factor;
     }

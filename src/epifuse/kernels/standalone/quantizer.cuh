@@ -94,7 +94,7 @@ template <int BatchAxes, int Values> struct Quantizer {
 
   // Returns the factor of each row of the square, or of each column if the copy is transposed.
   template <class Copy> DEV Array<float, SIDE> store_scales(const Copy& copy) const {
-    using Scale = BlockScale<typename Copy::Code>;
+    using Scale = typename Copy::Scale;
     Shared& shared = shared_at<Shared>(0);
     Array<float, SIDE> factors;
     if constexpr (Copy::ROWS_PER_SCALE == 1) {

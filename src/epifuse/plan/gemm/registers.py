@@ -13,6 +13,7 @@ from epifuse.plan.tile.operand_specs import piece_cols
 from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, WARPGROUP_THREADS
 
 _ISOLATION_REGISTERS = 28  # for `kernels/sm90/conv_isolation.cuh` to recompute a sum
+_QUANTIZING_REGISTERS = 16  # to store one block's copies while another block waits
 
 
 def estimate_registers(spec: GemmSpec) -> int:
@@ -84,7 +85,7 @@ def _quantizer_registers(section: TiledSection, loop: EpilogueLoop) -> int:
     if not (held := len(epilogue.quantized_values(loop))):
         return 0
     freed = sum(epilogue.nodes[index].op == "acc" for index in loop.nodes) + len(loop.carried)
-    return max(held - freed, 0) * COPY_BLOCK // 2
+    return max(held - freed, 0) * (COPY_BLOCK // 2 + _QUANTIZING_REGISTERS)
 
 
 def _working_registers(

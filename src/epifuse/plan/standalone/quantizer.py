@@ -44,8 +44,14 @@ class QuantizerSpec:
 
     @property
     def resident(self) -> int:
-        """The CTAs in one SM. Loads of single elements need too many registers for a second."""
-        return 2 if all(value.vector_width > 1 for value in self.values) else 1
+        """The CTAs that share an SM's registers, so that some load while others compute."""
+        if any(value.vector_width == 1 for value in self.values):
+            return 1  # each of a thread's 64 loads has an address of its own
+        (first, *others), nodes = self.values, self.elements.nodes
+        is_bare = all(
+            nodes[i].op in ("input", "cast", "coarse") for i in computed(nodes, [first.node])
+        )
+        return 3 if is_bare and len(first.stores) == 1 and not others else 2
 
 
 class QuantizerKernel(NamedTuple):
