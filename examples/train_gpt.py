@@ -1,10 +1,11 @@
 """Train one plain PyTorch GPT twice: under `torch.compile`, and with `backend="epifuse"`.
 
-    python examples/train_gpt.py
+    python examples/train_gpt.py [--fp8]
 
 The script reads text as bytes, trains from one seed both ways, and plots the losses and the times.
 On a GPU it trains under bf16 autocast. On a CPU it trains a smaller model in fp32, and the backend
-leaves everything to Inductor.
+leaves everything to Inductor. With `--fp8`, the second run has `precision="fp8"`, which a CPU's
+model is too small for.
 """
 
 import statistics
@@ -12,7 +13,7 @@ import time
 from itertools import accumulate
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ from torch import Tensor, nn
 
 VOCABULARY = 256
 HEAD_WIDTH = 64
-BACKENDS = {"torch.compile": "inductor", "epifuse": "epifuse"}
+FINAL_SHARE = 10  # the final loss is the mean over the last tenth of the steps
 
 
 class Size(NamedTuple):
@@ -72,9 +73,9 @@ class Gpt(nn.Module):
 class Trainer:
     """One run of training, with each step's loss and seconds so far. The first step compiles."""
 
-    def __init__(self, data: Tensor, size: Size, seed: int, backend: str) -> None:
+    def __init__(self, data: Tensor, size: Size, seed: int, **compiling: Any) -> None:
         torch.manual_seed(seed)
-        self.model = torch.compile(Gpt(size).to(data.device), backend=backend)
+        self.model = torch.compile(Gpt(size).to(data.device), **compiling)
         self.optimiser = torch.optim.AdamW(
             self.model.parameters(), size.learning_rate, betas=(0.9, 0.95), fused=True
         )
@@ -96,6 +97,10 @@ class Trainer:
         self.schedule.step()
         self.losses.append(loss.item())  # this waits for the GPU
         self.seconds.append(time.perf_counter() - start)
+
+    @property
+    def final_loss(self) -> float:
+        return statistics.mean(self.losses[-len(self.losses) // FINAL_SHARE :])
 
 
 def plot(trainers: dict[str, Trainer], title: str, path: Path) -> None:
@@ -120,6 +125,7 @@ def main(
     ] = None,
     steps: Annotated[int | None, typer.Option(min=2, help="Default: 300, or 200 on a CPU.")] = None,
     seed: int = 0,
+    fp8: Annotated[bool, typer.Option(help="Run epifuse's matmuls in fp8.")] = False,
     output: Annotated[Path, typer.Option(dir_okay=False, help="For the plot.")] = Path(
         "losses.png"
     ),
@@ -136,7 +142,11 @@ def main(
     where = torch.cuda.get_device_name() if data.is_cuda else "the CPU"
     title = f"A GPT of depth {size.layers} and width {size.width}, on {where}"
     print(f"{title}. {len(data):,} bytes of text, {size.batch * size.context:,} a step.")
-    trainers = {name: Trainer(data, size, seed, backend) for name, backend in BACKENDS.items()}
+    name, options = ("epifuse, fp8", {"precision": "fp8"}) if fp8 else ("epifuse", None)
+    trainers = {
+        "torch.compile": Trainer(data, size, seed),
+        name: Trainer(data, size, seed, backend="epifuse", options=options),
+    }
     windows = data.unfold(0, size.context + 1, 1)
     # The runs take turns, so that a GPU that heats up slows both alike.
     for _ in track(range(size.steps), "Training", transient=True):
@@ -144,10 +154,10 @@ def main(
         for trainer in trainers.values():
             trainer.step(batch)
 
-    print(f"{'':14}{'last loss':>10}{'ms a step':>11}")
+    print(f"{'':14}{'final loss':>10}{'ms a step':>11}")
     for name, trainer in trainers.items():
         milliseconds = 1e3 * statistics.median(trainer.seconds[1:])
-        print(f"{name:14}{trainer.losses[-1]:10.4f}{milliseconds:11.2f}")
+        print(f"{name:14}{trainer.final_loss:10.4f}{milliseconds:11.2f}")
     pairs = zip(*(trainer.losses for trainer in trainers.values()), strict=True)
     print(f"The losses differ by at most {max(abs(plain - fused) for plain, fused in pairs):.1e}.")
     plot(trainers, title, output)
