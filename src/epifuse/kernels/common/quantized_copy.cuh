@@ -23,12 +23,14 @@ template <class T, bool Saturates> struct BlockScale {
   }
 };
 
-#define FOUR_CODES(TYPE)                                           \
-  asm("{.reg .b16 low, high;"                                      \
-      " cvt.rn.satfinite." TYPE "x2.f32 low, %2, %1;"              \
-      " cvt.rn.satfinite." TYPE "x2.f32 high, %4, %3;"             \
-      " mov.b32 %0, {low, high};}"                                 \
-      : "=r"(word)                                                 \
+#define FOUR_CODES(TYPE)           \
+  asm("{.reg .b16 low, high;"      \
+      " cvt.rn.satfinite." TYPE    \
+      "x2.f32 low, %2, %1;"        \
+      " cvt.rn.satfinite." TYPE    \
+      "x2.f32 high, %4, %3;"       \
+      " mov.b32 %0, {low, high};}" \
+      : "=r"(word)                 \
       : "f"(first), "f"(second), "f"(third), "f"(fourth))
 
 // Rounds four values to fp8, and packs them with the first in the lowest byte. This takes two
@@ -39,7 +41,8 @@ template <class T> DEV u32 four_codes(float first, float second, float third, fl
   if constexpr (same_type<T, e4m3>) FOUR_CODES("e4m3");
   else FOUR_CODES("e5m2");
 #else
-  word = bit_cast<u32>(Array<T, 4>{cast<T>(first), cast<T>(second), cast<T>(third), cast<T>(fourth)});
+  word =
+      bit_cast<u32>(Array<T, 4>{cast<T>(first), cast<T>(second), cast<T>(third), cast<T>(fourth)});
 #endif
   return word;
 }
@@ -63,6 +66,7 @@ template <class ScaleRule, int BlockRows, bool Transposed, int BatchAxes> struct
     else return codes + code_strides.at(batch, row, 0) + first_col + col;
   }
   template <class Batch> DEV float& scale(const Batch& batch, u32 row, u32 col) const {
-    return scales[scale_strides.at(batch, row / ROWS_PER_SCALE, (first_col + col) / COLS_PER_SCALE)];
+    return scales[scale_strides.at(batch, row / ROWS_PER_SCALE,
+                                   (first_col + col) / COLS_PER_SCALE)];
   }
 };

@@ -73,7 +73,8 @@ template <class Loop, u32 Offset> struct EpilogueQuantizer {
       store_rows(copy, work, thread, [&](int i) { return values[i] * factors[Loop::half(i)]; });
     } else if constexpr (Copy::COLS_PER_SCALE == 1) {
       share_column_factors(copy, work, thread);
-      const float* const factors = &shared_at<float>(FACTORS) + Loop::col_in_subtile(thread.lane, 0);
+      const float* const factors =
+          &shared_at<float>(FACTORS) + Loop::col_in_subtile(thread.lane, 0);
       store_columns(copy, work, thread,
                     [&](int i) { return values[i] * factors[Loop::col_in_subtile(0, i)]; });
     } else {
@@ -97,7 +98,8 @@ template <class Loop, u32 Offset> struct EpilogueQuantizer {
   static DEV float over_warps(u32 first, u32 pitch) {
     Amax<float> largest{shared_at<float>(first)};
 #pragma unroll
-    for (int warp = 1; warp < WARPS; ++warp) largest.merge({shared_at<float>(first + warp * pitch)});
+    for (int warp = 1; warp < WARPS; ++warp)
+      largest.merge({shared_at<float>(first + warp * pitch)});
     return largest.total;
   }
 

@@ -1,5 +1,6 @@
-// The standalone kernel that stores quantized copies. A CTA reads one tile of 128 x 128 values once,
-// and stores its codes and scales in every orientation that is wanted. Runs on sm_80 and later.
+// The standalone kernel that stores quantized copies. A CTA reads one tile of 128 x 128 values
+// once, and stores its codes and scales in every orientation that is wanted. Runs on sm_80 and
+// later.
 #pragma once
 
 #include "common/quantized_copy.cuh"
@@ -113,7 +114,8 @@ template <int BatchAxes, int Values> struct Quantizer {
       }
       __syncthreads();
 #pragma unroll
-      for (int col = 0; col < SIDE; ++col) factors[col] = shared.column_factors[across * SIDE + col];
+      for (int col = 0; col < SIDE; ++col)
+        factors[col] = shared.column_factors[across * SIDE + col];
     } else {
       Amax<float> warp_max{row_max};
       merge_lanes<WARP_THREADS / 2, 2>(warp_max);
