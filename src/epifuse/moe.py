@@ -55,12 +55,17 @@ def sort(experts: Tensor, num_experts: int) -> Routing:
         >>> routing = ef.moe.sort(logits.topk(8).indices, 128)
         >>> y = ef.grouped_matmul(x, weights.mT, routing.offsets, gather=routing.gather)
     """
+    check_choices(experts, num_experts)
+    return Routing(*sort_choices(experts, num_experts))
+
+
+def check_choices(experts: Any, num_experts: Any) -> None:
+    """Raise unless `sort` can take these arguments."""
     _check_matrix("`experts`", experts, "(tokens, choices)", INDEX_DTYPES)
     if isinstance(num_experts, bool) or not isinstance(num_experts, (int, torch.SymInt)):
         raise TypeError(f"num_experts={num_experts!r} must be an int.")
     if not 1 <= num_experts <= MAX_GROUPS:
         raise ValueError(f"num_experts={num_experts} must be from 1 to {MAX_GROUPS:,}.")
-    return Routing(*sort_choices(experts, num_experts))
 
 
 def combine(y: Tensor, slots: Tensor, weights: Tensor | None = None) -> Tensor:

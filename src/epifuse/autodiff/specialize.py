@@ -256,20 +256,26 @@ def _renumbered(
 
 @functools.lru_cache(maxsize=1024)
 def matmul_program(
-    rank: int, width: int, dtype: torch.dtype, adds: bool, scales: bool = False
+    rank: int,
+    width: int,
+    dtype: torch.dtype,
+    adds: bool,
+    scales: bool = False,
+    addend_dtype: torch.dtype = torch.float32,
 ) -> Program:
     """Return the Program of a plain matmul with `rank` leading axes and N = `width`.
 
     With `scales`, the accumulator is first multiplied by the last tensor, a 0-d fp32 scale. With
-    `adds`, the first tensor, which is fp32 and has the output's shape, is then added.
+    `adds`, the first tensor, which has `addend_dtype` and the output's shape, is then added.
     """
     builder, whole, axes = Builder(), Columns.run(width), tuple(range(-rank - 1, -1))
     node = builder.add(Node.reading("acc", torch.float32, whole, source=0))
     if scales:
         node = _times_scale(builder, node, source=int(adds))
     if adds:
-        addend = Node.reading("input", torch.float32, whole, source=0, axes=(*axes, COLUMNS))
-        node = builder.apply("add", torch.float32, node, builder.add(addend))
+        addend = Node.reading("input", addend_dtype, whole, source=0, axes=(*axes, COLUMNS))
+        widened = builder.cast(builder.add(addend), torch.float32)
+        node = builder.apply("add", torch.float32, node, widened)
     pieces = (Piece(builder.cast(node, dtype), whole),) if width > 0 else ()
     result = Result((*axes, width), dtype, pieces)
     tensors = ([result.dims] if adds else []) + ([()] if scales else [])

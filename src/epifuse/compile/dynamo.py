@@ -16,6 +16,7 @@ from epifuse.dispatch.args import checks
 from epifuse.dispatch.args.config_json import CONFIG_FIELDS
 from epifuse.dispatch.args.group_indices import Indices, stage_indices
 from epifuse.dispatch.args.operands import (
+    fp8_stage_dtype,
     intermediate_dtype,
     is_several,
     paired,
@@ -23,8 +24,16 @@ from epifuse.dispatch.args.operands import (
     sizes_under,
     under_autocast,
 )
+from epifuse.dispatch.args.precision import Precision
 from epifuse.dispatch.args.shapes import empty_results
-from epifuse.dispatch.args.stage import Grad, Stage, StageWithConv, backward_options, buffers_of
+from epifuse.dispatch.args.stage import (
+    Fp8Stage,
+    Grad,
+    Stage,
+    StageWithConv,
+    backward_options,
+    buffers_of,
+)
 from epifuse.dispatch.eager import (
     run_chain_eagerly,
     run_eagerly,
@@ -86,12 +95,13 @@ def _accumulators(
     options: Any,
     indices: list[Any],
     conv_params: Any,
+    precision: Precision | None,
 ) -> list[torch.Tensor]:
     """Mark the start of a stage, and return an empty fp32 accumulator for each matmul.
 
     The node's arguments carry the stage's description to `_FusedMatmul`, which reads `options`.
     """
-    rows, widths = sizes_under(_conv_params(conv_params))(operands)
+    rows, widths = sizes_under(_conv_params(conv_params), precision)(operands)
     rows = (Indices(*indices).row_count(operands[0]),) if indices else rows
     device = operands[0].device
     accumulators = (torch.empty(*rows, n, dtype=torch.float32, device=device) for n in widths)
@@ -138,11 +148,13 @@ def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> 
         _conv_params(start.args[4]),
     )
     epilogue: Epilogue = replay
-    tape = record(operands, replay, (), indices and indices.row_count(operands[0]), conv_params)
-    if not (indices or conv_params):
+    rows, precision = indices and indices.row_count(operands[0]), start.args[5]
+    tape = record(operands, replay, (), rows, conv_params, precision=precision)
+    if not (indices or conv_params or precision):
         operands, tape, epilogue = transposed_if_useful(operands, tape, replay, (), grad=None)
     trace = traced_with_symbols(operands, tape, epilogue, ())
-    program = stored(trace, result_dtype(operands, trace), out=None, out_dtype=dtypes)
+    dtype = fp8_stage_dtype(operands) if precision else result_dtype(operands, trace)
+    program = stored(trace, dtype, out=None, out_dtype=dtypes)
     stage = TracedStage(
         program,
         joint_graph=None,
@@ -152,6 +164,7 @@ def _results(dtypes: tuple[torch.dtype | None, ...], *tensors: torch.Tensor) -> 
         recomputes=False,
         grad_quant=None,
         conv_params=conv_params,
+        precision=precision,
     )
     # The seed, which may follow the tensors, has no bearing on any shape.
     stage_args = StageArgs(
@@ -228,7 +241,7 @@ class _FusedMatmul(BaseHOP):
         )
         stages = []
         for start in starts:
-            operands, buffers, (recompute, grad_quant), indices, conv_params = map_arg(
+            operands, buffers, (recompute, grad_quant), indices, conv_params, precision = map_arg(
                 start.args, inputs.get
             )
             format, block = grad_quant or (None, None)
@@ -236,7 +249,9 @@ class _FusedMatmul(BaseHOP):
             groups = Indices(*indices).options() if indices else {}
             replay = _Replay(start, inputs)
             stages.append(
-                StageWithConv(
+                Fp8Stage(operands[1::2], replay, **groups)
+                if precision
+                else StageWithConv(
                     _conv_params(conv_params), operands[1::2], replay, grad=grad, **groups
                 )
             )
@@ -290,12 +305,11 @@ def run_in_dynamo(
     checks.check_stages(stages)
     for stage in stages:
         checks.check_options(stage.f, stage.args, stage.grad, config)
-    first = under_autocast(paired(a, stages[0].b))
     # The body may only pass its operands on, so they are converted out here.
-    rights = [
-        first[1::2],
-        *(under_autocast(paired(first[0], stage.b))[1::2] for stage in stages[1:]),
-    ]
+    precision = stages[0].precision
+    converted = list if precision else under_autocast
+    first = converted(paired(a, stages[0].b))
+    rights = [first[1::2], *(converted(paired(first[0], stage.b))[1::2] for stage in stages[1:])]
 
     indices = [list(stage_indices(stage) or ()) for stage in stages]
 
@@ -310,7 +324,7 @@ def run_in_dynamo(
             buffers = list(buffers_of(grad, len(rights[position])))
             operands = paired(lefts, rights[position])
             options = backward_options(grad), indices[position], tuple(stage.conv_params or ())
-            accumulators = _accumulators(operands, buffers, *options)
+            accumulators = _accumulators(operands, buffers, *options, precision)
             arguments = tree_map_only((torch.Tensor, PerGroup), _marked, stage.args)
             outcome = function(*accumulators, *arguments)
             single = not isinstance(outcome, (tuple, list))
@@ -323,7 +337,7 @@ def run_in_dynamo(
                 dtypes = tuple(checks.chosen_dtypes(out, out_dtype, floating))
             else:
                 later = rights[position + 1 :]
-                next_a_dtype = intermediate_dtype(operands, later[0]) if later else None
+                next_a_dtype = intermediate_dtype(operands, later[0], precision) if later else None
                 dtypes = checks.stage_dtypes(out_dtype, floating, len(others), next_a_dtype)
             lefts, *rest = _results(dtypes, *results)
             others += rest
@@ -342,7 +356,7 @@ def run_in_dynamo(
 def _run_eagerly(
     a: Any, stages: Sequence[Stage], out: Any, out_dtype: Any, config: Config | None
 ) -> Any:
-    if len(stages) > 1:
+    if len(stages) > 1 or stages[0].precision:
         return run_chain_eagerly(a, stages, out_dtype, config)
     (stage,) = stages
     if stage.offsets is not None:

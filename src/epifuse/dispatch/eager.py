@@ -137,7 +137,7 @@ def _prepare_launcher(
     if is_grad_enabled() and requires_grad([*operands, *tape.tensors, *outs_of(tape, out)]):
         launcher, stage_trace = launcher_with_grad(operands, tape, options, out, out_dtype, config)
         return _Prepared(launcher, stage_trace.draws, unwraps=False), stage_trace.constant_slots
-    epilogue, args, _, conv_params = options
+    epilogue, args, _, conv_params, _ = options
     trace, call = prepare(operands, tape, epilogue, args, out, out_dtype, config, conv_params)
     return _Prepared(call, trace.draws, call.unwraps), trace.constant_slots
 

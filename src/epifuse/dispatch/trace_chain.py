@@ -18,7 +18,14 @@ from epifuse.dispatch.args.group_indices import (
     check_per_group,
     stage_indices,
 )
-from epifuse.dispatch.args.operands import intermediate_dtype, paired, result_dtype, under_autocast
+from epifuse.dispatch.args.operands import (
+    fp8_stage_dtype,
+    intermediate_dtype,
+    paired,
+    result_dtype,
+    under_autocast,
+)
+from epifuse.dispatch.args.precision import Precision
 from epifuse.dispatch.args.stage import Grad, Stage, backward_options, buffers_of
 from epifuse.dispatch.autograd.function import run_with_grad
 from epifuse.dispatch.chain_op import run_as_op
@@ -70,6 +77,7 @@ class StageOptions(NamedTuple):
     args: tuple[Any, ...]
     grad: Grad | None
     conv_params: ConvParams | None
+    precision: Precision | None = None
 
 
 class _Position(NamedTuple):
@@ -262,7 +270,8 @@ def trace_chain(
         epilogue, args, grad, conv_params = stage.f, stage.args, stage.grad, stage.conv_params
         checks.check_options(epilogue, args, grad, config)
         epilogue = identity if epilogue is None else epilogue
-        operands = under_autocast(paired(a, stage.b))
+        operands, precision = paired(a, stage.b), stage.precision
+        operands = operands if precision else under_autocast(operands)
         rows = None
         if indices := stage_indices(stage):
             check_indices(indices, operands)
@@ -270,13 +279,14 @@ def trace_chain(
         stage_context = NO_STAGE_CONTEXT
         if tape or indices or grad is not None:
             stage_context = StageContext(tape, buffers_of(grad, len(operands) // 2), indices or ())
-        tape = record(operands, epilogue, args, rows, conv_params, stage_context)
+        tape = record(operands, epilogue, args, rows, conv_params, stage_context, precision)
         check_invariance(tape, config)
-        if tape.crosses_rows and len(stages) == 1 and not (indices or conv_params):
+        if tape.crosses_rows and len(stages) == 1 and not (indices or conv_params or precision):
             operands, tape, epilogue = transposed_if_useful(operands, tape, epilogue, args, grad)
-        is_last = position == len(stages)
-        next_a_dtype = None if is_last else intermediate_dtype(operands, stages[position].b)
-        options = StageOptions(epilogue, args, grad, conv_params)
+        next_a_dtype = None
+        if position < len(stages):
+            next_a_dtype = intermediate_dtype(operands, stages[position].b, precision)
+        options = StageOptions(epilogue, args, grad, conv_params, precision)
         a = chain.add(operands, tape, options, next_a_dtype, indices)
         if type(a) is QTensor:
             chain = TracedChain(out_dtype, config, symbolic, draws, before=chain)
@@ -383,6 +393,7 @@ def _cached_trace_stage(
             chain_key,
             grad and backward_options(grad),
             options.conv_params,
+            options.precision and fp8_stage_dtype(operands),
             tuple(spec.build for spec in tape.flatten_specs) if tape.flatten_specs else None,
             torch.get_default_dtype(),
             operands[0].numel(),
@@ -423,7 +434,7 @@ def _trace_stage(
 
     `position_fields` are those of a `_Position`, which would be slow to build on every call.
     """
-    (epilogue, args, grad, conv_params), position = options, _Position(*position_fields)
+    (epilogue, args, grad, conv_params, precision), position = options, _Position(*position_fields)
     buffers = buffers_of(grad, len(operands) // 2)
     if indices:
         check_per_group(tape.tensors, tape.per_group, indices.offsets.shape[0])
@@ -445,7 +456,7 @@ def _trace_stage(
             else traced(tape, epilogue, args, wanted)
         )
 
-    dtype = result_dtype(operands, plain)
+    dtype = fp8_stage_dtype(operands) if precision else result_dtype(operands, plain)
     floating = [result_type.is_floating_point for result_type in plain.result_dtypes(dtype)]
     dtypes = checks.stage_dtypes(
         position.out_dtype, floating, position.others_before, position.next_a_dtype
@@ -461,6 +472,7 @@ def _trace_stage(
         tape.per_group,
         position.keeps_groups,
         conv_params,
+        precision,
     )
     if indices:
         _check_grouped(

@@ -9,14 +9,16 @@ from torch.nn import Parameter
 from torch.types import Device
 
 from epifuse.api.chain import chain
-from epifuse.dispatch.args.precision import Precision
-from epifuse.dispatch.args.stage import Inverted, Stage, per_group
+from epifuse.dispatch.args.precision import Precision, checked_precision
+from epifuse.dispatch.args.stage import Fp8Stage, Inverted, Stage, per_group
 from epifuse.dispatch.moe_combine import combined
+from epifuse.dispatch.run.moe_sort import sort_choices
 from epifuse.formats.qtensor import QTensor
 from epifuse.fusions import Activation
-from epifuse.moe import combine, sort
+from epifuse.ir.graph import COPY_BLOCK
+from epifuse.moe import check_choices, combine
 from epifuse.nn.expert_checkpoints import BIASES, WEIGHTS, fuse_experts
-from epifuse.nn.linear import biased
+from epifuse.nn.linear import biased, joined_repr, precision_repr
 from epifuse.plan.config import Config
 
 Glu = Callable[[Tensor, Tensor], Tensor]  # takes the up projection, and then the gate
@@ -35,6 +37,7 @@ class Experts(torch.nn.Module):
     down_proj: Tensor
     gate_up_proj_bias: Tensor | None
     down_proj_bias: Tensor | None
+    precision: Precision | None = None  # a module that version 0.1.0 pickled has none of its own
 
     def __init__(
         self,
@@ -45,12 +48,14 @@ class Experts(torch.nn.Module):
         bias: bool,
         layout: WeightLayout,
         quantize: Quantizer | None,
+        precision: Precision | None,
         device: Device,
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
         self.in_features, self.hidden_features = in_features, hidden_features
         self.num_experts, self.glu, self.layout, self.quantize = num_experts, glu, layout, quantize
+        self.precision = precision
         self.is_transposed = layout == "gpt_oss"  # PEFT also reads this attribute, by this name
 
         def empty(*shape: int) -> Parameter:
@@ -62,6 +67,14 @@ class Experts(torch.nn.Module):
             self.register_parameter(weight_name, empty(*shape))
             self.register_parameter(bias_name, empty(outputs) if bias else None)
         self.reset_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "precision" and checked_precision(value) and self.quantize is not None:
+            raise ValueError(
+                f"precision={value!r} quantizes the input of each expert layer itself. Leave "
+                "`quantize` out."
+            )
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         """Initialize each expert's layers as `torch.nn.Linear` does."""
@@ -81,7 +94,7 @@ class Experts(torch.nn.Module):
             (self.gate_up_proj_bias, self.down_proj_bias),
         )
         matrices = (gate_up, down) if self.is_transposed else (gate_up.mT, down.mT)
-        layers = ExpertLayers(*matrices, *biases, self._activation, self.quantize)
+        layers = ExpertLayers(*matrices, *biases, self._activation, self.quantize, self.precision)
         return through_experts(layers, x, experts, weights)
 
     def _activation(self, acc: Tensor) -> Tensor:
@@ -113,10 +126,11 @@ class Experts(torch.nn.Module):
         super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def extra_repr(self) -> str:
-        return (
+        return joined_repr(
             f"in_features={self.in_features}, hidden_features={self.hidden_features}, "
             f"num_experts={self.num_experts}, bias={self.down_proj_bias is not None}, "
-            f"layout={self.layout!r}"
+            f"layout={self.layout!r}",
+            precision_repr(self.precision),
         )
 
 
@@ -134,18 +148,28 @@ class ExpertLayers(NamedTuple):
 
 def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """Sort the tokens `x` by their `experts`, run both layers, and sum the weighted results."""
-    gate_up, down, gate_up_bias, down_bias, activation, quantize, _ = layers
-    offsets, gather, slots, order = sort(experts, gate_up.shape[0])
-    tokens = Inverted(gather, slots)
-
-    def hidden(acc: Tensor, bias: Tensor | None, weight: Tensor | None) -> Tensor:
-        values = _weighted(activation(biased(acc, bias)), weight)
-        return values if quantize is None else quantize(values)
-
+    gate_up, down, gate_up_bias, down_bias, activation, quantize, precision = layers
     inputs = x, weights, gate_up, down, gate_up_bias, down_bias
     needs_grad = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in inputs
     )
+    # An fp8 wgrad sums over blocks of rows that share a scale, so no block may span two experts.
+    pads = needs_grad and precision is not None
+    check_choices(experts, gate_up.shape[0])
+    offsets, gather, slots, order = sort_choices(
+        experts, gate_up.shape[0], COPY_BLOCK if pads else 1
+    )
+    tokens, stage = Inverted(gather, slots), Fp8Stage if precision else Stage
+
+    def hidden(acc: Tensor, bias: Tensor | None, weight: Tensor | None, token: Any) -> Tensor:
+        acc = biased(acc, bias)
+        if token is None:
+            values = _weighted(activation(acc), weight)
+            return values if quantize is None else quantize(values)
+        # A padding row's weight of 0 would not cancel a NaN in the activation or its derivative.
+        acc = torch.where(token >= 0, acc, acc.detach())
+        return torch.where(token >= 0, _weighted(activation(acc), weight), 0.0)
+
     # In training, the routing weights multiply the hidden rows, so that the backward pass does not
     # need each expert's output. Otherwise `combine` applies the weights, which saves the launch
     # that sorts them by row.
@@ -154,10 +178,13 @@ def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: T
     )
     y: Tensor = chain(
         x if quantize is None else quantize(x),
-        Stage(
-            gate_up, hidden, _per_expert(gate_up_bias), row_weights, offsets=offsets, gather=tokens
+        stage(
+            *(gate_up, hidden, _per_expert(gate_up_bias), row_weights),
+            gather[:, None] if pads else None,
+            offsets=offsets,
+            gather=tokens,
         ),
-        Stage(
+        stage(
             *(down, _output, _per_expert(down_bias), None if down_bias is None else row_weights),
             offsets=offsets,
             scatter=tokens if needs_grad else None,

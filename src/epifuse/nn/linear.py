@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from epifuse.api.chain import chain
 from epifuse.api.matmul import matmul
+from epifuse.dispatch.args.precision import Precision, checked_precision
+from epifuse.dispatch.args.stage import Fp8Stage
 from epifuse.fusions import Activation
 from epifuse.torch_compat import has_own_hooks
 
@@ -28,6 +31,8 @@ class Linear(torch.nn.Module):
         dtype: The parameters' dtype.
         activation: A function or module to apply to the output, such as `F.gelu`. It is traced as
             part of the epilogue, except that a module with hooks runs separately.
+        precision: "fp8" runs the matmul, and those of both gradients, on quantized copies of their
+            operands. The parameters and the results keep their dtypes. None runs them as they are.
 
     Examples:
         >>> layer = ef.nn.Linear(768, 3072, activation=F.gelu)
@@ -36,6 +41,7 @@ class Linear(torch.nn.Module):
 
     weight: Tensor
     bias: torch.nn.Parameter
+    precision: Precision | None = None  # a layer that version 0.1.0 pickled has none of its own
 
     def __init__(
         self,
@@ -46,9 +52,10 @@ class Linear(torch.nn.Module):
         dtype: torch.dtype | None = None,
         *,
         activation: Activation | None = None,
+        precision: Precision | None = None,
     ) -> None:
         torch.nn.Module.__init__(self)
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features, self.out_features, self.precision = in_features, out_features, precision
         empty = partial(torch.empty, device=device, dtype=dtype)
         self.weight = torch.nn.Parameter(empty((out_features, in_features)))
         self.register_parameter("bias", torch.nn.Parameter(empty(out_features)) if bias else None)
@@ -70,6 +77,8 @@ class Linear(torch.nn.Module):
                 "This layer is a torch.nn.Linear, which other tools take for a linear map, so it "
                 "cannot have an activation. Make a new one with ef.nn.Linear(..., activation=...)."
             )
+        if name == "precision":
+            checked_precision(value)
         super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
@@ -81,11 +90,14 @@ class Linear(torch.nn.Module):
         return run_layer(self._matmul, input, self.in_features, self.activation)
 
     def _matmul(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:
+        if self.precision:
+            stage = Fp8Stage(self.weight.T, over_axes(epilogue, rows.dim()), self.bias)
+            return fp8_chain(rows, stage)
         return matmul(rows, self.weight.T, epilogue, self.bias)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         sizes = torch.nn.Linear.extra_repr(self)  # type: ignore[arg-type]
-        return ", ".join(filter(None, [sizes, activation_repr(self.activation)]))
+        return joined_repr(sizes, activation_repr(self.activation), precision_repr(self.precision))
 
 
 class PlainLinear(Linear, torch.nn.Linear):
@@ -111,6 +123,26 @@ def run_layer(
     result = layer_matmul(as_rows(x, features), epilogue)
     result = result[0] if x.dim() == 1 else result
     return activation(result) if activation is not None and unfused else result
+
+
+def fp8_chain(x: Tensor, *stages: Fp8Stage) -> Tensor:
+    """Run `stages` on the tokens of `x` as one matrix, since blocks of scales run along tokens."""
+    if x.dim() == 2:
+        return chain(x, *stages)  # type: ignore[no-any-return]
+    return chain(x.flatten(0, -2), *stages).unflatten(0, x.shape[:-1])  # type: ignore[no-any-return]
+
+
+def over_axes(epilogue: Callable[..., Tensor], rank: int, count: int = 1) -> Callable[..., Tensor]:
+    """Give each of an epilogue's `count` accumulators `rank` axes, of which the first have size 1.
+
+    An activation that counts its axes from the first then still finds the features in `fp8_chain`.
+    """
+
+    def on_matrices(*arguments: Any) -> Tensor:
+        accumulators = [acc[(None,) * (rank - 2)] for acc in arguments[:count]]
+        return epilogue(*accumulators, *arguments[count:])[(0,) * (rank - 2)]
+
+    return epilogue if rank == 2 else on_matrices
 
 
 def biased(acc: Tensor, bias: Tensor | None) -> Tensor:
@@ -151,3 +183,12 @@ def activation_repr(activation: Activation | None) -> str:
     if activation is None or isinstance(activation, torch.nn.Module):
         return ""
     return f"activation={getattr(activation, '__name__', activation)}"
+
+
+def precision_repr(precision: Precision | None) -> str:
+    return f"precision={precision!r}" if precision else ""
+
+
+def joined_repr(*parts: str) -> str:
+    """Join the parts of an `extra_repr`, without those that are empty."""
+    return ", ".join(filter(None, parts))

@@ -9,15 +9,21 @@ from torch import Tensor
 from torch.types import Device
 
 from epifuse.api.chain import chain
-from epifuse.dispatch.args.stage import Stage
+from epifuse.dispatch.args.precision import Precision, checked_precision
+from epifuse.dispatch.args.stage import Fp8Stage, Stage
 from epifuse.fusions import Activation
 from epifuse.nn.linear import (
+    Linear,
     PlainLinear,
     activation_repr,
     as_rows,
     biased,
     checked_activation,
+    fp8_chain,
     has_hooks,
+    joined_repr,
+    over_axes,
+    precision_repr,
 )
 
 # The names of the two linear layers in a `Sequential(Linear, activation, Linear)`.
@@ -27,20 +33,38 @@ _SEQUENTIAL_NAMES = ("0", "2")
 class _TwoStages(torch.nn.Module):
     """Base of the MLPs: input projections, which `_hidden` combines, and an output projection."""
 
+    _precision: Precision | None = None  # a module that version 0.1.0 pickled has none of its own
+
     def __init__(
         self,
         names: Sequence[str],
         widths: Sequence[tuple[int, int]],
         activation: Activation,
+        precision: Precision | None,
         *options: Any,
     ) -> None:
         super().__init__()
         if isinstance(names, str) or not len(names) == len(set(names)) == len(widths):
             raise ValueError(f"names={names!r} must be {len(widths)} different strings.")
         self._names = tuple(names)
+        # Only our own layers stay in fp8 when they are called one by one.
+        kind = torch.nn.Linear if precision is None else Linear
         for name, (inputs, outputs) in zip(names, widths, strict=True):
-            self.add_module(name, torch.nn.Linear(inputs, outputs, *options))
-        self.activation = checked_activation(activation)
+            self.add_module(name, kind(inputs, outputs, *options))
+        self.activation, self.precision = checked_activation(activation), precision
+
+    @property
+    def precision(self) -> Precision | None:
+        """The precision of the matmuls. Setting it also sets that of each `ef.nn.Linear` layer."""
+        return self._precision
+
+    @precision.setter
+    def precision(self, precision: Precision | None) -> None:
+        self._precision = checked_precision(precision)
+        for name in self._names:
+            for layer in getattr(self, name).modules():
+                if isinstance(layer, Linear):
+                    layer.precision = precision
 
     def _hidden(self, *projections: Tensor) -> Tensor:
         """Compute the hidden activations from the outputs of the input projections."""
@@ -49,7 +73,8 @@ class _TwoStages(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Map `x`, of shape (..., in_features), to (..., out_features)."""
         *first, last = layers = [getattr(self, name) for name in self._names]
-        if has_hooks(self.activation) or not all(_is_fusable(layer) for layer in layers):
+        precision = self._precision
+        if has_hooks(self.activation) or not all(_is_fusable(layer, precision) for layer in layers):
             unfused: Tensor = last(self._hidden(*[layer(x) for layer in first]))
             return unfused
 
@@ -57,23 +82,29 @@ class _TwoStages(torch.nn.Module):
             accumulators, biases = arguments[: len(first)], arguments[len(first) :]
             return self._hidden(*map(biased, accumulators, biases))
 
-        result: Tensor = chain(
-            as_rows(x, first[0].in_features),
-            Stage([layer.weight.T for layer in first], hidden, *[layer.bias for layer in first]),
-            Stage(last.weight.T, biased, last.bias),
-        )
+        rows = as_rows(x, first[0].in_features)
+        weights, biases = [layer.weight.T for layer in first], [layer.bias for layer in first]
+        if precision:
+            up = Fp8Stage(weights, over_axes(hidden, rows.dim(), len(first)), *biases)
+            result = fp8_chain(rows, up, Fp8Stage(last.weight.T, biased, last.bias))
+        else:
+            up_stage = Stage(weights, hidden, *biases)
+            result = chain(rows, up_stage, Stage(last.weight.T, biased, last.bias))
         return result[0] if x.dim() == 1 else result
 
     def extra_repr(self) -> str:
-        return activation_repr(self.activation)
+        return joined_repr(activation_repr(self.activation), precision_repr(self._precision))
 
 
-def _is_fusable(layer: torch.nn.Module) -> bool:
+def _is_fusable(layer: torch.nn.Module, precision: Precision | None) -> bool:
     """Whether `layer` is a plain linear layer, whose weight and bias say all that it does.
 
     A chain reads its layers' parameters and never calls them, so it would skip an adapter or hook.
+    It would also ignore a precision of the layer's own, other than the chain's `precision`.
     """
-    plain = type(layer) in (torch.nn.Linear, PlainLinear)
+    plain = type(layer) is torch.nn.Linear or (
+        type(layer) is PlainLinear and layer.precision in (None, precision)
+    )
     return plain and "forward" not in layer.__dict__ and not has_hooks(layer)
 
 
@@ -90,6 +121,8 @@ class MLP(_TwoStages):
         activation: A function or module that can be traced as part of an epilogue.
         bias: Whether the layers have biases.
         names: The names of the two layers, as attributes and in the state dict.
+        precision: "fp8" runs every matmul, forward and backward, on quantized copies of its
+            operands. The parameters and the results keep their dtypes. None runs them as they are.
         device: The parameters' device.
         dtype: The parameters' dtype.
 
@@ -106,12 +139,13 @@ class MLP(_TwoStages):
         activation: Activation = F.gelu,
         bias: bool = True,
         names: tuple[str, str] = ("fc1", "fc2"),
+        precision: Precision | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         out_features = in_features if out_features is None else out_features
         widths = (in_features, hidden_features), (hidden_features, out_features)
-        super().__init__(names, widths, activation, bias, device, dtype)
+        super().__init__(names, widths, activation, precision, bias, device, dtype)
 
     def _hidden(self, *projections: Tensor) -> Tensor:
         return self.activation(*projections)
@@ -137,6 +171,8 @@ class GatedMLP(_TwoStages):
         activation: A function or module that can be traced as part of an epilogue.
         bias: Whether the layers have biases.
         names: The names of the gate, up and down layers, as attributes and in the state dict.
+        precision: "fp8" runs every matmul, forward and backward, on quantized copies of its
+            operands. The parameters and the results keep their dtypes. None runs them as they are.
         device: The parameters' device.
         dtype: The parameters' dtype.
 
@@ -153,12 +189,13 @@ class GatedMLP(_TwoStages):
         activation: Activation = F.silu,
         bias: bool = False,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        precision: Precision | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         out_features = in_features if out_features is None else out_features
         widths = *[(in_features, hidden_features)] * 2, (hidden_features, out_features)
-        super().__init__(names, widths, activation, bias, device, dtype)
+        super().__init__(names, widths, activation, precision, bias, device, dtype)
 
     def _hidden(self, *projections: Tensor) -> Tensor:
         gate, up = projections

@@ -9,6 +9,7 @@ from torch.types import Device
 
 from epifuse.api.matmul import matmul
 from epifuse.dispatch.args.operands import under_autocast
+from epifuse.dispatch.args.precision import Precision
 from epifuse.fusions import swiglu
 from epifuse.ir.passes.grouping import MAX_GROUPS
 from epifuse.lowering.decompositions import MAX_TOP
@@ -44,6 +45,9 @@ class MoE(torch.nn.Module):
             "gpt_oss".
         quantize: A function that turns the input of each expert layer into an `ef.QTensor`. For fp8
             experts, use `partial(ef.quantize, format="e4m3", block=128)`.
+        precision: "fp8" runs the experts' matmuls, forward and backward, on quantized copies of
+            their operands. The parameters and the results keep their dtypes, and so does the
+            router's matmul. It cannot be combined with `quantize`.
         jitter_noise: In training, each input element is multiplied by a random factor between
             `1 - jitter_noise` and `1 + jitter_noise`.
         device: The parameters' device.
@@ -66,6 +70,7 @@ class MoE(torch.nn.Module):
         bias: bool = False,
         layout: WeightLayout = "mixtral",
         quantize: Quantizer | None = None,
+        precision: Precision | None = None,
         jitter_noise: float = 0.0,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -78,15 +83,27 @@ class MoE(torch.nn.Module):
         router = torch.nn.Linear(in_features, num_experts, bias, device, dtype)
         self.add_module(self._router_name, router)
         sizes = in_features, hidden_features, num_experts
-        self.experts = Experts(*sizes, glu, bias, layout, quantize, device, dtype)
+        self.experts = Experts(*sizes, glu, bias, layout, quantize, precision, device, dtype)
+
+    @property
+    def precision(self) -> Precision | None:
+        """The precision of the experts' matmuls."""
+        return self.experts.precision
+
+    @precision.setter
+    def precision(self, precision: Precision | None) -> None:
+        self.experts.precision = precision
 
     @classmethod
-    def from_transformers(cls, block: Any, *, quantize: Quantizer | None = None) -> Self:
+    def from_transformers(
+        cls, block: Any, *, quantize: Quantizer | None = None, precision: Precision | None = None
+    ) -> Self:
         """Build a replacement for an MoE block of transformers, sharing the block's parameters.
 
         Args:
             block: The MoE block of a Qwen3-MoE, Mixtral or gpt-oss model.
             quantize: A function that turns the input of each expert layer into an `ef.QTensor`.
+            precision: "fp8" runs the experts' matmuls in fp8, forward and backward.
 
         Returns:
             The new layer. Like the original block, a replacement for gpt-oss returns the routing
@@ -115,6 +132,7 @@ class MoE(torch.nn.Module):
             bias=is_gpt_oss,
             layout=layout,
             quantize=quantize,
+            precision=precision,
             jitter_noise=getattr(block, "jitter_noise", 0.0),
             device="meta",
         )

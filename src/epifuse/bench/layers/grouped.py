@@ -12,9 +12,10 @@ from torch import Tensor
 import epifuse as ef
 from epifuse.bench import optional_peers
 from epifuse.bench.gemm.epilogues import swiglu
-from epifuse.bench.layers.training import check_rows, compared
+from epifuse.bench.layers.training import FP8_ROW_TOLERANCE, check_rows, compared
 from epifuse.bench.operands import STREAM_BYTES, label, normal, streamer
 from epifuse.bench.report import Measurement, Options, Shape
+from epifuse.dispatch.args.precision import Precision
 from epifuse.runtime.timing import Benchmark
 from epifuse.torch_compat import grouped_mm
 
@@ -47,7 +48,7 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     """A `--shape` gives one group's rows x N x K, and runs only the fp8 benchmark."""
     if options.shapes:
         return [partial(block_fp8, shape, options) for shape in options.shapes]
-    layer_cases = itertools.product((gate_up, whole_layer, few_tokens), LAYERS)
+    layer_cases = itertools.product((gate_up, whole_layer, whole_layer_fp8, few_tokens), LAYERS)
     return [
         *(partial(measure, layer, options) for measure, layer in layer_cases),
         partial(block_fp8, _FP8_SHAPE, options),
@@ -131,6 +132,26 @@ def whole_layer(layer: Layer, options: Options) -> list[Measurement]:
     case = f"Layer, forward + backward, {_MANY_TOKENS}, {label(layer)}"
     plain = partial(_plain_layer, module)
     return compared(case, module, plain, [x], leaves, grad_output, "layer / PyTorch")
+
+
+def whole_layer_fp8(
+    layer: Layer, options: Options, token_count: int = _MANY_TOKENS
+) -> list[Measurement]:
+    """Time the layer in fp8, against the same layer in 16 bits."""
+    module, x = _module(layer, options), _tokens(token_count, layer, options)
+    leaves, grad_output = (x.requires_grad_(), *module.parameters()), normal(options, *x.shape)
+
+    def run(precision: Precision | None, x: Tensor) -> Any:
+        module.precision = precision
+        return module(x)
+
+    return compared(
+        f"Layer, forward + backward, {token_count}, {label(layer)}",
+        *(partial(run, "fp8"), partial(run, None), [x], leaves, grad_output),
+        comparison="fp8 layer / our 16-bit layer",
+        tolerance=FP8_ROW_TOLERANCE,
+        compiles_plain=False,
+    )
 
 
 @torch.no_grad()

@@ -20,6 +20,11 @@ TITLE = (
 SUMMARISED = False
 FLAGS = ("--shape",)
 
+FP8_SHAPES = [(16384, 8192, 2048), (16384, 14336, 4096)]
+# The error that a row may have, relative to its norm. In 16 bits, a peer may round every
+# intermediate. In fp8, the roundings on the way to a gated MLP's gradients add up to about 7%.
+ROW_TOLERANCE, FP8_ROW_TOLERANCE = 2**-5, 2**-3
+
 Step = Callable[[], Sequence[Tensor]]
 
 
@@ -27,6 +32,7 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     usual = {
         mlp: [(16384, 3072, 768)],
         gated_mlp: [(16384, 14336, 4096)],
+        gated_mlp_fp8: FP8_SHAPES,
         loss: [(8192, 128256, 4096), (8192, 50257, 768)],
         log_probs: [(8192, 128256, 4096)],
     }
@@ -43,12 +49,20 @@ def mlp(shape: Shape, options: Options) -> list[Measurement]:
 
 
 def gated_mlp(shape: Shape, options: Options) -> list[Measurement]:
-    layer: Any = ef.nn.GatedMLP(shape[2], shape[1], device="cuda", dtype=options.dtype)
+    layer = ef.nn.GatedMLP(shape[2], shape[1], device="cuda", dtype=options.dtype)
+    return _of_module("GatedMLP, SwiGLU", shape, options, layer, partial(_plain_gated_mlp, layer))
 
-    def plain(x: Tensor) -> Any:
-        return layer.down_proj(F.silu(layer.gate_proj(x)) * layer.up_proj(x))
 
-    return _of_module("GatedMLP, SwiGLU", shape, options, layer, plain)
+def gated_mlp_fp8(shape: Shape, options: Options) -> list[Measurement]:
+    """Time the layer in fp8, against PyTorch in 16 bits."""
+    layer = ef.nn.GatedMLP(shape[2], shape[1], precision="fp8", device="cuda", dtype=options.dtype)
+    plain = partial(_plain_gated_mlp, layer)
+    return _of_module("GatedMLP in fp8", shape, options, layer, plain, FP8_ROW_TOLERANCE)
+
+
+def _plain_gated_mlp(layer: Any, x: Tensor) -> Tensor:
+    gate, up = F.linear(x, layer.gate_proj.weight), F.linear(x, layer.up_proj.weight)
+    return F.linear(F.silu(gate) * up, layer.down_proj.weight)
 
 
 def loss(shape: Shape, options: Options) -> list[Measurement]:
@@ -84,11 +98,17 @@ def _of_head(
 
 
 def _of_module(
-    name: str, shape: Shape, options: Options, layer: torch.nn.Module, plain: Callable[..., Tensor]
+    name: str,
+    shape: Shape,
+    options: Options,
+    layer: torch.nn.Module,
+    plain: Callable[..., Tensor],
+    tolerance: float = ROW_TOLERANCE,
 ) -> list[Measurement]:
     x, grad_output = (normal(options, shape[0], shape[2]) for _ in range(2))
     leaves = x.requires_grad_(), *layer.parameters()
-    return compared(f"{name}, {label(shape)}", layer, plain, [x], leaves, grad_output)
+    case = f"{name}, {label(shape)}"
+    return compared(case, layer, plain, [x], leaves, grad_output, tolerance=tolerance)
 
 
 def compared(
@@ -99,8 +119,10 @@ def compared(
     leaves: Sequence[Tensor],
     grad_output: Tensor,
     comparison: str = "speed / torch.compile",
+    tolerance: float = ROW_TOLERANCE,
+    compiles_plain: bool = True,
 ) -> list[Measurement]:
-    """Check and time the forward and backward passes of `fused` against the compiled `plain`.
+    """Check and time the forward and backward passes of `fused` against those of `plain`.
 
     Gradients are taken with respect to `leaves`. The measurement includes peak memory.
     """
@@ -110,8 +132,9 @@ def compared(
         return result.detach(), *torch.autograd.grad(result, leaves, grad_output)
 
     torch.compiler.reset()
-    ours, peer = partial(step, fused), partial(step, torch.compile(plain, dynamic=False))
-    check_rows(name, ours(), peer())
+    ours = partial(step, fused)
+    peer = partial(step, torch.compile(plain, dynamic=False) if compiles_plain else plain)
+    check_rows(name, ours(), peer(), tolerance)
     ours_bytes, peer_bytes = _peak_bytes(ours), _peak_bytes(peer)
     times = Benchmark({"ours": ours, "peer": peer}).sustained()
     return [
@@ -126,13 +149,18 @@ def compared(
     ]
 
 
-def check_rows(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """Compare tensors row by row, loosely enough for a peer that rounds every intermediate."""
+def check_rows(
+    name: str,
+    actual: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    tolerance: float = ROW_TOLERANCE,
+) -> None:
+    """Compare tensors row by row."""
     norm = partial(torch.linalg.vector_norm, dim=-1, dtype=torch.float32)
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        if not (norm(ours - theirs) <= 2**-5 * norm(theirs)).all():
+        if not (norm(ours - theirs) <= tolerance * norm(theirs)).all():
             what = f"gradient {index - 1}" if index else "the result"
-            raise AssertionError(f"{name}: {what} differs from torch.compile's.")
+            raise AssertionError(f"{name}: {what} differs from the peer's.")
 
 
 def _peak_bytes(step: Step) -> int:

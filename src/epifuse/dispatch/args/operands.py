@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from epifuse.dispatch.args.checks import check_tensor
+from epifuse.dispatch.args.precision import Precision
 from epifuse.formats.numerics.dtypes import FP8, dtype_name, dtype_names
 from epifuse.formats.numerics.recipes import VALUE_DTYPES, recipe_of
 from epifuse.formats.qtensor import QTensor
@@ -80,14 +81,41 @@ def working_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
     return torch.float16 if matmul_dtype(operands) is torch.float16 else torch.bfloat16
 
 
-def intermediate_dtype(operands: Sequence[torch.Tensor], next_b: Any) -> torch.dtype:
+def intermediate_dtype(
+    operands: Sequence[torch.Tensor], next_b: Any, precision: Precision | None
+) -> torch.dtype:
     """The dtype in which a stage passes its first result to the next stage, whose B is `next_b`."""
+    if precision:
+        return fp8_stage_dtype(operands)
     if not all(map(is_low_precision, operands)):
         return working_dtype(operands)
     rights = [operand for operand in paired(a=None, b=next_b) if isinstance(operand, torch.Tensor)]
     if matmul_dtype(operands) is torch.int32 and any(b.dtype is torch.int8 for b in rights):
         return torch.int8
     return _autocast_dtype(operands[0]) or working_dtype([*operands, *rights])
+
+
+def fp8_stage_dtype(operands: Sequence[torch.Tensor]) -> torch.dtype:
+    """The default dtype of an fp8 stage's results.
+
+    Such a stage quantizes its operands as they are, so autocast does not convert them first.
+    """
+    return _autocast_dtype(operands[0]) or operands[0].dtype
+
+
+def as_if_converted(operands: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    """Replace each operand that autocast could convert with an unfilled tensor of `dtype`."""
+    return [
+        operand.new_empty((), dtype=dtype).expand(operand.shape)
+        if _is_convertible(operand) and operand.dtype is not dtype
+        else operand
+        for operand in operands
+    ]
+
+
+def _is_convertible(operand: Any) -> bool:
+    is_wide = isinstance(operand, torch.Tensor) and not is_low_precision(operand)
+    return is_wide and operand.dtype in VALUE_DTYPES
 
 
 def paired(a: Any, b: Any) -> list[torch.Tensor]:
@@ -126,11 +154,7 @@ def under_autocast(operands: list[Any]) -> list[Any]:
     converted: list[Any] = []
     for slot, operand in enumerate(operands):
         earlier = [at for at in range(slot) if operands[at] is operand]
-        eligible = (
-            isinstance(operand, torch.Tensor)
-            and not is_low_precision(operand)
-            and operand.dtype in VALUE_DTYPES
-        )
+        eligible = _is_convertible(operand)
         converted.append(
             converted[earlier[0]] if earlier else operand.to(dtype) if eligible else operand
         )
@@ -173,14 +197,30 @@ def matmul_sizes(operands: Sequence[Any]) -> tuple[tuple[int, ...], tuple[int, .
 
 
 @functools.lru_cache(maxsize=1024)
-def sizes_under(conv_params: ConvParams | None) -> Callable[[Sequence[Any]], Sizes]:
+def sizes_under(
+    conv_params: ConvParams | None, precision: Precision | None = None
+) -> Callable[[Sequence[Any]], Sizes]:
     """The function that checks operands and returns their sizes, for a matmul or a convolution.
 
     Equal arguments give the same function object.
     """
-    return (
-        matmul_sizes if conv_params is None else functools.partial(_convolution_sizes, conv_params)
-    )
+    if conv_params is not None:
+        return functools.partial(_convolution_sizes, conv_params)
+    return _fp8_sizes if precision else matmul_sizes
+
+
+def _fp8_sizes(operands: Sequence[Any]) -> Sizes:
+    """The counterpart of `matmul_sizes` for an fp8 stage, which takes only plain operands."""
+    for slot, operand in enumerate(operands):
+        if isinstance(operand, torch.Tensor) and is_low_precision(operand):
+            role = "weight" if slot % 2 else "input"
+            raise TypeError(
+                f"A layer with precision='fp8' quantizes its own {role}, but this {role} is "
+                f"{_kind(operand)} already. Leave `precision` out."
+            )
+        check_tensor(_name(slot, operands), operand)
+    dtype = _autocast_dtype(operands[0])
+    return matmul_sizes(operands if dtype is None else as_if_converted(operands, dtype))
 
 
 def _convolution_sizes(conv_params: ConvParams, operands: Sequence[Any]) -> Sizes:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from epifuse.dispatch.args.precision import Precision
 from epifuse.formats.numerics.recipes import resolved_block_and_dtype
 from epifuse.formats.numerics.scale_blocks import Block, parsed_block
 from epifuse.ir.graph import ConvParams
@@ -98,6 +99,7 @@ class Stage:
     """
 
     conv_params: ConvParams | None = None
+    precision: Precision | None = None
 
     def __init__(
         self,
@@ -120,6 +122,17 @@ class StageWithConv(Stage):
     def __init__(self, conv_params: ConvParams | None, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.conv_params = conv_params
+
+
+class Fp8Stage(Stage):
+    """A Stage of a layer with `precision="fp8"`, whose three matmuls take quantized copies.
+
+    Every stage of its chain must be one too, and have no `grad`. The chain's `a` is one matrix,
+    which only the first stage may gather. If a grouped chain needs gradients, every offset must be
+    a multiple of 128.
+    """
+
+    precision = "fp8"
 
 
 def buffers_of(grad: Grad | None, count: int) -> Sequence[Any]:

@@ -9,5 +9,6 @@ can run its own backward Program as the epilogue of that *upstream* matmul.
 - `stage`: what one stage saves in the forward pass, and the steps of its backward pass.
 - `stage_launches`: how those steps launch, for a dense, grouped or convolution stage.
 - `operand_grads`: the dgrad and wgrad matmuls.
+- `fp8_gradients`: has an fp8 stage's backward Program quantize the accumulators' gradients.
 - `conv_grads`: the dgrad and wgrad of a convolution.
 """

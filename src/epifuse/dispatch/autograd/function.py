@@ -20,6 +20,7 @@ from epifuse.dispatch.autograd.stage import (
     forward_and_save,
 )
 from epifuse.dispatch.run.chain_forward import run_stages
+from epifuse.dispatch.run.fp8_stages import Fp8Forward
 from epifuse.dispatch.run.launch_replay import Replay, Tensors, replay_for
 from epifuse.dispatch.run.matmul_op import is_traced, plain_scalars
 from epifuse.dispatch.run.traced_stage import TracedStage, scalars_by_stage, split_by_stage
@@ -68,20 +69,21 @@ class _Chain(NamedTuple):
         args_by_stage = list(split_by_stage(self.stages, tensors))
         lefts, others = args_by_stage[0].lefts, list[torch.Tensor]()
         contexts, saved_by_stage = list[BackwardContext | None](), list[SavedTensors]()
-        all_scalars = scalars_by_stage(self.stages, self.scalars)
+        all_scalars, all_needs = scalars_by_stage(self.stages, self.scalars), self.needs(flags)
+        fp8 = None
+        if self.stages[0].precision:
+            fp8 = Fp8Forward([True in needs.rights for needs in all_needs])
         for stage, stage_args, scalars, needs in zip(
-            self.stages, args_by_stage, all_scalars, self.needs(flags), strict=True
+            self.stages, args_by_stage, all_scalars, all_needs, strict=True
         ):
             if needs.any():
                 results, context, saved = forward_and_save(
-                    stage, lefts, stage_args, scalars, needs, self.config
+                    stage, lefts, stage_args, scalars, needs, self.config, fp8
                 )
             else:
-                results, context, saved = (
-                    stage.run(stage.program, lefts, stage_args, scalars, self.config),
-                    None,
-                    [],
-                )
+                run = fp8.run if fp8 else TracedStage.run
+                results = run(stage, stage.program, lefts, stage_args, scalars, self.config)
+                context, saved = None, []
             contexts.append(context)
             saved_by_stage.append(saved)
             lefts, others = results[:1], others + results[1:]

@@ -74,6 +74,7 @@ class DgradTerms(NamedTuple):
     indices: Indices | None = None  # of a grouped stage
     keeps_groups: bool = False  # see `TracedStage.keeps_groups`
     conv_params: ConvParams | None = None  # of a convolution that is not a plain matmul
+    partial_dtype: torch.dtype = torch.float32  # of a dense stage's sum, between its matmuls
 
     def total(self, grad_layout: GradLayout, config: Config) -> torch.Tensor:
         """Launch the matmuls, and return their sum."""
@@ -89,7 +90,7 @@ class DgradTerms(NamedTuple):
             gradient: torch.Tensor = launched(launcher, [*factors, scale], [])[0]
             return gradient
         if self.indices is None:
-            return summed_matmuls(self.terms, grad_layout, config)
+            return summed_matmuls(self.terms, grad_layout, config, partial_dtype=self.partial_dtype)
         offsets, gather, inverse, *_ = self.indices
         wide = (
             grad_layout.dtype if gather is None or grad_layout.dtype.itemsize > 1 else torch.float32
@@ -217,30 +218,37 @@ def quantized_factors(
 
 
 def summed_matmuls(
-    terms: Sequence[Term], grad_layout: GradLayout, config: Config, into: torch.Tensor | None = None
+    terms: Sequence[Term],
+    grad_layout: GradLayout,
+    config: Config,
+    into: torch.Tensor | None = None,
+    partial_dtype: torch.dtype = torch.float32,
 ) -> torch.Tensor:
     """Launch `terms`, and sum them in fp32, also over the batch axes that the gradient lacks.
 
-    With `into`, the sum is added to that tensor in place.
+    Between two launches, the sum is stored in `partial_dtype`. With `into`, the sum is added to
+    that tensor in place.
     """
     if grad_layout.by_columns:
         swapped = [Term((right.mT, left.mT), scale) for (left, right), scale in terms]
         row_major = GradLayout(
             transposed_shape(grad_layout.shape), by_columns=False, dtype=grad_layout.dtype
         )
-        return summed_matmuls(swapped, row_major, config, None if into is None else into.mT).mT
+        into = None if into is None else into.mT
+        return summed_matmuls(swapped, row_major, config, into, partial_dtype).mT
     total = into
     for position, term in enumerate(terms, 1):
         left, right = _folded(*term.factors, grad_layout.shape)
         rank, stored = max(left.dim(), right.dim()) - 1, grad_layout.dtype
         if position < len(terms):
-            stored = torch.float32
+            stored = partial_dtype
         program = matmul_program(
             rank,
             int(grad_layout.shape[-1]),
             stored,
             adds=total is not None,
             scales=bool(term.scales),
+            addend_dtype=partial_dtype,
         )
         addends = [] if total is None else [_with_rank(total, rank + 1)]
         outs = addends if into is not None else []

@@ -12,20 +12,30 @@ from epifuse.autodiff.fp16_range import is_moderate, scaled_tensor
 from epifuse.autodiff.partition import Partitioned, partition_joint_graph
 from epifuse.autodiff.specialize import Cotangents, can_fuse_upstream, specialize_backward
 from epifuse.dispatch.args.operands import sizes_under, working_dtype
+from epifuse.dispatch.autograd.fp8_gradients import (
+    CopiesBySource,
+    stored_copies,
+    with_gradient_copies,
+)
 from epifuse.dispatch.autograd.operand_grads import DgradTerms, GradLayout, ScaledGradient, Term
 from epifuse.dispatch.autograd.stage_launches import (
     ConvStageBackward,
     GroupedStageBackward,
     StageBackward,
 )
+from epifuse.dispatch.run.fp8_stages import Fp8Forward, Fp8Matrix, wanted_copies
+from epifuse.dispatch.run.quantized_copies import CopyParts
 from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage
 from epifuse.formats.numerics.dtypes import without_fp64
+from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.ir.graph import UPSTREAM_MATMUL
 from epifuse.ir.joint_graph import RESULT, JointGraph
+from epifuse.ir.passes.quantized_copies import BY_ROWS, TRANSPOSED
 from epifuse.plan.config import Config
 
 # The operands, the joint graph's tensors and the saved intermediates, with None for each that the
-# backward pass does not read. A grouped stage then has its index tensors, in reverse order.
+# backward pass does not read. A grouped stage then has its index tensors, in reverse order. An fp8
+# stage saves no A, and ends with the codes and scales of A's transposed copy, if it has a wgrad.
 SavedTensors = list[Any]
 
 
@@ -83,13 +93,17 @@ def _save_plan(stage: TracedStage, needs: NeedsGrad, rank: int, dtype: torch.dty
         {node.source for _, node in backward.find(op)} for op in ("acc", "input")
     )
     # An operand is saved to recompute its matmul, or for the gradient of the other operand.
+    saves_a = (False,) * len(needs.rights) if stage.precision else needs.rights
     operands = (
-        source in recomputed or other[source]
+        source in recomputed or is_saved[source]
         for source in range(len(stage.a_indices))
-        for other in (needs.rights, needs.lefts)
+        for is_saved in (saves_a, needs.lefts)
     )
     is_saved = (*operands, *(source in tensors for source in range(len(backward.tensors))))
     return _SavePlan(passes, is_saved, can_fuse_upstream(backward, first, rank), bool(recomputed))
+
+
+_OfAccumulators = list[ScaledGradient | None]
 
 
 class StageGradients(NamedTuple):
@@ -132,21 +146,24 @@ class BackwardContext:
         `upstream` is the next stage's pending dgrad, whose sum is this stage's first cotangent. Its
         terms are consumed.
         """
-        count, indices = (
-            len(self.stage.a_indices),
-            self.stage.indices(saved.pop() for _ in itertools.count()),
-        )
+        count = len(self.stage.a_indices)
+        if self.stage.precision:
+            *saved[:], codes, scales = saved
+            if codes is not None:
+                saved[: 2 * count : 2] = [CopyParts(codes, scales).as_b(TRANSPOSED)] * count
+            del codes, scales
+        indices = self.stage.indices(saved.pop() for _ in itertools.count())
         context = self.stage, self.rows, self.first_result, self.dtype, self.device, config
         launches = GroupedStageBackward(*context, indices) if indices else StageBackward(*context)
         if self.stage.conv_params:
             launches = ConvStageBackward(*context, self.stage.conv_params, upstream.conv_params)
-        gradients, of_tensors = self._through_epilogue(
+        for_dgrads, for_wgrads, of_tensors = self._through_epilogue(
             launches, saved, cotangents, upstream, needs, scalars
         )
         upstream.terms.clear()
         del saved[2 * count :]
         lefts = [launches.empty_dgrad() for _ in set(self.stage.a_indices)]
-        for source, gradient in enumerate(gradients):
+        for source, gradient in enumerate(for_dgrads):
             if gradient is not None and needs.lefts[source]:
                 b, grad_layout = saved[2 * source + 1], self.grad_layouts[2 * source]
                 term = Term(launches.left_factors(gradient.values, b, grad_layout), gradient.scale)
@@ -154,7 +171,7 @@ class BackwardContext:
 
         def rights() -> list[torch.Tensor | None]:
             b_gradients: list[torch.Tensor | None] = [None] * count
-            for source, (gradient, buffer) in enumerate(zip(gradients, buffers, strict=False)):
+            for source, (gradient, buffer) in enumerate(zip(for_wgrads, buffers, strict=False)):
                 if gradient is not None and needs.rights[source]:
                     grad_layout = (
                         self.grad_layouts[2 * source + 1]
@@ -178,10 +195,11 @@ class BackwardContext:
         upstream: DgradTerms,
         needs: NeedsGrad,
         scalars: Sequence[Any],
-    ) -> tuple[list[ScaledGradient | None], list[torch.Tensor | None]]:
-        """Return the gradients of the accumulators and of the epilogue's tensors.
+    ) -> tuple[_OfAccumulators, _OfAccumulators, list[torch.Tensor | None]]:
+        """Return the gradients of the accumulators, twice, and those of the epilogue's tensors.
 
-        If possible, the backward Program runs as the epilogue of the last `upstream` matmul.
+        The first list is for the dgrads, and the second for the wgrads. They differ only in fp8. If
+        possible, the backward Program runs as the epilogue of the last `upstream` matmul.
         """
         joint_graph, passes, count = self.stage.joint_graph, self.save_plan.passes, len(needs.lefts)
         assert joint_graph
@@ -189,6 +207,10 @@ class BackwardContext:
         arrived[0] |= bool(upstream.terms)
         needed = joint_graph.among_reached(needs.gradients(joint_graph), arrived)
         scaled = self._scaled_accumulators(needed, arrived, scalars, launches.config)
+        targets = [self.dtype] * count + self.tensor_dtypes
+        if self.stage.precision:  # a gradient that is only quantized needs no more than bf16's bits
+            while scaled:
+                targets[scaled.pop()] = torch.bfloat16
         fused_term = None
         # Finding a scale takes two passes over the gradient, between which a fused upstream
         # matmul's result would have to wait in fp32.
@@ -205,7 +227,6 @@ class BackwardContext:
             )
             cotangents[0] = upstream.total(grad_layout, launches.config)
 
-        targets = [self.dtype] * count + self.tensor_dtypes
         cotangent_spec = Cotangents(
             joint_graph.first_cotangent,
             tuple(None if cotangent is None else cotangent.dtype for cotangent in cotangents),
@@ -224,6 +245,16 @@ class BackwardContext:
         specialized = specialize_backward(
             passes.backward, cotangent_spec, dtypes, may_alias, grouped, (*scaled_results.values(),)
         )
+        wanted = {
+            source: wanted_copies(needs.lefts[source], needs.rights[source])
+            for source in range(count)
+            if self.stage.precision and needed[source]
+        }
+        fused: CopiesBySource = {}
+        if wanted:
+            specialized, fused = with_gradient_copies(
+                specialized, joint_graph, passes.outputs, wanted, self.rows[0]
+            )
 
         inputs = saved[2 * count :] + (fused_term.scales if fused_term else [])
         inputs[cotangent_spec.first : cotangent_spec.first + len(cotangents)] = cotangents
@@ -237,18 +268,25 @@ class BackwardContext:
         stored = launches.run(
             specialized, operands, [inputs[source] for source in specialized.tensors], scalars
         )
-        scales = dict(zip(scaled_results, stored[len(passes.outputs) :], strict=True))
+        scales = dict(zip(scaled_results, stored[len(passes.outputs) :], strict=False))
         results = dict(zip(passes.outputs, stored, strict=False))
         gradients = joint_graph.finished(results, needed, self.device)
         for source in scaled:
             if source not in scales and (unscaled := gradients[source]) is not None:
                 gradients[source], scales[source] = scaled_tensor(unscaled)
         gradients = launches.finished(gradients, targets)
+        if self.stage.precision:
+            matrices = stored_copies(fused, stored[len(passes.outputs) :])
+            gather = launches.quantizer_gather(specialized)
+            for source, copies in wanted.items():
+                if source not in fused and (values := gradients[source]) is not None:
+                    matrices[source] = Fp8Matrix.quantizing(values, copies, launches.config, gather)
+            return *_as_factors(matrices, count), gradients[count:]
         of_accumulators = [
             None if values is None else ScaledGradient(values, scales.get(source))
             for source, values in enumerate(gradients[:count])
         ]
-        return of_accumulators, gradients[count:]
+        return of_accumulators, of_accumulators, gradients[count:]
 
     def _scaled_accumulators(
         self,
@@ -275,6 +313,20 @@ class BackwardContext:
                 or not all(is_moderate(scalars[slot]) for slot in slots)
             )
         ]
+
+
+def _as_factors(
+    matrices: dict[int, Fp8Matrix], count: int
+) -> tuple[_OfAccumulators, _OfAccumulators]:
+    """Return the quantized gradients of `count` accumulators, for the dgrads and the wgrads."""
+    for_dgrads: _OfAccumulators = [None] * count
+    for_wgrads: _OfAccumulators = [None] * count
+    for source, (by_rows, transposed) in matrices.items():
+        if by_rows:
+            for_dgrads[source] = ScaledGradient(by_rows.as_a(BY_ROWS), scale=None)
+        if transposed:
+            for_wgrads[source] = ScaledGradient(transposed.as_b(TRANSPOSED), scale=None)
+    return for_dgrads, for_wgrads
 
 
 @functools.lru_cache(maxsize=1024)
@@ -304,20 +356,22 @@ def forward_and_save(
     scalars: Sequence[Any],
     needs: NeedsGrad,
     config: Config,
+    fp8: Fp8Forward | None,
 ) -> tuple[list[torch.Tensor], BackwardContext, SavedTensors]:
     """Run one stage's forward pass. Return its results, its context and the tensors to save."""
     operands = stage.operands(lefts, stage_args.rights)
     dtype, indices = working_dtype(operands), stage_args.indices
-    rows = (
-        (indices.row_count(operands[0]),)
-        if indices
-        else sizes_under(stage.conv_params)(operands)[0]
-    )
+    if indices:
+        rows = (indices.row_count(operands[0]),)
+    else:
+        rows = (operands[0].shape[0],) if fp8 else sizes_under(stage.conv_params)(operands)[0]
     grad_layouts = [*map(GradLayout.of, operands)]
     if stage.conv_params:  # an image's gradient is channels-last
         grad_layouts[0] = grad_layouts[0]._replace(by_columns=False)
-    save_plan = _save_plan(stage, needs, len(rows), dtype)
-    results = stage.run(save_plan.passes.forward, lefts, stage_args, scalars, config)
+    # bf16 needs no scales, and has twice the bits of the fp8 gradient that the saved values give.
+    save_plan = _save_plan(stage, needs, len(rows), torch.bfloat16 if fp8 else dtype)
+    run = fp8.run if fp8 else TracedStage.run
+    results = run(stage, save_plan.passes.forward, lefts, stage_args, scalars, config)
     count = len(stage.program.results)
     results, intermediates = results[:count], results[count:]
 
@@ -330,9 +384,12 @@ def forward_and_save(
     context = BackwardContext(
         *(stage, save_plan, rows, grad_layouts),
         GradLayout(tuple(results[0].shape), by_columns=False, dtype=results[0].dtype),
-        dtype,
+        results[0].dtype if fp8 and results[0].dtype in VALUE_DTYPES else dtype,
         [without_fp64(tensor.dtype) for tensor in stage_args.tensors],
         operands[0].device,
     )
     saved = [tensor if is_saved else None for tensor, is_saved in candidates]
-    return results, context, saved + (indices.present()[::-1] if indices else [])
+    saved += indices.present()[::-1] if indices else []
+    if fp8:
+        saved += fp8.transposed_a or (None, None)
+    return results, context, saved

@@ -26,6 +26,7 @@ from epifuse.dispatch.autograd.operand_grads import (
     summed_matmuls,
     transposed,
 )
+from epifuse.dispatch.run.fp8_stages import quantized_weight
 from epifuse.dispatch.run.launch_replay import launched
 from epifuse.dispatch.run.matmul_op import is_traced, run_program
 from epifuse.dispatch.run.moe_rows import summed_segments, taken_rows
@@ -54,7 +55,9 @@ class StageBackward:
 
     def empty_dgrad(self) -> DgradTerms:
         """An empty sum, to which the caller adds the dgrad matmuls of one A."""
-        return DgradTerms([])
+        # Beside the error of fp8 operands, one more rounding to bf16 is negligible.
+        partial_dtype = torch.bfloat16 if self.stage.precision else torch.float32
+        return DgradTerms([], partial_dtype=partial_dtype)
 
     def can_fuse(self, upstream: DgradTerms, recomputes: bool) -> bool:
         """Whether the backward Program can be the epilogue of the last `upstream` matmul.
@@ -67,10 +70,15 @@ class StageBackward:
         return not upstream.indices and self._dtypes_allow(upstream_factors) and same_rows
 
     def _dtypes_allow(self, upstream_factors: Factors) -> bool:
-        return not (self.dtype is torch.float32 and any(map(is_low_precision, upstream_factors)))
+        is_fp32 = self.dtype is torch.float32 and not self.stage.precision
+        return not (is_fp32 and any(map(is_low_precision, upstream_factors)))
 
     def grouped(self, outputs: Sequence[int]) -> GroupedBackwardSpec | None:
         """What the specialization needs to know about the groups, or None if there are none."""
+        return None
+
+    def quantizer_gather(self, specialized: SpecializedBackward) -> Tensor | None:
+        """The index by which an fp8 stage's quantizer must gather the gradients that `run` gave."""
         return None
 
     def run(
@@ -110,6 +118,8 @@ class StageBackward:
 
     def left_factors(self, gradient: Tensor, b: Tensor, grad_layout: GradLayout) -> Factors:
         """The two factors of the dgrad, `gradient @ b.mT`."""
+        if self.stage.precision:
+            return gradient, quantized_weight(b.mT, self.config)
         return quantized_factors(
             (gradient, transposed(b, self.dtype)), grad_layout, self.stage.grad_quant
         )
@@ -149,7 +159,7 @@ class GroupedStageBackward(StageBackward):
     ) -> list[Any]:
         offsets, gather, _, scatter, *_ = self.indices
         for slot, source in enumerate(specialized.tensors):
-            if self._is_scattered(source):
+            if self._is_scattered(source) and self.quantizer_gather(specialized) is None:
                 values[slot] = _taken(values[slot], scatter)
         if specialized.program:
             program, tensors = grouped(
@@ -167,6 +177,13 @@ class GroupedStageBackward(StageBackward):
             None if index is None else _ByRow(values[index]) if by_row else values[index]
             for index, by_row in zip(specialized.places, specialized.by_row, strict=True)
         ]
+
+    def quantizer_gather(self, specialized: SpecializedBackward) -> Tensor | None:
+        """Scattered cotangents are not copied row by row, if only the quantizer reads them."""
+        has_other_readers = specialized.program or any(specialized.by_row)
+        if not self.stage.precision or has_other_readers:
+            return None
+        return self.indices.scatter if all(map(self._is_scattered, specialized.tensors)) else None
 
     def _is_scattered(self, source: int) -> bool:
         """Whether the joint graph's tensor `source` is the cotangent of a scattered result."""
@@ -195,6 +212,8 @@ class GroupedStageBackward(StageBackward):
     ) -> Tensor:
         offsets, gather, config = *self.indices[:2], _without_invariance(self.config)
         values, scale = gradient
+        if self.stage.precision:  # A's copy has the gathered rows, and no block spans two groups
+            return group_sums(Term((a, values), scale), offsets, grad_layout, config, None, False)
         if gather is not None and self._copies_in_parts(a, values):
             launcher = functools.partial(group_sums_in_parts, grad_layout, config)
             tensors, outs = [a, gather, values, offsets], [] if into is None else [into]

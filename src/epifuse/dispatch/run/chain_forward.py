@@ -12,6 +12,7 @@ import torch
 from epifuse.dispatch.args.subclass_operands import unwrapped
 from epifuse.dispatch.run import call_cache
 from epifuse.dispatch.run.b2b_call import B2bCall, b2b_call
+from epifuse.dispatch.run.fp8_stages import Fp8Forward
 from epifuse.dispatch.run.launch_replay import Replay, launched, replay_for
 from epifuse.dispatch.run.matmul_op import is_traced, plain_scalars
 from epifuse.dispatch.run.prepared_call import Call
@@ -40,7 +41,7 @@ def _find_b2b(
     config: Config,
 ) -> tuple[B2bCall, Tensors, Tensors] | None:
     """The b2b call for the first two `stages` and their tensors, or None to run them apart."""
-    if len(stages) < 2 or config.back_to_back is False:
+    if len(stages) < 2 or config.back_to_back is False or stages[0].precision:
         return None
     if args_by_stage[0].indices or args_by_stage[1].indices:
         if config.back_to_back:
@@ -121,13 +122,13 @@ def run_stages(
         scalars_by_stage(stages, scalars),
     )
     lefts, others, at = args_by_stage[0].lefts, [], 0
+    run = Fp8Forward([False] * len(stages)).run if stages[0].precision else TracedStage.run
     while at < len(stages):
         if b2b := allow_b2b and _find_b2b(stages[at:], args_by_stage[at:], lefts, config):
             results = _run_b2b(*b2b, stage_scalars[at], stages[at:])
         else:
-            results = stages[at].run(
-                stages[at].program, lefts, args_by_stage[at], stage_scalars[at], config
-            )
+            stage = stages[at]
+            results = run(stage, stage.program, lefts, args_by_stage[at], stage_scalars[at], config)
         lefts, at = results[:1], at + (2 if b2b else 1)
         others += results[1:]
     return lefts + others

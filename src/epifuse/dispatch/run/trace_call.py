@@ -11,6 +11,7 @@ import torch
 
 from epifuse.dispatch.args import checks
 from epifuse.dispatch.args.operands import sizes_under
+from epifuse.dispatch.args.precision import Precision
 from epifuse.dispatch.args.subclass_operands import unwrapped
 from epifuse.errors import StepError
 from epifuse.frontend.recorder import NO_STAGE_CONTEXT, StageContext, Tape
@@ -33,9 +34,10 @@ def record(
     rows: Any = None,
     conv_params: ConvParams | None = None,
     stage_context: StageContext = NO_STAGE_CONTEXT,
+    precision: Precision | None = None,
 ) -> Tape:
     """Call `epilogue` on proxies, and return the Tape. Only a grouped matmul passes `rows`."""
-    tape = Tape(operands, sizes_under(conv_params), rows, stage_context)
+    tape = Tape(operands, sizes_under(conv_params, precision), rows, stage_context)
     try:
         run_or_recall(tape, epilogue, args)
     except StepError as error:

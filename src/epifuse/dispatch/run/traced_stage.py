@@ -7,13 +7,15 @@ all its scalars in another. `split_by_stage` and `scalars_by_stage` take those l
 import functools
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from epifuse.dispatch.args.group_indices import Indices, grouped
+from epifuse.dispatch.args.operands import as_if_converted
+from epifuse.dispatch.args.precision import Precision
 from epifuse.dispatch.args.shapes import call_sizes, result_shapes
 from epifuse.dispatch.args.stage import GradQuant
 from epifuse.dispatch.run.matmul_op import run_program
@@ -47,6 +49,7 @@ class TracedStage:
     per_group: tuple[int, ...] = ()  # the epilogue's tensors that are marked with `ef.per_group`
     keeps_groups: bool = False  # the rows are those of the previous stage, in the same groups
     conv_params: ConvParams | None = None
+    precision: Precision | None = None  # see `Fp8Stage`
 
     def operands(self, lefts: Sequence[Item], rights: Sequence[Item]) -> list[Item]:
         """Interleave the distinct A's (`lefts`) and the B's (`rights`) into the operands."""
@@ -59,9 +62,11 @@ class TracedStage:
         """The Program, operands and tensors for `run_program`, with any grouping or convolution.
 
         `program` is the stage's own Program, or a version of it that also stores values for the
-        backward pass.
+        backward pass. Until an fp8 stage's operands are quantized, they serve only for their sizes.
         """
         operands, tensors = self.operands(lefts, stage_args.rights), stage_args.tensors
+        if self.precision:  # under autocast, their dtypes may differ
+            operands = as_if_converted(operands, operands[0].dtype)
         if indices := stage_args.indices:
             scatter = () if indices.extent is None else (indices.scatter, indices.extent)
             program, tensors = grouped(
@@ -150,6 +155,7 @@ def stages_text(stages: Sequence[TracedStage]) -> str:
                 *(stage.a_indices, stage.scalar_count, stage.accumulates),
                 *(stage.recomputes, stage.grad_quant),
                 *(stage.has_indices, stage.per_group, stage.keeps_groups, stage.conv_params),
+                stage.precision,
             ]
             for stage in stages
         ]
@@ -161,7 +167,8 @@ def stages_from_text(text: str) -> tuple[TracedStage, ...]:
     """Parse the JSON of `stages_text`. Cached, so that one text keeps giving the same objects."""
     stages = []
     for program, joint_graph, *rest in frozen(json.loads(text)):
-        rest[-1] = rest[-1] and ConvParams(*rest[-1])
         programs = Program.from_text(program), joint_graph and JointGraph.from_text(joint_graph)
-        stages.append(TracedStage(*programs, *rest))
+        stage = TracedStage(*programs, *rest)  # release 0.1.0 stored no `precision`
+        conv_params = stage.conv_params and ConvParams(*stage.conv_params)
+        stages.append(replace(stage, conv_params=conv_params))
     return tuple(stages)

@@ -5,12 +5,13 @@
 #include "standalone/moe_rows.cuh"
 
 // The run-time sizes. A position is one choice of one token, and each token has `choices` of them.
+// Each expert's rows are padded to a multiple of `row_multiple`, and the results have `rows` in all.
 struct SortExtents {
-  i64 positions, choices, experts, rounds;
+  i64 positions, choices, experts, rounds, row_multiple, rows;
 };
 
 // The results: the end of each expert's rows, each sorted row's token, each position's sorted row,
-// and each sorted row's position. Dropped choices give -1.
+// and each sorted row's position. Dropped choices and padding give -1.
 struct Routing {
   i32 *offsets, *gather, *slots, *order;
 };
@@ -30,6 +31,9 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
   DEV u32& word(u32 row, u32 column) const { return shared_at<u32>(4 * (row * bins + column)); }
   DEV u32& in_all_ctas(u32 bin) const { return word(0, bin); }
   DEV u32& in_earlier_ctas(u32 bin) const { return word(1, bin); }
+  // Once a bin's counts are summed, their words hold the range of rows that pad the bin.
+  DEV u32& padding_start(u32 bin) const { return word(0, bin); }
+  DEV u32& padding_end(u32 bin) const { return word(1, bin); }
   DEV u32& in_warp(u32 warp_index, u32 bin) const { return word(2 + warp_index, bin); }
   DEV u32& scanned_by(u32 warp_index) const { return word(2 + Warps, warp_index); }
 
@@ -94,7 +98,20 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
       }
       __syncwarp();
     });
+    if (extents.row_multiple > 1) fill_padding(routing);
     assert(valid && "epifuse: a choice in `experts` is outside -1 to `num_experts`");
+  }
+
+  // Marks the rows that no choice has. A warp takes an expert's padding. The rows that follow the
+  // dropped choices may be many, so all the threads share those.
+  DEV void fill_padding(const Routing& routing) const {
+    const auto fill = [&](u32 first, u32 end, u32 step) {
+      for (u32 row = first; row < end; row += step) routing.order[row] = routing.gather[row] = -1;
+    };
+    for (u32 bin = blockIdx.x * Warps + warp; bin < dropped; bin += gridDim.x * Warps)
+      fill(padding_start(bin) + lane, padding_end(bin), WARP_THREADS);
+    const u32 thread = blockIdx.x * THREADS + threadIdx.x;
+    fill(padding_start(dropped) + thread, extents.rows, gridDim.x * THREADS);
   }
 
   // Sums the histograms in `cta_counts`, over all the CTAs and over those before this one.
@@ -138,7 +155,9 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
         }
         if (gridDim.x > 1) total = in_all_ctas(bin);
       }
-      u32 end = total;
+      const u32 multiple = extents.row_multiple;
+      const u32 padded = (total + multiple - 1) / multiple * multiple;
+      u32 end = padded;
 #pragma unroll
       for (u32 distance = 1; distance < WARP_THREADS; distance *= 2) {
         const u32 below = __shfl_up_sync(ALL_LANES, end, distance);
@@ -152,7 +171,9 @@ template <int Warps, int MostCtas, class Index> struct ExpertSort {
 
       if (bin < dropped && blockIdx.x == 0) offsets[bin] = end;
       if (bin < bins) {
-        u32 row = end - total + in_earlier_ctas(bin);
+        u32 row = end - padded + in_earlier_ctas(bin);
+        padding_start(bin) = end - padded + total;
+        padding_end(bin) = end;
 #pragma unroll
         for (u32 i = 0; i < Warps; ++i) {
           in_warp(i, bin) = row;

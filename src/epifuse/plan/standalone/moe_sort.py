@@ -18,6 +18,8 @@ class SortPlan(NamedTuple):
     choices: int  # for each token
     experts: int
     rounds: int  # the positions that each thread takes
+    row_multiple: int  # each expert's rows are padded to a multiple of this
+    rows: int  # in the results, with room for the padding
 
     @property
     def ctas(self) -> int:
@@ -29,9 +31,16 @@ class SortPlan(NamedTuple):
         return self.experts + 1
 
 
-def plan_sort(tokens: int, choices: int, experts: int) -> SortPlan:
+def sorted_rows(positions: int, experts: int, row_multiple: int) -> int:
+    """Return a number of rows that holds the padded experts, whatever the choices are."""
+    spare = row_multiple - 1  # the most padding that one expert takes
+    return (positions + experts * spare + spare) // row_multiple * row_multiple
+
+
+def plan_sort(tokens: int, choices: int, experts: int, row_multiple: int) -> SortPlan:
     """Use one CTA for a short input, and up to `MOST_CTAS` for a long one."""
     rounds = ceil_div(tokens * choices, THREADS)
     if rounds > _ROUNDS_IN_ONE_LAUNCH:
         rounds = ceil_div(rounds, MOST_CTAS)
-    return SortPlan(tokens * choices, choices, experts, rounds)
+    rows = sorted_rows(tokens * choices, experts, row_multiple)
+    return SortPlan(tokens * choices, choices, experts, rounds, row_multiple, rows)
