@@ -36,7 +36,7 @@ def transposed_if_useful(
 
     Returns the operands, tape and epilogue to use, which are otherwise those that were passed.
     """
-    if grad and grad.b_into is not None:
+    if not tape.crosses_rows or (grad and grad.b_into is not None):
         return operands, tape, epilogue
     if _can_swap(operands) and (transposed := _transposed(operands, tape, epilogue, args)):
         return transposed
