@@ -43,7 +43,11 @@ def approximated_nodes(nodes: tuple[Node, ...], stored: tuple[int, ...]) -> froz
     results stay exact. A node whose own elements reach such a store may also be summed or averaged
     into a wider result, as happens for a bias's gradient.
     """
-    rounded = {index for index in stored if nodes[index].dtype in LOW_PRECISION_FLOATS}
+    rounded = {
+        index
+        for index in stored  # a quantized copy stores a "coarse" node in fp32
+        if nodes[index].dtype in LOW_PRECISION_FLOATS or nodes[index].op == "coarse"
+    }
     needs = [_Need.LOW_PRECISION] * len(nodes)
     for index in set(stored) - rounded:
         needs[index] = _Need.FP32

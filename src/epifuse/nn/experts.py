@@ -167,8 +167,9 @@ def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: T
             values = _weighted(activation(acc), weight)
             return values if quantize is None else quantize(values)
         # A padding row's weight of 0 would not cancel a NaN in the activation or its derivative.
-        acc = torch.where(token >= 0, acc, acc.detach())
-        return torch.where(token >= 0, _weighted(activation(acc), weight), 0.0)
+        has_token = token >= 0
+        acc = torch.where(has_token, acc, acc.detach())
+        return torch.where(has_token, _weighted(activation(acc), weight), 0.0)
 
     # In training, the routing weights multiply the hidden rows, so that the backward pass does not
     # need each expert's output. Otherwise `combine` applies the weights, which saves the launch
