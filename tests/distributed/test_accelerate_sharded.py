@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from accelerated import batch, distance
 from cases.models import random_model
+from fake_fp8 import accelerate_in_fp8, assert_errs_as_the_recipe, oracle_of, wide_model
 from fine_tuning import (
     FUSED_LOSS,
     accelerate,
@@ -187,6 +188,32 @@ def test_blocks_are_fused_in_either_order(tmp_path):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
 def test_blocks_are_fused_on_a_gpu(wrapper, tmp_path):
     spawn(1, tmp_path, check_blocks, "cuda", wrapper, backend="nccl")
+
+
+def check_fp8(_, __, device, *wrappers):
+    """Two steps show that each one quantizes the weights that were gathered for it."""
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for wrapper in wrappers:
+        is_ddp = wrapper == "ddp"
+        exactly = DistributedDataParallel if is_ddp else fsdp
+        wrap = exactly if is_ddp else functools.partial(fsdp, mp_policy=policy)
+        torch.manual_seed(0)
+        model = wide_model("llama").to(device)
+        recipe, exact = (train(exactly(each)) for each in (oracle_of(model), copy.deepcopy(model)))
+        with compiling_on(device):
+            report = accelerate_in_fp8(model, device)
+            ours = train(wrap(model), autocasts=is_ddp)
+        assert_errs_as_the_recipe(ours.change, recipe.change, exact.change)
+        assert "In fp8: 21 matmuls" in str(report), report
+
+
+def test_sharded_blocks_train_in_fp8(tmp_path):
+    spawn(2, tmp_path, check_fp8, "cpu", "ddp", "fsdp2")
+
+
+@pytest.mark.gpu
+def test_sharded_blocks_train_in_fp8_on_a_gpu(tmp_path):
+    spawn(1, tmp_path, check_fp8, "cuda", "ddp", "fsdp2", backend="nccl")
 
 
 def check_checkpointing_and_tensor_parallelism(*_):

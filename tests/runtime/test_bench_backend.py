@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from epifuse.bench.layers import backend, comparison
+from epifuse.bench.layers import backend, comparison, fp8_training
 from epifuse.bench.layers.contestants import Contestant, FirstStep, Step
 from epifuse.bench.layers.workloads import WORKLOADS
 from epifuse.bench.report import table
@@ -33,6 +33,20 @@ def test_a_failure_loses_only_its_own_row(monkeypatch, capsys):
     ]
     assert next(table("", measurements, summarised=True).columns[1].cells) == "failed"
     assert "A broken model failed" in capsys.readouterr().err
+
+
+def test_each_of_our_sides_has_a_line_with_its_error(monkeypatch):
+    mlp = dataclasses.replace(
+        fp8_training.MLPS["mlp2048"], sizes={"width": 512, "hidden": 512}, batch=(2, 8)
+    )
+    monkeypatch.setattr(comparison, "Contestant", lambda *args, **_: Contestant(*args, "cpu"))
+    monkeypatch.setattr(Step, "peak_bytes", id)
+    sides = {comparison.OURS: fp8_training.through_the_backend, "eager": EAGER}
+    row = comparison.Row(mlp, sides, also_ours={"again": EAGER}, shows_errors=True)
+    ours, _, again, _ = measurements = comparison.compare([row], torch.bfloat16)
+    assert 0.02 < ours.ours_error < 0.1
+    assert (again.case, again.ours_error) == (f"{mlp.title}, again", 0)
+    assert f"error {ours.ours_error:.1%}" in next(table("", measurements, True).columns[1].cells)
 
 
 @pytest.mark.parametrize("fault", ["loss", "gradient", "nan", "missing"])

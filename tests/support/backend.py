@@ -19,13 +19,17 @@ def compiled_with_codegen(function, config):
     return torch.compile(function, backend=compile_graph, options={"config": config})
 
 
-def compiled_without_codegen(function, config=REFERENCE, **options):
+def compiled_without_codegen(function, config=REFERENCE, precision=None, **options):
     """Compile `function`. The result's `fused` and `left` list what the pass did with its matmuls.
 
-    `fused` has the names of the nodes of each fused call, and `left` has the reasons. `options` are
-    for `torch.compile`.
+    `fused` has the names of the nodes of each fused call, and `left` has the reasons. `graphs` has
+    the rewritten graphs. `options` are for `torch.compile`.
     """
-    fused, left = [], []
+    fused, left, graphs = [], [], []
+
+    def interpreted(module, *args, **kwargs):
+        graphs.append(module.graph)
+        return without_codegen(module, *args, **kwargs)
 
     def note(matmuls, choice, reason):
         if reason:
@@ -41,7 +45,13 @@ def compiled_without_codegen(function, config=REFERENCE, **options):
             enable_autograd_cache=False, force_non_lazy_backward_lowering=True
         ):
             return compile_with(
-                module, example_inputs, {}, config, note, inner_compile=without_codegen
+                module,
+                example_inputs,
+                {},
+                config,
+                note,
+                precision=precision,
+                inner_compile=interpreted,
             )
 
     torch.compiler.reset()
@@ -50,7 +60,7 @@ def compiled_without_codegen(function, config=REFERENCE, **options):
     def run(*args, **kwargs):
         return compiled(*args, **kwargs)
 
-    run.fused, run.left = fused, left
+    run.fused, run.left, run.graphs = fused, left, graphs
     return run
 
 

@@ -5,6 +5,7 @@ read `fusion`. Only `explain` and `report` are imported with epifuse, since Indu
 import.
 
 - `entry`, `passes`: the entry point, and its passes in order.
+- `precision`: checks that a graph can run in fp8.
 - `explain`, `survey`, `report`: `ef.explain`.
 - `tally`: what a compiled graph has fused, for the report of `ef.accelerate`.
 - `rewrites`: the passes before and after fusion.

@@ -5,6 +5,7 @@ from typing import Any
 
 from epifuse.api.recorders import PLANNERS
 from epifuse.backend.report import GraphReport
+from epifuse.dispatch.args.precision import checked_precision
 from epifuse.plan.config import Config
 
 
@@ -24,7 +25,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             `ef.chain`, or any function or module.
         *args: The positional arguments of `function`.
         **kwargs: The keyword arguments of `function`. A `config` that is an `ef.Config` is not
-            passed to a model.
+            passed to a model. Nor is `precision="fp8"`, which shows the backend's plan for fp8.
 
     Returns:
         For one of epifuse's calls, an `ef.Plan`. Print it to see the route and the kernels, or read
@@ -54,4 +55,6 @@ def _report(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> 
     from epifuse.backend.survey import survey  # importing Inductor takes seconds
 
     config = kwargs.pop("config") if isinstance(kwargs.get("config"), Config) else Config()
-    return survey(function, args, kwargs, config)
+    is_fp8 = isinstance(kwargs.get("precision"), str) and kwargs["precision"] == "fp8"
+    precision = checked_precision(kwargs.pop("precision") if is_fp8 else None)
+    return survey(function, args, kwargs, config, precision)

@@ -13,6 +13,7 @@ from epifuse.backend.forms.convolution_passes import drop_fused_gradients, prepa
 from epifuse.backend.forms.grouped import expose_gathers
 from epifuse.backend.forms.stems import rewrite_stems
 from epifuse.backend.fusion.fuse import Observer, fuse_matmuls
+from epifuse.backend.fusion.quantizers import fuse_quantizers
 from epifuse.backend.graph.aliases import update_views
 from epifuse.backend.graph.undo import undone_on_error
 from epifuse.backend.rewrites.activations import KEPT_WHOLE, decompose
@@ -20,6 +21,8 @@ from epifuse.backend.rewrites.batching import batch_small_kernels
 from epifuse.backend.rewrites.complex_numbers import to_real_arithmetic
 from epifuse.backend.rewrites.cross_entropy import keep_losses
 from epifuse.backend.rewrites.embeddings import EMBEDDING_GRADIENT, rewrite_embedding_gradients
+from epifuse.backend.rewrites.fp8 import merge_quantizers, to_fp8
+from epifuse.backend.rewrites.fp8_layers import Fp8Request
 from epifuse.backend.rewrites.joins import split_joined_operands
 from epifuse.backend.rewrites.recomputation import recompute_one_activation, recompute_products
 from epifuse.backend.rewrites.saving import mark_stored_values, remove_marks
@@ -42,6 +45,7 @@ from epifuse.torch_compat.backend import (
 _log = logging.getLogger(__name__)
 
 _JOINT_HOOK, _POST_GRAD_HOOK = "joint_custom_post_pass", "post_grad_custom_pre_pass"
+_EARLY_JOINT_HOOK = "joint_custom_pre_pass"  # it runs before Inductor pads any matmul
 
 
 class _Pass(GraphPass):
@@ -66,9 +70,18 @@ class _Pass(GraphPass):
 
 
 def with_passes(
-    options: dict[str, Any], config: Config, targets: Sequence[Target], observer: Observer
+    options: dict[str, Any],
+    config: Config,
+    targets: Sequence[Target],
+    observer: Observer,
+    fp8: Fp8Request | None,
 ) -> dict[str, Any]:
     """Return Inductor's `options` with the backend's passes added."""
+
+    def change_precision(graph: Graph) -> None:
+        assert fp8
+        to_fp8(graph, config, fp8)  # this is not only for speed, so an error reaches the user
+        update_views(graph)
 
     def on_joint_graph(graph: Graph) -> None:
         _attempt(to_real_arithmetic, graph)
@@ -87,19 +100,25 @@ def with_passes(
         decompose(graph, [EMBEDDING_GRADIENT])
         remove_identities(graph)
         _attempt(snapshot_copied_inputs, graph)
+        if fp8:
+            _attempt(merge_quantizers, graph)
         _attempt(move_scales, graph, config)
         _attempt(split_joined_operands, graph, config)
         _attempt(prepare_convolutions, graph, config)
         _attempt(rewrite_stems, graph, config)
         _attempt(expose_gathers, graph, config)
         _attempt(fuse_matmuls, graph, config, observer)
+        if fp8:
+            _attempt(fuse_quantizers, graph, config, observer)
         drop_fused_gradients(graph)
         decompose(graph, KEPT_WHOLE)
         _attempt(batch_small_kernels, graph, config)
 
     cards = [(t.gpu.arch, t.gpu.sm_count, t.gpu.memory_bytes_per_ns) for t in targets]
-    key = repr((config, cards, torch.backends.cuda.matmul.fp32_precision))
+    key = repr((config, fp8, cards, torch.backends.cuda.matmul.fp32_precision))
     rewrites = {_JOINT_HOOK: on_joint_graph, _POST_GRAD_HOOK: after_partitioning}
+    if fp8:
+        rewrites[_EARLY_JOINT_HOOK] = change_precision
     return options | {
         hook: _Pass(rewrite, key, options.get(hook, getattr(inductor_config, hook)))
         for hook, rewrite in rewrites.items()

@@ -46,6 +46,8 @@ class Measurement:
     ours_bytes: int | None = None  # peak memory
     peer_bytes: int | None = None
     has_failed: bool = False  # the case raised an error or gave a wrong result, and has no time
+    ours_error: float | None = None  # of the gradients, relative to those in a higher precision
+    peer_error: float | None = None
 
     @property
     def speed_ups(self) -> list[float]:
@@ -79,7 +81,9 @@ def _cell(item: Measurement | None) -> str:
         return _ratios(item.speed_ups)
     if item.ours_bytes is not None and item.peer_bytes is not None:
         memory = f"{item.ours_bytes / 2**20:,.0f} MiB against {item.peer_bytes / 2**20:,.0f}"
-        return f"{_ratios(item.speed_ups)}, {item.ours_us / 1e3:.2f} ms, {memory}"
+        errors = [f"{error:.1%}" for error in (item.ours_error, item.peer_error) if error]
+        accuracy = f", error {' against '.join(errors)}" if errors else ""
+        return f"{_ratios(item.speed_ups)}, {item.ours_us / 1e3:.2f} ms, {memory}{accuracy}"
     if item.peer_us and item.peer_us > 1e6:
         return f"{_ratios(item.speed_ups)}, {item.ours_us / 1e6:.1f} s"
     if item.peer_us:

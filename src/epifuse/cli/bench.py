@@ -29,6 +29,7 @@ from epifuse.bench.layers import (
     convolutions,
     distributed,
     fine_tuning,
+    fp8_training,
     grouped,
     models,
     other_convolutions,
@@ -55,6 +56,7 @@ FAMILIES = {
     "models": models,
     "fine_tuning": fine_tuning,
     "backend": backend,
+    "fp8_training": fp8_training,
     "latency": latency,
     "distributed": distributed,
 }

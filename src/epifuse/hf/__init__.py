@@ -8,6 +8,7 @@ Only the loss, the experts and quantized weights need more than a block's graph 
 - `compiling`: when a module is compiled, and what runs if it cannot be.
 - `graphs`: the graphs that all the blocks of a class share. `caches`: hides a layer's index.
   `patches`: notices that their code has changed.
+- `users_compile`: gives the backend a graph of the user's own `torch.compile`.
 - `hooks`: which hooks a graph may skip. `loops`: refuses a loop over the tokens.
 - `heads`: makes a language model's head defer its logits. `logits`: the tensor that it returns.
   `losses`: what is computed from that tensor without the logits.

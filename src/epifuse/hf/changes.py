@@ -6,11 +6,17 @@ from typing import Any
 
 from torch.nn import Module, ModuleList
 
+from epifuse.dispatch.args.precision import Precision
 from epifuse.hf.compiling import History, add_compiling, is_composite, is_layer, spare_generation
 from epifuse.hf.experts import add_experts
 from epifuse.hf.heads import add_head
 from epifuse.hf.overrides import State, attach, states_of, undo_all
-from epifuse.hf.weights import follow_originals_in, quantizable_layers, quantize_layer
+from epifuse.hf.weights import (
+    TrainingCheck,
+    follow_originals_in,
+    quantizable_layers,
+    quantize_layer,
+)
 from epifuse.plan.config import Config
 
 
@@ -21,6 +27,7 @@ class Request(State):
     weights: str | None
     fuse_loss: bool
     config: Config
+    precision: Precision | None
 
 
 def replace_changes(model: Module, request: Request) -> None:
@@ -46,13 +53,13 @@ def _change(model: Module, request: Request) -> None:
     layers = quantizable_layers(model) if request.weights else []
     attach(model, request)
     for module in model.modules():
-        add_experts(module, request.config)
+        add_experts(module, request.config, request.precision)
     for layer in layers:
         quantize_layer(layer, str(request.weights))
-    history = History()
+    history, training = History(), TrainingCheck()
     for module in _to_compile(model):
-        add_compiling(module, request.config, history)
-        follow_originals_in(module)
+        add_compiling(module, request.config, request.precision, history)
+        follow_originals_in(module, training)
     for module in model.modules():
         if hasattr(type(module), "generate"):
             spare_generation(module)

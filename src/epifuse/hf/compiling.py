@@ -4,8 +4,9 @@ At first, the modules that run in this way are a model's repeated blocks.
 """
 
 import threading
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleDict, ModuleList
 
-from epifuse.backend.entry import compile_graph
 from epifuse.backend.tally import Tally
+from epifuse.dispatch.args.precision import Precision, check_runs_fp8
 from epifuse.hf.caches import INDEX_NAMES, hiding_layer_index
 from epifuse.hf.graphs import CannotCompileError, Forward, Graphs, Run, graphs_of
 from epifuse.hf.hooks import has_global_hooks, hooked_part, recorded_part
 from epifuse.hf.loops import LoopError
 from epifuse.hf.overrides import State, override, states_of
+from epifuse.hf.users_compile import join_graph, runs_in_fp8
 from epifuse.plan.config import Config
 from epifuse.torch_compat import (
     children_of,
@@ -31,7 +33,6 @@ from epifuse.torch_compat.shared_graphs import (
     compile_lock,
     is_in_autograd_function,
     is_in_backward,
-    replace_inductor,
     traced_local,
     while_tracing,
 )
@@ -49,6 +50,7 @@ class History:
 
     graph_counts: Counter[type] = field(default_factory=Counter)
     failures: dict[tuple[Any, ...], "Uncompiled"] = field(default_factory=dict)
+    warned_of: set[str] = field(default_factory=set)  # the reasons why a block was not in fp8
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,11 @@ class Uncompiled:
     may_pass: bool = False  # the reason may be gone by the backward pass
 
 
+@dataclass(frozen=True)
 class UnderUsersCompile:
     """The outcome of a call that is part of a graph of the user's own `torch.compile`."""
+
+    in_fp8: bool = False
 
 
 @dataclass
@@ -69,6 +74,7 @@ class Compiled(State):
     """The state of a module that runs as a graph whenever it can."""
 
     config: Config
+    precision: Precision | None
     history: History
     layer_idx: int | None
     outcome: Tally | Uncompiled | UnderUsersCompile | None = None  # of its last call
@@ -86,18 +92,26 @@ _OBSERVED = Uncompiled(
     "a dispatch mode, a tracer or a transform of torch.func is active", may_pass=True
 )
 _HOOKED = Uncompiled("a hook is registered for all modules", may_pass=True)
+_NOT_JOINED = Uncompiled("your own torch.compile has a graph break in it, or another backend")
 
 
-def add_compiling(module: Module, config: Config, history: History) -> None:
+def add_compiling(
+    module: Module, config: Config, precision: Precision | None, history: History
+) -> None:
     if not any(states_of(module, Compiled)):
         indices = (vars(each).get(name) for name in INDEX_NAMES for each in module.modules())
         layer_idx = next((index for index in indices if type(index) is int), None)
-        override(module, "forward", _forward, Compiled(config, history, layer_idx))
+        override(module, "forward", _forward, Compiled(config, precision, history, layer_idx))
 
 
 def spare_generation(model: Module) -> None:
     """Keep `model.generate` from compiling, which takes longer than most calls of it do."""
     override(model, "generate", _generate, State())
+
+
+def present_precision(precision: Precision | None) -> Precision | None:
+    """Return `precision`, or None within `generate`. A graph that traces this guards on both."""
+    return "fp8" if precision == "fp8" and not _GENERATION.is_running else None
 
 
 def _generate(_: Module, inner: Forward, __: State, /, *args: Any, **kwargs: Any) -> Any:
@@ -111,8 +125,13 @@ def _generate(_: Module, inner: Forward, __: State, /, *args: Any, **kwargs: Any
 def _forward(module: Module, inner: Forward, state: Compiled, /, *args: Any, **kwargs: Any) -> Any:
     # `is_compiling` would also be true while another thread compiles.
     if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
-        while_tracing(join_users_graph)
-        return inner(*args, **kwargs)
+        if not present_precision(state.precision):
+            while_tracing(join_users_graph)
+            return inner(*args, **kwargs)
+        while_tracing(_join_in_fp8)
+        result = inner(*args, **kwargs)
+        _end_in_fp8(module, state)
+        return result
     if _GENERATION.is_running:
         state.outcome = _GENERATING
         return inner(*args, **kwargs)
@@ -125,12 +144,36 @@ def join_users_graph(context: Any) -> None:
     The function that is being traced has its override's state in a variable named `state`.
     """
     state = traced_local(context, "state")
-
-    def backend(*graph: Any, options: dict[str, Any]) -> Callable[..., Any]:
-        return compile_graph(*graph, options={**options, "config": state.config})
-
-    replace_inductor(context, backend)
+    join_graph(context, state.config)
     state.outcome = UnderUsersCompile()
+
+
+def _join_in_fp8(context: Any) -> None:
+    join_graph(context, traced_local(context, "state").config, traced_local(context, "module"))
+
+
+def _end_in_fp8(module: Module, state: Compiled) -> None:
+    """The check reads these variables, which the caller would lose at a graph break."""
+    while_tracing(_check_joined_in_fp8)
+
+
+def _check_joined_in_fp8(context: Any) -> None:
+    module, state = traced_local(context, "module"), traced_local(context, "state")
+    state.outcome = UnderUsersCompile(in_fp8=True) if runs_in_fp8(context, module) else _NOT_JOINED
+    if isinstance(state.outcome, Uncompiled):
+        _warn_of_16_bits(module, state, state.outcome)
+
+
+def _warn_of_16_bits(module: Module, state: Compiled, outcome: Uncompiled) -> None:
+    """Warn once for each reason, if a module that was to run in fp8 multiplies in 16 bits."""
+    if outcome.reason in state.history.warned_of:
+        return
+    parts = _parts(module) if outcome.is_split else ()
+    compiled = {id(weight) for part in parts for weight in part.parameters()}
+    if any(weight.dim() > 1 and id(weight) not in compiled for weight in module.parameters()):
+        state.history.warned_of.add(outcome.reason)
+        name = type(module).__name__
+        warnings.warn(f"{name} does not run in fp8, because {outcome.reason}.", stacklevel=1)
 
 
 @torch.compiler.disable
@@ -140,7 +183,7 @@ def _run(
     arguments, failure_count = (*args, *kwargs.values()), len(state.history.failures)
     outcome: Run | Uncompiled | None = _why_never(module, state, arguments)
     if outcome is None:
-        graphs = graphs_of(type(module).__name__, state.config)
+        graphs = graphs_of(type(module).__name__, state.config, state.precision)
         call = inner, _as_in_later_layers(module, args), kwargs
         with hiding_layer_index(arguments, state.layer_idx):
             outcome = graphs.run(*call) or _compile_and_run(module, state, arguments, graphs, call)
@@ -150,9 +193,11 @@ def _run(
         state.outcome = outcome.tally
         return outcome.result
     state.outcome, has_just_failed = outcome, len(state.history.failures) > failure_count
+    if state.precision:
+        _warn_of_16_bits(module, state, outcome)
     if outcome.is_split:
         for part in _parts(module):
-            add_compiling(part, state.config, state.history)
+            add_compiling(part, state.config, state.precision, state.history)
     try:
         return inner(*args, **kwargs)
     except Exception:
@@ -198,8 +243,9 @@ def _why_never(module: Module, state: Compiled, arguments: tuple[Any, ...]) -> U
         return _HOOKED
     config = state.config
     device = next((item.device for item in arguments if isinstance(item, Tensor)), None)
-    # A caller who names a route gets fused calls on any device.
-    if device is None or not (device.type == "cuda" or config.route):
+    # A caller who names a route gets fused calls on any device, and so does one who asks for fp8.
+    is_emulated = state.precision and device and device.type == "cpu"
+    if device is None or not (device.type == "cuda" or config.route or is_emulated):
         return Uncompiled(f"its input is on {device or 'no device'}, and not on a GPU")
     # This lasts, because the backward pass of a checkpoint asks for no outputs.
     state.recorded = state.recorded or recorded_part(module)
@@ -216,6 +262,9 @@ def _compile_and_run(
     call: tuple[Forward, tuple[Any, ...], dict[str, Any]],
 ) -> Run | Uncompiled:
     history, kind = state.history, _kind_of_call(module, arguments)
+    if state.precision:  # the model may have moved, and this error must not lead to a fallback
+        for device in {item.device for item in arguments if isinstance(item, Tensor)}:
+            check_runs_fp8(device, state.config)
     if name := hooked_part(module):
         return Uncompiled(f"`{name}` has a hook", is_split=True, may_pass=True)
     if kind in history.failures:

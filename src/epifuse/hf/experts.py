@@ -15,9 +15,11 @@ from torch import Tensor
 from epifuse.backend.tally import count_experts
 from epifuse.backend.target import Target
 from epifuse.dispatch.args.checks import TRACING_TYPES
+from epifuse.dispatch.args.precision import Precision
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.subclass import PLAIN_TYPES
+from epifuse.hf.compiling import present_precision
 from epifuse.hf.overrides import State, has_foreign_forward, override
 from epifuse.ir.passes.grouping import MAX_GROUPS
 from epifuse.nn.experts import ExpertLayers, through_experts
@@ -39,6 +41,7 @@ class Experts(State):
     forward: Callable[..., Any]
     implementations: dict[str, Callable[..., Any] | None]
     always_has_kernels: bool
+    precision: Precision | None
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -56,7 +59,7 @@ def _names(has_gate: bool) -> tuple[str, str]:
     return "gate_up_proj" if has_gate else "up_proj", "down_proj"
 
 
-def add_experts(module: Any, config: Config) -> None:
+def add_experts(module: Any, config: Config, precision: Precision | None) -> None:
     """Override the `forward` of `module`, if it is an experts module that the kernels can run."""
     forward = type(module).forward
     if not weight_names(module) or has_foreign_forward(module) or not is_unpatched(forward):
@@ -70,8 +73,9 @@ def add_experts(module: Any, config: Config) -> None:
         for name, function in registered.items()
         if function is None or is_unpatched(function)
     }
-    always_has_kernels = Target.of(torch.device("cpu"), config) is not None
-    override(module, "forward", _forward, Experts(forward, published, always_has_kernels))
+    always_has_kernels = bool(precision or Target.of(torch.device("cpu"), config))
+    state = Experts(forward, published, always_has_kernels, precision)
+    override(module, "forward", _forward, state)
 
 
 def _interface() -> Any:
@@ -104,13 +108,22 @@ def _forward(module: Any, inner: Any, state: Experts, /, *args: Any, **kwargs: A
         getattr(module, f"{name}_bias") if module.has_bias else None for name in names
     )
     activation = module._apply_gate if module.has_gate else module.act_fn
-    layers = ExpertLayers(first, second, first_bias, second_bias, activation)
-    while_tracing(_count)
+    precision = present_precision(state.precision) if _has_16_bits(x) else None
+    layers = ExpertLayers(first, second, first_bias, second_bias, activation, precision=precision)
+    while_tracing(_count_in_fp8 if precision else _count)
     return through_experts(layers, x, experts, routing_weights).to(x.dtype)
 
 
+def _has_16_bits(x: Tensor) -> bool:
+    return x.dtype is not torch.float32 or torch.is_autocast_enabled(x.device.type)
+
+
 def _count(_: Any) -> None:
-    count_experts()
+    count_experts(in_fp8=False)
+
+
+def _count_in_fp8(_: Any) -> None:
+    count_experts(in_fp8=True)
 
 
 def _runs_published_code(module: Any, state: Experts) -> bool:

@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from epifuse.backend.entry import compile_graph
 from epifuse.backend.tally import Tally, counts, tally_since
+from epifuse.dispatch.args.precision import Precision
 from epifuse.hf.caches import DYNAMIC_SOURCES
 from epifuse.hf.hooks import skipping_recorders
 from epifuse.hf.loops import NODE_LIMIT, LoopError, Loops
@@ -30,7 +31,7 @@ from epifuse.torch_compat.shared_graphs import (
 Forward = Callable[..., Any]
 
 _GRAPH_LIMIT = 256  # for one class in all the models of a process
-_NO_MATMULS = Tally(0, (), Counter(), has_experts=False)
+_NO_MATMULS = tally_since(counts())
 
 
 class Run(NamedTuple):
@@ -60,8 +61,8 @@ def _call(forward: Forward, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
 class Graphs:
     """Dynamo's cache of graphs for one class of modules."""
 
-    def __init__(self, name: str, config: Config) -> None:
-        self._name, self._config = name, config
+    def __init__(self, name: str, config: Config, precision: Precision | None) -> None:
+        self._name, self._options = name, {"config": config, "precision": precision}
         self._empty()
 
     def _empty(self) -> None:
@@ -104,7 +105,7 @@ class Graphs:
     def _backend(self, module: GraphModule, example_inputs: Sequence[Any]) -> Forward:
         check_calls(module.graph)
         self._loops.check(module.graph)
-        compiled = compile_graph(module, example_inputs, options={"config": self._config})
+        compiled = compile_graph(module, example_inputs, options=self._options)
         tally = tally_since(_RUNNING.counts_before_tracing)
 
         def run(*inputs: Any) -> Any:

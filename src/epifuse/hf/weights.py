@@ -27,6 +27,7 @@ from epifuse.torch_compat import (
     parameters_of,
     version_of,
 )
+from epifuse.torch_compat.shared_graphs import traced_local, while_tracing
 
 FORMATS: dict[str, Callable[[Tensor], Any]] = {
     "int4": lambda weight: quantize(weight, "uint4", 128, scale_dtype=weight.dtype),
@@ -161,23 +162,59 @@ def quantize_layer(module: Module, format: str) -> None:
 
 
 @dataclass
+class TrainingCheck:
+    """Whether some block of a model has been checked for training that would miss its weights."""
+
+    is_done: bool = False
+
+
+@dataclass
 class _Followed(State):
     layers: list[tuple[Module, Quantized]]
+    training: TrainingCheck
+    parameter_count: int  # of the block, before any adapter is added
 
 
-def follow_originals_in(block: Module) -> None:
+def follow_originals_in(block: Module, training: TrainingCheck) -> None:
     """Have each call of `block` check its layers' originals, which a compiled graph cannot do."""
     states = ((layer, next(states_of(layer, Quantized), None)) for layer in block.modules())
     layers = [(layer, state) for layer, state in states if state]
     if layers:
-        override(block, "forward", _follow, _Followed(layers))
+        followed = _Followed(layers, training, len([*block.parameters()]))
+        override(block, "forward", _follow, followed)
 
 
-def _follow(_: Module, inner: Any, followed: _Followed, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
+def _follow(block: Module, inner: Any, followed: _Followed, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        while_tracing(_check_traced_training)
+    else:
+        _check_training(block, followed)
         for layer, state in followed.layers:
             state.follow_originals(layer)
     return inner(*args, **kwargs)
+
+
+def _check_traced_training(context: Any) -> None:
+    _check_training(traced_local(context, "block"), traced_local(context, "followed"))
+
+
+def _check_training(block: Module, followed: _Followed) -> None:
+    """Warn if the block trains as if it were not quantized: with nothing frozen, and no adapter."""
+    if followed.training.is_done or not (block.training and torch.is_grad_enabled()):
+        return
+    followed.training.is_done, parameters = True, [*block.parameters()]
+    originals = (each.original for _, state in followed.layers for each in state.sources.values())
+    if (
+        len(parameters) == followed.parameter_count
+        and any(parameter.requires_grad for parameter in parameters)
+        and any(original.requires_grad for original in originals)
+    ):
+        warnings.warn(
+            "The weights that ef.accelerate(weights=...) has quantized get no gradient, so only "
+            "the model's other parameters, such as norms and embeddings, would train. To train in "
+            "fp8, pass precision='fp8' in place of `weights`. For inference, call model.eval().",
+            stacklevel=1,
+        )
 
 
 def _forward(module: Any, inner: Any, state: Quantized, /, *args: Any, **kwargs: Any) -> Any:

@@ -116,6 +116,14 @@ def visible_outputs(graph: torch.fx.Graph) -> list[torch.fx.Node]:
     return [results[index] for index in visible]
 
 
+def input_position(placeholder: torch.fx.Node) -> int | None:
+    """Return which input of Dynamo's graph an input of an ATen graph comes from, if it is known."""
+    origin = placeholder.meta.get("desc")
+    while hasattr(origin, "base"):  # it is a part of a tensor subclass
+        origin = origin.base  # type: ignore[union-attr]
+    return getattr(origin, "idx", None)
+
+
 def without_codegen(module: torch.fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Any:
     """An `inner_compile` for `compile_fx`, which runs the custom pass and interprets the graph."""
     require(f"{_POST_GRAD}:view_to_reshape", _BACKEND)(module)

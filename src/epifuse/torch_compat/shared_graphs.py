@@ -32,6 +32,7 @@ _Tracer = require("torch._dynamo.output_graph:SubgraphTracer", _ACCELERATE)
 _dynamo_config = require("torch._dynamo:config", _ACCELERATE)
 _compiler_config: Any = torch.compiler.config
 _InductorWrapper = require("torch:_TorchCompileInductorWrapper", _ACCELERATE)
+_BackendWrapper = require("torch:_TorchCompileWrapper", _ACCELERATE)
 _unwrapped_backend = require("torch._dynamo.eval_frame:innermost_backend", _ACCELERATE)
 
 _FIND_DONATIONS = "torch._functorch._aot_autograd.graph_compile:collect_bw_donated_buffer_idxs"
@@ -116,13 +117,22 @@ def traced_local(context: Any, name: str) -> Any:
     return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
 
 
-def replace_inductor(context: Any, backend: Callable[..., Any]) -> bool:
-    """If the graph that is being traced is for Inductor, give it to `backend`, and return True.
+def traced_backend(context: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the backend of the graph that is being traced, and the keywords that it is to get."""
+    backend = _unwrapped_backend(_traced_graph(context).compiler_fn)
+    is_wrapped = isinstance(backend, _BackendWrapper)
+    return (backend.compiler_fn, backend.kwargs) if is_wrapped else (backend, {})
 
-    `backend` is also passed the user's settings of Inductor, as `options`.
-    """
-    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    inductor = _unwrapped_backend(output.compiler_fn)
-    if isinstance(inductor, _InductorWrapper):
-        output.compiler_fn = lambda *graph: backend(*graph, options=inductor.config)
-    return isinstance(inductor, _InductorWrapper)
+
+def inductor_settings(backend: Any) -> dict[str, Any] | None:
+    """Return the user's settings if `backend` is Inductor, and otherwise None."""
+    return dict(backend.config) if isinstance(backend, _InductorWrapper) else None
+
+
+def replace_backend(context: Any, backend: Callable[..., Any]) -> None:
+    """Give the graph that is being traced to `backend`."""
+    _traced_graph(context).compiler_fn = backend
+
+
+def _traced_graph(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output

@@ -7,6 +7,7 @@
 - `convolutions`: a convolution, or its input's gradient.
 - `convolution_passes`, `channels_last`: prepare a graph for those, above all its layouts.
 - `grouped`, `dead_rows`: a grouped matmul, and the rows past its last group.
-- `scaled`: a matmul in fp8.
+- `scaled`: PyTorch's matmul in fp8.
+- `fp8`, `quantizers`: a matmul under `precision="fp8"`, and a kernel that only quantizes.
 - `explicit`, `quantized_linears`: a plain call of epifuse's own, such as a quantized layer becomes.
 """

@@ -52,6 +52,8 @@ class Matmul:
     """
 
     NO_GAIN: ClassVar[str] = "a fused kernel would be no faster"  # why the estimate leaves it
+    HAS_LIBRARY_KERNEL: ClassVar[bool] = True  # if not, a fused call is always the best way
+    HAS_PRODUCT: ClassVar[bool] = True  # if not, K is 0 and the value is the bias
 
     node: Node
     a: Node
@@ -89,6 +91,11 @@ class Matmul:
     def sums_over_tokens(self) -> bool:
         """Whether this looks like a weight's gradient, whose A is transposed."""
         return hints(value(self.a).stride())[-1] != 1
+
+    @property
+    def stores_copies(self) -> bool:
+        """Whether the epilogue can store fp8 copies, whose blocks run along the matmul's rows."""
+        return type(self) is Matmul and len(self.sizes) == 3
 
     @property
     def broadcast_inputs(self) -> list[Node]:

@@ -6,11 +6,12 @@ from torch.fx import Node
 
 from epifuse.backend.forms.convolutions import convolution_of
 from epifuse.backend.forms.explicit import explicit_of
+from epifuse.backend.forms.fp8 import fp8_matmul_of
 from epifuse.backend.forms.grouped import grouped_of
 from epifuse.backend.forms.matmuls import Matmul, matmul_of
 from epifuse.backend.forms.scaled import scaled_of
 
-_RECOGNIZERS = (matmul_of, convolution_of, grouped_of, scaled_of, explicit_of)
+_RECOGNIZERS = (matmul_of, convolution_of, grouped_of, scaled_of, fp8_matmul_of, explicit_of)
 
 
 def any_matmul_of(node: Node) -> Matmul | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from epifuse.backend.forms.fp8 import Fp8Matmul
 from epifuse.backend.forms.matmuls import Argument, Matmul, size_of
 from epifuse.backend.graph.operations import shape
 from epifuse.backend.graph.roles import Roles, RowAxes, row_roles
@@ -18,8 +19,10 @@ class Transposed(Matmul):
     """The node `b @ a`, which runs as `a.T @ b.T` and stores its results transposed."""
 
     @classmethod
-    def of(cls, matmul: Matmul) -> "Transposed | None":
-        """Return the transpose of `matmul`, if that is a plain weight gradient."""
+    def of(cls, matmul: Matmul) -> Matmul | None:
+        """Return the transpose of `matmul`, if that is a plain or an fp8 weight gradient."""
+        if isinstance(matmul, Fp8Matmul):
+            return matmul.transposed()
         is_plain = matmul.node.target is torch.ops.aten.mm.default
         if not (is_plain and matmul.sums_over_tokens and matmul.sizes[0].is_static):
             return None

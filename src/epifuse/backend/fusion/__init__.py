@@ -5,7 +5,9 @@
 - `grouping`: which matmuls may share a kernel.
 - `regions`: all the nodes that an epilogue could compute.
 - `cut`: which of those to fuse, by the memory traffic on each side.
-- `epilogues`, `moments`, `layouts`: their Program.
+- `epilogues`, `moments`, `layouts`, `copies`: their Program.
 - `estimates`, `choice`: its time, and whether that beats Inductor's.
 - `replace`: the call in their place.
+
+`quantizers` then builds kernels for the fp8 copies that no epilogue stores, from the same parts.
 """

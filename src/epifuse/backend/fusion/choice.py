@@ -1,11 +1,13 @@
 """Chooses the fastest way to run a group of matmuls: with one of its epilogues, or not fused."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from torch.fx import Node
 
 from epifuse.backend.forms.recognition import any_matmul_of
+from epifuse.backend.fusion.copies import fits_an_epilogue, quantizers_of, standalone_bytes
 from epifuse.backend.fusion.cut import Cuts
 from epifuse.backend.fusion.epilogues import Epilogue, LoweringFailed, epilogue_of
 from epifuse.backend.fusion.estimates import Estimate, fused_estimate, traffic_us
@@ -48,25 +50,38 @@ def choose(group: Group, target: Target) -> Choice:
 def _best_cut(region: Region, target: Target) -> Choice:
     cuts, matmuls = Cuts(region), region.group.matmuls
     unfused_us = sum(_library_us(matmul.node, target) for matmul in matmuls)
-    unfused_us += traffic_us(cuts.inductor_bytes([matmul.node for matmul in matmuls]), target)
+
+    def remaining_us(fused: Collection[Node], taken: Collection[Node] = ()) -> float:
+        left = (node for node in quantizers_of(region, fused) if node not in taken)
+        return traffic_us(cuts.inductor_bytes(fused) + standalone_bytes(left), target)
+
+    unfused_us += remaining_us([matmul.node for matmul in matmuls])
     choices: list[Choice] = []
-    refusal = Unfusable()
-    for attempt, fused in enumerate(cuts.candidates()):
+    refusal, rounds_every_step = Unfusable(), inductor_config.emulate_precision_casts
+    for attempt, fused, quantizers in _attempts(region, cuts):
         if attempt and not choices and len(fused) == len(matmuls) > 1:
             break  # fewer matmuls may be able to keep an epilogue
         try:
-            epilogue = epilogue_of(region, fused, inductor_config.emulate_precision_casts)
+            epilogue = epilogue_of(region, fused, rounds_every_step, quantizers)
             estimate = fused_estimate(epilogue, target)
         except Unfusable as error:
             refusal = error
             continue
-        fused_us = estimate.time_us + traffic_us(cuts.inductor_bytes(fused), target)
+        fused_us = estimate.time_us + remaining_us(fused, quantizers)
         choices.append(Choice(region, epilogue, estimate, fused_us, unfused_us))
         if target.fuses_regardless:
             break
     if not choices:
         raise refusal
     return min(choices, key=lambda choice: choice.fused_us)
+
+
+def _attempts(region: Region, cuts: Cuts) -> Iterator[tuple[int, frozenset[Node], list[Node]]]:
+    """Yield each cut with its index: first with the quantizers that it can take, then with none."""
+    for index, fused in enumerate(cuts.candidates()):
+        if fitting := [q for q in quantizers_of(region, fused) if fits_an_epilogue(region, q)]:
+            yield index, fused, fitting
+        yield index, fused, []
 
 
 def _library_us(node: Node, target: Target) -> float:

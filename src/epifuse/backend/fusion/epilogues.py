@@ -1,8 +1,10 @@
 """Turns the fused side of a Region's cut into a Program, and the arguments of its call."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +12,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from epifuse.backend.forms.matmuls import Argument, Matmul, size_of
+from epifuse.backend.fusion.copies import with_copies
 from epifuse.backend.fusion.layouts import has_fixed_column_strides, stored_order
 from epifuse.backend.fusion.moments import over_rows
 from epifuse.backend.fusion.regions import Region, Term
 from epifuse.backend.graph.aliases import storages
+from epifuse.backend.graph.fp8_operators import source_of
 from epifuse.backend.graph.operations import (
     CAST,
     Kind,
@@ -26,7 +30,7 @@ from epifuse.backend.graph.operations import (
     value,
 )
 from epifuse.backend.graph.roles import RowAxes, Rows, Unfusable
-from epifuse.backend.graph.sizes import ONE, Shape, Size
+from epifuse.backend.graph.sizes import ONE, Shape, Size, product
 from epifuse.dispatch.args.subclass_operands import Wrapping
 from epifuse.errors import StepError
 from epifuse.formats.numerics.dtypes import FP8, compute_dtype
@@ -56,6 +60,7 @@ class Epilogue(NamedTuple):
     outputs: list[Output]
     computed: list[Node]  # the members and producers, in the graph's order
     wrappings: tuple[Wrapping, ...]
+    quantizers: Sequence[Node] = ()  # the calls of `fp8_copies` whose results follow the outputs
 
 
 class LoweringFailed(Exception):
@@ -71,16 +76,23 @@ class _Ref(NamedTuple):
     step: int
 
 
-def epilogue_of(region: Region, fused: Collection[Node], rounds_every_step: bool) -> Epilogue:
+def epilogue_of(
+    region: Region,
+    fused: Collection[Node],
+    rounds_every_step: bool,
+    quantizers: Sequence[Node] = (),
+) -> Epilogue:
     """Return the Epilogue that computes the members `fused`. Raises `Unfusable` or LoweringFailed.
 
     Like Inductor's kernels, it keeps values in fp32 until they are stored. With
-    `rounds_every_step`, it rounds each to its dtype, as eager PyTorch does.
+    `rounds_every_step`, it rounds each to its dtype, as eager PyTorch does. It also stands in for
+    `quantizers`, which are calls of `fp8_copies` that read those members.
     """
-    stored = _stored_members(region, fused)
+    stored = _stored_members(region, fused, quantizers)
     if len(stored) > MAX_RESULTS:
         raise Unfusable(f"it would store {len(stored)} tensors, and the limit is {MAX_RESULTS}")
-    writer = _ScriptWriter(region, stored, rounds_every_step)
+    quantized = [*map(source_of, quantizers)]
+    writer = _ScriptWriter(region, stored, quantized, rounds_every_step)
     for term in writer.terms:
         loaded = (
             each for each in region.operands.get(term, {}).values() if each not in region.operands
@@ -88,7 +100,7 @@ def epilogue_of(region: Region, fused: Collection[Node], rounds_every_step: bool
         if not all(map(has_fixed_column_strides, loaded)):
             raise LoweringFailed(term.node, "the layout of its operand changes from call to call")
     outputs = [Output(node, stored_order(region.term(node))) for node in stored]
-    results = tuple(map(writer.result, outputs))
+    results = *map(writer.result, outputs), *map(writer.unrounded_result, quantized)
     try:
         program = _lowered(writer.script(), results)
     except StepError as error:
@@ -96,9 +108,11 @@ def epilogue_of(region: Region, fused: Collection[Node], rounds_every_step: bool
             raise Unfusable(error.reason) from error
         raise LoweringFailed(writer.origins[error.step], error.reason) from error
     matmuls = region.group.matmuls
+    program = with_copies(program, quantizers) if quantizers else program
     program, operands, trailing, wrappings = matmuls[0].bind(program, matmuls, writer.axes)
     computed = sorted({term.node for term in writer.terms if term in region.operands})
-    return Epilogue(program, operands, [*writer.arguments, *trailing], outputs, computed, wrappings)
+    tensors = [*writer.arguments, *trailing]
+    return Epilogue(program, operands, tensors, outputs, computed, wrappings, quantizers)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -107,13 +121,15 @@ def _lowered(script: Script, results: tuple[int, ...]) -> Program:
     return lower_exactly(script, results)
 
 
-def _stored_members(region: Region, fused: Collection[Node]) -> list[Node]:
-    """Return those of `fused` that the rest of the graph reads.
+def _stored_members(
+    region: Region, fused: Collection[Node], quantizers: Collection[Node]
+) -> list[Node]:
+    """Return those of `fused` that the rest of the graph reads, apart from `quantizers`.
 
     A slice stays a view of its base if the base is stored anyway, or if little else would be.
     """
     stored: list[Node] = []
-    kept = set(fused)
+    kept = {*fused, *quantizers}
     for node in region.members:
         if node not in kept:
             continue
@@ -160,13 +176,21 @@ class _ScriptWriter:
         origins: For each step, the node that it comes from.
     """
 
-    def __init__(self, region: Region, stored: Collection[Node], rounds_every_step: bool) -> None:
+    def __init__(
+        self,
+        region: Region,
+        stored: Collection[Node],
+        quantized: Collection[Node],
+        rounds_every_step: bool,
+    ) -> None:
         self._region, self._stored, self._rounds_every_step = region, stored, rounds_every_step
         matmuls = region.group.matmuls
         self.terms: dict[Term, None] = {}
-        for node in [*(matmul.node for matmul in matmuls), *stored]:
+        for node in [*(matmul.node for matmul in matmuls), *stored, *quantized]:
             self._collect(region.term(node))
         self.axes = RowAxes().refined(role for term in self.terms for role in term.roles)
+        if quantized and len(self.axes.steps) > 2:  # a copy's blocks may cross between sequences
+            self._merge_axes()
         dims = self._split(region.term(matmuls[0].node))
         self._leading = [axis for dim in matmuls[0].accumulator_order[:-1] for axis in dims[dim]]
         # A backward pass compares a stored value with its stored maximum, or subtracts the two.
@@ -198,6 +222,30 @@ class _ScriptWriter:
         order = self._axes_of(term, output.order)
         ordered = self._call(torch.permute, self._rounded[output.node], order)
         return self._call(Tensor.contiguous, ordered).step
+
+    def unrounded_result(self, matrix: Node) -> int:
+        """Add the steps that give a member in fp32, to be quantized, and return the last one."""
+        self._origin = matrix
+        in_fp32 = self._call(Tensor.to, self._values[self._region.term(matrix)], torch.float32)
+        return self._call(Tensor.contiguous, in_fp32).step
+
+    def _merge_axes(self) -> None:
+        """Make one leading axis of them all, or raise `Unfusable`."""
+        for term in self.terms:
+            rows = [role.size for role in term.roles if role]
+            if rows and product(rows) != self.axes.row_count:
+                raise Unfusable("it reads a value for each sequence, or for each position")
+            is_stored = term.node in self._stored
+            if is_stored or term not in self._region.operands:
+                order = stored_order(term) if is_stored else range(len(term.roles))
+                roles = [term.roles[dim] for dim in order if shape(term.node)[dim] != ONE]
+                pairs = itertools.pairwise(roles)
+                joins = sum(
+                    bool(outer and inner and outer.step == inner.span) for outer, inner in pairs
+                )
+                if joins < len(rows) - 1:
+                    raise Unfusable("a tensor has other dimensions between its rows")
+        self.axes = replace(self.axes, is_merged=True)
 
     def _collect(self, root: Term) -> None:
         pending = [root]
@@ -265,6 +313,8 @@ class _ScriptWriter:
 
     def _multiply(self, matmul: Matmul, total: _Ref, term: Term) -> _Ref:
         """Add the steps that turn the accumulator `total` into the value of the matmul's node."""
+        if matmul.bias and not matmul.HAS_PRODUCT:
+            return self._broadcast(matmul.bias, term)
         order = self._axes_of(term, matmul.accumulator_order)
         if order != sorted(order):
             total = self._call(torch.permute, total, [*map(order.index, sorted(order))])

@@ -20,6 +20,7 @@ from epifuse.ir.graph import Program
 from epifuse.plan.problem.layout import View
 from epifuse.plan.search.planner import gemm_cycles
 from epifuse.plan.standalone.row_reduce import RowReduceKernel
+from epifuse.routes.bind.report import Route
 from epifuse.routes.fused import HopperRoute
 from epifuse.routes.select import select_route
 
@@ -37,7 +38,7 @@ class _Strided(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    route: HopperRoute
+    route: Route
     time_us: float
 
 
@@ -46,6 +47,14 @@ def traffic_us(size_bytes: float, target: Target) -> float:
 
 
 def fused_estimate(epilogue: Epilogue, target: Target) -> Estimate:
+    """Plan and time the call. Raises `Unfusable` if no GEMM kernel can run it."""
+    route = planned_route(epilogue, target)
+    if not isinstance(route, HopperRoute):
+        raise Unfusable(" ".join(route.plan().notes) or "nothing reads its result")
+    return Estimate(route, _time_us(route, target))
+
+
+def planned_route(epilogue: Epilogue, target: Target) -> Route:
     """Plan the call at the sizes that were traced. Raises `Unfusable` if no kernel can run it."""
     arguments = [*epilogue.operands, *epilogue.tensors]
     firsts = tuple(arguments.index(argument) for argument in arguments)
@@ -75,22 +84,22 @@ def _planned(
     firsts: Sequence[int],
     wrappings: Sequence[Wrapping],
     target: Target,
-) -> Estimate:
+) -> Route:
     """`firsts` has, for each tensor, the first slot that holds the same one."""
     distinct = [*map(_meta, layouts)]
     tensors = wrapped([distinct[slot] for slot in firsts], wrappings)
     call = Footprint(program, tensors, [None] * len(program.results))
     config = target.planning_config
     try:
-        route = select_route(
-            program, call.rows, call.layouts, call.a_sources, target.device, config
-        )
+        return select_route(program, call.rows, call.layouts, call.a_sources, target.device, config)
     except ValueError as error:
         raise Unfusable(f"no kernel can run it ({error})") from error
-    if not isinstance(route, HopperRoute):
-        raise Unfusable(" ".join(route.plan().notes) or "nothing reads its result")
+
+
+@functools.lru_cache(maxsize=1024)
+def _time_us(route: HopperRoute, target: Target) -> float:
     gemm_us = gemm_cycles(route.problem, route.config, route.gpu) / _CYCLES_PER_US
-    return Estimate(route, gemm_us + traffic_us(_other_bytes(route), target))
+    return gemm_us + traffic_us(_other_bytes(route), target)
 
 
 def _other_bytes(route: HopperRoute) -> float:

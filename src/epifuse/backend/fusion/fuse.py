@@ -16,6 +16,7 @@ from epifuse.backend.graph.ordering import number_segments
 from epifuse.backend.graph.roles import Unfusable
 from epifuse.backend.target import Target
 from epifuse.plan.config import Config
+from epifuse.routes.bind.report import Route
 from epifuse.routes.compile_ahead import Ahead
 from epifuse.torch_compat.backend import outside_dispatch_modes
 
@@ -63,7 +64,8 @@ def _fuse(nodes: Sequence[Node], config: Config, observer: Observer) -> bool:
     try:
         with outside_dispatch_modes():
             choice = choose(group, target)
-        if not (choice.pays or target.fuses_regardless):
+        has_no_rival = len(matmuls) == 1 and not matmuls[0].HAS_LIBRARY_KERNEL
+        if not (choice.pays or target.fuses_regardless or has_no_rival):
             raise Unfusable(matmuls[0].NO_GAIN)
         observer(matmuls, choice, None)
         insert_call(choice.epilogue, group.place, target.config)
@@ -75,9 +77,15 @@ def _fuse(nodes: Sequence[Node], config: Config, observer: Observer) -> bool:
         _log.warning("Left %s to Inductor, after an error in epifuse.", nodes, exc_info=True)
         observer(matmuls, None, f"of an error in epifuse: {error!r}")
         return True
-    if target.runs_fused_kernels:  # NVRTC then works while Inductor compiles the rest
+    if target.runs_fused_kernels:
+        Ahead.runs_a_model |= not all(size.is_static for size in matmuls[0].sizes)
+    compile_early(choice.estimate.route, target)
+    return True
+
+
+def compile_early(route: Route, target: Target) -> None:
+    """Have NVRTC work on the kernels of `route` while Inductor compiles the rest."""
+    if target.runs_fused_kernels:
         from epifuse.runtime.compile_queue import QUEUE  # cuda-bindings is absent where CUDA is
 
-        Ahead.runs_a_model |= not all(size.is_static for size in matmuls[0].sizes)
-        QUEUE.start_now(choice.estimate.route.sources)
-    return True
+        QUEUE.start_now(route.sources)

@@ -11,6 +11,7 @@ from torch.fx import Node
 from epifuse.backend.forms.matmuls import Matmul
 from epifuse.backend.forms.recognition import multiplies
 from epifuse.backend.forms.transposed import Transposed
+from epifuse.backend.graph.fp8_operators import FP8_COPIES
 from epifuse.backend.graph.operations import CAST, Kind, operation_of, runs_in_a_library, users
 from epifuse.backend.graph.ordering import Horizon, segment_of
 from epifuse.dispatch.args.operands import MAX_MATMULS
@@ -116,7 +117,7 @@ def _are_neighbours(first: Node, last: Node) -> bool:
     """Whether only glue and a few other matmuls lie between the two nodes."""
     between, node = 0, first
     while (node := node.next) is not last:
-        if runs_in_a_library(node):
+        if runs_in_a_library(node) and node.target is not FP8_COPIES:
             between += 1
             if between > _MOST_BETWEEN or not multiplies(node):
                 return False

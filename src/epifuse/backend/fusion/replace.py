@@ -7,7 +7,8 @@ from torch.fx import Node
 
 from epifuse.backend.fusion.epilogues import Epilogue
 from epifuse.backend.graph.edits import call, erase_unused, hoist, permuted, reshaped, sink
-from epifuse.backend.graph.operations import memory_order, shape
+from epifuse.backend.graph.fp8_operators import read_copies
+from epifuse.backend.graph.operations import memory_order, shape, value
 from epifuse.dispatch.args.config_json import config_text
 from epifuse.dispatch.args.subclass_operands import wrappings_text
 from epifuse.plan.config import Config
@@ -40,7 +41,12 @@ def insert_call(epilogue: Epilogue, place: Node, config: Config) -> None:
             reordered = permuted(place, in_memory, [*map(order.index, expected)])
             in_memory = call(place, _CLONE, reordered, memory_format=torch.contiguous_format)
         replacements[node] = permuted(place, in_memory, [*map(expected.index, range(len(order)))])
+    copies = (items for node in epilogue.quantizers for items in read_copies(node).values())
+    for index, items in enumerate(copies):
+        for item in items:
+            position = len(epilogue.outputs) + 2 * index + (value(item).dtype is torch.float32)
+            replacements[item] = call(place, operator.getitem, results, position)
     for node, replacement in replacements.items():
         node.replace_all_uses_with(replacement)
     sink(replacements.values(), place)  # the first terms of a sum had earlier users
-    erase_unused(epilogue.computed)
+    erase_unused([*replacements, *epilogue.computed])

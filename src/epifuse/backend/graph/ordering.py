@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from epifuse.backend.graph.fp8_operators import FP8_COPIES
 from epifuse.backend.graph.operations import operation_of, runs_in_a_library
 from epifuse.torch_compat import OpOverload, schema_of
 
@@ -64,8 +65,11 @@ class Horizon:
 
 
 def _is_glue(node: Node) -> bool:
-    """Whether Inductor would generate the node's code, and may run it at any time."""
-    if node.op == "get_attr" or node.target is operator.getitem or operation_of(node):
+    """Whether Inductor would generate the node's code, and may run it at any time.
+
+    A quantizer is as cheap as such code, and moves likewise.
+    """
+    if node.op == "get_attr" or node.target in (operator.getitem, FP8_COPIES) or operation_of(node):
         return True
     if not isinstance(node.target, OpOverload):
         return isinstance(node.meta.get("val"), torch.SymInt)

@@ -52,6 +52,9 @@ class RowAxes:
 
     steps: frozenset[Size] = frozenset({ONE})
     is_fixed: bool = False  # the kernel knows only these axes, as for a convolution's pixels
+    # There is one axis, of all the rows. It takes the place of the innermost dimension of rows, and
+    # the others get a size of 1. That is right for a tensor that spans all the rows, or none.
+    is_merged: bool = False
 
     def refined(self, roles: Iterable[Rows | None]) -> "RowAxes":
         """Return axes that can express `roles` too, or raise `Unfusable`."""
@@ -75,9 +78,18 @@ class RowAxes:
         pairs = itertools.pairwise(sorted(within, key=lambda step: -step.hint))
         return [Rows(inner, outer.over(inner) or ONE) for outer, inner in pairs]
 
+    @property
+    def row_count(self) -> Size:
+        return max(self.steps, key=lambda step: step.hint)
+
     def split(self, sizes: Shape, roles: Roles) -> list[list[Rows | Size]]:
         """Return, for each dimension, its leading axes, or else its size."""
         pairs = zip(sizes, roles, strict=True)
+        if self.is_merged:
+            whole = Rows(ONE, self.row_count)
+            return [
+                [(whole if role.step == ONE else ONE) if role else size] for size, role in pairs
+            ]
         return [[*self.axes(role)] if role else [size] for size, role in pairs]
 
 

@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from epifuse.backend.forms.matmuls import matmul_of
+from epifuse.backend.graph.fp8_operators import FP8_MM
 from epifuse.backend.graph.identities import define_identity, read_through
 from epifuse.backend.graph.operations import (
     CAST,
@@ -53,7 +54,7 @@ def mark_stored_values(joint_graph: Graph, config: Config) -> None:
     for node in joint_graph.nodes:
         if is_forward(node):
             stored.append(_table(node) if node.target in _COSTLY else None)
-            stored.append(_residual_sum(node) if matmul_of(node) else None)
+            stored.append(_residual_sum(node) if matmul_of(node) or node.target is FP8_MM else None)
         elif node.target is aten.eq.Tensor:
             searched.append(_searched(node))
     free = (
@@ -95,7 +96,12 @@ def _is_kept_selection(node: Node) -> bool:
         if not (is_passed_on or node.target is operator.getitem):
             return False
         node = node.all_input_nodes[0]
-    return node.meta.get("recompute") not in _RECOMPUTED
+    return not is_recomputed(node)
+
+
+def is_recomputed(node: Node) -> bool:
+    """Whether a checkpoint has the backward pass compute this node of a joint graph again."""
+    return node.meta.get("recompute") in _RECOMPUTED
 
 
 def _residual_sum(matmul: Node) -> Node | None:

@@ -8,5 +8,6 @@
 - `backend.py`: whole models under `torch.compile(backend="epifuse")`. `workloads.py` lists them,
   `plain_models.py` defines two, `contestants.py` runs each in a process of its own, and
   `comparison.py` checks and times those processes.
+- `fp8_training.py`: models and MLPs in fp8, against torchao and against 16 bits.
 - `distributed.py`: a tensor-parallel layer, with one process for each GPU.
 """

@@ -25,7 +25,7 @@ from epifuse.runtime.compile_threads import cores
 
 OURS = "epifuse"
 
-_BYTES_PER_WORKLOAD = 10 * 2**30  # on average, for both sides, while they compile
+_BYTES_PER_SIDE = 5 * 2**30  # on average, while it compiles
 _LOSS_TOLERANCE = 2**-7
 
 
@@ -35,18 +35,23 @@ class Row(NamedTuple):
     Attributes:
         sides: Ours, and then the peer that its results are checked against.
         autotuned: Further peers, which time their kernels and so need the GPU to themselves.
+        also_ours: Other ways to use epifuse. Each has a line of its own, against the same peers.
+        shows_errors: Whether to report how far each side's gradients are from the first peer's.
     """
 
     workload: Workload
     sides: Mapping[str, Side]
     autotuned: Mapping[str, Side] = {}
+    also_ours: Mapping[str, Side] = {}
+    shows_errors: bool = False
 
 
 def cases_of(rows: Sequence[Row], dtype: torch.dtype) -> list[Callable[[], list[Measurement]]]:
     """A case has as many rows as can compile at once, of those whose packages are here."""
     rows = [row for row in rows if all(map(importlib.util.find_spec, row.workload.packages))]
     memory = torch.cuda.get_device_properties().total_memory
-    count = max(min(cores() // 2, memory // _BYTES_PER_WORKLOAD), 1)
+    sides = max((len(row.sides) + len(row.also_ours) for row in rows), default=1)
+    count = max(min(cores(), memory // _BYTES_PER_SIDE) // sides, 1)
     return [
         partial(compare, rows[start : start + count], dtype) for start in range(0, len(rows), count)
     ]
@@ -63,14 +68,14 @@ def compare(rows: Sequence[Row], dtype: torch.dtype) -> list[Measurement]:
                 processes.callback(started[name].close)
             return started
 
-        running = [start(row, row.sides) for row in rows]
+        running = [start(row, {**row.sides, **row.also_ours}) for row in rows]
         wait([each.first_step for contestants in running for each in contestants.values()])
         measurements = []
         for row, contestants in zip(rows, running, strict=True):
-            title, (_, peer) = row.workload.title, row.sides
+            title, (_, peer, *_) = row.workload.title, row.sides
             try:
                 contestants |= start(row, row.autotuned, cores())
-                measurements += _measure(row.workload, contestants)
+                measurements += _measure(row, contestants)
             except Exception:
                 print(f"{title} failed:", file=sys.stderr)
                 traceback.print_exc()
@@ -80,40 +85,47 @@ def compare(rows: Sequence[Row], dtype: torch.dtype) -> list[Measurement]:
         return measurements
 
 
-def _measure(workload: Workload, row: Mapping[str, Contestant]) -> list[Measurement]:
-    firsts = {side: contestant.first_step.result() for side, contestant in row.items()}
-    ours, peer, *_ = firsts.values()
-    check(workload, ours, peer)
-    times = side_by_side(row)
-    peaks = {side: contestant.submit(Step.peak_bytes).result() for side, contestant in row.items()}
-    steps = [
-        Measurement(
-            workload.title,
-            side,
-            times[OURS],
-            times[side],
-            ours_bytes=peaks[OURS],
-            peer_bytes=peaks[side],
-        )
-        for side in row
-        if side != OURS
-    ]
-    return [
-        *steps,
-        Measurement(workload.title, "first step", 1e6 * ours.seconds, 1e6 * peer.seconds),
-    ]
+def _measure(row: Row, contestants: Mapping[str, Contestant]) -> list[Measurement]:
+    firsts = {side: contestant.first_step.result() for side, contestant in contestants.items()}
+    titles = {side: f"{row.workload.title}, {side}" for side in row.also_ours}
+    titles = {OURS: row.workload.title, **titles}
+    peers = [side for side in contestants if side not in titles]
+    baseline = firsts[peers[0]]
+    for side in titles:
+        check(row.workload, firsts[side], baseline)
+    times = side_by_side(contestants)
+    peaks = {side: each.submit(Step.peak_bytes).result() for side, each in contestants.items()}
+    errors = {
+        side: relative_error(first.gradients, baseline.gradients)
+        for side, first in firsts.items()
+        if row.shows_errors and first is not baseline
+    }
+    measurements = []
+    for ours, title in titles.items():
+        measurements += [
+            Measurement(
+                *(title, peer, times[ours], times[peer]),
+                ours_bytes=peaks[ours],
+                peer_bytes=peaks[peer],
+                ours_error=errors.get(ours),
+                peer_error=errors.get(peer),
+            )
+            for peer in peers
+        ]
+        seconds = firsts[ours].seconds, baseline.seconds
+        measurements.append(Measurement(title, "first step", 1e6 * seconds[0], 1e6 * seconds[1]))
+    return measurements
 
 
 def check(workload: Workload, ours: FirstStep, peer: FirstStep) -> None:
-    """Raise unless the loss and the gradients, or else the output, agree with the peer's."""
+    """Raise unless the loss or the output, and any gradients, agree with the peer's."""
     if ours.gradients.keys() != peer.gradients.keys():
         raise AssertionError("The parameters that have gradients differ from the peer's.")
     comparisons = [("output", ours.output, peer.output, workload.tolerance)]
     if workload.trains:
-        comparisons = [
-            ("loss", ours.output, peer.output, _LOSS_TOLERANCE),
-            ("gradient", ours.gradients, peer.gradients, workload.tolerance),
-        ]
+        if peer.output["output"].size == 1:
+            comparisons = [("loss", ours.output, peer.output, _LOSS_TOLERANCE)]
+        comparisons.append(("gradient", ours.gradients, peer.gradients, workload.tolerance))
     for name, actual, expected, bound in comparisons:
         if not (error := relative_error(actual, expected)) <= bound:
             raise AssertionError(f"The {name} differs from the peer's by {error:.1%}.")

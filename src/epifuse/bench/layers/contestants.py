@@ -53,7 +53,7 @@ class Step:
         torch.manual_seed(0)
         with torch.device(device):
             instance = workload.build(workload, dtype)
-        self.model, _, self._inputs = instance
+        self.model, _, self._inputs, self._output_grad = instance
         self.model.train(workload.trains)
         self._function = side(instance)
         self._trains, self._device = workload.trains, torch.get_device_module(device)
@@ -66,7 +66,7 @@ class Step:
         output: Tensor = getattr(result, "loss", result)
         del result  # a trainer does not keep the logits through the backward pass
         if self._trains:
-            output.backward()
+            output.backward(self._output_grad)
         return output
 
     def seconds(self, repeats: int = 1) -> float:

@@ -15,12 +15,14 @@ from epifuse.bench.layers.plain_models import Dit, Gpt
 class Instance(NamedTuple):
     """A model, and the function of it that is compiled, with that function's inputs.
 
-    The function returns a loss in training, or a transformers output that holds one.
+    The function returns a loss in training, or a transformers output that holds one. Or else it
+    returns a tensor whose gradient is `output_grad`.
     """
 
     model: nn.Module
     function: Callable[..., Any]
     inputs: tuple[Tensor, ...]
+    output_grad: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def _decoder(workload: Workload, dtype: torch.dtype) -> Instance:
 
 def _decoder_with_logits(workload: Workload, dtype: torch.dtype) -> Instance:
     """The function returns all that the module does, as under `torch.compile(model)`."""
-    model, _, inputs = _decoder(workload, dtype)
+    model, _, inputs, _ = _decoder(workload, dtype)
     return Instance(model, lambda tokens: model(input_ids=tokens, labels=tokens), inputs)
 
 
