@@ -294,21 +294,25 @@ def test_inductor_runs_it_with_default_options_and_caches_each_precision_apart(t
             assert error(results_and_gradients(compiled, inputs)[0], linear(*inputs)) < 2**-8
 
 
-def test_inductor_generates_no_kernel_for_a_gated_mlp_of_any_length(target):
+def test_inductor_compiles_a_gated_mlp_once_and_generates_no_kernel(target):
     torch.compiler.reset()
     options = {"precision": "fp8", "config": target.config()}
     compiled = torch.compile(gated, backend=compile_graph, options=options)
-    (_, *weights), codes = gated_inputs(target, 1), []
+    _, *weights = gated_inputs(target, 1)
 
     def marked(x, *weights):
         torch._dynamo.mark_dynamic(x, 0)
         return compiled(x, *weights)
 
-    for tokens in 200, 60, 256:
-        inputs = [target.normal(tokens, WIDTH), *weights]
-        codes += run_and_get_code(assert_follows_the_recipe, marked, gated, inputs)[1][:2]
-    assert {code.count("= epifuse_call") for code in codes} == {5, 7}
+    def check(tokens):
+        assert_follows_the_recipe(marked, gated, [target.normal(tokens, WIDTH), *weights])
+
+    _, codes = run_and_get_code(check, 200)
+    assert [code.count("= epifuse_call") for code in codes] == [5, 7]
     assert not any("async_compile.cpp" in code or "triton.jit" in code for code in codes)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(60)
+        check(256)
 
 
 def meta(*shape, dtype=torch.bfloat16):

@@ -1,5 +1,6 @@
 """`compile_graph`, which `torch.compile(model, backend="epifuse")` calls for each graph."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from epifuse.torch_compat.backend import (
     compile_fx,
     inductor_config,
     inductor_options,
+    knowing_row_major_matrices_are_dense,
     reset_cuda_graphs,
 )
 
@@ -90,7 +92,8 @@ def compile_with(
         with inductor_config.patch(options):  # some options change the decompositions
             whole = (*KEPT_WHOLE, EMBEDDING_GRADIENT)
             hooks["decompositions"] = DecompositionsExcept(tuple(map(str, whole)))
-    compiled = compile_fx(module, example_inputs, config_patches=options, **hooks)
+    with knowing_row_major_matrices_are_dense() if fp8 else contextlib.nullcontext():
+        compiled = compile_fx(module, example_inputs, config_patches=options, **hooks)
     return reattaching(compiled, returned)
 
 

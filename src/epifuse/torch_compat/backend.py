@@ -8,7 +8,9 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 
@@ -114,6 +116,29 @@ def visible_outputs(graph: torch.fx.Graph) -> list[torch.fx.Node]:
     results = tree_leaves(output.args)
     visible = output.meta.get("user_visible_output_idxs", range(len(results)))
     return [results[index] for index in visible]
+
+
+@contextlib.contextmanager
+def knowing_row_major_matrices_are_dense() -> Iterator[None]:
+    """Keep Inductor from guarding on whether a row-major matrix that it returns has one column.
+
+    It adds that guard to find out if the matrix is dense, which it is either way. The scales of a
+    saved fp8 copy have a column for each 128 tokens, so a short batch would compile again.
+    """
+    prims = require("torch:_prims_common", _BACKEND)
+    is_known = require("torch.fx.experimental.symbolic_shapes:statically_known_true", _BACKEND)
+
+    def is_dense(usual: Callable[[torch.Tensor], bool], x: torch.Tensor) -> bool:
+        if x.layout == torch.strided and x.dim() == 2 and is_known(x.stride(1) == 1):
+            row_lengths = x.shape[1], torch.sym_max(x.shape[1], 1)
+            return any(is_known(x.stride(0) == length) for length in row_lengths) or usual(x)
+        return usual(x)
+
+    with contextlib.ExitStack() as patches:
+        for name in "is_non_overlapping_and_dense", "is_non_overlapping_and_dense_or_false":
+            if usual := getattr(prims, name, None):  # releases differ in the name
+                patches.enter_context(mock.patch.object(prims, name, partial(is_dense, usual)))
+        yield
 
 
 def input_position(placeholder: torch.fx.Node) -> int | None:
