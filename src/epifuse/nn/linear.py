@@ -90,10 +90,14 @@ class Linear(torch.nn.Module):
         return run_layer(self._matmul, input, self.in_features, self.activation)
 
     def _matmul(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:
-        if self.precision:
-            stage = Fp8Stage(self.weight.T, over_axes(epilogue, rows.dim()), self.bias)
-            return fp8_chain(rows, stage)
-        return matmul(rows, self.weight.T, epilogue, self.bias)  # type: ignore[no-any-return]
+        if not self.precision:
+            return matmul(rows, self.weight.T, epilogue, self.bias)  # type: ignore[no-any-return]
+        rank = 2 if self.activation is None else rows.dim()
+        stage = Fp8Stage(self.weight.T, lambda acc, b: epilogue(with_rank(acc, rank), b), self.bias)
+        result: Tensor = chain(rows.flatten(0, -2), stage)
+        return (
+            result if rows.dim() == 2 else result.flatten(0, rank - 2).unflatten(0, rows.shape[:-1])
+        )
 
     def extra_repr(self) -> str:
         sizes = torch.nn.Linear.extra_repr(self)  # type: ignore[arg-type]
@@ -125,24 +129,13 @@ def run_layer(
     return activation(result) if activation is not None and unfused else result
 
 
-def fp8_chain(x: Tensor, *stages: Fp8Stage) -> Tensor:
-    """Run `stages` on the tokens of `x` as one matrix, since blocks of scales run along tokens."""
-    if x.dim() == 2:
-        return chain(x, *stages)  # type: ignore[no-any-return]
-    return chain(x.flatten(0, -2), *stages).unflatten(0, x.shape[:-1])  # type: ignore[no-any-return]
+def with_rank(acc: Tensor, rank: int) -> Tensor:
+    """Give the matrix `acc` `rank` axes, by adding leading axes of size 1.
 
-
-def over_axes(epilogue: Callable[..., Tensor], rank: int, count: int = 1) -> Callable[..., Tensor]:
-    """Give each of an epilogue's `count` accumulators `rank` axes, of which the first have size 1.
-
-    An activation that counts its axes from the first then still finds the features in `fp8_chain`.
+    Blocks of scales run along the tokens, so an fp8 layer flattens its input to a matrix. With the
+    input's rank, an activation that counts axes from the first still finds the features.
     """
-
-    def on_matrices(*arguments: Any) -> Tensor:
-        accumulators = [acc[(None,) * (rank - 2)] for acc in arguments[:count]]
-        return epilogue(*accumulators, *arguments[count:])[(0,) * (rank - 2)]
-
-    return epilogue if rank == 2 else on_matrices
+    return acc if rank == 2 else acc[(None,) * (rank - 2)]
 
 
 def biased(acc: Tensor, bias: Tensor | None) -> Tensor:

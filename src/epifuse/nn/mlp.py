@@ -19,11 +19,10 @@ from epifuse.nn.linear import (
     as_rows,
     biased,
     checked_activation,
-    fp8_chain,
     has_hooks,
     joined_repr,
-    over_axes,
     precision_repr,
+    with_rank,
 )
 
 # The names of the two linear layers in a `Sequential(Linear, activation, Linear)`.
@@ -78,18 +77,22 @@ class _TwoStages(torch.nn.Module):
             unfused: Tensor = last(self._hidden(*[layer(x) for layer in first]))
             return unfused
 
-        def hidden(*arguments: Any) -> Tensor:
-            accumulators, biases = arguments[: len(first)], arguments[len(first) :]
-            return self._hidden(*map(biased, accumulators, biases))
+        rows, stage = as_rows(x, first[0].in_features), Fp8Stage if precision else Stage
+        rank = rows.dim()
+        flattens = precision is not None and rank > 2
 
-        rows = as_rows(x, first[0].in_features)
-        weights, biases = [layer.weight.T for layer in first], [layer.bias for layer in first]
-        if precision:
-            up = Fp8Stage(weights, over_axes(hidden, rows.dim(), len(first)), *biases)
-            result = fp8_chain(rows, up, Fp8Stage(last.weight.T, biased, last.bias))
-        else:
-            up_stage = Stage(weights, hidden, *biases)
-            result = chain(rows, up_stage, Stage(last.weight.T, biased, last.bias))
+        def hidden(*arguments: Any) -> Tensor:
+            projections = map(biased, arguments[: len(first)], arguments[len(first) :])
+            if not flattens:
+                return self._hidden(*projections)
+            return self._hidden(*[with_rank(acc, rank) for acc in projections])[(0,) * (rank - 2)]
+
+        result: Tensor = chain(
+            rows.flatten(0, -2) if flattens else rows,
+            stage([layer.weight.T for layer in first], hidden, *[layer.bias for layer in first]),
+            stage(last.weight.T, biased, last.bias),
+        )
+        result = result.unflatten(0, x.shape[:-1]) if flattens else result
         return result[0] if x.dim() == 1 else result
 
     def extra_repr(self) -> str:

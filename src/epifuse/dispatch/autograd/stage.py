@@ -208,9 +208,11 @@ class BackwardContext:
         needed = joint_graph.among_reached(needs.gradients(joint_graph), arrived)
         scaled = self._scaled_accumulators(needed, arrived, scalars, launches.config)
         targets = [self.dtype] * count + self.tensor_dtypes
-        if self.stage.precision:  # a gradient that is only quantized needs no more than bf16's bits
-            while scaled:
-                targets[scaled.pop()] = torch.bfloat16
+        if self.stage.precision:  # bf16 needs no scale, and is precise enough on the way to fp8
+            targets = [
+                torch.bfloat16 if at in scaled else dtype for at, dtype in enumerate(targets)
+            ]
+            scaled = []
         fused_term = None
         # Finding a scale takes two passes over the gradient, between which a fused upstream
         # matmul's result would have to wait in fp32.
