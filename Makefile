@@ -14,7 +14,9 @@ test: .venv/ready
 # Every part of the kernels once, and some random combinations of them. It needs a GPU.
 quick: .venv/ready
 	$(BIN)/pytest -q -n auto -m gpu tests/kernels/test_kernel_parts.py \
-		tests/kernels/test_stress.py::test_combined_features_on_poisoned_workspaces
+		tests/kernels/test_stress.py::test_combined_features_on_poisoned_workspaces \
+		tests/models/test_modules_fp8.py::test_a_gated_mlp_of_many_tiles \
+		tests/moe/test_moe_fp8.py::test_a_layer_of_many_tiles
 
 # Without PyTorch's allocator, each tensor ends where its memory does. cuda-bindings probes the
 # driver for symbols, which would count as errors.
