@@ -206,6 +206,46 @@ def test_any_work_ahead_of_a_layer_gives_the_right_copies(target, name, follows_
     assert all(map(calls, compiled.graphs))
 
 
+def adapted(x, w, down, up):
+    return F.linear(x, w) + F.linear(F.linear(x, down), up) * 2
+
+
+def test_the_fp8_matmuls_come_after_their_lora_tails_and_take_the_epilogue(target):
+    def mlp(x, gate, up, down, *adapters):
+        return F.linear(
+            F.silu(adapted(x, gate, *adapters[:2])) * adapted(x, up, *adapters[2:]), down
+        )
+
+    adapters = [weight(target, *shape) for shape in 2 * [(16, WIDTH), (HIDDEN, 16)]]
+    compiled = in_fp8(mlp, target)
+    assert_follows_the_recipe(compiled, mlp, [*gated_inputs(target, 2, 100), *adapters])
+    (gating,) = (
+        names
+        for names in compiled.fused
+        if "aten.silu.default" in names and "aten.silu_backward.default" not in names
+    )
+    assert gating.count("epifuse.fp8_mm.default") == 2
+    assert "aten.mm.default" not in gating
+
+
+SUMS = {
+    "a term twice": lambda base, tail: (base + base) + tail,
+    "broadcast": lambda base, tail: base[:, None] + tail[None],
+    "a partial sum that is read": lambda base, tail: ((part := base + 1) + tail) * part,
+    "truncated": lambda base, tail: base + tail.int(),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_only_a_plain_sum_is_reordered(target, name):
+    def layer(x, w, narrow, up):
+        return SUMS[name](F.linear(x, w), F.linear(narrow, up))
+
+    inputs = [target.normal(40, WIDTH), weight(target, 256, WIDTH)]
+    inputs += [target.grid(40, 16), target.grid(256, 16)]
+    assert_equals_the_recipe(in_fp8(layer, target), layer, inputs, trains=False)
+
+
 def test_autocast_quantizes_the_parameters_themselves(target):
     def cast(*inputs):
         with torch.autocast(target.device, torch.bfloat16):

@@ -23,6 +23,7 @@ from epifuse.backend.rewrites.cross_entropy import keep_losses
 from epifuse.backend.rewrites.embeddings import EMBEDDING_GRADIENT, rewrite_embedding_gradients
 from epifuse.backend.rewrites.fp8 import merge_quantizers, to_fp8
 from epifuse.backend.rewrites.fp8_layers import Fp8Request
+from epifuse.backend.rewrites.fp8_sums import sum_fp8_terms_last
 from epifuse.backend.rewrites.joins import split_joined_operands
 from epifuse.backend.rewrites.recomputation import recompute_one_activation, recompute_products
 from epifuse.backend.rewrites.saving import mark_stored_values, remove_marks
@@ -100,9 +101,10 @@ def with_passes(
         decompose(graph, [EMBEDDING_GRADIENT])
         remove_identities(graph)
         _attempt(snapshot_copied_inputs, graph)
+        _attempt(move_scales, graph, config)
         if fp8:
             _attempt(merge_quantizers, graph)
-        _attempt(move_scales, graph, config)
+            _attempt(sum_fp8_terms_last, graph)
         _attempt(split_joined_operands, graph, config)
         _attempt(prepare_convolutions, graph, config)
         _attempt(rewrite_stems, graph, config)

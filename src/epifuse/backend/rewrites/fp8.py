@@ -187,9 +187,10 @@ def _quantize(
     quantize = call(before, FP8_COPIES, source, copy.after, copies_text(kinds), config)
     parts = [call(before, operator.getitem, quantize, index) for index in range(2 * len(kinds))]
     # A selective checkpoint may save a matmul's result, and still compute its input again.
-    if is_recomputed(source) and not copy.after:
+    if is_recomputed(source) and not (copy.after or is_recomputed(quantize)):
+        tags = {key: source.meta[key] for key in ("recompute", "ac_graph_id") if key in source.meta}
         for node in quantize, *parts:
-            node.meta["recompute"] = source.meta["recompute"]
+            node.meta.update(tags)
     return dict(zip(kinds, zip(parts[::2], parts[1::2], strict=True), strict=True))
 
 
