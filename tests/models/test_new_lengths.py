@@ -11,6 +11,7 @@ from accelerated import no_codegen
 from backend import assert_as_accurate, compiled_without_codegen
 from cases.models import random_model
 from dry_run import DryRun
+from fake_fp8 import wide_model
 
 import epifuse as ef
 
@@ -47,6 +48,15 @@ def test_a_training_step_needs_no_new_kernel(name, sequences, first_length):
     with DryRun() as run:
         step = training_step(accelerated(name), sequences)
         assert run.unforeseen(step, first_length, LENGTHS) == {}
+
+
+def test_a_step_in_fp8_needs_no_new_kernel():
+    """A wgrad over a single block of tokens has kernels of its own, so these steps have more."""
+    lengths = [length for length in LENGTHS if 3 * length > 128]
+    with DryRun() as run:
+        model = wide_model("llama", num_hidden_layers=1, max_position_embeddings=2048).bfloat16()
+        ef.accelerate(model, precision="fp8", config=ef.Config(route="hopper"))
+        assert run.unforeseen(training_step(model, sequences=3), 700, lengths) == {}
 
 
 @pytest.mark.parametrize("first_length", [40, 1100])

@@ -62,6 +62,11 @@ class QuantizerKernel(NamedTuple):
     reductions: dict[int, View]  # the workspace of each reduction that is saved, by node
 
     @property
+    def depends_on_rows(self) -> bool:
+        """Whether another number of rows may need another kernel. One tile serves them all."""
+        return False
+
+    @property
     def col_tiles(self) -> int:
         return ceil_div(max(value.width for value in self.spec.values), COPY_BLOCK)
 
