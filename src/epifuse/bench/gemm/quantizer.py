@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ def _plain(
 def _normalized(shape: tuple[int, int], options: Options) -> list[Measurement]:
     """Time RMSNorm's scaling as the prologue. An earlier kernel has found each row's factor."""
 
-    def prologue(acc: Tensor, x: Tensor, factor: Tensor, gain: Tensor) -> Tensor:
+    def prologue(acc: Tensor, x: Tensor, factor: Tensor, gain: Tensor) -> Any:
         return torch.broadcast_tensors(x * factor * gain, acc)[0]
 
     x, gain = normal(options, *shape), normal(options, shape[1])

@@ -22,8 +22,10 @@ FLAGS = ("--shape",)
 
 FP8_SHAPES = [(16384, 8192, 2048), (16384, 14336, 4096)]
 # The error that a row may have, relative to its norm. In 16 bits, a peer may round every
-# intermediate. In fp8, the roundings on the way to a gated MLP's gradients add up to about 7%.
-ROW_TOLERANCE, FP8_ROW_TOLERANCE = 2**-5, 2**-3
+# intermediate. In fp8, the roundings on the way to a gated MLP's gradients add up to about 7%,
+# and a row whose terms cancel has several times that, on the reference route too.
+ROW_TOLERANCE, FP8_ROW_TOLERANCE = 2**-5, 2**-1
+_MEAN_ROW_TOLERANCE = 0.08
 
 Step = Callable[[], Sequence[Tensor]]
 
@@ -158,7 +160,9 @@ def check_rows(
     """Compare tensors row by row."""
     norm = partial(torch.linalg.vector_norm, dim=-1, dtype=torch.float32)
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        if not (norm(ours - theirs) <= tolerance * norm(theirs)).all():
+        errors, sizes = norm(ours - theirs), norm(theirs)
+        is_close_on_average = errors.sum() <= _MEAN_ROW_TOLERANCE * sizes.sum()
+        if not (is_close_on_average and (errors <= tolerance * sizes).all()):
             what = f"gradient {index - 1}" if index else "the result"
             raise AssertionError(f"{name}: {what} differs from the peer's.")
 

@@ -251,8 +251,8 @@ class GemmSpec:
         """
         tiling, phase = self.tiling, self.traits.phases[-1]
         plain_loop = not (phase.dequantized or phase.promotes or phase.b.sparse)
-        synchronized = tiling.by_columns or self.schedule.split == "cluster" or self.schedule.ranks
-        synchronized = synchronized or self.epilogue.joins_consumers
+        shares_sums = tiling.by_columns or self.schedule.split == "cluster" or self.schedule.ranks
+        synchronized = shares_sums or self.epilogue.joins_consumers
         if tiling.consumers_per_tile != 2 or synchronized or self.traits.groups or not plain_loop:
             return 0
         is_large = math.prod(tiling.wgmma_shape) >= _MIN_STAGGERED_COLS
