@@ -182,6 +182,44 @@ def test_a_quantizer_computes_the_norm_s_scaling(target):
     assert sorted(loaded.meta["val"].numel() for loaded in quantizer.args[1]) == [150, 256, 38400]
 
 
+@pytest.mark.parametrize("width", [256, 1536, 4096])
+def test_a_norm_between_two_layers(target, width):
+    """A row takes one tile, a cluster of tiles, or a kernel after the matmul."""
+
+    def layers(x, residual, first, gain, second):
+        stream = residual + F.linear(x, first)
+        return stream, F.linear(F.rms_norm(stream, [width], gain, eps=1e-6), second)
+
+    inputs = [target.normal(3, 50, 256), target.normal(3, 50, width), weight(target, width, 256)]
+    inputs += [target.normal(width), weight(target, 256, width)]
+    assert_follows_the_recipe(in_fp8(layers, target), layers, inputs)
+
+
+def test_a_weight_that_is_used_twice_and_in_both_orientations(target):
+    def layers(x, w):
+        return F.linear(F.linear(x, w).tanh() @ w, w)
+
+    compiled, inputs = in_fp8(layers, target), [target.normal(100, 256), weight(target, 384, 256)]
+    assert_follows_the_recipe(compiled, layers, inputs)
+    for graph in compiled.graphs:
+        of_weights = [shapes for shapes in copies(graph, standalone=True) if (384, 256) in shapes]
+        assert of_weights == [[(384, 256), (256, 384)]]
+
+
+@pytest.mark.parametrize("chosen", [0, 70])
+def test_a_number_of_tokens_that_depends_on_values(target, chosen):
+    def expert(x, w):
+        return F.linear(x[x[:, 0] > 0], w)
+
+    x, w = target.normal(150, 256), weight(target, 256, 256).requires_grad_()
+    x[:, 0] = torch.where(torch.arange(150, device=target.device) < chosen, 1, -1)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        ours = results_and_gradients(in_fp8(expert, target, fullgraph=True), [x, w])
+    recipe = results_and_gradients(in_fake_fp8(expert) if chosen else expert, [x, w])
+    for actual, expected in zip(ours, recipe, strict=True):
+        assert error(actual, expected) < 2**-8 if chosen else torch.equal(actual, expected)
+
+
 PROLOGUES = {
     "for each sequence": lambda x, y: x * y[:, :1],
     "for each position": lambda x, y: x * y[:1],

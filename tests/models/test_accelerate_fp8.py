@@ -150,6 +150,18 @@ def test_generate_and_undo_run_the_model_s_own_code(device):
 
 
 @on_the_cpu
+def test_generate_stays_in_16_bits_under_the_user_s_compile(device):
+    ours = wide_model("llama", num_hidden_layers=1).bfloat16().eval()
+    report, ids = accelerate_in_fp8(ours, device), batch("llama")["input_ids"]
+    ours.model.layers[0].compile()
+    with torch.no_grad():
+        ours(ids, use_cache=False)
+    assert layer_entries(report)[0].endswith("It is compiled for fp8")
+    ours.generate(ids, max_new_tokens=1, use_cache=False)
+    assert layer_entries(report)[0].endswith("It is not in fp8")
+
+
+@on_the_cpu
 def test_each_precision_has_its_own_graphs(device):
     ours, _, exact = models("llama", device)
     inputs = batch("llama", device, 50)
