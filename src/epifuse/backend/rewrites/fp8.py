@@ -47,6 +47,8 @@ from epifuse.ir.graph import COPY_BLOCK, QuantizedCopy
 from epifuse.ir.passes.quantized_copies import BY_ROWS, BY_SQUARES, TRANSPOSED
 from epifuse.plan.config import Config
 
+_CHECKPOINT_TAGS: tuple[str, ...] = "recompute", "ac_graph_id"
+
 _Parts = tuple[Node, Node]  # the codes and the scales
 
 
@@ -188,7 +190,7 @@ def _quantize(
     parts = [call(before, operator.getitem, quantize, index) for index in range(2 * len(kinds))]
     # A selective checkpoint may save a matmul's result, and still compute its input again.
     if is_recomputed(source) and not (copy.after or is_recomputed(quantize)):
-        tags = {key: source.meta[key] for key in ("recompute", "ac_graph_id") if key in source.meta}
+        tags = {key: tag for key, tag in source.meta.items() if key in _CHECKPOINT_TAGS}
         for node in quantize, *parts:
             node.meta.update(tags)
     return dict(zip(kinds, zip(parts[::2], parts[1::2], strict=True), strict=True))
