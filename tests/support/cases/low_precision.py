@@ -19,6 +19,7 @@ ROW, TILE = (1, -1), (128, 128)
 INT4 = ("int4", 128, BF16)
 BLOCK_FP8 = ("e4m3", 128), ("e4m3", TILE)
 FP8_TILES = ("e4m3", TILE), ("e4m3", TILE)  # as in a weight gradient
+FP8_ROW_BLOCKS = ("e4m3", 128), ("e4m3", 128)
 
 NATIVE = [
     (E4M3, E4M3),

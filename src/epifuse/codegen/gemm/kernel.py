@@ -12,12 +12,13 @@ from epifuse.codegen.cuda_text import aliases, braced, named, paragraphs, templa
 from epifuse.codegen.epilogue.struct import epilogue_structs
 from epifuse.codegen.gemm.mainloop import loop_headers, main_loop_structs
 from epifuse.codegen.gemm.producer import producer_struct
+from epifuse.codegen.gemm.scales import scale_structs
 from epifuse.codegen.gemm.wgmma import mma_struct
 from epifuse.codegen.groups import table_type, table_value
 from epifuse.codegen.kernel_source import KernelSource, Need, ParamsStruct, entry_head, preamble
 from epifuse.codegen.quant_types import tables
 from epifuse.plan.gemm.smem import SharedLayout
-from epifuse.plan.gemm.spec import GemmSpec
+from epifuse.plan.gemm.spec import SCALE_WARPS, GemmSpec
 from epifuse.plan.tile.grid import Grid
 
 
@@ -33,6 +34,7 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
         headers.append('#include "gemm/allreduce.cuh"')
     by_wgmma = ((i, phase) for i, phase in enumerate(traits.phases) if not spec.reorders(i))
     definitions = [
+        *scale_structs(spec, shared, params),
         producer_struct(spec, params),
         *main_loop_structs(spec, shared, params),
         *epilogue_structs(spec, shared, params),
@@ -103,12 +105,15 @@ def grid_types(spec: GemmSpec) -> dict[str, str]:
         *(named("BatchAxes", traits.batch_axes), named("Phases", len(traits.phases))),
     ]
     # The remaining template parameters have defaults.
-    if tiling.by_columns or traits.groups:
-        tile.append(named("ByColumns", tiling.by_columns))
-    if traits.groups:
-        tile.append("Groups")
-    if traits.gathers:
-        tile.append(named("GatherWarps", spec.gather_warps))
+    optional = [
+        (named("ByColumns", tiling.by_columns), tiling.by_columns),
+        ("Groups" if traits.groups else "NoGroups", bool(traits.groups)),
+        (named("GatherWarps", spec.gather_warps), traits.gathers),
+        (named("ScaleWarps", SCALE_WARPS), traits.stages_scales),
+    ]
+    while optional and not optional[-1][1]:
+        optional.pop()
+    tile += [argument for argument, _ in optional]
     raster = template(
         "Raster", named("AlongM", schedule.along_m), named("Width", schedule.band_width)
     )

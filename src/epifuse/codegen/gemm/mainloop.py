@@ -17,13 +17,13 @@ from epifuse.codegen.cuda_text import (
 )
 from epifuse.codegen.gemm.conv_isolation import isolating_statements, tile_columns_struct
 from epifuse.codegen.gemm.producer import operand_tile
-from epifuse.codegen.gemm.scales import ScaleReader
+from epifuse.codegen.gemm.scales import scale_source
 from epifuse.codegen.kernel_source import ParamsStruct
 from epifuse.codegen.quant_types import element_type, part_type
 from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.tile.operand_specs import Phase, piece_cols
-from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS
+from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, Tiling
 
 
 def loop_headers(spec: GemmSpec) -> list[str]:
@@ -52,13 +52,8 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
         types |= _loop_types(spec, index)
         callback = "on_issued" if phase is phases[-1] else "[] {}"
         arguments = [f"{sums}[{index}]", "position", f"work.k[{index}]", "thread", callback]
-        for side, part in _scale_arguments(phase, spec.tiling.swapped):
-            if part in getattr(phase, side).grids:
-                reader = ScaleReader(spec, params, index, side, part)
-                structs.append(reader.struct())
-                arguments.append(f"{reader.name}{{{{}}, params, work}}")
-            else:
-                arguments.append("Absent{}")
+        parts = _scale_arguments(phase, spec.tiling)
+        arguments += [scale_source(spec, index, side, part) for side, part in parts]
         if spec.reorders(index):
             arguments.append("work.row_end - work.row")
         call = f"Phase{index}::run({', '.join(arguments)});"
@@ -90,9 +85,9 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
     return [*structs, commented(comment, braced("struct MainLoop", members, ";"))]
 
 
-def _scale_arguments(phase: Phase, swapped: bool) -> list[tuple[str, str]]:
+def _scale_arguments(phase: Phase, tiling: Tiling) -> list[tuple[str, str]]:
     """Return the operand and part of each scale or zero point that a phase's loop takes."""
-    left, right = ("b", "a") if swapped else ("a", "b")
+    left, right = tiling.sides
     if phase.dequantized:
         return [(left, "scale"), (left, "zero")]
     return [(left, "scale"), (right, "scale")] if phase.promotes else []
@@ -129,11 +124,22 @@ def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
         )
         types[loop] = template("WgmmaMainLoop", "Tile", "Pipeline", stage, *stagger)
     if phase.promotes:
-        piece = template("WgmmaAccumulator", 1, piece_cols(tiling), "i32" if integer else "float")
-        types[loop] = template("PromotedMainLoop", "Pipeline", stage, piece, swapped)
+        cols = piece_cols(tiling, phase)
+        piece = template("WgmmaAccumulator", 1, cols, "i32" if integer else "float")
+        types[loop] = template("PromotedMainLoop", "Tile", "Pipeline", stage, piece, swapped)
+        if _stores_sums_as_vectors(spec):
+            types[loop] = template("RepackingMainLoop", types[loop])
     elif integer:
         types[loop] = template("IntegerMainLoop", types[loop], named("Whole", phase.int32_sums))
     return types
+
+
+def _stores_sums_as_vectors(spec: GemmSpec) -> bool:
+    """Whether the sums go to memory unchanged: as a slice of K, or as an fp32 result."""
+    epilogue, schedule = spec.epilogue, spec.schedule
+    stored = (task.node for task in epilogue.partition.tasks if task.store)
+    stores_sums = any(epilogue.nodes[index].op == "acc" for index in stored)
+    return not spec.tiling.swapped and bool(schedule.split or schedule.ranks or stores_sums)
 
 
 def _arranged(spec: GemmSpec, shared: SharedLayout) -> str:

@@ -9,6 +9,7 @@ import ctypes
 
 from epifuse.codegen.cuda_text import CUDA_TYPES, braced, commented, paragraphs, template
 from epifuse.codegen.epilogue.struct import by_section
+from epifuse.codegen.gemm.scales import scale_copies
 from epifuse.codegen.groups import gather_index
 from epifuse.codegen.kernel_source import Need, ParamsStruct, gathered_name, operand_name
 from epifuse.plan.epilogue.b_boxes import PositionBox
@@ -40,6 +41,7 @@ def producer_struct(spec: GemmSpec, params: ParamsStruct) -> str:
         *loads,
         braced(_HEAD.format("load"), dispatch),
         *([_gather(spec, params)] if spec.traits.gathers else []),
+        *([_load_scales(spec, params)] if spec.traits.stages_scales else []),
     ]
     members = paragraphs(["const Params& params;"], *([text] for text in methods))
     comment = "Loads the tiles of A and B into the pipeline's stages."
@@ -68,10 +70,7 @@ def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[s
             boxes |= b_boxes(spec, params, section, index, a_bytes, term)
             # The last matmul takes all the steps that are left. If another section's sum is longer,
             # some of them lie past the end of K, where TMA loads zeros.
-            taken = steps
-            if source in earlier:
-                depth = params.extent(operand_name("a", source), Need.COLUMNS)
-                taken = f"{steps}.take_matmul<{shape.step}>({depth})"
+            taken = _taken(spec, params, index, source) if source in earlier else steps
             lines += loading("Pipeline", taken, boxes)
     return lines
 
@@ -101,6 +100,28 @@ def _gather(spec: GemmSpec, params: ParamsStruct) -> str:
             arguments.append(name)
         lines.append(f"gather_stages<Pipeline>({', '.join(arguments)});")
     return braced(_HEAD.format("gather"), lines)
+
+
+def _load_scales(spec: GemmSpec, params: ParamsStruct) -> str:
+    """Return the method that copies block scales to the stages.
+
+    A sum with block scales is its phase's only matmul, so all the sections have the same terms.
+    """
+    lines = []
+    for index, phase in enumerate(spec.traits.phases):
+        *earlier, _ = terms = spec.traits.terms(phase.sources[0])
+        lines.append(f"StepRange steps{index} = work.k[{index}];")
+        for term, source in enumerate(terms):
+            taken = _taken(spec, params, index, source) if source in earlier else f"steps{index}"
+            arguments = ",\n    ".join([f"position, {taken}", *scale_copies(spec, index, term)])
+            lines.append(f"copy_scales<Pipeline>({arguments});")
+    return braced(_HEAD.format("load_scales"), lines)
+
+
+def _taken(spec: GemmSpec, params: ParamsStruct, phase: int, source: int) -> str:
+    """Return the expression that takes the steps of matmul `source` from those of its sum."""
+    depth = params.extent(operand_name("a", source), Need.COLUMNS)
+    return f"steps{phase}.take_matmul<{spec.shapes[phase].step}>({depth})"
 
 
 def loading(pipeline: str, steps: str, boxes: dict[str, str]) -> list[str]:

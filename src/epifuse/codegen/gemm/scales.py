@@ -1,35 +1,80 @@
-"""Generates the struct through which a main loop reads an operand's scales or zero points."""
+"""Generates the structs through which a kernel reads its operands' scales and zero points."""
 
 import ctypes
 from collections.abc import Iterator
 
-from epifuse.codegen.cuda_text import braced, paragraphs
+from epifuse.codegen.cuda_text import aliases, braced, named, paragraphs, template
 from epifuse.codegen.epilogue.struct import by_section
 from epifuse.codegen.groups import gather_index
 from epifuse.codegen.kernel_source import Need, ParamsStruct, part_name
 from epifuse.codegen.quant_types import grid_type, part_type
+from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.tile.operand_specs import BlockGrid
 
 
-class ScaleReader:
+def scale_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) -> list[str]:
+    """Return the types that find the scales and zero points, in global memory and in a stage."""
+    definitions = []
+    for index, phase in enumerate(spec.traits.phases):
+        terms = range(len(spec.traits.terms(phase.sources[0])))
+        definitions += [
+            _GridStruct(spec, params, index, side, part, term).text()
+            for side in "ab"
+            for part in getattr(phase, side).grids
+            for term in terms
+        ]
+        offset, types = shared.scales, {}
+        for side, scales in spec.stage_scales[index].items():
+            counts = named("Count", scales.length), named("Granule", scales.granule)
+            kind, place = f"ScalesOf::{scales.kind.upper()}", (offset, spec.stage_scale_bytes)
+            types[_staged_name(index, side)] = template("StageScales", kind, *counts, *place)
+            offset += scales.size_bytes
+        definitions += paragraphs(aliases(types)) if types else []
+    return definitions
+
+
+def scale_source(spec: GemmSpec, phase: int, side: str, part: str) -> str:
+    """Return the object from which a main loop reads one operand's scales or zero points."""
+    if side in spec.stage_scales[phase]:
+        return f"{_staged_name(phase, side)}{{}}"
+    has_part = part in getattr(spec.traits.phases[phase], side).grids
+    return f"{_grid_name(phase, side, part)}{{{{}}, params, work}}" if has_part else "Absent{}"
+
+
+def scale_copies(spec: GemmSpec, phase: int, term: int) -> list[str]:
+    """Return the objects that copy the scales of one term of a phase's sum to the stages."""
+    return [
+        template("ScaleCopy", _grid_name(phase, side, "scale", term), _staged_name(phase, side))
+        + "{{{}, params, work}}"
+        for side in spec.stage_scales[phase]
+    ]
+
+
+def _grid_name(phase: int, side: str, part: str, term: int = 0) -> str:
+    return f"{side.upper()}{part.capitalize()}s{phase}" + (f"Term{term}" if term else "")
+
+
+def _staged_name(phase: int, side: str) -> str:
+    return f"{side.upper()}StageScales{phase}"
+
+
+class _GridStruct:
     """Writes the struct that maps a position in the tile to a row of scales or zero points.
 
-    `side` is "a" or "b", and `part` is "scale" or "zero".
+    `side` is "a" or "b", and `part` is "scale" or "zero". `term` counts the matmuls of a sum.
     """
 
     def __init__(
-        self, spec: GemmSpec, params: ParamsStruct, phase: int, side: str, part: str
+        self, spec: GemmSpec, params: ParamsStruct, phase: int, side: str, part: str, term: int
     ) -> None:
         self.spec, self.params, self.phase, self.side, self.part = spec, params, phase, side, part
         self.grid: BlockGrid = getattr(spec.traits.phases[phase], side).grids[part]
-        self.first_source = spec.traits.phases[phase].sources[0]
-        self.name, self.kind = (
-            f"{side.upper()}{part.capitalize()}s{phase}",
-            part_type(part, self.grid),
-        )
+        self.term, self.kind = term, part_type(part, self.grid)
+        self.first_source = spec.traits.terms(spec.traits.phases[phase].sources[0])[term]
+        self.name = _grid_name(phase, side, part, term)
 
-    def struct(self) -> str:
+    def text(self) -> str:
         grid, view_name = self.grid, part_name(self.side, self.first_source, self.part)
         rows = self._a_rows() if self.side == "a" else self._b_rows()
         blocks = self.params.add(
@@ -39,7 +84,7 @@ class ScaleReader:
         stride = "1" if grid.vector_width > 1 and not grid.swizzled else f"{strides}.col"
         members = [
             f"static constexpr int VECTOR_WIDTH = {grid.vector_width}, "
-            f"GRANULE = {self.spec.granule(self.phase)};",
+            f"GRANULE = {self.spec.granule(self.phase, self.side)};",
             "const Params& params;",
             "const Tile::Work& work;",
         ]
@@ -90,6 +135,6 @@ class ScaleReader:
             last = self.params.integer(f"{name}_last", box.end - 1 if box.end > box.start else 0)
             row = f"min({start} + work.col * {box.step} + position - {box.position}, {last})"
             test = f"if (position >= {box.position}) " if box.position > 0 else ""
-            yield test + self._returned(box.source, row)
+            yield test + self._returned(self.spec.traits.terms(box.source)[self.term], row)
         if not boxes:
             yield self._returned(self.first_source, "0")

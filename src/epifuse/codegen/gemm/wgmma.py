@@ -18,7 +18,7 @@ def mma_struct(name: str, tiling: Tiling, phase: Phase, a_in_registers: bool = F
     The left operand is normally a shared-memory descriptor. It is four registers instead if
     `a_in_registers` is set, or if the main loop dequantizes that operand.
     """
-    cols = piece_cols(tiling) if phase.promotes else tiling.wgmma_shape[1]
+    cols = piece_cols(tiling, phase) if phase.promotes else tiling.wgmma_shape[1]
     count, sparse, integer = cols // 2, phase.b.sparse, phase.dtype is torch.int8
     order = slice(None, None, -1 if tiling.swapped else 1)
     dtypes = [

@@ -26,6 +26,11 @@ template <class A, class B> struct ConditionalType<false, A, B> {
 template <bool First, class A, class B>
 using Conditional = typename ConditionalType<First, A, B>::Type;
 
+// A compile-time bool as a type, with which a generic lambda is instantiated for both values.
+template <bool Value> struct Flag {
+  static constexpr bool VALUE = Value;
+};
+
 // A fixed-size array that can be passed by value. It stays in registers as long as every index is
 // known at compile time.
 template <class T, int Size> struct Array {

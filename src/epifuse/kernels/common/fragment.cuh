@@ -9,6 +9,7 @@
 DEV void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEV void pin(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEV void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEV void pin(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
 
 // A warpgroup's accumulator, in wgmma's layout: `MmaTiles` MMA tiles of 64 rows by `Cols` columns.
 // Each warp has 16 rows of each MMA tile, laid out as `mma.sync` lays out its accumulators.

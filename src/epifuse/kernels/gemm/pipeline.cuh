@@ -33,13 +33,15 @@ struct StagePipeline {
   static constexpr bool IS_GATHERED = Tile::GATHER_WARPS > 0;
 
   static DEV u32 offset(u32 slot) { return Offset + slot * StageBytes; }
+  // The bytes from the stage before `slot` to that stage.
+  static DEV int distance_to(u32 slot) { return slot ? StageBytes : (1 - Stages) * StageBytes; }
   static DEV Barrier full(u32 slot) { return Barrier::at(BarrierOffset, slot); }
   static DEV Barrier empty(u32 slot) { return Barrier::at(BarrierOffset, Stages + slot); }
 
   static DEV void init() {
 #pragma unroll
     for (int slot = 0; slot < Stages; ++slot) {
-      full(slot).init(1 + Tile::GATHER_WARPS * WARP_THREADS);
+      full(slot).init(1 + Tile::GATHER_WARPS * WARP_THREADS + Tile::SCALE_WARPS);
       // A multicast overwrites the stage in other CTAs too, so all their warps must release it.
       empty(slot).init(Multicast::SIZE * Tile::CONSUMERS_PER_TILE * WARPGROUP_WARPS);
     }
@@ -72,6 +74,22 @@ struct StagePipeline {
     if constexpr (Multicast::SIZE == 1) empty(slot).arrive();
     else empty(slot).arrive_in_cta(Multicast::first_in_cluster() + lane);
   }
+
+  // Does what `release` does in fewer instructions, for which it keeps an address in a register.
+  struct Releaser {
+    const bool signals;
+    u32 first;  // the first stage's barrier, in the CTA that this lane signals
+
+    DEV Releaser(int lane) : signals(lane < Multicast::SIZE), first(empty(0).address) {
+      if constexpr (Multicast::SIZE > 1)
+        first = address_in_cta(Multicast::first_in_cluster() + lane % Multicast::SIZE, first);
+      first = __shfl_sync(ALL_LANES, first, lane);  // or ptxas would compute it in every step
+    }
+
+    DEV void operator()(u32 slot) const {
+      if (signals) Barrier::arrive_in_cluster(first + slot * Barrier::BYTES);
+    }
+  };
 
   // Zeroes the lines of an MN-major stage from line `kept` on. When groups divide K, those lines
   // hold the next group's data, which may be NaN. Each consumer clears the whole stage for itself,

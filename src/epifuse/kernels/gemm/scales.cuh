@@ -1,5 +1,5 @@
-// How a main loop reads the block scales and zero points of a quantized operand. They go straight
-// from global memory to registers, and not through the pipeline.
+// Where the block scales and zero points of a quantized operand are, and how a main loop reads them
+// straight from global memory to registers. `stage_scales.cuh` takes them through the pipeline.
 #pragma once
 
 #include "common/numbers.cuh"
@@ -33,6 +33,17 @@ struct Absent {
   static constexpr int GRANULE = 256;
 };
 
+// Loads `Bytes` bytes of scales from an `address` in global memory, and has L2 fetch the next
+// steps' too. NVRTC 13.0 never finishes if such an address is turned back into a pointer to bytes.
+template <int Bytes> DEV u32 load_scales(u64 address) {
+  u32 word;
+  asm volatile("ld.global.L2::128B.u%2 %0, [%1];"
+               : "=r"(word)
+               : "l"(address), "n"(8 * Bytes)
+               : "memory");
+  return word;
+}
+
 // Prefetches the scales that a thread's `Count` rows need in each step of `Step` elements along K.
 // `Grid` is a generated `BlockGrid`, which finds a row by its position in the tile, and whose
 // `VECTOR_WIDTH` says how many scales one load may take.
@@ -41,6 +52,7 @@ struct Absent {
 // have the same rows each fetch a different step, well ahead, and share the words by shuffles.
 template <class Grid, int Step, int Count, int Lanes = 4> struct ScaleStream {
   using T = typename Grid::Type;
+  static constexpr int LANES = Lanes;
   static constexpr int BLOCKS = Grid::COLS && Grid::COLS < Step ? Step / Grid::COLS : 1;
   static constexpr int VECTOR_WIDTH = Grid::VECTOR_WIDTH < BLOCKS ? Grid::VECTOR_WIDTH : BLOCKS,
                        WORDS = BLOCKS / VECTOR_WIDTH;
@@ -116,14 +128,23 @@ template <class Grid, int Step, int Count, int Lanes = 4> struct ScaleStream {
   // loads start.
   DEV void finish(int step) {
     if (u32(step - first_step) % Lanes != Lanes - 1) return;
-    // Shuffles, unlike a plain copy, leave `ahead` free before its loads start. After a copy, ptxas
-    // would load into a third register, and at once wait for the load in order to move it.
+    take_prefetched();
+    prefetch_after(step + 1);
+  }
+
+  // Shuffles, unlike a plain copy, leave `ahead` free before its loads start. After a copy, ptxas
+  // would load into a third register, and at once wait for the load in order to move it.
+  DEV void take_prefetched() {
 #pragma unroll
     for (int i = 0; i < Count * WORDS; ++i)
       current.words[i / WORDS][i % WORDS] =
           __shfl_sync(ALL_LANES, ahead.words[i / WORDS][i % WORDS], lane);
+  }
+
+  // Starts to load the `Lanes` steps after those from `step` on.
+  DEV void prefetch_after(int step) {
     keep_order();
-    ahead = fetch(step + 1 + Lanes);
+    ahead = fetch(step + Lanes);
   }
 
   // Loads the words of this lane's step among the `Lanes` that start at `step`. Past the end of K
@@ -137,25 +158,26 @@ template <class Grid, int Step, int Count, int Lanes = 4> struct ScaleStream {
       const i64 offset = Grid::offset(grid.stride(), block) * sizeof(T);
 #pragma unroll
       for (int row = 0; row < Count; ++row)
-        // NVRTC 13.0 never finishes if such an address is turned back into a pointer to bytes.
-        asm volatile("ld.global.L2::128B.u%2 %0, [%1];"
-                     : "=r"(fetched.words[row][word])
-                     : "l"(addresses[row] + offset), "n"(8 * VECTOR_WIDTH * int(sizeof(T)))
-                     : "memory");
+        fetched.words[row][word] = load_scales<VECTOR_WIDTH * sizeof(T)>(addresses[row] + offset);
     }
     return fetched;
   }
 };
 
 template <int Step, int Count, int Lanes> struct ScaleStream<Absent, Step, Count, Lanes> {
+  static constexpr int LANES = Lanes;
+
   struct Words {
     DEV Absent at(int, int) const { return {}; }
     DEV Absent at_any(int, u32) const { return {}; }
   };
+  ScaleStream() = default;
   template <class Position> DEV ScaleStream(const Absent&, int, int, Position) {}
   DEV Words for_step(int) const { return {}; }
   DEV Absent from_holder(int, u32, int) const { return {}; }
   DEV void finish(int) {}
+  DEV void take_prefetched() {}
+  DEV void prefetch_after(int) {}
 };
 
 // A scale or a zero point as a float, or `neutral` if the operand has none.

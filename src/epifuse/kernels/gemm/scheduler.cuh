@@ -1,6 +1,6 @@
 // Tile schedulers, which decide the units of `gemm/grid.cuh` that a cluster computes. The producer
 // and each consumer run their own copy of the scheduler, and all see the same sequence. A gather
-// warp reads the sequence as a consumer does. Every scheduler has these members:
+// warp or a scale warp reads the sequence as a consumer does. Every scheduler has these members:
 // - `init()` initializes its mbarriers.
 // - `next<Role>(work)` fills in the next work, or returns false at the end. The first call runs
 //   before `wait_for_previous_kernel`, so it must not read global memory.
@@ -34,6 +34,7 @@ template <class Grid, bool Persistent> struct StaticScheduler {
 template <class Tile, u32 Offset> struct UnitBroadcast {
   using Multicast = typename Tile::Multicast;
   static constexpr int SLOTS = 2;
+  static constexpr int READERS = 1 + Tile::GATHER_WARPS + Tile::SCALE_WARPS + Tile::CONSUMER_WARPS;
   using Position = PipelinePosition<SLOTS>;
 
   static DEV u32 ctas() { return Multicast::SIZE * Multicast::slices(); }
@@ -49,7 +50,7 @@ template <class Tile, u32 Offset> struct UnitBroadcast {
     requested().init(1);
     for (int slot = 0; slot < SLOTS; ++slot) {
       full(slot).init(1);
-      empty(slot).init(ctas() * (Tile::CONSUMER_WARPS + Tile::GATHER_WARPS + 1));
+      empty(slot).init(ctas() * READERS);
     }
   }
 

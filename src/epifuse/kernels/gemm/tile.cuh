@@ -53,15 +53,17 @@ struct StepRange {
 // - `ByColumns`: cooperating consumers divide the tile's columns instead, until the epilogue.
 // - `GroupEnds`: the `GroupTable` of a grouped GEMM.
 // - `GatherWarps`: the number of the producer's warps that gather A's rows with `cp.async`.
+// - `ScaleWarps`: the number of them that copy block scales to the stages instead.
 template <int TileM, int TileN, int Consumers, bool Pingpong, class MulticastShape, int BatchAxes,
-          int Phases, bool ByColumns = false, class GroupEnds = NoGroups, int GatherWarps = 0>
+          int Phases, bool ByColumns = false, class GroupEnds = NoGroups, int GatherWarps = 0,
+          int ScaleWarps = 0>
 struct TileShape {
   using Multicast = MulticastShape;
   using Groups = GroupEnds;
   static constexpr bool GROUPS_ROWS = Groups::DIVIDED == Divided::ROWS;
   static constexpr bool GROUPS_DEPTH = Groups::DIVIDED == Divided::DEPTH;
   static constexpr bool GROUPS_STEPS = Groups::DIVIDED == Divided::STEPS;
-  static constexpr int GATHER_WARPS = GatherWarps;
+  static constexpr int GATHER_WARPS = GatherWarps, SCALE_WARPS = ScaleWarps;
   static constexpr int M = TileM, N = TileN;
   static constexpr int CONSUMERS = Consumers, CONSUMER_WARPS = Consumers * WARPGROUP_WARPS;
   static constexpr bool PINGPONG = Pingpong, BY_COLUMNS = ByColumns;

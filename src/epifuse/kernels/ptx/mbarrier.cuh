@@ -27,9 +27,10 @@ struct Barrier {
   }
 
   // Arrives on the barrier at the same address in the cluster's CTA of that `rank`.
-  DEV void arrive_in_cta(u32 rank) const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(rank, address))
-                 : "memory");
+  DEV void arrive_in_cta(u32 rank) const { arrive_in_cluster(address_in_cta(rank, address)); }
+  // Arrives on a barrier of this CTA, or on one at an `address` that `address_in_cta` has given.
+  static DEV void arrive_in_cluster(u32 address) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
   }
   DEV void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)

@@ -59,6 +59,15 @@ DEV void gather(Scheduler scheduler, const Producer& producer, SplitK split_k) {
   wait_for_copies();
 }
 
+// The loop of the producer's scale warps, which copy block scales to shared memory.
+template <class Tile, class Pipeline, class Scheduler, class Producer>
+DEV void supply_scales(Scheduler scheduler, const Producer& producer) {
+  typename Pipeline::Position position;
+  typename Tile::Work work;
+  wait_for_previous_kernel();
+  while (scheduler.template next<Role::CONSUMER>(work)) producer.load_scales(position, work);
+}
+
 // A consumer's loop: for each tile, the main loop, the split-K reduction, and then the epilogue.
 template <class Tile, class Pipeline, class PingPongBarrier, class Scheduler, class MainLoop,
           class SplitK, class Epilogue>
@@ -148,6 +157,8 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, SplitK split_k,
       if (elect_lane()) produce<Tile, Pipeline, Limited>(scheduler, producer, split_k);
     } else if (warp >= WARPGROUP_WARPS - Tile::GATHER_WARPS) {
       if constexpr (Tile::GATHER_WARPS) gather<Tile, Pipeline>(scheduler, producer, split_k);
+    } else if (warp >= WARPGROUP_WARPS - Tile::SCALE_WARPS) {
+      if constexpr (Tile::SCALE_WARPS) supply_scales<Tile, Pipeline>(scheduler, producer);
     } else if (warp == 1) {
       scheduler.run_own_warp();
     }

@@ -2,105 +2,152 @@
 // bits of an fp8 sum, and cannot apply block scales. So each step is summed from zero, and then
 // scaled and added to an fp32 accumulator. One consumer promotes while another uses the tensor
 // cores.
+//
+// The other consumer's wgmma only just hides a promotion, so every instruction between a wait and
+// the next wgmma costs time. Each step therefore prepares the next one's descriptors and scales
+// before its last promotion, which hides their latency.
 #pragma once
 
-#include "gemm/scales.cuh"
+#include "gemm/step_scales.cuh"
 #include "sm90/mainloop_wgmma.cuh"
-
-// The scales of wgmma's `Cols` columns. Each `Grid::GRANULE` adjacent columns share a scale, and
-// the warp holds one scale for each such granule, spread over its lanes.
-template <class Grid, int Step, int Cols> struct ColumnScales {
-  static constexpr int GRANULE = Grid::GRANULE, COUNT = (Cols + GRANULE - 1) / GRANULE;
-  static constexpr int LANES = COUNT <= WARP_THREADS ? 4 : 1, HOLDERS = WARP_THREADS / LANES;
-  static constexpr bool FEW = GRANULE >= 32;  // few enough scales that every lane can hold them all
-  ScaleStream<Grid, Step, (COUNT + HOLDERS - 1) / HOLDERS, LANES> stream;
-  float few[FEW ? COUNT : 1];
-
-  DEV ColumnScales(const Grid& grid, int first_step, int lane, int first_col)
-      : stream(grid, first_step, lane, [&](int index) {
-          return first_col + min((index * HOLDERS + lane / LANES) * GRANULE, Cols - 1);
-        }) {}
-
-  // Broadcasts the step's scales to every lane, if they are few.
-  DEV void start(int step) {
-#pragma unroll
-    for (int i = 0; i < FEW * COUNT; ++i) few[i] = value_or(stream.from_holder(step, i, 0), 1);
-  }
-
-  // The scale of column `first + within`, where `first` is a compile-time multiple of 8.
-  DEV float at(int step, int first, int within) const {
-    if constexpr (FEW) return few[first / GRANULE];
-    return value_or(stream.from_holder(step, (first + within) / GRANULE, first / GRANULE / HOLDERS),
-                    1);
-  }
-};
 
 // `Piece` is the temporary accumulator of one step. It covers at most one MMA tile, which is all
 // that the registers have room for.
-template <class Pipeline, class Stage, class Piece, bool Swapped> struct PromotedMainLoop {
-  static constexpr int STEP = 128;
+template <class Tile, class Pipeline, class Stage, class Piece, bool Swapped>
+struct PromotedMainLoop {
+  static constexpr int SPANS = Piece::COLS / SCALE_SPAN;
+  static constexpr int EARLY_SPANS = 2;  // how far ahead of their use the columns' scales are read
 
-  // `left` has the scales of wgmma's rows, and `right` those of its columns.
-  template <class Sums, class Thread, class Callback, class Left, class Right>
+  // `left` is the source of the scales of wgmma's rows, and `right` of its columns.
+  template <class Sums, class Callback, class Left, class Right>
   static DEV void run(Sums& sums, typename Pipeline::Position& position, StepRange steps,
-                      Thread thread, Callback on_issued, const Left& left, const Right& right) {
+                      typename Tile::Thread thread, Callback on_issued, const Left& left,
+                      const Right& right) {
+    if (Tile::GROUPS_STEPS && steps.count() == 0) {
+      sums = {};
+      return on_issued();
+    }
     constexpr int PIECES = Sums::MMA_TILES * Sums::COLS / Piece::COLS;
-    const int first_row = Sums::first_row(thread) + (Swapped ? thread.b_start() : thread.a_start());
-    ScaleStream<Left, STEP, 2 * Sums::MMA_TILES> rows(
-        left, steps.begin, thread.lane, [&](int index) { return first_row + Sums::down(index); });
-    ColumnScales<Right, STEP, Sums::COLS> columns(right, steps.begin, thread.lane,
+    RowScales<Left, Sums> row_scales(left, steps.begin, thread,
+                                     Swapped ? thread.b_start() : thread.a_start());
+    ColumnScales<Right, Sums::COLS> column_scales(right, steps.begin, thread.lane,
                                                   Swapped ? thread.a_start() : 0);
-    sums = {};
-    if (steps.count() > 0) Pipeline::wait_for_wgmma_operands(position);  // a group may be empty
+    const typename Pipeline::Releaser release(thread.lane);
+    // The shuffle keeps the count in a register. Otherwise each step would load it again.
+    int steps_left = __shfl_sync(ALL_LANES, steps.count(), 0);
 
-#pragma unroll 1
-    for (int step = steps.begin; step < steps.end; ++step) {
+    Pipeline::wait_for_wgmma_operands(position);
+    Stage stage(Pipeline::offset(position.slot), steps.begin, thread);
+    auto next_rows = row_scales.read(steps.begin, position.slot);
+    auto next_columns = column_scales.read(steps.begin, position.slot);
+
+    // After the last step, these two read a stage that may not be full, and nothing uses that.
+    const auto take_stage = [&](int step) {
+      if constexpr (Stage::HOLDS_OPERANDS)
+        stage = Stage(Pipeline::offset(position.slot), step, thread);
+      else stage.move(Pipeline::distance_to(position.slot));
+    };
+    const auto take_scales = [&](int step) {
+      refill_streams(row_scales.stream, column_scales.stream, step, step - steps.begin);
+      next_rows = row_scales.read(step, position.slot);
+      next_columns = column_scales.read(step, position.slot);
+    };
+
+    const auto run_step = [&](auto is_first) {
+      // The first step has the accumulator's registers too, so it takes all its pieces at once,
+      // unless operands in registers leave no room for that.
+      constexpr bool FIRST = decltype(is_first)::VALUE;
+      constexpr int AT_ONCE = FIRST && !Stage::HOLDS_OPERANDS ? PIECES : 1;
+      const int step = steps.end - steps_left--;
       const u32 slot = position.slot;
-      const Stage stage(Pipeline::offset(slot), step, thread);
-      const auto row_scales = rows.for_step(step);
-      columns.start(step);
+      position.advance();
+      const auto rows = next_rows;
+      const auto columns = next_columns;
+      Piece pieces[AT_ONCE];
 #pragma unroll
       for (int index = 0; index < PIECES; ++index) {
-        const int mma_tile = index * Piece::COLS / Sums::COLS,
-                  col = index * Piece::COLS % Sums::COLS;
-        Piece piece;
-        wgmma_fence();
-#pragma unroll
-        for (int part = 0; part < Stage::PARTS; ++part)
-          stage.multiply(piece.values[0], part > 0, mma_tile, col, part);
-        wgmma_commit();
-        // The other consumer's wgmma only just hides this one's promotion, so all other work is
-        // done here, while this consumer's own wgmma runs.
-        const auto fetch_scales = [&] {
-          rows.finish(step);
-          if (columns.FEW) columns.stream.finish(step);
-        };
-        if (index == 0 && !Pipeline::IS_GATHERED) fetch_scales();
-        if (index + 1 == PIECES) {
-          position.advance();
-          if (step + 1 < steps.end) Pipeline::wait_for_wgmma_operands(position);
-          if (Pipeline::IS_GATHERED) fetch_scales();  // after the proxy fence, which would wait
+        const bool starts = index % AT_ONCE == 0;
+        if (starts) {
+          issue<Sums>(pieces, stage, index);
+          if (index + AT_ONCE == PIECES && steps_left > 0)
+            Pipeline::wait_for_wgmma_operands(position);
         }
-        wgmma_wait<0>();
-        piece.pin();
-        if (index + 1 == PIECES) Pipeline::release(slot, thread.lane);
-#pragma unroll
-        for (int i = 0; i < Piece::MMA_TILE_VALUES; i += 4)
-#pragma unroll
-          for (int odd = 0; odd < 2; ++odd) {
-            const float scale = columns.at(step, col + 2 * i, Piece::col(thread.lane, odd));
-#pragma unroll
-            for (int half = 0; half < 2; ++half) {
-              float& sum = sums.values[mma_tile][col / 2 + i + 2 * half + odd];
-              const float combined_scale =
-                  value_or(row_scales.at(2 * mma_tile + half, 0), 1) * scale;
-              sum = fmaf(piece.values[0][i + 2 * half + odd], combined_scale, sum);
-              pin(sum);  // or the compiler might delay it, and hold the piece's registers
-            }
-          }
+        promote<FIRST>(sums, pieces[index % AT_ONCE], index, rows, columns, [&] {
+          if (starts) wait_for(pieces);
+          if (index + 1 < PIECES) return;
+          if (!columns.READS_LATE) release(slot);
+          take_stage(step + 1);
+          if (!columns.READS_LATE) take_scales(step + 1);
+        });
       }
-      if (!columns.FEW) columns.stream.finish(step);
-    }
+      if (columns.READS_LATE) release(slot), take_scales(step + 1);
+    };
+
+    run_step(Flag<true>{});
+#pragma unroll 1
+    while (steps_left > 0) run_step(Flag<false>{});
     on_issued();
+  }
+
+  // Starts to multiply the pieces of a step from the `first` on.
+  template <class Sums, int Count>
+  static DEV void issue(Piece (&pieces)[Count], const Stage& stage, int first) {
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const int start = (first + i) * Piece::COLS;
+#pragma unroll
+      for (int part = 0; part < Stage::PARTS; ++part)
+        stage.multiply(pieces[i].values[0], part > 0, start / Sums::COLS, start % Sums::COLS, part);
+    }
+    wgmma_commit();
+  }
+
+  template <int Count> static DEV void wait_for(Piece (&pieces)[Count]) {
+    wgmma_wait<0>();
+#pragma unroll
+    for (Piece& piece : pieces) piece.pin();
+  }
+
+  // Scales the piece of that `index`, and adds it to `sums` or `Overwrites` them. It reads the
+  // first scales, and then calls `wait_for_piece`.
+  template <bool Overwrites, class Sums, class Rows, class Cols, class Callback>
+  static DEV void promote(Sums& sums, const Piece& piece, int index, const Rows& rows,
+                          const Cols& columns, Callback wait_for_piece) {
+    const int mma_tile = index * Piece::COLS / Sums::COLS, col = index * Piece::COLS % Sums::COLS;
+    Array<float, 4> scales[SPANS];
+    const auto read_span = [&](int span) {
+      if (span < SPANS) scales[span] = columns.at(col + span * SCALE_SPAN);
+    };
+#pragma unroll
+    for (int span = 0; span < EARLY_SPANS; ++span) read_span(span);
+    wait_for_piece();
+#pragma unroll
+    for (int span = 0; span < SPANS; ++span) {
+#pragma unroll
+      for (int i = 0; i < SCALE_SPAN / 2; ++i) {
+        const int at = span * SCALE_SPAN / 2 + i;
+        const float term = piece.values[0][at];
+        const float scale = rows.at(mma_tile, Sums::half(i)) * scales[span][i / 4 * 2 + i % 2];
+        float& sum = sums.values[mma_tile][col / 2 + at];
+        sum = Overwrites ? term * scale : fmaf(term, scale, sum);
+        pin(sum);  // or the compiler might delay it, and hold the piece's registers
+      }
+      read_span(span + EARLY_SPANS);
+    }
+  }
+};
+
+// Wraps a `PromotedMainLoop` whose sums are then stored as vectors of fp32. A vector takes aligned
+// registers, so each sum would share a register bank with its term, which slows every promotion.
+// Adding -0 changes no value, but lets ptxas keep the sums in other registers until the end.
+template <class Loop> struct RepackingMainLoop {
+  template <class Sums, class... Rest> static DEV void run(Sums& sums, Rest&&... rest) {
+    Loop::run(sums, rest...);
+#pragma unroll
+    for (int i = 0; i < Sums::MMA_TILES * Sums::MMA_TILE_VALUES; ++i) {
+      float& sum = sums.values[i / Sums::MMA_TILE_VALUES][i % Sums::MMA_TILE_VALUES];
+      asm volatile("add.rn.f32 %0, %0, 0f80000000;" : "+f"(sum));
+    }
   }
 };

@@ -10,8 +10,8 @@
 template <class A, class B, class Mma, int MmaTiles, int ElementBits> struct SparseStage {
   static constexpr int PARTS = 2,
                        POSITION_BYTES = 16;  // bytes per row, the least that TMA can load
-  static constexpr bool WIDE = ElementBits == 16;
-  const u64 a, b;
+  static constexpr bool WIDE = ElementBits == 16, HOLDS_OPERANDS = true;
+  u64 a, b;
   // With 16-bit values, two of a row's four lanes supply each part's metadata, and a line of
   // metadata lasts two steps.
   u32 positions[MmaTiles][WIDE ? 1 : PARTS];

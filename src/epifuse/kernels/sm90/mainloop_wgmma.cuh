@@ -15,12 +15,16 @@
 // A's tile have fewer than 64 rows.
 template <class A, class B, class Mma, bool Swapped> struct DenseStage {
   static constexpr int PARTS = 4;
-  const u64 a, b;
+  static constexpr bool HOLDS_OPERANDS = false;  // any that it has loaded from the stage
+  u64 a, b;
 
   template <class Thread>
   DEV DenseStage(u32 stage, int, Thread thread)
       : a(A::descriptor(stage) + A::distance(thread.a_start(), 0)),
         b(B::descriptor(stage + A::BYTES) + B::distance(thread.b_start(), 0)) {}
+
+  // Goes on to the stage that is `bytes` further, in fewer instructions than the constructor takes.
+  DEV void move(int bytes) { a += bytes >> 4, b += bytes >> 4; }
 
   // Issues one wgmma, for the columns from `col` on. Unless it is to `accumulate`, it overwrites
   // `values`.

@@ -9,10 +9,11 @@ from epifuse.plan.epilogue.sections import EpilogueLoop, Varies
 from epifuse.plan.epilogue.subtiles import Subtiles
 from epifuse.plan.gemm.spec import GemmSpec, TiledSection
 from epifuse.plan.problem.layout import ceil_div
-from epifuse.plan.tile.operand_specs import piece_cols
+from epifuse.plan.tile.operand_specs import SCALE_SPAN, piece_cols
 from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, WARPGROUP_THREADS
 
 _ISOLATION_REGISTERS = 28  # for `kernels/sm90/conv_isolation.cuh` to recompute a sum
+_COLUMN_SCALE_REGISTERS = 12  # for three spans of columns that each have their own scale
 _QUANTIZING_REGISTERS = 16  # to store one block's copies while another block waits
 
 
@@ -56,9 +57,14 @@ def _loop_registers(spec: GemmSpec, index: int) -> int:
         return by_row + 26 * max(mma_tiles, 1 + (step > MMA_TILE_ROWS))
     if not phase.promotes:
         return _ISOLATION_REGISTERS if spec.traits.mixes_groups else 0
-    granules = ceil_div(cols, spec.granule(index)) if right.scale else 0
+    piece = piece_cols(spec.tiling, phase) // 2
+    granule = spec.granule(index, spec.tiling.sides[1])
+    granules = ceil_div(cols, granule) if right.scale else 0
+    if spec.stage_scales[index]:
+        column_scales = granules if granule >= SCALE_SPAN else _COLUMN_SCALE_REGISTERS
+        return piece + 2 * mma_tiles + column_scales
     column_scales = ceil_div(granules, 8 if granules <= 32 else 32)
-    return piece_cols(spec.tiling) // 2 + by_row + 4 * column_scales + min(granules, 8)
+    return piece + by_row + 4 * column_scales + min(granules, 8)
 
 
 def _is_position(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 The pipeline stages come first. Then each warp has its staging buffers, and each consumer its
 hoisted vectors. A warp is in one section at a time, so all the sections use the same memory for
-these. Scratch space and the barriers come last.
+these. Scratch space, the stages' block scales and the barriers come last.
 """
 
 import itertools
@@ -29,6 +29,7 @@ _PATCH_BYTES = PATCH_ROWS * 68 * 4  # the buffer of one `Transposer`
 # An `EpilogueQuantizer` has a padded buffer for each warp, and then factors and maxima.
 _QUANTIZER_WARP_BYTES = SUBTILE_ROWS * COPY_BLOCK + 16
 _QUANTIZER_SCALE_BYTES = 4 * (COPY_BLOCK + 2 * WARPGROUP_WARPS)
+_VECTOR_BYTES = 16  # of a thread's widest access
 _MAILBOX_WORDS = 6  # the dynamic scheduler's five barriers, and one word for its two messages
 
 
@@ -74,7 +75,8 @@ class SharedLayout:
         # With swapped operands, the last MMA tile may read past the last stage, for unused sums.
         overrun_bytes = -tiling.n % MMA_TILE_ROWS * LINE_BYTES * tiling.swapped
         self.total_bytes = max(self.total_bytes, stages_bytes + overrun_bytes)
-        self.groups = self.total_bytes
+        self.scales = round_up(self.total_bytes, _VECTOR_BYTES)
+        self.groups = self.total_bytes = self.scales + spec.stages * spec.stage_scale_bytes
         self.total_bytes += spec.traits.groups.size_bytes if spec.traits.groups else 0
         self.pipeline_barriers = self._barriers(2 * spec.stages)
         self.pingpong_barriers = self._barriers(2)
@@ -97,7 +99,7 @@ class SharedLayout:
     @property
     def spare_stages(self) -> int:
         """How many more pipeline stages would fit."""
-        bytes_per_stage = self._spec.stage_bytes + 2 * MBARRIER_BYTES
+        bytes_per_stage = self._spec.stage_bytes + self._spec.stage_scale_bytes + 2 * MBARRIER_BYTES
         return self._spare_bytes // bytes_per_stage
 
     def _barriers(self, count: int) -> int:

@@ -16,7 +16,7 @@ from epifuse.plan.epilogue.sections import Epilogue, EpilogueLoop, Section, Vari
 from epifuse.plan.epilogue.subtiles import Subtiles
 from epifuse.plan.problem.groups import Table
 from epifuse.plan.problem.layout import ceil_div, round_up
-from epifuse.plan.tile.operand_specs import SMALL_M_LAYERS, Phase, StageShape
+from epifuse.plan.tile.operand_specs import SMALL_M_LAYERS, Phase, StageScales, StageShape
 from epifuse.plan.tile.scheduler import Schedule
 from epifuse.plan.tile.tile_shape import (
     MAX_TILE_N,
@@ -31,6 +31,9 @@ MAX_UNROLLED_COST = 26
 # The registers that the producer needs beyond its usual 24: to find groups, or to gather rows (not
 # counting the rows' addresses).
 _GROUPING_REGISTERS, _GATHERING_REGISTERS = 16, 10
+SCALE_WARPS = 2  # of the producer's warps, if they copy block scales to the stages
+# Such a warp needs at least this many registers beyond the usual 24, of which a few are spare.
+_COPYING_REGISTERS, _SPARE_REGISTERS = 16, 7
 # To keep the tensor cores busy alone, a consumer needs this many columns, over all its MMA tiles.
 _MIN_STAGGERED_COLS = 128
 _MAX_STAGGER_STEPS = 4  # the most steps along K by which one consumer leads the other
@@ -67,6 +70,15 @@ class GemmTraits:
     @property
     def gathers(self) -> bool:
         return any(phase.a.index_dtype for phase in self.phases)
+
+    @property
+    def stages_scales(self) -> bool:
+        """Whether the block scales of 8-bit operands go through the pipeline.
+
+        They cannot if the producer's spare warps gather rows. Consumers then load them.
+        """
+        scaled = (phase.promotes and (phase.a.scale or phase.b.scale) for phase in self.phases)
+        return any(scaled) and not self.gathers
 
     @property
     def uses_im2col(self) -> bool:
@@ -204,6 +216,32 @@ class GemmSpec:
         return round_up(max(sizes), SWIZZLE_REPEAT_BYTES)
 
     @cached_property
+    def stage_scales(self) -> tuple[dict[str, StageScales], ...]:
+        """For each phase, the scales that come with a stage, by operand: "a" or "b"."""
+        return tuple(map(self._stage_scales, range(len(self.traits.phases))))
+
+    def _stage_scales(self, index: int) -> dict[str, StageScales]:
+        phase, tiling = self.traits.phases[index], self.tiling
+        if not (phase.promotes and self.traits.stages_scales):
+            return {}
+        left, right = tiling.sides
+        rows, cols = (tiling.n, tiling.m) if tiling.swapped else (tiling.m, tiling.n)
+        scales = {
+            left: StageScales.of("rows", round_up(rows, MMA_TILE_ROWS), self.granule(index, left)),
+            right: StageScales.of("columns", cols, self.granule(index, right)),
+        }
+        return {side: each for side, each in scales.items() if getattr(phase, side).scale}
+
+    def scale_words(self, index: int) -> int:
+        """Return the registers in which a scale warp's thread holds phase `index`'s scales."""
+        return sum(scales.words for scales in self.stage_scales[index].values())
+
+    @cached_property
+    def stage_scale_bytes(self) -> int:
+        """The size of one stage's scales, which lie apart from its operands."""
+        return max(sum(each.size_bytes for each in scales.values()) for scales in self.stage_scales)
+
+    @cached_property
     def resident(self) -> int:
         """The number of CTAs in one SM.
 
@@ -225,17 +263,19 @@ class GemmSpec:
 
     @property
     def register_limit(self) -> int:
-        """The registers of one consumer thread, less any that the producer needs for groups."""
+        """The registers of one consumer thread, less any that the producer's extra work needs."""
         architecture, consumers = self.traits.architecture, self.tiling.consumers
         limit = architecture.consumer_registers(consumers, self.resident)
-        if self.traits.groups and consumers * self.resident > 1:
+        if consumers * self.resident == 1:
+            return limit
+        words = max(map(self.scale_words, range(len(self.traits.phases))))
+        producer_extra = max(words - _SPARE_REGISTERS, _COPYING_REGISTERS) if words else 0
+        if self.traits.groups:
             lines_at_once = self.gather_warps * 4
             addresses = ceil_div(self.tiling.m, lines_at_once) if lines_at_once else 0
-            producer_extra = max(_GROUPING_REGISTERS, _GATHERING_REGISTERS + 2 * addresses)
-            return limit - round_up(
-                ceil_div(producer_extra, consumers), architecture.register_granule
-            )
-        return limit
+            gathering = _GATHERING_REGISTERS + 2 * addresses
+            producer_extra = max(producer_extra, _GROUPING_REGISTERS, gathering)
+        return limit - round_up(ceil_div(producer_extra, consumers), architecture.register_granule)
 
     @property
     def gather_warps(self) -> int:
@@ -270,16 +310,20 @@ class GemmSpec:
         spared = tiling.m // 2 if self.skips_mma_tile else tiling.m // 4 * (tiling.consumers > 1)
         return tiling.m * tiling.cluster_m - spared * (not tiling.swapped)
 
-    def granule(self, phase: int) -> int:
-        """Return how many adjacent wgmma columns are sure to share a scale, as a power of two."""
+    def granule(self, phase: int, side: str) -> int:
+        """Return how many adjacent rows of A, or columns of B, are sure to share a scale.
+
+        `side` is "a" or "b". The result is a power of two.
+        """
         operands, tiling = self.traits.phases[phase], self.tiling
-        grid = (operands.a if tiling.swapped else operands.b).scale
-        if grid is None or (grid.rows == 0 and (tiling.swapped or len(operands.sources) == 1)):
+        grid = getattr(operands, side).scale
+        if grid is None or (grid.rows == 0 and (side == "a" or len(operands.sources) == 1)):
             return MAX_TILE_N
-        if tiling.swapped:
-            if self.traits.groups:  # a tile may start at any row
+        if side == "a":
+            if self.traits.groups_rows:  # a tile may start at any row
                 return 1
-            return math.gcd(MAX_TILE_N, grid.rows, tiling.wgmma_shape[1])
+            rows = tiling.wgmma_shape[1] if tiling.swapped else tiling.m
+            return math.gcd(MAX_TILE_N, grid.rows, rows)
         boxes = (
             box for section in self.sections for box in section.cover.boxes if box.phase == phase
         )

@@ -8,10 +8,12 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
+from epifuse.formats.numerics.dtypes import FP8
 from epifuse.ir.column_map import Columns
 from epifuse.plan.config import Config
 from epifuse.plan.problem.addressing import access_of
 from epifuse.plan.problem.problem import Problem, Rewriter
+from epifuse.plan.tile.operand_specs import operand_spec_of
 
 
 def with_shared_accumulators(problem: Problem, config: Config) -> Problem:
@@ -36,7 +38,11 @@ def _kind(problem: Problem, source: int) -> Hashable:
     """Return what matmuls must have in common to share a main loop, or None if this one cannot."""
     a, b = operands = problem.matmuls[source]
     if any(view.quant or view.dtype.itemsize == 1 for view in operands):
-        return None
+        specs = operand_spec_of(a), operand_spec_of(b)
+        is_fp8 = all(spec.dtype in FP8 and not spec.sparse for spec in specs)
+        # A main loop finds the scales of one sum, and not those of several that share an A.
+        has_own_a = sum(matmul.a == a for matmul in problem.matmuls) == 1
+        return (specs, b.rows) if is_fp8 and has_own_a else None
     # Wider operands are copied to the one layout that wgmma takes for them.
     orders = [access_of(view, problem.batch).order for view in operands if view.dtype.itemsize == 2]
     return a.dtype, b.rows, *orders

@@ -15,7 +15,7 @@ from epifuse.plan.gemm.spec import GemmSpec, TiledSection
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.problem.problem import Extent
 from epifuse.plan.tile.grid import Grid
-from epifuse.plan.tile.operand_specs import Side, piece_cols
+from epifuse.plan.tile.operand_specs import SCALE_SPAN, Side, piece_cols
 from epifuse.plan.tile.tile_shape import (
     LINE_BYTES,
     MMA_TILE_ROWS,
@@ -33,6 +33,9 @@ _STRADDLING_COST = 1.5
 # An SM caches 8,192 instructions, and the rest of the kernel needs some of them.
 _CACHED_INSTRUCTIONS = 6000
 _STAGING_INSTRUCTIONS = 46  # to wait for a subtile's buffer and hand it to TMA
+# What the tensor cores lose in a consumer's promoted step, and for each column with its own scale.
+_PROMOTED_STEP_CYCLES, _COLUMN_SCALE_CYCLES = 45, 1
+_PROMOTED_STREAM_MARGIN = 1.04  # what stream-K must be estimated to gain for promoted sums
 _IM2COL_LOSS = 1.5  # TMA's extra time for an im2col line, in units of a plain line's time
 
 
@@ -183,7 +186,7 @@ def _step_cycles(spec: GemmSpec) -> tuple[float, float]:
         return layers * consumers * mma_tiles * cycles * loss, layers * mma_tiles * (
             cycles + loop.wait_cycles
         )
-    piece = piece_cols(tiling) if phase.promotes else cols
+    piece = piece_cols(tiling, phase) if phase.promotes else cols
     pieces = mma_tiles * cols // piece
     architecture = spec.traits.architecture
     drain_cycles = architecture.wgmma_drain_cycles
@@ -194,7 +197,13 @@ def _step_cycles(spec: GemmSpec) -> tuple[float, float]:
     else:
         cycles = max(wgmma_step_cycles(piece, architecture), (MMA_TILE_ROWS + piece) * line_cycles)
     if phase.promotes:
-        return consumers * pieces * cycles, pieces * (cycles + drain_cycles + piece * 3 / 4)
+        # Columns that each have a scale take a multiplication more for every element.
+        by_column = spec.granule(0, tiling.sides[1]) < SCALE_SPAN
+        cycles += by_column * piece * _COLUMN_SCALE_CYCLES
+        serial_cycles = cycles + drain_cycles + piece * 3 / 4
+        shared_cycles = consumers * pieces * cycles + min(consumers, 2) * _PROMOTED_STEP_CYCLES
+        margin = _PROMOTED_STREAM_MARGIN if spec.schedule.split == "stream" else 1
+        return shared_cycles * margin, pieces * serial_cycles
     return consumers * pieces * cycles, (pieces * cycles + drain_cycles) * phase.b.sparse
 
 

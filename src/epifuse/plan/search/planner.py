@@ -144,8 +144,16 @@ def specs_at_any_length(problem: Problem, config: Config, gpu: Gpu) -> list[Gemm
 
 
 def sums_over_tokens(traits: GemmTraits) -> bool:
-    """Whether this looks like a weight gradient, whose M is fixed and whose K counts the tokens."""
-    return traits.groups.along_k if traits.groups else not traits.phases[0].a_k_major
+    """Whether this looks like a weight gradient, whose M is fixed and whose K counts the tokens.
+
+    Its A is a transpose. An 8-bit one must be a copy, and shows by blocks that span several rows,
+    which an activation's do not.
+    """
+    if traits.groups:
+        return traits.groups.along_k
+    phase = traits.phases[0]
+    has_tall_blocks = phase.promotes and phase.a.scale is not None and phase.a.scale.rows > 1
+    return has_tall_blocks or not phase.a_k_major
 
 
 def _candidates(layer: _Layer, extent: Extent, gpu: Gpu, prunes: bool = False) -> list[GemmSpec]:

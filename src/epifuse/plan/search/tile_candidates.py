@@ -108,16 +108,15 @@ _DENSE = CandidateSet(FOR_MANY_WAVES, FOR_FEW_WAVES, TUNING_CANDIDATES)
 # A consumer that promotes its sums leaves the tensor cores to another, so they must share a tile.
 _PROMOTING = CandidateSet(
     (
-        *_family(128, (256,), (2, 1)),
-        *_family(128, (128,), (2, 1), "stream"),
+        *_family(128, (256, 192), (2, 1)),
+        *_family(128, (256, 128), (2, 1), "stream"),
         *_family(192, (128,), (1, 2)),
     ),
-    tuple(candidate for candidate in FOR_FEW_WAVES if not candidate.tiling.pingpong),
-    (
-        *_family(128, (256, 192, 128), (1, 2)),
-        *_family(128, (256,), (2, 1), "stream"),
-        *_family(256, (128,), (1, 2)),
+    # Transposing a tile of 160 x 192 needs the registers that the scale warps take.
+    tuple(
+        each for each in FOR_FEW_WAVES if not each.tiling.pingpong and each.tiling[:2] != (160, 192)
     ),
+    (*_family(128, (256, 192, 128), (1, 2)), *_family(256, (128,), (1, 2))),
 )
 # For a B that is dequantized in registers or sparse, and so must be wgmma's left operand.
 _SWAPPED = CandidateSet(

@@ -5,21 +5,25 @@ bytes of one row or column of an operand's tile, and a *layer* is one line for e
 """
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 from epifuse.arch import HOPPER
 from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS
-from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, QuantLayout, View
+from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, QuantLayout, View, ceil_div, round_up
 from epifuse.plan.tile.tile_shape import LINE_BYTES, Tiling, step_elements, tile_bytes
 
 WGMMA_DEPTH = HOPPER.wgmma_k_bytes // 2  # along K, for 16-bit operands
 PROMOTED_STEP = 128  # elements along K between two promotions of an 8-bit sum to fp32
 LONGEST_STEP = 256  # elements along K
 POSITION_LINE_BYTES = TMA_ALIGNMENT_BYTES  # of a 2:4 operand's positions, for one column and step
-MAX_PIECE_COLS = 128  # the most wgmma columns that are promoted at a time
+# The most wgmma columns that are promoted at a time: as one of several pieces, and as the only one.
+_MAX_PIECE_COLS, _MAX_WHOLE_PIECE_COLS = 128, 192
 SMALL_M_LAYERS = 4  # the layers of 16-bit lines that span as much K as one full line of 4-bit codes
+SCALE_SPAN = 16  # the rows or columns of an accumulator whose scales a warp reads at a time
+# The scale warps' threads that fetch one step, and the scales that each stores at once.
+_SCALE_HOLDERS, _SCALE_VECTOR_WIDTH = 16, 4
 _MAX_SCALE_WORDS = 4  # the registers in which a thread may hold one row's scales for one step
 
 
@@ -176,7 +180,38 @@ class StageShape(NamedTuple):
         return self.a.size_bytes(rows), self.b.size_bytes(cols) + cols * self.position_bytes
 
 
-def piece_cols(tiling: Tiling) -> int:
-    """Return how many of wgmma's columns are promoted to fp32 at a time."""
-    _, cols = tiling.wgmma_shape
-    return next(width for width in range(MAX_PIECE_COLS, 0, -16) if cols % width == 0)
+class StageScales(NamedTuple):
+    """An 8-bit operand's scales in a pipeline stage, as in `kernels/gemm/stage_scales.cuh`."""
+
+    kind: Literal["rows", "columns", "granules"]  # of wgmma's accumulator
+    length: int
+    granule: int = 1  # the adjacent rows or columns that share a scale
+
+    @classmethod
+    def of(cls, kind: Literal["rows", "columns"], extent: int, granule: int) -> "StageScales":
+        """Return the scales of `extent` rows or columns, of which each `granule` share one."""
+        if granule < SCALE_SPAN:
+            return cls(kind, extent)
+        return cls("granules", ceil_div(extent, granule), granule)
+
+    @property
+    def words(self) -> int:
+        """The registers in which each thread of the scale warps holds these scales."""
+        width = 1 if self.kind == "granules" else _SCALE_VECTOR_WIDTH
+        return round_up(ceil_div(self.length, _SCALE_HOLDERS), width)
+
+    @property
+    def size_bytes(self) -> int:
+        return round_up(self.length, _SCALE_VECTOR_WIDTH) * torch.float32.itemsize
+
+
+def piece_cols(tiling: Tiling, phase: Phase) -> int:
+    """Return how many of wgmma's columns are promoted to fp32 at a time.
+
+    That is all of them if a consumer has the registers, of which a gather takes some.
+    """
+    mma_tiles, cols = tiling.wgmma_shape
+    is_roomy = mma_tiles == 1 and tiling.consumers < 3 and not phase.a.index_dtype
+    if is_roomy and cols <= _MAX_WHOLE_PIECE_COLS:
+        return cols
+    return next(width for width in range(_MAX_PIECE_COLS, 0, -16) if cols % width == 0)

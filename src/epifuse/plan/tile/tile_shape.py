@@ -83,6 +83,11 @@ class Tiling(NamedTuple):
         return self.mma_tiles, self.n
 
     @property
+    def sides(self) -> tuple[str, str]:
+        """The names of wgmma's left and right operands."""
+        return ("b", "a") if self.swapped else ("a", "b")
+
+    @property
     def multicast_shape(self) -> tuple[int, int]:
         return self.cluster_m, self.cluster_n
 
