@@ -6,7 +6,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from epifuse.bench.gemm import formats
+from epifuse.bench.gemm import block_fp8, formats
+from epifuse.bench.report import Options
 from epifuse.cli.main import app
 from epifuse.runtime import disk_cache
 
@@ -89,6 +90,24 @@ def test_bench_writes_a_table_and_json(tmp_path):
     rows = json.loads((tmp_path / "out.json").read_text())["families"]["dense"]
     assert {row["case"] for row in rows} == {"256 x 320 x 128"}
     assert "plain / cuBLAS" in {row["comparison"] for row in rows}
+
+
+@pytest.mark.parametrize(
+    ("name", "experts"),
+    [(name, 0) for name in block_fp8.DENSE_PASSES]
+    + [(name, 2) for name in block_fp8.GROUPED_PASSES],
+)
+def test_the_block_fp8_check_passes_ours_and_fails_swapped_rows(monkeypatch, name, experts):
+    def normal(options, *shape, fan_in=1):
+        return (torch.randn(shape) / fan_in**0.5).to(options.dtype)
+
+    monkeypatch.setattr(block_fp8, "normal", normal)
+    monkeypatch.setattr(block_fp8.optional_peers, "find_spec", lambda name: None)
+    contest = block_fp8.DENSE_PASSES[name](block_fp8.Layer(256, 384, 128, experts), Options())
+    result = contest.ours()
+    block_fp8.check(result, contest.expected)
+    with pytest.raises(AssertionError):
+        block_fp8.check(result.flip(-2), contest.expected)
 
 
 @pytest.mark.parametrize("name", formats.FORMAT_CASES)

@@ -21,16 +21,21 @@ _HUMMING_FORMATS = {
 _SIGN_BITS = 0x88  # the sign bits of the two 4-bit codes in a byte
 
 
+def _row_scales(x: QTensor) -> Tensor:
+    """Return a scale for each 1 x 128 of `x`, by columns, or DeepGEMM would transpose them."""
+    block_rows = x.block[0] if x.block else len(x)
+    return by_columns(x.scale.repeat_interleave(block_rows, 0)[: len(x)])
+
+
 def deep_gemm(a: QTensor, w: QTensor) -> Call | None:
-    """DeepGEMM's e4m3 matmul, with a scale for each 1 x 128 of `a` and each 128 x 128 of `w`."""
+    """DeepGEMM's e4m3 matmul, with a scale for each 128 x 128 of `w`."""
     usable = a.dtype == torch.bfloat16 and in_multiples(a, w, (4, 128, 128))
     if not (usable and find_spec("deep_gemm")):
         return None
     from deep_gemm import fp8_gemm_nt, set_pdl
 
     set_pdl(True)  # a launch may then overlap the end of the one before it
-    # If the activations' scales were row-major, DeepGEMM would transpose them in every call.
-    operands = (a.codes, by_columns(a.scale)), (w.codes, w.scale)
+    operands = (a.codes, _row_scales(a)), (w.codes, w.scale)
     out = torch.empty(len(a), len(w), dtype=a.dtype, device=a.device)
 
     def call() -> Tensor:
@@ -49,13 +54,43 @@ def deep_gemm_grouped(a: QTensor, w: QTensor) -> Callable[[], Tensor] | None:
     from deep_gemm import m_grouped_fp8_gemm_nt_contiguous, set_pdl
 
     set_pdl(True)
-    operands = (a.codes, by_columns(a.scale)), (w.codes, w.scale)
+    operands = (a.codes, _row_scales(a)), (w.codes, w.scale)
     out = torch.empty(len(a), n, dtype=a.dtype, device=a.device)
     labels = torch.arange(len(a), dtype=torch.int32, device=a.device) // (len(a) // groups)
 
     def call() -> Tensor:
         m_grouped_fp8_gemm_nt_contiguous(*operands, out, labels, compiled_dims="nk")
         return out
+
+    return call
+
+
+def deep_gemm_adding(a: QTensor, b: QTensor, groups: int = 0) -> Callable[[], Tensor] | None:
+    """DeepGEMM's weight gradient, which adds `a @ b.T` to fp32 totals that start as zeros.
+
+    It takes a scale for each 1 x 128 of both operands. Any `groups` divide K equally.
+    """
+    if not (in_multiples(a, b, (128, 128, 128 * max(groups, 1))) and find_spec("deep_gemm")):
+        return None
+    from deep_gemm import fp8_gemm_nt, k_grouped_fp8_gemm_nt_contiguous, set_pdl
+
+    set_pdl(True)
+    total = torch.zeros(*([groups] if groups else []), len(a), len(b), device=a.device)
+    if groups:
+        # Each group's codes are a contiguous matrix of their own.
+        operands = [
+            (x.codes.unflatten(1, (groups, -1)).transpose(0, 1).flatten(), _row_scales(x))
+            for x in (a, b)
+        ]
+        depths = [a.shape[1] // groups] * groups
+        on_device = torch.tensor(depths, dtype=torch.int32, device=a.device)
+        add = partial(k_grouped_fp8_gemm_nt_contiguous, *operands, total, depths, on_device)
+    else:
+        add = partial(fp8_gemm_nt, *((x.codes, _row_scales(x)) for x in (a, b)), total)
+
+    def call() -> Tensor:
+        add(c=total, recipe=(1, 1, 128), compiled_dims="mn")
+        return total
 
     return call
 

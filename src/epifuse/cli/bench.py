@@ -15,6 +15,7 @@ from rich.progress import track
 from epifuse.bench import latency
 from epifuse.bench.gemm import (
     back_to_back,
+    block_fp8,
     decode,
     dense,
     epilogues,
@@ -48,6 +49,7 @@ FAMILIES = {
     "small_outputs": small_outputs,
     "random": random_shapes,
     "formats": formats,
+    "block_fp8": block_fp8,
     "training": training,
     "grouped": grouped,
     "back_to_back": back_to_back,

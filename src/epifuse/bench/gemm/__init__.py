@@ -8,5 +8,6 @@
 - `small_outputs.py`: weight gradients with a long K, and batches of small matrices.
 - `random_shapes.py`: the planner's choices on random shapes.
 - `formats.py`: quantized and 2:4 sparse operands.
+- `block_fp8.py`: the fp8 matmuls of a training step, against DeepGEMM.
 - `back_to_back.py`: two matmuls in one kernel.
 """
