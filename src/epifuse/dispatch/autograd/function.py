@@ -81,7 +81,7 @@ class _Chain(NamedTuple):
                     stage, lefts, stage_args, scalars, needs, self.config, fp8
                 )
             else:
-                run = fp8.run if fp8 else TracedStage.run
+                run = fp8.run if fp8 else type(stage).run
                 results = run(stage, stage.program, lefts, stage_args, scalars, self.config)
                 context, saved = None, []
             contexts.append(context)

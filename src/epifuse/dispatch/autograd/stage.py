@@ -372,7 +372,7 @@ def forward_and_save(
         grad_layouts[0] = grad_layouts[0]._replace(by_columns=False)
     # bf16 needs no scales, and has twice the bits of the fp8 gradient that the saved values give.
     save_plan = _save_plan(stage, needs, len(rows), torch.bfloat16 if fp8 else dtype)
-    run = fp8.run if fp8 else TracedStage.run
+    run = fp8.run if fp8 else type(stage).run
     results = run(stage, save_plan.passes.forward, lefts, stage_args, scalars, config)
     count = len(stage.program.results)
     results, intermediates = results[:count], results[count:]

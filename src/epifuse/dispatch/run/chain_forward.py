@@ -122,12 +122,13 @@ def run_stages(
         scalars_by_stage(stages, scalars),
     )
     lefts, others, at = args_by_stage[0].lefts, [], 0
-    run = Fp8Forward([False] * len(stages)).run if stages[0].precision else TracedStage.run
+    fp8 = Fp8Forward([False] * len(stages)) if stages[0].precision else None
     while at < len(stages):
         if b2b := allow_b2b and _find_b2b(stages[at:], args_by_stage[at:], lefts, config):
             results = _run_b2b(*b2b, stage_scalars[at], stages[at:])
         else:
             stage = stages[at]
+            run = fp8.run if fp8 else type(stage).run
             results = run(stage, stage.program, lefts, args_by_stage[at], stage_scalars[at], config)
         lefts, at = results[:1], at + (2 if b2b else 1)
         others += results[1:]
