@@ -464,7 +464,8 @@ class LoopWriter:
 
     def _quantizing(self) -> list[str]:
         """Return the lines that collect a block's subtiles, and store its copies after the last."""
-        lines = []
+        # ptxas would delay a subtile's arithmetic, and two blocks leave no room for its operands.
+        lines = ["keep_order();"] if len(self.quantized) > 1 else []
         for index in self.quantized:
             quantizer = f"quantizer{self.key[1]}_{index}"
             copies = (

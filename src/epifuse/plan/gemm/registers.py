@@ -14,7 +14,7 @@ from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, WARPGROUP_THREADS
 
 _ISOLATION_REGISTERS = 28  # for `kernels/sm90/conv_isolation.cuh` to recompute a sum
 _COLUMN_SCALE_REGISTERS = 12  # for three spans of columns that each have their own scale
-_QUANTIZING_REGISTERS = 16  # to store one block's copies while another block waits
+_QUANTIZING_REGISTERS = 12  # to store one block's copies while another block waits
 
 
 def estimate_registers(spec: GemmSpec) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from epifuse.arch import Architecture, Gpu
 from epifuse.plan.epilogue.partition import Reach
-from epifuse.plan.epilogue.subtiles import Staged, Subtiles
+from epifuse.plan.epilogue.subtiles import SUBTILE_WIDTHS, Staged, Subtiles
 from epifuse.plan.gemm.spec import GemmSpec, TiledSection
 from epifuse.plan.problem.layout import ceil_div
 from epifuse.plan.problem.problem import Extent
@@ -221,13 +221,17 @@ def _section_features(spec: GemmSpec, section: TiledSection) -> tuple[float, ...
     loops = section.section.loops if section.exchanges else ()
     reductions = [len(loop.row_reductions) for loop in loops if loop.row_reductions]
     is_global = spec.schedule.row_clusters > 1
+
+    def waits(subtiles: Subtiles) -> float:
+        """A loop that only loads and quantizes is no slower with narrower subtiles."""
+        only_loads = section.epilogue.copies and not subtiles.staged_stores
+        return spec.subtile_count(subtiles) * (
+            subtiles.cols / max(SUBTILE_WIDTHS) if only_loads else 1
+        )
+
     return (
-        sum(
-            spec.subtile_count(subtiles)
-            for subtiles in section.subtiles
-            if subtiles.staged_loads or subtiles.staged_stores
-        ),
-        sum(spec.subtile_count(subtiles) for subtiles in section.subtiles if subtiles.staged_loads),
+        sum(waits(each) for each in section.subtiles if each.staged_loads or each.staged_stores),
+        sum(waits(each) for each in section.subtiles if each.staged_loads),
         sum(
             spec.subtile_count(subtiles) * (task.reach is Reach.COLUMN_PART)
             for loop, subtiles in section.loops
