@@ -134,6 +134,10 @@ def interleaved(acc, bias):
     return both_ways((acc + bias)[..., ::2] * acc[..., 1::2])
 
 
+def beside_column_sums(acc, bias):
+    return *both_ways((acc + bias)[..., ::2] * acc[..., 1::2]), acc.sum(-2).float()
+
+
 def rotated(acc, bias):
     return both_ways(torch.cat([acc[..., 40:], acc[..., :40]], -1) + bias)
 
@@ -141,7 +145,9 @@ def rotated(acc, bias):
 # The kernels of each epilogue. Those with more than one cannot quantize in the GEMM kernel.
 KERNEL_COUNTS = {biased: 1, squares: 1, gated: 1, joined: 1, interleaved: 2, rotated: 3}
 every_epilogue = pytest.mark.parametrize(
-    "epilogue", [*KERNEL_COUNTS, normalized], ids=lambda epilogue: epilogue.__name__
+    "epilogue",
+    [*KERNEL_COUNTS, normalized, beside_column_sums],
+    ids=lambda epilogue: epilogue.__name__,
 )
 
 
@@ -155,7 +161,7 @@ def assert_as_on_a_tensor(target, epilogue, rows, width, **options):
             assert got.codes.stride() == want.codes.stride()
             assert_same_quantized(got, want.bfloat16())
         else:
-            assert torch.equal(got.cpu(), want.bfloat16())
+            assert torch.equal(got.cpu(), want.to(got.dtype))
 
 
 @every_epilogue
@@ -190,6 +196,13 @@ def test_whole_blocks_are_quantized_in_the_gemm_kernel(epilogue):
     plan = ef.explain(ef.matmul, a, b, epilogue, bias, config=HOPPER)
     assert len(plan.kernels) == KERNEL_COUNTS[epilogue]
     assert_all_clean(route_of(a, b, epilogue, bias))
+
+
+def test_a_later_quantizer_covers_the_rows_and_not_the_parts_of_a_sum():
+    route = route_of(meta(1000, 256), meta(512, 256).T, beside_column_sums, meta(512))
+    *_, sums, quantizer = route.after
+    assert len(sums.problem.sizes) == 3
+    assert (quantizer.problem.sizes, quantizer.ctas) == ((1, 1000), 8 * 2)
 
 
 def test_rows_and_columns_come_from_one_kernel(target):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -47,11 +47,9 @@ class QuantizerSpec:
         """The CTAs that share an SM's registers, so that some load while others compute."""
         if any(value.vector_width == 1 for value in self.values):
             return 1  # each of a thread's 64 loads has an address of its own
-        (first, *others), nodes = self.values, self.elements.nodes
-        is_bare = all(
-            nodes[i].op in ("input", "cast", "coarse") for i in computed(nodes, [first.node])
-        )
-        return 3 if is_bare and len(first.stores) == 1 and not others else 2
+        nodes, roots = self.elements.nodes, [value.node for value in self.values]
+        is_bare = all(nodes[i].op in ("input", "cast", "coarse") for i in computed(nodes, roots))
+        return 3 if is_bare and all(len(value.stores) == 1 for value in self.values) else 2
 
 
 class QuantizerKernel(NamedTuple):
@@ -122,6 +120,7 @@ def quantizer_kernel(
     stores: Sequence[Store], problem: Problem, results: dict[int, View], config: Config
 ) -> QuantizerKernel:
     """Plan the kernel for the `stores` of copies. `results` has the reductions' workspaces."""
+    problem, results = _over_own_axes(problem.views[stores[0].view], problem, results)
     values, vectorized = [], set[int | Store]()
     for node, width in dict.fromkeys((store.node, store.columns.width) for store in stores):
         own = tuple(store for store in stores if (store.node, store.columns.width) == (node, width))
@@ -133,6 +132,24 @@ def quantizer_kernel(
         values.append(QuantizedValue(node, width, own, vector_width, keys))
     spec = QuantizerSpec(Elements.of(problem, config), tuple(values), frozenset(vectorized))
     return QuantizerKernel(spec, problem, results)
+
+
+def _over_own_axes(
+    codes: View, problem: Problem, results: dict[int, View]
+) -> tuple[Problem, dict[int, View]]:
+    """Drop the axes after the rows, along which lie the parts of a GEMM kernel's reductions.
+
+    No quantized value varies along those axes. The view of a copy's scales never gets them.
+    """
+    assert codes.copy_scales
+    count = len(codes.copy_scales.strides) - 1
+
+    def shortened(view: View) -> View:
+        return view.changed(strides=(*view.strides[:count], view.strides[-1]))
+
+    views = tuple(map(shortened, problem.views))
+    own = replace(problem, views=views, sizes=problem.sizes[:count])
+    return own, {index: shortened(view) for index, view in results.items()}
 
 
 def _row_lookups(root: int, problem: Problem) -> list[Traffic]:
