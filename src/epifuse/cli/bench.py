@@ -22,6 +22,7 @@ from epifuse.bench.gemm import (
     formats,
     linear,
     medium_m,
+    quantizer,
     random_shapes,
     small_outputs,
 )
@@ -50,6 +51,7 @@ FAMILIES = {
     "random": random_shapes,
     "formats": formats,
     "block_fp8": block_fp8,
+    "quantizer": quantizer,
     "training": training,
     "grouped": grouped,
     "back_to_back": back_to_back,

@@ -9,5 +9,6 @@
 - `random_shapes.py`: the planner's choices on random shapes.
 - `formats.py`: quantized and 2:4 sparse operands.
 - `block_fp8.py`: the fp8 matmuls of a training step, against DeepGEMM.
+- `quantizer.py`: the kernel that makes fp8 copies for training.
 - `back_to_back.py`: two matmuls in one kernel.
 """

@@ -23,8 +23,9 @@ TITLE = "Speed of a step of 4 layers in fp8, peak memory, and the gradients' err
 SUMMARISED = True
 FLAGS = ()
 
-# e4m3 has 3 bits of mantissa, and the errors of several matmuls in turn add up.
-_TOLERANCE = 2**-2
+# Untrained layers magnify fp8's rounding, to a third of the gradients' norm in the widest model. So
+# this bound only catches a broken step, and the table has each side's error.
+_TOLERANCE = 2**-1
 
 
 class GatedMlp(nn.Module):
@@ -48,6 +49,12 @@ def _gated_mlp(workload: Workload, dtype: torch.dtype) -> Instance:
 MODELS = {
     name: replace(FINE_TUNED[name], tolerance=_TOLERANCE) for name in ("llama8b", "llama1b", "qwen")
 }
+# The head stays in 16 bits. An eighth of it is to 4 layers what all of it is to 32.
+MODELS["llama8b_in_proportion"] = replace(
+    MODELS["llama8b"],
+    title="Llama-3-8B with an eighth of its head, 4 x 2,048 tokens",
+    sizes={**MODELS["llama8b"].sizes, "vocab_size": 16000},
+)
 MLPS = {
     f"mlp{width}": Workload(
         f"A gated MLP, {width:,} x {hidden:,}, 8,192 tokens",
