@@ -217,6 +217,22 @@ def test_rows_and_columns_come_from_one_kernel(target):
     torch.testing.assert_close(by_rows.dequantize(FP32).cpu(), exact, rtol=2**-4, atol=0)
 
 
+def test_the_plan_says_that_it_is_transposed_only_if_it_is():
+    def notes(epilogue):
+        return str(ef.explain(ef.matmul, meta(256, 64), meta(64, 384), epilogue, config=HOPPER))
+
+    assert "b.mT @ a.mT" in notes(lambda acc: ef.quantize(acc, "e4m3", 128, axis=-2))
+    assert "b.mT @ a.mT" not in notes(both_ways)
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_more_values_than_a_kernel_has_results_for_their_copies(target, count):
+    def epilogue(acc, bias):
+        return [ef.quantize(part, "e4m3", (128, 128)) for part in (acc + bias).chunk(count, -1)]
+
+    assert_as_on_a_tensor(target, epilogue, (256,), 128 * count)
+
+
 @pytest.mark.parametrize("compiles", [False, True])
 def test_the_gradient_goes_straight_through(cpu, compiles):
     def layer(a, b, bias):

@@ -127,14 +127,14 @@ def _recorded_stage(a: Any, stage: Stage, out: Any, out_dtype: Any, config: Any)
     operands, rest, conv_params = under_autocast(paired(a, stage.b)), stage.args, stage.conv_params
     epilogue = identity if stage.f is None else stage.f
     with torch.no_grad():
-        tape = original_tape = record(operands, epilogue, rest, conv_params=conv_params)
+        tape, as_passed = record(operands, epilogue, rest, conv_params=conv_params), operands
         if not conv_params:
             operands, tape, epilogue = transposed_if_useful(
-                operands, original_tape, epilogue, rest, stage.grad
+                operands, tape, epilogue, rest, stage.grad
             )
         traced, call = prepare(operands, tape, epilogue, rest, out, out_dtype, config, conv_params)
     outs = outs_of(tape, out)
-    tensors, is_transposed = operands + tape.tensors, tape is not original_tape
+    tensors, is_transposed = operands + tape.tensors, operands is not as_passed
     return Recorded(
         call, tensors, tape.scalars, outs, traced.draws, tape.flatten_specs, is_transposed
     )

@@ -19,6 +19,7 @@ from epifuse.formats.k_blocked import KBlocked
 from epifuse.formats.qtensor import QTensor
 from epifuse.frontend.recorder import StageContext, Tape
 from epifuse.frontend.symbolic_sizes import is_symbol
+from epifuse.frontend.trace import MAX_RESULTS
 
 Recording = tuple[list[torch.Tensor], Tape, Epilogue]
 
@@ -41,7 +42,9 @@ def transposed_if_useful(
     if _can_swap(operands) and (transposed := _transposed(operands, tape, epilogue, args)):
         return transposed
     if tape.has_copies:
-        tape = record(operands, epilogue, args, stage_context=StageContext(stores_copies=True))
+        copying = record(operands, epilogue, args, stage_context=StageContext(stores_copies=True))
+        if len(copying.results) <= MAX_RESULTS:  # a copy takes one more result than fp32 values do
+            return operands, copying, epilogue
     return operands, tape, epilogue
 
 
