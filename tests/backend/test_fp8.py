@@ -453,6 +453,15 @@ def test_small_layers_stay_in_16_bits_unless_they_share_an_input():
     }
 
 
+def test_a_layer_of_epifuse_is_reported_in_its_own_precision():
+    def report(precision):
+        layer = ef.nn.Linear(512, 512, device="meta", dtype=torch.bfloat16, precision=precision)
+        return str(ef.explain(layer, meta(64, 512), config=HOPPER, precision="fp8"))
+
+    assert "needs its own precision='fp8'" in report(None)
+    assert "in fp8, because" not in report("fp8")
+
+
 def test_a_model_in_fp32_gets_a_warning_and_a_reason():
     inputs = (meta(size, 512, dtype=torch.float32) for size in (64, 512))
     with pytest.warns(UserWarning, match="torch.autocast"):

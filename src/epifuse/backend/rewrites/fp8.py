@@ -34,12 +34,12 @@ from epifuse.backend.graph.matrices import Matrix, earliest_form
 from epifuse.backend.graph.operations import memory_order, shape, value
 from epifuse.backend.graph.ordering import number_segments, segment_of
 from epifuse.backend.rewrites.fp8_layers import (
-    NO_LINEAR_LAYER,
     Fp8Request,
     Layer,
     backward_nodes,
     layer_name,
     linear_layers,
+    why_other_is_not_fp8,
 )
 from epifuse.backend.rewrites.saving import is_recomputed
 from epifuse.dispatch.args.config_json import config_text
@@ -107,7 +107,7 @@ def to_fp8(joint_graph: Graph, config: Config, request: Fp8Request) -> None:
         elif matmul and node in backward and node.target is torch.ops.aten.mm.default:
             found = [*_gradients(matmul, by_operand, backward)]
         if not found:
-            label(node, layer_name(node), NO_LINEAR_LAYER)
+            label(node, layer_name(node), why_other_is_not_fp8(node))
             continue
         # Layers with one input and one width are told apart by autograd's sequence numbers.
         number = node.meta.get("seq_nr")

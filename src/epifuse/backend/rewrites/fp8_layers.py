@@ -16,6 +16,7 @@ from epifuse.backend.graph.matrices import Matrix
 from epifuse.backend.graph.operations import (
     CAST,
     Kind,
+    arguments_of,
     name_of,
     operation_of,
     operator_name,
@@ -27,12 +28,13 @@ from epifuse.backend.graph.operations import (
     value,
 )
 from epifuse.backend.rewrites.snapshots import SNAPSHOT
-from epifuse.formats.numerics.dtypes import dtype_name
+from epifuse.formats.numerics.dtypes import FP8, dtype_name
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.ir.graph import COPY_BLOCK
 from epifuse.torch_compat.backend import input_position
 
-NO_LINEAR_LAYER = "it is not a linear layer's"
+_NO_LINEAR_LAYER = "it is not a linear layer's"
+_OWN_CALL = "it is a call of epifuse's own, and a layer of ef.nn needs its own precision='fp8'"
 _HEAD_OR_ROUTER = "it is an output head or a router"
 _TOO_SMALL = "it is too small to gain"
 
@@ -95,6 +97,15 @@ def linear_layers(graph: Graph, backward: Collection[Node], request: Fp8Request)
             reason = _why_unsupported(matmul, parameter, request)
         layers.append(Layer(matmul, Matrix.of(matmul.a), Matrix.of(matmul.b), name, reason))
     return layers if request.includes_small else _without_small(layers)
+
+
+def why_other_is_not_fp8(node: Node) -> str | None:
+    """Return the reason for a matmul that belongs to no Layer, or None if it is in fp8 already."""
+    call = producing_call(node)
+    if call.target is not torch.ops.epifuse.matmul.default:
+        return _NO_LINEAR_LAYER
+    operands, *_ = arguments_of(call).values()
+    return None if all(value(operand).dtype in FP8 for operand in operands) else _OWN_CALL
 
 
 def layer_name(node: Node) -> str:
