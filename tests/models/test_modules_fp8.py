@@ -444,6 +444,8 @@ def with_a_quantized_weight():
         (lambda: setattr(layer(), "precision", "bf16"), ValueError, "must be 'fp8'"),
         (lambda: layer()(tokens(5, dtype=FP32)), TypeError, "do not pair"),
         (lambda: layer()(tokens(5, width=7)), ValueError, "the module takes"),
+        (lambda: layer("activated", activation=nn.Softmax(1))(tokens(2, 5)), ValueError, "its own"),
+        (lambda: layer("gated", activation=nn.Softmax(1))(tokens(2, 5)), ValueError, "its own"),
         (with_a_quantized_weight, TypeError, "quantizes its own weight"),
     ],
 )
