@@ -51,6 +51,8 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     layer_cases = itertools.product((gate_up, whole_layer, whole_layer_fp8, few_tokens), LAYERS)
     return [
         *(partial(measure, layer, options) for measure, layer in layer_cases),
+        # Small experts need more tokens to pay for quantizing their weights.
+        partial(whole_layer_fp8, LAYERS[0], options, 4 * _MANY_TOKENS),
         partial(block_fp8, _FP8_SHAPE, options),
     ]
 
