@@ -49,6 +49,7 @@ nav:
       - guides/torch-compile.md
       - guides/models.md
       - guides/fine-tuning.md
+      - guides/fp8-training.md
       - guides/epilogues.md
       - guides/training.md
       - guides/quantization.md
