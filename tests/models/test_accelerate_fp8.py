@@ -18,6 +18,7 @@ from fine_tuning import compiling_on, head_entry, layer_entries, on_each_device,
 
 import epifuse as ef
 from epifuse.arch import Gpu
+from epifuse.backend import tally
 from epifuse.backend.entry import compile_graph
 from epifuse.dispatch.args import precision
 
@@ -275,3 +276,10 @@ def test_training_beside_quantized_weights_does_not_warn(part):
     else:
         model.model.requires_grad_(False)
     assert not warnings_of_training(model.train(), batch("llama"))
+
+
+def test_an_earlier_model_does_not_decide_the_order_of_the_layers():
+    for names in ["o_proj"], ["q_proj", "o_proj"]:
+        earlier = tally.start_tally()
+        tally.counters["inductor"].update(tally._FP8 + name for name in names)
+        assert [*tally.tally_since(earlier).in_fp8] == names

@@ -54,13 +54,20 @@ def count_experts(in_fp8: bool) -> None:
     counters["inductor"].update([_EXPERTS, _FP8_EXPERTS] if in_fp8 else [_EXPERTS])
 
 
-def counts() -> Counter[str]:
+def start_tally() -> Counter[str]:
+    """Return the present counts, for `tally_since`.
+
+    The layers' names are dropped first. A Counter keeps the order in which its keys first came, so
+    an earlier model would otherwise decide the order in which a report lists this one's layers.
+    """
+    for key in [key for key in counters["inductor"] if key.startswith((_FP8, _NOT_FP8))]:
+        del counters["inductor"][key]
     return counters["inductor"].copy()
 
 
 def tally_since(earlier: Counter[str]) -> Tally:
-    """Return what has been compiled since `counts` returned `earlier`."""
-    added = counts() - earlier
+    """Return what has been compiled since `start_tally` returned `earlier`."""
+    added = counters["inductor"] - earlier
 
     def under(prefix: str) -> Counter[str]:
         keys = (key for key in added if key.startswith(prefix))

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from torch.nn import Module
 
 from epifuse.backend.entry import compile_graph
-from epifuse.backend.tally import Tally, counts, tally_since
+from epifuse.backend.tally import Tally, start_tally, tally_since
 from epifuse.dispatch.args.precision import Precision
 from epifuse.hf.caches import DYNAMIC_SOURCES
 from epifuse.hf.hooks import skipping_recorders
@@ -31,7 +31,7 @@ from epifuse.torch_compat.shared_graphs import (
 Forward = Callable[..., Any]
 
 _GRAPH_LIMIT = 256  # for one class in all the models of a process
-_NO_MATMULS = tally_since(counts())
+_NO_MATMULS = Tally(0, (), Counter(), False, False, Counter(), ())
 
 
 class Run(NamedTuple):
@@ -87,7 +87,7 @@ class Graphs:
         tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
         for index, tensor in enumerate(tensors):
             mark_dynamic(tensor, _varying_dims(tensor, is_first=index == 0))
-        _RUNNING.tally, _RUNNING.counts_before_tracing = None, counts()
+        _RUNNING.tally, _RUNNING.counts_before_tracing = None, start_tally()
         try:
             with (
                 skipping_recorders(),
