@@ -2,16 +2,15 @@
 
 import copy
 import pickle
-import sys
 from collections import OrderedDict
 from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import in_cuda_graph
 from module_checks import BF16, FP16, FP32, assert_near
+from ranks import process_group
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -296,10 +295,7 @@ def test_inference_mode(device):
 
 
 def sharded_steps(rank, ranks, device, folder):
-    store = dist.FileStore(f"{folder}/store", ranks)
-    backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
-    try:
+    with process_group(rank, ranks, device, folder):
         torch.manual_seed(0)
         (ours, theirs), mesh = models(device), init_device_mesh(device, (ranks,))
         for part in (*ours.layers, ours):
@@ -315,23 +311,13 @@ def sharded_steps(rank, ranks, device, folder):
                 assert_near(parameter.grad.full_tensor(), other.grad, BF16)
             for optimiser in optimisers:
                 optimiser.step(), optimiser.zero_grad()
-    finally:
-        dist.destroy_process_group()
 
 
-@pytest.fixture
-def _on_loopback(monkeypatch):
-    for library in ("GLOO", "NCCL"):
-        monkeypatch.setenv(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-
-
-@pytest.mark.usefixtures("_on_loopback")
 def test_fsdp_on_two_processes(tmp_path):
     torch.multiprocessing.spawn(sharded_steps, (2, "cpu", tmp_path), nprocs=2)
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("_on_loopback")
 def test_fsdp_on_a_gpu(tmp_path):
     sharded_steps(0, 1, "cuda", tmp_path)
 

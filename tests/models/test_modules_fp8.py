@@ -2,13 +2,11 @@
 
 import copy
 import pickle
-import sys
 from collections import Counter
 from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from fp8_layers import (
     BLOCK,
@@ -25,6 +23,7 @@ from fp8_layers import (
 )
 from helpers import in_cuda_graph
 from module_checks import BF16, FP16, FP32, assert_near
+from ranks import process_group
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -337,10 +336,7 @@ def test_a_graph_follows_new_weights_with_the_same_bits():
 
 
 def parallel_steps(rank, ranks, device, folder):
-    store = dist.FileStore(f"{folder}/store", ranks)
-    backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
-    try:
+    with process_group(rank, ranks, device, folder):
         torch.manual_seed(0)
         alone = layer("gated with biases", device, FP32).bfloat16().float()
         replicated, sharded = copy.deepcopy(alone), copy.deepcopy(alone)
@@ -357,13 +353,9 @@ def parallel_steps(rank, ranks, device, folder):
             for expected, replica, shard in zip(*parameters, strict=True):
                 assert_near(replica.grad, expected.grad, FP32)
                 assert_near(shard.grad.full_tensor(), expected.grad, BF16)
-    finally:
-        dist.destroy_process_group()
 
 
-def test_ddp_and_fsdp(device, tmp_path, monkeypatch):
-    for library in ("GLOO", "NCCL"):
-        monkeypatch.setenv(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+def test_ddp_and_fsdp(device, tmp_path):
     if device == "cuda":
         parallel_steps(0, 1, device, tmp_path)
     else:

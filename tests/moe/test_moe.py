@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import in_cuda_graph
 from module_checks import BF16, FP16, FP32, assert_near
+from routing import routed, router_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -47,10 +48,6 @@ def layer(device="cpu", dtype=BF16, width=WIDTH, hidden=HIDDEN, **options):
     return module
 
 
-def router_of(module):
-    return module.router if module.experts.layout == "gpt_oss" else module.gate
-
-
 def tokens(*rows, device="cpu", dtype=BF16, width=WIDTH):
     x = torch.randint(-6, 7, (*rows, width), device=device) / 4
     x[..., 0] = 1
@@ -82,11 +79,7 @@ def expert_loop(experts, x, chosen, weights):
 
 
 def in_float64(module, x):
-    rows, router = x.double().reshape(-1, x.shape[-1]), router_of(module)
-    logits = rows @ router.weight.double().T + (0 if router.bias is None else router.bias)
-    weights, chosen = logits.softmax(-1).topk(module.top_k)
-    if module.renormalize:
-        weights = weights / weights.sum(-1, keepdim=True)
+    rows, logits, chosen, weights = routed(module, x)
     return expert_loop(module.experts, rows, chosen, weights).view(x.shape), logits
 
 

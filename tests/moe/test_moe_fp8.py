@@ -21,6 +21,7 @@ from fp8_layers import (
 )
 from helpers import in_cuda_graph
 from module_checks import BF16, FP16, FP32
+from routing import routed, router_of
 from torch.utils.checkpoint import checkpoint
 
 import epifuse as ef
@@ -54,10 +55,6 @@ def layer(device="cpu", dtype=BF16, width=WIDTH, hidden=HIDDEN, **options):
     return module
 
 
-def router_of(module):
-    return module.router if module.experts.layout == "gpt_oss" else module.gate
-
-
 def tokens(module, *rows, dtype=BF16):
     x = torch.randint(-61, 62, (*rows, module.in_features)) / 32
     x[..., 0] = 1
@@ -89,11 +86,7 @@ def expert_loop(experts, x, chosen, weights, dtype=BF16):
 
 
 def oracle(module, x):
-    rows, router = x.double().reshape(-1, x.shape[-1]), router_of(module)
-    logits = rows @ router.weight.double().T + (0 if router.bias is None else router.bias)
-    weights, chosen = logits.softmax(-1).topk(module.top_k)
-    if module.renormalize:
-        weights = weights / weights.sum(-1, keepdim=True)
+    rows, _, chosen, weights = routed(module, x)
     return expert_loop(module.experts, rows, chosen, weights).view(x.shape)
 
 

@@ -3,6 +3,7 @@
 Every rank builds the whole problem from the same seed, and takes its shard.
 """
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -79,6 +81,20 @@ class Rank(Target):
             for part in parts:
                 first, *others = self.gathered(part.flatten().contiguous().view(torch.uint8))
                 assert all(torch.equal(first, other) for other in others)
+
+
+@contextlib.contextmanager
+def process_group(rank, size, device, folder):
+    """Join `size` ranks that meet in `folder`, over the loopback interface."""
+    interfaces = {name: value for name, value in ENVIRONMENT.items() if "IFNAME" in name}
+    with mock.patch.dict(os.environ, interfaces):
+        store = dist.FileStore(f"{folder}/store", size)
+        backend = "nccl" if device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
 
 
 def _main(index, size, backend, folder, work, arguments):

@@ -153,7 +153,7 @@ def _join_in_fp8(context: Any) -> None:
 
 
 def _end_in_fp8(module: Module, state: Compiled) -> None:
-    """The check reads these variables, which the caller would lose at a graph break."""
+    """Give the check these locals, because `_forward` would lose its own at a graph break."""
     while_tracing(_check_joined_in_fp8)
 
 

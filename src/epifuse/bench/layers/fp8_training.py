@@ -49,7 +49,7 @@ def _gated_mlp(workload: Workload, dtype: torch.dtype) -> Instance:
 MODELS = {
     name: replace(FINE_TUNED[name], tolerance=_TOLERANCE) for name in ("llama8b", "llama1b", "qwen")
 }
-# The head stays in 16 bits. An eighth of it is to 4 layers what all of it is to 32.
+# The head stays in 16 bits. The model has 4 of its 32 layers, so its head is cut to an eighth too.
 MODELS["llama8b_in_proportion"] = replace(
     MODELS["llama8b"],
     title="Llama-3-8B with an eighth of its head, 4 x 2,048 tokens",

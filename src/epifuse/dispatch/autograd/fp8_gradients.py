@@ -7,7 +7,7 @@ from torch import Tensor
 
 from epifuse.autodiff.specialize import SpecializedBackward
 from epifuse.dispatch.run.fp8_stages import Fp8Matrix, fuses_copies
-from epifuse.dispatch.run.quantized_copies import paired
+from epifuse.dispatch.run.quantized_copies import as_copy_parts
 from epifuse.ir.graph import QuantizedCopy
 from epifuse.ir.joint_graph import RESULT, JointGraph
 from epifuse.ir.passes.quantized_copies import with_quantized_copies
@@ -50,7 +50,7 @@ def with_gradient_copies(
 
 def stored_copies(fused: CopiesBySource, parts: Sequence[Tensor]) -> dict[int, Fp8Matrix]:
     """Group the `parts` that the Program of `with_gradient_copies` has stored, by matmul."""
-    rest = iter(paired(parts))
+    rest = iter(as_copy_parts(parts))
     return {
         source: Fp8Matrix.of(copies, [next(rest) for _ in copies])
         for source, copies in fused.items()

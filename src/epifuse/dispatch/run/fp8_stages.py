@@ -11,7 +11,7 @@ from torch import Tensor
 
 from epifuse.dispatch.args.precision import check_runs_fp8
 from epifuse.dispatch.run.moe_rows import taken_rows
-from epifuse.dispatch.run.quantized_copies import CopyParts, paired, quantized_copies
+from epifuse.dispatch.run.quantized_copies import CopyParts, as_copy_parts, quantized_copies
 from epifuse.dispatch.run.traced_stage import StageArgs, TracedStage
 from epifuse.ir.column_map import Columns
 from epifuse.ir.graph import COPY_BLOCK, REDUCTIONS, Program, QuantizedCopy, ancestors
@@ -128,5 +128,7 @@ class Fp8Forward:
             indices=indices and indices._replace(gather=None),  # the quantizer has gathered
         )
         results = stage.run(program, [by_rows.as_a(BY_ROWS)], stage_args, scalars, config)
-        self._next_a = Fp8Matrix.of(next_copies, paired(results[count:])) if next_copies else None
+        self._next_a = (
+            Fp8Matrix.of(next_copies, as_copy_parts(results[count:])) if next_copies else None
+        )
         return results[:count]

@@ -52,8 +52,8 @@ class CopyParts(NamedTuple):
         return QTensor(Parts(self.codes, self.scales), quant_spec, shape, torch.bfloat16)
 
 
-def paired(results: Sequence[Tensor]) -> list[CopyParts]:
-    """Group the results that `with_quantized_copies` has added."""
+def as_copy_parts(results: Sequence[Tensor]) -> list[CopyParts]:
+    """Pair the codes and the scales that `with_quantized_copies` has added as results."""
     return [*map(CopyParts, results[::2], results[1::2])]
 
 
@@ -74,7 +74,9 @@ def quantized_copies(
     index_dtype = None if gather is None else gather.dtype
     program = copying_program(x.dtype, len(rows), width, copies, index_dtype)
     tensors = [x] if gather is None else [x, gather]
-    return paired(run_program(program, empty_operands(rows, width, x.device), tensors, [], config))
+    return as_copy_parts(
+        run_program(program, empty_operands(rows, width, x.device), tensors, [], config)
+    )
 
 
 @functools.lru_cache(maxsize=256)
