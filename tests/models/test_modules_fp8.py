@@ -136,6 +136,9 @@ ACTIVATIONS = {
     "linear": lambda x: 2 * x,
     "parameters": nn.LayerNorm(HIDDEN),
     "softmax": nn.Softmax(dim=2),
+    "over the batch": lambda x: x + x.mean(0, keepdim=True),
+    "over the tokens": lambda x: x + x.mean(1, keepdim=True),
+    "by the length": lambda x: x * (x.shape[1] / 100),
     "norm": lambda x: F.rms_norm(x, x.shape[-1:]),
     "flipped": lambda x: x.sin() * x.flip(-1),
     "finished by PyTorch": lambda x: torch.lgamma(x.square() + 3),
@@ -436,8 +439,6 @@ def with_a_quantized_weight():
         (lambda: setattr(layer(), "precision", "bf16"), ValueError, "must be 'fp8'"),
         (lambda: layer()(tokens(5, dtype=FP32)), TypeError, "do not pair"),
         (lambda: layer()(tokens(5, width=7)), ValueError, "the module takes"),
-        (lambda: layer("activated", activation=nn.Softmax(1))(tokens(2, 5)), ValueError, "its own"),
-        (lambda: layer("gated", activation=nn.Softmax(1))(tokens(2, 5)), ValueError, "its own"),
         (with_a_quantized_weight, TypeError, "quantizes its own weight"),
     ],
 )

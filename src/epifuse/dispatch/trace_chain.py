@@ -25,7 +25,7 @@ from epifuse.dispatch.args.operands import (
     result_dtype,
     under_autocast,
 )
-from epifuse.dispatch.args.precision import Precision, check_keeps_tokens_apart
+from epifuse.dispatch.args.precision import Precision
 from epifuse.dispatch.args.stage import Grad, Stage, backward_options, buffers_of
 from epifuse.dispatch.autograd.function import run_with_grad
 from epifuse.dispatch.chain_op import run_as_op
@@ -439,8 +439,6 @@ def _trace_stage(
     if indices:
         check_per_group(tape.tensors, tape.per_group, indices.offsets.shape[0])
     plain = (traced_with_symbols if symbolic else checked_trace)(operands, tape, epilogue, args)
-    if precision and not indices:
-        check_keeps_tokens_apart(plain.program)
     for b, buffer in zip(operands[1::2], buffers, strict=True):
         if buffer is not None:
             checks.check_buffer(buffer, b)

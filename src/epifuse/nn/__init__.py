@@ -2,6 +2,7 @@
 
 - `linear.py`: `Linear`, and helpers that the other modules share.
 - `mlp.py`: `MLP` and `GatedMLP`.
+- `pointwise.py`: tells whether an fp8 layer can fuse its activation.
 - `loss.py`: `LinearCrossEntropy`.
 - `moe.py`: `MoE` and its router.
 - `experts.py`: the experts of an `MoE`, as two grouped matmuls.

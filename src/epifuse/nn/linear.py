@@ -13,10 +13,27 @@ from epifuse.api.matmul import matmul
 from epifuse.dispatch.args.precision import Precision, checked_precision
 from epifuse.dispatch.args.stage import Fp8Stage
 from epifuse.fusions import Activation
+from epifuse.nn.pointwise import is_pointwise
 from epifuse.torch_compat import has_own_hooks
 
 
-class Linear(torch.nn.Module):
+class Activated(torch.nn.Module):
+    """Base of the modules that have an activation and a precision."""
+
+    activation: Any
+    _fuses_activation_in_fp8 = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # The probe runs here, since `torch.compile` could not trace it in `forward`.
+        if name in ("activation", "precision") and getattr(self, "precision", None):
+            activation = getattr(self, "activation", None)
+            self._fuses_activation_in_fp8 = activation is None or (
+                not has_hooks(activation) and is_pointwise(activation)
+            )
+
+
+class Linear(Activated):
     """A linear layer whose bias and optional activation run inside the matmul's kernel.
 
     The parameters and the state dict are those of `torch.nn.Linear`. A layer is also an instance of
@@ -87,17 +104,14 @@ class Linear(torch.nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         """Map `input`, of shape (..., in_features), to (..., out_features)."""
+        if self.precision and not self._fuses_activation_in_fp8:
+            return self.activation(fp8_linear(input, self))  # type: ignore[no-any-return]
         return run_layer(self._matmul, input, self.in_features, self.activation)
 
     def _matmul(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:
-        if not self.precision:
-            return matmul(rows, self.weight.T, epilogue, self.bias)  # type: ignore[no-any-return]
-        rank = 2 if self.activation is None else rows.dim()
-        stage = Fp8Stage(self.weight.T, lambda acc, b: epilogue(with_rank(acc, rank), b), self.bias)
-        result: Tensor = chain(rows.flatten(0, -2), stage)
-        return (
-            result if rows.dim() == 2 else result.flatten(0, rank - 2).unflatten(0, rows.shape[:-1])
-        )
+        if self.precision:
+            return flattened_chain(rows, Fp8Stage(self.weight.T, epilogue, self.bias))
+        return matmul(rows, self.weight.T, epilogue, self.bias)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         sizes = torch.nn.Linear.extra_repr(self)  # type: ignore[arg-type]
@@ -129,13 +143,18 @@ def run_layer(
     return activation(result) if activation is not None and unfused else result
 
 
-def with_rank(acc: Tensor, rank: int) -> Tensor:
-    """Give the matrix `acc` `rank` axes, by adding leading axes of size 1.
+def flattened_chain(x: Tensor, *stages: Fp8Stage) -> Tensor:
+    """Run `stages` on all the tokens of `x` as one matrix, and restore the leading axes."""
+    result: Tensor = chain(x.flatten(0, -2), *stages)
+    return result if x.dim() == 2 else result.unflatten(0, x.shape[:-1])
 
-    Blocks of scales run along the tokens, so an fp8 layer flattens its input to a matrix. With the
-    input's rank, an activation that counts axes from the first still finds the features.
-    """
-    return acc if rank == 2 else acc[(None,) * (rank - 2)]
+
+def fp8_linear(x: Tensor, layer: Any) -> Tensor:
+    """Apply the weight and the bias of `layer` to `x`, in fp8."""
+    result = flattened_chain(
+        as_rows(x, layer.in_features), Fp8Stage(layer.weight.T, biased, layer.bias)
+    )
+    return result[0] if x.dim() == 1 else result
 
 
 def biased(acc: Tensor, bias: Tensor | None) -> Tensor:

@@ -13,23 +13,25 @@ from epifuse.dispatch.args.precision import Precision, checked_precision
 from epifuse.dispatch.args.stage import Fp8Stage, Stage
 from epifuse.fusions import Activation
 from epifuse.nn.linear import (
+    Activated,
     Linear,
     PlainLinear,
     activation_repr,
     as_rows,
     biased,
     checked_activation,
+    flattened_chain,
+    fp8_linear,
     has_hooks,
     joined_repr,
     precision_repr,
-    with_rank,
 )
 
 # The names of the two linear layers in a `Sequential(Linear, activation, Linear)`.
 _SEQUENTIAL_NAMES = ("0", "2")
 
 
-class _TwoStages(torch.nn.Module):
+class _TwoStages(Activated):
     """Base of the MLPs: input projections, which `_hidden` combines, and an output projection."""
 
     _precision: Precision | None = None  # a module that version 0.1.0 pickled has none of its own
@@ -77,22 +79,18 @@ class _TwoStages(torch.nn.Module):
             unfused: Tensor = last(self._hidden(*[layer(x) for layer in first]))
             return unfused
 
-        rows, stage = as_rows(x, first[0].in_features), Fp8Stage if precision else Stage
-        rank = rows.dim()
-        flattens = precision is not None and rank > 2
+        if precision and not self._fuses_activation_in_fp8:
+            return fp8_linear(self._hidden(*[fp8_linear(x, layer) for layer in first]), last)
 
         def hidden(*arguments: Any) -> Tensor:
-            projections = map(biased, arguments[: len(first)], arguments[len(first) :])
-            if not flattens:
-                return self._hidden(*projections)
-            return self._hidden(*[with_rank(acc, rank) for acc in projections])[(0,) * (rank - 2)]
+            return self._hidden(*map(biased, arguments[: len(first)], arguments[len(first) :]))
 
-        result: Tensor = chain(
-            rows.flatten(0, -2) if flattens else rows,
+        stage: Any = Fp8Stage if precision else Stage
+        result: Tensor = (flattened_chain if precision else chain)(
+            as_rows(x, first[0].in_features),
             stage([layer.weight.T for layer in first], hidden, *[layer.bias for layer in first]),
             stage(last.weight.T, biased, last.bias),
         )
-        result = result.unflatten(0, x.shape[:-1]) if flattens else result
         return result[0] if x.dim() == 1 else result
 
     def extra_repr(self) -> str:

@@ -26,6 +26,7 @@ FLAGS = ()
 # Untrained layers magnify fp8's rounding, to a third of the gradients' norm in the widest model. So
 # this bound only catches a broken step, and the table has each side's error.
 _TOLERANCE = 2**-1
+_MLP_TOLERANCE = 2**-3  # a gradient passes through three matmuls, each with an error of 4%
 
 
 class GatedMlp(nn.Module):
@@ -61,7 +62,7 @@ MLPS = {
         _gated_mlp,
         {"width": width, "hidden": hidden},
         TRAINED_TOKENS,
-        tolerance=_TOLERANCE,
+        tolerance=_MLP_TOLERANCE,
     )
     for width, hidden in ((2048, 8192), (4096, 14336))
 }
