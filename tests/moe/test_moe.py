@@ -330,19 +330,22 @@ def test_loading_quantized_checkpoints(checkpoint, assign):
         assert torch.equal(wide(loaded).to(BF16), getattr(source.experts, name).dequantize())
 
 
-def test_nvfp4_experts_keep_their_own_global_scales():
+@pytest.mark.parametrize("format", ["nvfp4", "e4m3"])
+def test_experts_keep_their_own_per_tensor_scales(format):
     source, module, dequantized = layer(), layer(), layer()
-    state = by_expert(source, QWEN_NAMES, lambda weight: {"weight": ef.quantize(weight, "nvfp4")})
+    state = by_expert(source, QWEN_NAMES, lambda weight: {"weight": ef.quantize(weight, format)})
     module.load_state_dict(state, assign=True)
     dequantized.float().load_state_dict({key: wide(value) for key, value in state.items()})
     for name in ("gate_up_proj", "down_proj"):
         loaded, expected = (getattr(moe.experts, name) for moe in (module, dequantized))
-        torch.testing.assert_close(loaded.dequantize(torch.float32), expected, rtol=2**-22, atol=0)
+        assert loaded.format == format
+        assert torch.equal(loaded.dequantize(torch.float32), expected)
     check(module, tokens(30))
 
 
-def test_experts_with_one_scale_each_cannot_be_joined():
-    state = by_expert(layer(), QWEN_NAMES, lambda weight: {"weight": ef.quantize(weight, "e4m3")})
+def test_experts_in_different_formats_cannot_be_joined():
+    formats = iter(["e5m2", *["e4m3"] * 100])
+    state = by_expert(layer(), QWEN_NAMES, lambda w: {"weight": ef.quantize(w, next(formats))})
     with pytest.raises(ValueError, match="cannot be joined"):
         layer().load_state_dict(state)
 

@@ -342,7 +342,7 @@ def as_int64(tensors, layout):
         (with_field(parts={"codes": "uint8"}), "must list codes and scale"),
         (lambda _, layout: layout["quantized"].update(grouped=None), "description is None"),
         (lambda _, layout: layout["quantized"].pop("whole"), "'whole:codes'.*does not describe"),
-        (lambda _, layout: layout.update(version=2, more=1), "version 2.*Upgrade epifuse"),
+        (lambda _, layout: layout.update(version=3, more=1), "version 3.*Upgrade epifuse"),
         (lambda _, layout: layout.pop("version"), "`version` is None"),
         (lambda _, layout: layout.pop("tied"), "must have the fields"),
         (lambda tensors, _: tensors.pop("plain"), "'tied' is tied to 'plain'"),
@@ -391,6 +391,17 @@ def test_version_1_is_still_written(path):
     assert_all_same(*map(safetensors.torch.load_file, (path, pinned)))
 
 
+def test_only_several_global_scales_need_version_2(path):
+    experts = torch.stack([ef.quantize(torch.randn(4, 32), "nvfp4") for _ in range(2)])
+    merged = torch.cat(experts.unbind())
+    for q, version in [(experts, 2), (merged.T, 2), (experts[1], 1)]:
+        ef.save_file({"q": q, "old": W}, path)
+        assert json.loads(metadata_of(path)["epifuse"])["version"] == version
+        assert q.__reduce_ex__(2)[1][0] == version
+        for loaded in (ef.load_file(path)["q"], through_torch(q)):
+            assert torch.equal(loaded.dequantize(), q.dequantize())
+
+
 def test_the_layout_in_the_docs(path):
     w = ef.quantize(torch.randn(64, 256, dtype=torch.bfloat16), "uint4", 128)
     ef.save_file({"w": w, "embedding": X, "head": X}, path)
@@ -433,6 +444,6 @@ def test_newer_and_damaged_pickles():
             return rebuild, tuple(self)
 
     with pytest.raises(ValueError, match="Upgrade epifuse"):
-        through_torch(Saved([version + 1, "anything"]))
+        through_torch(Saved([3, "anything"]))
     with pytest.raises(ValueError, match="`scale` is missing"):
         through_torch(Saved([version, description, {"codes": parts["codes"]}, *flags]))

@@ -270,7 +270,7 @@ def test_writes_and_other_views_raise_and_change_nothing():
         lambda: torch.add(before, 1, out=q),
         lambda: torch._foreach_add_([q], 1),
         lambda: q.view(-1),
-        lambda: q[0, 1:],
+        lambda: q[0, :, 1:],
         lambda: q[0, 0],
         lambda: setattr(q, "data", before),
     ):

@@ -169,7 +169,7 @@ def compressed_tensors_parts(
         )
     bits = RECIPES[format].encoding.bits
     zero = _compressed_zero(zero, format, scale)
-    global_scale = _reciprocal(global_scale, format, device)
+    global_scale = _reciprocal(global_scale, format, shape, device)
     if codes.dtype == torch.int32:
         # Packed integer codes are stored with half their range added, so offset the zero points
         # too.
@@ -295,19 +295,29 @@ def _compressed_zero(zero_point: Tensor | None, format: str, scale: Tensor) -> T
     return zero.to(torch.int8) if zero.any() else None
 
 
-def _reciprocal(global_scale: Tensor | None, format: str, device: torch.device) -> Tensor | None:
+def _reciprocal(
+    global_scale: Tensor | None, format: str, shape: tuple[int, ...], device: torch.device
+) -> Tensor | None:
     """Return a QTensor's global scale, which multiplies, from a checkpoint's, which divides."""
     if global_scale is None:
         if format == "nvfp4":
             raise TypeError("An NVFP4 checkpoint divides by `weight_global_scale`. Pass it too.")
         return None
-    divisors = _data("weight_global_scale", global_scale, device).float().unique()
-    if len(divisors) != 1 or not 0 < divisors < torch.inf:
+    divisors, batch = _data("weight_global_scale", global_scale, device).float(), shape[:-2]
+    distinct = divisors.unique()
+    if not (len(distinct) and ((distinct > 0) & (distinct < torch.inf)).all()):
         raise ValueError(
-            f"`weight_global_scale` holds {divisors[:8].tolist()}, but a QTensor has one, which "
-            "must be positive and finite. Import experts and fused layers one by one."
+            f"`weight_global_scale` holds {distinct[:8].tolist()}, and must be positive and finite."
         )
-    return torch.reciprocal(divisors)
+    if len(distinct) == 1:
+        return distinct.reciprocal()
+    if divisors.shape not in (batch, (*batch, 1), (*batch, 1, 1), shape[:-1], (*shape[:-1], 1)):
+        raise ValueError(
+            f"`weight_global_scale` has shape {tuple(divisors.shape)}, but a weight of shape "
+            f"{shape} needs one in all, or one for each matrix or row. Import fused layers one by "
+            "one, and join them with torch.cat."
+        )
+    return divisors.reshape(*batch, -1, 1).reciprocal()
 
 
 def _offset_integers(

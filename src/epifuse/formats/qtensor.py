@@ -1,12 +1,13 @@
 """`QTensor`, a tensor that is stored as low-precision codes and their scales."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from epifuse.formats import importers
+from epifuse.formats.numerics.joining import Stored
 from epifuse.formats.numerics.packing import unpack, unswizzled
 from epifuse.formats.numerics.parts import Parts, QuantSpec, checked_parts
 from epifuse.formats.numerics.pieces import needs_pieces, pieces, whole_piece
@@ -19,15 +20,17 @@ from epifuse.formats.numerics.scale_blocks import (
     transposed_shape,
 )
 from epifuse.formats.numerics.scaling import dequantized
+from epifuse.formats.numerics.slicing import shared_along
 from epifuse.formats.numerics.sparse import scattered
 from epifuse.formats.qtensor_ops import dispatch, part_layouts
 from epifuse.formats.schema import (
-    VERSION,
     bytes_as_fp8,
     check_version,
     describe_qtensor,
     fp8_as_bytes,
     restore_qtensor,
+    saved_parts,
+    version_for,
 )
 from epifuse.formats.subclass import Wrapper
 
@@ -43,10 +46,11 @@ class QTensor(Wrapper):
     `ef.matmul` as an operand. A weight of shape (N, K) is passed as `weight.T`.
 
     A QTensor is a `torch.Tensor`, whose `shape` and `dtype` are those of the dequantized values. It
-    stays quantized when it is transposed, indexed along a batch axis, copied, moved, saved, or made
-    a module's buffer. Converting it to fp32, bf16 or fp16 changes only the dtype that it
-    dequantizes to. Any other operation that reads it sees the result of `dequantize()`. Any other
-    operation that would write to it or view it raises `NotImplementedError`.
+    stays quantized when it is transposed, indexed along a batch axis, sliced between blocks,
+    concatenated, stacked, copied, moved, saved, or made a module's buffer or frozen parameter.
+    Converting it to fp32, bf16 or fp16 changes only the dtype that it dequantizes to. Any other
+    operation that reads it sees the result of `dequantize()`. Any other operation that would write
+    to it or view it raises `NotImplementedError`.
 
     Example:
         >>> quantized = ef.quantize(weight, "int4", block=128)
@@ -58,8 +62,8 @@ class QTensor(Wrapper):
     _codes: Tensor
     _scale: Tensor
     _quant_spec: QuantSpec
-    # Whether this is a view of only some of the matrices that share its global scale.
-    _is_slice = False
+    # The names of the parts that this view shares with elements outside it, such as a global scale.
+    _shared: frozenset[str] = frozenset()
 
     def __new__(
         cls, parts: Parts, quant_spec: QuantSpec, shape: Sequence[int], dtype: torch.dtype
@@ -103,7 +107,8 @@ class QTensor(Wrapper):
             scale: A scale for each block. A uint8 tensor is read as e8m0. The default is 1.
             zero: A zero point for each block, or one for all blocks, in units of a code. Only
                 integer formats have zero points.
-            global_scale: A single further factor for the whole tensor, as NVFP4 has.
+            global_scale: A further factor, as NVFP4 has: one for the whole tensor, or of shape
+                (..., 1, 1) for each matrix, or of shape (..., N, 1) for each row.
             perm: The order of the stored columns, of shape (..., K). Column `j` of `codes` is
                 column `perm[j]` of the tensor.
             columns: K. It is needed only if the last byte of a row has room for one more code.
@@ -194,7 +199,8 @@ class QTensor(Wrapper):
             weight_zero_point: The zero points of an asymmetric integer layer.
             weight_shape: The shape of the unpacked weight. An int32 `weight_packed` needs it.
             weight_g_idx: The group of each column, for a layer with activation ordering.
-            weight_global_scale: The global scale, by which the checkpoint divides. NVFP4 needs it.
+            weight_global_scale: The global scale, by which the checkpoint divides: one in all, or
+                one for each matrix or row. NVFP4 needs it.
             block: The `group_size` or `block_structure` in the checkpoint's config. It is needed
                 only if the tensors' shapes do not determine it.
             dtype: The dtype that the weight dequantizes to. The default is fp16 if the scales are
@@ -277,8 +283,12 @@ class QTensor(Wrapper):
 
     @property
     def global_scale(self) -> Tensor | None:
-        """A 0-d fp32 factor that applies to the whole tensor, as in NVFP4, or None."""
-        return self._global_scale
+        """A further fp32 factor, as in NVFP4, or None.
+
+        It is 0-d if the whole tensor has one. Otherwise it has one for each matrix, or for each
+        line along `axis`, and broadcasts against the tensor.
+        """
+        return None if self._global_scale is None else self._oriented(self._global_scale)
 
     @property
     def perm(self) -> Tensor | None:
@@ -370,6 +380,12 @@ class QTensor(Wrapper):
             self._raw_parts._replace(scale=self._scale.view(E8M0)) if is_bytes else self._raw_parts
         )
 
+    @property
+    def _stored(self) -> Stored:
+        """The parts as they are held, with their QuantSpec and the shape that has K last."""
+        shape = transposed_shape(self.shape, self._quant_spec.transposed)
+        return Stored(self._raw_parts, self._quant_spec, shape)
+
     def _map_parts(
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
     ) -> "QTensor":
@@ -387,12 +403,13 @@ class QTensor(Wrapper):
 
     def _indexed(self, dim: int, index: int) -> "QTensor":
         view = self._map_parts(lambda part: part.select(dim, index) if part.dim() else part)
-        return view._viewing(self, drops_matrices=self.shape[dim] > 1)
+        shared = shared_along(*self._stored, dim - self.dim()) if self.shape[dim] > 1 else ()
+        return view._viewing(self, shared)
 
-    def _viewing(self, base: "QTensor", drops_matrices: bool = False) -> "QTensor":
-        """Return this view of `base`, marked if it lacks matrices that share its global scale."""
-        if self._global_scale is not None and (base._is_slice or drops_matrices):
-            self._is_slice = True
+    def _viewing(self, base: "QTensor", shared: Collection[str] = ()) -> "QTensor":
+        """Return this view of `base`, noting that the rest of `base` has the parts `shared` too."""
+        if shared or base._shared:
+            self._shared = base._shared.union(shared)
         return self
 
     @staticmethod
@@ -411,7 +428,8 @@ class QTensor(Wrapper):
     def __reduce_ex__(self, protocol: Any) -> Any:
         description = describe_qtensor(self._parts, self._quant_spec, self.shape, self.dtype)
         flags = self.requires_grad, isinstance(self, torch.nn.Parameter)
-        return _unpickle_qtensor, (VERSION, description, fp8_as_bytes(self._parts), *flags)
+        parts = saved_parts(self._parts)
+        return _unpickle_qtensor, (version_for(parts), description, fp8_as_bytes(parts), *flags)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return [f"_{name}" for name in self._raw_parts.present()], (

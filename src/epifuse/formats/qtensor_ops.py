@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from epifuse.formats.numerics.joining import are_equal
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.numerics.sparse import FIRST_TWO
+from epifuse.formats.qtensor_views import SLICING_RULES
 from epifuse.formats.subclass import VIEW_RULES, Rules, aten, tracking_versions
 from epifuse.torch_compat import aten_to_copy, schema_of, tree_map_only
 
@@ -87,11 +89,8 @@ def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
         )
     alike = target._quant_spec == source._quant_spec and target.shape == source.shape
     target_layouts, source_layouts = part_layouts(target), part_layouts(source)
-    if (
-        "global_scale" not in source_layouts
-    ):  # a missing global scale means 1, as in nvfp4 saved by 0.1.0
-        target_layouts.pop("global_scale", None)
-    if alike and "global_scale" in source_layouts.keys() - target_layouts.keys():
+    has_room = target_layouts.pop("global_scale", None) is not None
+    if source_layouts.pop("global_scale", None) and alike and not has_room:
         raise ValueError(
             f"{source} has a global scale, and {target} has nowhere to keep one. Quantize the "
             "source with `global_scale=1.0`, or use load_state_dict(..., assign=True)."
@@ -102,28 +101,36 @@ def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
             f"{part_layouts(target)}. They must be quantized alike, along one axis. To replace a "
             "module's tensors, use load_state_dict(..., assign=True)."
         )
-    parts = source._raw_parts.present()
-    if target.global_scale is not None:
-        if "global_scale" not in parts:
-            parts["global_scale"] = torch.ones_like(target.global_scale)
-        _check_shared_global_scale(target, parts["global_scale"])
-    for name, part in target._raw_parts.present().items():
-        part.copy_(parts[name], non_blocking)
+    old, new = target._raw_parts.present(), source._raw_parts.present()
+    if has_room:
+        new["global_scale"] = _fitted_global_scale(source, target, old["global_scale"])
+    for name in sorted(target._shared):
+        if not (old[name].is_meta or are_equal([old[name], new[name]])):
+            words = name.replace("_", " ")
+            raise ValueError(
+                f"{target} shares its {words} with the rest of the tensor that it is a view of, "
+                f"whose values would change too. Quantize the source with the target's {words}, "
+                "or copy the whole tensor."
+            )
+    for name, part in old.items():
+        part.copy_(new[name], non_blocking)
     return target
 
 
-def _check_shared_global_scale(target: "QTensor", new: Tensor) -> None:
-    """Refuse to change the global scale through a view of only part of a batch.
-
-    The batch's other matrices share that scale, so their values would change too.
-    """
-    current = target._raw_parts.present()["global_scale"]
-    if target._is_slice and not current.is_meta and not torch.equal(current, new.to(current)):
+def _fitted_global_scale(source: "QTensor", target: "QTensor", old: Tensor) -> Tensor:
+    """Return the global scale of `source` in the shape of `old`, which is that of `target`."""
+    new = source._global_scale
+    if new is None:  # a missing global scale means 1, as in nvfp4 saved by 0.1.0
+        return torch.ones_like(old)
+    if new.numel() <= old.numel():
+        return new.expand(old.shape) if old.dim() else new.reshape(())
+    first = new[..., :1, :] if old.dim() else new.flatten()[0]
+    if not (old.is_meta or are_equal([new, first.expand(new.shape)])):
         raise ValueError(
-            f"{target} shares its global scale, {current.item():g}, with the rest of its batch, "
-            f"but the source's is {new.item():g}. Quantize the source with the target's, by "
-            "`global_scale=`, or copy the whole batch."
+            f"{source} has global scales of shape {tuple(new.shape)}, and {target} has room only "
+            f"for {tuple(old.shape)}. Use load_state_dict(..., assign=True)."
         )
+    return first
 
 
 def _empty_like(tensor: "QTensor", **options: Any) -> Tensor:
@@ -139,12 +146,16 @@ def _empty_like(tensor: "QTensor", **options: Any) -> Tensor:
     return empty
 
 
-_RULES: Rules = VIEW_RULES | {
-    aten.detach.default: tracking_versions(_detach),
-    aten.clone.default: lambda tensor, **_: tensor._map_parts(Tensor.clone),
-    aten_to_copy: _converted,
-    aten.copy_.default: tracking_versions(_copy),
-    aten.empty_like.default: _empty_like,
-    aten.expand.default: _expand,
-    aten.view.default: _view,
-}
+_RULES: Rules = (
+    VIEW_RULES
+    | SLICING_RULES
+    | {
+        aten.detach.default: tracking_versions(_detach),
+        aten.clone.default: lambda tensor, **_: tensor._map_parts(Tensor.clone),
+        aten_to_copy: _converted,
+        aten.copy_.default: tracking_versions(_copy),
+        aten.empty_like.default: _empty_like,
+        aten.expand.default: _expand,
+        aten.view.default: _view,
+    }
+)

@@ -21,11 +21,12 @@ from epifuse.formats.numerics.recipes import check_swizzle
 from epifuse.formats.numerics.scale_blocks import grid_shape
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.schema import (
-    VERSION,
     check_fields,
     check_version,
     describe_qtensor,
     restore_qtensor,
+    saved_parts,
+    version_for,
 )
 
 _KEY = "epifuse"  # in the file's metadata
@@ -59,17 +60,18 @@ def save_file(
     """
     _check_contents(tensors, metadata := dict(metadata or {}))
     flat: dict[str, Tensor] = {}
-    quantized = {}
+    quantized, version = {}, 1
     for name, tensor in tensors.items():
         if isinstance(tensor, QTensor):
             quantized[name], parts = _flatten_qtensor(tensor)
+            version = max(version, version_for(tensor._parts))
             flat |= {f"{name}{_SEPARATOR}{part}": data for part, data in parts.items()}
         else:
             flat[name] = tensor.unblocked() if isinstance(tensor, KBlocked) else tensor
     _check_names(tensors, quantized)
     stored, tied = _untied(flat)
     if quantized or tied:
-        layout = {"version": VERSION, "quantized": quantized, "tied": tied}
+        layout = {"version": version, "quantized": quantized, "tied": tied}
         metadata[_KEY] = json.dumps(layout, separators=(",", ":"))
     try:
         with replacing(path) as draft:
@@ -157,7 +159,7 @@ def _check_names(names: Iterable[str], quantized: Collection[str]) -> None:
 def _flatten_qtensor(tensor: QTensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return a QTensor's description and its parts. A file always holds the scale unswizzled."""
     description = describe_qtensor(tensor._parts, tensor._quant_spec, tensor.shape, tensor.dtype)
-    parts = tensor._parts.present()
+    parts = saved_parts(tensor._parts).present()
     if tensor.swizzled:
         grid = grid_shape(description["shape"], tensor._quant_spec.block)
         parts["scale"] = unswizzled(parts["scale"], *grid[-2:])

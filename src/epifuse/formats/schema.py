@@ -15,7 +15,8 @@ from epifuse.formats.numerics.parts import Parts, QuantSpec, checked_parts
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.numerics.scale_blocks import parsed_block, transposed_shape
 
-VERSION = 1
+# The newest version. Version 2 adds global scales that vary by matrix or by row.
+VERSION = 2
 
 _FIELDS: dict[str, Any] = {
     "format": str,
@@ -27,6 +28,18 @@ _FIELDS: dict[str, Any] = {
     "parts": dict,
 }
 _FP8 = {name: getattr(torch, name) for name in ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")}
+
+
+def saved_parts(parts: Parts) -> Parts:
+    """Return the parts as they are saved. A lone global scale has no axes, as in version 1."""
+    if parts.global_scale is None or parts.global_scale.numel() != 1:
+        return parts
+    return parts._replace(global_scale=parts.global_scale.reshape(()))
+
+
+def version_for(parts: Parts) -> int:
+    """Return the oldest version that can hold `parts`, which the most releases can read."""
+    return 1 if parts.global_scale is None or parts.global_scale.numel() == 1 else 2
 
 
 def describe_qtensor(

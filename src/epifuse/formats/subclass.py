@@ -10,7 +10,7 @@ from epifuse.torch_compat import disabled_torch_function, make_wrapper_subclass,
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # these override no operator
 
 aten = torch.ops.aten
-Rules = dict[Any, Callable[..., torch.Tensor]]
+Rules = dict[Any, Callable[..., Any]]
 
 
 class Wrapper(torch.Tensor):
@@ -59,14 +59,14 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError
 
 
-def tracking_versions(rule: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def tracking_versions(rule: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `rule` so that its views share a part's version counter, and its writes increment it.
 
     PyTorch turns both off inside `__torch_dispatch__`. Autograd would then miss a write to a part
     that it has saved.
     """
 
-    def tracked(*args: Any, **kwargs: Any) -> torch.Tensor:
+    def tracked(*args: Any, **kwargs: Any) -> Any:
         with track_versions():
             return rule(*args, **kwargs)
 
@@ -86,7 +86,8 @@ def _transpose(tensor: Wrapper, first: int = 0, second: int = 1) -> Wrapper:
     return _permute(tensor, dims)
 
 
-def _select(tensor: Wrapper, dim: int, index: int) -> Wrapper:
+def select(tensor: Wrapper, dim: int, index: int) -> Wrapper:
+    """Implement `Tensor.select`, which only a batch axis allows."""
     if dim % tensor.dim() >= tensor.dim() - 2:
         tensor._refuse("indexing along N or K")
     return tensor._indexed(dim % tensor.dim(), index)
@@ -97,5 +98,5 @@ VIEW_RULES: Rules = {
     aten.permute.default: _permute,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
-    aten.select.int: tracking_versions(_select),
+    aten.select.int: tracking_versions(select),
 }

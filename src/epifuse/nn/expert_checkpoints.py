@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epifuse.formats.numerics.recipes import recipe_of
-from epifuse.formats.numerics.scale_blocks import WHOLE
 from epifuse.formats.qtensor import QTensor
 
 WEIGHTS = ("gate_up_proj", "down_proj")
@@ -75,58 +73,8 @@ def _stacked(layers: Sequence[Tensor], count: int) -> Tensor:
 
     The layers of one expert are adjacent in `layers`, and are concatenated along their outputs.
     """
-
-    def stack(parts: Sequence[Any]) -> Tensor:
-        return torch.unflatten(torch.cat([*parts]), 0, (count, -1))
-
-    quantized = [layer for layer in layers if isinstance(layer, QTensor)]
-    if not quantized:
-        return stack(layers)
-    if any(layer.global_scale is not None for layer in quantized):
-        quantized = [_with_global_scale_folded(layer) for layer in quantized]
-    first = quantized[0]
-    if len(quantized) < len(layers) or not all(_can_stack(layer, first) for layer in quantized):
-        raise ValueError(
-            f"Experts such as {first} cannot be joined. They must be quantized alike, in blocks "
-            "that divide their rows, with no `perm`, swizzle or sparsity. Join their "
-            "`dequantize()`s and quantize that."
-        )
-    return QTensor.from_parts(
-        stack([layer.codes for layer in quantized]),
-        first.format,
-        first.block,
-        scale=stack([layer.scale for layer in quantized]),
-        zero=None if first.zero is None else stack([layer.zero for layer in quantized]),
-        columns=first.shape[-1],
-        dtype=first.dtype,
-    )
-
-
-def _with_global_scale_folded(weight: QTensor) -> QTensor:
-    """Fold the global scale of `weight` into fp32 block scales.
-
-    A stack of experts can have only one global scale, whereas each expert may have its own.
-    """
-    scale = weight._parts.scale.float()
-    scale = scale if weight.global_scale is None else scale * weight.global_scale
-    parts = weight._raw_parts._replace(scale=scale, global_scale=None)
-    spec = weight._quant_spec._replace(format=recipe_of(weight.format).element)
-    return QTensor(parts, spec, weight.shape, weight.dtype)
-
-
-def _can_stack(weight: QTensor, first: QTensor) -> bool:
-    """Whether `weight` is quantized like `first`, in a layout that can be concatenated by rows."""
-
-    def kind(tensor: QTensor) -> tuple[Any, ...]:
-        return tensor.format, tensor.block, tensor.shape, tensor.zero is None
-
-    block_rows = weight.block[0] if weight.block else WHOLE
-    extras = weight.perm, weight.positions
-    return (
-        kind(weight) == kind(first)
-        and block_rows != WHOLE
-        and weight.shape[-2] % block_rows == 0
-        and weight.axis == -1
-        and not weight.swizzled
-        and all(part is None for part in extras)
-    )
+    per_expert = len(layers) // count
+    if not any(isinstance(layer, QTensor) for layer in layers):
+        return torch.unflatten(torch.cat([*layers]), 0, (count, -1))
+    starts = range(0, len(layers), per_expert)
+    return torch.stack([torch.cat([*layers[start : start + per_expert]]) for start in starts])

@@ -89,4 +89,6 @@ def _value(spec: DequantizeSpec) -> list[str]:
             grid = _grid(part)
             offset = f"{grid}::offset(params.{part}_strides.col, {grid}::block(col))"
             lines.append(f"value {operator} cast<float>({part}[{offset}]);")
-    return [*lines, "return value * *global_scale;" if spec.has_global_scale else "return value;"]
+    if spec.has_global_scale:
+        lines.append("value *= global_scale[col * params.global_scale_strides.col];")
+    return [*lines, "return value;"]

@@ -12,6 +12,7 @@ along the *packed axis*, which is the last axis throughout this package.
 - `packing`: bit packing of codes, and the swizzled layout of scales.
 - `sparse`: the 2:4 structured-sparse layout.
 - `parts`: the tensors and metadata of a QTensor, and their validation.
+- `slicing`, `joining`: views of a range of those parts, and their concatenation.
 - `options`: validates the arguments of `ef.quantize`.
 - `pieces`: cuts a large tensor into pieces, to bound the memory for temporaries.
 - `piecewise`: quantizes and dequantizes one such piece at a time.

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_SWIZZLE_ROWS, _SWIZZLE_COLS = 128, 4
+SWIZZLE_ROWS, _SWIZZLE_COLS = 128, 4
 _SWIZZLE_BANDS = 4  # the bands of rows that one tile interleaves
 
 
@@ -62,13 +62,13 @@ def _recut(fields: Tensor, old_bits: int, new_bits: int, count: int) -> Tensor:
 
 
 def _tile_counts(rows: int, cols: int) -> tuple[int, int]:
-    return (rows + _SWIZZLE_ROWS - 1) // _SWIZZLE_ROWS, (cols + _SWIZZLE_COLS - 1) // _SWIZZLE_COLS
+    return (rows + SWIZZLE_ROWS - 1) // SWIZZLE_ROWS, (cols + _SWIZZLE_COLS - 1) // _SWIZZLE_COLS
 
 
 def swizzled_length(rows: int, cols: int) -> int:
     """Return the bytes in a swizzled matrix of `rows` x `cols` scales, including its padding."""
     down, across = _tile_counts(rows, cols)
-    return down * across * _SWIZZLE_ROWS * _SWIZZLE_COLS
+    return down * across * SWIZZLE_ROWS * _SWIZZLE_COLS
 
 
 def is_padded(rows: int, cols: int) -> bool:
@@ -80,8 +80,8 @@ def swizzled(scale: Tensor) -> Tensor:
     """Flatten each matrix of one-byte scales into one row of zero-padded 128 x 4 tiles."""
     *batch, rows, cols = scale.shape
     down, across = _tile_counts(rows, cols)
-    padded = F.pad(scale.view(torch.uint8), (0, -cols % _SWIZZLE_COLS, 0, -rows % _SWIZZLE_ROWS))
-    band_rows = _SWIZZLE_ROWS // _SWIZZLE_BANDS
+    padded = F.pad(scale.view(torch.uint8), (0, -cols % _SWIZZLE_COLS, 0, -rows % SWIZZLE_ROWS))
+    band_rows = SWIZZLE_ROWS // _SWIZZLE_BANDS
     tiles = padded.reshape(*batch, down, _SWIZZLE_BANDS, band_rows, across, _SWIZZLE_COLS)
     return tiles.transpose(-4, -2).flatten(-5).view(scale.dtype)
 
@@ -89,7 +89,7 @@ def swizzled(scale: Tensor) -> Tensor:
 def unswizzled(scale: Tensor, rows: int, cols: int) -> Tensor:
     """Return the `rows` x `cols` matrices of scales that `swizzled` flattened."""
     down, across = _tile_counts(rows, cols)
-    band_rows = _SWIZZLE_ROWS // _SWIZZLE_BANDS
+    band_rows = SWIZZLE_ROWS // _SWIZZLE_BANDS
     sizes = down, across, band_rows, _SWIZZLE_BANDS, _SWIZZLE_COLS
     tiles = scale.view(torch.uint8).reshape(*scale.shape[:-1], *sizes).transpose(-4, -2)
     return tiles.flatten(-2).flatten(-4, -2)[..., :rows, :cols].view(scale.dtype)

@@ -28,7 +28,7 @@ class Parts(NamedTuple):
     codes: Tensor  # packed
     scale: Tensor  # one for each block
     zero: Tensor | None = None  # a zero point for each block
-    global_scale: Tensor | None = None  # one fp32 factor for the whole tensor
+    global_scale: Tensor | None = None  # fp32: one in all, or one for each matrix or row
     perm: Tensor | None = None  # for each stored column, its index in the dequantized tensor
     positions: Tensor | None = None  # of a 2:4 weight's kept codes: see `sparse`
 
@@ -78,7 +78,7 @@ def checked_parts(
         codes.view(encoding.dtype),
         scale,
         _checked_zero(raw_parts["zero"], format, grid_shape(shape, block), device),
-        checked_global_scale(raw_parts["global_scale"], device),
+        _checked_global_scales(raw_parts["global_scale"], shape, device),
         _checked_perm(raw_parts["perm"], shape, device),
         _checked_positions(raw_parts["positions"], shape, device),
     )
@@ -206,6 +206,22 @@ def checked_global_scale(argument: Any, device: torch.device) -> Tensor | None:
             f"`global_scale` is {scale.dtype} of shape {tuple(scale.shape)}, and must be one float."
         )
     return scale.reshape(()).float()
+
+
+def _checked_global_scales(
+    argument: Any, shape: tuple[int, ...], device: torch.device
+) -> Tensor | None:
+    """Validate the global scale of a tensor of `shape`, which may vary by matrix or by row."""
+    if not isinstance(argument, Tensor) or argument.numel() == 1:
+        return checked_global_scale(argument, device)
+    scale = plain_tensor("global_scale", argument, device)
+    by_matrix, by_row = (grid_shape(shape, (rows, WHOLE)) for rows in (WHOLE, 1))
+    if scale.shape not in (by_matrix, by_row) or not scale.is_floating_point():
+        raise ValueError(
+            f"`global_scale` is {scale.dtype} of shape {tuple(scale.shape)}, and must be one "
+            f"float, or floats of shape {by_matrix} or {by_row}: one for each matrix or row."
+        )
+    return scale.float()
 
 
 def _checked_perm(argument: Any, shape: tuple[int, ...], device: torch.device) -> Tensor | None:

@@ -119,7 +119,9 @@ def values_reader(parts: Parts, quant_spec: QuantSpec, shape: Sequence[int]) -> 
         if parts.zero is not None:
             values = values - _per_element(parts.zero[blocks].float(), block, piece, columns)
         values = values * _per_element(scale_values(scale[blocks]), block, piece, columns)
-        return values if parts.global_scale is None else values * parts.global_scale
+        if parts.global_scale is None:
+            return values
+        return values * parts.global_scale.expand(*shape[:-1], 1)[piece[:-1]]
 
     return read
 

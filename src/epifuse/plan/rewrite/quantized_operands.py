@@ -78,7 +78,8 @@ def _factored(view: View, other: View) -> tuple[View, list[View]]:
     if scale and plain and rows <= 1 and not cols and not (quant.across and quant.perm):
         factors, scale = [scale], None
     beside_fp16 = other.quant is None and other.dtype is torch.float16
-    if overall and not (scale and beside_fp16 and not _fits_fp16(quant)):
+    # A global scale for each stored row varies along K if the operand is transposed.
+    if overall and overall.cols == 1 and not (scale and beside_fp16 and not _fits_fp16(quant)):
         factors, overall = [*factors, overall], None
     return view.changed(quant=quant._replace(scale=scale, global_scale=overall)), factors
 
@@ -111,7 +112,7 @@ def _scaled(rewriter: Rewriter, acc: Node, index: int, sides: Sequence[Sequence[
 def _multiplies_directly(quant: QuantLayout) -> bool:
     """Whether the tensor cores can take the codes as they are, and the main loop the scales."""
     scale_fits = not quant.scale or quant.block[1] % PROMOTED_STEP == 0
-    return scale_fits and not (quant.zero or quant.perm or quant.across)
+    return scale_fits and not (quant.zero or quant.perm or quant.across or quant.global_scale)
 
 
 def _dequantizes_in_registers(quant: QuantLayout) -> bool:
