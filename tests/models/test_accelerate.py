@@ -542,8 +542,8 @@ def test_errors_change_nothing():
     ours, theirs, report = accelerated_and_original("llama")
     with pytest.raises(ValueError, match="bfloat16 or float16"):
         ef.accelerate(ours, weights="int4")
-    for weights in ("nf4", ["int4"]):
-        with pytest.raises(ValueError, match="int4, mxfp4, fp8"):
+    for weights in ("int3", ["int4"]):
+        with pytest.raises(ValueError, match="int4, nf4, int8, fp8, mxfp4, nvfp4"):
             ef.accelerate(ours, weights=weights)
     with pytest.raises(TypeError, match="True or False"):
         ef.accelerate(ours, fuse_loss="no")

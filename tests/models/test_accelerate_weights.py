@@ -6,13 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
-from accelerated import batch, distance, logits_of, no_codegen
+from accelerated import accelerated_and_original, batch, distance, logits_of, no_codegen
 from backend import REFERENCE
 from cases.models import every_expert, random_model
 from helpers import in_cuda_graph
 
 import epifuse as ef
-from epifuse.hf import weights as quantizing
+from epifuse.hf import originals
 
 
 def _saved(model, folder):
@@ -35,7 +35,7 @@ def test_an_accelerated_model_saves_the_same_files_and_can_be_undone(name, weigh
     report = ef.accelerate(model, weights=weights)
     assert [*map(type, model.modules())] == classes
     assert list(model.state_dict()) == keys
-    assert _saved(model, tmp_path / "b") == files
+    assert weights or _saved(model, tmp_path / "b") == files
     assert weights or all(
         parameter is parameters[key] for key, parameter in model.named_parameters()
     )
@@ -45,16 +45,23 @@ def test_an_accelerated_model_saves_the_same_files_and_can_be_undone(name, weigh
     assert attributes == [set(vars(module)) for module in model.modules()]
     assert all(parameter is parameters[key] for key, parameter in model.named_parameters())
     assert torch.equal(model(**inputs).logits, logits)
+    assert _saved(model, tmp_path / "c") == files
 
 
-@pytest.mark.parametrize("weights", [None, "fp8"])
-def test_a_pickle_holds_the_model_as_it_was(weights):
+def test_a_pickle_holds_the_model_as_it_was():
     model, inputs = random_model("llama").bfloat16().eval(), batch("llama")
     logits = model(**inputs).logits
-    ef.accelerate(model, weights=weights)
+    ef.accelerate(model)
     stored = pickle.dumps(model)
     assert b"epifuse" not in stored
     assert torch.equal(pickle.loads(stored)(**inputs).logits, logits)
+
+
+def test_a_pickle_holds_the_weights_that_run():
+    (model, *_), inputs = _quantized(), batch("llama")
+    loaded = pickle.loads(pickle.dumps(model))
+    ef.accelerate(loaded)
+    assert torch.equal(loaded(**inputs).logits, model(**inputs).logits)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "bert", "mixtral", "gpt-oss"])
@@ -83,15 +90,16 @@ def test_quantized_weights_act_as_their_values(name, weights, device):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_loading_quantizes_again(assign):
+def test_a_dense_state_dict_is_quantized_as_it_loads(assign):
     first, second = (random_model("mixtral").bfloat16().eval() for _ in range(2))
     inputs, report = batch("mixtral"), ef.accelerate(first, weights="int4")
-    logits = second(**inputs).logits
     first.load_state_dict(copy.deepcopy(second.state_dict()), assign=assign)
     ef.accelerate(second, weights="int4")
     assert torch.equal(first(**inputs).logits, second(**inputs).logits)
-    report.undo()
-    assert torch.equal(first(**inputs).logits, logits)
+    with pytest.warns(UserWarning, match="8 quantized weights have changed"):
+        report.undo()
+    assert not any(isinstance(weight, ef.QTensor) for weight in first.parameters())
+    _assert_same_state(first, second)
 
 
 def _quantized(name="llama", **options):
@@ -102,7 +110,11 @@ def _quantized(name="llama", **options):
 
 
 def _assert_same_state(ours, theirs):
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    states = (
+        {key: item.dequantize() if isinstance(item, ef.QTensor) else item for key, item in items}
+        for items in (ours.state_dict().items(), theirs.state_dict().items())
+    )
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("copied", [None, "before", "after"])
@@ -154,18 +166,21 @@ def test_a_weight_that_is_assigned_later_is_the_one_that_is_kept():
     for model in (ours, theirs):
         model.model.layers[0].mlp.down_proj.weight = weight
     ours.load_state_dict({}, strict=False)
-    _assert_same_state(ours, theirs)
+    assert ours.model.layers[0].mlp.down_proj.weight is weight
     report.undo()
     _assert_same_state(ours, theirs)
 
 
 def test_casts_and_sharing_keep_a_quantized_model_whole():
-    (ours, _, theirs), inputs = _quantized(), batch("llama")
-    _assert_same_state(ours.half().share_memory(), theirs.half())
-    assert isinstance(ours.model.layers[0].mlp.up_proj.weight, ef.QTensor)
-    with pytest.warns(UserWarning, match="takes its own back"):
-        ours.float()
-    assert distance(logits_of(ours, inputs), logits_of(theirs.float(), inputs)) < 1e-5
+    (ours, report, theirs), inputs = _quantized(), batch("llama")
+    logits = logits_of(ours, inputs)
+    for dtype in (torch.float16, torch.float32):
+        weight = ours.to(dtype).share_memory().model.layers[0].mlp.up_proj.weight
+        assert (type(weight), weight.dtype) == (ef.QTensor, dtype)
+        assert distance(logits_of(ours, inputs), logits) < 2**-5
+    report.undo()
+    layers = (model.model.layers[0].mlp for model in (ours, theirs.float()))
+    _assert_same_state(*layers)
 
 
 def test_the_head_is_not_quantized():
@@ -173,28 +188,36 @@ def test_the_head_is_not_quantized():
     assert torch.equal(*(model.get_output_embeddings().weight for model in (ours, theirs)))
 
 
-def test_a_copy_can_be_accelerated_anew_and_undone():
-    ours, _, theirs = _quantized()
-    other = copy.deepcopy(ours)
-    ef.accelerate(other, weights="fp8").undo()
-    assert [*map(type, other.modules())] == [*map(type, theirs.modules())]
-    _assert_same_state(other, theirs)
+def test_a_second_call_keeps_the_quantized_weights():
+    (ours, report, theirs), inputs = _quantized(), batch("llama")
+    logits = ours(**inputs).logits
+    with pytest.raises(ValueError, match="quantized already"):
+        ef.accelerate(ours, weights="fp8")
+    second = ef.accelerate(ours, fuse_loss=False)
+    assert second.swapped["model.layers.0.mlp.up_proj"] == "its weights, in int4"
+    assert torch.equal(ours(**inputs).logits, logits)
+    report.undo()
+    _assert_same_state(ours, theirs)
 
 
 def test_a_second_call_that_fails_leaves_the_first():
-    (ours, report, _), inputs = _quantized(), batch("llama")
-    logits, swapped = ours(**inputs).logits, report.swapped
-    failing = mock.patch.dict(quantizing.FORMATS, fp8=mock.Mock(side_effect=MemoryError))
-    with failing, pytest.raises(MemoryError):
+    ours, theirs, report = accelerated_and_original("llama", torch.bfloat16)
+    swapped, quantize_weight, calls = report.swapped, originals.quantize_weight, iter(range(3))
+
+    def failing(*args, **kwargs):
+        if next(calls, None) is None:
+            raise MemoryError
+        return quantize_weight(*args, **kwargs)
+
+    with mock.patch.object(originals, "quantize_weight", failing), pytest.raises(MemoryError):
         ef.accelerate(ours, weights="fp8")
-    assert torch.equal(ours(**inputs).logits, logits)
+    _assert_same_state(ours, theirs)
     assert report.swapped == swapped
-    assert swapped["model.layers.0.mlp.up_proj"] == "its weights, in int4"
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
 @torch.no_grad()
-def test_compiled_blocks_run_the_codes_and_follow_the_originals(name):
+def test_compiled_blocks_run_the_codes_and_see_a_write(name):
     ours = random_model(name, **every_expert(name)).bfloat16().eval()
     (other, *_), inputs = _quantized(name, **every_expert(name)), batch(name)
     report = ef.accelerate(ours, weights="int4", config=REFERENCE)

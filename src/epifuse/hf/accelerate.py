@@ -1,21 +1,20 @@
 """`ef.accelerate`, and the checks of its arguments."""
 
-from typing import Literal, get_args
-
 from torch.nn import Module
 
 from epifuse.dispatch.args.precision import Precision, check_runs_fp8, checked_precision
+from epifuse.hf.originals import Originals
 from epifuse.hf.report import Report
+from epifuse.hf.weights import Weights, check_choice
 from epifuse.plan.config import Config
 from epifuse.routes.compile_ahead import Ahead
-
-Weights = Literal["int4", "mxfp4", "fp8"]
 
 
 def accelerate(
     model: Module,
     *,
     weights: Weights | None = None,
+    group_size: int | None = None,
     precision: Precision | None = None,
     fuse_loss: bool = True,
     config: Config | None = None,
@@ -23,13 +22,17 @@ def accelerate(
     """Fuse the layers of a Hugging Face transformers model, in place.
 
     On a GPU, each kind of repeated block is compiled once by epifuse's `torch.compile` backend, at
-    its first call. The modules keep their classes, and the state dict stays as it was. The work of
-    an earlier call, on this model or on the model that it was copied from, is replaced.
+    its first call. The modules keep their classes, and the state dict keeps its keys. A weight that
+    is an `ef.QTensor` runs on its codes. The work of an earlier call, on this model or on the model
+    that it was copied from, is replaced, but its quantized weights stay quantized.
 
     Args:
         model: A model of any family, with or without adapters, or a module that contains one.
-        weights: The format to quantize the layers' weights to, for inference. The original weights
-            move to host memory. None leaves the weights as they are.
+        weights: The format to quantize the weights of the linear layers and experts to, for
+            inference or QLoRA. They become frozen `ef.QTensor`s, in the state dict too. Only the
+            report keeps the originals, in host memory. None leaves the weights as they are.
+        group_size: How many consecutive weights of an output channel share a scale, or -1 for all.
+            The default is 128 for "int4", 64 for "nf4", and -1 for "int8" and "fp8".
         precision: "fp8" trains in fp8: the blocks' linear layers and experts run their forward
             and backward matmuls on block-scaled e4m3 copies. The parameters and their gradients
             keep their dtypes. The model must be in 16 bits, or run under autocast. The head,
@@ -51,8 +54,7 @@ def accelerate(
     """
     if not isinstance(model, Module):
         raise TypeError(f"`model` is a {type(model).__name__}, and must be a torch.nn.Module.")
-    if weights not in (None, *(formats := get_args(Weights))):
-        raise ValueError(f"weights={weights!r} must be None, or one of {', '.join(formats)}.")
+    check_choice(weights, group_size)
     if not isinstance(fuse_loss, bool):
         raise TypeError(f"fuse_loss={fuse_loss!r} must be True or False.")
     if not isinstance(config, Config | None):
@@ -69,6 +71,12 @@ def accelerate(
     from epifuse.hf.changes import Request, replace_changes  # importing Inductor takes seconds
     from epifuse.hf.outcomes import entries_of
 
-    replace_changes(model, Request(weights, fuse_loss, config, precision))
+    originals = Originals(weights, group_size)
+    try:
+        originals.quantize(model)
+        replace_changes(model, Request(fuse_loss, config, precision))
+    except BaseException:
+        originals.restore(may_have_changed=False)
+        raise
     Ahead.runs_a_model = True  # a frozen model's calls would not show it
-    return Report(model, entries_of)
+    return Report(model, entries_of, originals)

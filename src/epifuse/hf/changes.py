@@ -9,14 +9,10 @@ from torch.nn import Module, ModuleList
 from epifuse.dispatch.args.precision import Precision
 from epifuse.hf.compiling import History, add_compiling, is_composite, is_layer, spare_generation
 from epifuse.hf.experts import add_experts
+from epifuse.hf.frozen_training import TrainingCheck, add_training_check
 from epifuse.hf.heads import add_head
 from epifuse.hf.overrides import State, attach, states_of, undo_all
-from epifuse.hf.weights import (
-    TrainingCheck,
-    follow_originals_in,
-    quantizable_layers,
-    quantize_layer,
-)
+from epifuse.hf.quantized_layers import add_quantized
 from epifuse.plan.config import Config
 
 
@@ -24,7 +20,6 @@ from epifuse.plan.config import Config
 class Request(State):
     """The arguments of the call that accelerated a module."""
 
-    weights: str | None
     fuse_loss: bool
     config: Config
     precision: Precision | None
@@ -32,12 +27,6 @@ class Request(State):
 
 def replace_changes(model: Module, request: Request) -> None:
     """Undo any earlier call, and carry out `request`. On an error, the earlier call stands."""
-    if request.weights and not quantizable_layers(model):
-        raise ValueError(
-            f"No weight can be quantized to {request.weights}. One must be in bfloat16 or float16, "
-            "off the meta device, 128 x 128 or larger, and in a layer with no adapter or hook. "
-            "Convert the model, and add those afterwards."
-        )
     earlier = [(each, state) for each in model.modules() for state in states_of(each, Request)]
     undo_all(model)
     try:
@@ -50,16 +39,14 @@ def replace_changes(model: Module, request: Request) -> None:
 
 
 def _change(model: Module, request: Request) -> None:
-    layers = quantizable_layers(model) if request.weights else []
     attach(model, request)
     for module in model.modules():
         add_experts(module, request.config, request.precision)
-    for layer in layers:
-        quantize_layer(layer, str(request.weights))
+        add_quantized(module)
     history, training = History(), TrainingCheck()
     for module in _to_compile(model):
         add_compiling(module, request.config, request.precision, history)
-        follow_originals_in(module, training)
+        add_training_check(module, training)
     for module in model.modules():
         if hasattr(type(module), "generate"):
             spare_generation(module)

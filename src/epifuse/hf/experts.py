@@ -19,10 +19,12 @@ from epifuse.dispatch.args.precision import Precision
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.subclass import PLAIN_TYPES
+from epifuse.hf.activations import input_quantizer
 from epifuse.hf.compiling import present_precision
 from epifuse.hf.overrides import State, has_foreign_forward, override
+from epifuse.hf.weights import experts_weight_names
 from epifuse.ir.passes.grouping import MAX_GROUPS
-from epifuse.nn.experts import ExpertLayers, through_experts
+from epifuse.nn.experts import ExpertLayers, Quantizer, through_experts
 from epifuse.nn.linear import has_hooks
 from epifuse.nn.patch_detection import is_unpatched
 from epifuse.plan.config import Config
@@ -49,20 +51,10 @@ def is_readable(tensor: Tensor) -> bool:
     return type(tensor) in _READABLE_TYPES and tensor.dtype in VALUE_DTYPES
 
 
-def weight_names(module: Any) -> tuple[str, ...]:
-    """Return the names of the two weights of an experts module, and nothing for another module."""
-    has_interface = {"has_gate", "is_transposed", "config"} <= vars(module).keys()
-    return _names(module.has_gate) if has_interface else ()
-
-
-def _names(has_gate: bool) -> tuple[str, str]:
-    return "gate_up_proj" if has_gate else "up_proj", "down_proj"
-
-
 def add_experts(module: Any, config: Config, precision: Precision | None) -> None:
     """Override the `forward` of `module`, if it is an experts module that the kernels can run."""
     forward = type(module).forward
-    if not weight_names(module) or has_foreign_forward(module) or not is_unpatched(forward):
+    if not experts_weight_names(module) or has_foreign_forward(module) or not is_unpatched(forward):
         return
     if getattr(module, "has_post_expert_norm", False) or len(module.down_proj) > MAX_GROUPS:
         return
@@ -75,7 +67,7 @@ def add_experts(module: Any, config: Config, precision: Precision | None) -> Non
     }
     always_has_kernels = bool(precision or Target.of(torch.device("cpu"), config))
     state = Experts(forward, published, always_has_kernels, precision)
-    override(module, "forward", _forward, state)
+    override(module, "forward", _forward, state, is_innermost=True)
 
 
 def _interface() -> Any:
@@ -90,7 +82,7 @@ def _has_kernels(device: torch.device) -> bool:
 
 
 def _forward(module: Any, inner: Any, state: Experts, /, *args: Any, **kwargs: Any) -> Any:
-    names = _names(module.has_gate)
+    names = experts_weight_names(module)
     if kwargs or len(args) != 3 or not _runs_published_code(module, state):
         return inner(*args, **kwargs)
     x, experts, routing_weights = args
@@ -108,13 +100,22 @@ def _forward(module: Any, inner: Any, state: Experts, /, *args: Any, **kwargs: A
         getattr(module, f"{name}_bias") if module.has_bias else None for name in names
     )
     activation = module._apply_gate if module.has_gate else module.act_fn
-    precision = present_precision(state.precision) if _has_16_bits(x) else None
-    layers = ExpertLayers(first, second, first_bias, second_bias, activation, precision=precision)
+    precision = present_precision(state.precision) if has_16_bits(x) else None
+    quantizers = [_quantizer(module, name) for name in names]
+    layers = ExpertLayers(
+        first, second, first_bias, second_bias, activation, *quantizers, precision
+    )
     while_tracing(_count_in_fp8 if precision else _count)
     return through_experts(layers, x, experts, routing_weights).to(x.dtype)
 
 
-def _has_16_bits(x: Tensor) -> bool:
+def _quantizer(module: Any, name: str) -> Quantizer | None:
+    quantizer = input_quantizer(module, name)
+    return quantizer.quantized if quantizer and isinstance(getattr(module, name), QTensor) else None
+
+
+def has_16_bits(x: Tensor) -> bool:
+    """Whether a matmul of `x` runs in 16 bits, as it does under autocast."""
     return x.dtype is not torch.float32 or torch.is_autocast_enabled(x.device.type)
 
 

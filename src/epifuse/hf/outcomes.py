@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from torch.nn import Module
 
 from epifuse.backend.tally import Tally
+from epifuse.hf.activations import input_scheme
 from epifuse.hf.changes import Request, has_matrix, head_of
 from epifuse.hf.compiling import Compiled, Uncompiled, UnderUsersCompile
 from epifuse.hf.heads import Head
 from epifuse.hf.logits import Usage
 from epifuse.hf.overrides import states_of
+from epifuse.hf.quantized_layers import quantized_weights
 from epifuse.hf.report import Entry
-from epifuse.hf.weights import Quantized
+from epifuse.hf.weights import format_name
 
 _UNDER_USERS_COMPILE = (
     "it is part of your own torch.compile, where `ef.explain` shows what is fused"
@@ -31,8 +33,11 @@ def entries_of(model: Module) -> Iterator[Entry]:
                 heads[head_of(module)] = state
     yield from _visit("", model, heads, any(request.precision for request in requests))
     for name, module in model.named_modules():
-        if (weights := next(states_of(module, Quantized), None)) and weights.sources:
-            yield Entry(name, is_fused=True, text=f"its weights, in {weights.format}")
+        if weights := quantized_weights(module):
+            formats = " and ".join(sorted({*map(format_name, weights.values())}))
+            scheme = input_scheme(module, next(iter(weights)))
+            inputs = f", and its input, in {scheme.format}" if scheme else ""
+            yield Entry(name, is_fused=True, text=f"its weights, in {formats}{inputs}")
 
 
 def _visit(
@@ -64,11 +69,7 @@ def _visit(
 
 def _multiplies(module: Module) -> bool:
     is_lookup = "Embedding" in type(module).__name__
-    return (
-        has_matrix(module, recurse=False)
-        and not is_lookup
-        and not any(states_of(module, Quantized))
-    )
+    return has_matrix(module, recurse=False) and not is_lookup and not quantized_weights(module)
 
 
 def _of_compiled(state: Compiled) -> tuple[bool, str]:

@@ -22,16 +22,11 @@ Behavior = Callable[..., Any]
 
 _OVERRIDES = "_epifuse_overrides"
 _BEFORE_ACCELERATE = "_original_forward"  # set when Accelerate wraps `forward` in an autocast
+_INSIDE_HOOK = "_old_forward"  # what a hook of Accelerate's calls, as one for a `device_map` does
 
 
 class State:
     """What an override knows about its module. A deep copy of the module has a copy of it."""
-
-    def undo(self, module: Module) -> None:
-        """Reverse whatever else was done to `module`. This may be called more than once."""
-
-    def edit_pickle(self, module: Module, attributes: dict[str, Any]) -> None:
-        """Do as `undo` does, to the `attributes` of a pickle of `module`."""
 
 
 @dataclass
@@ -42,9 +37,16 @@ class _Override:
     previous: Callable[..., Any] | None = None  # what the module's own dictionary held before
 
 
-def override(module: Module, name: str, behavior: Behavior, state: State) -> None:
-    """Have `behavior` run in place of the method `name` of `module`."""
+def override(
+    module: Module, name: str, behavior: Behavior, state: State, is_innermost: bool = False
+) -> None:
+    """Have `behavior` run in place of the method `name` of `module`.
+
+    A `forward` that `is_innermost` runs inside any hook of Accelerate's, which first moves the
+    weights and the arguments to their device.
+    """
     index = len(vars(module).get(_OVERRIDES, ()))
+    key = _INSIDE_HOOK if is_innermost and _INSIDE_HOOK in vars(module) else name
 
     # This closes over nothing of one module's, so Dynamo's guards on it hold for every layer.
     def function(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,12 +64,12 @@ def override(module: Module, name: str, behavior: Behavior, state: State) -> Non
     original = getattr(type(module), name)
     function.__name__, function.__doc__ = name, original.__doc__
     function.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
-    previous = vars(module).get(name)
+    previous = vars(module).get(key)
     if _BEFORE_ACCELERATE in vars(module) and hasattr(previous, "__wrapped__"):
         # `unwrap_model` follows these links, and would bind this method twice if they ended here.
         function.__wrapped__ = previous.__wrapped__  # type: ignore[attr-defined,union-attr]
-    _add(module, _Override(state, name, function, previous))
-    vars(module)[name] = MethodType(function, module)
+    _add(module, _Override(state, key, function, previous))
+    vars(module)[key] = MethodType(function, module)
 
 
 def attach(module: Module, state: State) -> None:
@@ -87,8 +89,10 @@ def states_of(module: Module, kind: type[T]) -> Iterator[T]:
 
 
 def has_foreign_forward(module: Module) -> bool:
-    """Whether other code has given `module` a `forward` of its own."""
-    return "forward" in _without_overrides(vars(module))
+    """Whether other code has given `module` a `forward` of its own, besides Accelerate's hook."""
+    attributes = _without_overrides(vars(module))
+    forward = attributes.get(_INSIDE_HOOK, attributes.get("forward"))
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
 def undo_all(model: Module) -> None:
@@ -96,8 +100,6 @@ def undo_all(model: Module) -> None:
     for module in model.modules():
         if _OVERRIDES not in vars(module):
             continue
-        for state in states_of(module, State):
-            state.undo(module)
         entries, attributes = vars(module)[_OVERRIDES], _without_overrides(vars(module))
         for entry in entries:
             entry.state = None
@@ -124,11 +126,8 @@ def _attributes(module: Module) -> dict[str, Any]:
 
 
 def _pickled_state(module: Any) -> dict[str, Any]:
-    """A pickle holds the module as it was, so that loading it does not need epifuse."""
-    attributes = _without_overrides(_attributes(module))
-    for state in states_of(module, State):
-        state.edit_pickle(module, attributes)
-    return attributes
+    """A pickle holds no override, so that loading it needs epifuse only for a QTensor."""
+    return _without_overrides(_attributes(module))
 
 
 def _deep_copy(module: Any, memo: dict[int, Any]) -> Any:

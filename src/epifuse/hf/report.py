@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch.nn import Module
 
+from epifuse.hf.originals import Originals
 from epifuse.hf.overrides import undo_all
 
 _NOT_A_MODEL = "ef.accelerate changes the model in place, so go on using the one that you gave it."
@@ -24,11 +25,14 @@ class Report:
     """What an accelerated model fused in its last call. It follows the model as that runs.
 
     Printing a report gives a summary, in which layers that differ only in their index share a line,
-    with `*` for the index.
+    with `*` for the index. The report alone holds the originals of quantized weights, so dropping
+    it frees them.
     """
 
-    def __init__(self, model: Module, entries_of: Callable[[Module], Iterable[Entry]]) -> None:
-        self._model, self._entries_of = model, entries_of
+    def __init__(
+        self, model: Module, entries_of: Callable[[Module], Iterable[Entry]], originals: Originals
+    ) -> None:
+        self._model, self._entries_of, self._originals = model, entries_of, originals
 
     @property
     def swapped(self) -> dict[str, str]:
@@ -42,7 +46,8 @@ class Report:
         return {name: text for name, is_fused, text in entries if not is_fused}
 
     def undo(self) -> None:
-        """Restore every module's own code, and any weights that were quantized."""
+        """Restore every module's own code, and the weights that this report's call quantized."""
+        self._originals.restore()
         undo_all(self._model)
 
     def __call__(self, *_: Any, **__: Any) -> NoReturn:

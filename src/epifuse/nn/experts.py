@@ -94,7 +94,8 @@ class Experts(torch.nn.Module):
             (self.gate_up_proj_bias, self.down_proj_bias),
         )
         matrices = (gate_up, down) if self.is_transposed else (gate_up.mT, down.mT)
-        layers = ExpertLayers(*matrices, *biases, self._activation, self.quantize, self.precision)
+        quantizers = self.quantize, self.quantize
+        layers = ExpertLayers(*matrices, *biases, self._activation, *quantizers, self.precision)
         return through_experts(layers, x, experts, weights)
 
     def _activation(self, acc: Tensor) -> Tensor:
@@ -142,13 +143,14 @@ class ExpertLayers(NamedTuple):
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
     activation: Activation  # from the first layer's output to the second layer's input
-    quantize: Quantizer | None = None
-    precision: Precision | None = None
+    quantize_input: Quantizer | None
+    quantize_hidden: Quantizer | None
+    precision: Precision | None
 
 
 def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """Sort the tokens `x` by their `experts`, run both layers, and sum the weighted results."""
-    gate_up, down, gate_up_bias, down_bias, activation, quantize, precision = layers
+    gate_up, down, gate_up_bias, down_bias, activation, quantize_input, quantize, precision = layers
     inputs = x, weights, gate_up, down, gate_up_bias, down_bias
     needs_grad = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in inputs
@@ -178,7 +180,7 @@ def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: T
         combined(weights.reshape(-1, 1), order, inverse=slots.flatten()) if needs_grad else None
     )
     y: Tensor = chain(
-        x if quantize is None else quantize(x),
+        x if quantize_input is None else quantize_input(x),
         stage(
             *(gate_up, hidden, _per_expert(gate_up_bias), row_weights),
             gather[:, None] if pads else None,

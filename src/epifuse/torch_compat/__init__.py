@@ -266,15 +266,10 @@ def is_sharded_between_calls(module: Module) -> bool:
 
 aten_log_softmax: OpOverload = find("torch:ops.aten._log_softmax.default", _LAYERS)
 aten_unsafe_view: Any = find("torch:ops.aten._unsafe_view", _LAYERS)
-# The methods through which a module is replicated, moved or cast, saved and loaded.
-REPLICATE_METHOD, APPLY_METHOD, SAVE_METHOD, LOAD_METHOD = (
+# The methods through which a module is replicated, moved or cast, and loaded.
+REPLICATE_METHOD, APPLY_METHOD, LOAD_METHOD = (
     find(f"torch.nn:Module.{name}", _LAYERS) and name
-    for name in (
-        "_replicate_for_data_parallel",
-        "_apply",
-        "_save_to_state_dict",
-        "_load_from_state_dict",
-    )
+    for name in ("_replicate_for_data_parallel", "_apply", "_load_from_state_dict")
 )
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
