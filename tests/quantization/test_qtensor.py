@@ -272,7 +272,6 @@ def test_writes_and_other_views_raise_and_change_nothing():
         lambda: q.view(-1),
         lambda: q[0, :, 1:],
         lambda: q[0, 0],
-        lambda: setattr(q, "data", before),
     ):
         with pytest.raises(NotImplementedError, match="dequantize"):
             change()
@@ -304,6 +303,38 @@ def test_in_a_module(as_parameter):
     with pytest.raises(RuntimeError, match="quantized alike"):
         layer.load_state_dict(other.state_dict())
     assert_same_quantized(layer.weight, weight)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_write_through_data_changes_what_runs(backend):
+    layer, x = Layer(ef.quantize(uneven(5, 32), "uint4", 16), True), torch.randn(3, 32).bfloat16()
+    parameter = layer.weight
+
+    def run(x):
+        return ef.matmul(x, layer.weight.T, out_dtype=FP32)
+
+    torch._dynamo.reset()
+    run = torch.compile(run, backend=backend, fullgraph=True) if backend else run
+    run(x)
+    for write, source in [
+        (lambda q: parameter.data.copy_(q), ef.quantize(uneven(5, 32), "uint4", 16)),
+        (lambda q: setattr(parameter, "data", q), ef.quantize(uneven(5, 32), "uint4", 16)),
+        (lambda q: setattr(parameter, "data", q), ef.quantize(uneven(7, 32).half(), "nvfp4")),
+    ]:
+        write(source)
+        assert isinstance(layer.weight, torch.nn.Parameter)
+        assert_same_quantized(layer.weight, source)
+        assert torch.equal(run(x), ef.matmul(x, source.T, out_dtype=FP32))
+
+
+def test_nbytes_counts_the_parts():
+    q = ef.quantize(uneven(6, 64), "uint4", 16, scale_dtype=torch.float16)
+    assert (q.nbytes, q.T[:, :3].nbytes) == (6 * (32 + 4 * 2 + 4), 3 * (32 + 4 * 2 + 4))
+
+
+def test_padding_and_new_tensors_are_plain():
+    q = ef.quantize(uneven(6, 64), "uint4", 16)
+    assert type(q.new_zeros(3, 64)) is type(F.pad(q, (0, 0, 0, 2))) is torch.Tensor
 
 
 @pytest.mark.parametrize("axis", [-1, -2])
@@ -386,6 +417,7 @@ PARTS = ef.QTensor.from_parts
         (lambda: PARTS(BYTES, "uint4", 32, scale=X[:, :2], zero=X), ValueError, "not packed"),
         (lambda: PARTS(BYTES, "int4", perm=torch.zeros(64).long()), ValueError, "0 to 63 once"),
         (lambda: PARTS(BYTES, "int4").copy_(X), TypeError, "ef.quantize"),
+        (lambda: setattr(PARTS(BYTES, "int4"), "data", X), TypeError, "ef.quantize"),
         (lambda: ef.matmul(X, X.T, torch.add, ef.quantize(X, "int4")), TypeError, "dequantize"),
     ],
 )

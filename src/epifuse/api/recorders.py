@@ -77,7 +77,7 @@ def _stage_plans(traced: TracedChain, config: Config) -> list[Plan]:
     if traced.before and isinstance(a, QTensor):
         a = a._map_parts(lambda part: part.new_empty(part.shape))
         *earlier, last = _stage_plans(traced.before, config)
-        intermediate_bytes = sum(part.nbytes for part in a._raw_parts.present().values())
+        intermediate_bytes = a.nbytes
         earlier.append(
             dataclasses.replace(last, workspace_bytes=last.workspace_bytes + intermediate_bytes)
         )

@@ -5,6 +5,7 @@ Each subclass wraps plain tensors, called its *parts*. Start with `qtensor`.
 - `qtensor`: `QTensor`, a tensor that is stored as low-precision codes and their scales.
 - `qtensor_ops`: what PyTorch's operators do with a QTensor.
 - `qtensor_views`: the operators among those that slice and concatenate.
+- `sharding`: what DDP, `fully_shard` and DTensor need. `flattened`: tensors in one broadcast.
 - `straight_through`: builds a QTensor whose gradient passes to the unquantized value.
 - `k_blocked`: `KBlocked`, a weight that is laid out so that each tile is contiguous.
 - `subclass`: the base class and the view rules that both subclasses share.

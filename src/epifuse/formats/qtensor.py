@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from epifuse.formats import importers
+from epifuse.formats import importers, sharding
 from epifuse.formats.numerics.joining import Stored
 from epifuse.formats.numerics.packing import unpack, unswizzled
 from epifuse.formats.numerics.parts import Parts, QuantSpec, checked_parts
@@ -308,6 +308,27 @@ class QTensor(Wrapper):
         """
         return None if self._positions is None else self._oriented(self._positions)
 
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes that the codes, the scales and the other parts take together."""
+        return sum(part.nbytes for part in self._raw_parts.present().values())
+
+    @property
+    def data(self) -> Tensor:
+        """A detached view. Assigning a QTensor to it makes this tensor share that one's parts."""
+        return self.detach()
+
+    @data.setter
+    def data(self, source: Tensor) -> None:
+        if not isinstance(source, QTensor):
+            raise TypeError(
+                f"Only a QTensor can be the `.data` of {self}. Use ef.quantize on the source "
+                "first, or replace the parameter."
+            )
+        source = source.detach()
+        Tensor.data.__set__(self, source)  # type: ignore[attr-defined]
+        vars(self).update(vars(source), _shared=source._shared)
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Return the values as an ordinary tensor, computed in fp32 and rounded once.
 
@@ -328,6 +349,18 @@ class QTensor(Wrapper):
 
     def __rmatmul__(self, other: Tensor) -> Tensor:
         return other @ self.dequantize()
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
+    ) -> tuple[list[Tensor], Any]:
+        """Give `fully_shard` the bytes of this shard's parts. Only PyTorch calls this."""
+        return sharding.all_gather_inputs(self, mesh.size(), outer_size[0])
+
+    def fsdp_post_all_gather(
+        self, outputs: Sequence[Tensor], layout: Any, dtype: torch.dtype, *, out: Any = None
+    ) -> "tuple[QTensor, list[Tensor]] | None":
+        """Build the whole tensor from what `fully_shard` has gathered. Only PyTorch calls this."""
+        return sharding.from_all_gather(outputs, layout, dtype, out)
 
     def _oriented(self, part: Tensor) -> Tensor:
         """Return a stored `part`, whose packed axis is last, oriented as this tensor is."""

@@ -14,8 +14,9 @@ from epifuse.formats.numerics.joining import are_equal
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.numerics.sparse import FIRST_TWO
 from epifuse.formats.qtensor_views import SLICING_RULES
+from epifuse.formats.sharding import run_distributed
 from epifuse.formats.subclass import VIEW_RULES, Rules, aten, tracking_versions
-from epifuse.torch_compat import aten_to_copy, schema_of, tree_map_only
+from epifuse.torch_compat import aten_pin_memory, aten_to_copy, schema_of, tree_map_only
 
 if TYPE_CHECKING:  # for annotations only: at run time, `qtensor` imports this module
     from epifuse.formats.qtensor import QTensor
@@ -30,6 +31,8 @@ def dispatch(
     """
     if func is aten.copy_.default and not isinstance(args[0], kind):
         return func(args[0], args[1]._dequantized(args[0].dtype), *args[2:], **kwargs)
+    if (outcome := run_distributed(func, args, kwargs)) is not NotImplemented:
+        return outcome
     if func in _RULES:
         return _RULES[func](*args, **kwargs)
     # In inference mode, `.T` and `.to` arrive before PyTorch has decomposed them.
@@ -155,6 +158,8 @@ _RULES: Rules = (
         aten_to_copy: _converted,
         aten.copy_.default: tracking_versions(_copy),
         aten.empty_like.default: _empty_like,
+        aten.is_pinned.default: lambda tensor, *_: tensor._codes.is_pinned(),
+        aten_pin_memory: lambda tensor, *_: tensor._map_parts(Tensor.pin_memory),
         aten.expand.default: _expand,
         aten.view.default: _view,
     }

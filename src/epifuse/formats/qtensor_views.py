@@ -12,6 +12,7 @@ from epifuse.formats.numerics.joining import joined
 from epifuse.formats.numerics.scale_blocks import transposed_shape
 from epifuse.formats.numerics.slicing import shared_along, sliced
 from epifuse.formats.subclass import aten, select, tracking_versions
+from epifuse.torch_compat import is_called_by_distributed
 
 if TYPE_CHECKING:  # for annotations only: at run time, `qtensor` imports this module
     from epifuse.formats.qtensor import QTensor
@@ -52,7 +53,9 @@ def _slice(
         what = f"the slice {start}:{stop}{f':{step}' if step > 1 else ''} of axis {dim}"
         tensor._refuse(f"{what}, because {reason}")
     view = type(tensor)(parts, tensor._quant_spec, shape, tensor.dtype)
-    return view._viewing(tensor, shared_along(*tensor._stored, axis))
+    shared = shared_along(*tensor._stored, axis)
+    # PyTorch loads a shard through views that together cover it, so those may change a shared part.
+    return view._viewing(tensor, () if shared and is_called_by_distributed() else shared)
 
 
 def _split_with_sizes(tensor: "QTensor", sizes: Sequence[int], dim: int = 0) -> list["QTensor"]:

@@ -9,6 +9,7 @@ from torch.nn import Module, ModuleList
 from epifuse.dispatch.args.precision import Precision
 from epifuse.hf.compiling import History, add_compiling, is_composite, is_layer, spare_generation
 from epifuse.hf.experts import add_experts
+from epifuse.hf.footprint import add_footprint
 from epifuse.hf.frozen_training import TrainingCheck, add_training_check
 from epifuse.hf.heads import add_head
 from epifuse.hf.overrides import State, attach, states_of, undo_all
@@ -50,6 +51,7 @@ def _change(model: Module, request: Request) -> None:
     for module in model.modules():
         if hasattr(type(module), "generate"):
             spare_generation(module)
+        add_footprint(module)
         if request.fuse_loss and head_of(module) is not None:
             add_head(module, request.config)
 

@@ -228,6 +228,7 @@ def is_tracing_for_cuda_graph() -> bool:
 disable_subclass_functions: Guard = find("torch._C:DisableTorchFunctionSubclass", _LAYERS)
 disabled_torch_function: Any = find("torch._C:_disabled_torch_function_impl", _SUBCLASSES)
 aten_to_copy: OpOverload = find("torch:ops.aten._to_copy.default", _SUBCLASSES)
+aten_pin_memory: OpOverload = find("torch:ops.aten._pin_memory.default", _SUBCLASSES)
 # PyTorch excludes the key that counts versions inside `__torch_dispatch__`. This guard restores it.
 track_versions: Guard = needs(_SUBCLASSES, "torch._C:DispatchKey.ADInplaceOrView")(
     partial(
@@ -291,6 +292,26 @@ def has_own_hooks(module: Module) -> bool:
 
 
 # Several GPUs. Not every build of PyTorch has these names.
+
+# The operators behind a DTensor's `full_tensor`, as `str` spells them.
+ALL_GATHER_OP = "_c10d_functional.all_gather_into_tensor.default"
+ASYNC_RESULT_OPS = (
+    "_c10d_functional.wait_tensor.default",
+    "_c10d_functional._wrap_tensor_autograd.default",
+)
+wait_tensor = find_on_call("torch.distributed._functional_collectives:wait_tensor", _DISTRIBUTED)
+# The modules whose frames lie between the code that calls an operator and a QTensor's rule for it.
+_DISPATCHING = ("epifuse.formats.", "epifuse.torch_compat", "torch._", "torch.nn.functional")
+
+
+def is_called_by_distributed() -> bool:
+    """Whether the running operator was called by a part of `torch.distributed`, or by DDP."""
+    frame: Any = sys._getframe()
+    while (name := frame.f_globals.get("__name__", "")).startswith(_DISPATCHING):
+        if (frame := frame.f_back) is None:
+            return False
+    return bool(name.startswith(("torch.distributed.", "torch.nn.parallel.")))
+
 
 symmetric_empty = find_on_call("torch.distributed._symmetric_memory:empty", _DISTRIBUTED)
 symmetric_rendezvous = find_on_call("torch.distributed._symmetric_memory:rendezvous", _DISTRIBUTED)

@@ -61,20 +61,25 @@ def sliced(
             return part
         if axis < -2:
             return part[(*[slice(None)] * (len(shape) + axis), span)]
-        if name == "scale" and quant_spec.swizzled:
-            blocks = grid_shape(shape, quant_spec.block)[-1]
-            first, last = (swizzled_length(rows, blocks) for rows in (span.start, span.stop))
-            return part[..., first:last]
         first, last = (
-            _part_length(name, parts, quant_spec, axis, end) for end in (span.start, span.stop)
+            part_length(name, parts, quant_spec, shape, axis, end)
+            for end in (span.start, span.stop)
         )
+        if name == "scale" and quant_spec.swizzled:
+            return part[..., first:last]
         return part[..., first : last : span.step, :] if axis == -2 else part[..., first:last]
 
     return Parts(**{name: view(name, part) for name, part in parts.present().items()})
 
 
-def _part_length(name: str, parts: Parts, quant_spec: QuantSpec, axis: int, length: int) -> int:
-    """Return how much of the part `name` holds the first `length` rows or columns."""
+def part_length(
+    name: str, parts: Parts, quant_spec: QuantSpec, shape: Sequence[int], axis: int, length: int
+) -> int:
+    """Return how much of the part `name` holds the first `length` elements along `axis`."""
+    if axis < -2:
+        return length
+    if name == "scale" and quant_spec.swizzled:
+        return swizzled_length(length, grid_shape(shape, quant_spec.block)[-1])
     if name in ("scale", "zero"):
         assert quant_spec.block
         return (length + quant_spec.block[axis] - 1) // quant_spec.block[axis]
