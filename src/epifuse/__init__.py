@@ -18,7 +18,7 @@ it at run time. Each entry below imports only from the entries above it.
 - `api`, `casts`, `fusions`, `moe`, `loss`, `matmul_ops`: the public functions.
 - `backend`: the `torch.compile` backend, and `ef.explain`.
 - `nn`, `distributed`: modules, and tensor parallelism.
-- `hf`: `ef.accelerate`, for Hugging Face models.
+- `hf`: `ef.accelerate` and `ef.from_pretrained`, for Hugging Face models.
 - `bench`, `cli`: the benchmarks and the `epifuse` command.
 """
 
@@ -40,6 +40,7 @@ from epifuse.formats.k_blocked import KBlocked, block_k
 from epifuse.formats.qtensor import QTensor, _unpickle_qtensor  # noqa: F401 (pickles name it)
 from epifuse.formats.safetensors_io import load_file, save_file
 from epifuse.hf.accelerate import accelerate
+from epifuse.hf.folders.load import from_pretrained
 from epifuse.loss.api import linear_cross_entropy, token_log_probs
 from epifuse.matmul_ops import MATMUL_OPS
 from epifuse.plan.config import Config
@@ -63,6 +64,7 @@ __all__ = [
     "conv2d_weight_grad",
     "distributed",
     "explain",
+    "from_pretrained",
     "fusions",
     "grouped_matmul",
     "linear_cross_entropy",

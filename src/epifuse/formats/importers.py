@@ -303,21 +303,22 @@ def _reciprocal(
         if format == "nvfp4":
             raise TypeError("An NVFP4 checkpoint divides by `weight_global_scale`. Pass it too.")
         return None
-    divisors, batch = _data("weight_global_scale", global_scale, device).float(), shape[:-2]
+    # A divisor may be in fp64, since not every fp32 number is the reciprocal of another.
+    divisors, batch = _data("weight_global_scale", global_scale, device).double(), shape[:-2]
     distinct = divisors.unique()
     if not (len(distinct) and ((distinct > 0) & (distinct < torch.inf)).all()):
         raise ValueError(
             f"`weight_global_scale` holds {distinct[:8].tolist()}, and must be positive and finite."
         )
     if len(distinct) == 1:
-        return distinct.reciprocal()
+        return distinct.reciprocal().float()
     if divisors.shape not in (batch, (*batch, 1), (*batch, 1, 1), shape[:-1], (*shape[:-1], 1)):
         raise ValueError(
             f"`weight_global_scale` has shape {tuple(divisors.shape)}, but a weight of shape "
             f"{shape} needs one in all, or one for each matrix or row. Import fused layers one by "
             "one, and join them with torch.cat."
         )
-    return divisors.reshape(*batch, -1, 1).reciprocal()
+    return divisors.reshape(*batch, -1, 1).reciprocal().float()
 
 
 def _offset_integers(

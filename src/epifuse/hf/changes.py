@@ -7,9 +7,11 @@ from typing import Any
 from torch.nn import Module, ModuleList
 
 from epifuse.dispatch.args.precision import Precision
+from epifuse.hf.adapters import support_adapters
 from epifuse.hf.compiling import History, add_compiling, is_composite, is_layer, spare_generation
 from epifuse.hf.experts import add_experts
 from epifuse.hf.footprint import add_footprint
+from epifuse.hf.folders.save import add_saving
 from epifuse.hf.frozen_training import TrainingCheck, add_training_check
 from epifuse.hf.heads import add_head
 from epifuse.hf.overrides import State, attach, states_of, undo_all
@@ -44,6 +46,8 @@ def _change(model: Module, request: Request) -> None:
     for module in model.modules():
         add_experts(module, request.config, request.precision)
         add_quantized(module)
+        add_saving(module)
+    support_adapters(model)
     history, training = History(), TrainingCheck()
     for module in _to_compile(model):
         add_compiling(module, request.config, request.precision, history)

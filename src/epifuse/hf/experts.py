@@ -95,13 +95,18 @@ def _forward(module: Any, inner: Any, state: Experts, /, *args: Any, **kwargs: A
     weights = [getattr(module, name) for name in names]
     if not all(map(is_readable, (x, *weights))):
         return inner(*args)
+    quantizers = [_quantizer(module, name) for name in names]
+    if not has_16_bits(x):  # no kernel multiplies fp32 by codes
+        weights = [
+            weight.dequantize() if isinstance(weight, QTensor) and quantizer is None else weight
+            for weight, quantizer in zip(weights, quantizers, strict=True)
+        ]
     first, second = weights if module.is_transposed else (weight.mT for weight in weights)
     first_bias, second_bias = (
         getattr(module, f"{name}_bias") if module.has_bias else None for name in names
     )
     activation = module._apply_gate if module.has_gate else module.act_fn
     precision = present_precision(state.precision) if has_16_bits(x) else None
-    quantizers = [_quantizer(module, name) for name in names]
     layers = ExpertLayers(
         first, second, first_bias, second_bias, activation, *quantizers, precision
     )

@@ -1,0 +1,62 @@
+"""Refuses a loaded model that would have a random layer, or has left out part of its folder."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from torch.nn import Module, ModuleList
+
+from epifuse.formats.qtensor import QTensor
+
+# The ends of the keys that only a quantized weight has.
+_QUANTIZED = re.compile(r"\.(qweight|qzeros|scales?|absmax|weight_(packed|scale|scale_inv))$")
+_LISTED = 5
+
+
+def check_nothing_missing(keys: Iterable[str]) -> None:
+    """Raise ValueError if there are `keys`, whose tensors transformers has made at random."""
+    if keys := sorted(keys):
+        raise ValueError(f"The folder has no {_listed(keys)}, which the config's model needs.")
+
+
+def check_shapes(model: Module, shapes: dict[str, Any]) -> None:
+    """Compare the model with the `shapes` that it was built with, as transformers may not."""
+    for name, tensor in model.state_dict().items():
+        if tensor.shape != shapes.get(name, tensor.shape):
+            raise ValueError(
+                f"Cannot load `{name}`. It has shape {(*tensor.shape,)}, but the config's model "
+                f"needs {(*shapes[name],)}."
+            )
+
+
+def check_nothing_dropped(model: Module, keys: Iterable[str], may_drop_layers: bool) -> None:
+    """Raise ValueError if one of `keys`, which were not loaded, would change what the model does.
+
+    Others, such as the weights of a head that this class does not have, only get a warning from
+    transformers.
+    """
+    dropped = []
+    for key in sorted(keys):
+        module, rest = _deepest_module(model, key)
+        is_quantized = any(isinstance(each, QTensor) for each in module.parameters(recurse=False))
+        is_extra_layer = isinstance(module, ModuleList) and not may_drop_layers
+        if is_quantized or is_extra_layer or (len(rest) == 1 and _QUANTIZED.search(key)):
+            dropped.append(key)
+    if dropped:
+        raise ValueError(
+            f"The folder has {_listed(dropped)}, for which the config's model and its "
+            "`quantization_config` have no place."
+        )
+
+
+def _deepest_module(model: Module, key: str) -> tuple[Module, list[str]]:
+    """Return the innermost module that `key` names, and the rest of the key's components."""
+    module, rest = model, key.split(".")
+    while rest and isinstance(child := getattr(module, rest[0], None), Module):
+        module, rest = child, rest[1:]
+    return module, rest
+
+
+def _listed(keys: list[str]) -> str:
+    more = f" and {len(keys) - _LISTED:,} more" if len(keys) > _LISTED else ""
+    return ", ".join(f"`{key}`" for key in keys[:_LISTED]) + more

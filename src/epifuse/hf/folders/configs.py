@@ -1,0 +1,97 @@
+"""Reads a folder's config, and finds the model's class and the `quantization_config` in it."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+from transformers.utils import cached_file
+
+# The arguments of `from_pretrained` that say where its files are.
+HUB_OPTIONS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies"),
+    *("revision", "subfolder", "token"),
+)
+# AutoGPTQ and AutoAWQ wrote their settings only to these files, which have no `quant_method`.
+_SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+def read_config(
+    name: str, given: Any, hub: dict[str, Any], options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Return the config, with those of `options` that it has, and the other options."""
+    options = dict(options)
+    if isinstance(given, transformers.PreTrainedConfig):
+        return copy.deepcopy(given), options
+    # The config would take these as its own, and transformers' loading must see them.
+    kept = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
+    if "trust_remote_code" in options:
+        kept["trust_remote_code"] = options["trust_remote_code"]
+    config, unused = transformers.AutoConfig.from_pretrained(
+        given or name, return_unused_kwargs=True, **hub, **options
+    )
+    return config, {key: item for key, item in unused.items() if key in options} | kept
+
+
+def take_quantization_config(name: str, config: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
+    """Remove the `quantization_config` from `config`, and return it, if the folder has one.
+
+    Transformers would otherwise hand the folder to the tool that wrote it.
+    """
+    found: Any = None
+    for holder in (config.get_text_config(decoder=True), config):
+        for key in ("compression_config", "quantization_config"):
+            found = vars(holder).pop(key, None) or found
+    if found is not None:
+        return dict(found if isinstance(found, dict) else found.to_dict())
+    for file, method in _SETTINGS_FILES.items():
+        if path := _optional_file(name, file, hub):
+            settings = {"quant_method": method} | json.loads(Path(path).read_text("utf-8"))
+            _name_weights_file(name, config, settings, hub)
+            return settings
+    return None
+
+
+def _name_weights_file(
+    name: str, config: Any, settings: dict[str, Any], hub: dict[str, Any]
+) -> None:
+    """Tell transformers the name that AutoGPTQ gave to the file of weights."""
+    usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+    file = f"{settings.get('model_file_base_name') or usual}.safetensors"
+    if file != "model.safetensors" and _optional_file(name, file, hub):
+        config.transformers_weights = file
+
+
+def _optional_file(name: str, file: str, hub: dict[str, Any]) -> str | None:
+    return cached_file(
+        name,
+        file,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **hub,
+    )
+
+
+def model_class(name: str, config: Any, hub: dict[str, Any]) -> Any:
+    """Return the class that the config names, or else the language model of its family."""
+    architectures = config.architectures or []
+    # Transformers runs a folder's own config class only once the user has trusted its code.
+    if type(config).__module__.startswith("transformers_modules"):
+        for auto_class, reference in getattr(config, "auto_map", {}).items():
+            if auto_class.startswith("AutoModel") and reference.rpartition(".")[2] in architectures:
+                remote: Any = get_class_from_dynamic_module(reference, name, **hub)
+                remote.register_for_auto_class(auto_class)
+                return add_generation_mixin_to_remote_model(remote)  # type: ignore[no-untyped-call]
+    for architecture in architectures:
+        if kind := getattr(transformers, architecture, None):
+            return kind
+    for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+        if type(config) in mapping:
+            return mapping[type(config)]
+    raise ValueError(
+        f"Transformers has no class for the architectures {architectures} of {name}. Upgrade it, "
+        "or pass trust_remote_code=True if the folder has its own code."
+    )

@@ -1,0 +1,126 @@
+"""`ef.from_pretrained`, and the checks of its arguments."""
+
+import os
+from typing import Any
+
+import torch
+
+from epifuse.dispatch.args.precision import Precision
+from epifuse.hf.accelerate import accelerate
+from epifuse.hf.weights import Weights, check_choice
+from epifuse.plan.config import Config
+
+# The arguments of transformers' `from_pretrained` that would bring in another reader of weights.
+_OTHER_READERS = "quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file", "state_dict"
+_SHARDING = "tp_plan", "tp_size", "distributed_config", "device_mesh"
+
+
+def from_pretrained(
+    folder_or_name: str | os.PathLike[str],
+    *,
+    weights: Weights | None = None,
+    group_size: int | None = None,
+    precision: Precision | None = None,
+    fuse_loss: bool = True,
+    config: Any = None,
+    **kwargs: Any,
+) -> Any:
+    """Load a transformers model, quantized or not, and accelerate it.
+
+    The folder may be from GPTQ, AWQ, compressed-tensors or bitsandbytes (NF4), or in block fp8 or
+    gpt-oss's MXFP4. None of those tools need be installed. Each quantized weight becomes a frozen
+    `ef.QTensor` with the folder's own codes and scales, and `save_pretrained` writes it so again.
+
+    Args:
+        folder_or_name: A model's folder, or its name on the Hugging Face Hub.
+        weights: For an unquantized folder, the format to quantize to, as in `ef.accelerate`. Each
+            weight is quantized as it is read, so the dense model need not fit in memory.
+        group_size: How many weights share a scale, as in `ef.accelerate`.
+        precision: "fp8" trains an unquantized model in fp8, as in `ef.accelerate`.
+        fuse_loss: Whether a training step computes its loss without the logits.
+        config: An `ef.Config` for the fused calls, or a transformers config to use in place of the
+            folder's.
+        **kwargs: The arguments of transformers' `from_pretrained`, such as `device_map`, `dtype`
+            and `revision`. Without a `device_map`, the model is on the CPU.
+
+    Returns:
+        The model, of the class that its config names, in evaluation mode.
+
+    Raises:
+        ValueError: If the folder's scheme is not supported, or if a tensor is missing or
+            contradicts the config. The message names it.
+        FileNotFoundError: If a shard is missing.
+
+    Examples:
+        >>> model = ef.from_pretrained("Qwen/Qwen3-8B-AWQ", device_map="cuda")
+    """
+    if not isinstance(folder_or_name, str | os.PathLike):
+        raise TypeError(f"folder_or_name={folder_or_name!r} must be a path, or a name on the Hub.")
+    check_choice(weights, group_size)
+    for key in _OTHER_READERS:
+        if kwargs.pop(key, None):
+            raise ValueError(
+                f"ef.from_pretrained takes no `{key}`. It reads the folder's own quantization, and "
+                "`weights=` quantizes a folder that has none."
+            )
+    try:
+        import transformers  # noqa: F401
+    except ImportError as error:
+        raise ImportError("ef.from_pretrained needs `pip install transformers`.") from error
+    fused_config, config = (config, None) if isinstance(config, Config) else (None, config)
+    wants_info = kwargs.pop("output_loading_info", False)
+    model, info = _loaded(os.fspath(folder_or_name), weights, group_size, precision, config, kwargs)
+    accelerate(model, precision=precision, fuse_loss=fuse_loss, config=fused_config)
+    return (model, info) if wants_info else model
+
+
+def _loaded(
+    name: str,
+    weights: str | None,
+    group_size: int | None,
+    precision: str | None,
+    given_config: Any,
+    kwargs: dict[str, Any],
+) -> tuple[Any, dict[str, Any]]:
+    """Return the model, and transformers' account of its keys."""
+    from epifuse.hf.folders import checks, configs  # these import transformers, which takes seconds
+    from epifuse.hf.folders.hooks import load_quantized
+    from epifuse.hf.folders.layouts.registry import layout_of
+    from epifuse.hf.folders.placement import Choice
+
+    hub = {key: kwargs.pop(key) for key in configs.HUB_OPTIONS if key in kwargs}
+    config, options = configs.read_config(name, given_config, hub, kwargs)
+    quantization = configs.take_quantization_config(name, config, hub)
+    source = quantization and layout_of(quantization)
+    if source and weights:
+        raise ValueError(
+            f"{name} is quantized already, by {source.config['quant_method']}, so leave "
+            f"weights={weights!r} out."
+        )
+    kind = configs.model_class(name, config, hub)
+    options |= hub | {"config": config, "output_loading_info": True}
+    if source or weights:
+        _check_suits_quantized(precision, options)
+        has_dtype = options.get("dtype") or options.get("torch_dtype")
+        if weights and not has_dtype and config.dtype not in (torch.float16, torch.bfloat16):
+            options["dtype"] = torch.bfloat16
+        model, info = load_quantized(
+            kind, name, source or Choice(str(weights), group_size), **options
+        )
+    else:
+        model, info = kind.from_pretrained(name, **options)
+    checks.check_nothing_missing([*info["missing_keys"], *(k for k, *_ in info["mismatched_keys"])])
+    # A folder may have layers that predict further tokens, or the caller may want fewer layers.
+    settings = (*config.get_text_config().to_dict(), *kwargs)
+    may_drop_layers = given_config is not None or any("layer" in key for key in kwargs)
+    may_drop_layers |= any("nextn" in key or "mtp" in key for key in settings)
+    checks.check_nothing_dropped(model, info["unexpected_keys"], may_drop_layers)
+    return model, info
+
+
+def _check_suits_quantized(precision: str | None, options: dict[str, Any]) -> None:
+    if precision:
+        raise ValueError(f"Quantized weights are frozen, and precision={precision!r} trains them.")
+    for key in _SHARDING:
+        if options.get(key) is not None:
+            raise ValueError(f"A quantized model takes no `{key}`. Spread it with a `device_map`.")
