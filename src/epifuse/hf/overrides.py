@@ -77,6 +77,12 @@ def attach(module: Module, state: State) -> None:
     _add(module, _Override(state))
 
 
+def set_flag(module: Module, name: str) -> None:
+    """Give `module` the attribute `name`, which is True until the overrides are removed."""
+    _add(module, _Override(State(), name))
+    vars(module)[name] = True
+
+
 def _add(module: Module, entry: _Override) -> None:
     vars(module).setdefault(_OVERRIDES, []).append(entry)
     vars(module).update({name: MethodType(method, module) for name, method in _COPYING.items()})
@@ -113,7 +119,9 @@ def _without_overrides(attributes: dict[str, Any]) -> dict[str, Any]:
     """Return a module's `attributes` without the overrides that nobody else has wrapped."""
     plain = {key: item for key, item in attributes.items() if key not in (_OVERRIDES, *_COPYING)}
     for entry in reversed(attributes.get(_OVERRIDES, ())):
-        if getattr(plain.get(entry.name), "__func__", False) is entry.function:
+        if entry.function is None:
+            plain.pop(entry.name, None)
+        elif getattr(plain.get(entry.name), "__func__", None) is entry.function:
             del plain[entry.name]
             if entry.previous is not None:
                 plain[entry.name] = entry.previous
