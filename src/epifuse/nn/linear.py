@@ -32,6 +32,17 @@ class Activated(torch.nn.Module):
                 not has_hooks(activation) and is_pointwise(activation)
             )
 
+    def _run_unfused(self, function: Callable[..., Tensor], *projections: Tensor) -> Tensor:
+        """Call `function`, which applies the activation, in the dtype of the activation's weights.
+
+        An epilogue takes weights of any dtype, but PyTorch's norms need that of their input.
+        """
+        is_module, dtype = isinstance(self.activation, torch.nn.Module), projections[0].dtype
+        weight = next(self.activation.parameters(), None) if is_module else None
+        if weight is None:
+            return function(*projections)
+        return function(*[projection.to(weight.dtype) for projection in projections]).to(dtype)
+
 
 class Linear(Activated):
     """A linear layer whose bias and optional activation run inside the matmul's kernel.
@@ -105,7 +116,7 @@ class Linear(Activated):
     def forward(self, input: Tensor) -> Tensor:
         """Map `input`, of shape (..., in_features), to (..., out_features)."""
         if self.precision and not self._fuses_activation_in_fp8:
-            return self.activation(fp8_linear(input, self))  # type: ignore[no-any-return]
+            return self._run_unfused(self.activation, fp8_linear(input, self))
         return run_layer(self._matmul, input, self.in_features, self.activation)
 
     def _matmul(self, rows: Tensor, epilogue: Callable[..., Tensor]) -> Tensor:

@@ -80,7 +80,9 @@ class _TwoStages(Activated):
             return unfused
 
         if precision and not self._fuses_activation_in_fp8:
-            return fp8_linear(self._hidden(*[fp8_linear(x, layer) for layer in first]), last)
+            projections = [fp8_linear(x, layer) for layer in first]
+            hidden_values = self._run_unfused(self._hidden, *projections)
+            return fp8_linear(hidden_values.to(projections[0].dtype), last)
 
         def hidden(*arguments: Any) -> Tensor:
             return self._hidden(*map(biased, arguments[: len(first)], arguments[len(first) :]))
