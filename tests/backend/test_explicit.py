@@ -80,6 +80,25 @@ def test_gradients_pass_through_frozen_weights(target, linear):
     assert "aten.silu.default" in compiled.fused[0]
 
 
+@pytest.mark.parametrize("rows", [(9,), (1, 9), (2, 5), (1, 1)])
+def test_a_lora_tail_joins_its_quantized_layer_in_both_passes(target, rows):
+    weight = ef.quantize(target.normal(H, D) / 11, "nf4", 64)
+
+    def layer(x, a, b, weight=weight):
+        return F.silu(F.linear(x, weight) + F.linear(F.linear(x, a), b) * 2)
+
+    def expected(x, a, b):
+        return layer(x, a, b, weight.dequantize().to(x.dtype))
+
+    compiled = compiled_without_codegen(layer, target.config(), fullgraph=True)
+    inputs = [target.normal(*rows, D), target.normal(8, D) / 11, target.normal(H, 8) / 8]
+    assert_as_accurate(compiled, expected, inputs)
+    for graph in compiled.graphs:
+        calls = graph.find_nodes(op="call_function", target=torch.ops.epifuse.matmul.default)
+        (operands,) = (call.args[0] for call in calls if "nf4" in call.args[-1])
+        assert len(operands) == 4 or rows == (1, 1)  # Inductor multiplies a single row itself
+
+
 def test_a_checkpoint_may_wrap_compiled_quantized_layers(target):
     mlp, expected = mlp_of(target, "int4", F.linear)
     compiled = compiled_without_codegen(mlp, target.config())

@@ -1,17 +1,21 @@
 """`ef.accelerate(weights=...)`, and the saving, copying and undoing of accelerated models."""
 
 import copy
+import gc
+import itertools
 import pickle
+import weakref
 from unittest import mock
 
 import pytest
 import torch
-from accelerated import accelerated_and_original, batch, distance, logits_of, no_codegen
+from accelerated import accelerated_and_original, batch, distance, logits_of, no_codegen, step
 from backend import REFERENCE
-from cases.models import every_expert, random_model
+from cases.models import EXPERTS, LATENT, TEXT, every_expert, random_model, transformers
 from helpers import in_cuda_graph
 
 import epifuse as ef
+from epifuse.formats import qtensor_ops
 from epifuse.hf import originals
 
 
@@ -64,8 +68,15 @@ def test_a_pickle_holds_the_weights_that_run():
     assert torch.equal(loaded(**inputs).logits, model(**inputs).logits)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt2", "bert", "mixtral", "gpt-oss"])
-@pytest.mark.parametrize("weights", ["int4", "mxfp4", "fp8"])
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        *itertools.product(
+            ["qwen3", "gpt2", "bert", "mixtral", "gpt-oss"], ["int4", "mxfp4", "fp8"]
+        ),
+        *itertools.product(["qwen3", "gpt-oss"], ["nf4", "int8", "nvfp4"]),
+    ],
+)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_quantized_weights_act_as_their_values(name, weights, device):
     options = every_expert(name)
@@ -235,3 +246,224 @@ def test_a_patch_to_a_quantized_layer_runs(monkeypatch):
     expected = -layer(input=x)
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, x: -forward(self, x))
     assert distance(layer(x), expected) < 2**-7
+
+
+@pytest.fixture
+def _never_dequantized(monkeypatch):
+    """Fail if one of PyTorch's own operators reads a quantized weight."""
+    refuse = mock.Mock(side_effect=AssertionError("A weight was dequantized."))
+    monkeypatch.setattr(qtensor_ops, "_dense", refuse)
+    monkeypatch.setattr(ef.QTensor, "__rmatmul__", refuse)
+
+
+def _weights_of(model):
+    return {key: item for key, item in model.state_dict().items() if isinstance(item, ef.QTensor)}
+
+
+def _dequantized_copy(ours, theirs):
+    """Give `theirs` the values of `ours`, and return it in fp32."""
+    theirs.float().load_state_dict(ours.state_dict())
+    return theirs
+
+
+def test_only_the_report_holds_the_originals():
+    model = random_model("llama").bfloat16()
+    original = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+    report = ef.accelerate(model, weights="int4")
+    assert isinstance(model.state_dict()["model.layers.0.mlp.up_proj.weight"], ef.QTensor)
+    assert original() is not None
+    gc.disable()
+    try:
+        del report
+        assert original() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("like", ["the model's", "another"])
+def test_calibrated_weights_keep_their_bits(assign, like):
+    (ours, _, theirs), inputs, calibrated = _quantized(), batch("llama"), {}
+    for key, weight in _weights_of(ours).items():
+        codes = torch.randint_like(weight.codes, 256)
+        scale, perm = weight.scale * 0.9, torch.randperm(weight.shape[1])
+        parts = {"scale": scale} if like == "the model's" else {"scale": scale.half(), "perm": perm}
+        calibrated[key] = ef.QTensor.from_parts(codes, "uint4", 128, zero=weight.zero, **parts)
+    ours.load_state_dict(calibrated, strict=False, assign=assign)
+    for key, weight in _weights_of(ours).items():
+        for part in "codes", "scale", "zero", "perm":
+            pair = (getattr(each, part) for each in (weight, calibrated[key]))
+            assert (first := next(pair)) is (second := next(pair)) or torch.equal(first, second)
+    exact = logits_of(_dequantized_copy(ours, theirs), inputs)
+    assert distance(logits_of(ours, inputs), exact) < 2**-5
+
+
+@pytest.mark.parametrize("weights", ["nf4", "int8", "fp8", "mxfp4", "nvfp4"])
+def test_a_dense_state_dict_takes_each_format(weights):
+    ours, theirs = (random_model("gpt-oss", num_hidden_layers=1).bfloat16() for _ in range(2))
+    ef.accelerate(ours, weights=weights)
+    ours.load_state_dict(theirs.state_dict())
+    ef.accelerate(theirs, weights=weights)
+    _assert_same_state(ours, theirs)
+
+
+def test_a_state_dict_of_the_wrong_shape_or_a_dense_copy_raises_and_changes_nothing():
+    ours, *_ = _quantized()
+    layer, before = ours.model.layers[0].mlp.up_proj, copy.deepcopy(ours)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        layer.load_state_dict({"weight": ef.quantize(torch.randn(128, 128), "int8")})
+    with torch.no_grad(), pytest.raises(TypeError, match=r"Use ef\.quantize"):
+        layer.weight.copy_(torch.randn(192, 128))
+    with pytest.raises(TypeError, match=r"Use ef\.quantize"):
+        layer.weight.data = torch.randn(192, 128)
+    _assert_same_state(ours, before)
+
+
+def _copy_through_data(weight, source):
+    weight.data.copy_(source)
+
+
+def _assign_to_data(weight, source):
+    weight.data = source
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", [torch.Tensor.copy_, _copy_through_data, _assign_to_data])
+def test_any_write_is_run_saved_and_kept_by_undo(write, mode, tmp_path):
+    (ours, report, _), (other, *_), inputs = _quantized(), _quantized(), batch("llama")
+    with mode():
+        ours(**inputs)
+        for weight, source in zip(ours.parameters(), other.parameters(), strict=True):
+            write(weight, source.detach())
+        assert torch.equal(ours(**inputs).logits, other(**inputs).logits)
+    assert _saved(ours, tmp_path / "ours") == _saved(other, tmp_path / "other")
+    with pytest.warns(UserWarning, match="have changed since"):
+        report.undo()
+    _assert_same_state(ours, other)
+
+
+@pytest.mark.usefixtures("_never_dequantized")
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("order", ["hooks first", "hooks last"])
+@torch.no_grad()
+def test_hooks_that_move_weights_run_the_quantized_ones(name, order):
+    accelerate = pytest.importorskip("accelerate")
+    (ours, report, _), inputs = _quantized(name), batch(name)
+    logits = ours(**inputs).logits
+    if order == "hooks first":
+        ef.accelerate(ours).undo()  # this leaves the QTensors, and no override
+    accelerate.cpu_offload(ours, torch.device("cpu"))
+    if order == "hooks first":
+        ef.accelerate(ours)
+    assert all(weight.is_meta for weight in _weights_of(ours).values())
+    assert torch.equal(ours(**inputs).logits, logits)
+    with pytest.raises(RuntimeError, match="offloaded"):
+        report.undo()
+    accelerate.hooks.remove_hook_from_submodules(ours)
+    assert torch.equal(ours(**inputs).logits, logits)
+    report.undo()
+    assert not _weights_of(ours)
+
+
+_WIDE = {**EXPERTS, "num_key_value_heads": 4, "num_experts_per_tok": 4, "num_hidden_layers": 1}
+_WIDE_LATENT = {
+    **TEXT,
+    **LATENT,
+    "kv_lora_rank": 128,
+    "q_lora_rank": 128,
+    "first_k_dense_replace": 0,
+}
+_SHARED = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+_SWITCH = {"vocab_size": 136, "d_model": 128, "d_ff": 192, "d_kv": 32, "num_heads": 4}
+_SWITCH |= {"num_layers": 2, "num_decoder_layers": 2, "num_experts": 2, "decoder_start_token_id": 0}
+_SWITCH |= {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+MIXTURES = {
+    "Qwen2MoeForCausalLM": {**_WIDE, **_SHARED, "num_experts": 4},
+    "DeepseekV3ForCausalLM": {
+        **_WIDE_LATENT,
+        **{"moe_intermediate_size": 128, "n_routed_experts": 4, "num_experts_per_tok": 4},
+    },
+    "Llama4ForCausalLM": {**_WIDE, "num_local_experts": 4, "intermediate_size_mlp": 128},
+    "JetMoeForCausalLM": {
+        **{key: size for key, size in TEXT.items() if key != "num_attention_heads"},
+        **{"num_key_value_heads": 4, "kv_channels": 32, "num_local_experts": 2},
+    },
+    "SwitchTransformersForConditionalGeneration": _SWITCH,  # it keeps a list of MLPs
+    "FalconForCausalLM": TEXT,  # it has no experts, but a linear layer of its own
+}
+
+
+def _mixture(name, **options):
+    kind = getattr(transformers, name)
+    return kind(kind.config_class(**MIXTURES[name] | options)).bfloat16().eval()
+
+
+@pytest.mark.usefixtures("_never_dequantized")
+@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_the_experts_of_any_family_run_on_their_codes(name, device):
+    ours, inputs = _mixture(name).to(device), batch("llama", device)
+    theirs = copy.deepcopy(ours)
+    ef.accelerate(ours, weights="nvfp4")
+    sizes = {
+        key: weight.numel()
+        for key, weight in ours.named_parameters()
+        if not any(word in key for word in ("embed", "lm_head", "shared.weight"))
+    }
+    assert sum(sizes[key] for key in _weights_of(ours)) > 0.98 * sum(sizes.values())
+    for weight in _weights_of(ours).values():
+        assert weight.global_scale.numel() == weight.shape[:-2].numel()
+    exact = logits_of(_dequantized_copy(ours, theirs), inputs)
+    assert distance(logits_of(ours, inputs), exact) < 2**-5
+
+
+@pytest.mark.usefixtures("_never_dequantized")
+@torch.no_grad()
+def test_a_compiled_block_runs_experts_that_have_no_interface_on_their_codes():
+    ours, inputs = _mixture("Llama4ForCausalLM"), batch("llama")
+    theirs, report = copy.deepcopy(ours), ef.accelerate(ours, weights="nf4", config=REFERENCE)
+    exact = logits_of(_dequantized_copy(ours, theirs), inputs)
+    with no_codegen():
+        assert distance(logits_of(ours, inputs), exact) < 2**-5
+    assert "matmuls" in report.swapped["model.layers.0"]
+
+
+def test_a_router_of_many_experts_is_not_quantized():
+    model = _mixture("Llama4ForCausalLM", num_local_experts=128, intermediate_size=8)
+    model.model.layers[0].feed_forward.gate = torch.nn.Linear(128, 128).bfloat16()
+    ef.accelerate(model, weights="int8")
+    assert all("self_attn" in key for key in _weights_of(model))
+
+
+@pytest.mark.parametrize(
+    ("weights", "group_size", "block"),
+    [("int4", 32, 32), ("nf4", None, 64), ("int8", None, -1), ("int8", 64, 64), ("fp8", 128, 128)],
+)
+def test_a_group_size_sets_the_blocks_along_the_inputs(weights, group_size, block):
+    model = random_model("gpt-oss", num_hidden_layers=1).bfloat16()
+    ef.accelerate(model, weights=weights, group_size=group_size)
+    assert model.model.layers[0].self_attn.q_proj.weight.block == (1, block)
+    assert model.model.layers[0].mlp.experts.down_proj.block == (block, 1)
+
+
+@pytest.mark.parametrize(
+    ("weights", "group_size"), [(None, 64), ("mxfp4", 32), ("int4", 48), ("nf4", 0), ("int8", "64")]
+)
+def test_a_bad_group_size_is_refused(weights, group_size):
+    with pytest.raises(ValueError, match="group_size"):
+        ef.accelerate(torch.nn.Linear(128, 128).bfloat16(), weights=weights, group_size=group_size)
+
+
+@pytest.mark.usefixtures("_never_dequantized")
+def test_a_weight_that_is_quantized_already_runs_on_its_codes_even_in_the_head():
+    ours, inputs = random_model("qwen3").bfloat16(), batch("qwen3")
+    theirs, codes = copy.deepcopy(ours), ef.quantize(ours.lm_head.weight.detach(), "int4", 32)
+    ours.lm_head.weight = torch.nn.Parameter(codes, requires_grad=False)
+    report = ef.accelerate(ours)
+    losses, gradients = zip(
+        step(ours, inputs), step(_dequantized_copy(ours, theirs), inputs), strict=True
+    )
+    assert distance(*losses) < 2**-8
+    assert distance(gradients[0], gradients[1][: -codes.numel()]) < 2**-5
+    assert report.swapped["lm_head"] == "its weights, in int4"

@@ -14,6 +14,7 @@ from epifuse.backend.precision import prepare_for_fp8
 from epifuse.backend.rewrites.activations import KEPT_WHOLE
 from epifuse.backend.rewrites.cross_entropy import fuse_cross_entropy
 from epifuse.backend.rewrites.embeddings import EMBEDDING_GRADIENT
+from epifuse.backend.rewrites.quantized_inputs import share_quantized_inputs
 from epifuse.backend.rewrites.returned_logits import ReturnedLogits, reattaching
 from epifuse.backend.rewrites.snapshots import snapshot_clones
 from epifuse.backend.tally import count
@@ -87,6 +88,7 @@ def compile_with(
         for linear, reason in outcomes:
             loss_observer(linear, reason)
         fuse_quantized_linears(module, config)
+        share_quantized_inputs(module)
         snapshot_clones(module)
         options = with_passes(options, config, targets, observer, fp8)
         with inductor_config.patch(options):  # some options change the decompositions

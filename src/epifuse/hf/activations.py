@@ -1,13 +1,16 @@
 """How a layer with quantized weights quantizes its input, as W8A8 and fp8 checkpoints ask."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from epifuse.api.matmul import matmul
 from epifuse.api.quantize import quantize
-from epifuse.formats.qtensor import straight_through
+from epifuse.backend.rewrites.quantized_inputs import QUANTIZE_INPUT
+from epifuse.formats.qtensor import QTensor
+from epifuse.nn.linear import biased
 
 Format = Literal["int8", "e4m3"]
 Granularity = Literal["tensor", "token", "group"]
@@ -91,7 +94,7 @@ def _check(scheme: InputScheme, scale: Tensor | None, zero: Tensor | None) -> No
 
 
 class InputQuantizer(NamedTuple):
-    """A scheme with its static scale and zero point, which are 0-d tensors in fp32."""
+    """A scheme with its static scale and zero point, which have one element each."""
 
     scheme: InputScheme
     scale: Tensor | None
@@ -101,19 +104,47 @@ class InputQuantizer(NamedTuple):
         """Return `x` as a QTensor. With a zero point, return its rounded values in its dtype."""
         format, granularity, _, is_symmetric = self.scheme
         if is_symmetric:
-            return quantize(x, format, _BLOCKS[granularity], scale=self.scale)
-        return straight_through(x, self._rounded)
+            return quantize(x, format, _BLOCKS[granularity], scale=_scalar(self.scale))
+        codes, scale, zero = self._asymmetric_parts(x.detach())
+        rounded = ((codes - zero) * scale).to(x.dtype)
+        return rounded + (x - x.detach()) if x.requires_grad else rounded  # straight through
 
-    def _rounded(self, x: Tensor) -> Tensor:
-        scale, zero = self.scale, self.zero
+    def linear(self, x: Tensor, b: QTensor, bias: Tensor | None) -> Any:
+        """Return `x @ b + bias`, on the 8-bit tensor cores if the codes of `b` suit them."""
+        format, granularity, _, is_symmetric = self.scheme
+        if is_symmetric and torch.compiler.is_dynamo_compiling():
+            a = QUANTIZE_INPUT(x, format, _BLOCKS[granularity], self.scale)
+            return matmul(a, b, biased, bias)
+        if is_symmetric or b.format != "int8" or (x.requires_grad and torch.is_grad_enabled()):
+            return matmul(self.quantized(x), b, biased, bias)
+        # The tensor cores take no zero point, whose term is a multiple of the sums of `b`.
+        codes, scale, zero = self._asymmetric_parts(x)
+        ones = torch.ones(1, x.shape[-1], dtype=torch.int8, device=x.device)
+        sums, product = (matmul(a, b, out_dtype=torch.float32) for a in (ones, codes.char()))
+        return biased((product - zero * sums) * scale, bias).to(x.dtype)
+
+    def _asymmetric_parts(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the int8 codes of `x`, their scales and their zero points, all in fp32."""
+        scale, zero = _scalar(self.scale), _scalar(self.zero)
         if scale is None or zero is None:
             dims = [-1] if self.scheme.granularity == "token" else [*range(x.dim())]
-            least = x.amin(dims, keepdim=True).float().clamp(max=0)
-            span = x.amax(dims, keepdim=True).float().clamp(min=0) - least
-            scale = torch.where(span == 0, 1.0, span / (_INT8.max - _INT8.min))
-            zero = (_INT8.min - least / scale).round()
-        codes = ((x.float() / scale).round() + zero).clamp(_INT8.min, _INT8.max)
-        return ((codes - zero) * scale).to(x.dtype)
+            least, most = x.amin(dims, keepdim=True), x.amax(dims, keepdim=True)
+            scale, zero = _covering(least.float(), most.float())
+        return (x.float() / scale + zero).round().clamp(_INT8.min, _INT8.max), scale, zero
+
+
+def _scalar(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.float().reshape(())
+
+
+def _covering(least: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the scale and the zero point with which int8 spans `least`, `most` and 0.
+
+    The zero point is not rounded, since two kernels that compute it might round a tie differently.
+    """
+    least, span = least.clamp(max=0), most.clamp(min=0) - least.clamp(max=0)
+    scale = torch.where(span == 0, 1.0, span / (_INT8.max - _INT8.min))
+    return scale, _INT8.min - least / scale
 
 
 def input_quantizer(module: Module, weight: str = "weight") -> InputQuantizer | None:
@@ -123,13 +154,12 @@ def input_quantizer(module: Module, weight: str = "weight") -> InputQuantizer | 
     if not scheme.is_static:
         return InputQuantizer(scheme, None, None)
     scale_name, zero_name = buffer_names(weight)
-    scale = getattr(module, scale_name).float()
-    zero = None if scheme.is_symmetric else getattr(module, zero_name).float()
+    scale = getattr(module, scale_name)
+    zero = None if scheme.is_symmetric else getattr(module, zero_name)
     if scale.numel() == 1:
-        return InputQuantizer(scheme, scale.reshape(()), zero if zero is None else zero.reshape(()))
+        return InputQuantizer(scheme, scale, zero)
     # A token is quantized once for all its experts, so the range must cover each expert's.
     if zero is None:
         return InputQuantizer(scheme, scale.amax(), None)
-    least, most = ((_INT8.min - zero) * scale).amin(), ((_INT8.max - zero) * scale).amax()
-    scale = (most - least) / (_INT8.max - _INT8.min)
-    return InputQuantizer(scheme, scale, (_INT8.min - least / scale).round())
+    least, most = ((end - zero.float()) * scale.float() for end in (_INT8.min, _INT8.max))
+    return InputQuantizer(scheme, *_covering(least.amin(), most.amax()))

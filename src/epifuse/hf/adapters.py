@@ -56,11 +56,12 @@ def _watch_new_adapters() -> None:
 
 def _add_merging(layer: Module, name: str, child: Module | None) -> None:
     is_adapter = name == "base_layer" and all(hasattr(type(layer), each) for each in _BEHAVIORS)
-    if is_adapter and child is not None and _has_quantized_layer(child):
-        if not any(states_of(layer, _Merging)):
-            state = _Merging()
-            for method, behavior in _BEHAVIORS.items():
-                override(layer, method, behavior, state)
+    if not is_adapter or child is None or any(states_of(layer, _Merging)):
+        return
+    if _has_quantized_layer(child):
+        state = _Merging()
+        for method, behavior in _BEHAVIORS.items():
+            override(layer, method, behavior, state)
 
 
 def _merge(layer: Any, inner: Any, state: _Merging, /, *args: Any, **kwargs: Any) -> Any:

@@ -70,15 +70,15 @@ def _forward(module: Any, inner: Any, state: Quantized, /, *args: Any, **kwargs:
     return _linear(module, "weight", x, weight if state.inputs_first else weight.mT, module.bias)
 
 
-def _linear(module: Module, name: str, x: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+def _linear(module: Module, name: str, x: Tensor, b: Any, bias: Tensor | None) -> Tensor:
     """Return `x @ b + bias`, where `b` is a view of the quantized weight `name` of `module`."""
     if x.dim() == 1:
         return _linear(module, name, x[None], b, bias)[0]
     quantizer = input_quantizer(module, name)
-    a = x if quantizer is None else quantizer.quantized(x)
     if not (is_readable(x) and has_16_bits(x)):
-        return biased(a @ b, bias)
-    return matmul(a, b, biased, bias)  # type: ignore[no-any-return]
+        return biased((x if quantizer is None else quantizer.quantized(x)) @ b, bias)
+    y: Tensor = matmul(x, b, biased, bias) if quantizer is None else quantizer.linear(x, b, bias)
+    return y
 
 
 class _OnCodes(TorchFunctionMode):

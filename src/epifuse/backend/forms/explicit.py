@@ -19,6 +19,8 @@ from epifuse.dispatch.args.config_json import config_from_text
 from epifuse.dispatch.args.subclass_operands import Wrapping, wrapped, wrappings_from_text
 from epifuse.formats.numerics.dtypes import dtype_name
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
+from epifuse.formats.qtensor import QTensor
+from epifuse.formats.qtensor_ops import part_layouts
 from epifuse.ir.column_map import Columns
 from epifuse.ir.graph import COLUMNS, Program
 from epifuse.plan.config import Config
@@ -57,6 +59,16 @@ class Explicit(Matmul):
         return *super().form, shape(self.node)[:-1], formats, a_parts, self.own_config
 
     @property
+    def term_form(self) -> tuple[object, ...]:
+        """A kernel that decodes a quantized weight can also add a plain matmul, as LoRA's tail."""
+        is_weight_only = [(each.slot, bool(each.quant_spec)) for each in self.wrappings] == [
+            (1, True)
+        ]
+        if is_weight_only and value(self.a).dtype in (torch.bfloat16, torch.float16):
+            return Matmul, value(self.a).dtype, self.sizes[:-2]
+        return self.form
+
+    @property
     def inputs(self) -> list[Node]:
         return [*super().inputs, *self.parts]
 
@@ -74,9 +86,13 @@ class Explicit(Matmul):
 
     def bind(self, program: Program, group: Sequence[Matmul], axes: RowAxes) -> Binding:
         operands = [each for matmul in group for each in matmul.operands(axes)]
+        if not all(isinstance(matmul, Explicit) for matmul in group):
+            rows = operands[0].sizes[:-1]  # a plain matmul lacks a leading axis of size 1
+            operands[::2] = [a._replace(sizes=(*rows, a.sizes[-1])) for a in operands[::2]]
         parts, wrappings = [], []
         for source, matmul in enumerate(group):
-            assert isinstance(matmul, Explicit)
+            if not isinstance(matmul, Explicit):
+                continue
             parts += [Argument(part, shape(part)) for part in matmul.parts]
             for wrapping in matmul.wrappings:
                 slot = 2 * source + wrapping.slot
@@ -108,16 +124,28 @@ def explicit_of(node: Node) -> Explicit | None:
         return None
     bias = tensors[biases[0]] if biases else None
     parts, depth = tuple(tensors[len(program.tensors) :]), Size.of(a.shape[-1])
+    factors: tuple[Node, ...] = ()
+    if _has_one_scale(a, b):  # an epilogue can compute such a scale, which saves a tiny kernel
+        factors, parts, wrappings = parts[:1], parts[1:], wrappings[1:]
     return Explicit(
         node,
         operands[0],
         operands[1],
         bias,
+        factors=factors,
         wrappings=wrappings,
         parts=parts,
         depth=depth,
         own_config=config,
     )
+
+
+def _has_one_scale(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether A is 8-bit codes with a single scale, and B has codes of the same type."""
+    if not (isinstance(a, QTensor) and isinstance(b, QTensor) and a.format == b.format):
+        return False
+    is_plain = part_layouts(a).keys() == {"codes", "scale"} and a.axis == -1 and not a.scale.dim()
+    return is_plain and a.format in ("e4m3", "int8") and a.scale.dtype in VALUE_DTYPES
 
 
 def _biases(program: Program) -> list[int] | None:

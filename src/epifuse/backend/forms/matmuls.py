@@ -88,6 +88,11 @@ class Matmul:
         return type(self), value(self.a).dtype, self.sizes[:-2]
 
     @property
+    def term_form(self) -> tuple[object, ...]:
+        """What the terms of one kernel's sum must have in common."""
+        return self.form
+
+    @property
     def sums_over_tokens(self) -> bool:
         """Whether this looks like a weight's gradient, whose A is transposed."""
         return hints(value(self.a).stride())[-1] != 1

@@ -109,7 +109,7 @@ def epilogue_of(
         raise LoweringFailed(writer.origins[error.step], error.reason) from error
     matmuls = region.group.matmuls
     program = with_copies(program, quantizers) if quantizers else program
-    program, operands, trailing, wrappings = matmuls[0].bind(program, matmuls, writer.axes)
+    program, operands, trailing, wrappings = region.group.leader.bind(program, matmuls, writer.axes)
     computed = sorted({term.node for term in writer.terms if term in region.operands})
     tensors = [*writer.arguments, *trailing]
     return Epilogue(program, operands, tensors, outputs, computed, wrappings, quantizers)
@@ -316,7 +316,9 @@ class _ScriptWriter:
         if matmul.bias and not matmul.HAS_PRODUCT:
             return self._broadcast(matmul.bias, term)
         order = self._axes_of(term, matmul.accumulator_order)
-        if order != sorted(order):
+        if len(order) != len(self._leading) + 1:  # the first term has more or fewer axes of size 1
+            total = self._call(torch.reshape, total, self._shape(term))
+        elif order != sorted(order):
             total = self._call(torch.permute, total, [*map(order.index, sorted(order))])
         for factor in matmul.factors:
             total = self._call(torch.mul, total, self._broadcast(factor, term))

@@ -60,7 +60,7 @@ def _fuse(nodes: Sequence[Node], config: Config, observer: Observer) -> bool:
     group = as_group(matmuls) if len(matmuls) > 1 else Group.of_one(matmuls[0])
     if group is None:
         return False
-    target, choice = _target(matmuls[0], config), None
+    target, choice = _target(group.leader, config), None
     try:
         with outside_dispatch_modes():
             choice = choose(group, target)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from epifuse.backend.forms.explicit import Explicit
 from epifuse.backend.forms.matmuls import Matmul
 from epifuse.backend.forms.recognition import multiplies
 from epifuse.backend.forms.transposed import Transposed
@@ -31,6 +32,11 @@ class Group(NamedTuple):
     def of_one(cls, matmul: Matmul) -> "Group":
         return cls((matmul,), matmul.node)
 
+    @property
+    def leader(self) -> Matmul:
+        """The matmul whose form decides how the call is made. Any others may be plain ones."""
+        return next((each for each in self.matmuls if type(each) is not Matmul), self.matmuls[0])
+
 
 def groups_of(matmuls: Sequence[Matmul]) -> list[tuple[Node, ...]]:
     """Divide `matmuls` into runs that are worth trying as one kernel, in the graph's order.
@@ -40,7 +46,8 @@ def groups_of(matmuls: Sequence[Matmul]) -> list[tuple[Node, ...]]:
     by_node = {matmul.node: matmul for matmul in matmuls}
     sums, siblings = defaultdict(list), defaultdict(list)
     for matmul in matmuls:
-        sums[_end_of_sum(matmul.node), _form(matmul)].append(matmul.node)
+        key = _end_of_sum(matmul.node), matmul.term_form, segment_of(matmul.node)
+        sums[key].append(matmul.node)
     runs = [run for terms in sums.values() for run in _runs(terms) if len(run) > 1]
     summed = {node for run in runs for node in run}
     for matmul in matmuls:
@@ -62,7 +69,8 @@ def as_group(matmuls: Sequence[Matmul]) -> Group | None:
     if group := _sharing_a(matmuls):
         return group
     if len({_end_of_sum(matmul.node) for matmul in matmuls}) == 1:
-        return Group(tuple(matmuls), matmuls[-1].node)
+        forms = {matmul.form for matmul in matmuls if isinstance(matmul, Explicit)}
+        return Group(tuple(matmuls), matmuls[-1].node) if len(forms) <= 1 else None
     flipped = [*filter(None, map(Transposed.of, matmuls))]
     return _sharing_a(flipped) if len(flipped) == len(matmuls) else None
 

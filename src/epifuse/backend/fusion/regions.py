@@ -205,10 +205,11 @@ class Region:
             return behind is not None and behind.kind not in (Kind.SLICE, Kind.REDUCTION)
         if kind not in (Kind.POINTWISE, Kind.JOIN, Kind.LOOKUP) or _hangs_on_rounding(operation):
             return False
-        # A matmul reads its bias in the epilogue, and only its A and B from memory.
+        # A matmul reads its bias and factors in the epilogue, and only its A and B from memory.
         matmuls = self.group.matmuls
         as_bias = [each.node for each in matmuls if term.node not in map(viewed, (each.a, each.b))]
-        if needs_memory(term.node, apart_from=as_bias):
+        scaled = {producing_call(each.node) for each in matmuls if each.factors}
+        if needs_memory(term.node, apart_from=scaled.union(as_bias)):
             return False
         # Only a small table, such as each expert's bias, stays in the cache.
         if kind is Kind.LOOKUP and 8 * element_count(operation.operands[0]) > element_count(
@@ -216,7 +217,7 @@ class Region:
         ):
             return False
         # Inductor computes a value with other uses anyway, and its sources may be many.
-        is_shared = len([*users_through_views(term.node)]) > 1
+        is_shared = sum(user not in scaled for user in users_through_views(term.node)) > 1
         if is_shared and _source_bytes(term.node) > _BROADCAST_ALLOWANCE * size_bytes(term.node):
             return False
         # The epilogue computes a row's or a column's value once for a tile. Any other value is
