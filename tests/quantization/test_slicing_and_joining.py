@@ -47,7 +47,7 @@ def test_slices_are_views(name, mode):
     q = sample(name, 3, 260, 100)
     cuts = [lambda t: t[1:], lambda t: t[::2], lambda t: t[:, 128:], lambda t: t[None, 1, :128]]
     cuts += [lambda t: t.mT[..., 128:256], lambda t: t.split(128, 1)[2], lambda t: t.unbind()[2]]
-    cuts += [lambda t: t[2:].squeeze(0)]
+    cuts += [lambda t: t[2:].squeeze(0), lambda t: t[2:].squeeze()]
     if name not in ("swizzled", "perm"):
         cuts += [lambda t: t[..., 32:], lambda t: t.narrow(-1, 32, 64), lambda t: t.mT[:, :32]]
         cuts += [lambda t: t[..., :64].chunk(2, -1)[1], lambda t: t.split([96, 4], 2)[1]]

@@ -94,6 +94,10 @@ def _squeeze(tensor: "QTensor", dim: int) -> Tensor:
     )
 
 
+def _squeeze_all(tensor: Any) -> Tensor:
+    return reduce(_squeeze, reversed(range(tensor.dim())), tensor)  # type: ignore[no-any-return]
+
+
 def _cat(tensors: Sequence[Any], dim: int = 0) -> "QTensor":
     first = next(tensor for tensor in tensors if hasattr(tensor, "_quant_spec"))
     axis = stored_axis(first, dim)
@@ -139,6 +143,7 @@ SLICING_RULES: dict[Any, Any] = {
     aten.unbind.int: tracking_versions(_unbind),
     aten.unsqueeze.default: tracking_versions(_unsqueeze),
     aten.squeeze.dim: tracking_versions(_squeeze),
+    aten.squeeze.default: tracking_versions(_squeeze_all),
     aten.cat.default: _cat,
     aten.stack.default: _stack,
 }
