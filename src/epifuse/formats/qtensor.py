@@ -34,6 +34,8 @@ from epifuse.formats.schema import (
 )
 from epifuse.formats.subclass import Wrapper
 
+_PART_ATTRIBUTES = [f"_{name}" for name in Parts._fields]
+
 
 class QTensor(Wrapper):
     """A quantized tensor: low-precision codes, with the scales that turn them back into values.
@@ -76,6 +78,10 @@ class QTensor(Wrapper):
         self._codes, self._scale, self._zero, self._global_scale, self._perm = parts[:-1]
         self._positions = parts.positions
         self._quant_spec = quant_spec
+        # A compiled graph asks for these names twice in each call.
+        self._part_attributes = [
+            name for name, part in zip(_PART_ATTRIBUTES, parts, strict=True) if part is not None
+        ]
         if self._scale.dtype == E8M0:  # Inductor has no such type
             self._scale = self._scale.view(torch.uint8)
 
@@ -465,10 +471,7 @@ class QTensor(Wrapper):
         return _unpickle_qtensor, (version_for(parts), description, fp8_as_bytes(parts), *flags)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return [f"_{name}" for name in self._raw_parts.present()], (
-            tuple(self._quant_spec),
-            self.dtype,
-        )
+        return [*self._part_attributes], (tuple(self._quant_spec), self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(

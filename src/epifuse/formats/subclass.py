@@ -1,5 +1,6 @@
 """The plain tensor types, and the base class and view operators of `QTensor` and `KBlocked`."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -26,7 +27,9 @@ class Wrapper(torch.Tensor):
     def _around(cls, inner: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> Self:
         """Create an instance of `shape` and `dtype`, on the device of the part `inner`."""
         # A view shares its base's version counter, which an inference tensor could not take.
-        with torch.inference_mode(inner.is_inference()):
+        is_inference = inner.is_inference()
+        is_in_mode = is_inference == torch.is_inference_mode_enabled()
+        with contextlib.nullcontext() if is_in_mode else torch.inference_mode(is_inference):
             wrapper: Self = make_wrapper_subclass(cls, shape, dtype=dtype, device=inner.device)
         return wrapper
 

@@ -8,6 +8,8 @@ Only the loss, the experts and quantized weights need more than a block's graph 
 - `compiling`: when a module is compiled, and what runs if it cannot be.
 - `graphs`: the graphs that all the blocks of a class share. `caches`: hides a layer's index.
   `patches`: notices that their code has changed.
+- `decoding`: replays `generate`'s steps with a static cache. `cuda_graphs`: captures them.
+  `attention`: spares those steps a copy of the cache.
 - `users_compile`: gives the backend a graph of the user's own `torch.compile`.
 - `hooks`: which hooks a graph may skip. `loops`: refuses a loop over the tokens.
 - `heads`: makes a language model's head defer its logits. `logits`: the tensor that it returns.
@@ -16,6 +18,7 @@ Only the loss, the experts and quantized weights need more than a block's graph 
 - `weights`: which weights are quantized, and to what. `originals`: replaces them, and undoes that.
   `quantized_layers`: runs and loads a quantized weight. `activations`: quantizes its input.
   `frozen_training`: warns of training that would miss it. `footprint`: counts its bytes.
+  `adapters`: merges LoRA into it.
 - `folders`: `ef.from_pretrained`, and saving quantized weights.
 - `overrides`: gives one module another method, and leaves its class alone.
 """

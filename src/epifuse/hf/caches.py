@@ -11,9 +11,18 @@ from typing import Any
 
 from torch import Tensor
 
+from epifuse.torch_compat.shared_graphs import mark_dynamic
+
 INDEX_NAMES = "layer_idx", "layer_id"  # the attributes in which a module may keep its layer's index
 # Dynamo's names for the integers that it must trace as symbols.
-DYNAMIC_SOURCES = rf".*\b({'|'.join(INDEX_NAMES)}|layer_count)\b('\])?$"
+_DYNAMIC_NAMES = (
+    *INDEX_NAMES,
+    "layer_count",
+    "cumulative_length",
+    "cumulative_length_int",
+    "max_cache_len",
+)
+DYNAMIC_SOURCES = rf".*\b({'|'.join(_DYNAMIC_NAMES)})\b('\])?$"
 
 
 class _ByLayer:
@@ -61,6 +70,15 @@ def hiding_layer_index(arguments: Iterable[Any], layer_idx: int | None) -> Itera
             setattr(cache, name, by_layer.items)
             if by_layer.item is not item:
                 by_layer.items[layer_idx] = by_layer.item
+
+
+def mark_cached_tokens(arguments: Iterable[Any]) -> None:
+    """Have one graph serve any batch and length of the running layer's keys and values."""
+    for argument in arguments:
+        if isinstance(layers := getattr(argument, "layers", None), _ByLayer):
+            for tensor in (getattr(layers.item, name, None) for name in ("keys", "values")):
+                if isinstance(tensor, Tensor) and tensor.dim() == 4:
+                    mark_dynamic(tensor, [0, 2])
 
 
 def _replace_lists(cache: Any, layer_idx: int) -> list[tuple[Any, str, Any]]:

@@ -9,6 +9,7 @@ from torch.nn import Module, ModuleList
 from epifuse.dispatch.args.precision import Precision
 from epifuse.hf.adapters import support_adapters
 from epifuse.hf.compiling import History, add_compiling, is_composite, is_layer, spare_generation
+from epifuse.hf.decoding import add_decoding
 from epifuse.hf.experts import add_experts
 from epifuse.hf.footprint import add_footprint
 from epifuse.hf.folders.save import add_saving
@@ -55,6 +56,7 @@ def _change(model: Module, request: Request) -> None:
     for module in model.modules():
         if hasattr(type(module), "generate"):
             spare_generation(module)
+            add_decoding(module)
         add_footprint(module)
         if request.fuse_loss and head_of(module) is not None:
             add_head(module, request.config)

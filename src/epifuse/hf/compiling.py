@@ -3,6 +3,7 @@
 At first, the modules that run in this way are a model's repeated blocks.
 """
 
+import contextlib
 import threading
 import warnings
 from collections import Counter
@@ -16,6 +17,7 @@ from torch.nn import Module, ModuleDict, ModuleList
 
 from epifuse.backend.tally import Tally
 from epifuse.dispatch.args.precision import Precision, check_runs_fp8
+from epifuse.formats.qtensor import QTensor
 from epifuse.hf.caches import INDEX_NAMES, hiding_layer_index
 from epifuse.hf.graphs import CannotCompileError, Forward, Graphs, Run, graphs_of
 from epifuse.hf.hooks import has_global_hooks, hooked_part, recorded_part
@@ -77,6 +79,7 @@ class Compiled(State):
     precision: Precision | None
     history: History
     layer_idx: int | None
+    is_quantized: bool
     outcome: Tally | Uncompiled | UnderUsersCompile | None = None  # of its last call
     recorded: str | None = None  # a submodule whose output some call has asked for
     to_repeat: Uncompiled | None = None  # if a checkpoint runs it again in the backward pass
@@ -84,6 +87,7 @@ class Compiled(State):
 
 class _Generation(threading.local):
     is_running = False
+    is_captured = False  # the running step is one that a CUDA graph is to replay
 
 
 _GENERATION = _Generation()
@@ -101,11 +105,16 @@ def add_compiling(
     if not any(states_of(module, Compiled)):
         indices = (vars(each).get(name) for name in INDEX_NAMES for each in module.modules())
         layer_idx = next((index for index in indices if type(index) is int), None)
-        override(module, "forward", _forward, Compiled(config, precision, history, layer_idx))
+        is_quantized = any(isinstance(weight, QTensor) for weight in module.parameters())
+        state = Compiled(config, precision, history, layer_idx, is_quantized)
+        override(module, "forward", _forward, state)
 
 
 def spare_generation(model: Module) -> None:
-    """Keep `model.generate` from compiling, which takes longer than most calls of it do."""
+    """Keep `model.generate` from compiling, which takes longer than most calls of it do.
+
+    The exceptions are the decoding steps of quantized blocks, and those with a static cache.
+    """
     override(model, "generate", _generate, State())
 
 
@@ -115,11 +124,19 @@ def present_precision(precision: Precision | None) -> Precision | None:
 
 
 def _generate(_: Module, inner: Forward, __: State, /, *args: Any, **kwargs: Any) -> Any:
-    was_running, _GENERATION.is_running = _GENERATION.is_running, True
-    try:
+    with generating(is_captured=False):
         return inner(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def generating(*, is_captured: bool) -> Iterator[None]:
+    """Run the blocks as `generate` does, or, if `is_captured`, as its CUDA graphs do."""
+    before = _GENERATION.is_running, _GENERATION.is_captured
+    _GENERATION.is_running, _GENERATION.is_captured = True, is_captured
+    try:
+        yield
     finally:
-        _GENERATION.is_running = was_running
+        _GENERATION.is_running, _GENERATION.is_captured = before
 
 
 def _forward(module: Module, inner: Forward, state: Compiled, /, *args: Any, **kwargs: Any) -> Any:
@@ -132,9 +149,12 @@ def _forward(module: Module, inner: Forward, state: Compiled, /, *args: Any, **k
         result = inner(*args, **kwargs)
         _end_in_fp8(module, state)
         return result
-    if _GENERATION.is_running:
-        state.outcome = _GENERATING
-        return inner(*args, **kwargs)
+    if _GENERATION.is_running and not _GENERATION.is_captured:
+        # The host bounds decoding, and a quantized layer costs it more than one in 16 bits does.
+        x = args[0] if args else kwargs.get("hidden_states")
+        if not (state.is_quantized and isinstance(x, Tensor) and x.shape[1:-1] == (1,)):
+            state.outcome = _GENERATING
+            return inner(*args, **kwargs)
     return _run(module, inner, state, args, kwargs)
 
 
@@ -183,7 +203,7 @@ def _run(
     arguments, failure_count = (*args, *kwargs.values()), len(state.history.failures)
     outcome: Run | Uncompiled | None = _why_never(module, state, arguments)
     if outcome is None:
-        graphs = graphs_of(type(module).__name__, state.config, state.precision)
+        graphs = graphs_of(type(module).__name__, state.config, present_precision(state.precision))
         call = inner, _as_in_later_layers(module, args), kwargs
         with hiding_layer_index(arguments, state.layer_idx):
             outcome = graphs.run(*call) or _compile_and_run(module, state, arguments, graphs, call)
@@ -193,7 +213,7 @@ def _run(
         state.outcome = outcome.tally
         return outcome.result
     state.outcome, has_just_failed = outcome, len(state.history.failures) > failure_count
-    if state.precision:
+    if present_precision(state.precision):
         _warn_of_16_bits(module, state, outcome)
     if outcome.is_split:
         for part in _parts(module):
@@ -244,7 +264,7 @@ def _why_never(module: Module, state: Compiled, arguments: tuple[Any, ...]) -> U
     config = state.config
     device = next((item.device for item in arguments if isinstance(item, Tensor)), None)
     # A caller who names a route gets fused calls on any device, and so does one who asks for fp8.
-    is_emulated = state.precision and device and device.type == "cpu"
+    is_emulated = present_precision(state.precision) and device and device.type == "cpu"
     if device is None or not (device.type == "cuda" or config.route or is_emulated):
         return Uncompiled(f"its input is on {device or 'no device'}, and not on a GPU")
     # This lasts, because the backward pass of a checkpoint asks for no outputs.
@@ -262,7 +282,8 @@ def _compile_and_run(
     call: tuple[Forward, tuple[Any, ...], dict[str, Any]],
 ) -> Run | Uncompiled:
     history, kind = state.history, _kind_of_call(module, arguments)
-    if state.precision:  # the model may have moved, and this error must not lead to a fallback
+    # The model may have moved, and this error must not lead to a fallback.
+    if present_precision(state.precision):
         for device in {item.device for item in arguments if isinstance(item, Tensor)}:
             check_runs_fp8(device, state.config)
     if name := hooked_part(module):

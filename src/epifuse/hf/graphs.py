@@ -15,7 +15,8 @@ from torch.nn import Module
 from epifuse.backend.entry import compile_graph
 from epifuse.backend.tally import Tally, start_tally, tally_since
 from epifuse.dispatch.args.precision import Precision
-from epifuse.hf.caches import DYNAMIC_SOURCES
+from epifuse.hf.attention import share_keys_between_heads
+from epifuse.hf.caches import DYNAMIC_SOURCES, mark_cached_tokens
 from epifuse.hf.hooks import skipping_recorders
 from epifuse.hf.loops import NODE_LIMIT, LoopError, Loops
 from epifuse.hf.patches import TracedCode, check_calls
@@ -87,6 +88,7 @@ class Graphs:
         tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
         for index, tensor in enumerate(tensors):
             mark_dynamic(tensor, _varying_dims(tensor, is_first=index == 0))
+        mark_cached_tokens([*args, *kwargs.values()])
         _RUNNING.tally, _RUNNING.counts_before_tracing = None, start_tally()
         try:
             with (
@@ -105,6 +107,7 @@ class Graphs:
     def _backend(self, module: GraphModule, example_inputs: Sequence[Any]) -> Forward:
         check_calls(module.graph)
         self._loops.check(module.graph)
+        share_keys_between_heads(module)
         compiled = compile_graph(module, example_inputs, options=self._options)
         tally = tally_since(_RUNNING.counts_before_tracing)
 

@@ -31,6 +31,11 @@ def hooked_part(module: Module) -> str | None:
     return _first_part(module, lambda hook: has_model or _recorded_key(hook) is None)
 
 
+def has_active_hook(module: Module) -> bool:
+    """Whether `module` itself has a hook other than a recorder."""
+    return any(_recorded_key(hook) is None for hook in hooks_of(module))
+
+
 def recorded_part(module: Module) -> str | None:
     """Return the name of a submodule whose output the running call has asked for."""
     collector = _collector()

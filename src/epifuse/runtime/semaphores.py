@@ -2,13 +2,15 @@
 
 A kernel leaves its semaphores as it found them, so launches that cannot overlap share one block:
 those on one stream, or those that one stream gives to one CUDA graph. A graph may be replayed on
-any stream at any time, so its block is never handed out again.
+any stream at any time, so its block is never handed out again, unless a new graph replaces it.
 
 The memory comes from the driver. During a capture, PyTorch's allocator would take it from the
 graph's own pool, and only a node of the graph could zero it.
 """
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from cuda.bindings import driver
@@ -32,6 +34,25 @@ _blocks: dict[tuple[int, int, int], _Block] = {}  # by context, stream and captu
 _unused: dict[int, _Block] = {}  # the rest of each device's newest arena
 
 
+class _Series(threading.local):
+    """The CUDA graphs that this thread's captures belong to, if each retires the one before."""
+
+    number: int | None = None
+
+
+_SERIES = _Series()
+
+
+@contextlib.contextmanager
+def replacing_graph(series: int) -> Iterator[None]:
+    """Let a capture reuse the semaphores of the earlier ones in `series`, which never run again."""
+    _SERIES.number = series
+    try:
+        yield
+    finally:
+        _SERIES.number = None
+
+
 def zeroed_semaphores(device_index: int, context: int, stream: int, count: int) -> int:
     """Return the address of `count` semaphores for a launch on `stream`, in the current `context`.
 
@@ -42,7 +63,7 @@ def zeroed_semaphores(device_index: int, context: int, stream: int, count: int) 
     if checked(driver.cuStreamIsCapturing(stream)) != _NOT_CAPTURING:
         outcome = driver.cuStreamGetCaptureInfo(stream)
         checked(outcome)
-        capture_id = int(outcome[2])
+        capture_id = int(outcome[2]) if _SERIES.number is None else -2 - _SERIES.number
     key = context, stream, capture_id
     block = _blocks.get(key, _NO_BLOCK)
     if block.size_bytes < count * _SEMAPHORE_BYTES:

@@ -124,6 +124,8 @@ def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
 # Tracing and lowering an epilogue.
 
 tree_leaves: Callable[[Any], list[Any]] = find("torch.utils._pytree:tree_leaves", _EPILOGUES)
+tree_flatten: Callable[..., Any] = find("torch.utils._pytree:tree_flatten", _LAYERS)
+tree_unflatten: Callable[..., Any] = find("torch.utils._pytree:tree_unflatten", _LAYERS)
 tree_map_only: Callable[..., Any] = find("torch.utils._pytree:tree_map_only", _EPILOGUES)
 make_wrapper_subclass: Callable[..., Any] = find("torch:Tensor._make_wrapper_subclass", _EPILOGUES)
 is_alias_of: Callable[[Tensor, Tensor], bool] = find(

@@ -33,6 +33,7 @@ _dynamo_config = require("torch._dynamo:config", _ACCELERATE)
 _compiler_config: Any = torch.compiler.config
 _InductorWrapper = require("torch:_TorchCompileInductorWrapper", _ACCELERATE)
 _BackendWrapper = require("torch:_TorchCompileWrapper", _ACCELERATE)
+_OptimizedModule = require("torch._dynamo.eval_frame:OptimizedModule", _ACCELERATE)
 _unwrapped_backend = require("torch._dynamo.eval_frame:innermost_backend", _ACCELERATE)
 
 _FIND_DONATIONS = "torch._functorch._aot_autograd.graph_compile:collect_bw_donated_buffer_idxs"
@@ -110,6 +111,11 @@ def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
     """Return the hooks that a call of `module` runs, without the global ones."""
     forward = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
     return [*forward, *module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def is_compiled_by_user(module: torch.nn.Module) -> bool:
+    """Whether `module.compile()` has been called, or `module` is a result of `torch.compile`."""
+    return module._compiled_call_impl is not None or isinstance(module, _OptimizedModule)
 
 
 def traced_local(context: Any, name: str) -> Any:
