@@ -427,6 +427,12 @@ def test_heads_and_routers_stay_in_16_bits(name):
     assert "output head" in found[width, 512]
 
 
+def test_a_last_lora_tail_is_not_taken_for_a_head():
+    inputs = meta(8192, 2048), meta(2048, 2048), meta(16, 2048), meta(2048, 16)
+    found = reasons(lambda x, w, a, b: F.linear(x, w) + F.linear(F.linear(x, a), b), *inputs)
+    assert "too small" in found[2048, 16]
+
+
 def test_a_head_is_known_by_its_name():
     model = torch.nn.ModuleDict({name: torch.nn.Linear(512, 512) for name in ("body", "lm_head")})
     model.to("meta", torch.bfloat16)
