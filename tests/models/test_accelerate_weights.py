@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from accelerated import accelerated_and_original, batch, distance, logits_of, no_codegen, step
 from backend import REFERENCE
 from cases.models import EXPERTS, LATENT, TEXT, every_expert, random_model, transformers
@@ -234,10 +235,12 @@ def test_compiled_blocks_run_the_codes_and_see_a_write(name):
     report = ef.accelerate(ours, weights="int4", config=REFERENCE)
     with no_codegen():
         ours(**inputs)
-        for key, tensor in ours.state_dict().items():
-            tensor.copy_(other.state_dict()[key])
+        write = {"llama": _assign_to_data, "gpt2": _copy_through_data}.get(name, torch.Tensor.copy_)
+        for weight, source in zip(ours.parameters(), other.parameters(), strict=True):
+            write(weight, source.detach())
         assert distance(logits_of(ours, inputs), logits_of(other, inputs)) < 2**-5
     assert [*report.left] == ["lm_head"]
+    assert {weight.dtype for weight in ours.half().parameters()} == {torch.float16}
 
 
 def test_a_patch_to_a_quantized_layer_runs(monkeypatch):
@@ -427,6 +430,22 @@ def test_a_compiled_block_runs_experts_that_have_no_interface_on_their_codes():
     with no_codegen():
         assert distance(logits_of(ours, inputs), exact) < 2**-5
     assert "matmuls" in report.swapped["model.layers.0"]
+
+
+@pytest.mark.usefixtures("_never_dequantized")
+@torch.no_grad()
+def test_experts_may_have_a_norm_ahead_of_their_routing_weights():
+    ours = random_model("mixtral", num_hidden_layers=1).bfloat16()
+    experts = ours.model.layers[0].mlp.experts
+    if not hasattr(experts, "has_post_expert_norm"):
+        pytest.skip("this release of transformers has no such experts")
+    experts.has_post_expert_norm = True
+    experts._apply_post_expert_norm = lambda y, ids: F.normalize(y) * (1 + ids[:, None])
+    ours.set_experts_implementation("batched_mm")
+    theirs, _ = copy.deepcopy(ours), ef.accelerate(ours, weights="int8")
+    exact = _dequantized_copy(ours, theirs).model.layers[0].mlp.experts
+    x, routing = torch.randn(5, 128), (torch.randint(4, (5, 2)), torch.rand(5, 2))
+    assert distance(experts(x.bfloat16(), *routing), exact(x, *routing)) < 2**-6
 
 
 def test_a_router_of_many_experts_is_not_quantized():

@@ -107,6 +107,30 @@ def test_a_compiled_block_is_as_accurate_as_an_eager_one(device, family, name):
     assert "matmuls" in report.swapped["model.layers.0"]
 
 
+@pytest.mark.parametrize("name", ["static fp8", "static asymmetric int8"])
+@torch.no_grad()
+def test_a_model_in_fp32_still_rounds_its_inputs(name):
+    options = {"num_hidden_layers": 1, **every_expert("mixtral")}
+    model, x = random_model("mixtral", **options).bfloat16(), torch.randn(1, 5, 128).bfloat16()
+    quantized(model, SCHEMES[name])
+    for layer in model.model.layers[0].mlp, model.model.layers[0].self_attn.q_proj:
+        expected = layer(x)
+        assert distance(layer.float()(x.float()), expected) < 2**-5
+
+
+@torch.no_grad()
+def test_a_merged_layer_has_no_scheme_until_it_is_unmerged():
+    peft = pytest.importorskip("peft")
+    model = torch.nn.Sequential(layer := torch.nn.Linear(128, 128)).bfloat16()
+    quantized(model, SCHEMES["static asymmetric int8"])
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"]))
+    y = model(x := torch.randn(3, 128).bfloat16())
+    model.merge_adapter()
+    assert [*layer.state_dict()] == ["weight", "bias"]
+    model.unmerge_adapter()
+    assert torch.equal(model(x), y)
+
+
 @pytest.mark.parametrize("rows", [1, 4096])
 @pytest.mark.parametrize("name", [None, "int8 by token", "fp8 by group", "static fp8"])
 @torch.no_grad()

@@ -67,6 +67,8 @@ def set_input_scheme(
             module.register_buffer(name, tensor)
     schemes = getattr(module, _SCHEMES, {}) | {weight: scheme}
     vars(module)[_SCHEMES] = {name: each for name, each in schemes.items() if each is not None}
+    if not vars(module)[_SCHEMES]:
+        del vars(module)[_SCHEMES]
 
 
 def input_scheme(module: Module, weight: str = "weight") -> InputScheme | None:

@@ -6,7 +6,7 @@ lose it. A merged weight is therefore dense, until it is unmerged.
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.nn import Module, Parameter
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from epifuse.formats.qtensor import QTensor
+from epifuse.hf.activations import InputScheme, buffer_names, input_scheme, set_input_scheme
 from epifuse.hf.overrides import State, override, set_flag, states_of
 from epifuse.hf.quantized_layers import Quantized
 from epifuse.torch_compat import parameters_of
@@ -25,11 +26,19 @@ _IS_QUANTIZED_FLAG = "hqq_quantized"
 _ROUNDING_ERROR = 2**-7
 
 
+class _SetAside(NamedTuple):
+    """A quantized weight, and how its input was quantized."""
+
+    weight: QTensor
+    scheme: InputScheme | None
+    buffers: list[Tensor | None]  # the scheme's static scale and zero point
+
+
 @dataclass
 class _Merging(State):
     """The state of peft's layer around a quantized one."""
 
-    set_aside: dict[str, Tensor] = field(default_factory=dict)  # the weight, while it is merged
+    set_aside: dict[str, _SetAside] = field(default_factory=dict)  # by the weight's name
 
 
 def support_adapters(model: Module) -> None:
@@ -65,13 +74,12 @@ def _add_merging(layer: Module, name: str, child: Module | None) -> None:
 
 
 def _merge(layer: Any, inner: Any, state: _Merging, /, *args: Any, **kwargs: Any) -> Any:
-    weights, name = (
-        parameters_of(layer.get_base_layer()),
-        getattr(layer, "parameter_name", "weight"),
-    )
-    if isinstance(weight := weights.get(name), QTensor):
-        weights[name] = Parameter(weight.dequantize().contiguous(), requires_grad=False)
-        state.set_aside[name] = weight
+    base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    if isinstance(weight := parameters_of(base).get(name), QTensor):
+        parameters_of(base)[name] = Parameter(weight.dequantize().contiguous(), requires_grad=False)
+        buffers = [getattr(base, buffer, None) for buffer in buffer_names(name)]
+        state.set_aside[name] = _SetAside(weight, input_scheme(base, name), buffers)
+        set_input_scheme(base, None, name)
     try:
         return inner(*args, **kwargs)
     finally:
@@ -87,14 +95,16 @@ def _unmerge(layer: Any, inner: Any, state: _Merging, /, *args: Any, **kwargs: A
 
 def _put_back(layer: Any, state: _Merging) -> None:
     """Once nothing is merged, restore the quantized weight, unless other values were loaded."""
-    weights = parameters_of(layer.get_base_layer())
+    base = layer.get_base_layer()
     while state.set_aside and not layer.merged:
-        name, quantized = state.set_aside.popitem()
-        dense = weights[name]
-        moved = quantized.to(dense.device, dense.dtype)
-        values = moved.dequantize(torch.float32)
-        if torch.dist(dense.detach().float(), values) <= _ROUNDING_ERROR * values.norm():
-            weights[name] = moved if moved is quantized else Parameter(moved, requires_grad=False)
+        name, (weight, scheme, buffers) = state.set_aside.popitem()
+        dense = getattr(base, name).detach()
+        moved = weight.to(dense.device, dense.dtype)
+        values = cast(QTensor, moved).dequantize(torch.float32)
+        if torch.dist(dense.float(), values) <= _ROUNDING_ERROR * values.norm():
+            parameters_of(base)[name] = moved if moved is weight else Parameter(moved, False)
+            scale, zero = (each if each is None else each.to(dense.device) for each in buffers)
+            set_input_scheme(base, scheme, name, scale=scale, zero=zero)
 
 
 _BEHAVIORS = {"merge": _merge, "unmerge": _unmerge}

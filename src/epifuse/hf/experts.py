@@ -19,7 +19,7 @@ from epifuse.dispatch.args.precision import Precision
 from epifuse.formats.numerics.recipes import VALUE_DTYPES
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.subclass import PLAIN_TYPES
-from epifuse.hf.activations import input_quantizer
+from epifuse.hf.activations import input_quantizer, input_scheme
 from epifuse.hf.compiling import present_precision
 from epifuse.hf.overrides import State, has_foreign_forward, override
 from epifuse.hf.weights import experts_weight_names
@@ -56,7 +56,7 @@ def add_experts(module: Any, config: Config, precision: Precision | None) -> Non
     forward = type(module).forward
     if not experts_weight_names(module) or has_foreign_forward(module) or not is_unpatched(forward):
         return
-    if getattr(module, "has_post_expert_norm", False) or len(module.down_proj) > MAX_GROUPS:
+    if len(module.down_proj) > MAX_GROUPS:
         return
     interface = _interface()
     registered = {name: interface.get(name) for name in _REPLACED_IMPLEMENTATIONS}
@@ -86,37 +86,59 @@ def _forward(module: Any, inner: Any, state: Experts, /, *args: Any, **kwargs: A
     if kwargs or len(args) != 3 or not _runs_published_code(module, state):
         return inner(*args, **kwargs)
     x, experts, routing_weights = args
-    is_quantized = isinstance(parameters_of(module).get("down_proj"), QTensor)
+    is_quantized = any(isinstance(parameters_of(module).get(name), QTensor) for name in names)
     is_fused = torch.compiler.is_dynamo_compiling() and (
         state.always_has_kernels or _has_kernels(x.device)
     )
-    if not (is_quantized or is_fused):
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    if not (is_quantized or (is_fused and not has_norm)):
         return inner(*args)
     weights = [getattr(module, name) for name in names]
     if not all(map(is_readable, (x, *weights))):
         return inner(*args)
     quantizers = [_quantizer(module, name) for name in names]
-    if not has_16_bits(x):  # no kernel multiplies fp32 by codes
+    if not has_16_bits(x):
         weights = [
-            weight.dequantize() if isinstance(weight, QTensor) and quantizer is None else weight
-            for weight, quantizer in zip(weights, quantizers, strict=True)
+            _for_fp32(weight, module, name) for weight, name in zip(weights, names, strict=True)
         ]
     first, second = weights if module.is_transposed else (weight.mT for weight in weights)
     first_bias, second_bias = (
         getattr(module, f"{name}_bias") if module.has_bias else None for name in names
     )
     activation = module._apply_gate if module.has_gate else module.act_fn
-    precision = present_precision(state.precision) if has_16_bits(x) else None
+    precision = present_precision(state.precision) if has_16_bits(x) and not is_quantized else None
     layers = ExpertLayers(
         first, second, first_bias, second_bias, activation, *quantizers, precision
     )
     while_tracing(_count_in_fp8 if precision else _count)
+    if has_norm:
+        return _through_norm(module, layers, x, experts, routing_weights).to(x.dtype)
     return through_experts(layers, x, experts, routing_weights).to(x.dtype)
+
+
+def _through_norm(
+    module: Any, layers: ExpertLayers, x: Tensor, experts: Tensor, routing_weights: Tensor
+) -> Tensor:
+    """Normalize each expert's result before it is weighted. Each choice runs as its own token."""
+    choices, count = experts.reshape(-1, 1), layers.down.shape[0]
+    rows = x.repeat_interleave(experts.shape[1], 0)
+    results = through_experts(layers, rows, choices, torch.ones_like(choices, dtype=x.dtype))
+    normalized = module._apply_post_expert_norm(results, choices[:, 0].clamp(0, count - 1))
+    weights = routing_weights.masked_fill((experts < 0) | (experts == count), 0)
+    total: Tensor = (normalized.unflatten(0, experts.shape) * weights[..., None]).sum(1)
+    return total
 
 
 def _quantizer(module: Any, name: str) -> Quantizer | None:
     quantizer = input_quantizer(module, name)
     return quantizer.quantized if quantizer and isinstance(getattr(module, name), QTensor) else None
+
+
+def _for_fp32(weight: Tensor, module: Any, name: str) -> Tensor:
+    """Dequantize `weight` unless its input is a QTensor too: no kernel takes fp32 with codes."""
+    scheme = input_scheme(module, name)
+    is_needed = isinstance(weight, QTensor) and not (scheme and scheme.is_symmetric)
+    return weight.dequantize() if is_needed else weight
 
 
 def has_16_bits(x: Tensor) -> bool:
