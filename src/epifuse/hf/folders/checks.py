@@ -1,8 +1,7 @@
 """Refuses a loaded model that would have a random layer, or has left out part of its folder."""
 
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from torch.nn import Module, ModuleList
 
@@ -19,13 +18,13 @@ def check_nothing_missing(keys: Iterable[str]) -> None:
         raise ValueError(f"The folder has no {_listed(keys)}, which the config's model needs.")
 
 
-def check_shapes(model: Module, shapes: dict[str, Any]) -> None:
-    """Compare the model with the `shapes` that it was built with, as transformers may not."""
-    for name, tensor in model.state_dict().items():
-        if tensor.shape != shapes.get(name, tensor.shape):
+def check_shapes(shapes: Iterable[tuple[str, Sequence[int], Sequence[int]]]) -> None:
+    """Compare, for each name, the shape in the folder with the shape in the model."""
+    for name, actual, wanted in shapes:
+        if (*actual,) != (*wanted,):
             raise ValueError(
-                f"Cannot load `{name}`. It has shape {(*tensor.shape,)}, but the config's model "
-                f"needs {(*shapes[name],)}."
+                f"Cannot load `{name}`. It has shape {(*actual,)}, but the config's model needs "
+                f"{(*wanted,)}."
             )
 
 

@@ -130,8 +130,9 @@ def _load(kind: Any, loading: Any, model: Any, _: Any, paths: Any, load_config: 
     others = {key: files.unread(key) for key in placement.other_keys}
     info, offload_index = kind._load_pretrained_model(model, others, paths, load_config)
     info.missing_keys -= loaded
-    if not load_config.ignore_mismatched_sizes:
-        check_shapes(model, shapes | {name: wanted for name, _, wanted in info.mismatched_keys})
+    # With a quantizer, some releases of transformers compare no shapes.
+    tensors = model.state_dict()
+    check_shapes((name, tensors[name].shape, shape) for name, shape in shapes.items())
     return info, offload_index
 
 

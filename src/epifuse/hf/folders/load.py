@@ -98,7 +98,14 @@ def _loaded(
             f"weights={weights!r} out."
         )
     kind = configs.model_class(name, config, hub)
-    options |= hub | {"config": config, "output_loading_info": True}
+    # Transformers' own error for a mismatch would not name the tensor.
+    options |= hub | {
+        "config": config,
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,
+    }
+    if isinstance(options.get("device_map"), dict):  # loading may change it
+        options["device_map"] = dict(options["device_map"])
     if source or weights:
         _check_suits_quantized(precision, options)
         has_dtype = options.get("dtype") or options.get("torch_dtype")
@@ -109,7 +116,8 @@ def _loaded(
         )
     else:
         model, info = kind.from_pretrained(name, **options)
-    checks.check_nothing_missing([*info["missing_keys"], *(k for k, *_ in info["mismatched_keys"])])
+    checks.check_shapes(info["mismatched_keys"])
+    checks.check_nothing_missing(info["missing_keys"])
     # A folder may have layers that predict further tokens, or the caller may want fewer layers.
     settings = (*config.get_text_config().to_dict(), *kwargs)
     may_drop_layers = given_config is not None or any("layer" in key for key in kwargs)

@@ -15,6 +15,7 @@ from transformers.core_model_loading import dot_natural_key
 
 from epifuse.formats.qtensor import QTensor
 from epifuse.hf.activations import buffer_names, set_input_scheme
+from epifuse.hf.folders.checks import check_shapes
 from epifuse.hf.folders.experts import check_complete, stacking_converters, with_like_zero_points
 from epifuse.hf.folders.files import Files
 from epifuse.hf.folders.layouts.base import Layer, Layout, Place, Stored
@@ -158,6 +159,7 @@ class Placement:
         for job in sorted(self._jobs, key=lambda job: -sizes[id(job)]):
             layers = self._read(job, dtype_of(job.target.name), device_of(job.target.name))
             for name, layer in layers.items():
+                check_shapes([(name, layer.weight.shape, self._names.tensors[name].shape)])
                 with _naming(name):
                     self._put(name, layer._replace(weight=_moved(layer.weight, device_of(name))))
                 yield name
@@ -228,9 +230,6 @@ class Placement:
 
     def _put(self, name: str, layer: Layer) -> None:
         module: Module = self._model.get_submodule(owner(name))
-        shape, wanted = (*layer.weight.shape,), (*self._names.tensors[name].shape,)
-        if shape != wanted:
-            raise ValueError(f"It has shape {shape}, but the config's model needs {wanted}.")
         parameter = Parameter(layer.weight, requires_grad=False)
         parameter._is_hf_initialized = True  # type: ignore[attr-defined]
         parameters_of(module)[leaf(name)] = parameter

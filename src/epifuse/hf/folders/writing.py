@@ -4,6 +4,7 @@ A layout of another tool is used only where transformers would find every layer 
 make a layer that it does not find at random, with no more than a warning.
 """
 
+import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -86,7 +87,14 @@ def _in_common_layout(
         if not experts_weight_names(modules[name])
     }
     embeddings = [name for name, module in modules.items() if isinstance(module, Embedding)]
-    return compressed_writer.write(matrices, skipped, aliases, embeddings, unused)
+    written = compressed_writer.write(matrices, skipped, aliases, embeddings, unused)
+    if any(layers[name].weight.format == "nvfp4" for name in layers.keys() & _stacks(model)):
+        warnings.warn(
+            "Transformers 5.27 ignores the global scales of NVFP4 experts, and so gets wrong "
+            "results from a folder such as this. Load it with ef.from_pretrained, or with vLLM.",
+            stacklevel=1,
+        )
+    return written
 
 
 def _matrices(

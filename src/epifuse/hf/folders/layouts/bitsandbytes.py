@@ -107,15 +107,16 @@ def write(layers: dict[str, Layer], dense: Iterable[str]) -> Written:
         raise Inexpressible
     tensors = {}
     for name, (weight, *_) in layers.items():
+        size, absmax = _flat_blocks(weight)
         state = {
             "quant_type": "nf4",
-            "blocksize": weight.block and weight.block[1],
+            "blocksize": size,
             "dtype": dtype_name(weight.dtype),
             "shape": [*weight.shape],
         }
         tensors |= {
             f"{name}.weight": _swap_halves(host_copy(weight.codes)).view(-1, 1),
-            f"{name}.weight.absmax": host_copy(weight.scale).float().flatten(),
+            f"{name}.weight.absmax": absmax,
             f"{name}.weight.quant_map": _table(),
             f"{name}.{_STATE}": torch.tensor([*json.dumps(state).encode()], dtype=torch.uint8),
         }
@@ -136,13 +137,24 @@ def write(layers: dict[str, Layer], dense: Iterable[str]) -> Written:
 
 def _is_expressible(layer: Layer) -> bool:
     weight = layer.weight
-    rows, size = weight.block or (0, 0)
+    rows, _ = weight.block or (0, 0)
     return (
         (weight.format, weight.axis, rows) == ("nf4", -1, 1)
-        and (size in _BLOCK_SIZES and weight.size(-1) % size == 0)
+        and weight.size(-1) % 2 == 0
         and weight.scale.dtype in VALUE_DTYPES
         and all(each is None for each in (weight.global_scale, weight.perm, layer.inputs))
     )
+
+
+def _flat_blocks(weight: QTensor) -> tuple[int, Tensor]:
+    """Return the block size and the scales that `Bitsandbytes.read` turns into `weight`'s."""
+    scales, (_, block) = weight.scale.cpu().float().flatten(), weight.block or (0, 0)
+    for size in _BLOCK_SIZES:
+        if math.gcd(size, weight.size(-1)) == block:
+            firsts = scales[:: size // block].clone(memory_format=torch.contiguous_format)
+            if torch.equal(firsts.repeat_interleave(size // block)[: len(scales)], scales):
+                return size, firsts
+    raise Inexpressible
 
 
 def _table() -> Tensor:

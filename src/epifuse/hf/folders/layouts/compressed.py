@@ -7,6 +7,7 @@ import torch
 from epifuse.formats.numerics.encodings import Integer
 from epifuse.formats.numerics.recipes import recipe_of
 from epifuse.formats.qtensor import QTensor
+from epifuse.hf.folders.files import Files
 from epifuse.hf.folders.layouts.base import Layer, Layout, Place, Stored, Unused, check_agrees
 from epifuse.hf.folders.layouts.compressed_config import (
     GROUP_SIZES,
@@ -41,7 +42,7 @@ class Compressed(Layout):
         others = [group for group in groups if not group.get("weights")]
         self._unused = Unused(groups=others, kv_cache_scheme=config.get("kv_cache_scheme"))
 
-    def find(self, files: Any) -> list[Stored]:
+    def find(self, files: Files) -> list[Stored]:
         found = []
         for stored in super().find(files):
             if any(suffix.startswith("weight_") for suffix in stored.suffixes):
@@ -95,9 +96,9 @@ class Compressed(Layout):
 
 def _weight(stored: Stored, place: Place, group: Group) -> QTensor:
     wanted = Quantization.of(group["weights"])
-    is_packed = "weight_packed" in stored or ("weight" not in stored and wanted.bits < 8)
-    codes_name = "weight_packed" if is_packed or "weight_shape" in stored else "weight"
-    codes_name = "weight" if "weight" in stored and not is_packed else codes_name
+    should_be_packed = wanted.bits < 8 or "weight_shape" in stored
+    is_packed = "weight_packed" in stored or (should_be_packed and "weight" not in stored)
+    codes_name = "weight_packed" if is_packed else "weight"
     required = {
         codes_name: True,
         "weight_scale": True,

@@ -59,7 +59,8 @@ def write(
     )
     groups, embeddings = [], set(embeddings)
     for index, (text, names) in enumerate(ordered):
-        is_default = index == 0 and not embeddings.issuperset(names)
+        # Beside other groups, only the experts are too many to list.
+        is_default = index == 0 and (len(ordered) == 1 or ".experts." in names[0])
         named = [name for name in names if not is_default or name in embeddings]
         targets = dict.fromkeys([*named, *(aliases.get(name, name) for name in named)])
         groups.append(
