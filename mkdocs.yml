@@ -48,6 +48,7 @@ nav:
   - Guides:
       - guides/torch-compile.md
       - guides/models.md
+      - guides/serving.md
       - guides/fine-tuning.md
       - guides/fp8-training.md
       - guides/epilogues.md

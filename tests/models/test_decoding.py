@@ -1,12 +1,16 @@
 """`generate` on an accelerated model: compiled decoding steps, and their CUDA graphs."""
 
 import copy
+import io
+import re
+import runpy
 
 import pytest
 import torch
 from accelerated import accelerated_and_original, batch, distance, graph_count, no_codegen
 from backend import REFERENCE
 from cases.models import every_expert, random_model
+from doc_examples import ROOT
 from fake_cuda_graphs import use_fake_cuda_graphs
 
 import epifuse as ef
@@ -158,7 +162,7 @@ def test_plain_generate_compiles_the_decoding_steps_of_quantized_blocks():
         actual, expected = (model.generate(**inputs).logits[1] for model in (ours, theirs))
         assert distance(actual, expected) < 2**-5
     assert graph_count() == before + 1
-    assert "3 of 3 matmuls" in str(report) or "7 of 7 matmuls" in str(report), report
+    assert "7 of 7 matmuls" in str(report), report
 
 
 def test_the_memory_footprint_counts_the_codes():
@@ -166,6 +170,23 @@ def test_the_memory_footprint_counts_the_codes():
     dense, weight_count = model.get_memory_footprint(), 2 * (2 * 128 * 128 + 3 * 128 * 192)
     ef.accelerate(model, weights="mxfp4")
     assert model.get_memory_footprint() == dense - weight_count * (2 - 17 / 32)
+
+
+def test_the_chat_example(tmp_path, monkeypatch, capsys):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{index}": index for index in range(136)}, "w0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    for saved in (tokenizer, random_model("llama").bfloat16()):
+        saved.save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("sys.stdin", io.StringIO("w1 w2\nw3\n"))
+    runpy.run_path(str(ROOT / "examples" / "chat.py"))["chat"](str(tmp_path), "int4", 3)
+    answers = re.findall(r"> (?:w\d+\s){3}\[3 tokens: .* tokens/s\]", capsys.readouterr().out)
+    assert len(answers) == 2
 
 
 def forced_logits(model, sequences, new_tokens):

@@ -29,6 +29,7 @@ from epifuse.bench.gemm import (
 from epifuse.bench.layers import (
     backend,
     convolutions,
+    decoding,
     distributed,
     fine_tuning,
     fp8_training,
@@ -58,6 +59,7 @@ FAMILIES = {
     "convolutions": convolutions,
     "other_convolutions": other_convolutions,
     "models": models,
+    "decoding": decoding,
     "fine_tuning": fine_tuning,
     "backend": backend,
     "fp8_training": fp8_training,

@@ -11,8 +11,8 @@ from epifuse.hf.adapters import support_adapters
 from epifuse.hf.compiling import History, add_compiling, is_composite, is_layer, spare_generation
 from epifuse.hf.decoding import add_decoding
 from epifuse.hf.experts import add_experts
-from epifuse.hf.footprint import add_footprint
 from epifuse.hf.folders.save import add_saving
+from epifuse.hf.footprint import add_footprint
 from epifuse.hf.frozen_training import TrainingCheck, add_training_check
 from epifuse.hf.heads import add_head
 from epifuse.hf.overrides import State, attach, states_of, undo_all

@@ -5,6 +5,7 @@
 - `convolutions.py`: ResNet-50's convolutions.
 - `other_convolutions.py`: convolutions with few channels or many groups, chains, and gradients.
 - `models.py`: Hugging Face models under `ef.accelerate`. `fine_tuning.py` compares that with Liger.
+- `decoding.py`: `generate` in int4, with a static cache and without.
 - `backend.py`: whole models under `torch.compile(backend="epifuse")`. `workloads.py` lists them,
   `plain_models.py` defines two, `contestants.py` runs each in a process of its own, and
   `comparison.py` checks and times those processes.

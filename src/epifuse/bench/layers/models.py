@@ -49,28 +49,28 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     return [*cases_of(rows, options.dtype), *(partial(each, options) for each in benchmarks)]
 
 
-def _model(kind: str, options: Options, **sizes: Any) -> Any:
+def random_model(kind: str, options: Options, **sizes: Any) -> Any:
     transformers: Any = importlib.import_module("transformers")
     family = getattr(transformers, kind)
     with torch.device("cuda"):
         return family._from_config(family.config_class(**sizes), dtype=options.dtype)
 
 
-def _sharing_copy(model: Any) -> Any:
+def sharing_copy(model: Any) -> Any:
     """Copy the modules of `model`, and share its parameters with the copy."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def _accelerated(model: Any) -> Any:
-    ef.accelerate(variant := _sharing_copy(model))
+    ef.accelerate(variant := sharing_copy(model))
     return variant
 
 
-def _tokens(model: Any, shape: tuple[int, int]) -> Tensor:
+def random_tokens(model: Any, shape: tuple[int, int]) -> Tensor:
     return torch.randint(model.config.vocab_size, shape, device="cuda")
 
 
-def _check(case: str, actual: Tensor, expected: Tensor, bound: float) -> None:
+def check_close(case: str, actual: Tensor, expected: Tensor, bound: float) -> None:
     if not (error := (actual.float() - expected).norm() / expected.float().norm()) <= bound:
         raise AssertionError(f"{case} differs from the model's own by {error:.1%}.")
 
@@ -84,7 +84,7 @@ def _seconds(call: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _side_by_side(
+def side_by_side(
     calls: Mapping[Any, Callable[[], object]], repeats: int = 1, timed_rounds: int = 9
 ) -> dict[Any, float]:
     """Time `calls` in alternating order, and return their medians in microseconds.
@@ -106,9 +106,12 @@ def _trainer(options: Options) -> tuple[Any, Callable[..., Tensor]]:
     The step returns one weight's gradient. The learning rate is 0, so the weights do not change.
     Its `shape` takes a smaller batch from the same tokens.
     """
-    model = _model("LlamaForCausalLM", options, **LLAMA_1B, tie_word_embeddings=True)
+    model = random_model("LlamaForCausalLM", options, **LLAMA_1B, tie_word_embeddings=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-    tokens, first = _tokens(model, TRAINED_TOKENS), model.model.layers[0].self_attn.v_proj.weight
+    tokens, first = (
+        random_tokens(model, TRAINED_TOKENS),
+        model.model.layers[0].self_attn.v_proj.weight,
+    )
 
     def step(variant: Any, shape: tuple[int, int] = TRAINED_TOKENS) -> Tensor:
         optimizer.zero_grad()
@@ -123,24 +126,24 @@ def _trainer(options: Options) -> tuple[Any, Callable[..., Tensor]]:
 def training(options: Options) -> list[Measurement]:
     model, step = _trainer(options)
     steps = {"ours": partial(step, _accelerated(model)), "peer": partial(step, model)}
-    _check("A gradient", steps["ours"](), steps["peer"](), 2**-3)
+    check_close("A gradient", steps["ours"](), steps["peer"](), 2**-3)
     peaks = {}
     for name, call in steps.items():
         torch.cuda.reset_peak_memory_stats()
         call()
         peaks[name] = torch.cuda.max_memory_allocated()
-    times = _side_by_side(steps)
+    times = side_by_side(steps)
     row = Measurement(_TRAINING, "eager", times["ours"], times["peer"])
     return [replace(row, ours_bytes=peaks["ours"], peer_bytes=peaks["peer"])]
 
 
 @torch.inference_mode()
 def encoding(options: Options) -> list[Measurement]:
-    model = _model("BertModel", options).eval()
-    tokens = _tokens(model, ENCODED_TOKENS)
+    model = random_model("BertModel", options).eval()
+    tokens = random_tokens(model, ENCODED_TOKENS)
     ours, peer = (partial(variant, tokens) for variant in (_accelerated(model), model))
-    _check("BERT's output", ours().last_hidden_state, peer().last_hidden_state, 2**-5)
-    times = _side_by_side({"ours": ours, "peer": peer}, repeats=10)
+    check_close("BERT's output", ours().last_hidden_state, peer().last_hidden_state, 2**-5)
+    times = side_by_side({"ours": ours, "peer": peer}, repeats=10)
     return [Measurement("BERT-base, 64 x 512 tokens", "eager", times["ours"], times["peer"])]
 
 
@@ -160,15 +163,15 @@ def _decoder(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
 
 @torch.no_grad()
 def decoding(options: Options) -> list[Measurement]:
-    model = _model("LlamaForCausalLM", options, **LLAMA_8B).eval()
-    quantized, tokens = copy.deepcopy(model), _tokens(model, (1, CACHED_TOKENS))
+    model = random_model("LlamaForCausalLM", options, **LLAMA_8B).eval()
+    quantized, tokens = copy.deepcopy(model), random_tokens(model, (1, CACHED_TOKENS))
     ef.accelerate(quantized, weights="int4")
     for name, weight in quantized.named_parameters():  # so that all three models agree
         model.get_parameter(name).copy_(weight)
     variants = {"int4": quantized, "16 bits": _accelerated(model), "peer": model}
     steps = {name: _decoder(variant, tokens) for name, variant in variants.items()}
     for name in ("int4", "16 bits"):
-        _check(f"A token's logits in {name}", steps[name](), steps["peer"](), 2**-3)
+        check_close(f"A token's logits in {name}", steps[name](), steps["peer"](), 2**-3)
     times = Benchmark(steps).sustained()
     return [
         Measurement(f"Llama-3-8B, one token, {name}", "eager", times[name], times["peer"])
@@ -177,13 +180,13 @@ def decoding(options: Options) -> list[Measurement]:
 
 
 def generation(options: Options) -> list[Measurement]:
-    model = _model("LlamaForCausalLM", options, **LLAMA_1B, tie_word_embeddings=True).eval()
+    model = random_model("LlamaForCausalLM", options, **LLAMA_1B, tie_word_embeddings=True).eval()
     lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), _GENERATED_TOKENS)
-    prompt, variants = _tokens(model, (1, 64)), {"ours": _accelerated(model), "peer": model}
+    prompt, variants = random_tokens(model, (1, 64)), {"ours": _accelerated(model), "peer": model}
     calls = {name: partial(each.generate, prompt, **lengths) for name, each in variants.items()}
     if not torch.equal(calls["ours"](), calls["peer"]()):
         raise AssertionError("The generated tokens differ from the model's own.")
-    times = _side_by_side(calls, timed_rounds=_GENERATION_ROUNDS)
+    times = side_by_side(calls, timed_rounds=_GENERATION_ROUNDS)
     case = f"Llama-3.2-1B, plain `generate` of {_GENERATED_TOKENS} tokens"
     return [Measurement(case, "eager", times["ours"], times["peer"])]
 
@@ -202,7 +205,7 @@ def _first_steps(options: Options) -> list[Measurement]:
     os.environ.pop(THREADS_VARIABLE, None)  # the other benchmarks compile nothing ahead
     model, step = _trainer(options)
     peer_seconds = _seconds(partial(step, model))
-    variants = {"accelerated": _sharing_copy(model), "as it was": model}
+    variants = {"accelerated": sharing_copy(model), "as it was": model}
     seconds = _seconds(partial(ef.accelerate, variants["accelerated"]))
     seconds += _seconds(partial(step, variants["accelerated"]))
     measurements = [
