@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from epifuse.bench.layers import backend, comparison, fp8_training
+import epifuse as ef
+from epifuse.bench.layers import backend, comparison, fp8_training, qlora
 from epifuse.bench.layers.contestants import Contestant, FirstStep, Step
 from epifuse.bench.layers.workloads import WORKLOADS
 from epifuse.bench.report import table
@@ -47,6 +48,21 @@ def test_each_of_our_sides_has_a_line_with_its_error(monkeypatch):
     assert 0.02 < ours.ours_error < 0.1
     assert (again.case, again.ours_error) == (f"{mlp.title}, again", 0)
     assert f"error {ours.ours_error:.1%}" in next(table("", measurements, True).columns[1].cells)
+
+
+def test_both_sides_of_qlora_compute_the_same_step():
+    pytest.importorskip("peft")
+    sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "model_type": "llama"}
+    model = dataclasses.replace(
+        qlora.MODELS["llama8b"], sizes=sizes | heads, batch=(2, 8), layers=1
+    )
+    ours, peer = (
+        Step(model, side, torch.bfloat16, "cpu")
+        for side in (qlora.in_nf4, lambda instance: instance.function)
+    )
+    assert sum(isinstance(weight, ef.QTensor) for weight in ours.model.parameters()) == 7
+    comparison.check(model, ours.first(), peer.first())
 
 
 @pytest.mark.parametrize("fault", ["loss", "gradient", "nan", "missing"])

@@ -36,6 +36,7 @@ from epifuse.bench.layers import (
     grouped,
     models,
     other_convolutions,
+    qlora,
     training,
 )
 from epifuse.bench.report import Measurement, Options, Shape, as_json, table
@@ -61,6 +62,7 @@ FAMILIES = {
     "models": models,
     "decoding": decoding,
     "fine_tuning": fine_tuning,
+    "qlora": qlora,
     "backend": backend,
     "fp8_training": fp8_training,
     "latency": latency,

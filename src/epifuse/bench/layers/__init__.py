@@ -10,5 +10,6 @@
   `plain_models.py` defines two, `contestants.py` runs each in a process of its own, and
   `comparison.py` checks and times those processes.
 - `fp8_training.py`: models and MLPs in fp8, against torchao and against 16 bits.
+- `qlora.py`: QLoRA in NF4, against LoRA on 16-bit weights.
 - `distributed.py`: a tensor-parallel layer, with one process for each GPU.
 """
