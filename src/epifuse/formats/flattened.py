@@ -37,8 +37,12 @@ def from_bytes(data: Tensor, templates: Sequence[Tensor]) -> list[Tensor]:
     return tensors
 
 
+def _is_quantized(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_quant_spec")  # `qtensor` imports this module
+
+
 def _plain_parts(tensor: Any) -> list[Tensor]:
-    return [*tensor._raw_parts.present().values()] if isinstance(tensor, Wrapper) else [tensor]
+    return [*tensor._raw_parts.present().values()] if _is_quantized(tensor) else [tensor]
 
 
 class Flattened(Wrapper):
@@ -68,7 +72,7 @@ class Flattened(Wrapper):
         data = to_bytes(parts)
         moved = iter(from_bytes(data, parts))
         self.members = [
-            member._map_parts(lambda _: next(moved)) if isinstance(member, Wrapper) else next(moved)
+            member._map_parts(lambda _: next(moved)) if _is_quantized(member) else next(moved)
             for member in self.members
         ]
         return data

@@ -311,7 +311,7 @@ def _reciprocal(
             f"`weight_global_scale` holds {distinct[:8].tolist()}, and must be positive and finite."
         )
     if len(distinct) == 1:
-        return distinct.reciprocal().float()
+        return torch.reciprocal(distinct).float()
     if divisors.shape not in (batch, (*batch, 1), (*batch, 1, 1), shape[:-1], (*shape[:-1], 1)):
         raise ValueError(
             f"`weight_global_scale` has shape {tuple(divisors.shape)}, but a weight of shape "

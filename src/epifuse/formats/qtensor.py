@@ -331,9 +331,9 @@ class QTensor(Wrapper):
                 f"Only a QTensor can be the `.data` of {self}. Use ef.quantize on the source "
                 "first, or replace the parameter."
             )
-        source = source.detach()
-        Tensor.data.__set__(self, source)  # type: ignore[attr-defined]
-        vars(self).update(vars(source), _shared=source._shared)
+        view = source.detach()  # it has the parts, but not a parameter's attributes
+        Tensor.data.__set__(self, view)  # type: ignore[attr-defined]
+        vars(self).update(vars(view), _shared=source._shared)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Return the values as an ordinary tensor, computed in fp32 and rounded once.

@@ -29,12 +29,12 @@ class GraphSlot:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._number = device, next(self._numbers)
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device)
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def capture(self, function: Callable[[], T]) -> T:
         """Record the kernels of `function` without running them, and return its result."""
-        graph, pool = torch.cuda.CUDAGraph(), self._graph and self._graph.pool()
+        graph, pool = torch.cuda.CUDAGraph(), self._graph.pool() if self._graph else None
         # `torch.cuda.graph` would also wait for the device, and empty the allocator's cache.
         with torch.cuda.stream(self._stream), replacing_graph(self._number):
             graph.capture_begin(pool, capture_error_mode="thread_local")

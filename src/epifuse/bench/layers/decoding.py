@@ -75,7 +75,7 @@ def _stepper(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
 
     def run() -> Tensor:
         for _ in range(_STEPS):
-            torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+            torch.compiler.cudagraph_mark_step_begin()
             logits: Tensor = step().logits
         foreach_sub_(lengths, _STEPS)
         return logits.clone()
@@ -121,10 +121,10 @@ def _time_generation(
         name: partial(model.generate, prompt, **settings)
         for name, model in {"ours": quantized, "peer": peer}.items()
     }
-    logits = (
+    ours, theirs = (
         call(return_dict_in_generate=True, output_logits=True).logits[0] for call in calls.values()
     )
-    check_close("The first token's logits", *logits, bound=2**-2)
+    check_close("The first token's logits", ours, theirs, 2**-2)
     times = side_by_side(calls)
     return times["ours"] / tokens, times["peer"] / tokens
 
