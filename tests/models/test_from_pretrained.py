@@ -156,6 +156,24 @@ def test_a_folder_as_auto_gptq_wrote_it(tmp_path):
     assert_same_bits(ef.from_pretrained(tmp_path / "saved"), model)
 
 
+def test_a_vision_tower_that_the_config_does_not_mention(tmp_path):
+    write, config = packed()
+    twin = write_folder(tmp_path, "gemma3-vision", (write, config | {"ignore": []}), "lang.*proj$")
+    assert_has_values_of(ef.from_pretrained(tmp_path), twin)
+
+
+def test_a_quantized_embedding_that_the_head_shares(tmp_path):
+    twin = write_folder(tmp_path, "llama", packed(), "embed_tokens")
+    config = quantization_of(tmp_path)
+    config["config_groups"]["group_0"]["targets"] = ["Embedding"]
+    edit_config(tmp_path, quantization_config=config)
+    model = ef.from_pretrained(tmp_path)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert distance(model(TOKENS).logits, twin(TOKENS).logits) < 0.01
+    model.save_pretrained(tmp_path)
+    assert_same_bits(ef.from_pretrained(tmp_path), model)
+
+
 def test_a_pickled_folder(tmp_path):
     twin = write_folder(tmp_path, "llama", awq())
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
@@ -388,7 +406,7 @@ WEIGHTS = "config_groups.group_0.weights"
         ("ct-w4a16", {f"{WEIGHTS}.symmetric": False}, r"proj\.weight_zero_point` is missing"),
         ("ct-w4a16", {"config_groups.group_0.targets": ["re:.*mlp"]}, "none of the `config_gr"),
         ("ct-w4a16", {"ignore": ["lm_head", "re:.*o_proj"]}, r"o_proj\.weight`.*`ignore`"),
-        ("ct-w4a16", {"ignore": []}, r"`lm_head\.weight`.*no `weight_scale`"),
+        ("ct-mixed", {"ignore": []}, r"o_proj\.weight`.*no `weight_scale`"),
         ("ct-w4a16", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("ct-w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ("ct-w8a8-int8", {f"{WEIGHTS}.type": "float"}, r"proj\.weight`.*type='float'"),
@@ -458,6 +476,11 @@ def test_a_tensor_that_would_be_left_out_is_named(key, tmp_path):
     edit_tensors(path := _copy("awq-gemm", tmp_path), {key: torch.ones(384)})
     with pytest.raises(ValueError, match=f"`{key}`"):
         ef.from_pretrained(path)
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
+        ef.from_pretrained(tmp_path / "absent")
 
 
 def test_a_truncated_shard_is_named(tmp_path):

@@ -140,13 +140,28 @@ def test_a_model_can_be_saved_over_its_own_folder(tmp_path):
     assert_same_bits(model, ef.from_pretrained(tmp_path))
 
 
-def test_an_adapter_is_saved_alone(tmp_path):
+def test_a_folders_weights_are_saved_quantized_after_an_undo(tmp_path):
+    model = ef.from_pretrained(DATA / "ct-w4a16")
+    ef.accelerate(model).undo()
+    model.save_pretrained(tmp_path)
+    assert_same_bits(ef.from_pretrained(tmp_path), model)
+
+
+def test_a_folders_codes_are_not_loaded_as_values():
+    model = ef.from_pretrained(DATA / "ct-fp8-dynamic")
+    with pytest.raises(ValueError, match=r"proj\.weight` is torch.float8_e4m3fn"):
+        model.load_state_dict(load_file(DATA / "ct-fp8-dynamic/model.safetensors"), strict=False)
+    assert_same_bits(model, ef.from_pretrained(DATA / "ct-fp8-dynamic"))
+
+
+def test_an_adapter_is_saved_alone_and_loads_with_its_base(tmp_path):
     peft = pytest.importorskip("peft")
     model = ef.from_pretrained(DATA / "bnb-nf4")
-    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     model.save_pretrained(tmp_path)
     assert all("lora" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
     assert not (tmp_path / "config.json").exists()
+    assert torch.equal(ef.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits)
 
 
 def test_nvfp4_experts_are_saved_with_a_warning_about_transformers(tmp_path):

@@ -3,7 +3,6 @@
 PyTorch's own matmuls would multiply by a dequantized copy of the weight.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -26,7 +25,6 @@ from epifuse.nn.linear import biased
 from epifuse.nn.patch_detection import is_unpatched
 from epifuse.torch_compat import APPLY_METHOD, LOAD_METHOD, parameters_of
 
-_LINEAR_FILE = inspect.getfile(torch.nn.Linear)
 _MATMULS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.mm, Tensor.bmm)
 
 
@@ -44,13 +42,14 @@ def quantized_weights(module: Module) -> dict[str, QTensor]:
     return {name: item for name, item in parameters_of(module).items() if isinstance(item, QTensor)}
 
 
-def add_quantized(module: Module) -> None:
+def add_quantized(module: Any) -> None:
     """Override the methods of `module`, if it has quantized weights."""
     if not quantized_weights(module) or any(states_of(module, Quantized)):
         return
     forward = type(module).forward
     is_linear = weight_names(module) == ("weight",) and module.weight.dim() == 2
-    is_published = is_unpatched(forward) or forward.__code__.co_filename == _LINEAR_FILE
+    home = getattr(forward, "__globals__", {}).get("__name__")  # a wrapper copies other names
+    is_published = is_unpatched(forward) or home == torch.nn.Linear.__module__
     is_plain = is_linear and is_published and not has_foreign_forward(module)
     state = Quantized(forward if is_plain else None, has_inputs_first(module))
     override(module, APPLY_METHOD, _apply, state)
@@ -89,11 +88,8 @@ class _OnCodes(TorchFunctionMode):
         self._module = module
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            not kwargs
-            and len(args) > 1
-            and isinstance(args[-1 if func is torch.addmm else 1], QTensor)
-        ):
+        position = 2 if func is torch.addmm else 1
+        if not kwargs and len(args) > position and isinstance(args[position], QTensor):
             if func is F.linear:
                 return self._linear(args[0], args[1].mT, args[2] if len(args) > 2 else None)
             if func is torch.addmm:
@@ -149,11 +145,16 @@ def _load(
     """Load a QTensor bit for bit, in whatever format it has, and quantize a dense tensor."""
     tensors = dict(tensors)
     for name, weight in quantized_weights(module).items():
-        loaded = tensors.get(prefix + name)
+        loaded: Any = tensors.get(prefix + name)
         if not isinstance(loaded, Tensor) or loaded.shape != weight.shape:
             continue  # PyTorch reports it
         assigns = metadata.get("assign_to_params_buffers", False)
         if not isinstance(loaded, QTensor):
+            if loaded.element_size() == 1:
+                raise ValueError(
+                    f"`{prefix + name}` is {loaded.dtype}, and so holds codes without their "
+                    "scales. Load a quantized folder with ef.from_pretrained."
+                )
             device = loaded.device if assigns else weight.device
             loaded = tensors[prefix + name] = _quantized_like(weight, loaded.detach().to(device))
         # A copy in place keeps the addresses that a CUDA graph may hold.
@@ -164,11 +165,11 @@ def _load(
         inner(tensors, prefix, metadata, *rest)
 
 
-def _layout(weight: QTensor) -> tuple[Any, ...]:
+def _layout(weight: Any) -> tuple[Any, ...]:
     return weight.format, weight.block, weight.axis, weight.swizzled, part_layouts(weight)
 
 
-def _quantized_like(weight: QTensor, values: Tensor) -> Tensor:
+def _quantized_like(weight: Any, values: Tensor) -> Any:
     """Round `values` to the nearest codes of the format, the blocks and the scales of `weight`."""
     if weight.positions is not None:
         raise ValueError("A dense tensor cannot be loaded into a 2:4 weight. Use ef.sparsify.")

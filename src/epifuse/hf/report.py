@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch.nn import Module
 
+from epifuse.hf.folders.save import add_saving
 from epifuse.hf.originals import Originals
 from epifuse.hf.overrides import undo_all
 
@@ -49,6 +50,8 @@ class Report:
         """Restore every module's own code, and the weights that this report's call quantized."""
         self._originals.restore()
         undo_all(self._model)
+        for module in self._model.modules():  # a folder's weights stay quantized
+            add_saving(module)
 
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(f"A report cannot be called. {_NOT_A_MODEL}")

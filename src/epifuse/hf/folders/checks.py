@@ -8,7 +8,7 @@ from torch.nn import Module, ModuleList
 from epifuse.formats.qtensor import QTensor
 
 # The ends of the keys that only a quantized weight has.
-_QUANTIZED = re.compile(r"\.(qweight|qzeros|scales?|absmax|weight_(packed|scale|scale_inv))$")
+_QUANTIZED = re.compile(r"\.(qweight|qzeros|scales|absmax|weight_(packed|scale|scale_inv))$")
 _LISTED = 5
 
 
@@ -37,9 +37,9 @@ def check_nothing_dropped(model: Module, keys: Iterable[str], may_drop_layers: b
     dropped = []
     for key in sorted(keys):
         module, rest = _deepest_module(model, key)
-        is_quantized = any(isinstance(each, QTensor) for each in module.parameters(recurse=False))
         is_extra_layer = isinstance(module, ModuleList) and not may_drop_layers
-        if is_quantized or is_extra_layer or (len(rest) == 1 and _QUANTIZED.search(key)):
+        is_quantized = any(isinstance(each, QTensor) for each in module.parameters(is_extra_layer))
+        if is_quantized or (len(rest) == 1 and _QUANTIZED.search(key)):
             dropped.append(key)
     if dropped:
         raise ValueError(

@@ -19,6 +19,16 @@ HUB_OPTIONS = (
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
+def base_model(name: str, hub: dict[str, Any]) -> str:
+    """Return `name`, or the model that it names if it holds only a peft adapter."""
+    path = _optional_file(name, "adapter_config.json", hub)
+    if path is None or Path(name, "config.json").exists():
+        return name
+    if not transformers.utils.is_peft_available():
+        raise ImportError(f"{name} holds an adapter, which needs `pip install peft`.")
+    return str(json.loads(Path(path).read_text("utf-8"))["base_model_name_or_path"])
+
+
 def read_config(
     name: str, given: Any, hub: dict[str, Any], options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:

@@ -2,9 +2,10 @@
 
 Two hooks do that, and no other call of `from_pretrained` sees either. A quantizer gets the empty
 model, and gives the weights' sizes for a `device_map`. A subclass of the model's class, which has
-no instances, takes over the step that reads the files.
+no instances, takes over the steps that read the files and check the result.
 """
 
+import contextlib
 import functools
 import re
 from typing import Any
@@ -16,7 +17,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from epifuse.formats.qtensor import QTensor
-from epifuse.hf.folders.checks import check_shapes
+from epifuse.hf.folders.checks import check_nothing_dropped, check_nothing_missing, check_shapes
 from epifuse.hf.folders.experts import list_experts
 from epifuse.hf.folders.files import Files
 from epifuse.hf.folders.layouts.base import Layout
@@ -40,6 +41,11 @@ class _Loading:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Loading":
         return self
+
+    def close(self) -> None:
+        if self.files is not None:
+            self.files.close()
+        vars(self).clear()  # the subclass is freed late, and must not keep the model until then
 
 
 class _Request(QuantizationConfigMixin):
@@ -88,21 +94,35 @@ class _Quantizer(HfQuantizer):
             vars(holder).pop(key, None)
 
 
-def load_quantized(kind: Any, name: str, source: Layout | Choice, **options: Any) -> Any:
-    """Return `kind.from_pretrained(name, **options)`, with QTensors from `source`."""
-    loading = _Loading(source)
+def load(
+    kind: Any, name: str, source: Layout | Choice | None, may_drop_layers: bool, **options: Any
+) -> Any:
+    """Return `kind.from_pretrained(name, **options)`, with QTensors from any `source`."""
     members = {
         "__module__": kind.__module__,
         "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
-        "_load_pretrained_model": staticmethod(functools.partial(_load, kind, loading)),
+        "_finalize_model_loading": staticmethod(
+            functools.partial(_finalize, kind, may_drop_layers)
+        ),
     }
-    subclass: Any = type(kind)(kind.__name__, (kind,), members)
-    try:
-        return subclass.from_pretrained(name, quantization_config=_Request(loading), **options)
-    finally:
-        if loading.files is not None:
-            loading.files.close()
-        vars(loading).clear()  # a class is freed late, and must not keep the model until then
+    with contextlib.ExitStack() as cleanup:
+        if source is not None:
+            loading = cleanup.enter_context(contextlib.closing(_Loading(source)))
+            options["quantization_config"] = _Request(loading)
+            members["_load_pretrained_model"] = staticmethod(
+                functools.partial(_load, kind, loading)
+            )
+        subclass: Any = type(kind)(kind.__name__, (kind,), members)
+        return subclass.from_pretrained(name, **options)
+
+
+def _finalize(kind: Any, may_drop_layers: bool, model: Any, load_config: Any, info: Any) -> Any:
+    """Stand in for `kind._finalize_model_loading`, which only warns of a random layer."""
+    check_shapes(info.mismatched_keys)
+    info = kind._finalize_model_loading(model, load_config, info)
+    check_nothing_missing(info.missing_keys)
+    check_nothing_dropped(model, info.unexpected_keys, may_drop_layers)
+    return info
 
 
 def _load(kind: Any, loading: Any, model: Any, _: Any, paths: Any, load_config: Any) -> Any:

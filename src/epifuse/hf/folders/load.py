@@ -32,7 +32,8 @@ def from_pretrained(
     `ef.QTensor` with the folder's own codes and scales, and `save_pretrained` writes it so again.
 
     Args:
-        folder_or_name: A model's folder, or its name on the Hugging Face Hub.
+        folder_or_name: A model's folder, or its name on the Hugging Face Hub. A peft adapter's
+            folder gives its base model, with the adapter.
         weights: For an unquantized folder, the format to quantize to, as in `ef.accelerate`. Each
             weight is quantized as it is read, so the dense model need not fit in memory.
         group_size: How many weights share a scale, as in `ef.accelerate`.
@@ -49,13 +50,17 @@ def from_pretrained(
     Raises:
         ValueError: If the folder's scheme is not supported, or if a tensor is missing or
             contradicts the config. The message names it.
-        FileNotFoundError: If a shard is missing.
+        FileNotFoundError: If the folder or a shard is missing.
 
     Examples:
         >>> model = ef.from_pretrained("Qwen/Qwen3-8B-AWQ", device_map="cuda")
     """
     if not isinstance(folder_or_name, str | os.PathLike):
         raise TypeError(f"folder_or_name={folder_or_name!r} must be a path, or a name on the Hub.")
+    name = os.fspath(folder_or_name)
+    is_path = isinstance(folder_or_name, os.PathLike) or os.path.isabs(name) or name[:1] == "."
+    if is_path and not os.path.isdir(name):
+        raise FileNotFoundError(f"There is no folder {name}.")
     check_choice(weights, group_size)
     for key in _OTHER_READERS:
         if kwargs.pop(key, None):
@@ -68,10 +73,10 @@ def from_pretrained(
     except ImportError as error:
         raise ImportError("ef.from_pretrained needs `pip install transformers`.") from error
     fused_config, config = (config, None) if isinstance(config, Config) else (None, config)
-    wants_info = kwargs.pop("output_loading_info", False)
-    model, info = _loaded(os.fspath(folder_or_name), weights, group_size, precision, config, kwargs)
+    loaded = _loaded(name, weights, group_size, precision, config, kwargs)
+    model = loaded[0] if kwargs.get("output_loading_info") else loaded
     accelerate(model, precision=precision, fuse_loss=fuse_loss, config=fused_config)
-    return (model, info) if wants_info else model
+    return loaded
 
 
 def _loaded(
@@ -81,49 +86,37 @@ def _loaded(
     precision: str | None,
     given_config: Any,
     kwargs: dict[str, Any],
-) -> tuple[Any, dict[str, Any]]:
-    """Return the model, and transformers' account of its keys."""
-    from epifuse.hf.folders import checks, configs  # these import transformers, which takes seconds
-    from epifuse.hf.folders.hooks import load_quantized
+) -> Any:
+    from epifuse.hf.folders import configs, hooks  # these import transformers, which takes seconds
     from epifuse.hf.folders.layouts.registry import layout_of
     from epifuse.hf.folders.placement import Choice
 
     hub = {key: kwargs.pop(key) for key in configs.HUB_OPTIONS if key in kwargs}
-    config, options = configs.read_config(name, given_config, hub, kwargs)
-    quantization = configs.take_quantization_config(name, config, hub)
-    source = quantization and layout_of(quantization)
-    if source and weights:
+    base = configs.base_model(name, hub)
+    config, options = configs.read_config(base, given_config, hub, kwargs)
+    quantization = configs.take_quantization_config(base, config, hub)
+    layout = layout_of(quantization) if quantization else None
+    if layout and weights:
         raise ValueError(
-            f"{name} is quantized already, by {source.config['quant_method']}, so leave "
+            f"{name} is quantized already, by {layout.config['quant_method']}, so leave "
             f"weights={weights!r} out."
         )
-    kind = configs.model_class(name, config, hub)
-    # Transformers' own error for a mismatch would not name the tensor.
-    options |= hub | {
-        "config": config,
-        "output_loading_info": True,
-        "ignore_mismatched_sizes": True,
-    }
+    if layout or weights:
+        _check_suits_quantized(precision, options)
+    has_dtype = options.get("dtype") or options.get("torch_dtype")
+    if weights and not has_dtype and config.dtype not in (torch.float16, torch.bfloat16):
+        options["dtype"] = torch.bfloat16
     if isinstance(options.get("device_map"), dict):  # loading may change it
         options["device_map"] = dict(options["device_map"])
-    if source or weights:
-        _check_suits_quantized(precision, options)
-        has_dtype = options.get("dtype") or options.get("torch_dtype")
-        if weights and not has_dtype and config.dtype not in (torch.float16, torch.bfloat16):
-            options["dtype"] = torch.bfloat16
-        model, info = load_quantized(
-            kind, name, source or Choice(str(weights), group_size), **options
-        )
-    else:
-        model, info = kind.from_pretrained(name, **options)
-    checks.check_shapes(info["mismatched_keys"])
-    checks.check_nothing_missing(info["missing_keys"])
     # A folder may have layers that predict further tokens, or the caller may want fewer layers.
-    settings = (*config.get_text_config().to_dict(), *kwargs)
-    may_drop_layers = given_config is not None or any("layer" in key for key in kwargs)
-    may_drop_layers |= any("nextn" in key or "mtp" in key for key in settings)
-    checks.check_nothing_dropped(model, info["unexpected_keys"], may_drop_layers)
-    return model, info
+    may_drop_layers = (
+        any("nextn" in key or "mtp" in key for key in vars(config.get_text_config()))
+        or any("layer" in key for key in kwargs)
+        or given_config is not None
+    )
+    source = Choice(weights, group_size) if weights else layout
+    kind = configs.model_class(base, config, hub)
+    return hooks.load(kind, name, source, may_drop_layers, config=config, **hub, **options)
 
 
 def _check_suits_quantized(precision: str | None, options: dict[str, Any]) -> None:

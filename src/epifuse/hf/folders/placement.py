@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from transformers import PreTrainedModel
 from transformers.core_model_loading import dot_natural_key
 
 from epifuse.formats.qtensor import QTensor
@@ -31,7 +32,7 @@ from epifuse.hf.weights import (
 from epifuse.torch_compat import parameters_of
 
 # The calibrated scales of a quantized KV cache or attention. Both run in the model's own dtype.
-_CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$")
+_CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$|[kv]_proj\.output_scale$")
 
 
 class Choice(NamedTuple):
@@ -122,7 +123,8 @@ class Placement:
             raise ValueError(f"The folder has the bias `{key}`, but the config's model has none.")
 
     def _check_dense(self) -> None:
-        """Refuse codes that transformers would load as if they were values."""
+        """Refuse codes that transformers would load as values, and values that should be codes."""
+        quantized = {self._submodel(job.target.name) for job in self._jobs}
         for key in self.other_keys:
             target = self._names.target(key)
             if not target or not self._names.tensors[target.name].is_floating_point():
@@ -137,10 +139,18 @@ class Placement:
                         "`quantization_config` is."
                     )
                 place = self._place(key, target.name)
-                if isinstance(self._source, Layout) and type(place.module) is torch.nn.Linear:
-                    is_tied = target.name in self._model.all_tied_weights_keys
-                    if not (is_tied or target.converter):
-                        self._source.check_dense(place)
+                is_linear = type(place.module) is torch.nn.Linear and not target.converter
+                # A config may not mention a vision tower, if its tool saw only the language model.
+                is_covered = self._submodel(target.name) in quantized
+                if isinstance(self._source, Layout) and is_linear and is_covered:
+                    self._source.check_dense(place)
+
+    def _submodel(self, name: str) -> str:
+        """Return the name of the innermost transformers model that holds the tensor `name`."""
+        path = owner(name)
+        while path and not isinstance(self._model.get_submodule(path), PreTrainedModel):
+            path = owner(path)
+        return path
 
     def _element_size(self, job: _Job) -> float:
         """Return the bytes that each element will take, from which a `device_map` is computed."""
@@ -161,7 +171,7 @@ class Placement:
             for name, layer in layers.items():
                 check_shapes([(name, layer.weight.shape, self._names.tensors[name].shape)])
                 with _naming(name):
-                    self._put(name, layer._replace(weight=_moved(layer.weight, device_of(name))))
+                    self._put(name, layer, device_of(name))
                 yield name
                 yield from (f"{owner(name)}.{buffer}" for buffer in buffer_names(leaf(name)))
 
@@ -228,9 +238,9 @@ class Placement:
         results = converter.convert(name, model=self._model, config=self._model.config)
         return {key: item[0] if isinstance(item, list) else item for key, item in results.items()}
 
-    def _put(self, name: str, layer: Layer) -> None:
+    def _put(self, name: str, layer: Layer, device: torch.device) -> None:
         module: Module = self._model.get_submodule(owner(name))
-        parameter = Parameter(layer.weight, requires_grad=False)
+        parameter = Parameter(layer.weight.to(device), requires_grad=False)
         parameter._is_hf_initialized = True  # type: ignore[attr-defined]
         parameters_of(module)[leaf(name)] = parameter
         if layer.inputs is not None:
@@ -258,10 +268,6 @@ def _naming(key: str) -> Iterator[None]:
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         reason = f"Its description has no {error}." if isinstance(error, KeyError) else error
         raise ValueError(f"Cannot load `{key}`. {reason}") from error
-
-
-def _moved(weight: Any, device: torch.device) -> Any:
-    return weight.to(device)
 
 
 def _joined_inputs(layers: list[Layer], projections: int) -> tuple[Any, ...]:

@@ -28,7 +28,7 @@ class Place(NamedTuple):
     """Where in the model a checkpoint's weight goes."""
 
     module: Module
-    # Every name that a config may have for the layer, since transformers renames some on loading.
+    # The layer's name in the folder, and then any other that transformers gives it on loading.
     names: tuple[str, ...]
     dtype: torch.dtype = torch.bfloat16
     device: torch.device = torch.device("cpu")

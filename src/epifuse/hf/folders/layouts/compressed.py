@@ -52,7 +52,7 @@ class Compressed(Layout):
         return found
 
     def read(self, stored: Stored, place: Place) -> Layer:
-        if entry := self._ignored.match(place):
+        if entry := self._ignored.match(place._replace(names=place.names[:1])):
             raise ValueError(f"It is quantized, but the config's `ignore` lists {entry!r}.")
         if not (group := self._groups.match(place)):
             raise ValueError("It is quantized, but none of the `config_groups` targets it.")
