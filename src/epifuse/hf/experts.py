@@ -96,7 +96,7 @@ def _forward(module: Any, inner: Any, state: Experts, /, *args: Any, **kwargs: A
     weights = [getattr(module, name) for name in names]
     if not all(map(is_readable, (x, *weights))):
         return inner(*args)
-    quantizers = [_quantizer(module, name) for name in names]
+    quantizers = _quantizer(module, names[0]), _quantizer(module, names[1])
     if not has_16_bits(x):
         weights = [
             _for_fp32(weight, module, name) for weight, name in zip(weights, names, strict=True)

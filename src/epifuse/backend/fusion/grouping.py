@@ -46,8 +46,8 @@ def groups_of(matmuls: Sequence[Matmul]) -> list[tuple[Node, ...]]:
     by_node = {matmul.node: matmul for matmul in matmuls}
     sums, siblings = defaultdict(list), defaultdict(list)
     for matmul in matmuls:
-        key = _end_of_sum(matmul.node), matmul.term_form, segment_of(matmul.node)
-        sums[key].append(matmul.node)
+        end = _end_of_sum(matmul.node)
+        sums[end, matmul.term_form, segment_of(matmul.node)].append(matmul.node)
     runs = [run for terms in sums.values() for run in _runs(terms) if len(run) > 1]
     summed = {node for run in runs for node in run}
     for matmul in matmuls:

@@ -97,8 +97,9 @@ def _storages(nodes: Sequence[Node]) -> set[StorageWeakRef]:
 def insert_call(before: Node, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:
     """Add a call of a function, or of the method named `target`, ahead of the node `before`."""
     fake_args, fake_kwargs = map_arg((args, kwargs), example)
+    plain: Any = tensors_of(before, *before.all_input_nodes)[0]  # a QTensor has no fake mode
     # The caller's hooks, such as those of a checkpoint around the graph, must not see fake tensors.
-    with tensors_of(before, *before.all_input_nodes)[0].fake_mode, outside_saved_tensor_hooks():
+    with plain.fake_mode, outside_saved_tensor_hooks():
         if isinstance(target, str):
             fake = getattr(fake_args[0], target)(*fake_args[1:], **fake_kwargs)
         else:
