@@ -60,7 +60,9 @@ def assert_decodes_alike(ours, theirs, inputs, tokens=7, **options):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3"])
 def test_steps_after_the_first_are_replayed(fake, name):
-    assert_decodes_alike(*models(name), prompt())
+    pair = models(name)
+    with torch.inference_mode(name == "qwen3"):
+        assert_decodes_alike(*pair, prompt())
     assert (len(fake.pools), fake.replays) == (1, 5)
 
 

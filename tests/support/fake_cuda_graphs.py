@@ -21,9 +21,13 @@ class FakeGraph(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         assert func is not torch.ops.aten._local_scalar_dense.default, "A capture cannot wait."
         results = func(*args, **kwargs or {})
-        if not func.is_view:
+        # In inference mode, operators such as `reshape` arrive whole, and may copy.
+        if not (func.is_view and torch._C._is_alias_of(args[0], tree_leaves(results)[0])):
             self._calls.append((func, args, kwargs or {}, tree_leaves(results)))
         return results
+
+    def register_generator_state(self, generator):
+        assert not torch.is_inference_mode_enabled()
 
     def capture_begin(self, pool, capture_error_mode):
         self._pool = pool or object()
@@ -66,6 +70,7 @@ def use_fake_cuda_graphs(patch):
     patch.setattr(cuda_graphs, "_idle_slots", type(cuda_graphs._idle_slots)(list))
     for name, fake in {
         "CUDAGraph": lambda: FakeGraph(log),
+        "default_generators": {None: torch.default_generator},
         "Stream": lambda device: None,
         "stream": lambda stream: contextlib.nullcontext(),
         "current_stream": lambda device: types.SimpleNamespace(cuda_stream=0),

@@ -35,6 +35,10 @@ class GraphSlot:
     def capture(self, function: Callable[[], T]) -> T:
         """Record the kernels of `function` without running them, and return its result."""
         graph, pool = torch.cuda.CUDAGraph(), self._graph.pool() if self._graph else None
+        # A generator's first graph allocates tensors that every later capture writes to, perhaps
+        # outside inference mode.
+        with torch.inference_mode(False):
+            graph.register_generator_state(torch.cuda.default_generators[self._device.index])
         # `torch.cuda.graph` would also wait for the device, and empty the allocator's cache.
         with torch.cuda.stream(self._stream), replacing_graph(self._number):
             graph.capture_begin(pool, capture_error_mode="thread_local")
