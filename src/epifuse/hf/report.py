@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch.nn import Module
 
-from epifuse.hf.folders.save import add_saving
 from epifuse.hf.originals import Originals
 from epifuse.hf.overrides import undo_all
 
@@ -48,6 +47,8 @@ class Report:
 
     def undo(self) -> None:
         """Restore every module's own code, and the weights that this report's call quantized."""
+        from epifuse.hf.folders.save import add_saving  # importing Inductor takes seconds
+
         self._originals.restore()
         undo_all(self._model)
         for module in self._model.modules():  # a folder's weights stay quantized
