@@ -88,6 +88,7 @@ CASES = {
     "awq, experts": ("qwen3-moe", awq()),
     "awq, a vision wrapper": ("gemma3-vision", awq()),
     "fp8 blocks, DeepSeek": ("deepseek-v3", fp8((32, 128))),
+    "fp8 blocks that gate and up do not fill": ("mixtral", fp8((128, 128))),
     "fp8, static, experts": ("mixtral", fp8(static=True, scale_name="weight_scale")),
     "nvfp4, experts": ("qwen3-moe", nvfp4()),
     "compressed, act-order": ("llama", packed(act_order=True)),
@@ -154,6 +155,14 @@ def test_a_folder_as_auto_gptq_wrote_it(tmp_path):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     model.save_pretrained(tmp_path / "saved")
     assert_same_bits(ef.from_pretrained(tmp_path / "saved"), model)
+
+
+def test_a_setting_that_only_gptqs_own_file_has(tmp_path):
+    write, config = gptq(symmetric=False, version=2)
+    settings = {"checkpoint_format": config.pop("checkpoint_format"), "group_size": 32}
+    twin = write_folder(tmp_path, "llama", (write, config))
+    (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
+    assert_has_values_of(ef.from_pretrained(tmp_path), twin)
 
 
 def test_a_vision_tower_that_the_config_does_not_mention(tmp_path):
@@ -481,6 +490,18 @@ def test_a_tensor_that_would_be_left_out_is_named(key, tmp_path):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
         ef.from_pretrained(tmp_path / "absent")
+
+
+def test_experts_that_cannot_share_a_parameter_are_named(tmp_path):
+    (usual, config), (wide, _) = gptq(), gptq(8)
+    config["dynamic"] = {r"+:.*experts\.1\.w2": {"bits": 8}}
+
+    def write(name, shape):
+        return (wide if name.endswith("experts.1.w2") else usual)(name, shape)
+
+    write_folder(tmp_path, "mixtral", (write, config))
+    with pytest.raises(ValueError, match=r"experts\.down_proj`.*formats differ"):
+        ef.from_pretrained(tmp_path)
 
 
 def test_a_truncated_shard_is_named(tmp_path):

@@ -8,14 +8,17 @@ from typing import Any
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
+from transformers.utils.import_utils import is_peft_available
 
 # The arguments of `from_pretrained` that say where its files are.
 HUB_OPTIONS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
     *("revision", "subfolder", "token"),
 )
-# AutoGPTQ and AutoAWQ wrote their settings only to these files, which have no `quant_method`.
+_DTYPE_OPTIONS: tuple[str, ...] = "dtype", "torch_dtype"
+# The tools' own files of settings, which may have what the config lacks. An older folder has no
+# others, and no `quant_method`.
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
@@ -24,7 +27,7 @@ def base_model(name: str, hub: dict[str, Any]) -> str:
     path = _optional_file(name, "adapter_config.json", hub)
     if path is None or Path(name, "config.json").exists():
         return name
-    if not transformers.utils.is_peft_available():
+    if not is_peft_available():
         raise ImportError(f"{name} holds an adapter, which needs `pip install peft`.")
     return str(json.loads(Path(path).read_text("utf-8"))["base_model_name_or_path"])
 
@@ -37,7 +40,7 @@ def read_config(
     if isinstance(given, transformers.PreTrainedConfig):
         return copy.deepcopy(given), options
     # The config would take these as its own, and transformers' loading must see them.
-    kept = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
+    kept = {key: options.pop(key) for key in _DTYPE_OPTIONS if key in options}
     if "trust_remote_code" in options:
         kept["trust_remote_code"] = options["trust_remote_code"]
     config, unused = transformers.AutoConfig.from_pretrained(
@@ -55,14 +58,15 @@ def take_quantization_config(name: str, config: Any, hub: dict[str, Any]) -> dic
     for holder in (config.get_text_config(decoder=True), config):
         for key in ("compression_config", "quantization_config"):
             found = vars(holder).pop(key, None) or found
-    if found is not None:
-        return dict(found if isinstance(found, dict) else found.to_dict())
+    settings: dict[str, Any] = dict(found.to_dict() if hasattr(found, "to_dict") else found or {})
     for file, method in _SETTINGS_FILES.items():
-        if path := _optional_file(name, file, hub):
-            settings = {"quant_method": method} | json.loads(Path(path).read_text("utf-8"))
+        may_have_file = not settings or settings.get("quant_method") == method
+        if may_have_file and (path := _optional_file(name, file, hub)):
+            settings = (
+                {"quant_method": method} | json.loads(Path(path).read_text("utf-8")) | settings
+            )
             _name_weights_file(name, config, settings, hub)
-            return settings
-    return None
+    return settings or None
 
 
 def _name_weights_file(

@@ -59,14 +59,24 @@ def check_complete(keys: dict[str, list[str]], patterns: Sequence[str], count: i
                 raise ValueError(f"The expert `{found[0][1]}{index}{found[0][3]}` is missing.")
 
 
-def with_like_zero_points(weights: list[QTensor]) -> list[QTensor]:
-    """Give zero points to every weight, if any has them.
+def joinable(weights: list[QTensor], projections: int) -> list[QTensor]:
+    """Return `weights` with the same values, in a form that can be stacked and concatenated.
 
-    Importing drops zero points that are all in the middle of the range, as an unused expert's are.
+    `projections` is 2 for the experts' gate and up projections, whose rows are concatenated.
     """
-    if all(weight.zero is None for weight in weights):
-        return weights
-    return [_with_zero_points(weight) if weight.zero is None else weight for weight in weights]
+    # Importing drops zero points that are all the middle of the range, as an unused expert's are.
+    if any(weight.zero is not None for weight in weights):
+        weights = [_with_zero_points(each) if each.zero is None else each for each in weights]
+    return [*map(_without_partial_blocks, weights)] if projections > 1 else weights
+
+
+def _without_partial_blocks(weight: QTensor) -> QTensor:
+    """Give each row its own copy of the scales, if the last block of rows is not whole."""
+    rows, columns = weight.block or (1, 1)
+    if weight.format != "e4m3" or rows <= 1 or weight.size(-2) % rows == 0:
+        return weight
+    scale = weight.scale.float().repeat_interleave(rows, -2)[..., : weight.size(-2), :]
+    return QTensor.from_parts(weight.codes, "e4m3", (1, columns), scale=scale, dtype=weight.dtype)
 
 
 def _with_zero_points(weight: QTensor) -> QTensor:

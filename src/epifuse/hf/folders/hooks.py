@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 from transformers.integrations.accelerate import get_device
-from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from epifuse.formats.qtensor import QTensor

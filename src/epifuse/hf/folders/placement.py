@@ -17,7 +17,7 @@ from transformers.core_model_loading import dot_natural_key
 from epifuse.formats.qtensor import QTensor
 from epifuse.hf.activations import buffer_names, set_input_scheme
 from epifuse.hf.folders.checks import check_shapes
-from epifuse.hf.folders.experts import check_complete, stacking_converters, with_like_zero_points
+from epifuse.hf.folders.experts import check_complete, joinable, stacking_converters
 from epifuse.hf.folders.files import Files
 from epifuse.hf.folders.layouts.base import Layer, Layout, Place, Stored
 from epifuse.hf.folders.layouts.native import Native
@@ -47,6 +47,7 @@ class _Job:
     """The checkpoint's weights that make one parameter, or the few that a converter cuts out."""
 
     target: Target
+    is_transformers_converter: bool  # such a converter gives the parameter's own order of axes
     # By the converter's source pattern, each weight's quantized tensors or its dense key.
     sources: dict[str, list[Stored | str]] = field(default_factory=lambda: defaultdict(list))
 
@@ -100,12 +101,14 @@ class Placement:
         jobs: dict[str, _Job] = {}
         for key in sorted(sources, key=dot_natural_key):
             source, target = sources[key], self._names.target(key)
-            if isinstance(source, Stored):
-                if isinstance(self._source, Native):  # its names are the model's own
-                    target = Target(key) if key in self._names.tensors else None
-                target = target or stacked.target(self._names.renamed(key))
+            if isinstance(source, Stored) and isinstance(self._source, Native):
+                target = Target(key) if key in self._names.tensors else None  # it is not renamed
+            is_converted = bool(target and target.converter)
+            if isinstance(source, Stored) and not target:
+                target = stacked.target(self._names.renamed(key))
             if target:
-                jobs.setdefault(target.name, _Job(target)).sources[target.pattern].append(source)
+                job = jobs.setdefault(target.name, _Job(target, is_converted))
+                job.sources[target.pattern].append(source)
         if isinstance(self._source, Choice):
             layers = quantizable_layers(self._model).items()
             chosen = {f"{path}.{name}" for path, layer in layers for name in weight_names(layer)}
@@ -197,8 +200,9 @@ class Placement:
                 place = self._place(source.name, name)._replace(dtype=dtype, device=device)
                 layers.append(self._source.read(source, place))
         with _naming(name):
-            inputs, is_oriented = _joined_inputs(layers, len(job.sources)), layers[0].is_oriented
-            weights = with_like_zero_points([layer.weight for layer in layers])
+            inputs = _joined_inputs(layers, len(job.sources))
+            is_oriented = layers[0].is_oriented or job.is_transformers_converter
+            weights = joinable([layer.weight for layer in layers], len(job.sources))
             layers.clear()
             results = {}
             for each, weight in self._converted(job, weights).items():

@@ -36,7 +36,7 @@ def folder_contents(
     layers = _take_layers(model, tensors)
     tensors = remove_tied_weights_from_state_dict(tensors, model)
     if has_original_names:
-        tensors = revert_weight_conversion(model, tensors)  # type: ignore[no-untyped-call]
+        tensors = revert_weight_conversion(model, tensors)
     try:
         written = _in_common_layout(model, layers, tensors, unused, has_original_names)
     except Inexpressible:
@@ -103,7 +103,7 @@ def _matrices(
     """Return the folder's linear layers by name, and the parameter that each is part of."""
     weights: dict[str, Any] = {name: layer.weight for name, layer in layers.items()}
     try:
-        weights = revert_weight_conversion(model, weights) if renames else weights  # type: ignore[no-untyped-call]
+        weights = revert_weight_conversion(model, weights) if renames else weights
     except (NotImplementedError, ValueError) as error:  # it would cut a block, or reorder rows
         raise Inexpressible from error
     members: dict[str, dict[str, QTensor]] = defaultdict(dict)
@@ -115,14 +115,15 @@ def _matrices(
         if leaf(key) != "weight" or bool(target.converter) != is_expert:
             raise Inexpressible
         members[target.name][owner(key)] = weight
-    matrices, origins = {}, {}
+    matrices: dict[str, Layer] = {}
+    origins: dict[str, str] = {}
     for origin, parts in members.items():
         layer, module = layers[origin], _module(model, origin)
         if experts_weight_names(module):
             matrices |= _experts(layer, parts)
         else:
-            weight: Any = layer.weight.mT if has_inputs_first(module) else layer.weight
-            matrices |= dict.fromkeys(parts, layer._replace(weight=weight))
+            by_output: Any = layer.weight.mT if has_inputs_first(module) else layer.weight
+            matrices |= dict.fromkeys(parts, layer._replace(weight=by_output))
         origins |= dict.fromkeys(parts, origin)
     return matrices, origins
 

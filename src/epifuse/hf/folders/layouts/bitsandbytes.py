@@ -105,7 +105,7 @@ def write(layers: dict[str, Layer], dense: Iterable[str]) -> Written:
     weights = [layer.weight for layer in layers.values()]
     if not all(map(_is_expressible, layers.values())) or len({w.scale.dtype for w in weights}) > 1:
         raise Inexpressible
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, (weight, *_) in layers.items():
         size, absmax = _flat_blocks(weight)
         state = {
