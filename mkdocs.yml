@@ -74,6 +74,7 @@ nav:
       - reference/distributed.md
       - reference/formats.md
       - reference/quantized-matmul.md
+      - reference/checkpoints.md
       - reference/files.md
       - reference/numerics.md
       - reference/support.md
