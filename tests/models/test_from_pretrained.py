@@ -113,6 +113,30 @@ def test_a_folder_loads_exactly_and_saves_to_the_same_bits(case, tmp_path):
     assert torch.equal(again(TOKENS).logits, logits)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case", ["gptq, experts in act-order", "nvfp4, experts", "fp8 blocks, DeepSeek"]
+)
+def test_experts_are_joined_run_and_saved_on_a_gpu(case, tmp_path):
+    family, scheme = CASES[case]
+    twin = write_folder(tmp_path / "a", family, scheme, **every_expert(family))
+    model = ef.from_pretrained(tmp_path / "a", device_map="cuda")
+    assert_has_values_of(model, twin)
+    with torch.no_grad():
+        logits = model(TOKENS.cuda()).logits.cpu()
+    assert distance(logits, twin(TOKENS).logits) < (0.15 if "fp8" in case else 0.03)
+    model.save_pretrained(tmp_path / "b")
+    assert_same_bits(ef.from_pretrained(tmp_path / "b", device_map="cuda"), model)
+
+
+@pytest.mark.gpu
+def test_a_dense_folder_is_quantized_on_a_gpu(tmp_path):
+    model = random_model("mixtral").bfloat16()
+    model.save_pretrained(tmp_path)
+    ef.accelerate(model.cuda(), weights="int4")
+    assert_same_bits(ef.from_pretrained(tmp_path, weights="int4", device_map="cuda"), model)
+
+
 def test_experts_keep_a_static_scale_each(tmp_path):
     write_folder(tmp_path, "mixtral", fp8(static=True))
     tensors, experts = load_file(tmp_path / "model.safetensors"), "model.layers.0.{}.experts"
