@@ -6,7 +6,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from epifuse.bench.gemm import block_fp8, formats
+from epifuse.bench.gemm import block_fp8, formats, weight_only
 from epifuse.bench.report import Options
 from epifuse.cli.main import app
 from epifuse.runtime import disk_cache
@@ -75,7 +75,7 @@ def test_bench_says_that_it_needs_a_gpu():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "family", ["linear", "decode", "medium_m", "small_outputs", "random", "formats"]
+    "family", ["linear", "decode", "medium_m", "small_outputs", "random", "formats", "weight_only"]
 )
 def test_the_families_of_shapes(family):
     outcome = run("bench", family, "--shape", "8x256x512", "--shape", "16x256x512")
@@ -110,9 +110,9 @@ def test_the_block_fp8_check_passes_ours_and_fails_swapped_rows(monkeypatch, nam
         block_fp8.check(result.flip(-2), contest.expected)
 
 
-@pytest.mark.parametrize("name", formats.FORMAT_CASES)
+@pytest.mark.parametrize("name", [*formats.FORMAT_CASES, *weight_only.FORMAT_CASES])
 def test_the_formats_check_passes_ours_and_fails_swapped_rows(name):
-    work = formats.FORMAT_CASES[name]
+    work = (formats.FORMAT_CASES | weight_only.FORMAT_CASES)[name]
     a = work.convert_a(torch.randn(24, 512).bfloat16())
     w = work.convert_w((torch.randn(256, 512) / 512**0.5).bfloat16())
     result = work.ours(a, w)()

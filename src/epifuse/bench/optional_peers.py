@@ -96,7 +96,7 @@ def deep_gemm_adding(a: QTensor, b: QTensor, groups: int = 0) -> Callable[[], Te
 
 
 def humming(a: Tensor, w: QTensor, pdl: bool = False) -> Call | None:
-    """Humming's weight-only matmul, for MXFP4 or for int4 with group scales in `a`'s dtype.
+    """Humming's weight-only matmul, for MXFP4 or for int4, whose scales it rounds to `a`'s dtype.
 
     With `pdl` (programmatic dependent launch), consecutive launches overlap, as epifuse's do. On
     Hopper, Humming leaves that off by default.
@@ -112,7 +112,7 @@ def humming(a: Tensor, w: QTensor, pdl: bool = False) -> Call | None:
         layer = HummingLayer(n, k, weight_config, torch_dtype=a.dtype)
     # Humming's integer codes count up from -8, whereas epifuse's are in two's complement.
     codes = w.codes ^ _SIGN_BITS if w.format == "int4" else w.codes
-    scale = w.scale.view(layer.weight_scale.dtype)
+    scale = w.scale.to(a.dtype) if w.format == "int4" else w.scale.view(layer.weight_scale.dtype)
     layer.load_from_tensors({"weight": codes.view(torch.int32), "weight_scale": scale})
     layer.transform()
     # Name the kernel that Humming would choose. Otherwise it compiles the kernels for every M.

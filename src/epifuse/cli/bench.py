@@ -25,6 +25,7 @@ from epifuse.bench.gemm import (
     quantizer,
     random_shapes,
     small_outputs,
+    weight_only,
 )
 from epifuse.bench.layers import (
     backend,
@@ -52,6 +53,7 @@ FAMILIES = {
     "small_outputs": small_outputs,
     "random": random_shapes,
     "formats": formats,
+    "weight_only": weight_only,
     "block_fp8": block_fp8,
     "quantizer": quantizer,
     "training": training,

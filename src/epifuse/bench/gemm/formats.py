@@ -1,4 +1,4 @@
-"""Benchmarks of fp8, int8, 4-bit and 2:4 operands, against libraries that specialize in them."""
+"""Benchmarks of fp8, int8 and 2:4 operands, against libraries that specialize in them."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +28,7 @@ FLAGS = ("--shape",)
 Implementation = Callable[[Any, Any], Call | None]
 
 _BLOCK = 128
-_MAX_ROTATED_ROWS = 128
+_MAX_ROTATED_ROWS = 256
 # Tolerances as (rtol, atol), for sums with a standard deviation of 1. They allow for weights that
 # are dequantized to 16 bits.
 _ACCURATE = 2**-7, 2**-6
@@ -101,12 +101,8 @@ def _with_unfused_epilogue(peer: Implementation, a: Tensor, w: Tensor) -> Call |
     return lambda: epilogue(matmul())
 
 
-def _unquantized(x: Tensor) -> Tensor:
+def unquantized(x: Tensor) -> Tensor:
     return x
-
-
-def _int4(w: Tensor) -> Tensor:
-    return ef.quantize(w, "int4", _BLOCK, scale_dtype=w.dtype)
 
 
 _fp8_rows = partial(ef.quantize, format="e4m3", block=(1, -1))
@@ -115,15 +111,9 @@ _fp8_row_blocks = partial(ef.quantize, format="e4m3", block=_BLOCK)
 _fp8_tiles = partial(ef.quantize, format="e4m3", block=(_BLOCK, _BLOCK))
 
 _ROW_SHAPES = [(4096, 4096, 4096), (8192, 14336, 4096)]
-_DECODE_SHAPES = [(m, n, 8192) for n in (8192, 28672) for m in (1, 16)]
 _BLOCK_PEERS: dict[str, Implementation] = {
     "PyTorch": torch_peers.block_scaled,
     "DeepGEMM": optional_peers.deep_gemm,
-}
-_MIXED_PEERS: dict[str, Implementation] = {
-    "Humming": optional_peers.humming,
-    "Humming, PDL": partial(optional_peers.humming, pdl=True),
-    "cuBLAS": torch_peers.cublas,
 }
 FORMAT_CASES = {
     "row fp8": FormatCase(_ROW_SHAPES, _fp8_rows, _fp8_rows, {"PyTorch": torch_peers.row_scaled}),
@@ -147,13 +137,9 @@ FORMAT_CASES = {
         {name: partial(_with_unfused_epilogue, peer) for name, peer in _BLOCK_PEERS.items()},
         gated=True,
     ),
-    "int4": FormatCase([*_DECODE_SHAPES, (4096, 8192, 8192)], _unquantized, _int4, _MIXED_PEERS),
-    "MXFP4": FormatCase(
-        _DECODE_SHAPES, _unquantized, partial(ef.quantize, format="mxfp4"), _MIXED_PEERS
-    ),
     "2:4": FormatCase(
         [(8192, 8192, 8192)],
-        _unquantized,
+        unquantized,
         partial(ef.sparsify, prune=True),
         {
             "PyTorch": torch_peers.semi_structured,
