@@ -20,7 +20,7 @@ from epifuse.torch_compat import has_own_hooks
 class Activated(torch.nn.Module):
     """Base of the modules that have an activation and a precision."""
 
-    activation: Any
+    activation: Activation | None
     _fuses_activation_in_fp8 = False
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -37,8 +37,9 @@ class Activated(torch.nn.Module):
 
         An epilogue takes weights of any dtype, but PyTorch's norms need that of their input.
         """
-        is_module, dtype = isinstance(self.activation, torch.nn.Module), projections[0].dtype
-        weight = next(self.activation.parameters(), None) if is_module else None
+        activation, dtype = self.activation, projections[0].dtype
+        weights = activation.parameters() if isinstance(activation, torch.nn.Module) else iter(())
+        weight = next(weights, None)
         if weight is None:
             return function(*projections)
         return function(*[projection.to(weight.dtype) for projection in projections]).to(dtype)
@@ -115,7 +116,7 @@ class Linear(Activated):
 
     def forward(self, input: Tensor) -> Tensor:
         """Map `input`, of shape (..., in_features), to (..., out_features)."""
-        if self.precision and not self._fuses_activation_in_fp8:
+        if self.precision and self.activation is not None and not self._fuses_activation_in_fp8:
             return self._run_unfused(self.activation, fp8_linear(input, self))
         return run_layer(self._matmul, input, self.in_features, self.activation)
 

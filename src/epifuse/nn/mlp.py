@@ -34,6 +34,7 @@ _SEQUENTIAL_NAMES = ("0", "2")
 class _TwoStages(Activated):
     """Base of the MLPs: input projections, which `_hidden` combines, and an output projection."""
 
+    activation: Activation
     _precision: Precision | None = None  # a module that version 0.1.0 pickled has none of its own
 
     def __init__(
