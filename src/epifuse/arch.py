@@ -237,7 +237,7 @@ class Gpu:
         caller's limit on the SMs to use, if there is one.
         """
         architecture = self.architecture
-        in_gpcs = sum(sms * per_sm // size for sms in architecture.gpc_sm_counts)
+        in_gpcs = sum(sms // size for sms in architecture.gpc_sm_counts) * per_sm
         in_gpcs = max(in_gpcs * self.sm_count // architecture.default_sm_count, 1)
         # CTAs spread out before they share an SM, so a limit on SMs is also a limit on CTAs.
         allowed = (min(self.sm_count, max_sms) if max_sms else self.sm_count * per_sm) // size

@@ -106,6 +106,15 @@ def test_low_precision_operands(kinds, m):
     assert_all_clean(route_of(*call, EPILOGUES["bias_gelu"][0], meta(4096)))
 
 
+@pytest.mark.parametrize("kind", [("nf4", 64), ("uint4", 128, {"zero": torch.uint8})], ids=str)
+@pytest.mark.parametrize("m", [16, 4096])
+@pytest.mark.parametrize("is_backward", [False, True])
+def test_a_quantized_weight_with_a_tail(kind, m, is_backward):
+    weight = low_precision.operand(Target("hopper", "meta"), (4096, 4096), kind)
+    rights = weight if is_backward else weight.T, meta(4096, 16).T
+    assert_all_clean(route_of((meta(m, 4096), meta(m, 16)), rights, torch.add))
+
+
 @pytest.mark.parametrize(
     "kinds",
     [(low_precision.BF16,) * 2, (low_precision.BF16, "mxfp4"), low_precision.BLOCK_FP8],

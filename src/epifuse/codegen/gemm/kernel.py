@@ -32,7 +32,6 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
         headers.append('#include "sm90/producer_gather.cuh"')
     if spec.schedule.ranks:
         headers.append('#include "gemm/allreduce.cuh"')
-    by_wgmma = ((i, phase) for i, phase in enumerate(traits.phases) if not spec.reorders(i))
     definitions = [
         *scale_structs(spec, shared, params),
         producer_struct(spec, params),
@@ -43,7 +42,7 @@ def generate_gemm(spec: GemmSpec) -> KernelSource:
     (text,) = paragraphs(
         [*preamble("sm90/kernel.cuh", traits.batch_invariant), *headers],
         tables(operand.element for phase in traits.phases for operand in (phase.a, phase.b)),
-        *([mma_struct(f"Mma{index}", tiling, phase)] for index, phase in by_wgmma),
+        *([mma_struct(f"Mma{index}", tiling, phase)] for index, phase in enumerate(traits.phases)),
         _types(spec, shared),
         [params.declaration()],
         *([definition] for definition in definitions),

@@ -16,23 +16,22 @@ from epifuse.codegen.cuda_text import (
     template,
 )
 from epifuse.codegen.gemm.conv_isolation import isolating_statements, tile_columns_struct
-from epifuse.codegen.gemm.producer import operand_tile
+from epifuse.codegen.gemm.producer import operand_tile, taken_steps
 from epifuse.codegen.gemm.scales import scale_source
 from epifuse.codegen.kernel_source import ParamsStruct
 from epifuse.codegen.quant_types import element_type, part_type
 from epifuse.plan.gemm.smem import SharedLayout
 from epifuse.plan.gemm.spec import GemmSpec
-from epifuse.plan.tile.operand_specs import Phase, piece_cols
-from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, Tiling
+from epifuse.plan.tile.operand_specs import piece_cols
+from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS
 
 
 def loop_headers(spec: GemmSpec) -> list[str]:
     """Return the includes that the kernel's main loops need besides `sm90/kernel.cuh`."""
     phases = spec.traits.phases
-    small_m = [spec.reorders(index) for index, phase in enumerate(phases) if phase.dequantized]
     needed = {
-        "sm90/mainloop_mixed_input.cuh": not all(small_m),
-        "sm90/mainloop_small_m.cuh": any(small_m),
+        "sm90/mainloop_mixed_input.cuh": any(phase.dequantized for phase in phases),
+        "sm90/mainloop_small_m.cuh": any(map(spec.reorders, range(len(phases)))),
         "sm90/mainloop_promoted.cuh": any(phase.promotes for phase in phases),
         "sm90/mainloop_sparse.cuh": any(phase.b.sparse for phase in phases),
         "sm90/im2col.cuh": phases[0].a.is_im2col,
@@ -51,11 +50,13 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
     for index, phase in enumerate(phases):
         types |= _loop_types(spec, index)
         callback = "on_issued" if phase is phases[-1] else "[] {}"
+        if phase.dequantized:
+            types |= _tail_types(spec, index)
+            calls += _mixed_input_calls(spec, params, index, _sums_of(spec, sums, index), callback)
+            continue
         arguments = [f"{sums}[{index}]", "position", f"work.k[{index}]", "thread", callback]
-        parts = _scale_arguments(phase, spec.tiling)
-        arguments += [scale_source(spec, index, side, part) for side, part in parts]
-        if spec.reorders(index):
-            arguments.append("work.row_end - work.row")
+        if phase.promotes:
+            arguments += [scale_source(spec, index, side, "scale") for side in spec.tiling.sides]
         call = f"Phase{index}::run({', '.join(arguments)});"
         if spec.skips_mma_tile:
             short = call.replace(arguments[0], f"{arguments[0]}.without_last_mma_tile()", 1)
@@ -85,12 +86,45 @@ def main_loop_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct
     return [*structs, commented(comment, braced("struct MainLoop", members, ";"))]
 
 
-def _scale_arguments(phase: Phase, tiling: Tiling) -> list[tuple[str, str]]:
-    """Return the operand and part of each scale or zero point that a phase's loop takes."""
-    left, right = tiling.sides
-    if phase.dequantized:
-        return [(left, "scale"), (left, "zero")]
-    return [(left, "scale"), (right, "scale")] if phase.promotes else []
+def _mixed_input_calls(
+    spec: GemmSpec, params: ParamsStruct, index: int, sums: str, callback: str
+) -> list[str]:
+    """Return the statements that add each matmul of a mixed-input phase to `sums`.
+
+    The quantized matmuls go one by one, since each has its own scales. The tails share the steps
+    that are left, of which one section may have more than another.
+    """
+    traits, left, steps = spec.traits, spec.tiling.sides[0], f"steps{index}"
+    terms = traits.terms(traits.phases[index].sources[0])
+    quantized, has_tails = (
+        [each for each in terms if each not in traits.tails],
+        spec.has_tails(index),
+    )
+    calls = [f"{sums} = {{}};", f"StepRange {steps} = work.k[{index}];"]
+    for term, source in enumerate(quantized):
+        is_last = source == quantized[-1] and not has_tails
+        taken = steps if is_last else taken_steps(spec, params, index, source)
+        arguments = [sums, "position", taken, "thread", callback if is_last else "[] {}"]
+        arguments += [scale_source(spec, index, left, part, term) for part in ("scale", "zero")]
+        if spec.reorders(index):
+            arguments.append("work.row_end - work.row")
+        calls.append(f"Phase{index}::add({', '.join(arguments)});")
+    if has_tails:
+        arguments = [sums, "position", steps, "thread", callback, "Absent{}", "Absent{}"]
+        calls.append(f"Tails{index}::add({', '.join(arguments)});")
+    return calls
+
+
+def _tail_types(spec: GemmSpec, index: int) -> dict[str, str]:
+    """Return the alias of the loop of phase `index`'s tails, if it has any."""
+    if not spec.has_tails(index):
+        return {}
+    shape, dtype = spec.shapes[index], CUDA_TYPES[spec.traits.phases[index].dtype]
+    # A's tile keeps all its layers here, because B's tile starts after them.
+    sides = operand_tile("Tile::M", shape.a), operand_tile("Tile::N", shape.for_tail().b)
+    plain = template("Dequantizer", "Unquantized", dtype, "Absent", "Absent")
+    options = f"Mma{index}", named("Swapped", spec.tiling.swapped)
+    return {f"Tails{index}": template("MixedInputMainLoop", "Pipeline", *sides, plain, *options)}
 
 
 def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
@@ -100,17 +134,26 @@ def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
     sides = operand_tile("Tile::M", shape.a), operand_tile("Tile::N", shape.b)
     mma, stage, loop = f"Mma{index}", f"Stage{index}", f"Phase{index}"
     if quantized := phase.dequantized:
+        grids, depth = quantized.grids, spec.scaled_block_depth(index)
+        applied = [part for part in grids if not (depth and part == "scale")]
         parts = (
-            part_type(part, quantized.grids[part]) if part in quantized.grids else "Absent"
+            part_type(part, grids[part]) if part in applied else "Absent"
             for part in ("scale", "zero")
         )
         element, dequantizer = element_type(str(quantized.element)), f"Dequantizer{index}"
         types = {dequantizer: template("Dequantizer", element, CUDA_TYPES[phase.dtype], *parts)}
+        common, last = (
+            ("Pipeline", *sides, dequantizer),
+            [named("BlockDepth", depth)] if depth else [],
+        )
+        by_wgmma = template("MixedInputMainLoop", *common, mma, swapped, *last)
         if spec.reorders(index):
-            return types | {loop: template("SmallMMainLoop", "Pipeline", *sides, dequantizer)}
-        return types | {
-            loop: template("MixedInputMainLoop", "Pipeline", *sides, dequantizer, mma, swapped)
-        }
+            for_more_rows = by_wgmma if spec.reorders_half_tiles(index) else "void"
+            return types | {loop: template("SmallMMainLoop", *common, for_more_rows, *last)}
+        if phase.dequantizes_mn_major:
+            run = named("Run", 16 // quantized.bits)
+            types[f"Interleaved{index}"] = template("InterleavedAccumulator", "PhaseSums", run)
+        return types | {loop: by_wgmma}
 
     integer = phase.dtype is torch.int8
     if phase.b.sparse:
@@ -154,6 +197,13 @@ def _arranged(spec: GemmSpec, shared: SharedLayout) -> str:
 def _transposed(spec: GemmSpec, shared: SharedLayout, source: str, target: str) -> list[str]:
     """Return the statements that transpose each phase's sums from `source` into `target`."""
     return [
-        f"Transposer<Tile, {shared.transposer}>::run({source}[{index}], {target}[{index}], thread);"
+        f"Transposer<Tile, {shared.transposer}>::run("
+        f"{_sums_of(spec, source, index)}, {target}[{index}], thread);"
         for index in range(len(spec.traits.phases))
     ]
+
+
+def _sums_of(spec: GemmSpec, sums: str, index: int) -> str:
+    """Return phase `index`'s element of the array `sums`, as a type that has its rows' order."""
+    is_interleaved = spec.traits.phases[index].dequantizes_mn_major
+    return f"Interleaved{index}::of({sums}[{index}])" if is_interleaved else f"{sums}[{index}]"

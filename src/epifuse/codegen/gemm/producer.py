@@ -9,14 +9,14 @@ import ctypes
 
 from epifuse.codegen.cuda_text import CUDA_TYPES, braced, commented, paragraphs, template
 from epifuse.codegen.epilogue.struct import by_section
-from epifuse.codegen.gemm.scales import scale_copies
+from epifuse.codegen.gemm.scales import scale_copies, scale_source
 from epifuse.codegen.groups import gather_index
 from epifuse.codegen.kernel_source import Need, ParamsStruct, gathered_name, operand_name
 from epifuse.plan.epilogue.b_boxes import PositionBox
 from epifuse.plan.gemm.spec import GemmSpec
 from epifuse.plan.tile.im2col import IM2COL_WORDS
 from epifuse.plan.tile.operand_specs import POSITION_LINE_BYTES, Side
-from epifuse.plan.tile.tile_shape import LINE_BYTES
+from epifuse.plan.tile.tile_shape import LINE_BYTES, PANEL
 
 _HEAD = "DEV void {}(Pipeline::Position& position, const Tile::Work& work) const"
 
@@ -42,8 +42,10 @@ def producer_struct(spec: GemmSpec, params: ParamsStruct) -> str:
         braced(_HEAD.format("load"), dispatch),
         *([_gather(spec, params)] if spec.traits.gathers else []),
         *([_load_scales(spec, params)] if spec.traits.stages_scales else []),
+        *(_prefetches(spec, params) if spec.prefetches else []),
     ]
-    members = paragraphs(["const Params& params;"], *([text] for text in methods))
+    prefetches = f"static constexpr bool PREFETCHES = {str(bool(spec.prefetches)).lower()};"
+    members = paragraphs([prefetches, "const Params& params;"], *([text] for text in methods))
     comment = "Loads the tiles of A and B into the pipeline's stages."
     return commented(comment, braced("struct Producer", members, ";"))
 
@@ -70,9 +72,27 @@ def _section_loads(spec: GemmSpec, params: ParamsStruct, section: int) -> list[s
             boxes |= b_boxes(spec, params, section, index, a_bytes, term)
             # The last matmul takes all the steps that are left. If another section's sum is longer,
             # some of them lie past the end of K, where TMA loads zeros.
-            taken = _taken(spec, params, index, source) if source in earlier else steps
+            taken = taken_steps(spec, params, index, source) if source in earlier else steps
             lines += loading("Pipeline", taken, boxes)
     return lines
+
+
+def _prefetches(spec: GemmSpec, params: ParamsStruct) -> list[str]:
+    """Return the methods with which a warp has L2 fetch a tile's first codes and scales."""
+    methods = []
+    for section in range(len(spec.sections)):
+        boxes = b_boxes(spec, params, section, 0, offset=0)
+        call = f"prefetch_stages<Tile>({', '.join(['work', 'work.k[0]', *boxes])});"
+        head = f"DEV void prefetch{section}(const Tile::Work& work) const"
+        methods.append(braced(head, [*boxes.values(), call]))
+    k = f"work.k[0].begin * {spec.shapes[0].step}"
+    scales = [
+        f"prefetch_scales<Tile::N>({scale_source(spec, 0, 'b', part)}, {k});"
+        for part in spec.traits.phases[0].b.grids
+    ]
+    dispatch = by_section(spec, params, "prefetch{}({})".format)
+    body = [*scales, "if (!elect_lane()) return;", *dispatch]
+    return [*methods, braced("DEV void prefetch(const Tile::Work& work) const", body)]
 
 
 def _terms(spec: GemmSpec, section: int, phase: int) -> tuple[int, ...]:
@@ -112,16 +132,19 @@ def _load_scales(spec: GemmSpec, params: ParamsStruct) -> str:
         *earlier, _ = terms = spec.traits.terms(phase.sources[0])
         lines.append(f"StepRange steps{index} = work.k[{index}];")
         for term, source in enumerate(terms):
-            taken = _taken(spec, params, index, source) if source in earlier else f"steps{index}"
-            arguments = ",\n    ".join([f"position, {taken}", *scale_copies(spec, index, term)])
+            taken = (
+                taken_steps(spec, params, index, source) if source in earlier else f"steps{index}"
+            )
+            copies = [] if source in spec.traits.tails else scale_copies(spec, index, term)
+            arguments = ",\n    ".join([f"position, {taken}", *copies])
             lines.append(f"copy_scales<Pipeline>({arguments});")
     return braced(_HEAD.format("load_scales"), lines)
 
 
-def _taken(spec: GemmSpec, params: ParamsStruct, phase: int, source: int) -> str:
+def taken_steps(spec: GemmSpec, params: ParamsStruct, phase: int, source: int) -> str:
     """Return the expression that takes the steps of matmul `source` from those of its sum."""
     depth = params.extent(operand_name("a", source), Need.COLUMNS)
-    return f"steps{phase}.take_matmul<{spec.shapes[phase].step}>({depth})"
+    return f"steps{phase}.take_matmul<{spec.shape_of(phase, source).step}>({depth})"
 
 
 def loading(pipeline: str, steps: str, boxes: dict[str, str]) -> list[str]:
@@ -143,12 +166,15 @@ def a_box(
     phase, source = spec.traits.phases[index], _terms(spec, section, index)[term]
     name = f"a{index}_addend{source}" if term else f"a{index}"
     mask = spec.traits.batch_masks[source][0]
-    side, end = spec.shapes[index].a, "work.row_end"
+    shape = spec.shape_of(index, source)
+    side, end = shape.a, "work.row_end"
     if phase.a.index_dtype:
         return {name: f"const NoBox {name};"}
     if phase.a.is_im2col:
         return {name: _image_box(spec, params, name, section)}
-    kind = _box_type("Tile::M", side, phase.a.dtype.itemsize, "ACROSS", mask, 0)
+    is_tail = source in spec.traits.tails
+    depth = shape.step if is_tail else _line_depth(side, phase.a.dtype.itemsize)
+    kind = _box_type("Tile::M", side, depth, "ACROSS", mask, 0)
     if spec.traits.groups_rows:
         end = f"decltype({name})::with_whole_shares(work.row, {end})"
     has_edge = phase.a_k_major and not spec.traits.groups_rows
@@ -184,11 +210,13 @@ def b_boxes(
     sparse B has a second box for the positions of its nonzeros.
     """
     declarations, phase = {}, spec.traits.phases[phase_index]
-    shape, cols = spec.shapes[phase_index], spec.tiling.n
+    cols = spec.tiling.n
     for number, first_box in enumerate(spec.sections[section].cover.boxes):
         if first_box.phase != phase_index:
             continue
         box = first_box._replace(source=spec.traits.terms(first_box.source)[term])
+        shape, is_tail = spec.shape_of(phase_index, box.source), box.source in spec.traits.tails
+        depth = _line_depth(shape.b, (phase.a if is_tail else phase.b).dtype.itemsize)
         name, (_, mask, position_mask) = f"b{section}_{number}", spec.traits.batch_masks[box.source]
         end = params.integer(f"{name}_end", box.end - box.start)
         if term:
@@ -197,12 +225,10 @@ def b_boxes(
         if block_lines := spec.traits.block_lines[box.source]:
             box_args.append(params.integer(f"{name}_block_lines", block_lines))
         box_offset = offset + box.position * shape.b.line_bytes
-        kind = _box_type(box.width, shape.b, phase.b.dtype.itemsize, "DOWN", mask, box_offset)
-        maps = _maps(params, name, box, phase.b_k_major)
+        kind = _box_type(box.width, shape.b, depth, "DOWN", mask, box_offset)
+        maps = _maps(params, name, box, shape.b.k_major)
         if phase.b.is_im2col:
-            kind = _box_type(
-                box.width, shape.b, phase.b.dtype.itemsize, "DOWN", 0b11, box_offset, "Taps"
-            )
+            kind = _box_type(box.width, shape.b, depth, "DOWN", 0b11, box_offset, "Taps")
             fields = f"{{{', '.join((*maps, *box_args))}}}", im2col_field(params)
             declarations[name] = _declared(template("TapBox", kind), name, *fields)
         else:
@@ -213,17 +239,24 @@ def b_boxes(
                 Side(k_major=True, line_bytes=POSITION_LINE_BYTES, layers=1),
             )
             box_offset = offset + shape.b.size_bytes(cols) + box.position * side.line_bytes
-            kind = _box_type(box.width, side, 1, "DOWN", position_mask, box_offset)
+            kind = _box_type(
+                box.width, side, POSITION_LINE_BYTES, "DOWN", position_mask, box_offset
+            )
             kind = template("Twice", kind) if phase.b.bits == 16 else kind
             maps = _maps(params, name, PositionBox(box), has_edge=True)
             declarations[name] = _declared(kind, name, *maps, *box_args)
     return declarations
 
 
+def _line_depth(side: Side, element_bytes: int) -> int:
+    """Return how many of a tensor map's elements along K one layer of the tile holds."""
+    return side.line_bytes // element_bytes if side.k_major else PANEL
+
+
 def _box_type(
     extent: object,
     side: Side,
-    element_bytes: int,
+    depth: int,
     sharers: str,
     mask: int,
     offset: int,
@@ -234,7 +267,7 @@ def _box_type(
     `sharers` is the direction in which the box is multicast, "ACROSS" or "DOWN". `mask` has a bit
     for each batch axis along which the operand is not broadcast.
     """
-    layout, depth = operand_tile(extent, side._replace(layers=1)), side.line_bytes // element_bytes
+    layout = operand_tile(extent, side._replace(layers=1))
     return template("OperandBox", batch, layout, depth, f"Multicast::{sharers}", bin(mask), offset)
 
 

@@ -17,7 +17,8 @@ def scale_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) ->
     """Return the types that find the scales and zero points, in global memory and in a stage."""
     definitions = []
     for index, phase in enumerate(spec.traits.phases):
-        terms = range(len(spec.traits.terms(phase.sources[0])))
+        sources = spec.traits.terms(phase.sources[0])
+        terms = [term for term, source in enumerate(sources) if source not in spec.traits.tails]
         definitions += [
             _GridStruct(spec, params, index, side, part, term).text()
             for side in "ab"
@@ -25,29 +26,31 @@ def scale_structs(spec: GemmSpec, shared: SharedLayout, params: ParamsStruct) ->
             for term in terms
         ]
         offset, types = shared.scales, {}
-        for side, scales in spec.stage_scales[index].items():
+        for (side, part), scales in spec.stage_scales[index].items():
             counts = named("Count", scales.length), named("Granule", scales.granule)
             kind, place = f"ScalesOf::{scales.kind.upper()}", (offset, spec.stage_scale_bytes)
-            types[_staged_name(index, side)] = template("StageScales", kind, *counts, *place)
+            types[_staged_name(index, side, part)] = template("StageScales", kind, *counts, *place)
             offset += scales.size_bytes
         definitions += paragraphs(aliases(types)) if types else []
     return definitions
 
 
-def scale_source(spec: GemmSpec, phase: int, side: str, part: str) -> str:
+def scale_source(spec: GemmSpec, phase: int, side: str, part: str, term: int = 0) -> str:
     """Return the object from which a main loop reads one operand's scales or zero points."""
-    if side in spec.stage_scales[phase]:
-        return f"{_staged_name(phase, side)}{{}}"
+    if (side, part) in spec.stage_scales[phase]:
+        return f"{_staged_name(phase, side, part)}{{}}"
     has_part = part in getattr(spec.traits.phases[phase], side).grids
-    return f"{_grid_name(phase, side, part)}{{{{}}, params, work}}" if has_part else "Absent{}"
+    return (
+        f"{_grid_name(phase, side, part, term)}{{{{}}, params, work}}" if has_part else "Absent{}"
+    )
 
 
 def scale_copies(spec: GemmSpec, phase: int, term: int) -> list[str]:
     """Return the objects that copy the scales of one term of a phase's sum to the stages."""
     return [
-        template("ScaleCopy", _grid_name(phase, side, "scale", term), _staged_name(phase, side))
+        template("ScaleCopy", _grid_name(phase, side, part, term), _staged_name(phase, side, part))
         + "{{{}, params, work}}"
-        for side in spec.stage_scales[phase]
+        for side, part in spec.stage_scales[phase]
     ]
 
 
@@ -55,8 +58,8 @@ def _grid_name(phase: int, side: str, part: str, term: int = 0) -> str:
     return f"{side.upper()}{part.capitalize()}s{phase}" + (f"Term{term}" if term else "")
 
 
-def _staged_name(phase: int, side: str) -> str:
-    return f"{side.upper()}StageScales{phase}"
+def _staged_name(phase: int, side: str, part: str) -> str:
+    return f"{side.upper()}Stage{part.capitalize()}s{phase}"
 
 
 class _GridStruct:

@@ -16,6 +16,7 @@ DEV void pin(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
 template <int MmaTiles, int Cols, class T = float> struct WgmmaAccumulator {
   static constexpr int MMA_TILE_ROWS = 64, WARP_ROWS = 16, ROW_LANES = 4;
   static constexpr int MMA_TILES = MmaTiles, COLS = Cols, MMA_TILE_VALUES = Cols / 2;
+  static constexpr bool HAS_ADJACENT_ROWS = false;  // whether a lane's two rows are
   T values[MMA_TILES][MMA_TILE_VALUES];
 
   // A lane has one row in each half of its warp's 16 rows, and two columns of every eight.
@@ -48,4 +49,19 @@ template <int MmaTiles, int Cols, class T = float> struct WgmmaAccumulator {
 #pragma unroll
       for (int index = 0; index < MMA_TILE_VALUES; ++index) ::pin(values[mma_tile][index]);
   }
+};
+
+// The same registers as `Sums`, for a left operand whose rows reach the MMA in another order. Each
+// `Run` adjacent rows go to the same lane of `Run / 2` warps, two rows to each.
+template <class Sums, int Run> struct InterleavedAccumulator : Sums {
+  static constexpr bool HAS_ADJACENT_ROWS = true;
+
+  static DEV auto& of(Sums& sums) { return static_cast<InterleavedAccumulator&>(sums); }
+  static DEV auto& of(const Sums& sums) { return static_cast<const InterleavedAccumulator&>(sums); }
+
+  template <class Thread> static DEV int first_row(Thread thread) {
+    const int warp = thread.warp_in_group(), warps = Run / 2;
+    return (warp / warps * 8 + thread.lane / Sums::ROW_LANES) * Run + warp % warps * 2;
+  }
+  static DEV int down(int index) { return index / 2 * Sums::MMA_TILE_ROWS + index % 2; }
 };

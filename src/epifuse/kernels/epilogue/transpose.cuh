@@ -46,12 +46,16 @@ template <class Tile, u32 Offset> struct Transposer {
   template <class Sums>
   static DEV void write(const Sums& sums, int receiver, int row, int col, Thread thread) {
     const int to = SENDERS > 1 ? receiver : thread.consumer(), from = thread.consumer() % SENDERS;
-    const int warp_col = thread.warp_in_group() * Sums::WARP_ROWS;
+    const float* values = sums.values[col / COLS] + (receiver * Tile::CONSUMER_ROWS + row) / 2;
 #pragma unroll
     for (int i = 0; i < ROWS / 2; ++i)
-      if (row + 2 * i < Tile::CONSUMER_ROWS)
-        at(to, from, Sums::col(thread.lane, i), warp_col + Sums::row(thread.lane, Sums::half(i))) =
-            sums.values[col / COLS][(receiver * Tile::CONSUMER_ROWS + row) / 2 + i];
+      if (row + 2 * i < Tile::CONSUMER_ROWS) {
+        float& target = at(to, from, Sums::col(thread.lane, i),
+                           Sums::first_row(thread) + Sums::down(Sums::half(i)));
+        if constexpr (!Sums::HAS_ADJACENT_ROWS) target = values[i];
+        else if (!Sums::half(i))
+          reinterpret_cast<Pair<float>&>(target) = {values[i], values[i + 2]};
+      }
   }
 
   // Reads the warp's rows of one sender's patch, if the patch has any of them.

@@ -1,6 +1,6 @@
 // Dequantizes low-precision codes to 16-bit floats in registers, two at a time. The mixed-input and
 // small-M main loops use it, as does the standalone dequantize kernel. The two `codes` are either
-// the lowest bits of a word whose other bits are zero, or two nibbles that lie `Apart`.
+// the lowest bits of a word whose other bits are zero, or two nibbles that lie `Apart` or `InByte`.
 //
 // Each code format derives from `Element`, and describes its conversion to the 16-bit type T:
 // - `pair<T>(codes)` gives both values plus `EXCESS<T>`, exactly. It is valid only if `FITS<T>`.
@@ -61,6 +61,20 @@ struct Apart {
   int index;
 };
 
+// The two 4-bit codes in the byte at `index` of a word. A copy of that byte in each half of a word
+// positions both, with the second code 4 bits higher than the first.
+struct InByte {
+  static constexpr u32 MASK = 0x00F0000F, ONES = 0x00100001;
+  u32 word, index;
+
+  // `__byte_perm` would mask the selector each time.
+  DEV u32 in_both_halves() const {
+    u32 copies;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(copies) : "r"(word), "r"(index * 0x1111));
+    return copies;
+  }
+};
+
 // The defaults of a format whose codes have `Bits` bits.
 template <int Bits> struct Element {
   static constexpr int BITS = Bits;
@@ -68,6 +82,7 @@ template <int Bits> struct Element {
   template <class T> static constexpr int EXCESS = 0;
   template <class T> static constexpr int SUBNORMAL_EXPONENT = 0;
   static constexpr int SUBNORMAL_EXCESS = 0;
+  static constexpr bool TAKES_BYTES = false;  // whether it has faster forms for `InByte` codes
 
   // Moves one code to that `bit` of each half of a word. The other bits are left for the caller to
   // mask.
@@ -79,8 +94,8 @@ template <int Bits> struct Element {
     const int up = bit - 4 * codes.index;
     return up < 0 ? codes.word >> -up : codes.word << up;
   }
-  // How many bits higher than usual `subnormal_pair` leaves these codes.
-  template <class Codes> static DEV int subnormal_shift(Codes) { return 0; }
+  // How many bits higher than usual `subnormal_pair` leaves the code in that half of the word.
+  template <class Codes> static DEV int subnormal_shift(Codes, int) { return 0; }
 };
 
 // int4 if `Signed`, and otherwise uint4. `pair` writes the code into the mantissa of `MAGIC`.
@@ -89,13 +104,26 @@ template <bool Signed> struct Nibble : Element<4> {
   template <class T>
   static constexpr int SUBNORMAL_EXPONENT = Halves<T>::BIAS - 1 + Halves<T>::MANTISSA_BITS;
   static constexpr int SUBNORMAL_EXCESS = 8 * Signed;
+  static constexpr bool TAKES_BYTES = true;
 
   // Subnormals continue evenly into the lowest normal exponent, so an upper nibble needs no shift.
   using Element::subnormal_shift;
-  static DEV int subnormal_shift(Apart codes) { return codes.index % 2 * 4; }
+  static DEV int subnormal_shift(Apart codes, int) { return codes.index % 2 * 4; }
+  static DEV int subnormal_shift(InByte, int half) { return 4 * half; }
 
+  template <class T> static DEV u32 subnormal_pair(InByte codes) {
+    return masked(codes.in_both_halves(), InByte::MASK, SUBNORMAL_EXCESS * InByte::ONES);
+  }
+  // fp16's mantissa has room for the upper nibble where it is. The result is the codes less `zero`.
+  static DEV u32 centered_f16_pair(InByte codes, float zero) {
+    using Math = Halves<f16>;
+    const u32 flips = Math::MAGIC + SUBNORMAL_EXCESS * InByte::ONES;
+    const float excess = zero + SUBNORMAL_EXCESS;
+    return Math::multiply_add(masked(codes.in_both_halves(), InByte::MASK, flips),
+                              Math::of(1, 1 / 16.0f), Math::of(-1024 - excess, -64 - excess));
+  }
   template <class T, class Codes> static DEV u32 subnormal_pair(Codes codes) {
-    const int bit = subnormal_shift(codes);
+    const int bit = subnormal_shift(codes, 0);
     return masked(spread(codes, bit), 0xF * BOTH_HALVES << bit,
                   SUBNORMAL_EXCESS * BOTH_HALVES << bit);
   }
@@ -111,6 +139,12 @@ struct SignedByte : Element<8> {
     return Halves<T>::subtract(masked(spread(codes), 0x7F * BOTH_HALVES, Halves<T>::MAGIC),
                                masked(spread(codes), 0x80 * BOTH_HALVES, Halves<T>::MAGIC));
   }
+};
+
+// Two bf16 or fp16 values that are not quantized, such as a LoRA factor's beside a quantized
+// weight.
+struct Unquantized : Element<16> {
+  template <class T> static DEV u32 pair(u32 codes) { return codes; }
 };
 
 // An fp4 or fp6 format. Its bits move to the same fields of the 16-bit type, which works for
@@ -197,23 +231,34 @@ template <class Format, class T, class Scale, class Zero> struct Dequantizer {
   // absorbs the exponent of `subnormal_pair`. To keep that factor finite, the values are "shrunk":
   // multiplied by 2^-SHRINK_EXPONENT. `grow` scales the sums back afterwards, and nothing above
   // 2^-126 is lost.
+  // An integer's conversion is one instruction even if it has no such scale, and shrinks by less.
+  static constexpr bool ABSORBS_SCALE = SCALED && SCALE_FITS;
   static constexpr int SUBNORMAL_EXPONENT = Format::template SUBNORMAL_EXPONENT<T>,
-                       SHRINK_EXPONENT = 14;
-  static constexpr bool SHRINKS =
-      same_type<T, bf16> && SUBNORMAL_EXPONENT && SCALED && IN_HALVES && SCALE_FITS;
+                       SHRINK_EXPONENT = ABSORBS_SCALE ? 14 : 6;
+  static constexpr bool SHRINKS = same_type<T, bf16> && SUBNORMAL_EXPONENT && IN_HALVES &&
+                                  (ABSORBS_SCALE || Format::TAKES_BYTES);
   // Shrinking is exact for scales in the 64 binades below 2^END_EXPONENT, which include every e4m3
   // scale. A main loop that meets any other scale grows its sums, and goes on without shrinking.
   static constexpr int END_EXPONENT = 128 - SUBNORMAL_EXPONENT + SHRINK_EXPONENT;
-  static constexpr bool CHECKS_SCALES = SHRINKS && !same_type<Scale, e4m3>;
+  static constexpr bool CHECKS_SCALES = SHRINKS && ABSORBS_SCALE && !same_type<Scale, e4m3>;
+  // Whether `pair` takes `InByte` codes.
+  template <bool Shrunk>
+  static constexpr bool TAKES_WORDS =
+      Format::TAKES_BYTES && (Shrunk || (IN_HALVES && same_type<T, f16>));
 
   const Format element{};
 
-  // Undoes the shrinking in the accumulator. It does nothing unless `SHRINKS`.
+  // `shrink` prepares an accumulator for shrunk values, and `grow` undoes that.
+  template <class Sums> static DEV void shrink(Sums& sums) {
+    multiply_sums(sums, 1.0f / (1 << SHRINK_EXPONENT));
+  }
   template <class Sums> static DEV void grow(Sums& sums) {
+    multiply_sums(sums, 1 << SHRINK_EXPONENT);
+  }
+  template <class Sums> static DEV void multiply_sums(Sums& sums, float factor) {
 #pragma unroll
-    for (int i = 0; i < SHRINKS * Sums::MMA_TILES * Sums::MMA_TILE_VALUES; ++i)
-      sums.values[i / Sums::MMA_TILE_VALUES][i % Sums::MMA_TILE_VALUES] *=
-          float(1 << SHRINK_EXPONENT);
+    for (int i = 0; i < Sums::MMA_TILES * Sums::MMA_TILE_VALUES; ++i)
+      sums.values[i / Sums::MMA_TILE_VALUES][i % Sums::MMA_TILE_VALUES] *= factor;
   }
 
   // Whether shrinking is exact for all the scales that this lane of a `ScaleStream` holds. Counted
@@ -230,43 +275,55 @@ template <class Format, class T, class Scale, class Zero> struct Dequantizer {
     return !(offsets & 0xC0 * ONES & ~0u >> (32 - USED_BITS));
   }
 
-  // `scale * weight * 2^exponent`, as bf16 in both halves of a word.
-  static DEV u32 times_power_of_two(Scale scale, int exponent, float weight = 1) {
-    if constexpr (same_type<Scale, e8m0> && !Format::SUBNORMAL_EXCESS) {
-      return (scale.bits + exponent) * (BOTH_HALVES << 7);
+  // `scale * weight * 2^exponent` as bf16, with an exponent for each half of the word.
+  template <class Factor>
+  static DEV u32 times_powers_of_two(Factor scale, int low, int high, float weight = 1) {
+    if constexpr (same_type<Factor, e8m0> && !Format::SUBNORMAL_EXCESS) {
+      return scale.bits * (BOTH_HALVES << 7) + (low << 7) + (high << 23);
     } else {
-      const float product = value_or(scale, 1) * (weight * __uint_as_float(127 + exponent << 23));
-      return Math::of(product, product);
+      const auto product = [&](int exponent) {
+        return value_or(scale, 1) * (weight * __uint_as_float(127 + exponent << 23));
+      };
+      return Math::of(product(low), product(high));
     }
   }
 
+  // Multiplies two values by the scale, in two terms if T does not hold it.
+  static DEV u32 scaled(u32 values, float scale) {
+    const u32 high = Math::of(scale, scale);
+    if constexpr (SCALE_FITS) return SCALED ? Math::multiply(values, high) : values;
+    const float low = scale - widen(bit_cast<Pair<T>>(high).first);
+    return Math::multiply_add(values, high, Math::multiply(values, Math::of(low, low)));
+  }
+
   // Dequantizes two codes that share a scale and a zero point. `Shrunk` selects the shrunk form.
-  template <bool Shrunk, class Codes>
-  DEV u32 pair(Codes codes, Scale stored_scale, Zero stored_zero) const {
+  // The scale is ignored unless `SCALED`.
+  template <bool Shrunk, class Codes, class StoredScale>
+  DEV u32 pair(Codes codes, StoredScale any_scale, Zero stored_zero) const {
+    Scale stored_scale;
+    if constexpr (SCALED) stored_scale = any_scale;
     const float scale = value_or(stored_scale, 1), zero = value_or(stored_zero, 0);
     if constexpr (Shrunk) {
       const u32 values = Format::template subnormal_pair<T>(codes);
-      const int exponent = SUBNORMAL_EXPONENT - SHRINK_EXPONENT - Format::subnormal_shift(codes);
-      if constexpr (HAS_ZERO_POINT) {
+      const int low = SUBNORMAL_EXPONENT - SHRINK_EXPONENT - Format::subnormal_shift(codes, 0),
+                high = SUBNORMAL_EXPONENT - SHRINK_EXPONENT - Format::subnormal_shift(codes, 1);
+      if constexpr (HAS_ZERO_POINT || !ABSORBS_SCALE) {
         const float excess = (zero + Format::SUBNORMAL_EXCESS) * (-1.0f / (1 << SHRINK_EXPONENT));
-        return Math::multiply(
-            Math::multiply_add(values, Math::power_of_two(exponent), Math::of(excess, excess)),
-            Math::of(scale, scale));
+        const u32 factor = times_powers_of_two(Absent{}, low, high);
+        return scaled(Math::multiply_add(values, factor, Math::of(excess, excess)), scale);
       }
-      const u32 factor = times_power_of_two(stored_scale, exponent);
+      const u32 factor = times_powers_of_two(stored_scale, low, high);
       if constexpr (!Format::SUBNORMAL_EXCESS) return Math::multiply(values, factor);
-      const u32 excess =
-          times_power_of_two(stored_scale, -SHRINK_EXPONENT, -Format::SUBNORMAL_EXCESS);
+      const u32 excess = times_powers_of_two(stored_scale, -SHRINK_EXPONENT, -SHRINK_EXPONENT,
+                                             -Format::SUBNORMAL_EXCESS);
       return Math::multiply_add(values, factor, excess);
+    } else if constexpr (same_type<Codes, InByte>) {
+      return scaled(Format::centered_f16_pair(codes, zero), scale);
     } else if constexpr (IN_HALVES) {
       u32 values = Format::template pair<T>(codes);
       if constexpr (HAS_ZERO_POINT || EXCESS)
         values = Math::subtract(values, Math::of(zero + EXCESS, zero + EXCESS));
-      const u32 scale_high = Math::of(scale, scale);
-      if constexpr (SCALE_FITS) return SCALED ? Math::multiply(values, scale_high) : values;
-      const float scale_low = scale - widen(bit_cast<Pair<T>>(scale_high).first);
-      return Math::multiply_add(values, scale_high,
-                                Math::multiply(values, Math::of(scale_low, scale_low)));
+      return scaled(values, scale);
     } else {
       const Pair<float> values = floats_of(element, codes);
       return Math::of((values.first - zero) * scale, (values.second - zero) * scale);

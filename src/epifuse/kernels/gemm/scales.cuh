@@ -44,6 +44,16 @@ template <int Bytes> DEV u32 load_scales(u64 address) {
   return word;
 }
 
+// Has L2 fetch the scales of a tile's `Rows` rows, from element `k` on. A whole warp calls it.
+template <int Rows, class Grid> DEV void prefetch_scales(const Grid& grid, u32 k) {
+  const u32 block = min(Grid::block(k), grid.blocks() - 1);
+  const i64 offset = Grid::offset(grid.stride(), block) * sizeof(typename Grid::Type);
+#pragma unroll 1
+  for (int row = threadIdx.x % WARP_THREADS; row < Rows; row += WARP_THREADS)
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(grid.row(row)) + offset));
+}
+
 // Prefetches the scales that a thread's `Count` rows need in each step of `Step` elements along K.
 // `Grid` is a generated `BlockGrid`, which finds a row by its position in the tile, and whose
 // `VECTOR_WIDTH` says how many scales one load may take.
@@ -68,18 +78,16 @@ template <class Grid, int Step, int Count, int Lanes = 4> struct ScaleStream {
           words[row][block / VECTOR_WIDTH])[block % VECTOR_WIDTH];
     }
 
-    // The scale for a `k` that differs between lanes. Registers cannot be indexed at run time, so
-    // byte permutes select it.
-    DEV T at_any(int row, u32 k) const {
-      if constexpr (BLOCKS == 1) return at(row, 0);
-      const u32 block = k / (Step / BLOCKS),
-                byte = block / VECTOR_WIDTH * 4 + block % VECTOR_WIDTH * sizeof(T);
-      const auto among_two = [&](int first) {
-        return __byte_perm(words[row][first % WORDS], words[row][(first + 1) % WORDS],
-                           byte % 8 * 0x1111 + 0x3210);
-      };
-      static_assert(WORDS <= 4);
-      return bit_cast<T>(WORDS <= 2 || byte < 8 ? among_two(0) : among_two(2));
+    // The scale of element `k + lane_k`, where only `lane_k` differs between lanes. It is under 64,
+    // and `k` is a multiple of 64. Registers cannot be indexed at run time, so a shift selects it.
+    DEV T within(int row, int k, u32 lane_k) const {
+      constexpr int CHOICES = 64 * BLOCKS / Step;
+      if constexpr (CHOICES <= 1) return at(row, k);
+      static_assert(CHOICES <= VECTOR_WIDTH);
+      const int first = k * BLOCKS / Step;
+      const u32 block = first % VECTOR_WIDTH + lane_k / (Step / BLOCKS);
+      return bit_cast<Array<T, 4 / sizeof(T)>>(words[row][first / VECTOR_WIDTH] >>
+                                               block * 8 * sizeof(T))[0];
     }
   };
 
@@ -169,7 +177,7 @@ template <int Step, int Count, int Lanes> struct ScaleStream<Absent, Step, Count
 
   struct Words {
     DEV Absent at(int, int) const { return {}; }
-    DEV Absent at_any(int, u32) const { return {}; }
+    DEV Absent within(int, int, u32) const { return {}; }
   };
   ScaleStream() = default;
   template <class Position> DEV ScaleStream(const Absent&, int, int, Position) {}
@@ -183,3 +191,15 @@ template <int Step, int Count, int Lanes> struct ScaleStream<Absent, Step, Count
 // A scale or a zero point as a float, or `neutral` if the operand has none.
 template <class T> DEV float value_or(T value, float) { return cast<float>(value); }
 DEV float value_or(Absent, float neutral) { return neutral; }
+
+// Adds a block's `unscaled` sums to `sums`. `scale_of(i)` is the scale of the thread's ith row.
+template <class Sums, class ScaleOf>
+DEV void add_scaled(Sums& sums, const Sums& unscaled, ScaleOf scale_of) {
+#pragma unroll
+  for (int mma_tile = 0; mma_tile < Sums::MMA_TILES; ++mma_tile)
+#pragma unroll
+    for (int i = 0; i < Sums::MMA_TILE_VALUES; ++i) {
+      float& sum = sums.values[mma_tile][i];
+      sum = fmaf(unscaled.values[mma_tile][i], scale_of(2 * mma_tile + Sums::half(i)), sum);
+    }
+}

@@ -8,6 +8,7 @@
 #include "gemm/scales.cuh"
 
 constexpr int SCALED_STEP = 128;  // the elements along K that a stage's scales cover
+constexpr int MN_MAJOR_STEP = 64;
 // Scales are ordered and read by spans of this many rows or columns of an accumulator.
 constexpr int SCALE_SPAN = 16;
 
@@ -48,24 +49,29 @@ enum class ScalesOf {
   ROWS,      // each row of the accumulator
   COLUMNS,   // each column of the accumulator
   GRANULES,  // each run of rows or of columns that share a scale, and that is whole spans
+  // Each k of a step, for each such run. The operand's codes are packed along its rows, and a step
+  // is `MN_MAJOR_STEP` long.
+  DEPTHS,
 };
 
 // One operand's `Count` scales in each stage, `Granule` rows or columns apart. Those of the first
 // stage are at `Offset`, and those of the next are `Pitch` bytes further.
 template <ScalesOf Kind, int Count, int Granule, u32 Offset, u32 Pitch> struct StageScales {
-  static constexpr int COUNT = Count, VECTOR_WIDTH = Kind == ScalesOf::GRANULES ? 1 : 4;
+  static constexpr ScalesOf KIND = Kind;
+  static constexpr int COUNT = Count, GRANULE = Granule;
+  static constexpr int VECTOR_WIDTH = Kind == ScalesOf::GRANULES ? 1 : 4;
 
   static DEV u32 address(u32 slot, u32 index) {
     return shared_address(Offset + slot * Pitch) + index * sizeof(float);
   }
 
-  // The row or column whose scale is at `index`. Within a span, the scales of a consumer's lane are
-  // adjacent.
+  // The row or column whose scale is at `index`. With `DEPTHS` it is the k, plus a step's length
+  // for each granule. Within a span, the scales of a consumer's lane are adjacent.
   static DEV u32 position(u32 index) {
     const u32 within = index % SCALE_SPAN, span = index - within;
     if (Kind == ScalesOf::ROWS) return span + within % 2 * 8 + within / 2;
-    if (Kind == ScalesOf::COLUMNS) return span + within / 2 % 2 * 8 + within / 4 * 2 + within % 2;
-    return index * Granule;
+    if (Kind == ScalesOf::GRANULES) return index * Granule;
+    return span + within / 2 % 2 * 8 + within / 4 * 2 + within % 2;
   }
 };
 
@@ -88,6 +94,7 @@ template <class Grid, class Target> struct ScaleCopy {
   // Past the end of K the operands are zero, so the last block's scales will do. The pins and the
   // ordering keep the compilers from holding every row's address, for which there is no room.
   DEV void fetch(u32 step) {
+    if constexpr (Target::KIND == ScalesOf::DEPTHS) return fetch_depths(step);
     const u32 block = min(Grid::block(step * SCALED_STEP), grid.blocks() - 1);
     u64 offset = Grid::offset(grid.stride(), block) * sizeof(T);
     u32 first = Target::position(index(0));
@@ -101,6 +108,24 @@ template <class Grid, class Target> struct ScaleCopy {
         words[vector][i] = load_scales<sizeof(T)>(__cvta_generic_to_global(row) + offset);
         keep_order();
       }
+  }
+
+  // Each of the thread's vectors is one granule's scales, at the same four k.
+  DEV void fetch_depths(u32 step) {
+    static_assert(Target::KIND != ScalesOf::DEPTHS || HOLDERS * WIDTH == MN_MAJOR_STEP);
+    u32 first = step * MN_MAJOR_STEP + Target::position(index(0));
+    pin(first);
+#pragma unroll
+    for (int vector = 0; vector < VECTORS; ++vector) {
+      const u64 row = __cvta_generic_to_global(grid.row(vector * Target::GRANULE));
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i) {
+        const u32 block = min(Grid::block(first + Target::position(i)), grid.blocks() - 1);
+        words[vector][i] =
+            load_scales<sizeof(T)>(row + Grid::offset(grid.stride(), block) * sizeof(T));
+        keep_order();
+      }
+    }
   }
 
   DEV void store(u32 slot) const {

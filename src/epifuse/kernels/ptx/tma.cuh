@@ -74,6 +74,11 @@ DEV void tma_multicast(const Box<Axes>& box, u32 offset, Barrier full, u16 ctas,
   }
 }
 
+// Has L2 fetch a box.
+template <int Axes> DEV void tma_prefetch(const Box<Axes>& box) {
+  TMA("cp.async.bulk.prefetch.tensor", ".L2.global ", "");
+}
+
 // A position in a batch of images: x, y, and the image's index.
 struct Pixel {
   int across, down, image;

@@ -107,6 +107,8 @@ struct B2bPipelines {
 // Loads stages in the order of their use, so that no pipeline waits for a stage that only a later
 // load would free. The generated `Boxes` has a load function for each operand.
 template <class Tile, class Pipelines, class Shape, class Boxes> struct B2bProducer : Boxes {
+  static constexpr bool PREFETCHES = false;
+
   DEV void load(typename Pipelines::Position& position, const typename Tile::Work& work) const {
     const bool loads_weights = Pipelines::First::needs_loading(position.first);
     auto first_work = work;

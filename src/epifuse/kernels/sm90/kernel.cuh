@@ -68,6 +68,13 @@ DEV void supply_scales(Scheduler scheduler, const Producer& producer) {
   while (scheduler.template next<Role::CONSUMER>(work)) producer.load_scales(position, work);
 }
 
+// A spare warp has L2 fetch the start of the first tile, without waiting for the previous kernel.
+template <class Tile, class Scheduler, class Producer>
+DEV void prefetch(Scheduler scheduler, const Producer& producer) {
+  typename Tile::Work work;
+  if (scheduler.template next<Role::CONSUMER>(work)) producer.prefetch(work);
+}
+
 // A consumer's loop: for each tile, the main loop, the split-K reduction, and then the epilogue.
 template <class Tile, class Pipeline, class PingPongBarrier, class Scheduler, class MainLoop,
           class SplitK, class Epilogue>
@@ -161,6 +168,8 @@ DEV void run_gemm(const Params& params, Scheduler scheduler, SplitK split_k,
       if constexpr (Tile::SCALE_WARPS) supply_scales<Tile, Pipeline>(scheduler, producer);
     } else if (warp == 1) {
       scheduler.run_own_warp();
+    } else if (warp == 2) {
+      if constexpr (Producer::PREFETCHES) prefetch<Tile>(scheduler, producer);
     }
   } else {
     if constexpr (ConsumerRegisters) grow_registers<ConsumerRegisters>();

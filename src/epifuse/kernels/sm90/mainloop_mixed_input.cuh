@@ -3,145 +3,122 @@
 // takes its left operand.
 #pragma once
 
-#include "gemm/dequantize.cuh"
+#include "sm90/code_readers.cuh"
 #include "sm90/mainloop_wgmma.cuh"
 
-// Reads a thread's pairs of `Bits`-bit codes from a tile in shared memory. The tile's lines are
-// swizzled, except with 6-bit codes, whose line length TMA cannot swizzle.
-template <class Layout, int Bits> struct CodeReader {
-  static constexpr u32 LINE_BYTES = Layout::LINE_BYTES;
-  const u32 lane_in_row, start;
+// The sums of one block of K, if a block's scales multiply its sums instead of its codes. That is
+// exact for scales of any type, and takes fewer instructions if the other operand has few rows.
+template <class Sums> struct BlockSums {
+  Sums unscaled{};
+  float scales[2 * Sums::MMA_TILES] = {};
 
-  DEV CodeReader(u32 row, u32 lane)
-      : lane_in_row(lane % 4),
-        start(row * LINE_BYTES + lane_in_row * Bits / 4 +
-              (Bits == 6 ? 0 : row * LINE_BYTES / 128 % (LINE_BYTES / 16) * 16)) {}
-
-  // The pair `down` rows below the thread's first row, at `k`. Both are multiples of 8, the period
-  // of the swizzle.
-  DEV u32 pair(u32 tile, u32 down, u32 k) const {
-    const u32 along = k * Bits / 8, first = shared_address(tile) + start;
-    if constexpr (Bits == 6) {
-      const u32 low = first + down * LINE_BYTES + along;
-      return (load<8>(low) | load<8>(low + 1) << 8) >> lane_in_row % 2 * 4 & 0xFFF;
-    } else {
-      return load<2 * Bits>((first ^ along / 16 * 16) + down * LINE_BYTES + along % 16);
-    }
-  }
-
-  // Loads by address, because the compiler would otherwise add the base of shared memory to every
-  // offset.
-  template <int LoadedBits> static DEV u32 load(u32 address) {
-    u32 bits;
-    asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(bits) : "r"(address), "n"(LoadedBits) : "memory");
-    return bits;
+  // Adds the block to `sums`, once its wgmma instructions are done.
+  DEV void add_to(Sums& sums) {
+    wgmma_wait<0>();
+    unscaled.pin();
+    add_scaled(sums, unscaled, [&](int row) { return scales[row]; });
+    sums.pin();
   }
 };
 
 // `A` and `B` are `OperandTile`s, and `Dequant` is a `Dequantizer`. The quantized operand is B if
-// the operands are `Swapped`, and otherwise A.
-template <class Pipeline, class A, class B, class Dequant, class Mma, bool Swapped>
+// the operands are `Swapped`, and otherwise A. If `BlockDepth` is not 0, `Dequant` leaves the
+// scales out, and they multiply the sums of each `BlockDepth` elements along K.
+template <class Pipeline, class A, class B, class Dequant, class Mma, bool Swapped,
+          int BlockDepth = 0>
 struct MixedInputMainLoop {
   using Quantized = Conditional<Swapped, B, A>;
   using Wide = Conditional<Swapped, A, B>;
-  static constexpr int PART_K = 16, STEP = 64 * Wide::LAYERS;
 
-  // The register operands of one committed group of wgmma instructions, which runs while the next
-  // group is dequantized. Each instruction takes four pairs: those of two rows, and then those of
-  // the same rows further along K. `row` and `k` give the position of word `i`.
-  template <int MmaTiles> struct Group {
-    static constexpr int PARTS = MmaTiles == 1 && Wide::LAYERS > 1 ? 4 : 2,
-                         COUNT = STEP / PART_K / PARTS;
-    static constexpr int WORDS = PARTS * MmaTiles * 4;
-    u32 words[WORDS];
+  template <class Sums, bool Shrunk, class Scales, class Zeros>
+  using Reader = Conditional<Quantized::ORDER == Major::K,
+                             KMajorReader<Quantized, Sums, Dequant, Shrunk, Scales, Zeros>,
+                             MnMajorReader<Quantized, Sums, Dequant, Scales, Zeros>>;
 
-    static DEV int row(int i) { return i / 4 % MmaTiles * 2 + i % 2; }
-    static DEV int k(int group, int i) {
-      return (group * PARTS + i / 4 / MmaTiles) * PART_K + i / 2 % 2 * 8;
-    }
-  };
-
+  // Adds the products of the `steps`, of which there may be none, to `sums`.
   template <class Sums, class Thread, class Callback, class Scales, class Zeros>
-  static DEV void run(Sums& sums, typename Pipeline::Position& position, StepRange steps,
+  static DEV void add(Sums& sums, typename Pipeline::Position& position, StepRange steps,
                       Thread thread, Callback on_issued, const Scales& scales, const Zeros& zeros) {
-    sums = {};
-    steps.begin =
-        accumulate<Dequant::SHRINKS>(sums, position, steps, thread, on_issued, scales, zeros);
-    Dequant::grow(sums);
-    if constexpr (Dequant::CHECKS_SCALES)
+    constexpr bool SHRUNK = Dequant::SHRINKS && Quantized::ORDER == Major::K;
+    if constexpr (SHRUNK) Dequant::shrink(sums);
+    steps.begin = accumulate<SHRUNK>(sums, position, steps, thread, on_issued, scales, zeros);
+    if constexpr (SHRUNK) Dequant::grow(sums);
+    if constexpr (SHRUNK && Dequant::CHECKS_SCALES)
       if (steps.count() > 0)
         accumulate<false>(sums, position, steps, thread, on_issued, scales, zeros);
   }
 
   // Runs the steps, and returns the step at which it stopped. That is the end, unless the values
-  // are `Shrunk` (see `Dequantizer`) and a scale comes up that does not allow it.
+  // are `Shrunk` (see `Dequantizer`) and a scale comes up that does not allow it. Each group of
+  // wgmma instructions runs while the next group is dequantized.
   template <bool Shrunk, class Sums, class Thread, class Callback, class Scales, class Zeros>
   static DEV int accumulate(Sums& sums, typename Pipeline::Position& position, StepRange steps,
                             Thread thread, Callback on_issued, const Scales& scales,
                             const Zeros& zeros) {
-    using Words = Group<Sums::MMA_TILES>;
     const int first = Sums::first_row(thread) + (Swapped ? thread.b_start() : thread.a_start());
-    const auto row = [&](int index) { return first + Sums::down(index); };
-    ScaleStream<Scales, STEP, 2 * Sums::MMA_TILES> scale_stream(scales, steps.begin, thread.lane,
-                                                                row);
-    ScaleStream<Zeros, STEP, 2 * Sums::MMA_TILES> zero_stream(zeros, steps.begin, thread.lane, row);
-    const CodeReader<Quantized, Dequant::BITS> reader(first, thread.lane);
-    const Dequant dequantizer{};
+    Reader<Sums, Shrunk, Scales, Zeros> reader(scales, zeros, steps.begin, first, thread.lane);
+    constexpr int STEP = decltype(reader)::STEP;
+    constexpr int PARTS = STEP == PART_K ? 1 : Sums::MMA_TILES == 1 && STEP > 64 ? 4 : 2;
+    using Words = Fragments<Sums::MMA_TILES, PARTS>;
+    constexpr int GROUPS = STEP / Words::DEPTH;
+    BlockSums<Sums> block;
+    Sums& target = BlockDepth ? block.unscaled : sums;
     u32 previous = 0;
     int step = steps.begin;
-    sums.pin();
+    target.pin();
 
 #pragma unroll 1
     for (; step < steps.end; ++step, position.advance()) {
       // The warps of a warpgroup must issue the same wgmma instructions, so they decide together.
       if constexpr (Shrunk && Dequant::CHECKS_SCALES)
-        if (scale_stream.is_refilled(step) &&
-            any_in_warpgroup(thread.consumer(), !Dequant::can_shrink(scale_stream)))
+        if (reader.scale_stream.is_refilled(step) &&
+            any_in_warpgroup(thread.consumer(), !Dequant::can_shrink(reader.scale_stream)))
           break;
-      const u32 stage = Pipeline::offset(position.slot);
+      const u32 stage = Pipeline::offset(position.slot), tile = stage + Swapped * A::BYTES;
       const u64 wide = Swapped ? A::descriptor(stage) + A::distance(thread.a_start(), 0)
                                : B::descriptor(stage + A::BYTES);
-      const auto read = [&](int group) {
-        Words codes;
-#pragma unroll
-        for (int i = 0; i < Words::WORDS; ++i)
-          codes.words[i] = reader.pair(stage + Swapped * A::BYTES, Sums::down(Words::row(i)),
-                                       Words::k(group, i));
-        return codes;
-      };
-      const auto scale = scale_stream.for_step(step);
-      const auto zero = zero_stream.for_step(step);
-      // A proxy fence waits for loads in flight, so the streams fetch after it.
+      const auto step_scales = reader.start(step);
+      // A proxy fence waits for loads in flight, so the reader fetches after it.
       Pipeline::wait_for_wgmma_operands(position);
-      scale_stream.finish(step);
-      zero_stream.finish(step);
-      Words ahead = read(0);
+      reader.fetch(step);
+      Words ahead = reader.template read<Words>(tile, 0);
 #pragma unroll
-      for (int group = 0; group < Words::COUNT; ++group) {
+      for (int group = 0; group < GROUPS; ++group) {
+        const int k = group * Words::DEPTH;
         Words operand = ahead;
-        if (group + 1 < Words::COUNT) ahead = read(group + 1);
+        if (group + 1 < GROUPS) ahead = reader.template read<Words>(tile, group + 1);
+        reader.dequantize(operand, step_scales, position.slot, group);
 #pragma unroll
-        for (int i = 0; i < Words::WORDS; ++i) {
-          const int row = Words::row(i), k = Words::k(group, i);
-          operand.words[i] = dequantizer.template pair<Shrunk>(operand.words[i], scale.at(row, k),
-                                                               zero.at(row, k));
-          pin(operand.words[i]);
-        }
+        for (u32& word : operand.words) pin(word);
+        const bool starts_block = BlockDepth && k % max(BlockDepth, 1) == 0;
+        if constexpr (BlockDepth)
+          if (starts_block) {
+            block.add_to(sums);
+#pragma unroll
+            for (int row = 0; row < Words::ROWS; ++row)
+              block.scales[row] = cast<float>(step_scales.scales.at(row, k));
+          }
         wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < Words::WORDS; i += 4)
-          Mma::template run<true>(sums.values[Words::row(i) / 2], operand.words + i,
-                                  wide + Wide::distance(0, Words::k(group, i) / PART_K));
+        for (int i = 0; i < Words::WORDS; i += 4) {
+          auto& values = target.values[Words::row(i) / 2];
+          const u64 right = wide + Wide::distance(0, (k + Words::k(i)) / PART_K);
+          if (starts_block && !Words::k(i))
+            Mma::template run<false>(values, operand.words + i, right);
+          else Mma::template run<true>(values, operand.words + i, right);
+        }
         wgmma_commit();
-        wgmma_wait<1>();
+        // A lone group's registers are the next step's too, so it must finish first.
+        wgmma_wait<(GROUPS > 1)>();
         if (group == 0 && step > steps.begin) Pipeline::release(previous, thread.lane);
       }
       previous = position.slot;
     }
     if (step >= steps.end) on_issued();
     wgmma_wait<0>();
-    sums.pin();
+    target.pin();
     if (step > steps.begin) Pipeline::release(previous, thread.lane);
+    if constexpr (BlockDepth) block.add_to(sums);
     return step;
   }
 };

@@ -2,7 +2,7 @@
 // all the work.
 //
 // wgmma's operand layout spreads a word's four bytes over four lanes, so each pair of codes takes a
-// load of its own. But a sum may take K in any order, as long as both operands agree. Here each
+// permute of its own. But a sum may take K in any order, as long as both operands agree. Here each
 // lane dequantizes whole words, and permutes A into the same order. That needs `mma.sync`, which
 // takes both operands from registers.
 #pragma once
@@ -11,30 +11,47 @@
 #include "ptx/mma.cuh"
 #include "sm90/mainloop_wgmma.cuh"
 
-// The operands are swapped, so B is the MMA's left operand. Each of a row's four lanes takes one of
-// A's four layers, and the quarter of B's line that has the same range of K.
-template <class Pipeline, class A, class B, class Dequant> struct SmallMMainLoop {
-  static constexpr int LANE_K = 64, STEP = LANE_K * A::LAYERS, WORD_K = 8, MMA_COLS = 8;
-  static constexpr int LOAD_WORDS = 2, LOAD_K = LOAD_WORDS * WORD_K;
+// The operands are swapped, so B is the MMA's left operand. A row's four lanes each take a quarter
+// of every layer of A. `BlockDepth` is as in `MixedInputMainLoop`.
+// If `ForMoreRows` is a main loop, it runs the tiles that are over half full.
+template <class Pipeline, class A, class B, class Dequant, class ForMoreRows, int BlockDepth = 0>
+struct SmallMMainLoop {
+  static constexpr int LAYER_K = 64, STEP = LAYER_K * A::LAYERS, WORD_K = 8, MMA_COLS = 8;
+  static constexpr int LANE_WORDS = 2, LANE_K = LANE_WORDS * WORD_K;
   static_assert(Dequant::BITS == 4 && A::LAYERS == 4 && A::ORDER == Major::K);
 
-  // Only the first `rows` of A's tile are ever stored. If they fit in half the tile, the other half
-  // is skipped.
+  // Which of eight lines of B the MMA's `row` takes, and the inverse. Half a warp then reads lines
+  // that the swizzle puts in different banks.
+  static DEV u32 line_of(u32 row) { return row % 4 * 2 + row / 4; }
+  static DEV u32 row_of(u32 line) { return line % 2 * 4 + line / 2; }
+
+  // Adds the products of the `steps`, of which there may be none, to `sums`. Only the first `rows`
+  // of A's tile are ever stored. If they fit in half the tile, the other half is skipped.
   template <class Sums, class Thread, class Callback, class Scales, class Zeros>
-  static DEV void run(Sums& sums, typename Pipeline::Position& position, StepRange steps,
+  static DEV void add(Sums& sums, typename Pipeline::Position& position, StepRange steps,
                       Thread thread, Callback on_issued, const Scales& scales, const Zeros& zeros,
                       int rows) {
-    sums = {};
     constexpr bool SHRUNK = Dequant::SHRINKS;
+    constexpr bool TAKES_ALL = same_type<ForMoreRows, void>;
+    if constexpr (!TAKES_ALL)
+      if (rows > Sums::COLS / 2)
+        return ForMoreRows::add(sums, position, steps, thread, on_issued, scales, zeros);
+    Sums permuted{};
     steps.begin =
-        rows <= Sums::COLS / 2
-            ? accumulate<SHRUNK, Sums::COLS / 2>(sums, position, steps, thread, scales, zeros)
-            : accumulate<SHRUNK, Sums::COLS>(sums, position, steps, thread, scales, zeros);
-    Dequant::grow(sums);
+        !TAKES_ALL || rows <= Sums::COLS / 2
+            ? accumulate<SHRUNK, Sums::COLS / 2>(permuted, position, steps, thread, scales, zeros)
+            : accumulate<SHRUNK, Sums::COLS>(permuted, position, steps, thread, scales, zeros);
+    if constexpr (SHRUNK) Dequant::grow(permuted);
     if constexpr (Dequant::CHECKS_SCALES)
       if (steps.count() > 0)
-        accumulate<false, Sums::COLS>(sums, position, steps, thread, scales, zeros);
+        accumulate<false, Sums::COLS>(permuted, position, steps, thread, scales, zeros);
     on_issued();
+    const u32 holder = row_of(u32(thread.lane) / 4) * 4 + u32(thread.lane) % 4;
+#pragma unroll
+    for (int mma_tile = 0; mma_tile < Sums::MMA_TILES; ++mma_tile)
+#pragma unroll
+      for (int i = 0; i < Sums::MMA_TILE_VALUES; ++i)
+        sums.values[mma_tile][i] += __shfl_sync(ALL_LANES, permuted.values[mma_tile][i], holder);
   }
 
   // Runs the steps for `Cols` of A's rows, and returns the step at which it stopped. That is the
@@ -44,18 +61,15 @@ template <class Pipeline, class A, class B, class Dequant> struct SmallMMainLoop
   static DEV int accumulate(Sums& sums, typename Pipeline::Position& position, StepRange steps,
                             Thread thread, const Scales& scales, const Zeros& zeros) {
     constexpr int ROWS = 2 * Sums::MMA_TILES, SPARE = (Sums::COLS - Cols) / 2;
-    const int first = Sums::first_row(thread);
-    const auto row = [&](int index) { return first + Sums::down(index); };
+    const u32 quarter = u32(thread.lane) % 4, a_line = u32(thread.lane) / 4;
+    const u32 b_line = line_of(a_line), first = thread.warp_in_group() * Sums::WARP_ROWS + b_line;
+    const auto row = [&](int index) { return int(first) + Sums::down(index); };
     ScaleStream<Scales, STEP, ROWS> scale_stream(scales, steps.begin, thread.lane, row);
     ScaleStream<Zeros, STEP, ROWS> zero_stream(zeros, steps.begin, thread.lane, row);
     const Dequant dequantizer{};
-
-    // The lanes start at different offsets in their layers, to avoid bank conflicts.
-    const u32 layer = u32(thread.lane) % 4, line = u32(thread.lane) / 4;
-    const u32 first_k = layer * (LANE_K + LOAD_K);
-    const u32 a_start =
-        layer * A::LAYER_BYTES + line * A::LINE_BYTES + (first_k % LANE_K * 2 ^ line * 16);
-    const u32 b_start = A::BYTES + first * B::LINE_BYTES + (first_k / 2 ^ line * 16);
+    const u32 lane_k = quarter * LANE_K;
+    const u32 a_start = a_line * A::LINE_BYTES + (lane_k * 2 ^ a_line * 16);
+    const u32 b_start = A::BYTES + first * B::LINE_BYTES + (lane_k / 2 ^ b_line * 16);
 
     int step = steps.begin;
 #pragma unroll 1
@@ -70,22 +84,28 @@ template <class Pipeline, class A, class B, class Dequant> struct SmallMMainLoop
       scale_stream.finish(step);
       zero_stream.finish(step);
       Pipeline::wait_until_full(position);
+      Sums unscaled{};
 #pragma unroll
-      for (int k = 0; k < LANE_K; k += LOAD_K) {
+      for (int k = 0; k < STEP; k += LAYER_K) {
         const auto lines = &shared_at<uint2>(stage + (b_start ^ k / 2));
         uint2 codes[ROWS];
 #pragma unroll
         for (int i = 0; i < ROWS; ++i) codes[i] = lines[Sums::down(i) * B::LINE_BYTES / 8];
 #pragma unroll
-        for (int word = 0; word < LOAD_WORDS; ++word) {
+        for (int word = 0; word < LANE_WORDS; ++word) {
           const auto pair = [&](int i, int index) {
             const Apart nibbles{word ? codes[i].y : codes[i].x, index};
-            return dequantizer.template pair<Shrunk>(nibbles, scale.at_any(i, first_k ^ k),
-                                                     zero.at_any(i, first_k ^ k));
+            return dequantizer.template pair<Shrunk>(nibbles, scale.within(i, k, lane_k),
+                                                     zero.within(i, k, lane_k));
           };
-          const u32 a = stage + (a_start ^ (k + word * WORD_K) * 2);
-          multiply<Cols>(sums, &shared_at<uint4>(a), pair);
+          const u32 a = stage + k / LAYER_K * A::LAYER_BYTES + (a_start ^ word * WORD_K * 2);
+          multiply<Cols>(BlockDepth ? unscaled : sums, &shared_at<uint4>(a), pair);
         }
+        if constexpr (BlockDepth)
+          if ((k + LAYER_K) % BlockDepth == 0) {
+            add_scaled(sums, unscaled, [&](int i) { return cast<float>(scale.at(i, k)); });
+            unscaled = {};
+          }
       }
       // An mbarrier arrival can overtake a load, whose stage TMA would then overwrite. So the
       // release must follow the instructions that use the loads.

@@ -12,8 +12,9 @@ enum class Major { K, MN };
 
 // The layout of one operand's part of a pipeline stage: `Extent` rows of A or columns of B, by one
 // step along K, in swizzled lines of `LineBytes`. A K-major line is one row or column. An MN-major
-// line, which only 16-bit types have, is 64 rows or columns at one k, and 64 such lines make a
-// panel. Beside a low-precision operand, one step may span several `Layers` of lines.
+// line is 64 rows or columns at one k, and 64 such lines make a
+// panel. MN-major codes have the same panels, with shorter lines. Beside a low-precision operand,
+// one step may span several `Layers` of lines.
 template <int Extent, Major Order, int LineBytes = 128, int Layers = 1> struct OperandTile {
   static constexpr Major ORDER = Order;
   static constexpr int EXTENT = Extent, LINE_BYTES = LineBytes, LAYERS = Layers;
@@ -52,6 +53,9 @@ struct OperandBox {
   static constexpr bool K_MAJOR = Layout::ORDER == Major::K;
   using Batch = Array<int, Tile::BATCH_AXES>;
   static constexpr int SHARE_LINES = (K_MAJOR ? Layout::EXTENT : Layout::PANEL) / Sharers;
+  static constexpr u32 SHARE_BYTES = SHARE_LINES * Layout::LINE_BYTES;
+  // An MN-major tensor map of 4-bit codes counts bytes.
+  static constexpr int PANEL_COLS_PER_ELEMENT = Layout::LINE_BYTES < Layout::PANEL ? 2 : 1;
 
   const TensorMap& map;
   const TensorMap& edge_map;  // K-major only: its box has just the lines of the last share
@@ -93,8 +97,14 @@ struct OperandBox {
 #pragma unroll
       for (int panel = 0; panel < Layout::PANELS; ++panel)
         if (const int start = first + panel * Layout::PANEL; start < end)
-          copy(map, start, k + line, panel);
+          copy(map, start / PANEL_COLS_PER_ELEMENT, k + line, panel);
     }
+  }
+
+  // Has L2 fetch this CTA's `share` of one step of a K-major tile.
+  DEV void prefetch(int step, Batch batch, int share) const {
+    const int row = first + share * SHARE_LINES;
+    if (row < end) tma_prefetch(box_at<BatchMask>(map, step * Depth, row, batch));
   }
 };
 
@@ -140,4 +150,18 @@ DEV void load_stages(typename Pipeline::Position& position, const typename Tile:
             full),
      ...);
   }
+}
+
+// Has L2 fetch the first steps of B's boxes while the previous kernel still runs, since memory
+// would otherwise idle between two short kernels. That is safe even if that kernel writes B,
+// because L2 is coherent. The first loads queue behind these requests, so the whole grid asks for
+// only as much as memory delivers in half a microsecond.
+template <class Tile, class... B>
+DEV void prefetch_stages(const typename Tile::Work& work, StepRange steps, const B&... b) {
+  constexpr u32 GRID_BYTES = 2 << 20;
+  const u32 step_bytes = (B::SHARE_BYTES + ... + 0) * gridDim.x;
+#pragma unroll 1
+  for (u32 step = steps.begin, bytes = 0; step < steps.end && bytes < GRID_BYTES;
+       ++step, bytes += step_bytes)
+    (b.prefetch(step, work.batch, Tile::Multicast::rank_m()), ...);
 }

@@ -14,7 +14,7 @@ import numpy as np
 from epifuse.ir.column_map import Columns, Split
 from epifuse.plan.epilogue.sections import Epilogue, Section
 from epifuse.plan.problem.layout import ceil_div, round_up
-from epifuse.plan.tile.operand_specs import Phase
+from epifuse.plan.tile.operand_specs import MN_MAJOR_CODE_COLS, Phase
 from epifuse.plan.tile.tile_shape import PANEL, Tiling
 
 CELL = 8  # a cell is the 8 columns in which each of a row's four lanes holds one pair
@@ -152,6 +152,8 @@ def _cover(
             position = filled[phase] if phases[phase].b_k_major else round_up(filled[phase], PANEL)
             start, filled[phase] = first.base + int(adjacent[0]) * CELL, position + width
             if filled[phase] > tiling.n or len(boxes) == MAX_BOXES or 0 < step < width:
+                return None
+            if phases[phase].dequantizes_mn_major and (start | step) % MN_MAJOR_CODE_COLS:
                 return None
             last = min(end, start + (tiles - 1) * step + width)
             boxes.append(Box(phase, first.source, start, step, width, position, max(last, start)))

@@ -53,7 +53,10 @@ def _loop_registers(spec: GemmSpec, index: int) -> int:
     step = spec.shapes[index].step
     # Each row has an address, and three sets of scale words: in use, waiting and being loaded.
     by_row = 2 * mma_tiles * sum(2 + 3 * grid.words(step) for grid in left.grids.values())
+    if phase.dequantizes_mn_major:
+        return 36 * mma_tiles
     if phase.dequantized:
+        by_row += mma_tiles * (cols // 2 + 2) * (spec.scaled_block_depth(index) > 0)
         return by_row + 26 * max(mma_tiles, 1 + (step > MMA_TILE_ROWS))
     if not phase.promotes:
         return _ISOLATION_REGISTERS if spec.traits.mixes_groups else 0

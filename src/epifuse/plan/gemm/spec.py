@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from epifuse.arch import Architecture
+from epifuse.formats.numerics.encodings import ENCODINGS, Integer
 from epifuse.ir.graph import ancestors
 from epifuse.plan.epilogue.b_boxes import Cover
 from epifuse.plan.epilogue.partition import ROW_LANES, Reach
@@ -37,6 +38,7 @@ _COPYING_REGISTERS, _SPARE_REGISTERS = 16, 7
 # To keep the tensor cores busy alone, a consumer needs this many columns, over all its MMA tiles.
 _MIN_STAGGERED_COLS = 128
 _MAX_STAGGER_STEPS = 4  # the most steps along K by which one consumer leads the other
+_MAX_SCALED_COLS = 64  # with more rows in the 16-bit operand, scaling codes is faster than sums
 _SMALL_M = 16  # with more rows, `mma` loses more to wgmma than dequantizing whole words saves
 
 
@@ -58,6 +60,7 @@ class GemmTraits:
     # another group.
     mixes_groups: bool = False
     sums: tuple[tuple[int, ...], ...] = ()  # as in a Problem. A phase lists only the first of each
+    tails: frozenset[int] = frozenset()  # the 16-bit matmuls that add to a mixed-input one
 
     def terms(self, source: int) -> tuple[int, ...]:
         """Return the matmuls that run in turn into the accumulator of matmul `source`."""
@@ -73,11 +76,14 @@ class GemmTraits:
 
     @property
     def stages_scales(self) -> bool:
-        """Whether the block scales of 8-bit operands go through the pipeline.
+        """Whether the scales of 8-bit operands, or of MN-major codes, go through the pipeline.
 
         They cannot if the producer's spare warps gather rows. Consumers then load them.
         """
-        scaled = (phase.promotes and (phase.a.scale or phase.b.scale) for phase in self.phases)
+        scaled = (
+            (phase.promotes or phase.dequantizes_mn_major) and (phase.a.grids or phase.b.grids)
+            for phase in self.phases
+        )
         return any(scaled) and not self.gathers
 
     @property
@@ -210,18 +216,30 @@ class GemmSpec:
         """The layout of a pipeline stage in each phase."""
         return tuple(phase.stage(self.tiling) for phase in self.traits.phases)
 
+    def shape_of(self, phase: int, source: int) -> StageShape:
+        """Return the layout of a pipeline stage for matmul `source`, which runs in that phase."""
+        shape = self.shapes[phase]
+        return shape.for_tail() if source in self.traits.tails else shape
+
+    def has_tails(self, phase: int) -> bool:
+        terms = map(self.traits.terms, self.traits.phases[phase].sources)
+        return any(map(self.traits.tails.intersection, terms))
+
     @cached_property
     def stage_bytes(self) -> int:
         sizes = (sum(shape.sizes_bytes(self.tiling.m, self.tiling.n)) for shape in self.shapes)
         return round_up(max(sizes), SWIZZLE_REPEAT_BYTES)
 
     @cached_property
-    def stage_scales(self) -> tuple[dict[str, StageScales], ...]:
-        """For each phase, the scales that come with a stage, by operand: "a" or "b"."""
+    def stage_scales(self) -> tuple[dict[tuple[str, str], StageScales], ...]:
+        """For each phase, the scales that come with a stage, by operand ("a" or "b") and part."""
         return tuple(map(self._stage_scales, range(len(self.traits.phases))))
 
-    def _stage_scales(self, index: int) -> dict[str, StageScales]:
+    def _stage_scales(self, index: int) -> dict[tuple[str, str], StageScales]:
         phase, tiling = self.traits.phases[index], self.tiling
+        if phase.dequantizes_mn_major:
+            staged = StageScales.of_mn_major(tiling.n, self.granule(index, "b"))
+            return {("b", part): staged for part in phase.b.grids}
         if not (phase.promotes and self.traits.stages_scales):
             return {}
         left, right = tiling.sides
@@ -230,7 +248,9 @@ class GemmSpec:
             left: StageScales.of("rows", round_up(rows, MMA_TILE_ROWS), self.granule(index, left)),
             right: StageScales.of("columns", cols, self.granule(index, right)),
         }
-        return {side: each for side, each in scales.items() if getattr(phase, side).scale}
+        return {
+            (side, "scale"): each for side, each in scales.items() if getattr(phase, side).scale
+        }
 
     def scale_words(self, index: int) -> int:
         """Return the registers in which a scale warp's thread holds phase `index`'s scales."""
@@ -252,6 +272,26 @@ class GemmSpec:
         dequantizes = tiling.swapped and any(phase.dequantized for phase in self.traits.phases)
         return 1 + (dequantizes and tiling.consumers == 1 and tiling.n <= 2 * MMA_TILE_ROWS)
 
+    def scaled_block_depth(self, index: int) -> int:
+        """Return how much of K phase `index` sums before it scales the sums, or 0 if it does not.
+
+        Batch invariance needs one method for every tile, so it always scales the codes.
+        """
+        if self.traits.batch_invariant:
+            return 0
+        depth = min(self.traits.phases[index].scalable_depth, self.shapes[index].step)
+        mma_tiles, cols = self.tiling.wgmma_shape
+        is_small = cols <= _MAX_SCALED_COLS and mma_tiles * cols * len(self.traits.phases) <= depth
+        return depth if is_small else 0
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether a spare warp has L2 fetch B's first codes before the previous kernel ends."""
+        phase = self.traits.phases[0]
+        streams_codes = phase.dequantized is phase.b and phase.b_k_major
+        has_spare_warp = not (self.traits.groups or self.traits.stages_scales)
+        return streams_codes and has_spare_warp and self.schedule.scheduler != "dynamic"
+
     def reorders(self, index: int) -> bool:
         """Whether phase `index` uses the small-M main loop.
 
@@ -260,6 +300,15 @@ class GemmSpec:
         phase, a = self.traits.phases[index], self.shapes[index].a
         suits = phase.b.bits == 4 and a.k_major and a.layers == SMALL_M_LAYERS
         return suits and self.tiling.m <= _SMALL_M and not self.traits.batch_invariant
+
+    def reorders_half_tiles(self, index: int) -> bool:
+        """Whether phase `index` leaves a tile with over 8 rows to the mixed-input main loop.
+
+        Permuting those rows pays if they serve two MMA tiles, or if the codes are not integers.
+        With both loops before a tail's, ptxas would serialize every wgmma.
+        """
+        is_integer = isinstance(ENCODINGS[str(self.traits.phases[index].b.element)], Integer)
+        return is_integer and self.tiling.wgmma_shape[0] == 1 and not self.has_tails(index)
 
     @property
     def register_limit(self) -> int:
@@ -316,7 +365,7 @@ class GemmSpec:
         `side` is "a" or "b". The result is a power of two.
         """
         operands, tiling = self.traits.phases[phase], self.tiling
-        grid = getattr(operands, side).scale
+        grid = next(iter(getattr(operands, side).grids.values()), None)
         if grid is None or (grid.rows == 0 and (side == "a" or len(operands.sources) == 1)):
             return MAX_TILE_N
         if side == "a":

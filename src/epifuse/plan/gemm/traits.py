@@ -72,6 +72,7 @@ def without_sizes(problem: Problem, config: Config, architecture: Architecture) 
         merged_cols(problem.matmuls[0].a),
         mixes_groups(problem.matmuls[0].a),
         problem.sums,
+        problem.tails,
     )
     copies = frozenset(index for index, view in enumerate(problem.views) if view.copy)
     shape = widths, len(batch), len(accesses), problem.groups_rows, _late_views(problem), copies
@@ -98,6 +99,8 @@ def _phase(
         bool(view.quant) or view.dtype.itemsize != 2 or is_k_major(access_of(view, batch))
         for view in matmul
     )
+    if matmul.b.quant and matmul.b.quant.across:
+        b_k_major = False
     if image := matmul.a.im2col_params:
         a_k_major = not image.conv_params.along_k
     if matmul.b.im2col_params:

@@ -32,6 +32,11 @@ class MatmulOperands(NamedTuple):
     a: View
     b: View
 
+    @property
+    def is_weight_only(self) -> bool:
+        """Whether B is quantized and dense, and A is in 16 bits."""
+        return self.a.quant is None and self.b.quant is not None and not self.b.quant.positions
+
 
 class Groups(NamedTuple):
     """A grouped matmul's groups. Their number is the size of the Problem's one batch axis."""
@@ -50,7 +55,7 @@ class Extent(NamedTuple):
     batch: tuple[int, ...]
     m: int
     n: int  # summed over the accumulators
-    depths: tuple[int, ...]  # each matmul's K. The first of a sum has the K of all, and the rest 0
+    depths: tuple[int, ...]  # each matmul's K. See `Problem._depths` for sums
     grouped_rows: int = 0  # summed over the groups. If nonzero, `batch` and `m` are expected values
     overlap: float = 1  # how many positions of a convolution's filter cover each input pixel
     straddles: bool = False  # both operands' rows start within L2's lines, as with K = 1000
@@ -97,6 +102,16 @@ class Problem:
         return [source for sources in self.sums for source in sources[1:]]
 
     @property
+    def tails(self) -> frozenset[int]:
+        """The 16-bit addends of mixed-input matmuls, such as LoRA's."""
+        return frozenset(
+            addend
+            for first, *addends in self.sums
+            for addend in addends
+            if self.matmuls[first].is_weight_only and not self.matmuls[addend].b.quant
+        )
+
+    @property
     def batch(self) -> tuple[int, ...]:
         return self.sizes[:-1]
 
@@ -122,12 +137,20 @@ class Problem:
         return Extent((touched,), ceil_div(length, touched), n, depths, length)
 
     def _depths(self) -> tuple[int, ...]:
-        """Return `Extent.depths`. Each matmul of a sum takes a whole number of steps along K."""
+        """Return `Extent.depths`. The first matmul of a sum has the K of all, and the rest have 0.
+
+        Each takes a whole number of steps along K. In a mixed-input sum the length of a step
+        depends on the tile, so each matmul keeps its own K.
+        """
         depths = [a.cols for a, _ in self.matmuls]
         for first, *addends in self.sums:
+            if self.matmuls[first].is_weight_only:
+                continue
             step = HOPPER.max_swizzle_bytes // self.matmuls[first].a.dtype.itemsize
             depths[first] = sum(round_up(depths[source], step) for source in (first, *addends))
-        return tuple(0 if source in self.addends else k for source, k in enumerate(depths))
+            for addend in addends:
+                depths[addend] = 0
+        return tuple(depths)
 
     @property
     def groups_rows(self) -> bool:

@@ -12,6 +12,7 @@ import torch
 
 from epifuse.arch import HOPPER
 from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS
+from epifuse.ir.column_map import Columns
 from epifuse.ir.graph import Node
 from epifuse.plan.config import Config
 from epifuse.plan.problem.groups import read_gathered
@@ -19,7 +20,7 @@ from epifuse.plan.problem.layout import QuantLayout, View
 from epifuse.plan.problem.problem import MatmulOperands, Problem, Rewriter
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.rewrite.dequantize import DequantizeKernel, DequantizeKernels
-from epifuse.plan.tile.operand_specs import LONGEST_STEP, PROMOTED_STEP, WGMMA_DEPTH
+from epifuse.plan.tile.operand_specs import LONGEST_STEP, PROMOTED_STEP, SCALE_SPAN, WGMMA_DEPTH
 
 
 def lower_quantized_operands(
@@ -31,7 +32,9 @@ def lower_quantized_operands(
     split = [(_factored(a, b), _factored(b, a)) for a, b in problem.matmuls]
     dequantize_kernels = DequantizeKernels(problem.batch, workspaces)
     matmuls = [
-        _with_supported_b(a, b, dequantize_kernels, problem.groups_rows) for (a, _), (b, _) in split
+        _as_mn_major(problem, source, a, b)
+        or _with_supported_b(a, b, dequantize_kernels, problem.groups_rows)
+        for source, ((a, _), (b, _)) in enumerate(split)
     ]
     swaps = any(b.quant and (b.quant.positions or not a.quant) for a, b in matmuls)
     for index, (a, b) in enumerate(matmuls):
@@ -120,6 +123,27 @@ def _dequantizes_in_registers(quant: QuantLayout) -> bool:
     cols = quant.block[1] if quant.scale or quant.zero else 0
     fits = cols % LONGEST_STEP == 0 or (cols >= WGMMA_DEPTH and LONGEST_STEP % cols == 0)
     return fits and not (quant.across or quant.global_scale)
+
+
+def _as_mn_major(problem: Problem, source: int, a: View, b: View) -> MatmulOperands | None:
+    """Return matmul `source`'s operands, if the main loop can take B's codes packed along N.
+
+    A weight's codes are so in the backward pass. Their scales go through the pipeline, for which a
+    gather leaves no warp. TMA's boxes and the scales' blocks must start on a warp's columns.
+    """
+    quant, divides_k = b.quant, problem.groups and problem.groups.along_k
+    if quant is None or a.quant or a.index or divides_k or b.cols <= 1:
+        return None
+    bits, rows = ENCODINGS[quant.element].bits, quant.block[0]
+    is_along_n = quant.across if bits == 4 else bits == 8 and b.strides[-2] == 1 != b.strides[-1]
+    is_irregular = quant.swizzled or quant.perm or quant.positions or quant.global_scale
+    grids = sum(grid is not None for grid in (quant.scale, quant.zero))
+    has_wide_blocks = not grids or rows % (SCALE_SPAN * grids) == 0
+    reads = (node.columns for node in problem.nodes if node.op == "acc" and node.source == source)
+    reads_whole = all(columns == Columns.run(b.rows) for columns in reads)
+    if is_along_n and has_wide_blocks and reads_whole and not is_irregular:
+        return MatmulOperands(a, b.changed(quant=quant._replace(across=True)))
+    return None
 
 
 def _with_supported_b(

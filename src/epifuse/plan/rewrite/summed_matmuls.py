@@ -12,8 +12,10 @@ from epifuse.formats.numerics.dtypes import FP8
 from epifuse.ir.column_map import Columns
 from epifuse.plan.config import Config
 from epifuse.plan.problem.addressing import access_of
-from epifuse.plan.problem.problem import Problem, Rewriter
+from epifuse.plan.problem.problem import MatmulOperands, Problem, Rewriter
 from epifuse.plan.tile.operand_specs import operand_spec_of
+
+_MAX_TAIL_DEPTH = 256  # a tail's steps are short, so a longer matmul is faster in a loop of its own
 
 
 def with_shared_accumulators(problem: Problem, config: Config) -> Problem:
@@ -22,16 +24,35 @@ def with_shared_accumulators(problem: Problem, config: Config) -> Problem:
     if len(problem.matmuls) == 1 or problem.groups or config.batch_invariant:
         return problem
     alike: dict[Hashable, list[int]] = defaultdict(list)
-    for source, uses in _uses(problem).items():
-        if kind := _kind(problem, source):
-            alike[kind, frozenset(uses.items())].append(source)
+    uses = {source: frozenset(counts.items()) for source, counts in _uses(problem).items()}
+    hosts = {uses[source]: source for source in uses if _takes_tails(problem.matmuls[source])}
+    for source in uses:
+        host = hosts.get(uses[source], source)
+        is_tail = _is_tail(problem.matmuls[source], problem.matmuls[host])
+        owner = host if is_tail else source
+        alike[_kind(problem, owner) or owner, uses[source]].append(source)
+
+    def rank(source: int) -> tuple[bool, int, int]:
+        matmul = problem.matmuls[source]
+        return not matmul.is_weight_only, -matmul.a.cols, source
+
     # The deepest matmul goes first, because it is the likeliest to share its A with other sums.
-    sums = tuple(
-        tuple(sorted(sorted(sources), key=lambda source: -problem.matmuls[source].a.cols))
-        for sources in alike.values()
-        if len(sources) > 1
-    )
+    # Tails go last.
+    sums = tuple(tuple(sorted(sources, key=rank)) for sources in alike.values() if len(sources) > 1)
     return _without_addends(replace(problem, sums=sums)) if sums else problem
+
+
+def _takes_tails(matmul: MatmulOperands) -> bool:
+    """Whether 16-bit lines fit in the place of the matmul's codes in a pipeline stage."""
+    return matmul.is_weight_only and operand_spec_of(matmul.b).bits in (4, 8)
+
+
+def _is_tail(matmul: MatmulOperands, host: MatmulOperands) -> bool:
+    """Whether `matmul` is in 16 bits, and short enough to run in the mixed-input loop of `host`."""
+    a, b = matmul
+    is_alike = a.dtype == b.dtype == host.a.dtype and b.rows == host.b.rows
+    is_plain = not (a.quant or b.quant or b.block_stride)
+    return _takes_tails(host) and is_alike and is_plain and 0 < a.cols <= _MAX_TAIL_DEPTH
 
 
 def _kind(problem: Problem, source: int) -> Hashable:
@@ -42,6 +63,8 @@ def _kind(problem: Problem, source: int) -> Hashable:
         is_fp8 = all(spec.dtype in FP8 and not spec.sparse for spec in specs)
         # A main loop finds the scales of one sum, and not those of several that share an A.
         has_own_a = sum(matmul.a == a for matmul in problem.matmuls) == 1
+        if operands.is_weight_only and has_own_a:
+            return specs, b.rows, access_of(a, problem.batch).order, b.quant and b.quant.across
         return (specs, b.rows) if is_fp8 and has_own_a else None
     # Wider operands are copied to the one layout that wgmma takes for them.
     orders = [access_of(view, problem.batch).order for view in operands if view.dtype.itemsize == 2]

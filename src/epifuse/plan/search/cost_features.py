@@ -40,16 +40,28 @@ _IM2COL_LOSS = 1.5  # TMA's extra time for an im2col line, in units of a plain l
 
 
 class _DequantizeCost(NamedTuple):
-    """The cycles that a mixed-input main loop takes for 64 by 64 four-bit codes."""
+    """The cycles that a mixed-input main loop takes for 64 by 64 four-bit codes.
+
+    The MMA's use of the registers adds to the time of dequantizing, until the tensor cores' own
+    time is longer than that sum.
+    """
 
     cycles: float
     column_cycles: float  # added for each row of the other operand
     wait_cycles: float  # added for a warp that has no other to hide its latency
-    # Slowdown of a grouped kernel that dequantizes one MMA tile at a time, not two.
+    # Slowdown of a small-M or grouped kernel that dequantizes one MMA tile at a time, not two.
     one_mma_tile_loss: float
 
 
-_BY_PAIRS, _BY_WORDS = _DequantizeCost(145, 1.55, 75, 1.09), _DequantizeCost(65, 3.8, 45, 1.25)
+# By whether the loop is the small-M one, and whether the codes are 4-bit integers along K.
+_DEQUANTIZE_COSTS = {
+    (True, True): _DequantizeCost(58, 3.1, 30, 1.2),
+    (True, False): _DequantizeCost(82, 3.1, 45, 1.2),
+    (False, True): _DequantizeCost(110, 1.2, 60, 1.09),
+    (False, False): _DequantizeCost(145, 1.3, 75, 1.09),
+}
+_SCALED_SUM_CYCLES = 0.4  # for each row of the other operand, if the scales multiply the sums
+_SCALING_CYCLES = 32  # if the codes take instructions of their own to be scaled
 
 
 class TileFeatures(NamedTuple):
@@ -178,12 +190,15 @@ def _step_cycles(spec: GemmSpec) -> tuple[float, float]:
     (mma_tiles, cols), consumers = tiling.wgmma_shape, tiling.consumers_per_tile
     if operand := phase.dequantized:
         layers = spec.shapes[0].step / MMA_TILE_ROWS
-        loop = _BY_WORDS if spec.reorders(0) else _BY_PAIRS
+        is_integer = operand.element in ("int4", "uint4") and not phase.dequantizes_mn_major
+        loop = _DEQUANTIZE_COSTS[spec.reorders(0), is_integer]
         cycles = loop.cycles * (1 if operand.bits == 4 else 1.4) + loop.column_cycles * cols
-        loss = (
-            loop.one_mma_tile_loss if spec.traits.groups_rows and tiling.n == MMA_TILE_ROWS else 1
-        )
-        return layers * consumers * mma_tiles * cycles * loss, layers * mma_tiles * (
+        if phase.scalable_depth:
+            cycles += _SCALED_SUM_CYCLES * cols if spec.scaled_block_depth(0) else _SCALING_CYCLES
+        cycles = max(cycles, wgmma_step_cycles(cols, spec.traits.architecture))
+        if tiling.n == MMA_TILE_ROWS and (spec.reorders(0) or spec.traits.groups_rows):
+            cycles *= loop.one_mma_tile_loss
+        return layers * consumers * mma_tiles * cycles, layers * mma_tiles * (
             cycles + loop.wait_cycles
         )
     piece = piece_cols(tiling, phase) if phase.promotes else cols
@@ -270,6 +285,11 @@ def _launch_features(
 
     l2_cost = _STRADDLING_COST if extent.straddles else 1
 
+    # Large clusters leave some SMs out, so CTAs that can share an SM start to do so sooner.
+    cluster_ctas, usable_sms = tiling.cluster * multicast_groups_per_cluster, gpu.sm_count
+    if spec.resident > 1:
+        usable_sms = gpu.resident_clusters(cluster_ctas) * cluster_ctas or usable_sms
+
     def wave(repeats: int, clusters: int, steps: float, slices_apart: int = 1) -> Wave:
         groups = clusters * multicast_groups_per_cluster
         ctas, a_all, b_all = groups * tiling.cluster, groups * group_a_bytes, groups * group_b_bytes
@@ -277,7 +297,7 @@ def _launch_features(
         a_readers = (grid.across if a_stays else across) * extent.overlap
         a_requests, b_requests = across * _requests(stage.a, m), down * _requests(stage.b, n)
         return Wave(
-            *(repeats, steps, ctas / gpu.sm_count, ceil_div(2 * ctas, gpu.sm_count) / ctas),
+            *(repeats, steps, ctas / usable_sms, ceil_div(2 * ctas, gpu.sm_count) / ctas),
             *(a_all * l2_cost, across, 0 if a_in_l2 else a_all / a_readers),
             *(b_all * l2_cost, down, b_all / (grid.down if n < l2_columns else down)),
             ctas * streamed_elements * element_bytes / steps,

@@ -84,9 +84,14 @@ def _streams_b(grid: Grid, extent: Extent, spec: GemmSpec, gpu: Gpu) -> bool:
 
 
 def _phase_steps(extent: Extent, spec: GemmSpec) -> tuple[int, ...]:
+    def steps(phase: int, first: int) -> int:
+        # Only the matmuls of a mixed-input sum keep their own depths.
+        terms = spec.traits.terms(first) if spec.traits.phases[phase].dequantized else [first]
+        return sum(ceil_div(extent.depths[term], spec.shape_of(phase, term).step) for term in terms)
+
     return tuple(
-        ceil_div(max(1, *(extent.depths[source] for source in phase.sources)), shape.step)
-        for phase, shape in zip(spec.traits.phases, spec.shapes, strict=True)
+        max(1, *(steps(index, source) for source in phase.sources))
+        for index, phase in enumerate(spec.traits.phases)
     )
 
 

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 import torch
 
 from epifuse.arch import HOPPER
-from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS
+from epifuse.formats.numerics.encodings import ELEMENTS, ENCODINGS, Table
 from epifuse.plan.problem.layout import TMA_ALIGNMENT_BYTES, QuantLayout, View, ceil_div, round_up
-from epifuse.plan.tile.tile_shape import LINE_BYTES, Tiling, step_elements, tile_bytes
+from epifuse.plan.tile.tile_shape import LINE_BYTES, PANEL, Tiling, step_elements, tile_bytes
 
 WGMMA_DEPTH = HOPPER.wgmma_k_bytes // 2  # along K, for 16-bit operands
 PROMOTED_STEP = 128  # elements along K between two promotions of an 8-bit sum to fp32
@@ -24,6 +24,8 @@ SMALL_M_LAYERS = 4  # the layers of 16-bit lines that span as much K as one full
 SCALE_SPAN = 16  # the rows or columns of an accumulator whose scales a warp reads at a time
 # The scale warps' threads that fetch one step, and the scales that each stores at once.
 _SCALE_HOLDERS, _SCALE_VECTOR_WIDTH = 16, 4
+MN_MAJOR_CODE_COLS = 32  # a TMA box of 4-bit codes that are packed along N starts at a multiple
+_MIN_SCALED_DEPTH = 64  # the least of K whose sums are worth scaling together
 _MAX_SCALE_WORDS = 4  # the registers in which a thread may hold one row's scales for one step
 
 
@@ -114,6 +116,28 @@ class Phase(NamedTuple):
         return narrower if self.a.bits != self.b.bits else None
 
     @property
+    def dequantizes_mn_major(self) -> bool:
+        """Whether B's codes are dequantized in registers, and are packed along N."""
+        return self.dequantized is self.b and not self.b_k_major
+
+    @property
+    def scalable_depth(self) -> int:
+        """How much of K a mixed-input main loop could sum before it scales the sums, or else 0.
+
+        That spares instructions, unless the one that converts a pair of codes can scale it too.
+        The codes' values must be exact in 16 bits, which a table's are not.
+        """
+        operand = self.dequantized
+        if not (operand and operand.scale) or self.dequantizes_mn_major:
+            return 0
+        dtype, cols = operand.scale.dtype, operand.scale.cols or LONGEST_STEP
+        is_free = dtype.itemsize == 1 or (
+            dtype is self.dtype is torch.bfloat16 and not operand.zero
+        )
+        is_table = isinstance(ENCODINGS[str(operand.element)], Table)
+        return 0 if is_free or is_table or cols < _MIN_SCALED_DEPTH else min(cols, PROMOTED_STEP)
+
+    @property
     def swapped(self) -> bool | None:
         """Whether B must be wgmma's left operand, or None if either operand may be.
 
@@ -131,7 +155,7 @@ class Phase(NamedTuple):
         def side(operand: OperandSpec, k_major: bool) -> Side:
             if operand is self.dequantized or operand.sparse:
                 line_bytes = step * operand.bits // (16 if operand.sparse else 8)
-                return Side(k_major=True, line_bytes=line_bytes, layers=1)
+                return Side(k_major, line_bytes, layers=1)
             return Side(k_major, LINE_BYTES, layers)
 
         sides = side(self.a, self.a_k_major), side(self.b, self.b_k_major)
@@ -143,7 +167,7 @@ class Phase(NamedTuple):
         More layers make the lines of codes longer, and long lines load faster. But the wider
         operand's tile must leave room for them, and the scales must fit in registers.
         """
-        if not (operand := self.dequantized):
+        if not (operand := self.dequantized) or self.dequantizes_mn_major:
             return 1
         extent = tiling.m if self.swapped else tiling.n
         layers = SMALL_M_LAYERS if extent <= 32 and operand.bits == 4 else 2 if extent <= 128 else 1
@@ -179,11 +203,19 @@ class StageShape(NamedTuple):
         """Return the bytes of A, and the bytes of B with its positions."""
         return self.a.size_bytes(rows), self.b.size_bytes(cols) + cols * self.position_bytes
 
+    def for_tail(self) -> "StageShape":
+        """Return the layout for a 16-bit matmul that adds to a mixed-input one.
+
+        B's tile takes the room of the codes, so a step is shorter, and part of A's tile is unused.
+        """
+        b = self.b._replace(k_major=True)
+        return StageShape(b.line_bytes // 2, self.a._replace(layers=1), b, position_bytes=0)
+
 
 class StageScales(NamedTuple):
-    """An 8-bit operand's scales in a pipeline stage, as in `kernels/gemm/stage_scales.cuh`."""
+    """An operand's scales in a pipeline stage, as in `kernels/gemm/stage_scales.cuh`."""
 
-    kind: Literal["rows", "columns", "granules"]  # of wgmma's accumulator
+    kind: Literal["rows", "columns", "granules", "depths"]  # of wgmma's accumulator, or of K
     length: int
     granule: int = 1  # the adjacent rows or columns that share a scale
 
@@ -193,6 +225,11 @@ class StageScales(NamedTuple):
         if granule < SCALE_SPAN:
             return cls(kind, extent)
         return cls("granules", ceil_div(extent, granule), granule)
+
+    @classmethod
+    def of_mn_major(cls, extent: int, granule: int) -> "StageScales":
+        """Return a scale for each k of a step, and for each `granule` of `extent` columns."""
+        return cls("depths", PANEL * ceil_div(round_up(extent, PANEL), granule), granule)
 
     @property
     def words(self) -> int:

@@ -101,8 +101,10 @@ def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
     tiling, key = spec.tiling, param.key
     if isinstance(box := key.values if isinstance(key, PositionBox) else key, Box):
         extent, multicast_ctas, tile_step = box.width, tiling.cluster_m, box.step
-        side = spec.shapes[box.phase].b
+        side = spec.shape_of(box.phase, box.source).b
         operand = problem.matmuls[box.source].b
+        if operand.quant and operand.quant.across:
+            return _mn_major_codes(operand, box, side.line_bytes, multicast_ctas)
         im2col_params = operand.im2col_params
         full_view = in_memory(operand) if im2col_params else codes_of(operand)
         if box is not key:
@@ -138,6 +140,13 @@ def _operand(param: Param, problem: Problem, spec: GemmSpec) -> Mapped:
         view = replace(view, rows=rows, cols=step, strides=(*view.batch_strides, step, 1))
     streams_codes = spec.resident > 1 and isinstance(key, Box)
     return Mapped(view, (step, box_rows), view.dtype is torch.float32, streams_codes, im2col_params)
+
+
+def _mn_major_codes(b: View, box: Box, line_bytes: int, multicast_ctas: int) -> Mapped:
+    """Return the descriptor of a box of codes that are packed along N."""
+    lines, cols_per_byte = codes_of(b.transposed()), PANEL // line_bytes
+    start, end = box.start // cols_per_byte, ceil_div(box.end, cols_per_byte)
+    return Mapped(lines.narrowed(start, end - start), (line_bytes, PANEL // multicast_ctas))
 
 
 def _image(a: View, pixels: int) -> Mapped:

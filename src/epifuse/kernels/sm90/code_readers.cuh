@@ -1,0 +1,187 @@
+// How a consumer turns a pipeline stage's codes into wgmma's left operand, which it holds in
+// registers. The mixed-input main loop takes one of the two readers at the end of this file:
+// - `start(step)` returns what `read` and `dequantize` need of that step's scales, and
+// `fetch(step)`
+//   requests those of later steps.
+// - `read<Words>(stage, group)` loads a group's codes, as one word for each pair.
+// - `dequantize(words, scales, slot, group)` replaces each of those words by the pair's values.
+#pragma once
+
+#include "gemm/dequantize.cuh"
+#include "gemm/stage_scales.cuh"
+#include "ptx/mma.cuh"
+
+constexpr int PART_K = 16;  // the elements along K that one wgmma takes
+
+// The register operands of one committed group of wgmma instructions. Each instruction takes four
+// pairs: those of two rows, and then those of the same rows further along K. `row` and `k` give the
+// position of word `i`, and `index` is their inverse.
+template <int MmaTiles, int Parts> struct Fragments {
+  static constexpr int ROWS = 2 * MmaTiles, DEPTH = Parts * PART_K, WORDS = Parts * MmaTiles * 4;
+  u32 words[WORDS];
+
+  static DEV int row(int i) { return i / 4 % MmaTiles * 2 + i % 2; }
+  static DEV int k(int i) { return i / 4 / MmaTiles * PART_K + i / 2 % 2 * 8; }
+  static DEV int index(int row, int k) {
+    return (k / PART_K * MmaTiles + row / 2) * 4 + k / 8 % 2 * 2 + row % 2;
+  }
+};
+
+// Loads by address, because the compiler would otherwise add the base of shared memory to every
+// offset.
+template <int Bits> DEV u32 load_codes(u32 address) {
+  u32 bits;
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(bits) : "r"(address), "n"(Bits) : "memory");
+  return bits;
+}
+template <int Count> DEV Array<u32, Count> load_words(u32 address) {
+  return bit_cast<Array<u32, Count>>(load_floats<Count>(address));
+}
+
+// The bits that TMA's swizzle flips in the offset of a byte in line `line` of a tile.
+template <u32 LineBytes> DEV u32 swizzle_of(u32 line) {
+  return line * LineBytes / 128 % (LineBytes / 16) * 16;
+}
+
+// Reads codes that are packed along K, with scales and zero points from global memory. The tile's
+// lines are swizzled, except with 6-bit codes, whose line length TMA cannot swizzle. `Dequant` may
+// leave the scales out, for the main loop to apply. `Shrunk` is as in `Dequantizer`.
+template <class Layout, class Sums, class Dequant, bool Shrunk, class Scales, class Zeros>
+struct KMajorReader {
+  static constexpr int BITS = Dequant::BITS, LINE_BYTES = Layout::LINE_BYTES;
+  static constexpr int STEP = LINE_BYTES * 8 / BITS, ROWS = 2 * Sums::MMA_TILES;
+  // A lane needs one byte of each word of 4-bit codes. One load of four whole words takes a quarter
+  // of the time of four loads of a byte, and a byte permute then replaces a multiplication.
+  static constexpr bool BY_WORDS = Dequant::template TAKES_WORDS<Shrunk>;
+
+  struct StepScales {
+    typename ScaleStream<Scales, STEP, ROWS>::Words scales;
+    typename ScaleStream<Zeros, STEP, ROWS>::Words zeros;
+  };
+
+  ScaleStream<Scales, STEP, ROWS> scale_stream;
+  ScaleStream<Zeros, STEP, ROWS> zero_stream;
+  const u32 lane_in_row, first_byte;
+  const Dequant dequantizer{};
+
+  // `first` is the thread's first row in the tile. Its other rows must have the same swizzle.
+  DEV KMajorReader(const Scales& scales, const Zeros& zeros, int first_step, int first, int lane)
+      : scale_stream(scales, first_step, lane, [=](int i) { return first + Sums::down(i); }),
+        zero_stream(zeros, first_step, lane, [=](int i) { return first + Sums::down(i); }),
+        lane_in_row(u32(lane) % 4),
+        first_byte(first * LINE_BYTES + !BY_WORDS * lane_in_row * BITS / 4 +
+                   (BITS == 6 ? 0 : swizzle_of<LINE_BYTES>(first))) {}
+
+  DEV StepScales start(int step) const {
+    return {scale_stream.for_step(step), zero_stream.for_step(step)};
+  }
+  DEV void fetch(int step) { scale_stream.finish(step), zero_stream.finish(step); }
+
+  template <class Words> DEV Words read(u32 tile, int group) const {
+    const u32 first = shared_address(tile) + first_byte;
+    Words codes;
+#pragma unroll
+    for (int i = 0; i < Words::WORDS; ++i) {
+      const u32 down = Sums::down(Words::row(i)) * LINE_BYTES;
+      const u32 along = (group * Words::DEPTH + Words::k(i)) * BITS / 8;
+      const u32 swizzled = (first ^ along / 16 * 16) + down + along % 16;
+      if constexpr (BITS == 6) {
+        const u32 low = first + down + along;
+        codes.words[i] =
+            (load_codes<8>(low) | load_codes<8>(low + 1) << 8) >> lane_in_row % 2 * 4 & 0xFFF;
+      } else if constexpr (!BY_WORDS) {
+        codes.words[i] = load_codes<2 * BITS>(swizzled);
+      } else if (along % 16 == 0) {
+        const Array<u32, 4> words = load_words<4>(swizzled);
+#pragma unroll
+        for (int word = 0; word < 4; ++word)
+          codes.words[Words::index(Words::row(i), Words::k(i) + 8 * word)] = words[word];
+      }
+    }
+    return codes;
+  }
+
+  template <class Words>
+  DEV void dequantize(Words& codes, const StepScales& step, u32, int group) const {
+#pragma unroll
+    for (int i = 0; i < Words::WORDS; ++i) {
+      const int row = Words::row(i), k = group * Words::DEPTH + Words::k(i);
+      const auto values = [&](auto pair) {
+        return dequantizer.template pair<Shrunk>(pair, step.scales.at(row, k),
+                                                 step.zeros.at(row, k));
+      };
+      if constexpr (BY_WORDS) codes.words[i] = values(InByte{codes.words[i], lane_in_row});
+      else codes.words[i] = values(codes.words[i]);
+    }
+  }
+};
+
+// Reads 4-bit or 8-bit codes that are packed along N, as a weight's are in the backward pass. A
+// line holds the 64 rows of one MMA tile at one k. A transposing `ldmatrix` gives a lane 16 bits of
+// two adjacent lines, so `Sums` must be an `InterleavedAccumulator`. The scales and zero points
+// change with k, so they come with the stage, as a `StageScales` or `Absent` each.
+template <class Layout, class Sums, class Dequant, class Scales, class Zeros> struct MnMajorReader {
+  static constexpr int BITS = Dequant::BITS, LINE_BYTES = Layout::LINE_BYTES, STEP = Layout::PANEL;
+
+  struct StepScales {};
+
+  const u32 first, lane;
+  const Dequant dequantizer{};
+
+  DEV MnMajorReader(Scales, Zeros, int, int first, int lane) : first(first), lane(lane) {}
+
+  DEV StepScales start(int) const { return {}; }
+  DEV void fetch(int) {}
+
+  // Both of a lane's rows get the same word, which has their codes at one k in its lower half, and
+  // at the next k in its upper half.
+  template <class Words> DEV Words read(u32 tile, int group) const {
+    static_assert(Words::DEPTH == WARP_THREADS);
+    const u32 byte = first % 64 * BITS / 8 / 16 * 16 ^ swizzle_of<LINE_BYTES>(lane);
+    const u32 line = first / 64 * STEP + group * Words::DEPTH + lane;
+    Words codes;
+#pragma unroll
+    for (int row = 0; row < Words::ROWS; row += 2) {
+      const u32 address = shared_address(tile) + (line + row / 2 * STEP) * LINE_BYTES + byte;
+      u32 words[4];
+      LOAD_MATRICES(".trans");
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        codes.words[Words::index(row + i % 2, i / 2 * 8)] = words[i / 2] >> first * BITS % 16;
+    }
+    return codes;
+  }
+
+  DEV Pair<float> floats_in(u32 word, int half) const {
+    if constexpr (BITS == 4) return floats_of(dequantizer.element, Apart{word, half});
+    else return floats_of(dequantizer.element, __byte_perm(word, 0, half ? 0x4431 : 0x4420));
+  }
+
+  // The lane's four values of `Source` for the wgmma whose first word is `i`, in order of k.
+  template <class Source, class Words>
+  DEV Array<float, 4> staged(u32 slot, int group, int i, float neutral) const {
+    if constexpr (same_type<Source, Absent>) {
+      return {neutral, neutral, neutral, neutral};
+    } else {
+      const u32 granule = (first + Sums::down(Words::row(i))) / Source::GRANULE;
+      const u32 index = granule * STEP + lane % 4 * 4 + group * Words::DEPTH + Words::k(i);
+      return load_floats<4>(Source::address(slot, index));
+    }
+  }
+
+  template <class Words> DEV void dequantize(Words& codes, StepScales, u32 slot, int group) const {
+#pragma unroll
+    for (int i = 0; i < Words::WORDS; i += 4) {
+      const auto scales = staged<Scales, Words>(slot, group, i, 1);
+      const auto zeros = staged<Zeros, Words>(slot, group, i, 0);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        u32& word = codes.words[i + j];
+        const Pair<float> values = floats_in(word, j % 2);
+        const int k = j / 2 * 2;
+        word = Dequant::Math::of((values.first - zeros[k]) * scales[k],
+                                 (values.second - zeros[k + 1]) * scales[k + 1]);
+      }
+    }
+  }
+};

@@ -1,0 +1,134 @@
+"""The mixed-input main loop's forms: codes packed along N, sums with tails, and scaled sums."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases.low_precision import BF16, E4M3, F16, F32, INT4, ROW, TILE, U8, for_each_pairing, operand
+from helpers import Target, as_tuple, in_float64
+
+import epifuse as ef
+
+NF4 = "nf4", 64
+ALONG_N = [
+    (BF16, INT4),
+    (F16, ("uint4", 32, F16, {"zero": U8})),
+    (BF16, ("e2m1", 32, torch.float8_e8m0fnu)),
+    (F16, ("e2m1", 16, E4M3, {"global_scale": 0.5})),
+    (BF16, ("int8", ROW)),
+    (BF16, ("e4m3", TILE)),
+]
+WITH_TAILS = [(BF16, INT4), (F16, ("uint4", 64, {"zero": U8})), ALONG_N[2], (BF16, ("int8", 128))]
+CONFIGS = [
+    {"tile": (16, 64), "split_k": 3, "split_k_mode": "cluster"},
+    {"tile": (64, 128), "cluster": (2, 1)},
+    {"tile": (256, 128), "cluster": (1, 2), "split_k": 2, "split_k_mode": "stream"},
+    {"tile": (32, 96), "split_k": 2, "split_k_mode": "global"},
+]
+META = Target("hopper", "meta")
+
+
+def total(*terms):
+    return sum(terms[1:], terms[0])
+
+
+def assert_exact(target, *call, **options):
+    actual = target.matmul(*call, out_dtype=F32, config=target.config(**options))
+    for got, want in zip(as_tuple(actual), as_tuple(in_float64(*call)), strict=True):
+        torch.testing.assert_close(got.double(), want, rtol=0, atol=0)
+
+
+def plan_of(*call):
+    return ef.explain(ef.matmul, *call, config=ef.Config(arch="sm_90"))
+
+
+def forward_call(target, kinds, m, n=200, k=832, rank=24):
+    """The operands of a quantized layer with a LoRA adapter."""
+    lefts = operand(target, (m, k), kinds[0]), operand(target, (m, rank), kinds[0])
+    weights = operand(target, (n, k), kinds[1]), operand(target, (n, rank), kinds[0])
+    return lefts, tuple(weight.T for weight in weights), total
+
+
+def backward_call(target, kinds, m, n=320, depths=(8, 200, 16, 456)):
+    """The operands of the input gradient of two such layers, each with its tail first."""
+    lefts = tuple(operand(target, (m, k), kinds[0]) for k in depths)
+    weights = tuple(operand(target, (k, n), kinds[i % 2]) for i, k in enumerate(depths))
+    return lefts, weights, total
+
+
+@for_each_pairing(ALONG_N)
+@pytest.mark.parametrize(("m", "n", "k"), [(5, 352, 1000), (700, 1120, 77)])
+def test_codes_that_are_packed_along_n(target, kinds, m, n, k):
+    assert_exact(target, operand(target, (m, k), kinds[0]), operand(target, (k, n), kinds[1]))
+
+
+@for_each_pairing([*ALONG_N, (BF16, NF4)])
+def test_a_weight_is_not_expanded_for_its_input_gradient(kinds):
+    plan = plan_of(operand(META, (4096, 1024), kinds[0]), operand(META, (1024, 4096), kinds[1]))
+    assert (len(plan.kernels), plan.workspace_bytes < 4096 * 1024 * 2) == (1, True)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("format", ["nf4", "uint4", "int8"])
+def test_codes_along_n_give_the_values_that_dequantize_does(target, format, dtype):
+    weight = ef.quantize(torch.randn(192, 256, device=target.device).to(dtype), format, 64)
+    identity = torch.eye(192, device=target.device, dtype=dtype)
+    assert torch.equal(target.matmul(identity, weight), weight.dequantize())
+
+
+def test_an_epilogue_may_take_any_columns_of_codes_along_n(target):
+    def gated(acc):
+        gate, up = (acc / 64).chunk(2, -1)
+        return F.silu(gate) * up
+
+    a, b = operand(target, (70, 200), BF16), operand(target, (200, 336), INT4)
+    target.check(a, b, gated, out_dtype=F32)
+    target.check(a, b, lambda acc: acc.unflatten(-1, (-1, 24)).amax(-1), out_dtype=F32)
+
+
+def test_experts_whose_codes_are_packed_along_n(target):
+    a, b = operand(target, (300, 136), BF16), operand(target, (3, 136, 256), INT4)
+    offsets = torch.tensor([7, 7, 300], dtype=torch.int32, device=target.device)
+    actual = ef.grouped_matmul(a, b, offsets, out_dtype=F32, config=target.config())
+    values = b.dequantize(F32)
+    assert torch.equal(actual, torch.cat([a[:7].float() @ values[0], a[7:].float() @ values[2]]))
+
+
+@for_each_pairing(WITH_TAILS)
+@pytest.mark.parametrize("m", [1, 40, 600])
+@pytest.mark.parametrize("call", [forward_call, backward_call])
+def test_sums_with_tails(target, kinds, m, call):
+    assert_exact(target, *call(target, kinds, m))
+
+
+@pytest.mark.parametrize("options", CONFIGS, ids=str)
+@pytest.mark.parametrize("call", [forward_call, backward_call])
+def test_sums_with_tails_in_other_tiles_and_slices(hopper, call, options):
+    assert_exact(hopper, *call(hopper, (BF16, ("int4", 128)), 300), **options)
+
+
+@pytest.mark.parametrize("m", [3, 300])
+def test_weights_that_share_an_a_each_have_their_own_tail(target, m):
+    x = operand(target, (m, 320), BF16)
+    q, v = (operand(target, (n, 320), INT4).T for n in (256, 72))
+    (q_low, q_tail), (v_low, v_tail) = target.operands(m, 256, 8), target.operands(m, 72, 80)
+    both = (x, x, q_low, v_low), (q, v, q_tail, v_tail)
+    assert_exact(target, *both, lambda q, v, dq, dv: (q + dq, v + dv))
+    assert_exact(target, (x, x, v_low), (q, v, v_tail), lambda q, v, dv: (q, v + dv))
+
+
+@pytest.mark.parametrize("call", [forward_call, backward_call])
+def test_a_sum_with_tails_has_one_accumulator(call):
+    assert "/*Phases=*/1" in plan_of(*call(META, (BF16, NF4), 4096, 4096)).source
+
+
+@pytest.mark.parametrize("scale_dtype", [F32, F16])
+@pytest.mark.parametrize(("format", "block"), [("int4", 128), ("uint4", 64), ("int8", 256)])
+@pytest.mark.parametrize("m", [1, 16, 60])
+def test_few_rows_do_not_round_a_weight_to_the_type_of_a(hopper, m, format, block, scale_dtype):
+    weight = torch.randn(200, 1280, device=hopper.device, dtype=BF16)
+    weight = ef.quantize(weight, format, block, scale_dtype=scale_dtype)
+    a = torch.randn(m, 1280, device=hopper.device, dtype=BF16)
+    config = hopper.config(tile=(64 if m > 16 else 16, 64))
+    actual = hopper.matmul(a, weight.T, out_dtype=F32, config=config)
+    expected = a.double() @ weight.dequantize(F32).double().T
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=2e-3)
