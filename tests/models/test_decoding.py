@@ -82,18 +82,20 @@ def test_two_graphs_serve_every_layer_batch_and_length(fake):
     assert len(set(fake.pools)) == 1
 
 
-def test_query_heads_share_their_keys(fake, monkeypatch):
-    key_heads, compile_graph = [], graphs.compile_graph
+@pytest.mark.parametrize("has_cudnn", [False, True])
+def test_query_heads_share_their_keys(fake, monkeypatch, has_cudnn):
+    monkeypatch.setattr(attention, "_cudnn_groups_heads", lambda *_: has_cudnn)
+    heads, compile_graph = [], graphs.compile_graph
 
     def noting(module, *args, **kwargs):
         for node in module.graph.nodes:
             if attention.called_name(node) == "scaled_dot_product_attention":
-                key_heads.append(attention.example(node.args[1]).shape[1])
+                heads.extend(attention.example(each).shape[1] for each in node.args[:2])
         return compile_graph(module, *args, **kwargs)
 
     monkeypatch.setattr(graphs, "compile_graph", noting)
     assert_decodes_alike(*models("llama", compiles=True), prompt(), tokens=3)
-    assert key_heads == [2]
+    assert heads == [4 if has_cudnn else 2, 2]
 
 
 def test_a_change_between_calls_is_seen(fake):

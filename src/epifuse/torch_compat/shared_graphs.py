@@ -23,6 +23,8 @@ mark_dynamic: Callable[[torch.Tensor, list[int]], None] = require(
 while_tracing: Callable[[Callable[[Any], None]], None] = require(
     "torch._dynamo.comptime:comptime", _ACCELERATE
 )
+# It takes the arguments of `scaled_dot_product_attention`, and returns the value of an SDPBackend.
+attention_backend_for: Callable[..., int] = require("torch:_fused_sdp_choice", _ACCELERATE)
 # Dynamo holds this lock while it compiles. A thread may take it again.
 compile_lock = require("torch._dynamo.convert_frame:compile_lock", _ACCELERATE)
 _try_last_used_graph_first = require("torch._C._dynamo.eval_frame:_set_lru_cache", _ACCELERATE)
