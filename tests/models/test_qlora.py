@@ -148,3 +148,20 @@ def test_unmerging_keeps_a_weight_that_was_loaded_meanwhile():
     layer.base_layer.load_state_dict({"weight": (loaded := torch.randn(128, 128).bfloat16())})
     model.unmerge_adapter()
     assert distance(layer.weight, loaded - layer.get_delta_weight("default")) < 2**-7
+
+
+@pytest.mark.parametrize("saved", ["down_proj", "mlp"])
+def test_a_quantized_module_to_save_trains_as_a_dense_copy(saved, tmp_path):
+    ours, _, theirs = quantized()
+    base, inputs = copy.deepcopy(ours), batch("llama")
+    options = {"target_modules": ["q_proj"], "modules_to_save": [saved]}
+    ours, theirs = (with_lora(model, **options) for model in (ours, theirs))
+    codes, models = codes_of(ours), (ours, theirs, copy.deepcopy(theirs).float())
+    assert_as_accurate(*(step(model, inputs)[1] for model in models))
+    ours(**inputs).logits.float().square().mean().backward()
+    torch.optim.SGD([each for each in ours.parameters() if each.requires_grad], 1.0).step()
+    assert_same_codes(ours, codes)
+
+    ours.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert torch.equal(logits_of(loaded, inputs), logits_of(ours, inputs))

@@ -1,4 +1,4 @@
-"""Lets peft prepare a quantized model for QLoRA, and merge adapters into its weights.
+"""Lets peft prepare a quantized model for QLoRA, train copies of its layers, and merge adapters.
 
 An adapter's update is mostly smaller than the step between two codes, so quantizing the sum would
 lose it. A merged weight is therefore dense, until it is unmerged.
@@ -15,8 +15,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from epifuse.formats.qtensor import QTensor
 from epifuse.hf.activations import InputScheme, buffer_names, input_scheme, set_input_scheme
-from epifuse.hf.overrides import State, override, set_flag, states_of
-from epifuse.hf.quantized_layers import Quantized
+from epifuse.hf.overrides import Behavior, State, override, set_flag, states_of
+from epifuse.hf.quantized_layers import Quantized, quantized_weights
 from epifuse.torch_compat import parameters_of
 
 # With this flag, `prepare_model_for_kbit_training` turns on gradient checkpointing, and casts
@@ -35,7 +35,7 @@ class _SetAside(NamedTuple):
 
 
 @dataclass
-class _Merging(State):
+class _Wrapper(State):
     """The state of peft's layer around a quantized one."""
 
     set_aside: dict[str, _SetAside] = field(default_factory=dict)  # by the weight's name
@@ -50,7 +50,7 @@ def support_adapters(model: Module) -> None:
         if hasattr(module, "get_input_embeddings") and not hasattr(module, _IS_QUANTIZED_FLAG):
             set_flag(module, _IS_QUANTIZED_FLAG)
         for name, child in module.named_children():
-            _add_merging(module, name, child)
+            _support_wrapper(module, name, child)
 
 
 def _has_quantized_layer(module: Module) -> bool:
@@ -60,40 +60,55 @@ def _has_quantized_layer(module: Module) -> bool:
 @functools.cache
 def _watch_new_adapters() -> None:
     """Only this hook of PyTorch's tells a layer that peft has wrapped it."""
-    register_module_module_registration_hook(_add_merging)
+    register_module_module_registration_hook(_support_wrapper)
 
 
-def _add_merging(layer: Module, name: str, child: Module | None) -> None:
-    is_adapter = name == "base_layer" and all(hasattr(type(layer), each) for each in _BEHAVIORS)
-    if not is_adapter or child is None or any(states_of(layer, _Merging)):
+def _support_wrapper(layer: Module, name: str, child: Module | None) -> None:
+    """Override the methods of `layer`, if it is peft's wrapper around a quantized `child`."""
+    behaviors = _BEHAVIORS.get(name)
+    if not behaviors or child is None or not all(hasattr(type(layer), each) for each in behaviors):
         return
-    if _has_quantized_layer(child):
-        state = _Merging()
-        for method, behavior in _BEHAVIORS.items():
+    if _has_quantized_layer(child) and not any(states_of(layer, _Wrapper)):
+        state = _Wrapper()
+        for method, behavior in behaviors.items():
             override(layer, method, behavior, state)
 
 
-def _merge(layer: Any, inner: Any, state: _Merging, /, *args: Any, **kwargs: Any) -> Any:
+def _update(layer: Any, inner: Any, _: _Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    """Dequantize the copy that peft makes of each of the `modules_to_save`, so that it trains."""
+    outcome = inner(*args, **kwargs)
+    for module in getattr(layer, "modules_to_save", Module()).modules():
+        for name, weight in quantized_weights(module).items():
+            _dequantize(module, name, weight)
+    return outcome
+
+
+def _dequantize(module: Module, name: str, weight: QTensor) -> None:
+    values = weight.dequantize().detach().contiguous()
+    parameters_of(module)[name] = Parameter(values, weight.requires_grad)
+    set_input_scheme(module, None, name)
+
+
+def _merge(layer: Any, inner: Any, state: _Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
     if isinstance(weight := parameters_of(base).get(name), QTensor):
-        parameters_of(base)[name] = Parameter(weight.dequantize().contiguous(), requires_grad=False)
         buffers = [getattr(base, buffer, None) for buffer in buffer_names(name)]
         state.set_aside[name] = _SetAside(weight, input_scheme(base, name), buffers)
-        set_input_scheme(base, None, name)
+        _dequantize(base, name, weight)
     try:
         return inner(*args, **kwargs)
     finally:
         _put_back(layer, state)
 
 
-def _unmerge(layer: Any, inner: Any, state: _Merging, /, *args: Any, **kwargs: Any) -> Any:
+def _unmerge(layer: Any, inner: Any, state: _Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return inner(*args, **kwargs)
     finally:
         _put_back(layer, state)
 
 
-def _put_back(layer: Any, state: _Merging) -> None:
+def _put_back(layer: Any, state: _Wrapper) -> None:
     """Once nothing is merged, restore the quantized weight, unless other values were loaded."""
     base = layer.get_base_layer()
     while state.set_aside and not layer.merged:
@@ -107,4 +122,8 @@ def _put_back(layer: Any, state: _Merging) -> None:
             set_input_scheme(base, scheme, name, scale=scale, zero=zero)
 
 
-_BEHAVIORS = {"merge": _merge, "unmerge": _unmerge}
+# By the name under which a wrapper holds the layer, the methods to override.
+_BEHAVIORS: dict[str, dict[str, Behavior]] = {
+    "base_layer": {"merge": _merge, "unmerge": _unmerge},
+    "original_module": {"update": _update},
+}
