@@ -18,6 +18,7 @@ from helpers import in_cuda_graph
 import epifuse as ef
 from epifuse.formats import qtensor_ops
 from epifuse.hf import originals
+from epifuse.hf.overrides import undo_all
 
 
 def _saved(model, folder):
@@ -65,6 +66,7 @@ def test_a_pickle_holds_the_model_as_it_was():
 def test_a_pickle_holds_the_weights_that_run():
     (model, *_), inputs = _quantized(), batch("llama")
     loaded = pickle.loads(pickle.dumps(model))
+    assert torch.equal(loaded(**inputs).logits, model(**inputs).logits)
     ef.accelerate(loaded)
     assert torch.equal(loaded(**inputs).logits, model(**inputs).logits)
 
@@ -347,16 +349,16 @@ def test_any_write_is_run_saved_and_kept_by_undo(write, mode, tmp_path):
 
 @pytest.mark.usefixtures("_never_dequantized")
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
-@pytest.mark.parametrize("order", ["hooks first", "hooks last"])
+@pytest.mark.parametrize("order", ["hooks first", "hooks last", "hooks between"])
 @torch.no_grad()
 def test_hooks_that_move_weights_run_the_quantized_ones(name, order):
     accelerate = pytest.importorskip("accelerate")
     (ours, report, _), inputs = _quantized(name), batch(name)
     logits = ours(**inputs).logits
     if order == "hooks first":
-        ef.accelerate(ours).undo()  # this leaves the QTensors, and no override
+        undo_all(ours)  # this leaves the QTensors, and no override
     accelerate.cpu_offload(ours, torch.device("cpu"))
-    if order == "hooks first":
+    if order != "hooks last":
         ef.accelerate(ours)
     assert all(weight.is_meta for weight in _weights_of(ours).values())
     assert torch.equal(ours(**inputs).logits, logits)

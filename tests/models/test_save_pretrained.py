@@ -1,10 +1,14 @@
 """`save_pretrained` of a model with quantized weights."""
 
 import copy
+import io
+import json
+import pickle
+import shutil
 
 import pytest
 import torch
-from cases.models import random_model
+from cases.models import random_model, transformers
 from quantized_folders import (
     DATA,
     REAL,
@@ -141,16 +145,122 @@ def test_a_model_can_be_saved_over_its_own_folder(tmp_path):
 
 
 def test_a_folders_weights_are_saved_quantized_after_an_undo(tmp_path):
-    model = ef.from_pretrained(DATA / "ct-w4a16")
+    model = ef.from_pretrained(DATA / "ct-fp8-dynamic")
+    logits = model(TOKENS).logits
     ef.accelerate(model).undo()
+    assert torch.equal(model(TOKENS).logits, logits)
     model.save_pretrained(tmp_path)
     assert_same_bits(ef.from_pretrained(tmp_path), model)
 
 
+@pytest.mark.parametrize("variant", [None, "small"])
+def test_shards_and_a_single_file_replace_each_other(variant, tmp_path):
+    model = ef.from_pretrained(DATA / "ct-w4a16")
+    for size in "1GB", "200KB", "300KB", "1GB":
+        model.model.norm.weight.data *= 2
+        model.save_pretrained(tmp_path, max_shard_size=size, variant=variant)
+        assert_same_bits(ef.from_pretrained(tmp_path, variant=variant), model)
+    assert len([*tmp_path.glob("model*")]) == 1
+
+
+@pytest.mark.parametrize("size", ["1GB", "200KB"])
+@pytest.mark.parametrize("file", ["model", "gptq_model-4bit-128g"])
+def test_a_merged_model_can_be_saved_over_a_gptq_folder(file, size, tmp_path):
+    peft = pytest.importorskip("peft")
+    folder = shutil.copytree(DATA / "gptq-v1-sym", tmp_path / "model")
+    (folder / "quantize_config.json").write_text(json.dumps(quantization_of(folder)))
+    (folder / "model.safetensors").rename(folder / f"{file}.safetensors")
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(ef.from_pretrained(folder), lora).merge_and_unload()
+    model.save_pretrained(folder, max_shard_size=size)
+    assert_same_bits(ef.from_pretrained(folder), model)
+    assert b"epifuse.hf.pickling" not in pickle.dumps(model)
+
+
+def test_scales_for_other_runtimes_go_with_their_layers(tmp_path):
+    model = ef.from_pretrained(DATA / "ct-nvfp4")
+    del model.model.layers[1]
+    model.config.num_hidden_layers = 1
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight = torch.nn.Parameter(mlp.up_proj.weight.dequantize())
+    mlp.down_proj.load_state_dict({"weight": ef.quantize(mlp.down_proj.weight + 0, "int8", 128)})
+    model.save_pretrained(tmp_path)
+    keys = [key for key in load_file(tmp_path / "model.safetensors") if "mlp" in key]
+    assert [key for key in keys if "input" in key] == [
+        "model.layers.0.mlp.gate_proj.input_global_scale"
+    ]
+    groups = quantization_of(tmp_path)["config_groups"].values()
+    assert [each["input_activations"] for each in groups if each["weights"]["type"] == "int"] == [
+        None
+    ]
+    assert_same_bits(ef.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("name", ["ct-fp8-static-kv", "ct-w4a16-qwen3moe", "gptoss-mxfp4"])
+def test_a_pickled_copy_runs_and_saves_as_the_model_does(name, tmp_path):
+    model = ef.from_pretrained(DATA / name)
+    torch.save(pickle.loads(pickle.dumps(model)), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for twin in loaded, copy.deepcopy(loaded), copy.copy(model):
+        assert torch.equal(twin(TOKENS).logits, model(TOKENS).logits)
+    assert loaded.get_memory_footprint() == model.get_memory_footprint()
+    loaded.save_pretrained(tmp_path)
+    assert_same_bits(ef.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("name", ["ct-fp8-dynamic", "ct-fp8-static-kv"])
+def test_weights_of_another_format_are_not_given_fp8_inputs(name, tmp_path):
+    model = ef.from_pretrained(DATA / name)
+    source = type(model)(model.config).bfloat16()
+    ef.accelerate(source, weights="int8")
+    model.load_state_dict(source.state_dict(), strict=False)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(ef.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_cast_keeps_the_static_scales_of_inputs():
+    model = ef.from_pretrained(DATA / "ct-fp8-static-kv")
+    layer = model.model.layers[0].mlp.up_proj
+    layer.input_scale = scale = torch.tensor([1e-8])  # fp16 would make it 0
+    torch.testing.assert_close(
+        model.half().model.layers[0].mlp.up_proj.input_scale, scale, rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "weights"),
+    [("llama", "nf4"), ("llama", "fp8"), ("llama", "int4"), ("gpt2", "nf4"), ("gpt2", "int4")],
+)
+def test_trainer_resumes_a_model_whose_norms_train(family, weights, tmp_path):
+    rows = [{"input_ids": ids, "labels": ids} for ids in TOKENS]
+    options = {"use_cpu": True, "learning_rate": 1e-2, "save_steps": 1, "max_steps": 2}
+    first = random_model(family).bfloat16()
+    models = first, copy.deepcopy(first)
+    for model, checkpoint in zip(models, (None, str(tmp_path / "checkpoint-1")), strict=True):
+        ef.accelerate(model, weights=weights)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(parameter.dim() == 1 and name.endswith("weight"))
+        arguments = transformers.TrainingArguments(tmp_path, **options)
+        transformers.Trainer(model, arguments, train_dataset=rows).train(checkpoint)
+    assert_same_bits(*models)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "auto"}, {"torch_dtype": "auto"}])
+def test_an_fp32_folder_is_quantized_in_bf16(options, tmp_path):
+    random_model("llama").save_pretrained(tmp_path)
+    model = ef.from_pretrained(tmp_path, weights="int4", **options)
+    assert model.dtype == torch.bfloat16
+    assert quantized_names(model)
+
+
 def test_a_folders_codes_are_not_loaded_as_values():
     model = ef.from_pretrained(DATA / "ct-fp8-dynamic")
+    tensors = load_file(DATA / "ct-fp8-dynamic/model.safetensors")
+    others = {key: each.flip(0) for key, each in tensors.items() if key.endswith("proj.weight")}
     with pytest.raises(ValueError, match=r"proj\.weight` is torch.float8_e4m3fn"):
-        model.load_state_dict(load_file(DATA / "ct-fp8-dynamic/model.safetensors"), strict=False)
+        model.load_state_dict(others, strict=False)
+    with pytest.raises(RuntimeError, match=r"Missing key.*proj\.weight"):
+        model.load_state_dict(tensors)
     assert_same_bits(model, ef.from_pretrained(DATA / "ct-fp8-dynamic"))
 
 

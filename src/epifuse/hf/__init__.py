@@ -18,7 +18,7 @@ Only the loss, the experts and quantized weights need more than a block's graph 
 - `weights`: which weights are quantized, and to what. `originals`: replaces them, and undoes that.
   `quantized_layers`: runs and loads a quantized weight. `activations`: quantizes its input.
   `frozen_training`: warns of training that would miss it. `footprint`: counts its bytes.
-  `adapters`: merges LoRA into it.
+  `adapters`: merges LoRA into it. `pickling`: keeps it running in a pickled copy.
 - `folders`: `ef.from_pretrained`, and saving quantized weights.
 - `overrides`: gives one module another method, and leaves its class alone.
 """

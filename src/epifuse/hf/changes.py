@@ -16,6 +16,7 @@ from epifuse.hf.footprint import add_footprint
 from epifuse.hf.frozen_training import TrainingCheck, add_training_check
 from epifuse.hf.heads import add_head
 from epifuse.hf.overrides import State, attach, states_of, undo_all
+from epifuse.hf.pickling import add_pickling
 from epifuse.hf.quantized_layers import add_quantized
 from epifuse.plan.config import Config
 
@@ -58,6 +59,7 @@ def _change(model: Module, request: Request) -> None:
             spare_generation(module)
             add_decoding(module)
         add_footprint(module)
+        add_pickling(module)
         if request.fuse_loss and head_of(module) is not None:
             add_head(module, request.config)
 

@@ -98,6 +98,9 @@ def has_foreign_forward(module: Module) -> bool:
     """Whether other code has given `module` a `forward` of its own, besides Accelerate's hook."""
     attributes = _without_overrides(vars(module))
     forward = attributes.get(_INSIDE_HOOK, attributes.get("forward"))
+    for entry in reversed(vars(module).get(_OVERRIDES, ())):  # a later hook has wrapped these
+        if entry.function is not None and getattr(forward, "__func__", None) is entry.function:
+            forward = entry.previous
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 

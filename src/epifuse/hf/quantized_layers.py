@@ -17,7 +17,7 @@ from epifuse.api.matmul import matmul
 from epifuse.api.quantize import quantize
 from epifuse.formats.qtensor import QTensor
 from epifuse.formats.qtensor_ops import part_layouts
-from epifuse.hf.activations import input_quantizer
+from epifuse.hf.activations import buffer_names, input_quantizer, input_scheme, set_input_scheme
 from epifuse.hf.experts import has_16_bits, is_readable
 from epifuse.hf.overrides import State, has_foreign_forward, override, states_of
 from epifuse.hf.weights import experts_weight_names, has_inputs_first, weight_names
@@ -117,12 +117,18 @@ def _apply(
 ) -> Any:
     """Move or cast the quantized weights as new parameters.
 
-    PyTorch would swap their contents, which it refuses while a graph refers to them.
+    PyTorch would swap their contents, which it refuses while a graph refers to them. The static
+    scales of their inputs keep their dtype, as the weights' own scales do.
     """
     weights = quantized_weights(module)
+    names = {buffer for name in weights for buffer in buffer_names(name)}
+    scales = {name: each for name, each in module.named_buffers(recurse=False) if name in names}
     parameters_of(module).update(dict.fromkeys(weights))
     try:
         inner(fn, *args, **kwargs)
+        for name, scale in scales.items():
+            if (cast_scale := getattr(module, name)).dtype != scale.dtype:
+                setattr(module, name, scale.to(cast_scale.device))
         for name, weight in weights.items():
             with torch.no_grad():
                 applied = fn(weight)
@@ -146,6 +152,10 @@ def _load(
     tensors = dict(tensors)
     for name, weight in quantized_weights(module).items():
         loaded: Any = tensors.get(prefix + name)
+        if _is_saved_codes(loaded, weight):
+            # `Trainer` resumes by loading its folder's tensors, of which this one changes nothing.
+            del tensors[prefix + name]
+            continue
         if not isinstance(loaded, Tensor) or loaded.shape != weight.shape:
             continue  # PyTorch reports it
         assigns = metadata.get("assign_to_params_buffers", False)
@@ -157,12 +167,27 @@ def _load(
                 )
             device = loaded.device if assigns else weight.device
             loaded = tensors[prefix + name] = _quantized_like(weight, loaded.detach().to(device))
+        scheme = input_scheme(module, name)
+        if scheme and loaded.format not in (weight.format, scheme.format):
+            set_input_scheme(module, None, name)  # the tensor cores take no such pair
         # A copy in place keeps the addresses that a CUDA graph may hold.
         if not assigns and _layout(loaded) != _layout(weight):
             room = torch.empty_like(loaded, device=weight.device, dtype=weight.dtype)
             parameters_of(module)[name] = Parameter(room, requires_grad=False)
     with torch.inference_mode(any(each.is_inference() for each in module.parameters(False))):
         inner(tensors, prefix, metadata, *rest)
+
+
+def _is_saved_codes(tensor: Any, weight: QTensor) -> bool:
+    """Whether `tensor` holds the very codes of `weight`, as a folder stores them."""
+    codes = weight._raw_parts.codes
+    if type(tensor) is not Tensor or tensor.element_size() != 1 or codes.is_meta:
+        return False
+    saved, own = (each.view(torch.uint8).flatten().to(codes.device) for each in (tensor, codes))
+    # bitsandbytes has the two codes of a byte in the other order.
+    return torch.equal(saved, own) or (
+        weight.format == "nf4" and torch.equal(saved, own << 4 | own >> 4)
+    )
 
 
 def _layout(weight: Any) -> tuple[Any, ...]:

@@ -47,12 +47,13 @@ class Report:
 
     def undo(self) -> None:
         """Restore every module's own code, and the weights that this report's call quantized."""
-        from epifuse.hf.folders.save import add_saving  # importing Inductor takes seconds
+        from epifuse.hf.pickling import support_quantized  # importing Inductor takes seconds
 
         self._originals.restore()
         undo_all(self._model)
-        for module in self._model.modules():  # a folder's weights stay quantized
-            add_saving(module)
+        # A folder's weights stay quantized. A model is supported after its layers.
+        for module in reversed([*self._model.modules()]):
+            support_quantized(module)
 
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(f"A report cannot be called. {_NOT_A_MODEL}")

@@ -1,5 +1,6 @@
 """Reads a folder's config, and finds the model's class and the `quantization_config` in it."""
 
+import contextlib
 import copy
 import json
 from pathlib import Path
@@ -10,6 +11,8 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 from transformers.utils.hub import cached_file
 from transformers.utils.import_utils import is_peft_available
+
+from epifuse.hf.folders.files import Files
 
 # The arguments of `from_pretrained` that say where its files are.
 HUB_OPTIONS = (
@@ -62,11 +65,25 @@ def take_quantization_config(name: str, config: Any, hub: dict[str, Any]) -> dic
     for file, method in _SETTINGS_FILES.items():
         may_have_file = not settings or settings.get("quant_method") == method
         if may_have_file and (path := _optional_file(name, file, hub)):
+            if not settings and _has_dense_weights(name, hub):
+                return None  # a dense model was saved over the folder, and left the file behind
             settings = (
                 {"quant_method": method} | json.loads(Path(path).read_text("utf-8")) | settings
             )
             _name_weights_file(name, config, settings, hub)
     return settings or None
+
+
+def _has_dense_weights(name: str, hub: dict[str, Any]) -> bool:
+    """Whether the files that transformers would read have no layer of GPTQ's or AWQ's."""
+    if path := _optional_file(name, "model.safetensors", hub):
+        with contextlib.closing(Files([path])) as files:
+            keys = [*files]
+    elif path := _optional_file(name, "model.safetensors.index.json", hub):
+        keys = [*json.loads(Path(path).read_text("utf-8"))["weight_map"]]
+    else:
+        return False
+    return not any(key.endswith(".qweight") for key in keys)
 
 
 def _name_weights_file(

@@ -103,8 +103,9 @@ def _loaded(
         )
     if layout or weights:
         _check_suits_quantized(precision, options)
-    has_dtype = options.get("dtype") or options.get("torch_dtype")
+    has_dtype = (options.get("dtype") or options.get("torch_dtype") or "auto") != "auto"
     if weights and not has_dtype and config.dtype not in (torch.float16, torch.bfloat16):
+        options.pop("torch_dtype", None)
         options["dtype"] = torch.bfloat16
     if isinstance(options.get("device_map"), dict):  # loading may change it
         options["device_map"] = dict(options["device_map"])

@@ -101,13 +101,20 @@ class Layout:
         return Unused()
 
 
+class UnusedByLayer(NamedTuple):
+    """The settings and the scales of one layer's activations, where those run in 16 bits."""
+
+    format: str  # of the weight that they were calibrated with
+    activations: dict[str, Any]  # the `input_activations` or `output_activations` of its group
+    tensors: dict[str, Tensor]  # by suffix
+
+
 @dataclass
 class Unused:
     """The parts of a compressed-tensors folder that epifuse does not run, but saves again."""
 
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    # By a layer's name in the folder, the `input_activations` or `output_activations` of its group.
-    activations: dict[str, dict[str, Any]] = field(default_factory=dict)
+    cache_scales: dict[str, Tensor] = field(default_factory=dict)
+    layers: dict[str, UnusedByLayer] = field(default_factory=dict)  # by their names in the folder
     groups: list[dict[str, Any]] = field(default_factory=list)  # they quantize no weight
     kv_cache_scheme: dict[str, Any] | None = None
 

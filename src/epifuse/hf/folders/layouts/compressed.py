@@ -8,7 +8,15 @@ from epifuse.formats.numerics.encodings import Integer
 from epifuse.formats.numerics.recipes import recipe_of
 from epifuse.formats.qtensor import QTensor
 from epifuse.hf.folders.files import Files
-from epifuse.hf.folders.layouts.base import Layer, Layout, Place, Stored, Unused, check_agrees
+from epifuse.hf.folders.layouts.base import (
+    Layer,
+    Layout,
+    Place,
+    Stored,
+    Unused,
+    UnusedByLayer,
+    check_agrees,
+)
 from epifuse.hf.folders.layouts.compressed_config import (
     GROUP_SIZES,
     Group,
@@ -60,7 +68,9 @@ class Compressed(Layout):
         if size := self.config.get(GROUP_SIZES, {}).get(stored.stem[:-1]):
             weight = _regrouped(weight, size)
         inputs = input_scheme_of(group)
-        self._keep_unused(stored, place, group, runs_inputs=inputs is not None)
+        self._unused.layers[stored.stem[:-1]] = UnusedByLayer(
+            weight.format, *_unused_activations(stored, place, group, inputs is not None)
+        )
         if inputs is None or not inputs.is_static:
             return Layer(weight, inputs)
         zero = None if inputs.is_symmetric else stored.read("input_zero_point", place)
@@ -83,15 +93,17 @@ class Compressed(Layout):
     def unused(self) -> Unused:
         return self._unused
 
-    def _keep_unused(self, stored: Stored, place: Place, group: Group, runs_inputs: bool) -> None:
-        sides = {"output_activations": _OUTPUT_TENSORS}
-        if not runs_inputs:
-            sides["input_activations"] = _INPUT_TENSORS  # type: ignore[assignment]
-        for side, suffixes in sides.items():
-            if group.get(side):
-                self._unused.activations.setdefault(stored.stem[:-1], {})[side] = group[side]
-                for suffix in filter(stored.__contains__, suffixes):
-                    self._unused.tensors[stored.stem + suffix] = stored.read(suffix, place).cpu()
+
+def _unused_activations(
+    stored: Stored, place: Place, group: Group, runs_inputs: bool
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Return the settings and the tensors of the layer's activations that will run in 16 bits."""
+    sides: dict[str, tuple[str, ...]] = {"output_activations": _OUTPUT_TENSORS}
+    if not runs_inputs:
+        sides["input_activations"] = _INPUT_TENSORS
+    settings = {side: group[side] for side in sides if group.get(side)}
+    suffixes = [suffix for side in settings for suffix in sides[side] if suffix in stored]
+    return settings, {suffix: stored.read(suffix, place).cpu() for suffix in suffixes}
 
 
 def _weight(stored: Stored, place: Place, group: Group) -> QTensor:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,14 @@ from epifuse.formats.numerics.packing import pack
 from epifuse.formats.numerics.recipes import VALUE_DTYPES, recipe_of
 from epifuse.formats.numerics.scale_blocks import WHOLE
 from epifuse.formats.qtensor import QTensor
-from epifuse.hf.folders.layouts.base import Inexpressible, Layer, Unused, Written, host_copy
+from epifuse.hf.folders.layouts.base import (
+    Inexpressible,
+    Layer,
+    Unused,
+    UnusedByLayer,
+    Written,
+    host_copy,
+)
 from epifuse.hf.folders.layouts.compressed_config import GROUP_SIZES, Group, input_arguments
 
 # The layout's name for each format. int8 has another where its inputs are quantized.
@@ -34,7 +41,7 @@ _LEAST_GROUP = 16
 
 def write(
     layers: dict[str, Layer],
-    dense: Iterable[str],
+    dense: Collection[str],
     aliases: Mapping[str, str],
     embeddings: Iterable[str],
     unused: Unused,
@@ -44,10 +51,12 @@ def write(
     `dense` names the linear layers that are not quantized, and `embeddings` those of `layers` that
     are not linear. `aliases` has the names in the model, by which transformers finds the layers.
     """
-    tensors, sizes = dict(unused.tensors), {}
+    owners = {part for name in (*layers, *dense) for part in (name, name.rpartition(".")[0])}
+    scales, sizes = unused.cache_scales.items(), {}
+    tensors = {key: scale for key, scale in scales if key.rpartition(".")[0] in owners}
     members: dict[str, list[str]] = defaultdict(list)
     for name, layer in layers.items():
-        group, stored = _layer(layer, unused.activations.get(name, {}))
+        group, stored = _layer(layer, unused.layers.get(name))
         members[json.dumps(group, sort_keys=True)].append(name)
         tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in stored.items()}
         size, block = group["weights"]["group_size"], layer.weight.block
@@ -78,18 +87,21 @@ def write(
     return Written(config | {GROUP_SIZES: sizes} if sizes else config, tensors)
 
 
-def _layer(layer: Layer, activations: dict[str, Any]) -> tuple[Group, dict[str, Tensor]]:
+def _layer(layer: Layer, unused: UnusedByLayer | None) -> tuple[Group, dict[str, Tensor]]:
     """Return the group of one layer, without its targets, and the layer's tensors."""
     weight = layer.weight
     if not _is_expressible(weight):
         raise Inexpressible
-    group: Group = {"format": _FORMATS[weight.format], "input_activations": None} | activations
+    group: Group = {"format": _FORMATS[weight.format], "input_activations": None}
+    tensors = {}
+    if unused and unused.format == weight.format:
+        group |= unused.activations
+        tensors |= unused.tensors
     if layer.inputs is not None:
         group["input_activations"] = input_arguments(layer.inputs)
     if weight.format == "int8" and group["input_activations"]:
         group["format"] = "int-quantized"
-    group["weights"], scale, zero = _grids(weight)
-    tensors = {"weight_scale": scale}
+    group["weights"], tensors["weight_scale"], zero = _grids(weight)
     if group["format"] == "pack-quantized":
         tensors |= _packed(weight, zero)
     else:
