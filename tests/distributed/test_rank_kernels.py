@@ -85,6 +85,13 @@ def test_ranks_agree_however_many_scales_they_have(kinds, m):
     assert len({route_of(*call).agreement for call in calls}) == 1
 
 
+@pytest.mark.parametrize("kind", [low_precision.E4M3, low_precision.INT4], ids=str)
+def test_no_rank_holds_its_sums_in_another_order(kind):
+    routes = [route_of(meta(8, k), low_precision.operand(META, (k, 4096), kind)) for k in (1, 512)]
+    assert routes[0].agreement == routes[1].agreement
+    assert not any(route.spec.traits.phases[0].dequantizes_mn_major for route in routes)
+
+
 def test_a_row_major_b_is_not_copied():
     for m in (8, 300, 8192):
         assert not route_of(meta(m, 512), meta(512, 4096)).workspaces.taken

@@ -85,6 +85,20 @@ def test_an_epilogue_may_take_any_columns_of_codes_along_n(target):
     target.check(a, b, lambda acc: acc.unflatten(-1, (-1, 24)).amax(-1), out_dtype=F32)
 
 
+@pytest.mark.parametrize("options", [{"tile": (128, 16)}, {"swap_operands": False}], ids=str)
+def test_a_config_that_rules_out_codes_along_n_has_them_dequantized(options):
+    call = operand(META, (128, 512), BF16), operand(META, (512, 4096), INT4)
+    plan = ef.explain(ef.matmul, *call, config=ef.Config(arch="sm_90", **options))
+    assert plan.kernels[0].name == "epifuse_dequantize"
+
+
+def test_fp16_need_not_hold_a_code_less_its_zero_point(target):
+    codes, ones = torch.zeros(64, 64, dtype=U8, device=target.device), torch.ones(64, 2)
+    parts = {"scale": ones.to(codes.device) * 2**-17, "zero": ones.to(codes.device) * 2**17}
+    weight = ef.QTensor.from_parts(codes, "uint4", 64, **parts, dtype=F16)
+    assert_exact(target, operand(target, (3, 128), F16), weight.T)
+
+
 def test_experts_whose_codes_are_packed_along_n(target):
     a, b = operand(target, (300, 136), BF16), operand(target, (3, 136, 256), INT4)
     offsets = torch.tensor([7, 7, 300], dtype=torch.int32, device=target.device)

@@ -42,13 +42,15 @@ class HopperRoute(KernelRoute):
     kernel cannot do goes to standalone kernels, which run `before` and `after` it.
     """
 
+    only_k_major_codes = False
+
     def __init__(self, problem: Problem, gpu: Gpu, config: Config, first_free_slot: int) -> None:
         self.gpu, self.workspaces = gpu, Workspaces(first_free_slot)
         self.config = config
         # The call as it was asked for, before any rewrite, and without a tuned config's choices.
         self.requested, self.requested_config = problem, config
         problem, self.dequantize_kernels = lower_quantized_operands(
-            problem, self.workspaces, config
+            problem, self.workspaces, config, only_k_major=self.only_k_major_codes
         )
         problem, pre_merge, post_merge = self._merged_groups = with_merged_groups(
             problem, self.workspaces

@@ -31,6 +31,9 @@ def digest(*facts: object) -> bytes:
 class RankRoute(HopperRoute):
     """One rank's share of a fused matmul and all-reduce."""
 
+    # Codes along N leave the sums in other registers, and a weight's layout may differ by rank.
+    only_k_major_codes = True
+
     def __init__(
         self,
         problem: Problem,
@@ -41,7 +44,9 @@ class RankRoute(HopperRoute):
         timeout_s: float,
     ) -> None:
         problem, self._ranks = with_scales_in_main_loop(problem), Ranks(len(peers.seats), two_shot)
-        plain, _ = lower_quantized_operands(problem, Workspaces(first_free_slot), config)
+        plain, _ = lower_quantized_operands(
+            problem, Workspaces(first_free_slot), config, only_k_major=True
+        )
         assert len(plain.views) == len(problem.views), "A rank's scale would apply to every sum."
         super().__init__(problem, peers.gpu, config, first_free_slot)
         rank_and_call = peers.rank | int.from_bytes(self.agreement[:4]) << 32

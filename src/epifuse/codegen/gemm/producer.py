@@ -125,7 +125,7 @@ def _gather(spec: GemmSpec, params: ParamsStruct) -> str:
 def _load_scales(spec: GemmSpec, params: ParamsStruct) -> str:
     """Return the method that copies block scales to the stages.
 
-    A sum with block scales is its phase's only matmul, so all the sections have the same terms.
+    All the sections have the same terms with scales. Only their tails may differ.
     """
     lines = []
     for index, phase in enumerate(spec.traits.phases):

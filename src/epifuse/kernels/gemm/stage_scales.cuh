@@ -1,6 +1,7 @@
-// How the block scales of 8-bit operands travel with the pipeline's stages. Two of the producer's
-// warps, the scale warps, copy them to shared memory as fp32. TMA cannot, since scales may have any
-// strides. Nor should a consumer, since ptxas makes it wait for each load within a step.
+// How the block scales of 8-bit operands, and of codes that are packed along N, travel with the
+// pipeline's stages. Two of the producer's warps, the scale warps, copy them to shared memory as
+// fp32. TMA cannot, since scales may have any strides. Nor should a consumer, since ptxas makes it
+// wait for each load within a step.
 #pragma once
 
 #include "common/fragment.cuh"

@@ -1,8 +1,7 @@
 // How a consumer turns a pipeline stage's codes into wgmma's left operand, which it holds in
 // registers. The mixed-input main loop takes one of the two readers at the end of this file:
-// - `start(step)` returns what `read` and `dequantize` need of that step's scales, and
-// `fetch(step)`
-//   requests those of later steps.
+// - `start(step)` returns what `read` and `dequantize` need of that step's scales.
+// - `fetch(step)` requests those of later steps.
 // - `read<Words>(stage, group)` loads a group's codes, as one word for each pair.
 // - `dequantize(words, scales, slot, group)` replaces each of those words by the pair's values.
 #pragma once

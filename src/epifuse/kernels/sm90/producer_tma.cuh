@@ -12,9 +12,9 @@ enum class Major { K, MN };
 
 // The layout of one operand's part of a pipeline stage: `Extent` rows of A or columns of B, by one
 // step along K, in swizzled lines of `LineBytes`. A K-major line is one row or column. An MN-major
-// line is 64 rows or columns at one k, and 64 such lines make a
-// panel. MN-major codes have the same panels, with shorter lines. Beside a low-precision operand,
-// one step may span several `Layers` of lines.
+// line is 64 rows or columns at one k, and 64 such lines make a panel. MN-major codes have the same
+// panels, with shorter lines. Beside a low-precision operand, one step may span several `Layers` of
+// lines.
 template <int Extent, Major Order, int LineBytes = 128, int Layers = 1> struct OperandTile {
   static constexpr Major ORDER = Order;
   static constexpr int EXTENT = Extent, LINE_BYTES = LineBytes, LAYERS = Layers;

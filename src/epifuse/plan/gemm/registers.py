@@ -53,11 +53,12 @@ def _loop_registers(spec: GemmSpec, index: int) -> int:
     step = spec.shapes[index].step
     # Each row has an address, and three sets of scale words: in use, waiting and being loaded.
     by_row = 2 * mma_tiles * sum(2 + 3 * grid.words(step) for grid in left.grids.values())
+    by_tails = 16 * mma_tiles * spec.has_tails(index)
     if phase.dequantizes_mn_major:
-        return 36 * mma_tiles
+        return 44 * mma_tiles + by_tails
     if phase.dequantized:
         by_row += mma_tiles * (cols // 2 + 2) * (spec.scaled_block_depth(index) > 0)
-        return by_row + 26 * max(mma_tiles, 1 + (step > MMA_TILE_ROWS))
+        return by_row + by_tails + 26 * max(mma_tiles, 1 + (step > MMA_TILE_ROWS))
     if not phase.promotes:
         return _ISOLATION_REGISTERS if spec.traits.mixes_groups else 0
     piece = piece_cols(spec.tiling, phase) // 2

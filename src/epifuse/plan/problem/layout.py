@@ -87,7 +87,9 @@ class QuantLayout(NamedTuple):
     element: str  # the name of the codes' encoding, such as "e4m3"
     block: tuple[int, int] = (0, 0)  # the rows and columns that share a scale; 0 means all
     swizzled: bool = False  # the scales are stored in tiles of 128 x 4
-    across: bool = False  # packed, permuted or swizzled along the rows instead of along K
+    # Packed, permuted or swizzled along the rows instead of along K. Once a problem is lowered, it
+    # marks any codes that the main loop reads along the rows.
+    across: bool = False
     scale: "View | None" = None
     zero: "View | None" = None
     global_scale: "View | None" = None

@@ -20,19 +20,30 @@ from epifuse.plan.problem.layout import QuantLayout, View
 from epifuse.plan.problem.problem import MatmulOperands, Problem, Rewriter
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.rewrite.dequantize import DequantizeKernel, DequantizeKernels
-from epifuse.plan.tile.operand_specs import LONGEST_STEP, PROMOTED_STEP, SCALE_SPAN, WGMMA_DEPTH
+from epifuse.plan.tile.operand_specs import (
+    LONGEST_STEP,
+    MN_MAJOR_CODE_COLS,
+    PROMOTED_STEP,
+    SCALE_SPAN,
+    WGMMA_DEPTH,
+)
 
 
 def lower_quantized_operands(
-    problem: Problem, workspaces: Workspaces, config: Config
+    problem: Problem, workspaces: Workspaces, config: Config, *, only_k_major: bool = False
 ) -> tuple[Problem, list[DequantizeKernel]]:
-    """Return the rewritten problem, and the dequantize kernels that must run before it."""
+    """Return the rewritten problem, and the dequantize kernels that must run before it.
+
+    With `only_k_major`, the main loop takes no codes that are packed along N.
+    """
     if not any(view.quant for matmul in problem.matmuls for view in matmul):
         return problem, []
     split = [(_factored(a, b), _factored(b, a)) for a, b in problem.matmuls]
     dequantize_kernels = DequantizeKernels(problem.batch, workspaces)
+    is_too_narrow = config.tile is not None and config.tile[1] < MN_MAJOR_CODE_COLS
+    only_k_major = only_k_major or is_too_narrow or config.swap_operands is False
     matmuls = [
-        _as_mn_major(problem, source, a, b)
+        (None if only_k_major else _as_mn_major(problem, source, a, b))
         or _with_supported_b(a, b, dequantize_kernels, problem.groups_rows)
         for source, ((a, _), (b, _)) in enumerate(split)
     ]

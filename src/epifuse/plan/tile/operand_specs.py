@@ -125,7 +125,8 @@ class Phase(NamedTuple):
         """How much of K a mixed-input main loop could sum before it scales the sums, or else 0.
 
         That spares instructions, unless the one that converts a pair of codes can scale it too.
-        The codes' values must be exact in 16 bits, which a table's are not.
+        The unscaled values must be exact in 16 bits, which they are not with a table, or with a
+        floating zero point.
         """
         operand = self.dequantized
         if not (operand and operand.scale) or self.dequantizes_mn_major:
@@ -135,7 +136,8 @@ class Phase(NamedTuple):
             dtype is self.dtype is torch.bfloat16 and not operand.zero
         )
         is_table = isinstance(ENCODINGS[str(operand.element)], Table)
-        return 0 if is_free or is_table or cols < _MIN_SCALED_DEPTH else min(cols, PROMOTED_STEP)
+        is_inexact = is_table or bool(operand.zero and operand.zero.dtype.is_floating_point)
+        return 0 if is_free or is_inexact or cols < _MIN_SCALED_DEPTH else min(cols, PROMOTED_STEP)
 
     @property
     def swapped(self) -> bool | None:
