@@ -81,7 +81,9 @@ def test_gradients_pass_through_frozen_weights(target, linear):
 
 
 @pytest.mark.parametrize("rows", [(9,), (1, 9), (2, 5), (1, 1)])
-def test_a_lora_tail_joins_its_quantized_layer_in_both_passes(target, rows):
+def test_a_lora_tail_joins_its_quantized_layer_in_both_passes(target, rows, monkeypatch):
+    # On a GPU, Inductor decides by timing whether to pad the tail, which would part the two.
+    monkeypatch.setattr("torch._inductor.config.shape_padding", False)
     weight = ef.quantize(target.normal(H, D) / 11, "nf4", 64)
 
     def layer(x, a, b, weight=weight):
