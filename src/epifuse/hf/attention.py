@@ -56,7 +56,7 @@ def _rewrite(node: Node) -> bool:
         return False
     attend = F.scaled_dot_product_attention
     shared = [insert_call(node, "select", each, 2, 0) for each in (keys, values)]
-    if _cudnn_groups_heads(*map(example, (query, *shared)), mask):
+    if _cudnn_groups_heads(example(query), example(shared[0]), example(shared[1]), mask):
         by_head = insert_call(node, attend, query, *shared, **arguments | {"enable_gqa": True})
     else:
         queries = insert_call(node, "unflatten", insert_call(node, "squeeze", query, 2), 1, heads)
@@ -85,7 +85,7 @@ def _cudnn_groups_heads(query: Tensor, keys: Tensor, values: Tensor, mask: Tenso
             None if mask is None else real(mask, 1, 1, _SAMPLE_LENGTH),
             enable_gqa=True,
         )
-    return bool(choice == int(SDPBackend.CUDNN_ATTENTION))
+    return bool(choice == SDPBackend.CUDNN_ATTENTION.value)
 
 
 def _repeated_heads(node: Node) -> Node | None:

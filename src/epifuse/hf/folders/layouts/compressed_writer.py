@@ -93,7 +93,7 @@ def _layer(layer: Layer, unused: UnusedByLayer | None) -> tuple[Group, dict[str,
     if not _is_expressible(weight):
         raise Inexpressible
     group: Group = {"format": _FORMATS[weight.format], "input_activations": None}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     if unused and unused.format == weight.format:
         group |= unused.activations
         tensors |= unused.tensors
