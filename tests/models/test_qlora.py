@@ -1,15 +1,20 @@
 """QLoRA by peft's recipe, against the same adapters on the dequantized weights."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from accelerated import batch, distance, logits_of, step
 from backend import REFERENCE
 from cases.models import every_expert, random_model, transformers
+from dry_run import DryRun
 from fine_tuning import assert_as_accurate, assert_fused, compiling_on, on_each_device
+from quantized_folders import fp8, write_folder
 
 import epifuse as ef
+from epifuse.formats import qtensor_ops
+from epifuse.hf.activations import InputScheme, set_input_scheme
 
 peft = pytest.importorskip("peft")
 
@@ -63,6 +68,74 @@ def test_the_usual_recipe_is_fused(device, casts_to_fp32):
         gradients = [step(model, inputs)[1] for model in (ours, theirs)]
     assert_as_accurate(*gradients, step(theirs.float(), inputs)[1])
     assert_fused(report)
+
+
+def never_dequantized():
+    """A context in which PyTorch's operators may not read a QTensor's values."""
+    return mock.patch.object(qtensor_ops, "_dense", side_effect=AssertionError("It was expanded."))
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["mixtral", "gpt-oss"])
+def test_an_adapter_on_experts_is_fused(device, name):
+    ours, report, theirs = quantized(name, device, REFERENCE if device == "cpu" else None)
+    ours, theirs = (with_lora(model, **EXPERTS).train() for model in (ours, theirs))
+    inputs = batch(name, device, 21)
+    with never_dequantized():
+        gradients = step(ours, inputs)[1]
+    assert_as_accurate(gradients, step(theirs, inputs)[1], step(theirs.float(), inputs)[1])
+    assert any(key.endswith("experts.base_layer.base_layer") for key in report.swapped), report
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt-oss"])
+@pytest.mark.parametrize(
+    "targets", [["gate_up_proj"], ["down_proj"], ["gate_up_proj", "down_proj"]]
+)
+def test_an_adapter_on_experts_is_exact_in_fp32(name, targets):
+    ours, _, theirs = quantized(name)
+    theirs.float().load_state_dict(ours.float().state_dict())
+    options = {"target_modules": [], "target_parameters": targets, "r": 3, "lora_alpha": 5}
+    ours, theirs = (with_lora(model, **options) for model in (ours, theirs))
+    inputs = batch(name)
+    with never_dequantized():
+        gradients = step(ours, inputs)[1]
+    assert distance(gradients, step(theirs, inputs)[1]) < 1e-5
+    with ours.disable_adapter(), theirs.disable_adapter():
+        assert distance(logits_of(ours, inputs), logits_of(theirs, inputs)) < 1e-5
+
+
+def test_an_adapter_leaves_the_inputs_of_experts_quantized(tmp_path):
+    write_folder(tmp_path, "qwen3-moe", fp8(block=(128, 128)))
+    model, inputs = ef.from_pretrained(tmp_path), batch("qwen3-moe")
+    with torch.no_grad():
+        logits = logits_of(model, inputs)
+    model = with_lora(model, **EXPERTS, init_lora_weights=True)
+    assert torch.equal(logits_of(model, inputs), logits)
+    model(**inputs).logits.float().square().mean().backward()
+    assert all(each.grad.any() for key, each in model.named_parameters() if "lora_B" in key)
+
+
+def test_training_keeps_the_precision_of_a_static_int8_input_of_experts():
+    model = random_model("mixtral", num_hidden_layers=1).bfloat16()
+    ef.accelerate(model, weights="int8")
+    experts, x = model.model.layers[0].mlp.experts, torch.randn(9, 128).bfloat16()
+    scheme = InputScheme("int8", "tensor", is_static=True)
+    set_input_scheme(experts, scheme, "down_proj", scale=torch.tensor([0.01]))
+    routing = torch.arange(18).view(9, 2) % 3, torch.full((9, 2), 2.0**-5).bfloat16()
+    expected = experts(x, *routing)
+    assert expected.any()
+    assert torch.equal(experts(x.requires_grad_(), *routing), expected)
+
+
+@pytest.mark.parametrize("weights", ["int4", "nf4", "int8", "fp8", "mxfp4", "nvfp4"])
+def test_no_kernel_of_a_step_expands_a_weight(weights):
+    model = random_model("mixtral", num_hidden_layers=1, num_key_value_heads=4).bfloat16()
+    ef.accelerate(model, weights=weights)
+    model = with_lora(peft.prepare_model_for_kbit_training(model), **EXPERTS).train()
+    with DryRun() as run, never_dequantized():
+        step(model, batch("mixtral"))
+    assert run.bound
+    assert not [name for name in run.bound.values() if "dequantize" in name]
 
 
 def test_trainer_trains_saves_and_resumes_the_adapter(tmp_path):

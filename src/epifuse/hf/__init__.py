@@ -14,7 +14,7 @@ Only the loss, the experts and quantized weights need more than a block's graph 
 - `hooks`: which hooks a graph may skip. `loops`: refuses a loop over the tokens.
 - `heads`: makes a language model's head defer its logits. `logits`: the tensor that it returns.
   `losses`: what is computed from that tensor without the logits.
-- `experts`: a mixture's experts.
+- `experts`: a mixture's experts. `expert_adapters`: LoRA beside their quantized weights.
 - `weights`: which weights are quantized, and to what. `originals`: replaces them, and undoes that.
   `quantized_layers`: runs and loads a quantized weight. `activations`: quantizes its input.
   `frozen_training`: warns of training that would miss it. `footprint`: counts its bytes.

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from epifuse.formats.qtensor import QTensor
 from epifuse.hf.activations import InputScheme, buffer_names, input_scheme, set_input_scheme
+from epifuse.hf.expert_adapters import add_expert_adapter
 from epifuse.hf.overrides import Behavior, State, override, set_flag, states_of
 from epifuse.hf.quantized_layers import Quantized, quantized_weights
 from epifuse.torch_compat import parameters_of
@@ -72,6 +73,7 @@ def _support_wrapper(layer: Module, name: str, child: Module | None) -> None:
         state = _Wrapper()
         for method, behavior in behaviors.items():
             override(layer, method, behavior, state)
+        add_expert_adapter(layer)
 
 
 def _update(layer: Any, inner: Any, _: _Wrapper, /, *args: Any, **kwargs: Any) -> Any:

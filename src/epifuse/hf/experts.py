@@ -21,10 +21,10 @@ from epifuse.formats.qtensor import QTensor
 from epifuse.formats.subclass import PLAIN_TYPES
 from epifuse.hf.activations import input_quantizer, input_scheme
 from epifuse.hf.compiling import present_precision
-from epifuse.hf.overrides import State, has_foreign_forward, override
+from epifuse.hf.overrides import State, has_foreign_forward, override, states_of
 from epifuse.hf.weights import experts_weight_names
 from epifuse.ir.passes.grouping import MAX_GROUPS
-from epifuse.nn.experts import ExpertLayers, Quantizer, through_experts
+from epifuse.nn.experts import ExpertLayers, LowRank, Quantizer, through_experts
 from epifuse.nn.linear import has_hooks
 from epifuse.nn.patch_detection import is_unpatched
 from epifuse.plan.config import Config
@@ -33,6 +33,8 @@ from epifuse.torch_compat.shared_graphs import while_tracing
 
 # The implementations that are plain PyTorch. A user who selects any other gets that one.
 _REPLACED_IMPLEMENTATIONS = ("auto", "eager", "grouped_mm", "batched_mm")
+# The keyword with which an adapter hands the experts a `LowRank` for each weight, by name.
+UPDATES = "epifuse_updates"
 _READABLE_TYPES = (*PLAIN_TYPES, *TRACING_TYPES, QTensor)
 
 
@@ -81,8 +83,21 @@ def _has_kernels(device: torch.device) -> bool:
     return Target.of(device, Config()) is not None
 
 
+def takes_update(module: Any, name: str, x: Tensor) -> bool:
+    """Whether a call on `x` runs on the codes of the weight `name`, and so accepts `UPDATES`."""
+    states, weights = [*states_of(module, Experts)], parameters_of(module)
+    return (
+        len(states) == 1
+        and isinstance(weights.get(name), QTensor)
+        and _runs_published_code(module, states[0])
+        and is_readable(x)
+        and all(is_readable(getattr(module, each)) for each in experts_weight_names(module))
+    )
+
+
 def _forward(module: Any, inner: Any, state: Experts, /, *args: Any, **kwargs: Any) -> Any:
     names = experts_weight_names(module)
+    by_name: dict[str, LowRank] = kwargs.pop(UPDATES, {})
     if kwargs or len(args) != 3 or not _runs_published_code(module, state):
         return inner(*args, **kwargs)
     x, experts, routing_weights = args
@@ -107,8 +122,12 @@ def _forward(module: Any, inner: Any, state: Experts, /, *args: Any, **kwargs: A
     )
     activation = module._apply_gate if module.has_gate else module.act_fn
     precision = present_precision(state.precision) if has_16_bits(x) and not is_quantized else None
+    updates = by_name.get(names[0]), by_name.get(names[1])
+    scheme = input_scheme(module, names[1])
+    has_fixed_step = scheme is not None and scheme.is_static and scheme.format == "int8"
     layers = ExpertLayers(
-        first, second, first_bias, second_bias, activation, *quantizers, precision
+        *(first, second, first_bias, second_bias, activation),
+        *(*quantizers, precision, updates, has_fixed_step),
     )
     while_tracing(_count_in_fp8 if precision else _count)
     if has_norm:

@@ -23,6 +23,9 @@ from epifuse.plan.config import Config
 
 Glu = Callable[[Tensor, Tensor], Tensor]  # takes the up projection, and then the gate
 Quantizer = Callable[[Tensor], Tensor]
+# A low-rank term that is added to the experts' weights, as its (experts, inputs, rank) and
+# (experts, rank, outputs) factors.
+LowRank = tuple[Tensor, Tensor]
 WeightLayout = Literal["mixtral", "gpt_oss"]
 
 # `sort` has checked the choices and made the offsets and indices, so the kernels need not check
@@ -146,15 +149,22 @@ class ExpertLayers(NamedTuple):
     quantize_input: Quantizer | None
     quantize_hidden: Quantizer | None
     precision: Precision | None
+    updates: tuple[LowRank | None, LowRank | None] = None, None  # of `gate_up` and of `down`
+    # Whether `quantize_hidden` has a fixed step, which is too coarse for rows that are weighted.
+    has_fixed_step: bool = False
 
 
 def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """Sort the tokens `x` by their `experts`, run both layers, and sum the weighted results."""
-    gate_up, down, gate_up_bias, down_bias, activation, quantize_input, quantize, precision = layers
+    gate_up, down, gate_up_bias, down_bias, activation = layers[:5]
+    quantize_input, quantize, precision = layers[5:8]
     inputs = x, weights, gate_up, down, gate_up_bias, down_bias
     needs_grad = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in inputs
     )
+    has_update = layers.updates[0] is not None or layers.updates[1] is not None
+    if has_update or (needs_grad and layers.has_fixed_step):
+        return _weighted_last(layers, x, experts, weights)
     # An fp8 wgrad sums over blocks of rows that share a scale, so no block may span two experts.
     pads = needs_grad and precision is not None
     check_choices(experts, gate_up.shape[0])
@@ -166,8 +176,7 @@ def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: T
     def hidden(acc: Tensor, bias: Tensor | None, weight: Tensor | None, token: Any) -> Tensor:
         acc = biased(acc, bias)
         if token is None:
-            values = _weighted(activation(acc), weight)
-            return values if quantize is None else quantize(values)
+            return _quantized(_weighted(activation(acc), weight), quantize)
         # A padding row's weight of 0 would not cancel a NaN in the activation or its derivative.
         has_token = token >= 0
         acc = torch.where(has_token, acc, acc.detach())
@@ -180,7 +189,7 @@ def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: T
         combined(weights.reshape(-1, 1), order, inverse=slots.flatten()) if needs_grad else None
     )
     y: Tensor = chain(
-        x if quantize_input is None else quantize_input(x),
+        _quantized(x, quantize_input),
         stage(
             *(gate_up, hidden, _per_expert(gate_up_bias), row_weights),
             gather[:, None] if pads else None,
@@ -195,6 +204,45 @@ def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: T
         config=_UNCHECKED,
     )
     return y if needs_grad else combine(y, slots, weights)
+
+
+def _weighted_last(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+    """Run each layer with any low-rank update in its epilogue, and only then apply `weights`."""
+    check_choices(experts, layers.down.shape[0])
+    offsets, gather, slots, _ = sort_choices(experts, layers.down.shape[0])
+    quantize = layers.quantize_hidden
+
+    def hidden(acc: Tensor, bias: Tensor | None, term: Tensor | None) -> Any:
+        values = layers.activation(_summed(acc, bias, term))
+        return values if quantize is None else (quantize(values), values)
+
+    tokens = Inverted(gather, slots)
+    term = _low_rank_product(x, layers.updates[0], offsets, tokens)
+    bias = _per_expert(layers.gate_up_bias)
+    first = Stage(layers.gate_up, hidden, bias, term, offsets=offsets, gather=tokens)
+    results = chain(_quantized(x, layers.quantize_input), first, config=_UNCHECKED)
+    # An adapter reads its input before that is quantized, as it does in a linear layer.
+    operand, rows = (results, results) if quantize is None else results
+    term = _low_rank_product(rows, layers.updates[1], offsets, None)
+    second = Stage(layers.down, _summed, _per_expert(layers.down_bias), term, offsets=offsets)
+    return combine(chain(operand, second, config=_UNCHECKED), slots, weights)
+
+
+def _low_rank_product(
+    x: Tensor, update: LowRank | None, offsets: Tensor, gather: Inverted | None
+) -> Any:
+    if update is None:
+        return None
+    stages = Stage(update[0], offsets=offsets, gather=gather), Stage(update[1], offsets=offsets)
+    return chain(x, *stages, config=_UNCHECKED)
+
+
+def _summed(acc: Tensor, bias: Tensor | None, term: Tensor | None) -> Tensor:
+    return biased(biased(acc, bias), term)
+
+
+def _quantized(x: Tensor, quantize: Quantizer | None) -> Tensor:
+    return x if quantize is None else quantize(x)
 
 
 def gated(activation: Activation, up: Tensor, gate: Tensor) -> Tensor:
