@@ -81,9 +81,7 @@ def test_gradients_pass_through_frozen_weights(target, linear):
 
 
 @pytest.mark.parametrize("rows", [(9,), (1, 9), (2, 5), (1, 1)])
-def test_a_lora_tail_joins_its_quantized_layer_in_both_passes(target, rows, monkeypatch):
-    # On a GPU, Inductor decides by timing whether to pad the tail, which would part the two.
-    monkeypatch.setattr("torch._inductor.config.shape_padding", False)
+def test_a_lora_tail_joins_its_quantized_layer_in_both_passes(target, rows):
     weight = ef.quantize(target.normal(H, D) / 11, "nf4", 64)
 
     def layer(x, a, b, weight=weight):
@@ -94,7 +92,9 @@ def test_a_lora_tail_joins_its_quantized_layer_in_both_passes(target, rows, monk
 
     compiled = compiled_without_codegen(layer, target.config(), fullgraph=True)
     inputs = [target.normal(*rows, D), target.normal(8, D) / 11, target.normal(H, 8) / 8]
-    assert_as_accurate(compiled, expected, inputs)
+    # On a GPU, Inductor decides by timing whether to pad the tail, which would part the two.
+    with torch._inductor.config.patch(shape_padding=False):
+        assert_as_accurate(compiled, expected, inputs)
     for graph in compiled.graphs:
         calls = graph.find_nodes(op="call_function", target=torch.ops.epifuse.matmul.default)
         (operands,) = (call.args[0] for call in calls if "nf4" in call.args[-1])
