@@ -3,10 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from builds import route_of
 from cases.low_precision import BF16, E4M3, F16, F32, INT4, ROW, TILE, U8, for_each_pairing, operand
 from helpers import Target, as_tuple, in_float64
 
 import epifuse as ef
+from epifuse.arch import HOPPER
 
 NF4 = "nf4", 64
 ALONG_N = [
@@ -133,6 +135,20 @@ def test_weights_that_share_an_a_each_have_their_own_tail(target, m):
 @pytest.mark.parametrize("call", [forward_call, backward_call])
 def test_a_sum_with_tails_has_one_accumulator(call):
     assert "/*Phases=*/1" in plan_of(*call(META, (BF16, NF4), 4096, 4096)).source
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "is_exclusive"), [(4096, 14336, True), (4096, 2048, False), (28672, 8192, False)]
+)
+def test_only_a_long_launch_of_few_ctas_keeps_them_apart(n, k, is_exclusive):
+    route = route_of(operand(META, (1, k), BF16), operand(META, (n, k), INT4).T)
+    ((launch,),) = (step.launches for step in route.steps)
+    assert launch.is_exclusive == is_exclusive
+    assert launch.source.exclusive_shared_bytes > HOPPER.smem_bytes_per_cta(2)
+
+
+def test_a_long_launch_of_few_ctas(hopper):
+    assert_exact(hopper, operand(hopper, (3, 16384), BF16), operand(hopper, (4096, 16384), INT4).T)
 
 
 @pytest.mark.parametrize("scale_dtype", [F32, F16])

@@ -206,6 +206,8 @@ class KernelSource:
     starts_early: bool = False  # the kernel uses programmatic dependent launch
     # This many consecutive clusters wait for each other, so the grid must be a multiple of it.
     waiting_clusters: int = 1
+    # If two CTAs fit in an SM, the shared memory with which a launch keeps them apart.
+    exclusive_shared_bytes: int = 0
 
     @property
     def allows_fmad(self) -> bool:

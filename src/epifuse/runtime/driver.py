@@ -85,7 +85,8 @@ def load(source: KernelSource, device_index: int) -> Any:
             module = checked(driver.cuModuleLoadData(cubin))
             function = checked(driver.cuModuleGetFunction(module, source.name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(driver.cuFuncSetAttribute(function, limit, source.shared_bytes))
+            most_bytes = max(source.shared_bytes, source.exclusive_shared_bytes)
+            checked(driver.cuFuncSetAttribute(function, limit, most_bytes))
             _loaded[key] = function
     return _loaded[key]
 

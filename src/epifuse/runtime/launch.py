@@ -33,8 +33,12 @@ class Launch:
         clusters: int,
         cluster_ctas: int,
         arguments: Mapping[str, Argument],
+        is_exclusive: bool = False,
     ) -> None:
-        """Load the kernel. A persistent kernel gets no more clusters than can run at once."""
+        """Load the kernel. A persistent kernel gets no more clusters than can run at once.
+
+        If the launch `is_exclusive`, no two of its CTAs share an SM.
+        """
         self._device_index = device_index
         self._primary_context = int(primary_context(device_index))
         self._function = load(source, device_index)
@@ -47,6 +51,8 @@ class Launch:
                 )
             clusters = min(clusters, resident - resident % source.waiting_clusters)
         self._config = launch_config(source, clusters, cluster_ctas)
+        if is_exclusive:
+            self._config.sharedMemBytes = source.exclusive_shared_bytes
         self._stream: int | None = None
         # The driver copies the parameters during the launch, so the lock covers the launch too.
         self._lock = threading.Lock()

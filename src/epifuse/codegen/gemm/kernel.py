@@ -83,7 +83,8 @@ def kernel_source(
     architecture = spec.traits.architecture
     target, early = architecture.nvrtc_target, architecture.has_dependent_launch
     schedule = persistent, early, spec.schedule.row_clusters
-    return KernelSource(name, target, text + "\n", params, *launch, *schedule)
+    exclusive_bytes = architecture.smem_bytes_per_sm // 2 if spec.resident > 1 else 0
+    return KernelSource(name, target, text + "\n", params, *launch, *schedule, exclusive_bytes)
 
 
 def _types(spec: GemmSpec, shared: SharedLayout) -> list[str]:

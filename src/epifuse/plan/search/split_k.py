@@ -16,6 +16,7 @@ _USEFUL_STREAM_SLICES = 8  # each doubling adds a trip through L2
 _USEFUL_STREAM_WAVES = 16
 # The time to write a slice's partial sums to global memory, in steps along K.
 _PARTIAL_STORE_STEPS = 6
+_EXCLUSIVE_DEPTH = 4096  # from this much of K, a shared SM costs a CTA more than a late start
 
 
 def launch_grids(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> Iterator[Grid]:
@@ -55,6 +56,19 @@ def launch_grids(extent: Extent, spec: GemmSpec, config: Config, gpu: Gpu) -> It
             tiling.cluster * slices, config.max_sms, spec.resident
         ):
             yield unsplit._replace(slices=slices, clusters_per_wave=clusters_per_wave)
+
+
+def is_exclusive(spec: GemmSpec, grid: Grid, gpu: Gpu) -> bool:
+    """Whether a launch should keep its CTAs on separate SMs, though two of them fit in one.
+
+    A kernel that starts early takes the room that the one before it leaves, and so may get two CTAs
+    on some SMs and none on others. An exclusive launch waits for empty SMs instead.
+    """
+    if spec.resident == 1:
+        return False
+    cluster_ctas = spec.tiling.cluster * grid.multicast_groups_per_cluster
+    is_long = grid.k_steps * spec.shapes[0].step >= _EXCLUSIVE_DEPTH * grid.slices
+    return is_long and grid.clusters <= gpu.resident_clusters(cluster_ctas)
 
 
 def _for_groups(even: Grid, extent: Extent, spec: GemmSpec) -> Grid:

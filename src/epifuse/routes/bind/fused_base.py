@@ -21,6 +21,7 @@ from epifuse.plan.problem.problem import MatmulOperands, Problem
 from epifuse.plan.problem.workspace import Workspaces
 from epifuse.plan.rewrite.dequantize import DequantizeKernel
 from epifuse.plan.rewrite.pre_post_kernels import PrePostKernels
+from epifuse.plan.search.split_k import is_exclusive
 from epifuse.plan.standalone.planner import StandaloneKernel
 from epifuse.plan.tile.grid import Grid
 from epifuse.routes.bind.params import (
@@ -154,8 +155,11 @@ class KernelRoute:
 
     def _gemm_step(self) -> KernelStep:
         cluster_ctas = self.source.cluster * self.grid.multicast_groups_per_cluster
+        exclusive = is_exclusive(self.parts[0].spec, self.grid, self.gpu)
         launches = [
-            LaunchSpec(self.source, self.grid.clusters, self._arguments(index), cluster_ctas)
+            LaunchSpec(
+                self.source, self.grid.clusters, self._arguments(index), cluster_ctas, exclusive
+            )
             for index in itertools.product(*map(range, self.outer))
         ]
         written = [view for part in self.parts for view in part.written_views]

@@ -34,6 +34,7 @@ class LaunchSpec(NamedTuple):
     clusters: int
     arguments: Mapping[str, Argument]
     cluster_ctas: int = 0  # 0 for a launch without clusters, where `clusters` counts CTAs
+    is_exclusive: bool = False  # each CTA gets an SM of its own, though two would fit
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,8 +169,11 @@ def runner(
     for step in steps:
         if isinstance(step, KernelStep):
             actions += [
-                (Launch(source, device.index, clusters, cluster_ctas, arguments).run, False)
-                for source, clusters, arguments, cluster_ctas in step.launches
+                (
+                    Launch(source, device.index, clusters, cluster_ctas, arguments, exclusive).run,
+                    False,
+                )
+                for source, clusters, arguments, cluster_ctas, exclusive in step.launches
             ]
         else:
             actions.append((step.run, True))
