@@ -393,6 +393,11 @@ MIXTURES = {
         **{key: size for key, size in TEXT.items() if key != "num_attention_heads"},
         **{"num_key_value_heads": 4, "kv_channels": 32, "num_local_experts": 2},
     },
+    "DbrxForCausalLM": {
+        **{"vocab_size": 136, "d_model": 128, "n_heads": 4, "n_layers": 1},
+        "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 128, "moe_num_experts": 3, "moe_top_k": 3},
+    },
     "SwitchTransformersForConditionalGeneration": _SWITCH,  # it keeps a list of MLPs
     "FalconForCausalLM": TEXT,  # it has no experts, but a linear layer of its own
 }
@@ -414,13 +419,23 @@ def test_the_experts_of_any_family_run_on_their_codes(name, device):
     sizes = {
         key: weight.numel()
         for key, weight in ours.named_parameters()
-        if not any(word in key for word in ("embed", "lm_head", "shared.weight"))
+        if not any(word in key for word in ("embed", "wte", "lm_head", "shared.weight"))
     }
     assert sum(sizes[key] for key in _weights_of(ours)) > 0.98 * sum(sizes.values())
     for weight in _weights_of(ours).values():
         assert weight.global_scale.numel() == weight.shape[:-2].numel()
     exact = logits_of(_dequantized_copy(ours, theirs), inputs)
     assert distance(logits_of(ours, inputs), exact) < 2**-5
+
+
+@pytest.mark.parametrize("weights", ["int4", "nf4", "fp8", "mxfp4"])
+def test_dbrx_is_quantized_as_it_loads_and_is_saved(weights, tmp_path):
+    _mixture("DbrxForCausalLM").save_pretrained(tmp_path / "dense")
+    ours, inputs = ef.from_pretrained(tmp_path / "dense", weights=weights), batch("llama")
+    assert sum(".experts." in key for key in _weights_of(ours)) == 3
+    ours.save_pretrained(tmp_path / "quantized")
+    loaded = ef.from_pretrained(tmp_path / "quantized")
+    assert torch.equal(logits_of(loaded, inputs), logits_of(ours, inputs))
 
 
 @pytest.mark.usefixtures("_never_dequantized")

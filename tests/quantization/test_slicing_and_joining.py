@@ -264,3 +264,20 @@ def test_matmul_takes_slices(target, kind):
     q = operand(target, (160, 320), kind)[3::2, 32:288]
     x = operand(target, (9, 256), BF16)
     assert_exact(target.matmul(x, q.T, out_dtype=F32), wide(x) @ wide(q).T)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("turn", [lambda t: t, lambda t: t.mT], ids=["along N", "along K"])
+def test_a_view_cuts_rows_into_a_batch(name, turn):
+    q = turn(sample(name, 96, 96))
+    if name in ("swizzled", "perm"):
+        with pytest.raises(NotImplementedError, match="a view in the shape"):
+            q.view(3, 32, 96)
+        return
+    for sizes in (-1, 32, 96), (1, 96, 96):
+        assert_holds(q.view(sizes), q.dequantize().reshape(sizes))
+        assert_holds(q.view(sizes)[-1], q.dequantize().reshape(sizes)[-1])
+        assert q.view(sizes).codes.data_ptr() == q.codes.data_ptr()
+    if name == "blocks":
+        with pytest.raises(NotImplementedError, match="multiples of"):
+            q.view(12, 8, 96)

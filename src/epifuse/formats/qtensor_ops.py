@@ -78,12 +78,6 @@ def _expand(tensor: "QTensor", sizes: Sequence[int], **options: Any) -> Tensor:
     return _dense(tensor).expand(sizes, **options)
 
 
-def _view(tensor: "QTensor", sizes: Sequence[int]) -> Tensor:
-    if tuple(sizes) != tensor.shape:
-        tensor._refuse(f"a view in the shape {tuple(sizes)}")
-    return tensor._matrix_view(transpose=False)
-
-
 def _copy(target: "QTensor", source: Any, non_blocking: bool = False) -> Tensor:
     """Implement `copy_` between two QTensors, which must be quantized in the same way."""
     if not isinstance(source, type(target)):
@@ -161,6 +155,5 @@ _RULES: Rules = (
         aten.is_pinned.default: lambda tensor, *_: tensor._codes.is_pinned(),
         aten_pin_memory: lambda tensor, *_: tensor._map_parts(Tensor.pin_memory),
         aten.expand.default: _expand,
-        aten.view.default: _view,
     }
 )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from epifuse.formats.numerics.joining import joined
+from epifuse.formats.numerics.parts import Parts
 from epifuse.formats.numerics.scale_blocks import transposed_shape
 from epifuse.formats.numerics.slicing import shared_along, sliced
 from epifuse.formats.subclass import aten, select, tracking_versions
@@ -98,6 +99,31 @@ def _squeeze_all(tensor: Any) -> Tensor:
     return reduce(_squeeze, reversed(range(tensor.dim())), tensor)  # type: ignore[no-any-return]
 
 
+def _view(tensor: "QTensor", sizes: Sequence[int]) -> Tensor:
+    """Implement `view`, which may cut the rows of a matrix into a batch, between its blocks."""
+    if tuple(sizes) == tensor.shape:
+        return tensor._matrix_view(transpose=False)
+    is_batch = tensor.dim() == 2 and len(sizes) == 3 and sizes[2] == tensor.size(1)
+    if not (is_batch and tensor.numel()) or tensor.swizzled or tensor.perm is not None:
+        tensor._refuse(f"a view in the shape {tuple(sizes)}")
+    count, rows, columns = torch.empty(tensor.shape, device="meta").view(sizes).shape
+    first = _slice(tensor, 0, 0, rows)  # it refuses a cut inside a block
+    dim, wholes = stored_axis(tensor, 0), tensor._raw_parts.present()
+
+    def batched(name: str, part: Tensor) -> Tensor:
+        if not part.dim():
+            return part
+        if part.shape == wholes[name].shape:  # a scale that spans the rows
+            return part.expand(count, *part.shape)
+        cut: Tensor = wholes[name].unflatten(dim, (count, -1))
+        return cut.movedim(dim - 1, 0)
+
+    parts = {name: batched(name, part) for name, part in first._raw_parts.present().items()}
+    shape = count, rows, columns
+    view: QTensor = type(tensor)(Parts(**parts), tensor._quant_spec, shape, tensor.dtype)
+    return view._viewing(first)
+
+
 def _cat(tensors: Sequence[Any], dim: int = 0) -> "QTensor":
     first = next(tensor for tensor in tensors if hasattr(tensor, "_quant_spec"))
     axis = stored_axis(first, dim)
@@ -144,6 +170,7 @@ SLICING_RULES: dict[Any, Any] = {
     aten.unsqueeze.default: tracking_versions(_unsqueeze),
     aten.squeeze.dim: tracking_versions(_squeeze),
     aten.squeeze.default: tracking_versions(_squeeze_all),
+    aten.view.default: tracking_versions(_view),
     aten.cat.default: _cat,
     aten.stack.default: _stack,
 }

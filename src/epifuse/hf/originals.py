@@ -31,16 +31,16 @@ class Originals:
         for layer in quantizable_layers(model).values():
             for name in weight_names(layer):
                 if not (weight := getattr(layer, name)).is_meta:
-                    quantized = Parameter(self._quantized(layer, weight), requires_grad=False)
+                    quantized = Parameter(self._quantized(layer, name, weight), requires_grad=False)
                     self._originals.append(_Original(layer, name, weight))
                     parameters_of(layer)[name] = quantized
                     weight.data, weight.grad = weight.data.cpu(), None
         if not self._originals:
             raise ValueError(_why_none(model, self._weights))
 
-    def _quantized(self, layer: Module, weight: torch.Tensor) -> QTensor:
+    def _quantized(self, layer: Module, name: str, weight: torch.Tensor) -> QTensor:
         options = str(self._weights), self._group_size
-        return quantize_weight(weight, *options, inputs_first=has_inputs_first(layer))
+        return quantize_weight(weight, *options, inputs_first=has_inputs_first(layer, name))
 
     def restore(self, may_have_changed: bool = True) -> None:
         """Put the originals back. A weight that has changed since keeps its present values."""
@@ -51,7 +51,7 @@ class Originals:
                 if present.is_meta:
                     raise RuntimeError("The weights are offloaded. Remove those hooks first.")
                 values = original.data.to(present.device)
-                if may_have_changed and not self._is_quantization(layer, values, present):
+                if may_have_changed and not self._is_quantization(layer, name, values, present):
                     values, changed = present.dequantize(), changed + 1
                 original.data, parameters_of(layer)[name] = values.to(present.dtype), original
             self._originals.pop()
@@ -62,9 +62,11 @@ class Originals:
                 stacklevel=3,
             )
 
-    def _is_quantization(self, layer: Module, values: torch.Tensor, present: QTensor) -> bool:
+    def _is_quantization(
+        self, layer: Module, name: str, values: torch.Tensor, present: QTensor
+    ) -> bool:
         """Compare the values, because a write through `.data` leaves no other trace."""
-        expected = self._quantized(layer, values).dequantize(present.dtype)
+        expected = self._quantized(layer, name, values).dequantize(present.dtype)
         return present.shape == values.shape and torch.allclose(
             present.dequantize(), expected, rtol=0, atol=0, equal_nan=True
         )

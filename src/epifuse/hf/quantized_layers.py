@@ -51,7 +51,7 @@ def add_quantized(module: Any) -> None:
     home = getattr(forward, "__globals__", {}).get("__name__")  # a wrapper copies other names
     is_published = is_unpatched(forward) or home == torch.nn.Linear.__module__
     is_plain = is_linear and is_published and not has_foreign_forward(module)
-    state = Quantized(forward if is_plain else None, has_inputs_first(module))
+    state = Quantized(forward if is_plain else None, has_inputs_first(module, "weight"))
     override(module, APPLY_METHOD, _apply, state)
     override(module, LOAD_METHOD, _load, state)
     # The layers of `ef.nn` run their own codes, and so do the experts that `add_experts` takes.
@@ -99,11 +99,12 @@ class _OnCodes(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def _linear(self, x: Tensor, b: QTensor, bias: Tensor | None) -> Tensor:
-        weights = quantized_weights(self._module).items()
         # A view or a copy of a weight is known by its sizes.
-        sizes = b.shape[-2:] if has_inputs_first(self._module) else b.mT.shape[-2:]
-        name = next((name for name, weight in weights if weight.shape[-2:] == sizes), "weight")
-        return _linear(self._module, name, x, b, bias)
+        for name, weight in quantized_weights(self._module).items():
+            oriented = b if has_inputs_first(self._module, name) else b.mT
+            if weight.shape[-2:] == oriented.shape[-2:]:
+                return _linear(self._module, name, x, b, bias)
+        return _linear(self._module, "weight", x, b, bias)
 
 
 def _apply(

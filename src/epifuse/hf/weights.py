@@ -31,12 +31,13 @@ _FORMATS = {
 }
 _LEAST_SIZE = 128  # a smaller layer is a router or a classifier, and gains nothing
 # The layers of transformers that have their own `forward`, and no experts interface. Each has the
-# names of its weights, and whether those are (inputs, outputs).
+# names of its weights, and whether each weight is (inputs, outputs).
 _OTHER_LAYERS = {
-    "Conv1D": (("weight",), True),
-    "FalconLinear": (("weight",), False),
-    "JetMoeParallelExperts": (("weight",), False),
-    "Llama4TextExperts": (("gate_up_proj", "down_proj"), True),
+    "Conv1D": {"weight": True},
+    "DbrxExpertGLU": {"w1": False, "v1": False, "w2": True},
+    "FalconLinear": {"weight": False},
+    "JetMoeParallelExperts": {"weight": False},
+    "Llama4TextExperts": {"gate_up_proj": True, "down_proj": True},
 }
 
 
@@ -97,17 +98,17 @@ def weight_names(module: Module) -> tuple[str, ...]:
     """Return the names of the weights that `module` multiplies by, if it can run as QTensors."""
     if type(module).forward is torch.nn.Linear.forward:
         return ("weight",)
-    return _other_layer(module)[0] or experts_weight_names(module)
+    return (*_other_layer(module),) or experts_weight_names(module)
 
 
-def has_inputs_first(module: Module) -> bool:
-    """Whether the weights of `module` are (inputs, outputs), as those of GPT-2 and gpt-oss are."""
-    return _other_layer(module)[1] or bool(getattr(module, "is_transposed", False))
+def has_inputs_first(module: Module, name: str) -> bool:
+    """Whether the weight `name` of `module` is (inputs, outputs), as in GPT-2 and gpt-oss."""
+    return _other_layer(module).get(name) or bool(getattr(module, "is_transposed", False))
 
 
-def _other_layer(module: Module) -> tuple[tuple[str, ...], bool]:
+def _other_layer(module: Module) -> dict[str, bool]:
     layer = _OTHER_LAYERS.get(type(module).__name__)
-    return layer if layer and is_unpatched(type(module).forward) else ((), False)
+    return layer if layer and is_unpatched(type(module).forward) else {}
 
 
 def quantizable_layers(model: Module) -> dict[str, Module]:
@@ -133,9 +134,14 @@ def quantizable_layers(model: Module) -> dict[str, Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if module in candidates and (names := weight_names(module))
+        if module in candidates and (names := weight_names(module)) and _has_whole_groups(module)
         if all(is_quantizable(parameters_of(module).get(each)) for each in names)
     }
+
+
+def _has_whole_groups(module: Any) -> bool:
+    """DBRX's experts lie end to end in one matrix, where no group may span two of them."""
+    return type(module).__name__ != "DbrxExpertGLU" or module.ffn_hidden_size % _LEAST_SIZE == 0
 
 
 def _candidates(module: Module) -> Iterator[Module]:

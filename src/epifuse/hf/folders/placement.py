@@ -208,7 +208,7 @@ class Placement:
             for each, weight in self._converted(job, weights).items():
                 if not isinstance(weight, QTensor):
                     raise ValueError(f"Transformers' {converter.operations} would dequantize it.")
-                inputs_first = has_inputs_first(self._model.get_submodule(owner(each)))
+                inputs_first = self._has_inputs_first(each)
                 weight = weight.mT if inputs_first and not is_oriented else weight
                 results[each] = Layer(_packed_along_inputs(weight, inputs_first), *inputs)
             return results
@@ -225,9 +225,12 @@ class Placement:
         layers = {}
         with _naming(job.target.name):
             for name, values in self._converted(job, tensors).items():
-                inputs_first = has_inputs_first(self._model.get_submodule(owner(name)))
+                inputs_first = self._has_inputs_first(name)
                 layers[name] = Layer(quantize_weight(values, *choice, inputs_first=inputs_first))
         return layers
+
+    def _has_inputs_first(self, name: str) -> bool:
+        return has_inputs_first(self._model.get_submodule(owner(name)), leaf(name))
 
     def _converted(self, job: _Job, tensors: list[Any]) -> dict[str, Tensor]:
         """Run the job's converter on `tensors`, and empty that list so that it can free them."""

@@ -122,7 +122,9 @@ def _matrices(
         if experts_weight_names(module):
             matrices |= _experts(layer, parts)
         else:
-            by_output: Any = layer.weight.mT if has_inputs_first(module) else layer.weight
+            by_output: Any = (
+                layer.weight.mT if has_inputs_first(module, leaf(origin)) else layer.weight
+            )
             matrices |= dict.fromkeys(parts, layer._replace(weight=by_output))
         origins |= dict.fromkeys(parts, origin)
     return matrices, origins
