@@ -31,12 +31,13 @@ ROWS = {
         "/ torch.compile",
         "backward",
     ),
-    "Small M, MXFP4 / Humming with PDL": ("formats", "ours / Humming, PDL", "MXFP4"),
-    "Small M, int4, bf16 scales / Humming with PDL": ("formats", "ours / Humming, PDL", "int4.*L2"),
 }
-# Speeds from docs/reference/benchmarks.md that `epifuse bench` does not measure. The command times
-# int4 only with bf16 scales, which would overstate what the default arguments give.
-SEPARATE_ROWS = {"H200: small M, int4, default scales / Humming with PDL": 0.70}
+# Speeds from docs/reference/benchmarks.md, which were measured on another card than the rest.
+SEPARATE_ROWS = {
+    "H200: int4, 1 to 16 rows / Humming": 1.32,
+    "H200: int4, 256 rows / cuBLAS in bf16": 0.91,
+    "H200: MXFP4, 1 to 16 rows / Humming": 1.15,
+}
 
 
 def main(files: list[Path]) -> None:

@@ -19,18 +19,16 @@ from epifuse.bench.layers.backend import compiled
 from epifuse.bench.layers.comparison import OURS, Row, cases_of
 from epifuse.bench.layers.contestants import Step
 from epifuse.bench.layers.fine_tuning import accelerated, as_it_is
-from epifuse.bench.layers.workloads import LLAMA_1B, LLAMA_8B, TRAINED_TOKENS, WORKLOADS
+from epifuse.bench.layers.workloads import LLAMA_1B, TRAINED_TOKENS, WORKLOADS
 from epifuse.bench.report import Measurement, Options
 from epifuse.bench.timing import in_a_new_process
 from epifuse.runtime.compile_threads import THREADS_VARIABLE
-from epifuse.runtime.timing import Benchmark
-from epifuse.torch_compat import foreach_sub_
 
 TITLE = "Speed relative to the model as it was, sustained, and peak memory"
 SUMMARISED = False
 FLAGS = ("--compile",)
 
-ENCODED_TOKENS, CACHED_TOKENS = (64, 512), 512
+ENCODED_TOKENS = 64, 512
 NEW_TOKENS = (4, 1531), (4, 750), (1, 509), (1, 150)  # in the steps after the first
 # The host bounds `generate`, and the host's speed drifts. So many short calls are timed.
 _GENERATED_TOKENS, _GENERATION_ROUNDS = 4, 100
@@ -43,7 +41,7 @@ def cases(options: Options) -> list[Callable[[], list[Measurement]]]:
     """The models are fixed, so `--shape` does not apply. Without transformers there are none."""
     if not importlib.util.find_spec("transformers"):
         return []
-    benchmarks = training, encoding, decoding, generation, first_steps, first_lora_step
+    benchmarks = training, encoding, generation, first_steps, first_lora_step
     sides = {OURS: accelerated, "torch.compile": compiled}
     rows = [Row(WORKLOADS[name], sides) for name in _COMPILED_WORKLOADS if options.torch_compile]
     return [*cases_of(rows, options.dtype), *(partial(each, options) for each in benchmarks)]
@@ -145,38 +143,6 @@ def encoding(options: Options) -> list[Measurement]:
     check_close("BERT's output", ours().last_hidden_state, peer().last_hidden_state, 2**-5)
     times = side_by_side({"ours": ours, "peer": peer}, repeats=10)
     return [Measurement("BERT-base, 64 x 512 tokens", "eager", times["ours"], times["peer"])]
-
-
-def _decoder(model: Any, tokens: Tensor) -> Callable[[], Tensor]:
-    """Return a call that decodes the last of `tokens`, always at the KV cache's last position."""
-    cache = importlib.import_module("transformers").StaticCache(model.config, CACHED_TOKENS)
-    model(tokens[:, :-1], past_key_values=cache, logits_to_keep=1)
-    lengths = [layer.cumulative_length for layer in cache.layers]
-
-    def decode() -> Tensor:
-        logits: Tensor = model(tokens[:, -1:], past_key_values=cache).logits
-        foreach_sub_(lengths, 1)
-        return logits
-
-    return decode
-
-
-@torch.no_grad()
-def decoding(options: Options) -> list[Measurement]:
-    model = random_model("LlamaForCausalLM", options, **LLAMA_8B).eval()
-    quantized, tokens = copy.deepcopy(model), random_tokens(model, (1, CACHED_TOKENS))
-    ef.accelerate(quantized, weights="int4")
-    for name, weight in quantized.named_parameters():  # so that all three models agree
-        model.get_parameter(name).copy_(weight)
-    variants = {"int4": quantized, "16 bits": _accelerated(model), "peer": model}
-    steps = {name: _decoder(variant, tokens) for name, variant in variants.items()}
-    for name in ("int4", "16 bits"):
-        check_close(f"A token's logits in {name}", steps[name](), steps["peer"](), 2**-3)
-    times = Benchmark(steps).sustained()
-    return [
-        Measurement(f"Llama-3-8B, one token, {name}", "eager", times[name], times["peer"])
-        for name in ("int4", "16 bits")
-    ]
 
 
 def generation(options: Options) -> list[Measurement]:
