@@ -52,6 +52,7 @@ def main() -> None:
     for step, (ours, theirs) in enumerate(pairs, 1):
         if dist.get_rank() == 0 and step % (STEPS // REPORTS) == 0:
             print(f"step {step}: loss {ours:.5f} in shards, {theirs:.5f} whole")
+    dist.barrier()  # or gloo's threads may still be freeing tensors when Python exits
     dist.destroy_process_group()
 
 
