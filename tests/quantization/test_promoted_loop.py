@@ -86,7 +86,7 @@ def test_a_sum_in_a_gated_epilogue_beside_a_plain_tail(target):
     target.check((*a, low), (*b, tail), gated, out_dtype=F32)
 
 
-@for_each_pairing([*TRAINING, (E4M3, E5M2)])
+@for_each_pairing([*TRAINING, (E4M3, E5M2), (BF16, E4M3)])
 def test_a_sum_has_the_plan_of_one_matmul(kinds):
     summed = route_of(*sum_call(META, kinds, (4096, 1024, 1024), 8192, 4096))
     single = route_of(*operands(META, *kinds, 8192, 4096, 6144))
@@ -95,7 +95,7 @@ def test_a_sum_has_the_plan_of_one_matmul(kinds):
     assert_all_clean(summed)
 
 
-@for_each_pairing([(I8, I8), (("e4m3", ROW), ("e4m3", ROW)), (BF16, E4M3)])
+@for_each_pairing([(I8, I8), (("e4m3", ROW), ("e4m3", ROW)), (BF16, ("e4m3", ROW))])
 def test_other_8_bit_sums_keep_their_accumulators(kinds):
     assert not route_of(*sum_call(META, kinds, (256, 256))).problem.sums
 
