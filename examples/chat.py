@@ -1,4 +1,4 @@
-"""Chat with a language model, and print each answer as it is generated, with its tokens' rate.
+"""Chat with a language model, and print each answer as it is generated, with its speed.
 
     python examples/chat.py Qwen/Qwen3-8B-AWQ
     python examples/chat.py HuggingFaceTB/SmolLM2-135M-Instruct --weights int4

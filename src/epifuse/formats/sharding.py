@@ -109,10 +109,9 @@ def _joined_shards(data: Tensor, shard: "QTensor", length: int) -> "QTensor":
     parts, quant_spec, shape = shard._stored
     axis, present = stored_axis(shard, 0), parts.present()
     shared = shared_along(parts, quant_spec, shape, axis)
-    width = (
-        data.shape[1] - data.shape[1] % ALIGNMENT_BYTES
-    )  # a row's stride must suit the parts' dtypes
-    by_rank = from_bytes(data[:, :width].contiguous(), [*present.values()])
+    # A row's stride must suit the parts' dtypes.
+    row_bytes = data.shape[1] - data.shape[1] % ALIGNMENT_BYTES
+    by_rank = from_bytes(data[:, :row_bytes].contiguous(), [*present.values()])
 
     def joined(name: str, stack: Tensor) -> Tensor:
         if name in shared:
@@ -137,8 +136,8 @@ def run_distributed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """
     if "c10d" in func.namespace:
         return _run_collective(func, args, kwargs)
-    if func in _WRAPPERS_RULES and is_called_by_distributed():
-        return _WRAPPERS_RULES[func](*args, **kwargs)
+    if func in _PADDING_AND_FLATTENING_RULES and is_called_by_distributed():
+        return _PADDING_AND_FLATTENING_RULES[func](*args, **kwargs)
     return NotImplemented
 
 
@@ -187,7 +186,7 @@ def _as_strided(tensor: "QTensor", sizes: Sequence[int], strides: Sequence[int],
     return tensor._matrix_view(transpose=False) if is_whole else NotImplemented
 
 
-_WRAPPERS_RULES: Rules = {
+_PADDING_AND_FLATTENING_RULES: Rules = {
     aten.new_zeros.default: _new_zeros,
     aten.constant_pad_nd.default: _pad,
     aten.view.default: _view,

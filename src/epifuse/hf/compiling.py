@@ -17,13 +17,13 @@ from torch.nn import Module, ModuleDict, ModuleList
 
 from epifuse.backend.tally import Tally
 from epifuse.dispatch.args.precision import Precision, check_runs_fp8
-from epifuse.formats.qtensor import QTensor
 from epifuse.hf.caches import INDEX_NAMES, hiding_layer_index
 from epifuse.hf.graphs import CannotCompileError, Forward, Graphs, Run, graphs_of
 from epifuse.hf.hooks import has_global_hooks, hooked_part, recorded_part
 from epifuse.hf.loops import LoopError
 from epifuse.hf.overrides import State, override, states_of
 from epifuse.hf.users_compile import join_graph, runs_in_fp8
+from epifuse.hf.weights import has_quantized_weights
 from epifuse.plan.config import Config
 from epifuse.torch_compat import (
     children_of,
@@ -105,8 +105,7 @@ def add_compiling(
     if not any(states_of(module, Compiled)):
         indices = (vars(each).get(name) for name in INDEX_NAMES for each in module.modules())
         layer_idx = next((index for index in indices if type(index) is int), None)
-        is_quantized = any(isinstance(weight, QTensor) for weight in module.parameters())
-        state = Compiled(config, precision, history, layer_idx, is_quantized)
+        state = Compiled(config, precision, history, layer_idx, has_quantized_weights(module))
         override(module, "forward", _forward, state)
 
 

@@ -124,10 +124,10 @@ def _forward(module: Any, inner: Any, state: Experts, /, *args: Any, **kwargs: A
     precision = present_precision(state.precision) if has_16_bits(x) and not is_quantized else None
     updates = by_name.get(names[0]), by_name.get(names[1])
     scheme = input_scheme(module, names[1])
-    has_fixed_step = scheme is not None and scheme.is_static and scheme.format == "int8"
+    hidden_is_static_int8 = scheme is not None and scheme.is_static and scheme.format == "int8"
     layers = ExpertLayers(
         *(first, second, first_bias, second_bias, activation),
-        *(*quantizers, precision, updates, has_fixed_step),
+        *(*quantizers, precision, updates, hidden_is_static_int8),
     )
     while_tracing(_count_in_fp8 if precision else _count)
     if has_norm:

@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from epifuse.formats.qtensor import QTensor
 from epifuse.hf.overrides import State, override
+from epifuse.hf.weights import has_quantized_weights
 from epifuse.torch_compat.shared_graphs import traced_local, while_tracing
 
 
@@ -25,7 +26,7 @@ class _Checked(State):
 
 
 def add_training_check(block: Module, check: TrainingCheck) -> None:
-    if any(isinstance(weight, QTensor) for weight in block.parameters()):
+    if has_quantized_weights(block):
         override(block, "forward", _forward, _Checked(check))
 
 
@@ -47,8 +48,7 @@ def _check(block: Module, check: TrainingCheck) -> None:
         return
     check.is_done = True
     others = [weight for weight in block.parameters() if not isinstance(weight, QTensor)]
-    is_quantized = len(others) < len([*block.parameters()])
-    if is_quantized and others and all(weight.requires_grad for weight in others):
+    if has_quantized_weights(block) and others and all(weight.requires_grad for weight in others):
         warnings.warn(
             "The model's quantized weights get no gradient, so only its other parameters, such as "
             "norms and embeddings, would train. Add LoRA adapters, or train in fp8 by passing "

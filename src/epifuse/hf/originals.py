@@ -7,7 +7,13 @@ import torch
 from torch.nn import Module, Parameter
 
 from epifuse.formats.qtensor import QTensor
-from epifuse.hf.weights import has_inputs_first, quantizable_layers, quantize_weight, weight_names
+from epifuse.hf.weights import (
+    has_inputs_first,
+    has_quantized_weights,
+    quantizable_layers,
+    quantize_weight,
+    weight_names,
+)
 from epifuse.torch_compat import parameters_of
 
 
@@ -73,7 +79,7 @@ class Originals:
 
 
 def _why_none(model: Module, weights: str) -> str:
-    if any(isinstance(weight, QTensor) for weight in model.parameters()):
+    if has_quantized_weights(model):
         return (
             f"The model's weights are quantized already, so leave weights={weights!r} out. To "
             "change their format, first call undo() on the report of the call that quantized them."

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch.nn import Module
 
-from epifuse.formats.qtensor import QTensor
 from epifuse.hf.adapters import support_adapters
 from epifuse.hf.experts import add_experts
 from epifuse.hf.folders.save import add_saving
 from epifuse.hf.footprint import add_footprint
 from epifuse.hf.overrides import State, override
 from epifuse.hf.quantized_layers import add_quantized
+from epifuse.hf.weights import has_quantized_weights
 from epifuse.plan.config import Config
 
 
@@ -38,8 +38,7 @@ def support_quantized(module: Module) -> None:
 
 def _needs_support(module: Module) -> bool:
     """Whether `module` is a layer with quantized weights, or a model that has such a layer."""
-    weights = module.parameters(recurse=hasattr(type(module), "save_pretrained"))
-    return any(isinstance(weight, QTensor) for weight in weights)
+    return has_quantized_weights(module, recurse=hasattr(type(module), "save_pretrained"))
 
 
 def _reduced(module: Any, inner: Any, _: State, /, protocol: int) -> Any:

@@ -87,6 +87,11 @@ def format_name(weight: QTensor) -> str:
     return next(names, weight.format)
 
 
+def has_quantized_weights(module: Module, recurse: bool = True) -> bool:
+    """Whether a parameter of `module` is a QTensor. With `recurse`, its submodules' count too."""
+    return any(isinstance(weight, QTensor) for weight in module.parameters(recurse))
+
+
 def experts_weight_names(module: Any) -> tuple[str, ...]:
     """Return the names of the two weights of a module with transformers' experts interface."""
     if not all(hasattr(module, name) for name in ("has_gate", "is_transposed", "config")):

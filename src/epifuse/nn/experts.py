@@ -150,21 +150,23 @@ class ExpertLayers(NamedTuple):
     quantize_hidden: Quantizer | None
     precision: Precision | None
     updates: tuple[LowRank | None, LowRank | None] = None, None  # of `gate_up` and of `down`
-    # Whether `quantize_hidden` has a fixed step, which is too coarse for rows that are weighted.
-    has_fixed_step: bool = False
+    # Whether `quantize_hidden` gives int8 with a calibrated scale. That scale is too coarse for
+    # rows that the routing weights have already made smaller.
+    hidden_is_static_int8: bool = False
 
 
 def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
     """Sort the tokens `x` by their `experts`, run both layers, and sum the weighted results."""
-    gate_up, down, gate_up_bias, down_bias, activation = layers[:5]
-    quantize_input, quantize, precision = layers[5:8]
+    gate_up, gate_up_bias = layers.gate_up, layers.gate_up_bias
+    down, down_bias = layers.down, layers.down_bias
+    activation, quantize, precision = layers.activation, layers.quantize_hidden, layers.precision
     inputs = x, weights, gate_up, down, gate_up_bias, down_bias
     needs_grad = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in inputs
     )
     has_update = layers.updates[0] is not None or layers.updates[1] is not None
-    if has_update or (needs_grad and layers.has_fixed_step):
-        return _weighted_last(layers, x, experts, weights)
+    if has_update or (needs_grad and layers.hidden_is_static_int8):
+        return _with_routing_weights_last(layers, x, experts, weights)
     # An fp8 wgrad sums over blocks of rows that share a scale, so no block may span two experts.
     pads = needs_grad and precision is not None
     check_choices(experts, gate_up.shape[0])
@@ -189,7 +191,7 @@ def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: T
         combined(weights.reshape(-1, 1), order, inverse=slots.flatten()) if needs_grad else None
     )
     y: Tensor = chain(
-        _quantized(x, quantize_input),
+        _quantized(x, layers.quantize_input),
         stage(
             *(gate_up, hidden, _per_expert(gate_up_bias), row_weights),
             gather[:, None] if pads else None,
@@ -206,7 +208,9 @@ def through_experts(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: T
     return y if needs_grad else combine(y, slots, weights)
 
 
-def _weighted_last(layers: ExpertLayers, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+def _with_routing_weights_last(
+    layers: ExpertLayers, x: Tensor, experts: Tensor, weights: Tensor
+) -> Tensor:
     """Run each layer with any low-rank update in its epilogue, and only then apply `weights`."""
     check_choices(experts, layers.down.shape[0])
     offsets, gather, slots, _ = sort_choices(experts, layers.down.shape[0])

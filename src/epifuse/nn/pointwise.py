@@ -27,8 +27,8 @@ class _RefuseShapeQueries(TorchFunctionMode):
 
 class _RefuseOtherOperators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_scalar = not any(isinstance(arg, Tensor | list | tuple) for arg in args)
-        if not (torch.Tag.pointwise in func.tags or func is aten_to_copy or is_scalar):
+        takes_no_tensor = not any(isinstance(arg, Tensor | list | tuple) for arg in args)
+        if not (torch.Tag.pointwise in func.tags or func is aten_to_copy or takes_no_tensor):
             raise ValueError(f"The activation calls {func}, which is not pointwise.")
         return func(*args, **(kwargs or {}))
 

@@ -63,6 +63,7 @@ def zeroed_semaphores(device_index: int, context: int, stream: int, count: int) 
     if checked(driver.cuStreamIsCapturing(stream)) != _NOT_CAPTURING:
         outcome = driver.cuStreamGetCaptureInfo(stream)
         checked(outcome)
+        # The captures of a series share one ID, which is below -1 and so unlike any other.
         capture_id = int(outcome[2]) if _SERIES.number is None else -2 - _SERIES.number
     key = context, stream, capture_id
     block = _blocks.get(key, _NO_BLOCK)

@@ -90,7 +90,8 @@ def linear_layers(graph: Graph, backward: Collection[Node], request: Fp8Request)
             continue
         name, (depth, width) = layer_name(matmul.node), (size.hint for size in shape(matmul.b))
         is_vocabulary = width >= min(_VOCABULARY, _VOCABULARY_PER_INPUT * depth)
-        is_adapter = depth < COPY_BLOCK or name.startswith("lora_")  # its second half is as wide
+        # LoRA's B is as wide for its depth as a vocabulary is.
+        is_adapter = depth < COPY_BLOCK or name.startswith("lora_")
         is_head = is_vocabulary and not is_adapter and matmul.node not in multiplied
         if is_head or matmul.node in compared or name in _HEAD_NAMES or _is_looked_up(parameter):
             reason: str | None = _HEAD_OR_ROUTER

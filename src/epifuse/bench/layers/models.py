@@ -106,10 +106,8 @@ def _trainer(options: Options) -> tuple[Any, Callable[..., Tensor]]:
     """
     model = random_model("LlamaForCausalLM", options, **LLAMA_1B, tie_word_embeddings=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-    tokens, first = (
-        random_tokens(model, TRAINED_TOKENS),
-        model.model.layers[0].self_attn.v_proj.weight,
-    )
+    tokens = random_tokens(model, TRAINED_TOKENS)
+    first = model.model.layers[0].self_attn.v_proj.weight
 
     def step(variant: Any, shape: tuple[int, int] = TRAINED_TOKENS) -> Tensor:
         optimizer.zero_grad()

@@ -96,10 +96,8 @@ def _mixed_input_calls(
     """
     traits, left, steps = spec.traits, spec.tiling.sides[0], f"steps{index}"
     terms = traits.terms(traits.phases[index].sources[0])
-    quantized, has_tails = (
-        [each for each in terms if each not in traits.tails],
-        spec.has_tails(index),
-    )
+    quantized = [each for each in terms if each not in traits.tails]
+    has_tails = spec.has_tails(index)
     calls = [f"{sums} = {{}};", f"StepRange {steps} = work.k[{index}];"]
     for term, source in enumerate(quantized):
         is_last = source == quantized[-1] and not has_tails
@@ -142,14 +140,12 @@ def _loop_types(spec: GemmSpec, index: int) -> dict[str, str]:
         )
         element, dequantizer = element_type(str(quantized.element)), f"Dequantizer{index}"
         types = {dequantizer: template("Dequantizer", element, CUDA_TYPES[phase.dtype], *parts)}
-        common, last = (
-            ("Pipeline", *sides, dequantizer),
-            [named("BlockDepth", depth)] if depth else [],
-        )
-        by_wgmma = template("MixedInputMainLoop", *common, mma, swapped, *last)
+        common = "Pipeline", *sides, dequantizer
+        block_depth = [named("BlockDepth", depth)] if depth else []
+        by_wgmma = template("MixedInputMainLoop", *common, mma, swapped, *block_depth)
         if spec.reorders(index):
-            for_more_rows = by_wgmma if spec.reorders_half_tiles(index) else "void"
-            return types | {loop: template("SmallMMainLoop", *common, for_more_rows, *last)}
+            for_more_rows = by_wgmma if spec.uses_wgmma_above_8_rows(index) else "void"
+            return types | {loop: template("SmallMMainLoop", *common, for_more_rows, *block_depth)}
         if phase.dequantizes_mn_major:
             run = named("Run", 16 // quantized.bits)
             types[f"Interleaved{index}"] = template("InterleavedAccumulator", "PhaseSums", run)

@@ -44,7 +44,7 @@ def producer_struct(spec: GemmSpec, params: ParamsStruct) -> str:
         *([_load_scales(spec, params)] if spec.traits.stages_scales else []),
         *(_prefetches(spec, params) if spec.prefetches else []),
     ]
-    prefetches = f"static constexpr bool PREFETCHES = {str(bool(spec.prefetches)).lower()};"
+    prefetches = f"static constexpr bool PREFETCHES = {str(spec.prefetches).lower()};"
     members = paragraphs([prefetches, "const Params& params;"], *([text] for text in methods))
     comment = "Loads the tiles of A and B into the pipeline's stages."
     return commented(comment, braced("struct Producer", members, ";"))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from torch.nn import Module, ModuleList
 
-from epifuse.formats.qtensor import QTensor
+from epifuse.hf.weights import has_quantized_weights
 
 # The ends of the keys that only a quantized weight has.
 _QUANTIZED = re.compile(r"\.(qweight|qzeros|scales|absmax|weight_(packed|scale|scale_inv))$")
@@ -38,7 +38,7 @@ def check_nothing_dropped(model: Module, keys: Iterable[str], may_drop_layers: b
     for key in sorted(keys):
         module, rest = _deepest_module(model, key)
         is_extra_layer = isinstance(module, ModuleList) and not may_drop_layers
-        is_quantized = any(isinstance(each, QTensor) for each in module.parameters(is_extra_layer))
+        is_quantized = has_quantized_weights(module, recurse=is_extra_layer)
         if is_quantized or (len(rest) == 1 and _QUANTIZED.search(key)):
             dropped.append(key)
     if dropped:

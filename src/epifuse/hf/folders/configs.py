@@ -20,8 +20,8 @@ HUB_OPTIONS = (
     *("revision", "subfolder", "token"),
 )
 _DTYPE_OPTIONS: tuple[str, ...] = "dtype", "torch_dtype"
-# The tools' own files of settings, which may have what the config lacks. An older folder has no
-# others, and no `quant_method`.
+# The tools' own files of settings, which may have what the config lacks. An older folder has its
+# settings only there, and no `quant_method`.
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 

@@ -11,16 +11,15 @@ from epifuse.formats.qtensor import QTensor
 from epifuse.hf.folders.layouts.base import Layout, Unused
 from epifuse.hf.folders.layouts.compressed import Compressed
 from epifuse.hf.overrides import State, override
+from epifuse.hf.weights import has_quantized_weights
 
 _UNUSED = "_epifuse_unused"
 
 
 def add_saving(module: Module) -> None:
     """Override `save_pretrained`, if `module` is a transformers model with quantized weights."""
-    is_model = hasattr(type(module), "save_pretrained") and hasattr(
-        type(module), "base_model_prefix"
-    )
-    if is_model and any(isinstance(weight, QTensor) for weight in module.parameters()):
+    is_model = all(hasattr(type(module), name) for name in ("save_pretrained", "base_model_prefix"))
+    if is_model and has_quantized_weights(module):
         override(module, "save_pretrained", _save, State())
 
 

@@ -16,7 +16,7 @@ DEV void pin(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
 template <int MmaTiles, int Cols, class T = float> struct WgmmaAccumulator {
   static constexpr int MMA_TILE_ROWS = 64, WARP_ROWS = 16, ROW_LANES = 4;
   static constexpr int MMA_TILES = MmaTiles, COLS = Cols, MMA_TILE_VALUES = Cols / 2;
-  static constexpr bool HAS_ADJACENT_ROWS = false;  // whether a lane's two rows are
+  static constexpr bool HAS_ADJACENT_ROWS = false;  // whether a lane's two rows are neighbors
   T values[MMA_TILES][MMA_TILE_VALUES];
 
   // A lane has one row in each half of its warp's 16 rows, and two columns of every eight.

@@ -231,7 +231,7 @@ template <class Format, class T, class Scale, class Zero> struct Dequantizer {
   // absorbs the exponent of `subnormal_pair`. To keep that factor finite, the values are "shrunk":
   // multiplied by 2^-SHRINK_EXPONENT. `grow` scales the sums back afterwards, and nothing above
   // 2^-126 is lost.
-  // An integer's conversion is one instruction even if it has no such scale, and shrinks by less.
+  // Integer codes are shrunk, by less, even if their scale cannot absorb that exponent.
   static constexpr bool ABSORBS_SCALE = SCALED && SCALE_FITS;
   static constexpr int SUBNORMAL_EXPONENT = Format::template SUBNORMAL_EXPONENT<T>,
                        SHRINK_EXPONENT = ABSORBS_SCALE ? 14 : 6;

@@ -9,7 +9,7 @@
 #include "gemm/scales.cuh"
 
 constexpr int SCALED_STEP = 128;  // the elements along K that a stage's scales cover
-constexpr int MN_MAJOR_STEP = 64;
+constexpr int MN_MAJOR_STEP = 64;  // that length for codes that are packed along N
 // Scales are ordered and read by spans of this many rows or columns of an accumulator.
 constexpr int SCALE_SPAN = 16;
 

@@ -49,8 +49,8 @@ template <class Layout, class Sums, class Dequant, bool Shrunk, class Scales, cl
 struct KMajorReader {
   static constexpr int BITS = Dequant::BITS, LINE_BYTES = Layout::LINE_BYTES;
   static constexpr int STEP = LINE_BYTES * 8 / BITS, ROWS = 2 * Sums::MMA_TILES;
-  // A lane needs one byte of each word of 4-bit codes. One load of four whole words takes a quarter
-  // of the time of four loads of a byte, and a byte permute then replaces a multiplication.
+  // A lane needs one byte of each word of 4-bit codes. One load of four whole words replaces four
+  // loads of a byte, and a byte permute then replaces a multiplication.
   static constexpr bool BY_WORDS = Dequant::template TAKES_WORDS<Shrunk>;
 
   struct StepScales {

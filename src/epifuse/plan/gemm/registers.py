@@ -14,6 +14,8 @@ from epifuse.plan.tile.tile_shape import MMA_TILE_ROWS, WARPGROUP_THREADS
 
 _ISOLATION_REGISTERS = 28  # for `kernels/sm90/conv_isolation.cuh` to recompute a sum
 _COLUMN_SCALE_REGISTERS = 12  # for three spans of columns that each have their own scale
+_TAIL_REGISTERS = 16  # for each MMA tile, in the loop of a 16-bit tail
+_MN_MAJOR_REGISTERS = 44  # for each MMA tile, to dequantize codes that are packed along N
 _QUANTIZING_REGISTERS = 12  # to store one block's copies while another block waits
 
 
@@ -53,9 +55,9 @@ def _loop_registers(spec: GemmSpec, index: int) -> int:
     step = spec.shapes[index].step
     # Each row has an address, and three sets of scale words: in use, waiting and being loaded.
     by_row = 2 * mma_tiles * sum(2 + 3 * grid.words(step) for grid in left.grids.values())
-    by_tails = 16 * mma_tiles * spec.has_tails(index)
+    by_tails = _TAIL_REGISTERS * mma_tiles * spec.has_tails(index)
     if phase.dequantizes_mn_major:
-        return 44 * mma_tiles + by_tails
+        return _MN_MAJOR_REGISTERS * mma_tiles + by_tails
     if phase.dequantized:
         by_row += mma_tiles * (cols // 2 + 2) * (spec.scaled_block_depth(index) > 0)
         return by_row + by_tails + 26 * max(mma_tiles, 1 + (step > MMA_TILE_ROWS))

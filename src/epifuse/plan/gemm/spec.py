@@ -222,6 +222,7 @@ class GemmSpec:
         return shape.for_tail() if source in self.traits.tails else shape
 
     def has_tails(self, phase: int) -> bool:
+        """Whether `phase` adds short 16-bit matmuls, such as LoRA's, to a quantized one."""
         terms = map(self.traits.terms, self.traits.phases[phase].sources)
         return any(map(self.traits.tails.intersection, terms))
 
@@ -301,7 +302,7 @@ class GemmSpec:
         suits = phase.b.bits == 4 and a.k_major and a.layers == SMALL_M_LAYERS
         return suits and self.tiling.m <= _SMALL_M and not self.traits.batch_invariant
 
-    def reorders_half_tiles(self, index: int) -> bool:
+    def uses_wgmma_above_8_rows(self, index: int) -> bool:
         """Whether phase `index` leaves a tile with over 8 rows to the mixed-input main loop.
 
         Permuting those rows pays if they serve two MMA tiles, or if the codes are not integers.

@@ -139,17 +139,18 @@ def _dequantizes_in_registers(quant: QuantLayout) -> bool:
 def _as_mn_major(problem: Problem, source: int, a: View, b: View) -> MatmulOperands | None:
     """Return matmul `source`'s operands, if the main loop can take B's codes packed along N.
 
-    A weight's codes are so in the backward pass. Their scales go through the pipeline, for which a
-    gather leaves no warp. TMA's boxes and the scales' blocks must start on a warp's columns.
+    A weight's codes are packed along N in the backward pass. Spare warps stage their scales, and a
+    gather leaves no warp spare. TMA's boxes and the scales' blocks must start on a warp's columns.
     """
     quant, divides_k = b.quant, problem.groups and problem.groups.along_k
     if quant is None or a.quant or a.index or divides_k or b.cols <= 1:
         return None
     bits, rows = ENCODINGS[quant.element].bits, quant.block[0]
-    is_along_n = quant.across if bits == 4 else bits == 8 and b.strides[-2] == 1 != b.strides[-1]
+    is_mn_major = b.strides[-2] == 1 and b.strides[-1] != 1
+    is_along_n = quant.across if bits == 4 else bits == 8 and is_mn_major
     is_irregular = quant.swizzled or quant.perm or quant.positions or quant.global_scale
-    grids = sum(grid is not None for grid in (quant.scale, quant.zero))
-    has_wide_blocks = not grids or rows % (SCALE_SPAN * grids) == 0
+    grid_count = sum(grid is not None for grid in (quant.scale, quant.zero))
+    has_wide_blocks = not grid_count or rows % (SCALE_SPAN * grid_count) == 0
     reads = (node.columns for node in problem.nodes if node.op == "acc" and node.source == source)
     reads_whole = all(columns == Columns.run(b.rows) for columns in reads)
     if is_along_n and has_wide_blocks and reads_whole and not is_irregular:

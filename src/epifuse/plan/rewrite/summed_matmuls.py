@@ -25,20 +25,22 @@ def with_shared_accumulators(problem: Problem, config: Config) -> Problem:
         return problem
     alike: dict[Hashable, list[int]] = defaultdict(list)
     uses = {source: frozenset(counts.items()) for source, counts in _uses(problem).items()}
-    hosts = {uses[source]: source for source in uses if _takes_tails(problem.matmuls[source])}
+    # A tail is a short 16-bit matmul that runs in the loop of a quantized one, which is its base.
+    bases = {uses[source]: source for source in uses if _takes_tails(problem.matmuls[source])}
     for source in uses:
-        host = hosts.get(uses[source], source)
-        is_tail = _is_tail(problem.matmuls[source], problem.matmuls[host])
-        owner = host if is_tail else source
-        alike[_kind(problem, owner) or owner, uses[source]].append(source)
+        base = bases.get(uses[source], source)
+        if not _is_tail(problem.matmuls[source], problem.matmuls[base]):
+            base = source
+        # A base that has no kind is keyed by its index, so that only its own tails join it.
+        alike[_kind(problem, base) or base, uses[source]].append(source)
 
-    def rank(source: int) -> tuple[bool, int, int]:
+    def order_in_sum(source: int) -> tuple[bool, int, int]:
+        """The deepest matmul, which is the likeliest to share its A, goes first, and tails last."""
         matmul = problem.matmuls[source]
         return not matmul.is_weight_only, -matmul.a.cols, source
 
-    # The deepest matmul goes first, because it is the likeliest to share its A with other sums.
-    # Tails go last.
-    sums = tuple(tuple(sorted(sources, key=rank)) for sources in alike.values() if len(sources) > 1)
+    summed = (sources for sources in alike.values() if len(sources) > 1)
+    sums = tuple(tuple(sorted(sources, key=order_in_sum)) for sources in summed)
     return _without_addends(replace(problem, sums=sums)) if sums else problem
 
 
@@ -47,12 +49,12 @@ def _takes_tails(matmul: MatmulOperands) -> bool:
     return matmul.is_weight_only and operand_spec_of(matmul.b).bits in (4, 8)
 
 
-def _is_tail(matmul: MatmulOperands, host: MatmulOperands) -> bool:
-    """Whether `matmul` is in 16 bits, and short enough to run in the mixed-input loop of `host`."""
+def _is_tail(matmul: MatmulOperands, base: MatmulOperands) -> bool:
+    """Whether `matmul` is in 16 bits, and short enough to run in the mixed-input loop of `base`."""
     a, b = matmul
-    is_alike = a.dtype == b.dtype == host.a.dtype and b.rows == host.b.rows
+    is_alike = a.dtype == b.dtype == base.a.dtype and b.rows == base.b.rows
     is_plain = not (a.quant or b.quant or b.block_stride)
-    return _takes_tails(host) and is_alike and is_plain and 0 < a.cols <= _MAX_TAIL_DEPTH
+    return _takes_tails(base) and is_alike and is_plain and 0 < a.cols <= _MAX_TAIL_DEPTH
 
 
 def _kind(problem: Problem, source: int) -> Hashable:

@@ -24,7 +24,8 @@ SMALL_M_LAYERS = 4  # the layers of 16-bit lines that span as much K as one full
 SCALE_SPAN = 16  # the rows or columns of an accumulator whose scales a warp reads at a time
 # The scale warps' threads that fetch one step, and the scales that each stores at once.
 _SCALE_HOLDERS, _SCALE_VECTOR_WIDTH = 16, 4
-MN_MAJOR_CODE_COLS = 32  # a TMA box of 4-bit codes that are packed along N starts at a multiple
+# A TMA box of 4-bit codes that are packed along N starts at a multiple of this many columns.
+MN_MAJOR_CODE_COLS = 32
 _MIN_SCALED_DEPTH = 64  # the least of K whose sums are worth scaling together
 _MAX_SCALE_WORDS = 4  # the registers in which a thread may hold one row's scales for one step
 

@@ -28,6 +28,7 @@ from epifuse.hf.folders.layouts.base import (
     host_copy,
     refuse,
 )
+from epifuse.plan.problem.layout import ceil_div
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
 _FP4_STATE = "weight.quant_state.bitsandbytes__fp4"
@@ -64,7 +65,7 @@ class Bitsandbytes(Layout):
         count = math.prod(state["shape"])
         packed = stored.read("weight", place).flatten().view(torch.uint8)
         scale = _scales(stored, state, place)
-        if columns % 2 or (len(packed), len(scale)) != (count // 2, -(-count // size)):
+        if columns % 2 or (len(packed), len(scale)) != (count // 2, ceil_div(count, size)):
             raise ValueError(
                 f"It has {len(packed):,} bytes of codes and {len(scale):,} scales, which are not "
                 f"those of a weight of shape {state['shape']}, with blocks of {size} and an even "
@@ -90,7 +91,7 @@ def _scales(stored: Stored, state: dict[str, Any], place: Place) -> Tensor:
     if (
         absmax.dtype != torch.uint8
         or values.shape != (256,)
-        or len(outer) != -(-len(absmax) // size)
+        or len(outer) != ceil_div(len(absmax), size)
     ):
         raise ValueError(
             f"Double quantization needs a uint8 `weight.absmax`, 256 values in "

@@ -9,7 +9,13 @@ from typing import Any
 
 from epifuse.formats.numerics.parts import Parts
 from epifuse.formats.qtensor import QTensor
-from epifuse.formats.schema import VERSION, check_version, describe_qtensor, restore_qtensor
+from epifuse.formats.schema import (
+    VERSION,
+    check_version,
+    describe_qtensor,
+    restore_qtensor,
+    saved_parts,
+)
 from epifuse.hf.activations import InputScheme
 from epifuse.hf.folders.files import Files
 from epifuse.hf.folders.layouts.base import Layer, Layout, Place, Stored, Written, host_copy
@@ -47,9 +53,7 @@ def write(layers: dict[str, Layer]) -> Written:
     """Write `layers`, by the names of their parameters in the model."""
     tensors, descriptions = {}, {}
     for name, (weight, inputs, *input_parts, _) in layers.items():
-        parts, quant_spec = weight._parts, weight._quant_spec
-        if parts.global_scale is not None and parts.global_scale.numel() == 1:
-            parts = parts._replace(global_scale=parts.global_scale.reshape(()))
+        parts, quant_spec = saved_parts(weight._parts), weight._quant_spec
         descriptions[name] = describe_qtensor(parts, quant_spec, weight.shape, weight.dtype)
         if inputs is not None:
             descriptions[name]["inputs"] = inputs._asdict()
